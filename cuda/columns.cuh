@@ -1,0 +1,66 @@
+// Sums down the columns of a row-major matrix in one launch, in a fixed order.
+//
+// The grid is (tiles of columns, shares of the rows, matrices); `columns.Grid` sizes it.
+
+#define COLUMN_THREADS 512
+#define COLUMN_PARAMETERS \
+  const long long rows, const long long columns, T *partial, unsigned *arrivals
+#define COLUMN_ARGUMENTS rows, columns, partial, arrivals
+
+// The first of the V columns that this thread reads.
+DEVICE Index first_column() { return (blockIdx.x * blockDim.x + threadIdx.x) * V; }
+
+// Adds up the block's rows of threads. Thread j ends with column j of the tile.
+template <int K>
+DEVICE void add_threads(T (&sum)[K][V], T (&total)[K]) {
+  __shared__ T tile[COLUMN_THREADS * V];
+  const int width = blockDim.x * V, thread = threadIdx.y * blockDim.x + threadIdx.x;
+#pragma unroll
+  for (int s = 0; s < K; ++s) {
+    __syncthreads();
+    LANES(k) tile[thread * V + k] = sum[s][k];
+    __syncthreads();
+    T x = 0;
+    LANES(k) x += tile[thread + k * COLUMN_THREADS];
+    tile[thread] = x;
+    __syncthreads();
+    total[s] = 0;
+    if (thread < width)
+      for (int j = thread; j < COLUMN_THREADS; j += width) total[s] += tile[j];
+  }
+}
+
+// Calls add(i, c, sum) for each V elements from flat index i and column c; it adds to the K sums.
+// Returns true in one thread per column, with that `column` and its K totals.
+template <int K, class Add>
+DEVICE bool sum_columns(COLUMN_PARAMETERS, Index& column, T (&total)[K], Add add) {
+  const Index c = first_column(), width = Index(columns);
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  column = blockIdx.x * blockDim.x * V + thread;
+  const bool owner = thread < blockDim.x * V && column < width;
+
+  T sum[K][V] = {};
+  if (c < width) {
+    const Index start = Index(blockIdx.z) * Index(rows) * width + c;
+#pragma unroll 4
+    for (Index r = blockIdx.y * blockDim.y + threadIdx.y; r < Index(rows);
+         r += gridDim.y * blockDim.y)
+      add(start + r * width, c, sum);
+  }
+  add_threads(sum, total);
+  if (gridDim.y == 1) return owner;
+
+  partial += Index(blockIdx.z) * gridDim.y * K * width;
+  if (owner)
+    for (int s = 0; s < K; ++s) partial[(blockIdx.y * K + s) * width + column] = total[s];
+  if (!last_to_arrive(arrivals + blockIdx.z * gridDim.x + blockIdx.x, gridDim.y)) return false;
+#pragma unroll
+  for (int s = 0; s < K; ++s) {
+    LANES(k) sum[s][k] = 0;
+    if (c < width)
+      for (Index share = threadIdx.y; share < gridDim.y; share += blockDim.y)
+        LANES(k) sum[s][k] += __ldcg(partial + (share * K + s) * width + c + k);
+  }
+  add_threads(sum, total);
+  return owner;
+}

@@ -1,0 +1,106 @@
+// What every kernel starts with. The host defines T, the type to compute in, and V, the number of
+// neighbouring elements that a thread handles at once.
+
+#define DEVICE __device__ __forceinline__
+#define LANES(k) _Pragma("unroll") for (int k = 0; k < V; ++k)
+#define T_INFINITY T(__uint_as_float(0x7f800000u))
+#define T_NAN T(__uint_as_float(0x7fffffffu))
+
+// The 16-bit types only store. They stand in for NVIDIA's headers, which take long to compile.
+struct Half {
+  unsigned short bits;
+  Half() = default;
+  DEVICE explicit Half(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+  DEVICE operator float() const {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+  }
+};
+
+struct BFloat16 {
+  unsigned short bits;
+  BFloat16() = default;
+  DEVICE explicit BFloat16(float x) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+#else
+    const unsigned u = __float_as_uint(x);
+    bits = x != x ? 0x7fff : (u + 0x7fff + (u >> 16 & 1)) >> 16;
+#endif
+  }
+  DEVICE operator float() const { return __uint_as_float(unsigned(bits) << 16); }
+};
+
+// V elements, aligned so that they move in as few instructions as possible.
+template <class Stored>
+struct alignas(sizeof(Stored) * V < 16 ? sizeof(Stored) * V : 16) Pack {
+  Stored lane[V];
+};
+
+template <class Stored, class U>
+DEVICE void load(const Stored* from, U (&to)[V]) {
+  const Pack<Stored> pack = *reinterpret_cast<const Pack<Stored>*>(from);
+  LANES(k) to[k] = U(pack.lane[k]);
+}
+
+template <class Stored, class U>
+DEVICE void store(Stored* to, const U (&from)[V]) {
+  Pack<Stored> pack;
+  LANES(k) pack.lane[k] = Stored(from[k]);
+  *reinterpret_cast<Pack<Stored>*>(to) = pack;
+}
+
+// NumPy's versions, which pass NaN on.
+DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
+DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+DEVICE T sign(T a) { return a > 0 ? T(1) : a < 0 ? T(-1) : a; }
+
+struct Plus {
+  DEVICE T operator()(T a, T b) const { return a + b; }
+};
+struct Larger {
+  DEVICE T operator()(T a, T b) const { return maximum(a, b); }
+};
+
+// Combines one value from each thread of a warp. Every thread gets the result.
+template <class Combine>
+DEVICE T warp_reduce(T x, Combine combine) {
+  for (int step = 16; step > 0; step /= 2) x = combine(x, __shfl_xor_sync(0xffffffffu, x, step));
+  return x;
+}
+
+// The same over a one-dimensional block of whole warps.
+template <class Combine>
+DEVICE T block_reduce(T x, Combine combine) {
+  __shared__ T warps[32];
+  x = warp_reduce(x, combine);
+  if (blockDim.x == 32) return x;
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = x;
+  __syncthreads();
+  x = warps[0];
+  for (int w = 1; w < blockDim.x / 32; ++w) x = combine(x, warps[w]);
+  return x;
+}
+
+// True, for a whole block, in the last of `count` blocks to get here. That block may then read,
+// with __ldcg, what the others wrote. The counter starts at zero and is left at zero.
+DEVICE bool last_to_arrive(unsigned* counter, unsigned count) {
+  __shared__ bool last;
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0 && threadIdx.y == 0) last = atomicInc(counter, count - 1) == count - 1;
+  __syncthreads();
+  return last;
+}
+
+// An index from the end counts as in NumPy. A bad one becomes 0 and is reported at the next host
+// read, so that no kernel has to be waited for.
+DEVICE long long checked_index(long long index, long long size, long long* fault) {
+  if (index >= -size && index < size) return index < 0 ? index + size : index;
+  fault[0] = 1;
+  fault[1] = index;
+  fault[2] = size;
+  return 0;
+}

@@ -1,0 +1,38 @@
+"""The GPU: switching it on, device arrays and NVIDIA's libraries, which load on first use."""
+
+from .cublas import cublas_handler
+from .cudnn import cudnn_handler
+from .gpuvalue import GPUValue, get_gpu
+from .switch import (
+    cuDeviceSynchronize,
+    cuGetDevice,
+    cuGetDeviceCount,
+    cuGetMemInfo,
+    cuSetDevice,
+    disable_cuda,
+    has_cuda,
+    is_cuda_active,
+    release_mem_pool,
+    set_cuda_active,
+    use_cuda,
+    use_device,
+)
+
+__all__ = [
+    "GPUValue",
+    "cuDeviceSynchronize",
+    "cuGetDevice",
+    "cuGetDeviceCount",
+    "cuGetMemInfo",
+    "cuSetDevice",
+    "cublas_handler",
+    "cudnn_handler",
+    "disable_cuda",
+    "get_gpu",
+    "has_cuda",
+    "is_cuda_active",
+    "release_mem_pool",
+    "set_cuda_active",
+    "use_cuda",
+    "use_device",
+]

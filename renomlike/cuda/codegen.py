@@ -1,0 +1,172 @@
+"""The macros through which a kernel reads a fused expression.
+
+A kernel walks the elements of one shape by flat index, in one memory order, ``V`` at a time. It
+ends its parameter list with ``OUTPUTS PARAMETERS`` and may use:
+
+- ``T``, ``V``, and ``Index``, an unsigned type that holds a flat index;
+- ``EVALUATE(i, c)``, which declares ``T r0[V], r1[V], ...``, the results for the elements from flat
+  index ``i``, whose column is ``c = i % columns``;
+- ``STORE(i)``, which writes the results that were asked to be kept.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from . import kernels, layout
+from .layout import Order, Shape
+
+
+class Leaf(NamedTuple):
+    """What the code depends on in an array operand."""
+
+    shape: Shape
+    strides: Shape
+    dtype: np.dtype
+    aligned: bool
+
+
+Step = tuple[str, tuple[int, ...]]
+"""A C expression, and the positions of the earlier terms that fill it in."""
+
+Terms = tuple["tuple | None", ...]
+"""An expression in evaluation order: the fields of a `Leaf`, a `Step`, or None for a number."""
+
+
+class Code(NamedTuple):
+    """Generated macros, and what the launch needs to know about them."""
+
+    macros: str
+    extents: tuple[int, ...]  # Arguments that follow the operands.
+    lanes: int
+    order: Order
+    columns: int
+    compute: np.dtype
+
+
+def _runs(leaf: Leaf, shape: Shape, order: Order) -> list[tuple[int, int]]:
+    """(length, stride in elements) from fastest to slowest, with even neighbours merged."""
+    runs: list[tuple[int, int]] = []
+    missing = len(shape) - len(leaf.shape)
+    for axis in reversed(order):
+        if shape[axis] == 1:
+            continue
+        own = axis - missing
+        stride = leaf.strides[own] // leaf.dtype.itemsize if own >= 0 and leaf.shape[own] > 1 else 0
+        if runs and stride == runs[-1][0] * runs[-1][1]:
+            runs[-1] = (runs[-1][0] * shape[axis], runs[-1][1])
+        else:
+            runs.append((shape[axis], stride))
+    return runs or [(1, 0)]
+
+
+def _period(runs: list[tuple[int, int]]) -> int:
+    """The length of an operand that repeats along the slow axes, like a bias; else 0."""
+    return runs[0][0] if len(runs) == 2 and runs[0][1] == 1 and runs[1][1] == 0 else 0
+
+
+def _natural_order(leaves: list[Leaf], shape: Shape) -> Order:
+    """The order of the first operand that has one, so that ops keep channels-last memory."""
+    for leaf in leaves:
+        if leaf.shape == shape:
+            order = layout.order_of(leaf.shape, leaf.strides, leaf.dtype.itemsize)
+            if order is not None:
+                return order
+    return layout.row_major(len(shape))
+
+
+def _load(
+    n: int, leaf: Leaf, runs: list[tuple[int, int]], lanes: int, columns: int
+) -> tuple[str, dict[str, int]]:
+    """Code that fills ``v{n}``, and the extents that it needs as arguments."""
+    (length, stride), whole = runs[0], leaf.aligned or lanes == 1
+    if len(runs) == 1 and stride == 0:
+        return f"LANES(k_) v{n}[k_] = T(p{n}[0]);", {}
+    if len(runs) == 1 and stride == 1 and whole:
+        return f"load(p{n} + (i), v{n});", {}
+    if _period(runs) == columns and whole:
+        return f"load(p{n} + (c), v{n});", {}
+
+    extents = {f"s{n}_{j}": run[1] for j, run in enumerate(runs)}
+    extents |= {f"n{n}_{j}": run[0] for j, run in enumerate(runs[:-1])}
+    locate = "long long o_ = 0; " + "".join(
+        f"o_ += (j_ % Index(n{n}_{j})) * s{n}_{j}; j_ /= Index(n{n}_{j}); "
+        for j in range(len(runs) - 1)
+    )
+    locate += f"o_ += j_ * s{n}_{len(runs) - 1};"
+    if length % lanes == 0 and stride == 0:
+        return f"{{ Index j_ = (i); {locate} LANES(k_) v{n}[k_] = T(p{n}[o_]); }}", extents
+    if stride == 1 and whole and all(x % lanes == 0 for x in [length, *(s for _, s in runs[1:])]):
+        return f"{{ Index j_ = (i); {locate} load(p{n} + o_, v{n}); }}", extents
+    return f"LANES(k_) {{ Index j_ = (i) + k_; {locate} v{n}[k_] = T(p{n}[o_]); }}", extents
+
+
+@functools.lru_cache(maxsize=8192)
+def generate(
+    terms: Terms,
+    results: tuple[int, ...],
+    stored: tuple[np.dtype | None, ...],
+    shape: Shape,
+    order: Order | None,
+    columns: int | None,
+    wide: bool,
+) -> Code:
+    """Write the macros.
+
+    Args:
+        terms: The expression.
+        results: Positions of the terms that become ``r0``, ``r1`` and so on.
+        stored: For each result, the type in which ``STORE`` writes it, or None.
+        shape: The shape that every operand is broadcast to.
+        order: The order in which the kernel walks it. None follows the operands.
+        columns: The kernel's row length. None follows the operands.
+        wide: Whether to compute in float64 even if no operand is.
+    """
+    leaves = {n: Leaf(*term) for n, term in enumerate(terms) if term and len(term) == 4}
+    order = _natural_order(list(leaves.values()), shape) if order is None else order
+    runs = {n: _runs(leaf, shape, order) for n, leaf in leaves.items()}
+    count = math.prod(shape)
+
+    dtypes = [leaf.dtype for leaf in leaves.values()] + [d for d in stored if d is not None]
+    wide = wide or any(dtype.itemsize == 8 and dtype.kind == "f" for dtype in dtypes)
+    lanes = 2 if wide else 8 if any(dtype.itemsize == 2 for dtype in dtypes) else 4
+    if columns is None:
+        periods = [p for p in map(_period, runs.values()) if p and p % lanes == 0 and p <= 4096]
+        columns = periods[0] if periods else math.gcd(count, lanes)
+    lanes = math.gcd(lanes, columns)
+
+    parameters, loads, steps = [], [], []
+    extents: dict[str, int] = {}
+    for n, term in enumerate(terms):
+        if term is None:
+            parameters.append(f"const double p{n}")
+            steps.append(f"const T t{n} = T(p{n});")
+        elif n in leaves:
+            parameters.append(f"const {kernels.c_type(leaves[n].dtype)}* __restrict__ p{n}")
+            load, needed = _load(n, leaves[n], runs[n], lanes, columns)
+            loads.append(f"T v{n}[V]; {load}")
+            steps.append(f"const T t{n} = v{n}[k_];")
+            extents |= needed
+        else:
+            steps.append(f"const T t{n} = {term[0].format(*(f't{j}' for j in term[1]))};")
+    parameters += [f"const long long {name}" for name in extents]
+    steps += [f"r{r}[k_] = t{n};" for r, n in enumerate(results)]
+    declared = ", ".join(f"r{r}[V]" for r in range(len(results)))
+    kept = {r: kernels.c_type(dtype) for r, dtype in enumerate(stored) if dtype is not None}
+
+    compute = np.dtype(np.float64 if wide else np.float32)
+    macros = kernels.define(
+        T=compute,
+        V=lanes,
+        OUTPUTS="".join(f", {c_type}* __restrict__ out{r}" for r, c_type in kept.items()),
+        PARAMETERS="".join(f", {parameter}" for parameter in parameters),
+        **{
+            "EVALUATE(i, c)": f"T {declared}; {{ {' '.join(loads)} "
+            f"LANES(k_) {{ {' '.join(steps)} }} }}",
+            "STORE(i)": " ".join(f"store(out{r} + (i), r{r});" for r in kept),
+        },
+    )
+    macros += f"typedef unsigned {'int' if count < 2**30 else 'long long'} Index;\n"
+    return Code(macros, tuple(extents.values()), lanes, order, columns, compute)

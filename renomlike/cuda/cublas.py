@@ -1,0 +1,238 @@
+"""Matrix products on cuBLASLt. Unlike CuPy's, they can be captured and take 16-bit types."""
+
+import ctypes
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import config
+from . import autotune, fusion, runtime, switch
+from .binding import Binding, one_and_zero
+from .runtime import Array, cupy
+
+api = Binding(
+    "cublasLt",
+    {
+        "cublasLtCreate": "p",
+        "cublasLtMatmulDescCreate": "pii",
+        "cublasLtMatmulDescSetAttribute": "pipz",
+        "cublasLtMatrixLayoutCreate": "pilll",
+        "cublasLtMatrixLayoutSetAttribute": "pipz",
+        "cublasLtMatmulPreferenceCreate": "p",
+        "cublasLtMatmulPreferenceDestroy": "p",
+        "cublasLtMatmulPreferenceSetAttribute": "pipz",
+        "cublasLtMatmulAlgoGetHeuristic": "pppppppipp",
+        "cublasLtMatmul": "ppppppppppppppzp",
+    },
+    {
+        "CUDA_R_32F": 0,
+        "CUDA_R_64F": 1,
+        "CUDA_R_16F": 2,
+        "CUDA_R_16BF": 14,
+        "CUBLAS_COMPUTE_32F": 68,
+        "CUBLAS_COMPUTE_64F": 70,
+        "CUBLAS_COMPUTE_32F_FAST_TF32": 77,
+        "CUBLASLT_MATMUL_DESC_TRANSA": 3,
+        "CUBLASLT_MATMUL_DESC_TRANSB": 4,
+        "CUBLASLT_MATMUL_DESC_EPILOGUE": 7,
+        "CUBLASLT_MATMUL_DESC_BIAS_POINTER": 8,
+        "CUBLASLT_EPILOGUE_BIAS": 4,
+        "CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT": 5,
+        "CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET": 6,
+        "CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES": 1,
+        "CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES": 5,
+        "CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES": 6,
+        "CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES": 7,
+        "CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES": 8,
+    },
+)
+
+_TYPES = {
+    "float32": api.CUDA_R_32F,
+    "float64": api.CUDA_R_64F,
+    "float16": api.CUDA_R_16F,
+    "bfloat16": api.CUDA_R_16BF,
+}
+_WORKSPACE = 32 << 20  # What NVIDIA advises for Hopper.
+_CANDIDATES = 12
+_MOST_BATCHES = 65535
+
+
+class _Algorithm(ctypes.Structure):
+    """``cublasLtMatmulHeuristicResult_t``."""
+
+    _fields_ = (
+        ("algo", ctypes.c_uint64 * 8),
+        ("workspace", ctypes.c_size_t),
+        ("state", ctypes.c_int),
+        ("waves", ctypes.c_float),
+        ("reserved", ctypes.c_int * 4),
+    )
+
+
+class _Matrix(NamedTuple):
+    """A stack of matrices as cuBLAS sees it: column-major, so a row-major one is its transpose."""
+
+    transposed: bool
+    rows: int
+    columns: int
+    leading: int
+    batch_stride: int
+
+
+@runtime.per_device
+def _handle() -> int:
+    return runtime.lasting(lambda: api.create("cublasLtCreate"))
+
+
+@runtime.per_device
+def _plans() -> dict[Any, "_Plan"]:
+    return {}
+
+
+@contextmanager
+def cublas_handler() -> Iterator[int]:
+    """A context manager that yields this thread's ``cublasLtHandle_t``, for use with ctypes."""
+    switch.require_gpu("cublas_handler")
+    yield _handle()
+
+
+def _describe(array: Array) -> _Matrix | None:
+    """None if cuBLAS cannot read the array where it lies."""
+    *batch, (m, down), (n, across) = (
+        (length, stride // array.itemsize)
+        for length, stride in zip(array.shape, array.strides, strict=True)
+    )
+    stride = batch[0][1] if batch and batch[0][0] > 1 else 0
+    if stride < 0 or array.data.ptr & 15:
+        return None
+    if (across == 1 or n == 1) and (down >= n or m == 1):
+        return _Matrix(False, n, m, down if m > 1 else n, stride)
+    if (down == 1 or m == 1) and (across >= m or n == 1):
+        return _Matrix(True, m, n, across if n > 1 else m, stride)
+    return None
+
+
+def _set(setter: Any, target: int, attribute: int, value: Any) -> None:
+    setter(target, attribute, ctypes.byref(value), ctypes.sizeof(value))
+
+
+def _layout(matrix: _Matrix, dtype: np.dtype, batches: int) -> int:
+    handle = api.create("cublasLtMatrixLayoutCreate", _TYPES[dtype.name], *matrix[1:4])
+    if batches > 1:
+        setter, stride = api.cublasLtMatrixLayoutSetAttribute, ctypes.c_int64(matrix.batch_stride)
+        _set(setter, handle, api.CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, ctypes.c_int32(batches))
+        _set(setter, handle, api.CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, stride)
+    return handle
+
+
+class _Plan:
+    """Descriptors and the chosen algorithm for one kind of product."""
+
+    def __init__(self, a: Array, b: Array, bias: Array, out: Array) -> None:
+        wide, tf32 = a.dtype.itemsize == 8, a.dtype.itemsize == 4 and config.tf32
+        single = api.CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 else api.CUBLAS_COMPUTE_32F
+        types = (api.CUBLAS_COMPUTE_64F, api.CUDA_R_64F) if wide else (single, api.CUDA_R_32F)
+        self.handle = _handle()
+        self.operation = api.create("cublasLtMatmulDescCreate", *types)
+        self.one, self.zero = one_and_zero(a.dtype)
+        # In column-major terms out = a @ b reads out' = b' @ a', so b comes first.
+        matrices: list[Any] = [_describe(array) for array in (b, a, out)]
+        batches = out.shape[0] if out.ndim == 3 else 1
+        self.layouts = [
+            _layout(matrix, array.dtype, batches)
+            for matrix, array in zip(matrices, (b, a, out), strict=True)
+        ]
+        self._set(api.CUBLASLT_MATMUL_DESC_TRANSA, ctypes.c_int32(matrices[0].transposed))
+        self._set(api.CUBLASLT_MATMUL_DESC_TRANSB, ctypes.c_int32(matrices[1].transposed))
+        if bias is not None:
+            self._set(api.CUBLASLT_MATMUL_DESC_EPILOGUE, ctypes.c_int32(api.CUBLASLT_EPILOGUE_BIAS))
+            self._set(api.CUBLASLT_MATMUL_DESC_BIAS_POINTER, ctypes.c_void_p(bias.data.ptr))
+        self.algorithm = autotune.fastest(
+            self._candidates(), lambda algorithm: self.run(algorithm, a, b, bias, out)
+        )
+
+    def _set(self, attribute: int, value: Any) -> None:
+        _set(api.cublasLtMatmulDescSetAttribute, self.operation, attribute, value)
+
+    def _candidates(self) -> list[_Algorithm]:
+        setter = api.cublasLtMatmulPreferenceSetAttribute
+        wishes = api.create("cublasLtMatmulPreferenceCreate")
+        limit = ctypes.c_uint64(min(_WORKSPACE, config.workspace_limit))
+        _set(setter, wishes, api.CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, limit)
+        for operand in "ABCD":
+            attribute = getattr(api, f"CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_{operand}_BYTES")
+            _set(setter, wishes, attribute, ctypes.c_uint32(16))
+        found, count = (_Algorithm * _CANDIDATES)(), ctypes.c_int()
+        problem = self.handle, self.operation, *self.layouts, self.layouts[2]
+        api.cublasLtMatmulAlgoGetHeuristic(*problem, wishes, len(found), found, ctypes.byref(count))
+        api.cublasLtMatmulPreferenceDestroy(wishes)
+        return list(found[: count.value])
+
+    def run(self, algorithm: _Algorithm, a: Array, b: Array, bias: Array, out: Array) -> None:
+        if bias is not None:
+            self._set(api.CUBLASLT_MATMUL_DESC_BIAS_POINTER, ctypes.c_void_p(bias.data.ptr))
+        size = algorithm.workspace
+        workspace = cupy.cuda.alloc(size) if size else None
+        first, second, result = self.layouts
+        target = out.data.ptr
+        api.cublasLtMatmul(
+            *(self.handle, self.operation, self.one, b.data.ptr, first, a.data.ptr, second),
+            *(self.zero, target, result, target, result, ctypes.addressof(algorithm)),
+            *(None if workspace is None else workspace.ptr, size, runtime.stream()),
+        )
+
+
+def _multiply(a: Array, b: Array, bias: Array, out: Array) -> None:
+    settings = config.tf32, config.autotune, config.deterministic, config.workspace_limit
+    key = a.shape, a.strides, b.shape, b.strides, a.dtype, out.dtype, bias is None, settings
+    plans = _plans()
+    plan = None if (a.data.ptr | b.data.ptr) & 15 else plans.get(key)
+    if plan is None:
+        if _describe(a) is None or _describe(b) is None:
+            a, b = (x if _describe(x) else fusion.copy(x, tuple(range(x.ndim))) for x in (a, b))
+            return _multiply(a, b, bias, out)
+        plan = plans[key] = _Plan(a, b, bias, out)
+    return plan.run(plan.algorithm, a, b, bias, out)
+
+
+def _stack(array: Array, batch: tuple[int, ...]) -> Array:
+    """The operand with one batch axis, of length 1 if all matrices are the same."""
+    if math.prod(array.shape[:-2]) == 1:
+        return array.reshape(1, *array.shape[-2:])
+    return cupy.broadcast_to(array, batch + array.shape[-2:]).reshape(-1, *array.shape[-2:])
+
+
+def matmul(a: Array, b: Array, bias: Array = None, dtype: np.dtype | None = None) -> Array:
+    """``a @ b + bias``, row-major.
+
+    Args:
+        a: An array or `Pending` with at least two axes; leading axes broadcast.
+        b: The same.
+        bias: One value per column of the result.
+        dtype: The result's type. It may be float32 for 16-bit operands.
+    """
+    common = runtime.promote(a.dtype, b.dtype)
+    a, b = fusion.force(fusion.cast(a, common)), fusion.force(fusion.cast(b, common))
+    dtype = common if dtype is None else dtype
+    flat = a.ndim == b.ndim == 2
+    batch = () if flat else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    if bias is not None and not (flat and a.size and b.size and dtype == common != runtime.FLOAT64):
+        row = fusion.force(bias).reshape(-1).copy()
+        return fusion.defer("{0} + {1}", (matmul(a, b, None, dtype), row), shape, dtype)
+    if a.size == 0 or b.size == 0:
+        return cupy.zeros(shape, dtype)
+    out = cupy.empty(shape, dtype)
+    if flat:
+        _multiply(a, b, None if bias is None else fusion.dense(fusion.cast(bias, dtype)), out)
+        return out
+    a, b, stack = _stack(a, batch), _stack(b, batch), out.reshape(-1, *shape[-2:])
+    step = _MOST_BATCHES - _MOST_BATCHES % 8  # Keeps every piece aligned.
+    for start in range(0, len(stack), step):
+        piece_a, piece_b = (x[start : start + step] if len(x) > 1 else x for x in (a, b))
+        _multiply(piece_a, piece_b, None, stack[start : start + step])
+    return out

@@ -1,0 +1,7 @@
+"""cuDNN's convolution."""
+
+from .library import BaseHandle
+
+
+class ConvolutionCalls(BaseHandle):
+    """The handle's convolution methods."""

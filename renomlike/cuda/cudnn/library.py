@@ -1,0 +1,112 @@
+"""What all cuDNN calls share: the handle, tensor descriptors and cuDNN's limits."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ... import config
+from .. import fusion, layout, runtime
+from ..binding import Binding
+from ..gpuvalue import GPUValue, get_gpu
+from ..layout import Order, Shape
+from ..runtime import Array
+
+api = Binding(
+    "cudnn",
+    {
+        "cudnnCreate": "p",
+        "cudnnSetStream": "pp",
+        "cudnnCreateTensorDescriptor": "p",
+        "cudnnSetTensorNdDescriptor": "piipp",
+    },
+    {
+        "CUDNN_DATA_FLOAT": 0,
+        "CUDNN_DATA_DOUBLE": 1,
+        "CUDNN_DATA_HALF": 2,
+        "CUDNN_DATA_BFLOAT16": 9,
+    },
+)
+
+_DATA_TYPES = {
+    "float32": api.CUDNN_DATA_FLOAT,
+    "float64": api.CUDNN_DATA_DOUBLE,
+    "float16": api.CUDNN_DATA_HALF,
+    "bfloat16": api.CUDNN_DATA_BFLOAT16,
+}
+
+
+@functools.cache
+def data_type(dtype: np.dtype) -> int:
+    return _DATA_TYPES[dtype.name]
+
+
+def ints(values: Shape) -> Any:
+    return (ctypes.c_int * len(values))(*values)
+
+
+def accepts(*values: Array) -> bool:
+    """Whether cuDNN is switched on and takes tensors of these sizes."""
+    return config.use_cudnn and all(0 < value.size < 2**31 for value in values)
+
+
+@functools.cache
+def tensor(shape: Shape, order: Order, dtype: np.dtype) -> int:
+    """The descriptor of a dense tensor, padded to 4 dimensions with trailing axes of length 1."""
+    extra = tuple(range(len(shape), 4))
+    last = len(shape) > 2 and order == layout.channels_last(len(shape))
+    shape += (1,) * len(extra)
+    order = layout.channels_last(len(shape)) if last else order + extra
+    descriptor = api.create("cudnnCreateTensorDescriptor")
+    strides = layout.dense_strides(shape, order)
+    api.cudnnSetTensorNdDescriptor(
+        descriptor, data_type(dtype), len(shape), ints(shape), ints(strides)
+    )
+    return descriptor
+
+
+def public(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a handle's method, written for raw arrays, also take Nodes and GPUValues.
+
+    Given any of those, it returns GPUValues.
+    """
+
+    def unwrap(value: Any) -> Any:
+        return get_gpu(value)._array if isinstance(value, GPUValue | np.ndarray) else value
+
+    def wrap(value: Any) -> Any:
+        return None if value is None else GPUValue._wrap(fusion.force(value))
+
+    @functools.wraps(method)
+    def call(self: Any, first: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(first, GPUValue | np.ndarray):
+            return method(self, first, *args, **kwargs)
+        keywords = {name: unwrap(value) for name, value in kwargs.items()}
+        result = method(self, unwrap(first), *map(unwrap, args), **keywords)
+        return tuple(map(wrap, result)) if isinstance(result, tuple) else wrap(result)
+
+    return call
+
+
+class BaseHandle:
+    """A ``cudnnHandle_t``. Entering it points it at the current stream.
+
+    Attributes:
+        pointer: The handle itself, for calls of your own through ctypes.
+    """
+
+    def __init__(self) -> None:
+        self.pointer = runtime.lasting(lambda: api.create("cudnnCreate"))
+        self._stream = 0
+
+    def __enter__(self) -> Any:
+        stream = runtime.stream()
+        if stream != self._stream:
+            api.cudnnSetStream(self.pointer, stream)
+            self._stream = stream
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        return None

@@ -1,0 +1,7 @@
+"""cuDNN's pooling."""
+
+from .library import BaseHandle
+
+
+class PoolingCalls(BaseHandle):
+    """The handle's pooling methods."""

@@ -1,0 +1,205 @@
+"""Device arrays outside the graph."""
+
+from numbers import Number
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from .. import config
+from . import cublas, runtime
+from .runtime import Array, cupy
+
+
+def _raw(value: Any) -> Any:
+    """Device data for an operand or an index. Integer and boolean arrays keep their type."""
+    if isinstance(value, tuple):
+        return tuple(map(_raw, value))
+    if type(value) is np.ndarray and value.dtype.kind in "biu":
+        return runtime.upload(value)
+    return get_gpu(value)._array if isinstance(value, GPUValue | np.ndarray) else value
+
+
+class GPUValue(NDArrayOperatorsMixin):
+    """An array on the GPU that has no history. It supports arithmetic, indexing and ufuncs.
+
+    The one that a Node hands out shares the Node's memory and is read-only.
+
+    Args:
+        array: Values to copy, from the host or the device.
+        shape: Without ``array``, the shape of a new uninitialised array.
+        ptr: A GPUValue whose memory to share, under ``shape``.
+        dtype: The element type; ``precision`` by default. Use an integer type for ids and labels.
+
+    Example:
+        >>> if rm.cuda.has_cuda():
+        ...     with rm.cuda.use_cuda():
+        ...         assert (rm.GPUValue([1, 2]) * 3).new_array().tolist() == [3, 6]
+    """
+
+    _array: Array
+    _read_only = False
+
+    def __init__(
+        self, array: Any = None, shape: Any = None, ptr: Any = None, dtype: Any = None
+    ) -> None:
+        if not runtime.active:
+            raise ValueError("GPUValue: CUDA is not active; call set_cuda_active(True) first")
+        dtype = config.precision if dtype is None else dtype
+        if isinstance(ptr, GPUValue):
+            self._array = ptr._array.reshape(ptr.shape if shape is None else shape)
+            self._read_only = ptr._read_only
+        elif ptr is not None:
+            raise TypeError(f"GPUValue: ptr must be a GPUValue, not {type(ptr).__name__}")
+        elif array is None and shape is None:
+            raise ValueError("GPUValue: give an array to copy or a shape to allocate")
+        elif array is None:
+            self._array = cupy.empty(shape, dtype)
+        elif hasattr(array, "get_gpu") or isinstance(array, GPUValue) or runtime.is_cupy(array):
+            self._array = _raw(array).astype(dtype)
+        else:
+            uploaded = runtime.upload(np.asarray(array, dtype))
+            self._array = uploaded.copy() if runtime.capturing() else uploaded
+
+    @classmethod
+    def _wrap(cls, array: Array, read_only: bool = False) -> "GPUValue":
+        value = cls.__new__(cls)
+        value._array, value._read_only = array, read_only
+        return value
+
+    def _view(self, array: Array) -> "GPUValue":
+        return self._wrap(array, self._read_only)
+
+    def _writable(self) -> Array:
+        if self._read_only:
+            raise ValueError(
+                "GPUValue: this one shares a Node's memory and is read-only; write to a copy(), "
+                "or use the Node's copy_from()"
+            )
+        return self._array
+
+    shape = property(lambda self: self._array.shape, doc="The length of each axis.")
+    ndim = property(lambda self: self._array.ndim, doc="The number of axes.")
+    dtype = property(lambda self: self._array.dtype, doc="The element type.")
+    size = property(lambda self: self._array.size, doc="The number of elements.")
+    nbytes = property(lambda self: self._array.nbytes, doc="The size in bytes.")
+    device_id = property(lambda self: self._array.device.id, doc="The GPU that holds it.")
+    T = property(lambda self: self._view(self._array.T), doc="A view with the axes reversed.")
+
+    def new_array(self) -> np.ndarray:
+        """A copy on the host."""
+        return runtime.download(self._array)
+
+    def to_cpu(self, dest: np.ndarray) -> np.ndarray:
+        """Copy the values into a host array, and return it."""
+        dest[...] = self.new_array()
+        return dest
+
+    def copy_from(self, other: Any) -> None:
+        """Overwrite the values with those of an array of the same shape."""
+        if np.shape(other) != self.shape:
+            raise ValueError(
+                f"copy_from: the source is {np.shape(other)} but the GPUValue is {self.shape}; "
+                "reshape the source"
+            )
+        self[...] = other
+
+    to_gpu = copy_from
+
+    def copy(self) -> "GPUValue":
+        """A writable copy."""
+        return self._wrap(self._array.copy())
+
+    def empty_like_me(self) -> "GPUValue":
+        """An uninitialised array of the same shape and type."""
+        return self._wrap(cupy.empty(self.shape, self.dtype))
+
+    def zeros_like_me(self) -> "GPUValue":
+        """Zeros of the same shape and type."""
+        return self._wrap(cupy.zeros(self.shape, self.dtype))
+
+    def ones_like_me(self) -> "GPUValue":
+        """Ones of the same shape and type."""
+        return self._wrap(cupy.ones(self.shape, self.dtype))
+
+    def reshape(self, *shape: Any) -> "GPUValue":
+        """The same elements in another shape, sharing memory where the layout allows."""
+        return self._view(self._array.reshape(*shape))
+
+    def transpose(self, *axis: Any) -> "GPUValue":
+        """A view with the axes permuted."""
+        return self._view(self._array.transpose(*axis))
+
+    def split(self, indices_or_sections: Any, axis: int = 0) -> list["GPUValue"]:
+        """Views of the pieces, as from ``np.split``."""
+        return [self._view(part) for part in cupy.split(self._array, indices_or_sections, axis)]
+
+    def hsplit(self, indices_or_sections: Any) -> list["GPUValue"]:
+        """`split` along axis 1."""
+        return self.split(indices_or_sections, 1)
+
+    def dot(self, other: Any) -> "GPUValue":
+        """The matrix product."""
+        a, b = self._array, _raw(other)
+        if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
+            raise ValueError(
+                f"dot: cannot multiply {a.shape} by {b.shape}; give (..., n, k) and (..., k, m)"
+            )
+        return self._wrap(cublas.matmul(a, b))
+
+    def tanh(self) -> "GPUValue":
+        """The hyperbolic tangent."""
+        return self._wrap(cupy.tanh(self._array))
+
+    def sigmoid(self) -> "GPUValue":
+        """The logistic function."""
+        return (self * 0.5).tanh() * 0.5 + 0.5
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        # A Node among the operands takes over, so that its gradient is not lost.
+        if method != "__call__" or any(hasattr(value, "get_gpu") for value in inputs):
+            return NotImplemented
+        if ufunc is np.matmul:
+            return get_gpu(inputs[0]).dot(inputs[1])
+        out = kwargs.pop("out", (None,))[0]
+        result = self._wrap(getattr(cupy, ufunc.__name__)(*map(_raw, inputs), **kwargs))
+        if out is None or getattr(out, "_read_only", False):  # Then ``+=`` rebinds, as for Nodes.
+            return result
+        out[...] = result
+        return out
+
+    def __getitem__(self, index: Any) -> "GPUValue":
+        return self._view(self._array[_raw(index)])
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._writable()[_raw(index)] = _raw(value)
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __iter__(self) -> Any:
+        return (self[row] for row in range(len(self)))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.new_array(), dtype)
+
+    def __float__(self) -> float:
+        return float(self.new_array().item())
+
+    def __bool__(self) -> bool:
+        return bool(self.new_array())
+
+    def __repr__(self) -> str:
+        return f"GPUValue({np.array2string(self.new_array(), prefix='GPUValue(')})"
+
+
+def get_gpu(x: Any) -> Any:
+    """A Node's `GPUValue`, or an array uploaded as one. GPUValues and numbers pass through.
+
+    Example:
+        >>> rm.get_gpu(2.5)
+        2.5
+    """
+    if isinstance(x, GPUValue | Number):
+        return x
+    return x.get_gpu() if hasattr(x, "get_gpu") else GPUValue(x)

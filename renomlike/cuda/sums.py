@@ -1,0 +1,117 @@
+"""Sums over axes on the device. They read pending values and always add in the same order."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from . import fusion, kernels, layout, runtime
+from .fusion import Source
+from .layout import Order, Shape
+from .runtime import Array, cupy
+
+_COLUMN_THREADS = 512
+_MOST_MATRICES = 65535
+
+
+@runtime.per_device
+def arrivals() -> Array:
+    """Counters for ``last_to_arrive`` in ``common.cuh``."""
+    return runtime.lasting(lambda: cupy.zeros(4096, np.uint32))
+
+
+@functools.lru_cache(maxsize=4096)
+def _column_grid(rows: int, columns: int, matrices: int, lanes: int) -> tuple[Shape, Shape]:
+    across = min(16, 1 << (columns // lanes - 1).bit_length())
+    down = _COLUMN_THREADS // across
+    tiles = kernels.blocks(columns, across * lanes)
+    shares = min(2 * runtime.multiprocessors() // (tiles * matrices), rows // (4 * down))
+    return (tiles, max(shares, 1), matrices), (across, down)
+
+
+def launch_columns(
+    source: Source,
+    file: str,
+    name: str,
+    rows: int,
+    *args: Any,
+    sums: int = 1,
+    matrices: int = 1,
+    macros: str = "",
+) -> None:
+    """Run a kernel built on ``sum_columns``. ``args`` follow its ``COLUMN_PARAMETERS``."""
+    code = source.code
+    grid, block = _column_grid(rows, code.columns, matrices, code.lanes)
+    shared = grid[1] > 1
+    partial = cupy.empty(matrices * grid[1] * sums * code.columns, code.compute) if shared else None
+    counters = arrivals() if shared else None
+    source.launch(
+        file, name, grid, block, rows, code.columns, partial, counters, *args, macros=macros
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(shape: Shape, axes: Shape, order: Order) -> tuple[Order, Shape, int, int, int]:
+    """The walking order, the result's shape, and the sizes before, of and after the summed axes."""
+    order = tuple(sorted(order, key=lambda axis: shape[axis] > 1))
+    end = max(order.index(axis) for axis in axes) + 1
+    outer = [axis for axis in order[:end] if axis not in axes]
+    parts = outer, [axis for axis in order if axis in axes], list(order[end:])
+    before, summed, after = (math.prod(shape[axis] for axis in part) for part in parts)
+    if after > 1 and before > _MOST_MATRICES:
+        parts, before, after = (outer + parts[2], parts[1], []), before * after, 1
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    return (*parts[0], *parts[1], *parts[2]), kept, before, summed, after
+
+
+_stored_as = functools.cache(lambda dtype: kernels.define(S=dtype))
+
+
+def sum_axes(
+    value: Array, axes: Shape, dtype: np.dtype, factor: float = 1.0, keep: bool = False
+) -> Array:
+    """``factor`` times the sum over ``axes``, which stay with length 1.
+
+    Args:
+        value: An array or a `Pending`.
+        axes: At least one axis, none negative.
+        dtype: The result's type.
+        factor: What to multiply by.
+        keep: Compute a pending value in the same pass, because it is needed anyway.
+    """
+    order, shape, before, summed, after = _plan(value.shape, axes, fusion.natural_order(value))
+    if value.size == 0:
+        return cupy.zeros(shape, dtype)
+    store = [0] if keep and fusion.is_waiting(value) else []
+    if after > 1:
+        result = layout.empty(cupy, shape, dtype, order)
+        source = Source([value], value.shape, order, after, store)
+        launch_columns(
+            source,
+            "sums.cu",
+            "column_sums",
+            summed,
+            result,
+            factor,
+            matrices=before,
+            macros=_stored_as(dtype),
+        )
+        return result
+
+    source = Source([value], value.shape, order, summed, store)
+    threads = min(256, 32 * kernels.blocks(summed, 128 * source.code.lanes))
+    shares = max(min(8 * runtime.multiprocessors() // before, summed // 16384), 1)
+    result = layout.empty(cupy, shape, dtype, order)
+    if shares > 1:  # Few long rows: sum them in pieces, then sum the pieces.
+        pieces = cupy.empty((before, shares), source.code.compute)
+        _sum_rows(source, (before, shares), threads, pieces, 1.0)
+        source, threads = Source([pieces], pieces.shape, (0, 1), shares), 256
+    _sum_rows(source, (before,), threads, result, factor)
+    return result
+
+
+def _sum_rows(source: Source, grid: Shape, threads: int, result: Array, factor: float) -> None:
+    arguments = source.code.columns, result, factor
+    macros = _stored_as(result.dtype)
+    source.launch("sums.cu", "row_sums", grid, (threads,), *arguments, macros=macros)
