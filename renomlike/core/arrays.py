@@ -1,0 +1,95 @@
+"""The few things that the graph does to raw values, on either device."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ..cuda import fusion, runtime, sums
+from ..cuda.layout import Shape
+from ..cuda.runtime import Array, cupy
+
+
+def to_device(value: Array, on_gpu: bool) -> Array:
+    """The value on the GPU or on the host; as it is if it is there already."""
+    if runtime.on_device(value):
+        return value if on_gpu else runtime.download(fusion.force(value))
+    return runtime.upload(value) if on_gpu else value
+
+
+def cast(value: Array, dtype: np.dtype) -> Array:
+    if not runtime.on_device(value):
+        return np.asarray(value, runtime.FLOAT32 if dtype.name == "bfloat16" else dtype)
+    return fusion.cast(value, dtype)
+
+
+def copy(value: Array) -> Array:
+    """A private copy with the same memory order."""
+    return fusion.copy(value) if runtime.on_device(value) else value.copy(order="K")
+
+
+def add(a: Array, b: Array) -> Array:
+    """``a + b`` for equal shapes and types, never in place: two inputs may share one gradient."""
+    if not runtime.on_device(a):
+        return a + to_device(b, False)
+    return fusion.defer("{0} + {1}", (a, to_device(b, True)), a.shape, a.dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def broadcast_axes(source: Shape, result: Shape) -> Shape | None:
+    """The axes of ``result`` along which ``source`` is repeated; None if it does not broadcast."""
+    extra = len(result) - len(source)
+    padded = (1,) * extra + source
+    if extra < 0 or any(a not in (1, b) for a, b in zip(padded, result, strict=True)):
+        return None
+    return tuple(axis for axis, length in enumerate(result) if padded[axis] != length)
+
+
+def sum_to(value: Array, shape: Shape, dtype: np.dtype, keep: bool = False) -> Array:
+    """Undo broadcasting from ``shape``. ``keep`` says that a pending value is needed anyway."""
+    axes = broadcast_axes(shape, value.shape)
+    if axes and runtime.on_device(value):
+        value = sums.sum_axes(value, axes, dtype, keep=keep)
+    elif axes:
+        value = np.add.reduce(value, axes, keepdims=True)
+    return cast(fusion.force(value).reshape(shape), dtype)
+
+
+def broadcast_to(value: Array, shape: Shape) -> Array:
+    return runtime.module_of(value).broadcast_to(fusion.force(value), shape)
+
+
+@runtime.per_device
+def _device_ones() -> dict[np.dtype, Array]:
+    return {}
+
+
+def one(dtype: np.dtype, on_gpu: bool) -> Array:
+    """The 0-d array that backward starts from. Nothing may write to it."""
+    if not on_gpu:
+        return cast(1, dtype)
+    ones = _device_ones()
+    if dtype not in ones:
+        ones[dtype] = runtime.lasting(lambda: fusion.force(fusion.full((), 1, dtype)))
+    return ones[dtype]
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, float | int | np.floating | np.integer | np.bool_)
+
+
+def as_floats(name: str, value: Any, dtype: Any) -> np.ndarray:
+    """Host data as a plain array of a float type. It may share the value's memory."""
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise TypeError(f"{name}: got a masked array, whose mask would be lost; use .filled(value)")
+    array = np.asarray(value)
+    if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
+        raise TypeError(
+            f"{name}: needs real numbers but got {type(value).__name__} of dtype {array.dtype}; "
+            "convert it to a float array first"
+        )
+    return np.asarray(array, dtype)
+
+
+def zeros(shape: Shape, dtype: np.dtype, on_gpu: bool) -> Array:
+    return (cupy if on_gpu else np).zeros(shape, dtype)

@@ -1,0 +1,82 @@
+"""What a Node keeps for the backward pass."""
+
+import itertools
+from typing import Any, NamedTuple
+
+clock = itertools.count(1)
+"""Orders the graph: a node is always recorded later than its inputs."""
+
+
+class Unsaved:
+    """Stands in for a value that an op said its gradient does not read."""
+
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, value: Any) -> None:
+        self.shape, self.dtype = value.shape, value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+class Record(NamedTuple):
+    """One call of an `Op`.
+
+    Attributes:
+        inputs: For each input its vertex in the graph, or None if it takes no gradient.
+        values: The result, then each input, as raw values or `Unsaved`.
+        options: The keyword arguments.
+        extra: Whatever else the forward pass kept.
+    """
+
+    inputs: list[Any]
+    values: list[Any]
+    options: dict[str, Any]
+    extra: Any
+
+
+class Attrs:
+    """An attribute bag for an op's inputs and saved values. Empty when there is no history."""
+
+    __slots__ = ("__dict__", "_edges", "_freed_at", "_held", "_on_gpu", "_record", "_recorded_at")
+
+    def __init__(self) -> None:
+        self._edges: Any = ()
+        self._held: Any = None
+        self._record: Record | None = None
+        self._recorded_at = self._freed_at = 0
+        self._on_gpu = False
+
+    def _named(self) -> dict[str, Any]:
+        """The bag, with an `Op`'s inputs under the names that ReNom gives them."""
+        inputs = self._record.inputs if self._record else []
+        names = input_names(len(inputs))
+        return {n: v for n, v in zip(names, inputs, strict=True) if v is not None} | vars(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name not in self._named():
+            raise AttributeError(f"attrs has no {name!r}; it is emptied when no graph is kept")
+        return self._named()[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """The value stored under ``name``, else ``default``."""
+        return self._named().get(name, default)
+
+    def get_names(self) -> list[str]:
+        """The stored names."""
+        return list(self._named())
+
+    def get_attrs(self) -> list[Any]:
+        """The stored values."""
+        return list(self._named().values())
+
+    def clear(self) -> None:
+        """Forget everything."""
+        self._edges, self._record, self._held = (), None, None
+        vars(self).clear()
+
+
+def input_names(count: int) -> tuple[str, ...]:
+    usual = {1: ("_arg",), 2: ("_lhs", "_rhs"), 3: ("_x", "_w", "_b")}
+    return usual.get(count) or tuple(f"_arg{position}" for position in range(count))

@@ -1,0 +1,61 @@
+"""Turning an op's arguments into raw values on the active device."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import config
+from ..cuda import fusion, runtime
+from ..cuda.gpuvalue import GPUValue
+from ..cuda.runtime import FLOAT32, Array
+from . import arrays, modes, table
+from .node import Node
+from .resident import Stray
+
+
+def common_dtype(inputs: tuple) -> np.dtype:
+    """The type that holds all the Nodes. Plain values have no say, so they promote nothing."""
+    dtype = None
+    for value in inputs:
+        if isinstance(value, Node):
+            dtype = value.dtype if dtype is None else runtime.promote(dtype, value.dtype)
+    return np.dtype(config.precision) if dtype is None else dtype
+
+
+def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool, private: bool) -> Array:
+    """A raw float array from anything but a Node; if ``private``, one the caller cannot change."""
+    if type(value) is not np.ndarray:
+        if isinstance(value, GPUValue) or runtime.is_cupy(value):
+            array = value._array if isinstance(value, GPUValue) else value
+            return arrays.to_device(fusion.copy(fusion.cast(array, dtype)), on_gpu)
+        if isinstance(value, Stray) and modes.current.recording:
+            raise TypeError(
+                f"{name}: an argument of shape {value.shape} came from a Node by a call that drops "
+                "history, such as np.array(x, subok=True); pass the Node itself, or x.as_ndarray()"
+            )
+        if on_gpu and arrays.is_number(value):
+            return fusion.full((), value, dtype)
+    array = arrays.as_floats(name, value, runtime.promote(dtype, FLOAT32))
+    if on_gpu:
+        return fusion.cast(runtime.upload(array), dtype)
+    return (
+        array.copy(order="K") if private and (array is value or array.base is not None) else array
+    )
+
+
+def gather_lists(inputs: Any) -> tuple:
+    """The inputs with each list of Nodes stacked, so that ``rm.sum([a, b])`` differentiates."""
+    return tuple(
+        np.stack(
+            [item if isinstance(item, Node) else _as_node(item) for item in gather_lists(value)]
+        )
+        if isinstance(value, list | tuple) and any(True for _ in table.nodes_in(value))
+        else value
+        for value in inputs
+    )
+
+
+def _as_node(value: Any) -> Node:
+    node = Node(value)
+    node._constant = True
+    return node

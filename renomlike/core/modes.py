@@ -1,0 +1,96 @@
+"""Modes that each thread sets for itself."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+
+from ..cuda import runtime
+
+
+class _Modes(threading.local):
+    recording = True
+    autocast: str | None = None
+    in_hook = False  # Inside a user's ReNom-style hook, where NumPy calls give plain arrays.
+    in_model = False
+    observers: tuple[Any, ...] = ()
+
+
+current = _Modes()
+
+
+@contextmanager
+def using(**settings: Any) -> Iterator[None]:
+    before = {name: getattr(current, name) for name in settings}
+    vars(current).update(settings)
+    try:
+        yield
+    finally:
+        vars(current).update(before)
+
+
+def no_grad() -> AbstractContextManager[None]:
+    """Record nothing in this thread. Use it as a ``with`` block or as a decorator.
+
+    Example:
+        >>> x = rm.Variable([1.0])
+        >>> with rm.no_grad():
+        ...     y = x * 2
+        >>> y.grad().get(x, None) is None
+        True
+    """
+    return using(recording=False)
+
+
+def autocast(dtype: Any = "bfloat16") -> AbstractContextManager[None]:
+    """Run matrix products, convolutions and attention on the GPU in 16 bits.
+
+    Weights, their gradients, statistics and losses stay in float32. Only the forward pass needs
+    to be inside the block. On the CPU it changes nothing.
+
+    Args:
+        dtype: ``"bfloat16"``, ``"float16"`` (train it with a `LossScaler`), or None to turn it off.
+
+    Example:
+        >>> with rm.autocast("bfloat16"):
+        ...     y = rm.Dense(2)(np.ones((4, 3)))
+    """
+    name = dtype if dtype is None or isinstance(dtype, str) else getattr(dtype, "__name__", dtype)
+    if name not in (None, "bfloat16", "float16"):
+        raise ValueError(f'autocast: dtype must be "bfloat16", "float16" or None, not {dtype!r}')
+    return using(autocast=name and str(name))
+
+
+def autocast_dtype() -> np.dtype | None:
+    name = current.autocast
+    return None if name is None else runtime.bfloat16() if name == "bfloat16" else np.dtype(name)
+
+
+class Observer:
+    """Sees every op of this thread inside ``with observing(observer)``: profilers, exporters."""
+
+    def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Any) -> Any:
+        """Return ``run()``, the op's result. For a ReNom-style op that may be a bare array."""
+        return run()
+
+    def backward(self, node: Any, dy: Any, run: Any) -> None:
+        """Call ``run()``, which passes ``dy`` on to the node's inputs."""
+        run()
+
+    def model(self, model: Any, args: tuple, run: Any) -> Any:
+        """Return ``run()``, the result of calling a Model."""
+        return run()
+
+
+def observed(event: str, run: Callable[[], Any], *details: Any) -> Any:
+    """``run()``, inside each observer's method for the event."""
+    for observer in current.observers:
+        run = functools.partial(getattr(observer, event), *details, run)
+    return run()
+
+
+def observing(observer: Observer) -> AbstractContextManager[None]:
+    return using(observers=(*current.observers, observer))

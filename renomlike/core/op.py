@@ -1,0 +1,285 @@
+"""Ops whose maths is written once, for both devices and every order of derivative."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from ..cuda import runtime
+from ..cuda.fusion import Pending, force
+from ..cuda.runtime import FLOAT32, Array, cupy
+from . import arrays, modes, table
+from .attrs import Record, Unsaved, clock, input_names
+from .grads import Grads
+from .inputs import common_dtype, gather_lists, plain_value
+from .node import Node
+from .variable import Variable
+
+_LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.
+_PACKAGE = __name__.partition(".")[0] + "."
+
+
+class Op(Node):
+    """Base class for an op given by two formulas.
+
+    ``forward(xp, *inputs, **options)`` computes the result from plain arrays, with ``xp`` standing
+    for NumPy or CuPy. ``gradients(xp, dy, y, *inputs, **options)`` returns one function per input,
+    each giving that input's gradient; only those needed are called, and broadcasting is undone for
+    you. Under ``create_graph`` it is given Nodes, which makes the op differentiable to any order.
+    Positional arguments are inputs, which may be None; keyword arguments are options.
+
+    Attributes:
+        reads: The names of the values that ``gradients`` reads, of the result and the inputs. The
+            others are not kept, and it sees only their ``shape``, ``ndim`` and ``dtype``. None
+            keeps all.
+        dtypes: ``"promote"`` casts the inputs to a common type of at least 32 bits, ``"autocast"``
+            to the 16-bit type under `autocast`, and ``"any"`` leaves them as they are.
+        views: Whether the result may share memory with an input.
+
+    Example:
+        >>> class Cube(rm.Op):
+        ...     @staticmethod
+        ...     def forward(xp, x):
+        ...         return x**3
+        ...     @staticmethod
+        ...     def gradients(xp, dy, y, x):
+        ...         return (lambda: 3 * x**2 * dy,)
+        >>> x = rm.Variable(2.0)
+        >>> float(Cube(x).grad().get(x))
+        12.0
+    """
+
+    reads: ClassVar[tuple[str, ...] | None] = None
+    dtypes: ClassVar[Literal["promote", "autocast", "any"]] = "promote"
+    views: ClassVar[bool] = False
+    # Whether the GPU methods take `Pending` inputs and gradients, and so can fuse with them.
+    _lazy: ClassVar[bool] = False
+    _takes_numbers: ClassVar[bool] = False
+    _kept: ClassVar[frozenset[int] | None] = None
+    _has_user_hooks: ClassVar[bool] = False
+
+    forward: ClassVar[Callable[..., Any]]
+    gradients: ClassVar[Callable[..., Sequence[Any]]]
+
+    def __init_subclass__(cls, ufunc: Any = None) -> None:
+        if ufunc is not None:
+            table.implements(ufunc)(cls.apply)
+        own = vars(cls).keys()
+        if not cls.__module__.startswith(_PACKAGE) and own & {"_backward_cpu", "_backward_gpu"}:
+            cls._has_user_hooks = True
+        if "gradients" in own and "reads" not in own:
+            cls.reads = None
+        cls._kept = None
+        if cls.reads is not None:
+            names = list(inspect.signature(cls.gradients).parameters)[2:] if cls.reads else []
+            for name in set(cls.reads) - set(names):
+                raise ValueError(f"{cls.__name__}: reads names {name!r}, but gradients has {names}")
+            cls._kept = frozenset(map(names.index, cls.reads))
+
+    def __new__(cls, *inputs: Any, **options: Any) -> Any:
+        return cls.apply(*inputs, **options)
+
+    def __init__(self, *inputs: Any, **options: Any) -> None:
+        pass
+
+    # ---- Forward ----
+
+    @classmethod
+    def apply(cls, *inputs: Any, **options: Any) -> Any:
+        """Run the op and, if an input is being differentiated, record it."""
+        try:
+            if not modes.current.observers:
+                return cls._apply(inputs, options)
+            run = functools.partial(cls._apply, inputs, options)
+            return modes.observed("forward", run, cls, inputs, options)
+        except MemoryError as error:
+            if runtime.active:
+                raise runtime.out_of_memory(cls.__name__, error) from None
+            raise
+
+    @classmethod
+    def on(cls, *inputs: Any, **options: Any) -> Any:
+        """The op inside another's formula: raw values give a raw value, and Nodes a Node."""
+        on_gpu = False
+        for value in inputs:
+            if isinstance(value, Node):
+                return cls.apply(*inputs, **options)
+            on_gpu = on_gpu or runtime.on_device(value)
+        y = (cls._oper_gpu if on_gpu else cls._oper_cpu)(*inputs, **options)
+        return force(y[0] if type(y) is tuple else y)
+
+    @staticmethod
+    def validate(*inputs: Any, **options: Any) -> None:
+        """Raise if the inputs' shapes or the options are wrong. It runs on either device."""
+
+    @classmethod
+    def _oper_cpu(cls, *inputs: Any, **options: Any) -> Any:
+        """The result, or a tuple of it and something extra to keep for backward."""
+        return cls.forward(np, *inputs, **options)
+
+    @classmethod
+    def _oper_gpu(cls, *inputs: Any, **options: Any) -> Any:
+        return cls.forward(cupy, *map(force, inputs), **options)
+
+    @classmethod
+    def _dtype_for(cls, inputs: tuple, on_gpu: bool) -> np.dtype:
+        dtype = common_dtype(inputs)
+        if cls.dtypes == "autocast" and on_gpu:
+            low = modes.autocast_dtype()
+            return dtype if low is None or dtype.itemsize == 8 else low
+        return FLOAT32 if dtype.itemsize == 2 else dtype
+
+    @classmethod
+    def _unwrap(cls, inputs: tuple, on_gpu: bool, record: bool) -> list[Any]:
+        """Raw values. One that can be overwritten comes in a box if it may outlive the call."""
+        values, dtype = [], None
+        if cls.dtypes != "any":
+            dtype = cls._dtype_for(inputs, on_gpu)
+        for position, value in enumerate(inputs, 1):
+            kept = record and (cls._kept is None or position in cls._kept)
+            if isinstance(value, Node):
+                if dtype is not None and value.dtype != dtype:
+                    value = (
+                        value._cast_on_device(dtype)
+                        if on_gpu
+                        else value._host_value().astype(dtype)
+                    )
+                elif on_gpu:
+                    value = value._lend(value._device_value())
+                elif kept and not value.attrs._recorded_at:
+                    value = value._lend(value._host_value())
+                else:
+                    value = value._host_value()
+            elif cls._takes_numbers and arrays.is_number(value):
+                value = float(value)
+            elif value is not None:
+                wanted = cls._dtype_for(inputs, on_gpu) if dtype is None else dtype
+                value = plain_value(cls.__name__, value, wanted, on_gpu, kept or cls.views)
+            values.append(value)
+        return values
+
+    @classmethod
+    def _apply(cls, inputs: tuple, options: dict[str, Any]) -> Any:
+        on_gpu, record = runtime.active, False
+        for value in inputs:
+            if isinstance(value, Node):
+                record = record or value._tracked
+            elif isinstance(value, list | tuple) and any(True for _ in table.nodes_in(value)):
+                return cls._apply(gather_lists(inputs), options)
+        record = record and modes.current.recording
+        values = cls._unwrap(inputs, on_gpu, record)
+        cls.validate(*values, **options)
+        if on_gpu:
+            y = cls._oper_gpu(*(values if cls._lazy else map(force, values)), **options)
+        else:
+            y = cls._oper_cpu(*[v.array if type(v) is Pending else v for v in values], **options)
+        y, extra = y if type(y) is tuple else (y, None)
+        if not on_gpu and type(y) is not np.ndarray:
+            y = np.asarray(y)
+        if cls.views and _may_change(inputs[0], on_gpu, record):
+            y = arrays.copy(y)
+        node = cls._adopt(y)
+        if record:
+            node._record(inputs, [y, *values], options, extra, on_gpu)
+        return node
+
+    def _record(
+        self, inputs: tuple, values: list[Any], options: dict[str, Any], extra: Any, on_gpu: bool
+    ) -> None:
+        if self._kept is not None:
+            for position, value in enumerate(values):
+                if position not in self._kept and not (value is None or type(value) is float):
+                    values[position] = Unsaved(value)
+        vertices = [
+            value._as_vertex() if isinstance(value, Node) and not value._constant else None
+            for value in inputs
+        ]
+        attrs = self.attrs
+        attrs._edges = [vertex for vertex in vertices if vertex is not None]
+        attrs._record = Record(vertices, values, options, extra)
+        attrs._recorded_at, attrs._on_gpu = next(clock), on_gpu
+        if self._has_user_hooks:
+            vars(attrs).update(zip(input_names(len(inputs)), inputs, strict=True))
+        elif on_gpu or self.nbytes >= _LARGE:
+            self._make_vertex()
+
+    # ---- Backward ----
+
+    def _saved(self) -> list[Any]:
+        """The result and the inputs, as `gradients` takes them; pending ones stay so if lazy."""
+        values = self.attrs._record.values  # type: ignore[union-attr]
+        return values if self._lazy and self.attrs._on_gpu else list(map(force, values))
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return self.attrs._record.options  # type: ignore[union-attr]
+
+    @property
+    def _extra(self) -> Any:
+        return self.attrs._record.extra  # type: ignore[union-attr]
+
+    @property
+    def _inputs(self) -> list[Any]:
+        """For each input a node with its shape and dtype, or None if it takes no gradient."""
+        return self.attrs._record.inputs  # type: ignore[union-attr]
+
+    def _send(self, context: Grads, gradients: Sequence[Any], **kwargs: Any) -> None:
+        """Pass on each input's gradient: a value, a function that gives it, or None for none."""
+        for position, vertex in enumerate(self._inputs):
+            if vertex is None:
+                continue
+            gradient = gradients[position] if position < len(gradients) else None
+            if gradient is None:
+                if vertex._tracked:
+                    raise TypeError(
+                        f"{type(self).__name__} has no gradient for its argument {position + 1}, "
+                        "which has history; pass rm.constant(node) there"
+                    )
+                continue
+            dx = gradient() if callable(gradient) else gradient
+            if type(vertex)._update_diff is not Node._update_diff:
+                dx = vertex._as_gradient(context._fit(vertex, dx))
+            vertex._update_diff(context, dx, **kwargs)
+
+    def _propagate(self, context: Grads, dy: Any, **kwargs: Any) -> None:
+        if self._has_user_hooks:
+            super()._propagate(context, dy, **kwargs)
+        elif context._create_graph:
+            self._send(
+                context, self.gradients(np, dy, *self._as_nodes(), **self._options), **kwargs
+            )
+        elif self.attrs._on_gpu:
+            dy = arrays.to_device(dy, True)
+            self._backward_gpu(context, dy if self._lazy else force(dy), **kwargs)
+        else:
+            self._backward_cpu(context, arrays.to_device(dy, False), **kwargs)
+
+    def _as_nodes(self) -> list[Any]:
+        """`_saved`, with the values joined to the graph again."""
+        nodes = self._saved().copy()
+        for position, vertex in enumerate([self, *self._inputs]):
+            value = nodes[position]
+            if not (value is None or isinstance(value, float | Unsaved)):
+                value = force(value)
+                if vertex is None or not vertex.attrs._recorded_at:
+                    value = arrays.copy(value)
+                nodes[position] = (
+                    Node._adopt(value) if vertex is None else vertex._with_value(value)
+                )
+        return nodes
+
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        self._send(context, self.gradients(np, dy, *self._saved(), **self._options), **kwargs)
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        dy, values = force(getattr(dy, "_array", dy)), map(force, self._saved())
+        self._send(context, self.gradients(cupy, dy, *values, **self._options), **kwargs)
+
+
+def _may_change(source: Any, on_gpu: bool, record: bool) -> bool:
+    """Whether a write, to the source or to the result, could show through a view of it."""
+    if on_gpu:
+        return isinstance(source, Variable)
+    return isinstance(source, Node) and not (record and source.attrs._recorded_at)

@@ -1,0 +1,161 @@
+"""Leaves that start a graph and are updated in place."""
+
+import math
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from ..cuda import fusion, layout, runtime
+from ..cuda.runtime import Array
+from . import arrays
+from .node import Node
+
+
+class Variable(Node):
+    """A value to differentiate with respect to, and for optimizers to update.
+
+    While only the device has its latest values, its host memory is NaN; `to_cpu` refreshes it.
+
+    Args:
+        value: An array, number or `GPUValue`. It is copied, and cast to ``precision``.
+        auto_update: Whether it starts a graph and is updated.
+        weight_decay: Its gradient gains this times its value. 0 takes the rate given to ``grad``;
+            None means no decay.
+
+    Example:
+        >>> w = rm.Variable([1.0, 2.0], weight_decay=0.5)
+        >>> rm.sum(w).grad().get(w)
+        array([1.5, 2. ], dtype=float32)
+    """
+
+    # The device array never moves, because captured graphs point at it. Under autocast there is
+    # also a 16-bit copy in the same arrangement, which every write keeps up to date.
+    _arrangement: layout.Arrangement | None = None
+    _low: Array = None
+    _host_memory: np.ndarray
+
+    def __new__(
+        cls, value: Any, auto_update: bool = True, weight_decay: float | None = None
+    ) -> Self:
+        rate: Any = 0 if weight_decay is None else weight_decay
+        if not (isinstance(rate, Real) and 0 <= float(rate) < math.inf):
+            raise ValueError(
+                f"Variable: weight_decay must be a number from 0, or None, not {weight_decay!r}"
+            )
+        self = cls._create_node(value)
+        self._auto_update, self.weight_decay = bool(auto_update), weight_decay
+        return self
+
+    @classmethod
+    def _adopt(cls, value: Array) -> Self:
+        on_gpu = runtime.on_device(value)
+        memory = (
+            np.full(value.shape, np.nan, value.dtype) if on_gpu else np.asarray(value, order="C")
+        )
+        self = super()._adopt(memory)
+        self._host_memory = memory
+        if on_gpu:
+            self._host, self._device = None, fusion.dense(value)
+        return self
+
+    def _fetch(self) -> np.ndarray:
+        memory = self._host_memory
+        memory[...] = self._from_memory(runtime.download(self._to_memory(self._device)))
+        return memory
+
+    def _to_memory(self, array: Array) -> Array:
+        """A view of an array of this shape, with its axes as they lie on the device."""
+        return array if self._arrangement is None else self._arrangement.to_memory(array)
+
+    def _from_memory(self, memory: Array) -> Array:
+        return memory if self._arrangement is None else self._arrangement.from_memory(memory)
+
+    def _upload(self) -> None:
+        memory = self._to_memory(self._host)
+        self._device = self._from_memory(runtime.lasting(lambda: runtime.upload(memory)))
+        self._low = None
+
+    def _arrange(self, arrangement: layout.Arrangement) -> None:
+        if self._arrangement is None:  # The first op to ask wins.
+            self._arrangement, self._low = arrangement, None
+            if self._device is not None:
+                order = layout.row_major(self.ndim)
+                memory = self._to_memory(self._device)
+                self._device = self._from_memory(
+                    runtime.lasting(lambda: fusion.copy(memory, order))
+                )
+                runtime.invalidate_graphs()
+
+    def _lend(self, value: Array) -> Array:
+        return self._lease(value)
+
+    def _cast_on_device(self, dtype: np.dtype) -> Array:
+        array = self._device_value()
+        if dtype.itemsize != 2:
+            return fusion.cast(self._lease(array), dtype)
+        if self._low is None or self._low.dtype != dtype:
+            memory = self._to_memory(array)
+            low = runtime.lasting(lambda: fusion.dense(fusion.cast(memory, dtype)))
+            self._low = self._from_memory(low)
+            runtime.invalidate_graphs()  # Graphs from before would not keep the copy up to date.
+        return self._lease(self._low)
+
+    def _refresh_low(self) -> None:
+        if self._low is not None:
+            fusion.assign(self._to_memory(self._low), self._to_memory(self._device))
+
+    def _begin_device_write(self) -> Array:
+        """The device array, to change in place. The writer also sees to `_low`."""
+        array = self._device_value()
+        if runtime.capturing():
+            self._end_leases()
+        runtime.each_step(self._move_ahead)
+        return array
+
+    def _move_ahead(self) -> None:
+        self._end_leases()
+        if self._host is not None:
+            self._host.fill(np.nan)
+            self._host = None
+
+    def _end_host_write(self) -> None:
+        if self._device is not None and runtime.active:
+            self._to_memory(self._device)[...] = runtime.upload(self._to_memory(self._host))
+            self._refresh_low()
+        elif self._device is not None:
+            self.release_gpu()
+
+    def _overwrite(self, value: Array) -> None:
+        if runtime.on_device(value) and runtime.active:
+            if value is not self._device:
+                source = self._to_memory(fusion.force(value))
+                fusion.assign(self._to_memory(self._begin_device_write()), source)
+                self._refresh_low()
+            return
+        runtime.refuse_in_capture("writes to a Variable on the host")
+        value = arrays.to_device(value, False)
+        self._end_leases()
+        self._host = self._host_memory
+        self._host[...] = value
+        self._end_host_write()
+
+    def release_gpu(self) -> None:
+        super().release_gpu()
+        self._low = None
+
+    def _settings(self) -> dict[str, Any]:
+        return {"_auto_update": self._auto_update, "weight_decay": self.weight_decay}
+
+    def copy(self, order: Any = None) -> Self:
+        """An independent Variable with the same values and settings, owned by no model."""
+        return _restore(type(self), self.as_ndarray(), self._settings())
+
+    def __reduce__(self) -> Any:
+        return _restore, (type(self), self.as_ndarray(), self._settings())
+
+
+def _restore(cls: Any, values: np.ndarray, settings: dict[str, Any]) -> Any:
+    variable = cls._adopt(values)
+    vars(variable).update(settings)
+    return variable
