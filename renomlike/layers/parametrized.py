@@ -1,0 +1,72 @@
+"""The base of layers whose weights are sized by their input."""
+
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from ..core import Variable
+from .initializers import GlorotNormal
+from .model import Model
+
+Shape = tuple[int, ...]
+GLOROT = GlorotNormal()
+
+
+def positive(layer: Any, name: str, value: Any) -> int:
+    """A constructor's argument that must be a whole number from 1."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(
+            f"{type(layer).__name__}: {name} must be a whole number from 1, not {value!r}"
+        )
+    return int(value)
+
+
+class Parametrized(Model):
+    """A layer that creates its weights in ``weight_initiallize(input_size)``.
+
+    That happens at once if ``input_size`` is given, and otherwise on each call that finds
+    ``params`` empty.
+
+    Args:
+        input_size: The shape of one sample, without the batch axis.
+
+    Example:
+        >>> class Scale(rm.Parametrized):
+        ...     def weight_initiallize(self, input_size):
+        ...         self.params = {"w": rm.Variable(np.ones(input_size))}
+        ...     def forward(self, x):
+        ...         return x * self.params.w
+        >>> Scale(input_size=(3,)).params.w.shape
+        (3,)
+    """
+
+    _initializer: Callable[[Shape], Any] = GLOROT
+    _weight_decay: float | None = 0
+
+    def __init__(self, input_size: Any = None) -> None:
+        if input_size is not None:
+            lengths: Any = [input_size] if isinstance(input_size, Integral) else input_size
+            self.weight_initiallize(tuple(lengths))
+
+    def weight_initiallize(self, input_size: Shape) -> None:
+        """Fill ``params`` for samples of this shape. The name is spelt as in ReNom."""
+        raise TypeError(f"{type(self).__name__} has no weights; define weight_initiallize")
+
+    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.params:
+            self._build(np.shape(x))
+        return super().__call__(x, *args, **kwargs)
+
+    def _build(self, shape: Shape) -> None:
+        if len(shape) < 2:
+            raise ValueError(
+                f"{type(self).__name__}: x is {shape} but needs a batch axis and another; "
+                "reshape it, as in x[None] or x[:, None]"
+            )
+        self.weight_initiallize(shape[1:])
+
+    def _weight(self, *shape: int) -> Variable:
+        """A weight from the layer's initializer, with the layer's weight decay."""
+        return Variable(self._initializer(shape), weight_decay=self._weight_decay)

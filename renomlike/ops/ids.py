@@ -1,0 +1,40 @@
+"""Whole numbers that select things: labels, ids and indices. They take no gradient."""
+
+from typing import Any
+
+import numpy as np
+
+from ..core import Node, Variable
+from ..cuda import fusion, runtime
+from ..cuda.gpuvalue import GPUValue
+from ..cuda.runtime import Array
+
+
+def as_ids(name: str, ids: Any, size: int, least: int = 0, ignore: int | None = None) -> Array:
+    """A private row-major copy of ``ids`` on the active device, to pass to an op as an option.
+
+    Host ids are checked here, to lie in ``range(least, size)`` or equal ``ignore``, and become
+    int64. Device ids keep their type, which may be float; the kernel that reads them checks them
+    with ``checked_index``, so that nothing waits.
+    """
+    if runtime.active and isinstance(ids, Node) and ids._host is None:
+        array = fusion.dense(ids._device_value())
+        return array.copy() if isinstance(ids, Variable) else array
+    if runtime.active and isinstance(ids, GPUValue):
+        # Integers are read-only as a captured step's argument, and then nothing can change them.
+        safe = ids._read_only and ids.dtype.kind != "f"
+        return fusion.dense(ids._array) if safe else ids._array.copy()
+    given = ids._host_value() if isinstance(ids, Node) else np.asarray(ids)
+    if given.dtype.kind not in "iuf":
+        raise TypeError(f"{name}: ids must be whole numbers, not {given.dtype}; use an int array")
+    if given.dtype.kind == "f" and (broken := given != np.floor(given)).any():
+        raise ValueError(f"{name}: ids must be whole numbers, not {given[broken][0]}; round them")
+    bad = (given < least) | (given >= size)
+    if ignore is not None:
+        bad &= given != ignore
+    if bad.any():
+        raise IndexError(
+            f"{name}: index {given[bad][0]} is out of bounds; use {least} to {size - 1}"
+        )
+    checked = given.astype(np.int64, order="C")
+    return runtime.upload(checked) if runtime.active else checked

@@ -1,0 +1,88 @@
+"""Reductions over axes."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from ..core import Node, Op
+from ..core.grads import Grads
+from ..core.table import implements
+from ..cuda import fusion, runtime, sums
+from ..cuda.layout import Shape
+from ..cuda.runtime import Array
+
+
+def axes_of(name: str, x: Any, axis: Any) -> Shape:
+    """``axis`` as a sorted tuple of axes from 0; None means all."""
+    ndim = np.ndim(x)
+    return tuple(range(ndim) if axis is None else sorted(normalize_axis_tuple(axis, ndim, name)))
+
+
+def reduced_shape(shape: Shape, axes: Shape, keepdims: bool = True) -> Shape:
+    return tuple(1 if a in axes else n for a, n in enumerate(shape) if keepdims or a not in axes)
+
+
+class Sum(Op):
+    """``factor`` times the sum, which makes it the mean as well."""
+
+    reads, dtypes, _lazy = (), "any", True
+
+    @staticmethod
+    def forward(xp: Any, x: Array, axes: Shape, keepdims: bool, factor: float = 1.0) -> Array:
+        total = xp.add.reduce(x, axes, keepdims=keepdims)
+        return total if factor == 1 else total * factor
+
+    @staticmethod
+    def gradients(
+        xp: Any, dy: Array, y: Array, x: Array, axes: Shape, keepdims: bool, factor: float = 1.0
+    ) -> Any:
+        share = (dy if factor == 1 else dy * factor).reshape(reduced_shape(x.shape, axes))
+        return (lambda: xp.broadcast_to(share, x.shape),)
+
+    @classmethod
+    def _oper_gpu(cls, x: Array, axes: Shape, keepdims: bool, factor: float = 1.0) -> Array:
+        dtype = runtime.promote(x.dtype, runtime.FLOAT32)
+        if not axes:
+            return fusion.defer("{0}", (x,), x.shape, dtype)
+        if x.size == 0:
+            return fusion.full(reduced_shape(x.shape, axes, keepdims), 0 * factor, dtype)
+        return sums.sum_axes(x, axes, dtype, factor).reshape(reduced_shape(x.shape, axes, keepdims))
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        x, options = self._inputs[0], self._options
+        share = fusion.force(dy).reshape(reduced_shape(x.shape, options["axes"]))
+        operands = share, options.get("factor", 1.0)
+        self._send(context, [fusion.defer("{0} * {1}", operands, x.shape, x.dtype)], **kwargs)
+
+
+def sum(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
+    """The sum over an axis or a tuple of axes; by default over all.
+
+    Example:
+        >>> float(rm.sum(np.ones((2, 3))))
+        6.0
+    """
+    return Sum.apply(arg, axes=axes_of("sum", arg, axis), keepdims=keepdims)
+
+
+def mean(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
+    """The mean over an axis or a tuple of axes; by default over all.
+
+    Example:
+        >>> rm.mean(np.array([[1, 3], [5, 7]]), axis=1)
+        Sum([2., 6.], dtype=float32)
+    """
+    axes, shape = axes_of("mean", arg, axis), np.shape(arg)
+    count = math.prod(shape[a] for a in axes)
+    return Sum.apply(arg, axes=axes, keepdims=keepdims, factor=1 / count if count else math.nan)
+
+
+def as_numpy(function: Any) -> Any:
+    """NumPy's signature for a reduction: its third positional argument is not ``keepdims``."""
+    return lambda a, axis=None, *, keepdims=False: function(a, axis, keepdims)
+
+
+implements(np.sum)(as_numpy(sum))
+implements(np.mean)(as_numpy(mean))
