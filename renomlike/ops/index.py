@@ -29,7 +29,11 @@ class Scatter(Op):
     @staticmethod
     def forward(xp: Any, values: Array, index: Any, shape: Shape) -> Array:
         y = xp.zeros(shape, values.dtype)
-        xp.add.at(y, index, values)
+        parts = index if type(index) is tuple else (index,)
+        if all(part is None or part is ... or type(part) in (int, slice) for part in parts):
+            y[index] = values
+        else:
+            xp.add.at(y, index, values)
         return y
 
     @staticmethod
