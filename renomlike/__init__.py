@@ -38,6 +38,7 @@ from .ops.arithmetic import where
 from .ops.matmul import dot, linear
 from .ops.reduce import mean, sum
 from .ops.shape import concat, flatten, reshape
+from .training.capture import capture
 
 # isort: off
 from ._exports.conv import *  # noqa: F403

@@ -78,6 +78,11 @@ def get() -> dict[str, Any]:
     return {name: globals()[name] for name in _CHECKS}
 
 
+def snapshot() -> tuple[Any, ...]:
+    """The settings that GPU work depends on, as a cache key."""
+    return precision, tf32, autotune, deterministic, workspace_limit, use_cudnn, fusion
+
+
 def set(**settings: Any) -> None:
     """Change settings until further notice. If one is refused, none is changed.
 

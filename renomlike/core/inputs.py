@@ -27,6 +27,7 @@ def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool, private: b
     if type(value) is not np.ndarray:
         if isinstance(value, GPUValue) or runtime.is_cupy(value):
             array = value._array if isinstance(value, GPUValue) else value
+            runtime.depends_on(array)
             return arrays.to_device(fusion.copy(fusion.cast(array, dtype)), on_gpu)
         if isinstance(value, Stray) and modes.current.recording:
             raise TypeError(
@@ -37,6 +38,7 @@ def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool, private: b
             return fusion.full((), value, dtype)
     array = arrays.as_floats(name, value, runtime.promote(dtype, FLOAT32))
     if on_gpu:
+        runtime.depends_on(value)
         return fusion.cast(runtime.upload(array), dtype)
     return (
         array.copy(order="K") if private and (array is value or array.base is not None) else array

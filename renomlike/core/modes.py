@@ -16,6 +16,8 @@ class _Modes(threading.local):
     autocast: str | None = None
     in_hook = False  # Inside a user's ReNom-style hook, where NumPy calls give plain arrays.
     in_model = False
+    in_backward = False  # Inside a backward pass that is being recorded.
+    recomputing = False  # Repeating a forward pass, so statistics must not move again.
     observers: tuple[Any, ...] = ()
 
 

@@ -218,13 +218,15 @@ class Node(Members):
         elif not (create_graph and isinstance(initial, Node)):
             initial = copy_of("grad", initial, runtime.promote(self.dtype, runtime.FLOAT32))
         mode = modes.current
-        before = mode.recording, mode.autocast
-        mode.recording, mode.autocast = create_graph, None
+        before = mode.recording, mode.in_backward, mode.autocast
+        mode.recording, mode.in_backward, mode.autocast = create_graph, create_graph, None
+        if runtime.local.watch is not None:
+            runtime.local.watch.differentiated = True
         try:
             grads._run(self, initial, detach_graph and not create_graph, kwargs)
             grads._decay(weight_decay)
         finally:
-            mode.recording, mode.autocast = before
+            mode.recording, mode.in_backward, mode.autocast = before
         return grads
 
     def _as_gradient(self, value: Any) -> Any:

@@ -135,6 +135,14 @@ def lasting(make: Callable[[], T]) -> T:
     return make() if local.watch is None else local.watch.outside(make)
 
 
+def depends_on(value: Any) -> None:
+    """Tell a captured step that it reads an array of the user's, on the host or the device."""
+    if local.watch is not None and isinstance(value, np.ndarray):
+        local.watch.guard_array(value)
+    elif local.watch is not None and is_cupy(value):
+        local.watch.keep(value)
+
+
 def refuse_in_capture(what: str) -> None:
     """Raise if a captured step is running: ``what`` would wait for the device."""
     if local.watch is not None:

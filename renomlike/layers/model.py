@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
+import numpy as np
+
 from ..core import Node, modes
 from ..core.grads import Grads
 from ..core.table import map_nodes
@@ -12,6 +14,7 @@ from .params import Params
 
 Path = tuple[str, ...]
 _CONTAINERS = (list, tuple, dict)
+_SETTINGS = frozenset({bool, int, float, str, np.float32, np.float64})
 
 
 def _models_in(name: str, container: Any) -> Iterator[tuple[str, "Model"]]:
@@ -95,10 +98,13 @@ class Model:
         return modes.observed("model", run, self, args)
 
     def _mode(self) -> tuple[Any, ...]:
-        """What a captured step depends on."""
-        params = self.params
-        flags = [node._auto_update for node in params.values()]
-        return self.inference, params._switches.training, params._switches.frozen, flags
+        """What a captured step depends on: the children, and attributes such as ``inference``."""
+        state = [
+            value if type(value) in _SETTINGS else id(value)
+            for name, value in self.__dict__.items()
+            if name != "inference" and (type(value) in _SETTINGS or isinstance(value, Model))
+        ]
+        return self.inference, *state
 
     # ---- The tree ----
 
