@@ -1,0 +1,1 @@
+"""Timings beside PyTorch. docs/performance.md gives the method and the commands."""

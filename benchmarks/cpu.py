@@ -1,0 +1,53 @@
+"""Times mlp, cnn and a tiny op on the CPU beside PyTorch, and prints the table."""
+
+import statistics
+import sys
+
+import numpy as np
+import torch
+
+import renomlike as rm
+
+from .gpu import measure
+from .report import figure, markdown, same_loss
+from .timing import milliseconds
+
+TURNS = 3  # The libraries take turns, so that a change in the machine's load hits both.
+
+
+def tiny_op():
+    """Microseconds for ``(a * b).sum()`` on 8 elements, forward and backward."""
+    values = np.arange(8, dtype=np.float32)
+    a, b = rm.Variable(values), rm.Variable(values)
+    p, q = (torch.tensor(values, requires_grad=True) for _ in range(2))
+    steps = (lambda: (a * b).sum().grad()), (lambda: torch.autograd.grad((p * q).sum(), (p, q)))
+    turns = [[1000 * milliseconds(step) for step in steps] for _ in range(TURNS)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
+
+
+def row(name, ours, peer):
+    return [name, figure(ours), figure(peer), f"**{ours / peer:.2f}**"]
+
+
+def main():
+    rows = []
+    for name in ("mlp", "cnn"):
+        calls = ("peer", name, "cpu"), ("ours", name, "cpu"), ("ours", name, "cpu", "--no-numba")
+        turns = [[measure(*call) for call in calls] for _ in range(TURNS)]
+        peer, *ours = turns[0]
+        if not all(same_loss(f"{name} cpu", {"ours": side, "peer": peer}) for side in ours):
+            sys.exit(f"{name}: the losses differ: {turns[0]}")
+        peer, fast, plain = (
+            statistics.median(result["eager"] for result in side)
+            for side in zip(*turns, strict=True)
+        )
+        rows += [
+            row(f"{name} with `fast`, ms", fast, peer),
+            row(f"{name}, NumPy alone, ms", plain, peer),
+        ]
+    rows.append(row("Tiny op, µs", *tiny_op()))
+    print(markdown(["Workload", "renomlike", "PyTorch", "Ratio"], rows))
+
+
+if __name__ == "__main__":
+    main()
