@@ -1,0 +1,2 @@
+from ..layers.attention import MultiHeadAttention
+from ..ops.attention import attention
