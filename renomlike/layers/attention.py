@@ -24,7 +24,7 @@ class MultiHeadAttention(Parametrized):
     Args:
         heads: How many heads. It must divide W.
         causal: Step i sees only steps 0 to i.
-        input_size: W, or the shape of one sample. Without it the weights are made on the first call.
+        input_size: W, or the shape of a sample. Without it the weights are made on the first call.
         ignore_bias: Leave out b and bo, which otherwise start at 0.
         initializer: Makes w and wo.
         weight_decay: The decay of w and wo; see `Variable`.

@@ -202,7 +202,7 @@ def _as_mask(mask: Any, scores: Shape) -> Array:
     given = mask._array if isinstance(mask, GPUValue) else np.asarray(mask)
     if given.dtype.kind not in "biu":
         raise TypeError(
-            f"attention: mask must be boolean, true where a query may see a key, not {given.dtype}; "
+            f"attention: mask must be boolean, true where a key is seen, not {given.dtype}; "
             "for an additive mask pass mask == 0"
         )
     if arrays.broadcast_axes(given.shape, scores) is None:
