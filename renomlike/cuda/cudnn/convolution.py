@@ -1,7 +1,154 @@
-"""cuDNN's convolution."""
+"""Convolution's three passes on the handle, each by the fastest method for its shapes."""
 
-from .library import BaseHandle
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from ... import config
+from .. import autotune, fusion
+from ..binding import LibraryError
+from ..conv import methods
+from ..conv.geometry import Geometry, Method, Result
+from ..layout import Shape
+from ..runtime import Array, cupy
+from . import backend
+from .library import BaseHandle, public
+
+_PLANS_TIMED = 16
+_INNER_PLANS_TIMED = 8
+_MODEST_WORKSPACE = 64 << 20
+_WORTH_RIVALS = 1 << 16  # Elements of y. Our own methods each cost a compilation to try.
 
 
 class ConvolutionCalls(BaseHandle):
-    """The handle's convolution methods."""
+    """The handle's convolution methods.
+
+    They cross-correlate, so the kernel is not flipped. x is (N, C, ...), w is (O, C / groups, ...)
+    and y is (N, O, ...). ``stride``, ``padding`` and ``dilation`` are ints, or one per spatial axis.
+    """
+
+    @public
+    def convolution_forward(
+        self, x: Array, w: Array, stride: Any = 1, padding: Any = 0, dilation: Any = 1
+    ) -> Array:
+        """y, from x and w."""
+        return self._checked("y", x, w, _geometry(x.shape, w.shape, stride, padding, dilation))
+
+    @public
+    def convolution_backward_data(
+        self,
+        dy: Array,
+        w: Array,
+        x_shape: Shape,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+    ) -> Array:
+        """The gradient of an x of this shape; also the forward pass of a deconvolution."""
+        return self._checked("x", dy, w, _geometry(x_shape, w.shape, stride, padding, dilation))
+
+    @public
+    def convolution_backward_filter(
+        self,
+        x: Array,
+        dy: Array,
+        w_shape: Shape,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+    ) -> Array:
+        """The gradient of a w of this shape."""
+        return self._checked("w", x, dy, _geometry(x.shape, w_shape, stride, padding, dilation))
+
+    def _checked(self, result: Result, a: Array, b: Array, geometry: Geometry) -> Array:
+        dy = {"x": a, "w": b}.get(result)
+        if dy is not None and dy.shape != geometry.y:
+            raise ValueError(
+                f"convolution: dy is {dy.shape}, but x {geometry.x} and w {geometry.w} give "
+                f"{geometry.y}; pass the forward call's stride, padding and dilation"
+            )
+        y = self._convolve(result, geometry, a, fusion.cast(b, a.dtype))
+        return fusion.force(fusion.cast(y, a.dtype))
+
+    @functools.cached_property
+    def _methods(self) -> dict[Any, Method]:
+        return {}
+
+    def _convolve(self, result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
+        """One pass, on operands of one type. A gradient of w may come back in a wider one."""
+        key = (
+            *(result, geometry, a.dtype, config.tf32, config.fusion),
+            *(config.autotune, config.deterministic, config.workspace_limit),
+        )
+        method = self._methods.get(key)
+        if method is not None:
+            return method(a, b)
+        for method in self._choices(result, geometry, a, b):
+            with contextlib.suppress(LibraryError):  # An engine may still decline when it is run.
+                value = method(a, b)
+                break
+        else:
+            method = functools.partial(methods.without_cudnn, result, geometry)
+            value = method(a, b)
+        self._methods[key] = method
+        return value
+
+    def _choices(self, result: Result, geometry: Geometry, a: Array, b: Array) -> Iterator[Method]:
+        """Methods to try in turn: the fastest if timing is allowed, then cuDNN's own order."""
+        if autotune.enabled():
+            timed = self._modest_plans(result, geometry, a.dtype, _PLANS_TIMED)
+            if timed and config.fusion and geometry.sizes[2] >= _WORTH_RIVALS:
+                timed += self._rivals(result, geometry, a.dtype)
+            if timed:
+                yield autotune.fastest(timed, lambda method: method(a, b))
+        yield from backend.plans(self.pointer, result, geometry, a.dtype)
+
+    def _modest_plans(
+        self, result: Result, geometry: Geometry, dtype: np.dtype, count: int
+    ) -> list[Method]:
+        """The first plans whose workspace is no larger than the tensors, to keep the peak low."""
+        limit = max(sum(geometry.sizes) * dtype.itemsize, _MODEST_WORKSPACE)
+        found = backend.plans(self.pointer, result, geometry, dtype)
+        plans = list(itertools.islice((plan for plan in found if plan.workspace <= limit), count))
+        # With the largest block in the pool first, the others are cut from it instead of added.
+        with contextlib.suppress(MemoryError):
+            cupy.cuda.alloc(max((plan.workspace for plan in plans), default=0))
+        return [*plans]
+
+    def _rivals(self, result: Result, geometry: Geometry, dtype: np.dtype) -> Iterator[Method]:
+        if geometry.is_pointwise and geometry.groups == 1:
+            yield methods.by_products(result, geometry)
+        for recast in methods.promising(geometry, dtype):
+            if recast.inner.sizes[0] * dtype.itemsize > config.workspace_limit:
+                continue
+            inner = self._modest_plans(result, recast.inner, dtype, _INNER_PLANS_TIMED)
+            if recast.inner.is_pointwise:
+                inner.append(methods.by_products(result, recast.inner))
+            for method in inner:
+                yield functools.partial(recast.run, result, method)
+
+
+def _geometry(x: Shape, w: Shape, *window: Any) -> Geometry:
+    x, w = tuple(x), tuple(w)
+    stride, padding, dilation = lists = [
+        (int(n),) * (len(x) - 2) if isinstance(n, Integral) else tuple(map(int, n)) for n in window
+    ]
+    if (
+        len(x) == len(w) > 2
+        and all(len(values) == len(x) - 2 for values in lists)
+        and min(*w[1:], *stride, *dilation, x[1]) > 0 <= min(padding)
+        and x[1] % w[1] == 0 == w[0] % (x[1] // w[1])
+    ):
+        axes = zip(x[2:], w[2:], stride, padding, dilation, strict=True)
+        size = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes]
+        if min(size) > 0:
+            return Geometry(x, w, (x[0], w[0], *size), stride, padding, dilation, x[1] // w[1])
+    raise ValueError(
+        f"convolution: x {x} and w {w} do not fit stride {stride}, padding {padding} and dilation "
+        f"{dilation}; x is (N, C, ...) and w is (O, C / groups, ...), no larger than the padded x"
+    )

@@ -1,0 +1,107 @@
+"""Unfolding an image into its patches (im2col), and folding them back."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import fusion, kernels, layout, runtime
+from ..layout import Order, Shape
+from ..runtime import Array, cupy
+
+_THREADS = 256
+
+
+class Patches(NamedTuple):
+    """A window over images of one shape. A patch becomes the channels of one pixel.
+
+    Attributes:
+        places: How many positions the window takes along each axis.
+        width: The length of one group's patch, which zeros fill up.
+    """
+
+    image: Shape
+    kernel: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    places: Shape
+    groups: int
+    width: int
+
+    @property
+    def shape(self) -> Shape:
+        return (self.image[0], self.groups * self.width, *self.places)
+
+    def unfold(self, image: Array) -> Array:
+        """The patches. One pass also casts the image and changes its layout."""
+        if fusion.is_waiting(image) and image.reads > 1:
+            image = fusion.force(image)
+        order = fusion.natural_order(image)
+        columns, runs, macros = _unfolding(self, order, image.dtype)
+        patches = _empty(self.shape, image.dtype)
+        fusion.Source([image], self.image, order, columns).launch(
+            "unfold.cu", "unfold", _grid(runs), (_THREADS,), runs, patches, macros=macros
+        )
+        return patches
+
+    def fold(self, patches: Array) -> Array:
+        """The adjoint of `unfold`."""
+        packs, kernel = _folding(self, patches.dtype)
+        image = _empty(self.image, patches.dtype)
+        kernel(_grid(packs), (_THREADS,), (packs, channels_last(patches), image))
+        return image
+
+
+def channels_last(value: Array) -> Array:
+    return fusion.dense(value, layout.channels_last(value.ndim))
+
+
+def _empty(shape: Shape, dtype: np.dtype) -> Array:
+    return layout.empty(cupy, shape, dtype, layout.channels_last(len(shape)))
+
+
+def _grid(threads: int) -> Shape:
+    return (kernels.blocks(threads, _THREADS),)
+
+
+def _listed(values: Shape) -> str:
+    return ", ".join(map(str, values))
+
+
+def window_macros(patches: Patches, **more: Any) -> str:
+    """What ``patches.cuh`` needs."""
+    small = max(math.prod(patches.shape), math.prod(patches.image)) < 2**31
+    return kernels.define(
+        COUNT="unsigned" if small else "unsigned long long",
+        RANK=len(patches.kernel),
+        SIZE=_listed(patches.image[2:]),
+        KERNEL=_listed(patches.kernel),
+        STRIDE=_listed(patches.stride),
+        PADDING=_listed(patches.padding),
+        DILATION=_listed(patches.dilation),
+        PLACES=_listed(patches.places),
+        TAPS=math.prod(patches.kernel),
+        GROUPS=patches.groups,
+        CHANNELS=patches.image[1] // patches.groups,
+        WIDTH=patches.width,
+        **more,
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _unfolding(patches: Patches, order: Order, dtype: np.dtype) -> tuple[int, int, str]:
+    steps = layout.dense_strides(patches.image, order)
+    run = math.gcd(patches.width, 16 // dtype.itemsize)
+    columns = math.gcd(patches.image[1] // patches.groups, run) if order[-1] == 1 else 1
+    macros = window_macros(patches, S=dtype, RUN=run, STEPS=_listed(steps), COLUMNS=columns)
+    return columns, math.prod(patches.shape) // run, macros
+
+
+@functools.lru_cache(maxsize=1024)
+def _folding(patches: Patches, dtype: np.dtype) -> tuple[int, Any]:
+    lanes = math.gcd(patches.image[1] // patches.groups, patches.width, 16 // dtype.itemsize)
+    macros = kernels.define(T=runtime.promote(dtype, runtime.FLOAT32), V=lanes)
+    kernel = kernels.get("fold.cu", "fold", macros + window_macros(patches, S=dtype))
+    return math.prod(patches.image) // lanes, kernel

@@ -1,0 +1,295 @@
+"""cuDNN's backend API: from a convolution's shapes to plans that run it."""
+
+import ctypes
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ... import config
+from .. import layout
+from ..binding import Binding, LibraryError
+from ..conv.geometry import Geometry, Result
+from ..conv.patches import channels_last
+from ..layout import Shape
+from ..runtime import Array, cupy
+from .library import data_type
+
+api = Binding(
+    "cudnn",
+    {
+        "cudnnBackendCreateDescriptor": "ip",
+        "cudnnBackendDestroyDescriptor": "p",
+        "cudnnBackendSetAttribute": "piilp",
+        "cudnnBackendGetAttribute": "piilpp",
+        "cudnnBackendFinalize": "p",
+        "cudnnBackendExecute": "ppp",
+    },
+    {
+        "CUDNN_CROSS_CORRELATION": 1,
+        "CUDNN_HEUR_MODE_A": 3,
+        "CUDNN_HEUR_MODE_FALLBACK": 2,
+        "CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION": 0,
+        "CUDNN_NUMERICAL_NOTE_TENSOR_CORE": 0,
+        "CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS": 1,
+        "CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC": 4,
+        "CUDNN_TYPE_HANDLE": 0,
+        "CUDNN_TYPE_DATA_TYPE": 1,
+        "CUDNN_TYPE_INT64": 3,
+        "CUDNN_TYPE_FLOAT": 4,
+        "CUDNN_TYPE_DOUBLE": 5,
+        "CUDNN_TYPE_VOID_PTR": 6,
+        "CUDNN_TYPE_CONVOLUTION_MODE": 7,
+        "CUDNN_TYPE_HEUR_MODE": 8,
+        "CUDNN_TYPE_NUMERICAL_NOTE": 11,
+        "CUDNN_TYPE_BACKEND_DESCRIPTOR": 15,
+        "CUDNN_TYPE_BEHAVIOR_NOTE": 19,
+        "CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR": 1,
+        "CUDNN_BACKEND_ENGINE_DESCRIPTOR": 2,
+        "CUDNN_BACKEND_ENGINECFG_DESCRIPTOR": 3,
+        "CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR": 4,
+        "CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR": 5,
+        "CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR": 10,
+        "CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR": 11,
+        "CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR": 12,
+        "CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR": 15,
+        "CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR": 16,
+        "CUDNN_BACKEND_TENSOR_DESCRIPTOR": 17,
+        "CUDNN_ATTR_CONVOLUTION_COMP_TYPE": 100,
+        "CUDNN_ATTR_CONVOLUTION_CONV_MODE": 101,
+        "CUDNN_ATTR_CONVOLUTION_DILATIONS": 102,
+        "CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES": 103,
+        "CUDNN_ATTR_CONVOLUTION_POST_PADDINGS": 104,
+        "CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS": 105,
+        "CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS": 106,
+        "CUDNN_ATTR_ENGINEHEUR_MODE": 200,
+        "CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH": 201,
+        "CUDNN_ATTR_ENGINEHEUR_RESULTS": 202,
+        "CUDNN_ATTR_ENGINECFG_ENGINE": 300,
+        "CUDNN_ATTR_EXECUTION_PLAN_HANDLE": 400,
+        "CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG": 401,
+        "CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE": 402,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA": 700,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA": 701,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC": 702,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W": 703,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X": 704,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y": 705,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA": 706,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA": 707,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC": 708,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W": 709,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX": 710,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY": 711,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA": 712,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA": 713,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC": 714,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW": 715,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X": 716,
+        "CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY": 717,
+        "CUDNN_ATTR_OPERATIONGRAPH_HANDLE": 800,
+        "CUDNN_ATTR_OPERATIONGRAPH_OPS": 801,
+        "CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT": 900,
+        "CUDNN_ATTR_TENSOR_DATA_TYPE": 901,
+        "CUDNN_ATTR_TENSOR_DIMENSIONS": 902,
+        "CUDNN_ATTR_TENSOR_STRIDES": 903,
+        "CUDNN_ATTR_TENSOR_UNIQUE_ID": 906,
+        "CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS": 1000,
+        "CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS": 1001,
+        "CUDNN_ATTR_VARIANT_PACK_WORKSPACE": 1003,
+        "CUDNN_ATTR_ENGINE_NUMERICAL_NOTE": 1303,
+        "CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE": 1305,
+    },
+)
+
+_ELEMENTS: dict[str, Any] = {
+    "INT64": ctypes.c_int64,
+    "FLOAT": ctypes.c_float,
+    "DOUBLE": ctypes.c_double,
+    "HANDLE": ctypes.c_void_p,
+    "VOID_PTR": ctypes.c_void_p,
+    "BACKEND_DESCRIPTOR": ctypes.c_void_p,
+}  # The rest are enumerations.
+
+# For each pass: its descriptor, the prefix of its attributes, and its names for x, w and y.
+_OPERATIONS = {
+    "y": ("FORWARD", "FORWARD", ("X", "W", "Y")),
+    "x": ("BACKWARD_DATA", "BWD_DATA", ("DX", "W", "DY")),
+    "w": ("BACKWARD_FILTER", "BWD_FILTER", ("X", "DW", "DY")),
+}
+# The ids of a pass's two operands and its result.
+_IDS = {"y": b"xwy", "x": b"ywx", "w": b"xyw"}
+_MOST_NOTES = 32
+_MOST_PACKS = 64
+
+
+class Descriptor:
+    """A backend descriptor. It keeps those that it refers to alive, and is destroyed with us."""
+
+    def __init__(self, kind: str, prefix: str | None = None) -> None:
+        pointer = ctypes.c_void_p()
+        code = api.constants[f"CUDNN_BACKEND_{kind}_DESCRIPTOR"]
+        api.cudnnBackendCreateDescriptor(code, ctypes.byref(pointer))
+        self.pointer = pointer.value
+        self.needs: list[Descriptor] = []
+        self._prefix = f"CUDNN_ATTR_{prefix or kind}_"
+        weakref.finalize(self, api.cudnnBackendDestroyDescriptor, self.pointer).atexit = False
+
+    def _codes(self, name: str, kind: str) -> tuple[Any, int, int]:
+        return self.pointer, api.constants[self._prefix + name], api.constants[f"CUDNN_TYPE_{kind}"]
+
+    def set(self, name: str, kind: str, *values: Any) -> None:
+        elements = (_ELEMENTS.get(kind, ctypes.c_int) * len(values))(*values)
+        api.cudnnBackendSetAttribute(*self._codes(name, kind), len(values), elements)
+
+    def link(self, name: str, other: "Descriptor") -> None:
+        self.needs.append(other)
+        self.set(name, "BACKEND_DESCRIPTOR", other.pointer)
+
+    def finalize(self) -> "Descriptor":
+        api.cudnnBackendFinalize(self.pointer)
+        return self
+
+    def _read(self, name: str, kind: str, elements: Any) -> int:
+        count, room = ctypes.c_int64(), 0 if elements is None else len(elements)
+        api.cudnnBackendGetAttribute(*self._codes(name, kind), room, ctypes.byref(count), elements)
+        return count.value
+
+    def get(self, name: str, kind: str, most: int = 1) -> list[int]:
+        elements = (_ELEMENTS.get(kind, ctypes.c_int) * most)()
+        return elements[: self._read(name, kind, elements)]
+
+    def children(self, name: str, kind: str, count: int | None = None) -> list["Descriptor"]:
+        """An attribute made of descriptors, which the caller must create for cuDNN to fill."""
+        count = self._read(name, "BACKEND_DESCRIPTOR", None) if count is None else count
+        if not count:
+            return []
+        children = [Descriptor(kind) for _ in range(count)]
+        for child in children:
+            child.needs.append(self)
+        pointers = (ctypes.c_void_p * count)(*(child.pointer for child in children))
+        return children[: self._read(name, "BACKEND_DESCRIPTOR", pointers)]
+
+
+class Plan:
+    """One engine's way to run one pass; a `Method`.
+
+    Attributes:
+        workspace: The bytes of scratch memory that each call takes from the pool.
+    """
+
+    def __init__(self, handle: int, engine: Descriptor, result: Result, shape: Shape) -> None:
+        self._plan = plan = Descriptor("EXECUTION_PLAN")
+        plan.set("HANDLE", "HANDLE", handle)
+        plan.link("ENGINE_CONFIG", engine)
+        (self.workspace,) = plan.finalize().get("WORKSPACE_SIZE", "INT64")
+        order = layout.channels_last(len(shape))
+        self._memory, self._axes = tuple(shape[axis] for axis in order), layout.inverse(order)
+        self._handle, self._ids = handle, _IDS[result]
+        self._packs: dict[tuple[int, ...], Descriptor] = {}
+
+    def __call__(self, a: Array, b: Array) -> Array:
+        a, b = channels_last(a), channels_last(b)
+        out = cupy.empty(self._memory, a.dtype)
+        scratch = cupy.cuda.alloc(self.workspace) if self.workspace else None
+        # The pool hands out the same addresses step after step, so their packs are worth keeping.
+        pointers = a.data.ptr, b.data.ptr, out.data.ptr, 0 if scratch is None else scratch.ptr
+        pack = self._packs.get(pointers) or self._pack(pointers)
+        api.cudnnBackendExecute(self._handle, self._plan.pointer, pack.pointer)
+        return out.transpose(self._axes)
+
+    def _pack(self, pointers: tuple[int, ...]) -> Descriptor:
+        if len(self._packs) >= _MOST_PACKS:
+            del self._packs[next(iter(self._packs))]
+        pack = Descriptor("VARIANT_PACK")
+        pack.set("DATA_POINTERS", "VOID_PTR", *pointers[:3])
+        pack.set("UNIQUE_IDS", "INT64", *self._ids)
+        pack.set("WORKSPACE", "VOID_PTR", pointers[3])
+        self._packs[pointers] = pack.finalize()
+        return pack
+
+
+def _tensor(name: str, shape: Shape, dtype: np.dtype) -> Descriptor:
+    shape = shape if len(shape) > 3 else (*shape[:2], 1, shape[2])
+    tensor = Descriptor("TENSOR")
+    tensor.set("DATA_TYPE", "DATA_TYPE", data_type(dtype))
+    tensor.set("DIMENSIONS", "INT64", *shape)
+    tensor.set("STRIDES", "INT64", *layout.dense_strides(shape, layout.channels_last(len(shape))))
+    tensor.set("UNIQUE_ID", "INT64", ord(name))
+    tensor.set("BYTE_ALIGNMENT", "INT64", 16)
+    return tensor.finalize()
+
+
+def _convolution(geometry: Geometry, compute: np.dtype) -> Descriptor:
+    axes = zip(geometry.reach, geometry.x[2:], geometry.padding, strict=True)
+    after = [max(reach - n - p, p) for reach, n, p in axes]
+    extra = int(geometry.rank == 1)  # cuDNN needs two spatial axes.
+    convolution = Descriptor("CONVOLUTION")
+    convolution.set("COMP_TYPE", "DATA_TYPE", data_type(compute))
+    convolution.set("CONV_MODE", "CONVOLUTION_MODE", api.CUDNN_CROSS_CORRELATION)
+    convolution.set("SPATIAL_DIMS", "INT64", geometry.rank + extra)
+    convolution.set("PRE_PADDINGS", "INT64", *[0] * extra, *geometry.padding)
+    convolution.set("POST_PADDINGS", "INT64", *[0] * extra, *after)
+    convolution.set("DILATIONS", "INT64", *[1] * extra, *geometry.dilation)
+    convolution.set("FILTER_STRIDES", "INT64", *[1] * extra, *geometry.stride)
+    return convolution.finalize()
+
+
+def _graph(handle: int, result: Result, geometry: Geometry, dtype: np.dtype) -> Descriptor:
+    kind, prefix, names = _OPERATIONS[result]
+    compute, scale = (np.float64, "DOUBLE") if dtype.itemsize == 8 else (np.float32, "FLOAT")
+    operation = Descriptor(f"OPERATION_CONVOLUTION_{kind}", f"OPERATION_CONVOLUTION_{prefix}")
+    for name, role in zip(names, "xwy", strict=True):
+        operation.link(name, _tensor(role, getattr(geometry, role), dtype))
+    operation.link("CONV_DESC", _convolution(geometry, np.dtype(compute)))
+    operation.set("ALPHA", scale, 1)
+    operation.set("BETA", scale, 0)
+    graph = Descriptor("OPERATIONGRAPH")
+    graph.link("OPS", operation.finalize())
+    graph.set("HANDLE", "HANDLE", handle)
+    return graph.finalize()
+
+
+def _suggestions(graph: Descriptor, mode: int) -> Sequence[Descriptor]:
+    heuristic = Descriptor("ENGINEHEUR")
+    heuristic.link("OPERATION_GRAPH", graph)
+    heuristic.set("MODE", "HEUR_MODE", mode)
+    try:
+        return heuristic.finalize().children("RESULTS", "ENGINECFG")
+    except LibraryError:
+        return ()
+
+
+def _is_allowed(suggestion: Descriptor, dtype: np.dtype) -> bool:
+    unwanted = {api.CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS}
+    if config.deterministic:
+        unwanted.add(api.CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC)
+    if dtype.itemsize == 4 and config.tf32 is False:
+        unwanted.add(api.CUDNN_NUMERICAL_NOTE_TENSOR_CORE)
+    (engine,) = suggestion.children("ENGINE", "ENGINE", 1)
+    if not unwanted.isdisjoint(engine.get("NUMERICAL_NOTE", "NUMERICAL_NOTE", _MOST_NOTES)):
+        return False
+    # An engine that compiles its kernel takes about a second for each shape.
+    behaviour = engine.get("BEHAVIOR_NOTE", "BEHAVIOR_NOTE", _MOST_NOTES)
+    return api.CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION not in behaviour
+
+
+def plans(handle: int, result: Result, geometry: Geometry, dtype: np.dtype) -> Iterator[Plan]:
+    """The plans that the settings allow, cuDNN's favourite first; none if it refuses the pass."""
+    if geometry.rank > 3 or not all(0 < size < 2**31 for size in geometry.sizes):
+        return
+    try:
+        graph = _graph(handle, result, geometry, dtype)
+    except LibraryError:
+        return
+    for mode in (api.CUDNN_HEUR_MODE_A, api.CUDNN_HEUR_MODE_FALLBACK):
+        for suggestion in _suggestions(graph, mode):
+            try:
+                if not _is_allowed(suggestion, dtype):
+                    continue
+                plan = Plan(handle, suggestion, result, getattr(geometry, result))
+            except LibraryError:  # Heuristics also suggest engines that then decline.
+                continue
+            if plan.workspace <= config.workspace_limit:
+                yield plan
