@@ -29,7 +29,7 @@ class ConvolutionCalls(BaseHandle):
     """The handle's convolution methods.
 
     They cross-correlate, so the kernel is not flipped. x is (N, C, ...), w is (O, C / groups, ...)
-    and y is (N, O, ...). ``stride``, ``padding`` and ``dilation`` are ints, or one per spatial axis.
+    and y is (N, O, ...). ``stride``, ``padding`` and ``dilation`` are ints, or one per axis.
     """
 
     @public
