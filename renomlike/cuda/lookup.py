@@ -1,0 +1,62 @@
+"""Picking rows of a table on the device, and adding rows into one.
+
+Id number p picks row ``p * step + id``. With a step of 0 all ids share the table; otherwise each
+has ``step`` rows of its own.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from .. import config
+from . import fusion, kernels, layout, runtime
+from .fusion import Source
+from .runtime import Array, cupy
+from .softmax import id_macros
+
+_THREADS = 256
+
+
+@functools.lru_cache(maxsize=1024)
+def _gather_kernel(dtype: np.dtype, ids: np.dtype, lanes: int, large: bool) -> Any:
+    index = np.dtype(np.uint64 if large else np.uint32)
+    macros = kernels.define(T="float", V=lanes, S=dtype, ID=ids, INDEX=index)
+    return kernels.get("gather.cu", "gather", macros)
+
+
+def gather(table: Array, ids: Array, step: int) -> Array:
+    """The rows, with the shape ``ids.shape + (columns,)``."""
+    table = fusion.dense(table)
+    rows, columns = table.shape
+    result = cupy.empty((*ids.shape, columns), table.dtype)
+    count = result.size
+    if count:
+        lanes = math.gcd(16 // table.itemsize, columns)
+        _gather_kernel(table.dtype, ids.dtype, lanes, count >= 2**31)(
+            (kernels.blocks(count, _THREADS * lanes),),
+            (_THREADS,),
+            (table, ids, result, count, columns, step or rows, step, runtime.fault_flag()),
+        )
+    return result
+
+
+def scatter(values: Array, ids: Array, rows: int, step: int) -> Array:
+    """The table whose rows are the sums of the values that `gather` took from them."""
+    columns, count = values.shape[-1], values.size
+    if count == 0:
+        return cupy.zeros((rows, columns), values.dtype)
+    source = Source([values], values.shape, layout.row_major(values.ndim), columns)
+    lanes, macros = source.code.lanes, id_macros(ids.dtype)
+    arguments: tuple[Any, ...]
+    if config.deterministic and not step:
+        table = cupy.empty((rows, columns), source.code.compute)
+        grid: tuple[int, ...] = rows, min(kernels.blocks(columns, 32 * lanes), 65535)
+        name, arguments = "scatter_in_order", (ids.size, columns)
+    else:
+        table = cupy.zeros((rows, columns), source.code.compute)
+        grid = (kernels.blocks(count, _THREADS * lanes),)
+        name, arguments = "scatter", (count, columns, step or rows, step, runtime.fault_flag())
+    source.launch("scatter.cu", name, grid, (_THREADS,), table, ids, *arguments, macros=macros)
+    return fusion.cast(table, values.dtype)

@@ -1,0 +1,36 @@
+"""Dropout as layers, which follow their model's ``inference``."""
+
+from typing import Any
+
+from ..core import Node
+from ..ops.random import checked_ratio, dropout, spatial_dropout
+from .model import Model
+
+
+class Dropout(Model):
+    """`dropout` as a layer. Only ``set_models(inference=True)`` turns it off.
+
+    Example:
+        >>> layer = rm.Dropout(0.5)
+        >>> layer.set_models(inference=True)
+        >>> layer(rm.Node([1, 2]))
+        Node([1., 2.], dtype=float32)
+    """
+
+    def __init__(self, dropout_ratio: float = 0.5) -> None:
+        self._dropout_ratio = checked_ratio(type(self).__name__, dropout_ratio)
+
+    def forward(self, x: Any) -> Node:
+        return dropout(x, self._dropout_ratio, self.inference)
+
+
+class SpatialDropout(Dropout):
+    """`spatial_dropout` as a layer.
+
+    Example:
+        >>> rm.SpatialDropout(0.5)(np.ones((2, 3, 4, 4))).shape
+        (2, 3, 4, 4)
+    """
+
+    def forward(self, x: Any) -> Node:
+        return spatial_dropout(x, self._dropout_ratio, self.inference)

@@ -1,0 +1,59 @@
+"""Tables of learnt vectors."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..core import Node
+from ..ops.lookup import embedding, lookup
+from .parametrized import GLOROT, Parametrized, Shape, positive
+
+
+class Lookup(Parametrized):
+    """A vector for each id: ids of any shape (...) give (..., O). w is (I, O).
+
+    Args:
+        output_size: O, the length of a vector.
+        input_size: I, the number of ids. **It comes second**, unlike in PyTorch.
+        initializer: Makes w.
+        weight_decay: The decay of w; see `Variable`.
+
+    Example:
+        >>> rm.Lookup(8, 100)(np.array([[1, 99, 1]])).shape
+        (1, 3, 8)
+    """
+
+    def __init__(
+        self,
+        output_size: int,
+        input_size: Any,
+        initializer: Callable[[Shape], Any] = GLOROT,
+        weight_decay: float | None = None,
+    ) -> None:
+        if isinstance(input_size, tuple | list) and len(input_size) == 1:
+            (input_size,) = input_size
+        self._output_size = positive(self, "output_size", output_size)
+        self._input_size = positive(self, "input_size", input_size)
+        self._initializer = initializer
+        self._weight_decay = weight_decay
+        super().__init__(self._input_size)
+
+    def weight_initiallize(self, input_size: Shape) -> None:
+        self.params = {"w": self._weight(input_size[0], self._output_size)}
+
+    def _build(self, shape: Shape) -> None:
+        self.weight_initiallize((self._input_size,))
+
+    def forward(self, x: Any) -> Node:
+        return lookup(x, self.params["w"])
+
+
+class Embedding(Lookup):
+    """ReNom's form of `Lookup`, with the same arguments: ids (N, 1) give (N, O).
+
+    Example:
+        >>> rm.Embedding(8, 100)(np.array([[1], [99]])).shape
+        (2, 8)
+    """
+
+    def forward(self, x: Any) -> Node:
+        return embedding(x, self.params["w"])
