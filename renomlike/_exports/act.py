@@ -44,7 +44,6 @@ from ..ops.activation import (
     softplus,
     softsign,
     swish,
-    tanh,
 )
 from ..ops.gelu import gelu
 from ..ops.lookup import embedding, lookup, select_item

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..core import Node, Variable
 from ..ops import activation
+from ..ops.elementwise import tanh
 from ..ops.gelu import gelu
 from ..ops.softmax import log_softmax, softmax
 from .parametrized import Parametrized, Shape
@@ -140,7 +141,7 @@ class Tanh:
     """
 
     def __call__(self, x: Any) -> Node:
-        return activation.tanh(x)
+        return tanh(x)
 
 
 class Hard_Tanh:

@@ -9,6 +9,7 @@ from ..core import Node, Pointwise
 from ..core.grads import Grads
 from ..cuda import fusion
 from ..cuda.runtime import Array
+from .extremes import amax
 from .shape import reshape
 
 SELU_SCALE = 1.0507009873554805
@@ -68,25 +69,6 @@ class sigmoid(Pointwise):
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
         return (lambda: dy * y * (1 - y),)
-
-
-class tanh(Pointwise):
-    """The hyperbolic tangent.
-
-    Example:
-        >>> rm.tanh(np.array([0, 1000]))
-        tanh([0., 1.], dtype=float32)
-    """
-
-    reads = ("y",)
-
-    @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
-        return xp.tanh(x)
-
-    @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
-        return (lambda: dy * (1 - y * y),)
 
 
 class Ramp(Pointwise):
@@ -324,7 +306,7 @@ class mish(Pointwise):
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
-        gate = inside(tanh, xp, inside(softplus, xp, x))
+        gate = xp.tanh(inside(softplus, xp, x))
         return (lambda: dy * (gate + x * (1 - gate * gate) * inside(sigmoid, xp, x)),)
 
 
@@ -346,4 +328,4 @@ def maxout(x: Any, slice_size: int = 1, axis: int | None = 1) -> Node:
     if remainder:
         x = (x if isinstance(x, Node) else Node(x))[(slice(None),) * axis + (slice(-remainder),)]
     split = reshape(x, (*shape[:axis], runs, int(slice_size), *shape[axis + 1 :]))
-    return np.max(split, axis + 1)
+    return amax(split, axis + 1)

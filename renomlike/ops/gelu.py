@@ -9,7 +9,7 @@ import numpy as np
 from ..core import Pointwise
 from ..cuda.runtime import Array
 from ..cuda.trace import Symbol
-from .activation import inside, tanh
+from .activation import inside
 
 TANH_SLOPE = math.sqrt(2 / math.pi)
 TANH_CUBIC = 0.044715
@@ -72,7 +72,7 @@ class NormalCdf(Pointwise):
 
 
 def _tanh_gate(xp: Any, x: Array) -> Array:
-    return 0.5 + 0.5 * inside(tanh, xp, TANH_SLOPE * x * (1 + TANH_CUBIC * x * x))
+    return 0.5 + 0.5 * xp.tanh(TANH_SLOPE * x * (1 + TANH_CUBIC * x * x))
 
 
 class gelu(Pointwise):

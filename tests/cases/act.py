@@ -60,7 +60,6 @@ def activation(op, ref, **more):
 
 CASES = [
     activation(rm.sigmoid, sigmoid),
-    activation(rm.tanh, np.tanh, name="tanh_activation"),
     activation(rm.relu6, lambda x: np.clip(x, 0, 6)),
     activation(rm.hard_sigmoid, lambda x: np.clip(0.2 * x + 0.5, 0, 1)),
     activation(rm.hard_tanh, lambda x: np.clip(x, -1, 1)),
