@@ -1,0 +1,1 @@
+"""Update rules, schedules, clipping and loss scaling."""

@@ -1,0 +1,349 @@
+"""What all optimizers share: ReNom's hooks, and the options of the built-in ones."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..core import Grads, Node, Variable
+from ..cuda import runtime
+from ..cuda.runtime import Array
+from . import checks, device, formulas, host
+from .groups import Group
+from .state import NodeMap
+
+_HOOKS = "__call__", "_get_cpu", "_get_gpu"
+
+
+def engine() -> Any:
+    return device if runtime.active else host
+
+
+def guard(owner: Any, structure: Callable[[Any], Any]) -> None:
+    """Have a captured step recorded again when ``structure(owner)`` changes."""
+    if runtime.local.watch is not None:
+        runtime.local.watch.guard(owner, structure)
+
+
+def without_plans(owner: Any) -> dict[str, Any]:
+    """The attributes to copy or pickle: all but the cached launches, which hold addresses."""
+    return {name: value for name, value in vars(owner).items() if name != "_plans"}
+
+
+class Optimizer:
+    """Base class for optimizers. ``opt(grad, node)`` returns the step to subtract from ``node``.
+
+    To write one, define ``_get_cpu(dy, node)`` and ``_get_gpu(dy, node)``, or override
+    ``__call__``. There is no need to call ``super().__init__()``.
+
+    Attributes:
+        SERIALIZED: Names of the attributes that a checkpoint saves for an optimizer of your own.
+
+    Example:
+        >>> class Sign(rm.Optimizer):
+        ...     def _get_cpu(self, dy, node):
+        ...         return 0.5 * np.sign(dy)
+        >>> w = rm.Variable([1.0, -1.0])
+        >>> rm.sum(w * w).grad().update(Sign())
+        >>> w
+        Variable([ 0.5, -0.5], dtype=float32)
+    """
+
+    SERIALIZED: tuple[str, ...] = ()
+    __getstate__ = without_plans
+
+    def __call__(self, dy: Any, node: Node) -> Any:
+        return self._get_gpu(dy, node) if runtime.active else self._get_cpu(dy, node)
+
+    def _get_cpu(self, dy: Any, node: Node) -> Any:
+        raise TypeError(f"{type(self).__name__} has no step for the CPU; define _get_cpu(dy, node)")
+
+    def _get_gpu(self, dy: Any, node: Node) -> Any:
+        raise TypeError(f"{type(self).__name__} has no step for the GPU; define _get_gpu(dy, node)")
+
+    @functools.cached_property
+    def _params(self) -> dict[Any, Any]:
+        """Where subclasses written for ReNom keep their state."""
+        return {}
+
+    def reset(self) -> None:
+        """Forget all state."""
+        if isinstance(vars(self).get("_params"), dict):
+            self._params = {}
+
+    def _update(
+        self, nodes: Sequence[Node], gradients: Sequence[Array], scaler: Any = None
+    ) -> None:
+        """Update the nodes, given raw gradients. With a scaler, skip if any is not finite."""
+        if runtime.local.watch is not None:
+            raise ValueError(
+                f"capture: {type(self).__name__} computes its steps in Python, which a CUDA graph "
+                "cannot replay; use a built-in optimizer on Variables, or do not capture the step"
+            )
+        if scaler is None or scaler._adjust_on_host(self._norm(nodes, gradients)):
+            pairs = zip(nodes, gradients, strict=True)
+            steps = [self(node._as_gradient(gradient), node) for node, gradient in pairs]
+            if any(step is None for step in steps):
+                raise TypeError(f"update: {type(self).__name__} gave None; return the step")
+            for node, step in zip(nodes, list(map(Grads()._fit, nodes, steps)), strict=True):
+                node._subtract(step)
+
+    def _norm(self, nodes: Sequence[Node], gradients: Sequence[Array]) -> float:
+        norm = engine().norm(self, nodes, gradients, 2.0)
+        return float(runtime.download(norm) if runtime.active else norm)
+
+
+@functools.cache
+def _overrides_hooks(kind: type) -> bool:
+    return any(getattr(kind, name) is not getattr(RuleOptimizer, name) for name in _HOOKS)
+
+
+class RuleOptimizer(Optimizer):
+    """An optimizer that is a number of state arrays and a rule from `formulas`.
+
+    A setting ``x`` is the attribute ``_x``, and is read again for each update.
+    """
+
+    _rule: ClassVar[formulas.Rule]
+    _slots: ClassVar[int]
+    _SETTINGS: ClassVar[tuple[str, ...]]  # The arguments of `_coefficients`, from ``lr`` on.
+    _decoupled = False
+
+    _lr: Any
+    _weight_decay: Any = 0.0
+    _schedule: Callable[[int], float] | None = None
+    _clip_norm: Any = None
+    _clip_value: Any = None
+    _accumulate = 1
+    _stochastic_rounding = False
+    _groups: tuple[Group, ...] = ()
+    _steps = 0
+    _batches = 0  # How many are in `_sums`.
+    _updating = False
+    _known_rows: Any = None, None
+
+    def __init__(
+        self,
+        *,
+        weight_decay: float = 0.0,
+        schedule: Callable[[int], float] | None = None,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        accumulate: int = 1,
+        stochastic_rounding: bool = False,
+    ) -> None:
+        if not (schedule is None or callable(schedule)) or isinstance(schedule, type):
+            raise TypeError(
+                f"{type(self).__name__}: schedule must map a step number to a factor, as "
+                f"rm.CosineSchedule(1000) does, but is {schedule!r}"
+            )
+        self._weight_decay, self._schedule = weight_decay, schedule
+        self._clip_norm, self._clip_value = clip_norm, clip_value
+        self._accumulate = checks.whole(self, "accumulate", accumulate)
+        self._stochastic_rounding = bool(stochastic_rounding)
+        self._rows()
+
+    @functools.cached_property
+    def _states(self) -> NodeMap:
+        return NodeMap()
+
+    @functools.cached_property
+    def _sums(self) -> NodeMap:
+        """The gradients accumulated so far. A state's ``reached`` says whether there are any."""
+        return NodeMap()
+
+    # ---- Settings ----
+
+    def _coefficients(self, *settings: float) -> tuple[float, ...]:
+        """The numbers that the rule needs, worked out in double precision."""
+        return settings
+
+    @staticmethod
+    def _at_step(t: Any, *coefficients: Any) -> tuple[Any, ...]:
+        """The coefficients for a Variable's update number ``t``, from 1. It is traced too."""
+        return coefficients
+
+    def _names(self) -> tuple[str, ...]:
+        """The settings that a group can have of its own."""
+        return "weight_decay", "clip_value", *self._SETTINGS
+
+    def _row(self, overrides: dict[str, Any], factor: float) -> tuple[float, ...]:
+        """A group's limit for values, its two kinds of decay, and its coefficients."""
+        names = self._names()
+        for name in overrides.keys() - names:
+            raise TypeError(
+                f"{type(self).__name__}: a group cannot set {name!r}, only {', '.join(names)}"
+            )
+        decay, limit, lr, *rest = (
+            checks.number(self, name, overrides.get(name, getattr(self, "_" + name)))
+            for name in names
+        )
+        decays = (0.0, factor * lr * decay) if self._decoupled else (decay, 0.0)
+        return limit, *decays, *self._coefficients(factor * lr, *rest)
+
+    def _factor(self) -> float:
+        if self._schedule is None:
+            return 1.0
+        return checks.number(self, "the schedule's factor", self._schedule(self._steps))
+
+    def _rows(self, due: bool = False) -> list[tuple[float, ...]]:
+        """The numbers for the next update: a row for the defaults, then one for each group."""
+        due, factor = due or self._is_due(), self._factor()
+        overrides = [{}, *[group.settings for group in self._groups]]
+        inputs = [due, factor, self._clip_norm, *[getattr(self, "_" + n) for n in self._names()]]
+        for settings in overrides:
+            inputs += [*settings, None, *settings.values()]
+        if inputs != self._known_rows[0]:
+            head = float(due), checks.number(self, "clip_norm", self._clip_norm)
+            rows = [head + self._row(settings, factor) for settings in overrides]
+            mutable = any(isinstance(value, np.ndarray) for value in inputs)
+            self._known_rows = None if mutable else inputs, rows
+        return self._known_rows[1]
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of the next update, with the schedule applied; groups aside."""
+        return float(self._lr) * self._factor()
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        if self._schedule is not None:
+            raise ValueError(
+                f"{type(self).__name__}: lr follows the schedule; set _lr, the rate that it scales"
+            )
+        self._lr = value
+
+    @property
+    def steps(self) -> int:
+        """The number of updates so far, which is the schedule's position."""
+        return self._steps
+
+    def add_group(self, params: Any, **settings: Any) -> dict[str, Any]:
+        """Give some parameters settings of their own. The last group that holds one decides.
+
+        Args:
+            params: A Model (built or not), a Variable, a function that says whether a Variable
+                belongs, or a list of these.
+            **settings: Numeric arguments of the constructor, such as ``lr`` or ``weight_decay``.
+
+        Returns:
+            The settings, as a dict whose items may be changed between steps.
+
+        Example:
+            >>> body, head = rm.Dense(8), rm.Dense(2)
+            >>> rm.Adam(lr=1e-4).add_group(head, lr=1e-2)
+            {'lr': 0.01}
+        """
+        self._row(settings, 1.0)
+        self._groups = (*self._groups, Group(params, settings))
+        vars(self).pop("_plans", None)
+        return settings
+
+    def _group_of(self, node: Node) -> int:
+        for number in range(len(self._groups), 0, -1):
+            if node in self._groups[number - 1]:
+                return number
+        return 0
+
+    def _structure(self) -> tuple[Any, ...]:
+        """What decides the kernels of an update, as opposed to their numbers."""
+        clips = self._clip_norm not in (None, math.inf)
+        return clips, self._accumulate, self._stochastic_rounding, len(self._groups)
+
+    def reset(self) -> None:
+        """Forget all state and accumulated gradients, and start the schedule again."""
+        runtime.refuse_in_capture("resets an optimizer")
+        super().reset()
+        for _, state in (*self._states.items(), *self._sums.items()):
+            state.clear()
+        self._steps = self._batches = 0
+
+    # ---- Updating ----
+
+    def _get_cpu(self, dy: Any, node: Node) -> Any:
+        return host.step(self, node, self._single_gradient(dy, node))
+
+    def _get_gpu(self, dy: Any, node: Node) -> Any:
+        return Node._adopt(device.step(self, node, self._single_gradient(dy, node)))
+
+    def _single_gradient(self, dy: Any, node: Node) -> Array:
+        name = type(self).__name__
+        if not isinstance(node, Node):
+            raise TypeError(f"{name}: node must be a Variable, not {type(node).__name__}")
+        if not self._updating and (self._schedule or self._clip_norm or self._accumulate > 1):
+            raise ValueError(
+                f"{name}: schedule, clip_norm and accumulate act on a whole update, which "
+                "opt(grad, node) does not see; call grads.update(opt)"
+            )
+        return Grads()._fit(node, dy)
+
+    def _is_due(self) -> bool:
+        return self._batches + 1 >= self._accumulate
+
+    def _advance(self) -> None:
+        """Count a call of `_update`."""
+        if not self._is_due():
+            self._batches += 1
+            return
+        self._steps, self._batches = self._steps + 1, 0
+        if "_sums" in vars(self):
+            for _, state in self._sums.items():
+                state.reached = False
+
+    def _update(
+        self, nodes: Sequence[Node], gradients: Sequence[Array], scaler: Any = None
+    ) -> None:
+        guard(self, RuleOptimizer._structure)
+        summed = self._accumulate > 1 or self._batches > 0
+        if not nodes:
+            return
+        try:
+            if summed:
+                nodes = self._add_batch(nodes, gradients)
+                if not self._is_due() and runtime.local.watch is None:
+                    self._advance()
+                    return
+                gradients = [self._sums.get(node).first(node) for node in nodes]
+            plain = all([isinstance(node, Variable) for node in nodes])
+            if plain and not _overrides_hooks(type(self)):
+                engine().update(self, nodes, gradients, summed, scaler)
+            else:
+                self._update_by_hooks(nodes, gradients, summed, scaler)
+        except MemoryError as error:
+            if runtime.active:
+                raise runtime.out_of_memory("update", error) from None
+            raise
+
+    def _add_batch(self, nodes: Sequence[Node], gradients: Sequence[Array]) -> list[Node]:
+        """Add to the sums, and return every node that has one."""
+        self._rows()
+        engine().accumulate(self, nodes, gradients, 1 / self._accumulate)
+        states = [self._sums.get(node) for node in nodes]
+
+        def mark() -> None:
+            for state in states:
+                state.reached = True
+
+        runtime.each_step(mark)
+        here = set(map(id, nodes))
+        earlier = [n for n, state in self._sums.items() if state.reached and id(n) not in here]
+        return [*nodes, *earlier]
+
+    def _update_by_hooks(
+        self, nodes: Sequence[Node], gradients: Sequence[Array], summed: bool, scaler: Any
+    ) -> None:
+        threshold = checks.number(self, "clip_norm", self._clip_norm)
+        if threshold < math.inf:
+            norm = engine().norm(self, nodes, gradients, 2.0)
+            gradients = engine().clip(gradients, norm, threshold)
+        self._updating = True
+        try:
+            super()._update(nodes, gradients, scaler)
+        finally:
+            self._updating = False
+        if summed:
+            for node in nodes:
+                self._sums.get(node).clear()
+        self._advance()

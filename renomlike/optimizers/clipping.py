@@ -1,0 +1,51 @@
+"""Clipping gradients before they reach an optimizer."""
+
+import numpy as np
+
+from .. import config
+from ..core import Grads, Node, arrays
+from ..cuda import runtime
+from . import checks
+from .base import engine, guard, without_plans
+
+
+class GradientClipping:
+    """Scales a `Grads`, in place, so that its parameters' joint norm is at most ``threshold``.
+
+    Calling it returns the norm from before, as a 0-d Node, without waiting for the GPU.
+
+    Args:
+        threshold: The largest norm to let through.
+        norm: The order p of ``sum(abs(g)**p)**(1/p)``; ``np.inf`` takes the largest ``abs(g)``.
+
+    Example:
+        >>> w = rm.Variable([0.0, 0.0])
+        >>> grads = rm.sum(w * [3.0, 4.0]).grad()
+        >>> float(rm.GradientClipping(threshold=2.5)(grads)), grads.get(w)
+        (5.0, array([1.5, 2. ], dtype=float32))
+    """
+
+    __getstate__ = without_plans
+
+    def __init__(self, threshold: float = 0.5, norm: float = 2) -> None:
+        self.threshold, self.norm = threshold, norm
+        self._settings()
+
+    def _settings(self) -> tuple[float, float]:
+        order = np.inf if self.norm == "inf" else self.norm
+        return checks.number(self, "threshold", self.threshold), checks.number(self, "norm", order)
+
+    def __call__(self, grads: Grads) -> Node:
+        if not isinstance(grads, Grads):
+            raise TypeError(
+                f"GradientClipping: needs a Grads, not {type(grads).__name__}; pass loss.grad()"
+            )
+        guard(self, GradientClipping._settings)
+        threshold, order = self._settings()
+        nodes = grads._auto_updates
+        gradients = [grads._raw(node) for node in nodes]
+        norm = engine().norm(self, nodes, gradients, order)
+        for node, clipped in zip(nodes, engine().clip(gradients, norm, threshold), strict=True):
+            grads._keep(node, clipped)
+        norm = norm if runtime.active else np.array(norm)
+        return Node._adopt(arrays.cast(norm, np.dtype(config.precision)))

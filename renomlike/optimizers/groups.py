@@ -1,0 +1,51 @@
+"""Sets of parameters that have optimizer settings of their own."""
+
+import copy
+from typing import Any
+
+from ..core import Node
+from ..layers.model import Model
+from .state import NodeMap
+
+
+class Group:
+    """Parameters named by Model, by Variable or by a test. Each is looked up once."""
+
+    def __init__(self, params: Any, settings: dict[str, Any]) -> None:
+        if isinstance(params, dict):
+            params = params.values()
+        single = isinstance(params, Node | str) or callable(params)
+        self.members = [params] if single or not hasattr(params, "__iter__") else list(params)
+        if not self.members:
+            raise ValueError(
+                "add_group: params is empty; lazy weights appear on the first call, so pass the "
+                "Model itself"
+            )
+        for member in self.members:
+            if not (isinstance(member, Node) or callable(member)):
+                raise TypeError(
+                    "add_group: params takes Models, Variables and functions of a Variable, "
+                    f"not {type(member).__name__}"
+                )
+        self.settings = settings
+        self._answers = NodeMap()
+
+    def __contains__(self, node: Node) -> bool:
+        answer = self._answers.get(node)
+        if answer is None:
+            answer = self._answers[node] = any(_holds(member, node) for member in self.members)
+        return answer
+
+    def __reduce__(self) -> Any:
+        return Group, (self.members, self.settings)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
+        # As in NodeMap, the copy serves the originals too unless they are being copied.
+        originals = [member for member in self.members if id(member) not in memo]
+        return Group(originals + copy.deepcopy(self.members, memo), dict(self.settings))
+
+
+def _holds(member: Any, node: Node) -> bool:
+    if isinstance(member, Model):
+        return any(model.params._switches in node._owners for model in member.iter_models())
+    return member is node if isinstance(member, Node) else bool(member(node))

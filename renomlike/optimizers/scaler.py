@@ -1,0 +1,154 @@
+"""Dynamic loss scaling, for training in float16."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core import Grads, Node, arrays
+from ..core import grads as backward
+from ..cuda import fusion, kernels, multi_tensor, runtime
+from ..cuda.gpuvalue import GPUValue
+from ..cuda.runtime import FLOAT64, Array
+from ..cuda.trace import Symbol
+from . import checks, formulas
+from .base import Optimizer, guard
+
+
+@functools.cache
+def scale_macros() -> str:
+    names = "finite", "scale", "streak", "skipped", "growth", "backoff", "interval"
+    results = formulas.next_scale(*map(Symbol, names))
+    lines = [f"state[{j}] = {value.code};" for j, value in enumerate(results)]
+    return kernels.define(NEXT_SCALE=" ".join(lines))
+
+
+class LossScaler:
+    """Keeps small float16 gradients from vanishing, and skips the steps in which they overflow.
+
+    Write ``scaler.scale(loss).grad().update(scaler)``. The backward pass runs multiplied by the
+    scale, and its results are divided again, so the `Grads` holds the true gradients. If one of
+    them is not finite, the update changes no weight and no optimizer state. With a built-in
+    optimizer none of this waits for the GPU.
+
+    Args:
+        optimizer: The optimizer that makes the updates.
+        initial_scale: The scale to start from.
+        growth: What multiplies the scale after ``interval`` good steps in a row.
+        backoff: What multiplies it after a skipped step.
+        interval: See ``growth``.
+
+    Example:
+        >>> w = rm.Variable([1.0, 2.0])
+        >>> scaler = rm.LossScaler(rm.Sgd(lr=0.25, momentum=0))
+        >>> scaler.scale(rm.sum(w * w)).grad().update(scaler)
+        >>> w
+        Variable([0.5, 1. ], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        initial_scale: float = 65536.0,
+        growth: float = 2.0,
+        backoff: float = 0.5,
+        interval: int = 2000,
+    ) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(
+                f"LossScaler: needs an optimizer such as rm.Adam(), not {optimizer!r}; "
+                "derive your own from rm.Optimizer"
+            )
+        self.optimizer = optimizer
+        self._growth = checks.number(self, "growth", growth)
+        self._backoff = checks.number(self, "backoff", backoff)
+        self._interval = checks.whole(self, "interval", interval)
+        # The scale, the run of good steps and the number of skipped ones, on either device.
+        self._state: Array = np.array([checks.number(self, "initial_scale", initial_scale), 0, 0])
+
+    @property
+    def loss_scale(self) -> float:
+        """The present scale. Reading it waits for the GPU."""
+        return float(self._read()[0])
+
+    @property
+    def skipped(self) -> int:
+        """How many steps were skipped so far. Reading it waits for the GPU."""
+        return int(self._read()[2])
+
+    def scale(self, loss: Node) -> "ScaledLoss":
+        """The loss, as an object whose ``grad()`` runs the backward pass scaled."""
+        if not isinstance(loss, Node):
+            raise TypeError(f"LossScaler.scale: needs the loss Node, not {type(loss).__name__}")
+        return ScaledLoss(self, loss)
+
+    def _read(self) -> np.ndarray:
+        return arrays.to_device(self._state, False)
+
+    def _write(self, values: np.ndarray) -> None:
+        if runtime.on_device(self._state):
+            self._state.set(np.array(values, FLOAT64))
+        else:
+            self._state = np.array(values, FLOAT64)
+
+    def _state_on(self, on_gpu: bool) -> Array:
+        if runtime.on_device(self._state) != on_gpu:
+            self._state = runtime.lasting(lambda: arrays.to_device(self._state, on_gpu))
+            if not on_gpu:
+                runtime.invalidate_graphs()
+        return self._state
+
+    def _settings(self) -> tuple[float, float, float]:
+        return float(self._growth), float(self._backoff), float(self._interval)
+
+    def _update(self, nodes: Sequence[Node], gradients: Sequence[Array]) -> None:
+        guard(self, LossScaler._settings)
+        self._state_on(runtime.active)
+        self.optimizer._update(nodes, gradients, self)
+
+    def _adjust_on_host(self, norm: float) -> bool:
+        finite = math.isfinite(norm)
+        self._write(np.array(formulas.next_scale(finite, *self._read(), *self._settings())))
+        return finite
+
+    def _adjust_on_device(self, norm: Array, rows: Array) -> None:
+        arguments = self._state, norm, rows, *self._settings()
+        multi_tensor.launch_one_thread("adjust_scale", scale_macros(), *arguments)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_state": self._read()}
+
+
+class ScaledLoss:
+    """What `LossScaler.scale` returns. Do any arithmetic on the loss before scaling it."""
+
+    def __init__(self, scaler: LossScaler, loss: Node) -> None:
+        self._scaler, self._loss = scaler, loss
+
+    def grad(
+        self, *, detach_graph: bool = True, weight_decay: float | None = None, **kwargs: Any
+    ) -> Grads:
+        """As `Node.grad`. The gradients are the true ones, unless they overflowed."""
+        if self._loss.size != 1 or kwargs.keys() & {"initial", "create_graph"}:
+            raise ValueError(
+                "LossScaler: grad() takes neither initial nor create_graph, and needs a loss of "
+                f"one element (this one is {self._loss.shape}); scale only the final loss"
+            )
+        on_gpu = runtime.active
+        scale = self._scaler._state_on(on_gpu)[:1].reshape(())
+        with np.errstate(over="ignore", invalid="ignore"):
+            initial = GPUValue._wrap(scale) if on_gpu else scale
+            grads = self._loss.grad(initial, detach_graph, backward.DECAY_LATER, **kwargs)
+            nodes = list(grads._nodes.values())
+            gradients = [arrays.to_device(grads._raw(node), on_gpu) for node in nodes]
+            if on_gpu:
+                inverse = fusion.force(fusion.defer("T(1) / {0}", (scale,), (), FLOAT64))
+                gradients = multi_tensor.scaled(gradients, inverse)
+            else:
+                gradients = [np.asarray(g / scale, g.dtype) for g in gradients]
+            for node, gradient in zip(nodes, gradients, strict=True):
+                grads._keep(node, gradient)
+            grads._decay(weight_decay)
+        return grads
