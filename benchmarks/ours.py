@@ -72,7 +72,10 @@ class lstm(Module):
 
 
 def causal_attention(qkv, out, heads):
-    raise NotImplementedError
+    layer = rm.MultiHeadAttention(heads, causal=True, input_size=out.shape[1:])
+    layer.params.w.copy_from(qkv.T)
+    layer.params.wo.copy_from(out.T)
+    return layer
 
 
 class Run:

@@ -38,6 +38,7 @@ from .ops.arithmetic import where
 from .ops.matmul import dot, linear
 from .ops.reduce import mean, sum
 from .ops.shape import concat, flatten, reshape
+from .storage.idx import read_mnist
 from .training.capture import capture
 
 # isort: off

@@ -144,6 +144,11 @@ def require_gpu(name: str) -> None:
         raise ValueError(f"{name}: needs a GPU, but {_obstacle()}; guard the call with has_cuda()")
 
 
+def device_name() -> str:
+    """The current GPU's product name."""
+    return cupy.cuda.runtime.getDeviceProperties(cuGetDevice())["name"].decode()
+
+
 def cuGetDeviceCount() -> int:
     """The number of usable GPUs, which may be 0."""
     return cupy.cuda.runtime.getDeviceCount() if has_cuda() else 0

@@ -1,0 +1,1 @@
+"""File formats, as trees of plain arrays."""
