@@ -1,7 +1,144 @@
 """cuDNN's batch norm."""
 
-from .library import BaseHandle
+from typing import Any
+
+from .. import fusion, layout, runtime
+from ..batch_norm import matrix
+from ..binding import Binding, one_and_zero
+from ..runtime import Array, cupy
+from .library import BaseHandle, public, tensor
+
+api = Binding(
+    "cudnn",
+    {
+        "cudnnBatchNormalizationForwardTraining": "pipppppppppdppdpp",
+        "cudnnBatchNormalizationForwardInference": "pipppppppppppd",
+        "cudnnBatchNormalizationBackward": "pippppppppppppppdpp",
+    },
+    {"CUDNN_BATCHNORM_PER_ACTIVATION": 0, "CUDNN_BATCHNORM_SPATIAL": 1},
+)
+
+
+class _Call:
+    """The descriptors of one call. cuDNN sees any x as (N, columns, rest, 1)."""
+
+    def __init__(self, x: Array, w: Array) -> None:
+        axes, order, rows, columns = matrix(x.shape, w.shape)
+        if x.size == 0:
+            raise ValueError(f"batch norm: cuDNN takes no empty tensor, and x is {x.shape}")
+        last = len(axes) > 1 and fusion.natural_order(x) == order
+        self.order = order if last else layout.row_major(x.ndim)
+        self.x, self.shape = fusion.dense(x, self.order), w.shape
+        self.dtype = runtime.promote(x.dtype, runtime.FLOAT32)
+        self.mode = api.CUDNN_BATCHNORM_SPATIAL if axes[1:] else api.CUDNN_BATCHNORM_PER_ACTIVATION
+        shape, plain = (x.shape[0], columns, rows // x.shape[0], 1), layout.row_major(4)
+        self.images = tensor(shape, layout.channels_last(4) if last else plain, x.dtype)
+        self.vectors = tensor((1, columns, 1, 1), plain, self.dtype)
+        self.factors = one_and_zero(x.dtype)
+        self._held: list[Array] = []  # Copies must outlive the call that reads them.
+
+    def _pointer(self, value: Array, shape: layout.Shape, dtype: Any, order: Any = None) -> int:
+        if value.shape != shape:
+            raise ValueError(
+                f"batch norm: got an argument of shape {value.shape} where x {self.x.shape} and "
+                f"w {self.shape} need {shape}; reshape it"
+            )
+        self._held.append(fusion.dense(fusion.cast(value, dtype), order))
+        return self._held[-1].data.ptr
+
+    def image(self, value: Array) -> tuple[int, int]:
+        """The descriptor and address of a value shaped like x."""
+        return self.images, self._pointer(value, self.x.shape, self.x.dtype, self.order)
+
+    def vector(self, value: Array) -> int:
+        """The address of a value shaped like w. None stands for zeros."""
+        value = cupy.zeros(self.shape, self.dtype) if value is None else value
+        return self._pointer(value, self.shape, self.dtype)
+
+    def new_image(self) -> Array:
+        return layout.empty(cupy, self.x.shape, self.x.dtype, self.order)
+
+    def new_vectors(self) -> tuple[Array, Array]:
+        return cupy.empty(self.shape, self.dtype), cupy.empty(self.shape, self.dtype)
 
 
 class BatchNormCalls(BaseHandle):
-    """The handle's batch norm methods."""
+    """The handle's batch norm methods.
+
+    x is (N, C, ...). The shape of w chooses the mode: (1, C, 1, ...) for one statistic per channel,
+    or ``(1, *x.shape[1:])`` for one per element. b, the statistics and their gradients have the
+    shape of w, and b may be None.
+    """
+
+    @public
+    def batch_norm_forward(
+        self, x: Array, w: Array, b: Array = None, epsilon: float = 1e-5
+    ) -> tuple[Array, Array, Array]:
+        """``(y, mean, inverse_std)``, normalising by the batch's own statistics."""
+        return self._batch_norm_forward(x, w, b, epsilon, None, 0.0)
+
+    def _batch_norm_forward(
+        self, x: Array, w: Array, b: Array, epsilon: float, running: Any, momentum: float
+    ) -> tuple[Array, Array, Array]:
+        call = _Call(x, w)
+        y, (mean, inverse) = call.new_image(), call.new_vectors()
+        api.cudnnBatchNormalizationForwardTraining(
+            self.pointer,
+            call.mode,
+            *call.factors,
+            *call.image(call.x),
+            *call.image(y),
+            call.vectors,
+            call.vector(w),
+            call.vector(b),
+            momentum,
+            *((None, None) if running is None else (array.data.ptr for array in running)),
+            epsilon,
+            mean.data.ptr,
+            inverse.data.ptr,
+        )
+        return y, mean, inverse
+
+    @public
+    def batch_norm_inference(
+        self, x: Array, w: Array, b: Array, mean: Array, variance: Array, epsilon: float = 1e-5
+    ) -> Array:
+        """``w * (x - mean) / sqrt(variance + epsilon) + b``."""
+        call = _Call(x, w)
+        y = call.new_image()
+        api.cudnnBatchNormalizationForwardInference(
+            self.pointer,
+            call.mode,
+            *call.factors,
+            *call.image(call.x),
+            *call.image(y),
+            call.vectors,
+            *map(call.vector, (w, b, mean, variance)),
+            epsilon,
+        )
+        return y
+
+    @public
+    def batch_norm_backward(
+        self, dy: Array, x: Array, w: Array, mean: Array, inverse_std: Array, epsilon: float = 1e-5
+    ) -> tuple[Array, Array, Array]:
+        """``(dx, dw, db)``, given the statistics that `batch_norm_forward` returned."""
+        call = _Call(x, w)
+        dx, (dw, db) = call.new_image(), call.new_vectors()
+        api.cudnnBatchNormalizationBackward(
+            self.pointer,
+            call.mode,
+            *call.factors,
+            *call.factors,
+            *call.image(call.x),
+            *call.image(dy),
+            *call.image(dx),
+            call.vectors,
+            call.vector(w),
+            dw.data.ptr,
+            db.data.ptr,
+            epsilon,
+            call.vector(mean),
+            call.vector(inverse_std),
+        )
+        return dx, dw, db

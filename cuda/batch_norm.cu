@@ -1,0 +1,81 @@
+// The sums of batch norm, over a matrix with one column per statistic. The elementwise halves stay
+// pending on the host, so that they fuse with their neighbours.
+#include "columns.cuh"
+
+#ifndef BACKWARD
+// r0 is x. `saved` gets three rows: the mean, 1 / std, and w / std. The running values may be null.
+extern "C" __global__ void __launch_bounds__(COLUMN_THREADS)
+    batch_statistics(COLUMN_PARAMETERS, const T* w, T* saved, T* running_mean, T* running_variance,
+                     const double momentum, const double epsilon OUTPUTS PARAMETERS) {
+  // Summing distances from a typical value keeps the one-pass variance from cancelling. The median
+  // of three rows is typical even if one of them is an outlier.
+  __shared__ T shifts[COLUMN_THREADS];
+  T shift[V] = {};
+  const Index first = first_column();
+  if (first < Index(columns)) {
+    T three[3][V];
+#pragma unroll
+    for (int j = 0; j < 3; ++j) {
+      const Index i = Index(rows - 1) * j / 2 * Index(columns) + first;
+      EVALUATE(i, first);
+      LANES(k) three[j][k] = r0[k];
+    }
+    LANES(k) {
+      const T a = three[0][k], b = three[1][k];
+      shift[k] = fmax(fmin(a, b), fmin(fmax(a, b), three[2][k]));
+    }
+  }
+  if (threadIdx.y == 0) LANES(k) shifts[threadIdx.x * V + k] = shift[k];
+
+  Index column;
+  T total[2];
+  const auto add = [&](Index i, Index c, T(&sum)[2][V]) {
+    EVALUATE(i, c);
+    STORE(i);
+    LANES(k) {
+      const T distance = r0[k] - shift[k];
+      sum[0][k] += distance;
+      sum[1][k] += distance * distance;
+    }
+  };
+  if (!sum_columns(COLUMN_ARGUMENTS, column, total, add)) return;
+
+  const T n = T(rows), offset = total[0] / n;
+  const T mean = shifts[column - blockIdx.x * blockDim.x * V] + offset;
+  const T variance = maximum(total[1] / n - offset * offset, T(0));
+  const T inverse = T(1) / sqrt(variance + T(epsilon));
+  saved[column] = mean;
+  saved[columns + column] = inverse;
+  saved[2 * columns + column] = w[column] * inverse;
+  if (running_mean) {
+    const T old = T(1 - momentum), fresh = T(momentum);
+    running_mean[column] = old * running_mean[column] + fresh * mean;
+    running_variance[column] = old * running_variance[column] + fresh * variance * (n / (n - 1));
+  }
+}
+
+#else
+// r0 is dy, r1 is x and r2 is the mean. `out` gets four rows: dw, db, and the slope and offset in
+// dx = dy * scale + (x - mean) * slope + offset.
+extern "C" __global__ void __launch_bounds__(COLUMN_THREADS)
+    batch_gradients(COLUMN_PARAMETERS, const T* inverse, const T* scale,
+                    T* out OUTPUTS PARAMETERS) {
+  Index column;
+  T total[2];
+  const auto add = [&](Index i, Index c, T(&sum)[2][V]) {
+    EVALUATE(i, c);
+    STORE(i);
+    LANES(k) {
+      sum[0][k] += r0[k];
+      sum[1][k] += r0[k] * (r1[k] - r2[k]);
+    }
+  };
+  if (!sum_columns(COLUMN_ARGUMENTS, column, total, add)) return;
+
+  const T dw = total[1] * inverse[column], share = -scale[column] / T(rows);
+  out[column] = dw;
+  out[columns + column] = total[0];
+  out[2 * columns + column] = share * dw * inverse[column];
+  out[3 * columns + column] = share * total[0];
+}
+#endif

@@ -1,0 +1,146 @@
+// Layer norm and RMS norm of the rows of a matrix, each row held in registers.
+//
+// A block is (ACROSS, DOWN): ACROSS threads, in whole warps, share a row and hold CHUNKS pieces of
+// it each. CENTRE says whether the mean is subtracted, and S is the type of the result.
+
+#define THREADS (ACROSS * DOWN)
+#define EACH_CHUNK(j, c)                                 \
+  _Pragma("unroll") for (int j = 0; j < CHUNKS; ++j) \
+      if (const Index c = (j * ACROSS + threadIdx.x) * V; c < width)
+
+// Sums over the threads that share a row. The whole block must call it.
+template <int K>
+DEVICE void add_across(T (&sum)[K]) {
+#pragma unroll
+  for (int s = 0; s < K; ++s) sum[s] = warp_reduce(sum[s], Plus());
+#if ACROSS > 32
+  __shared__ T warps[K][DOWN][ACROSS / 32];
+  __syncthreads();
+  if (threadIdx.x % 32 == 0)
+    for (int s = 0; s < K; ++s) warps[s][threadIdx.y][threadIdx.x / 32] = sum[s];
+  __syncthreads();
+#pragma unroll
+  for (int s = 0; s < K; ++s) {
+    sum[s] = 0;
+    for (int w = 0; w < ACROSS / 32; ++w) sum[s] += warps[s][threadIdx.y][w];
+  }
+#endif
+}
+
+#ifndef BACKWARD
+// r0 is x. `saved` gets each row's mean and 1 / std. w and b may be null.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    layer_forward(const long long rows, const long long columns, const T* __restrict__ w,
+                  const T* __restrict__ b, S* __restrict__ y, T* __restrict__ saved,
+                  const double epsilon OUTPUTS PARAMETERS) {
+  const Index row = Index(blockIdx.x) * DOWN + threadIdx.y, start = row * Index(columns);
+  const Index width = row < Index(rows) ? Index(columns) : 0;
+
+  T x[CHUNKS][V], sum[1] = {}, squares[1] = {};
+  EACH_CHUNK(j, c) {
+    EVALUATE(start + c, c);
+    STORE(start + c);
+    LANES(k) sum[0] += x[j][k] = r0[k];
+  }
+  if (CENTRE) add_across(sum);
+  const T mean = CENTRE ? sum[0] / T(columns) : T(0);
+  EACH_CHUNK(j, c) LANES(k) {
+    x[j][k] -= mean;
+    squares[0] += x[j][k] * x[j][k];
+  }
+  add_across(squares);
+  const T inverse = T(1) / sqrt(squares[0] / T(columns) + T(epsilon));
+
+  EACH_CHUNK(j, c) {
+    T gain[V], bias[V] = {};
+    LANES(k) gain[k] = 1;
+    if (w) load(w + c, gain);
+    if (b) load(b + c, bias);
+    LANES(k) x[j][k] = x[j][k] * inverse * gain[k] + bias[k];
+    store(y + start + c, x[j]);
+  }
+  if (width && threadIdx.x == 0) {
+    saved[2 * row] = mean;
+    saved[2 * row + 1] = inverse;
+  }
+}
+
+#else
+// Writes the sum of `count` neighbouring vectors that other blocks wrote.
+DEVICE void add_vectors(const T* from, unsigned count, Index length, T* to) {
+  for (Index c = (threadIdx.y * ACROSS + threadIdx.x) * V; c < length; c += THREADS * V) {
+    T sum[V] = {};
+#pragma unroll 8
+    for (unsigned n = 0; n < count; ++n) LANES(k) sum[k] += __ldcg(from + n * length + c + k);
+    store(to + c, sum);
+  }
+}
+
+// r0 is dy, r1 is x, and r2 is added to dx. `sums` gets the rows dw and db, or is null. `partial`
+// has room for those two rows from each block, and then from each team of TEAM blocks.
+extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
+    layer_backward(const long long rows, const long long columns, const T* __restrict__ w,
+                   const T* __restrict__ saved, S* __restrict__ dx, T* sums, T* partial,
+                   unsigned* arrivals OUTPUTS PARAMETERS) {
+  T weights[2][CHUNKS][V] = {};
+  for (Index first = Index(blockIdx.x) * DOWN; first < Index(rows); first += gridDim.x * DOWN) {
+    const Index row = first + threadIdx.y, start = row * Index(columns);
+    const Index width = row < Index(rows) ? Index(columns) : 0;
+    const T mean = width ? saved[2 * row] : T(0), inverse = width ? saved[2 * row + 1] : T(0);
+
+    // Every load of the row comes before any use, so that they are all in flight together.
+    T g[CHUNKS][V], unit[CHUNKS][V], result[CHUNKS][V], sum[2] = {};
+    EACH_CHUNK(j, c) {
+      EVALUATE(start + c, c);
+      LANES(k) g[j][k] = r0[k], unit[j][k] = r1[k], result[j][k] = r2[k];
+    }
+    EACH_CHUNK(j, c) {
+      T gain[V];
+      LANES(k) gain[k] = 1;
+      if (w) load(w + c, gain);
+      LANES(k) {
+        unit[j][k] = (unit[j][k] - mean) * inverse;
+        weights[0][j][k] += g[j][k] * unit[j][k];
+        weights[1][j][k] += g[j][k];
+        const T scaled = g[j][k] * gain[k];
+        sum[0] += scaled * unit[j][k];
+        sum[1] += scaled;
+        result[j][k] += scaled * inverse;
+      }
+    }
+    add_across(sum);
+    const T share = inverse / T(columns), slope = sum[0] * share;
+    const T offset = CENTRE ? sum[1] * share : T(0);
+    EACH_CHUNK(j, c) {
+      LANES(k) result[j][k] -= unit[j][k] * slope + offset;
+      store(dx + start + c, result[j]);
+    }
+  }
+  if (!sums) return;
+
+  __shared__ T tile[DOWN][ACROSS * V];
+  const Index width = Index(columns), length = 2 * width;
+#pragma unroll
+  for (int s = 0; s < 2; ++s)
+#pragma unroll
+    for (int j = 0; j < CHUNKS; ++j) {
+      __syncthreads();
+      LANES(k) tile[threadIdx.y][threadIdx.x * V + k] = weights[s][j][k];
+      __syncthreads();
+      for (int t = threadIdx.y * ACROSS + threadIdx.x; t < ACROSS * V; t += THREADS) {
+        T total = 0;
+        for (int r = 0; r < DOWN; ++r) total += tile[r][t];
+        const Index c = j * ACROSS * V + t;
+        if (c < width) partial[blockIdx.x * length + s * width + c] = total;
+      }
+    }
+
+  // One block alone would take long over everyone's sums, so they are added in two rounds.
+  const unsigned team = blockIdx.x / TEAM, teams = (gridDim.x + TEAM - 1) / TEAM;
+  const unsigned members = min(gridDim.x - team * TEAM, unsigned(TEAM));
+  T* const by_team = partial + gridDim.x * length;
+  if (!last_to_arrive(arrivals + 1 + team, members)) return;
+  add_vectors(partial + team * TEAM * length, members, length, by_team + team * length);
+  if (last_to_arrive(arrivals, teams)) add_vectors(by_team, teams, length, sums);
+}
+#endif

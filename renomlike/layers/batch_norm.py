@@ -1,0 +1,183 @@
+"""The batch norm layer and its running statistics."""
+
+import math
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from .. import config
+from ..core import Node, Variable, arrays, modes, table
+from ..cuda import runtime
+from ..ops.batch_norm import BatchNorm, FixedNorm
+from ..ops.norm import affine, as_node, checked_epsilon, shape_of
+from .parametrized import GLOROT, Parametrized, Shape
+
+BATCH_NORMALIZE_FEATUREMAP = 1
+"""The ``mode`` of `BatchNormalize` with one statistic per channel; the same as ``"feature"``."""
+
+BATCH_NORMALIZE_ELEMENTWISE = 2
+"""The ``mode`` with one statistic per element of a sample; the same as ``"activation"``."""
+
+_MODES = {"feature": BATCH_NORMALIZE_FEATUREMAP, "activation": BATCH_NORMALIZE_ELEMENTWISE}
+
+
+def _fitted(name: str, values: np.ndarray, shape: Shape) -> np.ndarray:
+    """A statistic in the shape of w, from a number or from one value for each of w's."""
+    if values.ndim == 0:
+        return np.full(shape, values)
+    if values.squeeze().shape != tuple(length for length in shape if length != 1):
+        raise ValueError(
+            f"BatchNormalize: {name} is {values.shape} but w is {shape}; assign a number, or an "
+            "array of the shape of w"
+        )
+    return values.reshape(shape)
+
+
+class _Statistic:
+    """A running value as programs see it: a snapshot on the host when read, copied when assigned.
+
+    The layer keeps a Variable that changes in place, so that captured graphs stay attached.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, layer: Any, owner: type | None = None) -> Any:
+        if layer is None:
+            return self
+        variable = layer._running.get(self._name)
+        if variable is None:
+            return 0
+        return Node._adopt(variable.as_ndarray()) if variable.ndim else float(variable)
+
+    def __set__(self, layer: Any, value: Any) -> None:
+        values = arrays.as_floats(self._name, table.to_value(value), np.float64)
+        variable = layer._running.get(self._name)
+        if variable is not None and variable.ndim and layer.params:
+            values = _fitted(self._name, values, layer.params["w"].shape)
+        if variable is not None and variable.shape == values.shape:
+            variable.copy_from(values)
+        else:
+            layer._replace(self._name, values.astype(config.precision))
+
+
+class BatchNormalize(Parametrized):
+    """``w * (x - mean) / sqrt(var + epsilon) + b``, with the batch's mean and biased variance.
+
+    x is (N, C, ...), with N above 1 unless ``inference`` is set; then the running statistics are
+    used. They start at 0 and, whenever a graph is recorded, become
+    ``(1 - momentum) * old + momentum * batch``, with the unbiased variance.
+
+    Args:
+        input_size: The shape of one sample. Without it the weights are made on the first call.
+        momentum: **The weight of the newest batch.** PyTorch's default would be 0.1.
+        mode: ``"feature"`` takes statistics per channel, as is usual after a convolution, with w
+            and b (1, C, 1, ...). ``"activation"`` takes them for each element of a sample.
+        epsilon: Added to the variance.
+        ignore_bias: Leave out b, which otherwise starts at 0.
+        initializer: Makes w, **which is random by default**; ``rm.Constant(1)`` is the usual start.
+        weight_decay: The decay of w; see `Variable`.
+
+    Attributes:
+        _mov_mean: The running mean. Reading gives a copy; assign to change it.
+        _mov_std: The running **variance**, under ReNom's name.
+
+    Example:
+        >>> norm = rm.BatchNormalize(epsilon=0, initializer=rm.Constant(1))
+        >>> norm(np.array([[1.0], [5.0]])).as_ndarray()
+        array([[-1.],
+               [ 1.]], dtype=float32)
+    """
+
+    SERIALIZED = ("_mov_mean", "_mov_std", "_epsilon", "_mode")
+    _mov_mean = _Statistic()
+    _mov_std = _Statistic()
+    _mode: Any
+    _built_for: Shape | None = None
+
+    def __init__(
+        self,
+        input_size: Any = None,
+        momentum: float = 0.99,
+        mode: str | int = "activation",
+        epsilon: float = 1e-5,
+        ignore_bias: bool = False,
+        initializer: Callable[[Shape], Any] = GLOROT,
+        weight_decay: float | None = 0,
+    ) -> None:
+        self._mode = _MODES.get(mode) if isinstance(mode, str) else mode
+        if not isinstance(self._mode, Integral) or self._mode not in _MODES.values():
+            raise ValueError(
+                f'BatchNormalize: mode must be "activation" or "feature", not {mode!r}'
+            )
+        if not (isinstance(momentum, Real) and 0 <= float(momentum) <= 1):
+            raise ValueError(f"BatchNormalize: momentum must be from 0 to 1, not {momentum!r}")
+        self._momentum = momentum
+        self._epsilon = checked_epsilon("BatchNormalize", epsilon)
+        self._ignore_bias = ignore_bias
+        self._initializer = initializer
+        self._weight_decay = weight_decay
+        self._running: dict[str, Variable] = {}
+        super().__init__(input_size)
+
+    def _weight_shape(self, sample: Shape) -> Shape:
+        if self._mode == BATCH_NORMALIZE_FEATUREMAP:
+            return (1, *sample[:1], *[1] * (len(sample) - 1))
+        return (1, *sample)
+
+    def weight_initiallize(self, input_size: Shape) -> None:
+        shape = self._weight_shape(input_size)
+        if self._built_for not in (None, shape):
+            self._running = {}
+        self._built_for = shape
+        self.params = {"w": self._weight(*shape)}
+        if not self._ignore_bias:
+            self.params.b = Variable(np.zeros(shape))
+
+    def _replace(self, name: str, values: np.ndarray) -> Variable:
+        if name in self._running:
+            runtime.invalidate_graphs()
+        self._running[name] = variable = Variable._adopt(values)
+        return variable
+
+    def _statistic(self, name: str, shape: Shape, dtype: np.dtype) -> Variable:
+        """The Variable behind a running value, in the shape and type that the op needs."""
+        variable = self._running.get(name)
+        if variable is None or variable.shape != shape or variable.dtype != dtype:
+            values = np.zeros(()) if variable is None else variable.as_ndarray()
+            variable = self._replace(name, _fitted(name, values, shape).astype(dtype))
+        variable._constant = True
+        return variable
+
+    def _statistics(self, inputs: tuple) -> tuple[Variable, Variable]:
+        shape, dtype = inputs[1].shape, BatchNorm._dtype_for(inputs, runtime.active)
+        return self._statistic("_mov_mean", shape, dtype), self._statistic("_mov_std", shape, dtype)
+
+    def _settings(self) -> tuple[float, float]:
+        return float(self._epsilon), float(self._momentum)
+
+    def forward(self, x: Any) -> Node:
+        shape, params = shape_of(x), self.params
+        inputs = x, w, b = x, params["w"], params.get("b")
+        if len(shape) < 2 or w.shape != self._weight_shape(shape[1:]):
+            raise ValueError(
+                f"BatchNormalize: x is {shape} but w is {w.shape}; give samples of the shape that "
+                'the layer was built for. With mode="feature" only the channels must agree'
+            )
+        if math.prod(shape) == 0:
+            return affine(as_node(x), w, b)
+        if runtime.local.watch is not None:
+            runtime.local.watch.guard(self, BatchNormalize._settings)
+        epsilon, momentum = self._settings()
+        if self.inference:
+            return FixedNorm.apply(*inputs, *self._statistics(inputs), epsilon=epsilon)
+        if shape[0] == 1:
+            raise ValueError(
+                f"BatchNormalize: x is {shape}, but batch statistics need more than one sample; "
+                "use a larger batch, or set_models(inference=True) to predict"
+            )
+        moves = table.would_lose_gradient(inputs) and not modes.current.recomputing
+        running = self._statistics(inputs) if moves else None
+        return BatchNorm.apply(*inputs, epsilon=epsilon, running=running, momentum=momentum)

@@ -1,0 +1,17 @@
+def rows(across, down, centre, more=""):
+    return (
+        f"#define ACROSS {across}\n#define DOWN {down}\n#define CHUNKS 2\n#define CENTRE {centre}\n"
+        f"#define S BFloat16\n#define TEAM 16\n{more}"
+    )
+
+
+BACKWARD = "#define BACKWARD 1\n"
+SAMPLES = {
+    "batch_norm.cu": ["", BACKWARD],
+    "layer_norm.cu": [
+        rows(32, 8, 1),
+        rows(128, 2, 0),
+        rows(32, 8, 1, BACKWARD),
+        rows(128, 2, 0, BACKWARD),
+    ],
+}
