@@ -1,7 +1,80 @@
-"""cuDNN's lrn."""
+"""cuDNN's local response normalisation."""
 
-from .library import BaseHandle
+import functools
+import math
+from typing import Any
+
+from .. import fusion, layout, runtime
+from ..binding import Binding, one_and_zero
+from ..runtime import Array, cupy
+from .library import BaseHandle, public, tensor
+
+api = Binding(
+    "cudnn",
+    {
+        "cudnnCreateLRNDescriptor": "p",
+        "cudnnSetLRNDescriptor": "puddd",
+        "cudnnLRNCrossChannelForward": "ppipppppp",
+        "cudnnLRNCrossChannelBackward": "ppipppppppppp",
+    },
+    {"CUDNN_LRN_CROSS_CHANNEL_DIM1": 0},
+)
+
+
+def in_range(n: int, k: float, b: float) -> bool:
+    """Whether cuDNN takes these settings."""
+    return 1 <= n <= 15 and k >= 1e-5 and b >= 0.01
+
+
+@functools.cache
+def _descriptor(n: int, k: float, a: float, b: float) -> int:
+    if not in_range(n, k, b):
+        raise ValueError(
+            f"lrn: cuDNN needs n from 1 to 15, k from 1e-5 and b from 0.01, not n={n}, k={k}, "
+            f"b={b}; rm.lrn has no such limits"
+        )
+    descriptor, width = api.create("cudnnCreateLRNDescriptor"), n // 2 * 2 + 1
+    api.cudnnSetLRNDescriptor(descriptor, width, a * width, b, k)  # cuDNN divides a by the width.
+    return descriptor
 
 
 class LrnCalls(BaseHandle):
-    """The handle's lrn methods."""
+    """The handle's LRN methods. The settings mean what they do in `lrn`."""
+
+    def _lrn(self, call: Any, descriptor: int, *inputs: Array) -> Array:
+        shape, dtype = inputs[-1].shape, inputs[-1].dtype
+        if len(shape) < 2 or any(value.shape != shape for value in inputs):
+            raise ValueError(
+                f"lrn: got the shapes {[value.shape for value in inputs]}; each array must have "
+                "the same shape, (N, C, ...)"
+            )
+        # cuDNN has no bfloat16 LRN, and is slow on anything but row-major memory.
+        wide = runtime.promote(dtype, runtime.FLOAT32)
+        arrays = [fusion.dense(fusion.cast(value, wide)) for value in inputs]
+        described = tensor((*shape[:2], math.prod(shape[2:]), 1), layout.row_major(4), wide)
+        result, (one, zero) = cupy.empty(shape, wide), one_and_zero(wide)
+        pairs = [each for array in arrays for each in (described, array.data.ptr)]
+        mode = api.CUDNN_LRN_CROSS_CHANNEL_DIM1
+        call(self.pointer, descriptor, mode, one, *pairs, zero, described, result.data.ptr)
+        return fusion.cast(result, dtype)
+
+    @public
+    def lrn_forward(
+        self, x: Array, n: int = 5, k: float = 2, a: float = 1e-4, b: float = 0.75
+    ) -> Array:
+        """Normalise (N, C, ...) across neighbouring channels."""
+        return self._lrn(api.cudnnLRNCrossChannelForward, _descriptor(n, k, a, b), x)
+
+    @public
+    def lrn_backward(
+        self,
+        x: Array,
+        y: Array,
+        dy: Array,
+        n: int = 5,
+        k: float = 2,
+        a: float = 1e-4,
+        b: float = 0.75,
+    ) -> Array:
+        """The gradient of ``x``, where ``y`` came from `lrn_forward` with these settings."""
+        return self._lrn(api.cudnnLRNCrossChannelBackward, _descriptor(n, k, a, b), y, dy, x)

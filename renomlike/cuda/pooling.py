@@ -1,0 +1,145 @@
+"""Our own pooling and LRN kernels. They walk channels-last memory and read pending values."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from .. import config
+from . import fusion, kernels, layout
+from .fusion import Source
+from .layout import Shape
+from .runtime import Array, cupy
+
+_THREADS = 256
+_MOST_HALO = 4
+_MOST_REPEATS = 4
+
+
+def tap_type(kernel: Shape) -> np.dtype:
+    """The type that holds a position in a window."""
+    return np.dtype(np.uint8 if math.prod(kernel) <= 256 else np.int32)
+
+
+def inline_or_compute(x: Array, window: Any = None) -> None:
+    """Compute a pending ``x`` now, if that is cheaper than doing so wherever it is read."""
+    if fusion.is_waiting(x):
+        repeated = window and math.prod(window.kernel) > _MOST_REPEATS * math.prod(window.stride)
+        if x.reads > 1 or repeated:
+            fusion.force(x)
+
+
+def read(*values: Array) -> Source:
+    """Images of one shape, in any layout, as these kernels read them."""
+    shape = values[0].shape
+    return Source(values, shape, layout.channels_last(len(shape)), shape[1])
+
+
+def read_if_faster(x: Array) -> Source | None:
+    """`read`, if fusion is on and ``x`` is channels-last, where these kernels replace cuDNN's."""
+    if not (config.fusion and x.size):
+        return None
+    source = Source([x], x.shape, None, x.shape[1])
+    return source if source.code.order == layout.channels_last(x.ndim) else None
+
+
+def empty_image(shape: Shape, dtype: np.dtype) -> Array:
+    return layout.empty(cupy, shape, dtype, layout.channels_last(len(shape)))
+
+
+@functools.lru_cache(maxsize=4096)
+def pooling_plan(
+    mode: str, adjoint: bool, window: Any, shape: Shape, pooled: Shape, dtype: np.dtype
+) -> tuple[str, Shape, int]:
+    """The macros and size arguments of ``pooling.cu``, and the elements that its threads span."""
+    size, axes = shape[2:], range(window.rank)
+    cells = [-(-(n + p) // s) for n, p, s in zip(size, window.padding, window.stride, strict=True)]
+    count = math.prod((*shape[:2], *(cells if adjoint else pooled)))
+    macros = kernels.define(
+        MODE=mode,
+        ADJOINT=int(adjoint),
+        S=dtype,
+        Tap=tap_type(window.kernel),
+        Offset="unsigned" if max(count, math.prod(shape)) < 2**31 else "size_t",
+        RANK=window.rank,
+        KERNEL=", ".join(map(str, window.kernel)),
+        STRIDE=", ".join(map(str, window.stride)),
+        PADDING=", ".join(map(str, window.padding)),
+        TAPS=math.prod(window.kernel),
+        CELL=math.prod(window.stride),
+        REACH=math.prod(map(kernels.blocks, window.kernel, window.stride)),
+        CLIPPED=int(any(window.end_padding(size, pooled))),
+        SIZE_PARAMETERS="".join(f", const long long {n}{a}" for n in ("in", "to") for a in axes),
+        IMAGE=", ".join(f"int(in{a})" for a in axes),
+        POOLED=", ".join(f"int(to{a})" for a in axes),
+    )
+    return macros, (*shape, *pooled), count
+
+
+def _launch(source: Source, name: str, plan: Any, result: Array, taps: Array) -> None:
+    macros, sizes, count = plan
+    grid = (kernels.blocks(count, _THREADS * source.code.lanes),)
+    source.launch("pooling.cu", name, grid, (_THREADS,), result, taps, *sizes, macros=macros)
+
+
+def pool(
+    mode: str, x: Array, window: Any, pooled: Shape, taps: Array = None, source: Any = None
+) -> tuple[Array, Array]:
+    """The pooled image, and the taps, shaped (N, *pooled, C).
+
+    Args:
+        mode: ``"AVERAGE"``; ``"MAX"``, which finds the taps; or ``"SELECT"``, which is given them.
+        x: The image.
+        window: A `Window`.
+        pooled: The result's spatial size.
+        taps: Each result's row-major position in its window.
+        source: ``read(x)``, if the caller has it.
+    """
+    n, c = x.shape[:2]
+    y = empty_image((n, c, *pooled), x.dtype)
+    if mode == "MAX":
+        taps = cupy.empty((n, *pooled, c), tap_type(window.kernel))
+    if x.size:
+        plan = pooling_plan(mode, False, window, x.shape, pooled, x.dtype)
+        _launch(source or read(x), "pool", plan, y, taps)
+    return y, taps
+
+
+def unpool(dy: Array, window: Any, size: Shape, taps: Array = None) -> Array:
+    """The adjoint of `pool`: each value goes to its tap or, without taps, is shared evenly."""
+    shape = (*dy.shape[:2], *size)
+    dx = empty_image(shape, dy.dtype)
+    if dy.size:
+        mode = "AVERAGE" if taps is None else "MAX"
+        plan = pooling_plan(mode, True, window, shape, dy.shape[2:], dy.dtype)
+        _launch(read(dy), "unpool", plan, dx, taps)
+    return dx
+
+
+@functools.lru_cache(maxsize=1024)
+def lrn_plan(
+    reach: int, backward: bool, channels: int, lanes: int, dtype: np.dtype
+) -> tuple[str, int] | None:
+    """The macros of ``lrn.cu`` and the elements that a block writes; None if it cannot serve."""
+    halo = kernels.blocks(reach * (2 if backward else 1), lanes)
+    if halo > _MOST_HALO:
+        return None
+    if 32 * lanes % channels == 0:  # Each warp holds whole pixels.
+        halo = 0
+    macros = kernels.define(S=dtype, REACH=reach, HALO=halo, BACKWARD=int(backward))
+    return macros, _THREADS // 32 * (32 - 2 * halo) * lanes
+
+
+def lrn(
+    source: Source, x: Array, backward: bool, reach: int, k: float, a: float, b: float
+) -> Array:
+    """LRN of ``read(x)``, or its gradient from ``read(x, dy)``; None if it reaches too far."""
+    channels, count = x.shape[1], x.size
+    plan = lrn_plan(reach, backward, channels, source.code.lanes, x.dtype)
+    if plan is None:
+        return None
+    result, grid = empty_image(x.shape, x.dtype), (kernels.blocks(count, plan[1]),)
+    arguments = result, count, channels, k, a, b
+    source.launch("lrn.cu", "lrn", grid, (_THREADS,), *arguments, macros=plan[0])
+    return result

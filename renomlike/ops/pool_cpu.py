@@ -1,0 +1,162 @@
+"""Pooling on the CPU, in channels-last memory, with no padded copy of the image.
+
+A *tap* is a row-major position in a window. Arrays of taps are shaped (N, *pooled, C).
+"""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from ..cuda.layout import Shape, channels_last, inverse
+from ..cuda.pooling import tap_type
+from . import jit
+from .window import Window
+
+
+def to_memory(image: Any) -> Any:
+    """(N, C, ...) seen as (N, ..., C)."""
+    return image.transpose(channels_last(image.ndim))
+
+
+def from_memory(memory: Any) -> Any:
+    """(N, ..., C) seen as (N, C, ...)."""
+    return memory.transpose(inverse(channels_last(memory.ndim)))
+
+
+@functools.lru_cache(maxsize=256)
+def _meetings(window: Window, size: Shape, pooled: Shape) -> list[tuple[int, Any, Any]]:
+    """Each tap, the windows in which it is not padding, and the pixels that it meets there."""
+    axes = []
+    for k, s, p, n, m in zip(*window[:3], size, pooled, strict=True):
+        spans = [
+            (max(-((j - p) // s), 0), min((n - 1 + p - j) // s + 1, m), j - p) for j in range(k)
+        ]
+        axes.append(
+            [
+                (slice(a, b), slice(a * s + shift, (b - 1) * s + shift + 1, s)) if a < b else None
+                for a, b, shift in spans
+            ]
+        )
+    return [
+        (tap, *zip((slice(None), slice(None)), *pairs, strict=True))
+        for tap, pairs in enumerate(itertools.product(*axes))
+        if all(pairs)
+    ]
+
+
+def _first_taps(window: Window, pooled: Shape) -> Any:
+    """Each window's first tap that is not padding."""
+    starts = zip(np.indices(pooled, sparse=True), window.stride, window.padding, strict=True)
+    offsets = tuple(np.maximum(p - at * s, 0) for at, s, p in starts)
+    return np.ravel_multi_index(offsets, window.kernel)[..., None]
+
+
+def _masked(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """``np.where(mask, values, 0)``, without its branches."""
+    return (values.view(f"i{values.itemsize}") * mask).view(values.dtype)
+
+
+def _compiles(image: np.ndarray, window: Window) -> bool:
+    return window.rank <= 3 and image.itemsize >= 4 and jit.available(image.size)
+
+
+def _in_3d(window: Window, *arrays: np.ndarray) -> list[Any]:
+    """The arguments of a compiled loop, which always has three spatial axes."""
+    extra = 3 - window.rank
+    views = [array.reshape(len(array), *(1,) * extra, *array.shape[1:]) for array in arrays]
+    fills = zip((1, 1, 0), window[:3], strict=True)
+    return views + [(fill,) * extra + sizes for fill, sizes in fills]
+
+
+@jit.compiled
+def _max_loop(x: Any, y: Any, taps: Any, kernel: Any, stride: Any, padding: Any) -> None:
+    for n, d, h, w in np.ndindex(y.shape[:4]):
+        best, winner, first = y[n, d, h, w], taps[n, d, h, w], True
+        d0 = d * stride[0] - padding[0]
+        h0 = h * stride[1] - padding[1]
+        w0 = w * stride[2] - padding[2]
+        for i in range(max(-d0, 0), min(kernel[0], x.shape[1] - d0)):
+            for j in range(max(-h0, 0), min(kernel[1], x.shape[2] - h0)):
+                for k in range(max(-w0, 0), min(kernel[2], x.shape[3] - w0)):
+                    pixel = x[n, d0 + i, h0 + j, w0 + k]
+                    tap = taps.dtype.type((i * kernel[1] + j) * kernel[2] + k)
+                    for c in range(len(best)):
+                        value, old, old_tap = pixel[c], best[c], winner[c]
+                        better = first | (value > old) | (value != value)
+                        best[c] = value if better else old
+                        winner[c] = tap if better else old_tap
+                    first = False
+
+
+@jit.compiled
+def _spread_loop(dx: Any, dy: Any, taps: Any, kernel: Any, stride: Any, padding: Any) -> None:
+    zero, (depth, height, width) = dy.dtype.type(0), dy.shape[1:4]
+    for n, d, h, w in np.ndindex(dy.shape[:4]):
+        # The last window comes first, so that overlaps add in the same order as with NumPy.
+        d, h, w = depth - 1 - d, height - 1 - h, width - 1 - w
+        values, winner = dy[n, d, h, w], taps[n, d, h, w]
+        d0 = d * stride[0] - padding[0]
+        h0 = h * stride[1] - padding[1]
+        w0 = w * stride[2] - padding[2]
+        for i in range(max(-d0, 0), min(kernel[0], dx.shape[1] - d0)):
+            for j in range(max(-h0, 0), min(kernel[1], dx.shape[2] - h0)):
+                for k in range(max(-w0, 0), min(kernel[2], dx.shape[3] - w0)):
+                    pixel = dx[n, d0 + i, h0 + j, w0 + k]
+                    tap = taps.dtype.type((i * kernel[1] + j) * kernel[2] + k)
+                    for c in range(len(values)):
+                        value = values[c]
+                        pixel[c] += value if winner[c] == tap else zero
+
+
+def maximum(image: np.ndarray, window: Window, pooled: Shape) -> tuple[np.ndarray, np.ndarray]:
+    """The maxima and their taps. The first of equal values wins, and NaN beats all."""
+    x = np.ascontiguousarray(to_memory(image))
+    shape = (len(x), *pooled, x.shape[-1])
+    y, taps = np.empty(shape, x.dtype), np.empty(shape, tap_type(window.kernel))
+    if _compiles(x, window):
+        _max_loop(*_in_3d(window, x, y, taps))
+        return from_memory(y), taps
+    y[...], taps[...] = -np.inf, _first_taps(window, pooled) if any(window.padding) else 0
+    meetings = _meetings(window, image.shape[2:], pooled)
+    for tap, windows, pixels in meetings:
+        values, best, winner = np.ascontiguousarray(x[pixels]), y[windows], taps[windows]
+        if tap:
+            np.maximum(winner, (values > best).view(np.uint8) * taps.dtype.type(tap), out=winner)
+        np.maximum(best, values, out=best)
+    if np.isnan(y.max(initial=0)):
+        for tap, windows, pixels in meetings:
+            taps[windows][np.isnan(x[pixels])] = tap
+    return from_memory(y), taps
+
+
+def gather(image: np.ndarray, window: Window, pooled: Shape, taps: Any = None) -> np.ndarray:
+    """Each window's value at its tap or, without taps, its average."""
+    x = np.ascontiguousarray(to_memory(image))
+    y = np.zeros((len(x), *pooled, x.shape[-1]), x.dtype)
+    for tap, windows, pixels in _meetings(window, image.shape[2:], pooled):
+        y[windows] += x[pixels] if taps is None else _masked(x[pixels], taps[windows] == tap)
+    if taps is None:
+        y /= math.prod(window.kernel)
+    return from_memory(y)
+
+
+def spread(values: np.ndarray, window: Window, size: Shape, taps: Any = None) -> np.ndarray:
+    """The adjoint of `gather`."""
+    dy = np.ascontiguousarray(to_memory(values))
+    dx = np.zeros((len(dy), *size, dy.shape[-1]), dy.dtype)
+    if taps is None:
+        dy = dy / math.prod(window.kernel)
+    elif _compiles(dx, window):
+        _spread_loop(*_in_3d(window, dx, dy, taps))
+        return from_memory(dx)
+    overlaps = any(k > s for k, s in zip(window.kernel, window.stride, strict=True))
+    for tap, windows, pixels in _meetings(window, size, values.shape[2:]):
+        share = dy[windows] if taps is None else _masked(dy[windows], taps[windows] == tap)
+        if overlaps:
+            dx[pixels] += share
+        else:
+            dx[pixels] = share
+    return from_memory(dx)

@@ -1,0 +1,26 @@
+"""Sample macros for the pooling, LRN, region and resampling kernels."""
+
+import numpy as np
+
+from renomlike.cuda import pooling
+from renomlike.ops.window import Window
+
+FLOAT = np.dtype(np.float32)
+
+
+def plan(mode, adjoint, rank, *sizes):
+    window, size = Window.of("sample", rank, *sizes), (20,) * rank
+    pooled = window.output_size("sample", size)
+    return pooling.pooling_plan(mode, adjoint, window, (2, 8, *size), pooled, FLOAT)[0]
+
+
+SAMPLES = {
+    "pooling.cu": [
+        plan("MAX", False, 2, 3, 2, 1),
+        plan("MAX", True, 2, 3, 2, 1),
+        plan("SELECT", False, 2, 17),
+        plan("AVERAGE", False, 1, 2, 2),
+        plan("AVERAGE", True, 3, 3),
+    ],
+    "lrn.cu": [pooling.lrn_plan(2, False, 64, 4, FLOAT)[0]],
+}
