@@ -14,3 +14,21 @@ DEVICE Count locate(Count index, const int (&lengths)[RANK], int (&at)[RANK]) {
   }
   return index;
 }
+
+#ifdef STEPS
+// Finds the element of the image that a patch's column shows. False if it is padding. STEPS lists
+// the distances between samples, between channels, then along each spatial axis.
+DEVICE bool find(Count sample, unsigned group, const int (&place)[RANK], unsigned column, Index& i) {
+  WINDOW;
+  constexpr Index steps[] = {STEPS};
+  int tap[RANK];
+  bool inside = locate(column / CHANNELS, kernel, tap) == 0;
+  i = Index(sample) * steps[0] + (group * CHANNELS + column % CHANNELS) * steps[1];
+  LAST_TO_FIRST(axis) {
+    const int at = place[axis] * stride[axis] + tap[axis] * dilation[axis] - padding[axis];
+    inside &= unsigned(at) < unsigned(size[axis]);
+    i += Index(at) * steps[2 + axis];
+  }
+  return inside;
+}
+#endif

@@ -9,7 +9,6 @@ struct alignas(sizeof(S) * RUN) Run {
 extern "C" __global__ void __launch_bounds__(256)
     unfold(const long long runs, Run* __restrict__ patches OUTPUTS PARAMETERS) {
   WINDOW;
-  constexpr Index steps[] = {STEPS};  // Between samples, channels, then along each spatial axis.
   const Count index = Count(blockIdx.x) * blockDim.x + threadIdx.x;
   if (index >= Count(runs)) return;
   const unsigned first = index % (WIDTH / RUN) * RUN, group = index / (WIDTH / RUN) % GROUPS;
@@ -19,17 +18,10 @@ extern "C" __global__ void __launch_bounds__(256)
   Run run;
 #pragma unroll
   for (int part = 0; part < RUN; part += V) {
-    int tap[RANK];
-    bool inside = locate((first + part) / CHANNELS, kernel, tap) == 0;
-    Index i = Index(sample) * steps[0] + (group * CHANNELS + (first + part) % CHANNELS) * steps[1];
-    LAST_TO_FIRST(axis) {
-      const int at = place[axis] * stride[axis] + tap[axis] * dilation[axis] - padding[axis];
-      inside &= unsigned(at) < unsigned(size[axis]);
-      i += Index(at) * steps[2 + axis];
-    }
+    Index i;
     T values[V];
     LANES(k) values[k] = 0;
-    if (inside) {
+    if (find(sample, group, place, first + part, i)) {
       EVALUATE(i, i % COLUMNS);
       LANES(k) values[k] = r0[k];
     }

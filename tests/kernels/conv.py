@@ -15,5 +15,8 @@ WINDOW = """
 """
 SAMPLES = {
     "unfold.cu": [WINDOW + "#define RUN 8\n#define STEPS 401408, 1, 1792, 8\n#define COLUMNS 8\n"],
+    "conv_direct.cu": [
+        WINDOW + "#define OUT 64\n#define STEPS 401408, 1, 1792, 8\n#define THREADS 128\n"
+    ],
     "fold.cu": ["#define T float\n#define V 8" + WINDOW],
 }

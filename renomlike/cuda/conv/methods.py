@@ -10,11 +10,11 @@ import numpy as np
 from ... import config
 from .. import cublas, fusion, kernels, layout, runtime
 from ..layout import Shape
-from ..runtime import Array, cupy
+from ..runtime import Array
 from .geometry import Geometry, Method, Result
-from .patches import Patches, channels_last
+from .patches import Patches, channels_last, new_image
 
-FEW_CHANNELS = 4
+_FEW_CHANNELS = 4
 _SHORT_PATCH = 64
 _MOST_PATCH_BYTES = 256 << 20
 
@@ -30,7 +30,7 @@ def _matrix(value: Array, groups: int) -> Array:
     return memory.reshape(-1, groups, value.shape[1] // groups).swapaxes(0, 1)
 
 
-def _shaped(memory: Array, shape: Shape) -> Array:
+def shaped(memory: Array, shape: Shape) -> Array:
     order = layout.channels_last(len(shape))
     return memory.reshape([shape[axis] for axis in order]).transpose(layout.inverse(order))
 
@@ -41,12 +41,12 @@ def product(result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
     if result == "w":
         exact = runtime.promote(a.dtype, runtime.FLOAT32)
         dw = cublas.matmul(_matrix(b, groups).swapaxes(-1, -2), rows, dtype=exact)
-        return _shaped(dw, geometry.w)
+        return shaped(dw, geometry.w)
     w = _matrix(b, 1)
     w = w if groups == 1 else w.reshape(groups, -1, w.shape[1])
     rows = cublas.matmul(rows, w.swapaxes(-1, -2) if result == "y" else w)
     rows = rows if groups == 1 else fusion.dense(rows.swapaxes(0, 1))
-    return _shaped(rows, getattr(geometry, result))
+    return shaped(rows, getattr(geometry, result))
 
 
 class Recast(NamedTuple):
@@ -63,14 +63,14 @@ class Recast(NamedTuple):
         if result == "x":
             return self.x.fold(method(a, self._unfold_weight(b)))
         dw = method(self.x.unfold(a), b)
-        return _shaped(_matrix(dw, 1), self.w.image) if self._same_memory else self.w.fold(dw)
+        return shaped(_matrix(dw, 1), self.w.image) if self._same_memory else self.w.fold(dw)
 
     @property
     def _same_memory(self) -> bool:
         return self.w.kernel == self.w.image[2:] and self.w.width == math.prod(self.w.image[1:])
 
     def _unfold_weight(self, w: Array) -> Array:
-        return _shaped(_matrix(w, 1), self.inner.w) if self._same_memory else self.w.unfold(w)
+        return shaped(_matrix(w, 1), self.inner.w) if self._same_memory else self.w.unfold(w)
 
 
 def recast(geometry: Geometry, cuts: Sequence[Cut], multiple: int = 1) -> Recast:
@@ -103,7 +103,7 @@ def promising(geometry: Geometry, dtype: np.dtype) -> Iterator[Recast]:
     whole: list[Cut] = ["kernel"] * rank
     if geometry.groups > 1 or geometry.is_pointwise:
         return
-    if geometry.x[1] > FEW_CHANNELS:
+    if geometry.x[1] > _FEW_CHANNELS:
         if max(geometry.kernel) == 1:
             yield recast(geometry, whole)
     elif patch <= _SHORT_PATCH:
@@ -127,16 +127,15 @@ def by_products(result: Result, geometry: Geometry) -> Method:
 def without_cudnn(result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
     """A pass of any size and rank. It unfolds only as many samples at once as fit the workspace."""
     shape, samples = getattr(geometry, result), geometry.x[0]
-    order = layout.channels_last(len(shape))
     if 0 in geometry.sizes:
-        return fusion.dense(fusion.full(shape, 0, a.dtype), order)
+        return channels_last(fusion.full(shape, 0, a.dtype))
     each = geometry.x[1] * math.prod(geometry.kernel + geometry.y[2:]) * a.dtype.itemsize
     step = max(min(config.workspace_limit, _MOST_PATCH_BYTES) // each, 1)
     if step >= samples:
         return by_products(result, geometry)(a, b)
 
     a, b = channels_last(a), channels_last(b)
-    total = None if result == "w" else layout.empty(cupy, shape, a.dtype, order)
+    total = None if result == "w" else new_image(shape, a.dtype)
     for start in range(0, samples, step):
         part = slice(start, min(start + step, samples))
         method = by_products(result, geometry.with_batch(part.stop - start))

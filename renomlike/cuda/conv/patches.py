@@ -36,11 +36,9 @@ class Patches(NamedTuple):
 
     def unfold(self, image: Array) -> Array:
         """The patches. One pass also casts the image and changes its layout."""
-        if fusion.is_waiting(image) and image.reads > 1:
-            image = fusion.force(image)
-        order = fusion.natural_order(image)
+        order = reading_order(image)
         columns, runs, macros = _unfolding(self, order, image.dtype)
-        patches = _empty(self.shape, image.dtype)
+        patches = new_image(self.shape, image.dtype)
         fusion.Source([image], self.image, order, columns).launch(
             "unfold.cu", "unfold", _grid(runs), (_THREADS,), runs, patches, macros=macros
         )
@@ -49,7 +47,7 @@ class Patches(NamedTuple):
     def fold(self, patches: Array) -> Array:
         """The adjoint of `unfold`."""
         packs, kernel = _folding(self, patches.dtype)
-        image = _empty(self.image, patches.dtype)
+        image = new_image(self.image, patches.dtype)
         kernel(_grid(packs), (_THREADS,), (packs, channels_last(patches), image))
         return image
 
@@ -58,7 +56,14 @@ def channels_last(value: Array) -> Array:
     return fusion.dense(value, layout.channels_last(value.ndim))
 
 
-def _empty(shape: Shape, dtype: np.dtype) -> Array:
+def reading_order(image: Array) -> Order:
+    """The order of an image that is about to be read once per tap; a costly one is computed."""
+    if fusion.is_waiting(image) and image.reads > 1:
+        fusion.force(image)
+    return fusion.natural_order(image)
+
+
+def new_image(shape: Shape, dtype: np.dtype) -> Array:
     return layout.empty(cupy, shape, dtype, layout.channels_last(len(shape)))
 
 
@@ -66,7 +71,7 @@ def _grid(threads: int) -> Shape:
     return (kernels.blocks(threads, _THREADS),)
 
 
-def _listed(values: Shape) -> str:
+def listed(values: Shape) -> str:
     return ", ".join(map(str, values))
 
 
@@ -76,12 +81,12 @@ def window_macros(patches: Patches, **more: Any) -> str:
     return kernels.define(
         COUNT="unsigned" if small else "unsigned long long",
         RANK=len(patches.kernel),
-        SIZE=_listed(patches.image[2:]),
-        KERNEL=_listed(patches.kernel),
-        STRIDE=_listed(patches.stride),
-        PADDING=_listed(patches.padding),
-        DILATION=_listed(patches.dilation),
-        PLACES=_listed(patches.places),
+        SIZE=listed(patches.image[2:]),
+        KERNEL=listed(patches.kernel),
+        STRIDE=listed(patches.stride),
+        PADDING=listed(patches.padding),
+        DILATION=listed(patches.dilation),
+        PLACES=listed(patches.places),
         TAPS=math.prod(patches.kernel),
         GROUPS=patches.groups,
         CHANNELS=patches.image[1] // patches.groups,
@@ -95,7 +100,7 @@ def _unfolding(patches: Patches, order: Order, dtype: np.dtype) -> tuple[int, in
     steps = layout.dense_strides(patches.image, order)
     run = math.gcd(patches.width, 16 // dtype.itemsize)
     columns = math.gcd(patches.image[1] // patches.groups, run) if order[-1] == 1 else 1
-    macros = window_macros(patches, S=dtype, RUN=run, STEPS=_listed(steps), COLUMNS=columns)
+    macros = window_macros(patches, S=dtype, RUN=run, STEPS=listed(steps), COLUMNS=columns)
     return columns, math.prod(patches.shape) // run, macros
 
 

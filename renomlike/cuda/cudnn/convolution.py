@@ -12,7 +12,7 @@ import numpy as np
 from ... import config
 from .. import autotune, fusion
 from ..binding import LibraryError
-from ..conv import methods
+from ..conv import direct, methods
 from ..conv.geometry import Geometry, Method, Result
 from ..layout import Shape
 from ..runtime import Array, cupy
@@ -123,6 +123,8 @@ class ConvolutionCalls(BaseHandle):
     def _rivals(self, result: Result, geometry: Geometry, dtype: np.dtype) -> Iterator[Method]:
         if geometry.is_pointwise and geometry.groups == 1:
             yield methods.by_products(result, geometry)
+        if direct.applies(result, geometry, dtype):
+            yield functools.partial(direct.run, result, geometry)
         for recast in methods.promising(geometry, dtype):
             if recast.inner.sizes[0] * dtype.itemsize > config.workspace_limit:
                 continue
