@@ -12,6 +12,14 @@ from ..layers.pool import (
     MaxPool3d,
     MaxPoolNd,
 )
+from ..layers.unpool import (
+    AverageUnPool2d,
+    AverageUnPoolNd,
+    MaxUnPool2d,
+    MaxUnPoolNd,
+    RoiPool2d,
+    Upsample,
+)
 from ..ops.lrn import lrn
 from ..ops.pool import (
     average_pool2d,
@@ -22,3 +30,13 @@ from ..ops.pool import (
     max_pool2d,
     max_poolnd,
 )
+from ..ops.roi import roi_pool2d
+from ..ops.unpool import (
+    average_unpool2d,
+    average_unpoolnd,
+    max_unpool2d,
+    max_unpoolnd,
+    pool_indices,
+    unpool_by_indices,
+)
+from ..ops.upsample import upsample

@@ -43,6 +43,10 @@ def image_shape(name: str, x: Any, rank: int | None = None) -> Shape:
     return shape
 
 
+def as_node(x: Any) -> Node:
+    return x if isinstance(x, Node) else reshape(x, np.shape(x))
+
+
 class Root(Pointwise):
     """A square root whose gradient at 0 is 0."""
 
@@ -71,7 +75,7 @@ def pool(
     shape = image_shape(name, x, rank)
     window = Window.of(name, len(shape) - 2, kernel, stride, padding, cover_all=ceil_mode)
     if mode == "l2":
-        x = reshape(x, shape)
+        x = as_node(x)
         x = x.astype(np.float32) if x.itemsize == 2 else x  # Squares overflow in 16 bits.
         squares = Pool.apply(x * x, call=Pooling(name, "average", window, shape))
         return Root(squares * math.prod(window.kernel))

@@ -70,6 +70,49 @@ def across_channels(mode, x):
     return np.moveaxis(y.reshape(len(x), *x.shape[2:], -1), -1, 1)
 
 
+def unpooled(x, guide, *sizes):
+    """Without a guide's maxima to follow, which a shape stands for, values are shared evenly."""
+    shape = guide if isinstance(guide, tuple) else guide.shape
+    y = np.zeros(shape)
+    for at, pixels in windows(shape[2:], *sizes)[1]:
+        value = x[at][..., None, None]
+        if isinstance(guide, tuple):
+            y[pixels] += value / sizes[0] ** 2
+        else:
+            y[pixels] += value * (guide[pixels] == guide[pixels].max((2, 3), keepdims=True))
+    return y
+
+
+def resized(x, size, mode, align_corners=False):
+    for axis, new in enumerate(size, 2):
+        old = x.shape[axis]
+        at = (
+            np.linspace(0, old - 1, new)
+            if align_corners
+            else (np.arange(new) + 0.5) * old / new - 0.5
+        )
+        if mode == "nearest":
+            at = np.floor(np.arange(new) * old / new)
+        matrix = np.array([np.interp(at, np.arange(old), row) for row in np.eye(old)])
+        x = np.moveaxis(np.tensordot(x, matrix, (axis, 0)), -1, axis)
+    return x
+
+
+def regions_pooled(x, rois, outh, outw, scale):
+    y = np.zeros((len(rois), x.shape[1], outh, outw))
+    for r, i, j in np.ndindex(len(rois), outh, outw):
+        x0, y0, x1, y1 = np.round(np.multiply(rois[r][1:], scale))
+        h, w = max(y1 - y0 + 1, 1), max(x1 - x0 + 1, 1)
+        starts = np.floor([y0 + i * h / outh, x0 + j * w / outw])
+        stops = np.ceil([y0 + (i + 1) * h / outh, x0 + (j + 1) * w / outw])
+        rows, columns = map(slice, *np.maximum([starts, stops], 0).astype(int))
+        patch = x[rois[r][0], :, rows, columns]
+        y[r, :, i, j] = patch.max((1, 2)) if patch.size else 0
+    return y
+
+
+GUIDE = distinct(np.random.default_rng(1), (2, 3, 5, 6))
+ROIS = [[1, 0, 0, 9, 7], [0, 3, 1, 5, 5], [1, -6, 4, 30, 12], [0, 8, 8, 2, 2]]
 IMAGE = np.zeros((1, 2, 4, 4))
 STRONG = {"k": 1.5, "a": 0.4}
 
@@ -159,5 +202,64 @@ CASES = [
         lambda x: normalised(x, 21, b=0.005, **STRONG),
         [(2, 13, 2)],
         "lrn_beyond_cudnn",
+    ),
+    Case(
+        lambda x: rm.MaxUnPool2d()(x, rm.max_pool2d(GUIDE, 3, 2, 1)),
+        lambda x: unpooled(x, GUIDE, 3, 2, 1),
+        [(2, 3, 3, 3)],
+        "max_unpool2d",
+        errors=[
+            (lambda: rm.max_unpool2d(IMAGE, IMAGE), TypeError, "max pooling returned.*ndarray"),
+            (lambda: rm.max_unpool2d(IMAGE, rm.average_pool2d(IMAGE, 1)), TypeError, "of average"),
+            (lambda: rm.max_unpool2d(IMAGE, rm.max_pool2d(IMAGE)), ValueError, r"\(1, 2, 2, 2\)"),
+        ],
+    ),
+    Case(
+        lambda x: rm.AverageUnPool2d()(x, rm.average_pool2d(GUIDE, 3, 2, 1)),
+        lambda x: unpooled(x, GUIDE.shape, 3, 2, 1),
+        [(2, 3, 3, 3)],
+        "average_unpool2d",
+        errors=[(lambda: rm.average_unpool2d(np.ones((11, 1, 1, 13))), ValueError, "prev_pool")],
+    ),
+    Case(
+        lambda x: rm.unpool_by_indices(x, rm.pool_indices(rm.max_pool2d(GUIDE, 3, 2, 1)), (5, 6)),
+        lambda x: unpooled(x, GUIDE, 3, 2, 1),
+        [(2, 3, 3, 3)],
+        "unpool_by_indices",
+        errors=[
+            (lambda: rm.unpool_by_indices([[[1.0]]], [[[4]]], 4), IndexError, "index 4"),
+            (lambda: rm.unpool_by_indices([[[1.0]]], [0], 4), ValueError, r"indices is \(1,\)"),
+        ],
+    ),
+    Case(
+        lambda x: rm.RoiPool2d(2, 3, 0.5)(x, ROIS),
+        lambda x: regions_pooled(x, ROIS, 2, 3, 0.5),
+        [(2, 3, 5, 6)],
+        "roi_pool2d",
+        distinct,
+        [
+            (lambda: rm.roi_pool2d(IMAGE, [[0, 0, 1, 1]]), ValueError, r"\(R, 5\)"),
+            (lambda: rm.roi_pool2d(IMAGE, [[1, 0, 0, 1, 1]]), IndexError, "sample 1"),
+            (lambda: rm.roi_pool2d(IMAGE, [[0, 0, 0, np.nan, 1]]), ValueError, "NaN"),
+            (lambda: rm.roi_pool2d(IMAGE, ROIS, spatial_scale=0), ValueError, "spatial_scale"),
+        ],
+    ),
+    Case(
+        rm.Upsample((2, 1.5)),
+        lambda x: resized(x, (6, 7), "nearest"),
+        [(0, 2, 3, 5), (2, 4, 3, 5)],
+        "upsample_nearest",
+        errors=[
+            (lambda: rm.upsample(IMAGE, mode="cubic"), ValueError, "mode must be"),
+            (lambda: rm.upsample(IMAGE, 2, 8), ValueError, "only one"),
+            (lambda: rm.upsample(IMAGE, -1), ValueError, "scale is -1"),
+            (lambda: rm.upsample(IMAGE, 0.1), ValueError, r"new size is \[0, 0\]"),
+        ],
+    ),
+    Case(
+        lambda x: tuple(rm.upsample(x, None, (7, 2), "linear", flag) for flag in (False, True)),
+        lambda x: tuple(resized(x, (7, 2), "linear", flag) for flag in (False, True)),
+        [(2, 3, 3, 7)],
+        "upsample_linear",
     ),
 ]

@@ -22,5 +22,7 @@ SAMPLES = {
         plan("AVERAGE", False, 1, 2, 2),
         plan("AVERAGE", True, 3, 3),
     ],
+    "places.cu": ["#define T float\n#define V 1\n#define Id long long\n"],
+    "resample.cu": ["#define T float\n#define V 8\n#define S BFloat16\n#define Index unsigned\n"],
     "lrn.cu": [pooling.lrn_plan(2, False, 64, 4, FLOAT)[0]],
 }

@@ -1,0 +1,90 @@
+"""The kernels behind unpooling by index, RoI pooling and upsampling."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from .. import config
+from . import fusion, kernels, layout, runtime
+from .layout import Shape
+from .pooling import empty_image
+from .runtime import Array, cupy
+
+_THREADS = 256
+_MOST_SHARES = 1024
+
+
+@functools.cache
+def _kernel(name: str, dtype: np.dtype, index_type: np.dtype) -> Any:
+    return kernels.get("places.cu", name, kernels.define(T=dtype, V=1, Id=index_type))
+
+
+def _dense(image: Array) -> Array:
+    return fusion.dense(image, layout.channels_last(image.ndim))
+
+
+def pick(image: Array, places: Array, shape: Shape) -> Array:
+    """The image's values at ``places``, (groups, count, C), as an image of this shape."""
+    values = empty_image(shape, image.dtype)
+    if values.size:
+        grid = (kernels.blocks(values.size, _THREADS),)
+        _launch("pick", grid, _dense(image), values, places)
+    return values
+
+
+def place(values: Array, places: Array, shape: Shape) -> Array:
+    """The adjoint of `pick`: an image of zeros with the values added."""
+    image = empty_image(shape, values.dtype)
+    image.fill(0)
+    if values.size:
+        groups, count, channels = places.shape
+        shares = 1 if config.deterministic else min(count, _MOST_SHARES)
+        grid = (kernels.blocks(groups * channels, _THREADS), shares)
+        _launch("place", grid, image, _dense(values), places)
+    return image
+
+
+def _launch(name: str, grid: Shape, image: Array, values: Array, places: Array) -> None:
+    groups, count, channels = places.shape
+    sizes = groups, count, image.size // (groups * channels), channels
+    arguments = image, values, places, *sizes, runtime.fault_flag()
+    _kernel(name, image.dtype, places.dtype)(grid, (_THREADS,), arguments)
+
+
+def region_maxima(image: Array, regions: Array, bins: Shape, scale: float) -> Array:
+    """The places, (1, R * bins, C), of the maxima of the bins of each row of ``regions``."""
+    places = cupy.empty((1, regions.shape[0] * math.prod(bins), image.shape[1]), np.int64)
+    if places.size:
+        image = _dense(fusion.cast(image, runtime.promote(image.dtype, runtime.FLOAT32)))
+        regions = fusion.dense(fusion.cast(regions, runtime.FLOAT64))
+        arguments = places.size, *image.shape, *bins, scale, runtime.fault_flag()
+        _kernel("region_maxima", image.dtype, places.dtype)(
+            (kernels.blocks(places.size, _THREADS),),
+            (_THREADS,),
+            (image, regions, places, *arguments),
+        )
+    return places
+
+
+@functools.cache
+def _resample_kernel(dtype: np.dtype, lanes: int, large: bool) -> Any:
+    wide, index = runtime.promote(dtype, runtime.FLOAT32), "size_t" if large else "unsigned"
+    return kernels.get(
+        "resample.cu", "resample", kernels.define(T=wide, V=lanes, S=dtype, Index=index)
+    )
+
+
+def resample(image: Array, axis: int, first: Array, weights: Array) -> Array:
+    """Row j along a spatial axis is the sum of ``weights[j]`` times the rows from ``first[j]``."""
+    shape, (rows, width) = image.shape, weights.shape
+    y = empty_image((*shape[:axis], rows, *shape[axis + 1 :]), image.dtype)
+    if y.size:
+        inner = shape[1] * math.prod(shape[axis + 1 :])
+        lanes = math.gcd(inner, 16 // y.itemsize)
+        arguments = _dense(image), y, first, weights, width, y.size, shape[axis], rows, inner
+        _resample_kernel(y.dtype, lanes, y.size >= 2**31)(
+            (kernels.blocks(y.size, _THREADS * lanes),), (_THREADS,), arguments
+        )
+    return y
