@@ -69,7 +69,7 @@ class Pooling:
 
 
 class PoolingOp(Op):
-    reads, dtypes, _lazy = (), "any", True
+    dtypes, _lazy = "any", True
     _pooling: Pooling | None = None
 
     def _real_on_host(self) -> Node:
@@ -80,6 +80,8 @@ class PoolingOp(Op):
 
 class Pool(PoolingOp):
     """The maximum or the average of each window. It fills in ``call``."""
+
+    reads = ()
 
     @staticmethod
     def forward(xp: Any, x: Array, call: Pooling) -> Array:
@@ -116,6 +118,8 @@ class Pool(PoolingOp):
 class Unpool(PoolingOp):
     """A pooling's backward pass, as a linear function of ``dy``."""
 
+    reads = ()
+
     @staticmethod
     def forward(xp: Any, dy: Array, call: Pooling) -> Array:
         return pool_cpu.spread(dy, call.window, call.shape[2:], call.taps(False))
@@ -136,6 +140,8 @@ class Unpool(PoolingOp):
 
 class Select(PoolingOp):
     """The values at the places where a max pooling found its maxima."""
+
+    reads = ()
 
     @staticmethod
     def forward(xp: Any, x: Array, call: Pooling) -> Array:
