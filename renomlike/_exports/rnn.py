@@ -1,0 +1,2 @@
+from ..layers.recurrent import Gru, Lstm, PeepholeLstm, Rnn, TreeLstm
+from ..layers.sequence import ChainedLSTM, SequenceGru, SequenceLstm, SequenceRnn

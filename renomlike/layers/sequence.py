@@ -1,0 +1,174 @@
+"""Recurrent layers that take a whole sequence per call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..core import Node
+from ..ops.cells import GruCell, LstmCell
+from ..ops.recurrent import Stack, recurrence, steps_of
+from ..ops.several import Sibling
+from .parametrized import GLOROT, Shape, positive
+from .recurrent import Lstm, Recurrent, as_constant, rnn_cell
+
+
+def _check_sequences(layer: Any, shape: Shape) -> None:
+    if len(shape) != 3 or shape[1] == 0:
+        raise ValueError(
+            f"{type(layer).__name__}: x is {shape} but must be (N, T, I) with at least one step; "
+            "for one feature per step use x[..., None]"
+        )
+
+
+def _carried(state: Any) -> Any:
+    """A state whose call an earlier ``grad()`` has gone through goes on as a constant."""
+    if isinstance(state, Sibling) and not any(edge.attrs._edges for edge in state.attrs._edges):
+        return as_constant(state._value_at_hand())
+    return state
+
+
+class SequenceLayer(Recurrent):
+    """What the three sequence layers share."""
+
+    def __init__(
+        self,
+        output_size: int,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        *,
+        input_size: Any = None,
+        ignore_bias: bool = False,
+        initializer: Callable[[Shape], Any] = GLOROT,
+        weight_decay: float | None = 0,
+    ) -> None:
+        self._num_layers = positive(self, "num_layers", num_layers)
+        self._directions = 2 if bidirectional else 1
+        super().__init__(output_size, input_size, ignore_bias, initializer, weight_decay)
+
+    def _parts(self, inputs: int) -> list[tuple[int, str]]:
+        """The input width and the end of the weights' names, for each layer and direction."""
+        return [
+            (self._directions * self._output_size if layer else inputs, f"{layer}{direction}")
+            for layer in range(self._num_layers)
+            for direction in ("", "_reverse")[: self._directions]
+        ]
+
+    def weight_initiallize(self, input_size: Shape) -> None:
+        groups = [self._new_weights(*part) for part in self._parts(input_size[-1])]
+        self.params = {name: weight for group in groups for name, weight in group.items()}
+
+    def _build(self, shape: Shape) -> None:
+        _check_sequences(self, shape)
+        self.weight_initiallize(shape[1:])
+
+    def _initial(self, state: Any, batch: int) -> list[Any]:
+        if state is None:
+            return []
+        paired = self._cell.states == 2
+        parts = list(state) if isinstance(state, tuple | list) and paired else [state]
+        shape = self._num_layers * self._directions, batch, self._output_size
+        given = [np.shape(part) for part in parts]
+        if given != [shape] * self._cell.states:
+            raise ValueError(
+                f"{type(self).__name__}: the state is {' and '.join(map(str, given))} but must be "
+                f"{'a pair (h, c), each ' if paired else ''}(layers * directions, N, O) = {shape}; "
+                "pass None to start from zero"
+            )
+        return list(map(_carried, parts))
+
+    def forward(self, x: Any, state: Any = None, lengths: Any = None) -> tuple[Node, Any]:
+        shape = np.shape(x)
+        _check_sequences(self, shape)
+        weights = [w for part in self._parts(shape[2]) for w in self._weights(*part)]
+        steps = steps_of(type(self).__name__, lengths, *shape[:2])
+        stack = Stack(self._cell, self._directions, steps)
+        y, *last = recurrence(stack, x, self._initial(state, shape[0]), weights)
+        return y, tuple(last) if len(last) == 2 else last[0]
+
+
+class SequenceLstm(SequenceLayer):
+    """Stacked `Lstm` layers over whole sequences: ``y, (h, c) = layer(x, state, lengths)``.
+
+    With L layers and D directions, x is (N, T, I), y is (N, T, D * O), and h and c are
+    (L * D, N, O). ``state`` is where h and c start, by default 0; one that a ``grad()`` has gone
+    through is taken as a constant. ``lengths`` gives each sample's number of steps: beyond it x is
+    ignored and y is 0, and the state returned is the one reached there.
+
+    Layer k has the weights ``wk``, ``wrk`` and ``bk``, laid out as in `Lstm`; those of its backward
+    direction end in ``_reverse``.
+
+    Args:
+        output_size: O.
+        num_layers: L.
+        bidirectional: Also run each layer from the end to the start, and join the two outputs.
+        input_size: The shape of one sample. Without it the weights are made on the first call.
+        ignore_bias: Leave out the biases.
+        initializer: Makes the other weights.
+        weight_decay: Their decay; see `Variable`.
+
+    Example:
+        >>> layer = rm.SequenceLstm(8, num_layers=2, bidirectional=True)
+        >>> y, (h, c) = layer(np.ones((3, 5, 2)), lengths=[5, 2, 4])
+        >>> y.shape, h.shape
+        ((3, 5, 16), (4, 3, 8))
+    """
+
+    _cell, _forget_blocks = LstmCell(), slice(1, 2)
+
+
+class SequenceGru(SequenceLayer):
+    """Stacked `Gru` layers over whole sequences: ``y, h = layer(x, state, lengths)``.
+
+    Layer k has the weights ``wk``, ``uk`` and ``bk``. All else is as for `SequenceLstm`.
+
+    Example:
+        >>> y, h = rm.SequenceGru(8)(np.ones((3, 5, 2)))
+        >>> y.shape, h.shape
+        ((3, 5, 8), (1, 3, 8))
+    """
+
+    _cell, _recurrent_name = GruCell(), "u"
+
+
+class SequenceRnn(SequenceLayer):
+    """Stacked `Rnn` layers over whole sequences: ``y, h = layer(x, state, lengths)``.
+
+    ``activation`` and ``slope`` are as for `Rnn`, and all else is as for `SequenceLstm`.
+
+    Example:
+        >>> y, h = rm.SequenceRnn(8, activation="relu")(np.ones((3, 5, 2)))
+        >>> y.shape, h.shape
+        ((3, 5, 8), (1, 3, 8))
+    """
+
+    def __init__(
+        self,
+        output_size: int,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        *,
+        activation: str = "tanh",
+        slope: float = 0.01,
+        **settings: Any,
+    ) -> None:
+        self._cell = rnn_cell(self, activation, slope)
+        super().__init__(output_size, num_layers, bidirectional, **settings)
+
+
+class ChainedLSTM(Lstm):
+    """An `Lstm` run from a zero state over a whole sequence: (N, T, I) gives the last h, (N, O).
+
+    Example:
+        >>> rm.ChainedLSTM(4)(np.ones((5, 7, 3))).shape
+        (5, 4)
+    """
+
+    def _check(self, shape: Shape) -> None:
+        _check_sequences(self, shape)
+
+    def forward(self, x: Any) -> Node:
+        shape = np.shape(x)
+        self._check(shape)
+        _, h, _ = recurrence(Stack(self._cell, 1, None), x, (), self._weights(shape[2]))
+        return h.reshape(h.shape[1:])
