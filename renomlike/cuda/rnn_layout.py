@@ -45,7 +45,9 @@ def pad(value: Array, order: Order, parts: int, dtype: np.dtype) -> Array:
     source = fusion.Source([value], value.shape, order, width)
     grid = (kernels.blocks(value.size, _THREADS * source.code.lanes),)
     arguments = value.size, width, aligned(width), out
-    source.launch("pad_rows.cu", "pad_rows", grid, (_THREADS,), *arguments, macros=_stored_as(dtype))
+    source.launch(
+        "pad_rows.cu", "pad_rows", grid, (_THREADS,), *arguments, macros=_stored_as(dtype)
+    )
     return out
 
 

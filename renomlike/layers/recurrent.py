@@ -87,7 +87,9 @@ class Recurrent(Parametrized):
 
     def _zeros(self, like: Node) -> Node:
         shape, dtype = (like.shape[0], self._output_size), like.dtype
-        return as_constant(fusion.full(shape, 0, dtype) if runtime.active else np.zeros(shape, dtype))
+        return as_constant(
+            fusion.full(shape, 0, dtype) if runtime.active else np.zeros(shape, dtype)
+        )
 
 
 class StepCell(Recurrent):

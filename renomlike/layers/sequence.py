@@ -7,10 +7,11 @@ import numpy as np
 
 from ..core import Node
 from ..ops.cells import GruCell, LstmCell
+from ..ops.random import checked_ratio, dropout
 from ..ops.recurrent import Stack, recurrence, steps_of
-from ..ops.several import Sibling
+from ..ops.shape import concatenate
 from .parametrized import GLOROT, Shape, positive
-from .recurrent import Lstm, Recurrent, as_constant, rnn_cell
+from .recurrent import Lstm, Recurrent, rnn_cell
 
 
 def _check_sequences(layer: Any, shape: Shape) -> None:
@@ -19,13 +20,6 @@ def _check_sequences(layer: Any, shape: Shape) -> None:
             f"{type(layer).__name__}: x is {shape} but must be (N, T, I) with at least one step; "
             "for one feature per step use x[..., None]"
         )
-
-
-def _carried(state: Any) -> Any:
-    """A state whose call an earlier ``grad()`` has gone through goes on as a constant."""
-    if isinstance(state, Sibling) and not any(edge.attrs._edges for edge in state.attrs._edges):
-        return as_constant(state._value_at_hand())
-    return state
 
 
 class SequenceLayer(Recurrent):
@@ -37,12 +31,14 @@ class SequenceLayer(Recurrent):
         num_layers: int = 1,
         bidirectional: bool = False,
         *,
+        dropout_ratio: float = 0.0,
         input_size: Any = None,
         ignore_bias: bool = False,
         initializer: Callable[[Shape], Any] = GLOROT,
         weight_decay: float | None = 0,
     ) -> None:
         self._num_layers = positive(self, "num_layers", num_layers)
+        self._dropout_ratio = checked_ratio(type(self).__name__, dropout_ratio)
         self._directions = 2 if bidirectional else 1
         super().__init__(output_size, input_size, ignore_bias, initializer, weight_decay)
 
@@ -75,7 +71,7 @@ class SequenceLayer(Recurrent):
                 f"{'a pair (h, c), each ' if paired else ''}(layers * directions, N, O) = {shape}; "
                 "pass None to start from zero"
             )
-        return list(map(_carried, parts))
+        return parts
 
     def forward(self, x: Any, state: Any = None, lengths: Any = None) -> tuple[Node, Any]:
         shape = np.shape(x)
@@ -83,8 +79,18 @@ class SequenceLayer(Recurrent):
         weights = [w for part in self._parts(shape[2]) for w in self._weights(*part)]
         steps = steps_of(type(self).__name__, lengths, *shape[:2])
         stack = Stack(self._cell, self._directions, steps)
-        y, *last = recurrence(stack, x, self._initial(state, shape[0]), weights)
+        run = self._with_dropout if self._dropout_ratio and not self.inference else recurrence
+        y, *last = run(stack, x, self._initial(state, shape[0]), weights)
         return y, tuple(last) if len(last) == 2 else last[0]
+
+    def _with_dropout(self, stack: Stack, x: Any, state: Any, weights: Any) -> Any:
+        lasts, count = [], self._directions
+        for start in range(0, self._num_layers * count, count):
+            x = dropout(x, self._dropout_ratio) if start else x
+            own = [part[start : start + count] for part in state]
+            x, *last = recurrence(stack, x, own, weights[3 * start : 3 * (start + count)])
+            lasts.append(last)
+        return x, *map(concatenate, zip(*lasts, strict=True))
 
 
 class SequenceLstm(SequenceLayer):
@@ -102,6 +108,7 @@ class SequenceLstm(SequenceLayer):
         output_size: O.
         num_layers: L.
         bidirectional: Also run each layer from the end to the start, and join the two outputs.
+        dropout_ratio: Of a `Dropout` between the layers, which is off at ``inference``.
         input_size: The shape of one sample. Without it the weights are made on the first call.
         ignore_bias: Leave out the biases.
         initializer: Makes the other weights.

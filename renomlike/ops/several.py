@@ -81,6 +81,15 @@ class Sibling(Op):
 
     reads, dtypes, _lazy = (), "any", True
 
+    # A grad() that never came this way may have freed the call, and then this has no history either.
+    @property
+    def _constant(self) -> bool:
+        return bool(self.attrs._edges) and not self._tracked
+
+    @property
+    def _tracked(self) -> bool:
+        return any(first.attrs._edges for first in self.attrs._edges)
+
     @classmethod
     def _oper_cpu(cls, first: Array, link: Link, position: int) -> Array:
         return link.values.pop(position)
