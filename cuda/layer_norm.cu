@@ -4,9 +4,15 @@
 // it each. CENTRE says whether the mean is subtracted, and S is the type of the result.
 
 #define THREADS (ACROSS * DOWN)
-#define EACH_CHUNK(j, c)                                 \
-  _Pragma("unroll") for (int j = 0; j < CHUNKS; ++j) \
-      if (const Index c = (j * ACROSS + threadIdx.x) * V; c < width)
+#define CHUNK(j) _Pragma("unroll") for (int j = 0; j < CHUNKS; ++j)
+#define COLUMN(j) Index((j * ACROSS + threadIdx.x) * V)
+#define EACH_CHUNK(j, c) CHUNK(j) if (const Index c = COLUMN(j); c < width)
+
+// Threads past the end read something valid and ignore it. Without a branch between them, all the
+// loads of a row are in flight together.
+#define READ_CHUNK(j)                                  \
+  const Index c = COLUMN(j) < width ? COLUMN(j) : 0; \
+  EVALUATE(start + c, c)
 
 // Sums over the threads that share a row. The whole block must call it.
 template <int K>
@@ -33,14 +39,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     layer_forward(const long long rows, const long long columns, const T* __restrict__ w,
                   const T* __restrict__ b, S* __restrict__ y, T* __restrict__ saved,
                   const double epsilon OUTPUTS PARAMETERS) {
-  const Index row = Index(blockIdx.x) * DOWN + threadIdx.y, start = row * Index(columns);
-  const Index width = row < Index(rows) ? Index(columns) : 0;
+  const Index row = Index(blockIdx.x) * DOWN + threadIdx.y;
+  const Index width = row < Index(rows) ? Index(columns) : 0, start = row * width;
 
   T x[CHUNKS][V], sum[1] = {}, squares[1] = {};
+  CHUNK(j) {
+    READ_CHUNK(j);
+    LANES(k) x[j][k] = r0[k];
+  }
   EACH_CHUNK(j, c) {
-    EVALUATE(start + c, c);
+    const T(&r0)[V] = x[j];
     STORE(start + c);
-    LANES(k) sum[0] += x[j][k] = r0[k];
+    LANES(k) sum[0] += r0[k];
   }
   if (CENTRE) add_across(sum);
   const T mean = CENTRE ? sum[0] / T(columns) : T(0);
@@ -84,14 +94,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
                    unsigned* arrivals OUTPUTS PARAMETERS) {
   T weights[2][CHUNKS][V] = {};
   for (Index first = Index(blockIdx.x) * DOWN; first < Index(rows); first += gridDim.x * DOWN) {
-    const Index row = first + threadIdx.y, start = row * Index(columns);
-    const Index width = row < Index(rows) ? Index(columns) : 0;
+    const Index row = first + threadIdx.y;
+    const Index width = row < Index(rows) ? Index(columns) : 0, start = row * width;
     const T mean = width ? saved[2 * row] : T(0), inverse = width ? saved[2 * row + 1] : T(0);
 
-    // Every load of the row comes before any use, so that they are all in flight together.
     T g[CHUNKS][V], unit[CHUNKS][V], result[CHUNKS][V], sum[2] = {};
-    EACH_CHUNK(j, c) {
-      EVALUATE(start + c, c);
+    CHUNK(j) {
+      READ_CHUNK(j);
       LANES(k) g[j][k] = r0[k], unit[j][k] = r1[k], result[j][k] = r2[k];
     }
     EACH_CHUNK(j, c) {
@@ -122,8 +131,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
   const Index width = Index(columns), length = 2 * width;
 #pragma unroll
   for (int s = 0; s < 2; ++s)
-#pragma unroll
-    for (int j = 0; j < CHUNKS; ++j) {
+    CHUNK(j) {
       __syncthreads();
       LANES(k) tile[threadIdx.y][threadIdx.x * V + k] = weights[s][j][k];
       __syncthreads();
