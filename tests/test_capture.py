@@ -197,10 +197,11 @@ def test_history_cannot_cross_the_boundary():
 
 
 def test_a_graph_from_outside_keeps_its_weights():
-    model = rm.Dense(1, (2,))
+    model = rm.Dense(2, (2,))
     step = rm.capture(training_step(model, rm.Sgd()))
     for _ in range(4):
         x, before = rm.Variable([[1.0, 2.0]]), copy.deepcopy(model.params.w)
         y = model(x)
-        step(np.ones((1, 2)), np.full((1, 1), 3.0))
-        assert_close(y.grad().get(x), before.T)
+        step(np.ones((1, 2)), np.array([1]))
+        assert not np.allclose(model.params.w, before)
+        assert_close(y.grad(1).get(x), before.sum(1)[None])

@@ -99,14 +99,14 @@ class Graph(Watch):
         self._from_outside: dict[int, tuple[weakref.ref, str]] = {}
         self._home = cupy.cuda.get_current_stream()
         self._allocator = cupy.cuda.get_allocator()
+        # Nobody else may be given the memory that the graph's intermediate results lie in.
+        self._pool = cupy.cuda.MemoryPool(self._borrow(self._kept, self._home, self._allocator))
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        # Nobody else may be given the memory that the graph's intermediate results lie in.
-        pool = cupy.cuda.MemoryPool(self._borrow(self._kept, self._home, self._allocator))
         stream = cupy.cuda.Stream(non_blocking=True)
         try:
-            with super().watching(), cupy.cuda.using_allocator(pool.malloc), stream:
+            with super().watching(), cupy.cuda.using_allocator(self._pool.malloc), stream:
                 stream.begin_capture()
                 try:
                     yield
