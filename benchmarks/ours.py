@@ -68,7 +68,16 @@ class add_parameter(Module):
 
 class lstm(Module):
     def __init__(self, layers):
-        raise NotImplementedError
+        width = layers[0][0].shape[1]
+        self.lstm = rm.SequenceLstm(width, len(layers), input_size=(width,))
+        for n, pair in enumerate(layers):
+            self.lstm.params[f"b{n}"].copy_from(np.zeros((1, 4 * width)))
+            for name, w in zip(("w", "wr"), pair, strict=True):
+                i, f, g, o = np.split(w, 4)
+                self.lstm.params[f"{name}{n}"].copy_from(np.concatenate([g, f, i, o]).T)
+
+    def forward(self, x):
+        return self.lstm(x)[0]
 
 
 def causal_attention(qkv, out, heads):

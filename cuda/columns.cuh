@@ -42,10 +42,15 @@ DEVICE bool sum_columns(COLUMN_PARAMETERS, Index& column, T (&total)[K], Add add
   T sum[K][V] = {};
   if (c < width) {
     const Index start = Index(blockIdx.z) * Index(rows) * width + c;
-#pragma unroll 4
-    for (Index r = blockIdx.y * blockDim.y + threadIdx.y; r < Index(rows);
-         r += gridDim.y * blockDim.y)
-      add(start + r * width, c, sum);
+    const Index step = gridDim.y * blockDim.y;
+    Index r = blockIdx.y * blockDim.y + threadIdx.y;
+    // `#pragma unroll` would test after each row, and so keep only one row's loads in flight.
+    for (; r + 3 * step < Index(rows); r += 4 * step) {
+#pragma unroll
+      for (int u = 0; u < 4; ++u) add(start + (r + u * step) * width, c, sum);
+    }
+#pragma unroll 1
+    for (; r < Index(rows); r += step) add(start + r * width, c, sum);
   }
   add_threads(sum, total);
   if (gridDim.y == 1) return owner;
@@ -54,13 +59,23 @@ DEVICE bool sum_columns(COLUMN_PARAMETERS, Index& column, T (&total)[K], Add add
   if (owner)
     for (int s = 0; s < K; ++s) partial[(blockIdx.y * K + s) * width + column] = total[s];
   if (!last_to_arrive(arrivals + blockIdx.z * gridDim.x + blockIdx.x, gridDim.y)) return false;
+
+  // The whole device waits for this block, so it too keeps many loads in flight.
+  constexpr int AT_ONCE = K * V < 32 ? 32 / (K * V) : 1;
+  T shares[K][V] = {};
+  if (c < width)
+    for (Index first = threadIdx.y; first < gridDim.y; first += AT_ONCE * blockDim.y) {
 #pragma unroll
-  for (int s = 0; s < K; ++s) {
-    LANES(k) sum[s][k] = 0;
-    if (c < width)
-      for (Index share = threadIdx.y; share < gridDim.y; share += blockDim.y)
-        LANES(k) sum[s][k] += __ldcg(partial + (share * K + s) * width + c + k);
-  }
-  add_threads(sum, total);
+      for (int u = 0; u < AT_ONCE; ++u) {
+        const Index share = first + u * blockDim.y;
+        const T* from = partial + (share < gridDim.y ? share : first) * K * width + c;
+#pragma unroll
+        for (int s = 0; s < K; ++s) LANES(k) {
+          const T value = __ldcg(from + s * width + k);
+          shares[s][k] += share < gridDim.y ? value : T(0);
+        }
+      }
+    }
+  add_threads(shares, total);
   return owner;
 }

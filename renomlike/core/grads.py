@@ -16,6 +16,7 @@ from .attrs import clock
 from .resident import Resident
 
 _REQUIRED: Any = object()
+DECAY_LATER: Any = object()  # As ``weight_decay``: the caller will call `Grads._decay` itself.
 
 
 def raw_of(value: Any, dtype: np.dtype) -> Array:
@@ -130,6 +131,8 @@ class Grads:
         self._handed_out.discard(key)
 
     def _decay(self, default: float | None) -> None:
+        if default is DECAY_LATER:
+            return
         for key, node in self._nodes.items():
             rate = default if node.weight_decay == 0 else node.weight_decay
             if not rate:

@@ -3,6 +3,7 @@
 from .cublas import cublas_handler
 from .cudnn import cudnn_handler
 from .gpuvalue import GPUValue, get_gpu
+from .random import curand_generator, curand_set_seed
 from .switch import (
     cuDeviceSynchronize,
     cuGetDevice,
@@ -28,6 +29,8 @@ __all__ = [
     "cuSetDevice",
     "cublas_handler",
     "cudnn_handler",
+    "curand_generator",
+    "curand_set_seed",
     "device_name",
     "disable_cuda",
     "get_gpu",

@@ -76,7 +76,7 @@ class Model:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         watch, mode = runtime.local.watch, modes.current
         if watch is not None:
-            watch.guard(self, Model._mode)
+            watch.guard(self, Model._settings)
         if mode.in_model and not mode.observers:
             return self.forward(*args, **kwargs)
         outermost, mode.in_model = not mode.in_model, True
@@ -97,7 +97,7 @@ class Model:
 
         return modes.observed("model", run, self, args)
 
-    def _mode(self) -> tuple[Any, ...]:
+    def _settings(self) -> tuple[Any, ...]:
         """What a captured step depends on: the children, and attributes such as ``inference``."""
         state = [
             value if type(value) in _SETTINGS else id(value)
