@@ -14,7 +14,7 @@ from ..cuda import layout
 from ..cuda.conv.geometry import Geometry
 from ..cuda.runtime import Array
 
-_BLOCK_BYTES = 4 << 20
+_BLOCK_BYTES = 2 << 20
 _FEW_CHANNELS = 3
 
 

@@ -1,0 +1,82 @@
+"""Runs ReNom programs unchanged: ``python -m renomlike.compat script.py``, or `install`."""
+
+import importlib
+import importlib.machinery
+import sys
+from collections import defaultdict
+from types import ModuleType
+from typing import Any
+
+from .. import config
+from .paths import HOMES, MODULES
+
+__all__ = ["install"]
+
+_RENOM_VERSION = "2.7.5"
+# What these modules lack is looked for in their counterparts, so programs can adopt new features.
+_COUNTERPARTS = {"renom": "renomlike", "renom.cuda": "renomlike.cuda"}
+
+
+class _Module(ModuleType):
+    """One of ReNom's modules. Names are looked up on use, so ``precision`` follows the setting."""
+
+    def __init__(self, path: str, names: list[str]) -> None:
+        super().__init__(path, f"ReNom's {path}, provided by renomlike.")
+        self.__spec__ = importlib.machinery.ModuleSpec(path, None, is_package=True)
+        self.__path__, self.__all__ = [], names
+
+    def __getattr__(self, name: str) -> Any:
+        homes: tuple[str, ...] = HOMES
+        if name not in self.__all__:
+            counterpart = _COUNTERPARTS.get(self.__name__)
+            homes = (counterpart,) if counterpart and not name.startswith("_") else ()
+        for home in map(importlib.import_module, homes):
+            # A submodule of ours may share its name with a function, as `cuda.softmax` does.
+            if hasattr(home, name) and not isinstance(getattr(home, name), ModuleType):
+                return getattr(home, name)
+        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+
+    def __dir__(self) -> list[str]:
+        return sorted({*vars(self), *self.__all__})
+
+
+def _build() -> dict[str, ModuleType]:
+    names: dict[str, dict[str, None]] = defaultdict(dict)
+    for path, own in MODULES.items():
+        parts = path.split(".")
+        for depth in range(len(parts), 0, -1):
+            names[".".join(parts[:depth])].update(dict.fromkeys(own.split()))
+    modules: dict[str, ModuleType] = {path: _Module(path, list(names[path])) for path in names}
+    modules["renom.config"] = config
+    for path, module in modules.items():
+        parent, _, child = path.rpartition(".")
+        # As in ReNom, a function hides the module of its name: `renom.layers.activation.relu`.
+        if parent and child not in names[parent]:
+            setattr(modules[parent], child, module)
+    root = vars(modules["renom"])
+    root["__all__"] += [path[6:] for path in modules if path.count(".") == 1]
+    root["__version__"] = _RENOM_VERSION
+    return modules
+
+
+def install() -> None:
+    """Make ``import renom``, and ReNom's submodule paths, give this library's objects.
+
+    Call it before the first such import. Calling it again does nothing. ``renom.__version__`` is
+    that of the ReNom release whose interface is provided.
+
+    Example:
+        >>> from renomlike import compat
+        >>> compat.install()
+        >>> from renom.layers.function.dense import Dense
+        >>> Dense is rm.Dense
+        True
+    """
+    present = sys.modules.get("renom")
+    if present is None:
+        sys.modules.update(_build())
+    elif not isinstance(present, _Module):
+        raise ImportError(
+            f"compat.install: another renom is already imported ({present!r}); call install() "
+            "before `import renom`, or run the program with python -m renomlike.compat"
+        )

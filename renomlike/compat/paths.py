@@ -1,0 +1,93 @@
+"""ReNom's module paths, and the names that each one holds."""
+
+_ACTIVATIONS = {
+    "relu": "Relu",
+    "relu6": "Relu6",
+    "sigmoid": "Sigmoid",
+    "tanh": "Tanh",
+    "hard_sigmoid": "HardSigmoid",
+    "hard_tanh": "Hard_Tanh",
+    "leaky_relu": "LeakyRelu",
+    "elu": "Elu",
+    "selu": "Selu",
+    "softplus": "Softplus",
+    "softsign": "Softsign",
+    "swish": "Swish",
+    "mish": "Mish",
+    "softmax": "Softmax",
+    "maxout": "Maxout",
+}
+_LOSSES = {
+    "mean_squared_error": "mse MeanSquaredError",
+    "softmax_cross_entropy": "smce SoftmaxCrossEntropy",
+    "sigmoid_cross_entropy": "sgce SigmoidCrossEntropy",
+    "cross_entropy": "CrossEntropy",
+    "clipped_mean_squared_error": "cmse ClippedMeanSquaredError",
+    "smoothed_l1": "SmoothedL1",
+}
+_FUNCTIONS = {
+    "parameterized": "Model Sequential Parametrized",
+    "dense": "Dense",
+    "conv2d": "Conv2d",
+    "group_conv2d": "GroupConv2d",
+    "convnd": "ConvNd Conv3d",
+    "deconv2d": "Deconv2d",
+    "deconvnd": "DeconvNd",
+    "pool2d": "MaxPool2d AveragePool2d max_pool2d average_pool2d",
+    "poolnd": "MaxPoolNd AveragePoolNd MaxPool3d AveragePool3d max_poolnd average_poolnd",
+    "unpool2d": "MaxUnPool2d AverageUnPool2d max_unpool2d",
+    "unpoolnd": "MaxUnPoolNd AverageUnPoolNd",
+    "roi_pool2d": "RoiPool2d roi_pool2d",
+    "batch_normalize": "BatchNormalize BATCH_NORMALIZE_FEATUREMAP BATCH_NORMALIZE_ELEMENTWISE",
+    "layer_normalize": "LayerNormalize",
+    "group_normalize": "GroupNormalize group_normalize",
+    "weight_normalize": "WeightNormalize",
+    "l2_norm": "L2Norm l2_norm",
+    "lrn": "Lrn",
+    "dropout": "Dropout SpatialDropout dropout spatial_dropout",
+    "flatten": "Flatten flatten",
+    "embedding": "Embedding embedding",
+    "lstm": "Lstm ChainedLSTM",
+    "peephole_lstm": "PeepholeLstm",
+    "gru": "Gru",
+}
+_CUDA = """
+    set_cuda_active has_cuda is_cuda_active use_cuda disable_cuda use_device release_mem_pool
+    curand_generator curand_set_seed cuGetDeviceCount cuGetDevice cuSetDevice cuDeviceSynchronize
+    cuGetMemInfo cudnn_handler cublas_handler
+"""
+
+MODULES = {
+    "renom": "set_renom_seed precision",
+    "renom.core": "Node Variable UnaryOp BinOp to_value Grads GPUValue get_gpu",
+    "renom.operation": "sum mean amax amin dot concat where reshape sqrt square log exp",
+    "renom.optimizer": """
+        Optimizer Sgd ClampedSgd Adagrad Rmsprop Adadelta Adam Adamax Node Variable GPUValue get_gpu
+    """,
+    "renom.cuda": _CUDA,
+    "renom.cuda.cuda": _CUDA,
+    "renom.cuda.gpuvalue": "GPUValue get_gpu",
+    "renom.debug_graph": """
+        DEBUG_GRAPH_INIT DEBUG_NODE_STAT DEBUG_NODE_GRAPH SET_MODEL_GRAPH BUILD_MODEL_GRAPH
+    """,
+    **{f"renom.layers.activation.{f}": f"{f} {names}" for f, names in _ACTIVATIONS.items()},
+    **{f"renom.layers.loss.{f}": f"{f} {names}" for f, names in _LOSSES.items()},
+    **{f"renom.layers.function.{module}": names for module, names in _FUNCTIONS.items()},
+    "renom.layers.function.utils": "tuplize im2col col2im out_size transpose_out_size",
+    "renom.utility.initializer": """
+        Initializer Constant Gaussian Uniform GlorotNormal GlorotUniform HeNormal HeUniform
+        Orthogonal
+    """,
+    "renom.utility.trainer": "Trainer DEFAULT_EVENTS",
+    "renom.utility.gradient_clipping": "GradientClipping",
+    "renom.utility.searcher": "GridSearcher RandomSearcher BayesSearcher",
+    "renom.utility.onnx": "export_onnx",
+    "renom.utility.reinforcement.replaybuffer": "ReplayBuffer",
+    "renom.utility.distributor.distributor": """
+        NdarrayDistributor TimeSeriesDistributor GPUDistributor
+    """,
+}
+"""Each module's own names. A package also has those of the modules inside it."""
+
+HOMES = ("renomlike", "renomlike.cuda", "renomlike.layers.conv_utils")
+"""The modules of this library in which a name is looked for, in order."""
