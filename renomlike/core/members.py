@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ..cuda import runtime
 from . import modes
 from .resident import Resident
-from .table import DIFFERENTIABLE, call_plain, to_value
+from .table import DIFFERENTIABLE, ON_DEVICE, call_plain, map_nodes, to_value, would_lose_gradient
 
 _OPERATORS = {
     "add": np.add,
@@ -20,7 +21,17 @@ _OPERATORS = {
     "pow": np.power,
     "matmul": np.matmul,
 }
-_REDUCTIONS = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
+_FOLDS: dict[tuple[str, np.ufunc], Any] = {
+    ("reduce", np.add): np.sum,
+    ("reduce", np.multiply): np.prod,
+    ("reduce", np.maximum): np.max,
+    ("reduce", np.minimum): np.min,
+    ("accumulate", np.add): np.cumsum,
+    ("accumulate", np.multiply): np.cumprod,
+}
+_ATTRIBUTES = {np.shape: "shape", np.ndim: "ndim"}
+_NO_EFFECT = {"out": None, "dtype": None, "where": True}
+_ABOUT_MEMORY = ("casting", "order", "subok")
 
 SAME_AS_FUNCTION = (
     "all any argmax argmin argpartition argsort choose clip conj conjugate cumprod cumsum diagonal "
@@ -29,38 +40,54 @@ SAME_AS_FUNCTION = (
 ).split()
 """``node.f(...)`` is ``np.f(node, ...)``."""
 
-PLAIN_VALUED = "item tolist tobytes tofile dump dumps __int__ __index__ __complex__".split()
+PLAIN_VALUED = (
+    "item tolist tobytes tofile dump dumps __int__ __index__ __complex__ __array__".split()
+)
 """Members that give plain values on purpose."""
+
+RAW_MEMORY = "data ctypes __array_interface__ __array_struct__".split()
+"""Attributes that expose the memory. They expose the fetched values."""
 
 WITHOUT_HISTORY = "view getfield byteswap".split()
 """Members that work only on a Node with no history."""
 
-IN_PLACE = "fill put sort partition setfield resize".split()
+IN_PLACE = "fill put sort partition setfield resize __setstate__".split()
 """Members that would change a Node. They are errors."""
+
+FIXED = "shape dtype strides".split()
+"""Attributes that can be assigned on other arrays."""
 
 
 class Members(Resident):
     """Sends NumPy's operators, methods and functions through the table."""
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        mode, result = modes.current, NotImplemented
         # ReNom's hooks expect Nodes from operators and plain arrays from other ufuncs.
-        ours = not modes.current.in_hook or ufunc in _OPERATORS.values()
-        if ours and method == "__call__" and not kwargs and ufunc in DIFFERENTIABLE:
-            return DIFFERENTIABLE[ufunc](*inputs)
-        if method == "reduce" and ufunc in _REDUCTIONS and kwargs.keys() <= {"axis", "keepdims"}:
-            return _REDUCTIONS[ufunc](*inputs, **{"axis": 0, **kwargs})  # type: ignore[operator]
+        if not mode.in_hook or ufunc in _OPERATORS.values():
+            if kwargs or method != "__call__":
+                result = _ufunc_with_options(ufunc, method, inputs, kwargs)
+            elif ufunc in DIFFERENTIABLE:
+                return _operate(ufunc, *inputs)
+            elif runtime.active and (mode.in_backward or runtime.local.watch is not None):
+                result = ON_DEVICE[ufunc](*inputs) if ufunc in ON_DEVICE else result
+        if result is not NotImplemented:
+            return result
         name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
-        return call_plain(name, getattr(ufunc, method), inputs, kwargs)
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return call_plain(name + _listed(kwargs), function, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        ours = DIFFERENTIABLE.get(function)
-        if ours is None or modes.current.in_hook:
-            return call_plain(f"np.{function.__name__}", function, args, kwargs)
-        result = _attempt(ours, args, kwargs)
-        if result is NotImplemented:
-            name = f"np.{function.__name__} with these arguments ({', '.join(kwargs)})"
-            return call_plain(name.removesuffix(" ()"), function, args, kwargs)
-        return result
+        if function in _ATTRIBUTES:
+            return getattr(self, _ATTRIBUTES[function])
+        ours, detail = DIFFERENTIABLE.get(function), ""
+        if ours is not None and not modes.current.in_hook:
+            result = _attempt(ours, args, kwargs)
+            if result is not NotImplemented:
+                return result
+            detail = _listed(kwargs) or " with these arguments"
+        module = function.__module__.replace("numpy", "np", 1)
+        return call_plain(f"{module}.{function.__name__}{detail}", function, args, kwargs)
 
     def __getitem__(self, index: Any) -> Any:
         return DIFFERENTIABLE[operator.getitem](self, index)
@@ -148,15 +175,61 @@ class Members(Resident):
         return self.to_cpu()
 
 
-def _attempt(implementation: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _listed(kwargs: dict[str, Any]) -> str:
+    return f" with {', '.join(f'{key}=' for key in kwargs)}" if kwargs else ""
+
+
+def _only_numpy_takes(args: Any) -> bool:
+    """Whether a masked or complex array is among the arguments, and no history."""
+
+    def is_foreign(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return any(map(is_foreign, value))
+        kind = getattr(getattr(value, "dtype", None), "kind", None)
+        return isinstance(value, np.ma.MaskedArray | complex) or kind == "c"
+
+    return is_foreign(args) and not would_lose_gradient(args)
+
+
+def _operate(ufunc: np.ufunc, *inputs: Any) -> Any:
+    try:
+        return DIFFERENTIABLE[ufunc](*inputs)
+    except TypeError:
+        if not _only_numpy_takes(inputs):
+            raise
+    return ufunc(*map_nodes(to_value, inputs))
+
+
+def _attempt(implementation: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call our version; NotImplemented if it does not take these arguments."""
-    kwargs = {k: v for k, v in kwargs.items() if not (k in ("out", "dtype") and v is None)}
+    if kwargs:
+        kwargs = {k: v for k, v in kwargs.items() if v is not _NO_EFFECT.get(k, np._NoValue)}  # type: ignore[attr-defined]
+        if "dtype" in kwargs:
+            dtype = np.dtype(kwargs.pop("dtype"))
+            if not runtime.is_float(dtype):
+                return NotImplemented
+            args = map_nodes(lambda node: node.astype(dtype), args)
     try:
         return implementation(*args, **kwargs)
     except TypeError as error:
-        if error.__traceback__ is not None and error.__traceback__.tb_next is None:
-            return NotImplemented  # The call itself failed, not something inside it.
+        trace = error.__traceback__
+        if (trace and trace.tb_next is None) or _only_numpy_takes(args):
+            return NotImplemented  # In the first case the call failed, not something inside it.
         raise
+
+
+def _ufunc_with_options(ufunc: np.ufunc, method: str, inputs: tuple, kwargs: dict) -> Any:
+    kwargs = {key: value for key, value in kwargs.items() if key not in _ABOUT_MEMORY}
+    if (method, ufunc) in _FOLDS:
+        return _attempt(DIFFERENTIABLE[_FOLDS[method, ufunc]], inputs, {"axis": 0, **kwargs})
+    ours = DIFFERENTIABLE.get(ufunc)
+    if ours is None or method not in ("__call__", "outer"):
+        return NotImplemented
+    if method == "outer":
+        first, second = inputs
+        inputs = DIFFERENTIABLE[np.reshape](first, np.shape(first) + (1,) * np.ndim(second)), second
+    # An op would take any keyword as an option of its own.
+    return _attempt(ours if ufunc is np.vecdot else lambda *args: ours(*args), inputs, kwargs)
 
 
 def _install(name: str, member: Callable[..., Any]) -> None:
@@ -166,10 +239,10 @@ def _install(name: str, member: Callable[..., Any]) -> None:
 
 def _route_operator(name: str, ufunc: np.ufunc) -> None:
     def forward(self: Members, other: Any) -> Any:
-        return DIFFERENTIABLE.get(ufunc, ufunc)(self, other)
+        return _operate(ufunc, self, other)
 
     def reflected(self: Members, other: Any) -> Any:
-        return DIFFERENTIABLE.get(ufunc, ufunc)(other, self)
+        return _operate(ufunc, other, self)
 
     _install(f"__i{name}__", forward)  # ``+=`` rebinds the name to a new Node.
     _install(f"__{name}__", forward)
@@ -184,15 +257,32 @@ def _route(name: str) -> None:
             return getattr(to_value(self), name)(*args, **kwargs)
         if name in WITHOUT_HISTORY:
             return call_plain(f"Node.{name}", getattr(np.ndarray, name), (self, *args), kwargs)
-        raise ValueError(
-            f"Node.{name} would change a Node in place; use the NumPy function that returns a new "
-            "array, or work on as_ndarray()"
-        )
+        raise _in_place(f"Node.{name}")
 
     _install(name, member)
+
+
+def _in_place(what: str) -> ValueError:
+    return ValueError(
+        f"{what} would change a Node in place; use the NumPy function that returns a new array, "
+        "or work on as_ndarray()"
+    )
+
+
+def _route_attribute(name: str) -> None:
+    def fetch(self: Members) -> Any:
+        return getattr(to_value(self), name)
+
+    def refuse(self: Members, value: Any) -> None:
+        raise _in_place(f"assigning to Node.{name}")
+
+    getter = fetch if name in RAW_MEMORY else getattr(np.ndarray, name).__get__
+    setattr(Members, name, property(getter, refuse))
 
 
 for _name, _ufunc in _OPERATORS.items():
     _route_operator(_name, _ufunc)
 for _name in (*SAME_AS_FUNCTION, *PLAIN_VALUED, *WITHOUT_HISTORY, *IN_PLACE):
     _route(_name)
+for _name in (*RAW_MEMORY, *FIXED):
+    _route_attribute(_name)

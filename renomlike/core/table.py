@@ -13,13 +13,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 DIFFERENTIABLE: dict[Any, Callable[..., Any]] = {}
 """Our version of each NumPy ufunc and function. Ops fill it as they are defined."""
 
+ON_DEVICE: dict[Any, Callable[..., Any]] = {}
+"""The comparisons and logical ufuncs, in versions that do not wait for the GPU."""
+
 SHAPE_ONLY = frozenset(
     {np.shape, np.ndim, np.size, np.zeros_like, np.ones_like, np.empty_like, np.result_type}
+    | {np.common_type, np.diag_indices_from, np.tril_indices_from, np.triu_indices_from}
     | {np.iscomplexobj, np.isrealobj, np.can_cast, np.shares_memory, np.may_share_memory}
 )
 """Functions that do not look at the values, so need not wait for the device."""
 
-PLAIN = frozenset({np.histogram, np.histogram_bin_edges, np.histogram2d, np.histogramdd})
+PLAIN = frozenset(
+    {np.histogram, np.histogram_bin_edges, np.histogram2d, np.histogramdd, np.imag, np.spacing}
+)
 """Functions with float results that nobody differentiates. Other results are always plain."""
 
 _WRITERS = frozenset({np.copyto, np.put, np.place, np.putmask, np.put_along_axis, np.fill_diagonal})
@@ -94,13 +100,18 @@ def call_plain(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> A
     if function in SHAPE_ONLY:
         args, kwargs = map_nodes(np.asarray, (args, kwargs))
         return function(*args, **kwargs)
+    if function is np.full_like and args:  # Of the first argument only the shape counts.
+        args = (np.asarray(args[0]), *args[1:])
     out = kwargs.get("out")
     writes = function in _WRITERS or name.endswith(".at")
     if any(True for _ in nodes_in((out, args[:1] if writes else None))):
         raise ValueError(f"{name}: cannot write into a Node, which is read-only; use the result")
     guarded = function not in PLAIN and would_lose_gradient((args, kwargs))
     if guarded and (writes or _has_floats(out)):
-        raise not_differentiable(f"{name}, writing into an array,")
+        raise TypeError(
+            f"{name} would write a Node with history into a plain array, losing its gradient; "
+            "write `a = a + node` for `a += node`, use rm.index_set, or pass node.as_ndarray()"
+        )
     args, kwargs = map_nodes(to_value, (args, kwargs))
     result = function(*args, **kwargs)
     if guarded and _has_floats(result):

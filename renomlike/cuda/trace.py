@@ -10,8 +10,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 _SAME_NAME = (
     "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh hypot floor ceil "
-    "trunc rint fabs fmax fmin fmod copysign maximum minimum sign isnan isinf isfinite signbit"
+    "trunc rint fabs fmax fmin fmod copysign maximum minimum sign"
 )
+_TESTS = ("isnan", "isinf", "isfinite", "signbit")
 _RENAMED = {
     "absolute": "fabs",
     "power": "pow",
@@ -33,9 +34,29 @@ _INFIX = {
     "bitwise_and": "&&",
     "logical_or": "||",
     "bitwise_or": "||",
+    "bitwise_xor": "!=",
 }
 _PREFIX = {"negative": "-", "positive": "+", "logical_not": "!", "invert": "!"}
 _FUNCTIONS = {name: name for name in _SAME_NAME.split()} | _RENAMED
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    rest = np.fmod(a, b)
+    return np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+def _logaddexp(a: Any, b: Any) -> Any:
+    return np.maximum(a, b) + np.log1p(np.exp(np.where(a == b, 0, -abs(a - b))))
+
+
+_COMPOSED: dict[str, Callable[..., Any]] = {
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: 1 / x,
+    "logical_xor": lambda a, b: (a != 0) != (b != 0),
+    "remainder": _remainder,
+    "floor_divide": lambda a, b: np.where(b == 0, a / b, np.rint((a - a % b) / b)),
+    "logaddexp": _logaddexp,
+}
 
 
 class Symbol(NDArrayOperatorsMixin):
@@ -52,14 +73,16 @@ class Symbol(NDArrayOperatorsMixin):
         name, first = ufunc.__name__, Symbol(code_of(args[0]))
         if method != "__call__" or kwargs:
             return NotImplemented
-        if name == "square" or (name == "power" and isinstance(args[1], int) and args[1] == 2):
+        if name == "power" and isinstance(args[1], int) and args[1] == 2:
             return first * first
-        if name == "reciprocal":
-            return 1 / first
+        if name in _COMPOSED:
+            return _COMPOSED[name](*(Symbol(code_of(value)) for value in args))
         if name in _INFIX:
             return Symbol(f"T({first.code} {_INFIX[name]} {code_of(args[1])})")
         if name in _PREFIX:
             return Symbol(f"T({_PREFIX[name]}{first.code})")
+        if name in _TESTS:  # C promises only that these are not 0 when true.
+            return first.call(name) != 0
         return first.call(_FUNCTIONS[name], *args[1:]) if name in _FUNCTIONS else NotImplemented
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

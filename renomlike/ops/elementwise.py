@@ -1,4 +1,4 @@
-"""Powers, logarithms, extremes and rounding, element by element."""
+"""Powers, logarithms and limits, element by element."""
 
 import math
 from typing import Any
@@ -8,6 +8,9 @@ import numpy as np
 from ..core import Node, Pointwise, arrays
 from ..core.table import implements
 from ..cuda.runtime import Array
+from .arithmetic import Where
+from .masks import truth
+from .operands import operand
 
 
 def unary(name: str, function: Any, slope: Any, reads: str = "x") -> Any:
@@ -125,6 +128,7 @@ class tanh(Pointwise, ufunc=np.tanh):
 
 
 _LN2, _LN10 = math.log(2), math.log(10)
+_BFLOAT16_MAX = float.fromhex("0x1.fep127")
 
 Absolute = unary("Absolute", np.absolute, np.sign)
 Reciprocal = unary("Reciprocal", np.reciprocal, lambda y: -y * y, "y")
@@ -135,6 +139,8 @@ Expm1 = unary("Expm1", np.expm1, np.exp)
 Log2 = unary("Log2", np.log2, lambda x: 1 / (_LN2 * x))
 Log10 = unary("Log10", np.log10, lambda x: 1 / (_LN10 * x))
 Log1p = unary("Log1p", np.log1p, lambda x: 1 / (1 + x))
+# The root of a sum of squares, whose gradient is taken as 0 at its kink.
+Length = unary("Length", lambda x: np.sqrt(x), lambda y: 0.5 * (y != 0) / (y + (y == 0)), "y")
 implements(np.fabs)(Absolute.apply)
 
 
@@ -157,7 +163,7 @@ class Power(Pointwise):
 _QUICK_POWERS: dict[float, Any] = {2: square, 3: Cube, 0.5: sqrt, -1: Reciprocal}
 
 
-@implements(np.power)
+@implements(np.power, np.float_power)
 def power(a: Any, p: Any) -> Node:
     quick = _QUICK_POWERS.get(p) if arrays.is_number(p) else None
     return Power.apply(a, p) if quick is None else quick.apply(a)
@@ -166,16 +172,18 @@ def power(a: Any, p: Any) -> Node:
 class Choice(Pointwise):
     """One of two values. At a tie each gets half of the gradient, and a NaN passed over none."""
 
+    reads = ("a", "b")
+
     @staticmethod
     def forward(xp: Any, a: Array, b: Array, rule: np.ufunc) -> Array:
         return rule(a, b)
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array, rule: np.ufunc) -> Any:
-        def share(mine: Array, other: Array) -> Array:
-            return xp.where(y == other, xp.where(y == mine, 0.5 * dy, 0), dy)
+        def share(other: Array) -> Array:
+            return xp.where(a == b, 0.5 * dy, xp.where(rule(a, b) == other, 0, dy))
 
-        return (lambda: share(a, b)), (lambda: share(b, a))
+        return (lambda: share(b)), (lambda: share(a))
 
 
 for _rule in (np.maximum, np.minimum, np.fmax, np.fmin):
@@ -207,19 +215,59 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     return Clip.apply(a, low, high)
 
 
-class Steps(Pointwise):
-    """A function that is flat between its jumps."""
-
-    reads = ()
+class LogAddExp(Pointwise, ufunc=np.logaddexp):
+    reads = ("a", "b")
 
     @staticmethod
-    def forward(xp: Any, x: Array, rule: np.ufunc) -> Array:
-        return rule(x)
+    def forward(xp: Any, a: Array, b: Array) -> Array:
+        return xp.logaddexp(a, b)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, rule: np.ufunc) -> Any:
-        return (lambda: xp.zeros_like(dy),)
+    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+        def share(mine: Array, other: Array) -> Array:
+            with np.errstate(invalid="ignore"):
+                behind = xp.where(xp.isinf(a) & (a == b), 0, other - mine)
+            return dy * xp.exp(-xp.logaddexp(0, behind))
+
+        return (lambda: share(a, b)), (lambda: share(b, a))
 
 
-for _step in (np.sign, np.floor, np.ceil, np.trunc, np.rint):
-    implements(_step)(lambda x, rule=_step: Steps.apply(x, rule=rule))
+@implements(np.logaddexp2)
+def logaddexp2(a: Any, b: Any) -> Node:
+    return np.logaddexp(operand(a) * _LN2, operand(b) * _LN2) / _LN2
+
+
+@implements(np.ldexp)
+def ldexp(x: Any, exponent: Any) -> Node:
+    return operand(x) * np.exp2(operand(exponent) * 1.0)
+
+
+@implements(np.copysign)
+def copysign(a: Any, b: Any) -> Node:
+    size = np.abs(operand(a))
+    return Where.apply(truth(np.signbit, b), -size, size)
+
+
+@implements(np.nan_to_num)
+def nan_to_num(
+    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    if not copy:
+        return NotImplemented
+    largest = float(np.finfo(x.dtype).max) if x.dtype.kind == "f" else _BFLOAT16_MAX
+    y = np.where(truth(np.isnan, x), nan, x)
+    y = np.where(truth(np.equal, x, math.inf), largest if posinf is None else posinf, y)
+    return np.where(truth(np.equal, x, -math.inf), -largest if neginf is None else neginf, y)
+
+
+@implements(np.select)
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    if len(condlist) != len(choicelist) or not len(condlist):
+        return NotImplemented
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        default = np.where(operand(condition), operand(choice), operand(default))
+    return default
+
+
+implements(np.conjugate)(lambda x: +x)
+implements(np.real)(lambda val: val)

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..core import Node, Op
 from ..core.grads import Grads
@@ -12,12 +11,8 @@ from ..core.table import implements
 from ..cuda import fusion, runtime, sums
 from ..cuda.layout import Shape
 from ..cuda.runtime import Array
-
-
-def axes_of(name: str, x: Any, axis: Any) -> Shape:
-    """``axis`` as a sorted tuple of axes from 0; None means all."""
-    ndim = np.ndim(x)
-    return tuple(range(ndim) if axis is None else sorted(normalize_axis_tuple(axis, ndim, name)))
+from .arithmetic import Where
+from .operands import axes_of, operand, shape_of
 
 
 def reduced_shape(shape: Shape, axes: Shape, keepdims: bool = True) -> Shape:
@@ -74,15 +69,23 @@ def mean(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
         >>> rm.mean(np.array([[1, 3], [5, 7]]), axis=1)
         Sum([2., 6.], dtype=float32)
     """
-    axes, shape = axes_of("mean", arg, axis), np.shape(arg)
+    axes, shape = axes_of("mean", arg, axis), shape_of(arg)
     count = math.prod(shape[a] for a in axes)
     return Sum.apply(arg, axes=axes, keepdims=keepdims, factor=1 / count if count else math.nan)
 
 
-def as_numpy(function: Any) -> Any:
-    """NumPy's signature for a reduction: its third positional argument is not ``keepdims``."""
-    return lambda a, axis=None, *, keepdims=False: function(a, axis, keepdims)
+# NumPy's third positional argument is ``dtype``, so ``keepdims`` must be named.
+@implements(np.sum)
+def _sum(
+    a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Node:
+    total = sum(a if where is True else Where.apply(where, a, 0), axis, keepdims)
+    return total if initial is None else total + initial
 
 
-implements(np.sum)(as_numpy(sum))
-implements(np.mean)(as_numpy(mean))
+@implements(np.mean)
+def _mean(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Node:
+    if where is True:
+        return mean(a, axis, keepdims)
+    count = np.sum(np.broadcast_to(operand(where), a.shape), axis, keepdims=keepdims)
+    return _sum(a, axis, keepdims=keepdims, where=where) / count

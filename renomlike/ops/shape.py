@@ -8,21 +8,69 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ..core import Node, Op, arrays
+from ..core import Node, Op, arrays, modes
 from ..core.grads import Grads
+from ..core.inputs import common_dtype
 from ..core.table import implements
-from ..cuda import fusion, runtime
-from ..cuda.layout import Shape
+from ..cuda import axis as device
+from ..cuda import fusion, layout, runtime
+from ..cuda.layout import Order, Shape
 from ..cuda.runtime import Array
+from .operands import along, operand, shape_of
 
 
 def as_shape(shape: Any) -> Shape:
     return (int(shape),) if isinstance(shape, int | np.integer) else tuple(shape)
 
 
-class Reshape(Op):
-    reads, dtypes, views = (), "any", True
+def order_of(array: Array) -> Order:
+    """The memory order to give an array that is made from this one."""
+    found = layout.order_of(array.shape, array.strides, array.itemsize)
+    if found is None and array.ndim > 2 and 0 < array.strides[1] < min(array.strides[2:]):
+        return layout.channels_last(array.ndim)
+    return found or layout.row_major(array.ndim)
 
+
+def assign(target: Array, index: tuple, values: Array) -> None:
+    """``target[index] = values`` for a basic index, on either device. None stands for zeros."""
+    if runtime.on_device(target):
+        device.assign(target, index, values)
+    else:
+        target[index] = 0 if values is None else values
+
+
+class Move(Op):
+    """An op that only picks or rearranges the elements of its input."""
+
+    dtypes, views = "any", True
+
+    def __init_subclass__(cls) -> None:
+        cls.reads = ()
+        super().__init_subclass__()
+
+    @classmethod
+    def _apply(cls, inputs: tuple, options: dict[str, Any]) -> Any:
+        result, source = super()._apply(inputs, options), inputs[0]
+        # A model's output is real on the host, for other libraries to read. So are its parts.
+        if runtime.active and isinstance(source, Op) and not source._is_placeholder:
+            at_work = modes.current.in_model or runtime.local.watch is not None
+            return result if at_work or result._tracked else result._real_on_host()
+        return result
+
+
+class Join(Op):
+    """An op that puts its inputs' elements into one array. 16-bit inputs stay so."""
+
+    def __init_subclass__(cls) -> None:
+        cls.reads = ()
+        super().__init_subclass__()
+
+    @classmethod
+    def _dtype_for(cls, inputs: tuple, on_gpu: bool) -> np.dtype:
+        return common_dtype(inputs) if on_gpu else super()._dtype_for(inputs, on_gpu)
+
+
+class Reshape(Move):
     @staticmethod
     def forward(xp: Any, x: Array, shape: Shape) -> Array:
         try:
@@ -44,9 +92,7 @@ class Reshape(Op):
         return cls.forward(None, x if keeps_lengths else fusion.dense(x), shape)
 
 
-class Transpose(Op):
-    reads, dtypes, views = (), "any", True
-
+class Transpose(Move):
     @staticmethod
     def forward(xp: Any, x: Array, axes: Shape) -> Array:
         return x.transpose(axes)
@@ -97,9 +143,7 @@ class Cast(Op):
         self._send(context, [dy], **kwargs)
 
 
-class Concatenate(Op):
-    reads = ()
-
+class Concatenate(Join):
     @staticmethod
     def validate(*parts: Array, axis: int) -> None:
         if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
@@ -110,13 +154,24 @@ class Concatenate(Op):
 
     @staticmethod
     def forward(xp: Any, *parts: Array, axis: int) -> Array:
-        return xp.concatenate(parts, axis)
+        if xp is np:
+            return np.concatenate(parts, axis)
+        # CuPy's own sends a table of pointers from the host, which a captured step cannot.
+        first, places = parts[0], _places(parts, axis)
+        shape = (*first.shape[:axis], places[-1][-1].stop, *first.shape[axis + 1 :])
+        y = layout.empty(xp, shape, first.dtype, order_of(max(parts, key=lambda part: part.size)))
+        for part, place in zip(parts, places, strict=True):
+            assign(y, place, part)
+        return y
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, *parts: Array, axis: int) -> Any:
-        edges = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
-        before = (slice(None),) * axis
-        return [lambda s=slice(*ends): dy[(*before, s)] for ends in itertools.pairwise(edges)]
+        return [lambda place=place: dy[place] for place in _places(parts, axis)]
+
+
+def _places(parts: Sequence[Array], axis: int) -> list[tuple]:
+    edges = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+    return [along(axis, slice(*ends)) for ends in itertools.pairwise(edges)]
 
 
 def reshape(array: Any, shape: Any) -> Node:
@@ -130,7 +185,8 @@ def reshape(array: Any, shape: Any) -> Node:
 
 
 @implements(np.reshape)
-def _reshape(a: Any, shape: Any, order: str = "C") -> Node:
+def _reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Node:
+    # "A" and "K" count as "C", so that the result does not depend on the device's layout.
     return reshape(a.T, as_shape(shape)[::-1]).T if order == "F" else reshape(a, shape)
 
 
@@ -141,7 +197,7 @@ def flatten(x: Any) -> Node:
         >>> rm.flatten(np.zeros((2, 3, 4))).shape
         (2, 12)
     """
-    shape = np.shape(x)
+    shape = shape_of(x)
     if not shape:
         raise ValueError("flatten: x has shape () but needs a batch axis; reshape it to (1,)")
     return reshape(x, (shape[0], math.prod(shape[1:])))
@@ -149,7 +205,7 @@ def flatten(x: Any) -> Node:
 
 @implements(np.transpose)
 def transpose(a: Any, axes: Any = None) -> Node:
-    ndim = np.ndim(a)
+    ndim = len(shape_of(a))
     order = tuple(reversed(range(ndim))) if axes is None else normalize_axis_tuple(axes, ndim)
     if len(order) != ndim:
         raise ValueError(f"transpose: axes {axes} do not fit {np.shape(a)}; list every axis once")
@@ -158,7 +214,7 @@ def transpose(a: Any, axes: Any = None) -> Node:
 
 @implements(np.swapaxes)
 def swapaxes(a: Any, axis1: int, axis2: int) -> Node:
-    order = list(range(np.ndim(a)))
+    order = list(range(len(shape_of(a))))
     i, j = (normalize_axis_index(axis, len(order), "swapaxes") for axis in (axis1, axis2))
     order[i], order[j] = j, i
     return Transpose.apply(a, axes=tuple(order))
@@ -170,7 +226,7 @@ def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Node:
 
 
 @implements(np.astype)
-def astype(x: Any, dtype: Any, copy: bool = True) -> Any:
+def astype(x: Any, dtype: Any, *, copy: bool = True, device: str | None = None) -> Any:
     dtype = runtime.bfloat16() if dtype == "bfloat16" else np.dtype(dtype)
     if runtime.is_float(dtype):
         return Cast.apply(x, dtype=dtype)
@@ -178,12 +234,12 @@ def astype(x: Any, dtype: Any, copy: bool = True) -> Any:
 
 
 @implements(np.concatenate)
-def concatenate(parts: Sequence[Any], axis: int | None = 0) -> Node:
+def concatenate(parts: Sequence[Any], axis: int | None = 0, *, casting: str = "same_kind") -> Node:
     if axis is None:
-        return concatenate([reshape(part, -1) for part in parts])
+        return concatenate([np.ravel(operand(part)) for part in parts])
     if len(parts) == 0:
         raise ValueError("concatenate: got nothing to join; pass at least one array")
-    axis = normalize_axis_index(axis, np.ndim(parts[0]), "concatenate")
+    axis = normalize_axis_index(axis, len(shape_of(parts[0])), "concatenate")
     return Concatenate.apply(*parts, axis=axis)
 
 
@@ -199,10 +255,10 @@ def concat(*args: Any, axis: int = 1) -> Node:
 
 
 @implements(np.stack)
-def stack(arrays: Sequence[Any], axis: int = 0) -> Node:
-    shapes = [np.shape(part) for part in arrays]
+def stack(arrays: Sequence[Any], axis: int = 0, *, casting: str = "same_kind") -> Node:
+    shapes = [shape_of(part) for part in arrays]
     if len(set(shapes)) != 1:
         raise ValueError(f"stack: the shapes {shapes} differ; use concatenate, or pad them")
     axis = normalize_axis_index(axis, len(shapes[0]) + 1, "stack")
     shape = (*shapes[0][:axis], 1, *shapes[0][axis:])
-    return concatenate([reshape(part, shape) for part in arrays], axis)
+    return concatenate([operand(part).reshape(shape) for part in arrays], axis)

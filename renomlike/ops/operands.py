@@ -1,0 +1,72 @@
+"""What the functions that are composed from ops need to know about their arguments."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from ..core import Node, constant, table
+from ..core.inputs import common_dtype, gather_lists, plain_value
+from ..cuda import fusion, runtime
+from ..cuda.gpuvalue import GPUValue
+from ..cuda.layout import Shape
+from ..cuda.runtime import Array
+
+
+def operand(value: Any) -> Any:
+    """A Node, or a plain array if there is no Node in the value. NumPy code can take either."""
+    if isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, GPUValue) or runtime.is_cupy(value):
+        return constant(value)
+    return np.asanyarray(gather_lists([value])[0])
+
+
+def constant_like(model: Any, value: Any) -> Node:
+    """A plain value as a constant with the type of ``model``, as an op would take it beside it."""
+    node = Node._adopt(plain_value("constant", value, common_dtype((model,)), runtime.active, True))
+    node._constant = True
+    return node
+
+
+def shape_of(value: Any) -> Shape:
+    return value.shape if hasattr(value, "shape") else np.shape(value)
+
+
+def raw(value: Any) -> Array:
+    """The array behind a gradient formula's argument, which is a Node under ``create_graph``."""
+    return fusion.force(value._value(runtime.active)) if isinstance(value, Node) else value
+
+
+def axes_of(name: str, x: Any, axis: Any) -> Shape:
+    """``axis`` as a sorted tuple of axes from 0; None means all."""
+    return _axes(name, len(shape_of(x)), tuple(axis) if hasattr(axis, "__len__") else axis)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _axes(name: str, ndim: int, axis: Any) -> Shape:
+    return tuple(range(ndim) if axis is None else sorted(normalize_axis_tuple(axis, ndim, name)))
+
+
+def around(shape: Shape, start: int, stop: int) -> Shape:
+    """(before, n, after): the shape with the axes in ``range(start, stop)`` as the middle one."""
+    return math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:])
+
+
+def along(axis: int, index: Any) -> tuple:
+    """The index that applies to this axis alone."""
+    return (*(slice(None),) * axis, index)
+
+
+def reuse_numpy(*functions: Any) -> None:
+    """Enter functions of one array that NumPy writes in terms of calls which differentiate."""
+
+    def run(function: Any, *args: Any, **kwargs: Any) -> Any:
+        result = np.ndarray.__array_function__(np.empty(0), function, (np.ndarray,), args, kwargs)
+        parts = result if isinstance(result, list | tuple) else [result]
+        return result if all(isinstance(part, Node) for part in parts) else NotImplemented
+
+    for function in functions:
+        table.implements(function)(functools.partial(run, function))
