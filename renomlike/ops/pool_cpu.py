@@ -93,22 +93,18 @@ def _max_loop(x: Any, y: Any, taps: Any, kernel: Any, stride: Any, padding: Any)
 
 @jit.compiled
 def _spread_loop(dx: Any, dy: Any, taps: Any, kernel: Any, stride: Any, padding: Any) -> None:
-    zero, (depth, height, width) = dy.dtype.type(0), dy.shape[1:4]
+    _, depth, height, width, channels = dx.shape
+    offsets = np.empty(kernel[0] * kernel[1] * kernel[2], np.int64)
+    for tap, (i, j, k) in enumerate(np.ndindex(kernel)):
+        offsets[tap] = ((i * height + j) * width + k) * channels
+    pixels, counts = dx.reshape(-1), dy.shape[1:4]
     for n, d, h, w in np.ndindex(dy.shape[:4]):
         # The last window comes first, so that overlaps add in the same order as with NumPy.
-        d, h, w = depth - 1 - d, height - 1 - h, width - 1 - w
-        values, winner = dy[n, d, h, w], taps[n, d, h, w]
-        d0 = d * stride[0] - padding[0]
-        h0 = h * stride[1] - padding[1]
-        w0 = w * stride[2] - padding[2]
-        for i in range(max(-d0, 0), min(kernel[0], dx.shape[1] - d0)):
-            for j in range(max(-h0, 0), min(kernel[1], dx.shape[2] - h0)):
-                for k in range(max(-w0, 0), min(kernel[2], dx.shape[3] - w0)):
-                    pixel = dx[n, d0 + i, h0 + j, w0 + k]
-                    tap = taps.dtype.type((i * kernel[1] + j) * kernel[2] + k)
-                    for c in range(len(values)):
-                        value = values[c]
-                        pixel[c] += value if winner[c] == tap else zero
+        d, h, w = counts[0] - 1 - d, counts[1] - 1 - h, counts[2] - 1 - w
+        row = (n * depth + d * stride[0] - padding[0]) * height + h * stride[1] - padding[1]
+        start = (row * width + w * stride[2] - padding[2]) * channels
+        for c in range(channels):
+            pixels[np.uint64(start + offsets[taps[n, d, h, w, c]] + c)] += dy[n, d, h, w, c]
 
 
 def maximum(image: np.ndarray, window: Window, pooled: Shape) -> tuple[np.ndarray, np.ndarray]:
