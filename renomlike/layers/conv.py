@@ -48,7 +48,7 @@ class _Layer(Parametrized):
 
     def _checked(self, name: str, value: Any) -> Any:
         """One number per axis; a single number stays so while the rank is unknown."""
-        rank = self._rank or (len(value) if np.iterable(value) else 1)
+        rank = self._rank or (len(list(value)) if np.iterable(value) else 1)
         values = per_axis(type(self).__name__, name, value, rank, int(name != "padding"))
         return values if self._rank or np.iterable(value) else values[0]
 
