@@ -368,7 +368,7 @@ def test_a_language_model_follows_pytorch(device, float64):
     words, width = 11, 6
     model = rm.Model()
     model.table, model.lstm = (
-        rm.Embedding(width, words),
+        rm.Lookup(width, words),
         rm.SequenceLstm(width, 2, input_size=width),
     )
     model.out = rm.Dense(words, input_size=width)

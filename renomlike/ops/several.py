@@ -81,7 +81,7 @@ class Sibling(Op):
 
     reads, dtypes, _lazy = (), "any", True
 
-    # A grad() that never came this way may have freed the call, and then this has no history either.
+    # Once a grad() has freed the call, this has no history, even if that grad() never came here.
     @property
     def _constant(self) -> bool:
         return bool(self.attrs._edges) and not self._tracked
