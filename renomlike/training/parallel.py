@@ -1,0 +1,286 @@
+"""Data-parallel training: each process has the whole model and a part of every batch."""
+
+import contextlib
+import hashlib
+import os
+import shlex
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from ..core import Grads, Node, arrays, modes, to_value
+from ..core.table import nodes_in
+from ..cuda import fusion, runtime, switch
+from ..cuda.runtime import FLOAT32, Array
+from ..layers.model import Model
+from ..layers.parametrized import Parametrized
+from .job import current_job
+
+_ALIGNMENT = 4  # Elements, so that each gradient in a bucket starts on 16 bytes.
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"DataParallel: {name} must be a whole number from {least}, not {value!r}")
+    return int(value)
+
+
+def _outline(parameters: dict[str, Node]) -> list[Any]:
+    return [(name, node.shape, node.dtype.char) for name, node in parameters.items()]
+
+
+def _buckets(nodes: Sequence[Node], limit: int) -> Iterator[list[Node]]:
+    """Runs of one type, each within ``limit`` bytes unless it is a single node."""
+    bucket: list[Node] = []
+    size = 0
+    for node in nodes:
+        if bucket and (size + node.nbytes > limit or node.dtype != bucket[0].dtype):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(node)
+        size += node.nbytes
+    if bucket:
+        yield bucket
+
+
+def _put_scaled(target: Array, gradient: Array, factor: float) -> None:
+    if runtime.on_device(target):
+        operands = arrays.to_device(gradient, True), factor
+        fusion.assign(target, fusion.defer("{0} * {1}", operands, target.shape, target.dtype))
+    else:
+        np.multiply(arrays.to_device(gradient, False), factor, out=target)
+
+
+class _FirstUse(modes.Observer):
+    """Has lazy weights broadcast after they are made, and before any op reads them."""
+
+    def __init__(self, owner: "DataParallel") -> None:
+        self.owner = owner
+
+    def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Any) -> Any:
+        if any(node._owners and id(node) not in self.owner._shared for node in nodes_in(inputs)):
+            self.owner._share_new()
+        return run()
+
+
+class DataParallel:
+    """A model that the processes of ``mpiexec -n N python train.py`` train together.
+
+    It stands in for the model: calls and attributes pass through. Every rank starts from rank 0's
+    weights, lazy ones too, and uses its own GPU. If a rank raises an exception that nothing
+    catches, the whole job ends. Without ``mpiexec`` there is one rank, and MPI is not needed.
+
+    All ranks must make the same calls of its methods, in the same order.
+
+    Args:
+        model: The model, built or not.
+        ranks: How many ranks there must be. By default any number will do.
+        bucket_bytes: How many bytes of gradients to send at once.
+
+    Attributes:
+        wrapped: The model itself.
+        rank: This process's number, from 0.
+        size: The number of processes.
+
+    Example:
+        >>> model = rm.DataParallel(rm.Dense(1))
+        >>> x, t = model.shard(np.ones((8, 3)), np.zeros((8, 1)))
+        >>> with model.train():
+        ...     loss = rm.mean_squared_error(model(x), t)
+        >>> model.average(loss.grad()).update(rm.Sgd())
+    """
+
+    __slots__ = ("_bucket_bytes", "_job", "_rows", "_shared", "_stepped", "rank", "size", "wrapped")
+
+    def __init__(
+        self, model: Model, ranks: int | None = None, bucket_bytes: int = 32 << 20
+    ) -> None:
+        if not isinstance(model, Model):
+            raise TypeError(f"DataParallel: needs a Model, not {type(model).__name__}")
+        self.wrapped, self._bucket_bytes = model, _whole("bucket_bytes", bucket_bytes, 1)
+        self._job = job = current_job()
+        self.rank, self.size = job.rank, job.size
+        if ranks is not None and _whole("ranks", ranks, 1) != job.size:
+            script = sys.argv if sys.argv[0].endswith(".py") else ["train.py"]
+            raise ValueError(
+                f"DataParallel: {ranks} ranks are asked for but the job has {job.size}; start it "
+                f"with: mpiexec -n {ranks} python {shlex.join(script)}"
+            )
+        self._rows, self._stepped = 1, False
+        self._shared: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
+        device = job.own_gpu()
+        if device is not None:
+            for node in model.parameters().values():
+                node.release_gpu()
+            switch.cuSetDevice(device)
+        self.broadcast()
+
+    # ---- Standing in for the model ----
+
+    def __getattr__(self, name: str) -> Any:
+        if name in DataParallel.__slots__ or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.wrapped, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in DataParallel.__slots__:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.wrapped, name, value)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.wrapped[index]  # type: ignore[index]
+
+    def __reduce__(self) -> Any:
+        raise TypeError("DataParallel belongs to its job; copy or pickle its `wrapped` model")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._sharing():
+            return self.wrapped(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def train(self) -> Iterator["DataParallel"]:
+        """`Model.train`. Weights that are made inside the block are rank 0's on every rank."""
+        with self._sharing(), self.wrapped.train():
+            yield self
+
+    def save(self, filename: str | os.PathLike[str]) -> None:
+        """`Model.save` on rank 0 alone. The other ranks wait until the file is there."""
+        self.once(lambda: self.wrapped.save(filename))
+
+    # ---- Weights ----
+
+    def broadcast(self) -> None:
+        """Give every rank the parameters of rank 0."""
+        self._share(self.wrapped.parameters())
+
+    def _share(self, parameters: dict[str, Node]) -> None:
+        self._require_same("broadcast()", parameters)
+        for node in parameters.values():
+            if self.size > 1:
+                values = node.as_ndarray()
+                self._job.broadcast(values)
+                if self.rank:
+                    node.copy_from(values)
+            self._shared[id(node)] = node
+
+    def _require_same(self, place: str, parameters: dict[str, Node]) -> None:
+        first, *outlines = self._job.meet(place, _outline(parameters))
+        for rank, outline in enumerate(outlines, 1):
+            if outline != first:
+                names = sorted({entry[0] for entry in set(first) ^ set(outline)})
+                raise ValueError(
+                    f"DataParallel: ranks 0 and {rank} differ in the parameters "
+                    f"{names or 'order'}; build, load and call the same model on every rank"
+                )
+
+    def _unshared(self, parameters: dict[str, Node]) -> dict[str, Node]:
+        return {name: node for name, node in parameters.items() if id(node) not in self._shared}
+
+    def _share_new(self) -> None:
+        new = self._unshared(self.wrapped.parameters())
+        if new:
+            self._share(new)
+
+    @contextlib.contextmanager
+    def _sharing(self) -> Iterator[None]:
+        self._share_new()
+        models = self.wrapped.iter_models()
+        if self._stepped and all(m.params for m in models if isinstance(m, Parametrized)):
+            yield
+            return
+        with modes.observing(_FirstUse(self)):
+            yield
+        self._share_new()
+
+    # ---- Data and gradients ----
+
+    def shard(self, *batch: Any) -> Any:
+        """This rank's rows of each array of a batch, which is the same on every rank.
+
+        The parts differ by at most one row, and `average` and `mean` weight them accordingly. If
+        there are more ranks than rows, the spare ones get the first row with a weight of 0, so that
+        no model has to cope with an empty batch.
+        """
+        lengths = [len(array) for array in batch]
+        if len(set(lengths)) != 1 or lengths[0] == 0:
+            raise ValueError(
+                f"DataParallel: shard got arrays of lengths {lengths}; give one or more, all with "
+                "the same number of rows and at least one"
+            )
+        each, extra = divmod(lengths[0], self.size)
+        start = self.rank * each + min(self.rank, extra)
+        self._rows = each + (self.rank < extra)
+        rows = slice(start, start + self._rows) if self._rows else slice(1)
+        return tuple(array[rows] for array in batch) if len(batch) > 1 else batch[0][rows]
+
+    def _weight(self, rows: int | None) -> int:
+        return self._rows if rows is None else _whole("rows", rows, 0)
+
+    @staticmethod
+    def _total(weights: Sequence[int]) -> int:
+        if not any(weights):
+            raise ValueError("DataParallel: every rank has 0 rows, so there is nothing to average")
+        return sum(weights)
+
+    def average(self, grads: Grads, rows: int | None = None) -> Grads:
+        """Turn the gradients of this rank's mean loss into those of the whole batch's, in place.
+
+        Only the wrapped model's parameters are averaged. One that some ranks did not reach counts
+        as 0 there.
+
+        Args:
+            grads: This rank's gradients. They are returned.
+            rows: How many terms this rank's loss is the mean of; by default those of the last
+                `shard`, and without one all ranks count the same.
+        """
+        if not isinstance(grads, Grads):
+            raise TypeError(f"DataParallel: average takes loss.grad(), not {type(grads).__name__}")
+        parameters, rows = self.wrapped.parameters(), self._weight(rows)
+        if new := self._unshared(parameters):
+            raise ValueError(
+                f"DataParallel: {list(new)} were made outside its train(), so the ranks may have "
+                "used different values; use `with parallel.train()`, or call broadcast() first"
+            )
+        nodes = list(parameters.values())
+        reached = bytes([rows > 0 and id(node) in grads._results for node in nodes])
+        digest = hashlib.blake2b(repr(_outline(parameters)).encode(), digest_size=8).digest()
+        place = f"average() on the {'GPU' if runtime.active else 'CPU'}"
+        digests, weights, flags = zip(*self._job.meet(place, (digest, rows, reached)), strict=True)
+        if len(set(digests)) > 1:
+            self._require_same(place, parameters)
+        factor, self._stepped = rows / self._total(weights), True
+        wanted = [node for node, *marks in zip(nodes, *flags, strict=True) if any(marks)]
+        for bucket in _buckets(wanted, self._bucket_bytes):
+            self._sum_bucket(grads, bucket, factor)
+        # Every rank must update the same nodes, and add up their norm in the same order.
+        ours = set(map(id, nodes))
+        grads._auto_updates = [node for node in grads._auto_updates if id(node) not in ours]
+        grads._auto_updates += [node for node in wanted if node._auto_update]
+        return grads
+
+    def _sum_bucket(self, grads: Grads, nodes: list[Node], factor: float) -> None:
+        starts = np.cumsum([0, *(node.size + -node.size % _ALIGNMENT for node in nodes)]).tolist()
+        flat = arrays.zeros((starts[-1],), runtime.promote(nodes[0].dtype, FLOAT32), runtime.active)
+        parts = [flat[i : i + n.size].reshape(n.shape) for i, n in zip(starts, nodes, strict=False)]
+        for node, part in zip(nodes, parts, strict=True):
+            if factor and id(node) in grads._results:
+                _put_scaled(part, grads._raw(node), factor)
+        self._job.sum(flat)
+        for node, part in zip(nodes, parts, strict=True):
+            grads._keep(node, arrays.cast(part, node.dtype))
+
+    def mean(self, value: Any, rows: int | None = None) -> Any:
+        """The mean over the ranks of a loss or metric, or an array of them, weighted as `average`."""
+        mine = self._weight(rows), np.asarray(to_value(value), np.float64)
+        everyone = self._job.meet("mean()", mine)
+        total = self._total([weight for weight, _ in everyone])
+        return sum(weight / total * each for weight, each in everyone if weight)
+
+    def once(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call a function on rank 0 alone. Every rank waits for its result, which is pickled."""
+        return self._job.meet("once()", None if self.rank else function(*args, **kwargs))[0]
