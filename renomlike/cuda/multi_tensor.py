@@ -51,6 +51,9 @@ class StateBuffer:
             values[slot] = self._slot(memory, slot)
         return values, int(self._counts(memory)[0])
 
+    def read_count(self) -> int:
+        return int(runtime.download(self.memory[-1:]).view(np.uint32)[0])
+
     def write(self, values: np.ndarray, count: int) -> None:
         memory = np.zeros(self.memory.shape, self.memory.dtype)
         for slot in range(self.slots):

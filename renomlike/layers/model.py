@@ -6,10 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..core import Node, modes
+from ..core import Node, Variable, modes
 from ..core.grads import Grads
 from ..core.table import map_nodes
 from ..cuda import runtime, switch
+from ..storage import hdf5
+from ..storage.atomic import FilePath
+from . import loading, saving
 from .params import Params
 
 Path = tuple[str, ...]
@@ -17,16 +20,24 @@ _CONTAINERS = (list, tuple, dict)
 _SETTINGS = frozenset({bool, int, float, str, np.float32, np.float64})
 
 
-def _models_in(name: str, container: Any) -> Iterator[tuple[str, "Model"]]:
+def _found_in(name: str, container: Any, kind: type) -> Iterator[tuple[str, Any]]:
     for key, item in container.items() if isinstance(container, dict) else enumerate(container):
-        if isinstance(item, Model):
+        if isinstance(item, kind):
             yield f"{name}.{key}", item
         elif isinstance(item, _CONTAINERS):
-            yield from _models_in(f"{name}.{key}", item)
+            yield from _found_in(f"{name}.{key}", item, kind)
 
 
 def _real_on_host(node: Node) -> Node:
     return node if node._tracked else node._real_on_host()
+
+
+def _converted(node: Node, dtype: Any) -> Node:
+    result = (Variable if isinstance(node, Variable) else Node)._adopt(
+        node.as_ndarray().astype(dtype)
+    )
+    result._auto_update, result.weight_decay = node._auto_update, node.weight_decay
+    return result
 
 
 class Model:
@@ -108,19 +119,33 @@ class Model:
 
     # ---- The tree ----
 
-    def _children(self) -> list[tuple[str, "Model"]]:
-        """Each child once: by its attribute name if it has one, else as ``blocks.0``."""
-        found: dict[int, tuple[str, Model]] = {}
-        containers = []
+    def _held(self, kind: type) -> list[tuple[str, Any]]:
+        """What this model holds of a kind: attributes first, then items such as ``blocks.0``."""
+        named, contained = [], []
         for name, value in self.__dict__.items():
-            if isinstance(value, Model):
-                found.setdefault(id(value), (name, value))
+            if type(value) in _SETTINGS:
+                continue
+            if isinstance(value, kind):
+                named.append((name, value))
             elif type(value) is not Params and isinstance(value, _CONTAINERS):
-                containers.append((name, value))
-        for name, value in containers:
-            for entry in _models_in(name, value):
-                found.setdefault(id(entry[1]), entry)
+                contained += _found_in(name, value, kind)
+        return named + contained
+
+    def _named_children(self) -> list[tuple[str, "Model"]]:
+        """The children under all of their names."""
+        return self._held(Model)
+
+    def _children(self) -> list[tuple[str, "Model"]]:
+        """Each child once, under its first name."""
+        found: dict[int, tuple[str, Model]] = {}
+        for entry in self._held(Model):
+            found.setdefault(id(entry[1]), entry)
         return list(found.values())
+
+    def _loose_variables(self) -> list[tuple[str, Variable]]:
+        """The Variables in attributes, lists and dicts, but for those that are SERIALIZED."""
+        held = self._held(Variable)
+        return [entry for entry in held if entry[0].rpartition(".")[2] not in self.SERIALIZED]
 
     def _walk(self) -> Iterator[tuple[Path, "Model"]]:
         """This model and its descendants with their paths, depth first, each once."""
@@ -234,7 +259,64 @@ class Model:
         for node in self.parameters().values():
             node.detach_graph()
 
-    # ---- Replicas and devices ----
+    # ---- Files ----
+
+    def save(self, filename: FilePath) -> None:
+        """Write the tree's Variables and ``SERIALIZED`` attributes, in ReNom's HDF5 layout.
+
+        The architecture is not stored. A kill or a full disk leaves the old file whole.
+
+        Example:
+            >>> import tempfile
+            >>> model = rm.Dense(2)
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     rm.Dense(2, input_size=(3,)).save(f"{folder}/dense.h5")
+            ...     model.load(f"{folder}/dense.h5")
+            >>> model.params.w.shape
+            (3, 2)
+        """
+        hdf5.write(filename, saving.to_tree(self))
+
+    def load(self, filename: FilePath) -> None:
+        """Read what `save`, `save_checkpoint` or ReNom wrote. The model need not be built.
+
+        Values are copied into the Variables that exist, so optimizers and captured steps stay
+        attached. All is checked before anything changes, and no code from the file is run.
+
+        Raises:
+            ValueError: The file is truncated, foreign or newer, or does not fit this model.
+        """
+        with loading.reporting("load", filename):
+            loading.Loading(self, hdf5.read(filename, ("values", "types"))).commit()
+
+    # ---- Types, replicas and devices ----
+
+    def astype(self, dtype: Any) -> Self:
+        """Keep the tree's ``params`` in another float type from now on, and return the model.
+
+        Each is replaced by a new Variable, so call this after the weights are built and before
+        training. In 16 bits, train with an optimizer's ``stochastic_rounding=True``.
+
+        Args:
+            dtype: ``"bfloat16"``, ``"float16"``, ``"float32"`` or ``"float64"``.
+
+        Example:
+            >>> rm.Dense(2, input_size=(3,)).astype("float16").params.w.dtype
+            dtype('float16')
+        """
+        name = str(getattr(dtype, "__name__", dtype))
+        if name not in ("bfloat16", "float16", "float32", "float64"):
+            raise ValueError(
+                f"astype: dtype must be bfloat16, float16, float32 or float64, not {dtype!r}"
+            )
+        old = self.parameters().values()
+        if not old:
+            raise ValueError("astype: the model has no weights yet; call it on a batch first")
+        target = loading.sixteen_bits(name) if name.endswith("16") else np.dtype(name)
+        new = {id(node): _converted(node, target) for node in old if node.dtype != target}
+        for model in self.iter_models():
+            model.params.update({k: new[id(v)] for k, v in model.params.items() if id(v) in new})
+        return self
 
     def copy_params(self, src: "Model") -> None:
         """Copy the values and ``_auto_update`` flags of another model's parameters, by path.

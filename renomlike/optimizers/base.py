@@ -36,10 +36,8 @@ class Optimizer:
     """Base class for optimizers. ``opt(grad, node)`` returns the step to subtract from ``node``.
 
     To write one, define ``_get_cpu(dy, node)`` and ``_get_gpu(dy, node)``, or override
-    ``__call__``. There is no need to call ``super().__init__()``.
-
-    Attributes:
-        SERIALIZED: Names of the attributes that a checkpoint saves for an optimizer of your own.
+    ``__call__``. There is no need to call ``super().__init__()``. A checkpoint saves the
+    attributes that hold numbers and arrays, also in dicts keyed by ``id(node)``.
 
     Example:
         >>> class Sign(rm.Optimizer):
@@ -51,7 +49,6 @@ class Optimizer:
         Variable([ 0.5, -0.5], dtype=float32)
     """
 
-    SERIALIZED: tuple[str, ...] = ()
     __getstate__ = without_plans
 
     def __call__(self, dy: Any, node: Node) -> Any:

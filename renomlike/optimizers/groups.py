@@ -5,7 +5,7 @@ from typing import Any
 
 from ..core import Node
 from ..layers.model import Model
-from .state import NodeMap
+from .state import NodeMap, may_stay
 
 
 class Group:
@@ -40,12 +40,14 @@ class Group:
         return Group, (self.members, self.settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
-        # As in NodeMap, the copy serves the originals too unless they are being copied.
-        originals = [member for member in self.members if id(member) not in memo]
+        originals = [member for member in self.members if may_stay(member, memo)]
         return Group(originals + copy.deepcopy(self.members, memo), dict(self.settings))
 
 
 def _holds(member: Any, node: Node) -> bool:
     if isinstance(member, Model):
-        return any(model.params._switches in node._owners for model in member.iter_models())
+        models = list(member.iter_models())
+        if node._owners:
+            return any(model.params._switches in node._owners for model in models)
+        return any(node is held for model in models for _, held in model._loose_variables())
     return member is node if isinstance(member, Node) else bool(member(node))

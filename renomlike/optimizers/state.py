@@ -17,6 +17,17 @@ def arrangement_of(node: Node) -> layout.Arrangement:
     return getattr(node, "_arrangement", None) or layout.Arrangement(layout.row_major(node.ndim))
 
 
+def may_stay(value: Any, memo: dict[Any, Any]) -> bool:
+    """In a deep copy, whether nothing but an optimizer has asked for a copy of the value so far.
+
+    Its model may be copied later or not at all, so the new optimizer must serve both.
+    """
+    unclaimed = memo.setdefault(may_stay, set())
+    if id(value) not in memo:
+        unclaimed.add(id(value))
+    return id(value) in unclaimed
+
+
 class State:
     """Arrays of a Variable's shape that start at zero, and the number of its updates.
 
@@ -43,6 +54,9 @@ class State:
         if self.host is None:
             return np.zeros((self.slots, *self.shape), self.dtype), self.count
         return self.host.reshape(self.slots, *self.shape), self.count
+
+    def read_count(self) -> int:
+        return self.count if self.device is None else self.device.read_count()
 
     def write(self, values: np.ndarray, count: int) -> None:
         """Take over stacked arrays. Device memory stays where captured graphs expect it."""
@@ -131,7 +145,7 @@ class NodeMap:
     def __deepcopy__(self, memo: dict[int, Any]) -> "NodeMap":
         result = NodeMap()
         for node, value in self.items():
-            if id(node) not in memo:  # Its model may be copied later, or not at all.
+            if may_stay(node, memo):
                 result[node] = copy.deepcopy(value)
             result[copy.deepcopy(node, memo)] = copy.deepcopy(value)
         return result
