@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..cuda import runtime
+from ..cuda import fusion, runtime
 from . import modes
 from .resident import Resident
 from .table import DIFFERENTIABLE, ON_DEVICE, call_plain, map_nodes, to_value, would_lose_gradient
@@ -30,6 +30,7 @@ _FOLDS: dict[tuple[str, np.ufunc], Any] = {
     ("accumulate", np.multiply): np.cumprod,
 }
 _ATTRIBUTES = {np.shape: "shape", np.ndim: "ndim"}
+_DLPACK_HOST = (1, 0)
 _NO_EFFECT = {"out": None, "dtype": None, "where": True}
 _ABOUT_MEMORY = ("casting", "order", "subok")
 
@@ -169,6 +170,18 @@ class Members(Resident):
         """A Node of another float type, which differentiates; for other types a plain array."""
         return np.astype(self, dtype)
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return fusion.force(self._value_at_hand()).__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Lend the values from where they are, or fetch them if the host asks for them."""
+        value = fusion.force(self._value_at_hand())
+        if not runtime.on_device(value) or options.get("dl_device") == _DLPACK_HOST:
+            return to_value(self).__dlpack__(**options)
+        # PyTorch cannot take the negative strides of a kernel that is kept flipped.
+        lent = fusion.dense(value) if min(value.strides, default=0) < 0 else value
+        return lent.__dlpack__(**options)
+
     def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
         if device != "cpu":
             raise ValueError(f"to_device: cannot move to {device!r}; use set_cuda_active")
@@ -208,7 +221,7 @@ def _attempt(implementation: Callable[..., Any], args: Any, kwargs: dict[str, An
             dtype = np.dtype(kwargs.pop("dtype"))
             if not runtime.is_float(dtype):
                 return NotImplemented
-            args = map_nodes(lambda node: node.astype(dtype), args)
+            args, kwargs = map_nodes(lambda node: node.astype(dtype), (args, kwargs))
     try:
         return implementation(*args, **kwargs)
     except TypeError as error:
