@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -108,7 +108,6 @@ _ELEMENTS: dict[str, Any] = {
     "FLOAT": ctypes.c_float,
     "DOUBLE": ctypes.c_double,
     "HANDLE": ctypes.c_void_p,
-    "VOID_PTR": ctypes.c_void_p,
     "BACKEND_DESCRIPTOR": ctypes.c_void_p,
 }  # The rest are enumerations.
 
@@ -120,8 +119,9 @@ _OPERATIONS = {
 }
 # The ids of a pass's two operands and its result.
 _IDS = {"y": b"xwy", "x": b"ywx", "w": b"xyw"}
+_Addresses = ctypes.c_void_p * 4  # Those three, then the workspace.
 _MOST_NOTES = 32
-_MOST_PACKS = 64
+_MOST_PACKS = 12
 
 
 class Descriptor:
@@ -186,28 +186,41 @@ class Plan:
         (self.workspace,) = plan.finalize().get("WORKSPACE_SIZE", "INT64")
         order = layout.channels_last(len(shape))
         self._memory, self._axes = tuple(shape[axis] for axis in order), layout.inverse(order)
-        self._handle, self._ids = handle, _IDS[result]
-        self._packs: dict[tuple[int, ...], Descriptor] = {}
+        self._handle, self._ids = handle, (ctypes.c_int64 * 3)(*_IDS[result])
+        self._packs: dict[tuple[int, ...], Any] = {}
+        weakref.finalize(self, _destroy, self._packs.values()).atexit = False
 
     def __call__(self, a: Array, b: Array) -> Array:
         a, b = channels_last(a), channels_last(b)
         out = cupy.empty(self._memory, a.dtype)
         scratch = cupy.cuda.alloc(self.workspace) if self.workspace else None
-        # The pool hands out the same addresses step after step, so their packs are worth keeping.
+        # The pool often hands out the same addresses again, so recent packs are worth keeping.
         pointers = a.data.ptr, b.data.ptr, out.data.ptr, 0 if scratch is None else scratch.ptr
         pack = self._packs.get(pointers) or self._pack(pointers)
-        api.cudnnBackendExecute(self._handle, self._plan.pointer, pack.pointer)
+        api.cudnnBackendExecute(self._handle, self._plan.pointer, pack)
         return out.transpose(self._axes)
 
-    def _pack(self, pointers: tuple[int, ...]) -> Descriptor:
+    def _pack(self, pointers: tuple[int, ...]) -> Any:
+        """The descriptor of one call's addresses. Any step may need one, so it is made bare."""
         if len(self._packs) >= _MOST_PACKS:
-            del self._packs[next(iter(self._packs))]
-        pack = Descriptor("VARIANT_PACK")
-        pack.set("DATA_POINTERS", "VOID_PTR", *pointers[:3])
-        pack.set("UNIQUE_IDS", "INT64", *self._ids)
-        pack.set("WORKSPACE", "VOID_PTR", pointers[3])
-        self._packs[pointers] = pack.finalize()
+            api.cudnnBackendDestroyDescriptor(self._packs.pop(next(iter(self._packs))))
+        pack, addresses = ctypes.c_void_p(), _Addresses(*pointers)
+        api.cudnnBackendCreateDescriptor(
+            api.CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, ctypes.byref(pack)
+        )
+        put, address = api.cudnnBackendSetAttribute, api.CUDNN_TYPE_VOID_PTR
+        workspace = ctypes.byref(addresses, 3 * ctypes.sizeof(ctypes.c_void_p))
+        put(pack, api.CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, address, 3, addresses)
+        put(pack, api.CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, api.CUDNN_TYPE_INT64, 3, self._ids)
+        put(pack, api.CUDNN_ATTR_VARIANT_PACK_WORKSPACE, address, 1, workspace)
+        api.cudnnBackendFinalize(pack)
+        self._packs[pointers] = pack.value
         return pack
+
+
+def _destroy(descriptors: Iterable[int]) -> None:
+    for descriptor in descriptors:
+        api.cudnnBackendDestroyDescriptor(descriptor)
 
 
 def _tensor(name: str, shape: Shape, dtype: np.dtype) -> Descriptor:
