@@ -40,3 +40,15 @@ from ..ops.unpool import (
     unpool_by_indices,
 )
 from ..ops.upsample import upsample
+from ..tools.debug_graph import (
+    BUILD_MODEL_GRAPH,
+    DEBUG_GRAPH_INIT,
+    DEBUG_NODE_GRAPH,
+    DEBUG_NODE_STAT,
+    SET_MODEL_GRAPH,
+)
+from ..tools.nan import debug_nan
+from ..tools.picture import draw_graph
+from ..tools.profiler import profile
+from ..tools.replay import ReplayBuffer
+from ..tools.searchers import BayesSearcher, GridSearcher, RandomSearcher

@@ -1,0 +1,1 @@
+"""Aids for looking into, checking and tuning a model."""
