@@ -20,7 +20,7 @@ def test_counts_calls_arithmetic_and_bytes(device):
         for _ in range(2):
             rm.sum(rm.relu(rm.dot(x, w))).grad()
     found = entries(p)
-    forward, backward = found["MatMul", "forward"], found["MatMul", "backward"]
+    forward, backward = found["Linear", "forward"], found["Linear", "backward"]
     assert (forward.calls, forward.flops, forward.bytes) == (2, 2 * 60, 2 * 4 * (6 + 15 + 10))
     assert (backward.calls, backward.flops) == (2, 2 * 60)  # x takes no gradient.
     assert found["relu", "backward"].bytes == 2 * 4 * 30

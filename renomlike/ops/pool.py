@@ -9,7 +9,7 @@ import numpy as np
 from ..core import Node, Pointwise
 from ..cuda.layout import Shape
 from ..cuda.runtime import Array
-from .pool_ops import Pool, Pooling
+from .pool_ops import AveragePool, MaxPool, Pooling
 from .reduce import mean
 from .shape import reshape
 from .window import Window
@@ -77,7 +77,7 @@ def pool(
     if mode == "l2":
         x = as_node(x)
         x = x.astype(np.float32) if x.itemsize == 2 else x  # Squares overflow in 16 bits.
-        squares = Pool.apply(x * x, call=Pooling(name, "average", window, shape))
+        squares = AveragePool.apply(x * x, call=Pooling(name, "average", window, shape))
         return Root(squares * math.prod(window.kernel))
     if mode == "max" and any(map(int.__ge__, window.padding, window.kernel)):
         raise ValueError(
@@ -85,7 +85,7 @@ def pool(
             "nothing but padding; make the padding smaller than the kernel"
         )
     call = Pooling(name, mode, window, shape)
-    y = Pool.apply(x, call=call)
+    y = (MaxPool if mode == "max" else AveragePool).apply(x, call=call)
     y._pooling = call
     if mode == "average":
         recent.note(call)

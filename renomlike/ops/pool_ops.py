@@ -115,6 +115,14 @@ class Pool(PoolingOp):
         self._send(context, [Unpool._oper_gpu(dy, call) if dx is None else dx], **kwargs)
 
 
+class MaxPool(Pool):
+    """`Pool` under the name that profiles and pictures show."""
+
+
+class AveragePool(Pool):
+    """Likewise."""
+
+
 class Unpool(PoolingOp):
     """A pooling's backward pass, as a linear function of ``dy``."""
 
@@ -126,7 +134,7 @@ class Unpool(PoolingOp):
 
     @staticmethod
     def gradients(xp: Any, dx: Array, y: Array, dy: Array, call: Pooling) -> Any:
-        return (lambda: (Select if call.mode == "max" else Pool).on(dx, call=call),)
+        return (lambda: (Select if call.mode == "max" else AveragePool).on(dx, call=call),)
 
     @classmethod
     def _oper_gpu(cls, dy: Array, call: Pooling) -> Array:

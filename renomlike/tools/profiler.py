@@ -158,7 +158,7 @@ def profile(fusion: bool = False) -> Iterator[Profile]:
         >>> w = rm.Variable(np.ones((8, 8)))
         >>> with rm.profile() as p:
         ...     grads = rm.sum(w @ w).grad()
-        >>> sorted((e.direction, e.flops) for e in p.entries if e.op == "MatMul")
+        >>> sorted((e.direction, e.flops) for e in p.entries if e.op == "Linear")
         [('backward', 2048), ('forward', 1024)]
     """
     runtime.refuse_in_capture("starts a profile")
