@@ -27,7 +27,7 @@ def from_memory(memory: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _meetings(window: Window, size: Shape, pooled: Shape) -> list[tuple[int, Any, Any]]:
+def _meetings(window: Window, size: Shape, pooled: Shape) -> list[Any]:
     """Each tap, the windows in which it is not padding, and the pixels that it meets there."""
     axes = []
     for k, s, p, n, m in zip(*window[:3], size, pooled, strict=True):

@@ -35,7 +35,8 @@ def _made_by(name: str, mode: str, pooled: Any) -> Pooling:
 
 
 def _nearest_average(name: str, x: Any, shape: tuple) -> Pooling:
-    nodes, seen = [x] if isinstance(x, Node) else [], set()
+    nodes = [x] if isinstance(x, Node) else []
+    seen: set[int] = set()
     for node in nodes:
         call = _pooling_of(node)
         if call and call.mode == "average" and call.pooled == shape:

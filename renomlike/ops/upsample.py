@@ -31,7 +31,7 @@ def _band(resizing: Resizing) -> tuple[np.ndarray, np.ndarray]:
     size, new_size, mode, align_corners, adjoint = resizing
     rows = np.arange(new_size)
     if mode == "nearest":
-        at = rows * size // new_size
+        at: np.ndarray = rows * size // new_size
     elif align_corners:
         at = rows * (size - 1) / max(new_size - 1, 1)
     else:
@@ -83,7 +83,7 @@ class Resize(Op):
 
 def _scaled(size: tuple, scale: Any) -> list[int]:
     factors = tuple(scale) if hasattr(scale, "__len__") else (scale,) * len(size)
-    usable = all(isinstance(factor, Real) and 0 < factor < math.inf for factor in factors)
+    usable = all(isinstance(factor, Real) and 0 < float(factor) < math.inf for factor in factors)
     if len(factors) != len(size) or not usable:
         raise ValueError(
             f"upsample: scale is {scale!r}; give a number above 0, or one for each of the "

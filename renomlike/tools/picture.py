@@ -108,7 +108,8 @@ def draw(
         node_attr=style | {"height": "0.3"},
         edge_attr={"arrowsize": "0.6"},
     )
-    picture.listing, layers = _Listing(), {}
+    picture.listing = _Listing()
+    layers: dict[tuple[int, str], list[int]] = {}
     for number, node in enumerate(nodes[:limit]):
         is_op = bool(node.attrs._edges)
         what = ": ".join(filter(None, [named.get(id(node)), type(node).__name__]))
@@ -119,7 +120,7 @@ def draw(
         picture.edges((source, str(number)) for source in sources)
         picture.listing.rows.append([str(number), what, str(node.shape), ", ".join(sources)])
         if marks and is_op and (layer := marks.notes.get(node)):
-            weights = [n for n in inputs if n < limit and isinstance(nodes[n], Variable)]
+            weights = [n for n in inputs if n < limit and nodes[n]._owners]
             layers.setdefault(layer, []).extend([number, *weights])
     if len(nodes) > limit:
         rest = f"{len(nodes) - limit:,} more nodes"

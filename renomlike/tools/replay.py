@@ -14,7 +14,7 @@ _FIELDS = ("prestate", "action", "reward", "state", "terminal")
 
 def _shape(name: str, size: Any) -> tuple[int, ...]:
     lengths = tuple(size) if hasattr(size, "__len__") else (size,)
-    if not all(isinstance(n, Integral) and n >= 1 for n in lengths):
+    if not all(isinstance(n, Integral) and int(n) >= 1 for n in lengths):
         raise ValueError(f"ReplayBuffer: {name} must be a length or a shape, not {size!r}")
     return tuple(map(int, lengths))
 
@@ -38,12 +38,12 @@ class ReplayBuffer:
         array([1., 2.], dtype=float32)
     """
 
-    def __init__(self, action_space_size: Any, state_size: Any, buffer_size: float = 1e5) -> None:
-        if not (isinstance(buffer_size, Real) and 1 <= buffer_size < math.inf):
+    def __init__(self, action_space_size: Any, state_size: Any, buffer_size: Any = 1e5) -> None:
+        if not (isinstance(buffer_size, Real) and 1 <= float(buffer_size) < math.inf):
             raise ValueError(f"ReplayBuffer: buffer_size must be from 1, not {buffer_size!r}")
         state = _shape("state_size", state_size)
         self._shapes = state, _shape("action_space_size", action_space_size), (), state, ()
-        self._capacity = int(buffer_size)
+        self._capacity = int(float(buffer_size))
         self._transitions: list[list[np.ndarray]] = []
         self._oldest = 0
 
@@ -68,16 +68,16 @@ class ReplayBuffer:
             self._transitions[self._oldest] = transition
             self._oldest = (self._oldest + 1) % self._capacity
 
-    def get_minibatch(self, batch_size: int = 32, shuffle: bool = True) -> tuple[np.ndarray, ...]:
+    def get_minibatch(self, batch_size: Any = 32, shuffle: bool = True) -> tuple[np.ndarray, ...]:
         """``(prestates, actions, rewards, states, terminals)``, with one row per transition.
 
         The transitions are distinct, and fewer than ``batch_size`` if the buffer holds fewer. They
         are drawn from ``np.random`` or, without ``shuffle``, are the oldest, in order. Terminals
         are bool and the rest are in ``precision``.
         """
-        if not isinstance(batch_size, Integral) or batch_size < 1:
+        if not isinstance(batch_size, Integral) or int(batch_size) < 1:
             raise ValueError(f"get_minibatch: batch_size must be from 1, not {batch_size!r}")
-        count = min(batch_size, len(self))
+        count = min(int(batch_size), len(self))
         positions: Any = range(count)
         if shuffle:
             # The global generator would permute the whole buffer to draw a few.
