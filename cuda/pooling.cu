@@ -4,7 +4,7 @@
 // SIZE_PARAMETERS declares. CLIPPED says whether any window leaves the image. A tap, of type Tap,
 // is a row-major position in the window. Results are stored as S, and Offset can index them.
 
-enum Mode { MAX, AVERAGE, SELECT };
+enum Mode { MAX, AVERAGE, SELECT, REPAIR };
 
 #define AXES(a) _Pragma("unroll") for (int a = 0; a < RANK; ++a)
 #define AXES_FROM_LAST(a) _Pragma("unroll") for (int a = RANK - 1; a >= 0; --a)
@@ -28,6 +28,7 @@ DEVICE bool locate(Offset samples, const int (&lengths)[RANK], Offset channels, 
 #if !ADJOINT
 
 // MAX writes `taps`, and SELECT reads them. The first of equal values wins, and NaN beats all.
+// REPAIR finds again only those maxima in y that may be some type's lowest finite number.
 extern "C" __global__ void __launch_bounds__(256)
     pool(S* __restrict__ y, Tap* __restrict__ taps, const long long samples,
          const long long channels SIZE_PARAMETERS OUTPUTS PARAMETERS) {
@@ -44,7 +45,14 @@ extern "C" __global__ void __launch_bounds__(256)
   }
   T result[V];
   int winner[V];
-  LANES(k) result[k] = MODE == MAX ? -T_INFINITY : T(0), winner[k] = first;
+  if (MODE == REPAIR) {
+    load(y + out, result);
+    bool doubtful = false;
+    LANES(k) doubtful |= result[k] <= T(-65504);
+    if (!doubtful) return;
+  }
+  constexpr bool LARGEST = MODE == MAX || MODE == REPAIR;
+  LANES(k) result[k] = LARGEST ? -T_INFINITY : T(0), winner[k] = first;
   if (MODE == SELECT) load(taps + out, winner);
 
 #pragma unroll(TAPS <= 27 ? TAPS : 4)
@@ -64,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(256)
     LANES(k) {
       if (MODE == AVERAGE) result[k] += inside ? r0[k] : T(0);
       if (MODE == SELECT && winner[k] == tap) result[k] = r0[k];
-      if (MODE == MAX && (inside & ((r0[k] > result[k]) | (r0[k] != r0[k]))))
+      if (LARGEST && (inside & ((r0[k] > result[k]) | (r0[k] != r0[k]))))
         result[k] = r0[k], winner[k] = tap;
     }
   }

@@ -81,6 +81,8 @@ def test_padding_never_wins(device, layout):
     )
     assert y.ravel().tolist() == [-np.inf] * 2
     assert dx[0, 0].tolist() == [[1, 0], [0, 0]]
+    lowest = np.full((1, 2, 4, 4), np.finfo(np.float32).min)
+    assert_close(rm.max_pool2d(layout(lowest), 3, 2, 1), lowest[..., :2, :2], 0)
 
 
 @layouts

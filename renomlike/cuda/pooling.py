@@ -106,6 +106,15 @@ def pool(
     return y, taps
 
 
+def repair_maxima(x: Array, y: Array, window: Any) -> None:
+    """Correct cuDNN's ``y`` in place: for a window of -inf it gives the lowest finite number."""
+    x = fusion.force(x)
+    if not layout.is_dense(y, layout.channels_last(y.ndim)):
+        x = x.reshape(-1, 1, *x.shape[2:])  # With one channel, row-major is channels-last.
+    plan = pooling_plan("REPAIR", False, window, x.shape, y.shape[2:], y.dtype)
+    _launch(read(x), "pool", plan, y, None)
+
+
 def unpool(dy: Array, window: Any, size: Shape, taps: Array = None) -> Array:
     """The adjoint of `pool`: each value goes to its tap or, without taps, is shared evenly."""
     shape = (*dy.shape[:2], *size)

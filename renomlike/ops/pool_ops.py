@@ -102,7 +102,9 @@ class Pool(PoolingOp):
         if source is None and call.suits_cudnn():
             y = by_cudnn(lambda handle: handle.pooling_forward(x, *window[:3], mode))
             if y is not None:
-                call.given = (x, y) if mode == "max" else None
+                if mode == "max":
+                    pooling.repair_maxima(x, y, window)
+                    call.given = x, y
                 return y
         y, call.found = pooling.pool(mode.upper(), x, window, call.pooled[2:], source=source)
         return y

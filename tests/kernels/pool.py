@@ -18,6 +18,7 @@ SAMPLES = {
     "pooling.cu": [
         plan("MAX", False, 2, 3, 2, 1),
         plan("MAX", True, 2, 3, 2, 1),
+        plan("REPAIR", False, 2, 2, 2),
         plan("SELECT", False, 2, 17),
         plan("AVERAGE", False, 1, 2, 2),
         plan("AVERAGE", True, 3, 3),

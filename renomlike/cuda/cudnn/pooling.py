@@ -78,7 +78,8 @@ class PoolingCalls(BaseHandle):
     ) -> Array:
         """Pool (N, C, ...) over its 1 to 3 spatial axes.
 
-        ``mode`` is ``"max"`` or ``"average"``, which counts the padding as zeros.
+        ``mode`` is ``"max"`` or ``"average"``, which counts the padding as zeros. cuDNN's
+        maximum of a window of -inf is the lowest finite number.
         """
         descriptor, shape = _plan(mode, x.shape, kernel, stride, padding)
         order = _order_for(x)
