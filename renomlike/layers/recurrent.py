@@ -212,7 +212,7 @@ class PeepholeLstm(Lstm):
 
     def weight_initiallize(self, input_size: Shape) -> None:
         super().weight_initiallize(input_size)
-        self.params.wc = self._weight(1, 3 * self._output_size)
+        self.params["wc"] = self._weight(1, 3 * self._output_size)
 
     def _peepholes(self) -> list[Any]:
         return [self._param("wc", 1, 3)]
@@ -255,7 +255,7 @@ class TreeLstm(Recurrent):
         shape = input_size[-1], 5 * self._output_size
         self.params = {"wl": self._weight(*shape), "wr": self._weight(*shape)}
         if not self._ignore_bias:
-            self.params.b = self._new_bias()
+            self.params["b"] = self._new_bias()
 
     def __call__(self, left: Any, right: Any) -> Any:
         return Model.__call__(self, left, right)

@@ -74,7 +74,7 @@ class Job:
         self._world.allgather(("the end of the program", None))
 
     def meet(self, place: str, value: Any = None) -> list[Any]:
-        """Every rank's value. All other traffic follows a meeting, which checks they are in step."""
+        """Every rank's value. It checks that they are in step, so it precedes all other traffic."""
         runtime.refuse_in_capture("talks to the other ranks")
         if self._world is None:
             return [value]

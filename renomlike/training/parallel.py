@@ -94,7 +94,7 @@ class DataParallel:
         >>> model.average(loss.grad()).update(rm.Sgd())
     """
 
-    __slots__ = ("_bucket_bytes", "_job", "_rows", "_shared", "_stepped", "rank", "size", "wrapped")
+    _OWN = frozenset("_bucket_bytes _inside _job _rows _shared _stepped rank size wrapped".split())
 
     def __init__(
         self, model: Model, ranks: int | None = None, bucket_bytes: int = 32 << 20
@@ -110,7 +110,7 @@ class DataParallel:
                 f"DataParallel: {ranks} ranks are asked for but the job has {job.size}; start it "
                 f"with: mpiexec -n {ranks} python {shlex.join(script)}"
             )
-        self._rows, self._stepped = 1, False
+        self._rows, self._stepped, self._inside = 1, False, False
         self._shared: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
         device = job.own_gpu()
         if device is not None:
@@ -122,12 +122,12 @@ class DataParallel:
     # ---- Standing in for the model ----
 
     def __getattr__(self, name: str) -> Any:
-        if name in DataParallel.__slots__ or name.startswith("__"):
+        if name in DataParallel._OWN or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.wrapped, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in DataParallel.__slots__:
+        if name in DataParallel._OWN:
             object.__setattr__(self, name, value)
         else:
             setattr(self.wrapped, name, value)
@@ -188,14 +188,20 @@ class DataParallel:
 
     @contextlib.contextmanager
     def _sharing(self) -> Iterator[None]:
-        self._share_new()
-        models = self.wrapped.iter_models()
-        if self._stepped and all(m.params for m in models if isinstance(m, Parametrized)):
+        if self._inside:
             yield
             return
-        with modes.observing(_FirstUse(self)):
-            yield
         self._share_new()
+        models = self.wrapped.iter_models()
+        built = self._stepped and all(m.params for m in models if isinstance(m, Parametrized))
+        self._inside = True
+        try:
+            with contextlib.nullcontext() if built else modes.observing(_FirstUse(self)):
+                yield
+        finally:
+            self._inside = False
+        if not built:
+            self._share_new()
 
     # ---- Data and gradients ----
 
@@ -275,7 +281,7 @@ class DataParallel:
             grads._keep(node, arrays.cast(part, node.dtype))
 
     def mean(self, value: Any, rows: int | None = None) -> Any:
-        """The mean over the ranks of a loss or metric, or an array of them, weighted as `average`."""
+        """The mean of a number or array over the ranks, weighted as in `average`."""
         mine = self._weight(rows), np.asarray(to_value(value), np.float64)
         everyone = self._job.meet("mean()", mine)
         total = self._total([weight for weight, _ in everyone])

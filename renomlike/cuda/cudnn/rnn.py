@@ -112,7 +112,7 @@ class _Engine:
                 recurrent * len(gates) + gates[block],
                 *(shapes[0], ctypes.byref(matrix), shapes[1], ctypes.byref(bias)),
             )
-            offsets[k, recurrent::2, block] = matrix.value, bias.value
+            offsets[k, recurrent::2, block] = matrix.value or 0, bias.value or 0
         for shape in shapes:
             api.cudnnDestroyTensorDescriptor(shape)
         return [runtime.upload(table) for table in (offsets - space.data.ptr) // net.dtype.itemsize]
