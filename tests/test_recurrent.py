@@ -240,12 +240,14 @@ def test_cudnn_agrees_with_the_cpu(kind, lengths, size, gpu, float64, cudnn_runs
     ("low", "tf32", "tol"),
     [(None, False, 1e-4), (None, True, 1e-2), ("bfloat16", False, 5e-2), ("float16", False, 1e-2)],
 )
-def test_cudnn_in_each_precision_with_timed_algorithms(low, tf32, tol, gpu, cudnn_runs):
+def test_cudnn_in_each_precision(low, tf32, tol, gpu, cudnn_runs):
     layer, x = rm.SequenceLstm(34, 2), np.random.randn(8, 3, 6)
     with rm.cuda.disable_cuda():
         expected = differentiate(layer, x)
-    with rm.config.using(tf32=tf32, autotune=True), rm.autocast(low):
-        assert_all_close(differentiate(layer, x), expected, tol)
+    with rm.config.using(tf32=tf32), rm.autocast(low):
+        found = differentiate(layer, x)
+    assert_all_close(found, expected, tol)
+    assert_close(found[0], expected[0], tol / 10)  # y is far smaller than 1.
     assert cudnn_runs
 
 

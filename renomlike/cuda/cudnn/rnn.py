@@ -1,6 +1,5 @@
 """cuDNN's recurrent networks: whole sequences through stacked layers, forward and backward."""
 
-import contextlib
 import ctypes
 import weakref
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ... import config
-from .. import autotune, rnn_layout, runtime
+from .. import rnn_layout, runtime
 from ..binding import Binding, LibraryError
 from ..rnn_layout import Network, aligned
 from ..runtime import FLOAT32, Array, cupy
@@ -37,8 +36,6 @@ api = Binding(
     {
         "CUDNN_STATUS_NOT_SUPPORTED": 3000,
         "CUDNN_RNN_ALGO_STANDARD": 0,
-        "CUDNN_RNN_ALGO_PERSIST_STATIC": 1,
-        "CUDNN_RNN_ALGO_PERSIST_STATIC_SMALL_H": 3,
         "CUDNN_FWD_MODE_INFERENCE": 0,
         "CUDNN_FWD_MODE_TRAINING": 1,
         "CUDNN_RNN_RELU": 0,
@@ -80,12 +77,17 @@ def _scratch(size: int) -> Array:
 
 
 class _Engine:
-    """A network's descriptor for one algorithm, and where its weight space keeps each weight."""
+    """A network's descriptor, and where its weight space keeps each weight."""
 
-    def __init__(self, handle: int, net: Network, algorithm: int, math: int, ragged: bool) -> None:
+    def __init__(self, handle: int, net: Network, ragged: bool) -> None:
         self.handle, self.net = handle, net
         dropout = api.create("cudnnCreateDropoutDescriptor")
         api.cudnnSetDropoutDescriptor(dropout, handle, 0.0, None, 0, 0)
+        math = api.CUDNN_TENSOR_OP_MATH if net.dtype.itemsize == 2 else api.CUDNN_DEFAULT_MATH
+        if net.dtype == FLOAT32 and not config.tf32:
+            math = api.CUDNN_FMA_MATH
+        # The persistent algorithms suit few sizes, and take no lengths.
+        algorithm = api.CUDNN_RNN_ALGO_STANDARD
         self.descriptor = api.create("cudnnCreateRNNDescriptor")
         api.cudnnSetRNNDescriptor_v8(
             *(self.descriptor, algorithm, CELLS[net.cell][0], api.CUDNN_RNN_DOUBLE_BIAS),
@@ -227,51 +229,20 @@ class Run:
 
 @runtime.per_device
 def _cache() -> dict[Any, Any]:
-    """Candidate engines by network, the chosen one by batch size, and plans by length."""
+    """Engines by network, and the plans for sequences of equal length by their shape."""
     return {}
 
 
-def _engines(handle: int, net: Network, ragged: bool) -> list[_Engine]:
-    """The ways in which cuDNN will run a network, the surest first."""
-    maths = [api.CUDNN_DEFAULT_MATH]
-    if net.dtype.itemsize == 2:
-        maths.insert(0, api.CUDNN_TENSOR_OP_MATH)
-    elif net.dtype.itemsize == 4 and not config.tf32:
-        maths = [api.CUDNN_FMA_MATH]
-    algorithms = [api.CUDNN_RNN_ALGO_STANDARD]
-    if config.autotune and not (config.deterministic or ragged or net.dtype.itemsize == 8):
-        algorithms += [api.CUDNN_RNN_ALGO_PERSIST_STATIC, api.CUDNN_RNN_ALGO_PERSIST_STATIC_SMALL_H]
-    engines = []
-    for algorithm in algorithms:
-        for math in maths:
-            with contextlib.suppress(LibraryError):
-                engines.append(_Engine(handle, net, algorithm, math, ragged))
-                break
-    return engines
-
-
-def _plan(handle: int, net: Network, inputs: tuple, lengths: Lengths, training: bool) -> Any:
-    (batch, steps, _), cache, ragged = inputs[0].shape, _cache(), lengths is not None
-    kind = net, ragged, config.tf32, config.autotune, config.deterministic
-    choice = kind, batch, training
-    if (choice, steps) in cache:
-        return cache[choice, steps]
-    if kind not in cache:
-        cache[kind] = _engines(handle, net, ragged)
-    if not cache[kind]:
-        return None
-
-    def trial(engine: _Engine) -> None:
-        run = Run(_Plan(engine, steps, batch, lengths, training), *inputs)
-        y = run.forward()[0]
-        if training:
-            run.backward(inputs[3], y, None)
-
-    if choice not in cache:  # Timed for the first length only, as lengths often vary.
-        cache[choice] = autotune.fastest(cache[kind], trial)
-    plan = _Plan(cache[choice], steps, batch, lengths, training)
-    if not ragged:
-        cache[choice, steps] = plan
+def _plan(handle: int, net: Network, x: Array, lengths: Lengths, training: bool) -> _Plan:
+    (batch, steps, _), cache, ragged = x.shape, _cache(), lengths is not None
+    kind = net, ragged, config.tf32
+    plan = cache.get((kind, steps, batch, training))
+    if plan is None:
+        if kind not in cache:
+            cache[kind] = _Engine(handle, net, ragged)
+        plan = _Plan(cache[kind], steps, batch, lengths, training)
+        if not ragged:
+            cache[kind, steps, batch, training] = plan
     return plan
 
 
@@ -289,8 +260,8 @@ def forward(
         training: Whether to prepare for backward.
     """
     try:
-        plan = _plan(handle.pointer, net, inputs, lengths, training)
-        if plan is None or plan.work > config.workspace_limit:
+        plan = _plan(handle.pointer, net, inputs[0], lengths, training)
+        if plan.work > config.workspace_limit:
             return None
         run = Run(plan, *inputs)
         return run.forward(), run
