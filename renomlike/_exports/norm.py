@@ -1,3 +1,4 @@
+from ..exchange.dlpack import from_dlpack
 from ..layers.batch_norm import (
     BATCH_NORMALIZE_ELEMENTWISE,
     BATCH_NORMALIZE_FEATUREMAP,
@@ -12,3 +13,5 @@ from ..layers.norm import (
     WeightNormalize,
 )
 from ..ops.norm import group_normalize, l2_norm, layer_norm, rms_norm
+from ..tools.gradcheck import gradcheck
+from ..training.recompute import recompute

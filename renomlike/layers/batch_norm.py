@@ -95,6 +95,9 @@ class BatchNormalize(Parametrized):
     _mov_mean = _Statistic()
     _mov_std = _Statistic()
     _mode: Any
+    _momentum: float
+    _epsilon: float
+    _ignore_bias: bool
     _built_for: Shape | None = None
 
     def __init__(
@@ -155,9 +158,6 @@ class BatchNormalize(Parametrized):
         shape, dtype = inputs[1].shape, BatchNorm._dtype_for(inputs, runtime.active)
         return self._statistic("_mov_mean", shape, dtype), self._statistic("_mov_std", shape, dtype)
 
-    def _settings(self) -> tuple[float, float]:
-        return float(self._epsilon), float(self._momentum)
-
     def forward(self, x: Any) -> Node:
         shape, params = shape_of(x), self.params
         inputs = x, w, b = x, params["w"], params.get("b")
@@ -168,9 +168,7 @@ class BatchNormalize(Parametrized):
             )
         if math.prod(shape) == 0:
             return affine(as_node(x), w, b)
-        if runtime.local.watch is not None:
-            runtime.local.watch.guard(self, BatchNormalize._settings)
-        epsilon, momentum = self._settings()
+        epsilon, momentum = float(self._epsilon), float(self._momentum)
         if self.inference:
             return FixedNorm.apply(*inputs, *self._statistics(inputs), epsilon=epsilon)
         if shape[0] == 1:

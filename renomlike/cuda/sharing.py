@@ -1,0 +1,77 @@
+"""Lending memory to other libraries, through DLPack and the CUDA array interface."""
+
+from typing import Any
+
+import numpy as np
+
+from . import runtime
+from .runtime import Array
+
+HOST = (1, 0)
+"""DLPack's code for the CPU, and its device number."""
+
+
+def _runs_backwards(array: Array) -> bool:
+    """PyTorch has no negative strides, which reversed views and flipped kernels have."""
+    return any(stride < 0 for stride in array.strides)
+
+
+def capsule(
+    array: Array, stream: Any, max_version: Any, dl_device: Any, copy: bool | None
+) -> object:
+    """What ``__dlpack__`` returns for a host or device array that others should not write to."""
+    device = HOST if isinstance(array, np.ndarray) else tuple(array.__dlpack_device__())
+    # NumPy names neither a device nor a stream, and can only read the host. GPU libraries name
+    # their stream.
+    if dl_device is None and stream is None and max_version is not None and copy is not False:
+        dl_device = HOST
+    wanted = device if dl_device is None else tuple(dl_device)
+    if wanted not in (device, HOST):
+        raise BufferError(
+            f"DLPack: the values are on device {device}, not {wanted}; move them first"
+        )
+
+    # Before version 1 a capsule cannot say that it is read-only, and NumPy then refuses to make it.
+    unmarked = device == HOST and not array.flags.writeable and (max_version or (0,))[0] < 1
+    if copy or wanted != device or unmarked or _runs_backwards(array):
+        if copy is False:
+            raise BufferError(
+                f"DLPack: this array {array.shape} cannot be shared as it lies; allow a copy"
+            )
+        array = array.copy() if wanted == device else runtime.download(array)
+    return array.__dlpack__(stream=None if wanted == HOST else stream, max_version=max_version)
+
+
+def cuda_interface(owner: Any, array: Array) -> dict[str, Any]:
+    """The ``__cuda_array_interface__`` of an object that holds this device array."""
+    # The consumer keeps only the owner alive, which may later let go of its array.
+    lent = vars(owner).setdefault("_lent", {})
+    if id(array) not in lent:
+        lent[id(array)] = array, array.copy() if _runs_backwards(array) else array
+    shared = lent[id(array)][1]
+    if shared is not array:
+        shared[...] = array
+    return shared.__cuda_array_interface__
+
+
+class SharedValue:
+    """The two protocols for a `GPUValue`."""
+
+    _array: Array
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._array.__dlpack_device__()
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: Any = None,
+    ) -> Any:
+        return capsule(self._array, stream, max_version, dl_device, copy)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return cuda_interface(self, self._array)

@@ -1,0 +1,1 @@
+"""Values, weights and models for other libraries."""
