@@ -1,0 +1,101 @@
+"""Averaging losses and metrics over an epoch, without waiting for the GPU at each step."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..core import Node
+from ..core.table import map_nodes
+from ..cuda import runtime
+from ..cuda.gpuvalue import GPUValue
+from ..cuda.prefetch import Download
+
+Metric = Callable[[Any, Any], Any]
+_MOST_BEHIND = 8  # Steps. It bounds the pinned memory, and how late a bad loss is noticed.
+
+
+def accuracy(output: np.ndarray, target: np.ndarray) -> float:
+    """The share of right classes. They lie on axis 1, and one column is a logit for class 1."""
+    if output.ndim == 1 or output.shape[1] == 1:
+        return float(np.mean((output.ravel() > 0) == (target.ravel() > 0.5)))
+    chosen = output.argmax(1)
+    if target.shape == output.shape:
+        target = target.argmax(1)
+    elif target.shape not in (chosen.shape, (len(chosen), 1, *chosen.shape[1:])):
+        raise ValueError(
+            f"accuracy: the output is {output.shape} with classes on axis 1, but the target is "
+            f"{target.shape}; pass a metric function of your own"
+        )
+    return float(np.mean(chosen == target.reshape(chosen.shape)))
+
+
+def as_metrics(metrics: Any) -> dict[str, Metric]:
+    if not isinstance(metrics, Mapping):
+        listed = metrics if isinstance(metrics, list | tuple) else [metrics] if metrics else []
+        metrics = {str(getattr(each, "__name__", each)): each for each in listed}
+        if len(metrics) < len(listed):
+            raise ValueError(f"Trainer: metrics share a name in {listed}; name them in a dict")
+    found = {name: accuracy if each == "accuracy" else each for name, each in metrics.items()}
+    if "loss" in found or not all(map(callable, found.values())):
+        raise ValueError(
+            'Trainer: each metric must be "accuracy" or a function of (output, target) not named '
+            f"loss, but got {metrics}"
+        )
+    return found
+
+
+class Meter:
+    """The mean loss per batch, and each metric's mean per row.
+
+    Attributes:
+        totals: For the loss and then each metric, a weighted sum and its weight.
+        bad: The first ``(batch number, loss)`` that was not finite, among those counted so far.
+    """
+
+    def __init__(self, metrics: dict[str, Metric]) -> None:
+        self._metrics = metrics
+        self._waiting: deque[tuple[Download, Any, int, int, float]] = deque()
+        self.totals = np.zeros((1 + len(metrics), 2))
+        self.bad: tuple[int, float] | None = None
+
+    def add(self, nth: int, loss: Node, output: Any, target: Any, rows: int, share: float) -> None:
+        """Count a batch, or this process's ``share`` of one, as soon as its values arrive."""
+        values: list[Any] = []
+
+        def note(value: Any) -> np.intp:
+            if isinstance(value, Node):
+                value = value._value(value._host is None)
+            elif isinstance(value, np.ndarray):
+                value = value.copy()  # A loader may fill it again before it is counted.
+            values.append(value._array if isinstance(value, GPUValue) else value)
+            return np.intp(len(values) - 1)
+
+        wanted = (loss, output, target) if self._metrics else (loss,)
+        places = map_nodes(note, wanted, np.ndarray | GPUValue)
+        self._waiting.append((Download(values), places, nth, rows, share))
+        while self._waiting and (self._waiting[0][0].done or len(self._waiting) > _MOST_BEHIND):
+            self._count(*self._waiting.popleft())
+
+    def _count(self, download: Download, places: Any, nth: int, rows: int, share: float) -> None:
+        loss, *pair = map_nodes(download.result().__getitem__, places, np.intp)
+        loss = float(loss.item())
+        if self.bad is None and not math.isfinite(loss):
+            self.bad = nth, loss
+        self.totals[0] += loss * share, share
+        for totals, metric in zip(self.totals[1:], self._metrics.values(), strict=True):
+            totals += float(metric(*pair)) * rows, rows
+
+    def settle(self) -> None:
+        """Wait for the batches that are still on their way."""
+        while self._waiting:
+            self._count(*self._waiting.popleft())
+        if runtime.active:
+            runtime.download(runtime.fault_flag())  # Raises if a kernel has met a bad label.
+
+    def scores(self) -> dict[str, float]:
+        """The means of the batches counted so far; NaN before the first."""
+        means = [total / weight if weight else math.nan for total, weight in self.totals.tolist()]
+        return dict(zip(["loss", *self._metrics], means, strict=True))

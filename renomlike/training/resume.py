@@ -1,0 +1,72 @@
+"""A Trainer's place in its run, inside a checkpoint."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from ..cuda import random
+from ..storage.atomic import FilePath
+from .checkpoint import load_checkpoint, save_checkpoint
+from .epoch import random_state
+from .history import History
+
+_PLACE = "epoch", "nth", "train_loss_list", "test_loss_list", "_order_state", "_stopping"
+
+
+def require_folder(name: str, path: FilePath) -> None:
+    """Refuse now what would otherwise fail after an epoch of work."""
+    if os.path.isdir(path) or not os.path.isdir(os.path.dirname(os.path.abspath(path))):
+        raise ValueError(
+            f"Trainer: {name} is {os.fspath(path)!r} but must name a file in a folder that exists"
+        )
+
+
+def _batching(trainer: Any) -> dict[str, Any]:
+    """What must stay the same if a run is to go on from the middle of an epoch."""
+    data = trainer.train_distributor
+    return {
+        "rows": len(data) if hasattr(data, "__len__") else None,
+        "batch_size": trainer.batch_size,
+        "shuffle": bool(trainer.shuffle),
+        "num_gpu": trainer.num_gpu,
+        "metrics": list(trainer._metrics),
+    }
+
+
+def save(trainer: Any) -> None:
+    own = random_state(), random.host_state(), trainer._meter.totals
+    state = {
+        "place": {name: getattr(trainer, name) for name in _PLACE},
+        "history": dict(trainer.history),
+        "batching": _batching(trainer),
+        "ranks": trainer._gather(own),
+    }
+    trainer._once(
+        lambda: save_checkpoint(trainer.checkpoint, trainer.model, trainer._updater, trainer=state)
+    )
+
+
+def load(trainer: Any, path: FilePath) -> None:
+    state = load_checkpoint(path, trainer.model, trainer._updater).get("trainer")
+    if not (isinstance(state, dict) and state.keys() >= {"place", "history", "batching", "ranks"}):
+        raise ValueError(
+            f"Trainer: no Trainer wrote {os.fspath(path)!r}, so it holds no place to resume from; "
+            "its weights and optimizer are now loaded, so call train() without resume"
+        )
+    if state["place"]["nth"] and state["batching"] != _batching(trainer):
+        raise ValueError(
+            f"Trainer: {os.fspath(path)!r} was saved during an epoch with {state['batching']}, but "
+            f"this run has {_batching(trainer)}; use those, or call train() without resume to go "
+            "on from its weights, which are now loaded"
+        )
+    for name in _PLACE:
+        setattr(trainer, name, state["place"][name])
+    trainer.history = History(state["history"])
+    if trainer._rank < len(state["ranks"]):
+        host, device, totals = state["ranks"][trainer._rank]
+        if trainer._rank:  # Those of rank 0 are the checkpoint's own.
+            np.random.set_state(host)
+            random.set_host_state(device)
+        if trainer.nth:
+            trainer._meter.totals = np.array(totals)

@@ -1,0 +1,395 @@
+"""The training loop."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..core import Node, modes, to_value
+from ..cuda import runtime
+from ..layers.model import Model
+from ..layers.parametrized import positive
+from ..optimizers.scaler import LossScaler
+from ..storage.atomic import FilePath
+from . import resume as resuming
+from . import sources
+from .capture import capture as captured
+from .epoch import Batches, random_state
+from .events import DEFAULT_EVENTS, INSIDE_STEP, Events, Handler, Progress
+from .history import EarlyStopping, History
+from .interrupts import Interrupts
+from .meter import Meter, as_metrics
+from .parallel import DataParallel
+
+
+@contextlib.contextmanager
+def _inference(model: Model, flag: bool) -> Iterator[None]:
+    """Switch the whole tree, and afterwards give each model its own setting back."""
+    before = [(each, each.inference) for each in model.iter_models()]
+    model.set_models(inference=flag)
+    try:
+        yield
+    finally:
+        for each, value in before:
+            each.inference = value
+
+
+class Trainer:
+    """Trains a model on a distributor's batches, calling your handlers along the way.
+
+    The events are ``start``; per epoch ``start_epoch``; per batch ``forward``, ``loss`` and
+    ``backward``, each before that stage, ``grad`` before the update and ``updated``; then
+    ``end_epoch``. Each has at most one handler, ``f(trainer)``.
+
+    Args:
+        model: The model, built or not.
+        num_epoch: How many epochs, those before a resume included.
+        loss_func: ``loss_func(output, target)``, which gives one number.
+        batch_size: Rows per batch, over all GPUs.
+        optimizer: Without one, the gradient itself is subtracted.
+        shuffle: Use a new order in each epoch.
+        events: Handlers by name, in place of all of ``DEFAULT_EVENTS``.
+        num_gpu: How many processes share each batch. Above 1 it needs ``mpiexec``.
+        regularization: ``regularization(model)`` is added to the training loss.
+        metrics: ``"accuracy"`` or functions of NumPy ``(output, target)`` that give a mean per
+            row, in a list or by name in a dict.
+        clipping: A `GradientClipping`, or any function to call on the `Grads` before the update.
+        early_stopping: An `EarlyStopping`.
+        checkpoint: A file to save the run to after each epoch, and on Ctrl-C.
+        checkpoint_every: Also save after every so many batches of an epoch.
+        capture: Replay each training step as a CUDA graph.
+        autocast: ``"bfloat16"``, or ``"float16"``, which also brings a `LossScaler`.
+        prefetch: Upload each batch during the step before it.
+        progress: False silences the default handlers.
+
+    Attributes:
+        epoch: The epoch, from 0.
+        nth: The batch within it, from 0.
+        data: The batch's inputs. Like ``targets``, ``outputs``, ``losses`` and ``grads`` it is a
+            list of one item, this process's, which a handler may replace.
+        history: The `History` of the latest run.
+
+    Example:
+        >>> x = np.random.randn(64, 2)
+        >>> data = rm.NdarrayDistributor(x, (x[:, 0] > 0).astype(int))
+        >>> trainer = rm.Trainer(
+        ...     rm.Dense(2), 10, rm.softmax_cross_entropy, 16, rm.Sgd(), progress=False
+        ... )
+        >>> history = trainer.train(data)
+        >>> history["train_loss"][-1] < history["train_loss"][0]
+        True
+    """
+
+    def __init__(
+        self,
+        model: Model | DataParallel,
+        num_epoch: int,
+        loss_func: Callable[[Any, Any], Node],
+        batch_size: int,
+        optimizer: Any = None,
+        shuffle: bool = True,
+        events: Mapping[str, Handler] | None = None,
+        num_gpu: int = 1,
+        regularization: Callable[[Any], Any] | None = None,
+        *,
+        metrics: Any = None,
+        clipping: Callable[[Any], Any] | None = None,
+        early_stopping: EarlyStopping | None = None,
+        checkpoint: FilePath | None = None,
+        checkpoint_every: int | None = None,
+        capture: bool = False,
+        autocast: str | None = None,
+        prefetch: bool = False,
+        progress: bool = True,
+    ) -> None:
+        if not isinstance(model, Model | DataParallel):
+            raise TypeError(f"Trainer: model must be an rm.Model, not {type(model).__name__}")
+        if not isinstance(early_stopping, EarlyStopping | None):
+            raise TypeError(f"Trainer: pass an rm.EarlyStopping, not {early_stopping!r}")
+        if isinstance(loss_func, type) or not callable(loss_func):
+            raise TypeError(f"Trainer: loss_func must be a function or an instance: {loss_func!r}")
+        if checkpoint_every is not None and checkpoint is None:
+            raise ValueError("Trainer: checkpoint_every needs a file; pass checkpoint= as well")
+        with modes.autocast(autocast):
+            self.autocast = modes.current.autocast
+        self.num_epoch = num_epoch and positive(self, "num_epoch", num_epoch)
+        self.batch_size = positive(self, "batch_size", batch_size)
+        self.loss_func, self.regularization, self.clipping = loss_func, regularization, clipping
+        self.optimizer, self.shuffle, self.early_stopping = optimizer, shuffle, early_stopping
+        self.checkpoint = checkpoint
+        self.checkpoint_every = checkpoint_every and positive(
+            self, "checkpoint_every", checkpoint_every
+        )
+        self.capture, self.prefetch = capture, prefetch
+        self.events = Events(DEFAULT_EVENTS if events is None else events)
+        self._metrics = as_metrics(metrics)
+
+        if positive(self, "num_gpu", num_gpu) > 1 and not isinstance(model, DataParallel):
+            model = DataParallel(model, num_gpu)
+        self._parallel = parallel = model if isinstance(model, DataParallel) else None
+        self.model: Model = model.wrapped if isinstance(model, DataParallel) else model
+        self._rank, self.num_gpu = (0, 1) if parallel is None else (parallel.rank, parallel.size)
+        self._progress = Progress(progress and self._rank == 0)
+        self._interrupts = Interrupts()
+        self._scaler: LossScaler | None = None
+        self.train_distributor: Any = None
+        self.test_distributor: Any = None
+        self.train_loss_list: list[float] = []
+        self.test_loss_list: list[float] = []
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self.epoch = self.nth = 0
+        self.history, self._meter = History(), Meter(self._metrics)
+        self._order_state: Any = None  # What this epoch's order was drawn from.
+        self._stopping = self._scored = False
+        self.data: list[Any] = []
+        self.targets: list[Any] = []
+        self.outputs: list[Any] = []
+        self.losses: list[Any] = []
+        self.grads: list[Any] = []
+
+    # ---- For handlers ----
+
+    @property
+    def avg_train_loss(self) -> float:
+        """The mean loss of this epoch's batches so far. Reading it waits for the GPU."""
+        self._meter.settle()
+        return self._meter.scores()["loss"]
+
+    def stop(self) -> None:
+        """End the run after this epoch."""
+        self._stopping = True
+
+    def _fire(self, name: str) -> None:
+        handler = self.events._handlers.get(name)
+        if handler is not None:
+            handler(self)
+
+    # ---- Ranks ----
+
+    def _gather(self, value: Any) -> list[Any]:
+        return [value] if self._parallel is None else self._parallel._job.meet("Trainer", value)
+
+    def _once(self, function: Callable[[], Any]) -> Any:
+        return function() if self._parallel is None else self._parallel.once(function)
+
+    def _joint_scores(self, meter: Meter) -> dict[str, float]:
+        meter.settle()
+        # Each rank's part scales alike with their sum, so each is left with the means of all.
+        meter.totals = np.mean(self._gather(meter.totals), axis=0)
+        return meter.scores()
+
+    # ---- Training ----
+
+    def train(
+        self, train_distributor: Any, test_distributor: Any = None, resume: bool | FilePath = False
+    ) -> History:
+        """Run the epochs, and return the `History`.
+
+        Ctrl-C finishes the step, saves the checkpoint if there is one, and then raises.
+
+        Args:
+            train_distributor: A distributor, or anything with ``batch(batch_size, shuffle)``.
+            test_distributor: The same, to score after each epoch.
+            resume: A checkpoint to go on from. True means ``checkpoint``, if that file exists yet.
+
+        Raises:
+            FloatingPointError: A training loss was not finite.
+        """
+        self.train_distributor, self.test_distributor = train_distributor, test_distributor
+        self._check(resume)
+        self._rewind()
+        step = captured(self._step) if self.capture else self._step
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._interrupts)
+            stack.callback(self._progress.close)
+            if self.model.inference:  # Otherwise keep any parts that the user has switched.
+                stack.enter_context(_inference(self.model, False))
+            self._fire("start")
+            if resume is True:
+                if self.checkpoint is not None and os.path.exists(self.checkpoint):
+                    resuming.load(self, self.checkpoint)
+            elif resume:
+                resuming.load(self, resume)
+            if self._parallel is not None:
+                self._parallel.broadcast()
+            while self.epoch < self.num_epoch and (self.nth or not self._stopping):
+                self._train_epoch(step)
+                self._end_epoch()
+                self._pause(save=True)
+            rule = self.early_stopping
+            if rule and rule.save_best and rule.best_epoch(self.history) >= 0:
+                self.model.load(rule.save_best)
+        return self.history
+
+    def _check(self, resume: Any) -> None:
+        parts = {"train": self.train_distributor, "test": self.test_distributor}
+        parts = {name: data for name, data in parts.items() if name == "train" or data is not None}
+        for name, data in parts.items():
+            if not hasattr(data, "batch"):
+                raise TypeError(
+                    f"Trainer: the {name} data is a {type(data).__name__}, which has no batch(); "
+                    "pass rm.NdarrayDistributor(x, y)"
+                )
+            if hasattr(data, "__len__") and len(data) == 0:
+                raise ValueError(f"Trainer: the {name} data has no rows; check how it was split")
+        if resume is True and self.checkpoint is None:
+            raise ValueError("Trainer: resume=True needs a file; pass checkpoint=, or resume=path")
+        if self.checkpoint is not None:
+            resuming.require_folder("checkpoint", self.checkpoint)
+        if rule := self.early_stopping:
+            names = [f"{part}_{name}" for part in parts for name in ("loss", *self._metrics)]
+            if rule.monitor not in names:
+                raise ValueError(
+                    f"Trainer: early stopping watches {rule.monitor!r}, but this run scores only "
+                    f"{names}; choose one of those, or add a test set or a metric"
+                )
+            if rule.save_best:
+                resuming.require_folder("save_best", rule.save_best)
+        inside = [name for name in INSIDE_STEP if name in self.events._handlers]
+        if self.capture and (inside or self._parallel is not None):
+            what = f"the handlers {inside}" if inside else "averaging over several GPUs"
+            raise ValueError(f"Trainer: a CUDA graph cannot replay {what}; pass capture=False")
+
+    @property
+    def _updater(self) -> Any:
+        """The optimizer, inside a loss scaler if it needs one."""
+        if self.autocast != "float16" or isinstance(self.optimizer, LossScaler):
+            return self.optimizer
+        if self._scaler is None or self._scaler.optimizer is not self.optimizer:
+            self._scaler = LossScaler(self.optimizer)
+        return self._scaler
+
+    def _train_epoch(self, step: Callable[..., Any]) -> None:
+        if self.nth == 0:  # Else it is resumed, and a handler's changes are in the checkpoint.
+            self._meter = Meter(self._metrics)
+            self._fire("start_epoch")
+            self._order_state = self._once(random_state)
+        state = self._order_state if self.nth or self._rank else None
+        source = self.train_distributor, self.batch_size, self.shuffle, self._parallel
+        with Batches(*source, self.prefetch, self.nth, state) as batches:
+            for x, y, (rows, share) in batches:
+                self.outputs, self.losses, self.grads = [], [], []
+                self._interrupts.locked = self.capture  # A replay has its update inside.
+                output, loss = step(x, y, rows)
+                if self.capture:
+                    self.data, self.targets, self.grads = [x], [y], []
+                    self.outputs, self.losses = [output], [loss]
+                self._meter.add(self.nth, loss, output, self.targets[0], rows, share)
+                self._interrupts.locked = False
+                self._require_finite()
+                self._fire("updated")
+                self.nth += 1
+                every = self.checkpoint_every
+                self._pause(save=bool(every and self.nth % every == 0))
+        if self.nth == 0:
+            raise ValueError(f"Trainer: the train data gave no batch in epoch {self.epoch + 1}")
+
+    def _step(self, x: Any, y: Any, rows: int) -> tuple[Any, Node]:
+        self.data, self.targets = [x], [y]
+        parallel, updater = self._parallel, self._updater
+        self._fire("forward")
+        with (self.model if parallel is None else parallel).train(), self._precision():
+            self.outputs = [self.model(self.data[0])]
+            self._fire("loss")
+            loss = self.loss_func(self.outputs[0], self.targets[0])
+            if self.regularization is not None:
+                loss = loss + self.regularization(self.model)
+        self.losses = [loss]
+        self._fire("backward")
+        loss = self.losses[0]
+        if not (isinstance(loss, Node) and loss.size == 1 and loss._tracked):
+            raise ValueError(
+                f"Trainer: the loss, a {type(loss).__name__} {np.shape(loss)}, must be one number "
+                "with a path back to the weights; reduce it with rm.mean, and keep to ops on Nodes"
+            )
+        if not runtime.active and not np.isfinite(to_value(loss)).all():
+            raise self._not_finite(self.nth, float(loss), "The weights were not updated with it")
+        grads = (updater.scale(loss) if isinstance(updater, LossScaler) else loss).grad()
+        self.grads = [grads if parallel is None else parallel.average(grads, rows)]
+        self._fire("grad")
+        if self.clipping is not None:
+            self.clipping(self.grads[0])
+        self._interrupts.locked = True
+        self.grads[0].update(updater)
+        return self.outputs[0], loss
+
+    def _precision(self) -> Any:
+        return modes.autocast(self.autocast or modes.current.autocast)
+
+    def _not_finite(self, nth: int, loss: float, weights: str) -> FloatingPointError:
+        return FloatingPointError(
+            f"Trainer: the loss is {loss} in epoch {self.epoch + 1}, batch {nth + 1}. {weights}. "
+            "Check the data for NaN, lower the learning rate or clip the gradients; "
+            "rm.debug_nan() names the op that fails first"
+        )
+
+    def _require_finite(self, settle: bool = False) -> None:
+        if settle:
+            self._meter.settle()
+        if self._meter.bad is not None:
+            weights = "The GPU has already updated the weights with it, but no checkpoint has them"
+            raise self._not_finite(*self._meter.bad, weights)
+
+    def _pause(self, save: bool) -> None:
+        """Between two steps: save if it is due, and act on Ctrl-C."""
+        pressed = self._interrupts.pressed
+        # A signal reaches each rank at another step, so they could not save together.
+        if self.checkpoint is not None and (save or pressed and self._parallel is None):
+            self._require_finite(settle=True)
+            resuming.save(self)
+        if pressed:
+            raise KeyboardInterrupt
+
+    def _end_epoch(self) -> None:
+        self._require_finite(settle=True)
+        self._record("train", self._joint_scores(self._meter))
+        self._scored, rule = False, self.early_stopping
+        if self._metrics or rule:
+            self._score_test_set()
+        self._progress.close()
+        self._fire("end_epoch")
+        if rule and rule.save_best and rule.best_epoch(self.history) == self.epoch:
+            self._once(lambda: self.model.save(rule.save_best))  # type: ignore[arg-type]
+        stopping = self._stopping or bool(rule and rule.should_stop(self.history))
+        self._stopping = any(self._gather(stopping))
+        self.epoch, self.nth = self.epoch + 1, 0
+
+    def _record(self, part: str, scores: dict[str, float]) -> None:
+        for name, value in scores.items():
+            self.history.setdefault(f"{part}_{name}", []).append(value)
+
+    # ---- Inference ----
+
+    def _score_test_set(self) -> None:
+        if self.test_distributor is not None and not self._scored:
+            self._record("test", self.evaluate(self.test_distributor))
+            self._scored = True
+
+    def evaluate(self, distributor: Any) -> dict[str, float]:
+        """The mean batch loss and the metrics, in inference mode. Every rank must call it."""
+        meter = Meter(self._metrics)
+        with (
+            Batches(distributor, self.batch_size, False, self._parallel, self.prefetch) as batches,
+            _inference(self.model, True),
+            modes.no_grad(),
+            self._precision(),
+        ):
+            for nth, (x, y, (rows, share)) in enumerate(batches):
+                with modes.using(in_model=True):  # Leaves the output on the GPU.
+                    output = self.model(x)
+                meter.add(nth, self.loss_func(output, y), output, y, rows, share)
+        return self._joint_scores(meter)
+
+    def test(self, data: Any) -> np.ndarray:
+        """The outputs for the inputs ``data``, computed batch by batch in inference mode."""
+        data = sources.column("Trainer.test", "data", data)
+        rows, outputs = np.arange(len(data)), []
+        with _inference(self.model, True), modes.no_grad(), self._precision():
+            for start in range(0, max(len(rows), 1), self.batch_size):
+                output = self.model(sources.take(data, rows[start : start + self.batch_size]))
+                outputs.append(to_value(output))
+        return np.concatenate(outputs)
