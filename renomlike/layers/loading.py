@@ -101,7 +101,7 @@ def _dry_build(layer: Any, shapes: dict[str, tuple[int, ...]]) -> dict[str, Node
 
     samples = []
     for shape in shapes.values():
-        if shape and math.prod(shape):
+        if shape and 0 not in shape:
             ones, groups = (1,) * (len(shape) - 2), getattr(layer, "_groups", 1)
             samples += [(shape[0], *ones), shape[1:], shape]
             samples += [(channels * groups, *ones) for channels in shape[1:2]]

@@ -14,6 +14,7 @@ from ..storage import hdf5
 from ..storage.atomic import FilePath
 from . import loading, saving
 from .params import Params
+from .summary import Summary, describe
 
 Path = tuple[str, ...]
 _CONTAINERS = (list, tuple, dict)
@@ -121,7 +122,8 @@ class Model:
 
     def _held(self, kind: type) -> list[tuple[str, Any]]:
         """What this model holds of a kind: attributes first, then items such as ``blocks.0``."""
-        named, contained = [], []
+        named: list[tuple[str, Any]] = []
+        contained: list[tuple[str, Any]] = []
         for name, value in self.__dict__.items():
             if type(value) in _SETTINGS:
                 continue
@@ -194,6 +196,24 @@ class Model:
                 f"{type(self).__name__} does not; both must have the same architecture"
             )
         return [(ours[path], model) for path, model in theirs.items()]
+
+    def summary(self, *inputs: Any, **options: Any) -> Summary:
+        """A table of the layers, their parameters' shapes and their counts. Print it.
+
+        Given a batch of inputs, it also shows each layer's output shape and sizes the weights that
+        do not exist yet. It runs a copy for that, so the model does not change.
+
+        Example:
+            >>> rm.Sequential([rm.Dense(4), rm.Relu()]).summary(np.ones((2, 3))).parameters
+            16
+        """
+        return Summary(self, inputs, options)
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
 
     # ---- Modes ----
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..core import Grads, Node, Variable
 from ..cuda import runtime
 from ..cuda.runtime import Array
-from . import checks, device, formulas, host
+from . import checks, device, host
 from .groups import Group
 from .state import NodeMap
 
@@ -92,18 +92,13 @@ class Optimizer:
         return float(runtime.download(norm) if runtime.active else norm)
 
 
-@functools.cache
-def _overrides_hooks(kind: type) -> bool:
-    return any(getattr(kind, name) is not getattr(RuleOptimizer, name) for name in _HOOKS)
-
-
 class RuleOptimizer(Optimizer):
     """An optimizer that is a number of state arrays and a rule from `formulas`.
 
     A setting ``x`` is the attribute ``_x``, and is read again for each update.
     """
 
-    _rule: ClassVar[formulas.Rule]
+    _rule: ClassVar[Any]  # A `formulas.Rule`.
     _slots: ClassVar[int]
     _SETTINGS: ClassVar[tuple[str, ...]]  # The arguments of `_coefficients`, from ``lr`` on.
     _decoupled = False
@@ -276,6 +271,10 @@ class RuleOptimizer(Optimizer):
             )
         return Grads()._fit(node, dy)
 
+    def _overrides_hooks(self) -> bool:
+        kind = type(self)
+        return any([getattr(kind, name) is not getattr(RuleOptimizer, name) for name in _HOOKS])
+
     def _is_due(self) -> bool:
         return self._batches + 1 >= self._accumulate
 
@@ -304,7 +303,7 @@ class RuleOptimizer(Optimizer):
                     return
                 gradients = [self._sums.get(node).first(node) for node in nodes]
             plain = all([isinstance(node, Variable) for node in nodes])
-            if plain and not _overrides_hooks(type(self)):
+            if plain and not self._overrides_hooks():
                 engine().update(self, nodes, gradients, summed, scaler)
             else:
                 self._update_by_hooks(nodes, gradients, summed, scaler)

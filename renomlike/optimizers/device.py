@@ -102,7 +102,7 @@ def update(
         opt._advance()
 
     runtime.each_step(begin)
-    macros = rule_macros(type(opt), len(rows[0]), False, bool(opt._stochastic_rounding))
+    macros = rule_macros(opt.__class__, len(rows[0]), False, bool(opt._stochastic_rounding))
     tensors.launch("update", macros, factor, settings.array, norm, int(guarded), int(summed))
     if guarded:
         scaler._adjust_on_device(norm, settings.array)
@@ -120,7 +120,7 @@ def step(opt: Any, node: Node, gradient: Array) -> Array:
     settings = _settings(opt, _plan(opt, "step", (), _bare))
     factor, _alive = tensors.bind([gradient])
     runtime.each_step(lambda: settings.refresh(opt._rows(due=True)))
-    macros = rule_macros(type(opt), len(rows[0]), True, False)
+    macros = rule_macros(opt.__class__, len(rows[0]), True, False)
     tensors.launch("update", macros, factor, settings.array, None, 0, 0)
     return result
 

@@ -77,18 +77,18 @@ def descend(
     return step, state
 
 
-def loop(rule: Rule, slots: int) -> Callable[..., None]:
+def loop(rule: Rule, slots: int, used: Values) -> Callable[..., None]:
     """The update of flat arrays, for Numba, whose disk cache notices changes to this file only."""
 
     def one_slot(w: Any, g: Any, a: Any, coefficients: Values, extras: Values) -> None:
         for i in range(w.size):
-            step, state = descend(rule, w[i], g[i], (a[i],), coefficients, extras, ALL_EXTRAS)
+            step, state = descend(rule, w[i], g[i], (a[i],), coefficients, extras, used)
             w[i] -= step
             a[i] = state[0]
 
     def two_slots(w: Any, g: Any, a: Any, b: Any, coefficients: Values, extras: Values) -> None:
         for i in range(w.size):
-            step, state = descend(rule, w[i], g[i], (a[i], b[i]), coefficients, extras, ALL_EXTRAS)
+            step, state = descend(rule, w[i], g[i], (a[i], b[i]), coefficients, extras, used)
             w[i] -= step
             a[i], b[i] = state
 

@@ -1,7 +1,7 @@
 """The built-in optimizers. Their formulas are in `formulas`."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -43,7 +43,7 @@ class Sgd(RuleOptimizer):
     """
 
     _rule, _slots = staticmethod(formulas.sgd), 1
-    _SETTINGS: Any = "lr", "momentum", "nesterov"
+    _SETTINGS: ClassVar[tuple[str, ...]] = "lr", "momentum", "nesterov"
     _momentum, _nesterov = 0.4, True
 
     def __init__(

@@ -100,7 +100,7 @@ class LossScaler:
                 runtime.invalidate_graphs()
         return self._state
 
-    def _settings(self) -> tuple[float, float, float]:
+    def _settings(self) -> tuple[float, ...]:
         return float(self._growth), float(self._backoff), float(self._interval)
 
     def _update(self, nodes: Sequence[Node], gradients: Sequence[Array]) -> None:

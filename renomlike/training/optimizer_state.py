@@ -81,7 +81,7 @@ def _states(states: NodeMap, names: dict[int, str]) -> dict[str, Any]:
 def describe(given: Any, names: dict[int, str]) -> dict[str, Any]:
     """All that an optimizer remembers, given the names of the model's nodes by ``id``."""
     opt, scaler = unwrap("save_checkpoint", given)
-    saved = {
+    saved: dict[str, Any] = {
         "kind": _kind(opt),
         "attributes": _attributes(opt, names),
         "loss_scale": None if scaler is None else scaler._read(),

@@ -103,4 +103,6 @@ def unpack(packed: Any, arrays: Tree, nodes: dict[str, Node]) -> Any:
         )
     if tag == "gpu":
         return GPUValue(array, dtype=array.dtype) if runtime.active else array
-    return {"array": np.asarray, "scalar": lambda x: x[()], "bytes": np.ndarray.tobytes}[tag](array)
+    if tag == "bytes":
+        return array.tobytes()
+    return {"array": array, "scalar": array[()]}[tag]
