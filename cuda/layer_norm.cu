@@ -76,13 +76,19 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 #else
-// Writes the sum of `count` neighbouring vectors that other blocks wrote.
+// Writes the sum of `count` neighbouring vectors that other blocks wrote. The whole device waits
+// for this, so its loads are coalesced and have no branch between them.
 DEVICE void add_vectors(const T* from, unsigned count, Index length, T* to) {
-  for (Index c = (threadIdx.y * ACROSS + threadIdx.x) * V; c < length; c += THREADS * V) {
-    T sum[V] = {};
-#pragma unroll 8
-    for (unsigned n = 0; n < count; ++n) LANES(k) sum[k] += __ldcg(from + n * length + c + k);
-    store(to + c, sum);
+  for (Index c = threadIdx.y * ACROSS + threadIdx.x; c < length; c += THREADS) {
+    T sum = 0;
+    for (unsigned first = 0; first < count; first += TEAM) {
+#pragma unroll
+      for (unsigned n = 0; n < TEAM; ++n) {
+        const T value = __ldcg(from + min(first + n, count - 1) * length + c);
+        sum += first + n < count ? value : T(0);
+      }
+    }
+    to[c] = sum;
   }
 }
 
@@ -127,13 +133,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
   }
   if (!sums) return;
 
-  __shared__ T tile[DOWN][ACROSS * V];
+  __shared__ __align__(16) T tile[DOWN][ACROSS * V];
   const Index width = Index(columns), length = 2 * width;
 #pragma unroll
   for (int s = 0; s < 2; ++s)
     CHUNK(j) {
       __syncthreads();
-      LANES(k) tile[threadIdx.y][threadIdx.x * V + k] = weights[s][j][k];
+      store(tile[threadIdx.y] + threadIdx.x * V, weights[s][j]);
       __syncthreads();
       for (int t = threadIdx.y * ACROSS + threadIdx.x; t < ACROSS * V; t += THREADS) {
         T total = 0;

@@ -11,7 +11,7 @@ from .runtime import Array, cupy
 _HELD = 16  # Elements of a row that one thread keeps in registers.
 _THREADS = 256
 _MOST_THREADS = 512
-_TEAM = 16
+_TEAM = 17  # Blocks whose sums are added together first: about the root of their number.
 WIDEST = _HELD * _MOST_THREADS
 """The longest row that the kernels take."""
 
