@@ -9,6 +9,10 @@ DEVICE T row_reduce(T x, Combine combine, int width) {
   return width == 32 ? warp_reduce(x, combine) : block_reduce(x, combine);
 }
 
+// The terms are at most 1, and the fast form's error is largest in those that count least.
+DEVICE float term(float x) { return __expf(x); }
+DEVICE double term(double x) { return exp(x); }
+
 // A sum of exponentials, as exp(shift()) * sum, that cannot overflow.
 struct Exponentials {
   T top, sum;
@@ -18,15 +22,15 @@ struct Exponentials {
   DEVICE void raise_top(T to) {
     const T from = top;
     top = to;
-    sum *= exp(from - shift());
+    sum *= term(from - shift());
   }
 
   DEVICE void add(const T (&x)[V]) {
     T most = top;
-    LANES(k) most = maximum(most, x[k]);
+    LANES(k) most = fmax(most, x[k]);  // A NaN still reaches the sum.
     raise_top(most);
     const T by = shift();
-    LANES(k) sum += exp(x[k] - by);
+    LANES(k) sum += term(x[k] - by);
   }
 
   DEVICE void join(int width) {
@@ -35,9 +39,10 @@ struct Exponentials {
   }
 };
 
-#define EACH_ROW(row)                                                                \
+#define EACH_ROW(row)                                                                   \
   const int team = int(width), member = threadIdx.x % team, teams = ROW_THREADS / team; \
-  for (long long row = blockIdx.x * teams + threadIdx.x / team; row < rows; row += gridDim.x * teams)
+  for (long long row = blockIdx.x * teams + threadIdx.x / team; row < rows;             \
+       row += gridDim.x * teams)
 
 #define ROW_PARAMETERS                                                                   \
   const long long rows, const long long columns, const long long width, T *__restrict__ shifts, \

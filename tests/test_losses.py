@@ -80,6 +80,10 @@ def test_smoothing_and_ignoring_follow_pytorch(device):
     assert_close(dx, theirs.grad.numpy())
 
 
+def test_a_nan_logit_reaches_the_loss(device):
+    assert np.isnan(float(rm.smce([[0, np.nan, 1]], [0])))
+
+
 def test_a_batch_of_padding_gives_zero(device):
     loss, dx = loss_and_gradient(rm.smce, np.ones((2, 8)), [-1, -1], ignore_label=-1)
     assert_close(loss, 0, 0)

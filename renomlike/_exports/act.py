@@ -1,3 +1,7 @@
+from ..exchange.onnx import export_onnx
+from ..exchange.pytorch import load_pytorch
+from ..exchange.resnet import ResNet18
+from ..exchange.safetensors import load_safetensors, save_safetensors
 from ..layers.activation import (
     ClippedRelu,
     Elu,

@@ -1,1 +1,1 @@
-"""Values, weights and models for other libraries."""
+"""Values, weights and models to and from other libraries."""

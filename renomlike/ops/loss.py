@@ -3,7 +3,7 @@
 Each element's formula stays pending on the GPU, so that it is computed inside the sum's kernel.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -41,7 +41,7 @@ def reduced(elements: Node, reduce_sum: bool) -> Node:
 class Loss(Pointwise):
     """Losses are computed in at least 32 bits."""
 
-    dtypes = "promote"
+    dtypes: ClassVar[Any] = "promote"
 
 
 class SquaredError(Loss):

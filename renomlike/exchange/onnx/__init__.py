@@ -1,0 +1,85 @@
+"""ONNX export: `trace` runs the model, `ops` converts each op, `writer` frees the batch size."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from ...core import to_value
+from ...layers.model import Model
+from ...storage import atomic
+from ..packages import require
+from .trace import at_inference, trace
+from .writer import Writer
+
+# Two sizes determine how a shape depends on the batch size, and the third checks it.
+_BATCH_SIZES = (2, 3, 5)
+
+
+def _examples(x: Any, free_batch: bool) -> list[np.ndarray]:
+    examples = [np.asarray(to_value(each)) for each in (x if isinstance(x, tuple) else (x,))]
+    if not examples or any(each.dtype.kind not in "fiub" for each in examples):
+        raise TypeError("export_onnx: x must be an array of numbers, or a tuple of such arrays")
+    lengths = {len(each) if each.ndim else 0 for each in examples}
+    if free_batch and (len(lengths) > 1 or 0 in lengths):
+        raise ValueError(
+            f"export_onnx: the inputs are {[each.shape for each in examples]}; give them one batch "
+            "of at least one sample on axis 0, or pass free_batch=False"
+        )
+    return examples
+
+
+def _batch(example: np.ndarray, size: int, disturb: bool) -> np.ndarray:
+    """Other values expose a constant that is really a function of the input."""
+    batch = example[np.arange(size) % len(example)]
+    if disturb and batch.dtype.kind == "f":
+        return batch + np.random.default_rng(size).uniform(0, 1, batch.shape)
+    return batch
+
+
+def export_onnx(
+    model: Model,
+    x: Any,
+    path: str | os.PathLike[str],
+    *,
+    free_batch: bool = True,
+    name: str | None = None,
+) -> None:
+    """Write what the model computes at inference as an ONNX file, in float32.
+
+    The model is run on the CPU and its ops are noted, so Python's loops and branches are fixed as
+    they ran. An op that cannot be exported is an error. Recurrent layers are reset.
+
+    Args:
+        model: A `Model`.
+        x: An example input, or a tuple of them. Integer arrays become int64 inputs.
+        path: The file. An old one is replaced only once the new one is whole.
+        free_batch: Accept any length on axis 0 of the inputs. False keeps the example's.
+        name: The graph's name; by default that of the model's class.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     rm.export_onnx(rm.Dense(2), np.zeros((1, 3)), f"{folder}/dense.onnx")
+    """
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"export_onnx: the first argument is a {type(model).__name__}, not a Model; call "
+            "export_onnx(model, x, path), and wrap a function as rm.Sequential([function])"
+        )
+    onnx, examples = require("export_onnx", "onnx"), _examples(x, free_batch)
+    with at_inference(model):
+        graphs = [trace(model, examples)]
+        if free_batch:
+            disturb = not graphs.pop().reads_ids
+            for size in _BATCH_SIZES:
+                try:
+                    graphs.append(trace(model, [_batch(x, size, disturb) for x in examples]))
+                except (ValueError, IndexError) as error:
+                    raise ValueError(
+                        f"export_onnx: the model fails on a batch of {size} ({error}); take the "
+                        "batch size from the input, or pass free_batch=False"
+                    ) from error
+        proto = Writer(onnx, graphs, _BATCH_SIZES).model(name or type(model).__name__)
+    with atomic.writing(path) as file:
+        file.write(proto.SerializeToString())
