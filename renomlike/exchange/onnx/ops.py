@@ -20,7 +20,7 @@ from ...ops.extremes import Extreme
 from ...ops.gelu import gelu
 from ...ops.lrn import lrn
 from ...ops.norm import RowNorm
-from ...ops.pool_ops import Pool
+from ...ops.pool_ops import AveragePool, MaxPool
 from ...ops.random import Masked, Reparameterized
 from ...ops.recurrent import Recurrence
 from ...ops.reduce import Sum
@@ -73,21 +73,31 @@ def _extreme(graph: Graph, result: Shape, x: Any, axes: Shape, shape: Shape, sig
     return graph.reshape(_reduce(graph, "Max" if sign > 0 else "Min", x, axes, True), shape)
 
 
-def _by_axis(parts: Any, ndim: int) -> dict[int, Any]:
-    """A basic index's ints and slices by axis, without the slices that take everything."""
-    parts = [part for part in (parts if isinstance(parts, tuple) else (parts,)) if part is not None]
+def _spelt_out(index: Any, ndim: int) -> list[Any]:
+    """A basic index without its ellipsis."""
+    parts = list(index) if isinstance(index, tuple) else [index]
     if ... in parts:
         at = parts.index(...)
-        parts[at : at + 1] = [slice(None)] * (ndim - len(parts) + 1)
+        parts[at : at + 1] = [slice(None)] * (ndim - len(parts) + parts.count(None) + 1)
+    return parts
+
+
+def _by_axis(index: Any, ndim: int) -> dict[int, Any]:
+    """A basic index's ints and slices by axis, without the slices that take everything."""
+    parts = [part for part in _spelt_out(index, ndim) if part is not None]
     return {axis: part for axis, part in enumerate(parts) if part != slice(None)}
 
 
 def _slice(graph: Graph, shape: Shape, x: Any, index: Any) -> Any:
-    slices = {
-        axis: part if isinstance(part, slice) else slice(part, part + 1 or None)
-        for axis, part in _by_axis(index, len(x.shape)).items()
-    }
-    return graph.reshape(graph.slice(x, slices), shape)
+    # No length is written down, because one that is clamped to the batch size is not linear in it.
+    parts = _by_axis(index, len(x.shape))
+    dropped = [axis for axis, part in parts.items() if isinstance(part, int)]
+    kept = [part for part in _spelt_out(index, len(x.shape)) if not isinstance(part, int)]
+    added = [axis for axis, part in enumerate(kept) if part is None]
+    x = graph.slice(x, parts | {a: slice(parts[a], parts[a] + 1 or None) for a in dropped})
+    for operator, axes in (("Squeeze", dropped), ("Unsqueeze", added)):
+        x = graph.add(operator, x, axes) if axes else x
+    return x
 
 
 def _unslice(graph: Graph, result: Shape, values: Any, index: Any, shape: Shape) -> Any:
@@ -138,7 +148,8 @@ _CONVERTERS: dict[type, Callable[..., Any]] = {
     lookup.embedding: _lookup,
     conv.Convolve: layers.convolve,
     conv.Deconvolve: layers.deconvolve,
-    Pool: layers.pool,
+    MaxPool: layers.pool,
+    AveragePool: layers.pool,
     Resize: layers.resize,
     lrn: layers.lrn,
     batch_norm.FixedNorm: layers.fixed_norm,

@@ -51,8 +51,8 @@ class _Tracer(modes.Observer):
         if not self._inside_op:
             raise TypeError(
                 f"export_onnx: {runtime.user_line()} takes values that depend on the input out of "
-                "the graph, as a comparison, a mask, lengths or as_ndarray() do, and the file would "
-                "freeze them; compute this with ops on Nodes, or outside the exported model"
+                "the graph, as a comparison, a mask, lengths or as_ndarray() do, and the file "
+                "would freeze them; compute this with ops on Nodes, or outside the exported model"
             )
         return type(node)._host_value(node)
 
