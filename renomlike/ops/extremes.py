@@ -121,7 +121,7 @@ def _enter_extreme(ours: Any, pairwise: Any, worst: float, skipping_nan: Any, *p
         return pairwise(ours(a, axis, keepdims), initial)
 
     @implements(skipping_nan)
-    def of_numbers(a: Any, axis: Any = None, *, keepdims: bool = False) -> Node:
+    def of_numbers(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
         missing = truth(np.isnan, a)
         best = ours(np.where(missing, worst, a), axis, keepdims)
         return np.where(np.min(missing, axis, keepdims=keepdims), math.nan, best)
@@ -132,7 +132,7 @@ _enter_extreme(amin, np.minimum, math.inf, np.nanmin, np.min, np.amin)
 
 
 @implements(np.ptp)
-def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Node:
+def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return amax(a, axis, keepdims) - amin(a, axis, keepdims)
 
 
@@ -145,7 +145,7 @@ def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None)
 def _ranked(name: str, a: Any, axis: Any, keepdims: bool) -> tuple[Node, Shape]:
     """The elements sorted along a last axis, all NaN if one is; and the reduced shape."""
     axes = _filled_axes(name, a, axis)
-    rows = sort(to_last_axis(a, axes))
+    rows: Any = sort(to_last_axis(a, axes))
     rows = np.where(truth(np.isnan, rows[..., -1:]), math.nan, rows)
     return rows, reduced_shape(a.shape, axes, keepdims)
 

@@ -91,16 +91,18 @@ def checked_ids(name: str, indices: Any, size: int) -> Array:
                 f"{name}: indices must be whole numbers or booleans, not these of type "
                 f"{given.dtype}; round them and use astype(int)"
             )
-    if given.size and (given.min() < -size or given.max() >= size):
+    least, most = (given.min(), given.max()) if given.size else (0, -1)
+    if not (least >= -size and most < size):
         bad = given[(given < -size) | (given >= size)][0]
         raise IndexError(f"{name}: index {bad} is out of bounds for an axis of size {size}")
     ids = given.astype(np.int64, order="C")
-    ids[ids < 0] += size
+    if least < 0:
+        ids[ids < 0] += size
     return ids
 
 
 @implements(np.take)
-def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
+def take(a: Any, indices: Any, axis: int | None = None, *, mode: Any = "raise") -> Any:
     a = operand(a) if axis is not None else np.ravel(operand(a))
     axis = normalize_axis_index(axis or 0, a.ndim, "take")
     if mode != "raise":

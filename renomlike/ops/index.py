@@ -13,7 +13,7 @@ from ..cuda.gpuvalue import GPUValue
 from ..cuda.layout import Shape
 from ..cuda.runtime import Array
 from .arithmetic import Add, Where
-from .gather import Scatter, checked_ids, gather
+from .gather import Scatter, checked_ids, gather, take
 from .masks import Mask, to_bool
 from .operands import around, constant_like, operand
 from .shape import Join, Move, assign, broadcast_to, concatenate, order_of, reshape, transpose
@@ -194,6 +194,8 @@ def getitem(x: Any, index: Any) -> Node:
     parts = index if type(index) is tuple else (index,)
     if _BASIC.issuperset(map(type, parts)):
         return Slice.apply(x, index=parts)
+    if type(index) is np.ndarray and index.dtype.kind == "i" and x.ndim:  # Rows, as for a batch.
+        return take(x, index, 0)
     selection = _Selection("index", x.shape, index)
     if selection.ids is None:
         return Slice.apply(x, index=selection.basic)

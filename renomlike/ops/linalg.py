@@ -122,7 +122,7 @@ def slogdet(a: Any) -> SlogdetResult:
 
 
 @implements(np.linalg.det)
-def det(a: Any) -> Node:
+def det(a: Any) -> Any:
     sign, logarithm = slogdet(_square("det", a))
     return sign * np.exp(logarithm)
 

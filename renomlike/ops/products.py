@@ -119,7 +119,7 @@ def einsum(*operands: Any, optimize: Any = False, order: str = "K", casting: str
 @implements(np.tensordot, np.linalg.tensordot)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Node:
     a, b = operand(a), operand(b)
-    pair = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
+    pair: Any = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     left, right = (normalize_axis_tuple(pair[i], x.ndim, "tensordot") for i, x in enumerate((a, b)))
     if [a.shape[axis] for axis in left] != [b.shape[axis] for axis in right]:
         raise ValueError(
@@ -140,7 +140,7 @@ def inner(a: Any, b: Any) -> Node:
 
 
 @implements(np.outer)
-def outer(a: Any, b: Any) -> Node:
+def outer(a: Any, b: Any) -> Any:
     return np.ravel(operand(a))[:, None] * np.ravel(operand(b))
 
 

@@ -193,5 +193,9 @@ def diag(v: Any, k: int = 0) -> Any:
     return diagflat(v, k) if v.ndim == 1 else diagonal(v, k)
 
 
-implements(np.tril)(lambda m, k=0: np.where(np.tri(*m.shape[-2:], k=k, dtype=bool), m, 0))
-implements(np.triu)(lambda m, k=0: np.where(np.tri(*m.shape[-2:], k=k - 1, dtype=bool), 0, m))
+def _lower(m: Any, k: int) -> np.ndarray:
+    return np.tri(m.shape[-min(m.ndim, 2)], m.shape[-1], k, bool)
+
+
+implements(np.tril)(lambda m, k=0: np.where(_lower(m, k), m, 0))
+implements(np.triu)(lambda m, k=0: np.where(_lower(m, k - 1), 0, m))

@@ -39,8 +39,8 @@ class Remainder(Pointwise):
 
 for _rule in (np.sign, np.floor, np.ceil, np.trunc, np.rint, np.floor_divide):
     implements(_rule)(lambda *inputs, rule=_rule: Steps.apply(*inputs, rule=rule))
-for _rule in (np.remainder, np.fmod):
-    implements(_rule)(lambda a, b, rule=_rule: Remainder.apply(a, b, rule=rule))
+for _rest in (np.remainder, np.fmod):
+    implements(_rest)(lambda a, b, rule=_rest: Remainder.apply(a, b, rule=rule))
 implements(np.divmod)(lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)))
 implements(np.modf)(lambda x: (x - np.trunc(x), np.trunc(x)))
 

@@ -94,7 +94,7 @@ def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: An
 
 
 @implements(np.corrcoef)
-def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Node:
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
     covariance = np.cov(x, y, rowvar)
     if covariance.ndim == 0:
         return covariance / covariance
@@ -108,7 +108,7 @@ def prod(a: Any, axis: Any = None, *, keepdims: bool = False) -> Node:
     if a.size == 0:
         return np.sum(a, axis, keepdims=keepdims) + 1
     axes = axes_of("prod", a, axis)
-    rows = to_last_axis(a, axes)
+    rows: Any = to_last_axis(a, axes)
     while (n := rows.shape[-1]) > 1:
         halves = rows[..., : n // 2] * rows[..., n - n // 2 :]
         rows = np.concatenate([halves, rows[..., n // 2, None]], -1) if n % 2 else halves

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Node, Pointwise
+from ..core import Pointwise
 from ..core.table import implements
 from ..cuda.runtime import Array
 from .elementwise import unary
@@ -59,7 +59,7 @@ _SINC_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(6)
 
 
 @implements(np.sinc)
-def sinc(x: Any) -> Node:
+def sinc(x: Any) -> Any:
     # Near 0 the derivatives of the quotient cancel, so a series takes over.
     angle = math.pi * x
     near = truth(np.less, abs(angle), 0.3)
