@@ -41,9 +41,9 @@ def source_macros(dtype):
     leaves = [
         (shape, tuple(dtype.itemsize * s for s in steps), dtype, True) for shape, steps in layouts
     ]
-    terms = (*leaves, None, ("maximum({0} * {1} + {2}, {3}) * {4}", (0, 1, 2, 3, 4)))
+    terms = (*leaves, None, ("maximum({0} * {1} + {2}, {3}) * {4}", (0, 1, 2, 3, 4), False))
     stored = dtype, None, None, None
-    return codegen.generate(terms, (5, 0, 1, 2), stored, (4, 16), (0, 1), 16, False).macros
+    return codegen.generate(terms, (5, 0, 1, 2), stored, (4, 16), (0, 1), 16).macros
 
 
 def test_every_kernel_file_has_a_sample():

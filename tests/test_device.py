@@ -138,19 +138,21 @@ def test_memory_stays_flat_over_1000_steps(device):
     for _ in range(50):
         step(model, opt)
     gc.collect()
-    gc.disable()  # Reference cycles would count as growth.
+    gc.disable()
     tracemalloc.start()
     try:
         step(model, opt)
         before = in_use()
         for _ in range(1000):
             step(model, opt)
+        cycles = gc.collect()  # It also empties Python's free lists, which would count as growth.
         after = in_use()
     finally:
         tracemalloc.stop()
         gc.enable()
+    assert cycles == 0
     assert after[1] == before[1]
-    assert after[0] - before[0] < 100_000  # Python's free lists; a leak would be megabytes.
+    assert after[0] - before[0] < 50_000
 
 
 @pytest.mark.gpu

@@ -9,6 +9,8 @@ from ..cuda import fusion, runtime, sums
 from ..cuda.layout import Shape
 from ..cuda.runtime import Array, cupy
 
+_NUMBERS = float, int, np.floating, np.integer, np.bool_
+
 
 def to_device(value: Array, on_gpu: bool) -> Array:
     """The value on the GPU or on the host; as it is if it is there already."""
@@ -75,7 +77,7 @@ def one(dtype: np.dtype, on_gpu: bool) -> Array:
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, float | int | np.floating | np.integer | np.bool_)
+    return isinstance(value, _NUMBERS)
 
 
 def as_floats(name: str, value: Any, dtype: Any) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What a Node keeps for the backward pass."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 clock = itertools.count(1)
 """Orders the graph: a node is always recorded later than its inputs."""
@@ -20,7 +20,7 @@ class Unsaved:
         return len(self.shape)
 
 
-class Record(NamedTuple):
+class Record:
     """One call of an `Op`.
 
     Attributes:
@@ -30,10 +30,10 @@ class Record(NamedTuple):
         extra: Whatever else the forward pass kept.
     """
 
-    inputs: list[Any]
-    values: list[Any]
-    options: dict[str, Any]
-    extra: Any
+    __slots__ = ("extra", "inputs", "options", "values")
+
+    def __init__(self, inputs: list[Any], values: list[Any], options: dict[str, Any], extra: Any):
+        self.inputs, self.values, self.options, self.extra = inputs, values, options, extra
 
 
 class Attrs:
@@ -74,7 +74,7 @@ class Attrs:
     def clear(self) -> None:
         """Forget everything."""
         self._edges, self._record, self._held = (), None, None
-        vars(self).clear()
+        self.__dict__ = {}
 
 
 def input_names(count: int) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..cuda import fusion, runtime
+from ..cuda.fusion import Pending
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.runtime import Array
 from . import arrays, modes
@@ -16,6 +17,7 @@ from .attrs import clock
 from .resident import Resident
 
 _REQUIRED: Any = object()
+_RAW_TYPES: set[type] = {np.ndarray}  # CuPy's joins them once it is seen.
 DECAY_LATER: Any = object()  # As ``weight_decay``: the caller will call `Grads._decay` itself.
 
 
@@ -25,7 +27,8 @@ def raw_of(value: Any, dtype: np.dtype) -> Array:
         return value._value_at_hand()
     if isinstance(value, GPUValue):
         return value._array
-    if isinstance(value, fusion.Pending) or runtime.is_cupy(value):
+    if isinstance(value, Pending) or runtime.is_cupy(value):
+        _RAW_TYPES.add(type(value))
         return value
     return arrays.as_floats("grad", value, runtime.promote(dtype, runtime.FLOAT32))
 
@@ -52,14 +55,17 @@ class Grads:
         self._scheduled: set[int] = set()
         self._visiting: Any = None
         self._auto_updates: list[Any] = []
-        self._refcounts: Counter[int] = Counter()
-        self._backwards: Counter[int] = Counter()
+        self._expected: dict[int, int] = {}  # How many contributions, by the id of a vertex.
+        self._received: dict[int, int] = {}
+
+    _refcounts = property(lambda self: Counter(self._expected))  # ReNom's names for the two.
+    _backwards = property(lambda self: Counter(self._received))
 
     # ---- The backward pass ----
 
     def _collect(self, root: Any) -> list[Any]:
         """The graph behind ``root``, oldest first."""
-        nodes, counts = [root], self._refcounts
+        nodes, counts = [root], self._expected
         counts[id(root)] = 1
         for node in nodes:
             recorded_at = node.attrs._recorded_at
@@ -91,21 +97,25 @@ class Grads:
                 if detach:
                     attrs.clear()
                     attrs._freed_at = now
-            if dy is not None:
-                del self._sums[id(node)]
+            if dy is None:
+                continue
+            del self._sums[id(node)]
+            if not node._auto_update:
                 # The graph has let go, so a node that outlives our reference is held by the user.
                 holder = node._origin or weakref.ref(node)
                 node = None
                 node = holder()
-                if node is not None:
-                    self._keep(node, dy)
+            if node is not None:
+                self._keep(node, dy)
 
     def _visit(self, node: Any, dy: Any, kwargs: dict[str, Any]) -> None:
         step = node._propagate if id(node) in self._scheduled else node.backward
         self._visiting = node
         try:
             if modes.current.observers:
-                modes.observed("backward", functools.partial(step, self, dy, **kwargs), node, dy)
+                modes.observed(
+                    "backward", functools.partial(step, self, dy, **kwargs), node, dy, self
+                )
             else:
                 step(self, dy, **kwargs)
         except MemoryError as error:
@@ -151,7 +161,7 @@ class Grads:
         """The gradient with the node's shape and type; broadcasting is undone here."""
         if self._create_graph:
             return node._fit_recorded(dy)
-        if type(dy) is not np.ndarray:
+        if type(dy) not in _RAW_TYPES:
             dy = raw_of(dy, node.dtype)
         if dy.shape == node.shape:
             return dy if dy.dtype == node.dtype else arrays.cast(dy, node.dtype)
@@ -169,16 +179,18 @@ class Grads:
         """Add to a node's gradient. True once all of the node's consumers have contributed."""
         vertex = node if node._vertex is None else node._vertex
         key = id(vertex)
-        dy = self._fit(vertex, dy)
-        if self._visiting is None and key in self._backwards or key not in self._refcounts:
+        if type(dy) is not Pending or dy.dtype is not vertex.dtype or dy.shape != vertex.shape:
+            dy = self._fit(vertex, dy)
+        expected, count = self._expected.get(key), self._received.get(key, 0) + 1
+        if expected is None or (count > 1 and self._visiting is None):
             self._add_outside_loop(node, dy)
             return False
         old = self._sums.get(key)
         if old is not None:
             dy = old + dy if self._create_graph else arrays.add(old, dy)
         self._sums[key] = dy
-        count = self._backwards[key] = self._backwards.get(key, 0) + 1
-        return count == self._refcounts[key]
+        self._received[key] = count
+        return count == expected
 
     def _add_outside_loop(self, node: Any, dy: Any) -> None:
         if self._visiting is not None and node.attrs._edges:

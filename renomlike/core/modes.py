@@ -78,7 +78,7 @@ class Observer:
         """Return ``run()``, the op's result. For a ReNom-style op that may be a bare array."""
         return run()
 
-    def backward(self, node: Any, dy: Any, run: Any) -> None:
+    def backward(self, node: Any, dy: Any, grads: Any, run: Any) -> None:
         """Call ``run()``, which passes ``dy`` on to the node's inputs."""
         run()
 

@@ -9,7 +9,7 @@ from .. import config
 from ..cuda import fusion, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.runtime import Array
-from . import arrays, modes, table
+from . import arrays, display, modes, table
 from .attrs import Attrs, clock
 from .grads import Grads, raw_of
 from .members import Members
@@ -92,7 +92,7 @@ class Node(Members):
 
     @property
     def _tracked(self) -> bool:
-        return bool(self.attrs._edges) or self.auto_update
+        return True if self.attrs._edges else self._auto_update and self.auto_update
 
     def _as_vertex(self) -> "Node":
         return self if self._vertex is None else self._vertex
@@ -248,11 +248,15 @@ class Node(Members):
     # ---- Copying and writing ----
 
     def copy(self, order: Any = None) -> "Node":
-        """A copy without history."""
-        return Node._adopt(arrays.copy(self._value_at_hand()))
+        """A copy without history. It is real on the host if this node is."""
+        real = not (self._is_placeholder or self._host is None) and runtime.local.watch is None
+        return Node._adopt(arrays.copy(self._host if real else self._value_at_hand()))
 
-    def __copy__(self) -> Any:
-        return self.copy()
+    def __copy__(self) -> Any:  # This is what matplotlib keeps of the data that it plots.
+        return self.copy()._real_on_host() if runtime.local.watch is None else self.copy()
+
+    def _repr_html_(self) -> str:
+        return display.node_html(self)
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self.copy()

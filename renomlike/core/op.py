@@ -18,6 +18,8 @@ from .node import Node
 from .variable import Variable
 
 _LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.
+_UPDATE_DIFF = Node._update_diff
+_SEQUENCES = list, tuple
 _PACKAGE = __name__.partition(".")[0] + "."
 
 
@@ -147,7 +149,9 @@ class Op(Node):
                         else value._host_value().astype(dtype)
                     )
                 elif on_gpu:
-                    value = value._lend(value._device_value())
+                    node, value = value, value._device_value()
+                    if isinstance(node, Variable):
+                        value = node._lease(value)
                 elif kept and not value.attrs._recorded_at:
                     value = value._lend(value._host_value())
                 else:
@@ -166,7 +170,7 @@ class Op(Node):
         for value in inputs:
             if isinstance(value, Node):
                 record = record or value._tracked
-            elif isinstance(value, list | tuple) and any(True for _ in table.nodes_in(value)):
+            elif isinstance(value, _SEQUENCES) and any(True for _ in table.nodes_in(value)):
                 return cls._apply(gather_lists(inputs), options)
         record = record and modes.current.recording
         values = cls._unwrap(inputs, on_gpu, record)
@@ -188,16 +192,19 @@ class Op(Node):
     def _record(
         self, inputs: tuple, values: list[Any], options: dict[str, Any], extra: Any, on_gpu: bool
     ) -> None:
-        if self._kept is not None:
+        kept, attrs = self._kept, self.attrs
+        if kept is not None:
             for position, value in enumerate(values):
-                if position not in self._kept and not (value is None or type(value) is float):
+                if position not in kept and not (value is None or type(value) is float):
                     values[position] = Unsaved(value)
-        vertices = [
-            value._as_vertex() if isinstance(value, Node) and not value._constant else None
-            for value in inputs
-        ]
-        attrs = self.attrs
-        attrs._edges = [vertex for vertex in vertices if vertex is not None]
+        vertices: list[Any] = []
+        attrs._edges = edges = []
+        for value in inputs:
+            vertex = None
+            if isinstance(value, Node) and not value._constant:
+                vertex = value if value._vertex is None else value._vertex
+                edges.append(vertex)
+            vertices.append(vertex)
         attrs._record = Record(vertices, values, options, extra)
         attrs._recorded_at, attrs._on_gpu = next(clock), on_gpu
         if self._has_user_hooks:
@@ -239,9 +246,12 @@ class Op(Node):
                     )
                 continue
             dx = gradient() if callable(gradient) else gradient
-            if type(vertex)._update_diff is not Node._update_diff:
-                dx = vertex._as_gradient(context._fit(vertex, dx))
-            vertex._update_diff(context, dx, **kwargs)
+            if type(vertex)._update_diff is _UPDATE_DIFF:
+                context.add(vertex, dx)
+            else:  # A user's own, which must not see a raw device value.
+                vertex._update_diff(
+                    context, vertex._as_gradient(context._fit(vertex, dx)), **kwargs
+                )
 
     def _propagate(self, context: Grads, dy: Any, **kwargs: Any) -> None:
         if self._has_user_hooks:
@@ -251,7 +261,7 @@ class Op(Node):
                 context, self.gradients(np, dy, *self._as_nodes(), **self._options), **kwargs
             )
         elif self.attrs._on_gpu:
-            dy = arrays.to_device(dy, True)
+            dy = dy if type(dy) is Pending else arrays.to_device(dy, True)
             self._backward_gpu(context, dy if self._lazy else force(dy), **kwargs)
         else:
             self._backward_cpu(context, arrays.to_device(dy, False), **kwargs)

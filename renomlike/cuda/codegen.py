@@ -11,7 +11,7 @@ ends its parameter list with ``OUTPUTS PARAMETERS`` and may use:
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,8 +28,8 @@ class Leaf(NamedTuple):
     aligned: bool
 
 
-Step = tuple[str, tuple[int, ...]]
-"""A C expression, and the positions of the earlier terms that fill it in."""
+Step = tuple[str, tuple[int, ...], bool]
+"""A C expression, the positions of the earlier terms that fill it in, and whether it is float64."""
 
 Terms = tuple["tuple | None", ...]
 """An expression in evaluation order: the fields of a `Leaf`, a `Step`, or None for a number."""
@@ -44,6 +44,7 @@ class Code(NamedTuple):
     order: Order
     columns: int
     compute: np.dtype
+    makers: tuple[Any, ...]  # One for each stored result, to allocate it.
 
 
 def _runs(leaf: Leaf, shape: Shape, order: Order) -> list[tuple[int, int]]:
@@ -111,7 +112,6 @@ def generate(
     shape: Shape,
     order: Order | None,
     columns: int | None,
-    wide: bool,
 ) -> Code:
     """Write the macros.
 
@@ -122,7 +122,6 @@ def generate(
         shape: The shape that every operand is broadcast to.
         order: The order in which the kernel walks it. None follows the operands.
         columns: The kernel's row length. None follows the operands.
-        wide: Whether to compute in float64 even if no operand is.
     """
     leaves = {n: Leaf(*term) for n, term in enumerate(terms) if term and len(term) == 4}
     order = _natural_order(list(leaves.values()), shape) if order is None else order
@@ -130,6 +129,7 @@ def generate(
     count = math.prod(shape)
 
     dtypes = [leaf.dtype for leaf in leaves.values()] + [d for d in stored if d is not None]
+    wide = any(term and len(term) == 3 and term[2] for term in terms)
     wide = wide or any(dtype.itemsize == 8 and dtype.kind == "f" for dtype in dtypes)
     lanes = 2 if wide else 8 if any(dtype.itemsize == 2 for dtype in dtypes) else 4
     if columns is None:
@@ -169,4 +169,5 @@ def generate(
         },
     )
     macros += f"typedef unsigned {'int' if count < 2**30 else 'long long'} Index;\n"
-    return Code(macros, tuple(extents.values()), lanes, order, columns, compute)
+    makers = tuple(layout.maker(shape, dtype, order) for dtype in stored if dtype is not None)
+    return Code(macros, tuple(extents.values()), lanes, order, columns, compute, makers)

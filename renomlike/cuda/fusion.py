@@ -16,7 +16,7 @@ import numpy as np
 from .. import config
 from . import codegen, kernels, layout, runtime
 from .layout import Order, Shape
-from .runtime import Array, cupy
+from .runtime import FLOAT64, Array
 
 _MOST_STEPS = 12
 _MOST_READS = 6
@@ -64,8 +64,41 @@ class Pending:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def settle(self, array: Array) -> None:
-        self.array, self.operands = array, ()
+
+class Row(Pending):
+    """``block[j]`` of a row-major device array. The costly view is made only if it is asked for.
+
+    Attributes:
+        pointer: Its address, to pass to a kernel.
+    """
+
+    __slots__ = ("_block", "_position", "pointer", "term")
+
+    def __init__(self, block: Array, position: int, pointer: Any, term: Any) -> None:
+        self._block, self._position, self.pointer, self.term = block, position, pointer, term
+        self.shape, self.dtype = term[0], term[2]
+
+    @property
+    def array(self) -> Array:
+        return self._block[self._position]
+
+
+def rows(block: Array) -> list[Row]:
+    """The rows of a new row-major array, such as several statistics from one kernel."""
+    start = block.data
+    return [
+        Row(block, j, start + offset, term)
+        for j, offset, term in _row_terms(block.shape, block.dtype)
+    ]
+
+
+@functools.lru_cache(maxsize=4096)
+def _row_terms(shape: Shape, dtype: np.dtype) -> list[tuple[int, int, Any]]:
+    step, *strides = layout.dense_strides(shape, layout.row_major(len(shape)), dtype.itemsize)
+    return [
+        (j, j * step, (shape[1:], tuple(strides), dtype, not j * step & 15))
+        for j in range(shape[0])
+    ]
 
 
 def hold(array: Array) -> Pending:
@@ -79,14 +112,13 @@ def force(value: Any) -> Any:
     """The array behind a `Pending`. Anything else is returned as it is."""
     if not isinstance(value, Pending):
         return value
-    if value.array is None:
-        evaluate([value])
-    return value.array
+    array = value.array
+    return evaluate([value])[0] if array is None else array
 
 
 def is_waiting(value: Any) -> bool:
     """Whether this is an elementwise expression that has not been computed."""
-    return isinstance(value, Pending) and value.array is None
+    return type(value) is Pending and value.array is None
 
 
 def defer(code: str, operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> Array:
@@ -94,7 +126,7 @@ def defer(code: str, operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> 
     result = Pending(code, operands, shape, dtype)
     reads, steps = 0, 1
     for operand in operands:
-        if isinstance(operand, Pending) and operand.array is None:
+        if type(operand) is Pending and operand.array is None:
             if (
                 operand.shape != shape
                 or (operand.consumed and operand.reads > 1)  # Reading it again would cost more.
@@ -144,53 +176,34 @@ class Source:
         store: Sequence[int] = (),
         into: Sequence[Array] | None = None,
     ) -> None:
-        self._terms: list[Any] = []
-        self._operands: list[Any] = []
-        self._positions: dict[int, int] = {}
-        self._wide = False
-        results = tuple([self._add(value) for value in values])
+        terms: list[Any] = []
+        self._operands = operands = []
+        results = _flatten(values, terms, operands, {})
         stored: list[np.dtype | None] = [None] * len(values)
+        self._settles = settles = []
         for j, position in enumerate(store):
+            if into is None:
+                settles.append(values[position])
             stored[position] = (values[position] if into is None else into[j]).dtype
         self.code = code = codegen.generate(
-            tuple(self._terms), results, tuple(stored), shape, order, columns, self._wide
+            tuple(terms), results, tuple(stored), shape, order, columns
         )
-        self._settles = [values[position] for position in store] if into is None else ()
-        self.outputs = into or [
-            layout.empty(cupy, shape, value.dtype, code.order) for value in self._settles
-        ]
-
-    def _add(self, value: Any) -> int:
-        if isinstance(value, Pending) and value.array is not None:
-            value = value.array
-        term: Any = None
-        if isinstance(value, float):
-            self._operands.append(value)
-        elif id(value) in self._positions:
-            return self._positions[id(value)]
-        else:
-            if isinstance(value, Pending):
-                term = (value.code, tuple([self._add(operand) for operand in value.operands]))
-                self._wide |= value.dtype.itemsize == 8
-            else:
-                term = (value.shape, value.strides, value.dtype, not value.data.ptr & 15)
-                self._operands.append(value)
-            self._positions[id(value)] = len(self._terms)
-        self._terms.append(term)
-        return len(self._terms) - 1
+        self.outputs = into or [make() for make in code.makers]
 
     def launch(
         self, file: str, name: str, grid: Shape, block: Shape, *args: Any, macros: str = ""
     ) -> None:
         """Run a kernel whose parameters are ``args``, then ``OUTPUTS PARAMETERS``."""
-        kernel = _kernel(file, name, self.code.macros, macros)
-        kernel(grid, block, (*args, *self.outputs, *self._operands, *self.code.extents))
-        self._settle()
+        code = self.code
+        kernel = _kernel(file, name, code.macros, macros)
+        kernel(grid, block, (*args, *self.outputs, *self._operands, *code.extents))
+        if self._settles:
+            self._settle()
 
     def _settle(self) -> None:
-        for value, array in zip(self._settles, self.outputs, strict=False):
-            if is_waiting(value):
-                value.settle(array)
+        for j, value in enumerate(self._settles):
+            if type(value) is Pending and value.array is None:
+                value.array, value.operands = self.outputs[j], ()
 
     def write(self, count: int) -> Sequence[Array]:
         """Do nothing but store."""
@@ -200,6 +213,38 @@ class Source:
         else:
             self._settle()
         return self.outputs
+
+
+def _flatten(
+    values: Sequence[Any], terms: list[Any], operands: list[Any], positions: dict[int, int]
+) -> tuple[int, ...]:
+    """Append the values' terms and operands, each once, and return where the values stand."""
+    found = []
+    for value in values:
+        kind = type(value)
+        if kind is Pending and value.array is not None:
+            value = value.array
+            kind = None
+        position = positions.get(id(value))
+        if position is None:
+            if kind is Pending:
+                inner = _flatten(value.operands, terms, operands, positions)
+                term: Any = value.code, inner, value.dtype is FLOAT64
+            elif kind is Row:
+                term = value.term
+                operands.append(value.pointer)
+            elif isinstance(value, float):
+                found.append(len(terms))  # Equal numbers stay apart, so that the code is the same.
+                terms.append(None)
+                operands.append(value)
+                continue
+            else:
+                term = value.shape, value.strides, value.dtype, not value.data.ptr & 15
+                operands.append(value)
+            position = positions[id(value)] = len(terms)
+            terms.append(term)
+        found.append(position)
+    return tuple(found)
 
 
 @functools.cache
@@ -220,8 +265,8 @@ def _grid(count: int, lanes: int, columns: int) -> Shape:
 
 def evaluate(values: Sequence[Pending], order: Order | None = None) -> Sequence[Array]:
     """Compute several expressions of one shape in one kernel, into new arrays."""
-    first = values[0]
-    return Source(values, first.shape, order, store=range(len(values))).write(first.size)
+    shape = values[0].shape
+    return Source(values, shape, order, None, range(len(values))).write(math.prod(shape))
 
 
 def copy(value: Array, order: Order | None = None) -> Array:
@@ -233,12 +278,15 @@ def copy(value: Array, order: Order | None = None) -> Array:
 
 def dense(value: Array, order: Order | None = None) -> Array:
     """The value as an aligned array that fills its memory in ``order``, by default row-major."""
-    order = layout.row_major(value.ndim) if order is None else order
-    if is_waiting(value):
-        return evaluate([value], order)[0]
-    array = force(value)
+    if order is None:
+        order = layout.row_major(value.ndim)
+    if isinstance(value, Pending):
+        array = value.array
+        if array is None:
+            return evaluate([value], order)[0]
+        value = array
     return (
-        array if layout.is_dense(array, order) and not array.data.ptr & 15 else copy(array, order)
+        value if layout.is_dense(value, order) and not value.data.ptr & 15 else copy(value, order)
     )
 
 

@@ -1,9 +1,13 @@
 """How an array's axes lie in memory. An *order* lists the axes from slowest to fastest."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .runtime import Array
+import numpy as np
+
+from .runtime import Array, cupy
 
 Shape = tuple[int, ...]
 Order = tuple[int, ...]
@@ -57,9 +61,19 @@ def order_of(shape: Shape, strides: Shape, itemsize: int) -> Order | None:
 
 def empty(xp: Any, shape: Shape, dtype: Any, order: Order) -> Array:
     """An uninitialised array whose memory is in the given order."""
-    if order == row_major(len(shape)):
-        return xp.empty(shape, dtype)
-    return xp.empty([shape[axis] for axis in order], dtype).transpose(inverse(order))
+    if xp is np:
+        return np.empty([shape[axis] for axis in order], dtype).transpose(inverse(order))
+    return maker(tuple(shape), dtype, order)()
+
+
+@functools.lru_cache(maxsize=8192)
+def maker(shape: Shape, dtype: Any, order: Order) -> Callable[[], Array]:
+    """A function that gives `empty` device arrays of one kind, with the least host time."""
+    dtype, array, allocate = np.dtype(dtype), cupy.ndarray, cupy.cuda.alloc
+    size, strides = math.prod(shape) * dtype.itemsize, dense_strides(shape, order, dtype.itemsize)
+    if size == 0:
+        return lambda: cupy.empty(shape, dtype)
+    return lambda: array(shape, dtype, allocate(size), strides)
 
 
 class Arrangement(NamedTuple):

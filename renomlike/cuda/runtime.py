@@ -17,6 +17,7 @@ Array: TypeAlias = Any
 T = TypeVar("T")
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
+_ON_HOST = np.ndarray, np.generic, float, int, type(None)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -48,7 +49,7 @@ def invalidate_graphs() -> None:
 
 def on_device(value: Any) -> bool:
     """Whether a raw value is device data."""
-    return not (value is None or isinstance(value, np.ndarray | np.generic | float | int))
+    return not isinstance(value, _ON_HOST)
 
 
 def is_cupy(value: Any) -> bool:
@@ -61,10 +62,12 @@ def module_of(value: Array) -> Any:
     return cupy if on_device(value) else np
 
 
+@functools.cache
 def bfloat16() -> np.dtype:
     return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
 
 
+@functools.cache
 def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or dtype.name == "bfloat16"
 
@@ -87,10 +90,11 @@ def per_device(make: Callable[[], T]) -> Callable[[], T]:
 
     @functools.wraps(make)
     def get() -> T:
-        device = cupy.cuda.runtime.getDevice()
-        if device not in made.__dict__:
-            made.__dict__[device] = make()
-        return made.__dict__[device]
+        try:
+            return made.__dict__[cupy.cuda.runtime.getDevice()]
+        except KeyError:
+            pass
+        return made.__dict__.setdefault(cupy.cuda.runtime.getDevice(), make())
 
     return get
 

@@ -13,6 +13,15 @@ from .runtime import Array, cupy
 
 _COLUMN_THREADS = 512
 _MOST_MATRICES = 65535
+_MOST_SUMS = 4
+_WIDEST_TILE = 16 * 8
+
+
+@runtime.per_device
+def _partial_sums() -> Array:
+    """Room for the blocks' shares of the widest launch: they are used up before the next one."""
+    most = 2 * runtime.multiprocessors() * _MOST_SUMS * _WIDEST_TILE
+    return runtime.lasting(lambda: cupy.empty(most, np.float64))
 
 
 @runtime.per_device
@@ -43,9 +52,8 @@ def launch_columns(
     """Run a kernel built on ``sum_columns``. ``args`` follow its ``COLUMN_PARAMETERS``."""
     code = source.code
     grid, block = _column_grid(rows, code.columns, matrices, code.lanes)
-    shared = grid[1] > 1
-    partial = cupy.empty(matrices * grid[1] * sums * code.columns, code.compute) if shared else None
-    counters = arrivals() if shared else None
+    assert sums <= _MOST_SUMS
+    partial, counters = (_partial_sums(), arrivals()) if grid[1] > 1 else (None, None)
     source.launch(
         file, name, grid, block, rows, code.columns, partial, counters, *args, macros=macros
     )

@@ -66,7 +66,7 @@ class Linear(Op):
         _, weight, bias = self._inputs
         db = None
         if bias is not None:  # First, so that a pending dy is computed in the same pass.
-            db = arrays.sum_to(dy, dy.shape[-1:], bias.dtype, keep=True).reshape(bias.shape)
+            db = arrays.sum_to(dy, bias.shape[-dy.ndim :], bias.dtype, keep=True)
         dy = fusion.force(dy)
         exact = runtime.promote(dy.dtype, runtime.FLOAT32)
         self._send(
