@@ -131,3 +131,13 @@ def test_captured_dropout_gives_the_uncaptured_sequence(gpu):
         sequences.append([step(np.ones(3000, np.float32)).as_ndarray() for _ in range(5)])
     assert np.array_equal(*sequences)
     assert len({tuple(y) for y in sequences[1]}) == 5
+
+
+@pytest.mark.gpu
+def test_a_captured_layer_follows_a_changed_ratio(gpu):
+    layer = rm.Dropout(0.5)
+    step = rm.capture(lambda x: layer(x))
+    for ratio, scale in [(0.5, 2), (0.75, 4)]:
+        layer._dropout_ratio = ratio
+        for _ in range(3):
+            assert step(np.ones(3000, np.float32)).as_ndarray().max() == scale
