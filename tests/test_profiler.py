@@ -109,3 +109,9 @@ def test_a_captured_step_shows_its_ops(gpu):
     with rm.profile(fusion=True) as p:
         step(np.ones(3))
     assert entries(p)["Sum", "forward"].calls == 1
+
+
+def test_a_recurrent_layer_counts_every_step():
+    with rm.profile() as p:
+        rm.SequenceLstm(4)(np.ones((2, 5, 3)))
+    assert entries(p)["Recurrence", "forward"].flops == 2 * (2 * 5) * (3 + 4) * (4 * 4)
