@@ -1,5 +1,6 @@
 """Convolution, its transpose and its filter gradient: three ops that differentiate each other."""
 
+import contextlib
 import functools
 from numbers import Integral
 from typing import Any
@@ -21,11 +22,17 @@ from .shape import reshape
 from .window import Window, per_axis
 
 
-def _on_gpu(result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
-    if not config.use_cudnn:
-        return without_cudnn(result, geometry, a, b)
-    with cudnn_handler() as handle:
-        return handle._convolve(result, geometry, a, b)
+class _WithoutCudnn(contextlib.nullcontext):
+    """Stands in for the handle when cuDNN is switched off."""
+
+    _convolve = staticmethod(without_cudnn)
+
+    def __enter__(self) -> Any:
+        return self
+
+
+def _handler() -> Any:
+    return cudnn_handler() if config.use_cudnn else _WithoutCudnn()
 
 
 class _Filtering(Op):
@@ -41,23 +48,32 @@ class _Filtering(Op):
     def _oper_gpu(
         cls, x: Array, w: Array, b: Array, geometry: Geometry, kernel: Arrangement
     ) -> Array:
-        y = _on_gpu(cls._passes[0], geometry, x, kernel.flip(fusion.force(w)))
-        return y if b is None else fusion.defer("{0} + {1}", (y, b), y.shape, y.dtype)
+        w = fusion.force(w)
+        flipped = kernel.flip(w)
+        with _handler() as handle:
+            y = handle._convolve(cls._passes[0], geometry, x, flipped)
+        if b is not None:
+            y = fusion.defer("{0} + {1}", (y, b), y.shape, y.dtype)
+        return y, (w, flipped)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        _, x, w, _ = self._saved()
-        geometry, kernel = self._options["geometry"], self._options["kernel"]
-        bias, db = self._inputs[2], None
+        (source, weight, bias), (_, x, w, _) = self._inputs, self._saved()
+        options, (before, flipped) = self._options, self._extra
+        geometry, kernel = options["geometry"], options["kernel"]
+        dx = dw = db = None
         if bias is not None:  # First, so that a pending dy is computed in the same pass.
             db = arrays.sum_to(dy, bias.shape, bias.dtype, keep=True)
         dy = channels_last(fusion.cast(dy, x.dtype))
-        images = (x, dy) if self._passes[0] == "y" else (dy, x)
-        gradients = (
-            lambda: _on_gpu(self._passes[1], geometry, dy, kernel.flip(fusion.force(w))),
-            lambda: kernel.flip(_on_gpu("w", geometry, *images)),
-            db,
-        )
-        self._send(context, gradients, **kwargs)
+        if fusion.force(w) is not before:  # An update left the graph a copy.
+            flipped = kernel.flip(fusion.force(w))
+        forward, backward = self._passes
+        with _handler() as handle:
+            if source is not None:
+                dx = handle._convolve(backward, geometry, dy, flipped)
+            if weight is not None:
+                images = (x, dy) if forward == "y" else (dy, x)
+                dw = kernel.flip(handle._convolve("w", geometry, *images))
+        self._send(context, (dx, dw, db), **kwargs)
 
     def _send_on_cpu(self, context: Grads, dx: Array, dw: Array, dy: Array, **kwargs: Any) -> None:
         gradients = (
@@ -134,7 +150,8 @@ class FilterGradient(Op):
     def forward(xp: Any, x: Array, g: Array, geometry: Geometry, kernel: Arrangement) -> Array:
         if xp is np:
             return kernel.flip(conv_cpu.correlate(x, geometry, dy=g)[1])
-        return fusion.cast(kernel.flip(_on_gpu("w", geometry, x, g)), x.dtype)
+        with _handler() as handle:
+            return fusion.cast(kernel.flip(handle._convolve("w", geometry, x, g)), x.dtype)
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, g: Array, **how: Any) -> Any:
@@ -163,7 +180,6 @@ def _check_channels(name: str, x: Shape, w: Shape, expected: int) -> None:
         )
 
 
-@functools.lru_cache(maxsize=4096, typed=True)
 def _conv_geometry(name: str, x: Shape, w: Shape, groups: int, *window: Any) -> Geometry:
     _check_ranks(name, x, w, groups)
     _check_channels(name, x, w, w[1] * groups)
@@ -172,7 +188,6 @@ def _conv_geometry(name: str, x: Shape, w: Shape, groups: int, *window: Any) -> 
     return Geometry(x, w, y, checked.stride, checked.padding, checked.dilation, int(groups))
 
 
-@functools.lru_cache(maxsize=4096, typed=True)
 def _deconv_geometry(
     name: str, y: Shape, w: Shape, groups: int, size: Any, *window: Any
 ) -> Geometry:
@@ -195,32 +210,30 @@ def _deconv_geometry(
     return Geometry(x, w, y, checked.stride, checked.padding, checked.dilation, int(groups))
 
 
-@functools.lru_cache(maxsize=1024)
-def _arrangement(w: Shape, flip: bool) -> Arrangement:
+@functools.lru_cache(maxsize=4096, typed=True)
+def _options(op: Any, x: Shape, w: Shape, b: Shape | None, flip: bool, *how: Any) -> dict[str, Any]:
+    """Check a call, and give the op's options."""
+    name = ("conv" if op is Convolve else "deconv") + (f"{len(x) - 2}d" if len(x) > 2 else "")
+    geometry = (_conv_geometry if op is Convolve else _deconv_geometry)(name, x, w, *how)
+    channels = (geometry.y if op is Convolve else geometry.x)[1]
+    shapes = (1, channels) + (1,) * geometry.rank, (channels,)
+    if b is not None and b not in shapes:
+        raise ValueError(f"{name}: b is {b}; make it {shapes[0]} or {shapes[1]}")
     flipped = tuple(axis for axis in range(2, len(w)) if flip and w[axis] > 1)
-    return Arrangement(layout.channels_last(len(w)), flipped)
+    return {"geometry": geometry, "kernel": Arrangement(layout.channels_last(len(w)), flipped)}
 
 
-def _shape(x: Any) -> Shape:
-    return x.shape if hasattr(x, "shape") else np.shape(x)
-
-
-def _frozen(*sizes: Any) -> list[Any]:
-    return [n if type(n) in (tuple, int) or not np.iterable(n) else tuple(n) for n in sizes]
-
-
-def _apply(op: Any, name: str, x: Any, w: Any, b: Any, geometry: Geometry, flip: bool) -> Node:
-    if b is not None:
-        channels = (geometry.y if op is Convolve else geometry.x)[1]
-        shape = (1, channels) + (1,) * geometry.rank
-        if _shape(b) == (channels,):
-            b = reshape(b, shape)
-        elif _shape(b) != shape:
-            raise ValueError(f"{name}: b is {_shape(b)}; make it {shape} or {(channels,)}")
-    kernel = _arrangement(geometry.w, bool(flip))
+def _apply(op: Any, x: Any, w: Any, b: Any, *how: Any) -> Node:
+    try:
+        options = _options(op, x.shape, w.shape, None if b is None else b.shape, *how)
+    except (AttributeError, TypeError):  # Lists have no shape, and cannot be keys.
+        shapes = np.shape(x), np.shape(w), None if b is None else np.shape(b)
+        options = _options(op, *shapes, *(tuple(n) if np.iterable(n) else n for n in how))
+    if b is not None and (b.ndim if isinstance(b, Node) else np.ndim(b)) == 1:
+        b = reshape(b, (1, len(b)) + (1,) * options["geometry"].rank)
     if runtime.active and isinstance(w, Node):
-        w._arrange(kernel)  # Kept the way cuDNN reads it, the kernel needs no copy in each step.
-    return op.apply(x, w, b, geometry=geometry, kernel=kernel)
+        w._arrange(options["kernel"])  # Kept as cuDNN reads it, it needs no copy in each step.
+    return op.apply(x, w, b, **options)
 
 
 def conv(
@@ -256,11 +269,7 @@ def conv(
         >>> rm.conv([[[1, 2, 3, 4]]], [[[1, 10]]]).tolist()
         [[[21.0, 32.0, 43.0]]]
     """
-    window = _frozen(stride, padding, dilation)
-    shape = _shape(x)
-    name = _name("conv", len(shape))
-    geometry = _conv_geometry(name, shape, _shape(w), groups, *window, cover_all)
-    return _apply(Convolve, name, x, w, b, geometry, flip)
+    return _apply(Convolve, x, w, b, flip, groups, stride, padding, dilation, cover_all)
 
 
 def deconv(
@@ -295,13 +304,4 @@ def deconv(
         >>> rm.deconv([[[1, 2]]], [[[1, 10]]], stride=2).tolist()
         [[[1.0, 10.0, 2.0, 20.0]]]
     """
-    sizes = _frozen(output_size, stride, padding, dilation)
-    shape = _shape(x)
-    name = _name("deconv", len(shape))
-    geometry = _deconv_geometry(name, shape, _shape(w), groups, *sizes)
-    return _apply(Deconvolve, name, x, w, b, geometry, flip)
-
-
-@functools.cache
-def _name(op: str, ndim: int) -> str:
-    return f"{op}{ndim - 2}d" if ndim > 2 else op
+    return _apply(Deconvolve, x, w, b, flip, groups, output_size, stride, padding, dilation)

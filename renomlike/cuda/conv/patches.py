@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import fusion, kernels, layout, runtime
 from ..layout import Order, Shape
-from ..runtime import Array, cupy
+from ..runtime import Array
 
 _THREADS = 256
 
@@ -53,6 +53,7 @@ class Patches(NamedTuple):
 
 
 def channels_last(value: Array) -> Array:
+    """The value as an aligned, channels-last array."""
     return fusion.dense(value, layout.channels_last(value.ndim))
 
 
@@ -64,7 +65,7 @@ def reading_order(image: Array) -> Order:
 
 
 def new_image(shape: Shape, dtype: np.dtype) -> Array:
-    return layout.empty(cupy, shape, dtype, layout.channels_last(len(shape)))
+    return layout.maker(shape, dtype, layout.channels_last(len(shape)))()
 
 
 def _grid(threads: int) -> Shape:

@@ -12,6 +12,7 @@ from .. import layout
 from ..binding import Binding, LibraryError
 from ..conv.geometry import Geometry, Result
 from ..conv.patches import channels_last
+from ..fusion import Pending
 from ..layout import Shape
 from ..runtime import Array, cupy
 from .library import data_type
@@ -184,21 +185,28 @@ class Plan:
         plan.set("HANDLE", "HANDLE", handle)
         plan.link("ENGINE_CONFIG", engine)
         (self.workspace,) = plan.finalize().get("WORKSPACE_SIZE", "INT64")
-        order = layout.channels_last(len(shape))
-        self._memory, self._axes = tuple(shape[axis] for axis in order), layout.inverse(order)
+        self._shape = shape
+        self._dense: tuple[Shape, ...] = ()  # Strides of operands that were found to need no copy.
         self._handle, self._ids = handle, (ctypes.c_int64 * 3)(*_IDS[result])
         self._packs: dict[tuple[int, ...], Any] = {}
         weakref.finalize(self, _destroy, self._packs.values()).atexit = False
 
     def __call__(self, a: Array, b: Array) -> Array:
-        a, b = channels_last(a), channels_last(b)
-        out = cupy.empty(self._memory, a.dtype)
+        if type(a) is Pending:
+            a = channels_last(a) if a.array is None else a.array
+        if type(b) is Pending:
+            b = channels_last(b)
+        if (a.strides, b.strides) != self._dense or (a.data.ptr | b.data.ptr) & 15:
+            a, b = channels_last(a), channels_last(b)
+            self._dense = a.strides, b.strides
+            self._new = layout.maker(self._shape, a.dtype, layout.channels_last(a.ndim))
+        out = self._new()
         scratch = cupy.cuda.alloc(self.workspace) if self.workspace else None
         # The pool often hands out the same addresses again, so recent packs are worth keeping.
         pointers = a.data.ptr, b.data.ptr, out.data.ptr, 0 if scratch is None else scratch.ptr
         pack = self._packs.get(pointers) or self._pack(pointers)
         api.cudnnBackendExecute(self._handle, self._plan.pointer, pack)
-        return out.transpose(self._axes)
+        return out
 
     def _pack(self, pointers: tuple[int, ...]) -> Any:
         """The descriptor of one call's addresses. Any step may need one, so it is made bare."""

@@ -81,10 +81,7 @@ class ConvolutionCalls(BaseHandle):
 
     def _convolve(self, result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
         """One pass, on operands of one type. A gradient of w may come back in a wider one."""
-        key = (
-            *(result, geometry, a.dtype, config.tf32, config.fusion),
-            *(config.autotune, config.deterministic, config.workspace_limit),
-        )
+        key = result, geometry, a.dtype, config.snapshot()
         method = self._methods.get(key)
         if method is not None:
             return method(a, b)
