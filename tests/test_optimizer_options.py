@@ -205,3 +205,12 @@ def test_capture_refuses_an_optimizer_that_runs_in_python(gpu):
     w, opt = rm.Variable([1.0]), Plain()
     with pytest.raises(ValueError, match="Plain computes its steps in Python"):
         rm.capture(lambda: push(opt, w, 1.0))()
+
+
+@pytest.mark.gpu
+def test_captured_steps_that_accumulate_for_different_variables(gpu):
+    a, b, opt = rm.Variable([0.0]), rm.Variable([0.0]), rm.Sgd(1, 0, accumulate=2)
+    step_a, step_b = rm.capture(lambda: push(opt, a, 2.0)), rm.capture(lambda: push(opt, b, 2.0))
+    for step in [step_b] * 2 + [step_a] * 8 + [step_b, step_a] * 4:
+        step()
+    assert_close(np.concatenate([a, b]), [-12, -6])

@@ -242,7 +242,9 @@ class RuleOptimizer(Optimizer):
     def _structure(self) -> tuple[Any, ...]:
         """What decides the kernels of an update, as opposed to their numbers."""
         clips = self._clip_norm not in (None, math.inf)
-        return clips, self._accumulate, self._stochastic_rounding, len(self._groups)
+        sums = self._sums.items() if self._batches else ()
+        reached = [id(node) for node, state in sums if state.reached]
+        return clips, self._accumulate, self._stochastic_rounding, len(self._groups), *reached
 
     def reset(self) -> None:
         """Forget all state and accumulated gradients, and start the schedule again."""
