@@ -60,6 +60,8 @@ ERRORS = {
     "getfield": (np.float32,),
     "setfield": (0, np.float32),
     "setflags": (True,),
+    "_set_shape": ((3, 2),),
+    "_set_dtype": (np.int32,),
     "__setstate__": (A.__reduce__()[2],),
 }
 EXPORTS = (

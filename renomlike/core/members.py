@@ -52,7 +52,7 @@ RAW_MEMORY = "data ctypes __array_interface__ __array_struct__".split()
 WITHOUT_HISTORY = "view getfield byteswap".split()
 """Members that work only on a Node with no history."""
 
-IN_PLACE = "fill put sort partition setfield resize __setstate__".split()
+IN_PLACE = "fill put sort partition setfield resize __setstate__ _set_shape _set_dtype".split()
 """Members that would change a Node. They are errors."""
 
 FIXED = "shape dtype strides".split()
