@@ -7,6 +7,8 @@ import pytest
 
 import renomlike as rm
 from renomlike.cuda import fusion
+from renomlike.cuda.binding import LibraryError
+from renomlike.cuda.cudnn.batch_norm import api
 
 from .cases.norm import channels_last, per_channel, standardize
 from .helpers import assert_close
@@ -239,3 +241,16 @@ def test_statistics_survive_a_change_of_device(gpu):
         with rm.cuda.use_cuda(on_gpu):
             train_on(layer, x)
     assert_close(layer._mov_mean, 0.875 * x.mean(0, keepdims=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("refused", ["ForwardTraining", "Backward"])
+def test_what_cudnn_refuses_runs_on_our_kernels(gpu, monkeypatch, refused):
+    def refuse(*arguments):
+        raise LibraryError("CUDNN_STATUS_NOT_SUPPORTED", 3000)
+
+    layer, x, dy = rm.BatchNormalize(momentum=0.5), randn(5, 3), randn(5, 3)
+    expected = results(layer, x, dy)
+    monkeypatch.setitem(vars(api), f"cudnnBatchNormalization{refused}", refuse)
+    assert_all_close(results(layer, x, dy), expected, 1e-5)
+    assert_close(layer._mov_mean, 0.75 * x.mean(0, keepdims=True))

@@ -1,6 +1,6 @@
 """The batch norm layer and its running statistics."""
 
-import math
+import functools
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
@@ -21,6 +21,14 @@ BATCH_NORMALIZE_ELEMENTWISE = 2
 """The ``mode`` with one statistic per element of a sample; the same as ``"activation"``."""
 
 _MODES = {"feature": BATCH_NORMALIZE_FEATUREMAP, "activation": BATCH_NORMALIZE_ELEMENTWISE}
+_NAMES = ("_mov_mean", "_mov_std")
+
+
+@functools.lru_cache(maxsize=4096)
+def _weight_shape(mode: int, sample: Shape) -> Shape:
+    if mode == BATCH_NORMALIZE_FEATUREMAP:
+        return (1, *sample[:1], *[1] * (len(sample) - 1))
+    return (1, *sample)
 
 
 def _fitted(name: str, values: np.ndarray, shape: Shape) -> np.ndarray:
@@ -35,11 +43,37 @@ def _fitted(name: str, values: np.ndarray, shape: Shape) -> np.ndarray:
     return values.reshape(shape)
 
 
-class _Statistic:
-    """A running value as programs see it: a snapshot on the host when read, copied when assigned.
+class _Running:
+    """The Variables behind the running values. They change in place, so graphs stay attached.
 
-    The layer keeps a Variable that changes in place, so that captured graphs stay attached.
+    Attributes:
+        built_for: The shape of the last w that the layer made.
     """
+
+    def __init__(self) -> None:
+        self.variables: dict[str, Variable] = {}
+        self.built_for: Shape | None = None
+        self._pair: tuple[Variable, ...] = ()
+
+    def replace(self, name: str, values: np.ndarray) -> None:
+        if name in self.variables:
+            runtime.invalidate_graphs()
+        self.variables[name], self._pair = Variable._adopt(values), ()
+
+    def pair(self, shape: Shape, dtype: np.dtype) -> tuple[Variable, ...]:
+        """The mean and the variance, in the shape and type that the op needs."""
+        if not (self._pair and self._pair[0].shape == shape and self._pair[0].dtype is dtype):
+            for name in _NAMES:
+                variable = self.variables.get(name)
+                if variable is None or variable.shape != shape or variable.dtype != dtype:
+                    values = np.zeros(()) if variable is None else variable.as_ndarray()
+                    self.replace(name, _fitted(name, values, shape).astype(dtype))
+            self._pair = tuple(self.variables[name] for name in _NAMES)
+        return self._pair
+
+
+class _Statistic:
+    """A running value as programs see it: a host copy when read, and copied when assigned."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -47,20 +81,20 @@ class _Statistic:
     def __get__(self, layer: Any, owner: type | None = None) -> Any:
         if layer is None:
             return self
-        variable = layer._running.get(self._name)
+        variable = layer._running.variables.get(self._name)
         if variable is None:
             return 0
         return Node._adopt(variable.as_ndarray()) if variable.ndim else float(variable)
 
     def __set__(self, layer: Any, value: Any) -> None:
         values = arrays.as_floats(self._name, table.to_value(value), np.float64)
-        variable = layer._running.get(self._name)
+        variable = layer._running.variables.get(self._name)
         if variable is not None and variable.ndim and layer.params:
             values = _fitted(self._name, values, layer.params["w"].shape)
         if variable is not None and variable.shape == values.shape:
             variable.copy_from(values)
         else:
-            layer._replace(self._name, values.astype(config.precision))
+            layer._running.replace(self._name, values.astype(config.precision))
 
 
 class BatchNormalize(Parametrized):
@@ -91,14 +125,14 @@ class BatchNormalize(Parametrized):
                [ 1.]], dtype=float32)
     """
 
-    SERIALIZED = ("_mov_mean", "_mov_std", "_epsilon", "_mode")
+    SERIALIZED = (*_NAMES, "_epsilon", "_mode")
     _mov_mean = _Statistic()
     _mov_std = _Statistic()
     _mode: Any
     _momentum: float
     _epsilon: float
     _ignore_bias: bool
-    _built_for: Shape | None = None
+    _running: _Running
 
     def __init__(
         self,
@@ -122,60 +156,43 @@ class BatchNormalize(Parametrized):
         self._ignore_bias = ignore_bias
         self._initializer = initializer
         self._weight_decay = weight_decay
-        self._running: dict[str, Variable] = {}
+        self._running = _Running()
         super().__init__(input_size)
 
-    def _weight_shape(self, sample: Shape) -> Shape:
-        if self._mode == BATCH_NORMALIZE_FEATUREMAP:
-            return (1, *sample[:1], *[1] * (len(sample) - 1))
-        return (1, *sample)
-
     def weight_initiallize(self, input_size: Shape) -> None:
-        shape = self._weight_shape(input_size)
-        if self._built_for not in (None, shape):
-            self._running = {}
-        self._built_for = shape
+        shape = _weight_shape(int(self._mode), tuple(input_size))
+        if self._running.built_for not in (None, shape):
+            self._running = _Running()
+        self._running.built_for = shape
         self.params = {"w": self._weight(*shape)}
         if not self._ignore_bias:
             self.params.b = Variable(np.zeros(shape))
 
-    def _replace(self, name: str, values: np.ndarray) -> Variable:
-        if name in self._running:
-            runtime.invalidate_graphs()
-        self._running[name] = variable = Variable._adopt(values)
-        return variable
-
-    def _statistic(self, name: str, shape: Shape, dtype: np.dtype) -> Variable:
-        """The Variable behind a running value, in the shape and type that the op needs."""
-        variable = self._running.get(name)
-        if variable is None or variable.shape != shape or variable.dtype != dtype:
-            values = np.zeros(()) if variable is None else variable.as_ndarray()
-            variable = self._replace(name, _fitted(name, values, shape).astype(dtype))
-        variable._constant = True
-        return variable
-
-    def _statistics(self, inputs: tuple) -> tuple[Variable, Variable]:
-        shape, dtype = inputs[1].shape, BatchNorm._dtype_for(inputs, runtime.active)
-        return self._statistic("_mov_mean", shape, dtype), self._statistic("_mov_std", shape, dtype)
+    def _statistics(self, inputs: tuple) -> tuple[Variable, ...]:
+        return self._running.pair(inputs[1].shape, BatchNorm._dtype_for(inputs, False))
 
     def forward(self, x: Any) -> Node:
         shape, params = shape_of(x), self.params
         inputs = x, w, b = x, params["w"], params.get("b")
-        if len(shape) < 2 or w.shape != self._weight_shape(shape[1:]):
+        if len(shape) < 2 or w.shape != _weight_shape(int(self._mode), shape[1:]):
             raise ValueError(
                 f"BatchNormalize: x is {shape} but w is {w.shape}; give samples of the shape that "
                 'the layer was built for. With mode="feature" only the channels must agree'
             )
-        if math.prod(shape) == 0:
+        if 0 in shape:
             return affine(as_node(x), w, b)
         epsilon, momentum = float(self._epsilon), float(self._momentum)
         if self.inference:
-            return FixedNorm.apply(*inputs, *self._statistics(inputs), epsilon=epsilon)
+            mean, variance = self._statistics(inputs)
+            mean._constant = variance._constant = True
+            return FixedNorm.apply(x, w, b, mean, variance, epsilon=epsilon)
         if shape[0] == 1:
             raise ValueError(
                 f"BatchNormalize: x is {shape}, but batch statistics need more than one sample; "
                 "use a larger batch, or set_models(inference=True) to predict"
             )
-        moves = table.would_lose_gradient(inputs) and not modes.current.recomputing
-        running = self._statistics(inputs) if moves else None
-        return BatchNorm.apply(*inputs, epsilon=epsilon, running=running, momentum=momentum)
+        mode, running = modes.current, None
+        tracked = getattr(w, "_tracked", False) or table.would_lose_gradient(inputs)
+        if tracked and mode.recording and not mode.recomputing:
+            running = self._statistics(inputs)
+        return BatchNorm.apply(x, w, b, epsilon=epsilon, running=running, momentum=momentum)

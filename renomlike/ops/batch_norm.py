@@ -5,7 +5,6 @@ from typing import Any
 from ..core import Variable
 from ..core.grads import Grads
 from ..cuda import batch_norm as kernels
-from ..cuda import fusion
 from ..cuda.binding import LibraryError
 from ..cuda.cudnn import cudnn_handler
 from ..cuda.cudnn.library import accepts
@@ -13,7 +12,7 @@ from ..cuda.runtime import Array
 from .batch_norm_cpu import Batch
 from .norm import Normalization, normalization_gradients
 
-Running = tuple[Variable, Variable] | None
+Running = tuple[Variable, ...] | None
 """The running mean and variance to move, shaped like w and of its type."""
 
 
@@ -68,17 +67,16 @@ class BatchNorm(Normalization):
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         (_, x, w, _), saved = self._saved(), self._extra
-        if not isinstance(saved, kernels.Saved):
+        gradients = None
+        if len(saved) == 2:  # The forward pass was cuDNN's.
             try:
                 with cudnn_handler() as handle:
                     epsilon = self._options["epsilon"]
                     gradients = handle.batch_norm_backward(dy, x, w, *saved, epsilon)
             except LibraryError as error:
                 _raise_unless_refused(error)
-                scale = fusion.dense(fusion.defer("{0} * {1}", (saved[1], w), w.shape, w.dtype))
-                saved = kernels.Saved(saved[0], saved[1], scale)
-        if isinstance(saved, kernels.Saved):
-            gradients = kernels.gradients(dy, x, saved, True)
+                saved = kernels.scaled(w, *saved)
+        gradients = gradients or kernels.gradients(dy, x, saved, True)
         self._send(context, gradients, **kwargs)
 
 

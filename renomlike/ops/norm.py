@@ -78,7 +78,13 @@ class Normalization(Op):
 
     @classmethod
     def _unwrap(cls, inputs: tuple, on_gpu: bool, record: bool) -> list[Any]:
-        values, dtype = super()._unwrap(inputs, on_gpu, record), cls._dtype_for(inputs, on_gpu)
+        values = super()._unwrap(inputs, on_gpu, record)
+        for value in values[1:] if on_gpu and values[0].dtype.itemsize < 8 else values:
+            if value is not None and value.dtype is not FLOAT32:
+                break
+        else:
+            return values
+        dtype = cls._dtype_for(inputs, on_gpu)
         for position, value in enumerate(values):
             if value is None or value.dtype == dtype:
                 continue
