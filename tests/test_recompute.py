@@ -161,3 +161,21 @@ def test_activations_are_freed(device):
         assert held_by(rm.recompute) < 2.5
     finally:
         tracemalloc.stop()
+
+
+def test_a_hook_on_an_input_sees_its_whole_gradient_once(device):
+    class Reversed(rm.UnaryOp):
+        _oper_cpu = _oper_gpu = classmethod(lambda cls, x: x)
+
+        def _update_diff(self, context, dy, **kwargs):
+            if context.add(self, dy):
+                self.backward(context, -context.get(self), **kwargs)
+
+        def _backward_cpu(self, context, dy, **kwargs):
+            self.attrs._arg._update_diff(context, dy, **kwargs)
+
+        _backward_gpu = _backward_cpu
+
+    x = rm.Variable([1.0, 2.0])
+    h = Reversed(x)
+    assert_close(rm.sum(rm.recompute(lambda h: h * h + h, h) + h).grad().get(x), [-4, -6])

@@ -72,7 +72,7 @@ def _is_channels_last(x: Shape, strides: Shape, dtype: np.dtype, w: Shape) -> bo
 
 
 def measure(
-    x: Array, w: Array, epsilon: float, running: tuple[Array, Array] | None, momentum: float
+    x: Array, w: Array, epsilon: float, running: tuple[Array, ...] | None, momentum: float
 ) -> Saved:
     """Take the batch's statistics, and move the running mean and variance in place."""
     shape = x.shape
@@ -135,7 +135,7 @@ def gradients(dy: Array, x: Array, saved: Saved, batch: bool) -> tuple[Array, Ar
     sums.launch_columns(
         source, "batch_norm.cu", "batch_gradients", rows, *vectors, out, sums=2, macros=_BACKWARD
     )
-    dw, db, slope, offset = fusion.rows(out)
+    _, _, slope, offset = fusion.rows(out)
     # Not `defer`, which would count x twice where dy reads it too, and so write dy out.
     if batch:
         code = "({0} - {1}) * {2} + {3} + {4} * {5}"
@@ -143,4 +143,4 @@ def gradients(dy: Array, x: Array, saved: Saved, batch: bool) -> tuple[Array, Ar
     else:
         dx = Pending("{0} * {1}", (dy, scale), shape, x.dtype)
     dx.reads, dx.steps = 2, 2 + (dy.steps if waiting and not store else 0)
-    return dx if config.fusion else fusion.force(dx), dw, db
+    return dx if config.fusion else fusion.force(dx), out[0], out[1]

@@ -63,4 +63,4 @@ def backward(
         partial = cupy.empty((count + kernels.blocks(count, _TEAM), 2, width), saved.dtype)
     arguments = rows, width, _vector(w), saved, dx, totals, partial, sums.arrivals()
     source.launch("layer_norm.cu", "layer_backward", (count,), block, *arguments, macros=macros)
-    return (dx, None, None) if totals is None else (dx, *fusion.rows(totals))
+    return (dx, None, None) if totals is None else (dx, totals[0], totals[1])

@@ -185,7 +185,7 @@ class Block(Node):
         for edge in self.attrs._edges:
             if border.pop(id(edge), None) is None:
                 raise ValueError(_DIFFERS)
-            context._refcounts[id(edge)] += uses[id(edge)] - 1
+            context._expected[id(edge)] += uses[id(edge)] - 1
         if any(node._tracked for node in border.values()):
             raise ValueError(_DIFFERS)
 
@@ -193,7 +193,7 @@ class Block(Node):
         nodes = [*border.values(), *inside]
         for key in map(id, nodes):
             _forget(context, key)
-            context._refcounts[key] = uses[key]
+            context._expected[key] = uses[key]
         for position, gradient in call.gradients.pop(context).items():
             context.add(outputs[position], gradient)
         del outputs, inside, gradient
@@ -208,7 +208,7 @@ class Block(Node):
 
 
 def _forget(context: Grads, key: int) -> None:
-    for book in context._sums, context._refcounts, context._backwards:
+    for book in context._sums, context._expected, context._received:
         book.pop(key, None)
     context._scheduled.discard(key)
 
