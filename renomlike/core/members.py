@@ -8,7 +8,7 @@ import numpy as np
 
 from ..cuda import fusion, runtime
 from . import modes
-from .resident import Resident
+from .sharing import Shared
 from .table import DIFFERENTIABLE, ON_DEVICE, call_plain, map_nodes, to_value, would_lose_gradient
 
 _OPERATORS = {
@@ -59,7 +59,7 @@ FIXED = "shape dtype strides".split()
 """Attributes that can be assigned on other arrays."""
 
 
-class Members(Resident):
+class Members(Shared):
     """Sends NumPy's operators, methods and functions through the table."""
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from .cublas import cublas_handler
 from .cudnn import cudnn_handler
+from .elementwise import elementwise
 from .gpuvalue import GPUValue, get_gpu
 from .random import curand_generator, curand_set_seed
 from .switch import (
@@ -33,6 +34,7 @@ __all__ = [
     "curand_set_seed",
     "device_name",
     "disable_cuda",
+    "elementwise",
     "get_gpu",
     "has_cuda",
     "is_cuda_active",

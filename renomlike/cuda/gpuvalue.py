@@ -9,6 +9,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from .. import config
 from . import cublas, runtime
 from .runtime import Array, cupy
+from .sharing import SharedValue
 
 
 def _raw(value: Any) -> Any:
@@ -20,7 +21,7 @@ def _raw(value: Any) -> Any:
     return get_gpu(value)._array if isinstance(value, GPUValue | np.ndarray) else value
 
 
-class GPUValue(NDArrayOperatorsMixin):
+class GPUValue(SharedValue, NDArrayOperatorsMixin):
     """An array on the GPU that has no history. It supports arithmetic, indexing and ufuncs.
 
     The one that a Node hands out shares the Node's memory and is read-only.
