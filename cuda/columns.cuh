@@ -13,12 +13,12 @@ DEVICE Index first_column() { return (blockIdx.x * blockDim.x + threadIdx.x) * V
 // Adds up the block's rows of threads. Thread j ends with column j of the tile.
 template <int K>
 DEVICE void add_threads(T (&sum)[K][V], T (&total)[K]) {
-  __shared__ T tile[COLUMN_THREADS * V];
+  __shared__ __align__(16) T tile[COLUMN_THREADS * V];
   const int width = blockDim.x * V, thread = threadIdx.y * blockDim.x + threadIdx.x;
 #pragma unroll
   for (int s = 0; s < K; ++s) {
     __syncthreads();
-    LANES(k) tile[thread * V + k] = sum[s][k];
+    store(tile + thread * V, sum[s]);
     __syncthreads();
     T x = 0;
     LANES(k) x += tile[thread + k * COLUMN_THREADS];
@@ -55,9 +55,13 @@ DEVICE bool sum_columns(COLUMN_PARAMETERS, Index& column, T (&total)[K], Add add
   add_threads(sum, total);
   if (gridDim.y == 1) return owner;
 
-  partial += Index(blockIdx.z) * gridDim.y * K * width;
+  // A tile's partial sums lie lane by lane, so that neighbouring threads read neighbouring values.
+  const Index left = blockIdx.x * blockDim.x * V;
+  const Index across = min(Index(blockDim.x), (width - left) / V);
+  partial += Index(blockIdx.z) * gridDim.y * K * width + left;
   if (owner)
-    for (int s = 0; s < K; ++s) partial[(blockIdx.y * K + s) * width + column] = total[s];
+    for (int s = 0; s < K; ++s)
+      partial[(blockIdx.y * K + s) * width + thread % V * across + thread / V] = total[s];
   if (!last_to_arrive(arrivals + blockIdx.z * gridDim.x + blockIdx.x, gridDim.y)) return false;
 
   // The whole device waits for this block, so it too keeps many loads in flight.
@@ -68,10 +72,10 @@ DEVICE bool sum_columns(COLUMN_PARAMETERS, Index& column, T (&total)[K], Add add
 #pragma unroll
       for (int u = 0; u < AT_ONCE; ++u) {
         const Index share = first + u * blockDim.y;
-        const T* from = partial + (share < gridDim.y ? share : first) * K * width + c;
+        const T* from = partial + (share < gridDim.y ? share : first) * K * width + threadIdx.x;
 #pragma unroll
         for (int s = 0; s < K; ++s) LANES(k) {
-          const T value = __ldcg(from + s * width + k);
+          const T value = __ldcg(from + s * width + k * across);
           shares[s][k] += share < gridDim.y ? value : T(0);
         }
       }
