@@ -61,6 +61,11 @@ def broadcast_to(value: Array, shape: Shape) -> Array:
     return runtime.module_of(value).broadcast_to(fusion.force(value), shape)
 
 
+@functools.cache
+def _host_one(dtype: np.dtype) -> np.ndarray:
+    return np.broadcast_to(cast(1, dtype), ())  # Read-only.
+
+
 @runtime.per_device
 def _device_ones() -> dict[np.dtype, Array]:
     return {}
@@ -69,7 +74,7 @@ def _device_ones() -> dict[np.dtype, Array]:
 def one(dtype: np.dtype, on_gpu: bool) -> Array:
     """The 0-d array that backward starts from. Nothing may write to it."""
     if not on_gpu:
-        return cast(1, dtype)
+        return _host_one(dtype)
     ones = _device_ones()
     if dtype not in ones:
         ones[dtype] = runtime.lasting(lambda: fusion.force(fusion.full((), 1, dtype)))

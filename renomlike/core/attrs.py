@@ -73,8 +73,9 @@ class Attrs:
 
     def clear(self) -> None:
         """Forget everything."""
+        if self._record is None or self._held is not None:  # Else the bag was never made.
+            vars(self).clear()
         self._edges, self._record, self._held = (), None, None
-        self.__dict__ = {}
 
 
 def input_names(count: int) -> tuple[str, ...]:

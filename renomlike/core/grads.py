@@ -4,6 +4,7 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from . import arrays, modes
 from .attrs import clock
 from .resident import Resident
 
+_AGE = attrgetter("attrs._recorded_at")
 _REQUIRED: Any = object()
 _RAW_TYPES: set[type] = {np.ndarray}  # CuPy's joins them once it is seen.
 DECAY_LATER: Any = object()  # As ``weight_decay``: the caller will call `Grads._decay` itself.
@@ -54,6 +56,7 @@ class Grads:
         self._handed_out: set[int] = set()
         self._scheduled: set[int] = set()
         self._visiting: Any = None
+        self._has_overrides = False  # Whether a node in the graph has its own `_update_diff`.
         self._auto_updates: list[Any] = []
         self._expected: dict[int, int] = {}  # How many contributions, by the id of a vertex.
         self._received: dict[int, int] = {}
@@ -81,49 +84,51 @@ class Grads:
                 else:
                     counts[key] = 1
                     nodes.append(edge)
-        nodes.sort(key=lambda node: node.attrs._recorded_at)
+                    if edge._has_own_update:
+                        self._has_overrides = True
+        nodes.sort(key=_AGE)
         return nodes
 
     def _run(self, root: Any, initial: Any, detach: bool, kwargs: dict[str, Any]) -> None:
         """Visit the newest node first, so that every consumer comes before its inputs."""
-        nodes, now = self._collect(root._as_vertex()), next(clock)
+        nodes, now, sums = self._collect(root._as_vertex()), next(clock), self._sums
+        plain = not (kwargs or modes.current.observers)
         self.add(root, initial)
-        while nodes:
-            node = nodes.pop()
-            attrs, dy = node.attrs, self._sums.get(id(node))
-            if attrs._edges:
-                if dy is not None:
-                    self._visit(node, dy, kwargs)
-                if detach:
-                    attrs.clear()
-                    attrs._freed_at = now
-            if dy is None:
-                continue
-            del self._sums[id(node)]
-            if not node._auto_update:
-                # The graph has let go, so a node that outlives our reference is held by the user.
-                holder = node._origin or weakref.ref(node)
-                node = None
-                node = holder()
-            if node is not None:
-                self._keep(node, dy)
-
-    def _visit(self, node: Any, dy: Any, kwargs: dict[str, Any]) -> None:
-        step = node._propagate if id(node) in self._scheduled else node.backward
-        self._visiting = node
         try:
-            if modes.current.observers:
-                modes.observed(
-                    "backward", functools.partial(step, self, dy, **kwargs), node, dy, self
-                )
-            else:
-                step(self, dy, **kwargs)
+            while nodes:
+                self._visiting = node = nodes.pop()
+                attrs, key = node.attrs, id(node)
+                dy = sums.get(key)
+                if attrs._edges:
+                    if dy is not None:
+                        if plain and not self._scheduled:
+                            node.backward(self, dy)
+                        else:
+                            self._visit(node, dy, kwargs)
+                    if detach:
+                        attrs.clear()
+                        attrs._freed_at = now
+                if dy is None:
+                    continue
+                del sums[key]
+                if not node._auto_update:
+                    # The graph has let go, so a node that outlives us is held by the user.
+                    holder = node._origin or weakref.ref(node)
+                    self._visiting = node = None
+                    node = holder()
+                if node is not None:
+                    self._keep(node, dy)
         except MemoryError as error:
-            if node.attrs._on_gpu:
+            if attrs._on_gpu:
                 raise runtime.out_of_memory(f"grad of {type(node).__name__}", error) from None
             raise
         finally:
             self._visiting = None
+
+    def _visit(self, node: Any, dy: Any, kwargs: dict[str, Any]) -> None:
+        step = node._propagate if id(node) in self._scheduled else node.backward
+        self._visiting = node
+        modes.observed("backward", functools.partial(step, self, dy, **kwargs), node, dy, self)
 
     def _schedule(self, node: Any, dy: Any) -> None:
         """Note a ``backward`` call from a user's ``_update_diff``; the loop will make it."""
@@ -179,7 +184,9 @@ class Grads:
         """Add to a node's gradient. True once all of the node's consumers have contributed."""
         vertex = node if node._vertex is None else node._vertex
         key = id(vertex)
-        if type(dy) is not Pending or dy.dtype is not vertex.dtype or dy.shape != vertex.shape:
+        kind = type(dy)
+        fits = kind in _RAW_TYPES and dy.dtype is vertex.dtype and dy.shape == vertex.shape
+        if not fits or self._create_graph:
             dy = self._fit(vertex, dy)
         expected, count = self._expected.get(key), self._received.get(key, 0) + 1
         if expected is None or (count > 1 and self._visiting is None):
@@ -187,7 +194,8 @@ class Grads:
             return False
         old = self._sums.get(key)
         if old is not None:
-            dy = old + dy if self._create_graph else arrays.add(old, dy)
+            plain = self._create_graph or type(old) is kind is np.ndarray
+            dy = old + dy if plain else arrays.add(old, dy)
         self._sums[key] = dy
         self._received[key] = count
         return count == expected

@@ -50,6 +50,10 @@ class Node(Members):
     # is freed as soon as neither the user nor a gradient formula needs it.
     _vertex: Any = None
     _origin: Any = None
+    _has_own_update = False
+
+    def __init_subclass__(cls) -> None:
+        cls._has_own_update = cls._update_diff is not Node._update_diff
 
     def __new__(cls, value: Any) -> Self:
         return cls._create_node(value)

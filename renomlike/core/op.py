@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -11,14 +12,13 @@ from ..cuda import runtime
 from ..cuda.fusion import Pending, force
 from ..cuda.runtime import FLOAT32, Array, cupy
 from . import arrays, modes, table
-from .attrs import Record, Unsaved, clock, input_names
+from .attrs import Attrs, Record, Unsaved, clock, input_names
 from .grads import Grads
 from .inputs import common_dtype, gather_lists, plain_value
 from .node import Node
 from .variable import Variable
 
 _LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.
-_UPDATE_DIFF = Node._update_diff
 _SEQUENCES = list, tuple
 _PACKAGE = __name__.partition(".")[0] + "."
 
@@ -66,6 +66,7 @@ class Op(Node):
     gradients: ClassVar[Callable[..., Sequence[Any]]]
 
     def __init_subclass__(cls, ufunc: Any = None) -> None:
+        super().__init_subclass__()
         if ufunc is not None:
             table.implements(ufunc)(cls.apply)
         own = vars(cls).keys()
@@ -136,55 +137,69 @@ class Op(Node):
     @classmethod
     def _unwrap(cls, inputs: tuple, on_gpu: bool, record: bool) -> list[Any]:
         """Raw values. One that can be overwritten comes in a box if it may outlive the call."""
-        values, dtype = [], None
-        if cls.dtypes != "any":
-            dtype = cls._dtype_for(inputs, on_gpu)
-        for position, value in enumerate(inputs, 1):
-            kept = record and (cls._kept is None or position in cls._kept)
-            if isinstance(value, Node):
-                if dtype is not None and value.dtype != dtype:
-                    value = (
-                        value._cast_on_device(dtype)
-                        if on_gpu
-                        else value._host_value().astype(dtype)
-                    )
-                elif on_gpu:
-                    node, value = value, value._device_value()
-                    if isinstance(node, Variable):
-                        value = node._lease(value)
-                elif kept and not value.attrs._recorded_at:
-                    value = value._lend(value._host_value())
-                else:
-                    value = value._host_value()
-            elif cls._takes_numbers and arrays.is_number(value):
-                value = float(value)
-            elif value is not None:
-                wanted = cls._dtype_for(inputs, on_gpu) if dtype is None else dtype
-                value = plain_value(cls.__name__, value, wanted, on_gpu, kept or cls.views)
+        values: list[Any] = []
+        dtype = None if cls.dtypes == "any" else cls._dtype_for(inputs, on_gpu)
+        for value in inputs:
+            if not isinstance(value, Node):
+                if not (value is None or (type(value) is float and cls._takes_numbers)):
+                    value = cls._plain(value, inputs, dtype, record and cls._keeps(len(values)))
+            elif dtype is not None and value.dtype != dtype:
+                value = (
+                    value._cast_on_device(dtype) if on_gpu else value._host_value().astype(dtype)
+                )
+            elif on_gpu:
+                raw = value._device_value()
+                value = value._lease(raw) if isinstance(value, Variable) else raw
+            elif record and not value.attrs._recorded_at and cls._keeps(len(values)):
+                value = value._lease(value._host_value())
+            else:
+                value = value._host_value() if value._host is None else value._host
             values.append(value)
         return values
 
     @classmethod
+    def _keeps(cls, position: int) -> bool:
+        return cls._kept is None or position + 1 in cls._kept
+
+    @classmethod
+    def _plain(cls, value: Any, inputs: tuple, dtype: np.dtype | None, kept: bool) -> Any:
+        if cls._takes_numbers and arrays.is_number(value):
+            return float(value)
+        dtype = cls._dtype_for(inputs, runtime.active) if dtype is None else dtype
+        return plain_value(cls.__name__, value, dtype, runtime.active, kept or cls.views)
+
+    @classmethod
     def _apply(cls, inputs: tuple, options: dict[str, Any]) -> Any:
-        on_gpu, record = runtime.active, False
+        on_gpu, value = runtime.active, None
+        record: Any = False
         for value in inputs:
             if isinstance(value, Node):
-                record = record or value._tracked
+                record = record or value.attrs._edges or (value._auto_update and value.auto_update)
             elif isinstance(value, _SEQUENCES) and any(True for _ in table.nodes_in(value)):
                 return cls._apply(gather_lists(inputs), options)
-        record = record and modes.current.recording
+        if (
+            cls._takes_numbers
+            and not isinstance(value, Node)
+            and all(map(arrays.is_number, inputs))
+        ):
+            inputs = (np.asarray(inputs[0]), *inputs[1:])  # One must give the result its type.
+        record = modes.current.recording if record else False
         values = cls._unwrap(inputs, on_gpu, record)
-        cls.validate(*values, **options)
+        if cls.validate is not _NO_CHECK:
+            cls.validate(*values, **options)
         if on_gpu:
             y = cls._oper_gpu(*(values if cls._lazy else map(force, values)), **options)
         else:
             y = cls._oper_cpu(*[v.array if type(v) is Pending else v for v in values], **options)
-        y, extra = y if type(y) is tuple else (y, None)
+        extra = None
+        if type(y) is tuple:
+            y, extra = y
         if not on_gpu and type(y) is not np.ndarray:
             y = np.asarray(y)
         if cls.views and _may_change(inputs[0], on_gpu, record):
             y = arrays.copy(y)
-        node = cls._adopt(y)
+        node = cls._over(y)
+        node.attrs = Attrs()
         if record:
             node._record(inputs, [y, *values], options, extra, on_gpu)
         return node
@@ -208,6 +223,7 @@ class Op(Node):
         attrs._record = Record(vertices, values, options, extra)
         attrs._recorded_at, attrs._on_gpu = next(clock), on_gpu
         if self._has_user_hooks:
+            attrs._held = {}
             vars(attrs).update(zip(input_names(len(inputs)), inputs, strict=True))
         elif on_gpu or self.nbytes >= _LARGE:
             self._make_vertex()
@@ -217,20 +233,14 @@ class Op(Node):
     def _saved(self) -> list[Any]:
         """The result and the inputs, as `gradients` takes them; pending ones stay so if lazy."""
         values = self.attrs._record.values  # type: ignore[union-attr]
-        return values if self._lazy and self.attrs._on_gpu else list(map(force, values))
+        if not self.attrs._on_gpu:
+            return [value.array if type(value) is Pending else value for value in values]
+        return values if self._lazy else list(map(force, values))
 
-    @property
-    def _options(self) -> dict[str, Any]:
-        return self.attrs._record.options  # type: ignore[union-attr]
-
-    @property
-    def _extra(self) -> Any:
-        return self.attrs._record.extra  # type: ignore[union-attr]
-
-    @property
-    def _inputs(self) -> list[Any]:
-        """For each input a node with its shape and dtype, or None if it takes no gradient."""
-        return self.attrs._record.inputs  # type: ignore[union-attr]
+    _options: Any = property(attrgetter("attrs._record.options"))
+    _extra: Any = property(attrgetter("attrs._record.extra"))
+    # For each input a node with its shape and dtype, or None if it takes no gradient.
+    _inputs: Any = property(attrgetter("attrs._record.inputs"))
 
     def _send(self, context: Grads, gradients: Sequence[Any], **kwargs: Any) -> None:
         """Pass on each input's gradient: a value, a function that gives it, or None for none."""
@@ -246,7 +256,7 @@ class Op(Node):
                     )
                 continue
             dx = gradient() if callable(gradient) else gradient
-            if type(vertex)._update_diff is _UPDATE_DIFF:
+            if not vertex._has_own_update:
                 context.add(vertex, dx)
             else:  # A user's own, which must not see a raw device value.
                 vertex._update_diff(
@@ -264,7 +274,8 @@ class Op(Node):
             dy = dy if type(dy) is Pending else arrays.to_device(dy, True)
             self._backward_gpu(context, dy if self._lazy else force(dy), **kwargs)
         else:
-            self._backward_cpu(context, arrays.to_device(dy, False), **kwargs)
+            dy = dy if type(dy) is np.ndarray else arrays.to_device(dy, False)
+            self._backward_cpu(context, dy, **kwargs)
 
     def _as_nodes(self) -> list[Any]:
         """`_saved`, with the values joined to the graph again."""
@@ -286,6 +297,9 @@ class Op(Node):
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         dy, values = force(getattr(dy, "_array", dy)), map(force, self._saved())
         self._send(context, self.gradients(cupy, dy, *values, **self._options), **kwargs)
+
+
+_NO_CHECK = Op.validate
 
 
 def _may_change(source: Any, on_gpu: bool, record: bool) -> bool:

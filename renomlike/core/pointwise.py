@@ -1,17 +1,22 @@
 """Ops that work element by element. On the GPU their formulas are traced into fused kernels."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ..cuda import fusion, runtime, trace
 from ..cuda.layout import Shape
 from ..cuda.runtime import Array
-from . import arrays
+from . import modes
+from .attrs import Attrs, Record, clock
 from .grads import Grads, raw_of
+from .node import Node
 from .op import Op
 
+_TINY = 256  # Elements.
+_ALL_KEPT = object()
+_CPU_HOOKS = {"validate", "dtypes", "_apply", "_unwrap", "_oper_cpu", "_backward_cpu"}
 _cache: Any = functools.cache
 _broadcast = functools.lru_cache(maxsize=4096)(np.broadcast_shapes)
 
@@ -21,17 +26,91 @@ class Pointwise(Op):
 
     A number among the inputs stays a number, so that changing it compiles nothing new. Options
     are compiled in.
+
+    Example:
+        >>> class Bump(rm.Pointwise):
+        ...     @staticmethod
+        ...     def forward(xp, x):
+        ...         return xp.exp(-x * x)
+        ...     @staticmethod
+        ...     def gradients(xp, dy, y, x):
+        ...         return (lambda: -2 * x * y * dy,)
+        >>> float(Bump(0.0))
+        1.0
     """
 
     dtypes = "any"
     _lazy = True
     _takes_numbers = True
 
+    _is_plain: ClassVar[bool] = True  # Nothing but the two formulas runs on the CPU.
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._is_plain = cls._is_plain and not (cls._has_user_hooks or vars(cls).keys() & _CPU_HOOKS)
+
     @classmethod
-    def _unwrap(cls, inputs: tuple, on_gpu: bool, record: bool) -> list[Any]:
-        if not record and all(map(arrays.is_number, inputs)):
-            inputs = (np.asarray(inputs[0]), *inputs[1:])
-        return super()._unwrap(inputs, on_gpu, record)
+    def apply(cls, *inputs: Any, **options: Any) -> Any:
+        """`Op.apply`, with a short cut for tiny host arrays, where Python is all of the cost.
+
+        They are simply all kept, and leaves are copied instead of lent.
+        """
+        mode = modes.current
+        if runtime.active or options or mode.observers or not cls._is_plain:
+            return super().apply(*inputs, **options)
+        values: list[Any] = []
+        vertices: list[Any] = []
+        edges, record = [], False
+        for node in inputs:
+            if type(node) is float or type(node) is int:
+                values.append(float(node))
+                vertices.append(None)
+                continue
+            if not isinstance(node, Node) or node._constant or node._vertex is not None:
+                return super().apply(*inputs)
+            value = node._host
+            if value is None or value.size > _TINY:
+                return super().apply(*inputs)
+            if node.attrs._edges:
+                record = True
+            else:
+                value, record = value.copy(), record or node.auto_update
+            values.append(value)
+            vertices.append(node)
+            edges.append(node)
+        if not edges:
+            return super().apply(*inputs)
+        try:
+            y = cls.forward(np, *values)
+        except ValueError:
+            return super().apply(*inputs)  # Which says what is wrong.
+        result = cls._over(y if type(y) is np.ndarray else np.asarray(y))
+        result.attrs = attrs = Attrs()
+        if record and mode.recording:
+            attrs._edges, attrs._recorded_at = edges, next(clock)
+            attrs._record = Record(vertices, [result._host, *values], options, _ALL_KEPT)
+        return result
+
+    def backward(self, context: Grads, dy: Any, **kwargs: Any) -> None:
+        record: Any = self.attrs._record
+        short = record is not None and record.extra is _ALL_KEPT and type(dy) is np.ndarray
+        if not short or kwargs or context._has_overrides or context._visiting is not self:
+            return super().backward(context, dy, **kwargs)
+        values, sums = record.values, context._sums
+        gradients = self.gradients(np, dy, *values)
+        if len(gradients) != len(record.inputs) or None in gradients:
+            return self._send(context, gradients)
+        for position, vertex in enumerate(record.inputs):
+            if vertex is not None:
+                dx, x, key = gradients[position](), values[position + 1], id(vertex)
+                old = sums.get(key)
+                fits = type(dx) is np.ndarray and dx.shape == x.shape and dx.dtype is x.dtype
+                if fits and (old is None or type(old) is np.ndarray):
+                    sums[key] = dx if old is None else old + dx
+                    context._received[key] = context._received.get(key, 0) + 1
+                else:
+                    context.add(vertex, dx)
+        return None
 
     @classmethod
     def _shape(cls, values: tuple) -> Shape:
@@ -55,11 +134,19 @@ class Pointwise(Op):
     @classmethod
     def _oper_gpu(cls, *values: Any, **options: Any) -> Any:
         formula = _forward_formula(cls, len(values), **options)
-        dtype = functools.reduce(runtime.promote, [v.dtype for v in values if type(v) is not float])
-        return fusion.defer(formula.code, formula.select(values), cls._shape(values), dtype)
+        shape: Any = None
+        dtype: Any = None
+        for value in values:
+            if type(value) is float:
+                continue
+            if dtype is None:
+                shape, dtype = value.shape, value.dtype
+            elif value.dtype is not dtype or value.shape != shape:
+                shape, dtype = cls._shape(values), runtime.promote(dtype, value.dtype)
+        return fusion.defer(formula.code, formula.select(values), shape, dtype)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        dy = raw_of(dy, self.dtype)
+        dy = dy if type(dy) is fusion.Pending else raw_of(dy, self.dtype)
         values, inputs = [dy, *self._saved()], self._inputs
         formulas = _gradient_formulas(type(self), len(inputs), **self._options)
         gradients: list[Any] = []

@@ -114,13 +114,14 @@ class Resident(np.ndarray):
         return self._lease(value)
 
     def _lease(self, value: Array) -> Pending:
-        if self._leases is None:
-            self._leases = {}
-        reference = self._leases.get(id(value))
+        leases = self._leases
+        if leases is None:
+            leases = self._leases = {}
+        reference = leases.get(id(value))
         box = reference and reference()
         if box is None:
-            box = fusion.hold(value)
-            self._leases[id(value)] = weakref.ref(box)
+            box = Pending("", (), value.shape, value.dtype)
+            box.array, leases[id(value)] = value, weakref.ref(box)
         return box
 
     def _end_leases(self) -> None:
