@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -48,7 +49,8 @@ def main():
     arguments = parser.parse_args()
 
     rows = [(name, precision) for name in arguments.workloads for precision in arguments.precisions]
-    results = {" ".join(row): {} for row in rows}
+    results = {" ".join(row): {side: {} for side in arguments.sides} for row in rows}
+    saved, saving = {"hardware": hardware(), "results": results}, threading.Lock()
     with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(len(rows)) as pool:
 
         def run(side, row):
@@ -59,14 +61,14 @@ def main():
                 options += ["--profile", arguments.profiles / f"{'-'.join(row)}-{side}.txt"]
             library = "ours" if side == "ours" else "peer"
             results[" ".join(row)][side] = measure(library, *row, *options)
+            if arguments.json:
+                with saving:
+                    arguments.json.write_text(json.dumps(saved, indent=1) + "\n")
 
         for side in arguments.sides:
             list(pool.map(run, [side] * len(rows), rows))
-            if arguments.json:
-                saved = {"hardware": hardware(), "results": results}
-                arguments.json.write_text(json.dumps(saved, indent=1) + "\n")
 
-    print(hardware(), gpu_table(results), sep="\n")
+    print(saved["hardware"], gpu_table(results), sep="\n")
     failed = [row for row, sides in results.items() if not all(sides.values())]
     differing = [row for row, sides in results.items() if same_loss(row, sides) is False]
     if failed or differing:
