@@ -85,6 +85,7 @@ def test_round_trip(device, tmp_path, name, kind):
     for other in lazy, built:
         other.load(kind(tmp_path / name))
         assert snapshot(other) == snapshot(model)
+        assert list(other.parameters()) == list(model.parameters())
     assert all(built.parameters()[key] is node for key, node in variables.items())
     assert snapshot(trained(lazy)) == snapshot(trained(built)) == snapshot(trained(model))
     assert os.listdir(tmp_path) == [name]
@@ -181,6 +182,22 @@ def test_containers_shared_things_and_plain_attributes(tmp_path):
     assert other.blocks["c"][0].params.w is other.first.params.w
     assert {name: getattr(other, name) for name in values} == values
     assert other.table.dtype == model.table.dtype and type(other.count) is int
+
+
+def test_params_keep_their_order(tmp_path):
+    model, other = rm.Model(), rm.Model()
+    model.params = {"z": rm.Variable(1), "a": rm.Variable(2)}
+    model.save(tmp_path / "f")
+    other.load(tmp_path / "f")
+    assert list(other.params) == ["z", "a"]
+
+
+def test_every_walk_finds_the_same_children():
+    model = Holder()
+    model.mixed, model.last = (2, [model, rm.Dense(1)], {"k": model.first}), rm.Dense(1)
+    names = [".".join(path[1:]) for path, _ in model._walk()]
+    assert names == ["", "first", "last", "blocks.a/b", "blocks.c.0", "mixed.1.1"]
+    assert list(model.iter_models()) == [each for _, each in model._walk()]
 
 
 def test_a_shared_layer_that_renom_saved_twice(tmp_path):

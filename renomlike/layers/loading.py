@@ -18,6 +18,7 @@ from ..storage.atomic import FilePath
 from ..storage.hdf5 import BadFile, Tree
 from . import saving
 from .saving import ATTRIBUTE, LOOSE, NODE, VARIABLE
+from .tree import Branch
 
 _ABSENT: Any = object()
 _NEVER_DECAYED = "b", "bias", "gain"
@@ -84,7 +85,7 @@ def _number(where: str, leaf: Any) -> float:
 def _other_path(model: Any, rest: str) -> Any:
     """The layer at a path that is not its first: ReNom saves a shared layer under each."""
     while model is not None and rest:
-        children = [(saving.escaped(name), child) for name, child in model._named_children()]
+        children = [(saving.escaped(name), child) for name, child in model._held(Branch)]
         matches = [pair for pair in children if f"{rest}.".startswith(f"{pair[0]}.")]
         name, model = max(matches, key=lambda pair: len(pair[0]), default=("", None))
         rest = rest[len(name) + 1 :]
@@ -164,8 +165,7 @@ class Loading:
                 stacklevel=5,
             )
         stand_ins = self._check_new(path, model, arrays, existing)
-        # A node's first name must be known before a later one can refer to it.
-        for name in sorted(arrays, key=lambda name: f"{name}._same_as" in types):
+        for name in stand_ins | arrays:  # ReNom's files do not keep the order of the params.
             where, node = f"{path}/{name}", existing.get(name)
             facts = {
                 key: types.get(f"{name}.{key}") for key in ("_auto_update", "_decay", "_dtype")

@@ -15,18 +15,9 @@ from ..storage.atomic import FilePath
 from . import loading, saving
 from .params import Params
 from .summary import Summary, describe
+from .tree import Path, Branch
 
-Path = tuple[str, ...]
-_CONTAINERS = (list, tuple, dict)
 _SETTINGS = frozenset({bool, int, float, str, np.float32, np.float64})
-
-
-def _found_in(name: str, container: Any, kind: type) -> Iterator[tuple[str, Any]]:
-    for key, item in container.items() if isinstance(container, dict) else enumerate(container):
-        if isinstance(item, kind):
-            yield f"{name}.{key}", item
-        elif isinstance(item, _CONTAINERS):
-            yield from _found_in(f"{name}.{key}", item, kind)
 
 
 def _real_on_host(node: Node) -> Node:
@@ -41,7 +32,7 @@ def _converted(node: Node, dtype: Any) -> Node:
     return result
 
 
-class Model:
+class Model(Branch):
     """Base class for networks: define ``forward``, and keep layers in attributes, lists or dicts.
 
     There is no need to call ``super().__init__()``.
@@ -88,7 +79,7 @@ class Model:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         watch, mode = runtime.local.watch, modes.current
         if watch is not None:
-            watch.guard(self, Model._settings)
+            watch.guard(self, Model._replay_state)
         if mode.in_model and not mode.observers:
             return self.forward(*args, **kwargs)
         outermost, mode.in_model = not mode.in_model, True
@@ -109,7 +100,7 @@ class Model:
 
         return modes.observed("model", run, self, args)
 
-    def _settings(self) -> tuple[Any, ...]:
+    def _replay_state(self) -> tuple[Any, ...]:
         """What a captured step depends on: the children, and attributes such as ``inference``."""
         state = [
             value if type(value) in _SETTINGS else id(value)
@@ -120,49 +111,14 @@ class Model:
 
     # ---- The tree ----
 
-    def _held(self, kind: type) -> list[tuple[str, Any]]:
-        """What this model holds of a kind: attributes first, then items such as ``blocks.0``."""
-        named: list[tuple[str, Any]] = []
-        contained: list[tuple[str, Any]] = []
-        for name, value in self.__dict__.items():
-            if type(value) in _SETTINGS:
-                continue
-            if isinstance(value, kind):
-                named.append((name, value))
-            elif type(value) is not Params and isinstance(value, _CONTAINERS):
-                contained += _found_in(name, value, kind)
-        return named + contained
-
-    def _named_children(self) -> list[tuple[str, "Model"]]:
-        """The children under all of their names."""
-        return self._held(Model)
-
-    def _children(self) -> list[tuple[str, "Model"]]:
-        """Each child once, under its first name."""
-        found: dict[int, tuple[str, Model]] = {}
-        for entry in self._held(Model):
-            found.setdefault(id(entry[1]), entry)
-        return list(found.values())
-
     def _loose_variables(self) -> list[tuple[str, Variable]]:
         """The Variables in attributes, lists and dicts, but for those that are SERIALIZED."""
         held = self._held(Variable)
         return [entry for entry in held if entry[0].rpartition(".")[2] not in self.SERIALIZED]
 
-    def _walk(self) -> Iterator[tuple[Path, "Model"]]:
-        """This model and its descendants with their paths, depth first, each once."""
-        stack: list[tuple[Path, Model]] = [(("root",), self)]
-        seen = set()
-        while stack:
-            path, model = stack.pop()
-            if id(model) not in seen:
-                seen.add(id(model))
-                yield path, model
-                stack += [((*path, name), child) for name, child in reversed(model._children())]
-
     def iter_models(self) -> Iterator["Model"]:
         """This model, then its descendants, depth first."""
-        return (model for _, model in self._walk())
+        return iter(self._models())
 
     def parameters(self) -> dict[str, Node]:
         """Every parameter in the tree, once, by dotted name such as ``"l0.w"``."""
@@ -219,7 +175,7 @@ class Model:
 
     @contextmanager
     def _switched(self, name: str) -> Iterator[Self]:
-        switches = [model.params._switches for _, model in self._walk()]
+        switches = [model.params._switches for model in self._models()]
         before = [getattr(each, name) for each in switches]
         for each in switches:
             setattr(each, name, True)
@@ -261,7 +217,7 @@ class Model:
 
     def set_models(self, **attributes: Any) -> None:
         """Set attributes throughout the tree, as in ``set_models(inference=True)``."""
-        for model in list(self.iter_models()):
+        for model in self.iter_models():
             for name, value in attributes.items():
                 setattr(model, name, value)
 

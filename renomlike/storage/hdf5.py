@@ -50,7 +50,7 @@ def write(path: FilePath, tree: Tree) -> None:
     def fill(group: Any, items: Tree) -> None:
         for name, value in items.items():
             if isinstance(value, dict):
-                fill(group.create_group(name), value)
+                fill(group.create_group(name, track_order=True), value)
             else:
                 group.create_dataset(name, data=value() if callable(value) else value)
             output.check()
