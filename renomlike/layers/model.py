@@ -15,7 +15,7 @@ from ..storage.atomic import FilePath
 from . import loading, saving
 from .params import Params
 from .summary import Summary, describe
-from .tree import Path, Branch
+from .tree import Branch, Path
 
 _SETTINGS = frozenset({bool, int, float, str, np.float32, np.float64})
 
