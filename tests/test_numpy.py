@@ -139,7 +139,7 @@ def test_exported_values_are_right(device, tmp_path):
         pickle.loads(pickle.dumps(x)),
         np.load(io.BytesIO(saved.getvalue())),
         np.asarray(Foreign()),
-        np.from_dlpack(x, device="cpu"),
+        np.from_dlpack(x.copy(), device="cpu"),
     ]
     for values in copies:
         assert_close(np.asarray(values), A, 0)

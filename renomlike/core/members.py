@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..cuda import fusion, runtime
+from ..cuda import runtime
 from . import modes
 from .sharing import Shared
 from .table import DIFFERENTIABLE, ON_DEVICE, call_plain, map_nodes, to_value, would_lose_gradient
@@ -29,8 +29,8 @@ _FOLDS: dict[tuple[str, np.ufunc], Any] = {
     ("accumulate", np.add): np.cumsum,
     ("accumulate", np.multiply): np.cumprod,
 }
-_ATTRIBUTES = {np.shape: "shape", np.ndim: "ndim"}
-_DLPACK_HOST = (1, 0)
+_ATTRIBUTES = {np.shape: "shape", np.ndim: "ndim", np.size: "size"}
+_WHOLE = (int, np.integer)
 _NO_EFFECT = {"out": None, "dtype": None, "where": True}
 _ABOUT_MEMORY = ("casting", "order", "subok")
 
@@ -69,7 +69,10 @@ class Members(Shared):
             if kwargs or method != "__call__":
                 result = _ufunc_with_options(ufunc, method, inputs, kwargs)
             elif ufunc in DIFFERENTIABLE:
-                return _operate(ufunc, *inputs)
+                try:
+                    return DIFFERENTIABLE[ufunc](*inputs)
+                except TypeError as error:
+                    return _instead(error, ufunc, *inputs)
             elif runtime.active and (mode.in_backward or runtime.local.watch is not None):
                 result = ON_DEVICE[ufunc](*inputs) if ufunc in ON_DEVICE else result
         if result is not NotImplemented:
@@ -79,7 +82,7 @@ class Members(Shared):
         return call_plain(name + _listed(kwargs), function, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function in _ATTRIBUTES:
+        if function in _ATTRIBUTES and len(args) + len(kwargs) == 1:
             return getattr(self, _ATTRIBUTES[function])
         ours, detail = DIFFERENTIABLE.get(function), ""
         if ours is not None and not modes.current.in_hook:
@@ -130,7 +133,7 @@ class Members(Shared):
 
     @property
     def T(self) -> Any:
-        return self.transpose()
+        return DIFFERENTIABLE[np.transpose](self)
 
     @property
     def mT(self) -> Any:
@@ -150,7 +153,7 @@ class Members(Shared):
 
     def transpose(self, *axes: Any) -> Any:
         """Permute the axes, given one by one or as one sequence."""
-        one = len(axes) == 1 and not isinstance(axes[0], int | np.integer)
+        one = len(axes) == 1 and not isinstance(axes[0], _WHOLE)
         return DIFFERENTIABLE[np.transpose](self, axes[0] if one else axes or None)
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
@@ -169,18 +172,6 @@ class Members(Shared):
     def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
         """A Node of another float type, which differentiates; for other types a plain array."""
         return np.astype(self, dtype)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return fusion.force(self._value_at_hand()).__dlpack_device__()
-
-    def __dlpack__(self, **options: Any) -> Any:
-        """Lend the values from where they are, or fetch them if the host asks for them."""
-        value = fusion.force(self._value_at_hand())
-        if not runtime.on_device(value) or options.get("dl_device") == _DLPACK_HOST:
-            return to_value(self).__dlpack__(**options)
-        # PyTorch cannot take the negative strides of a kernel that is kept flipped.
-        lent = fusion.dense(value) if min(value.strides, default=0) < 0 else value
-        return lent.__dlpack__(**options)
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
         if device != "cpu":
@@ -204,12 +195,10 @@ def _only_numpy_takes(args: Any) -> bool:
     return is_foreign(args) and not would_lose_gradient(args)
 
 
-def _operate(ufunc: np.ufunc, *inputs: Any) -> Any:
-    try:
-        return DIFFERENTIABLE[ufunc](*inputs)
-    except TypeError:
-        if not _only_numpy_takes(inputs):
-            raise
+def _instead(error: TypeError, ufunc: np.ufunc, *inputs: Any) -> Any:
+    """NumPy's own result for operands that our op refused, if that loses no gradient."""
+    if not _only_numpy_takes(inputs):
+        raise error
     return ufunc(*map_nodes(to_value, inputs))
 
 
@@ -252,20 +241,33 @@ def _install(name: str, member: Callable[..., Any]) -> None:
 
 def _route_operator(name: str, ufunc: np.ufunc) -> None:
     def forward(self: Members, other: Any) -> Any:
-        return _operate(ufunc, self, other)
+        try:
+            return DIFFERENTIABLE[ufunc](self, other)
+        except TypeError as error:
+            return _instead(error, ufunc, self, other)
 
     def reflected(self: Members, other: Any) -> Any:
-        return _operate(ufunc, other, self)
+        return forward(other, self)
 
     _install(f"__i{name}__", forward)  # ``+=`` rebinds the name to a new Node.
     _install(f"__{name}__", forward)
     _install(f"__r{name}__", reflected)
 
 
+def _route_function(name: str) -> None:
+    function = getattr(np, name)
+    is_ufunc = isinstance(function, np.ufunc)
+
+    def member(self: Members, *args: Any, **kwargs: Any) -> Any:
+        if is_ufunc or function not in DIFFERENTIABLE:
+            return function(self, *args, **kwargs)
+        return self.__array_function__(function, (), (self, *args), kwargs)
+
+    _install(name, member)
+
+
 def _route(name: str) -> None:
     def member(self: Members, *args: Any, **kwargs: Any) -> Any:
-        if name in SAME_AS_FUNCTION:
-            return getattr(np, name)(self, *args, **kwargs)
         if name in PLAIN_VALUED:
             return getattr(to_value(self), name)(*args, **kwargs)
         if name in WITHOUT_HISTORY:
@@ -295,7 +297,9 @@ def _route_attribute(name: str) -> None:
 
 for _name, _ufunc in _OPERATORS.items():
     _route_operator(_name, _ufunc)
-for _name in (*SAME_AS_FUNCTION, *PLAIN_VALUED, *WITHOUT_HISTORY, *IN_PLACE):
+for _name in SAME_AS_FUNCTION:
+    _route_function(_name)
+for _name in (*PLAIN_VALUED, *WITHOUT_HISTORY, *IN_PLACE):
     _route(_name)
 for _name in (*RAW_MEMORY, *FIXED):
     _route_attribute(_name)

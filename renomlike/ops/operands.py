@@ -11,7 +11,7 @@ from ..core import Node, constant, table
 from ..core.inputs import common_dtype, gather_lists, plain_value
 from ..cuda import fusion, runtime
 from ..cuda.gpuvalue import GPUValue
-from ..cuda.layout import Shape
+from ..cuda.layout import Shape, row_major
 from ..cuda.runtime import Array
 
 
@@ -42,12 +42,14 @@ def raw(value: Any) -> Array:
 
 def axes_of(name: str, x: Any, axis: Any) -> Shape:
     """``axis`` as a sorted tuple of axes from 0; None means all."""
+    if axis is None:
+        return row_major(len(shape_of(x)))
     return _axes(name, len(shape_of(x)), tuple(axis) if hasattr(axis, "__len__") else axis)
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _axes(name: str, ndim: int, axis: Any) -> Shape:
-    return tuple(range(ndim) if axis is None else sorted(normalize_axis_tuple(axis, ndim, name)))
+    return tuple(sorted(normalize_axis_tuple(axis, ndim, name)))
 
 
 def around(shape: Shape, start: int, stop: int) -> Shape:

@@ -1,5 +1,6 @@
 """Reductions over axes."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,12 +10,15 @@ from ..core import Node, Op
 from ..core.grads import Grads
 from ..core.table import implements
 from ..cuda import fusion, runtime, sums
-from ..cuda.layout import Shape
+from ..cuda.layout import Shape, row_major
 from ..cuda.runtime import Array
 from .arithmetic import Where
 from .operands import axes_of, operand, shape_of
 
+_SMALL = 4096  # Elements, which take less time to write than np.broadcast_to takes to view.
 
+
+@functools.lru_cache(maxsize=4096)
 def reduced_shape(shape: Shape, axes: Shape, keepdims: bool = True) -> Shape:
     return tuple(1 if a in axes else n for a, n in enumerate(shape) if keepdims or a not in axes)
 
@@ -44,6 +48,15 @@ class Sum(Op):
         if x.size == 0:
             return fusion.full(reduced_shape(x.shape, axes, keepdims), 0 * factor, dtype)
         return sums.sum_axes(x, axes, dtype, factor).reshape(reduced_shape(x.shape, axes, keepdims))
+
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        x, options = self._inputs[0], self._options
+        if x.size > _SMALL:
+            return super()._backward_cpu(context, dy, **kwargs)
+        dx, factor = np.empty(x.shape, dy.dtype), options.get("factor", 1.0)
+        share = dy.reshape(reduced_shape(x.shape, options["axes"])) if dy.ndim else dy
+        dx[...] = share if factor == 1 else share * factor
+        return self._send(context, [dx], **kwargs)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         x, options = self._inputs[0], self._options
@@ -79,6 +92,8 @@ def mean(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
 def _sum(
     a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Node:
+    if axis is None and initial is None and where is True and isinstance(a, Node):
+        return Sum.apply(a, axes=row_major(a.ndim), keepdims=keepdims)
     total = sum(a if where is True else Where.apply(where, a, 0), axis, keepdims)
     return total if initial is None else total + initial
 

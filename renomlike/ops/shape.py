@@ -1,5 +1,6 @@
 """Ops that move elements or change their type, but not their values."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from .operands import along, operand, shape_of
 
 
 def as_shape(shape: Any) -> Shape:
-    return (int(shape),) if isinstance(shape, int | np.integer) else tuple(shape)
+    return (int(shape),) if isinstance(shape, (int, np.integer)) else tuple(shape)
 
 
 def order_of(array: Array) -> Order:
@@ -99,7 +100,7 @@ class Transpose(Move):
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, axes: Shape) -> Any:
-        return (lambda: dy.transpose(tuple(map(axes.index, range(len(axes))))),)
+        return (lambda: dy.transpose(layout.inverse(axes)),)
 
 
 class BroadcastTo(Op):
@@ -203,10 +204,13 @@ def flatten(x: Any) -> Node:
     return reshape(x, (shape[0], math.prod(shape[1:])))
 
 
+_counted = functools.lru_cache(maxsize=1024)(normalize_axis_tuple)
+
+
 @implements(np.transpose)
 def transpose(a: Any, axes: Any = None) -> Node:
     ndim = len(shape_of(a))
-    order = tuple(reversed(range(ndim))) if axes is None else normalize_axis_tuple(axes, ndim)
+    order = layout.row_major(ndim)[::-1] if axes is None else _counted(as_shape(axes), ndim)
     if len(order) != ndim:
         raise ValueError(f"transpose: axes {axes} do not fit {np.shape(a)}; list every axis once")
     return Transpose.apply(a, axes=order)
