@@ -89,5 +89,11 @@ MODULES = {
 }
 """Each module's own names. A package also has those of the modules inside it."""
 
-HOMES = ("renomlike", "renomlike.cuda", "renomlike.layers.conv_utils", "renomlike.training.events")
+HOMES = (
+    "renomlike.compat.signatures",
+    "renomlike",
+    "renomlike.cuda",
+    "renomlike.layers.conv_utils",
+    "renomlike.training.events",
+)
 """The modules of this library in which a name is looked for, in order."""
