@@ -108,7 +108,9 @@ def _dry_build(layer: Any, shapes: dict[str, tuple[int, ...]]) -> dict[str, Node
             samples += [(channels * groups, *ones) for channels in shape[1:2]]
     for sample in dict.fromkeys(filter(None, samples)):
         twin = copy.copy(layer)
-        vars(twin).pop("_params", None)
+        # Building may change what the layer holds, and the layer itself must stay as it is.
+        held = {name: value for name, value in vars(layer).items() if not callable(value)}
+        vars(twin).update({name: copy.copy(value) for name, value in held.items()})
         twin._weight, twin._initializer = stand_in, np.zeros
         with contextlib.suppress(ValueError):
             twin.weight_initiallize(sample)

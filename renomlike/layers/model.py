@@ -114,7 +114,7 @@ class Model(Branch):
     def _loose_variables(self) -> list[tuple[str, Variable]]:
         """The Variables in attributes, lists and dicts, but for those that are SERIALIZED."""
         held = self._held(Variable)
-        return [entry for entry in held if entry[0].rpartition(".")[2] not in self.SERIALIZED]
+        return [entry for entry in held if entry[0] not in self.SERIALIZED]
 
     def iter_models(self) -> Iterator["Model"]:
         """This model, then its descendants, depth first."""
@@ -184,6 +184,17 @@ class Model(Branch):
         finally:
             for each, value in zip(switches, before, strict=True):
                 setattr(each, name, value)
+
+    @contextmanager
+    def _inferring(self, flag: bool) -> Iterator[None]:
+        """Set ``inference`` throughout the tree, and give each model its own back afterwards."""
+        before = [(model, model.inference) for model in self._models()]
+        self.set_models(inference=flag)
+        try:
+            yield
+        finally:
+            for model, value in before:
+                model.inference = value
 
     def train(self) -> AbstractContextManager[Self]:
         """Record the graph from this tree's parameters inside a ``with`` block.
