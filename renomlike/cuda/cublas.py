@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import config
-from . import autotune, fusion, runtime, switch
+from . import autotune, fusion, padding, runtime, switch
 from .binding import Binding, one_and_zero
 from .runtime import Array, cupy
 
@@ -59,6 +59,10 @@ _TYPES = {
 _WORKSPACE = 32 << 20  # What NVIDIA advises for Hopper.
 _CANDIDATES = 12
 _MOST_BATCHES = 65535
+# A padded product must win back its extra launches and its copies, and take little memory.
+_LEAST_PADDED_WORK = 1 << 32
+_WORK_PER_COPIED_VALUE = 512
+_MOST_COPIED_BYTES = 64 << 20
 
 
 class _Algorithm(ctypes.Structure):
@@ -206,6 +210,35 @@ def _stack(array: Array, batch: tuple[int, ...]) -> Array:
     return cupy.broadcast_to(array, batch + array.shape[-2:]).reshape(-1, *array.shape[-2:])
 
 
+def _padded_sizes(a: Array, b: Array) -> tuple[int, int, int] | None:
+    """m, k and n with every length that runs along memory aligned, if that is worth the copies.
+
+    With rows that are not a multiple of 16 bytes, cuBLAS has only much slower tensor-core kernels.
+    """
+    (m, k), n, itemsize = a.shape, b.shape[1], a.itemsize
+    if itemsize == 8 or (itemsize == 4 and not config.tf32):
+        return None
+    a_transposed, b_transposed = (x.strides[0] < x.strides[1] for x in (a, b))
+    along_memory = a_transposed, b_transposed or not a_transposed, True
+    rows, inner, columns = (
+        padding.aligned(length) if along and length * itemsize % 16 else length
+        for length, along in zip((m, k, n), along_memory, strict=True)
+    )
+    copied = (rows, inner) != (m, k), (inner, columns) != (k, n), columns != n
+    values = copied[0] * a.size + copied[1] * b.size + copied[2] * m * n
+    small = values * itemsize <= min(_MOST_COPIED_BYTES, config.workspace_limit)
+    worth = small and 0 < values * _WORK_PER_COPIED_VALUE <= m * k * n
+    return (rows, inner, columns) if worth else None
+
+
+def _padded_product(a: Array, b: Array, bias: Array, dtype: np.dtype, sizes: Any) -> Array:
+    (m, k, n), wanted = sizes, b.shape[1]
+    if bias is not None:
+        bias = padding.matrix(fusion.dense(bias).reshape(1, -1), 1, n)
+    out = matmul(padding.matrix(a, m, k), padding.matrix(b, k, n), bias, dtype)[: len(a)]
+    return out if n == wanted else fusion.copy(out[:, :wanted], (0, 1))
+
+
 def matmul(a: Array, b: Array, bias: Array = None, dtype: np.dtype | None = None) -> Array:
     """``a @ b + bias``, row-major.
 
@@ -226,6 +259,8 @@ def matmul(a: Array, b: Array, bias: Array = None, dtype: np.dtype | None = None
         return fusion.defer("{0} + {1}", (matmul(a, b, None, dtype), row), shape, dtype)
     if a.size == 0 or b.size == 0:
         return cupy.zeros(shape, dtype)
+    if flat and a.size * shape[1] >= _LEAST_PADDED_WORK and (sizes := _padded_sizes(a, b)):
+        return _padded_product(a, b, bias, dtype, sizes)
     out = cupy.empty(shape, dtype)
     if flat:
         _multiply(a, b, None if bias is None else fusion.dense(fusion.cast(bias, dtype)), out)

@@ -12,14 +12,11 @@ import numpy as np
 
 from . import fusion, kernels, runtime
 from .layout import Order
+from .padding import aligned, write_rows
 from .runtime import FLOAT32, Array, cupy
 
 _TILE = 32
 _THREADS = 256
-
-
-def aligned(width: int) -> int:
-    return kernels.blocks(width, 8) * 8
 
 
 class Network(NamedTuple):
@@ -33,21 +30,13 @@ class Network(NamedTuple):
     dtype: np.dtype
 
 
-_stored_as = functools.cache(lambda dtype: kernels.define(S=dtype))
-
-
 def pad(value: Array, order: Order, parts: int, dtype: np.dtype) -> Array:
     """A new 3-D array with the axes in ``order``; each of the last one's ``parts`` is padded."""
     if value is None:
         return None
     width = value.shape[2] // parts
     out = cupy.empty((value.shape[order[0]], value.shape[order[1]], parts * aligned(width)), dtype)
-    source = fusion.Source([value], value.shape, order, width)
-    grid = (kernels.blocks(value.size, _THREADS * source.code.lanes),)
-    arguments = value.size, width, aligned(width), out
-    source.launch(
-        "pad_rows.cu", "pad_rows", grid, (_THREADS,), *arguments, macros=_stored_as(dtype)
-    )
+    write_rows(out, value, order, width, aligned(width))
     return out
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from ... import config
 from .. import rnn_layout, runtime
 from ..binding import Binding, LibraryError
-from ..rnn_layout import Network, aligned
+from ..padding import aligned
+from ..rnn_layout import Network
 from ..runtime import FLOAT32, Array, cupy
 from . import library
 from .library import BaseHandle, data_type, ints

@@ -1,0 +1,36 @@
+"""Padding with zeros to the multiples of 8 on which the tensor cores run fastest."""
+
+import functools
+
+from . import fusion, kernels
+from .layout import Order
+from .runtime import Array, cupy
+
+_THREADS = 256
+_stored_as = functools.cache(lambda dtype: kernels.define(S=dtype))
+
+
+def aligned(length: int) -> int:
+    return kernels.blocks(length, 8) * 8
+
+
+def write_rows(out: Array, value: Array, order: Order, width: int, padded: int) -> None:
+    """Walk a value, which may be pending, in ``order``, and write each ``width`` as ``padded``."""
+    source = fusion.Source([value], value.shape, order, width)
+    grid = (kernels.blocks(value.size, _THREADS * source.code.lanes),)
+    arguments, macros = (value.size, width, padded, out), _stored_as(out.dtype)
+    source.launch("pad_rows.cu", "pad_rows", grid, (_THREADS,), *arguments, macros=macros)
+
+
+def matrix(array: Array, rows: int, columns: int) -> Array:
+    """The matrix with zeros up to this shape. Its memory order stays."""
+    if array.shape == (rows, columns):
+        return array
+    if array.strides[0] < array.strides[1]:
+        return matrix(array.T, columns, rows).T
+    out = cupy.empty((rows, columns), array.dtype)
+    write_rows(out, array, (0, 1), array.shape[1], columns)
+    if rows > len(array):
+        tail = out[len(array) :]
+        tail.data.memset_async(0, tail.nbytes)
+    return out
