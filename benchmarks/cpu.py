@@ -8,20 +8,26 @@ import torch
 
 import renomlike as rm
 
-from .gpu import measure
+from .gpu import measure_all
 from .report import figure, markdown, same_loss
 from .timing import milliseconds
 
 TURNS = 3  # The libraries take turns, so that a change in the machine's load hits both.
 
 
-def tiny_op():
-    """Microseconds for ``(a * b).sum()`` on 8 elements, forward and backward."""
-    values = np.arange(8, dtype=np.float32)
+def tiny_ops(length):
+    """Microseconds per op for ``length`` products of 8 elements and a sum, forward and backward."""
+
+    def chain(x, factor):
+        for _ in range(length):
+            x = x * factor
+        return x.sum()
+
+    values = np.ones(8, np.float32)
     a, b = rm.Variable(values), rm.Variable(values)
     p, q = (torch.tensor(values, requires_grad=True) for _ in range(2))
-    steps = (lambda: (a * b).sum().grad()), (lambda: torch.autograd.grad((p * q).sum(), (p, q)))
-    turns = [[1000 * milliseconds(step) for step in steps] for _ in range(TURNS)]
+    steps = (lambda: chain(a, b).grad()), (lambda: torch.autograd.grad(chain(p, q), (p, q)))
+    turns = [[1000 * milliseconds(step) / (length + 1) for step in steps] for _ in range(TURNS)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
@@ -33,7 +39,7 @@ def main():
     rows = []
     for name in ("mlp", "cnn"):
         calls = ("peer", name, "cpu"), ("ours", name, "cpu"), ("ours", name, "cpu", "--no-numba")
-        turns = [[measure(*call) for call in calls] for _ in range(TURNS)]
+        turns = [list(measure_all(calls)) for _ in range(TURNS)]
         peer, *ours = turns[0]
         if not all(same_loss(f"{name} cpu", {"ours": side, "peer": peer}) for side in ours):
             sys.exit(f"{name}: the losses differ: {turns[0]}")
@@ -45,7 +51,7 @@ def main():
             row(f"{name} with `fast`, ms", fast, peer),
             row(f"{name}, NumPy alone, ms", plain, peer),
         ]
-    rows.append(row("Tiny op, µs", *tiny_op()))
+    rows += [row(f"Tiny op in a graph of {n + 1}, µs", *tiny_ops(n)) for n in (1, 20)]
     print(markdown(["Workload", "renomlike", "PyTorch", "Ratio"], rows))
 
 

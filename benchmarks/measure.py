@@ -1,23 +1,14 @@
 """Measures one library on one workload, in a process of its own, and prints a line of JSON."""
 
 import argparse
-import contextlib
-import fcntl
 import importlib
 import json
+import sys
 import time
 from pathlib import Path
 
 from .timing import milliseconds
 from .workloads import WORKLOADS
-
-
-@contextlib.contextmanager
-def alone(lock):
-    """Processes start up side by side, but use the hardware one at a time."""
-    with open(lock, "a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
 
 
 def write_profile(step, wait, path, steps=3):
@@ -70,7 +61,7 @@ def main():
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("precision", choices=["tf32", "bfloat16", "cpu"])
     parser.add_argument("--mode", choices=["plain", "precompile", "compile"], default="plain")
-    parser.add_argument("--lock", help="a file to lock while measuring")
+    parser.add_argument("--wait", action="store_true", help="measure on a line of input")
     parser.add_argument("--profile", help="write the captured step's kernels to this file")
     parser.add_argument("--no-numba", action="store_true")
     arguments = parser.parse_args()
@@ -83,8 +74,15 @@ def main():
     workload = WORKLOADS[arguments.workload]
     model = workload.model(nn)
     nn.start(arguments.precision)
-    with alone(arguments.lock) if arguments.lock else contextlib.nullcontext():
-        print(json.dumps(measure(nn, workload, model, arguments)), flush=True)
+    if arguments.wait:
+        print("ready", flush=True)
+        input()
+    result = measure(nn, workload, model, arguments)
+    del model
+    nn.release()
+    print(json.dumps(result), flush=True)
+    if arguments.wait:
+        sys.stdin.read()  # Closing the device would disturb the next measurement.
 
 
 if __name__ == "__main__":

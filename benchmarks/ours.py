@@ -145,3 +145,7 @@ def start(precision):
     rm.set_cuda_active(precision != "cpu")
     if rm.is_cuda_active():
         rm.GPUValue([0.0]).new_array()
+
+
+def release():
+    rm.cuda.release_mem_pool()

@@ -162,3 +162,7 @@ class Run:
 def start(precision):
     """Load the libraries and open the device, which is no part of the first step."""
     torch.optim.SGD([torch.zeros(1, device="cpu" if precision == "cpu" else "cuda")])
+
+
+def release():
+    torch.cuda.empty_cache()
