@@ -111,7 +111,7 @@ def test_agrees_with_pytorch(float64, ours, name, theirs):
 @pytest.mark.parametrize("kind", [rm.ClampedSgd, rm.AdamW, rm.Adamax])
 def test_numba_gives_the_same_bits(kind):
     pytest.importorskip("numba")
-    start, gradients, results = np.random.randn(20000), np.random.randn(3, 20000), []
+    start, gradients, results = np.random.randn(40000), np.random.randn(3, 40000), []
     for use_numba in (True, False):
         w, opt = rm.Variable(start), kind(weight_decay=0.1, clip_value=0.01, clip_norm=5)
         with rm.config.using(use_numba=use_numba):

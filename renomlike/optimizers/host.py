@@ -15,7 +15,7 @@ from . import formulas
 from .formulas import Values
 from .state import State
 
-_BLOCK = 16384  # Elements at a time, so that a rule's temporaries stay in the cache.
+_BLOCK = 32768  # Elements at a time, so that a rule's temporaries stay in the cache.
 _FLUSH_EVERY = 32
 
 
