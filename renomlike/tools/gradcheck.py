@@ -155,7 +155,7 @@ def gradcheck(
             rewind()
     if lines:
         device = "GPU" if runtime.active else "CPU"
-        advice = "A corner, such as ReLU's at 0, or float32 inside the function also causes this."
+        advice = "Both use a random dy. A corner, like ReLU's, or float32 maths also causes this."
         raise AssertionError(
             "\n".join(
                 [f"gradcheck: the {which} derivative is wrong on the {device}", *lines, advice]
