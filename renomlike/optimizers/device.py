@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core import Node
+from ..core import Node, Variable
 from ..cuda import fusion, kernels, multi_tensor, runtime
 from ..cuda.multi_tensor import Settings, Tensor, Tensors
 from ..cuda.runtime import Array, cupy
@@ -93,8 +93,10 @@ def update(
     factor, _alive = tensors.bind(gradients)
     guarded = scaler is not None
     norm = tensors.norm(factor, 2.0) if guarded or rows[0][1] < math.inf else None
+    # The plan has put the weights on the device, so only a captured step needs the long way.
+    begin_write = Variable._begin_device_write if runtime.local.watch else Variable._move_ahead
     for node in nodes:
-        node._begin_device_write()
+        begin_write(node)
 
     # Nothing is allocated from here on, so running out of memory changes no weight.
     def begin() -> None:

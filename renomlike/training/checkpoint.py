@@ -1,6 +1,7 @@
 """Saving a run so that it can be resumed exactly."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -88,6 +89,16 @@ def load_checkpoint(path: FilePath, model: Model, optimizer: Any = None) -> dict
         >>> opt.lr
         0.5
     """
+    return restore(path, model, optimizer)
+
+
+def restore(
+    path: FilePath,
+    model: Model,
+    optimizer: Any,
+    check: Callable[[dict[str, Any]], None] | None = None,
+) -> dict[str, Any]:
+    """`load_checkpoint`, but ``check(extra)`` may raise `BadFile` before anything changes."""
     optimizers = _optimizers("load_checkpoint", model, optimizer)
     with loading.reporting("load_checkpoint", path):
         tree = hdf5.read(path, ("values", "types", "checkpoint"))
@@ -98,6 +109,8 @@ def load_checkpoint(path: FilePath, model: Model, optimizer: Any = None) -> dict
             commits, extra = _prepare(tree["checkpoint"], weights.nodes, optimizers)
         except _MALFORMED as error:
             raise BadFile(f"its training state is damaged ({error!r})") from None
+        if check is not None:
+            check(extra)
         weights.commit()
     for commit in commits:
         commit()
