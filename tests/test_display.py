@@ -87,7 +87,7 @@ def test_without_dot_a_notebook_gets_a_table(monkeypatch, tmp_path):
     assert html.escape(MARKUP) in shown
 
 
-def test_a_long_graph_is_cut_short_and_still_differentiates(device):
+def test_a_long_graph_is_cut_short_and_still_differentiates():
     y = x = rm.Variable([1.0])
     for _ in range(2000):
         y = y + 1
