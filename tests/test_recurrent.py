@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import renomlike as rm
-from renomlike.cuda import fusion
+from renomlike.cuda import fusion, replay
 from renomlike.cuda.cudnn import rnn
 
 from .cases.rnn import gru_step, lstm_step, rnn_step, unrolled
@@ -49,9 +49,10 @@ def differentiate(layer, x, state=None, lengths=None):
 
 
 @pytest.fixture
-def cudnn_runs(monkeypatch):
+def cudnn_runs(gpu, monkeypatch):
     """The backward passes that went through cuDNN."""
     calls, real = [], rnn.api.cudnnRNNBackwardWeights_v8
+    replay._replays().graphs.clear()
     monkeypatch.setattr(rnn.api, "cudnnRNNBackwardWeights_v8", lambda *a: calls.append(real(*a)))
     return calls
 
@@ -270,6 +271,17 @@ def test_what_cudnn_cannot_do_runs_on_the_cells(activation, lengths, config, gpu
         lengths = rm.GPUValue(np.array([1, 2])) if on_device else lengths
         assert_all_close(differentiate(layer, x, None, lengths), expected, 1e-4)
     assert not cudnn_runs
+
+
+@pytest.mark.gpu
+def test_repeated_calls_are_replayed_on_new_values(gpu, float64, cudnn_runs):
+    layer = rm.SequenceLstm(4, 2)
+    for x, state in zip(np.random.randn(12, 2, 5, 3), np.random.randn(12, 2, 2, 2, 4), strict=True):
+        with rm.cuda.disable_cuda():
+            expected = differentiate(layer, x, list(state))
+        assert_all_close(differentiate(layer, x, list(state)), expected)
+        layer.params.wr0.copy_from(np.random.randn(4, 16))
+    assert 0 < len(cudnn_runs) < 12
 
 
 @pytest.mark.gpu

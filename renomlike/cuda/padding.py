@@ -14,6 +14,11 @@ def aligned(length: int) -> int:
     return kernels.blocks(length, 8) * 8
 
 
+def clear(array: Array) -> None:
+    """Set a dense array to zero."""
+    array.data.memset_async(0, array.nbytes)
+
+
 def write_rows(out: Array, value: Array, order: Order, width: int, padded: int) -> None:
     """Walk a value, which may be pending, in ``order``, and write each ``width`` as ``padded``."""
     source = fusion.Source([value], value.shape, order, width)
@@ -31,6 +36,5 @@ def matrix(array: Array, rows: int, columns: int) -> Array:
     out = cupy.empty((rows, columns), array.dtype)
     write_rows(out, array, (0, 1), array.shape[1], columns)
     if rows > len(array):
-        tail = out[len(array) :]
-        tail.data.memset_async(0, tail.nbytes)
+        clear(out[len(array) :])
     return out

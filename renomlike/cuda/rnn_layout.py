@@ -30,14 +30,11 @@ class Network(NamedTuple):
     dtype: np.dtype
 
 
-def pad(value: Array, order: Order, parts: int, dtype: np.dtype) -> Array:
-    """A new 3-D array with the axes in ``order``; each of the last one's ``parts`` is padded."""
-    if value is None:
-        return None
-    width = value.shape[2] // parts
-    out = cupy.empty((value.shape[order[0]], value.shape[order[1]], parts * aligned(width)), dtype)
-    write_rows(out, value, order, width, aligned(width))
-    return out
+def pad(out: Array, value: Array, order: Order, parts: int = 1) -> None:
+    """Write a 3-D value, if any, with its axes in ``order`` and each of its rows' parts padded."""
+    if value is not None:
+        width = value.shape[2] // parts
+        write_rows(out, value, order, width, aligned(width))
 
 
 def batch_major(padded: Array, parts: int, width: int) -> Array:

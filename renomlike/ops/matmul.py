@@ -10,6 +10,7 @@ from ..core.grads import Grads
 from ..core.table import implements
 from ..cuda import cublas, fusion, runtime
 from ..cuda.runtime import Array
+from .operands import shape_of
 from .shape import Reshape, reshape
 
 
@@ -88,13 +89,9 @@ def _mismatch(name: str, a: Any, b: Any, advice: str) -> ValueError:
     return ValueError(f"{name}: cannot multiply {np.shape(a)} by {np.shape(b)}; {advice}")
 
 
-def _shape(x: Any) -> tuple[int, ...]:
-    return x.shape if hasattr(x, "shape") else np.shape(x)
-
-
 @implements(np.matmul)
 def matmul(a: Any, b: Any) -> Node:
-    left, right = _shape(a), _shape(b)
+    left, right = shape_of(a), shape_of(b)
     if not left or not right:
         raise _mismatch("matmul", a, b, "use * to multiply by a number")
     if left[-1] != right[-min(len(right), 2)]:
@@ -118,7 +115,7 @@ def dot(lhs: Any, rhs: Any) -> Node:
         >>> rm.dot(np.ones((2, 3)), np.ones((3, 4))).shape
         (2, 4)
     """
-    left, right = _shape(lhs), _shape(rhs)
+    left, right = shape_of(lhs), shape_of(rhs)
     if not left or not right:
         return reshape(lhs, left) * rhs
     if len(right) <= 2:
@@ -139,12 +136,12 @@ def linear(x: Any, w: Any, b: Any = None) -> Node:
         >>> rm.linear(np.ones((5, 2, 3)), np.ones((3, 4)), np.zeros(4)).shape
         (5, 2, 4)
     """
-    features, weight = _shape(x), _shape(w)
+    features, weight = shape_of(x), shape_of(w)
     if len(weight) != 2 or features[-1:] != weight[:1]:
         raise ValueError(
             f"dense: x is {features} but w is {weight}, and the last axis of x must match the "
             "first of w; flatten images with rm.flatten, or check the layer's input size"
         )
-    if b is not None and _shape(b) not in ((weight[1],), (1, weight[1])):
-        raise ValueError(f"dense: b is {_shape(b)} but w is {weight}; give one bias per column")
+    if b is not None and shape_of(b) not in ((weight[1],), (1, weight[1])):
+        raise ValueError(f"dense: b is {shape_of(b)} but w is {weight}; give one bias per column")
     return Linear.apply(x, w, b)

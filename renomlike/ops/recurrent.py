@@ -14,6 +14,7 @@ from .arithmetic import Where, where
 from .cells import Cell, Gates, gates, join
 from .ids import as_ids
 from .matmul import Linear, MatMul
+from .operands import shape_of
 from .several import Several
 from .shape import Reshape
 
@@ -166,8 +167,7 @@ class Recurrence(Several):
     @staticmethod
     def differentiate(dys: list[Any], extra: Any, *inputs: Any, stack: Stack) -> list[Any]:
         if isinstance(extra, rnn.Run):
-            with cudnn_handler():
-                return extra.backward(inputs[3:], *dys)
+            return extra.backward((*inputs[:3], inputs[3:]), *dys)
         (dy, *dfinals), weights, count = _plain(dys), _plain(inputs[3:]), stack.cell.states
         batch, tape = dy.shape[0], extra
         if tape is None:  # The steps again, on Nodes, so that the gradients have a history.
@@ -182,7 +182,7 @@ def steps_of(name: str, lengths: Any, batch: int, steps: int) -> Steps | None:
     """Checked lengths, or None if every step counts. Those on the device are checked there."""
     if lengths is None:
         return None
-    shape = lengths.shape if hasattr(lengths, "shape") else np.shape(lengths)
+    shape = shape_of(lengths)
     if shape != (batch,):
         raise ValueError(
             f"{name}: lengths is {shape} but x has {batch} samples; give one length for each"

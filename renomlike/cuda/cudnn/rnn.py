@@ -2,15 +2,15 @@
 
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ... import config
-from .. import rnn_layout, runtime
+from .. import fusion, kernels, replay, rnn_layout, runtime
 from ..binding import Binding, LibraryError
-from ..padding import aligned
+from ..padding import aligned, clear
 from ..rnn_layout import Network
 from ..runtime import FLOAT32, Array, cupy
 from . import library
@@ -69,21 +69,13 @@ _ZERO = ctypes.c_double(0)  # Its bytes are zero in every float type.
 Lengths = tuple[int, ...] | None
 
 
-def _address(array: Array) -> int | None:
-    return None if array is None else array.data.ptr
-
-
-def _scratch(size: int) -> Array:
-    return cupy.empty(size, np.uint8) if size else None
-
-
 class _Engine:
     """A network's descriptor, and where its weight space keeps each weight."""
 
-    def __init__(self, handle: int, net: Network, ragged: bool) -> None:
+    def __init__(self, handle: BaseHandle, net: Network, ragged: bool) -> None:
         self.handle, self.net = handle, net
         dropout = api.create("cudnnCreateDropoutDescriptor")
-        api.cudnnSetDropoutDescriptor(dropout, handle, 0.0, None, 0, 0)
+        api.cudnnSetDropoutDescriptor(dropout, handle.pointer, 0.0, None, 0, 0)
         math = api.CUDNN_TENSOR_OP_MATH if net.dtype.itemsize == 2 else api.CUDNN_DEFAULT_MATH
         if net.dtype == FLOAT32 and not config.tf32:
             math = api.CUDNN_FMA_MATH
@@ -99,19 +91,19 @@ class _Engine:
             int(ragged),  # CUDNN_RNN_PADDED_IO_ENABLED
         )
         size = ctypes.c_size_t()
-        api.cudnnGetRNNWeightSpaceSize(handle, self.descriptor, ctypes.byref(size))
+        api.cudnnGetRNNWeightSpaceSize(handle.pointer, self.descriptor, ctypes.byref(size))
         self.bytes = size.value
         self.tables = runtime.lasting(self._locate)
 
     def _locate(self) -> list[Array]:
         """For each layer and direction, the ``offsets`` of ``rnn_weights.cu``."""
-        net, space, gates = self.net, _scratch(self.bytes), CELLS[self.net.cell][1]
+        net, space, gates = self.net, cupy.empty(self.bytes, np.uint8), CELLS[self.net.cell][1]
         shapes = [library.api.create("cudnnCreateTensorDescriptor") for _ in range(2)]
         matrix, bias = ctypes.c_void_p(), ctypes.c_void_p()
         offsets = np.empty((net.layers * net.directions, 4, len(gates)), np.int64)
         for k, recurrent, block in np.ndindex(len(offsets), 2, len(gates)):
             api.cudnnGetRNNWeightParams(
-                *(self.handle, self.descriptor, k, self.bytes, space.data.ptr),
+                *(self.handle.pointer, self.descriptor, k, self.bytes, space.data.ptr),
                 recurrent * len(gates) + gates[block],
                 *(shapes[0], ctypes.byref(matrix), shapes[1], ctypes.byref(bias)),
             )
@@ -133,6 +125,7 @@ class _Plan:
         self.x_shape = steps, batch, aligned(net.inputs)
         self.y_shape = steps, batch, net.directions * units
         self.state_shape = net.layers * net.directions, batch, units
+        self.states_shape = 2 if net.cell == "lstm" else 1, *self.state_shape
         counts = ints(lengths or (steps,) * batch)
         self.x, self.y = (self._sequences(shape, counts) for shape in (self.x_shape, self.y_shape))
         self.state = library.api.create("cudnnCreateTensorDescriptor")
@@ -141,7 +134,7 @@ class _Plan:
         library.api.cudnnSetTensorNdDescriptor(self.state, data_type(net.dtype), 3, shape, strides)
         work, reserve = ctypes.c_size_t(), ctypes.c_size_t()
         api.cudnnGetRNNTempSpaceSizes(
-            *(engine.handle, engine.descriptor, self.mode, self.x),
+            *(engine.handle.pointer, engine.descriptor, self.mode, self.x),
             *(ctypes.byref(work), ctypes.byref(reserve)),
         )
         self.work, self.reserve = work.value, reserve.value if training else 0
@@ -157,74 +150,100 @@ class _Plan:
         api.cudnnSetRNNDataDescriptor(descriptor, kind, layout, *shape, counts, fill)
         return descriptor
 
-    def new_sequences(self, shape: tuple[int, ...]) -> Array:
-        """cuDNN need not write beyond a sample's length."""
-        return (cupy.zeros if self.ragged else cupy.empty)(shape, self.engine.net.dtype)
+    def scratch(self, size: int) -> tuple[int]:
+        """The shape that holds this many bytes."""
+        return (kernels.blocks(size, self.engine.net.dtype.itemsize),)
 
-    def new_state(self, wanted: bool) -> Array:
-        return cupy.empty(self.state_shape, self.engine.net.dtype) if wanted else None
+    def call(self, function: Callable[..., None], *arrays: Array) -> None:
+        """Give one of the two methods below the arrays' addresses."""
+        addresses = [None if array is None else array.data.ptr for array in arrays]
+
+        def launch() -> None:
+            with self.engine.handle as handle:
+                function(handle.pointer, self.engine.descriptor, *addresses)
+
+        if self.ragged:  # Such a plan serves one call only.
+            launch()
+        else:
+            replay.run((function, *addresses), launch)
+
+    def forward(self, handle: int, network: int, *addresses: Any) -> None:
+        space, x, y, reserve, h, c, last_h, last_c, work = addresses
+        api.cudnnRNNForward(
+            *(handle, network, self.mode, None, self.x, x, self.y, y),
+            *(self.state, h, last_h, self.state, c, last_c),
+            *(self.engine.bytes, space, self.work, work, self.reserve, reserve),
+        )
+
+    def backward(self, handle: int, network: int, *addresses: Any) -> None:
+        space, x, y, reserve, h, c, dspace, dx, dy, dlast_h, dlast_c, dh, dc, work = addresses
+        spaces = self.work, work, self.reserve, reserve
+        api.cudnnRNNBackwardData_v8(
+            *(handle, network, None, self.y, y, dy, self.x, dx),
+            *(self.state, h, dlast_h, dh, self.state, c, dlast_c, dc),
+            *(self.engine.bytes, space, *spaces),
+        )
+        api.cudnnRNNBackwardWeights_v8(
+            *(handle, network, api.CUDNN_WGRAD_MODE_ADD, None, self.x, x, self.state, h),
+            *(self.y, y, self.engine.bytes, dspace, *spaces),
+        )
+
+
+def _pair(states: Array) -> list[Array]:
+    """h and c out of an array of none, one or both."""
+    return [*(() if states is None else states), None, None][:2]
 
 
 class Run:
-    """One forward pass, with all that its backward pass needs in arrays of its own."""
+    """One pass forward and back. ``inputs`` are those of the function `forward`."""
 
-    def __init__(self, plan: _Plan, x: Array, h: Array, c: Array, weights: Sequence[Array]) -> None:
-        engine, net = plan.engine, plan.engine.net
-        self._plan, self._space = plan, _scratch(engine.bytes)
-        rnn_layout.pack(net, self._space, engine.tables, weights)
-        self._x = rnn_layout.pad(x, _TIME_MAJOR, 1, net.dtype)
-        self._h, self._c = (rnn_layout.pad(s, _ROW_MAJOR, 1, net.dtype) for s in (h, c))
-        self._y = self._reserve = None
+    def __init__(self, plan: _Plan) -> None:
+        self._plan = plan
+        self._kept: list[Array] = []
 
-    def _forward(self, h: Array, c: Array) -> None:
-        plan, engine = self._plan, self._plan.engine
-        y, reserve = plan.new_sequences(plan.y_shape), _scratch(plan.reserve)
-        work = _scratch(plan.work)
-        api.cudnnRNNForward(
-            *(engine.handle, engine.descriptor, plan.mode, None),
-            *(plan.x, self._x.data.ptr, plan.y, y.data.ptr),
-            *(plan.state, _address(self._h), _address(h), plan.state, _address(self._c)),
-            *(_address(c), engine.bytes, self._space.data.ptr),
-            *(plan.work, _address(work), plan.reserve, _address(reserve)),
-        )
-        self._y, self._reserve = y, reserve
-
-    def forward(self) -> list[Array]:
+    def forward(self, x: Array, h: Array, c: Array, weights: Sequence[Array]) -> list[Array]:
         """y, the last h and, for an LSTM, the last c."""
-        plan, net = self._plan, self._plan.engine.net
-        states = plan.new_state(True), plan.new_state(net.cell == "lstm")
-        self._forward(*states)
-        y = rnn_layout.batch_major(self._y, net.directions, net.units)
-        return [y, *(state[..., : net.units] for state in states if state is not None)]
-
-    def backward(self, weights: Sequence[Any], dy: Array, dh: Array, dc: Array = None) -> list[Any]:
-        """The gradients of x, h, c and the weights. Only the shapes of ``weights`` are read."""
         plan, engine, net = self._plan, self._plan.engine, self._plan.engine.net
-        if self._y is None:  # An earlier backward pass has used up the reserve space.
-            self._forward(None, None)
-        y, reserve, self._y, self._reserve = self._y, self._reserve, None, None
-        dy = rnn_layout.pad(dy, _TIME_MAJOR, net.directions, net.dtype)
-        dh, dc = (rnn_layout.pad(d, _ROW_MAJOR, 1, net.dtype) for d in (dh, dc))
-        dx, work = plan.new_sequences(plan.x_shape), _scratch(plan.work)
-        dh0, dc0 = (plan.new_state(state is not None) for state in (self._h, self._c))
-        spaces = plan.work, _address(work), plan.reserve, _address(reserve)
-        api.cudnnRNNBackwardData_v8(
-            *(engine.handle, engine.descriptor, None, plan.y, _address(y), dy.data.ptr),
-            *(plan.x, dx.data.ptr, plan.state, _address(self._h), _address(dh), _address(dh0)),
-            *(plan.state, _address(self._c), _address(dc), _address(dc0)),
-            *(engine.bytes, self._space.data.ptr, *spaces),
+        shapes = plan.scratch(engine.bytes), plan.x_shape, plan.y_shape, plan.scratch(plan.reserve)
+        given = [None if state is None else plan.state_shape for state in (h, c)]
+        kept = space, x_in, y, _, h_in, c_in = replay.together([*shapes, *given], net.dtype)
+        last, work = replay.together([plan.states_shape, plan.scratch(plan.work)], net.dtype)
+        rnn_layout.pack(net, space, engine.tables, weights)
+        rnn_layout.pad(x_in, x, _TIME_MAJOR)
+        rnn_layout.pad(h_in, h, _ROW_MAJOR)
+        rnn_layout.pad(c_in, c, _ROW_MAJOR)
+        if plan.ragged:  # cuDNN need not write beyond a sample's length.
+            clear(y)
+        plan.call(plan.forward, *kept, *_pair(last), work)
+        self._kept = kept
+        states = fusion.copy(last[..., : net.units])
+        return [rnn_layout.batch_major(y, net.directions, net.units), *states]
+
+    def backward(self, inputs: tuple, dy: Array, dh: Array, dc: Array = None) -> list[Array]:
+        """The gradients of x, h, c and the weights."""
+        plan, engine, net = self._plan, self._plan.engine, self._plan.engine.net
+        if not self._kept:  # An earlier backward pass has used up the reserve space.
+            self.forward(*inputs)
+        kept, self._kept = self._kept, []
+        shapes = plan.scratch(engine.bytes), plan.x_shape, plan.y_shape
+        given = [None if d is None else plan.state_shape for d in (dh, dc)]
+        wanted = None if inputs[1] is None else plan.states_shape
+        *arrays, dstates, work = replay.together(
+            [*shapes, *given, wanted, plan.scratch(plan.work)], net.dtype
         )
-        dspace = cupy.zeros(engine.bytes, np.uint8)
-        api.cudnnRNNBackwardWeights_v8(
-            *(engine.handle, engine.descriptor, api.CUDNN_WGRAD_MODE_ADD, None),
-            *(plan.x, self._x.data.ptr, plan.state, _address(self._h), plan.y, _address(y)),
-            *(engine.bytes, dspace.data.ptr, *spaces),
-        )
-        del y, reserve, dy, work
+        dspace, dx, dy_in, dh_in, dc_in = arrays
+        rnn_layout.pad(dy_in, dy, _TIME_MAJOR, net.directions)
+        rnn_layout.pad(dh_in, dh, _ROW_MAJOR)
+        rnn_layout.pad(dc_in, dc, _ROW_MAJOR)
+        clear(dspace)
+        if plan.ragged:
+            clear(dx)
+        plan.call(plan.backward, *kept, *arrays, *_pair(dstates), work)
+        del kept
         return [
             rnn_layout.batch_major(dx, 1, net.inputs),
-            *(d if d is None else d[..., : net.units] for d in (dh0, dc0)),
-            *rnn_layout.unpack(net, dspace, engine.tables, weights),
+            *_pair(dstates if dstates is None else fusion.copy(dstates[..., : net.units])),
+            *rnn_layout.unpack(net, dspace, engine.tables, inputs[3]),
         ]
 
 
@@ -234,7 +253,7 @@ def _cache() -> dict[Any, Any]:
     return {}
 
 
-def _plan(handle: int, net: Network, x: Array, lengths: Lengths, training: bool) -> _Plan:
+def _plan(handle: BaseHandle, net: Network, x: Array, lengths: Lengths, training: bool) -> _Plan:
     (batch, steps, _), cache, ragged = x.shape, _cache(), lengths is not None
     kind = net, ragged, config.tf32
     plan = cache.get((kind, steps, batch, training))
@@ -253,7 +272,7 @@ def forward(
     """The results, and the `Run` to call for their gradients; None if cuDNN refuses.
 
     Args:
-        handle: An entered handle.
+        handle: This thread's handle.
         net: The network.
         inputs: x as (N, T, I); h and c as (layers * directions, N, O) or None; and a list of w, wr
             and b (or None) for each layer and direction.
@@ -261,11 +280,11 @@ def forward(
         training: Whether to prepare for backward.
     """
     try:
-        plan = _plan(handle.pointer, net, inputs[0], lengths, training)
+        plan = _plan(handle, net, inputs[0], lengths, training)
         if plan.work > config.workspace_limit:
             return None
-        run = Run(plan, *inputs)
-        return run.forward(), run
+        run = Run(plan)
+        return run.forward(*inputs), run
     except LibraryError as error:
         if error.status // 1000 * 1000 == api.CUDNN_STATUS_NOT_SUPPORTED:
             return None

@@ -1,0 +1,84 @@
+"""Replaying a library call that makes hundreds of launches, outside `capture`, as a CUDA graph.
+
+What such a call launches depends on its arguments alone, and from one training step to the next
+the memory pool hands out the same addresses. So a call is recorded when its arguments come up a
+second time. A graph holds no memory: it is launched only for the very same addresses.
+"""
+
+import contextlib
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import config
+from . import kernels, runtime
+from .layout import Shape
+from .runtime import Array, cupy
+
+_MOST_CALLS = 64
+_PRICE = 4  # How many replays pay for one recording.
+_FULL_CREDIT = 16 * _PRICE
+
+
+def together(shapes: Sequence[Shape | None], dtype: np.dtype) -> list[Array]:
+    """New arrays in one allocation. Arrays of equal size would swap addresses between steps."""
+    step = 256 // dtype.itemsize
+    sizes = [0 if shape is None else math.prod(shape) for shape in shapes]
+    starts = [0]
+    for size in sizes:
+        starts.append(starts[-1] + kernels.blocks(size, step) * step)
+    memory = cupy.empty(starts[-1], dtype)
+    return [
+        memory[start : start + size].reshape(shape) if size else None
+        for shape, start, size in zip(shapes, starts, sizes, strict=False)
+    ]
+
+
+class _Replays:
+    def __init__(self) -> None:
+        self.graphs: OrderedDict[Hashable, Any] = OrderedDict()  # None for a call seen once.
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self.credit = float(_FULL_CREDIT)  # Stops recording where addresses keep changing.
+
+    def record(self, call: Callable[[], None]) -> Any:
+        self.credit -= _PRICE
+        with self.stream:
+            self.stream.begin_capture()
+            try:
+                call()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):
+                    self.stream.end_capture()
+                raise
+            return self.stream.end_capture()
+
+    def run(self, key: Hashable, call: Callable[[], None]) -> None:
+        graph = self.graphs.get(key)
+        self.credit = min(self.credit + (1 / 16 if graph is None else 1), _FULL_CREDIT)
+        if graph is None and key in self.graphs and self.credit >= _PRICE:
+            graph = self.record(call)
+        if graph is None:
+            call()
+        else:
+            graph.launch(cupy.cuda.get_current_stream())
+        self.graphs[key] = graph
+        self.graphs.move_to_end(key)
+        if len(self.graphs) > _MOST_CALLS:
+            self.graphs.popitem(last=False)
+
+
+_replays = runtime.per_device(_Replays)
+
+
+def run(key: Hashable, call: Callable[[], None]) -> None:
+    """Do ``call()``, which launches on the current stream and allocates nothing.
+
+    ``key`` must decide all that it does, so it includes every address.
+    """
+    if config.fusion and runtime.local.watch is None:
+        _replays().run(key, call)
+    else:
+        call()
