@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from .. import config
-from . import fusion, kernels, layout, runtime
+from . import fusion, kernels, runtime
+from .conv.patches import channels_last, new_image
 from .layout import Shape
-from .pooling import empty_image
 from .runtime import Array, cupy
 
 _THREADS = 256
@@ -21,28 +21,24 @@ def _kernel(name: str, dtype: np.dtype, index_type: np.dtype) -> Any:
     return kernels.get("places.cu", name, kernels.define(T=dtype, V=1, Id=index_type))
 
 
-def _dense(image: Array) -> Array:
-    return fusion.dense(image, layout.channels_last(image.ndim))
-
-
 def pick(image: Array, places: Array, shape: Shape) -> Array:
     """The image's values at ``places``, (groups, count, C), as an image of this shape."""
-    values = empty_image(shape, image.dtype)
+    values = new_image(shape, image.dtype)
     if values.size:
         grid = (kernels.blocks(values.size, _THREADS),)
-        _launch("pick", grid, _dense(image), values, places)
+        _launch("pick", grid, channels_last(image), values, places)
     return values
 
 
 def place(values: Array, places: Array, shape: Shape) -> Array:
     """The adjoint of `pick`: an image of zeros with the values added."""
-    image = empty_image(shape, values.dtype)
+    image = new_image(shape, values.dtype)
     image.fill(0)
     if values.size:
         groups, count, channels = places.shape
         shares = 1 if config.deterministic else min(count, _MOST_SHARES)
         grid = (kernels.blocks(groups * channels, _THREADS), shares)
-        _launch("place", grid, image, _dense(values), places)
+        _launch("place", grid, image, channels_last(values), places)
     return image
 
 
@@ -57,7 +53,7 @@ def region_maxima(image: Array, regions: Array, bins: Shape, scale: float) -> Ar
     """The places, (1, R * bins, C), of the maxima of the bins of each row of ``regions``."""
     places = cupy.empty((1, regions.shape[0] * math.prod(bins), image.shape[1]), np.int64)
     if places.size:
-        image = _dense(fusion.cast(image, runtime.promote(image.dtype, runtime.FLOAT32)))
+        image = channels_last(fusion.cast(image, runtime.promote(image.dtype, runtime.FLOAT32)))
         regions = fusion.dense(fusion.cast(regions, runtime.FLOAT64))
         arguments = places.size, *image.shape, *bins, scale, runtime.fault_flag()
         _kernel("region_maxima", image.dtype, places.dtype)(
@@ -79,11 +75,11 @@ def _resample_kernel(dtype: np.dtype, lanes: int, large: bool) -> Any:
 def resample(image: Array, axis: int, first: Array, weights: Array) -> Array:
     """Row j along a spatial axis is the sum of ``weights[j]`` times the rows from ``first[j]``."""
     shape, (rows, width) = image.shape, weights.shape
-    y = empty_image((*shape[:axis], rows, *shape[axis + 1 :]), image.dtype)
+    y = new_image((*shape[:axis], rows, *shape[axis + 1 :]), image.dtype)
     if y.size:
         inner = shape[1] * math.prod(shape[axis + 1 :])
         lanes = math.gcd(inner, 16 // y.itemsize)
-        arguments = _dense(image), y, first, weights, width, y.size, shape[axis], rows, inner
+        arguments = channels_last(image), y, first, weights, width, y.size, shape[axis], rows, inner
         _resample_kernel(y.dtype, lanes, y.size >= 2**31)(
             (kernels.blocks(y.size, _THREADS * lanes),), (_THREADS,), arguments
         )

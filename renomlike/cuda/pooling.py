@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import config
 from . import fusion, kernels, layout
+from .conv.patches import new_image
 from .fusion import Source
 from .layout import Shape
 from .runtime import Array, cupy
@@ -42,10 +43,6 @@ def read_if_faster(x: Array) -> Source | None:
         return None
     source = Source([x], x.shape, None, x.shape[1])
     return source if source.code.order == layout.channels_last(x.ndim) else None
-
-
-def empty_image(shape: Shape, dtype: np.dtype) -> Array:
-    return layout.empty(cupy, shape, dtype, layout.channels_last(len(shape)))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -97,7 +94,7 @@ def pool(
         source: ``read(x)``, if the caller has it.
     """
     n, c = x.shape[:2]
-    y = empty_image((n, c, *pooled), x.dtype)
+    y = new_image((n, c, *pooled), x.dtype)
     if mode == "MAX":
         taps = cupy.empty((n, *pooled, c), tap_type(window.kernel))
     if x.size:
@@ -118,7 +115,7 @@ def repair_maxima(x: Array, y: Array, window: Any) -> None:
 def unpool(dy: Array, window: Any, size: Shape, taps: Array = None) -> Array:
     """The adjoint of `pool`: each value goes to its tap or, without taps, is shared evenly."""
     shape = (*dy.shape[:2], *size)
-    dx = empty_image(shape, dy.dtype)
+    dx = new_image(shape, dy.dtype)
     if dy.size:
         mode = "AVERAGE" if taps is None else "MAX"
         plan = pooling_plan(mode, True, window, shape, dy.shape[2:], dy.dtype)
@@ -148,7 +145,7 @@ def lrn(
     plan = lrn_plan(reach, backward, channels, source.code.lanes, x.dtype)
     if plan is None:
         return None
-    result, grid = empty_image(x.shape, x.dtype), (kernels.blocks(count, plan[1]),)
+    result, grid = new_image(x.shape, x.dtype), (kernels.blocks(count, plan[1]),)
     arguments = result, count, channels, k, a, b
     source.launch("lrn.cu", "lrn", grid, (_THREADS,), *arguments, macros=plan[0])
     return result

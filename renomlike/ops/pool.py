@@ -9,6 +9,8 @@ import numpy as np
 from ..core import Node, Pointwise
 from ..cuda.layout import Shape
 from ..cuda.runtime import Array
+from .norm import as_node
+from .operands import shape_of
 from .pool_ops import AveragePool, MaxPool, Pooling
 from .reduce import mean
 from .shape import reshape
@@ -34,17 +36,13 @@ recent = _Recent()
 
 def image_shape(name: str, x: Any, rank: int | None = None) -> Shape:
     """The shape of ``x``, checked to have ``rank`` spatial axes, or any number from 1."""
-    shape = x.shape if isinstance(x, np.ndarray) else np.shape(x)
+    shape = shape_of(x)
     if len(shape) < 3 or rank not in (None, len(shape) - 2):
         axes = {1: "L", 2: "H, W", 3: "D, H, W"}.get(rank or 0, "one or more spatial axes")
         raise ValueError(f"{name}: x is {shape} but must be (N, C, {axes}); reshape it")
     if 0 in shape[2:]:
         raise ValueError(f"{name}: x is {shape}, which has no pixels; pass a larger image")
     return shape
-
-
-def as_node(x: Any) -> Node:
-    return x if isinstance(x, Node) else reshape(x, np.shape(x))
 
 
 class Root(Pointwise):

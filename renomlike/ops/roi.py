@@ -11,8 +11,9 @@ from ..core.grads import raw_of
 from ..cuda import places as on_gpu
 from ..cuda import runtime
 from ..cuda.layout import Shape
+from .norm import as_node
 from .places import Pick
-from .pool import as_node, image_shape
+from .pool import image_shape
 from .pool_cpu import to_memory
 from .window import per_axis
 

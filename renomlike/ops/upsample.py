@@ -10,7 +10,8 @@ import numpy as np
 from ..core import Node, Op
 from ..cuda import places, runtime
 from ..cuda.runtime import Array
-from .pool import as_node, image_shape
+from .norm import as_node
+from .pool import image_shape
 from .pool_cpu import from_memory, to_memory
 from .window import per_axis
 
