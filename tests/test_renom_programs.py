@@ -285,7 +285,15 @@ def test_a_custom_optimizer_and_a_hand_made_update(device):
     assert_close(w, [0.25, -0.25])
 
 
-def test_outputs_and_weights_can_be_plotted(device):
+def test_other_libraries_can_read_outputs_their_slices_and_weights(device):
+    """matplotlib, pandas and scikit-learn read host memory, as np.asarray does."""
+    model = mlp(4, 3)
+    y = model(randn(5, 2))
+    for node in (y, y[:, 1], y[0].reshape(3, 1), model[0].params.w):
+        assert_close(np.asarray(node), node.as_ndarray(), 0)
+
+
+def test_outputs_and_weights_can_be_plotted():
     figure = pytest.importorskip("matplotlib.figure").Figure()
     model = mlp(4, 3)
     y, axes = model(randn(5, 2)), figure.add_subplot()

@@ -3,7 +3,6 @@
 Everything here cross-correlates. Matrices come in stacks, one per group.
 """
 
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -13,36 +12,31 @@ from numpy.lib.stride_tricks import as_strided
 from ..cuda import layout
 from ..cuda.conv.geometry import Geometry
 from ..cuda.runtime import Array
+from .pool_cpu import from_memory, to_memory
+from .window import Window
 
 _BLOCK_BYTES = 2 << 20
 _FEW_CHANNELS = 3
 
 
-def _memory(image: Array) -> Array:
-    return image.transpose(layout.channels_last(image.ndim))
-
-
 def channels_last(image: Array) -> Array:
     """The image itself if its memory is channels-last, else such a copy."""
-    order = layout.inverse(layout.channels_last(image.ndim))
-    return np.ascontiguousarray(_memory(image)).transpose(order)
+    return from_memory(np.ascontiguousarray(to_memory(image)))
 
 
 def _rows(image: Array, groups: int) -> Array:
     """(groups, pixels, channels of a group); a view if the image is channels-last."""
-    memory = np.ascontiguousarray(_memory(image))
+    memory = np.ascontiguousarray(to_memory(image))
     return memory.reshape(-1, groups, image.shape[1] // groups).swapaxes(0, 1)
 
 
 def _filters(w: Array, groups: int) -> Array:
     """(groups, outputs of a group, patch)."""
-    return np.ascontiguousarray(_memory(w)).reshape(groups, len(w) // groups, -1)
+    return np.ascontiguousarray(to_memory(w)).reshape(groups, len(w) // groups, -1)
 
 
 def _new(shape: layout.Shape, dtype: np.dtype, zero: bool = False) -> Array:
-    order = layout.channels_last(len(shape))
-    memory = (np.zeros if zero else np.empty)([shape[axis] for axis in order], dtype)
-    return memory.transpose(layout.inverse(order))
+    return from_memory((np.zeros if zero else np.empty)((shape[0], *shape[2:], shape[1]), dtype))
 
 
 def _overlap(geometry: Geometry) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
@@ -147,6 +141,7 @@ def _scatter(dy: Array, w: Array, geometry: Geometry) -> Array:
     rows, filters, pixels = _rows(dy, groups), _filters(w, groups), math.prod(places)
     samples = max(_BLOCK_BYTES // (pixels * filters.shape[2] * groups * dy.itemsize), 1)
     in_x, in_padded = _overlap(geometry)
+    window = Window(geometry.kernel, geometry.stride, geometry.padding, geometry.dilation)
     planar = channels <= _FEW_CHANNELS
     for first in range(0, len(dy), samples):
         count = min(samples, len(dy) - first)
@@ -159,9 +154,7 @@ def _scatter(dy: Array, w: Array, geometry: Geometry) -> Array:
             patches = block @ filters
         patches = patches.reshape(groups, count, *places, -1, channels)
         target = np.moveaxis(padded.reshape(count, groups, channels, *shape[2:]), (1, 2), (0, -1))
-        for tap, offset in enumerate(itertools.product(*map(range, geometry.kernel))):
-            axes = zip(offset, geometry.dilation, geometry.stride, places, strict=True)
-            met = [slice(j * d, j * d + s * (n - 1) + 1, s) for j, d, s, n in axes]
+        for tap, (_, met) in enumerate(window.taps(places)):
             target[:, :, *met] += patches[..., tap, :]
         dx[first : first + count, :, *in_x] = padded[:, :, *in_padded]
     return dx
