@@ -11,7 +11,8 @@ from .. import config
 from ..core import Node, Variable, arrays, modes, table
 from ..cuda import runtime
 from ..ops.batch_norm import BatchNorm, FixedNorm
-from ..ops.norm import affine, as_node, checked_epsilon, shape_of
+from ..ops.norm import affine, as_node, checked_epsilon
+from ..ops.operands import shape_of
 from .parametrized import GLOROT, Parametrized, Shape
 
 BATCH_NORMALIZE_FEATUREMAP = 1

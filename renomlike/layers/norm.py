@@ -8,6 +8,7 @@ import numpy as np
 from ..core import Node, Variable
 from ..ops import norm
 from ..ops.matmul import linear
+from ..ops.operands import shape_of
 from ..ops.reduce import sum
 from .initializers import Constant
 from .parametrized import GLOROT, Parametrized, Shape, positive
@@ -106,7 +107,7 @@ class LayerNormalize(Parametrized):
         }
 
     def forward(self, x: Any) -> Node:
-        gain, shape = self.params["gain"], norm.shape_of(x)
+        gain, shape = self.params["gain"], shape_of(x)
         if shape[1:] != gain.shape:
             raise ValueError(
                 f"LayerNormalize: x is {shape} but gain is {gain.shape}; give samples of that "

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Node, Op, Pointwise, modes
+from ..core import Node, Op, modes, table
 from ..core.grads import Grads
 from ..cuda import fusion, runtime
 from ..cuda import layer_norm as kernels
 from ..cuda.layout import Shape
 from ..cuda.runtime import FLOAT32, Array
 from .arithmetic import Positive
+from .elementwise import Length
+from .operands import shape_of
 from .reduce import Sum
 from .shape import Cast, broadcast_to, reshape
 
@@ -22,6 +24,8 @@ RENOM_EPSILON = 1e-5
 
 def checked_epsilon(name: str, epsilon: Any) -> float:
     if type(epsilon) is not float and isinstance(epsilon, Real | np.ndarray):
+        if table.would_lose_gradient(epsilon):
+            raise TypeError(f"{name}: epsilon has history but takes no gradient; pass a float")
         epsilon = float(epsilon)
     if type(epsilon) is not float or not 0 <= epsilon < math.inf:
         raise ValueError(f"{name}: epsilon must be a finite number from 0, not {epsilon!r}")
@@ -55,20 +59,6 @@ def affine(x: Array, w: Array, b: Array) -> Array:
     """``x * w + b``, where w and b may be None."""
     x = x if w is None else x * w
     return x if b is None else x + b
-
-
-class Root(Pointwise):
-    """The root of a sum of squares. Its slope at 0 counts as 0, as that of ``abs`` does."""
-
-    reads = ("y",)
-
-    @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
-        return xp.sqrt(x)
-
-    @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
-        return (lambda: xp.where(y, dy, 0) / (2 * xp.where(y, y, 1)),)
 
 
 class Normalization(Op):
@@ -152,10 +142,6 @@ class RowNorm(Normalization):
         self._send(context, gradients, **kwargs)
 
 
-def shape_of(x: Any) -> Shape:
-    return x.shape if hasattr(x, "shape") else np.shape(x)
-
-
 def _row_norm(name: str, x: Any, w: Any, b: Any, epsilon: Any, centre: bool) -> Node:
     shape, epsilon = shape_of(x), checked_epsilon(name, epsilon)
     if not shape:
@@ -213,7 +199,7 @@ def layer_normalize(x: Any, gain: Any, bias: Any) -> Node:
     x = as_node(x)
     axes = tuple(range(1, x.ndim))
     centred = x - average(x, axes)
-    deviation = Root.apply(average(centred * centred, axes))
+    deviation = Length.apply(average(centred * centred, axes))
     return _narrowed(affine(centred / (deviation + RENOM_EPSILON), gain, bias), x.dtype)
 
 
@@ -275,5 +261,5 @@ def l2_norm(x: Any, w: Any) -> Node:
     x = as_node(x)
     _check_channels("l2_norm", x.shape, (1,) * (np.ndim(w) == x.ndim), w=w)
     wide = _widened(x)
-    norm = Root.apply(Sum.apply(wide * wide, axes=(1,), keepdims=True))
+    norm = Length.apply(Sum.apply(wide * wide, axes=(1,), keepdims=True))
     return _narrowed(affine(wide / (norm + RENOM_EPSILON), w, None), x.dtype)

@@ -131,6 +131,7 @@ CASES = [
             (lambda: rm.layer_norm(node(2, 3), node(2)), ValueError, r"\(2, 3\) but w is \(2,\)"),
             (lambda: rm.layer_norm(node()), ValueError, r"layer_norm.*\(\)"),
             (lambda: rm.layer_norm(node(2), epsilon="1"), ValueError, "epsilon"),
+            (lambda: rm.layer_norm(node(2), epsilon=node()), TypeError, "no gradient"),
         ],
     ),
     Case(
