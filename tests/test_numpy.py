@@ -151,6 +151,7 @@ def test_printing(device):
     loss = np.sum(tracked())
     assert "%f %d" % (loss, loss) == "17.750000 17"  # noqa: UP031
     assert f"{loss:.1f} {loss}" == "17.8 17.75"
+    assert (int(loss[None]), f"{loss[None]:.2f}") == (17, "17.75")
     assert round(loss, 1) == 17.8
     assert repr(tracked(A[0])) == "Multiply([1.5 , 4.25, 2.5 ], dtype=float32)"
 
@@ -203,6 +204,7 @@ def test_complex_and_masked_operands_need_a_node_without_history(device):
         np.testing.assert_array_equal(rm.Node(A) * other, A * other)
         with pytest.raises(TypeError, match="real numbers|masked"):
             tracked() * other
+    assert len(np.meshgrid(rm.Node([1]), [2], np.array([3j]))) == 3
     assert (rm.Node(A) * masked).mask.tolist() == masked.mask.tolist()
 
 
@@ -219,6 +221,7 @@ def test_numpys_keywords(device):
     results = [
         np.sum(a=x, axis=None, dtype=np.float64, out=None),
         np.multiply(x, 1, dtype=np.float64, where=True, casting="unsafe"),
+        np.sum(x, 0, np.float64, None, True),
         np.concatenate([x], axis=1, dtype=np.float64),
         x.cumsum(axis=0, dtype=np.float64)[-1],
     ]
@@ -227,6 +230,16 @@ def test_numpys_keywords(device):
         assert_close(np.sum(result).grad().get(x), np.ones(A.shape))
     assert np.sum(x, dtype=int) == np.sum(A, dtype=int)
     assert type(np.full_like(x, 2)) is type(np.zeros_like(x)) is np.ndarray
+
+
+def test_bad_axes_and_orders_are_named():
+    for axis in (1.0, True, (0, "1")):
+        with pytest.raises(TypeError, match="sum: axis is"):
+            rm.sum(A, axis)
+    assert rm.sum(A, np.array(1)).shape == rm.sum(A, [np.int8(-1)]).shape == (2,)
+    with pytest.raises(ValueError, match="order is 'Z'"):
+        tracked().ravel("Z")
+    assert_close(tracked().ravel("f"), A.ravel("f"), 0)
 
 
 def test_lists_of_nodes_beside_a_node_keep_their_history(device):

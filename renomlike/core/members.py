@@ -1,5 +1,6 @@
 """Every member of ``ndarray``, routed so that none can drop a Node's history unnoticed."""
 
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -41,9 +42,7 @@ SAME_AS_FUNCTION = (
 ).split()
 """``node.f(...)`` is ``np.f(node, ...)``."""
 
-PLAIN_VALUED = (
-    "item tolist tobytes tofile dump dumps __int__ __index__ __complex__ __array__".split()
-)
+PLAIN_VALUED = "item tolist tobytes tofile dump dumps __index__ __complex__ __array__".split()
 """Members that give plain values on purpose."""
 
 RAW_MEMORY = "data ctypes __array_interface__ __array_struct__".split()
@@ -87,6 +86,10 @@ class Members(Shared):
         ours, detail = DIFFERENTIABLE.get(function), ""
         if ours is not None and not modes.current.in_hook:
             result = _attempt(ours, args, kwargs)
+            if (
+                result is NotImplemented and len(args) > 2
+            ):  # Ours take ``dtype`` and ``out`` by name.
+                result = _attempt(ours, args[:2], _by_name(function, args) | kwargs)
             if result is not NotImplemented:
                 return result
             detail = _listed(kwargs) or " with these arguments"
@@ -114,6 +117,9 @@ class Members(Shared):
     def __float__(self) -> float:
         return float(self._host_value().item())
 
+    def __int__(self) -> int:
+        return int(float(self))
+
     def __bool__(self) -> bool:
         return bool(self._host_value())
 
@@ -121,7 +127,7 @@ class Members(Shared):
         return round(float(self), digits)
 
     def __format__(self, spec: str) -> str:
-        return format(self._host_value(), spec)
+        return format(float(self) if spec and self.size == 1 else self._host_value(), spec)
 
     def __str__(self) -> str:
         return str(self._host_value())
@@ -181,6 +187,17 @@ class Members(Shared):
 
 def _listed(kwargs: dict[str, Any]) -> str:
     return f" with {', '.join(f'{key}=' for key in kwargs)}" if kwargs else ""
+
+
+def _by_name(function: Any, args: tuple) -> dict[str, Any]:
+    """The arguments after the first two, under NumPy's names for them."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    except ValueError:  # Before NumPy 2.4 the functions that are written in C have no signature.
+        names = []
+    names += map(str, range(len(args)))  # For those without a name, which ours then refuse.
+    return dict(zip(names[2:], args[2:], strict=False))
 
 
 def _only_numpy_takes(args: Any) -> bool:

@@ -185,7 +185,7 @@ class _Selection:
                 "shape of x[index]; reshape them"
             )
         if not isinstance(values, Node):
-            values = constant_like(x, values)
+            values = constant_like(name, x, values)
         return values if values.shape == self.shape else broadcast_to(values, self.shape)
 
 
@@ -226,7 +226,7 @@ def index_set(x: Any, index: Any, values: Any) -> Node:
         return Where.apply(mask, values, x)
     selection = _Selection("index_set", x.shape, index)
     values = selection.spread("index_set", values, x)
-    x = x if isinstance(x, Node) else constant_like(values, x)
+    x = x if isinstance(x, Node) else constant_like("index_set", values, x)
     if selection.ids is not None:
         (before, n, after), m = selection.view, selection.ids.size
         old, new = (

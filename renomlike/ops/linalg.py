@@ -13,13 +13,9 @@ from ..cuda import solvers
 from ..cuda.runtime import Array
 from .elementwise import Length
 from .masks import truth
-from .matmul import MatMul
+from .matmul import MatMul, _t
 from .operands import axes_of, operand
 from .reduce import reduced_shape
-
-
-def _t(matrices: Array) -> Array:
-    return matrices.swapaxes(-1, -2)
 
 
 def _call(xp: Any, name: str, *matrices: Array) -> Any:

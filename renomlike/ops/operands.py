@@ -24,9 +24,9 @@ def operand(value: Any) -> Any:
     return np.asanyarray(gather_lists([value])[0])
 
 
-def constant_like(model: Any, value: Any) -> Node:
+def constant_like(name: str, model: Any, value: Any) -> Node:
     """A plain value as a constant with the type of ``model``, as an op would take it beside it."""
-    node = Node._adopt(plain_value("constant", value, common_dtype((model,)), runtime.active, True))
+    node = Node._adopt(plain_value(name, value, common_dtype((model,)), runtime.active, True))
     node._constant = True
     return node
 
@@ -44,10 +44,15 @@ def axes_of(name: str, x: Any, axis: Any) -> Shape:
     """``axis`` as a sorted tuple of axes from 0; None means all."""
     if axis is None:
         return row_major(len(shape_of(x)))
-    return _axes(name, len(shape_of(x)), tuple(axis) if hasattr(axis, "__len__") else axis)
+    axes = axis if type(axis) is tuple else (axis,)
+    if set(map(type, axes)) != {int}:
+        axes = tuple(np.ravel(axis).tolist())
+    if set(map(type, axes)) - {int}:
+        raise TypeError(f"{name}: axis is {axis!r}; give an int, a tuple of ints, or None for all")
+    return _axes(name, len(shape_of(x)), axes)
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
+@functools.lru_cache(maxsize=1024)
 def _axes(name: str, ndim: int, axis: Any) -> Shape:
     return tuple(sorted(normalize_axis_tuple(axis, ndim, name)))
 

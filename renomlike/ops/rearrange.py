@@ -22,7 +22,7 @@ reuse_numpy(np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, np.unstac
 def ravel(a: Any, order: str = "C") -> Node:
     if a.ndim == 0:  # matplotlib ravels and takes first items until both are of one class.
         return a[None]
-    return reshape(a.T if order == "F" else a, -1)
+    return reshape(a, -1) if order == "C" else a.reshape(-1, order=order)
 
 
 @implements(np.squeeze)

@@ -87,7 +87,6 @@ def mean(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
     return Sum.apply(arg, axes=axes, keepdims=keepdims, factor=1 / count if count else math.nan)
 
 
-# NumPy's third positional argument is ``dtype``, so ``keepdims`` must be named.
 @implements(np.sum)
 def _sum(
     a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True

@@ -187,8 +187,11 @@ def reshape(array: Any, shape: Any) -> Node:
 
 @implements(np.reshape)
 def _reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Node:
-    # "A" and "K" count as "C", so that the result does not depend on the device's layout.
-    return reshape(a.T, as_shape(shape)[::-1]).T if order == "F" else reshape(a, shape)
+    if order is None or str(order).upper() in ("C", "A", "K"):  # The layout must have no say.
+        return reshape(a, shape)
+    if str(order).upper() != "F":
+        raise ValueError(f'reshape: order is {order!r}; use "C" or "F"')
+    return reshape(a.T, as_shape(shape)[::-1]).T
 
 
 def flatten(x: Any) -> Node:
