@@ -199,6 +199,43 @@ def test_a_loss_that_is_not_finite_stops_the_run(device, tmp_path):
     assert np.isfinite(weights(trainer)).all()
 
 
+def test_spoilt_weights_never_replace_a_checkpoint(device, tmp_path):
+    def spoil(trainer):
+        if trainer.nth == 1:
+            w = trainer.model[0].params.w
+            trainer.grads[0].set(w, np.full(w.shape, np.nan))
+
+    trainer = make(checkpoint=tmp_path / "run.h5", checkpoint_every=1, events={"grad": spoil})
+    with pytest.raises(FloatingPointError, match="l0.w is no longer finite"):
+        trainer.train(DATA)
+    rm.load_checkpoint(tmp_path / "run.h5", trainer.model)
+    assert np.isfinite(weights(trainer)).all()
+
+
+def test_a_test_loss_that_is_not_finite_warns():
+    with pytest.warns(RuntimeWarning, match="test loss is nan"):
+        make(1).train(DATA, rm.NdarrayDistributor(X * np.nan, Y))
+
+
+def test_accuracy_leaves_out_ignored_labels():
+    def loss(output, labels):
+        return rm.softmax_cross_entropy(output, labels, ignore_label=-1)
+
+    trainer = rm.Trainer(rm.Sequential([rm.Relu()]), 1, loss, 2, metrics="accuracy")
+    data = rm.NdarrayDistributor(np.eye(2)[[0, 1, 0, 1, 0, 1]], [-1, -1, 0, -1, 0, 0])
+    assert trainer.evaluate(data)["accuracy"] == 2 / 3
+    trainer.loss_func = rm.mean_squared_error
+    with pytest.raises(ValueError, match="logit or a probability"):
+        trainer.evaluate(rm.NdarrayDistributor(X[:, :1], X[:, :1]))
+
+
+def test_several_outputs():
+    model = rm.Sequential([lambda x: (rm.relu(x), rm.sum(x, 1))])
+    first, second = rm.Trainer(model, 1, rm.mse, 8).test(X)
+    assert_close(first, np.maximum(X, 0))
+    assert_close(second, X.sum(1))
+
+
 def test_early_stopping_ends_with_the_best_weights(tmp_path):
     opposite = rm.NdarrayDistributor(X, 2 - Y)
     rule = rm.EarlyStopping(patience=2, save_best=tmp_path / "best.h5")
@@ -242,6 +279,16 @@ def test_the_history_plots_itself():
     ("call", "error", "pattern"),
     [
         (lambda: make(num_gpu=2), ValueError, "mpiexec -n 2"),
+        (
+            lambda: rm.Trainer(rm.DataParallel(rm.Dense(1)), 1, rm.mse, 8, num_gpu=2),
+            ValueError,
+            "mpiexec -n 2",
+        ),
+        (
+            lambda: rm.Trainer(rm.Dense(1), 1, rm.mse, 8, print, checkpoint="run.h5").train(DATA),
+            TypeError,
+            "checkpoint",
+        ),
         (lambda: make(events={"end": print}), ValueError, "no event 'end'"),
         (lambda: make(metrics=["f1"]), ValueError, "f1"),
         (lambda: make(autocast="int8"), ValueError, "int8"),

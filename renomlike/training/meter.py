@@ -17,10 +17,13 @@ Metric = Callable[[Any, Any], Any]
 _MOST_BEHIND = 8  # Steps. It bounds the pinned memory, and how late a bad loss is noticed.
 
 
-def accuracy(output: np.ndarray, target: np.ndarray) -> float:
-    """The share of right classes. They lie on axis 1, and one column is a logit for class 1."""
+def accuracy(output: np.ndarray, target: np.ndarray) -> tuple[int, int]:
+    """How many labels were predicted, and how many are not negative. Classes lie on axis 1."""
     if output.ndim == 1 or output.shape[1] == 1:
-        return float(np.mean((output.ravel() > 0) == (target.ravel() > 0.5)))
+        raise ValueError(
+            f"accuracy: the output is {output.shape}, which could be a logit or a probability; "
+            'pass metrics={"accuracy": lambda y, t: np.mean((y > threshold) == t)}'
+        )
     chosen = output.argmax(1)
     if target.shape == output.shape:
         target = target.argmax(1)
@@ -29,7 +32,8 @@ def accuracy(output: np.ndarray, target: np.ndarray) -> float:
             f"accuracy: the output is {output.shape} with classes on axis 1, but the target is "
             f"{target.shape}; pass a metric function of your own"
         )
-    return float(np.mean(chosen == target.reshape(chosen.shape)))
+    target = target.reshape(chosen.shape)
+    return int(np.sum(chosen == target)), int(np.sum(target >= 0))
 
 
 def as_metrics(metrics: Any) -> dict[str, Metric]:
@@ -85,8 +89,9 @@ class Meter:
         if self.bad is None and not math.isfinite(loss):
             self.bad = nth, loss
         self.totals[0] += loss * share, share
-        for totals, metric in zip(self.totals[1:], self._metrics.values(), strict=True):
-            totals += float(metric(*pair)) * rows, rows
+        if rows:  # A spare rank holds a stand-in row.
+            for totals, metric in zip(self.totals[1:], self._metrics.values(), strict=True):
+                totals += accuracy(*pair) if metric is accuracy else (float(metric(*pair)) * rows, rows)
 
     def settle(self) -> None:
         """Wait for the batches that are still on their way."""

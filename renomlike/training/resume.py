@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core import to_value
 from ..cuda import random
 from ..storage.atomic import FilePath
 from .checkpoint import load_checkpoint, save_checkpoint
@@ -34,7 +35,18 @@ def _batching(trainer: Any) -> dict[str, Any]:
     }
 
 
+def require_finite_weights(trainer: Any) -> None:
+    """A finite loss can have a gradient that is not, and a good file must not give way to that."""
+    for name, node in trainer.model.parameters().items():
+        if not np.isfinite(to_value(node)).all():
+            raise FloatingPointError(
+                f"Trainer: the weight {name} is no longer finite, so it was not saved. A gradient "
+                "was not finite, or a step was too large; rm.debug_nan() names the op that fails"
+            )
+
+
 def save(trainer: Any) -> None:
+    require_finite_weights(trainer)
     own = random_state(), random.host_state(), trainer._meter.totals
     state = {
         "place": {name: getattr(trainer, name) for name in _PLACE},

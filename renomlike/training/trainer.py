@@ -2,19 +2,21 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..core import Node, modes, to_value
+from ..core.table import map_nodes
 from ..cuda import runtime
 from ..layers.model import Model
 from ..layers.parametrized import positive
 from ..optimizers.scaler import LossScaler
 from ..storage.atomic import FilePath
 from . import resume as resuming
-from . import sources
+from . import optimizer_state, sources
 from .capture import capture as captured
 from .epoch import Batches, random_state
 from .events import DEFAULT_EVENTS, INSIDE_STEP, Events, Handler, Progress
@@ -22,18 +24,6 @@ from .history import EarlyStopping, History
 from .interrupts import Interrupts
 from .meter import Meter, as_metrics
 from .parallel import DataParallel
-
-
-@contextlib.contextmanager
-def _inference(model: Model, flag: bool) -> Iterator[None]:
-    """Switch the whole tree, and afterwards give each model its own setting back."""
-    before = [(each, each.inference) for each in model.iter_models()]
-    model.set_models(inference=flag)
-    try:
-        yield
-    finally:
-        for each, value in before:
-            each.inference = value
 
 
 class Trainer:
@@ -126,6 +116,8 @@ class Trainer:
         self.events = Events(DEFAULT_EVENTS if events is None else events)
         self._metrics = as_metrics(metrics)
 
+        if isinstance(model, DataParallel) and num_gpu not in (1, model.size):
+            model = model.wrapped
         if positive(self, "num_gpu", num_gpu) > 1 and not isinstance(model, DataParallel):
             model = DataParallel(model, num_gpu)
         self._parallel = parallel = model if isinstance(model, DataParallel) else None
@@ -207,7 +199,7 @@ class Trainer:
             stack.enter_context(self._interrupts)
             stack.callback(self._progress.close)
             if self.model.inference:  # Otherwise keep any parts that the user has switched.
-                stack.enter_context(_inference(self.model, False))
+                stack.enter_context(self.model._inferring(False))
             self._fire("start")
             if resume is True:
                 if self.checkpoint is not None and os.path.exists(self.checkpoint):
@@ -240,6 +232,8 @@ class Trainer:
             raise ValueError("Trainer: resume=True needs a file; pass checkpoint=, or resume=path")
         if self.checkpoint is not None:
             resuming.require_folder("checkpoint", self.checkpoint)
+            if self.optimizer is not None:
+                optimizer_state.unwrap("Trainer: checkpoint", self._updater)
         if rule := self.early_stopping:
             names = [f"{part}_{name}" for part in parts for name in ("loss", *self._metrics)]
             if rule.monitor not in names:
@@ -353,6 +347,7 @@ class Trainer:
         self._progress.close()
         self._fire("end_epoch")
         if rule and rule.save_best and rule.best_epoch(self.history) == self.epoch:
+            resuming.require_finite_weights(self)
             self._once(lambda: self.model.save(rule.save_best))  # type: ignore[arg-type]
         stopping = self._stopping or bool(rule and rule.should_stop(self.history))
         self._stopping = any(self._gather(stopping))
@@ -366,7 +361,15 @@ class Trainer:
 
     def _score_test_set(self) -> None:
         if self.test_distributor is not None and not self._scored:
-            self._record("test", self.evaluate(self.test_distributor))
+            scores = self.evaluate(self.test_distributor)
+            if not np.isfinite(scores["loss"]):
+                warnings.warn(
+                    f"Trainer: the test loss is {scores['loss']}, which never counts as an "
+                    "improvement; check the test data for NaN",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            self._record("test", scores)
             self._scored = True
 
     def evaluate(self, distributor: Any) -> dict[str, float]:
@@ -374,7 +377,7 @@ class Trainer:
         meter = Meter(self._metrics)
         with (
             Batches(distributor, self.batch_size, False, self._parallel, self.prefetch) as batches,
-            _inference(self.model, True),
+            self.model._inferring(True),
             modes.no_grad(),
             self._precision(),
         ):
@@ -384,12 +387,17 @@ class Trainer:
                 meter.add(nth, self.loss_func(output, y), output, y, rows, share)
         return self._joint_scores(meter)
 
-    def test(self, data: Any) -> np.ndarray:
-        """The outputs for the inputs ``data``, computed batch by batch in inference mode."""
+    def test(self, data: Any) -> Any:
+        """The outputs for the inputs ``data``, computed batch by batch in inference mode.
+
+        A model that returns a tuple gives a tuple of arrays, each joined along its first axis.
+        """
         data = sources.column("Trainer.test", "data", data)
         rows, outputs = np.arange(len(data)), []
-        with _inference(self.model, True), modes.no_grad(), self._precision():
+        with self.model._inferring(True), modes.no_grad(), self._precision():
             for start in range(0, max(len(rows), 1), self.batch_size):
                 output = self.model(sources.take(data, rows[start : start + self.batch_size]))
-                outputs.append(to_value(output))
+                outputs.append(map_nodes(to_value, output))
+        if isinstance(outputs[0], tuple | list):
+            return tuple(map(np.concatenate, zip(*outputs, strict=True)))
         return np.concatenate(outputs)
