@@ -181,8 +181,10 @@ def test_resuming_within_an_epoch_needs_the_same_batches(tmp_path):
     trainer.events.loss = lambda _: signal.raise_signal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         trainer.train(DATA)
+    other = make()
     with pytest.raises(ValueError, match="'rows': 22.*'rows': 20"):
-        make().train(DATA[:20], resume=tmp_path / "run.h5")
+        other.train(DATA[:20], resume=tmp_path / "run.h5")
+    assert other.model.parameters() == {}
     rm.save_checkpoint(tmp_path / "run.h5", trainer.model, trainer.optimizer)
     with pytest.raises(ValueError, match="no Trainer wrote"):
         make().train(DATA, resume=tmp_path / "run.h5")

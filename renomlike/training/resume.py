@@ -8,10 +8,12 @@ import numpy as np
 from ..core import to_value
 from ..cuda import random
 from ..storage.atomic import FilePath
-from .checkpoint import load_checkpoint, save_checkpoint
+from ..storage.hdf5 import BadFile
+from .checkpoint import restore, save_checkpoint
 from .epoch import random_state
 from .history import History
 
+_PARTS = {"place", "history", "batching", "ranks"}
 _PLACE = "epoch", "nth", "train_loss_list", "test_loss_list", "_order_state", "_stopping"
 
 
@@ -60,18 +62,20 @@ def save(trainer: Any) -> None:
 
 
 def load(trainer: Any, path: FilePath) -> None:
-    state = load_checkpoint(path, trainer.model, trainer._updater).get("trainer")
-    if not (isinstance(state, dict) and state.keys() >= {"place", "history", "batching", "ranks"}):
-        raise ValueError(
-            f"Trainer: no Trainer wrote {os.fspath(path)!r}, so it holds no place to resume from; "
-            "its weights and optimizer are now loaded, so call train() without resume"
-        )
-    if state["place"]["nth"] and state["batching"] != _batching(trainer):
-        raise ValueError(
-            f"Trainer: {os.fspath(path)!r} was saved during an epoch with {state['batching']}, but "
-            f"this run has {_batching(trainer)}; use those, or call train() without resume to go "
-            "on from its weights, which are now loaded"
-        )
+    def check(extra: dict[str, Any]) -> None:
+        state = extra.get("trainer")
+        if not (isinstance(state, dict) and state.keys() >= _PARTS):
+            raise BadFile(
+                "no Trainer wrote it, so it holds no place to resume from; read it with "
+                "rm.load_checkpoint, and call train() without resume"
+            )
+        if state["place"]["nth"] and state["batching"] != _batching(trainer):
+            raise BadFile(
+                f"it was saved during an epoch with {state['batching']}, but this run has "
+                f"{_batching(trainer)}; use those, or start afresh after rm.load_checkpoint"
+            )
+
+    state = restore(path, trainer.model, trainer._updater, check)["trainer"]
     for name in _PLACE:
         setattr(trainer, name, state["place"][name])
     trainer.history = History(state["history"])
