@@ -1,0 +1,115 @@
+"""An MkDocs hook that makes the API reference, so that no public name can be left out.
+
+It chooses the names and writes their signatures; mkdocstrings renders the docstrings.
+"""
+
+import inspect
+from collections import defaultdict
+
+import renomlike as rm
+from renomlike import compat
+from renomlike.cuda.cudnn import Handle
+
+# Each page's title, and the modules whose names it holds. The first match wins.
+PAGES = {
+    "core": ("Nodes and gradients", ("core", "config", "compat")),
+    "activations": ("Activations", ("ops.activation", "ops.gelu", "layers.activation")),
+    "losses": ("Losses and softmax", ("ops.loss", "ops.softmax", "layers.loss")),
+    "functions": ("Functions", ("ops",)),
+    "initializers": ("Initializers", ("layers.initializers",)),
+    "layers": ("Models and layers", ("layers",)),
+    "optimizers": ("Optimizers", ("optimizers",)),
+    "training": ("Training and data", ("training", "storage")),
+    "exchange": ("Exchange", ("exchange",)),
+    "tools": ("Tools", ("tools",)),
+    "cuda": ("The GPU", ("cuda",)),
+}
+CONSTANTS = {
+    "rm.BATCH_NORMALIZE_FEATUREMAP": ("layers", 'For `BatchNormalize`: `mode="feature"`.'),
+    "rm.BATCH_NORMALIZE_ELEMENTWISE": ("layers", 'For `BatchNormalize`: `mode="activation"`.'),
+    "rm.DEFAULT_EVENTS": ("training", "The handlers that a `Trainer` has unless given `events`."),
+}
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+def public_names():
+    """Each public object, with the names under which it is found."""
+    found = defaultdict(list)
+    for prefix, module in [("rm", rm), ("rm.cuda", rm.cuda), ("rm.config", rm.config)]:
+        for name in module.__all__:
+            if callable(value := getattr(module, name)) and name != "precision":
+                found[value].append(f"{prefix}.{name}")
+    return {**found, compat.install: ["renomlike.compat.install"], Handle: ["Handle"]}
+
+
+def _signature(value):
+    """Without annotations, which are mostly ``Any``. An op is called with its formula's inputs."""
+    is_op = inspect.isclass(value) and issubclass(value, rm.Op) and hasattr(value, "forward")
+    if is_op and value.__new__ is rm.Op.__new__:
+        value = value.forward
+    elif inspect.isclass(value) and issubclass(value, rm.Node):
+        value = value.__new__
+    elif inspect.isclass(value):
+        value = value.__init__ if inspect.isfunction(value.__init__) else lambda: None
+    parameters = []
+    for each in inspect.signature(value).parameters.values():
+        default = each.default
+        if " at 0x" in repr(default):
+            default = _Text("..." if type(default) is object else f"{type(default).__name__}()")
+        if each.name not in ("self", "cls", "xp"):
+            parameters.append(each.replace(annotation=each.empty, default=default))
+    return str(inspect.Signature(parameters))
+
+
+def _members(cls, public):
+    """The documented methods and properties, but for those of a base that has its own entry."""
+    listed = {base for other in cls.__mro__[1:] if other in public for base in other.__mro__}
+    seen = set()
+    for base in cls.__mro__:
+        if base in listed or not base.__module__.startswith("renomlike."):
+            continue
+        for name, member in vars(base).items():
+            member = getattr(member, "fget", getattr(member, "__func__", member))
+            is_new = not name.startswith("_") and name not in seen
+            if is_new and inspect.isfunction(member) and member.__doc__ and member.__name__ == name:
+                seen.add(name)
+                yield name, member, isinstance(vars(base)[name], property)
+
+
+def _entry(heading, call, value, note=""):
+    signature = f"```py\n{call}{_signature(value)}\n```\n\n" if call else ""
+    return f"{heading}\n\n{signature}{note}::: {value.__module__}.{value.__qualname__}\n\n"
+
+
+def pages():
+    """The Markdown of each page, by its file name."""
+    texts = {page: f"# {title}\n\n" for page, (title, _) in PAGES.items()}
+    public = public_names()
+    for value, names in sorted(public.items(), key=lambda item: item[0].__name__.lower()):
+        home = value.__module__.removeprefix("renomlike.")
+        page = next(page for page, (_, modules) in PAGES.items() if home.startswith(modules))
+        name, *aliases = sorted(names, key=lambda name: not name.endswith(value.__name__))
+        note = f"Also {', '.join(f'`{alias}`' for alias in aliases)}.\n\n" if aliases else ""
+        texts[page] += _entry(f"## `{name}`", value is not Handle and name, value, note)
+        for label, member, is_property in _members(value, public) if inspect.isclass(value) else ():
+            heading = f"### `{value.__name__}.{label}`"
+            texts[page] += _entry(heading, not is_property and label, member)
+    texts["core"] += "## `rm.config`\n\n::: renomlike.config\n\n"
+    for name, (page, meaning) in CONSTANTS.items():
+        texts[page] += f"## `{name}`\n\n{meaning}\n\n"
+    return {f"api/{page}.md": text for page, text in texts.items()}
+
+
+def on_config(config):
+    config.nav.append({"API reference": list(pages())})
+
+
+def on_files(files, config):
+    from mkdocs.structure.files import File
+
+    for path, text in pages().items():
+        files.append(File.generated(config, path, content=text))
+    return files
