@@ -28,7 +28,8 @@ plugins:
             show_root_toc_entry: false
             separate_signature: false
             docstring_section_style: list
-            docstring_options: { warn_missing_types: false }
+            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+            extensions: [docs/hooks/examples.py]
 
 nav:
   - index.md

@@ -1,6 +1,7 @@
 """ResNet-18, and its published weights."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any, Self
 
@@ -51,7 +52,9 @@ def _weights_file(source: str | os.PathLike[str]) -> Path:
         return local / _FILE if local.is_dir() else local
     hub = require("ResNet18.pretrained", "huggingface_hub")
     try:
-        return Path(hub.hf_hub_download(source, _FILE))
+        with warnings.catch_warnings():  # In a notebook without widgets, a text bar will do.
+            warnings.filterwarnings("ignore", "IProgress not found")
+            return Path(hub.hf_hub_download(source, _FILE))
     except hub.errors.LocalEntryNotFoundError as error:
         raise ConnectionError(
             f"ResNet18.pretrained: {source} is not in the local cache, and Hugging Face cannot be "
