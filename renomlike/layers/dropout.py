@@ -3,7 +3,6 @@
 from typing import Any
 
 from ..core import Node
-from ..cuda import runtime
 from ..ops.random import checked_ratio, dropout, spatial_dropout
 from .model import Model
 
@@ -21,17 +20,8 @@ class Dropout(Model):
     def __init__(self, dropout_ratio: float = 0.5) -> None:
         self._dropout_ratio = checked_ratio(type(self).__name__, dropout_ratio)
 
-    def _ratio(self) -> float:
-        return self._dropout_ratio
-
-    def _guarded_ratio(self) -> float:
-        """A captured step is captured again if the ratio has been changed."""
-        if runtime.local.watch is not None:
-            runtime.local.watch.guard(self, Dropout._ratio)
-        return self._dropout_ratio
-
     def forward(self, x: Any) -> Node:
-        return dropout(x, self._guarded_ratio(), self.inference)
+        return dropout(x, self._dropout_ratio, self.inference)
 
 
 class SpatialDropout(Dropout):
@@ -43,4 +33,4 @@ class SpatialDropout(Dropout):
     """
 
     def forward(self, x: Any) -> Node:
-        return spatial_dropout(x, self._guarded_ratio(), self.inference)
+        return spatial_dropout(x, self._dropout_ratio, self.inference)

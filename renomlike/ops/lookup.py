@@ -9,7 +9,7 @@ from ..core.grads import Grads
 from ..cuda import lookup as kernel
 from ..cuda.runtime import Array
 from .ids import as_ids
-from .loss import shape_of
+from .operands import shape_of
 from .shape import reshape
 
 

@@ -8,17 +8,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..core import Node, Pointwise
-from ..cuda.layout import Shape, row_major
+from ..cuda.layout import row_major
 from ..cuda.runtime import Array
 from .activation import inside, sigmoid
+from .operands import shape_of
 from .reduce import Sum
 
 _TINY = 1e-8
-
-
-def shape_of(value: Any) -> Shape:
-    """``np.shape`` without the cost of NumPy's dispatch."""
-    return value.shape if hasattr(value, "shape") else np.shape(value)
 
 
 def per_sample(name: str, lhs: Any, rhs: Any) -> float:

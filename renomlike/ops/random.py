@@ -11,7 +11,7 @@ from ..core.inputs import common_dtype
 from ..cuda import fusion, layout, random, runtime
 from ..cuda.layout import Shape
 from ..cuda.runtime import Array
-from .loss import shape_of
+from .operands import shape_of
 
 
 def set_renom_seed(seed: int = 30) -> None:

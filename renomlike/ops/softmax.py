@@ -1,6 +1,5 @@
 """Softmax, its logarithm and its normaliser."""
 
-import contextlib
 import math
 from typing import Any, ClassVar
 
@@ -8,12 +7,12 @@ import numpy as np
 
 from ..core import Op
 from ..core.grads import Grads
-from ..cuda import cudnn_handler, fusion, sums
-from ..cuda.binding import LibraryError
+from ..cuda import fusion, sums
 from ..cuda.cudnn.library import accepts
 from ..cuda.layout import Shape
 from ..cuda.runtime import Array
 from ..cuda.softmax import log_sums
+from .pool_ops import by_cudnn
 from .reduce import Sum, axes_of, reduced_shape
 
 
@@ -43,8 +42,9 @@ class Normalised(Op):
     @classmethod
     def _oper_gpu(cls, x: Array, axis: int) -> Array:
         if accepts(x):
-            with contextlib.suppress(LibraryError), cudnn_handler() as handle:
-                return handle.softmax_forward(x, axis, cls._log)
+            y = by_cudnn(lambda handle: handle.softmax_forward(x, axis, cls._log))
+            if y is not None:
+                return y
         if x.size == 0:
             return fusion.copy(x)
         code = "{0} - {1} - {2}" if cls._log else "exp({0} - {1} - {2})"
@@ -57,8 +57,9 @@ class Normalised(Op):
     @classmethod
     def _device_gradient(cls, y: Array, dy: Array, axis: int) -> Array:
         if accepts(y):
-            with contextlib.suppress(LibraryError), cudnn_handler() as handle:
-                return handle.softmax_backward(y, dy, axis, cls._log)
+            dx = by_cudnn(lambda handle: handle.softmax_backward(y, dy, axis, cls._log))
+            if dx is not None:
+                return dx
         dy = fusion.force(dy)
         terms = dy if cls._log else fusion.defer("{0} * {1}", (dy, y), y.shape, y.dtype)
         code = "{0} - exp({1}) * {2}" if cls._log else "{1} * ({0} - {2})"

@@ -10,7 +10,8 @@ from ..cuda import fusion, runtime
 from ..cuda import softmax as kernel
 from ..cuda.runtime import Array
 from .ids import as_ids
-from .loss import Loss, per_sample, reduced, shape_of
+from .loss import Loss, per_sample, reduced
+from .operands import shape_of
 from .softmax import log_softmax, softmax
 
 
