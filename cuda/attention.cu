@@ -4,17 +4,21 @@
 
 constexpr float LOG2_E = 1.4426950408889634f;
 
-// An (N, heads, rows, depth) array, with its strides in elements.
-#define ARRAY(x) \
-  STORED *x##_data, const long long x##_sample, const long long x##_head, const long long x##_step
-#define MATRIX(x, rows, depth) \
-  Matrix{x##_data + sample * x##_sample + head * x##_head, x##_step, int(rows), int(depth)}
+// Where (N, heads, rows, depth) values lie in an array, in elements. A gradient lies like its value.
+#define PLACE(x)                                                                    \
+  const long long x##_offset, const long long x##_sample, const long long x##_head, \
+      const long long x##_step
+#define MATRIX(x, like, rows, depth)                                                          \
+  Matrix{x##_data + like##_offset + sample * like##_sample + head * like##_head, like##_step, \
+         int(rows), int(depth)}
 
-#define PROBLEM                                                                               \
-  const long long heads, const long long queries, const long long keys, const long long depth, \
-      const long long value_depth, const double scale, const long long causal,                 \
-      const int *lengths, const bool *mask, const long long mask_sample,                       \
-      const long long mask_head, const long long mask_query, const long long mask_key
+#define INPUTS STORED *q_data, STORED *k_data, STORED *v_data
+#define PROBLEM                                                                                \
+  PLACE(q), PLACE(k), PLACE(v), PLACE(y), const long long heads, const long long queries,      \
+      const long long keys, const long long depth, const long long value_depth,                \
+      const double scale, const long long causal, const int *lengths, const bool *mask,        \
+      const long long mask_sample, const long long mask_head, const long long mask_query,      \
+      const long long mask_key
 
 // Finds this block's head, and the first of the `rows` that the block and this warp own. Blocks of
 // one head are neighbours, so that they find each other's tiles in the cache.
@@ -59,19 +63,19 @@ struct Sight {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    forward(ARRAY(q), ARRAY(k), ARRAY(v), ARRAY(y), float* log_sums, PROBLEM) {
+    forward(INPUTS, STORED* y_data, float* log_sums, PROBLEM) {
   __shared__ __align__(16) float k_tile[TILE * PITCH];
   __shared__ __align__(16) float v_tile[TILE * PITCH];
   LOCATE(queries, true);  // Late queries have the most work, so they start first.
   Rows q, y = {};
-  read_rows(MATRIX(q, queries, depth), first, q);
+  read_rows(MATRIX(q, q, queries, depth), first, q);
   round_rows(q);
   float top[2] = {-T_INFINITY, -T_INFINITY}, total[2] = {};
 
   for (int start = 0; start < sight.reach(block_first, OWNED); start += TILE) {
     __syncthreads();
-    stage(MATRIX(k, length, depth), start, k_tile);
-    stage(MATRIX(v, length, value_depth), start, v_tile);
+    stage(MATRIX(k, k, length, depth), start, k_tile);
+    stage(MATRIX(v, v, length, value_depth), start, v_tile);
     __syncthreads();
 #pragma unroll 1
     for (int at = 0; at < TILE && start + at < sight.reach(first, 16); at += STEP) {
@@ -101,20 +105,20 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (row < queries && member() == 0)
       log_sums[pair * queries + row] = sum == 0 ? T_INFINITY : (top[r] + log2f(sum)) / LOG2_E;
   }
-  write_rows(MATRIX(y, queries, value_depth), first, y);
+  write_rows(MATRIX(y, y, queries, value_depth), first, y);
 }
 
 // Also writes `means`, each query's weighted mean of the gradient of its weights, which is dy . y.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    backward_queries(ARRAY(q), ARRAY(k), ARRAY(v), ARRAY(y), ARRAY(dy), ARRAY(dq),
+    backward_queries(INPUTS, STORED* y_data, STORED* dy_data, STORED* dq_data,
                      const float* log_sums, float* means, PROBLEM) {
   __shared__ __align__(16) float k_tile[TILE * PITCH];
   __shared__ __align__(16) float v_tile[TILE * PITCH];
   LOCATE(queries, true);
   Rows q, y, dy, dq = {};
-  read_rows(MATRIX(q, queries, depth), first, q);
-  read_rows(MATRIX(y, queries, value_depth), first, y);
-  read_rows(MATRIX(dy, queries, value_depth), first, dy);
+  read_rows(MATRIX(q, q, queries, depth), first, q);
+  read_rows(MATRIX(y, y, queries, value_depth), first, y);
+  read_rows(MATRIX(dy, y, queries, value_depth), first, dy);
   round_rows(q);
   round_rows(dy);
   float shift[2], mean[2] = {};
@@ -128,8 +132,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   for (int start = 0; start < sight.reach(block_first, OWNED); start += TILE) {
     __syncthreads();
-    stage(MATRIX(k, length, depth), start, k_tile);
-    stage(MATRIX(v, length, value_depth), start, v_tile);
+    stage(MATRIX(k, k, length, depth), start, k_tile);
+    stage(MATRIX(v, v, length, value_depth), start, v_tile);
     __syncthreads();
 #pragma unroll 1
     for (int at = 0; at < TILE && start + at < sight.reach(first, 16); at += STEP) {
@@ -144,11 +148,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
   }
   EACH(r, 2) scale_row(dq, r, float(scale));
-  write_rows(MATRIX(dq, queries, depth), first, dq);
+  write_rows(MATRIX(dq, q, queries, depth), first, dq);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    backward_keys(ARRAY(q), ARRAY(k), ARRAY(v), ARRAY(dy), ARRAY(dk), ARRAY(dv),
+    backward_keys(INPUTS, STORED* dy_data, STORED* dk_data, STORED* dv_data,
                   const float* log_sums, const float* means, PROBLEM) {
   __shared__ __align__(16) float q_tile[TILE * PITCH];
   __shared__ __align__(16) float dy_tile[TILE * PITCH];
@@ -156,8 +160,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   __shared__ float mean[TILE];
   LOCATE(keys, false);
   Rows k, v, dk = {}, dv = {};
-  read_rows(MATRIX(k, length, depth), first, k);
-  read_rows(MATRIX(v, length, value_depth), first, v);
+  read_rows(MATRIX(k, k, length, depth), first, k);
+  read_rows(MATRIX(v, v, length, value_depth), first, v);
   round_rows(k);
   round_rows(v);
 
@@ -169,8 +173,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       shift[threadIdx.x] = row < end ? log_sums[pair * queries + row] * LOG2_E : T_INFINITY;
       mean[threadIdx.x] = row < end ? means[pair * queries + row] : 0.0f;
     }
-    stage(MATRIX(q, queries, depth), start, q_tile);
-    stage(MATRIX(dy, queries, value_depth), start, dy_tile);
+    stage(MATRIX(q, q, queries, depth), start, q_tile);
+    stage(MATRIX(dy, y, queries, value_depth), start, dy_tile);
     __syncthreads();
 #pragma unroll 1
     for (int at = 0; at < TILE && start + at < end; at += STEP) {
@@ -188,6 +192,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
   }
   EACH(r, 2) scale_row(dk, r, float(scale));
-  write_rows(MATRIX(dk, keys, depth), first, dk);
-  write_rows(MATRIX(dv, keys, value_depth), first, dv);
+  write_rows(MATRIX(dk, k, keys, depth), first, dk);
+  write_rows(MATRIX(dv, v, keys, value_depth), first, dv);
 }

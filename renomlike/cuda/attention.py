@@ -1,18 +1,22 @@
 """Our own fused attention, for float32 and for what cuDNN refuses.
 
-Arrays are (N, heads, steps, depth) views with any aligned strides and a contiguous last axis.
+Making a CuPy view takes as long as launching a kernel, so the kernels get whole dense arrays and a
+cached `Problem` that says where the heads lie in them.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import config
-from . import kernels, runtime
+from . import kernels, layout, runtime
+from .layout import Order, Shape
 from .runtime import Array, cupy
 
+STEPS_FIRST = (0, 2, 1, 3)  # In this order, joining the heads again moves nothing.
 _THREADS = 128
 _ROWS = 64  # Per block.
 _DEEPEST = 128  # Deeper heads do not fit in registers.
@@ -34,6 +38,55 @@ class Weighting(NamedTuple):
     mask: Array
 
 
+class Place(NamedTuple):
+    """Where (N, heads, steps, depth) values lie in an array, in elements; depth is contiguous."""
+
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+
+class Problem:
+    """The sizes and memory layout of one call. A gradient lies like its value.
+
+    Attributes:
+        places: Those of q, k, v and the result.
+        shape: The shape of the result's array.
+        order: Its memory order.
+    """
+
+    def __init__(self, qkv: Sequence[Place], dtype: np.dtype, joined: bool) -> None:
+        samples, heads, queries, depth = qkv[0].shape
+        keys, value_depth = qkv[2].shape[2:]
+        y = samples, heads, queries, value_depth
+        self.places = *qkv, Place(y, layout.dense_strides(y, STEPS_FIRST))
+        self.dtype, self.sums_shape = dtype, (samples, heads, queries, 1)
+        self.shape = (samples, queries, heads * value_depth) if joined else y
+        self.order = layout.row_major(3) if joined else STEPS_FIRST
+        self.depth, self.depth_unit = max(depth, value_depth), math.gcd(depth, value_depth)
+        self.is_empty = 0 in (*y, keys, depth)
+        self.query_grid = (samples * heads * kernels.blocks(queries, _ROWS),)
+        self.key_grid = (samples * heads * kernels.blocks(keys, _ROWS),)
+        located = [n for place in self.places for n in (place.offset, *place.strides[:3])]
+        self.arguments = *located, heads, queries, keys, depth, value_depth
+
+
+@functools.lru_cache(maxsize=1024)
+def separate(shapes: tuple[Shape, ...], orders: tuple[Order, ...], dtype: np.dtype) -> Problem:
+    """For q, k and v in three arrays, and a result of (N, heads, T, depth)."""
+    places = [Place(s, layout.dense_strides(s, o)) for s, o in zip(shapes, orders, strict=True)]
+    return Problem(places, dtype, joined=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def packed(shape: Shape, heads: int, dtype: np.dtype) -> Problem:
+    """For q, k and v side by side in (N, T, 3 * width), and a result of (N, T, width)."""
+    samples, steps, row = shape
+    depth = row // (3 * heads)
+    part = (samples, heads, steps, depth), (steps * row, depth, row, 1)
+    return Problem([Place(*part, i * heads * depth) for i in range(3)], dtype, joined=True)
+
+
 def checked_lengths(given: Array, most: int) -> Array:
     """Device lengths as int32. One that is out of range raises at the next host read."""
     lengths = cupy.empty(given.shape, np.int32)
@@ -52,15 +105,14 @@ def _has_tf32() -> bool:
     return int(cupy.cuda.Device().compute_capability) >= 80
 
 
-def accepts(q: Array, k: Array, v: Array) -> bool:
-    """Whether the kernels can take these arrays."""
-    depth, value_depth = q.shape[3], v.shape[3]
+def accepts(problem: Problem) -> bool:
+    """Whether the kernels can take it."""
     return (
         config.fusion
-        and q.itemsize <= 4
-        and depth % 4 == value_depth % 4 == 0
-        and max(depth, value_depth) <= _DEEPEST
-        and min(q.size, k.size, v.size) > 0
+        and problem.dtype.itemsize <= 4
+        and problem.depth_unit % 4 == 0
+        and problem.depth <= _DEEPEST
+        and not problem.is_empty
         and _has_tf32()
     )
 
@@ -73,37 +125,32 @@ def _kernel(name: str, dtype: np.dtype, depth: int, tf32: bool | None) -> Any:
     return kernels.get("attention.cu", name, macros)
 
 
-def _launch(
-    name: str, rows: int, arrays: Sequence[Array], sums: Sequence[Array], how: Weighting
+def _launch(name: str, grid: Shape, problem: Problem, how: Weighting, *arrays: Array) -> None:
+    mask, steps = how.mask, [0, 0, 0, 0]
+    if mask is not None:
+        steps = [0 if n == 1 else step for n, step in zip(mask.shape, mask.strides, strict=True)]
+    arguments = *arrays, *problem.arguments, how.scale, int(how.causal), how.lengths, mask, *steps
+    _kernel(name, problem.dtype, problem.depth, config.tf32)(grid, (_THREADS,), arguments)
+
+
+def forward(
+    problem: Problem, how: Weighting, qkv: Sequence[Array], y: Array, log_sums: Array
 ) -> None:
-    q, _, v = arrays[:3]
-    samples, heads, queries, depth = q.shape
-    keys, value_depth = v.shape[2:]
-    size, mask = q.itemsize, how.mask
-    args: list[Any] = []
-    for array in arrays:
-        sample, head, step, _ = array.strides
-        args += array, sample // size, head // size, step // size
-    args += *sums, heads, queries, keys, depth, value_depth
-    args += how.scale, int(how.causal), how.lengths, mask
-    if mask is None:
-        args += 0, 0, 0, 0
-    else:
-        args += (0 if n == 1 else step for n, step in zip(mask.shape, mask.strides, strict=True))
-    kernel = _kernel(name, q.dtype, max(depth, value_depth), config.tf32)
-    kernel((samples * heads * kernels.blocks(rows, _ROWS),), (_THREADS,), tuple(args))
-
-
-def forward(qkv: Sequence[Array], y: Array, log_sums: Array, how: Weighting) -> None:
     """Fill ``y``, and ``log_sums`` with the log-sum-exp of each query's scores."""
-    _launch("forward", y.shape[2], (*qkv, y), (log_sums,), how)
+    _launch("forward", problem.query_grid, problem, how, *qkv, y, log_sums)
 
 
 def backward(
-    qkv: Sequence[Array], y: Array, log_sums: Array, dy: Array, out: Sequence[Array], how: Weighting
+    problem: Problem,
+    how: Weighting,
+    qkv: Sequence[Array],
+    y: Array,
+    log_sums: Array,
+    dy: Array,
+    out: Sequence[Array],
 ) -> None:
     """Fill ``out`` with the gradients of q, k and v."""
     dq, dk, dv = out
-    sums = log_sums, cupy.empty(log_sums.shape, np.float32)
-    _launch("backward_queries", dq.shape[2], (*qkv, y, dy, dq), sums, how)
-    _launch("backward_keys", dk.shape[2], (*qkv, dy, dk, dv), sums, how)
+    sums = log_sums, cupy.empty(problem.sums_shape, runtime.FLOAT32)
+    _launch("backward_queries", problem.query_grid, problem, how, *qkv, y, dy, dq, *sums)
+    _launch("backward_keys", problem.key_grid, problem, how, *qkv, dy, dk, dv, *sums)

@@ -11,7 +11,7 @@ from ..core import Node, Op, arrays
 from ..core.grads import Grads
 from ..cuda import attention as fused
 from ..cuda import fusion, layout, runtime
-from ..cuda.attention import Weighting
+from ..cuda.attention import STEPS_FIRST, Problem, Weighting
 from ..cuda.cudnn import attention as cudnn
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.layout import Shape
@@ -19,8 +19,6 @@ from ..cuda.runtime import FLOAT32, Array, cupy
 from .ids import as_ids
 from .matmul import MatMul
 from .shape import Concatenate
-
-_STEPS_FIRST = (0, 2, 1, 3)  # In this order, joining the heads again moves nothing.
 
 
 def _seen(xp: Any, queries: int, keys: int, how: Weighting) -> Array:
@@ -74,13 +72,13 @@ def _widened(values: Sequence[Array]) -> list[Array]:
 
 
 class Attention(Op):
-    """On q, k and v. The kernels see all arrays through `_split` and `_heads`."""
+    """On q, k and v. A subclass says how its own inputs and result hold them."""
 
     dtypes = "autocast"
 
     @staticmethod
     def _split(inputs: Sequence[Array], heads: int) -> Sequence[Array]:
-        """Views of the inputs, or their gradients, as q, k and v."""
+        """Views of the inputs as q, k and v."""
         return inputs
 
     @staticmethod
@@ -90,13 +88,26 @@ class Attention(Op):
 
     @staticmethod
     def _heads(y: Array, heads: int) -> Array:
-        """A view of the result, or its gradient, as (N, heads, T, D)."""
+        """A view of the result's gradient as (N, heads, T, D)."""
         return y
 
     @staticmethod
     def _merge(y: Array) -> Array:
         """The inverse of `_heads`."""
         return y
+
+    @staticmethod
+    def _lay_out(inputs: Sequence[Array], heads: int) -> tuple[list[Array], Problem]:
+        """For the kernels: the dense arrays that hold q, k and v, and where these lie in them."""
+        row_major = layout.row_major(4)
+        orders = tuple(STEPS_FIRST if x.strides[2] > x.strides[1] else row_major for x in inputs)
+        qkv = list(map(fusion.dense, inputs, orders))
+        return qkv, fused.separate(tuple(x.shape for x in qkv), orders, qkv[0].dtype)
+
+    @staticmethod
+    def _gradient_arrays(qkv: list[Array]) -> list[Array]:
+        """New arrays that lie like those of `_lay_out`."""
+        return [layout.empty(cupy, x.shape, x.dtype, fusion.natural_order(x)) for x in qkv]
 
     @classmethod
     def forward(cls, xp: Any, *inputs: Array, heads: int, how: Weighting) -> tuple[Array, Array]:
@@ -120,19 +131,19 @@ class Attention(Op):
 
     @classmethod
     def _oper_gpu(cls, *inputs: Array, heads: int, how: Weighting) -> tuple[Array, Array]:
-        q, k, v = qkv = cls._split([_readable(x) for x in inputs], heads)
-        in_cudnn, in_ours = cudnn.accepts(q, k, v, how), fused.accepts(q, k, v)
-        if in_cudnn or in_ours:
-            y = layout.empty(cupy, (*q.shape[:3], v.shape[3]), q.dtype, _STEPS_FIRST)
-            log_sums = cupy.empty((*q.shape[:3], 1), FLOAT32)
-            if in_cudnn and cudnn.forward(qkv, y, log_sums, how):
-                return cls._merge(y), log_sums
-            if in_ours:
-                fused.forward(qkv, y, log_sums, how)
-                return cls._merge(y), log_sums
+        qkv, problem = cls._lay_out(inputs, heads)
+        in_cudnn = cudnn.accepts(problem, how)
+        if in_cudnn or fused.accepts(problem):
+            y = layout.empty(cupy, problem.shape, problem.dtype, problem.order)
+            log_sums = cupy.empty(problem.sums_shape, FLOAT32)
+            if in_cudnn and cudnn.forward(problem, how, qkv, y, log_sums):
+                return y, log_sums
+            if not in_cudnn or fused.accepts(problem):
+                fused.forward(problem, how, qkv, y, log_sums)
+                return y, log_sums
         # Device memory is scarce, so backward computes the weights again.
         y, _ = cls.forward(cupy, *_widened(inputs), heads=heads, how=how)
-        return fusion.cast(y, q.dtype), None
+        return fusion.cast(y, problem.dtype), None
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         gradients = None if self._extra is None else self._fused_gradients(dy, **self._options)
@@ -143,23 +154,15 @@ class Attention(Op):
 
     def _fused_gradients(self, dy: Array, heads: int, how: Weighting) -> list[Array] | None:
         y, *inputs = self._saved()
-        inputs = [_readable(x) for x in inputs]
-        out = [layout.empty(cupy, x.shape, x.dtype, fusion.natural_order(x)) for x in inputs]
-        q, k, v = qkv = self._split(inputs, heads)
-        dy = fusion.dense(self._heads(dy, heads), _STEPS_FIRST)
-        problem = qkv, self._heads(y, heads), self._extra, dy, self._split(out, heads), how
-        if cudnn.accepts(q, k, v, how) and cudnn.backward(*problem):
+        qkv, problem = self._lay_out(inputs, heads)
+        out = self._gradient_arrays(qkv)
+        call = problem, how, qkv, y, self._extra, fusion.dense(dy, problem.order), out
+        if cudnn.accepts(problem, how) and cudnn.backward(*call):
             return out
-        if fused.accepts(q, k, v):
-            fused.backward(*problem)
+        if fused.accepts(problem):
+            fused.backward(*call)
             return out
         return None
-
-
-def _readable(x: Array) -> Array:
-    """Dense and aligned, with the last axis fastest."""
-    steps_first = x.ndim == 4 and x.strides[2] > x.strides[1]
-    return fusion.dense(x, _STEPS_FIRST if steps_first else None)
 
 
 class PackedAttention(Attention):
@@ -184,17 +187,26 @@ class PackedAttention(Attention):
     def _merge(y: Array) -> Array:
         return merge_heads(y)
 
+    @staticmethod
+    def _lay_out(inputs: Sequence[Array], heads: int) -> tuple[list[Array], Problem]:
+        x = fusion.dense(inputs[0])
+        return [x] * 3, fused.packed(x.shape, heads, x.dtype)
+
+    @staticmethod
+    def _gradient_arrays(qkv: list[Array]) -> list[Array]:
+        return [cupy.empty(qkv[0].shape, qkv[0].dtype)] * 3
+
 
 def split_heads(x: Array, heads: int) -> Array:
     """(N, T, heads * D) as (N, heads, T, D)."""
     samples, steps, width = x.shape
-    return x.reshape(samples, steps, heads, width // heads).transpose(_STEPS_FIRST)
+    return x.reshape(samples, steps, heads, width // heads).transpose(STEPS_FIRST)
 
 
 def merge_heads(x: Array) -> Array:
     """(N, heads, T, D) as (N, T, heads * D)."""
     samples, heads, steps, depth = x.shape
-    return x.transpose(_STEPS_FIRST).reshape(samples, steps, heads * depth)
+    return x.transpose(STEPS_FIRST).reshape(samples, steps, heads * depth)
 
 
 def _as_mask(mask: Any, scores: Shape) -> Array:

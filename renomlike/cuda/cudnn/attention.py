@@ -1,4 +1,4 @@
-"""cuDNN's fused attention, through NVIDIA's frontend package, on the arrays of `cuda.attention`.
+"""cuDNN's fused attention, through NVIDIA's frontend package, called like `cuda.attention`.
 
 `forward` and `backward` return False, having done nothing, for a problem that cuDNN refuses.
 """
@@ -14,14 +14,13 @@ import numpy as np
 
 from ... import config
 from .. import fusion, layout, runtime
-from ..attention import Weighting
+from ..attention import Place, Problem, Weighting
 from ..runtime import Array, cupy
-from . import library
 
 _MOST_PLANS = 256
+_LARGEST = 2**31 - 1
 _FORWARD = "q", "k", "v", "o", "stats"
 _BACKWARD = *_FORWARD, "dO", "dQ", "dK", "dV"
-_LENGTHS = "seq_len_q", "seq_len_kv"
 
 
 @functools.cache
@@ -51,19 +50,33 @@ def _plans() -> dict[Any, Any]:
     return {}
 
 
-def accepts(q: Array, k: Array, v: Array, how: Weighting) -> bool:
+def accepts(problem: Problem, how: Weighting) -> bool:
     """Whether cuDNN is worth asking. Its backward pass adds in no fixed order."""
     return (
-        q.itemsize == 2
+        problem.dtype.itemsize == 2
         and how.mask is None
+        and config.use_cudnn
         and not config.deterministic
-        and q.shape[3] % 8 == v.shape[3] % 8 == 0
-        and library.accepts(q, k, v)
+        and problem.depth_unit % 8 == 0
+        and not problem.is_empty
         and _frontend() is not None
     )
 
 
-def _describe(arrays: dict[str, Array], how: Weighting) -> Any:
+def _tensors(
+    names: Sequence[str], problem: Problem, how: Weighting
+) -> dict[str, tuple[Place, str]]:
+    """The place and type of each array, in the order in which they are passed."""
+    q, k, v, y = [(place, problem.dtype.name) for place in problem.places]
+    sums = Place(problem.sums_shape, layout.dense_strides(problem.sums_shape, layout.row_major(4)))
+    tensors = dict(zip(names, (q, k, v, y, (sums, "float32"), y, q, k, v), strict=False))
+    if how.lengths is not None:
+        lengths = Place((problem.shape[0], 1, 1, 1), (1, 1, 1, 1)), "int32"
+        tensors |= {"seq_len_q": lengths, "seq_len_kv": lengths}
+    return tensors
+
+
+def _describe(tensors: dict[str, tuple[Place, str]], how: Weighting) -> Any:
     """The frontend's graph. Each array's id is its position, from 1."""
     cudnn = _frontend()
     kinds = cudnn.data_type
@@ -75,21 +88,21 @@ def _describe(arrays: dict[str, Array], how: Weighting) -> Any:
     }
     # The compiled class, because its Python wrapper adds to the host time of every call.
     graph = cudnn._pybind_module.backend_graph(
-        io_data_type=types[arrays["q"].dtype.name],
+        io_data_type=types[tensors["q"][1]],
         intermediate_data_type=kinds.FLOAT,
         compute_data_type=kinds.FLOAT,
         handle=_handle().backend_handle,
     )
     specs: dict[str, dict[str, Any]] = {
         name: {
-            "dim": list(array.shape),
-            "stride": [stride // array.itemsize for stride in array.strides],
-            "data_type": types[array.dtype.name],
+            "dim": list(place.shape),
+            "stride": list(place.strides),
+            "data_type": types[dtype],
             "uid": uid,
         }
-        for uid, (name, array) in enumerate(arrays.items(), 1)
+        for uid, (name, (place, dtype)) in enumerate(tensors.items(), 1)
     }
-    is_forward = "dO" not in arrays
+    is_forward = "dO" not in tensors
     outputs = [specs.pop(name) for name in (_FORWARD[-2:] if is_forward else _BACKWARD[-3:])]
     call = functools.partial(graph.sdpa, generate_stats=True) if is_forward else graph.sdpa_backward
     results = call(
@@ -105,11 +118,13 @@ def _describe(arrays: dict[str, Array], how: Weighting) -> Any:
     return graph
 
 
-def _build(arrays: dict[str, Array], how: Weighting) -> tuple[Any, int]:
+def _build(tensors: dict[str, tuple[Place, str]], how: Weighting) -> tuple[Any, int]:
     """The graph, or None if it is refused, and its bytes of workspace."""
     cudnn = _frontend()
+    if any(place.shape[0] * place.strides[0] > _LARGEST for place, _ in tensors.values()):
+        return None, 0
     try:
-        graph = _describe(arrays, how)
+        graph = _describe(tensors, how)
         graph.validate()
         graph.build_operation_graph()
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
@@ -123,43 +138,44 @@ def _build(arrays: dict[str, Array], how: Weighting) -> tuple[Any, int]:
     return graph, graph.get_workspace_size()
 
 
-def _run(names: tuple[str, ...], arrays: Sequence[Array], how: Weighting) -> bool:
-    if how.lengths is not None:
-        # cuDNN leaves the result for no keys undefined: give it one key, and see `_blank_empty`.
-        keys = cupy.maximum(how.lengths, 1).reshape(-1, 1, 1, 1)
-        queries = cupy.full(keys.shape, arrays[0].shape[2], np.int32)
-        names, arrays = names + _LENGTHS, (*arrays, queries, keys)
-    shapes = arrays[0].shape, arrays[2].shape
-    key = *shapes, arrays[0].dtype, how.scale, how.causal, *[array.strides for array in arrays]
-    plans = _plans()
+def _run(names: Sequence[str], problem: Problem, how: Weighting, *arrays: Array) -> bool:
+    plans, key = (
+        _plans(),
+        (problem.places, problem.dtype, len(names), *how[:2], how.lengths is None),
+    )
     plan = plans.get(key)
     if plan is None:
         if len(plans) >= _MOST_PLANS:  # A captured graph may point into any of them: keep all.
             return False
-        named = dict(zip(names, arrays, strict=True))
-        plan = plans[key] = runtime.lasting(lambda: _build(named, how))
-    graph, size = plan
+        tensors = _tensors(names, problem, how)
+        offsets = [place.offset * problem.dtype.itemsize for place, _ in tensors.values()]
+        plan = plans[key] = *runtime.lasting(lambda: _build(tensors, how)), offsets
+    graph, size, offsets = plan
     if graph is None or size > config.workspace_limit:
         return False
+    if how.lengths is not None:
+        # cuDNN leaves the result for no keys undefined: give it one key, and see `_blank_empty`.
+        queries = cupy.full(how.lengths.shape, problem.sums_shape[2], np.int32)
+        arrays += queries, cupy.maximum(how.lengths, 1)
     handle, workspace = _handle(), cupy.cuda.alloc(max(size, 16))
     _frontend().set_stream(handle, runtime.stream())
-    pointers = {uid: array.data.ptr for uid, array in enumerate(arrays, 1)}
+    pointers = {i + 1: array.data.ptr + offsets[i] for i, array in enumerate(arrays)}
     graph._execute(pointers, workspace.ptr, handle.backend_handle)
     return True
 
 
 def _blank_empty(array: Array, lengths: Array) -> Array:
     """A pending copy with zeros for the samples that have no keys."""
-    operands = array, lengths.reshape(-1, 1, 1, 1)
+    operands = array, lengths.reshape(-1, *[1] * (array.ndim - 1))
     return fusion.defer("{1} > 0 ? {0} : T(0)", operands, array.shape, array.dtype)
 
 
-def forward(qkv: Sequence[Array], y: Array, log_sums: Array, how: Weighting) -> bool:
+def forward(
+    problem: Problem, how: Weighting, qkv: Sequence[Array], y: Array, log_sums: Array
+) -> bool:
     """Fill ``y``, and ``log_sums`` with the log-sum-exp of each query's scores."""
-    raw = (
-        y if how.lengths is None else layout.empty(cupy, y.shape, y.dtype, fusion.natural_order(y))
-    )
-    if not _run(_FORWARD, (*qkv, raw, log_sums), how):
+    raw = y if how.lengths is None else layout.empty(cupy, y.shape, y.dtype, problem.order)
+    if not _run(_FORWARD, problem, how, *qkv, raw, log_sums):
         return False
     if raw is not y:
         fusion.assign(y, _blank_empty(raw, how.lengths))
@@ -167,11 +183,17 @@ def forward(qkv: Sequence[Array], y: Array, log_sums: Array, how: Weighting) -> 
 
 
 def backward(
-    qkv: Sequence[Array], y: Array, log_sums: Array, dy: Array, out: Sequence[Array], how: Weighting
+    problem: Problem,
+    how: Weighting,
+    qkv: Sequence[Array],
+    y: Array,
+    log_sums: Array,
+    dy: Array,
+    out: Sequence[Array],
 ) -> bool:
     """Fill ``out`` with the gradients of q, k and v."""
     if how.lengths is not None:
-        dy = fusion.dense(_blank_empty(dy, how.lengths), fusion.natural_order(y))
-        for gradient in out[1:]:  # cuDNN need not write to the rows of padding.
-            gradient.view(np.uint16).fill(0)
-    return _run(_BACKWARD, (*qkv, y, log_sums, dy, *out), how)
+        dy = fusion.dense(_blank_empty(dy, how.lengths), problem.order)
+        for gradient in {id(each): each for each in out[1:]}.values():
+            fusion.assign(gradient, 0.0)  # cuDNN need not write to the rows of padding.
+    return _run(_BACKWARD, problem, how, *qkv, y, log_sums, dy, *out)
