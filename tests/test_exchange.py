@@ -9,7 +9,10 @@ import renomlike as rm
 
 from .helpers import assert_close
 
-safetensors = pytest.importorskip("safetensors.numpy")
+
+@pytest.fixture
+def safetensors():
+    return pytest.importorskip("safetensors.numpy")
 
 
 @pytest.fixture
@@ -21,7 +24,7 @@ def torch():
 
 
 @pytest.fixture
-def path(tmp_path):
+def path(tmp_path, safetensors):
     return tmp_path / "重み.safetensors"
 
 
@@ -46,7 +49,7 @@ def trained(x, outputs=2):
 
 
 @pytest.mark.parametrize("built", [False, True])
-def test_a_model_comes_back_from_safetensors(built, path, device):
+def test_a_model_comes_back_from_safetensors(built, path, safetensors):
     x = np.random.randn(4, 1, 4, 4)
     model, other = trained(x), trained(x + 1) if built else Net()
     model.label = "digits"
@@ -59,7 +62,7 @@ def test_a_model_comes_back_from_safetensors(built, path, device):
     assert other.label == "digits"
 
 
-def test_plain_arrays_both_ways(path):
+def test_plain_arrays_both_ways(path, safetensors):
     arrays = {"t": np.arange(6.0).reshape(2, 3).T, "n": np.int64(3), "node": rm.Variable([1, 2])}
     rm.save_safetensors(path, arrays)
     for key, array in rm.load_safetensors(path).items():
@@ -77,6 +80,10 @@ def test_bfloat16_arrives_as_float32(path, torch):
     assert rm.load_safetensors(path)["x"].tolist() == [[1.5, -(2.0**100)]]
 
 
+def with_damaged_metadata(path):
+    pytest.importorskip("safetensors.numpy").save_file({}, path, {"renomlike": "[]"})
+
+
 @pytest.mark.parametrize(
     ("spoil", "pattern"),
     [
@@ -85,7 +92,7 @@ def test_bfloat16_arrives_as_float32(path, torch):
         (lambda path: rm.save_safetensors(path, trained(np.ones((2, 1, 4, 4)), 5)), r"\(1\d?, 5\)"),
         (lambda path: rm.save_safetensors(path, {"fc.weight": np.ones(2)}), "load_pytorch"),
         (lambda path: rm.save_safetensors(path, {}), "nothing for"),
-        (lambda path: safetensors.save_file({}, path, {"renomlike": "[]"}), "metadata"),
+        (with_damaged_metadata, "metadata"),
     ],
 )
 def test_a_bad_file_changes_nothing(spoil, pattern, path):
@@ -227,7 +234,7 @@ def reference_resnet18(torch, weights, x):
     return f.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"])
 
 
-def test_pretrained_resnet18_gives_pytorchs_logits(torch, tmp_path):
+def test_pretrained_resnet18_gives_pytorchs_logits(torch, safetensors):
     hub = pytest.importorskip("huggingface_hub")
     try:
         model = rm.ResNet18.pretrained("timm/resnet18.a1_in1k")

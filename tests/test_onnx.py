@@ -5,11 +5,14 @@ import pytest
 
 import renomlike as rm
 from renomlike.compat import signatures
+from renomlike.exchange.onnx.trace import at_inference, trace
 
 from .helpers import assert_close
 
-onnx = pytest.importorskip("onnx")
-onnxruntime = pytest.importorskip("onnxruntime")
+
+@pytest.fixture
+def onnx():
+    return pytest.importorskip("onnx")
 
 
 class Net(rm.Model):
@@ -36,8 +39,9 @@ def leaves(result):
 
 
 @pytest.fixture
-def check(tmp_path):
+def check(tmp_path, onnx):
     """Export with weights that are all different, and compare at several batch sizes."""
+    onnxruntime = pytest.importorskip("onnxruntime")
 
     def check(model, *draws, batches=(4, 1, 11), **options):
         path = tmp_path / "model.onnx"
@@ -62,7 +66,7 @@ def check(tmp_path):
     return check
 
 
-def test_cnn(check, device):
+def test_cnn(check):
     """F14: kernels are flipped, and each side of each axis has its padding."""
     layers = [
         rm.Conv2d(4, (3, 2), padding=(1, 2)),
@@ -239,7 +243,9 @@ class Doubled(rm.UnaryOp):
         (lambda x: "label", TypeError, "returns a str"),
     ],
 )
-def test_what_cannot_be_exported_is_an_error_that_loses_nothing(function, error, pattern, tmp_path):
+def test_what_cannot_be_exported_is_an_error_that_loses_nothing(
+    function, error, pattern, tmp_path, onnx
+):
     """F14."""
     path, model = tmp_path / "old.onnx", rm.Sequential([rm.Dropout(), rm.Dense(2), function])
     path.write_bytes(b"old")
@@ -250,13 +256,24 @@ def test_what_cannot_be_exported_is_an_error_that_loses_nothing(function, error,
 
 
 @pytest.mark.parametrize("x", [np.zeros((0, 3)), 1.0, (np.zeros((1, 3)), np.zeros((2, 3))), "x"])
-def test_bad_examples(x, tmp_path):
+def test_bad_examples(x, tmp_path, onnx):
     with pytest.raises((ValueError, TypeError), match="export_onnx"):
         rm.export_onnx(rm.Dense(2), x, tmp_path / "x.onnx")
 
 
-def test_renoms_form_names_the_graph(tmp_path):
+def test_renoms_form_names_the_graph(tmp_path, onnx):
     signatures.export_onnx(
         "mine", rm.Dense(2), rm.Variable(np.ones((1, 3))), str(tmp_path / "x.onnx")
     )
     assert onnx.load(tmp_path / "x.onnx").graph.name == "mine"
+
+
+@pytest.mark.gpu
+def test_tracing_reads_weights_that_only_the_gpu_has(gpu):
+    layer = rm.Dense(2, (3,), initializer=rm.Constant(1))
+    with layer.train():
+        rm.sum(layer(np.full((1, 3), 5))).grad().update()
+    with at_inference(layer):
+        product = trace(layer, [np.zeros((1, 3))]).steps[0]
+    assert_close(product.inputs[1], np.full((3, 2), -4))
+    assert rm.is_cuda_active()
