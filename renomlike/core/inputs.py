@@ -9,7 +9,7 @@ from ..cuda import fusion, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.runtime import FLOAT32, Array
 from . import arrays, modes, table
-from .node import Node
+from .node import Node, constant
 from .resident import Stray
 
 
@@ -48,16 +48,15 @@ def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool, private: b
 def gather_lists(inputs: Any) -> tuple:
     """The inputs with each list of Nodes stacked, so that ``rm.sum([a, b])`` differentiates."""
     return tuple(
-        np.stack(
-            [item if isinstance(item, Node) else _as_node(item) for item in gather_lists(value)]
-        )
+        np.stack([x if isinstance(x, Node) else constant(x) for x in gather_lists(value)])
         if isinstance(value, list | tuple) and any(True for _ in table.nodes_in(value))
         else value
         for value in inputs
     )
 
 
-def _as_node(value: Any) -> Node:
-    node = Node(value)
+def as_constant(value: Array) -> Node:
+    """A Node that never gets a gradient, over a raw value that nothing will change."""
+    node = Node._adopt(value)
     node._constant = True
     return node

@@ -23,6 +23,11 @@ class LibraryError(RuntimeError):
         super().__init__(message)
         self.status = status
 
+    @property
+    def refused(self) -> bool:
+        """Whether cuDNN declined the problem, as BAD_PARAM or NOT_SUPPORTED, and ran nothing."""
+        return 2000 <= self.status < 4000
+
 
 class Binding:
     """The functions of one library that a module uses. Each raises `LibraryError` on failure.

@@ -14,11 +14,11 @@ Shape = tuple[int, ...]
 GLOROT = GlorotNormal()
 
 
-def positive(layer: Any, name: str, value: Any) -> int:
-    """A constructor's argument that must be a whole number from 1."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+def positive(layer: Any, name: str, value: Any, least: int = 1) -> int:
+    """An object's argument that must be a whole number from ``least``."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(
-            f"{type(layer).__name__}: {name} must be a whole number from 1, not {value!r}"
+            f"{type(layer).__name__}: {name} must be a whole number from {least}, not {value!r}"
         )
     return int(value)
 

@@ -10,6 +10,7 @@ import numpy as np
 from ..core import Grads, Node, Variable
 from ..cuda import runtime
 from ..cuda.runtime import Array
+from ..layers.parametrized import positive
 from . import checks, device, host
 from .groups import Group
 from .state import NodeMap
@@ -133,7 +134,7 @@ class RuleOptimizer(Optimizer):
             )
         self._weight_decay, self._schedule = weight_decay, schedule
         self._clip_norm, self._clip_value = clip_norm, clip_value
-        self._accumulate = checks.whole(self, "accumulate", accumulate)
+        self._accumulate = positive(self, "accumulate", accumulate)
         self._stochastic_rounding = bool(stochastic_rounding)
         self._rows()
 

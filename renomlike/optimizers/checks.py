@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any
 
 _Range = tuple[str, Callable[[float], bool]]
@@ -37,11 +36,3 @@ def number(owner: Any, name: str, value: Any) -> float:
     if not allows(result):
         raise ValueError(f"{type(owner).__name__}: {name} must be {wanted}, not {value!r}")
     return result
-
-
-def whole(owner: Any, name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(
-            f"{type(owner).__name__}: {name} must be a whole number from {least}, not {value!r}"
-        )
-    return int(value)

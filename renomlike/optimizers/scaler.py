@@ -13,6 +13,7 @@ from ..cuda import fusion, kernels, multi_tensor, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.runtime import FLOAT64, Array
 from ..cuda.trace import Symbol
+from ..layers.parametrized import positive
 from . import checks, formulas
 from .base import Optimizer, guard
 
@@ -64,7 +65,7 @@ class LossScaler:
         self.optimizer = optimizer
         self._growth = checks.number(self, "growth", growth)
         self._backoff = checks.number(self, "backoff", backoff)
-        self._interval = checks.whole(self, "interval", interval)
+        self._interval = positive(self, "interval", interval)
         # The scale, the run of good steps and the number of skipped ones, on either device.
         self._state: Array = np.array([checks.number(self, "initial_scale", initial_scale), 0, 0])
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ..layers.parametrized import positive
 from . import checks
 
 
@@ -22,9 +23,9 @@ class StepSchedule:
 
     def __post_init__(self) -> None:
         if hasattr(self.steps, "__iter__"):
-            self.steps = [checks.whole(self, "each of steps", step, 0) for step in self.steps]
+            self.steps = [positive(self, "each of steps", step, 0) for step in self.steps]
         else:
-            self.steps = checks.whole(self, "steps", self.steps)
+            self.steps = positive(self, "steps", self.steps)
         self.factor = checks.number(self, "factor", self.factor)
 
     def __call__(self, step: int) -> float:
@@ -47,7 +48,7 @@ class CosineSchedule:
     final: float = 0.0
 
     def __post_init__(self) -> None:
-        self.steps = checks.whole(self, "steps", self.steps)
+        self.steps = positive(self, "steps", self.steps)
         self.final = checks.number(self, "final", self.final)
 
     def __call__(self, step: int) -> float:
@@ -69,7 +70,7 @@ class WarmupSchedule:
     then: Callable[[int], float] | None = None
 
     def __post_init__(self) -> None:
-        self.steps = checks.whole(self, "steps", self.steps, 0)
+        self.steps = positive(self, "steps", self.steps, 0)
         if not (self.then is None or callable(self.then)):
             raise TypeError(f"WarmupSchedule: then must be a schedule or None, not {self.then!r}")
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Node
+from ..layers.parametrized import positive
 from ..optimizers import checks, rules
 from ..optimizers.base import Optimizer, RuleOptimizer
 from ..optimizers.scaler import LossScaler
@@ -135,11 +136,9 @@ def _checked_settings(opt: RuleOptimizer, saved: dict[str, Any]) -> dict[str, An
     _require_same("the use of a schedule", saved["scheduled"], opt._schedule is not None)
     _require_same("the number of groups", len(saved["groups"]), len(opt._groups))
     attributes = {"_" + name: saved["settings"][name] for name in _settings(opt)}
-    attributes["_accumulate"] = checks.whole(opt, "accumulate", attributes["_accumulate"])
+    attributes["_accumulate"] = positive(opt, "accumulate", attributes["_accumulate"])
     attributes["_stochastic_rounding"] = bool(attributes["_stochastic_rounding"])
-    attributes |= {
-        "_" + name: checks.whole(opt, name, saved[name], 0) for name in ("steps", "batches")
-    }
+    attributes |= {"_" + name: positive(opt, name, saved[name], 0) for name in ("steps", "batches")}
     twin = copy.copy(opt)
     vars(twin).update(attributes, _schedule=None)
     twin._rows()
