@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core import Node, Op, Pointwise
 from ..core.grads import Grads
-from ..core.inputs import common_dtype
+from ..core.inputs import as_constant, common_dtype
 from ..cuda import fusion, layout, random, runtime
 from ..cuda.layout import Shape
 from ..cuda.runtime import Array
@@ -131,10 +131,9 @@ def sample_gaussian(mean: Any, log_variance: Any) -> Node:
             "reshape one so that they broadcast"
         ) from None
     dtype = runtime.promote(common_dtype((mean, log_variance)), runtime.FLOAT32)
-    noise = Node._adopt(
+    noise = as_constant(
         random.normal(shape, dtype)
         if runtime.active
         else np.asarray(np.random.standard_normal(shape), dtype)
     )
-    noise._constant = True
     return Reparameterized.apply(mean, log_variance, noise)
