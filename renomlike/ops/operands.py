@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..core import Node, constant, table
-from ..core.inputs import common_dtype, gather_lists, plain_value
+from ..core.inputs import as_constant, common_dtype, gather_lists, plain_value
 from ..cuda import fusion, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.layout import Shape, row_major
@@ -26,9 +26,7 @@ def operand(value: Any) -> Any:
 
 def constant_like(name: str, model: Any, value: Any) -> Node:
     """A plain value as a constant with the type of ``model``, as an op would take it beside it."""
-    node = Node._adopt(plain_value(name, value, common_dtype((model,)), runtime.active, True))
-    node._constant = True
-    return node
+    return as_constant(plain_value(name, value, common_dtype((model,)), runtime.active, True))
 
 
 def shape_of(value: Any) -> Shape:
