@@ -15,8 +15,6 @@ from ..cuda.runtime import Array
 from . import pool_cpu
 from .window import Window
 
-_NOT_SUPPORTED = range(3000, 4000)
-
 
 def by_cudnn(call: Callable[[Any], Array]) -> Array:
     """``call(handle)``, or None if cuDNN has no kernel for it."""
@@ -24,7 +22,7 @@ def by_cudnn(call: Callable[[Any], Array]) -> Array:
         with cudnn_handler() as handle:
             return call(handle)
     except LibraryError as error:
-        if error.status in _NOT_SUPPORTED:
+        if error.refused:
             return None
         raise
 
