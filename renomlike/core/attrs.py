@@ -36,10 +36,24 @@ class Record:
         self.inputs, self.values, self.options, self.extra = inputs, values, options, extra
 
 
+class _Input:
+    """An `Op`'s input by name. A ``__getattr__`` would slow down every other attribute."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, attrs: Any, owner: Any = None) -> Any:
+        if attrs is None or self.name not in attrs._named():
+            raise AttributeError(f"attrs has no {self.name!r}; it is emptied when no graph is kept")
+        return attrs._named()[self.name]
+
+
 class Attrs:
     """An attribute bag for an op's inputs and saved values. Empty when there is no history."""
 
     __slots__ = ("__dict__", "_edges", "_freed_at", "_held", "_on_gpu", "_record", "_recorded_at")
+
+    _arg, _lhs, _rhs, _x, _w, _b = (_Input() for _ in range(6))
 
     def __init__(self) -> None:
         self._edges: Any = ()
@@ -53,11 +67,6 @@ class Attrs:
         inputs = self._record.inputs if self._record else []
         names = input_names(len(inputs))
         return {n: v for n, v in zip(names, inputs, strict=True) if v is not None} | vars(self)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name not in self._named():
-            raise AttributeError(f"attrs has no {name!r}; it is emptied when no graph is kept")
-        return self._named()[name]
 
     def get(self, name: str, default: Any = None) -> Any:
         """The value stored under ``name``, else ``default``."""

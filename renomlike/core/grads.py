@@ -71,9 +71,9 @@ class Grads:
         nodes, counts = [root], self._expected
         counts[id(root)] = 1
         for node in nodes:
-            recorded_at = node.attrs._recorded_at
-            for edge in node.attrs._edges:
-                if edge.attrs._freed_at > recorded_at:
+            attrs = node.attrs
+            for edge in attrs._edges:
+                if edge.attrs._freed_at > attrs._recorded_at:
                     raise ValueError(
                         f"grad: the graph behind {type(edge).__name__} {edge.shape} was freed by "
                         "an earlier grad(); pass detach_graph=False to that call, or add the losses"

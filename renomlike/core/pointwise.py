@@ -59,24 +59,21 @@ class Pointwise(Op):
         if runtime.active or options or mode.observers or not cls._is_plain:
             return super().apply(*inputs, **options)
         values: list[Any] = []
-        vertices: list[Any] = []
         edges, record = [], False
         for node in inputs:
-            if type(node) is float or type(node) is int:
+            if not isinstance(node, Node):
+                if type(node) is not float and type(node) is not int:
+                    return super().apply(*inputs)
                 values.append(float(node))
-                vertices.append(None)
                 continue
-            if not isinstance(node, Node) or node._constant or node._vertex is not None:
-                return super().apply(*inputs)
             value = node._host
-            if value is None or value.size > _TINY:
+            if value is None or value.size > _TINY or node._constant or node._vertex is not None:
                 return super().apply(*inputs)
             if node.attrs._edges:
                 record = True
             else:
                 value, record = value.copy(), record or node.auto_update
             values.append(value)
-            vertices.append(node)
             edges.append(node)
         if not edges:
             return super().apply(*inputs)
@@ -88,6 +85,9 @@ class Pointwise(Op):
         result.attrs = attrs = Attrs()
         if record and mode.recording:
             attrs._edges, attrs._recorded_at = edges, next(clock)
+            vertices: list[Any] = edges
+            if len(edges) < len(inputs):
+                vertices = [node if isinstance(node, Node) else None for node in inputs]
             attrs._record = Record(vertices, [result._host, *values], options, _ALL_KEPT)
         return result
 
@@ -100,14 +100,16 @@ class Pointwise(Op):
         gradients = self.gradients(np, dy, *values)
         if len(gradients) != len(record.inputs) or None in gradients:
             return self._send(context, gradients)
-        for position, vertex in enumerate(record.inputs):
+        position, received = 0, context._received
+        for vertex in record.inputs:
+            position += 1  # noqa: SIM113  Faster than enumerate.
             if vertex is not None:
-                dx, x, key = gradients[position](), values[position + 1], id(vertex)
+                dx, x, key = gradients[position - 1](), values[position], id(vertex)
                 old = sums.get(key)
                 fits = type(dx) is np.ndarray and dx.shape == x.shape and dx.dtype is x.dtype
                 if fits and (old is None or type(old) is np.ndarray):
                     sums[key] = dx if old is None else old + dx
-                    context._received[key] = context._received.get(key, 0) + 1
+                    received[key] = received.get(key, 0) + 1
                 else:
                     context.add(vertex, dx)
         return None
