@@ -2,11 +2,16 @@
 // pending on the host, so that they fuse with their neighbours.
 #include "columns.cuh"
 
+// The distance between rows of per-column values, which start at multiples of 16 bytes.
+DEVICE long long pitch(long long columns) { return (columns * sizeof(T) + 15) / 16 * 16 / sizeof(T); }
+
 #ifndef BACKWARD
-// r0 is x. `saved` gets three rows: the mean, 1 / std, and w / std. The running values may be null.
+// r0 is x. `saved` gets four rows: the mean, 1 / std, w / std, and b. b and the running values may
+// be null.
 extern "C" __global__ void __launch_bounds__(COLUMN_THREADS)
-    batch_statistics(COLUMN_PARAMETERS, const T* w, T* saved, T* running_mean, T* running_variance,
-                     const double momentum, const double epsilon OUTPUTS PARAMETERS) {
+    batch_statistics(COLUMN_PARAMETERS, const T* w, const T* b, T* saved, T* running_mean,
+                     T* running_variance, const double momentum,
+                     const double epsilon OUTPUTS PARAMETERS) {
   // Summing distances from a typical value keeps the one-pass variance from cancelling. The median
   // of three rows is typical even if one of them is an outlier.
   __shared__ T shifts[COLUMN_THREADS];
@@ -45,8 +50,9 @@ extern "C" __global__ void __launch_bounds__(COLUMN_THREADS)
   const T variance = maximum(total[1] / n - offset * offset, T(0));
   const T inverse = T(1) / sqrt(variance + T(epsilon));
   saved[column] = mean;
-  saved[columns + column] = inverse;
-  saved[2 * columns + column] = w[column] * inverse;
+  saved[pitch(columns) + column] = inverse;
+  saved[2 * pitch(columns) + column] = w[column] * inverse;
+  saved[3 * pitch(columns) + column] = b ? b[column] : T(0);
   if (running_mean) {
     const T old = T(1 - momentum), fresh = T(momentum);
     running_mean[column] = old * running_mean[column] + fresh * mean;
@@ -55,11 +61,14 @@ extern "C" __global__ void __launch_bounds__(COLUMN_THREADS)
 }
 
 #else
-// r0 is dy, r1 is x and r2 is the mean. `out` gets four rows: dw, db, and the slope and offset in
+// r0 is dy and r1 is x. `out` gets four rows: dw, db, and the slope and offset in
 // dx = dy * scale + (x - mean) * slope + offset.
 extern "C" __global__ void __launch_bounds__(COLUMN_THREADS)
-    batch_gradients(COLUMN_PARAMETERS, const T* inverse, const T* scale,
-                    T* out OUTPUTS PARAMETERS) {
+    batch_gradients(COLUMN_PARAMETERS, const T* saved, T* out OUTPUTS PARAMETERS) {
+  const T *inverse = saved + pitch(columns), *scale = saved + 2 * pitch(columns);
+  T mean[V] = {};
+  if (first_column() < Index(columns)) load(saved + first_column(), mean);
+
   Index column;
   T total[2];
   const auto add = [&](Index i, Index c, T(&sum)[2][V]) {
@@ -67,15 +76,15 @@ extern "C" __global__ void __launch_bounds__(COLUMN_THREADS)
     STORE(i);
     LANES(k) {
       sum[0][k] += r0[k];
-      sum[1][k] += r0[k] * (r1[k] - r2[k]);
+      sum[1][k] += r0[k] * (r1[k] - mean[k]);
     }
   };
   if (!sum_columns(COLUMN_ARGUMENTS, column, total, add)) return;
 
   const T dw = total[1] * inverse[column], share = -scale[column] / T(rows);
   out[column] = dw;
-  out[columns + column] = total[0];
-  out[2 * columns + column] = share * dw * inverse[column];
-  out[3 * columns + column] = share * total[0];
+  out[pitch(columns) + column] = total[0];
+  out[2 * pitch(columns) + column] = share * dw * inverse[column];
+  out[3 * pitch(columns) + column] = share * total[0];
 }
 #endif

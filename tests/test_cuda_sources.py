@@ -42,7 +42,7 @@ def source_macros(dtype):
         (shape, tuple(dtype.itemsize * s for s in steps), dtype, True) for shape, steps in layouts
     ]
     terms = (*leaves, None, ("maximum({0} * {1} + {2}, {3}) * {4}", (0, 1, 2, 3, 4), False))
-    stored = dtype, None, None, None
+    stored = ((0, dtype),)
     return codegen.generate(terms, (5, 0, 1, 2), stored, (4, 16), (0, 1), 16).macros
 
 

@@ -51,13 +51,11 @@ def test_many_blocks(columns):
 
 
 def test_a_chain_is_one_kernel(monkeypatch):
-    launches, launch = [], fusion.Source.launch
-    monkeypatch.setattr(
-        fusion.Source, "launch", lambda *a, **k: launches.append(a[2]) or launch(*a, **k)
-    )
+    launches, settle = [], fusion.settle
+    monkeypatch.setattr(fusion, "settle", lambda *args: launches.append(args) or settle(*args))
     x = rm.Node([1.0, -2.0])
     assert_close(rm.relu(x * 2 + x) - 1, [2, -1])
-    assert launches == ["evaluate"]
+    assert len(launches) == 1
     with rm.config.using(fusion=False):
         assert_close(rm.relu(x * 2 + x) - 1, [2, -1])
     assert len(launches) == 5

@@ -56,24 +56,28 @@ class Grads:
         self._handed_out: set[int] = set()
         self._scheduled: set[int] = set()
         self._visiting: Any = None
+        self._finished = False
         self._has_overrides = False  # Whether a node in the graph has its own `_update_diff`.
         self._auto_updates: list[Any] = []
         self._expected: dict[int, int] = {}  # How many contributions, by the id of a vertex.
         self._received: dict[int, int] = {}
 
-    _refcounts = property(lambda self: Counter(self._expected))  # ReNom's names for the two.
-    _backwards = property(lambda self: Counter(self._received))
+    _refcounts = property(lambda self: Counter(self._expected))  # ReNom's name, as is the next.
+
+    @property
+    def _backwards(self) -> Counter[int]:
+        # Built-in ops count their contributions only if an override waits for them.
+        return Counter(self._received if self._has_overrides else self._expected)
 
     # ---- The backward pass ----
 
     def _collect(self, root: Any) -> list[Any]:
         """The graph behind ``root``, oldest first."""
         nodes, counts = [root], self._expected
-        counts[id(root)] = 1
+        counts[id(root)], self._has_overrides = 1, root._has_own_update
         for node in nodes:
-            attrs = node.attrs
-            for edge in attrs._edges:
-                if edge.attrs._freed_at > attrs._recorded_at:
+            for edge in node.attrs._edges:
+                if edge.attrs._freed_at and edge.attrs._freed_at > node.attrs._recorded_at:
                     raise ValueError(
                         f"grad: the graph behind {type(edge).__name__} {edge.shape} was freed by "
                         "an earlier grad(); pass detach_graph=False to that call, or add the losses"
@@ -123,7 +127,7 @@ class Grads:
                 raise runtime.out_of_memory(f"grad of {type(node).__name__}", error) from None
             raise
         finally:
-            self._visiting = None
+            self._visiting, self._finished = None, True
 
     def _visit(self, node: Any, dy: Any, kwargs: dict[str, Any]) -> None:
         step = node._propagate if id(node) in self._scheduled else node.backward
@@ -142,13 +146,16 @@ class Grads:
             self._nodes[key] = node
             if node._auto_update:
                 self._auto_updates.append(node)
+        else:
+            self._handed_out.discard(key)
         self._results[key] = gradient
-        self._handed_out.discard(key)
 
     def _decay(self, default: float | None) -> None:
         if default is DECAY_LATER:
             return
         for key, node in self._nodes.items():
+            if not (default or node.weight_decay):
+                continue
             rate = default if node.weight_decay == 0 else node.weight_decay
             if not rate:
                 continue
@@ -189,7 +196,7 @@ class Grads:
         if not fits or self._create_graph:
             dy = self._fit(vertex, dy)
         expected, count = self._expected.get(key), self._received.get(key, 0) + 1
-        if expected is None or (count > 1 and self._visiting is None):
+        if expected is None or self._finished:
             self._add_outside_loop(node, dy)
             return False
         old = self._sums.get(key)
@@ -278,7 +285,9 @@ class Grads:
         nodes = self._updatable(models)
         with modes.no_grad():
             if hasattr(opt, "_update"):
-                opt._update(nodes, [self._raw(node) for node in nodes])
+                untouched = not (self._handed_out or self._create_graph)
+                raw = map(self._results.get, map(id, nodes)) if untouched else map(self._raw, nodes)
+                opt._update(nodes, list(raw))
                 return
             steps = [self._raw(n) if opt is None else opt(self.get(n), n) for n in nodes]
             for node, step in zip(nodes, steps, strict=True):

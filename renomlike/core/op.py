@@ -9,9 +9,10 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from ..cuda import runtime
-from ..cuda.fusion import Pending, force
+from ..cuda.fusion import force
+from ..cuda.pending import Buffer, Pending
 from ..cuda.runtime import FLOAT32, Array, cupy
-from . import arrays, modes, table
+from . import arrays, modes, table, user_ops
 from .attrs import Attrs, Record, Unsaved, clock, input_names
 from .grads import Grads
 from .inputs import common_dtype, gather_lists, plain_value
@@ -19,6 +20,7 @@ from .node import Node
 from .variable import Variable
 
 _LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.
+_RAW = frozenset({np.ndarray, Pending, Buffer})
 _SEQUENCES = list, tuple
 _PACKAGE = __name__.partition(".")[0] + "."
 
@@ -80,6 +82,8 @@ class Op(Node):
             for name in set(cls.reads) - set(names):
                 raise ValueError(f"{cls.__name__}: reads names {name!r}, but gradients has {names}")
             cls._kept = frozenset(map(names.index, cls.reads))
+        if not cls.__module__.startswith(_PACKAGE):
+            user_ops.guard(cls)
 
     def __new__(cls, *inputs: Any, **options: Any) -> Any:
         return cls.apply(*inputs, **options)
@@ -207,11 +211,11 @@ class Op(Node):
     def _record(
         self, inputs: tuple, values: list[Any], options: dict[str, Any], extra: Any, on_gpu: bool
     ) -> None:
-        kept, attrs = self._kept, self.attrs
-        if kept is not None:
-            for position, value in enumerate(values):
-                if position not in kept and not (value is None or type(value) is float):
-                    values[position] = Unsaved(value)
+        for position in _dropped(self._kept, len(values)):
+            value = values[position]
+            if not (value is None or type(value) is float):
+                values[position] = Unsaved(value)
+        attrs = self.attrs
         vertices: list[Any] = []
         attrs._edges = edges = []
         for value in inputs:
@@ -244,24 +248,39 @@ class Op(Node):
 
     def _send(self, context: Grads, gradients: Sequence[Any], **kwargs: Any) -> None:
         """Pass on each input's gradient: a value, a function that gives it, or None for none."""
-        for position, vertex in enumerate(self._inputs):
+        inputs, sums = self._inputs, context._sums
+        short = not (context._has_overrides or context._create_graph)
+        if len(gradients) != len(inputs):
+            gradients = [*gradients, *[None] * len(inputs)]
+        for vertex, dx in zip(inputs, gradients):  # noqa: B905
             if vertex is None:
                 continue
-            gradient = gradients[position] if position < len(gradients) else None
-            if gradient is None:
-                if vertex._tracked:
-                    raise TypeError(
-                        f"{type(self).__name__} has no gradient for its argument {position + 1}, "
-                        "which has history; pass rm.constant(node) there"
-                    )
+            if dx is None:
+                self._refuse_gradient_of(vertex, gradients)
                 continue
-            dx = gradient() if callable(gradient) else gradient
-            if not vertex._has_own_update:
-                context.add(vertex, dx)
-            else:  # A user's own, which must not see a raw device value.
+            if callable(dx):
+                dx = dx()
+            kind = type(dx)
+            if short and kind in _RAW and dx.shape == vertex.shape and dx.dtype is vertex.dtype:
+                old = sums.get(id(vertex))  # All that `Grads.add` would do, without the call.
+                if old is not None:
+                    dx = old + dx if type(old) is kind is np.ndarray else arrays.add(old, dx)
+                sums[id(vertex)] = dx
+            elif vertex._has_own_update:  # A user's own must not see a raw device value.
                 vertex._update_diff(
                     context, vertex._as_gradient(context._fit(vertex, dx)), **kwargs
                 )
+            else:
+                context.add(vertex, dx)
+
+    def _refuse_gradient_of(self, vertex: Node, gradients: Sequence[Any]) -> None:
+        if vertex._tracked:
+            pairs = zip(self._inputs, gradients, strict=False)
+            position = [node is vertex and dx is None for node, dx in pairs].index(True)
+            raise TypeError(
+                f"{type(self).__name__} has no gradient for its argument {position + 1}, which "
+                "has history; pass rm.constant(node) there"
+            )
 
     def _propagate(self, context: Grads, dy: Any, **kwargs: Any) -> None:
         if self._has_user_hooks:
@@ -271,7 +290,7 @@ class Op(Node):
                 context, self.gradients(np, dy, *self._as_nodes(), **self._options), **kwargs
             )
         elif self.attrs._on_gpu:
-            dy = dy if type(dy) is Pending else arrays.to_device(dy, True)
+            dy = dy if isinstance(dy, Pending) else arrays.to_device(dy, True)
             self._backward_gpu(context, dy if self._lazy else force(dy), **kwargs)
         else:
             dy = dy if type(dy) is np.ndarray else arrays.to_device(dy, False)
@@ -300,6 +319,11 @@ class Op(Node):
 
 
 _NO_CHECK = Op.validate
+
+
+@functools.cache
+def _dropped(kept: frozenset[int] | None, count: int) -> list[int]:
+    return [] if kept is None else [position for position in range(count) if position not in kept]
 
 
 def _may_change(source: Any, on_gpu: bool, record: bool) -> bool:

@@ -94,25 +94,10 @@ class Pointwise(Op):
     def backward(self, context: Grads, dy: Any, **kwargs: Any) -> None:
         record: Any = self.attrs._record
         short = record is not None and record.extra is _ALL_KEPT and type(dy) is np.ndarray
-        if not short or kwargs or context._has_overrides or context._visiting is not self:
-            return super().backward(context, dy, **kwargs)
-        values, sums = record.values, context._sums
-        gradients = self.gradients(np, dy, *values)
-        if len(gradients) != len(record.inputs) or None in gradients:
-            return self._send(context, gradients)
-        position, received = 0, context._received
-        for vertex in record.inputs:
-            position += 1  # noqa: SIM113  Faster than enumerate.
-            if vertex is not None:
-                dx, x, key = gradients[position - 1](), values[position], id(vertex)
-                old = sums.get(key)
-                fits = type(dx) is np.ndarray and dx.shape == x.shape and dx.dtype is x.dtype
-                if fits and (old is None or type(old) is np.ndarray):
-                    sums[key] = dx if old is None else old + dx
-                    received[key] = received.get(key, 0) + 1
-                else:
-                    context.add(vertex, dx)
-        return None
+        if short and not kwargs and context._visiting is self:
+            self._send(context, self.gradients(np, dy, *record.values))
+        else:
+            super().backward(context, dy, **kwargs)
 
     @classmethod
     def _shape(cls, values: tuple) -> Shape:
@@ -148,9 +133,10 @@ class Pointwise(Op):
         return fusion.defer(formula.code, formula.select(values), shape, dtype)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        dy = dy if type(dy) is fusion.Pending else raw_of(dy, self.dtype)
-        values, inputs = [dy, *self._saved()], self._inputs
-        formulas = _gradient_formulas(type(self), len(inputs), **self._options)
+        dy = dy if isinstance(dy, fusion.Pending) else raw_of(dy, self.dtype)
+        record: Any = self.attrs._record
+        values, inputs = [dy, *record.values], record.inputs
+        formulas = _gradient_formulas(type(self), len(inputs), **record.options)
         gradients: list[Any] = []
         for formula, vertex in zip(formulas, inputs, strict=False):
             if vertex is None or formula is None:

@@ -120,8 +120,13 @@ class Resident(np.ndarray):
         reference = leases.get(id(value))
         box = reference and reference()
         if box is None:
-            box = Pending("", (), value.shape, value.dtype)
-            box.array, leases[id(value)] = value, weakref.ref(box)
+            box = self._box(value)
+            leases[id(value)] = weakref.ref(box)
+        return box
+
+    def _box(self, value: Array) -> Pending:
+        box = Pending("", (), value.shape, value.dtype)
+        box.array = value
         return box
 
     def _end_leases(self) -> None:
@@ -130,7 +135,7 @@ class Resident(np.ndarray):
             for reference in self._leases.values():
                 box = reference()
                 if box is not None:
-                    box.array = arrays.copy(box.array)
+                    box.swap(arrays.copy(box.array))
             self._leases = None
 
     def _begin_host_write(self) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..cuda import fusion, layout, runtime
+from ..cuda.pending import Buffer, Pending, form
 from ..cuda.runtime import Array
 from . import arrays
 from .node import Node
@@ -33,6 +34,7 @@ class Variable(Node):
     # also a 16-bit copy in the same arrangement, which every write keeps up to date.
     _arrangement: layout.Arrangement | None = None
     _low: Array = None
+    _buffers: dict[bool, Any] = {}  # What a `Buffer` of each of the two is made of.
     _host_memory: np.ndarray
 
     def __new__(
@@ -90,6 +92,20 @@ class Variable(Node):
     def _lend(self, value: Array) -> Array:
         return self._lease(value)
 
+    def _box(self, value: Array) -> Pending:
+        if value is self._host_memory:
+            return super()._box(value)
+        known = self._buffers.get(value is self._low)
+        if known is None or known[2] is not value:
+            order, flipped = self._arrangement or (layout.row_major(self.ndim), ())
+            known = (
+                form(self.shape, value.dtype, order, flipped, 0),
+                self._to_memory(value).data,
+                value,
+            )
+            self._buffers = self._buffers | {value is self._low: known}
+        return Buffer(*known)
+
     def _cast_on_device(self, dtype: np.dtype) -> Array:
         array = self._device_value()
         if dtype.itemsize != 2:
@@ -108,9 +124,11 @@ class Variable(Node):
     def _begin_device_write(self) -> Array:
         """The device array, to change in place. The writer also sees to `_low`."""
         array = self._device_value()
-        if runtime.capturing():
+        if runtime.local.watch is not None:
             self._end_leases()
-        runtime.each_step(self._move_ahead)
+            runtime.each_step(self._move_ahead)
+        elif self._leases or self._host is not None:
+            self._move_ahead()
         return array
 
     def _move_ahead(self) -> None:
@@ -142,7 +160,7 @@ class Variable(Node):
 
     def release_gpu(self) -> None:
         super().release_gpu()
-        self._low = None
+        self._low, self._buffers = None, {}
 
     def _settings(self) -> dict[str, Any]:
         return {"_auto_update": self._auto_update, "weight_decay": self.weight_decay}

@@ -6,15 +6,16 @@ x is walked as a matrix with one column for each element of w. The statistics ha
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import config
 from . import fusion, kernels, layout, sums
-from .fusion import Pending, Source
+from .fusion import Source
 from .layout import Order, Shape
-from .runtime import Array, cupy
+from .pending import Buffer, Form, Pending, form
+from .runtime import Array
 
 _BACKWARD = kernels.define(BACKWARD=1)
 
@@ -31,10 +32,6 @@ class Matrix(NamedTuple):
     order: Order
     rows: int
     columns: int
-
-
-Saved = Sequence[Array]
-"""What backward needs: the mean, 1 / std, and w / std."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -62,7 +59,8 @@ def fuses(x: Array, w: Array) -> bool:
                 break
         else:
             return False
-    return config.fusion and _is_channels_last(shape, fusion.force(x).strides, x.dtype, w.shape)
+    strides = x.form.strides if type(x) is Buffer else fusion.force(x).strides
+    return config.fusion and _is_channels_last(shape, strides, x.dtype, w.shape)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -71,76 +69,91 @@ def _is_channels_last(x: Shape, strides: Shape, dtype: np.dtype, w: Shape) -> bo
     return len(axes) > 1 and layout.order_of(x, strides, dtype.itemsize) == order
 
 
+@functools.lru_cache(maxsize=4096)
+def _forms(shape: Shape, dtype: np.dtype) -> tuple[Form, Form]:
+    """Of one value for each column, and of four rows of them."""
+    order = layout.row_major(len(shape))
+    return form(shape, dtype, order, (), 0), form(shape, dtype, order, (), 4)
+
+
+def _vector(value: Array, order: Order) -> Any:
+    return None if value is None else fusion.buffer(value, order).memory
+
+
 def measure(
-    x: Array, w: Array, epsilon: float, running: tuple[Array, ...] | None, momentum: float
-) -> Saved:
-    """Take the batch's statistics, and move the running mean and variance in place."""
-    shape = x.shape
+    x: Array, w: Array, b: Array, epsilon: float, running: Sequence[Array] | None, momentum: float
+) -> Buffer:
+    """Take the batch's statistics, and move the running mean and variance in place.
+
+    Returns:
+        Four rows: the mean, 1 / std, w / std, and b.
+    """
+    shape, saved = x.shape, Buffer(_forms(w.shape, w.dtype)[1])
     _, order, rows, columns = matrix(shape, w.shape)
     # x is read twice more, so an expression over several arrays is worth writing out.
     store = (0,) if fusion.is_waiting(x) and x.reads > 1 else ()
-    saved = cupy.empty((3, *w.shape), w.dtype)
-    arguments = fusion.dense(w), saved, *(running or (None, None)), momentum, epsilon
+    weights = _vector(w, saved.form.order), _vector(b, saved.form.order), saved.memory
+    arguments = *weights, *(running or (None, None)), momentum, epsilon
     source = Source((x,), shape, order, columns, store)
     sums.launch_columns(source, "batch_norm.cu", "batch_statistics", rows, *arguments, sums=2)
-    return fusion.rows(saved)
+    return saved
 
 
-def given(w: Array, mean: Array, variance: Array, epsilon: float) -> Saved:
-    """The same from known statistics."""
+def given(w: Array, b: Array, mean: Array, variance: Array, epsilon: float) -> Buffer:
+    """The rows of `measure`, from known statistics."""
     inverse = Pending("T(1) / sqrt({0} + {1})", (variance, epsilon), w.shape, w.dtype)
-    return scaled(w, mean, inverse)
+    return scaled(w, b, mean, inverse)
 
 
-def scaled(w: Array, mean: Array, inverse: Array) -> Saved:
+def scaled(w: Array, b: Array, mean: Array, inverse: Array) -> Buffer:
     """The same from the mean and 1 / std."""
+    row, four = _forms(w.shape, w.dtype)
+    saved = Buffer(four)
     scale = Pending("{0} * {1}", (w, inverse), w.shape, w.dtype)
-    return mean, *fusion.evaluate([inverse, scale], layout.row_major(w.ndim))
+    into = [Buffer(row, saved.memory + j * row.pitch).array for j in range(4)]
+    values = mean, inverse, scale, 0.0 if b is None else b
+    Source(values, w.shape, row.order, store=range(4), into=into).write(w.size)
+    return saved
 
 
-def normalized(x: Array, b: Array, saved: Saved) -> Array:
+def normalized(x: Array, saved: Buffer) -> Array:
     """The result, pending."""
-    mean, _, scale = saved
-    if b is None:
-        y = fusion.defer("({0} - {1}) * {2}", (x, mean, scale), x.shape, x.dtype)
-    else:
-        y = fusion.defer("({0} - {1}) * {2} + {3}", (x, mean, scale, b), x.shape, x.dtype)
+    y = fusion.defer("({0} - {1}_0) * {1}_2 + {1}_3", (x, saved), x.shape, x.dtype)
     if type(y) is Pending:
         y.anchored = y.reads == 1
     return y
 
 
-def _reads_besides_x(dy: Pending, mean: Array) -> int:
+def _reads_besides_x(dy: Pending, saved: Buffer) -> int:
     """How many full-size arrays a waiting dy reads, apart from x through our own result."""
     count, shape, stack = 0, dy.shape, [dy]
     for item in stack:
         if type(item) is not Pending or item.array is not None:
             count += type(item) is not float and item.shape == shape
-        elif not (item.anchored and item.operands[1] is mean):
+        elif not (item.anchored and item.operands[1] is saved):
             stack += item.operands
     return count
 
 
-def gradients(dy: Array, x: Array, saved: Saved, batch: bool) -> tuple[Array, Array, Array]:
+def gradients(dy: Array, x: Array, saved: Buffer, batch: bool) -> tuple[Array, Array, Array]:
     """dx, pending, and dw and db. ``batch`` says whether the statistics came from x."""
-    shape, (mean, inverse, scale) = x.shape, saved
-    _, order, rows, columns = matrix(shape, scale.shape)
+    shape, (row, four) = x.shape, _forms(saved.shape, saved.dtype)
+    _, order, rows, columns = matrix(shape, saved.shape)
     # After a ReLU dy reads x and one more array, no more than dx would read anyway. After a
     # residual sum it reads further ones, and the skip connection wants it as well.
     waiting = fusion.is_waiting(dy)
-    store = (0,) if waiting and _reads_besides_x(dy, mean) > 1 else ()
-    out = cupy.empty((4, *scale.shape), scale.dtype)
-    source = Source((dy, x, mean), shape, order, columns, store)
-    vectors = (inverse.pointer, scale.pointer) if type(scale) is fusion.Row else (inverse, scale)
+    store = (0,) if waiting and _reads_besides_x(dy, saved) > 1 else ()
+    out, source = Buffer(four), Source((dy, x), shape, order, columns, store)
+    arguments = rows, saved.memory, out.memory
     sums.launch_columns(
-        source, "batch_norm.cu", "batch_gradients", rows, *vectors, out, sums=2, macros=_BACKWARD
+        source, "batch_norm.cu", "batch_gradients", *arguments, sums=2, macros=_BACKWARD
     )
-    _, _, slope, offset = fusion.rows(out)
     # Not `defer`, which would count x twice where dy reads it too, and so write dy out.
     if batch:
-        code = "({0} - {1}) * {2} + {3} + {4} * {5}"
-        dx = Pending(code, (x, mean, slope, offset, dy, scale), shape, x.dtype)
+        code = "({0} - {1}_0) * {2}_2 + {2}_3 + {3} * {1}_2"
+        dx = Pending(code, (x, saved, out, dy), shape, x.dtype)
     else:
-        dx = Pending("{0} * {1}", (dy, scale), shape, x.dtype)
+        dx = Pending("{0} * {1}_2", (dy, saved), shape, x.dtype)
     dx.reads, dx.steps = 2, 2 + (dy.steps if waiting and not store else 0)
-    return dx if config.fusion else fusion.force(dx), out[0], out[1]
+    dw, db = Buffer(row, out.memory), Buffer(row, out.memory + row.pitch)
+    return dx if config.fusion else fusion.force(dx), dw, db

@@ -17,6 +17,7 @@ import numpy as np
 
 from . import kernels, layout
 from .layout import Order, Shape
+from .pending import Form, form
 
 
 class Leaf(NamedTuple):
@@ -31,8 +32,8 @@ class Leaf(NamedTuple):
 Step = tuple[str, tuple[int, ...], bool]
 """A C expression, the positions of the earlier terms that fill it in, and whether it is float64."""
 
-Terms = tuple["tuple | None", ...]
-"""An expression in evaluation order: the fields of a `Leaf`, a `Step`, or None for a number."""
+Terms = tuple[Any, ...]
+"""An expression in evaluation order: a `Form`, a `Leaf`'s fields, a `Step`, None for a number."""
 
 
 class Code(NamedTuple):
@@ -44,7 +45,7 @@ class Code(NamedTuple):
     order: Order
     columns: int
     compute: np.dtype
-    makers: tuple[Any, ...]  # One for each stored result, to allocate it.
+    outputs: tuple[Form, ...]  # Of the stored results.
 
 
 def _runs(leaf: Leaf, shape: Shape, order: Order) -> list[tuple[int, int]]:
@@ -81,14 +82,14 @@ def _natural_order(leaves: list[Leaf], shape: Shape) -> Order:
 def _load(
     n: int, leaf: Leaf, runs: list[tuple[int, int]], lanes: int, columns: int
 ) -> tuple[str, dict[str, int]]:
-    """Code that fills ``v{n}``, and the extents that it needs as arguments."""
+    """Code that fills the array ``TO`` from the pointer ``FROM``, and the arguments it needs."""
     (length, stride), whole = runs[0], leaf.aligned or lanes == 1
     if len(runs) == 1 and stride == 0:
-        return f"LANES(k_) v{n}[k_] = T(p{n}[0]);", {}
+        return "LANES(k_) TO[k_] = T(FROM[0]);", {}
     if len(runs) == 1 and stride == 1 and whole:
-        return f"load(p{n} + (i), v{n});", {}
+        return "load(FROM + (i), TO);", {}
     if _period(runs) == columns and whole:
-        return f"load(p{n} + (c), v{n});", {}
+        return "load(FROM + (c), TO);", {}
 
     extents = {f"s{n}_{j}": run[1] for j, run in enumerate(runs)}
     extents |= {f"n{n}_{j}": run[0] for j, run in enumerate(runs[:-1])}
@@ -98,17 +99,17 @@ def _load(
     )
     locate += f"o_ += j_ * s{n}_{len(runs) - 1};"
     if length % lanes == 0 and stride == 0:
-        return f"{{ Index j_ = (i); {locate} LANES(k_) v{n}[k_] = T(p{n}[o_]); }}", extents
+        return f"{{ Index j_ = (i); {locate} LANES(k_) TO[k_] = T(FROM[o_]); }}", extents
     if stride == 1 and whole and all(x % lanes == 0 for x in [length, *(s for _, s in runs[1:])]):
-        return f"{{ Index j_ = (i); {locate} load(p{n} + o_, v{n}); }}", extents
-    return f"LANES(k_) {{ Index j_ = (i) + k_; {locate} v{n}[k_] = T(p{n}[o_]); }}", extents
+        return f"{{ Index j_ = (i); {locate} load(FROM + o_, TO); }}", extents
+    return f"LANES(k_) {{ Index j_ = (i) + k_; {locate} TO[k_] = T(FROM[o_]); }}", extents
 
 
 @functools.lru_cache(maxsize=8192)
 def generate(
     terms: Terms,
     results: tuple[int, ...],
-    stored: tuple[np.dtype | None, ...],
+    stored: tuple[tuple[int, np.dtype], ...],
     shape: Shape,
     order: Order | None,
     columns: int | None,
@@ -118,17 +119,22 @@ def generate(
     Args:
         terms: The expression.
         results: Positions of the terms that become ``r0``, ``r1`` and so on.
-        stored: For each result, the type in which ``STORE`` writes it, or None.
+        stored: The results that ``STORE`` writes, each with the type to write it in.
         shape: The shape that every operand is broadcast to.
         order: The order in which the kernel walks it. None follows the operands.
         columns: The kernel's row length. None follows the operands.
     """
+    forms = {n: term for n, term in enumerate(terms) if isinstance(term, Form)}
+    terms = tuple(
+        (term.shape, term.strides, term.dtype, True) if n in forms else term
+        for n, term in enumerate(terms)
+    )
     leaves = {n: Leaf(*term) for n, term in enumerate(terms) if term and len(term) == 4}
     order = _natural_order(list(leaves.values()), shape) if order is None else order
     runs = {n: _runs(leaf, shape, order) for n, leaf in leaves.items()}
     count = math.prod(shape)
 
-    dtypes = [leaf.dtype for leaf in leaves.values()] + [d for d in stored if d is not None]
+    dtypes = [leaf.dtype for leaf in leaves.values()] + [dtype for _, dtype in stored]
     wide = any(term and len(term) == 3 and term[2] for term in terms)
     wide = wide or any(dtype.itemsize == 8 and dtype.kind == "f" for dtype in dtypes)
     lanes = 2 if wide else 8 if any(dtype.itemsize == 2 for dtype in dtypes) else 4
@@ -145,16 +151,23 @@ def generate(
             steps.append(f"const T t{n} = T(p{n});")
         elif n in leaves:
             parameters.append(f"const {kernels.c_type(leaves[n].dtype)}* __restrict__ p{n}")
+            parts = {str(n): f"p{n}"}
+            if n in forms and forms[n].rows:
+                parts = {f"{n}_{j}": f"(p{n} + {j} * pitch{n})" for j in range(forms[n].rows)}
+                extents[f"pitch{n}"] = forms[n].pitch // forms[n].dtype.itemsize
             load, needed = _load(n, leaves[n], runs[n], lanes, columns)
-            loads.append(f"T v{n}[V]; {load}")
-            steps.append(f"const T t{n} = v{n}[k_];")
+            for name, start in parts.items():
+                loads.append(
+                    f"T v{name}[V]; " + load.replace("FROM", start).replace("TO", f"v{name}")
+                )
+                steps.append(f"const T t{name} = v{name}[k_];")
             extents |= needed
         else:
             steps.append(f"const T t{n} = {term[0].format(*(f't{j}' for j in term[1]))};")
     parameters += [f"const long long {name}" for name in extents]
     steps += [f"r{r}[k_] = t{n};" for r, n in enumerate(results)]
     declared = ", ".join(f"r{r}[V]" for r in range(len(results)))
-    kept = {r: kernels.c_type(dtype) for r, dtype in enumerate(stored) if dtype is not None}
+    kept = {r: kernels.c_type(dtype) for r, dtype in stored}
 
     compute = np.dtype(np.float64 if wide else np.float32)
     macros = kernels.define(
@@ -169,5 +182,5 @@ def generate(
         },
     )
     macros += f"typedef unsigned {'int' if count < 2**30 else 'long long'} Index;\n"
-    makers = tuple(layout.maker(shape, dtype, order) for dtype in stored if dtype is not None)
-    return Code(macros, tuple(extents.values()), lanes, order, columns, compute, makers)
+    outputs = tuple(form(shape, dtype, order, (), 0) for _, dtype in stored)
+    return Code(macros, tuple(extents.values()), lanes, order, columns, compute, outputs)

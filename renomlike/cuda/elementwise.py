@@ -113,4 +113,4 @@ def _evaluate(call: str, operands: list[Any], definition: str) -> Any:
         grid = (kernels.blocks(result.size, _THREADS * source.code.lanes),)
         sizes = result.size, source.code.columns
         source.launch("elementwise.cu", "evaluate", grid, (_THREADS,), *sizes, macros=definition)
-    return source.outputs[0]
+    return result.array

@@ -15,97 +15,13 @@ import numpy as np
 
 from .. import config
 from . import codegen, kernels, layout, runtime
-from .layout import Order, Shape
-from .runtime import FLOAT64, Array
+from .layout import Arrangement, Order, Shape
+from .pending import Buffer, Pending, form, is_waiting
+from .runtime import FLOAT32, FLOAT64, Array, cupy
 
 _MOST_STEPS = 12
 _MOST_READS = 6
 _THREADS = 256
-
-
-class Pending:
-    """An array that may not have been computed yet. Its operands must never change.
-
-    Attributes:
-        array: The values, once they exist.
-        code: A C expression over ``{0}``, ``{1}`` and so on.
-        operands: Device arrays, Pendings and Python floats.
-        reads: How many full-size arrays computing it would read.
-        anchored: Whether backward keeps those arrays anyway, so that keeping this is free.
-    """
-
-    __slots__ = (
-        "__weakref__",
-        "anchored",
-        "array",
-        "code",
-        "consumed",
-        "dtype",
-        "operands",
-        "reads",
-        "shape",
-        "steps",
-    )
-
-    def __init__(self, code: str, operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> None:
-        self.array: Array = None
-        self.code = code
-        self.operands = operands
-        self.shape = shape
-        self.dtype = dtype
-        self.reads = self.steps = 1
-        self.consumed = self.anchored = False
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-
-class Row(Pending):
-    """``block[j]`` of a row-major device array. The costly view is made only if it is asked for.
-
-    Attributes:
-        pointer: Its address, to pass to a kernel.
-    """
-
-    __slots__ = ("_block", "_position", "pointer", "term")
-
-    def __init__(self, block: Array, position: int, pointer: Any, term: Any) -> None:
-        self._block, self._position, self.pointer, self.term = block, position, pointer, term
-        self.shape, self.dtype = term[0], term[2]
-
-    @property
-    def array(self) -> Array:
-        return self._block[self._position]
-
-
-def rows(block: Array) -> list[Row]:
-    """The rows of a new row-major array, such as several statistics from one kernel."""
-    start = block.data
-    return [
-        Row(block, j, start + offset, term)
-        for j, offset, term in _row_terms(block.shape, block.dtype)
-    ]
-
-
-@functools.lru_cache(maxsize=4096)
-def _row_terms(shape: Shape, dtype: np.dtype) -> list[tuple[int, int, Any]]:
-    step, *strides = layout.dense_strides(shape, layout.row_major(len(shape)), dtype.itemsize)
-    return [
-        (j, j * step, (shape[1:], tuple(strides), dtype, not j * step & 15))
-        for j in range(shape[0])
-    ]
-
-
-def hold(array: Array) -> Pending:
-    """A box around a finished array, host or device, whose owner can swap in a copy."""
-    box = Pending("", (), array.shape, array.dtype)
-    box.array = array
-    return box
 
 
 def force(value: Any) -> Any:
@@ -113,12 +29,7 @@ def force(value: Any) -> Any:
     if not isinstance(value, Pending):
         return value
     array = value.array
-    return evaluate([value])[0] if array is None else array
-
-
-def is_waiting(value: Any) -> bool:
-    """Whether this is an elementwise expression that has not been computed."""
-    return type(value) is Pending and value.array is None
+    return settle(value).array if array is None else array
 
 
 def defer(code: str, operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> Array:
@@ -133,7 +44,7 @@ def defer(code: str, operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> 
                 or steps + operand.steps > _MOST_STEPS
                 or reads + operand.reads > _MOST_READS
             ):
-                evaluate([operand])
+                settle(operand)
             else:
                 operand.consumed = True
                 reads += operand.reads
@@ -154,6 +65,11 @@ def cast(value: Array, dtype: np.dtype) -> Array:
     return defer(code, (value,), value.shape, dtype)
 
 
+def widened(value: Array) -> Array:
+    """The value as an array of at least float32."""
+    return force(cast(value, runtime.promote(value.dtype, FLOAT32)))
+
+
 class Source:
     """Values, pending or not, as a kernel reads them. `codegen` describes the kernel's side.
 
@@ -162,8 +78,7 @@ class Source:
         shape: The shape that the kernel walks.
         order: Its memory order. None follows the operands.
         columns: Its row length, which ``V`` will divide. None follows the operands.
-        store: Positions of the values that ``STORE`` writes out, to ``outputs``. A `Pending` among
-            them is settled by `launch`.
+        store: Positions of the waiting values that ``STORE`` writes out, which settles them.
         into: Arrays to store to, dense in ``order``, in place of new ones.
     """
 
@@ -177,18 +92,13 @@ class Source:
         into: Sequence[Array] | None = None,
     ) -> None:
         terms: list[Any] = []
-        self._operands = operands = []
-        results = _flatten(values, terms, operands, {})
-        stored: list[np.dtype | None] = [None] * len(values)
-        self._settles = settles = []
-        for j, position in enumerate(store):
-            if into is None:
-                settles.append(values[position])
-            stored[position] = (values[position] if into is None else into[j]).dtype
-        self.code = code = codegen.generate(
-            tuple(terms), results, tuple(stored), shape, order, columns
-        )
-        self.outputs = into or [make() for make in code.makers]
+        self._operands: list[Any] = []
+        results = _flatten(values, terms, self._operands, {})
+        self._settles = [values[position] for position in store] if store and not into else ()
+        stored = into or self._settles
+        kept = tuple(zip(store, [value.dtype for value in stored], strict=True)) if store else ()
+        self.code = code = codegen.generate(tuple(terms), results, kept, shape, order, columns)
+        self._targets = into or (store and [cupy.cuda.alloc(out.nbytes) for out in code.outputs])
 
     def launch(
         self, file: str, name: str, grid: Shape, block: Shape, *args: Any, macros: str = ""
@@ -196,55 +106,57 @@ class Source:
         """Run a kernel whose parameters are ``args``, then ``OUTPUTS PARAMETERS``."""
         code = self.code
         kernel = _kernel(file, name, code.macros, macros)
-        kernel(grid, block, (*args, *self.outputs, *self._operands, *code.extents))
+        if 0 not in grid:
+            kernel(grid, block, (*args, *self._targets, *self._operands, *code.extents))
         if self._settles:
-            self._settle()
+            for value, output, target in zip(
+                self._settles, code.outputs, self._targets, strict=True
+            ):
+                if type(value) is Pending and value.array is None:
+                    _become(value, output, target)
 
-    def _settle(self) -> None:
-        for j, value in enumerate(self._settles):
-            if type(value) is Pending and value.array is None:
-                value.array, value.operands = self.outputs[j], ()
-
-    def write(self, count: int) -> Sequence[Array]:
+    def write(self, count: int) -> None:
         """Do nothing but store."""
-        if count:
-            grid = _grid(count, self.code.lanes, self.code.columns)
-            self.launch("elementwise.cu", "evaluate", grid, (_THREADS,), count, self.code.columns)
-        else:
-            self._settle()
-        return self.outputs
+        code = self.code
+        grid = _grid(count, code.lanes, code.columns)
+        self.launch("elementwise.cu", "evaluate", grid, (_THREADS,), count, code.columns)
+
+
+def _become(value: Pending, output: Any, target: Any) -> None:
+    value.__class__ = Buffer
+    value.form, value.memory, value.made, value.operands = output, target, None, ()
 
 
 def _flatten(
-    values: Sequence[Any], terms: list[Any], operands: list[Any], positions: dict[int, int]
+    values: Sequence[Any], terms: list[Any], operands: list[Any], seen: dict[Any, int]
 ) -> tuple[int, ...]:
     """Append the values' terms and operands, each once, and return where the values stand."""
-    found = []
+    found: tuple[int, ...] = ()
     for value in values:
-        kind = type(value)
-        if kind is Pending and value.array is not None:
-            value = value.array
-            kind = None
-        position = positions.get(id(value))
-        if position is None:
-            if kind is Pending:
-                inner = _flatten(value.operands, terms, operands, positions)
-                term: Any = value.code, inner, value.dtype is FLOAT64
-            elif kind is Row:
-                term = value.term
-                operands.append(value.pointer)
-            elif isinstance(value, float):
-                found.append(len(terms))  # Equal numbers stay apart, so that the code is the same.
-                terms.append(None)
-                operands.append(value)
-                continue
-            else:
-                term = value.shape, value.strides, value.dtype, not value.data.ptr & 15
-                operands.append(value)
-            position = positions[id(value)] = len(terms)
-            terms.append(term)
-        found.append(position)
-    return tuple(found)
+        if type(value) is Buffer and not value.form.flipped:
+            if value not in seen:
+                seen[value] = len(terms)
+                terms.append(value.form)
+                operands.append(value.memory)
+        elif type(value) is Pending and value.array is None:
+            if value not in seen:
+                inner = _flatten(value.operands, terms, operands, seen)
+                seen[value] = len(terms)
+                terms.append((value.code, inner, value.dtype is FLOAT64))
+        elif isinstance(value, float):
+            operands.append(value)
+            value = None  # Equal numbers stay apart, so that the code does not depend on them.
+            seen[value] = len(terms)
+            terms.append(None)
+        else:
+            array = force(value)
+            value = id(array)
+            if value not in seen:
+                seen[value] = len(terms)
+                terms.append((array.shape, array.strides, array.dtype, not array.data.ptr & 15))
+                operands.append(array)
+        found += (seen[value],)
+    return found
 
 
 @functools.cache
@@ -264,16 +176,39 @@ def _grid(count: int, lanes: int, columns: int) -> Shape:
 
 
 def evaluate(values: Sequence[Pending], order: Order | None = None) -> Sequence[Array]:
-    """Compute several expressions of one shape in one kernel, into new arrays."""
+    """Compute several waiting expressions of one shape in one kernel."""
     shape = values[0].shape
-    return Source(values, shape, order, None, range(len(values))).write(math.prod(shape))
+    Source(values, shape, order, None, range(len(values))).write(math.prod(shape))
+    return [value.array for value in values]
+
+
+def settle(value: Pending, order: Order | None = None) -> Pending:
+    """`evaluate` for one expression, which becomes a `Buffer`. Most launches come through here."""
+    terms: list[Any] = []
+    operands: list[Any] = []
+    _flatten((value,), terms, operands, {})
+    kernel, grid, sizes, output, extents = _writer(tuple(terms), value.shape, value.dtype, order)
+    target = cupy.cuda.alloc(output.nbytes)
+    if output.nbytes:
+        kernel(grid, (_THREADS,), (*sizes, target, *operands, *extents))
+    _become(value, output, target)
+    return value
+
+
+@functools.lru_cache(maxsize=8192)
+def _writer(terms: codegen.Terms, shape: Shape, dtype: np.dtype, order: Order | None) -> Any:
+    code = codegen.generate(terms, (len(terms) - 1,), ((0, dtype),), shape, order, None)
+    count = math.prod(shape)
+    kernel = _kernel("elementwise.cu", "evaluate", code.macros, "") if count else None
+    grid = _grid(count, code.lanes, code.columns)
+    return kernel, grid, (count, code.columns), code.outputs[0], code.extents
 
 
 def copy(value: Array, order: Order | None = None) -> Array:
     """A new dense array with the same values; by default in the same order."""
     if not runtime.is_float(value.dtype):
         return value.copy()
-    return evaluate([Pending("{0}", (value,), value.shape, value.dtype)], order)[0]
+    return settle(Pending("{0}", (value,), value.shape, value.dtype), order).array
 
 
 def dense(value: Array, order: Order | None = None) -> Array:
@@ -283,11 +218,32 @@ def dense(value: Array, order: Order | None = None) -> Array:
     if isinstance(value, Pending):
         array = value.array
         if array is None:
-            return evaluate([value], order)[0]
+            return settle(value, order).array
         value = array
     return (
         value if layout.is_dense(value, order) and not value.data.ptr & 15 else copy(value, order)
     )
+
+
+def buffer(value: Array, order: Order) -> Pending:
+    """`dense` for a value that goes straight to a kernel, as a `Buffer`."""
+    if type(value) is Buffer and value.form.order == order and not value.form.flipped:
+        return value
+    if type(value) is Pending and value.array is None:
+        return settle(value, order)
+    array = dense(value, order)
+    return Buffer(form(array.shape, array.dtype, order, (), 0), array.data, array)
+
+
+def flip(value: Array, arrangement: Arrangement) -> Array:
+    """`Arrangement.flip` for any value. The result shares its memory."""
+    if not arrangement.flipped:
+        return value
+    if type(value) is not Buffer or value.form.flipped not in ((), arrangement.flipped):
+        return arrangement.flip(force(value))
+    old = value.form
+    flipped = () if old.flipped else arrangement.flipped
+    return Buffer(form(old.shape, old.dtype, old.order, flipped, 0), value.memory)
 
 
 def assign(target: Array, value: Array) -> None:
@@ -308,6 +264,8 @@ def natural_order(value: Array) -> Order:
     """The memory order that the value has, or would get if it were computed now."""
     if is_waiting(value):
         return Source([value], value.shape).code.order
+    if type(value) is Buffer and not value.form.flipped:
+        return value.form.order
     array = force(value)
     return layout.order_of(array.shape, array.strides, array.itemsize) or layout.row_major(
         array.ndim

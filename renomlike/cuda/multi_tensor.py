@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import fusion, kernels, layout, runtime
-from .fusion import Pending
 from .layout import Arrangement, Shape
+from .pending import Buffer, Pending
 from .runtime import FLOAT32, FLOAT64, Array, cupy
 
 _FILE = "optimizer.cu"
@@ -20,6 +20,9 @@ _KINDS = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 3}
 _SCALED = 4  # Added to a gradient's kind.
 _PRODUCT = "({0}) * ({1})"  # Spelt as no other op spells it, so that it can be recognised.
 ROW, _ROWS_AT_ONCE = 16, 8
+
+
+_kind = functools.cache(lambda dtype: _KINDS[dtype.name])
 
 
 class StateBuffer:
@@ -198,6 +201,12 @@ class Tensors:
                     array = _through_cast(array)
                 elif not runtime.on_device(array):
                     array = runtime.upload(array)
+                if type(array) is Buffer and array.form.arrangement == self._arrangements[position]:
+                    alive.append(array)
+                    pointers.append(array.memory.ptr)
+                    kinds.append(_kind(array.dtype) + flag)
+                    continue
+                array = fusion.force(array)
                 strides, dtype, offset, kind = seen[position]
                 if array.strides != strides or array.dtype is not dtype:
                     array, offset, kind = self._lay(position, array)
@@ -239,8 +248,11 @@ def _through_cast(value: Array) -> Array:
     """An array with these values, perhaps in a narrower type."""
     if fusion.is_waiting(value) and value.code == "{0}":
         source = value.operands[0]
-        if getattr(source, "shape", None) == value.shape and not fusion.is_waiting(source):
-            source = fusion.force(source)
-            if runtime.is_float(source.dtype) and source.itemsize < value.dtype.itemsize:
-                return source
-    return fusion.force(value)
+        ready = getattr(source, "shape", None) == value.shape and not fusion.is_waiting(source)
+        if (
+            ready
+            and runtime.is_float(source.dtype)
+            and source.dtype.itemsize < value.dtype.itemsize
+        ):
+            return source
+    return fusion.settle(value) if fusion.is_waiting(value) else value

@@ -18,10 +18,10 @@ _WIDEST_TILE = 16 * 8
 
 
 @runtime.per_device
-def _partial_sums() -> Array:
-    """Room for the blocks' shares of the widest launch: they are used up before the next one."""
+def _scratch() -> tuple[Array, Array]:
+    """Room for the blocks' shares, which each launch uses up, and the counters."""
     most = 2 * runtime.multiprocessors() * _MOST_SUMS * _WIDEST_TILE
-    return runtime.lasting(lambda: cupy.empty(most, np.float64))
+    return runtime.lasting(lambda: cupy.empty(most, np.float64)), arrivals()
 
 
 @runtime.per_device
@@ -53,7 +53,7 @@ def launch_columns(
     code = source.code
     grid, block = _column_grid(rows, code.columns, matrices, code.lanes)
     assert sums <= _MOST_SUMS
-    partial, counters = (_partial_sums(), arrivals()) if grid[1] > 1 else (None, None)
+    partial, counters = _scratch() if grid[1] > 1 else (None, None)
     source.launch(
         file, name, grid, block, rows, code.columns, partial, counters, *args, macros=macros
     )

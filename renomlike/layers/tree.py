@@ -1,14 +1,19 @@
 """Finding a model's children in its attributes, lists and dicts."""
 
+import functools
 from collections.abc import Iterable, Iterator
+from itertools import compress
 from typing import Any
 
 from .params import Params
 
 Path = tuple[str, ...]
 _CONTAINERS = (list, tuple, dict)
-_MOST_LEAF_TYPES = 1024
-_leaf_types: set[type] = {Params}  # The types met so far that neither are nor hold a child.
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_hold_child(kind: type) -> bool:
+    return kind is not Params and issubclass(kind, (Branch, *_CONTAINERS))
 
 
 def _found_in(name: str, container: Any, kind: type) -> Iterator[tuple[str, Any]]:
@@ -21,15 +26,11 @@ def _found_in(name: str, container: Any, kind: type) -> Iterator[tuple[str, Any]
 
 def _gather(values: Iterable[Any], direct: list[Any], contained: list[Any]) -> None:
     """`Branch._held` for children, without their names: every ``train()`` block runs it."""
-    for value in values:
-        if type(value) in _leaf_types:
-            continue
+    for value in compress(values, map(_may_hold_child, map(type, values))):
         if isinstance(value, Branch):
             direct.append(value)
-        elif isinstance(value, _CONTAINERS):
+        else:
             _gather(value.values() if isinstance(value, dict) else value, contained, contained)
-        elif len(_leaf_types) < _MOST_LEAF_TYPES:
-            _leaf_types.add(type(value))
 
 
 class Branch:

@@ -47,7 +47,7 @@ class relu(Pointwise):
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         if fusion.is_waiting(self._extra):
-            self._saved()[0] = super()._oper_gpu(self._extra)
+            self._saved()[0] = self._extra  # It is positive where y is.
         super()._backward_gpu(context, dy, **kwargs)
 
 

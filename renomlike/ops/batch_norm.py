@@ -62,20 +62,20 @@ class BatchNorm(Normalization):
                 return y, saved
             except LibraryError as error:
                 _raise_unless_refused(error)
-        own = kernels.measure(x, w, epsilon, arrays, momentum)
-        return kernels.normalized(x, b, own), own
+        own = kernels.measure(x, w, b, epsilon, arrays, momentum)
+        return kernels.normalized(x, own), own
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         (_, x, w, _), saved = self._saved(), self._extra
         gradients = None
-        if len(saved) == 2:  # The forward pass was cuDNN's.
+        if type(saved) is list:  # The forward pass was cuDNN's.
             try:
                 with cudnn_handler() as handle:
                     epsilon = self._options["epsilon"]
                     gradients = handle.batch_norm_backward(dy, x, w, *saved, epsilon)
             except LibraryError as error:
                 _raise_unless_refused(error)
-                saved = kernels.scaled(w, *saved)
+                saved = kernels.scaled(w, None, *saved)
         gradients = gradients or kernels.gradients(dy, x, saved, True)
         self._send(context, gradients, **kwargs)
 
@@ -120,10 +120,10 @@ class FixedNorm(Normalization):
                     return handle.batch_norm_inference(x, w, b, mean, variance, epsilon)
             except LibraryError as error:
                 _raise_unless_refused(error)
-        saved = kernels.given(w, mean, variance, epsilon)
-        return kernels.normalized(x, b, saved), saved
+        saved = kernels.given(w, b, mean, variance, epsilon)
+        return kernels.normalized(x, saved), saved
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         _, x, w, _, mean, variance = self._saved()
-        saved = self._extra or kernels.given(w, mean, variance, self._options["epsilon"])
+        saved = self._extra or kernels.given(w, None, mean, variance, self._options["epsilon"])
         self._send(context, kernels.gradients(dy, x, saved, False), **kwargs)

@@ -13,7 +13,6 @@ from ..core.grads import Grads
 from ..cuda import fusion, layout, runtime
 from ..cuda.conv.geometry import Geometry, Result
 from ..cuda.conv.methods import without_cudnn
-from ..cuda.conv.patches import channels_last
 from ..cuda.cudnn import cudnn_handler
 from ..cuda.layout import Arrangement, Shape
 from ..cuda.runtime import Array
@@ -48,31 +47,24 @@ class _Filtering(Op):
     def _oper_gpu(
         cls, x: Array, w: Array, b: Array, geometry: Geometry, kernel: Arrangement
     ) -> Array:
-        w = fusion.force(w)
-        flipped = kernel.flip(w)
         with _handler() as handle:
-            y = handle._convolve(cls._passes[0], geometry, x, flipped)
-        if b is not None:
-            y = fusion.defer("{0} + {1}", (y, b), y.shape, y.dtype)
-        return y, (w, flipped)
+            y = handle._convolve(cls._passes[0], geometry, x, fusion.flip(w, kernel))
+        return y if b is None else fusion.defer("{0} + {1}", (y, b), y.shape, y.dtype)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         (source, weight, bias), (_, x, w, _) = self._inputs, self._saved()
-        options, (before, flipped) = self._options, self._extra
-        geometry, kernel = options["geometry"], options["kernel"]
+        geometry, kernel = self._options["geometry"], self._options["kernel"]
         dx = dw = db = None
         if bias is not None:  # First, so that a pending dy is computed in the same pass.
             db = arrays.sum_to(dy, bias.shape, bias.dtype, keep=True)
-        dy = channels_last(fusion.cast(dy, x.dtype))
-        if fusion.force(w) is not before:  # An update left the graph a copy.
-            flipped = kernel.flip(fusion.force(w))
+        dy = fusion.buffer(fusion.cast(dy, x.dtype), kernel.order)
         forward, backward = self._passes
         with _handler() as handle:
             if source is not None:
-                dx = handle._convolve(backward, geometry, dy, flipped)
+                dx = handle._convolve(backward, geometry, dy, fusion.flip(w, kernel))
             if weight is not None:
                 images = (x, dy) if forward == "y" else (dy, x)
-                dw = kernel.flip(handle._convolve("w", geometry, *images))
+                dw = fusion.flip(handle._convolve("w", geometry, *images), kernel)
         self._send(context, (dx, dw, db), **kwargs)
 
     def _send_on_cpu(self, context: Grads, dx: Array, dw: Array, dy: Array, **kwargs: Any) -> None:
@@ -151,7 +143,7 @@ class FilterGradient(Op):
         if xp is np:
             return kernel.flip(conv_cpu.correlate(x, geometry, dy=g)[1])
         with _handler() as handle:
-            return fusion.cast(kernel.flip(handle._convolve("w", geometry, x, g)), x.dtype)
+            return fusion.cast(fusion.flip(handle._convolve("w", geometry, x, g), kernel), x.dtype)
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, g: Array, **how: Any) -> Any:

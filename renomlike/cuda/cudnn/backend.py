@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from ... import config
-from .. import layout
+from .. import fusion, layout
 from ..binding import Binding, LibraryError
 from ..conv.geometry import Geometry, Result
-from ..conv.patches import channels_last
-from ..fusion import Pending
 from ..layout import Shape
+from ..pending import Buffer, Form, form
 from ..runtime import Array, cupy
 from .library import data_type
 
@@ -180,30 +179,25 @@ class Plan:
         workspace: The bytes of scratch memory that each call takes from the pool.
     """
 
-    def __init__(self, handle: int, engine: Descriptor, result: Result, shape: Shape) -> None:
+    def __init__(self, handle: int, engine: Descriptor, result: Result, output: Form) -> None:
         self._plan = plan = Descriptor("EXECUTION_PLAN")
         plan.set("HANDLE", "HANDLE", handle)
         plan.link("ENGINE_CONFIG", engine)
         (self.workspace,) = plan.finalize().get("WORKSPACE_SIZE", "INT64")
-        self._shape = shape
-        self._dense: tuple[Shape, ...] = ()  # Strides of operands that were found to need no copy.
+        self._output = output
         self._handle, self._ids = handle, (ctypes.c_int64 * 3)(*_IDS[result])
         self._packs: dict[tuple[int, ...], Any] = {}
         weakref.finalize(self, _destroy, self._packs.values()).atexit = False
 
     def __call__(self, a: Array, b: Array) -> Array:
-        if type(a) is Pending:
-            a = channels_last(a) if a.array is None else a.array
-        if type(b) is Pending:
-            b = channels_last(b)
-        if (a.strides, b.strides) != self._dense or (a.data.ptr | b.data.ptr) & 15:
-            a, b = channels_last(a), channels_last(b)
-            self._dense = a.strides, b.strides
-            self._new = layout.maker(self._shape, a.dtype, layout.channels_last(a.ndim))
-        out = self._new()
+        return self.buffered(a, b).array
+
+    def buffered(self, a: Array, b: Array) -> Buffer:
+        order = self._output.order
+        a, b, out = fusion.buffer(a, order), fusion.buffer(b, order), Buffer(self._output)
         scratch = cupy.cuda.alloc(self.workspace) if self.workspace else None
         # The pool often hands out the same addresses again, so recent packs are worth keeping.
-        pointers = a.data.ptr, b.data.ptr, out.data.ptr, 0 if scratch is None else scratch.ptr
+        pointers = a.memory.ptr, b.memory.ptr, out.memory.ptr, 0 if scratch is None else scratch.ptr
         pack = self._packs.get(pointers) or self._pack(pointers)
         api.cudnnBackendExecute(self._handle, self._plan.pointer, pack)
         return out
@@ -304,12 +298,13 @@ def plans(handle: int, result: Result, geometry: Geometry, dtype: np.dtype) -> I
         graph = _graph(handle, result, geometry, dtype)
     except LibraryError:
         return
+    output = form(getattr(geometry, result), dtype, layout.channels_last(len(geometry.x)), (), 0)
     for mode in (api.CUDNN_HEUR_MODE_A, api.CUDNN_HEUR_MODE_FALLBACK):
         for suggestion in _suggestions(graph, mode):
             try:
                 if not _is_allowed(suggestion, dtype):
                     continue
-                plan = Plan(handle, suggestion, result, getattr(geometry, result))
+                plan = Plan(handle, suggestion, result, output)
             except LibraryError:  # Heuristics also suggest engines that then decline.
                 continue
             if plan.workspace <= config.workspace_limit:

@@ -80,7 +80,10 @@ class ConvolutionCalls(BaseHandle):
         return {}
 
     def _convolve(self, result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
-        """One pass, on operands of one type. A gradient of w may come back in a wider one."""
+        """One pass, on operands of one type. A gradient of w may come back in a wider one.
+
+        The result may be pending.
+        """
         key = result, geometry, a.dtype, config.snapshot()
         method = self._methods.get(key)
         if method is not None:
@@ -92,7 +95,7 @@ class ConvolutionCalls(BaseHandle):
         else:
             method = functools.partial(methods.without_cudnn, result, geometry)
             value = method(a, b)
-        self._methods[key] = method
+        self._methods[key] = getattr(method, "buffered", method)
         return value
 
     def _choices(self, result: Result, geometry: Geometry, a: Array, b: Array) -> Iterator[Method]:
