@@ -4,12 +4,12 @@ import ctypes
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from .. import config
-from . import autotune, fusion, padding, runtime, switch
+from . import autotune, fusion, layout, padding, runtime, switch
 from .binding import Binding, one_and_zero
 from .runtime import Array, cupy
 
@@ -93,7 +93,8 @@ def _handle() -> int:
 
 
 @runtime.per_device
-def _plans() -> dict[Any, "_Plan"]:
+def _plans() -> dict[Any, Any]:
+    """Plans by `_key`, and by the keys of `linear` a plan with a maker of its results."""
     return {}
 
 
@@ -152,12 +153,23 @@ class _Plan:
         ]
         self._set(api.CUBLASLT_MATMUL_DESC_TRANSA, ctypes.c_int32(matrices[0].transposed))
         self._set(api.CUBLASLT_MATMUL_DESC_TRANSB, ctypes.c_int32(matrices[1].transposed))
+        self._bias = ctypes.c_void_p()
+        attribute, place = api.CUBLASLT_MATMUL_DESC_BIAS_POINTER, ctypes.addressof(self._bias)
+        self._bias_setting = self.operation, attribute, place, ctypes.sizeof(self._bias)
+        addresses = _addresses(a, b, bias, out)
         if bias is not None:
             self._set(api.CUBLASLT_MATMUL_DESC_EPILOGUE, ctypes.c_int32(api.CUBLASLT_EPILOGUE_BIAS))
-            self._set(api.CUBLASLT_MATMUL_DESC_BIAS_POINTER, ctypes.c_void_p(bias.data.ptr))
-        self.algorithm = autotune.fastest(
-            self._candidates(), lambda algorithm: self.run(algorithm, a, b, bias, out)
-        )
+            self._set(attribute, ctypes.c_void_p(addresses[2]))
+
+        def trial(algorithm: _Algorithm) -> None:
+            self._choose(algorithm)
+            self.run(*addresses)
+
+        self._choose(autotune.fastest(self._candidates(), trial))
+
+    def _choose(self, algorithm: _Algorithm) -> None:
+        self.algorithm, self._algorithm_at = algorithm, ctypes.addressof(algorithm)
+        self._workspace = algorithm.workspace
 
     def _set(self, attribute: int, value: Any) -> None:
         _set(api.cublasLtMatmulDescSetAttribute, self.operation, attribute, value)
@@ -176,23 +188,31 @@ class _Plan:
         api.cublasLtMatmulPreferenceDestroy(wishes)
         return list(found[: count.value])
 
-    def run(self, algorithm: _Algorithm, a: Array, b: Array, bias: Array, out: Array) -> None:
-        if bias is not None:
-            self._set(api.CUBLASLT_MATMUL_DESC_BIAS_POINTER, ctypes.c_void_p(bias.data.ptr))
-        size = algorithm.workspace
+    def run(self, a: int, b: int, bias: int, out: int) -> None:
+        """Launch on these addresses. That of a missing bias is 0."""
+        if bias and bias != self._bias.value:
+            self._bias.value = bias
+            api.cublasLtMatmulDescSetAttribute(*self._bias_setting)
+        size = self._workspace
         workspace = cupy.cuda.alloc(size) if size else None
         first, second, result = self.layouts
-        target = out.data.ptr
         api.cublasLtMatmul(
-            *(self.handle, self.operation, self.one, b.data.ptr, first, a.data.ptr, second),
-            *(self.zero, target, result, target, result, ctypes.addressof(algorithm)),
-            *(None if workspace is None else workspace.ptr, size, runtime.stream()),
-        )
+            self.handle, self.operation, self.one, b, first, a, second, self.zero,
+            out, result, out, result, self._algorithm_at,
+            None if workspace is None else workspace.ptr, size, runtime.stream(),
+        )  # fmt: skip
+
+
+def _addresses(*arrays: Array) -> list[int]:
+    return [0 if array is None else array.data.ptr for array in arrays]
+
+
+def _key(a: Array, b: Array, bias: Array, dtype: np.dtype) -> tuple[Any, ...]:
+    return a.shape, a.strides, b.shape, b.strides, a.dtype, dtype, bias is None, config.snapshot()
 
 
 def _multiply(a: Array, b: Array, bias: Array, out: Array) -> None:
-    settings = config.tf32, config.autotune, config.deterministic, config.workspace_limit
-    key = a.shape, a.strides, b.shape, b.strides, a.dtype, out.dtype, bias is None, settings
+    key = _key(a, b, bias, out.dtype)
     plans = _plans()
     plan = None if (a.data.ptr | b.data.ptr) & 15 else plans.get(key)
     if plan is None:
@@ -200,7 +220,7 @@ def _multiply(a: Array, b: Array, bias: Array, out: Array) -> None:
             a, b = (x if _describe(x) else fusion.copy(x, tuple(range(x.ndim))) for x in (a, b))
             return _multiply(a, b, bias, out)
         plan = plans[key] = _Plan(a, b, bias, out)
-    return plan.run(plan.algorithm, a, b, bias, out)
+    return plan.run(*_addresses(a, b, bias, out))
 
 
 def _stack(array: Array, batch: tuple[int, ...]) -> Array:
@@ -270,4 +290,47 @@ def matmul(a: Array, b: Array, bias: Array = None, dtype: np.dtype | None = None
     for start in range(0, len(stack), step):
         piece_a, piece_b = (x[start : start + step] if len(x) > 1 else x for x in (a, b))
         _multiply(piece_a, piece_b, None, stack[start : start + step])
+    return out
+
+
+Product = Literal["x @ w", "dy @ w.T", "x.T @ dy"]
+
+
+def linear(product: Product, a: Array, b: Array, bias: Array, dtype: np.dtype) -> Array:
+    """One of a dense layer's products, in ``dtype``. The leading axes of x and dy count as rows.
+
+    The operands are arrays. From the second call on it makes no views, which cost more host time
+    than the launch.
+    """
+    first, second, row = a.data.ptr, b.data.ptr, 0 if bias is None else bias.data.ptr
+    key = (
+        product, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, dtype,
+        None if bias is None else (bias.dtype, bias.strides), config.snapshot(),
+    )  # fmt: skip
+    known = _plans().get(key)
+    if known is None or (first | second | row) & 15:
+        return _linear_by_views(product, a, b, bias, dtype, key)
+    out = known[1]()
+    known[0].run(first, second, row, out.data.ptr)
+    return out
+
+
+def _as_rows(array: Array) -> Array:
+    rows = math.prod(array.shape[:-1])
+    return array if array.ndim == 2 else fusion.dense(array).reshape(rows, array.shape[-1])
+
+
+def _linear_by_views(
+    product: Product, a: Array, b: Array, bias: Array, dtype: np.dtype, key: Any
+) -> Array:
+    left = _as_rows(a).T if product == "x.T @ dy" else _as_rows(a)
+    right = b.T if product == "dy @ w.T" else _as_rows(b)
+    out = matmul(left, right, bias, dtype)
+    if product != "x.T @ dy" and a.ndim != 2:
+        out = fusion.force(out).reshape(*a.shape[:-1], out.shape[1])
+    # A plan for the operands as they are exists only if `matmul` has nothing else to do.
+    plan = _plans().get(_key(left, right, bias, dtype))
+    in_place = a.dtype == b.dtype and _addresses(left, right) == _addresses(a, b)
+    if plan and in_place and (bias is None or bias.dtype == dtype and fusion.dense(bias) is bias):
+        _plans()[key] = plan, layout.maker(out.shape, dtype, layout.row_major(out.ndim))
     return out

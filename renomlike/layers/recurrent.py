@@ -9,6 +9,7 @@ import numpy as np
 
 from ..core import Node, Variable
 from ..core.attrs import Attrs
+from ..core.inputs import as_constant
 from ..cuda import fusion, runtime
 from ..ops.cells import Cell, Gates, GruCell, LstmCell, RnnCell, TreeCell
 from ..ops.matmul import Linear, linear
@@ -25,13 +26,6 @@ def rnn_cell(layer: Any, activation: str, slope: Any) -> RnnCell:
     if not (isinstance(slope, Real) and math.isfinite(slope)):
         raise ValueError(f"{name}: slope must be a finite number, not {slope!r}")
     return RnnCell(activation, float(slope))
-
-
-def as_constant(value: Any) -> Node:
-    """A constant Node over a raw value that nothing will change."""
-    node = Node._adopt(value)
-    node._constant = True
-    return node
 
 
 class Recurrent(Parametrized):

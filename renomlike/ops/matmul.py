@@ -8,8 +8,9 @@ import numpy as np
 from ..core import Node, Op, arrays
 from ..core.grads import Grads
 from ..core.table import implements
-from ..cuda import cublas, fusion, runtime
-from ..cuda.runtime import Array
+from ..cuda import cublas, runtime
+from ..cuda.fusion import force
+from ..cuda.runtime import FLOAT32, Array
 from .operands import shape_of
 from .shape import Reshape, reshape
 
@@ -59,30 +60,24 @@ class Linear(Op):
 
     @classmethod
     def _oper_gpu(cls, x: Array, w: Array, b: Array) -> Array:
-        y = cublas.matmul(_rows(fusion.force(x)), w, b)
-        return y if x.ndim == 2 else fusion.force(y).reshape(*x.shape[:-1], w.shape[1])
+        x, w = force(x), force(w)
+        dtype = x.dtype if x.dtype == w.dtype else runtime.promote(x.dtype, w.dtype)
+        return cublas.linear("x @ w", x, w, force(b), dtype)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         _, x, w, _ = self._saved()
-        _, weight, bias = self._inputs
-        db = None
+        source, weight, bias = self._inputs
+        dx = dw = db = None
         if bias is not None:  # First, so that a pending dy is computed in the same pass.
             db = arrays.sum_to(dy, bias.shape[-dy.ndim :], bias.dtype, keep=True)
-        dy = fusion.force(dy)
-        exact = runtime.promote(dy.dtype, runtime.FLOAT32)
-        self._send(
-            context,
-            [
-                lambda: self._oper_gpu(dy, fusion.force(w).T, None),
-                lambda: cublas.matmul(
-                    _rows(fusion.force(x)).T,
-                    _rows(dy),
-                    dtype=exact if weight.dtype == exact else None,
-                ),
-                db,
-            ],
-            **kwargs,
-        )
+        dy = force(dy)
+        dtype = dy.dtype
+        if source is not None:
+            dx = cublas.linear("dy @ w.T", dy, force(w), None, dtype)
+        if weight is not None:
+            wider = dtype.itemsize == 2 and weight.dtype == FLOAT32
+            dw = cublas.linear("x.T @ dy", force(x), dy, None, FLOAT32 if wider else dtype)
+        self._send(context, (dx, dw, db), **kwargs)
 
 
 def _mismatch(name: str, a: Any, b: Any, advice: str) -> ValueError:

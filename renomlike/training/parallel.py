@@ -7,7 +7,6 @@ import shlex
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -17,16 +16,10 @@ from ..core.table import nodes_in
 from ..cuda import fusion, runtime, switch
 from ..cuda.runtime import FLOAT32, Array
 from ..layers.model import Model
-from ..layers.parametrized import Parametrized
+from ..layers.parametrized import Parametrized, positive
 from .job import current_job
 
 _ALIGNMENT = 4  # Elements, so that each gradient in a bucket starts on 16 bytes.
-
-
-def _whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"DataParallel: {name} must be a whole number from {least}, not {value!r}")
-    return int(value)
 
 
 def _outline(parameters: dict[str, Node]) -> list[Any]:
@@ -101,10 +94,10 @@ class DataParallel:
     ) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"DataParallel: needs a Model, not {type(model).__name__}")
-        self.wrapped, self._bucket_bytes = model, _whole("bucket_bytes", bucket_bytes, 1)
+        self.wrapped, self._bucket_bytes = model, positive(self, "bucket_bytes", bucket_bytes)
         self._job = job = current_job()
         self.rank, self.size = job.rank, job.size
-        if ranks is not None and _whole("ranks", ranks, 1) != job.size:
+        if ranks is not None and positive(self, "ranks", ranks) != job.size:
             script = sys.argv if sys.argv[0].endswith(".py") else ["train.py"]
             raise ValueError(
                 f"DataParallel: {ranks} ranks are asked for but the job has {job.size}; start it "
@@ -225,7 +218,7 @@ class DataParallel:
         return tuple(array[rows] for array in batch) if len(batch) > 1 else batch[0][rows]
 
     def _weight(self, rows: int | None) -> int:
-        return self._rows if rows is None else _whole("rows", rows, 0)
+        return self._rows if rows is None else positive(self, "rows", rows, 0)
 
     @staticmethod
     def _total(weights: Sequence[int]) -> int:

@@ -35,7 +35,6 @@ api = Binding(
         "cudnnRNNBackwardWeights_v8": "ppipppppppzpzpzp",
     },
     {
-        "CUDNN_STATUS_NOT_SUPPORTED": 3000,
         "CUDNN_RNN_ALGO_STANDARD": 0,
         "CUDNN_FWD_MODE_INFERENCE": 0,
         "CUDNN_FWD_MODE_TRAINING": 1,
@@ -286,6 +285,6 @@ def forward(
         run = Run(plan)
         return run.forward(*inputs), run
     except LibraryError as error:
-        if error.status // 1000 * 1000 == api.CUDNN_STATUS_NOT_SUPPORTED:
+        if error.refused:
             return None
         raise

@@ -55,3 +55,21 @@ def test_no_padding_without_tensor_cores_or_memory(settings, products):
     with rm.config.using(**settings):
         dense_step(9, 10, 16)
     assert products == [(9, 10, 16), (9, 16, 10), (10, 9, 16)]
+
+
+@pytest.mark.parametrize("low", [None, "bfloat16"])
+@pytest.mark.parametrize("shape", [(8,), (3, 8), (2, 3, 8), (0, 3, 8)])
+def test_a_known_product_is_right_for_other_arrays_and_biases(shape, low, gpu):
+    """Later calls skip the checks, so views that lie elsewhere must not pass for the first."""
+    for start in (0, 0, 1, 0):
+        wide = np.random.randint(-2, 3, (*shape[:-1], 16))
+        w, b, dy = (np.random.randint(-2, 3, s) for s in [(8, 4), (1, 4), (*shape[:-1], 4)])
+        x = wide[..., start : start + 8]
+        for given in rm.Variable(x), (rm.Variable(wide) * 1)[..., start : start + 8]:
+            nodes = given, rm.Variable(w), rm.Variable(b)
+            with rm.autocast(low):
+                y = rm.linear(*nodes)
+            grads = y.grad(dy)
+            assert_close(y, x @ w + b[0], 0)
+            assert_close(grads.get(given), dy @ w.T, 0)
+            assert_close(grads.get(nodes[1]), x.reshape(-1, 8).T @ dy.reshape(-1, 4), 0)
