@@ -12,7 +12,7 @@ from .gpu import measure_all
 from .report import figure, markdown, same_loss
 from .timing import milliseconds
 
-TURNS = 3  # The libraries take turns, so that a change in the machine's load hits both.
+TURNS = 9  # The libraries take turns, so that a change in the machine's load hits both.
 
 
 def tiny_ops(length):
@@ -27,7 +27,9 @@ def tiny_ops(length):
     a, b = rm.Variable(values), rm.Variable(values)
     p, q = (torch.tensor(values, requires_grad=True) for _ in range(2))
     steps = (lambda: chain(a, b).grad()), (lambda: torch.autograd.grad(chain(p, q), (p, q)))
-    turns = [[1000 * milliseconds(step) / (length + 1) for step in steps] for _ in range(TURNS)]
+    turns = [
+        [1000 * milliseconds(step, count=1) / (length + 1) for step in steps] for _ in range(TURNS)
+    ]
     return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
@@ -39,14 +41,10 @@ def main():
     rows = []
     for name in ("mlp", "cnn"):
         calls = ("peer", name, "cpu"), ("ours", name, "cpu"), ("ours", name, "cpu", "--no-numba")
-        turns = [list(measure_all(calls)) for _ in range(TURNS)]
-        peer, *ours = turns[0]
+        ((peer, *ours),) = measure_all([calls])
         if not all(same_loss(f"{name} cpu", {"ours": side, "peer": peer}) for side in ours):
-            sys.exit(f"{name}: the losses differ: {turns[0]}")
-        peer, fast, plain = (
-            statistics.median(result["eager"] for result in side)
-            for side in zip(*turns, strict=True)
-        )
+            sys.exit(f"{name}: the losses differ: {peer}, {ours}")
+        peer, fast, plain = (result["eager"] for result in (peer, *ours))
         rows += [
             row(f"{name} with `fast`, ms", fast, peer),
             row(f"{name}, NumPy alone, ms", plain, peer),

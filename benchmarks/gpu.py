@@ -26,35 +26,44 @@ class Measurement:
             text=True,
             env=os.environ | NO_TUNING_CACHE,
         )
+        self.result, self.done = {}, False
 
-    def wait_until_ready(self):
-        self.alive = "ready\n" in iter(self.process.stdout.readline, "")
+    def start_stage(self):
+        print(file=self.process.stdin, flush=True)
 
-    def start(self):
-        if self.alive:
-            print(file=self.process.stdin, flush=True)
+    def await_stage(self):
+        """A process that dies leaves an empty result."""
+        reply = next((json.loads(line) for line in self.process.stdout if line[0] == "{"), None)
+        self.done = reply is None or "done" in reply
+        if reply is None or not self.done:
+            self.result = reply or {}
 
-    def result(self):
-        return next((json.loads(line) for line in self.process.stdout if line[0] == "{"), {})
 
+def measure_all(groups, at_once=False):
+    """Yield the results of each group of calls.
 
-def measure_all(calls, at_once=False):
-    """Yield each call's result. The processes load side by side, then are timed one at a time."""
-    measurements = [Measurement(*call) for call in calls]
+    All processes load side by side. Then one group is measured at a time, its members taking turns
+    so that a change in the machine's load hits them alike.
+    """
+    groups = [[Measurement(*call) for call in group] for group in groups]
+    everyone = [member for group in groups for member in group]
     try:
-        for measurement in measurements:
-            measurement.wait_until_ready()
-        for measurement in measurements if at_once else []:
-            measurement.start()
-        for measurement in measurements:
-            if not at_once:
-                measurement.start()
-            yield measurement.result()
+        for member in everyone:
+            member.await_stage()
+        for group in groups:
+            while active := [member for member in group if not member.done]:
+                for member in active:
+                    member.start_stage()
+                    if not at_once:
+                        member.await_stage()
+                for member in active if at_once else []:
+                    member.await_stage()
+            yield [member.result for member in group]
     finally:
-        for measurement in measurements:
-            measurement.process.kill()
-        for measurement in measurements:
-            measurement.process.wait()
+        for member in everyone:
+            member.process.kill()
+        for member in everyone:
+            member.process.wait()
 
 
 def hardware():
@@ -81,19 +90,20 @@ def main():
             options += ["--profile", arguments.profiles / f"{row.replace(' ', '-')}-{side}.txt"]
         return "ours" if side == "ours" else "peer", *row.split(), *options
 
-    def run(jobs, at_once=False):
-        calls = [call(*job) for job in jobs]
-        for result, (row, side) in zip(measure_all(calls, at_once), jobs, strict=True):
-            results[row][side] = result
+    def run(groups, at_once=False):
+        calls = [[call(*job) for job in group] for group in groups]
+        for figures, group in zip(measure_all(calls, at_once), groups, strict=True):
+            for result, (row, side) in zip(figures, group, strict=True):
+                results[row][side] = result
             if arguments.json:
                 arguments.json.write_text(json.dumps(saved, indent=1) + "\n")
 
-    run([(row, side) for row in rows for side in ("ours", "peer")])
+    run([[(row, "ours"), (row, "peer")] for row in rows])
     if arguments.compile:
         # PyTorch's LSTM is one cuDNN call, which its compiler does not trace.
         compiled = [row for row in rows if not row.startswith("lstm")]
-        run([(row, "precompile") for row in compiled], at_once=True)  # Fills the compiler's cache.
-        run([(row, "compile") for row in compiled])
+        run([[(row, "precompile") for row in compiled]], at_once=True)  # Fills its cache.
+        run([[(row, "compile")] for row in compiled])
 
     print(saved["hardware"], gpu_table(results), sep="\n")
     failed = [row for row, sides in results.items() if not all(sides.values())]

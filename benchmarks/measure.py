@@ -3,11 +3,12 @@
 import argparse
 import importlib
 import json
+import statistics
 import sys
 import time
 from pathlib import Path
 
-from .timing import milliseconds
+from . import timing
 from .workloads import WORKLOADS
 
 
@@ -33,26 +34,36 @@ def write_profile(step, wait, path, steps=3):
     Path(path).write_text("\n".join(lines) + "\n")
 
 
-def measure(nn, workload, model, arguments):
+def stages(nn, workload, model, arguments):
+    """Yields the figures so far after each stage, so that two libraries can take turns."""
     run = nn.Run(workload, arguments.precision, model)
     if arguments.mode != "plain":
         run.compile()
-    start = time.perf_counter()
     nn.use_dropout = arguments.mode != "plain"  # The two libraries draw different masks.
+    start = time.perf_counter()
     result = {"losses": [float(run.step())], "first_step": time.perf_counter() - start}
     if arguments.mode == "precompile":
-        return result
+        yield result
+        return
     result["losses"] += [float(run.step()) for _ in range(2)]
     nn.use_dropout = True
-    if arguments.precision == "cpu":
-        return result | {"eager": milliseconds(run.step, rounds=15, seconds=0.3)}
     if arguments.mode == "plain":
-        result |= {"eager": milliseconds(run.step, run.wait), "peak": run.peak_bytes()}
+        on_cpu, rounds = arguments.precision == "cpu", []
+        for time_of_round in timing.rounds(run.step, run.wait, 0.4 if on_cpu else 0.06):
+            yield result
+            rounds.append(time_of_round())
+        result["eager"] = statistics.median(rounds)
+        if on_cpu:
+            yield result
+            return
+        result["peak"] = run.peak_bytes()
     replay = run.captured()
-    result["graph"] = milliseconds(replay, run.wait)
+    result["graph"] = timing.milliseconds(replay, run.wait)
     if arguments.profile:
         write_profile(replay, run.wait, arguments.profile)
-    return result
+    del run, replay
+    nn.release()
+    yield result
 
 
 def main():
@@ -61,7 +72,7 @@ def main():
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("precision", choices=["tf32", "bfloat16", "cpu"])
     parser.add_argument("--mode", choices=["plain", "precompile", "compile"], default="plain")
-    parser.add_argument("--wait", action="store_true", help="measure on a line of input")
+    parser.add_argument("--wait", action="store_true", help="run a stage per line of input")
     parser.add_argument("--profile", help="write the captured step's kernels to this file")
     parser.add_argument("--no-numba", action="store_true")
     arguments = parser.parse_args()
@@ -74,15 +85,15 @@ def main():
     workload = WORKLOADS[arguments.workload]
     model = workload.model(nn)
     nn.start(arguments.precision)
-    if arguments.wait:
-        print("ready", flush=True)
-        input()
-    result = measure(nn, workload, model, arguments)
-    del model
-    nn.release()
-    print(json.dumps(result), flush=True)
-    if arguments.wait:
-        sys.stdin.read()  # Closing the device would disturb the next measurement.
+    results = stages(nn, workload, model, arguments)
+    if not arguments.wait:
+        print(json.dumps([*results][-1]))
+        return
+    # One stage for each line of input. The process then idles, as closing the device would disturb
+    # the next measurement.
+    print("{}", flush=True)
+    for _ in sys.stdin:
+        print(json.dumps(next(results, {"done": True})), flush=True)
 
 
 if __name__ == "__main__":

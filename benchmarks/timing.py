@@ -4,17 +4,25 @@ import statistics
 import time
 
 
-def milliseconds(step, wait=lambda: None, rounds=7, seconds=0.06):
-    """The median, over several rounds of back-to-back calls, of the wall time per call."""
+def rounds(step, wait, seconds, count=11):
+    """Warms up, then gives functions that each time one round of back-to-back calls, in ms."""
 
-    def per_call(count):
+    def per_call(calls):
+        step()  # The processor may have been idle.
         wait()
         start = time.perf_counter()
-        for _ in range(count):
+        for _ in range(calls):
             step()
         wait()
-        return (time.perf_counter() - start) / count
+        return 1000 * (time.perf_counter() - start) / calls
 
     per_call(3)
-    count = max(round(seconds / per_call(2)), 3)
-    return 1000 * statistics.median(per_call(count) for _ in range(rounds))
+    calls = max(round(1000 * seconds / per_call(2)), 3)
+    return [lambda: per_call(calls)] * count
+
+
+def milliseconds(step, wait=lambda: None, count=5, seconds=0.06):
+    """The median wall time per call."""
+    return statistics.median(
+        time_of_round() for time_of_round in rounds(step, wait, seconds, count)
+    )

@@ -18,7 +18,42 @@ from .core import (
     to_value,
 )
 from .cuda import GPUValue, get_gpu, has_cuda, is_cuda_active, set_cuda_active
+from .exchange.dlpack import from_dlpack
+from .exchange.onnx import export_onnx
+from .exchange.pytorch import load_pytorch
+from .exchange.resnet import ResNet18
+from .exchange.safetensors import load_safetensors, save_safetensors
+from .layers.activation import (
+    ClippedRelu,
+    Elu,
+    Gelu,
+    Hard_Tanh,
+    HardSigmoid,
+    LeakyRelu,
+    LogSoftmax,
+    Maxout,
+    Mish,
+    PRelu,
+    Relu,
+    Relu6,
+    Selu,
+    Sigmoid,
+    Softmax,
+    Softplus,
+    Softsign,
+    Swish,
+    Tanh,
+)
+from .layers.attention import MultiHeadAttention
+from .layers.batch_norm import (
+    BATCH_NORMALIZE_ELEMENTWISE,
+    BATCH_NORMALIZE_FEATUREMAP,
+    BatchNormalize,
+)
+from .layers.conv import Conv1d, Conv2d, Conv3d, ConvNd, Deconv2d, DeconvNd, GroupConv2d
 from .layers.dense import Dense, Flatten
+from .layers.dropout import Dropout, SpatialDropout
+from .layers.embedding import Embedding, Lookup
 from .layers.initializers import (
     Constant,
     Gaussian,
@@ -30,27 +65,141 @@ from .layers.initializers import (
     Orthogonal,
     Uniform,
 )
+from .layers.loss import (
+    ClippedMeanSquaredError,
+    CrossEntropy,
+    MeanSquaredError,
+    SigmoidCrossEntropy,
+    SmoothedL1,
+    SoftmaxCrossEntropy,
+)
 from .layers.model import Model
+from .layers.norm import (
+    GroupNormalize,
+    L2Norm,
+    LayerNorm,
+    LayerNormalize,
+    RMSNorm,
+    WeightNormalize,
+)
 from .layers.parametrized import Parametrized
+from .layers.pool import (
+    AveragePool1d,
+    AveragePool2d,
+    AveragePool3d,
+    AveragePoolNd,
+    ChannelPool,
+    GlobalAveragePool,
+    L2PoolNd,
+    Lrn,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+    MaxPoolNd,
+)
+from .layers.recurrent import Gru, Lstm, PeepholeLstm, Rnn, TreeLstm
+from .layers.sequence import ChainedLSTM, SequenceGru, SequenceLstm, SequenceRnn
 from .layers.sequential import Sequential
-from .ops.activation import relu
+from .layers.unpool import (
+    AverageUnPool2d,
+    AverageUnPoolNd,
+    MaxUnPool2d,
+    MaxUnPoolNd,
+    RoiPool2d,
+    Upsample,
+)
+from .ops.activation import (
+    clipped_relu,
+    elu,
+    hard_sigmoid,
+    hard_tanh,
+    leaky_relu,
+    maxout,
+    mish,
+    prelu,
+    relu,
+    relu6,
+    selu,
+    sigmoid,
+    softplus,
+    softsign,
+    swish,
+)
 from .ops.arithmetic import where
+from .ops.attention import attention
+from .ops.conv import conv, deconv
+from .ops.elementwise import exp, log, sqrt, square, tanh
+from .ops.extremes import amax, amin
+from .ops.gelu import gelu
+from .ops.index import index_add, index_set
+from .ops.lookup import embedding, lookup, select_item
+from .ops.loss import (
+    clipped_mean_squared_error,
+    cmse,
+    cross_entropy,
+    mean_squared_error,
+    mse,
+    sgce,
+    sigmoid_cross_entropy,
+    smoothed_l1,
+)
+from .ops.lrn import lrn
 from .ops.matmul import dot, linear
+from .ops.norm import group_normalize, l2_norm, layer_norm, rms_norm
+from .ops.pool import (
+    average_pool2d,
+    average_poolnd,
+    channel_pool,
+    global_average_pool,
+    l2_poolnd,
+    max_pool2d,
+    max_poolnd,
+)
+from .ops.random import dropout, sample_gaussian, set_renom_seed, spatial_dropout
 from .ops.reduce import mean, sum
+from .ops.roi import roi_pool2d
 from .ops.shape import concat, flatten, reshape
+from .ops.softmax import log_softmax, logsumexp, softmax
+from .ops.softmax_loss import smce, softmax_cross_entropy
+from .ops.unpool import (
+    average_unpool2d,
+    average_unpoolnd,
+    max_unpool2d,
+    max_unpoolnd,
+    pool_indices,
+    unpool_by_indices,
+)
+from .ops.upsample import upsample
+from .optimizers.base import Optimizer
+from .optimizers.clipping import GradientClipping
+from .optimizers.rules import Adadelta, Adagrad, Adam, Adamax, AdamW, ClampedSgd, Rmsprop, Sgd
+from .optimizers.scaler import LossScaler
+from .optimizers.schedules import CosineSchedule, StepSchedule, WarmupSchedule
+from .storage.fashion import fashion_mnist
 from .storage.idx import read_mnist
+from .tools.debug_graph import (
+    BUILD_MODEL_GRAPH,
+    DEBUG_GRAPH_INIT,
+    DEBUG_NODE_GRAPH,
+    DEBUG_NODE_STAT,
+    SET_MODEL_GRAPH,
+)
+from .tools.gradcheck import gradcheck
+from .tools.nan import debug_nan
+from .tools.picture import draw_graph
+from .tools.profiler import profile
+from .tools.replay import ReplayBuffer
+from .tools.searchers import BayesSearcher, GridSearcher, RandomSearcher
+from .training.augment import RandomCrop, RandomFlip, RandomShift
 from .training.capture import capture
-
-# isort: off
-from ._exports.conv import *  # noqa: F403
-from ._exports.pool import *  # noqa: F403
-from ._exports.norm import *  # noqa: F403
-from ._exports.act import *  # noqa: F403
-from ._exports.numpy_ops import *  # noqa: F403
-from ._exports.optim import *  # noqa: F403
-from ._exports.rnn import *  # noqa: F403
-from ._exports.attention import *  # noqa: F403
-# isort: on
+from .training.checkpoint import load_checkpoint, save_checkpoint
+from .training.distributor import GPUDistributor, NdarrayDistributor, TimeSeriesDistributor
+from .training.events import DEFAULT_EVENTS
+from .training.history import EarlyStopping, History
+from .training.parallel import DataParallel
+from .training.prefetch import prefetch
+from .training.recompute import recompute
+from .training.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = ["config", "cuda"] + [

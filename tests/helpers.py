@@ -3,6 +3,7 @@
 import numpy as np
 
 import renomlike as rm
+from renomlike.cuda import fusion
 
 
 def assert_close(actual, expected, tol=1e-5):
@@ -11,3 +12,16 @@ def assert_close(actual, expected, tol=1e-5):
     assert actual.shape == expected.shape
     scale = max(1.0, np.abs(expected[np.isfinite(expected)]).max(initial=0))
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tol * scale, equal_nan=False)
+
+
+def record_launches(monkeypatch):
+    """A list that gains the name of each generated kernel that is launched from now on."""
+    names, launch, settle = [], fusion.Source.launch, fusion.settle
+
+    def launched(source, file, name, *args, **kwargs):
+        names.append(name)
+        launch(source, file, name, *args, **kwargs)
+
+    monkeypatch.setattr(fusion.Source, "launch", launched)
+    monkeypatch.setattr(fusion, "settle", lambda *args: names.append("evaluate") or settle(*args))
+    return names

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import renomlike as rm
 from renomlike.cuda import fusion, runtime, sums
 
-from .helpers import assert_close
+from .helpers import assert_close, record_launches
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
@@ -51,9 +51,7 @@ def test_many_blocks(columns):
 
 
 def test_a_chain_is_one_kernel(monkeypatch):
-    launches, settle = [], fusion.settle
-    monkeypatch.setattr(fusion, "settle", lambda *args: launches.append(args) or settle(*args))
-    x = rm.Node([1.0, -2.0])
+    launches, x = record_launches(monkeypatch), rm.Node([1.0, -2.0])
     assert_close(rm.relu(x * 2 + x) - 1, [2, -1])
     assert len(launches) == 1
     with rm.config.using(fusion=False):

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 import renomlike as rm
-from renomlike.cuda import fusion
 from renomlike.cuda.binding import LibraryError
 from renomlike.cuda.cudnn.batch_norm import api
 
 from .cases.norm import channels_last, per_channel, standardize
-from .helpers import assert_close
+from .helpers import assert_close, record_launches
 
 
 def randn(*shape):
@@ -201,20 +200,14 @@ def test_batch_norm_and_relu_take_two_launches_each_way(gpu, monkeypatch):
     layer = rm.BatchNormalize(mode="feature")
     x, dy = channels_last(rm.Variable(randn(3, 8, 4, 5))), rm.Node(randn(3, 8, 4, 5)).to_gpu()
     x = x * 1
-    launches, launch = [], fusion.Source.launch
-
-    def counted(source, file, name, *args, **kwargs):
-        launches.append((name, len(source.outputs)))
-        launch(source, file, name, *args, **kwargs)
-
     x.get_gpu()
-    monkeypatch.setattr(fusion.Source, "launch", counted)
+    launches = record_launches(monkeypatch)
     y = rm.relu(train_on(layer, x))
     y.get_gpu()
-    assert launches == [("batch_statistics", 0), ("evaluate", 1)]
+    assert launches == ["batch_statistics", "evaluate"]
     y.grad(dy)
     # Between copying dy and passing dx on to x's own history.
-    assert launches[3:5] == [("batch_gradients", 0), ("evaluate", 1)]
+    assert launches[3:5] == ["batch_gradients", "evaluate"]
 
 
 @pytest.mark.gpu
