@@ -1,6 +1,6 @@
 """Our own fused attention, for float32 and for what cuDNN refuses.
 
-Making a CuPy view takes as long as launching a kernel, so the kernels get whole dense arrays and a
+Making a CuPy view takes as long as launching a kernel, so the kernels get whole buffers and a
 cached `Problem` that says where the heads lie in them.
 """
 
@@ -14,6 +14,7 @@ import numpy as np
 from .. import config
 from . import kernels, layout, runtime
 from .layout import Order, Shape
+from .pending import Buffer, Pending, form
 from .runtime import Array, cupy
 
 STEPS_FIRST = (0, 2, 1, 3)  # In this order, joining the heads again moves nothing.
@@ -51,8 +52,8 @@ class Problem:
 
     Attributes:
         places: Those of q, k, v and the result.
-        shape: The shape of the result's array.
-        order: Its memory order.
+        result: The form of the result's buffer.
+        sums: That of one float32 for each query.
     """
 
     def __init__(self, qkv: Sequence[Place], dtype: np.dtype, joined: bool) -> None:
@@ -60,9 +61,10 @@ class Problem:
         keys, value_depth = qkv[2].shape[2:]
         y = samples, heads, queries, value_depth
         self.places = *qkv, Place(y, layout.dense_strides(y, STEPS_FIRST))
-        self.dtype, self.sums_shape = dtype, (samples, heads, queries, 1)
-        self.shape = (samples, queries, heads * value_depth) if joined else y
-        self.order = layout.row_major(3) if joined else STEPS_FIRST
+        shape = (samples, queries, heads * value_depth) if joined else y
+        self.dtype = dtype
+        self.result = form(shape, dtype, layout.row_major(3) if joined else STEPS_FIRST, (), 0)
+        self.sums = form((*y[:3], 1), runtime.FLOAT32, layout.row_major(4), (), 0)
         self.depth, self.depth_unit = max(depth, value_depth), math.gcd(depth, value_depth)
         self.is_empty = 0 in (*y, keys, depth)
         self.query_grid = (samples * heads * kernels.blocks(queries, _ROWS),)
@@ -125,16 +127,17 @@ def _kernel(name: str, dtype: np.dtype, depth: int, tf32: bool | None) -> Any:
     return kernels.get("attention.cu", name, macros)
 
 
-def _launch(name: str, grid: Shape, problem: Problem, how: Weighting, *arrays: Array) -> None:
+def _launch(name: str, grid: Shape, problem: Problem, how: Weighting, *arrays: Pending) -> None:
     mask, steps = how.mask, [0, 0, 0, 0]
     if mask is not None:
         steps = [0 if n == 1 else step for n, step in zip(mask.shape, mask.strides, strict=True)]
-    arguments = *arrays, *problem.arguments, how.scale, int(how.causal), how.lengths, mask, *steps
+    pointers = [array.memory for array in arrays]
+    arguments = *pointers, *problem.arguments, how.scale, int(how.causal), how.lengths, mask, *steps
     _kernel(name, problem.dtype, problem.depth, config.tf32)(grid, (_THREADS,), arguments)
 
 
 def forward(
-    problem: Problem, how: Weighting, qkv: Sequence[Array], y: Array, log_sums: Array
+    problem: Problem, how: Weighting, qkv: Sequence[Pending], y: Pending, log_sums: Pending
 ) -> None:
     """Fill ``y``, and ``log_sums`` with the log-sum-exp of each query's scores."""
     _launch("forward", problem.query_grid, problem, how, *qkv, y, log_sums)
@@ -143,14 +146,14 @@ def forward(
 def backward(
     problem: Problem,
     how: Weighting,
-    qkv: Sequence[Array],
-    y: Array,
-    log_sums: Array,
-    dy: Array,
-    out: Sequence[Array],
+    qkv: Sequence[Pending],
+    y: Pending,
+    log_sums: Pending,
+    dy: Pending,
+    out: Sequence[Pending],
 ) -> None:
     """Fill ``out`` with the gradients of q, k and v."""
     dq, dk, dv = out
-    sums = log_sums, cupy.empty(problem.sums_shape, runtime.FLOAT32)
+    sums = log_sums, Buffer(problem.sums)
     _launch("backward_queries", problem.query_grid, problem, how, *qkv, y, dy, dq, *sums)
     _launch("backward_keys", problem.key_grid, problem, how, *qkv, dy, dk, dv, *sums)

@@ -15,7 +15,8 @@ from ..cuda.attention import STEPS_FIRST, Problem, Weighting
 from ..cuda.cudnn import attention as cudnn
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.layout import Shape
-from ..cuda.runtime import FLOAT32, Array, cupy
+from ..cuda.pending import Buffer, Pending
+from ..cuda.runtime import Array, cupy
 from .ids import as_ids
 from .matmul import MatMul
 from .shape import Concatenate
@@ -66,15 +67,10 @@ def _weights(q: Array, k: Array, how: Weighting) -> Array:
     return AttentionWeights.on(MatMul.on(q, k.swapaxes(2, 3)), how=how)
 
 
-def _widened(values: Sequence[Array]) -> list[Array]:
-    """The plain formula runs in at least 32 bits."""
-    return [fusion.force(fusion.cast(x, runtime.promote(x.dtype, FLOAT32))) for x in values]
-
-
 class Attention(Op):
     """On q, k and v. A subclass says how its own inputs and result hold them."""
 
-    dtypes = "autocast"
+    dtypes, _lazy = "autocast", True
 
     @staticmethod
     def _split(inputs: Sequence[Array], heads: int) -> Sequence[Array]:
@@ -97,17 +93,14 @@ class Attention(Op):
         return y
 
     @staticmethod
-    def _lay_out(inputs: Sequence[Array], heads: int) -> tuple[list[Array], Problem]:
-        """For the kernels: the dense arrays that hold q, k and v, and where these lie in them."""
-        row_major = layout.row_major(4)
-        orders = tuple(STEPS_FIRST if x.strides[2] > x.strides[1] else row_major for x in inputs)
-        qkv = list(map(fusion.dense, inputs, orders))
+    def _lay_out(inputs: Sequence[Array], heads: int) -> tuple[list[Pending], Problem]:
+        """For the kernels: the buffers that hold q, k and v, and where these lie in them."""
+        orders = tuple(
+            order if order == STEPS_FIRST else layout.row_major(4)
+            for order in map(fusion.natural_order, inputs)
+        )
+        qkv = list(map(fusion.buffer, inputs, orders))
         return qkv, fused.separate(tuple(x.shape for x in qkv), orders, qkv[0].dtype)
-
-    @staticmethod
-    def _gradient_arrays(qkv: list[Array]) -> list[Array]:
-        """New arrays that lie like those of `_lay_out`."""
-        return [layout.empty(cupy, x.shape, x.dtype, fusion.natural_order(x)) for x in qkv]
 
     @classmethod
     def forward(cls, xp: Any, *inputs: Array, heads: int, how: Weighting) -> tuple[Array, Array]:
@@ -134,29 +127,29 @@ class Attention(Op):
         qkv, problem = cls._lay_out(inputs, heads)
         in_cudnn = cudnn.accepts(problem, how)
         if in_cudnn or fused.accepts(problem):
-            y = layout.empty(cupy, problem.shape, problem.dtype, problem.order)
-            log_sums = cupy.empty(problem.sums_shape, FLOAT32)
+            y, log_sums = Buffer(problem.result), Buffer(problem.sums)
             if in_cudnn and cudnn.forward(problem, how, qkv, y, log_sums):
                 return y, log_sums
             if not in_cudnn or fused.accepts(problem):
                 fused.forward(problem, how, qkv, y, log_sums)
                 return y, log_sums
         # Device memory is scarce, so backward computes the weights again.
-        y, _ = cls.forward(cupy, *_widened(inputs), heads=heads, how=how)
+        y, _ = cls.forward(cupy, *map(fusion.widened, inputs), heads=heads, how=how)
         return fusion.cast(y, problem.dtype), None
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         gradients = None if self._extra is None else self._fused_gradients(dy, **self._options)
         if gradients is None:
-            dy, *inputs = _widened([dy, *self._saved()[1:]])
+            dy, *inputs = map(fusion.widened, [dy, *self._saved()[1:]])
             gradients = self.gradients(cupy, dy, None, *inputs, **self._options)
         self._send(context, gradients, **kwargs)
 
     def _fused_gradients(self, dy: Array, heads: int, how: Weighting) -> list[Array] | None:
         y, *inputs = self._saved()
         qkv, problem = self._lay_out(inputs, heads)
-        out = self._gradient_arrays(qkv)
-        call = problem, how, qkv, y, self._extra, fusion.dense(dy, problem.order), out
+        out: list[Any] = [Buffer(x.form) for x in qkv[: len(inputs)]]
+        y, dy = fusion.buffer(y, problem.result.order), fusion.buffer(dy, problem.result.order)
+        call = problem, how, qkv, y, self._extra, dy, out * (3 // len(out))  # Packed: one for all.
         if cudnn.accepts(problem, how) and cudnn.backward(*call):
             return out
         if fused.accepts(problem):
@@ -188,13 +181,9 @@ class PackedAttention(Attention):
         return merge_heads(y)
 
     @staticmethod
-    def _lay_out(inputs: Sequence[Array], heads: int) -> tuple[list[Array], Problem]:
-        x = fusion.dense(inputs[0])
+    def _lay_out(inputs: Sequence[Array], heads: int) -> tuple[list[Pending], Problem]:
+        x = fusion.buffer(inputs[0], (0, 1, 2))
         return [x] * 3, fused.packed(x.shape, heads, x.dtype)
-
-    @staticmethod
-    def _gradient_arrays(qkv: list[Array]) -> list[Array]:
-        return [cupy.empty(qkv[0].shape, qkv[0].dtype)] * 3
 
 
 def split_heads(x: Array, heads: int) -> Array:

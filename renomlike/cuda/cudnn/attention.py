@@ -15,6 +15,7 @@ import numpy as np
 from ... import config
 from .. import fusion, layout, runtime
 from ..attention import Place, Problem, Weighting
+from ..pending import Buffer, Pending
 from ..runtime import Array, cupy
 
 _MOST_PLANS = 256
@@ -68,10 +69,10 @@ def _tensors(
 ) -> dict[str, tuple[Place, str]]:
     """The place and type of each array, in the order in which they are passed."""
     q, k, v, y = [(place, problem.dtype.name) for place in problem.places]
-    sums = Place(problem.sums_shape, layout.dense_strides(problem.sums_shape, layout.row_major(4)))
+    sums = Place(problem.sums.shape, layout.dense_strides(problem.sums.shape, layout.row_major(4)))
     tensors = dict(zip(names, (q, k, v, y, (sums, "float32"), y, q, k, v), strict=False))
     if how.lengths is not None:
-        lengths = Place((problem.shape[0], 1, 1, 1), (1, 1, 1, 1)), "int32"
+        lengths = Place((problem.sums.shape[0], 1, 1, 1), (1, 1, 1, 1)), "int32"
         tensors |= {"seq_len_q": lengths, "seq_len_kv": lengths}
     return tensors
 
@@ -138,7 +139,7 @@ def _build(tensors: dict[str, tuple[Place, str]], how: Weighting) -> tuple[Any, 
     return graph, graph.get_workspace_size()
 
 
-def _run(names: Sequence[str], problem: Problem, how: Weighting, *arrays: Array) -> bool:
+def _run(names: Sequence[str], problem: Problem, how: Weighting, *arrays: Pending) -> bool:
     plans, key = (
         _plans(),
         (problem.places, problem.dtype, len(names), *how[:2], how.lengths is None),
@@ -153,13 +154,14 @@ def _run(names: Sequence[str], problem: Problem, how: Weighting, *arrays: Array)
     graph, size, offsets = plan
     if graph is None or size > config.workspace_limit:
         return False
+    memory = [array.memory for array in arrays]
     if how.lengths is not None:
         # cuDNN leaves the result for no keys undefined: give it one key, and see `_blank_empty`.
-        queries = cupy.full(how.lengths.shape, problem.sums_shape[2], np.int32)
-        arrays += queries, cupy.maximum(how.lengths, 1)
+        queries = cupy.full(how.lengths.shape, problem.sums.shape[2], np.int32)
+        memory += queries.data, cupy.maximum(how.lengths, 1).data
     handle, workspace = _handle(), cupy.cuda.alloc(max(size, 16))
     _frontend().set_stream(handle, runtime.stream())
-    pointers = {i + 1: array.data.ptr + offsets[i] for i, array in enumerate(arrays)}
+    pointers = {i + 1: start.ptr + offsets[i] for i, start in enumerate(memory)}
     graph._execute(pointers, workspace.ptr, handle.backend_handle)
     return True
 
@@ -171,29 +173,29 @@ def _blank_empty(array: Array, lengths: Array) -> Array:
 
 
 def forward(
-    problem: Problem, how: Weighting, qkv: Sequence[Array], y: Array, log_sums: Array
+    problem: Problem, how: Weighting, qkv: Sequence[Pending], y: Pending, log_sums: Pending
 ) -> bool:
     """Fill ``y``, and ``log_sums`` with the log-sum-exp of each query's scores."""
-    raw = y if how.lengths is None else layout.empty(cupy, y.shape, y.dtype, problem.order)
+    raw = y if how.lengths is None else Buffer(problem.result)
     if not _run(_FORWARD, problem, how, *qkv, raw, log_sums):
         return False
     if raw is not y:
-        fusion.assign(y, _blank_empty(raw, how.lengths))
+        fusion.assign(y.array, _blank_empty(raw, how.lengths))
     return True
 
 
 def backward(
     problem: Problem,
     how: Weighting,
-    qkv: Sequence[Array],
-    y: Array,
-    log_sums: Array,
-    dy: Array,
-    out: Sequence[Array],
+    qkv: Sequence[Pending],
+    y: Pending,
+    log_sums: Pending,
+    dy: Pending,
+    out: Sequence[Pending],
 ) -> bool:
     """Fill ``out`` with the gradients of q, k and v."""
     if how.lengths is not None:
-        dy = fusion.dense(_blank_empty(dy, how.lengths), problem.order)
+        dy = fusion.buffer(_blank_empty(dy, how.lengths), problem.result.order)
         for gradient in {id(each): each for each in out[1:]}.values():
-            fusion.assign(gradient, 0.0)  # cuDNN need not write to the rows of padding.
+            fusion.assign(gradient.array, 0.0)  # cuDNN need not write to the rows of padding.
     return _run(_BACKWARD, problem, how, *qkv, y, log_sums, dy, *out)
