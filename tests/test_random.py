@@ -96,7 +96,7 @@ def test_the_generator_is_philox(gpu):
     for lane, word in enumerate([0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]):
         for above in (0, 1):
             random.curand_set_seed(0)
-            mask = runtime.download(random.bernoulli((4,), (word + above) / 2**32, (0,)))
+            mask = runtime.download(random.bernoulli((4,), (word + above) / 2**32, (0,)).array)
             assert mask[lane] == above
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from .. import config
 from . import fusion, kernels, layout, runtime
 from .fusion import Source
+from .pending import Buffer, form
 from .runtime import Array, cupy
 from .softmax import id_macros
 
@@ -28,16 +29,17 @@ def _gather_kernel(dtype: np.dtype, ids: np.dtype, lanes: int, large: bool) -> A
 
 def gather(table: Array, ids: Array, step: int) -> Array:
     """The rows, with the shape ``ids.shape + (columns,)``."""
-    table = fusion.dense(table)
+    table = fusion.buffer(table, (0, 1))
     rows, columns = table.shape
-    result = cupy.empty((*ids.shape, columns), table.dtype)
-    count = result.size
+    shape, count = (*ids.shape, columns), ids.size * columns
+    result = Buffer(form(shape, table.dtype, layout.row_major(len(shape)), (), 0))
     if count:
-        lanes = math.gcd(16 // table.itemsize, columns)
+        lanes = math.gcd(16 // table.dtype.itemsize, columns)
+        sizes = count, columns, step or rows, step
         _gather_kernel(table.dtype, ids.dtype, lanes, count >= 2**31)(
             (kernels.blocks(count, _THREADS * lanes),),
             (_THREADS,),
-            (table, ids, result, count, columns, step or rows, step, runtime.fault_flag()),
+            (table.memory, ids, result.memory, *sizes, runtime.fault_flag()),
         )
     return result
 

@@ -14,9 +14,11 @@ import numpy as np
 
 from . import kernels, layout, runtime, sums
 from .layout import Order, Shape
+from .pending import Buffer, form
 from .runtime import Array, cupy
 
 _THREADS = 256
+_BOOL = np.dtype(np.bool_)
 _macros = functools.cache(lambda dtype: kernels.define(T=dtype, V=4))
 
 
@@ -60,11 +62,11 @@ class Generator:
             self._state = runtime.lasting(lambda: runtime.upload(start))
         return self._state
 
-    def _fill(self, name: str, result: Array, compute: np.dtype, *args: Any) -> Array:
+    def _fill(self, name: str, result: Buffer, compute: np.dtype, *args: Any) -> Buffer:
         count = result.size
         if count:
             blocks = min(kernels.blocks(count, 4 * _THREADS), 8 * runtime.multiprocessors())
-            arguments = self._on_device(), sums.arrivals(), count, result, *args
+            arguments = self._on_device(), sums.arrivals(), count, result.memory, *args
             kernels.get("random.cu", name, _macros(compute))((blocks,), (_THREADS,), arguments)
         return result
 
@@ -96,16 +98,17 @@ def curand_set_seed(seed: int) -> None:
     set_host_state(_seeded("curand_set_seed", seed))
 
 
-def bernoulli(shape: Shape, probability: float, order: Order) -> Array:
+def bernoulli(shape: Shape, probability: float, order: Order) -> Buffer:
     """A bool array, dense in ``order``, whose elements are True with this probability."""
-    result = layout.empty(cupy, shape, np.bool_, order)
+    result = Buffer(form(shape, _BOOL, order, (), 0))
     threshold = round(probability * 2**32)
     return curand_generator()._fill("bernoulli", result, runtime.FLOAT32, threshold)
 
 
-def normal(shape: Shape, dtype: np.dtype) -> Array:
+def normal(shape: Shape, dtype: np.dtype) -> Buffer:
     """Standard normal numbers in float32 or float64."""
-    return curand_generator()._fill("normal", cupy.empty(shape, dtype), dtype)
+    result = Buffer(form(shape, dtype, layout.row_major(len(shape)), (), 0))
+    return curand_generator()._fill("normal", result, dtype)
 
 
 def get_state() -> Array:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import fusion, kernels, runtime, sums
+from . import fusion, kernels, layout, runtime, sums
 from .fusion import Source
 from .layout import Order, Shape
+from .pending import Buffer, Form, form
 from .runtime import FLOAT32, FLOAT64, Array, cupy
 
 _THREADS = 256
@@ -37,7 +38,7 @@ def _plan(x: Array, axes: Shape) -> tuple[Source, Shape, int, tuple[int, int, in
 
 def _settled(x: Array) -> Array:
     """A pending 16-bit value is rounded first, so that backward reads what forward read."""
-    return fusion.force(x) if x.dtype.itemsize == 2 else x
+    return fusion.settle(x) if x.dtype.itemsize == 2 and fusion.is_waiting(x) else x
 
 
 def log_sums(x: Array, axes: Shape) -> tuple[Array, Array]:
@@ -59,6 +60,13 @@ def log_sums(x: Array, axes: Shape) -> tuple[Array, Array]:
     return results
 
 
+@functools.lru_cache(maxsize=1024)
+def _forms(kept: Shape, dtype: np.dtype) -> tuple[Form, ...]:
+    """For one number a row: shaped to broadcast against x, and like the labels. And for one."""
+    shapes = kept, kept[:1] + kept[2:], ()
+    return tuple(form(shape, dtype, layout.row_major(len(shape)), (), 0) for shape in shapes)
+
+
 class Saved(NamedTuple):
     """What `cross_entropy` keeps for `cross_entropy_gradient`: three numbers a row, and 1 / N."""
 
@@ -76,26 +84,26 @@ def cross_entropy(
     if x.shape[1] > 1 << 24:  # Backward compares labels as floats.
         x = fusion.cast(x, FLOAT64)
     source, kept, blocks, sizes = _plan(_settled(x), (1,))
-    dtype, empty = source.code.compute, cupy.empty
-    saved = Saved(empty(kept, dtype), empty(kept, dtype), empty(kept, dtype), empty((), dtype))
-    total, losses = empty((), dtype), None if reduce_sum else empty(labels.shape, dtype)
+    row, each, one = _forms(kept, source.code.compute)
+    saved = Saved(Buffer(row), Buffer(row), Buffer(row), Buffer(one))
+    total, losses = Buffer(one), None if reduce_sum else Buffer(each)
     source.launch(
         "softmax.cu",
         "cross_entropy",
         (blocks,),
         (_THREADS,),
         *sizes,
-        saved.shifts,
-        saved.log_sums,
+        saved.shifts.memory,
+        saved.log_sums.memory,
         labels,
         math.nan if ignore is None else float(ignore),
         smoothing,
         sizes[0] // x.shape[0],
-        saved.targets,
-        losses,
-        total,
-        saved.scale,
-        empty(2 * blocks, dtype),
+        saved.targets.memory,
+        losses and losses.memory,
+        total.memory,
+        saved.scale.memory,
+        cupy.cuda.alloc(2 * blocks * one.nbytes),
         sums.arrivals(),
         runtime.fault_flag(),
         macros=id_macros(labels.dtype),
@@ -115,8 +123,9 @@ def cross_entropy_gradient(x: Array, dy: Array, saved: Saved, smoothing: float) 
     classes, cache = x.shape[1], _class_numbers()
     shape, dtype = key = (classes,) + (1,) * (x.ndim - 2), saved.targets.dtype
     if key not in cache:
-        cache[key] = runtime.lasting(lambda: cupy.arange(classes, dtype=dtype).reshape(shape))
-    if dy.ndim:
+        numbers = runtime.lasting(lambda: cupy.arange(classes, dtype=dtype).reshape(shape))
+        cache[key] = fusion.buffer(numbers, layout.row_major(len(shape)))
+    if dy.shape:
         dy = fusion.dense(dy).reshape(saved.targets.shape)
     return fusion.defer(
         "({3} < 0 ? T(0) : {4} * {5} * (exp({0} - {1} - {2}) - ({3} == {6} ? {7} : {8})))",

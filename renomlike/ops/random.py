@@ -62,7 +62,7 @@ def _drop(x: Any, shape: Shape, ratio: float) -> Node:
     if runtime.active:
         follows = isinstance(x, Node) and len(shape) > 2 and shape == x.shape
         order = fusion.natural_order(x._device_value()) if follows else layout.row_major(len(shape))
-        mask = random.bernoulli(shape, keep, order)
+        mask: Array = random.bernoulli(shape, keep, order)
     else:
         mask = np.asarray(np.random.random_sample(shape) < keep)
     return Masked.apply(x, mask=mask, scale=1 / keep if keep else 0.0)
