@@ -181,6 +181,13 @@ def test_numba_gives_the_same_bits(shape, window):
         np.testing.assert_equal(compiled, both_ways(lambda x: rm.max_poolnd(x, *window), image))
 
 
+def test_sizes_may_be_lists_or_arrays():
+    image = np.random.randn(1, 2, 4, 5)
+    assert_close(
+        rm.max_pool2d(image, [2, 3], np.array([2, 1])), pooled("max", image, (2, 3), (2, 1))
+    )
+
+
 def test_results_are_channels_last():
     image = np.zeros((2, 3, 4, 4))
     for y in (rm.max_pool2d(image), rm.average_pool2d(image), rm.upsample(image)):

@@ -8,14 +8,19 @@ import numpy as np
 
 from .. import config
 from . import fusion, kernels, layout
-from .conv.patches import new_image
 from .fusion import Source
 from .layout import Shape
-from .runtime import Array, cupy
+from .pending import Buffer, Form, form
+from .runtime import Array
 
 _THREADS = 256
 _MOST_HALO = 4
 _MOST_REPEATS = 4
+
+
+@functools.lru_cache(maxsize=4096)
+def _image_form(shape: Shape, dtype: np.dtype) -> Form:
+    return form(shape, dtype, layout.channels_last(len(shape)), (), 0)
 
 
 def tap_type(kernel: Shape) -> np.dtype:
@@ -28,7 +33,7 @@ def inline_or_compute(x: Array, window: Any = None) -> None:
     if fusion.is_waiting(x):
         repeated = window and math.prod(window.kernel) > _MOST_REPEATS * math.prod(window.stride)
         if x.reads > 1 or repeated:
-            fusion.force(x)
+            fusion.settle(x)
 
 
 def read(*values: Array) -> Source:
@@ -39,17 +44,18 @@ def read(*values: Array) -> Source:
 
 def read_if_faster(x: Array) -> Source | None:
     """`read`, if fusion is on and ``x`` is channels-last, where these kernels replace cuDNN's."""
-    if not (config.fusion and x.size):
+    shape = x.shape
+    if not config.fusion or 0 in shape:
         return None
-    source = Source([x], x.shape, None, x.shape[1])
-    return source if source.code.order == layout.channels_last(x.ndim) else None
+    source = Source([x], shape, None, shape[1])
+    return source if source.code.order == layout.channels_last(len(shape)) else None
 
 
 @functools.lru_cache(maxsize=4096)
 def pooling_plan(
     mode: str, adjoint: bool, window: Any, shape: Shape, pooled: Shape, dtype: np.dtype
-) -> tuple[str, Shape, int]:
-    """The macros and size arguments of ``pooling.cu``, and the elements that its threads span."""
+) -> tuple[str, Shape, int, Form, Form]:
+    """For ``pooling.cu``: macros, sizes, the elements spanned, and the result's and taps' forms."""
     size, axes = shape[2:], range(window.rank)
     cells = [-(-(n + p) // s) for n, p, s in zip(size, window.padding, window.stride, strict=True)]
     count = math.prod((*shape[:2], *(cells if adjoint else pooled)))
@@ -71,13 +77,15 @@ def pooling_plan(
         IMAGE=", ".join(f"int(in{a})" for a in axes),
         POOLED=", ".join(f"int(to{a})" for a in axes),
     )
-    return macros, (*shape, *pooled), count
+    result = _image_form(shape if adjoint else (*shape[:2], *pooled), dtype)
+    taps = (shape[0], *pooled, shape[1]), tap_type(window.kernel), layout.row_major(len(shape))
+    return macros, (*shape, *pooled), count, result, form(*taps, (), 0)
 
 
-def _launch(source: Source, name: str, plan: Any, result: Array, taps: Array) -> None:
-    macros, sizes, count = plan
-    grid = (kernels.blocks(count, _THREADS * source.code.lanes),)
-    source.launch("pooling.cu", name, grid, (_THREADS,), result, taps, *sizes, macros=macros)
+def _launch(source: Source, name: str, plan: Any, result: Any, taps: Array) -> None:
+    grid = (-(-plan[2] // (_THREADS * source.code.lanes)),)
+    taps = taps.memory if type(taps) is Buffer else taps
+    source.launch("pooling.cu", name, grid, (_THREADS,), result, taps, *plan[1], macros=plan[0])
 
 
 def pool(
@@ -93,13 +101,12 @@ def pool(
         taps: Each result's row-major position in its window.
         source: ``read(x)``, if the caller has it.
     """
-    n, c = x.shape[:2]
-    y = new_image((n, c, *pooled), x.dtype)
+    plan = pooling_plan(mode, False, window, x.shape, pooled, x.dtype)
+    y = Buffer(plan[3])
     if mode == "MAX":
-        taps = cupy.empty((n, *pooled, c), tap_type(window.kernel))
-    if x.size:
-        plan = pooling_plan(mode, False, window, x.shape, pooled, x.dtype)
-        _launch(source or read(x), "pool", plan, y, taps)
+        taps = Buffer(plan[4])
+    if plan[2]:
+        _launch(source or read(x), "pool", plan, y.memory, taps)
     return y, taps
 
 
@@ -112,14 +119,13 @@ def repair_maxima(x: Array, y: Array, window: Any) -> None:
     _launch(read(x), "pool", plan, y, None)
 
 
-def unpool(dy: Array, window: Any, size: Shape, taps: Array = None) -> Array:
+def unpool(dy: Array, window: Any, shape: Shape, taps: Array = None) -> Array:
     """The adjoint of `pool`: each value goes to its tap or, without taps, is shared evenly."""
-    shape = (*dy.shape[:2], *size)
-    dx = new_image(shape, dy.dtype)
-    if dy.size:
-        mode = "AVERAGE" if taps is None else "MAX"
-        plan = pooling_plan(mode, True, window, shape, dy.shape[2:], dy.dtype)
-        _launch(read(dy), "unpool", plan, dx, taps)
+    mode = "AVERAGE" if taps is None else "MAX"
+    plan = pooling_plan(mode, True, window, shape, dy.shape[2:], dy.dtype)
+    dx = Buffer(plan[3])
+    if plan[2]:
+        _launch(read(dy), "unpool", plan, dx.memory, taps)
     return dx
 
 
@@ -141,11 +147,11 @@ def lrn(
     source: Source, x: Array, backward: bool, reach: int, k: float, a: float, b: float
 ) -> Array:
     """LRN of ``read(x)``, or its gradient from ``read(x, dy)``; None if it reaches too far."""
-    channels, count = x.shape[1], x.size
+    channels, count = x.shape[1], math.prod(x.shape)
     plan = lrn_plan(reach, backward, channels, source.code.lanes, x.dtype)
     if plan is None:
         return None
-    result, grid = new_image(x.shape, x.dtype), (kernels.blocks(count, plan[1]),)
-    arguments = result, count, channels, k, a, b
+    result, grid = Buffer(_image_form(x.shape, x.dtype)), (kernels.blocks(count, plan[1]),)
+    arguments = result.memory, count, channels, k, a, b
     source.launch("lrn.cu", "lrn", grid, (_THREADS,), *arguments, macros=plan[0])
     return result

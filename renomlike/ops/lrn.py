@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core import Node, Op
 from ..core.grads import Grads, raw_of
-from ..cuda import fusion, pooling, runtime
+from ..cuda import fusion, pooling
 from ..cuda.cudnn import library
 from ..cuda.cudnn.lrn import in_range
 from ..cuda.runtime import Array, cupy
@@ -35,15 +35,11 @@ def _base(x: Array, n: int, k: float, a: float) -> Array:
     return k + a * SumAround.on(x * x, reach=n // 2)
 
 
-def _widened(value: Array) -> Array:
-    return fusion.force(fusion.cast(value, runtime.promote(value.dtype, runtime.FLOAT32)))
-
-
 def check_settings(name: str, n: Any, k: Any, a: Any, b: Any) -> None:
-    if not isinstance(n, Integral) or int(n) < 1:
+    if not isinstance(n, (int, Integral)) or int(n) < 1:
         raise ValueError(f"{name}: n must be a whole number of channels from 1, not {n!r}")
     for what, value in (("k", k), ("a", a), ("b", b)):
-        if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+        if not (isinstance(value, (float, int, Real)) and 0 <= float(value) < math.inf):
             raise ValueError(f"{name}: {what} must be a finite number from 0, not {value!r}")
 
 
@@ -90,7 +86,7 @@ class lrn(Op):
             y = by_cudnn(lambda handle: handle.lrn_forward(x, n, k, a, b))
             if y is not None:
                 return y, y
-        return fusion.cast(cls.forward(cupy, _widened(x), n, k, a, b), x.dtype)
+        return fusion.cast(cls.forward(cupy, fusion.widened(x), n, k, a, b), x.dtype)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         x, y, dy, dx = self._saved()[1], self._extra, raw_of(dy, self.dtype), None
@@ -100,5 +96,5 @@ class lrn(Op):
         elif x.size:
             dx = pooling.lrn(pooling.read(x, dy), x, True, n // 2, k, a, b)
         if dx is None:
-            (dx,) = self.gradients(cupy, _widened(dy), None, _widened(x), n, k, a, b)
+            (dx,) = self.gradients(cupy, fusion.widened(dy), None, fusion.widened(x), n, k, a, b)
         self._send(context, [dx], **kwargs)

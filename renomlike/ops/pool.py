@@ -1,5 +1,6 @@
 """Pooling functions. Images are (N, C, ...), and sizes are an int or one per spatial axis."""
 
+import functools
 import math
 import threading
 from typing import Any
@@ -36,7 +37,10 @@ recent = _Recent()
 
 def image_shape(name: str, x: Any, rank: int | None = None) -> Shape:
     """The shape of ``x``, checked to have ``rank`` spatial axes, or any number from 1."""
-    shape = shape_of(x)
+    return _checked_shape(name, shape_of(x), rank)
+
+
+def _checked_shape(name: str, shape: Shape, rank: int | None) -> Shape:
     if len(shape) < 3 or rank not in (None, len(shape) - 2):
         axes = {1: "L", 2: "H, W", 3: "D, H, W"}.get(rank or 0, "one or more spatial axes")
         raise ValueError(f"{name}: x is {shape} but must be (N, C, {axes}); reshape it")
@@ -59,6 +63,22 @@ class Root(Pointwise):
         return (lambda: dy * (y != 0) / (2 * y + (y == 0)),)
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
+def _geometry(
+    name: str, mode: str, rank: int | None, shape: Shape, *sizes: Any
+) -> tuple[Window, Shape]:
+    """The checked window and the result's shape."""
+    kernel, stride, padding, ceil_mode = sizes
+    _checked_shape(name, shape, rank)
+    window = Window.of(name, len(shape) - 2, kernel, stride, padding, cover_all=ceil_mode)
+    if mode == "max" and any(map(int.__ge__, window.padding, window.kernel)):
+        raise ValueError(
+            f"{name}: with padding {window.padding} and kernel {window.kernel}, some windows hold "
+            "nothing but padding; make the padding smaller than the kernel"
+        )
+    return window, (*shape[:2], *window.output_size(name, shape[2:]))
+
+
 def pool(
     name: str,
     mode: str,
@@ -70,19 +90,18 @@ def pool(
     ceil_mode: bool,
 ) -> Node:
     """Any pooling; ``name`` is the function or layer to blame."""
-    shape = image_shape(name, x, rank)
-    window = Window.of(name, len(shape) - 2, kernel, stride, padding, cover_all=ceil_mode)
+    shape = shape_of(x)
+    arguments = name, mode, rank, shape, kernel, stride, padding, ceil_mode
+    try:
+        window, pooled = _geometry(*arguments)
+    except TypeError:  # Sizes in lists or arrays cannot be cached.
+        window, pooled = _geometry.__wrapped__(*arguments)
     if mode == "l2":
         x = as_node(x)
         x = x.astype(np.float32) if x.itemsize == 2 else x  # Squares overflow in 16 bits.
-        squares = AveragePool.apply(x * x, call=Pooling(name, "average", window, shape))
+        squares = AveragePool.apply(x * x, call=Pooling("average", window, shape, pooled))
         return Root(squares * math.prod(window.kernel))
-    if mode == "max" and any(map(int.__ge__, window.padding, window.kernel)):
-        raise ValueError(
-            f"{name}: with padding {window.padding} and kernel {window.kernel}, some windows hold "
-            "nothing but padding; make the padding smaller than the kernel"
-        )
-    call = Pooling(name, mode, window, shape)
+    call = Pooling(mode, window, shape, pooled)
     y = (MaxPool if mode == "max" else AveragePool).apply(x, call=call)
     y._pooling = call
     if mode == "average":

@@ -40,9 +40,8 @@ class Pooling:
 
     __slots__ = ("found", "given", "mode", "pooled", "shape", "window")
 
-    def __init__(self, name: str, mode: str, window: Window, shape: Shape) -> None:
-        self.mode, self.window, self.shape = mode, window, shape
-        self.pooled = (*shape[:2], *window.output_size(name, shape[2:]))
+    def __init__(self, mode: str, window: Window, shape: Shape, pooled: Shape) -> None:
+        self.mode, self.window, self.shape, self.pooled = mode, window, shape, pooled
         self.found: Array = None
         self.given: Any = None
 
@@ -143,7 +142,7 @@ class Unpool(PoolingOp):
             dx = by_cudnn(lambda handle: handle.pooling_backward(*arguments))
             if dx is not None:
                 return dx
-        return pooling.unpool(dy, call.window, call.shape[2:], call.taps(True))
+        return pooling.unpool(dy, call.window, call.shape, call.taps(True))
 
 
 class Select(PoolingOp):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Node
-from ..cuda import runtime
+from ..cuda import fusion, runtime
 from ..cuda.gpuvalue import GPUValue
 from .ids import as_ids
 from .places import Place
@@ -123,7 +123,7 @@ def pool_indices(pooled: Node) -> Any:
         [[[1, 2]]]
     """
     call = _made_by("pool_indices", "max", pooled)
-    taps = call.taps(runtime.active).astype(np.int64)
+    taps = fusion.force(call.taps(runtime.active)).astype(np.int64)
     xp, (kernel, stride, padding), indices = runtime.module_of(taps), call.window[:3], taps * 0
     for axis, (size, count) in enumerate(zip(call.shape[2:], call.pooled[2:], strict=True)):
         starts = xp.arange(count).reshape(-1, *[1] * (len(kernel) - axis)) * stride[axis]
