@@ -132,3 +132,33 @@ def test_a_captured_step_follows_its_indices(gpu):
     for _ in range(5):
         indices = np.random.randint(-3, 3, (2, 3))
         assert_close(step(*indices), function(*indices))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, a: x[a],
+        lambda x, a: x[None, a],
+        lambda x, a: np.take(x, a),
+        lambda x, a: np.repeat(x, a)[:3],
+        lambda x, a: rm.index_add(x, a, 1),
+        lambda x, a: rm.index_set(x, ..., a),
+    ],
+)
+def test_a_captured_step_follows_a_host_array_that_changes(gpu, use):
+    arrays, x = iter([np.ones(3, int)] * 99), np.arange(3.0)
+    given = next(arrays)
+    step = rm.capture(lambda x: use(x, next(arrays)))
+    for value in (1, 1, 1, 2, 2, 2):
+        given[:] = value
+        assert_close(step(x), use(rm.Node(x), given), 0)
+
+
+@pytest.mark.gpu
+def test_a_captured_step_follows_a_variable_that_is_an_index(gpu):
+    ids = rm.Variable([0], auto_update=False)
+    step = rm.capture(lambda x: x[ids])
+    for value in (0, 0, 0, 2, 2, 1):
+        ids.copy_from([value])
+        assert_close(step(np.arange(3.0)), [value], 0)

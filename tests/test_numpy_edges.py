@@ -95,3 +95,10 @@ def test_comparisons_stay_on_the_device_in_a_captured_step(gpu):
     for seed in range(5):
         x = np.random.default_rng(seed).integers(-4, 4, 8) / 2
         assert_close(step(x), function(x))
+
+
+def test_16_bit_sums_add_in_32(device):
+    x = rm.Variable(np.full(3000, 100))
+    low = x.astype("float16")
+    assert (float(rm.mean(low)), float(low.cumsum()[-1])) == (100, 300_000)
+    assert_close(rm.sum(low).grad().get(x), np.ones(3000), 0)

@@ -10,7 +10,15 @@ import numpy as np
 from ..cuda import runtime
 from . import modes
 from .sharing import Shared
-from .table import DIFFERENTIABLE, ON_DEVICE, call_plain, map_nodes, to_value, would_lose_gradient
+from .table import (
+    DIFFERENTIABLE,
+    ON_DEVICE,
+    call_plain,
+    map_nodes,
+    to_value,
+    watch_arrays,
+    would_lose_gradient,
+)
 
 _OPERATORS = {
     "add": np.add,
@@ -85,6 +93,8 @@ class Members(Shared):
             return getattr(self, _ATTRIBUTES[function])
         ours, detail = DIFFERENTIABLE.get(function), ""
         if ours is not None and not modes.current.in_hook:
+            if runtime.active:
+                watch_arrays((args, kwargs))
             result = _attempt(ours, args, kwargs)
             if (
                 result is NotImplemented and len(args) > 2

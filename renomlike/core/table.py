@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..cuda import runtime
 from . import modes
 from .resident import Resident
 
@@ -75,6 +76,16 @@ def to_value(x: Any) -> Any:
     view = x._host_value().view()
     view.setflags(write=False)
     return view
+
+
+def watch_arrays(arguments: Any) -> None:
+    """Tell a captured step of the plain arrays here, before anything is derived from them."""
+    if runtime.local.watch is not None:
+        map_nodes(
+            lambda a: None if isinstance(a, Resident) else runtime.depends_on(a),
+            arguments,
+            np.ndarray,
+        )
 
 
 def would_lose_gradient(value: Any) -> bool:

@@ -67,12 +67,17 @@ def gather(x: Any, ids: Array, view: Shape, shape: Shape) -> Node:
 
 
 def _on_device(indices: Any) -> Array:
-    """The device values of indices that only the device has; else None."""
-    if runtime.active and isinstance(indices, Node) and indices._host is None:
-        return indices._device_value()
-    if runtime.active and isinstance(indices, GPUValue):
-        return indices._array
-    return indices if runtime.active and runtime.is_cupy(indices) else None
+    """The device values of indices that are to be read there; else None."""
+    if not runtime.active:
+        return None
+    if isinstance(indices, Node):  # A captured step must follow a Variable that changes.
+        on_device = indices._host is None or runtime.local.watch is not None
+        return indices._device_value() if on_device else None
+    array = indices._array if isinstance(indices, GPUValue) else indices
+    if not runtime.is_cupy(array):
+        return None
+    runtime.depends_on(array)
+    return array
 
 
 def checked_ids(name: str, indices: Any, size: int) -> Array:

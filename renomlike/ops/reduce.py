@@ -30,7 +30,8 @@ class Sum(Op):
 
     @staticmethod
     def forward(xp: Any, x: Array, axes: Shape, keepdims: bool, factor: float = 1.0) -> Array:
-        total = xp.add.reduce(x, axes, keepdims=keepdims)
+        wider = runtime.FLOAT32 if x.itemsize == 2 else None
+        total = xp.add.reduce(x, axes, dtype=wider, keepdims=keepdims)
         return total if factor == 1 else total * factor
 
     @staticmethod

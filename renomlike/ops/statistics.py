@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from ..core import Node, Op
 from ..core.table import implements
 from ..cuda import axis as device
+from ..cuda import runtime
 from ..cuda.runtime import Array
 from .elementwise import Length
 from .extremes import to_last_axis
@@ -121,7 +122,7 @@ class Cumsum(Op):
     @staticmethod
     def forward(xp: Any, x: Array, axis: int) -> Array:
         if xp is np:
-            return np.cumsum(x, axis)
+            return np.cumsum(x, axis, runtime.promote(x.dtype, runtime.FLOAT32))
         return device.running_sums(x, around(x.shape, axis, axis + 1))
 
     @staticmethod
