@@ -52,6 +52,7 @@ nav:
       - tools.md
   - Speed:
       - gpu.md
+      - capture.md
       - performance.md
       - recompute.md
       - several-gpus.md
