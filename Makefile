@@ -22,7 +22,7 @@ tutorials: $(VENV)/with-tutorials$(WITH)
 	$(BIN)/jupyter lab tutorials $(ARGS)
 
 docs: $(VENV)/with-docs$(WITH)
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -31,7 +31,7 @@ def time_ours(work):
             for result in work():
                 result.get_gpu()  # A pending result that nothing reads is never computed.
 
-    return milliseconds(rm.capture(repeated), rm.cuda.cuDeviceSynchronize, 3, 0.02) / CALLS
+    return milliseconds(rm.capture(repeated), rm.cuda.cuDeviceSynchronize, 3, 0.01) / CALLS
 
 
 def time_peer(work):
@@ -43,7 +43,7 @@ def time_peer(work):
     with torch.cuda.graph(graph, stream=side):
         for _ in range(CALLS):
             work()
-    return milliseconds(graph.replay, torch.cuda.synchronize, 3, 0.02) / CALLS
+    return milliseconds(graph.replay, torch.cuda.synchronize, 3, 0.01) / CALLS
 
 
 def rates(flops, *times):
