@@ -1,5 +1,124 @@
-"""Guards for `Op` subclasses written outside the library. Built-in ops do not pay for them."""
+"""Guards around the ops that users define, against slips that would give wrong gradients silently.
+
+The library's own ops keep these rules by themselves, and pay nothing for them.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..cuda import runtime
+from ..cuda.gpuvalue import GPUValue
+from . import arrays, modes, table
+from .node import Node
 
 
-def guard(op: type) -> None:
-    """Called as such a class is defined."""
+def guard(cls: Any) -> None:
+    """Wrap the formulas that a user's `Op` defines, and the way it is called."""
+    for name, wrap in ("forward", _forward), ("gradients", _gradients):
+        member = vars(cls).get(name)
+        if member is not None:
+            kind = classmethod if isinstance(member, classmethod) else staticmethod
+            formula = getattr(member, "__func__", member)
+            setattr(cls, name, kind(functools.wraps(formula)(wrap(cls, formula))))
+    if not hasattr(cls.apply, "_checks_options"):
+        cls.apply = classmethod(_checking_options(cls.apply.__func__))
+
+
+def _checking_options(apply: Callable[..., Any]) -> Any:
+    @functools.wraps(apply)
+    def checked(cls: Any, *inputs: Any, **options: Any) -> Any:
+        if options and modes.current.recording:
+            for name, value in options.items():
+                if table.would_lose_gradient(value):
+                    raise TypeError(
+                        f"{cls.__name__}: {name}= has history, but keyword arguments are options "
+                        "and get no gradient; pass it by position, or pass rm.constant(node)"
+                    )
+            if table.would_lose_gradient(inputs):  # Backward must see the values of this moment.
+                options = table.map_nodes(_snapshot, options, np.ndarray | GPUValue)
+        return apply(cls, *inputs, **options)
+
+    checked._checks_options = True  # type: ignore[attr-defined]
+    return checked
+
+
+def _snapshot(value: Any) -> Any:
+    if not isinstance(value, Node):
+        runtime.depends_on(getattr(value, "_array", value))
+    return value.copy()
+
+
+class _Shield:
+    """Keeps one formula from writing to its arguments.
+
+    Host arrays are made read-only. Device arrays cannot be, so the formula is given copies until
+    one call has been seen to leave them alone.
+    """
+
+    def __init__(self, cls: type, formula: str) -> None:
+        self._error = (
+            f"{cls.__name__}: {formula} writes to one of its arguments, which other Nodes share; "
+            "make a new array, as in `x = x * 2` instead of `x *= 2`"
+        )
+        self._trusted = False
+
+    def lend(self, values: tuple) -> tuple[list[Any], Callable[..., Any]]:
+        """What to give the formula, and a function that runs code which was given that."""
+        lent, copies = list(values), []
+        for position, value in enumerate(values):
+            if type(value) is np.ndarray:
+                lent[position] = value.view()
+                lent[position].setflags(write=False)
+            elif not self._trusted and runtime.is_cupy(value):
+                lent[position] = arrays.copy(value)
+                copies.append((value, lent[position]))
+        return lent, functools.partial(self._run, copies)
+
+    def _run(self, copies: list[Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = work(*args, **kwargs)
+        except ValueError as error:
+            if "is read-only" not in str(error):
+                raise
+            raise ValueError(self._error) from error
+        if copies and runtime.local.watch is None:
+            self._trusted = all(_bytes(original) == _bytes(copy) for original, copy in copies)
+            if not self._trusted:
+                raise ValueError(self._error)
+        return result
+
+
+def _bytes(array: Any) -> bytes:
+    return runtime.download(array).tobytes()
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    if type(a) is np.ndarray:
+        return type(b) is np.ndarray and np.may_share_memory(a, b)
+    return runtime.is_cupy(a) and runtime.is_cupy(b) and a.data.mem.ptr == b.data.mem.ptr
+
+
+def _forward(cls: Any, formula: Callable[..., Any]) -> Callable[..., Any]:
+    shield = _Shield(cls, "forward")
+
+    def forward(*values: Any, **options: Any) -> Any:
+        lent, run = shield.lend(values)
+        y = run(formula, *lent, **options)
+        # A result that is a view of a weight would change with it.
+        return arrays.copy(y) if any(_overlap(y, value) for value in values) else y
+
+    return forward
+
+
+def _gradients(cls: Any, formula: Callable[..., Any]) -> Callable[..., Any]:
+    shield = _Shield(cls, "gradients")
+
+    def gradients(*values: Any, **options: Any) -> Any:
+        lent, run = shield.lend(values)
+        thunks = run(formula, *lent, **options)
+        return [functools.partial(run, thunk) if callable(thunk) else thunk for thunk in thunks]
+
+    return gradients

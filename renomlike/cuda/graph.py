@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -67,6 +67,10 @@ class Watch:
     def made(self, node: Any) -> None:
         """Note a Node that was computed on the device."""
 
+    def owns(self, node: Any) -> bool:
+        """Whether a Node's device data is computed by the graph, so does not exist yet."""
+        return False
+
     def reads(self, node: Any) -> None:
         """Note that a Node's device data is about to be used."""
         if node._owners or node._auto_update:
@@ -110,7 +114,7 @@ class Graph(Watch):
                 stream.begin_capture()
                 try:
                     yield
-                    self._check_carried_state()
+                    self.refuse_carried(())
                 except BaseException:
                     with contextlib.suppress(RuntimeError):
                         stream.end_capture()
@@ -162,9 +166,18 @@ class Graph(Watch):
         self._kept.append(self.outside(lambda: fusion.force(node._device_value())))
         self._from_outside[id(node)] = weakref.ref(node), runtime.user_line()
 
-    def _check_carried_state(self) -> None:
-        for reference, line in self._from_outside.values():
-            if reference() is None:
+    def owns(self, node: Any) -> bool:
+        return id(node) in self._inside
+
+    def writes_own_variable(self) -> bool:
+        """Whether the step updates a Variable that it made, whose optimizer state would last."""
+        return any(self.owns(getattr(work, "__self__", None)) for work in self.before_launch)
+
+    def refuse_carried(self, replaced: Iterable[Any]) -> None:
+        """Raise if the step read a Node from outside that it then dropped or ``replaced``."""
+        ids = set(map(id, replaced))
+        for key, (reference, line) in self._from_outside.items():
+            if reference() is None or key in ids:
                 raise ValueError(
                     f"capture: {line} uses a Node that an earlier call left behind, such as "
                     "recurrent state, which a replay would not carry on; call truncate() in the "

@@ -12,15 +12,18 @@ import numpy as np
 
 from .. import config
 from ..core import Node, Variable, arrays, modes
-from ..core.table import map_nodes
+from ..core.table import map_nodes, nodes_in
 from ..cuda import fusion, has_cuda, layout, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.graph import Graph, Watch, copy_into
 from ..cuda.runtime import Array, cupy
+from .surroundings import Surroundings
 
 F = TypeVar("F", bound=Callable[..., Any])
 _DATA = np.ndarray | np.floating | GPUValue
-_PATIENCE = 50
+_RETRY = 25  # Calls in a row without a replay, after which all is learnt afresh.
+_PATIENCE = 2 * _RETRY
+_NEW_KEY = "shapes, arguments or modes change; keep shapes fixed, and pass numbers as arrays"
 
 
 def _describe(value: Any, data: list[Any]) -> Any:
@@ -108,18 +111,72 @@ def _check_result(result: Any, watch: Watch) -> None:
         )
 
 
-class _Replay:
+def _objects_in(call: Any) -> list[Any]:
+    """The arguments that are not data or containers."""
+    if type(call) in (tuple, list, dict) or hasattr(call, "_make"):
+        items = call.values() if type(call) is dict else call
+        return [found for item in items for found in _objects_in(item)]
+    return [] if isinstance(call, _DATA) else [call]
+
+
+class _Run:
+    """One watched run of the step, which tells whether the next call can be like it.
+
+    Attributes:
+        obstacle: Why it must not be replayed, if there is a reason.
+    """
+
+    obstacle: str | None = None
+
+    def __init__(self, step: Callable[..., Any], call: Any, watch: Watch) -> None:
+        self.watch = watch
+        self.surroundings = Surroundings(step, _objects_in(call))
+
+    def difference(self) -> str | None:
+        """What has changed since the run began."""
+        name = self.surroundings.changed()
+        if name is not None:
+            return f"{name} changes; pass a changing value to the step as an array"
+        if not self.watch.arrays_unchanged():
+            return "a host array changes; pass it to the step as an argument"
+        return None
+
+
+class _Replay(_Run):
     """One captured graph with its input and output buffers."""
 
     def __init__(self, step: Callable[..., Any], call: Any, data: list[Any], seen: set) -> None:
         self.inputs = [_Input(value) for value in data]
         buffers = iter(self.inputs)
         self.graph = Graph(seen)
-        with self.graph.watching():
-            args, kwargs = _replace_data(call, lambda _: _as_argument(next(buffers).buffer))
-            result = step(*args, **kwargs)
-            _check_result(result, self.graph)
-            self.result = _replace_data(result, self._as_output)
+        super().__init__(step, call, self.graph)
+        stored = self.surroundings.stored
+        try:
+            with self.graph.watching():
+                args, kwargs = _replace_data(call, lambda _: _as_argument(next(buffers).buffer))
+                try:
+                    result = step(*args, **kwargs)
+                finally:
+                    self.surroundings.after_run()
+                _check_result(result, self.graph)
+                self.graph.refuse_carried(nodes_in([place.value for place in stored]))
+                self.result = _replace_data(result, self._as_output)
+                self._stored = [(p.set, _replace_data(p.get(), self._as_output)) for p in stored]
+        except BaseException:
+            for place in stored:  # What the step left there was never computed.
+                place.set(place.value)
+            raise
+        stored.clear()
+
+    def find_obstacle(self, known: Any) -> None:
+        """Look for what the step makes anew on each call, but a replay would carry on."""
+        fresh = [owner for name, (owner, _) in self.graph.guards.items() if name not in known]
+        if self.surroundings.drew_numbers():
+            self.obstacle = "the step draws random numbers on the host; pass them in as an array"
+        elif any(hasattr(owner, "_update") for owner in fresh):
+            self.obstacle = "the step makes a new optimizer on each call; make it outside"
+        elif self.graph.writes_own_variable() or any(isinstance(v, Variable) for v in fresh):
+            self.obstacle = "the step makes new weights on each call; make them outside"
 
     @staticmethod
     def _as_output(value: Any) -> Any:
@@ -131,17 +188,24 @@ class _Replay:
 
     def run(self) -> Any:
         self.graph.launch()
+        for store, outputs in self._stored:
+            store(map_nodes(lambda output: Node._adopt(_copy_of(output)), outputs, GPUValue))
         return map_nodes(self._copy_out, self.result, GPUValue)
 
     def _copy_out(self, output: GPUValue) -> Any:
-        """A private copy, which the next replay will not overwrite."""
-        source = output._array
-        array = layout.empty(cupy, source.shape, source.dtype, fusion.natural_order(source))
-        if array.size:
-            copy_into(array, source)
+        array = _copy_of(output)
         return (
             _hand_over(Node._adopt(array), self.graph) if output._read_only else output._wrap(array)
         )
+
+
+def _copy_of(output: GPUValue) -> Array:
+    """A private copy, which the next replay will not overwrite."""
+    source = output._array
+    array = layout.empty(cupy, source.shape, source.dtype, fusion.natural_order(source))
+    if array.size:
+        copy_into(array, source)
+    return array
 
 
 def _hand_over(node: Node, watch: Watch) -> Node:
@@ -154,63 +218,64 @@ class _Captured:
 
     def __init__(self, step: Callable[..., Any], max_graphs: int) -> None:
         self.step, self.max_graphs = step, max_graphs
-        self.entries: OrderedDict[Any, Watch | _Replay] = OrderedDict()
+        self.entries: OrderedDict[Any, _Run] = OrderedDict()
         self.guards: dict[Any, tuple[Any, Callable[[Any], Any]]] = {}
         self.digests: set[bytes] = set()
         self.epoch = runtime.epoch
         self.misses = 0
 
     def __call__(self, call: tuple[tuple, dict[str, Any]]) -> Any:
+        if self.epoch != runtime.epoch or (self.misses and self.misses % _RETRY == 0):
+            self.entries.clear()
+            self.guards = {}
         data: list[Any] = []
         mode = modes.current
         settings = config.snapshot(), mode.autocast, mode.recording, cupy.cuda.runtime.getDevice()
         state = [read(owner) for owner, read in self.guards.values()]
         key = _describe(call, data), settings, tuple(state)
-        if self.epoch != runtime.epoch:
-            self.entries.clear()
-            self.guards, state = {}, []
         entry = self.entries.get(key)
-        watch = entry.graph if isinstance(entry, _Replay) else entry
-        if watch is None or not watch.arrays_unchanged():
-            watch = Watch()
-            result = self._warm_up(watch, call)
-            self._remember(key[:2], state, watch, watch)
-            return result
-        self.misses = 0
-        if isinstance(entry, _Replay):
+        if entry is not None and entry.obstacle:
+            self._miss(entry.obstacle)
+            return self._run(Watch(), call)
+        difference = _NEW_KEY if entry is None else entry.difference()
+        if difference:
+            self._miss(difference)
+            entry = _Run(self.step, call, Watch())
+            result = self._run(entry.watch, call)
+            entry.surroundings.after_run()
+            entry.surroundings.stored.clear()
+            runs = entry, *self.entries.values()
+            self.digests = set().union(*(r.watch.digests for r in runs if type(r) is _Run))
+        elif isinstance(entry, _Replay):
+            self.misses = 0
             self.entries.move_to_end(key)
             for buffer, value in zip(entry.inputs, data, strict=True):
                 buffer.fill(value)
             return entry.run()
-        entry = _Replay(self.step, call, data, self.digests)
-        result = entry.run()
-        entry.graph.set_free()
-        self._remember(key[:2], state, entry.graph, entry)
+        else:
+            entry = _Replay(self.step, call, data, self.digests)
+            entry.find_obstacle(self.guards)
+            result = entry.run()
+            entry.graph.set_free()
+        self._remember(key[:2], state, entry)
         return result
 
-    def _warm_up(self, watch: Watch, call: Any) -> Any:
-        """A real step, during which weights are created and algorithms are chosen."""
+    def _miss(self, reason: str) -> None:
         self.misses += 1
         if self.misses == _PATIENCE:
-            warnings.warn(
-                f"capture: {_PATIENCE} calls in a row each had new shapes, values or modes, so "
-                "none was replayed; keep shapes fixed, and pass changing numbers as arrays",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+            message = f"capture: none of the last {_PATIENCE} calls was replayed, because {reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+    def _run(self, watch: Watch, call: Any) -> Any:
+        """A real step, during which weights are created and algorithms are chosen."""
         args, kwargs = _replace_data(call, lambda value: _as_argument(_Input(value).buffer))
         with watch.watching():
             result = self.step(*args, **kwargs)
         _check_result(result, watch)
-        self.digests = watch.digests.union(*(self._digests_of(e) for e in self.entries.values()))
         return map_nodes(lambda node: _hand_over(node, watch), result)
 
-    @staticmethod
-    def _digests_of(entry: Any) -> set[bytes]:
-        return entry.digests if isinstance(entry, Watch) else set()
-
-    def _remember(self, signature: tuple, state: list[Any], watch: Watch, entry: Any) -> None:
-        new = {name: guard for name, guard in watch.guards.items() if name not in self.guards}
+    def _remember(self, signature: tuple, state: list[Any], entry: _Run) -> None:
+        new = {name: guard for name, guard in entry.watch.guards.items() if name not in self.guards}
         if new or self.epoch != runtime.epoch:
             self.entries.clear()
         self.guards |= new
@@ -230,6 +295,9 @@ def capture(step: F, max_graphs: int = 8) -> F:
 
     Float arrays reach the step as Nodes that take no gradient, and integer arrays as GPUValues.
     Other arguments select the graph by their value. The step must not read values on the host.
+
+    If a variable, item or attribute that the step's code names has changed, the step is run and
+    recorded again. What it learns in other ways, such as from a clock or a file, is frozen.
 
     Args:
         step: A training step (forward, ``grad`` and ``update``) or an inference function.
