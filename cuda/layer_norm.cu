@@ -76,9 +76,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 #else
-// Writes the sum of `count` neighbouring vectors that other blocks wrote. The whole device waits
-// for this, so its loads are coalesced and have no branch between them.
-DEVICE void add_vectors(const T* from, unsigned count, Index length, T* to) {
+// Writes the two halves of the sum of `count` neighbouring vectors that other blocks wrote. The
+// whole device waits for this, so its loads are coalesced and have no branch between them.
+DEVICE void add_vectors(const T* from, unsigned count, Index width, T* left, T* right) {
+  const Index length = 2 * width;
   for (Index c = threadIdx.y * ACROSS + threadIdx.x; c < length; c += THREADS) {
     T sum = 0;
     for (unsigned first = 0; first < count; first += TEAM) {
@@ -88,15 +89,15 @@ DEVICE void add_vectors(const T* from, unsigned count, Index length, T* to) {
         sum += first + n < count ? value : T(0);
       }
     }
-    to[c] = sum;
+    *(c < width ? left + c : right + (c - width)) = sum;
   }
 }
 
-// r0 is dy, r1 is x, and r2 is added to dx. `sums` gets the rows dw and db, or is null. `partial`
-// has room for those two rows from each block, and then from each team of TEAM blocks.
+// r0 is dy, r1 is x, and r2 is added to dx. dw and db may both be null. `partial` has room for
+// those two rows from each block, and then from each team of TEAM blocks.
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
     layer_backward(const long long rows, const long long columns, const T* __restrict__ w,
-                   const T* __restrict__ saved, S* __restrict__ dx, T* sums, T* partial,
+                   const T* __restrict__ saved, S* __restrict__ dx, T* dw, T* db, T* partial,
                    unsigned* arrivals OUTPUTS PARAMETERS) {
   T weights[2][CHUNKS][V] = {};
   for (Index first = Index(blockIdx.x) * DOWN; first < Index(rows); first += gridDim.x * DOWN) {
@@ -131,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
       store(dx + start + c, result[j]);
     }
   }
-  if (!sums) return;
+  if (!dw) return;
 
   __shared__ __align__(16) T tile[DOWN][ACROSS * V];
   const Index width = Index(columns), length = 2 * width;
@@ -154,7 +155,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
   const unsigned members = min(gridDim.x - team * TEAM, unsigned(TEAM));
   T* const by_team = partial + gridDim.x * length;
   if (!last_to_arrive(arrivals + 1 + team, members)) return;
-  add_vectors(partial + team * TEAM * length, members, length, by_team + team * length);
-  if (last_to_arrive(arrivals, teams)) add_vectors(by_team, teams, length, sums);
+  T* const ours = by_team + team * length;
+  add_vectors(partial + team * TEAM * length, members, width, ours, ours + width);
+  if (last_to_arrive(arrivals, teams)) add_vectors(by_team, teams, width, dw, db);
 }
 #endif

@@ -109,8 +109,7 @@ def _evaluate(call: str, operands: list[Any], definition: str) -> Any:
     dtype = functools.reduce(runtime.promote, floats) if floats else np.dtype(config.precision)
     result = fusion.Pending(call, operands, shape, dtype)
     source = fusion.Source([result], shape, store=[0])
-    if result.size:
-        grid = (kernels.blocks(result.size, _THREADS * source.code.lanes),)
-        sizes = result.size, source.code.columns
-        source.launch("elementwise.cu", "evaluate", grid, (_THREADS,), *sizes, macros=definition)
+    grid = (kernels.blocks(result.size, _THREADS * source.code.lanes),)
+    sizes = result.size, source.code.columns
+    source.launch("elementwise.cu", "evaluate", grid, (_THREADS,), *sizes, macros=definition)
     return result.array

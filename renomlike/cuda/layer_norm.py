@@ -1,11 +1,15 @@
 """Layer norm and RMS norm over the last axis, as one launch each way."""
 
 import functools
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import fusion, kernels, layout, runtime, sums
 from .fusion import Source
+from .layout import Shape
+from .pending import Buffer, Form, form
 from .runtime import Array, cupy
 
 _HELD = 16  # Elements of a row that one thread keeps in registers.
@@ -16,51 +20,72 @@ WIDEST = _HELD * _MOST_THREADS
 """The longest row that the kernels take."""
 
 
+class _Plan(NamedTuple):
+    """One launch. ``result`` is y or dx, and ``vector`` is dw or db."""
+
+    rows: int
+    grid: Shape
+    block: Shape
+    macros: str
+    result: Form
+    vector: Form
+    scratch: int  # Bytes of the rows' statistics going forward, and of partial sums going back.
+
+
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    width: int, lanes: int, centre: bool, dtype: np.dtype, backward: bool
-) -> tuple[tuple[int, int], str]:
-    """The block's shape and the macros."""
+    shape: Shape, lanes: int, compute: np.dtype, centre: bool, dtype: np.dtype, backward: bool
+) -> _Plan:
+    rows, width = math.prod(shape[:-1]), shape[-1]
     across = max(32, 1 << (kernels.blocks(width, _HELD) - 1).bit_length())
     down = max(_THREADS // across, 1)
     chunks = kernels.blocks(width, across * lanes)
     macros = kernels.define(ACROSS=across, DOWN=down, CHUNKS=chunks, CENTRE=int(centre), S=dtype)
-    return (across, down), macros + (kernels.define(BACKWARD=1, TEAM=_TEAM) if backward else "")
+    count, pairs = kernels.blocks(rows, down), rows
+    if backward:
+        macros += kernels.define(BACKWARD=1, TEAM=_TEAM)
+        count = min(count, runtime.multiprocessors() * _MOST_THREADS // (across * down))
+        pairs = (count + kernels.blocks(count, _TEAM)) * width
+    result = form(shape, dtype, layout.row_major(len(shape)), (), 0)
+    vector = form((width,), compute, (0,), (), 0)
+    return _Plan(
+        rows, (count,), (across, down), macros, result, vector, 2 * pairs * compute.itemsize
+    )
 
 
-def _vector(weight: Array) -> Array:
-    return None if weight is None else fusion.dense(weight)
+def _memory(weight: Array) -> Any:
+    return None if weight is None else fusion.buffer(weight, (0,)).memory
 
 
 def forward(
     x: Array, w: Array, b: Array, epsilon: float, centre: bool, dtype: np.dtype
-) -> tuple[Array, Array]:
+) -> tuple[Array, Any]:
     """The result as ``dtype``, and the rows' statistics. A pending x is written out on the way."""
-    width = x.shape[-1]
-    rows, store = x.size // width, [0] if fusion.is_waiting(x) else []
-    source = Source([x], x.shape, layout.row_major(x.ndim), width, store)
-    block, macros = _plan(width, source.code.lanes, centre, dtype, False)
-    y, saved = cupy.empty(x.shape, dtype), cupy.empty((rows, 2), source.code.compute)
-    arguments = rows, width, _vector(w), _vector(b), y, saved, epsilon
-    grid = (kernels.blocks(rows, block[1]),)
+    shape, store = x.shape, (0,) if fusion.is_waiting(x) else ()
+    source = Source((x,), shape, layout.row_major(len(shape)), shape[-1], store)
+    rows, grid, block, macros, result, _, scratch = _plan(
+        shape, source.code.lanes, source.code.compute, centre, dtype, False
+    )
+    y, saved = Buffer(result), cupy.cuda.alloc(scratch)
+    arguments = rows, shape[-1], _memory(w), _memory(b), y.memory, saved, epsilon
     source.launch("layer_norm.cu", "layer_forward", grid, block, *arguments, macros=macros)
     return y, saved
 
 
 def backward(
-    dy: Array, x: Array, w: Array, saved: Array, centre: bool, earlier: Array, weights: bool
+    dy: Array, x: Array, w: Array, saved: Any, centre: bool, earlier: Array, weights: bool
 ) -> tuple[Array, Array, Array]:
     """dx plus ``earlier``, which may be None; then dw and db if ``weights`` asks for them."""
-    width, rows = x.shape[-1], len(saved)
-    values = [dy, x, 0.0 if earlier is None else earlier]
-    source = Source(values, x.shape, layout.row_major(x.ndim), width)
-    block, macros = _plan(width, source.code.lanes, centre, x.dtype, True)
-    resident = runtime.multiprocessors() * _MOST_THREADS // (block[0] * block[1])
-    count = min(kernels.blocks(rows, block[1]), resident)
-    dx, totals, partial = cupy.empty(x.shape, x.dtype), None, None
+    shape, values = x.shape, (dy, x, 0.0 if earlier is None else earlier)
+    source = Source(values, shape, layout.row_major(len(shape)), shape[-1])
+    rows, grid, block, macros, result, vector, scratch = _plan(
+        shape, source.code.lanes, source.code.compute, centre, x.dtype, True
+    )
+    dx, dw, db = Buffer(result), None, None
+    outputs: tuple[Any, ...] = None, None, None
     if weights:
-        totals = cupy.empty((2, width), saved.dtype)
-        partial = cupy.empty((count + kernels.blocks(count, _TEAM), 2, width), saved.dtype)
-    arguments = rows, width, _vector(w), saved, dx, totals, partial, sums.arrivals()
-    source.launch("layer_norm.cu", "layer_backward", (count,), block, *arguments, macros=macros)
-    return (dx, None, None) if totals is None else (dx, totals[0], totals[1])
+        dw, db = Buffer(vector), Buffer(vector)
+        outputs = dw.memory, db.memory, cupy.cuda.alloc(scratch)
+    arguments = rows, shape[-1], _memory(w), saved, dx.memory, *outputs, sums.arrivals()
+    source.launch("layer_norm.cu", "layer_backward", grid, block, *arguments, macros=macros)
+    return dx, dw, db

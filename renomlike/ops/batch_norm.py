@@ -16,12 +16,6 @@ Running = tuple[Variable, ...] | None
 """The running mean and variance to move, shaped like w and of its type."""
 
 
-def _raise_unless_refused(error: LibraryError) -> None:
-    # cuDNN's statuses from 2000 to 3999 mean that it turned the problem down and ran nothing.
-    if not 2000 <= error.status < 4000:
-        raise error
-
-
 class BatchNorm(Normalization):
     """Normalising a batch that is not empty by its own statistics."""
 
@@ -61,7 +55,8 @@ class BatchNorm(Normalization):
                     y, *saved = handle._batch_norm_forward(x, w, b, epsilon, arrays, momentum)
                 return y, saved
             except LibraryError as error:
-                _raise_unless_refused(error)
+                if not error.refused:
+                    raise
         own = kernels.measure(x, w, b, epsilon, arrays, momentum)
         return kernels.normalized(x, own), own
 
@@ -74,7 +69,8 @@ class BatchNorm(Normalization):
                     epsilon = self._options["epsilon"]
                     gradients = handle.batch_norm_backward(dy, x, w, *saved, epsilon)
             except LibraryError as error:
-                _raise_unless_refused(error)
+                if not error.refused:
+                    raise
                 saved = kernels.scaled(w, None, *saved)
         gradients = gradients or kernels.gradients(dy, x, saved, True)
         self._send(context, gradients, **kwargs)
@@ -119,7 +115,8 @@ class FixedNorm(Normalization):
                 with cudnn_handler() as handle:
                     return handle.batch_norm_inference(x, w, b, mean, variance, epsilon)
             except LibraryError as error:
-                _raise_unless_refused(error)
+                if not error.refused:
+                    raise
         saved = kernels.given(w, b, mean, variance, epsilon)
         return kernels.normalized(x, saved), saved
 
