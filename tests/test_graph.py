@@ -298,3 +298,12 @@ def test_a_cpu_only_op_does_not_move_silently(gpu):
 
     with pytest.raises(TypeError, match="Host defines no _oper_gpu"):
         Host(rm.Variable(1.0))
+
+
+def test_contributions_are_counted_under_the_nodes_that_the_user_holds(device):
+    x = rm.Variable(np.ones(10_000))
+    h = x * 2
+    y = rm.sum(h * h)
+    grads = y.grad()
+    for counts in (grads._refcounts, grads._backwards):
+        assert [counts[id(node)] for node in (x, h, y)] == [1, 2, 1]

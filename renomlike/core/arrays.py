@@ -54,7 +54,7 @@ def sum_to(value: Array, shape: Shape, dtype: np.dtype, keep: bool = False) -> A
         value = sums.sum_axes(value, axes, dtype, keep=keep)
     elif axes:
         value = np.add.reduce(value, axes, keepdims=True)
-    return cast(fusion.force(value).reshape(shape), dtype)
+    return cast(value if value.shape == shape else fusion.force(value).reshape(shape), dtype)
 
 
 def broadcast_to(value: Array, shape: Shape) -> Array:

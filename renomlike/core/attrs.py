@@ -1,5 +1,6 @@
 """What a Node keeps for the backward pass."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -12,12 +13,15 @@ class Unsaved:
 
     __slots__ = ("dtype", "shape")
 
-    def __init__(self, value: Any) -> None:
-        self.shape, self.dtype = value.shape, value.dtype
+    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
+        self.shape, self.dtype = shape, dtype
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+
+unsaved = functools.lru_cache(maxsize=4096)(Unsaved)
 
 
 class Record:

@@ -62,12 +62,19 @@ class Grads:
         self._expected: dict[int, int] = {}  # How many contributions, by the id of a vertex.
         self._received: dict[int, int] = {}
 
-    _refcounts = property(lambda self: Counter(self._expected))  # ReNom's name, as is the next.
+    @property
+    def _refcounts(self) -> Counter[int]:  # ReNom's name, as is the next.
+        return self._by_node(self._expected)
 
     @property
     def _backwards(self) -> Counter[int]:
         # Built-in ops count their contributions only if an override waits for them.
-        return Counter(self._received if self._has_overrides else self._expected)
+        return self._by_node(self._received if self._has_overrides else self._expected)
+
+    def _by_node(self, counts: dict[int, int]) -> Counter[int]:
+        """Counts by vertex, under the ids of the nodes that the user holds."""
+        held = {id(node._as_vertex()): key for key, node in self._nodes.items()}
+        return Counter({held.get(key, key): count for key, count in counts.items()})
 
     # ---- The backward pass ----
 
@@ -282,6 +289,10 @@ class Grads:
             opt: An optimizer, or any such function. Without one the gradient itself is subtracted.
             models: Update only these models' own ``params``, not those of their children.
         """
+        if isinstance(opt, type) or not (opt is None or callable(opt)):
+            raise TypeError(
+                f"update: opt is {opt!r}; pass an optimizer such as rm.Sgd(lr=0.1), or a function"
+            )
         nodes = self._updatable(models)
         with modes.no_grad():
             if hasattr(opt, "_update"):

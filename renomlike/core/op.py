@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from operator import attrgetter
 from typing import Any, ClassVar, Literal
 
@@ -13,7 +14,7 @@ from ..cuda.fusion import force
 from ..cuda.pending import Buffer, Pending
 from ..cuda.runtime import FLOAT32, Array, cupy
 from . import arrays, modes, table, user_ops
-from .attrs import Attrs, Record, Unsaved, clock, input_names
+from .attrs import Attrs, Record, Unsaved, clock, input_names, unsaved
 from .grads import Grads
 from .inputs import common_dtype, gather_lists, plain_value
 from .node import Node
@@ -32,7 +33,8 @@ class Op(Node):
     for NumPy or CuPy. ``gradients(xp, dy, y, *inputs, **options)`` returns one function per input,
     each giving that input's gradient; only those needed are called, and broadcasting is undone for
     you. Under ``create_graph`` it is given Nodes, which makes the op differentiable to any order.
-    Positional arguments are inputs, which may be None; keyword arguments are options.
+    Positional arguments are inputs, which after the first may be None; keyword arguments are
+    options.
 
     Attributes:
         reads: The names of the values that ``gradients`` reads, of the result and the inputs. The
@@ -61,6 +63,7 @@ class Op(Node):
     # Whether the GPU methods take `Pending` inputs and gradients, and so can fuse with them.
     _lazy: ClassVar[bool] = False
     _takes_numbers: ClassVar[bool] = False
+    _needs_all: ClassVar[bool] = False  # Whether None is refused after the first input too.
     _kept: ClassVar[frozenset[int] | None] = None
     _has_user_hooks: ClassVar[bool] = False
 
@@ -174,18 +177,19 @@ class Op(Node):
 
     @classmethod
     def _apply(cls, inputs: tuple, options: dict[str, Any]) -> Any:
-        on_gpu, value = runtime.active, None
-        record: Any = False
+        on_gpu = runtime.active
+        record: Any = None  # Until a Node is met.
         for value in inputs:
             if isinstance(value, Node):
                 record = record or value.attrs._edges or (value._auto_update and value.auto_update)
+            elif value is None:
+                if cls._needs_all or inputs[0] is None:
+                    raise _no_input(cls, "None")
             elif isinstance(value, _SEQUENCES) and any(True for _ in table.nodes_in(value)):
                 return cls._apply(gather_lists(inputs), options)
-        if (
-            cls._takes_numbers
-            and not isinstance(value, Node)
-            and all(map(arrays.is_number, inputs))
-        ):
+        if record is None and cls._takes_numbers and all(map(arrays.is_number, inputs)):
+            if not inputs:
+                raise _no_input(cls, "no positional argument")
             inputs = (np.asarray(inputs[0]), *inputs[1:])  # One must give the result its type.
         record = modes.current.recording if record else False
         values = cls._unwrap(inputs, on_gpu, record)
@@ -214,7 +218,7 @@ class Op(Node):
         for position in _dropped(self._kept, len(values)):
             value = values[position]
             if not (value is None or type(value) is float):
-                values[position] = Unsaved(value)
+                values[position] = unsaved(value.shape, value.dtype)
         attrs = self.attrs
         vertices: list[Any] = []
         attrs._edges = edges = []
@@ -248,11 +252,9 @@ class Op(Node):
 
     def _send(self, context: Grads, gradients: Sequence[Any], **kwargs: Any) -> None:
         """Pass on each input's gradient: a value, a function that gives it, or None for none."""
-        inputs, sums = self._inputs, context._sums
+        sums = context._sums
         short = not (context._has_overrides or context._create_graph)
-        if len(gradients) != len(inputs):
-            gradients = [*gradients, *[None] * len(inputs)]
-        for vertex, dx in zip(inputs, gradients):  # noqa: B905
+        for vertex, dx in zip_longest(self._inputs, gradients):
             if vertex is None:
                 continue
             if dx is None:
@@ -275,7 +277,7 @@ class Op(Node):
 
     def _refuse_gradient_of(self, vertex: Node, gradients: Sequence[Any]) -> None:
         if vertex._tracked:
-            pairs = zip(self._inputs, gradients, strict=False)
+            pairs = zip_longest(self._inputs, gradients)
             position = [node is vertex and dx is None for node, dx in pairs].index(True)
             raise TypeError(
                 f"{type(self).__name__} has no gradient for its argument {position + 1}, which "
@@ -319,6 +321,13 @@ class Op(Node):
 
 
 _NO_CHECK = Op.validate
+
+
+def _no_input(op: type, given: str) -> TypeError:
+    return TypeError(
+        f"{op.__name__}: needs an array but got {given}; pass inputs by position, and check that "
+        "forward() returns its result"
+    )
 
 
 @functools.cache

@@ -41,7 +41,7 @@ class Pointwise(Op):
 
     dtypes = "any"
     _lazy = True
-    _takes_numbers = True
+    _takes_numbers = _needs_all = True
 
     _is_plain: ClassVar[bool] = True  # Nothing but the two formulas runs on the CPU.
 

@@ -106,6 +106,8 @@ class Gaussian(Initializer):
 
     def __init__(self, mean: float = 0.0, std: float = 0.1, gain: float = 1.0) -> None:
         super().__init__(gain)
+        if not np.all(np.greater_equal(std, 0)):
+            raise ValueError(f"Gaussian: std must be a number from 0, not {std!r}")
         self._mean, self._std = mean, std
 
     def _draw(self, shape: Shape) -> np.ndarray:
@@ -121,6 +123,10 @@ class Uniform(Initializer):
 
     def __init__(self, min: float = -1.0, max: float = 1.0, gain: float = 1.0) -> None:
         super().__init__(gain)
+        if not np.all(np.less_equal(min, max)):
+            raise ValueError(
+                f"Uniform: min is {min!r} but max is {max!r}; give the lower one first"
+            )
         self._min, self._max = min, max
 
     def _draw(self, shape: Shape) -> np.ndarray:

@@ -69,4 +69,9 @@ class Parametrized(Model):
 
     def _weight(self, *shape: int) -> Variable:
         """A weight from the layer's initializer, with the layer's weight decay."""
+        if isinstance(self._initializer, type) or not callable(self._initializer):
+            raise TypeError(
+                f"{type(self).__name__}: initializer is {self._initializer!r}; pass an instance "
+                "such as rm.HeNormal(), or a function of the shape"
+            )
         return Variable(self._initializer(shape), weight_decay=self._weight_decay)

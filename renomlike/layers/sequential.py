@@ -19,6 +19,11 @@ class Sequential(Model):
     """
 
     def __init__(self, layers: Iterable[Callable[..., Any]], loss_function: Any = None) -> None:
+        if not isinstance(layers, Iterable):
+            raise TypeError(
+                f"Sequential: got a {type(layers).__name__}; pass the layers as one list, as in "
+                "Sequential([rm.Dense(8), rm.Relu()])"
+            )
         self._layers: list[Callable[..., Any]] = []
         self._loss_function = loss_function
         for layer in layers:

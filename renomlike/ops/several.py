@@ -62,7 +62,7 @@ class Several(Op):
         return cls._run(True, inputs, **options)
 
     def _record(self, inputs: tuple, values: list[Any], *details: Any) -> None:
-        super()._record(inputs, [Unsaved(values[0]), *values[1:]], *details)
+        super()._record(inputs, [Unsaved(values[0].shape, values[0].dtype), *values[1:]], *details)
 
     def _propagate(self, context: Grads, dy: Any, **kwargs: Any) -> None:
         options, (later, extra) = dict(self._options), self._extra

@@ -145,6 +145,8 @@ class Cast(Op):
 
 
 class Concatenate(Join):
+    _needs_all = True
+
     @staticmethod
     def validate(*parts: Array, axis: int) -> None:
         if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
