@@ -218,9 +218,10 @@ def _multiply(a: Array, b: Array, bias: Array, out: Array) -> None:
     if plan is None:
         if _describe(a) is None or _describe(b) is None:
             a, b = (x if _describe(x) else fusion.copy(x, tuple(range(x.ndim))) for x in (a, b))
-            return _multiply(a, b, bias, out)
+            _multiply(a, b, bias, out)
+            return
         plan = plans[key] = _Plan(a, b, bias, out)
-    return plan.run(*_addresses(a, b, bias, out))
+    plan.run(*_addresses(a, b, bias, out))
 
 
 def _stack(array: Array, batch: tuple[int, ...]) -> Array:
