@@ -10,7 +10,7 @@ import numpy as np
 
 from ..cuda import layout
 from ..cuda.batch_norm import matrix
-from . import jit
+from . import buffers, jit
 
 _WIDTH = 1024
 
@@ -94,10 +94,10 @@ class Batch:
         self.mean = self._folded(x.sum(0)) / self.rows
         mean, bias = self._spread(self.mean, np.zeros_like(w) if b is None else b)
         if self._compiled:
-            y, squares = np.empty_like(x), np.zeros_like(mean)
+            y, squares = buffers.empty_like(x), np.zeros_like(mean)
             _add_squares(x, mean, squares)
         else:
-            y = x - mean
+            y = np.subtract(x, mean, out=buffers.empty_like(x))
             squares = np.einsum("rc,rc->c", y, y)
         self.variance = self._folded(squares) / self.rows
         self._inverse = 1 / np.sqrt(self.variance + epsilon)
@@ -115,10 +115,10 @@ class Batch:
         dy, x = self._wide(dy), self._wide(x)
         (mean,) = self._spread(self.mean)
         if self._compiled:
-            dx, plain, weighted = np.empty_like(x), np.zeros_like(mean), np.zeros_like(mean)
+            dx, plain, weighted = buffers.empty_like(x), np.zeros_like(mean), np.zeros_like(mean)
             _add_products(dy, x, mean, plain, weighted)
         else:
-            dx = x - mean
+            dx = np.subtract(x, mean, out=buffers.empty_like(x))
             plain, weighted = dy.sum(0), np.einsum("rc,rc->c", dy, dx)
         dw, db = self._folded(weighted) * self._inverse, self._folded(plain)
         slope, offset = -dw * self._inverse / self.rows, -db / self.rows

@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from ..cuda import layout
 from ..cuda.conv.geometry import Geometry
 from ..cuda.runtime import Array
+from . import buffers
 from .pool_cpu import from_memory, to_memory
 from .window import Window
 
@@ -36,7 +37,9 @@ def _filters(w: Array, groups: int) -> Array:
 
 
 def _new(shape: layout.Shape, dtype: np.dtype, zero: bool = False) -> Array:
-    return from_memory((np.zeros if zero else np.empty)((shape[0], *shape[2:], shape[1]), dtype))
+    return from_memory(
+        (buffers.zeros if zero else buffers.empty)((shape[0], *shape[2:], shape[1]), dtype)
+    )
 
 
 def _overlap(geometry: Geometry) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
@@ -64,7 +67,7 @@ def _patches(x: Array, geometry: Geometry) -> Iterator[tuple[slice, Array]]:
     # Copies are quick only in long runs: along the channels or, if those are few, along a line.
     planar = channels <= _FEW_CHANNELS
     shape = (samples, geometry.x[1], *geometry.reach)
-    padded = np.zeros(shape, x.dtype) if planar else _new(shape, x.dtype, zero=True)
+    padded = buffers.zeros(shape, x.dtype) if planar else _new(shape, x.dtype, zero=True)
     sample, channel, *steps = padded.strides
     windows = as_strided(
         padded,
@@ -76,7 +79,7 @@ def _patches(x: Array, geometry: Geometry) -> Iterator[tuple[slice, Array]]:
             channel,
         ),
     )
-    buffer = np.empty(groups * samples * lines * line * patch, x.dtype)
+    buffer = buffers.empty([groups * samples * lines * line * patch], x.dtype)
     in_x, in_padded = _overlap(geometry)
     for first in range(0, len(x), samples):
         count = min(samples, len(x) - first)
@@ -147,7 +150,7 @@ def _scatter(dy: Array, w: Array, geometry: Geometry) -> Array:
         count = min(samples, len(dy) - first)
         block = rows[:, first * pixels : (first + count) * pixels]
         shape = (count, geometry.x[1], *geometry.reach)
-        padded = np.zeros(shape, dy.dtype) if planar else _new(shape, dy.dtype, zero=True)
+        padded = buffers.zeros(shape, dy.dtype) if planar else _new(shape, dy.dtype, zero=True)
         if planar:
             patches = (filters.swapaxes(1, 2) @ block.swapaxes(1, 2)).swapaxes(1, 2)
         else:

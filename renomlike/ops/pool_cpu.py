@@ -12,7 +12,7 @@ import numpy as np
 
 from ..cuda.layout import Shape, channels_last, inverse
 from ..cuda.pooling import tap_type
-from . import jit
+from . import buffers, jit
 from .window import Window
 
 
@@ -111,7 +111,7 @@ def maximum(image: np.ndarray, window: Window, pooled: Shape) -> tuple[np.ndarra
     """The maxima and their taps. The first of equal values wins, and NaN beats all."""
     x = np.ascontiguousarray(to_memory(image))
     shape = (len(x), *pooled, x.shape[-1])
-    y, taps = np.empty(shape, x.dtype), np.empty(shape, tap_type(window.kernel))
+    y, taps = buffers.empty(shape, x.dtype), np.empty(shape, tap_type(window.kernel))
     if _compiles(x, window):
         _max_loop(*_in_3d(window, x, y, taps))
         return from_memory(y), taps
@@ -131,7 +131,7 @@ def maximum(image: np.ndarray, window: Window, pooled: Shape) -> tuple[np.ndarra
 def gather(image: np.ndarray, window: Window, pooled: Shape, taps: Any = None) -> np.ndarray:
     """Each window's value at its tap or, without taps, its average."""
     x = np.ascontiguousarray(to_memory(image))
-    y = np.zeros((len(x), *pooled, x.shape[-1]), x.dtype)
+    y = buffers.zeros((len(x), *pooled, x.shape[-1]), x.dtype)
     for tap, windows, pixels in _meetings(window, image.shape[2:], pooled):
         y[windows] += x[pixels] if taps is None else _masked(x[pixels], taps[windows] == tap)
     if taps is None:
@@ -142,7 +142,7 @@ def gather(image: np.ndarray, window: Window, pooled: Shape, taps: Any = None) -
 def spread(values: np.ndarray, window: Window, size: Shape, taps: Any = None) -> np.ndarray:
     """The adjoint of `gather`."""
     dy = np.ascontiguousarray(to_memory(values))
-    dx = np.zeros((len(dy), *size, dy.shape[-1]), dy.dtype)
+    dx = buffers.zeros((len(dy), *size, dy.shape[-1]), dy.dtype)
     if taps is None:
         dy = dy / math.prod(window.kernel)
     elif _compiles(dx, window):

@@ -1,0 +1,66 @@
+"""Large host arrays from recycled memory.
+
+The allocator gives big blocks back to the system, so each step would fault all their pages in
+again. Here a block is kept, up to a limit, once the last view of its array has gone.
+"""
+
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+
+from ..cuda import layout
+
+_SMALLEST = 1 << 18
+_MOST_KEPT = 1 << 28
+_LINE = 64
+
+_free: dict[int, list[memoryview]] = {}
+
+
+def _give_back(block: memoryview) -> None:
+    # This runs wherever an array dies, so it takes no lock: each step here is atomic.
+    if len(block) + sum(size * len(blocks) for size, blocks in _free.copy().items()) > _MOST_KEPT:
+        _free.clear()
+    _free.setdefault(len(block), []).append(block)
+
+
+def is_large(value: Any) -> bool:
+    """Whether this is a plain host array of a size that is recycled."""
+    return type(value) is np.ndarray and value.nbytes >= _SMALLEST
+
+
+def empty(shape: Any, dtype: np.dtype) -> np.ndarray:
+    """``np.empty``."""
+    size = math.prod(shape) * dtype.itemsize
+    if not _SMALLEST <= size <= _MOST_KEPT // 2:
+        return np.empty(shape, dtype)
+    try:
+        block = _free[size].pop()
+    except LookupError:
+        memory = np.empty(size + _LINE, np.uint8)
+        start = -memory.ctypes.data % _LINE
+        block = memory[start : start + size].data
+    # An array over a memoryview is the base of all its views, so it is the last of them to die.
+    array = np.frombuffer(block, dtype)
+    weakref.finalize(array, _give_back, block).atexit = False
+    return array.reshape(shape)
+
+
+def zeros(shape: Any, dtype: np.dtype) -> np.ndarray:
+    """``np.zeros``."""
+    array = empty(shape, dtype)
+    array.reshape(-1).view(np.uint8).fill(0)
+    return array
+
+
+def empty_like(array: np.ndarray) -> np.ndarray:
+    """``np.empty_like``, which keeps the order of the axes in memory."""
+    if not is_large(array):
+        return np.empty_like(array)
+    order = layout.order_of(array.shape, array.strides, array.itemsize)
+    if order is None:
+        return np.empty_like(array)
+    memory = empty([array.shape[axis] for axis in order], array.dtype)
+    return memory.transpose(layout.inverse(order))

@@ -1,0 +1,53 @@
+"""Recycled host memory is handed out again only when nothing can see it."""
+
+import numpy as np
+import pytest
+
+import renomlike as rm
+from renomlike.ops import buffers
+
+SHAPE, DTYPE = (300, 1000), np.dtype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda a: a,
+        lambda a: a.T[5:][::2],
+        lambda a: a.view(np.uint8).ravel(),
+        lambda a: rm.Node._adopt(a),
+        lambda a: np.asarray(rm.Node._adopt(a)),
+        np.from_dlpack,
+        memoryview,
+    ],
+)
+def test_a_block_returns_only_when_its_last_view_dies(keep):
+    array = buffers.empty(SHAPE, DTYPE)
+    address, view = array.ctypes.data, keep(array)
+    del array
+    other = buffers.empty(SHAPE, DTYPE)
+    assert other.ctypes.data != address
+    del view
+    assert buffers.empty(SHAPE, DTYPE).ctypes.data == address
+
+
+def test_recycled_zeros_are_zero_and_the_layout_is_kept():
+    buffers.empty(SHAPE, DTYPE).fill(1)
+    assert not buffers.zeros(SHAPE, DTYPE).any()
+    image = np.empty((8, 30, 30, 16), DTYPE).transpose(0, 3, 1, 2)
+    assert buffers.empty_like(image).strides == image.strides
+
+
+def test_what_is_kept_is_bounded(monkeypatch):
+    monkeypatch.setattr(buffers, "_MOST_KEPT", 1 << 22)
+    for rows in range(300, 330):
+        buffers.empty((rows, 1000), DTYPE)
+    assert 0 < sum(len(block) for blocks in buffers._free.values() for block in blocks) <= 1 << 22
+
+
+def test_large_relu_keeps_nan_and_stops_the_gradient_at_zero():
+    values = np.resize(np.array([-1, 0, 2, np.nan], DTYPE), SHAPE)
+    x, dy = rm.Variable(values), np.random.rand(*SHAPE).astype(DTYPE)
+    y = rm.relu(x.T)
+    np.testing.assert_array_equal(y.as_ndarray(), np.maximum(values, 0).T)
+    np.testing.assert_array_equal(y.grad(dy.T).get(x), dy * (values > 0))
