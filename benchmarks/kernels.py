@@ -114,11 +114,16 @@ def main():
     def norm_and_relu():
         return rm.Sequential([rm.BatchNormalize(mode="feature"), rm.relu])
 
-    layers = {"Batch norm and ReLU": norm_and_relu, "Max pool 3x3/2": lambda: rm.MaxPool2d(3, 1, 2)}
+    layers = {
+        "Batch norm and ReLU": norm_and_relu,
+        "Max pool 3x3/2": lambda: rm.MaxPool2d(3, 1, 2),
+        "Average pool 3x3/2": lambda: rm.AveragePool2d(3, 1, 2),
+        "LRN": rm.Lrn,
+    }
     rows = [
         [f"{name}, {shape}", *(replaced(make, shape, dtype) for dtype, _ in PRECISIONS.values())]
-        for name, make in (layers | {"LRN": rm.Lrn}).items()
-        for shape in [(128, 64, 56, 56), (128, 512, 7, 7), (8, 16, 8, 8)]
+        for name, make in layers.items()
+        for shape in [(128, 64, 56, 56), (8, 16, 8, 8)]
     ]
     print(markdown(["Forward and backward, ms, fused / cuDNN", "float32", "bfloat16"], rows))
 

@@ -54,7 +54,7 @@ def on_device(value: Any) -> bool:
 
 def is_cupy(value: Any) -> bool:
     """Whether this is a CuPy array, without importing CuPy to find out."""
-    return "cupy" in sys.modules and isinstance(value, cupy.ndarray)
+    return sys.modules.get("cupy") is not None and isinstance(value, cupy.ndarray)
 
 
 def module_of(value: Array) -> Any:
