@@ -37,7 +37,8 @@ def test_any_strides_and_axes(data, shape):
     axes = tuple(sorted(data.draw(st.sets(st.integers(0, len(shape) - 1), min_size=1))))
     value = fusion.defer("{0} * {1} + {2}", (device_a, device_b, 2.0), shape, a.dtype)
     expected = np.broadcast_to(a * b + 2, shape)
-    total = sums.sum_axes(value, axes, a.dtype, keep=True)
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    total = fusion.force(sums.sum_to(value, axes, kept, a.dtype, keep=True))
     assert_close(total.get(), expected.sum(axes, np.float64, keepdims=True))
     assert_close(fusion.force(value).get(), expected)
 

@@ -51,8 +51,8 @@ def sum_to(value: Array, shape: Shape, dtype: np.dtype, keep: bool = False) -> A
     """Undo broadcasting from ``shape``. ``keep`` says that a pending value is needed anyway."""
     axes = broadcast_axes(shape, value.shape)
     if axes and runtime.on_device(value):
-        value = sums.sum_axes(value, axes, dtype, keep=keep)
-    elif axes:
+        return sums.sum_to(value, axes, shape, dtype, keep)
+    if axes:
         value = np.add.reduce(value, axes, keepdims=True)
     return cast(value if value.shape == shape else fusion.force(value).reshape(shape), dtype)
 

@@ -11,6 +11,7 @@ import numpy as np
 from .. import config
 from . import autotune, fusion, layout, padding, runtime, switch
 from .binding import Binding, one_and_zero
+from .pending import Buffer, form, is_waiting
 from .runtime import Array, cupy
 
 api = Binding(
@@ -94,7 +95,7 @@ def _handle() -> int:
 
 @runtime.per_device
 def _plans() -> dict[Any, Any]:
-    """Plans by `_key`, and by the keys of `linear` a plan with a maker of its results."""
+    """Plans by `_key`, and by the keys of `linear` a plan with the form of its result."""
     return {}
 
 
@@ -300,20 +301,28 @@ Product = Literal["x @ w", "dy @ w.T", "x.T @ dy"]
 def linear(product: Product, a: Array, b: Array, bias: Array, dtype: np.dtype) -> Array:
     """One of a dense layer's products, in ``dtype``. The leading axes of x and dy count as rows.
 
-    The operands are arrays. From the second call on it makes no views, which cost more host time
-    than the launch.
+    The operands may be pending. From the second call on it makes no arrays or views, which cost
+    more host time than the launch, and gives a `Buffer`.
     """
-    first, second, row = a.data.ptr, b.data.ptr, 0 if bias is None else bias.data.ptr
-    key = (
-        product, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, dtype,
-        None if bias is None else (bias.dtype, bias.strides), config.snapshot(),
-    )  # fmt: skip
+    (first, left), (second, right) = _locate(a), _locate(b)
+    row, kind = (0, None) if bias is None else _locate(bias)
+    key = product, left, right, kind, dtype, config.snapshot()
     known = _plans().get(key)
     if known is None or (first | second | row) & 15:
-        return _linear_by_views(product, a, b, bias, dtype, key)
-    out = known[1]()
-    known[0].run(first, second, row, out.data.ptr)
+        return _linear_by_views(product, fusion.force(a), fusion.force(b), bias, dtype, key)
+    out = Buffer(known[1])
+    known[0].run(first, second, row, out.memory.ptr)
     return out
+
+
+def _locate(value: Array) -> tuple[int, Any]:
+    """A value's address, and all else that a plan for it depends on."""
+    if type(value) is not Buffer and is_waiting(value):
+        value = fusion.settle(value, None)
+    if type(value) is Buffer and not value.form.flipped:
+        return value.memory.ptr, value.form
+    array = fusion.force(value)
+    return array.data.ptr, (array.shape, array.strides, array.dtype)
 
 
 def _as_rows(array: Array) -> Array:
@@ -324,6 +333,7 @@ def _as_rows(array: Array) -> Array:
 def _linear_by_views(
     product: Product, a: Array, b: Array, bias: Array, dtype: np.dtype, key: Any
 ) -> Array:
+    bias = fusion.force(bias)
     left = _as_rows(a).T if product == "x.T @ dy" else _as_rows(a)
     right = b.T if product == "dy @ w.T" else _as_rows(b)
     out = matmul(left, right, bias, dtype)
@@ -333,5 +343,5 @@ def _linear_by_views(
     plan = _plans().get(_key(left, right, bias, dtype))
     in_place = a.dtype == b.dtype and _addresses(left, right) == _addresses(a, b)
     if plan and in_place and (bias is None or bias.dtype == dtype and fusion.dense(bias) is bias):
-        _plans()[key] = plan, layout.maker(out.shape, dtype, layout.row_major(out.ndim))
+        _plans()[key] = plan, form(out.shape, dtype, layout.row_major(out.ndim), (), 0)
     return out

@@ -9,6 +9,7 @@ import numpy as np
 from . import fusion, kernels, layout, runtime
 from .fusion import Source
 from .layout import Order, Shape
+from .pending import Buffer, Form, form
 from .runtime import Array, cupy
 
 _COLUMN_THREADS = 512
@@ -76,9 +77,7 @@ def _plan(shape: Shape, axes: Shape, order: Order) -> tuple[Order, Shape, int, i
 _stored_as = functools.cache(lambda dtype: kernels.define(S=dtype))
 
 
-def sum_axes(
-    value: Array, axes: Shape, dtype: np.dtype, factor: float = 1.0, keep: bool = False
-) -> Array:
+def sum_axes(value: Array, axes: Shape, dtype: np.dtype, factor: float = 1.0) -> Array:
     """``factor`` times the sum over ``axes``, which stay with length 1.
 
     Args:
@@ -86,40 +85,58 @@ def sum_axes(
         axes: At least one axis, none negative.
         dtype: The result's type.
         factor: What to multiply by.
-        keep: Compute a pending value in the same pass, because it is needed anyway.
     """
+    return _sum(value, axes, None, dtype, factor, False).array
+
+
+def sum_to(value: Array, axes: Shape, shape: Shape, dtype: np.dtype, keep: bool) -> Buffer:
+    """`sum_axes` without the leading axes that ``shape`` lacks.
+
+    With ``keep`` a pending value is computed in the same pass, because it is needed anyway.
+    """
+    return _sum(value, axes, len(shape), dtype, 1.0, keep)
+
+
+@functools.lru_cache(maxsize=4096)
+def _result_form(shape: Shape, order: Order, ndim: int | None, dtype: np.dtype) -> Form:
+    dropped = 0 if ndim is None else len(shape) - ndim
+    order = tuple(axis - dropped for axis in order if axis >= dropped)
+    # Axes of length 1 can stand anywhere, and most consumers ask for the row-major order.
+    moving = [axis for axis in order if shape[dropped + axis] > 1]
+    order = layout.row_major(len(order)) if moving == sorted(moving) else order
+    return form(shape[dropped:], dtype, order, (), 0)
+
+
+def _sum(
+    value: Array, axes: Shape, ndim: int | None, dtype: np.dtype, factor: float, keep: bool
+) -> Buffer:
     order, shape, before, summed, after = _plan(value.shape, axes, fusion.natural_order(value))
-    if value.size == 0:
-        return cupy.zeros(shape, dtype)
-    store = [0] if keep and fusion.is_waiting(value) else []
+    result = Buffer(_result_form(shape, order, ndim, dtype))
+    if 0 in value.shape:
+        if result.form.nbytes:
+            result.memory.memset_async(0, result.form.nbytes)
+        return result
+    store = (0,) if keep and fusion.is_waiting(value) else ()
     if after > 1:
-        result = layout.empty(cupy, shape, dtype, order)
         source = Source([value], value.shape, order, after, store)
+        kernel, macros = ("sums.cu", "column_sums"), _stored_as(dtype)
         launch_columns(
-            source,
-            "sums.cu",
-            "column_sums",
-            summed,
-            result,
-            factor,
-            matrices=before,
-            macros=_stored_as(dtype),
+            source, *kernel, summed, result.memory, factor, matrices=before, macros=macros
         )
         return result
 
     source = Source([value], value.shape, order, summed, store)
     threads = min(256, 32 * kernels.blocks(summed, 128 * source.code.lanes))
     shares = max(min(8 * runtime.multiprocessors() // before, summed // 16384), 1)
-    result = layout.empty(cupy, shape, dtype, order)
     if shares > 1:  # Few long rows: sum them in pieces, then sum the pieces.
-        pieces = cupy.empty((before, shares), source.code.compute)
+        pieces = Buffer(form((before, shares), source.code.compute, (0, 1), (), 0))
         _sum_rows(source, (before, shares), threads, pieces, 1.0)
         source, threads = Source([pieces], pieces.shape, (0, 1), shares), 256
     _sum_rows(source, (before,), threads, result, factor)
     return result
 
 
-def _sum_rows(source: Source, grid: Shape, threads: int, result: Array, factor: float) -> None:
-    arguments = source.code.columns, result, factor
+def _sum_rows(source: Source, grid: Shape, threads: int, result: Buffer, factor: float) -> None:
+    arguments = source.code.columns, result.memory, factor
     macros = _stored_as(result.dtype)
     source.launch("sums.cu", "row_sums", grid, (threads,), *arguments, macros=macros)

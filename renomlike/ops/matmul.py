@@ -9,7 +9,6 @@ from ..core import Node, Op, arrays
 from ..core.grads import Grads
 from ..core.table import implements
 from ..cuda import cublas, runtime
-from ..cuda.fusion import force
 from ..cuda.runtime import FLOAT32, Array
 from .operands import shape_of
 from .shape import Reshape, reshape
@@ -60,9 +59,8 @@ class Linear(Op):
 
     @classmethod
     def _oper_gpu(cls, x: Array, w: Array, b: Array) -> Array:
-        x, w = force(x), force(w)
         dtype = x.dtype if x.dtype == w.dtype else runtime.promote(x.dtype, w.dtype)
-        return cublas.linear("x @ w", x, w, force(b), dtype)
+        return cublas.linear("x @ w", x, w, b, dtype)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         _, x, w, _ = self._saved()
@@ -70,13 +68,12 @@ class Linear(Op):
         dx = dw = db = None
         if bias is not None:  # First, so that a pending dy is computed in the same pass.
             db = arrays.sum_to(dy, bias.shape[-dy.ndim :], bias.dtype, keep=True)
-        dy = force(dy)
         dtype = dy.dtype
         if source is not None:
-            dx = cublas.linear("dy @ w.T", dy, force(w), None, dtype)
+            dx = cublas.linear("dy @ w.T", dy, w, None, dtype)
         if weight is not None:
             wider = dtype.itemsize == 2 and weight.dtype == FLOAT32
-            dw = cublas.linear("x.T @ dy", force(x), dy, None, FLOAT32 if wider else dtype)
+            dw = cublas.linear("x.T @ dy", x, dy, None, FLOAT32 if wider else dtype)
         self._send(context, (dx, dw, db), **kwargs)
 
 

@@ -110,12 +110,7 @@ def _stacked(parts: Sequence[Any]) -> Any:
 
 def _plain(values: Sequence[Any]) -> list[Any]:
     """Device values as arrays of at least 32 bits."""
-    return [
-        fusion.force(fusion.cast(v, runtime.promote(v.dtype, FLOAT32)))
-        if runtime.on_device(v)
-        else v
-        for v in values
-    ]
+    return [fusion.widened(v) if runtime.on_device(v) else v for v in values]
 
 
 def _or_zeros(states: Sequence[Any], batch: int, weights: Sequence[Any]) -> list[Any]:
