@@ -45,9 +45,23 @@ def test_what_is_kept_is_bounded(monkeypatch):
     assert 0 < sum(len(block) for blocks in buffers._free.values() for block in blocks) <= 1 << 22
 
 
-def test_large_relu_keeps_nan_and_stops_the_gradient_at_zero():
+@pytest.mark.parametrize("use_numba", [True, False])
+def test_large_relu_keeps_nan_and_stops_the_gradient_at_zero(use_numba):
+    rm.config.set(use_numba=use_numba)
     values = np.resize(np.array([-1, 0, 2, np.nan], DTYPE), SHAPE)
     x, dy = rm.Variable(values), np.random.rand(*SHAPE).astype(DTYPE)
     y = rm.relu(x.T)
     np.testing.assert_array_equal(y.as_ndarray(), np.maximum(values, 0).T)
     np.testing.assert_array_equal(y.grad(dy.T).get(x), dy * (values > 0))
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 600), (4, 9, 12, 18), (2, 4, 6, 12, 12)])
+def test_tiling_max_pools_agree_with_and_without_numba(shape):
+    x, kernel = rm.Variable(np.random.randint(-3, 3, shape)), (2, 3, 2)[: len(shape) - 2]
+    results = []
+    for use_numba in (True, False):
+        rm.config.set(use_numba=use_numba)
+        y = rm.max_poolnd(x, kernel, kernel, 0)
+        results.append((y.as_ndarray(), y.grad(np.arange(y.size).reshape(y.shape)).get(x)))
+    for fast, plain in zip(*results, strict=True):
+        np.testing.assert_array_equal(fast, plain)

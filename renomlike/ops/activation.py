@@ -9,7 +9,7 @@ from ..core import Node, Pointwise
 from ..core.grads import Grads
 from ..cuda import fusion
 from ..cuda.runtime import Array
-from . import buffers
+from . import buffers, relu_cpu
 from .extremes import amax
 from .shape import reshape
 
@@ -35,13 +35,13 @@ class relu(Pointwise):
     @staticmethod
     def forward(xp: Any, x: Array) -> Array:
         if buffers.is_large(x):
-            return np.maximum(x, 0, out=buffers.empty_like(x))
+            return relu_cpu.forward(x)
         return xp.maximum(x, 0)
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
         if buffers.is_large(y) and type(dy) is np.ndarray:
-            return (lambda: np.multiply(dy, y > 0, out=buffers.empty_like(y)),)
+            return (lambda: relu_cpu.backward(dy, y),)
         return (lambda: dy * (y > 0),)
 
     @classmethod

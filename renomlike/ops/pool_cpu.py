@@ -73,21 +73,24 @@ def _in_3d(window: Window, *arrays: np.ndarray) -> list[Any]:
 
 @jit.compiled
 def _max_loop(x: Any, y: Any, taps: Any, kernel: Any, stride: Any, padding: Any) -> None:
-    for n, d, h, w in np.ndindex(y.shape[:4]):
-        best, winner, first = y[n, d, h, w], taps[n, d, h, w], True
+    _, depth, height, width, channels = x.shape
+    pixels, best, winner = x.reshape(-1), y.reshape(-1), taps.reshape(-1)
+    for place, (n, d, h, w) in enumerate(np.ndindex(y.shape[:4])):
+        first = True
         d0 = d * stride[0] - padding[0]
         h0 = h * stride[1] - padding[1]
         w0 = w * stride[2] - padding[2]
-        for i in range(max(-d0, 0), min(kernel[0], x.shape[1] - d0)):
-            for j in range(max(-h0, 0), min(kernel[1], x.shape[2] - h0)):
-                for k in range(max(-w0, 0), min(kernel[2], x.shape[3] - w0)):
-                    pixel = x[n, d0 + i, h0 + j, w0 + k]
+        for i in range(max(-d0, 0), min(kernel[0], depth - d0)):
+            for j in range(max(-h0, 0), min(kernel[1], height - h0)):
+                for k in range(max(-w0, 0), min(kernel[2], width - w0)):
+                    start = (((n * depth + d0 + i) * height + h0 + j) * width + w0 + k) * channels
                     tap = taps.dtype.type((i * kernel[1] + j) * kernel[2] + k)
-                    for c in range(len(best)):
-                        value, old, old_tap = pixel[c], best[c], winner[c]
+                    for c in range(channels):
+                        at = np.uint64(place * channels + c)  # Unsigned needs no wrap-around test.
+                        value, old, old_tap = pixels[np.uint64(start + c)], best[at], winner[at]
                         better = first | (value > old) | (value != value)
-                        best[c] = value if better else old
-                        winner[c] = tap if better else old_tap
+                        best[at] = value if better else old
+                        winner[at] = tap if better else old_tap
                     first = False
 
 
@@ -105,6 +108,25 @@ def _spread_loop(dx: Any, dy: Any, taps: Any, kernel: Any, stride: Any, padding:
         start = (row * width + w * stride[2] - padding[2]) * channels
         for c in range(channels):
             pixels[np.uint64(start + offsets[taps[n, d, h, w, c]] + c)] += dy[n, d, h, w, c]
+
+
+@jit.compiled
+def _tile_loop(dx: Any, dy: Any, taps: Any, kernel: Any) -> None:
+    """`_spread_loop` where the windows tile the image: each pixel is written once."""
+    _, depth, height, width, channels = dx.shape
+    pixels, values, winner = dx.reshape(-1), dy.reshape(-1), taps.reshape(-1)
+    zero = dx.dtype.type(0)
+    for place, (n, d, h, w) in enumerate(np.ndindex(dy.shape[:4])):
+        for i in range(kernel[0]):
+            for j in range(kernel[1]):
+                row = (n * depth + d * kernel[0] + i) * height + h * kernel[1] + j
+                for k in range(kernel[2]):
+                    start = (row * width + w * kernel[2] + k) * channels
+                    tap = taps.dtype.type((i * kernel[1] + j) * kernel[2] + k)
+                    for c in range(channels):
+                        at = np.uint64(place * channels + c)
+                        value = values[at]
+                        pixels[np.uint64(start + c)] = value if winner[at] == tap else zero
 
 
 def maximum(image: np.ndarray, window: Window, pooled: Shape) -> tuple[np.ndarray, np.ndarray]:
@@ -142,7 +164,13 @@ def gather(image: np.ndarray, window: Window, pooled: Shape, taps: Any = None) -
 def spread(values: np.ndarray, window: Window, size: Shape, taps: Any = None) -> np.ndarray:
     """The adjoint of `gather`."""
     dy = np.ascontiguousarray(to_memory(values))
-    dx = buffers.zeros((len(dy), *size, dy.shape[-1]), dy.dtype)
+    dx = buffers.empty((len(dy), *size, dy.shape[-1]), dy.dtype)
+    covered = tuple(m * k for m, k in zip(values.shape[2:], window.kernel, strict=True))
+    tiles = window.kernel == window.stride and covered == size and not any(window.padding)
+    if tiles and taps is not None and _compiles(dx, window):
+        _tile_loop(*_in_3d(window, dx, dy, np.ascontiguousarray(taps))[:4])
+        return from_memory(dx)
+    dx.fill(0)
     if taps is None:
         dy = dy / math.prod(window.kernel)
     elif _compiles(dx, window):
