@@ -76,6 +76,7 @@ def main():
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--precisions", nargs="+", default=PRECISIONS, choices=PRECISIONS)
     parser.add_argument("--compile", action="store_true", help="add torch.compile: takes minutes")
+    parser.add_argument("--compiled", action="store_true", help="the same, if its cache is full")
     parser.add_argument("--profiles", type=Path, help="a folder for per-kernel profiles")
     parser.add_argument("--json", type=Path, help="save the figures here")
     arguments = parser.parse_args()
@@ -99,10 +100,11 @@ def main():
                 arguments.json.write_text(json.dumps(saved, indent=1) + "\n")
 
     run([[(row, "ours"), (row, "peer")] for row in rows])
+    # PyTorch's LSTM is one cuDNN call, which its compiler does not trace.
+    compiled = [row for row in rows if not row.startswith("lstm")]
     if arguments.compile:
-        # PyTorch's LSTM is one cuDNN call, which its compiler does not trace.
-        compiled = [row for row in rows if not row.startswith("lstm")]
         run([[(row, "precompile") for row in compiled]], at_once=True)  # Fills its cache.
+    if arguments.compile or arguments.compiled:
         run([[(row, "compile")] for row in compiled])
 
     print(saved["hardware"], gpu_table(results), sep="\n")

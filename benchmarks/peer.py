@@ -134,7 +134,7 @@ class Run:
         return loss.detach()
 
     def compile(self):
-        self._loss = torch.compile(self._loss)
+        self._loss = torch.compile(self._loss, fullgraph=True)
 
     def captured(self):
         self.opt = self._optimizer(capturable=True)
