@@ -205,3 +205,18 @@ def test_a_graph_from_outside_keeps_its_weights():
         step(np.ones((1, 2)), np.array([1]))
         assert not np.allclose(model.params.w, before)
         assert_close(y.grad(1).get(x), before.sum(1)[None])
+
+
+@pytest.mark.parametrize("low", [None, "bfloat16"])
+def test_a_variable_made_from_an_argument_has_that_calls_values(low):
+
+    def input_gradient(x):
+        x = rm.Variable(x)
+        with rm.autocast(low):
+            return rm.sum(layer(x) ** 2).grad().get(x)
+
+    layer, step = rm.Conv2d(8), rm.capture(input_gradient)
+    for seed in range(5):
+        x = batch(seed)[0]
+        assert_close(step(x), input_gradient(x))
+    assert step._captured.misses == 0

@@ -1,6 +1,7 @@
 """Leaves that start a graph and are updated in place."""
 
 import math
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, Self
 
@@ -34,6 +35,7 @@ class Variable(Node):
     # also a 16-bit copy in the same arrangement, which every write keeps up to date.
     _arrangement: layout.Arrangement | None = None
     _low: Array = None
+    _in_graph = False  # Whether a captured graph has pointed at it.
     _buffers: dict[bool, Any] = {}  # What a `Buffer` of each of the two is made of.
     _host_memory: np.ndarray
 
@@ -59,6 +61,8 @@ class Variable(Node):
         self._host_memory = memory
         if on_gpu:
             self._host, self._device = None, fusion.dense(value)
+            if runtime.local.watch is not None:
+                runtime.local.watch.made(self)
         return self
 
     def _fetch(self) -> np.ndarray:
@@ -84,10 +88,15 @@ class Variable(Node):
             if self._device is not None:
                 order = layout.row_major(self.ndim)
                 memory = self._to_memory(self._device)
-                self._device = self._from_memory(
-                    runtime.lasting(lambda: fusion.copy(memory, order))
-                )
-                runtime.invalidate_graphs()
+                self._device = self._new_form(lambda: fusion.copy(memory, order))
+
+    def _new_form(self, make: Callable[[], Array]) -> Array:
+        """Another device array of the values, which earlier graphs would not keep up to date."""
+        if self._in_graph:
+            runtime.invalidate_graphs()
+        watch = runtime.local.watch
+        computed = watch is not None and watch.owns(self)  # Then each replay must make it again.
+        return self._from_memory(make() if computed else runtime.lasting(make))
 
     def _lend(self, value: Array) -> Array:
         return self._lease(value)
@@ -112,9 +121,7 @@ class Variable(Node):
             return fusion.cast(self._lease(array), dtype)
         if self._low is None or self._low.dtype != dtype:
             memory = self._to_memory(array)
-            low = runtime.lasting(lambda: fusion.dense(fusion.cast(memory, dtype)))
-            self._low = self._from_memory(low)
-            runtime.invalidate_graphs()  # Graphs from before would not keep the copy up to date.
+            self._low = self._new_form(lambda: fusion.dense(fusion.cast(memory, dtype)))
         return self._lease(self._low)
 
     def _refresh_low(self) -> None:
