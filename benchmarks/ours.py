@@ -118,6 +118,9 @@ class Run:
 
     def captured(self):
         step = rm.capture(self._step)
+        for _ in range(4):
+            step(*self.batch)
+        assert step._captured.misses == 0, "the step is not being replayed"
         return lambda: step(*self.batch)
 
     def wait(self):

@@ -289,7 +289,7 @@ class Grads:
             opt: An optimizer, or any such function. Without one the gradient itself is subtracted.
             models: Update only these models' own ``params``, not those of their children.
         """
-        if isinstance(opt, type) or not (opt is None or callable(opt)):
+        if isinstance(opt, type) or not (opt is None or callable(opt) or hasattr(opt, "_update")):
             raise TypeError(
                 f"update: opt is {opt!r}; pass an optimizer such as rm.Sgd(lr=0.1), or a function"
             )
