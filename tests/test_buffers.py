@@ -65,3 +65,17 @@ def test_tiling_max_pools_agree_with_and_without_numba(shape):
         results.append((y.as_ndarray(), y.grad(np.arange(y.size).reshape(y.shape)).get(x)))
     for fast, plain in zip(*results, strict=True):
         np.testing.assert_array_equal(fast, plain)
+
+
+def test_numpy_in_blocks_gives_what_it_gives_in_one_piece(monkeypatch, float64):
+    rm.config.set(use_numba=False)
+    model = rm.Sequential(
+        [rm.BatchNormalize(mode="feature"), rm.MaxPool2d(3, 1, 2), rm.AveragePool2d(2, 0, 2)]
+    )
+    x, results = rm.Variable(np.random.randn(5, 4, 16, 16)), []
+    for cached in (1 << 30, 1):
+        monkeypatch.setattr(buffers, "_CACHED", cached)
+        y = model(x)
+        results.append((y.as_ndarray(), rm.sum(y * y).grad().get(x)))
+    for whole, pieces in zip(*results, strict=True):
+        np.testing.assert_allclose(pieces, whole, rtol=0, atol=1e-12)

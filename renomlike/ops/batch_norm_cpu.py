@@ -13,11 +13,12 @@ from ..cuda.batch_norm import matrix
 from . import buffers, jit
 
 _WIDTH = 1024
+_NUMPY_WIDTH = 8192
 
 
 @functools.lru_cache(maxsize=4096)
-def _repeats(rows: int, columns: int) -> int:
-    return next(k for k in range(max(_WIDTH // columns, 1), 0, -1) if rows % k == 0)
+def _repeats(rows: int, columns: int, width: int) -> int:
+    return next(k for k in range(max(width // columns, 1), 0, -1) if rows % k == 0)
 
 
 @jit.compiled
@@ -68,8 +69,9 @@ class Batch:
 
     def __init__(self, x: np.ndarray, shape: layout.Shape) -> None:
         _, self._order, self.rows, columns = matrix(x.shape, shape)
-        self._repeats, self._shape = _repeats(self.rows, columns), shape
         self._compiled = jit.available(x.size)
+        width = _WIDTH if self._compiled or not buffers.is_large(x) else _NUMPY_WIDTH
+        self._repeats, self._shape = _repeats(self.rows, columns, width), shape
         self._memory_shape = x.transpose(self._order).shape
 
     def _wide(self, x: np.ndarray) -> np.ndarray:
@@ -93,12 +95,13 @@ class Batch:
         x = self._wide(x)
         self.mean = self._folded(x.sum(0)) / self.rows
         mean, bias = self._spread(self.mean, np.zeros_like(w) if b is None else b)
+        y, squares = buffers.empty_like(x), np.zeros_like(mean)
         if self._compiled:
-            y, squares = buffers.empty_like(x), np.zeros_like(mean)
             _add_squares(x, mean, squares)
         else:
-            y = np.subtract(x, mean, out=buffers.empty_like(x))
-            squares = np.einsum("rc,rc->c", y, y)
+            for rows, out in buffers.in_blocks(x, y):
+                np.subtract(rows, mean, out=out)
+                squares += np.einsum("rc,rc->c", out, out)
         self.variance = self._folded(squares) / self.rows
         self._inverse = 1 / np.sqrt(self.variance + epsilon)
         self._scale = w * self._inverse
@@ -106,28 +109,32 @@ class Batch:
         if self._compiled:
             _normalize(x, mean, scale, bias, y)
         else:
-            y *= scale
-            y += bias
+            for (out,) in buffers.in_blocks(y):
+                out *= scale
+                out += bias
         return self._restored(y)
 
     def backward(self, dy: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """dx, dw and db."""
         dy, x = self._wide(dy), self._wide(x)
         (mean,) = self._spread(self.mean)
+        dx, plain, weighted = buffers.empty_like(x), np.zeros_like(mean), np.zeros_like(mean)
         if self._compiled:
-            dx, plain, weighted = buffers.empty_like(x), np.zeros_like(mean), np.zeros_like(mean)
             _add_products(dy, x, mean, plain, weighted)
         else:
-            dx = np.subtract(x, mean, out=buffers.empty_like(x))
-            plain, weighted = dy.sum(0), np.einsum("rc,rc->c", dy, dx)
+            for rows, given, out in buffers.in_blocks(x, dy, dx):
+                np.subtract(rows, mean, out=out)
+                plain += given.sum(0)
+                weighted += np.einsum("rc,rc->c", given, out)
         dw, db = self._folded(weighted) * self._inverse, self._folded(plain)
         slope, offset = -dw * self._inverse / self.rows, -db / self.rows
         terms = self._spread(self.mean, slope, offset, self._scale)
         if self._compiled:
             _combine(dy, x, terms, dx)
         else:
-            dx *= terms[1]
-            dx += terms[2]
-            dx += dy
-            dx *= terms[3]
+            for given, out in buffers.in_blocks(dy, dx):
+                out *= terms[1]
+                out += terms[2]
+                out += given
+                out *= terms[3]
         return self._restored(dx), dw, db

@@ -6,6 +6,7 @@ again. Here a block is kept, up to a limit, once the last view of its array has 
 
 import math
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ..cuda import layout
 _SMALLEST = 1 << 18
 _MOST_KEPT = 1 << 28
 _LINE = 64
+_CACHED = 1 << 18
 
 _free: dict[int, list[memoryview]] = {}
 
@@ -64,3 +66,10 @@ def empty_like(array: np.ndarray) -> np.ndarray:
         return np.empty_like(array)
     memory = empty([array.shape[axis] for axis in order], array.dtype)
     return memory.transpose(layout.inverse(order))
+
+
+def in_blocks(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
+    """The arrays, a few rows at a time, so that a chain of NumPy calls works in the cache."""
+    rows = max(_CACHED // max(arrays[0][:1].nbytes, 1), 1)
+    for start in range(0, len(arrays[0]), rows):
+        yield [array[start : start + rows] for array in arrays]

@@ -129,16 +129,8 @@ def _tile_loop(dx: Any, dy: Any, taps: Any, kernel: Any) -> None:
                         pixels[np.uint64(start + c)] = value if winner[at] == tap else zero
 
 
-def maximum(image: np.ndarray, window: Window, pooled: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """The maxima and their taps. The first of equal values wins, and NaN beats all."""
-    x = np.ascontiguousarray(to_memory(image))
-    shape = (len(x), *pooled, x.shape[-1])
-    y, taps = buffers.empty(shape, x.dtype), np.empty(shape, tap_type(window.kernel))
-    if _compiles(x, window):
-        _max_loop(*_in_3d(window, x, y, taps))
-        return from_memory(y), taps
-    y[...], taps[...] = -np.inf, _first_taps(window, pooled) if any(window.padding) else 0
-    meetings = _meetings(window, image.shape[2:], pooled)
+def _max_by_taps(y: Any, taps: Any, x: Any, first: Any, meetings: list[Any]) -> None:
+    y[...], taps[...] = -np.inf, first
     for tap, windows, pixels in meetings:
         values, best, winner = np.ascontiguousarray(x[pixels]), y[windows], taps[windows]
         if tap:
@@ -147,6 +139,20 @@ def maximum(image: np.ndarray, window: Window, pooled: Shape) -> tuple[np.ndarra
     if np.isnan(y.max(initial=0)):
         for tap, windows, pixels in meetings:
             taps[windows][np.isnan(x[pixels])] = tap
+
+
+def maximum(image: np.ndarray, window: Window, pooled: Shape) -> tuple[np.ndarray, np.ndarray]:
+    """The maxima and their taps. The first of equal values wins, and NaN beats all."""
+    x = np.ascontiguousarray(to_memory(image))
+    shape = (len(x), *pooled, x.shape[-1])
+    y, taps = buffers.empty(shape, x.dtype), np.empty(shape, tap_type(window.kernel))
+    if _compiles(x, window):
+        _max_loop(*_in_3d(window, x, y, taps))
+        return from_memory(y), taps
+    meetings = _meetings(window, image.shape[2:], pooled)
+    first = _first_taps(window, pooled) if any(window.padding) else 0
+    for blocks in buffers.in_blocks(y, taps, x):
+        _max_by_taps(*blocks, first, meetings)
     return from_memory(y), taps
 
 
@@ -170,17 +176,22 @@ def spread(values: np.ndarray, window: Window, size: Shape, taps: Any = None) ->
     if tiles and taps is not None and _compiles(dx, window):
         _tile_loop(*_in_3d(window, dx, dy, np.ascontiguousarray(taps))[:4])
         return from_memory(dx)
-    dx.fill(0)
+    if not tiles:
+        dx.fill(0)
     if taps is None:
         dy = dy / math.prod(window.kernel)
     elif _compiles(dx, window):
         _spread_loop(*_in_3d(window, dx, dy, taps))
         return from_memory(dx)
     overlaps = any(k > s for k, s in zip(window.kernel, window.stride, strict=True))
-    for tap, windows, pixels in _meetings(window, size, values.shape[2:]):
-        share = dy[windows] if taps is None else _masked(dy[windows], taps[windows] == tap)
-        if overlaps:
-            dx[pixels] += share
-        else:
-            dx[pixels] = share
+    meetings = _meetings(window, size, values.shape[2:])
+    for given, out, winner in buffers.in_blocks(dy, dx, dy if taps is None else taps):
+        for tap, windows, pixels in meetings:
+            share = given[windows]
+            if taps is not None:
+                share = _masked(share, winner[windows] == tap)
+            if overlaps:
+                out[pixels] += share
+            else:
+                out[pixels] = share
     return from_memory(dx)
