@@ -169,6 +169,31 @@ def test_bfloat16(case, gpu):
     assert_same((outputs, gradients), on_cpu(case, rounded), 4e-2)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [c for c in CASES if c.captures], ids=lambda case: case.name)
+def test_captured(case, gpu):
+    *_, arrays = case.inputs()
+    inputs = variables([array * 0.9 for array in arrays])
+    weights = [rm.constant(w) for w in noise(as_tuple(case.op(*variables(arrays))), 1)]
+
+    @rm.capture
+    def step():
+        outputs = as_tuple(case.op(*inputs))
+        grads = sum(np.sum(y * w) for y, w in zip(outputs, weights, strict=True)).grad()
+        return outputs, [grads.get(x, None) for x in inputs]
+
+    for _ in range(3):
+        step()
+    for x, array in zip(inputs, arrays, strict=True):  # A replay must follow the new values.
+        x.copy_from(array)
+    outputs, gradients = step()
+    gradients = [
+        np.zeros(x.shape) if g is None else g for x, g in zip(inputs, gradients, strict=True)
+    ]
+    assert step._captured.misses == 0
+    assert_same((outputs, gradients), on_cpu(case, arrays), 1e-4)
+
+
 def subclasses(cls):
     return {found for child in cls.__subclasses__() for found in {child, *subclasses(child)}}
 

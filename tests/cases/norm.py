@@ -80,12 +80,14 @@ def rows(*shape):
     return [shape, shape[-1:], shape[-1:]]
 
 
+# Training rows make new running statistics on each call, so test_norm.py captures batch norm.
 CASES = [
     Case(
         batch_norm("activation"),
         lambda x, w, b=0: standardize(x, 0) * w + b,
         [[(5, 3), (1, 3)], [(4, 2, 3, 2), (1, 2, 3, 2), (1, 2, 3, 2)]],
         "batch_norm_activation",
+        captures=False,
         errors=[
             (lambda: rm.BatchNormalize()(node(1, 3)), ValueError, r"\(1, 3\).*more than one"),
             (lambda: rm.BatchNormalize((4,))(node(2, 3)), ValueError, r"\(2, 3\).*\(1, 4\)"),
@@ -98,18 +100,21 @@ CASES = [
         per_channel,
         [maps(0, 2, 4, 4), maps(3, 2, 5), maps(2, 3, 2, 3, 2)],
         "batch_norm_feature",
+        captures=False,
     ),
     Case(
         batch_norm("feature", channels_last),
         per_channel,
         [maps(2, 3, 5)[:2], maps(3, 8, 4, 5)],
         "batch_norm_channels_last",
+        captures=False,
     ),
     Case(
         residual_block,
         residual_block_reference,
         [[*maps(3, 8, 2, 2), (3, 8, 2, 2)]],
         "batch_norm_residual",
+        captures=False,
     ),
     Case(
         batch_norm("activation", inference=True),
