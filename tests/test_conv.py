@@ -138,7 +138,7 @@ def test_im2col_gives_conv2d_and_col2im_is_its_adjoint(float64):
     assert_close(np.sum(col2im(other, x.shape[2:], *window) * x), np.sum(col * other))
 
 
-def check_pass(method, result, geometry, dtype, tol):
+def check_pass(method, result, geometry, dtype, tol, source=np.float32):
     """A GPU method against the CPU, given a row-major image whose cast is still pending."""
     x, w, y = (randn(shape).astype(dtype).astype(np.float32) for shape in geometry[:3])
     operands, expected = {
@@ -146,7 +146,7 @@ def check_pass(method, result, geometry, dtype, tol):
         "x": ((y, w), conv_cpu.transpose(y, w, geometry)[0]),
         "w": ((x, y), conv_cpu.correlate(x, geometry, dy=y)[1]),
     }[result]
-    actual = method(*(fusion.cast(runtime.upload(a), dtype) for a in operands))
+    actual = method(*(fusion.cast(runtime.upload(a.astype(source)), dtype) for a in operands))
     assert layout.is_dense(actual, layout.channels_last(actual.ndim))
     assert_close(runtime.download(actual), expected, tol)
 
@@ -182,7 +182,8 @@ def test_the_direct_kernels(gpu, x, w, low):
     dtype, tol = (runtime.bfloat16(), 1e-2) if low else (runtime.FLOAT32, 1e-5)
     for result in "yw":
         assert direct.applies(result, geometry, dtype)
-        check_pass(functools.partial(direct.run, result, geometry), result, geometry, dtype, tol)
+        method = functools.partial(direct.run, result, geometry)
+        check_pass(method, result, geometry, dtype, tol, np.float32 if low else np.float64)
 
 
 @pytest.mark.gpu

@@ -151,8 +151,8 @@ def maximum(image: np.ndarray, window: Window, pooled: Shape) -> tuple[np.ndarra
         return from_memory(y), taps
     meetings = _meetings(window, image.shape[2:], pooled)
     first = _first_taps(window, pooled) if any(window.padding) else 0
-    for blocks in buffers.in_blocks(y, taps, x):
-        _max_by_taps(*blocks, first, meetings)
+    for best, winner, samples in buffers.in_blocks(y, taps, x):
+        _max_by_taps(best, winner, samples, first, meetings)
     return from_memory(y), taps
 
 
