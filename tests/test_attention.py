@@ -151,3 +151,9 @@ def test_a_mask_changed_afterwards_does_not_count(device):
     y = rm.attention(q, k, v, mask=mask)
     mask[:] = False
     assert_close(rm.sum(y).grad().get(v), np.ones(v.shape))
+
+
+def test_an_additive_mask_of_ints_is_not_taken_for_its_opposite():
+    q = np.ones((1, 1, 2, 4))
+    with pytest.raises(TypeError, match="mask == 0"):
+        rm.attention(q, q, q, mask=[0, -10000])

@@ -219,3 +219,12 @@ def test_gpu_distributor(gpu):
     batches = list(data.batch(2, False))
     assert all(isinstance(a, rm.Node) and a._host is None for pair in batches for a in pair)
     assert [y.tolist() for _, y in batches] == [[3, 4], [5]]
+
+
+def test_text_and_dates_in_a_table_do_not_become_numbers():
+    pandas = pytest.importorskip("pandas")
+    names = pandas.Series(["007", "010"])
+    assert rm.NdarrayDistributor(names, np.arange(2)).x.tolist() == ["007", "010"]
+    table = pandas.DataFrame({"size": [1.0, 2.0], "day": pandas.Timestamp("2020-01-01")})
+    with pytest.raises(TypeError, match="real numbers"):
+        rm.Dense(1)(rm.NdarrayDistributor(table, np.arange(2)).x)

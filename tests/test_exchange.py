@@ -262,3 +262,18 @@ def test_offline_message(monkeypatch):
     monkeypatch.setattr(hub, "hf_hub_download", unreachable)
     with pytest.raises(ConnectionError, match="cannot be reached.*pass that file's path"):
         rm.ResNet18.pretrained()
+
+
+def test_a_missing_entry_shows_what_the_state_dict_has():
+    weights = {"weight": np.ones((2, 3)), "bias": np.ones(2)}
+    with pytest.raises(ValueError, match=r"pass its \['model'\]"):
+        rm.load_pytorch(rm.Dense(2), {"epoch": 3, "model": weights})
+    wrapped = {f"module.{name}": value for name, value in weights.items()}
+    with pytest.raises(ValueError, match=r"module\.weight, module\.bias"):
+        rm.load_pytorch(rm.Dense(2), wrapped)
+
+
+def test_bfloat16_on_the_host_is_refused_by_name():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(TypeError, match="bfloat16"):
+        rm.from_dlpack(torch.ones(2, dtype=torch.bfloat16))

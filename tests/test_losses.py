@@ -116,3 +116,9 @@ def test_more_rows_than_blocks_from_16_bit_logits(gpu, monkeypatch):
         expected = loss_and_gradient(rm.smce, x, labels)
     assert_close(loss, expected[0])
     assert_close(dx * 100, expected[1] * 100, 1e-2)
+
+
+@pytest.mark.parametrize("label", ["pad", [0, 1], 0.5])
+def test_ignore_label_is_one_int(label):
+    with pytest.raises(TypeError, match="ignore_label"):
+        rm.softmax_cross_entropy(np.ones((2, 3)), [0, 1], ignore_label=label)

@@ -236,7 +236,7 @@ class Doubled(rm.UnaryOp):
         (rm.dropout, TypeError, "dropout is random"),
         (lambda x: x * (x > 0), TypeError, r"test_onnx.py:\d+ takes values"),
         (lambda x: x + x.as_ndarray(), TypeError, "freeze"),
-        (lambda x: x + np.asarray(x), ValueError, "Add at .*changes with the batch"),
+        (lambda x: x + np.asarray(x), ValueError, "Add at .*changes with the input"),
         (lambda x: rm.relu(np.asarray(x)), ValueError, "no output depends"),
         (lambda x: x / len(x), ValueError, "free_batch=False"),
         (lambda x: np.stack(list(x)), ValueError, "changes with the batch"),
@@ -277,3 +277,20 @@ def test_tracing_reads_weights_that_only_the_gpu_has(gpu):
         product = trace(layer, [np.zeros((1, 3))]).steps[0]
     assert_close(product.inputs[1], np.full((3, 2), -4))
     assert rm.is_cuda_active()
+
+
+@pytest.mark.parametrize("free_batch", [True, False])
+def test_a_mask_taken_from_the_input_is_never_frozen(tmp_path, onnx, free_batch):
+    padded = Net(lambda m, x: m.table(x) * (np.asarray(x) != 0)[..., None], table=rm.Lookup(4, 9))
+    gated = Net(lambda m, x: x * (np.asarray(x) > 0))
+    for model, x in (padded, np.array([[3, 5, 0]])), (gated, np.zeros((1, 6))):
+        with pytest.raises(ValueError, match="input's values"):
+            rm.export_onnx(model, x, tmp_path / "model.onnx", free_batch=free_batch)
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1e-2, 0.1])
+def test_log1p_and_expm1_keep_their_digits_near_zero(check, scale):
+    def function(model, x):
+        return np.log1p(x * scale) / scale, np.expm1(x * scale) / scale, np.logaddexp(x * 99, 0)
+
+    check(Net(function), floats(6))

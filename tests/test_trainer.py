@@ -357,3 +357,56 @@ def test_two_ranks_match_one_process(tmp_path):
     assert [line[:9] for line in result.stdout.splitlines()] == [
         f"epoch {n}/{m}" for n, m in ("12", "22", "33")
     ]
+
+
+@pytest.mark.parametrize("good_epochs", [0, 1])
+def test_a_nan_batch_does_not_stay_in_the_running_statistics(good_epochs):
+    model = rm.Sequential([rm.Dense(4), rm.BatchNormalize(), rm.Dense(3)])
+    trainer = rm.Trainer(model, good_epochs, rm.smce, 8, rm.Sgd(), progress=False)
+    trainer.train(DATA)
+    before = model[1]._mov_mean, model[1]._mov_std
+    trainer.num_epoch = 1
+    with pytest.raises(FloatingPointError):
+        trainer.train(rm.NdarrayDistributor(X * np.nan, Y))
+    assert np.all(model[1]._mov_mean == before[0]) and np.all(model[1]._mov_std == before[1])
+    assert np.isfinite(trainer.train(DATA, DATA)["test_loss"]).all()
+
+
+@pytest.mark.parametrize(
+    "loss, targets",
+    [
+        (lambda y, t: rm.smce(y, t, ignore_label=255), [1, 2, 255, 255]),
+        (rm.SoftmaxCrossEntropy(ignore_label=0), [1, 2, 0, 0]),
+        (rm.smce, [[0, 1, 0], [0, 0, 1], [0, 0, 0], [0, 0, 0]]),
+    ],
+)
+def test_accuracy_leaves_out_what_the_loss_ignores(loss, targets):
+    trainer = rm.Trainer(rm.Sequential([rm.Relu()]), 1, loss, 4, metrics="accuracy")
+    data = rm.NdarrayDistributor(np.eye(3)[[1, 1, 0, 0]], np.array(targets))
+    assert trainer.evaluate(data)["accuracy"] == 0.5
+
+
+def test_test_takes_a_distributor_and_joins_nested_outputs():
+    model = rm.Sequential([rm.Dense(3), lambda h: {"both": (h, h * 2)}])
+    trainer = rm.Trainer(model, 1, rm.smce, 8)
+    assert_close(trainer.test(DATA[3:])["both"][1], model(X[3:])["both"][1], 1e-5)
+    with pytest.raises(ValueError, match="one row per sample"):
+        rm.Trainer(rm.Sequential([rm.Dense(3), rm.sum]), 1, rm.smce, 8).test(X)
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda: make(clipping=1.0), "clipping must be"),
+        (lambda: make(clipping=rm.GradientClipping), "clipping must be"),
+        (lambda: make(regularization=1e-3), "regularization must be"),
+        (lambda: make(epochs=None), "num_epoch"),
+        (lambda: make().evaluate(X), "has no batch"),
+        (lambda: make().evaluate(DATA[:0]), "no rows"),
+        (lambda: make(metrics={"hit": lambda y, t: y.argmax(1) == t}).evaluate(DATA), "'hit' gave"),
+        (lambda: rm.NdarrayDistributor((X, X), Y), "several inputs"),
+    ],
+)
+def test_a_wrong_argument_is_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()

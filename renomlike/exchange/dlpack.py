@@ -14,7 +14,10 @@ _HOST_MEMORY = (1, 3)  # DLPack's codes for ordinary and pinned memory.
 
 def _borrow(x: Any) -> Array:
     if hasattr(x, "__dlpack__"):
-        return (np if x.__dlpack_device__()[0] in _HOST_MEMORY else cupy).from_dlpack(x)
+        on_host = x.__dlpack_device__()[0] in _HOST_MEMORY
+        if on_host and "bfloat16" in str(getattr(x, "dtype", "")):
+            raise TypeError("from_dlpack: NumPy has no bfloat16; convert x to float32 first")
+        return (np if on_host else cupy).from_dlpack(x)
     if hasattr(x, "__cuda_array_interface__"):
         return cupy.asarray(x)
     raise TypeError(

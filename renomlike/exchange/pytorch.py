@@ -43,13 +43,23 @@ class _Entries:
     def __getitem__(self, name: str) -> np.ndarray:
         key = self._key(name)
         if key not in self._weights:
-            raise BadFile(f"it lacks {key}; if that layer has another name there, map it in names")
+            raise BadFile(f"it lacks {key}; {self._advice(key)}")
         self._unused.discard(key)
         value = self._weights[key]
         if hasattr(value, "detach"):  # A tensor, which may be on a GPU or in bfloat16.
             value = value.detach().cpu()
             value = (value if value.element_size() == 8 else value.float()).numpy()
         return saving.plain(value)
+
+    def _advice(self, key: str) -> str:
+        for theirs, value in self._weights.items():
+            if isinstance(value, Mapping) and key in value:
+                return f"it is a whole checkpoint, so pass its [{theirs!r}]"
+        left = ", ".join([theirs for theirs in self._weights if theirs in self._unused][:5])
+        return (
+            "if that layer has another name there, map it in names "
+            f"(the next unused entries: {left or 'none'})"
+        )
 
     def bias(self, name: str = "bias", ours: str = "b", shape: Any = (1, -1)) -> Tree:
         return {ours: self[name].reshape(shape)} if name in self else {}

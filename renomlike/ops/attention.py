@@ -201,9 +201,12 @@ def merge_heads(x: Array) -> Array:
 def _as_mask(mask: Any, scores: Shape) -> Array:
     """A private four-axis boolean copy on the active device."""
     given = mask._array if isinstance(mask, GPUValue) else np.asarray(mask)
-    if given.dtype.kind not in "biu":
+    # As booleans, an additive mask of 0 and -10000 would mean its opposite.
+    negative = given.dtype.kind == "i" and not runtime.on_device(given) and (given < 0).any()
+    if negative or given.dtype.kind not in "biu":
+        found = "negative numbers" if negative else given.dtype
         raise TypeError(
-            f"attention: mask must be boolean, true where a key is seen, not {given.dtype}; "
+            f"attention: mask must be boolean, true where a key is seen, not {found}; "
             "for an additive mask pass mask == 0"
         )
     if arrays.broadcast_axes(given.shape, scores) is None:

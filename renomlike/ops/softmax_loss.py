@@ -137,6 +137,8 @@ def softmax_cross_entropy(
         raise ValueError(f"{name}: the logits are {shape} but must be (N, classes, ...); reshape")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"{name}: label_smoothing must be from 0 to 1, not {label_smoothing!r}")
+    if not isinstance(ignore_label, int | np.integer | None):
+        raise TypeError(f"{name}: ignore_label must be one int or None, not {ignore_label!r}")
     smoothing = float(label_smoothing)
     if given == shape[:1] + shape[2:]:
         labels = as_ids(name, rhs, shape[1], ignore=ignore_label)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Node
+from ..core import Node, to_value
 from ..core.table import map_nodes
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
@@ -17,31 +17,57 @@ Metric = Callable[[Any, Any], Any]
 _MOST_BEHIND = 8  # Steps. It bounds the pinned memory, and how late a bad loss is noticed.
 
 
-def accuracy(output: np.ndarray, target: np.ndarray) -> tuple[int, int]:
-    """How many labels were predicted, and how many are not negative. Classes lie on axis 1."""
-    if output.ndim == 1 or output.shape[1] == 1:
-        raise ValueError(
-            f"accuracy: the output is {output.shape}, which could be a logit or a probability; "
-            'pass metrics={"accuracy": lambda y, t: np.mean((y > threshold) == t)}'
-        )
-    chosen = output.argmax(1)
-    if target.shape == output.shape:
-        target = target.argmax(1)
-    elif target.shape not in (chosen.shape, (len(chosen), 1, *chosen.shape[1:])):
-        raise ValueError(
-            f"accuracy: the output is {output.shape} with classes on axis 1, but the target is "
-            f"{target.shape}; pass a metric function of your own"
-        )
-    target = target.reshape(chosen.shape)
-    return int(np.sum(chosen == target)), int(np.sum(target >= 0))
+class Accuracy:
+    """How many labels were predicted, and how many count. Classes lie on axis 1.
+
+    A label that is no class can only be one that the loss ignores, so it does not count.
+    """
+
+    def __init__(self, ignore: int | None) -> None:
+        self._ignore = ignore
+
+    def __call__(self, output: np.ndarray, target: np.ndarray) -> tuple[int, int]:
+        if not isinstance(output, np.ndarray):
+            raise TypeError(
+                f"accuracy: the output is a {type(output).__name__}, not one array; pass a metric "
+                "function of your own"
+            )
+        if output.ndim == 1 or output.shape[1] == 1:
+            raise ValueError(
+                f"accuracy: the output is {output.shape}, which could be a logit or a probability; "
+                'pass metrics={"accuracy": lambda y, t: np.mean((y > threshold) == t)}'
+            )
+        chosen = output.argmax(1)
+        if target.shape == output.shape:
+            target = np.where(target.any(1), target.argmax(1), -1)  # A row of zeros is ignored.
+        elif target.shape not in (chosen.shape, (len(chosen), 1, *chosen.shape[1:])):
+            raise ValueError(
+                f"accuracy: the output is {output.shape} with classes on axis 1, but the target is "
+                f"{target.shape}; pass a metric function of your own"
+            )
+        target = target.reshape(chosen.shape)
+        counted = (target >= 0) & (target < output.shape[1]) & (target != self._ignore)
+        return int(np.sum(counted & (chosen == target))), int(np.sum(counted))
 
 
-def as_metrics(metrics: Any) -> dict[str, Metric]:
+def _weighted(name: str, metric: Metric, pair: list[Any], rows: int) -> tuple[float, int]:
+    """A batch's part of a metric's sum, and its weight."""
+    score = metric(*pair)
+    if isinstance(metric, Accuracy):
+        return score
+    if score is None or np.size(score) != 1:
+        got = "None" if score is None else f"an array {np.shape(score)}"
+        raise ValueError(f"Trainer: the metric {name!r} gave {got}; return one number, the mean")
+    return float(np.asarray(to_value(score)).item()) * rows, rows
+
+
+def as_metrics(metrics: Any, ignore_label: int | None) -> dict[str, Metric]:
     if not isinstance(metrics, Mapping):
         listed = metrics if isinstance(metrics, list | tuple) else [metrics] if metrics else []
         metrics = {str(getattr(each, "__name__", each)): each for each in listed}
         if len(metrics) < len(listed):
             raise ValueError(f"Trainer: metrics share a name in {listed}; name them in a dict")
+    accuracy = Accuracy(ignore_label)
     found = {name: accuracy if each == "accuracy" else each for name, each in metrics.items()}
     if "loss" in found or not all(map(callable, found.values())):
         raise ValueError(
@@ -90,8 +116,8 @@ class Meter:
             self.bad = nth, loss
         self.totals[0] += loss * share, share
         if rows:  # A spare rank holds a stand-in row.
-            for totals, metric in zip(self.totals[1:], self._metrics.values(), strict=True):
-                totals += accuracy(*pair) if metric is accuracy else (float(metric(*pair)) * rows, rows)
+            for totals, (name, metric) in zip(self.totals[1:], self._metrics.items(), strict=True):
+                totals += _weighted(name, metric, pair, rows)
 
     def settle(self) -> None:
         """Wait for the batches that are still on their way."""

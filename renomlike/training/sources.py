@@ -1,5 +1,6 @@
 """Reading rows out of arrays, tables and data sets."""
 
+import datetime
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,16 +9,21 @@ import numpy as np
 from ..core import to_value
 
 Pair = tuple[np.ndarray, np.ndarray]
+_NO_NUMBERS = str, bytes, datetime.date, datetime.timedelta
 
 
 def column(owner: str, name: str, data: Any) -> Any:
     """The data as something that is indexed by position. Arrays are not copied."""
     if hasattr(data, "iloc"):  # A pandas object, whose [] goes by label.
         array = data.to_numpy()
+        # Text, such as file names for a transform to load, stays text even if it is all digits,
+        # and dates are not numbers either.
+        if array.dtype != object or any(isinstance(item, _NO_NUMBERS) for item in array.flat):
+            return array
         try:
-            return array if array.dtype != object else data.to_numpy(float, na_value=np.nan)
+            return data.to_numpy(float, na_value=np.nan)
         except (TypeError, ValueError):
-            return array  # Text, such as file names for a transform to load.
+            return array
     try:
         len(data)
         indexable = hasattr(data, "__getitem__") and not isinstance(data, str | bytes | Mapping)
@@ -61,9 +67,10 @@ class Source:
                 f"{owner}: got an array {self.x.shape} and no y; pass the targets, or x again"
             )
         if self.y is not None and len(self.x) != len(self.y):
-            raise ValueError(
-                f"{owner}: x has {len(self.x)} rows but y has {len(self.y)}; give each a target"
-            )
+            advice = "give each a target"
+            if isinstance(x, tuple):
+                advice = "a tuple counts as rows, so join several inputs into one array"
+            raise ValueError(f"{owner}: x has {len(self.x)} rows but y has {len(self.y)}; {advice}")
         self.in_memory = type(self.x) is type(self.y) is np.ndarray
 
     def take(self, rows: np.ndarray) -> Pair:

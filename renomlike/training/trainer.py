@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 
 from ..core import Node, modes, to_value
-from ..core.table import map_nodes
 from ..cuda import runtime
 from ..layers.model import Model
 from ..layers.parametrized import positive
 from ..optimizers.scaler import LossScaler
 from ..storage.atomic import FilePath
+from . import checks, inference
 from . import resume as resuming
-from . import optimizer_state, sources
 from .capture import capture as captured
 from .epoch import Batches, random_state
-from .events import DEFAULT_EVENTS, INSIDE_STEP, Events, Handler, Progress
+from .events import DEFAULT_EVENTS, Events, Handler, Progress
 from .history import EarlyStopping, History
 from .interrupts import Interrupts
 from .meter import Meter, as_metrics
 from .parallel import DataParallel
+from .rollback import Rollback
 
 
 class Trainer:
@@ -96,15 +96,9 @@ class Trainer:
     ) -> None:
         if not isinstance(model, Model | DataParallel):
             raise TypeError(f"Trainer: model must be an rm.Model, not {type(model).__name__}")
-        if not isinstance(early_stopping, EarlyStopping | None):
-            raise TypeError(f"Trainer: pass an rm.EarlyStopping, not {early_stopping!r}")
-        if isinstance(loss_func, type) or not callable(loss_func):
-            raise TypeError(f"Trainer: loss_func must be a function or an instance: {loss_func!r}")
-        if checkpoint_every is not None and checkpoint is None:
-            raise ValueError("Trainer: checkpoint_every needs a file; pass checkpoint= as well")
         with modes.autocast(autocast):
             self.autocast = modes.current.autocast
-        self.num_epoch = num_epoch and positive(self, "num_epoch", num_epoch)
+        self.num_epoch = 0 if num_epoch == 0 else positive(self, "num_epoch", num_epoch)
         self.batch_size = positive(self, "batch_size", batch_size)
         self.loss_func, self.regularization, self.clipping = loss_func, regularization, clipping
         self.optimizer, self.shuffle, self.early_stopping = optimizer, shuffle, early_stopping
@@ -114,7 +108,8 @@ class Trainer:
         )
         self.capture, self.prefetch = capture, prefetch
         self.events = Events(DEFAULT_EVENTS if events is None else events)
-        self._metrics = as_metrics(metrics)
+        self._metrics = as_metrics(metrics, getattr(loss_func, "_ignore_label", None))
+        checks.check_settings(self)
 
         if isinstance(model, DataParallel) and num_gpu not in (1, model.size):
             model = model.wrapped
@@ -192,7 +187,7 @@ class Trainer:
             FloatingPointError: A training loss was not finite.
         """
         self.train_distributor, self.test_distributor = train_distributor, test_distributor
-        self._check(resume)
+        checks.check_run(self, resume)
         self._rewind()
         step = captured(self._step) if self.capture else self._step
         with contextlib.ExitStack() as stack:
@@ -217,37 +212,6 @@ class Trainer:
                 self.model.load(rule.save_best)
         return self.history
 
-    def _check(self, resume: Any) -> None:
-        parts = {"train": self.train_distributor, "test": self.test_distributor}
-        parts = {name: data for name, data in parts.items() if name == "train" or data is not None}
-        for name, data in parts.items():
-            if not hasattr(data, "batch"):
-                raise TypeError(
-                    f"Trainer: the {name} data is a {type(data).__name__}, which has no batch(); "
-                    "pass rm.NdarrayDistributor(x, y)"
-                )
-            if hasattr(data, "__len__") and len(data) == 0:
-                raise ValueError(f"Trainer: the {name} data has no rows; check how it was split")
-        if resume is True and self.checkpoint is None:
-            raise ValueError("Trainer: resume=True needs a file; pass checkpoint=, or resume=path")
-        if self.checkpoint is not None:
-            resuming.require_folder("checkpoint", self.checkpoint)
-            if self.optimizer is not None:
-                optimizer_state.unwrap("Trainer: checkpoint", self._updater)
-        if rule := self.early_stopping:
-            names = [f"{part}_{name}" for part in parts for name in ("loss", *self._metrics)]
-            if rule.monitor not in names:
-                raise ValueError(
-                    f"Trainer: early stopping watches {rule.monitor!r}, but this run scores only "
-                    f"{names}; choose one of those, or add a test set or a metric"
-                )
-            if rule.save_best:
-                resuming.require_folder("save_best", rule.save_best)
-        inside = [name for name in INSIDE_STEP if name in self.events._handlers]
-        if self.capture and (inside or self._parallel is not None):
-            what = f"the handlers {inside}" if inside else "averaging over several GPUs"
-            raise ValueError(f"Trainer: a CUDA graph cannot replay {what}; pass capture=False")
-
     @property
     def _updater(self) -> Any:
         """The optimizer, inside a loss scaler if it needs one."""
@@ -264,11 +228,13 @@ class Trainer:
             self._order_state = self._once(random_state)
         state = self._order_state if self.nth or self._rank else None
         source = self.train_distributor, self.batch_size, self.shuffle, self._parallel
+        rollback = Rollback(self.model)
         with Batches(*source, self.prefetch, self.nth, state) as batches:
             for x, y, (rows, share) in batches:
                 self.outputs, self.losses, self.grads = [], [], []
                 self._interrupts.locked = self.capture  # A replay has its update inside.
-                output, loss = step(x, y, rows)
+                with rollback:
+                    output, loss = step(x, y, rows)
                 if self.capture:
                     self.data, self.targets, self.grads = [x], [y], []
                     self.outputs, self.losses = [output], [loss]
@@ -374,30 +340,12 @@ class Trainer:
 
     def evaluate(self, distributor: Any) -> dict[str, float]:
         """The mean batch loss and the metrics, in inference mode. Every rank must call it."""
-        meter = Meter(self._metrics)
-        with (
-            Batches(distributor, self.batch_size, False, self._parallel, self.prefetch) as batches,
-            self.model._inferring(True),
-            modes.no_grad(),
-            self._precision(),
-        ):
-            for nth, (x, y, (rows, share)) in enumerate(batches):
-                with modes.using(in_model=True):  # Leaves the output on the GPU.
-                    output = self.model(x)
-                meter.add(nth, self.loss_func(output, y), output, y, rows, share)
-        return self._joint_scores(meter)
+        return self._joint_scores(inference.measure(self, distributor))
 
     def test(self, data: Any) -> Any:
         """The outputs for the inputs ``data``, computed batch by batch in inference mode.
 
-        A model that returns a tuple gives a tuple of arrays, each joined along its first axis.
+        A tuple or dict of outputs gives a tuple or dict of arrays, each joined along its first
+        axis. A distributor stands for its inputs, in order and untransformed.
         """
-        data = sources.column("Trainer.test", "data", data)
-        rows, outputs = np.arange(len(data)), []
-        with self.model._inferring(True), modes.no_grad(), self._precision():
-            for start in range(0, max(len(rows), 1), self.batch_size):
-                output = self.model(sources.take(data, rows[start : start + self.batch_size]))
-                outputs.append(map_nodes(to_value, output))
-        if isinstance(outputs[0], tuple | list):
-            return tuple(map(np.concatenate, zip(*outputs, strict=True)))
-        return np.concatenate(outputs)
+        return inference.predict(self, data)

@@ -9,8 +9,9 @@ from ...core import to_value
 from ...layers.model import Model
 from ...storage import atomic
 from ..packages import require
+from .graph import Graph
 from .trace import at_inference, trace
-from .writer import Writer
+from .writer import Writer, require_same
 
 # Two sizes determine how a shape depends on the batch size, and the third checks it.
 _BATCH_SIZES = (2, 3, 5)
@@ -35,6 +36,22 @@ def _batch(example: np.ndarray, size: int, disturb: bool) -> np.ndarray:
     if disturb and batch.dtype.kind == "f":
         return batch + np.random.default_rng(size).uniform(0, 1, batch.shape)
     return batch
+
+
+def _unlike(example: np.ndarray, reads_ids: bool) -> np.ndarray:
+    """Values that differ from the example's, in sign and in being 0 too, and are valid as ids."""
+    if example.dtype.kind != "f" or reads_ids and (example == np.rint(example)).all():
+        return (example == 0).astype(example.dtype)
+    return np.random.default_rng(0).standard_normal(example.shape)
+
+
+def _refuse_frozen_values(model: Model, examples: list[np.ndarray], graph: Graph) -> None:
+    """Nothing in the file may change with the example's values."""
+    try:
+        other = trace(model, [_unlike(x, graph.reads_ids) for x in examples])
+    except (ValueError, IndexError):
+        return  # Made-up inputs need not suit the model, such as the id 1 for a table of one row.
+    require_same(graph, other)
 
 
 def export_onnx(
@@ -70,6 +87,7 @@ def export_onnx(
     onnx, examples = require("export_onnx", "onnx"), _examples(x, free_batch)
     with at_inference(model):
         graphs = [trace(model, examples)]
+        _refuse_frozen_values(model, examples, graphs[0])
         if free_batch:
             disturb = not graphs.pop().reads_ids
             for size in _BATCH_SIZES:

@@ -37,8 +37,10 @@ _LOGIC = {"logical_and": "And", "bitwise_and": "And", "logical_or": "Or", "bitwi
 _LOGIC |= {"logical_not": "Not", "invert": "Not"}
 _COMPOSED: dict[str, Any] = {
     "square": lambda x: x * x,
-    "expm1": lambda x: np.exp(x) - 1,
-    "log1p": lambda x: np.log(x + 1),
+    # Near 0, where adding or taking 1 would lose the digits, these use their series.
+    "expm1": lambda x: np.where(abs(x) < 0.02, x * (1 + x * (1 / 2 + x / 6)), np.exp(x) - 1),
+    "log1p": lambda x: np.where(abs(x) < 0.02, x * (1 - x * (1 / 2 - x / 3)), np.log(x + 1)),
+    "logaddexp": lambda a, b: np.maximum(a, b) + np.log1p(np.exp(np.where(a == b, 0, -abs(a - b)))),
     "exp2": lambda x: np.exp(x * np.log(2)),
     "log2": lambda x: np.log(x) / np.log(2),
     "log10": lambda x: np.log(x) / np.log(10),

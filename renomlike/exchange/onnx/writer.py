@@ -34,6 +34,22 @@ def _varies(origin: str) -> ValueError:
     )
 
 
+def require_same(graph: Graph, other: Graph) -> None:
+    """Two runs on inputs of one shape must have the same operators and constants."""
+    for a, b in zip(graph.steps, other.steps, strict=False):  # Each ends with its named outputs.
+        constants = (pair for pair in zip(a.inputs, b.inputs, strict=True) if _is_constant(pair[0]))
+        if _wiring(a) != _wiring(b) or not all(map(_equal, constants)):
+            raise ValueError(
+                f"export_onnx: {a.origin} changes with the input's values in a way that the file "
+                "cannot follow. If it uses values taken from the input, as by np.asarray(x) or "
+                "x.copy(), keep those as Nodes; if it uses random numbers, make them an input"
+            )
+
+
+def _is_constant(operand: Any) -> bool:
+    return not (operand is None or isinstance(operand, Value))
+
+
 class Writer:
     """Builds the model from one graph, or from one for each of the batch sizes."""
 
