@@ -75,3 +75,19 @@ def test_a_refused_transition_evicts_nothing():
     assert buffer.get_minibatch()[0].tolist() == [[1, 2]]
     with pytest.raises(ValueError, match="buffer_size"):
         rm.ReplayBuffer(1, 2, 0)
+
+
+def test_results_for_a_list_of_suggestions_are_not_piled_on_the_last():
+    searcher = rm.GridSearcher({"a": [1, 2, 3]})
+    with pytest.raises(ValueError, match="not a list"):
+        for params in list(searcher.suggest()):
+            searcher.set_result(params["a"])
+
+
+def test_a_result_is_one_number_in_any_shape():
+    searcher = rm.GridSearcher({"a": [1]})
+    next(searcher.suggest())
+    with pytest.raises(ValueError, match="one number"):
+        searcher.set_result([1.0, 2.0])
+    searcher.set_result(np.array([2.0]))
+    assert searcher.best() == [({"a": 1}, 2.0)]

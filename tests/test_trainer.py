@@ -410,3 +410,22 @@ def test_test_takes_a_distributor_and_joins_nested_outputs():
 def test_a_wrong_argument_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_score_that_starts_after_a_resume_keeps_its_epochs(tmp_path):
+    make(2, checkpoint=tmp_path / "run.h5").train(DATA)
+    rule = rm.EarlyStopping(save_best=tmp_path / "best.h5")
+    trainer = make(4, early_stopping=rule)
+    losses = trainer.train(DATA, DATA, resume=tmp_path / "run.h5")["test_loss"]
+    assert np.isnan(losses).tolist() == [True, True, False, False]
+    assert trainer.evaluate(DATA)["loss"] == pytest.approx(np.nanmin(losses))
+
+
+def test_best_weights_that_would_be_lost_are_refused_before_training(tmp_path):
+    path = tmp_path / "run.h5"
+    with pytest.raises(ValueError, match="one file"):
+        make(checkpoint=path, early_stopping=rm.EarlyStopping(save_best=path)).train(DATA, DATA)
+    make(1, checkpoint=path).train(DATA, DATA)
+    trainer = make(early_stopping=rm.EarlyStopping(save_best=tmp_path / "best.h5"))
+    with pytest.raises(ValueError, match="best epoch is 1"):
+        trainer.train(DATA, DATA, resume=path)

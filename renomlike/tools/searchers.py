@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ..core import to_value
+
 Point = tuple[int, ...]
 """One position in each parameter's list."""
 
@@ -62,7 +64,15 @@ class Searcher:
                 f"{type(self).__name__}: nothing has been suggested yet; call set_result inside "
                 "`for params in searcher.suggest()`"
             )
-        self._results[self._current] = float(result)
+        if self._results.keys() == {self._current} != self._tried:
+            raise ValueError(
+                f"{type(self).__name__}: set_result scores only the latest suggestion, which has "
+                "its score while the earlier ones have none; loop over suggest() itself, not a list"
+            )
+        score = np.asarray(to_value(result))
+        if score.size != 1 or result is None:
+            raise ValueError(f"set_result: give one number, such as a mean loss, not {result!r}")
+        self._results[self._current] = float(score.item())
 
     def best(self, num: int = 3) -> list[tuple[dict[str, Any], float]]:
         """Up to ``num`` pairs of parameters and result, lowest first."""

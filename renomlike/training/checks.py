@@ -1,5 +1,6 @@
 """What a Trainer refuses before it starts, so that no work is lost to a wrong argument."""
 
+from os.path import realpath
 from typing import Any
 
 from . import optimizer_state
@@ -61,6 +62,11 @@ def check_run(trainer: Any, resume: Any) -> None:
             )
         if rule.save_best:
             require_folder("save_best", rule.save_best)
+            if trainer.checkpoint and realpath(trainer.checkpoint) == realpath(rule.save_best):
+                raise ValueError(
+                    "Trainer: checkpoint and save_best are one file, so the latest weights would "
+                    "replace the best; give each its own"
+                )
     inside = [name for name in INSIDE_STEP if name in trainer.events._handlers]
     if trainer.capture and (inside or trainer._parallel is not None):
         what = f"the handlers {inside}" if inside else "averaging over several GPUs"

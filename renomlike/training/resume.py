@@ -74,6 +74,14 @@ def load(trainer: Any, path: FilePath) -> None:
                 f"it was saved during an epoch with {state['batching']}, but this run has "
                 f"{_batching(trainer)}; use those, or start afresh after rm.load_checkpoint"
             )
+        rule = trainer.early_stopping
+        if rule and rule.save_best and not os.path.exists(rule.save_best):
+            best = rule.best_epoch(History(state["history"]))
+            if best >= 0:
+                raise BadFile(
+                    f"its best epoch is {best + 1}, but {os.fspath(rule.save_best)!r} is not there "
+                    "to hold those weights; put that file back, or leave out save_best"
+                )
 
     state = restore(path, trainer.model, trainer._updater, check)["trainer"]
     for name in _PLACE:

@@ -321,7 +321,9 @@ class Trainer:
 
     def _record(self, part: str, scores: dict[str, float]) -> None:
         for name, value in scores.items():
-            self.history.setdefault(f"{part}_{name}", []).append(value)
+            values = self.history.setdefault(f"{part}_{name}", [])
+            # A score that begins late, as after a resume, must still lie at its epoch's place.
+            values += [np.nan] * (self.epoch - len(values)) + [value]
 
     # ---- Inference ----
 
