@@ -248,7 +248,8 @@ def test_optimizers_written_by_users(device, kind):
     opt.reset()
     scaler = rm.LossScaler(opt)
     for gradient in np.inf, 2.0:
-        scaler.scale(rm.sum(w * gradient)).grad().update(scaler)
+        with np.errstate(invalid="ignore"):  # The overflowing loss is inf - inf.
+            scaler.scale(rm.sum(w * gradient)).grad().update(scaler)
     assert_close(w, [-2, 0])
     assert scaler.skipped == 1
 
