@@ -17,7 +17,7 @@ struct alignas(4 * sizeof(Stored)) Four {
 typedef Four<float> Patch[FOURS | 1];
 typedef Four<float> Tap[ACROSS | 1];
 
-// Each thread reads the patch of one pixel. A macro, because EVALUATE names the kernel's parameters.
+// Each thread reads one pixel's patch. A macro, because EVALUATE names the kernel's parameters.
 #define READ_PATCHES(first)                                           \
   __syncthreads();                                                    \
   if (first + threadIdx.x < Count(pixels)) {                          \

@@ -55,9 +55,18 @@ def test_large_relu_keeps_nan_and_stops_the_gradient_at_zero(use_numba):
     np.testing.assert_array_equal(y.grad(dy.T).get(x), dy * (values > 0))
 
 
-@pytest.mark.parametrize("shape", [(3, 5, 600), (4, 9, 12, 18), (2, 4, 6, 12, 12)])
-def test_tiling_max_pools_agree_with_and_without_numba(shape):
-    x, kernel = rm.Variable(np.random.randint(-3, 3, shape)), (2, 3, 2)[: len(shape) - 2]
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [
+        ((3, 5, 600), (2,)),
+        ((4, 9, 12, 18), (2, 3)),
+        ((4, 33, 8, 6), (2, 2)),
+        ((4, 33, 7, 9), (2, 2)),
+        ((2, 4, 6, 12, 12), (2, 3, 2)),
+    ],
+)
+def test_tiling_max_pools_agree_with_and_without_numba(shape, kernel):
+    x = rm.Variable(np.random.choice([-np.inf, -1, 0, 1, np.nan], shape))
     results = []
     for use_numba in (True, False):
         rm.config.set(use_numba=use_numba)

@@ -4,6 +4,7 @@ The allocator gives big blocks back to the system, so each step would fault all 
 again. Here a block is kept, up to a limit, once the last view of its array has gone.
 """
 
+import functools
 import math
 import weakref
 from collections.abc import Iterator
@@ -19,6 +20,16 @@ _LINE = 64
 _CACHED = 1 << 18
 
 _free: dict[int, list[memoryview]] = {}
+
+
+@functools.cache
+def _calm_allocator() -> None:
+    """Keep NumPy's own mid-sized temporaries from being returned to the system in every step.
+
+    glibc sets its thresholds by the largest block, up to 32 MB, that it has seen freed, and we
+    free none. The block here is never touched, so it costs no memory.
+    """
+    np.empty(30 << 20, np.uint8)
 
 
 def _give_back(block: memoryview) -> None:
@@ -41,6 +52,7 @@ def empty(shape: Any, dtype: np.dtype) -> np.ndarray:
     try:
         block = _free[size].pop()
     except LookupError:
+        _calm_allocator()
         memory = np.empty(size + _LINE, np.uint8)
         start = -memory.ctypes.data % _LINE
         block = memory[start : start + size].data

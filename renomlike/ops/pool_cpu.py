@@ -95,6 +95,26 @@ def _max_loop(x: Any, y: Any, taps: Any, kernel: Any, stride: Any, padding: Any)
 
 
 @jit.compiled
+def _halve_loop(x: Any, y: Any, taps: Any) -> None:
+    """`_max_loop` for the usual 2 x 2 window with stride 2, whose values all fit in registers."""
+    _, height, width, channels = x.shape
+    pixels, best, winner = x.reshape(-1), y.reshape(-1), taps.reshape(-1)
+    for place, (n, h, w) in enumerate(np.ndindex(y.shape[:3])):
+        start = ((n * height + 2 * h) * width + 2 * w) * channels
+        for c in range(channels):
+            largest, found = pixels[np.uint64(start + c)], np.uint8(0)
+            for tap in range(1, 4):
+                value = pixels[np.uint64(start + (tap // 2 * width + tap % 2) * channels + c)]
+                better = (value > largest) | (value != value)
+                largest, found = (
+                    (value if better else largest),
+                    (np.uint8(tap) if better else found),
+                )
+            at = np.uint64(place * channels + c)
+            best[at], winner[at] = largest, found
+
+
+@jit.compiled
 def _spread_loop(dx: Any, dy: Any, taps: Any, kernel: Any, stride: Any, padding: Any) -> None:
     _, depth, height, width, channels = dx.shape
     offsets = np.empty(kernel[0] * kernel[1] * kernel[2], np.int64)
@@ -147,7 +167,10 @@ def maximum(image: np.ndarray, window: Window, pooled: Shape) -> tuple[np.ndarra
     shape = (len(x), *pooled, x.shape[-1])
     y, taps = buffers.empty(shape, x.dtype), np.empty(shape, tap_type(window.kernel))
     if _compiles(x, window):
-        _max_loop(*_in_3d(window, x, y, taps))
+        if window[:3] == ((2, 2), (2, 2), (0, 0)) and not window.cover_all:
+            _halve_loop(x, y, taps)
+        else:
+            _max_loop(*_in_3d(window, x, y, taps))
         return from_memory(y), taps
     meetings = _meetings(window, image.shape[2:], pooled)
     first = _first_taps(window, pooled) if any(window.padding) else 0
