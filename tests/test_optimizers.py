@@ -365,3 +365,13 @@ def test_running_out_of_memory_changes_no_weight(gpu, monkeypatch):
     assert_close(np.concatenate(variables), [1, 1, 1], 0)
     grads.update(opt)
     assert_close(np.concatenate(variables), [0, 0, 0])
+
+
+@pytest.mark.gpu
+def test_a_16_bit_copy_that_appears_after_the_first_update_is_kept_up_to_date(gpu):
+    model, opt, x = rm.Dense(8, initializer=rm.Constant(0)), rm.Sgd(1, 0), np.ones((1, 8))
+    for step, low in enumerate([None, "bfloat16", "bfloat16", "float16", "float16", "bfloat16"]):
+        with model.train(), rm.autocast(low):
+            loss = rm.sum(model(x))
+        assert float(loss) == -72 * step
+        loss.grad().update(opt)

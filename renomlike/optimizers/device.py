@@ -17,12 +17,21 @@ from .state import arrangement_of
 _MOST_PLANS = 16
 
 
+def _forms(nodes: Sequence[Node]) -> list[Any]:
+    """What can give a Variable other device arrays without `runtime.epoch` changing."""
+    return [
+        (node._arrangement, node._low is None or (node._low.data.ptr, node._low.dtype))
+        for node in nodes
+        if isinstance(node, Variable)
+    ]
+
+
 class _Plan:
     """The launches for one list of parameters, valid while they live and none of them moves."""
 
     def __init__(self, nodes: Sequence[Node], describe: Callable[[Any], Tensor]) -> None:
         self.tensors = Tensors([describe(node) for node in nodes])
-        self.epoch = runtime.epoch
+        self.epoch, self.forms = runtime.epoch, _forms(nodes)
         self.settings: Any = None
         self.dead: list[Any] = []  # The id of a dead Variable may be given to a new one.
         self._references = [weakref.ref(node, self.dead.append) for node in nodes]
@@ -32,7 +41,7 @@ def _plan(owner: Any, job: str, nodes: Sequence[Node], describe: Callable[[Any],
     plans = vars(owner).setdefault("_plans", {})
     key = (job, *map(id, nodes))
     plan = plans.get(key)
-    if plan is None or plan.epoch != runtime.epoch or plan.dead:
+    if plan is None or plan.epoch != runtime.epoch or plan.dead or plan.forms != _forms(nodes):
         if plan is None and len(plans) >= _MOST_PLANS:
             del plans[next(iter(plans))]
         plan = plans[key] = _Plan(nodes, describe)
