@@ -16,12 +16,12 @@ def assert_close(actual, expected, tol=1e-5):
 
 def record_launches(monkeypatch):
     """A list that gains the name of each generated kernel that is launched from now on."""
-    names, launch, settle = [], fusion.Source.launch, fusion.settle
+    names, launch, prepare = [], fusion.Source.launch, fusion.prepare
 
     def launched(source, file, name, *args, **kwargs):
         names.append(name)
         launch(source, file, name, *args, **kwargs)
 
     monkeypatch.setattr(fusion.Source, "launch", launched)
-    monkeypatch.setattr(fusion, "settle", lambda *args: names.append("evaluate") or settle(*args))
+    monkeypatch.setattr(fusion, "prepare", lambda *args: names.append("evaluate") or prepare(*args))
     return names

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import renomlike as rm
-from renomlike.cuda import fusion, runtime, sums
+from renomlike.cuda import fusion, replay, runtime, sums
 
 from .helpers import assert_close, record_launches
 
@@ -101,3 +101,23 @@ def test_fused_and_unfused_agree_with_the_cpu(low, tol):
         assert actual[0].dtype == actual[-1].dtype == np.float32
         for value, reference in zip(actual, expected, strict=True):
             assert_close(value, reference, tol)
+
+
+def test_replayed_convolutions_follow_new_values():
+    """From the third step on, eager convolutions with the same addresses launch as graphs."""
+
+    def train(on_gpu):
+        np.random.seed(0)
+        model, opt, losses = Residual(), rm.Sgd(0.01), []
+        with rm.cuda.use_cuda(on_gpu):
+            for _ in range(8):
+                with model.train():
+                    loss = rm.mean(model(np.random.randn(4, 3, 8, 8)) ** 2)
+                loss.grad().update(opt)
+                losses.append(float(loss))
+        return losses
+
+    replay._replays().graphs.clear()
+    with rm.config.using(precision=np.float64):
+        assert_close(train(True), train(False), 1e-9)
+    assert any(replay._replays().graphs.values())

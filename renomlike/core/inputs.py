@@ -17,7 +17,7 @@ def common_dtype(inputs: tuple) -> np.dtype:
     """The type that holds all the Nodes. Plain values have no say, so they promote nothing."""
     dtype = None
     for value in inputs:
-        if isinstance(value, Node):
+        if isinstance(value, Node) and value.dtype is not dtype:
             dtype = value.dtype if dtype is None else runtime.promote(dtype, value.dtype)
     return np.dtype(config.precision) if dtype is None else dtype
 

@@ -36,7 +36,6 @@ class Variable(Node):
     _arrangement: layout.Arrangement | None = None
     _low: Array = None
     _in_graph = False  # Whether a captured graph has pointed at it.
-    _buffers: dict[bool, Any] = {}  # What a `Buffer` of each of the two is made of.
     _host_memory: np.ndarray
 
     def __new__(
@@ -104,16 +103,13 @@ class Variable(Node):
     def _box(self, value: Array) -> Pending:
         if value is self._host_memory:
             return super()._box(value)
-        known = self._buffers.get(value is self._low)
-        if known is None or known[2] is not value:
-            order, flipped = self._arrangement or (layout.row_major(self.ndim), ())
-            known = (
-                form(self.shape, value.dtype, order, flipped, 0),
-                self._to_memory(value).data,
-                value,
-            )
-            self._buffers = self._buffers | {value is self._low: known}
-        return Buffer(*known)
+        order, flipped = self._arrangement or (layout.row_major(self.ndim), ())
+        memory = self._to_memory(value).data
+        return Buffer(form(self.shape, value.dtype, order, flipped, 0), memory, value)
+
+    def _forget_old_arrays(self) -> None:
+        current = id(self._host_memory), id(self._device), id(self._low)
+        self._leases = {key: box for key, box in self._leases.items() if key in current}
 
     def _cast_on_device(self, dtype: np.dtype) -> Array:
         array = self._device_value()
@@ -134,7 +130,7 @@ class Variable(Node):
         if runtime.local.watch is not None:
             self._end_leases()
             runtime.each_step(self._move_ahead)
-        elif self._leases or self._host is not None:
+        else:
             self._move_ahead()
         return array
 
@@ -167,7 +163,8 @@ class Variable(Node):
 
     def release_gpu(self) -> None:
         super().release_gpu()
-        self._low, self._buffers = None, {}
+        self._low = None
+        self._forget_old_arrays()
 
     def _settings(self) -> dict[str, Any]:
         return {"_auto_update": self._auto_update, "weight_decay": self.weight_decay}

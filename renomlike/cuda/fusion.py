@@ -16,7 +16,7 @@ import numpy as np
 from .. import config
 from . import codegen, kernels, layout, runtime
 from .layout import Arrangement, Order, Shape
-from .pending import Buffer, Pending, form, is_waiting
+from .pending import Buffer, Form, Pending, form, is_waiting
 from .runtime import FLOAT32, FLOAT64, Array, cupy
 
 _MOST_STEPS = 12
@@ -182,26 +182,48 @@ def evaluate(values: Sequence[Pending], order: Order | None = None) -> Sequence[
     return [value.array for value in values]
 
 
+class _Writer:
+    """The launch that computes one kind of expression.
+
+    Attributes:
+        is_bare: Whether all operands are Buffers, so that their addresses decide the launch.
+    """
+
+    def __init__(
+        self, terms: codegen.Terms, shape: Shape, dtype: np.dtype, order: Order | None
+    ) -> None:
+        code = codegen.generate(terms, (len(terms) - 1,), ((0, dtype),), shape, order, None)
+        self._count, self._code, self.output = math.prod(shape), code, code.outputs[0]
+        self._kernel = _kernel("elementwise.cu", "evaluate", code.macros, "")
+        self._grid = _grid(self._count, code.lanes, code.columns)
+        self.is_bare = all(type(term) is Form or (term and len(term) == 3) for term in terms)
+
+    def launch(self, operands: Sequence[Any]) -> None:
+        """The first operand is where the result goes."""
+        if self._count:
+            arguments = self._count, self._code.columns, *operands, *self._code.extents
+            self._kernel(self._grid, (_THREADS,), arguments)
+
+
+_writer = functools.lru_cache(maxsize=8192)(_Writer)
+
+
 def settle(value: Pending, order: Order | None = None) -> Pending:
     """`evaluate` for one expression, which becomes a `Buffer`. Most launches come through here."""
-    terms: list[Any] = []
-    operands: list[Any] = []
-    _flatten((value,), terms, operands, {})
-    kernel, grid, sizes, output, extents = _writer(tuple(terms), value.shape, value.dtype, order)
-    target = cupy.cuda.alloc(output.nbytes)
-    if output.nbytes:
-        kernel(grid, (_THREADS,), (*sizes, target, *operands, *extents))
-    _become(value, output, target)
+    writer, operands = prepare(value, order)
+    writer.launch(operands)
     return value
 
 
-@functools.lru_cache(maxsize=8192)
-def _writer(terms: codegen.Terms, shape: Shape, dtype: np.dtype, order: Order | None) -> Any:
-    code = codegen.generate(terms, (len(terms) - 1,), ((0, dtype),), shape, order, None)
-    count = math.prod(shape)
-    kernel = _kernel("elementwise.cu", "evaluate", code.macros, "") if count else None
-    grid = _grid(count, code.lanes, code.columns)
-    return kernel, grid, (count, code.columns), code.outputs[0], code.extents
+def prepare(value: Pending, order: Order | None) -> tuple[_Writer, list[Any]]:
+    """`settle`, but for the launch, which the caller must make next."""
+    terms: list[Any] = []
+    operands: list[Any] = [None]
+    _flatten((value,), terms, operands, {})
+    writer = _writer(tuple(terms), value.shape, value.dtype, order)
+    operands[0] = cupy.cuda.alloc(writer.output.nbytes)
+    _become(value, writer.output, operands[0])
+    return writer, operands
 
 
 def copy(value: Array, order: Order | None = None) -> Array:

@@ -1,4 +1,4 @@
-"""Replaying a library call that makes hundreds of launches, outside `capture`, as a CUDA graph.
+"""Replaying a library call that makes several launches, outside `capture`, as a CUDA graph.
 
 What such a call launches depends on its arguments alone, and from one training step to the next
 the memory pool hands out the same addresses. So a call is recorded when its arguments come up a
@@ -7,7 +7,6 @@ second time. A graph holds no memory: it is launched only for the very same addr
 
 import contextlib
 import math
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -18,9 +17,9 @@ from . import kernels, runtime
 from .layout import Shape
 from .runtime import Array, cupy
 
-_MOST_CALLS = 64
+_MOST_CALLS = 1024
 _PRICE = 4  # How many replays pay for one recording.
-_FULL_CREDIT = 16 * _PRICE
+_FULL_CREDIT = 128 * _PRICE
 
 
 def together(shapes: Sequence[Shape | None], dtype: np.dtype) -> list[Array]:
@@ -39,46 +38,48 @@ def together(shapes: Sequence[Shape | None], dtype: np.dtype) -> list[Array]:
 
 class _Replays:
     def __init__(self) -> None:
-        self.graphs: OrderedDict[Hashable, Any] = OrderedDict()  # None for a call seen once.
+        self.graphs: dict[Hashable, Any] = {}  # None for a call seen once.
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self.credit = float(_FULL_CREDIT)  # Stops recording where addresses keep changing.
 
-    def record(self, call: Callable[[], None]) -> Any:
-        self.credit -= _PRICE
+    def record(self, call: Callable[..., None], *args: Any) -> Any:
         with self.stream:
             self.stream.begin_capture()
             try:
-                call()
+                call(*args)
             except BaseException:
                 with contextlib.suppress(RuntimeError):
                     self.stream.end_capture()
                 raise
             return self.stream.end_capture()
 
-    def run(self, key: Hashable, call: Callable[[], None]) -> None:
-        graph = self.graphs.get(key)
-        self.credit = min(self.credit + (1 / 16 if graph is None else 1), _FULL_CREDIT)
-        if graph is None and key in self.graphs and self.credit >= _PRICE:
-            graph = self.record(call)
-        if graph is None:
-            call()
-        else:
-            graph.launch(cupy.cuda.get_current_stream())
-        self.graphs[key] = graph
-        self.graphs.move_to_end(key)
+    def miss(self, key: Hashable, call: Callable[..., None], *args: Any) -> None:
+        """Make a call that has no graph yet."""
+        self.credit = min(self.credit + 1 / 16, _FULL_CREDIT)
+        if key in self.graphs and self.credit >= _PRICE:
+            self.credit -= _PRICE
+            self.graphs[key] = graph = self.record(call, *args)
+            graph.launch()
+            return
+        call(*args)
+        self.graphs[key] = None
         if len(self.graphs) > _MOST_CALLS:
-            self.graphs.popitem(last=False)
+            del self.graphs[next(iter(self.graphs))]
 
 
 _replays = runtime.per_device(_Replays)
 
 
-def run(key: Hashable, call: Callable[[], None]) -> None:
-    """Do ``call()``, which launches on the current stream and allocates nothing.
+def run(key: Hashable, call: Callable[..., None], *args: Any) -> None:
+    """Do ``call(*args)``, which launches on the current stream and allocates nothing.
 
     ``key`` must decide all that it does, so it includes every address.
     """
-    if config.fusion and runtime.local.watch is None:
-        _replays().run(key, call)
-    else:
-        call()
+    if not config.fusion or runtime.local.watch is not None:
+        return call(*args)
+    replays = _replays()
+    graph = replays.graphs.get(key)
+    if graph is None:
+        return replays.miss(key, call, *args)
+    replays.credit += 1
+    return graph.launch()

@@ -15,6 +15,7 @@ from ..cuda.conv.geometry import Geometry, Result
 from ..cuda.conv.methods import without_cudnn
 from ..cuda.cudnn import cudnn_handler
 from ..cuda.layout import Arrangement, Shape
+from ..cuda.pending import Pending
 from ..cuda.runtime import Array
 from . import conv_cpu
 from .shape import reshape
@@ -57,15 +58,17 @@ class _Filtering(Op):
         dx = dw = db = None
         if bias is not None:  # First, so that a pending dy is computed in the same pass.
             db = arrays.sum_to(dy, bias.shape, bias.dtype, keep=True)
-        dy = fusion.buffer(fusion.cast(dy, x.dtype), kernel.order)
-        forward, backward = self._passes
+        dy, (forward, backward) = fusion.cast(dy, x.dtype), self._passes
+        if type(dy) is not Pending or source is None or not config.use_cudnn:
+            dy = fusion.buffer(dy, kernel.order)  # Once, for both passes.
         with _handler() as handle:
-            if source is not None:
+            if source is not None and weight is not None and config.use_cudnn:
+                dx, dw = handle._gradients(backward, geometry, dy, fusion.flip(w, kernel), x)
+            elif source is not None:
                 dx = handle._convolve(backward, geometry, dy, fusion.flip(w, kernel))
-            if weight is not None:
-                images = (x, dy) if forward == "y" else (dy, x)
-                dw = fusion.flip(handle._convolve("w", geometry, *images), kernel)
-        self._send(context, (dx, dw, db), **kwargs)
+            if weight is not None and dw is None:
+                dw = handle._convolve("w", geometry, *((x, dy) if forward == "y" else (dy, x)))
+        self._send(context, (dx, None if dw is None else fusion.flip(dw, kernel), db), **kwargs)
 
     def _send_on_cpu(self, context: Grads, dx: Array, dw: Array, dy: Array, **kwargs: Any) -> None:
         gradients = (

@@ -177,6 +177,7 @@ class Plan:
 
     Attributes:
         workspace: The bytes of scratch memory that each call takes from the pool.
+        output: The layout of its result.
     """
 
     def __init__(self, handle: int, engine: Descriptor, result: Result, output: Form) -> None:
@@ -184,23 +185,23 @@ class Plan:
         plan.set("HANDLE", "HANDLE", handle)
         plan.link("ENGINE_CONFIG", engine)
         (self.workspace,) = plan.finalize().get("WORKSPACE_SIZE", "INT64")
-        self._output = output
+        self.output = output
         self._handle, self._ids = handle, (ctypes.c_int64 * 3)(*_IDS[result])
         self._packs: dict[tuple[int, ...], Any] = {}
         weakref.finalize(self, _destroy, self._packs.values()).atexit = False
 
     def __call__(self, a: Array, b: Array) -> Array:
-        return self.buffered(a, b).array
+        order = self.output.order
+        a, b, out = fusion.buffer(a, order), fusion.buffer(b, order), Buffer(self.output)
+        scratch = cupy.cuda.alloc(self.workspace)
+        self.execute((a.memory.ptr, b.memory.ptr, out.memory.ptr, scratch.ptr))
+        return out.array
 
-    def buffered(self, a: Array, b: Array) -> Buffer:
-        order = self._output.order
-        a, b, out = fusion.buffer(a, order), fusion.buffer(b, order), Buffer(self._output)
-        scratch = cupy.cuda.alloc(self.workspace) if self.workspace else None
+    def execute(self, pointers: tuple[int, ...]) -> None:
+        """Run on the addresses of the two operands, the result and the workspace."""
         # The pool often hands out the same addresses again, so recent packs are worth keeping.
-        pointers = a.memory.ptr, b.memory.ptr, out.memory.ptr, 0 if scratch is None else scratch.ptr
         pack = self._packs.get(pointers) or self._pack(pointers)
         api.cudnnBackendExecute(self._handle, self._plan.pointer, pack)
-        return out
 
     def _pack(self, pointers: tuple[int, ...]) -> Any:
         """The descriptor of one call's addresses. Any step may need one, so it is made bare."""

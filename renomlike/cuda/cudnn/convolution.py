@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from ... import config
-from .. import autotune, fusion
+from .. import autotune, fusion, layout
 from ..binding import LibraryError
 from ..conv import direct, methods
 from ..conv.geometry import Geometry, Method, Result
@@ -18,6 +18,7 @@ from ..layout import Shape
 from ..runtime import Array, cupy
 from . import backend
 from .library import BaseHandle, public
+from .passes import Passes
 
 _PLANS_TIMED = 16
 _INNER_PLANS_TIMED = 8
@@ -79,24 +80,47 @@ class ConvolutionCalls(BaseHandle):
     def _methods(self) -> dict[Any, Method]:
         return {}
 
-    def _convolve(self, result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
-        """One pass, on operands of one type. A gradient of w may come back in a wider one.
+    @functools.cached_property
+    def _passes(self) -> dict[Any, Passes]:
+        return {}
 
-        The result may be pending.
-        """
+    def _convolve(self, result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
+        """One pass, possibly pending, on operands of one type. A gradient of w may be wider."""
         key = result, geometry, a.dtype, config.snapshot()
+        passes = self._passes.get(key)
+        if passes is not None:
+            return passes(a, b)[0]
         method = self._methods.get(key)
         if method is not None:
             return method(a, b)
         for method in self._choices(result, geometry, a, b):
-            with contextlib.suppress(LibraryError):  # An engine may still decline when it is run.
+            with contextlib.suppress(LibraryError):  # An engine may decline when it is run.
                 value = method(a, b)
                 break
         else:
             method = functools.partial(methods.without_cudnn, result, geometry)
             value = method(a, b)
-        self._methods[key] = getattr(method, "buffered", method)
+        self._methods[key] = method
+        if isinstance(method, backend.Plan):
+            self._passes[key] = Passes(self, (method, 0, 1))
         return value
+
+    def _gradients(
+        self, result: Result, geometry: Geometry, dy: Array, w: Array, x: Array
+    ) -> Sequence[Array]:
+        """Both gradients of an op. ``result`` is the pass that gives the one for its input x."""
+        settings = geometry, dy.dtype, config.snapshot()
+        passes = self._passes.get((result, "w", settings))
+        if passes is not None:
+            return passes(dy, w, x)
+        dy = fusion.buffer(dy, layout.channels_last(dy.ndim))
+        operands, (a, b) = (dy, w, x), (2, 0) if result == "x" else (0, 2)
+        dx = self._convolve(result, geometry, dy, w)
+        dw = self._convolve("w", geometry, operands[a], operands[b])
+        first, second = self._methods[result, *settings], self._methods["w", *settings]
+        if isinstance(first, backend.Plan) and isinstance(second, backend.Plan):
+            self._passes[result, "w", settings] = Passes(self, (first, 0, 1), (second, a, b))
+        return dx, dw
 
     def _choices(self, result: Result, geometry: Geometry, a: Array, b: Array) -> Iterator[Method]:
         """Methods to try in turn: the fastest if timing is allowed, then cuDNN's own order."""

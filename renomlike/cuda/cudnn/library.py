@@ -1,8 +1,9 @@
 """What all cuDNN calls share: the handle, tensor descriptors and cuDNN's limits."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -101,11 +102,23 @@ class BaseHandle:
         self.pointer = runtime.lasting(lambda: api.create("cudnnCreate"))
         self._stream = 0
 
-    def __enter__(self) -> Any:
-        stream = runtime.stream()
+    def _use(self, stream: int) -> None:
         if stream != self._stream:
             api.cudnnSetStream(self.pointer, stream)
             self._stream = stream
+
+    @contextlib.contextmanager
+    def _visiting(self) -> Iterator[None]:
+        """Use the current stream, which may be recording, and then the earlier one again."""
+        before = self._stream
+        self._use(runtime.stream())
+        try:
+            yield
+        finally:
+            self._use(before)
+
+    def __enter__(self) -> Any:
+        self._use(runtime.stream())
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -1,0 +1,54 @@
+"""The launches of one convolution op as a single call, which eager steps replay as a CUDA graph."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+from .. import fusion, replay
+from ..pending import Buffer, Pending
+from ..runtime import Array, cupy
+from .backend import Plan
+from .library import BaseHandle
+
+_ADDRESS, _START = attrgetter("ptr"), attrgetter("memory.ptr")
+
+
+class Passes:
+    """Plans that run one after another, behind the kernel that computes their first operand.
+
+    Args:
+        handle: The plans' handle.
+        jobs: Each plan, with the positions of its two operands.
+    """
+
+    def __init__(self, handle: BaseHandle, *jobs: tuple[Plan, int, int]) -> None:
+        self._handle, self._jobs = handle, jobs
+        self._outputs = [plan.output for plan, _, _ in jobs]
+        self._order = self._outputs[0].order
+        self._workspace = max(plan.workspace for plan, _, _ in jobs)
+
+    def __call__(self, first: Array, *others: Array) -> list[Buffer]:
+        order, writer = self._order, None
+        sources: Sequence[Any] = ()
+        operands = [first, *map(fusion.buffer, others, (order, order))]
+        results = list(map(Buffer, self._outputs))
+        scratch = cupy.cuda.alloc(self._workspace)
+        if type(first) is Pending and first.array is None:
+            writer, sources = fusion.prepare(first, order)
+            if not writer.is_bare:
+                writer.launch(sources)
+                writer, sources = None, ()
+        else:
+            operands[0] = fusion.buffer(first, order)
+        pointers = *map(_START, operands + results), scratch.ptr
+        key = self, pointers, writer, *map(_ADDRESS, sources)
+        replay.run(key, self._launch, writer, sources, pointers)
+        return results
+
+    def _launch(self, writer: Any, sources: Sequence[Any], pointers: Sequence[int]) -> None:
+        if writer is not None:
+            writer.launch(sources)
+        results = pointers[-1 - len(self._jobs) : -1]
+        with self._handle._visiting():
+            for (plan, a, b), result in zip(self._jobs, results, strict=True):
+                plan.execute((pointers[a], pointers[b], result, pointers[-1]))
