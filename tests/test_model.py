@@ -149,3 +149,22 @@ def test_settings_are_checked_and_restored():
     with rm.config.using(precision="float64"):
         assert rm.precision is np.float64 and rm.Dense(1)(X).dtype == np.float64
     assert rm.precision is np.float32
+
+
+def test_train_notices_every_change_to_the_tree():
+    model = Net()
+    changes = [
+        lambda layer: model.blocks.append(layer),
+        lambda layer: model.blocks[1].update(inner=layer),
+        lambda layer: setattr(model.head, "extra", (1, [layer])),
+        lambda layer: model.head.extra[1].insert(0, layer),
+        lambda layer: setattr(model, "head", layer),
+        lambda layer: setattr(model, "kept", [np.ones(3), layer]),
+    ]
+    for change in changes:
+        with model.train():
+            layer = rm.Dense(1, (1,))
+        change(layer)
+        with model.train():
+            assert layer.params.w.auto_update
+        assert list(model.iter_models()) == [each for _, each in model._walk()]

@@ -106,7 +106,7 @@ class Grads:
         plain = not (kwargs or modes.current.observers)
         self.add(root, initial)
         try:
-            while nodes:
+            while nodes and nodes[-1].attrs._recorded_at:
                 self._visiting = node = nodes.pop()
                 attrs, key = node.attrs, id(node)
                 dy = sums.get(key)
@@ -122,19 +122,35 @@ class Grads:
                 if dy is None:
                     continue
                 del sums[key]
-                if not node._auto_update:
-                    # The graph has let go, so a node that outlives us is held by the user.
-                    holder = node._origin or weakref.ref(node)
-                    self._visiting = node = None
-                    node = holder()
+                # The graph has let go, so a node that outlives us is held by the user.
+                holder = node._origin or weakref.ref(node)
+                self._visiting = node = None
+                node = holder()
                 if node is not None:
                     self._keep(node, dy)
+            self._keep_leaves(nodes)
         except MemoryError as error:
             if attrs._on_gpu:
                 raise runtime.out_of_memory(f"grad of {type(node).__name__}", error) from None
             raise
         finally:
             self._visiting, self._finished = None, True
+
+    def _keep_leaves(self, leaves: list[Any]) -> None:
+        """Finish with the nodes that no op made: the Variables, and others that the user holds."""
+        while leaves:
+            node = leaves.pop()
+            key = id(node)
+            if key not in self._sums:
+                continue
+            if node._auto_update and key not in self._nodes:
+                self._nodes[key], self._results[key] = node, self._sums.pop(key)
+                self._auto_updates.append(node)
+                continue
+            holder, node = weakref.ref(node), None
+            if holder() is not None:
+                self._keep(holder(), self._sums[key])
+            del self._sums[key]
 
     def _visit(self, node: Any, dy: Any, kwargs: dict[str, Any]) -> None:
         step = node._propagate if id(node) in self._scheduled else node.backward

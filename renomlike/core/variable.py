@@ -135,7 +135,8 @@ class Variable(Node):
         return array
 
     def _move_ahead(self) -> None:
-        self._end_leases()
+        if self._leases:
+            self._end_leases()
         if self._host is not None:
             self._host.fill(np.nan)
             self._host = None

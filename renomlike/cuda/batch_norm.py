@@ -126,7 +126,7 @@ def normalized(x: Array, saved: Buffer) -> Array:
 
 def _reads_besides_x(dy: Pending, saved: Buffer) -> int:
     """How many full-size arrays a waiting dy reads, apart from x through our own result."""
-    count, shape, stack = 0, dy.shape, [dy]
+    count, shape, stack = 0, dy.shape, list(dy.operands)
     for item in stack:
         if type(item) is not Pending or item.array is not None:
             count += type(item) is not float and item.shape == shape

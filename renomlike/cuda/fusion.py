@@ -263,9 +263,12 @@ def flip(value: Array, arrangement: Arrangement) -> Array:
         return value
     if type(value) is not Buffer or value.form.flipped not in ((), arrangement.flipped):
         return arrangement.flip(force(value))
-    old = value.form
-    flipped = () if old.flipped else arrangement.flipped
-    return Buffer(form(old.shape, old.dtype, old.order, flipped, 0), value.memory)
+    return Buffer(_mirror(value.form, arrangement.flipped), value.memory)
+
+
+@functools.lru_cache(maxsize=4096)
+def _mirror(old: Form, axes: Shape) -> Form:
+    return form(old.shape, old.dtype, old.order, () if old.flipped else axes, 0)
 
 
 def assign(target: Array, value: Array) -> None:

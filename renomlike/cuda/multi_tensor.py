@@ -199,7 +199,7 @@ class Tensors:
                     ):
                         (array, factor), flag = array.operands, _SCALED
                     array = _through_cast(array)
-                elif not runtime.on_device(array):
+                elif type(array) is not Buffer and not runtime.on_device(array):
                     array = runtime.upload(array)
                 if type(array) is Buffer and array.form.arrangement == self._arrangements[position]:
                     alive.append(array)

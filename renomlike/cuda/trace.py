@@ -134,4 +134,4 @@ class Formula:
         return cls(function(*symbols(count)))
 
     def select(self, arguments: Sequence[Any]) -> list[Any]:
-        return [arguments[position] for position in self.used]
+        return [*map(arguments.__getitem__, self.used)]

@@ -18,11 +18,13 @@ class Switches:
 class Params(dict[str, Any]):
     """Nodes by name, also as attributes: ``params.w`` is ``params["w"]``."""
 
-    __slots__ = ("_switches",)
+    __slots__ = ("_survey", "_switches")
     _switches: Switches
+    _survey: Any  # See `tree`. It is kept here because attributes of the model are searched.
 
     def __init__(self, items: Any = ()) -> None:
         object.__setattr__(self, "_switches", Switches())
+        object.__setattr__(self, "_survey", None)
         self.update(items)
 
     def __setitem__(self, name: str, node: Any) -> None:

@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
+
+import numpy as np
 
 from .params import Params
 
@@ -24,17 +26,53 @@ def _found_in(name: str, container: Any, kind: type) -> Iterator[tuple[str, Any]
             yield from _found_in(f"{name}.{key}", item, kind)
 
 
-def _gather(values: Iterable[Any], direct: list[Any], contained: list[Any]) -> None:
-    """`Branch._held` for children, without their names: every ``train()`` block runs it."""
+def _gather(values: Iterable[Any], direct: list[Any], contained: list[Any], met: list[Any]) -> None:
+    """`Branch._held` for children, without their names. ``met`` gains the containers."""
     for value in compress(values, map(_may_hold_child, map(type, values))):
         if isinstance(value, Branch):
             direct.append(value)
         else:
-            _gather(value.values() if isinstance(value, dict) else value, contained, contained)
+            met.append(value.values() if isinstance(value, dict) else value)
+            _gather(met[-1], contained, contained, met)
+
+
+class _Survey:
+    """A model's descendants, kept because every ``train()`` block needs them.
+
+    It stays true while all attributes and items in the tree are the same objects. It holds the
+    descendants and the containers, so that nothing else can take their ids, but not the root.
+    """
+
+    def __init__(self, root: "Branch") -> None:
+        stack, found = [root], {}
+        containers: list[Any] = []
+        while stack:
+            model = stack.pop()
+            if id(model) not in found:
+                found[id(model)] = model
+                direct: list[Any] = []
+                contained: list[Any] = []
+                _gather(model.__dict__.values(), direct, contained, containers)
+                stack += reversed(direct + contained)
+        self.descendants = list(found.values())[1:]
+        # An old list of activations must not be kept alive.
+        kinds = set(map(type, chain.from_iterable(containers)))
+        self.may_be_kept = not any(issubclass(kind, np.ndarray) for kind in kinds)
+        self._places = [model.__dict__.values() for model in self.descendants] + containers
+        self._stamp = self._stamp_of(root)
+
+    def _stamp_of(self, root: "Branch") -> Any:
+        values = [*root.__dict__.values(), *chain.from_iterable(self._places)]
+        return [*map(id, values)], [*map(type, values)], [*map(len, self._places)]
+
+    def is_true_of(self, root: "Branch") -> bool:
+        return self._stamp == self._stamp_of(root)
 
 
 class Branch:
     """The part of `Model` that knows its children."""
+
+    params: Any
 
     def _held(self, kind: type) -> list[tuple[str, Any]]:
         """What this holds of a kind, by every name: attributes, then items like ``blocks.0``."""
@@ -67,15 +105,9 @@ class Branch:
 
     def _models(self) -> list[Any]:
         """The models of `_walk`, in its order, in much less time."""
-        stack: list[Any] = [self]
-        found: dict[int, Any] = {}
-        while stack:
-            model = stack.pop()
-            if id(model) not in found:
-                found[id(model)] = model
-                direct: list[Any] = []
-                contained: list[Any] = []
-                _gather(model.__dict__.values(), direct, contained)
-                if direct or contained:
-                    stack += reversed(direct + contained)
-        return list(found.values())
+        params = self.params
+        survey = params._survey
+        if survey is None or not survey.is_true_of(self):
+            survey = _Survey(self)
+            object.__setattr__(params, "_survey", survey if survey.may_be_kept else None)
+        return [self, *survey.descendants]
