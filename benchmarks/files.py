@@ -1,6 +1,6 @@
 """Time and peak memory of saving and loading, from a 100 MB to a 1 GB model.
 
-    python benchmarks/files.py [--sizes 100 300 1000] [--folder DIR]
+    python -m benchmarks.files [--sizes 100 300 1000] [--folder DIR]
 
 Each measurement has a process of its own, on the CPU. Memory is the rise of the peak resident size
 during the call. A checkpoint holds Adam's state too, so its file is three times the model's size.
@@ -60,7 +60,15 @@ def main() -> None:
         cells = []
         for pair in JOBS[:2], JOBS[2:]:
             with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-                command = [sys.executable, __file__, "--sizes", str(size), "--folder", folder]
+                command = [
+                    sys.executable,
+                    "-m",
+                    "benchmarks.files",
+                    "--sizes",
+                    str(size),
+                    "--folder",
+                    folder,
+                ]
                 for job in pair:
                     cells.append(subprocess.check_output([*command, "--job", job], text=True))
         print(f"| {size:,} MB |", " | ".join(cell.strip() for cell in cells), "|", flush=True)

@@ -8,11 +8,12 @@ import numpy as np
 from ..cuda import fusion, runtime, trace
 from ..cuda.layout import Shape
 from ..cuda.runtime import Array
-from . import modes
+from . import arrays, modes
 from .attrs import Attrs, Record, clock
 from .grads import Grads, raw_of
 from .node import Node
 from .op import Op
+from .resident import set_flags
 
 _TINY = 256  # Elements.
 _ALL_KEPT = object()
@@ -72,7 +73,7 @@ class Pointwise(Op):
             if node.attrs._edges:
                 record = True
             else:
-                value, record = value.copy(), record or node.auto_update
+                value, record = value.copy(), record or (node._auto_update and node.auto_update)
             values.append(value)
             edges.append(node)
         if not edges:
@@ -81,23 +82,41 @@ class Pointwise(Op):
             y = cls.forward(np, *values)
         except ValueError:
             return super().apply(*inputs)  # Which says what is wrong.
-        result = cls._over(y if type(y) is np.ndarray else np.asarray(y))
+        y = y if type(y) is np.ndarray else np.asarray(y)
+        result = y.view(cls)  # `_over`, without the call.
+        set_flags(result, False)
+        result._host = y
         result.attrs = attrs = Attrs()
         if record and mode.recording:
             attrs._edges, attrs._recorded_at = edges, next(clock)
             vertices: list[Any] = edges
             if len(edges) < len(inputs):
                 vertices = [node if isinstance(node, Node) else None for node in inputs]
-            attrs._record = Record(vertices, [result._host, *values], options, _ALL_KEPT)
+            attrs._record = Record(vertices, [y, *values], options, _ALL_KEPT)
         return result
 
     def backward(self, context: Grads, dy: Any, **kwargs: Any) -> None:
         record: Any = self.attrs._record
         short = record is not None and record.extra is _ALL_KEPT and type(dy) is np.ndarray
-        if short and not kwargs and context._visiting is self:
-            self._send(context, self.gradients(np, dy, *record.values))
-        else:
-            super().backward(context, dy, **kwargs)
+        if not short or kwargs or context._has_overrides or context._visiting is not self:
+            return super().backward(context, dy, **kwargs)
+        values, inputs, sums = record.values, record.inputs, context._sums
+        gradients = self.gradients(np, dy, *values)
+        if len(gradients) != len(inputs) or None in gradients:
+            return self._send(context, gradients)
+        position = 0
+        for vertex in inputs:  # `_send`, for host arrays that mostly fit as they are.
+            if vertex is not None:
+                dx, x, key = gradients[position](), values[position + 1], id(vertex)
+                if type(dx) is not np.ndarray or dx.dtype is not x.dtype or dx.shape != x.shape:
+                    context.add(vertex, dx)
+                elif key not in sums:
+                    sums[key] = dx
+                else:
+                    old = sums[key]
+                    sums[key] = old + dx if type(old) is np.ndarray else arrays.add(old, dx)
+            position += 1  # noqa: SIM113
+        return None
 
     @classmethod
     def _shape(cls, values: tuple) -> Shape:

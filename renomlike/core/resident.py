@@ -12,6 +12,7 @@ from ..cuda.gpuvalue import GPUValue
 from ..cuda.runtime import Array
 from . import arrays
 
+_PLAIN = np.ndarray
 set_flags: Any = np.ndarray.setflags
 
 
@@ -56,7 +57,7 @@ class Resident(np.ndarray):
 
     def __array_finalize__(self, source: Any) -> None:
         # Our own arrays are views of plain ones. Raising here would break np.ma and matplotlib.
-        if source is not None and type(source) is not np.ndarray:
+        if type(source) is not _PLAIN and source is not None:
             lost = isinstance(source, Stray) or (isinstance(source, Resident) and source._tracked)
             self.__class__ = Stray if lost else Loose  # type: ignore[assignment]
 

@@ -23,9 +23,11 @@ def _repeats(rows: int, columns: int, width: int) -> int:
 
 @jit.compiled
 def _add_squares(x: np.ndarray, mean: np.ndarray, total: np.ndarray) -> None:
-    for row in x:
+    for r in range(len(x)):  # Iterating over x itself would not be vectorised.
+        row = x[r]
         for c in range(len(row)):
-            total[c] += (row[c] - mean[c]) * (row[c] - mean[c])
+            distance = row[c] - mean[c]
+            total[c] += distance * distance
 
 
 @jit.compiled

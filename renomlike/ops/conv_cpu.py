@@ -16,7 +16,7 @@ from . import buffers
 from .pool_cpu import from_memory, to_memory
 from .window import Window
 
-_BLOCK_BYTES = 2 << 20
+_BLOCK_BYTES = 4 << 20
 _FEW_CHANNELS = 3
 
 
@@ -130,7 +130,9 @@ def correlate(
             np.matmul(matrix, filters, out=y_rows[:, pixels])
         if b is not None:
             _add_bias(y_rows[:, pixels].swapaxes(0, 1), b)
-        if dy is not None:
+        if dy is not None and sums.shape[1] < sums.shape[2]:  # BLAS is faster for a tall result.
+            sums += (matrix.swapaxes(1, 2) @ dy_rows[:, :, pixels].swapaxes(1, 2)).swapaxes(1, 2)
+        elif dy is not None:
             sums += dy_rows[:, :, pixels] @ matrix
     return y, dw
 
