@@ -1,4 +1,7 @@
-"""The table of a run. With a saved run as its argument, it also draws the chart."""
+"""The table and the chart of saved runs: ``python -m benchmarks.report RUN.json [RUN.json ...]``.
+
+Each comparison comes from the first run that has both of its sides.
+"""
 
 import json
 import math
@@ -24,16 +27,22 @@ def same_loss(row, sides):
     return all(math.isclose(a, b, rel_tol=LOSS_TOLERANCE[row.split()[1]]) for a, b in pairs)
 
 
-def pair(sides, measure, against, unit=1):
-    return [sides.get(side, {}).get(measure, math.nan) / unit for side in ("ours", against)]
+def pair(runs, row, measure, against="peer"):
+    """Our figure and PyTorch's from one run, or None."""
+    for results in runs:
+        both = [results.get(row, {}).get(side, {}).get(measure) for side in ("ours", against)]
+        if None not in both:
+            return both
+    return None
 
 
-def ratios(results, heading):
-    return [a / b for a, b in (pair(sides, *COLUMNS[heading]) for sides in results.values())]
+def ratios(runs, heading):
+    pairs = {row: pair(runs, row, *COLUMNS[heading][:2]) for row in runs[0]}
+    return {row: both[0] / both[1] for row, both in pairs.items() if both}
 
 
 def figure(value):
-    return "-" if math.isnan(value) else f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
 
 
 def markdown(headings, rows):
@@ -41,30 +50,38 @@ def markdown(headings, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def gpu_table(results):
+def gpu_table(*runs):
     """Each cell is ours / PyTorch's, then the ratio."""
-    rows = []
-    for row, sides in results.items():
-        pairs = [pair(sides, *column) for column in COLUMNS.values()]
-        cells = [f"{figure(a)} / {figure(b)} (**{a / b:.2f}**)" for a, b in pairs]
-        first = pair(sides, "first_step", "peer")
-        third = [sides.get(side, {}).get("losses", [math.nan])[-1] for side in ("ours", "peer")]
-        extra = " / ".join(f"{s:.1f}" for s in first), " / ".join(f"{x:.3f}" for x in third)
-        rows.append([row, *(cell.replace(" (**nan**)", "") for cell in cells), *extra])
-    means = [[r for r in ratios(results, heading) if not math.isnan(r)] for heading in COLUMNS]
-    means = [f"**{statistics.geometric_mean(known):.2f}**" if known else "-" for known in means]
+
+    def cell(both, show):
+        return show(*both) if both else "-"
+
+    def compared(unit):
+        return lambda a, b: f"{figure(a / unit)} / {figure(b / unit)} (**{a / b:.2f}**)"
+
+    rows = [
+        [
+            row,
+            *(cell(pair(runs, row, *how), compared(unit)) for *how, unit in COLUMNS.values()),
+            cell(pair(runs, row, "first_step"), "{:.1f} / {:.1f}".format),
+            cell(pair(runs, row, "losses"), lambda a, b: f"{a[-1]:.3f} / {b[-1]:.3f}"),
+        ]
+        for row in runs[0]
+    ]
+    known = [ratios(runs, heading).values() for heading in COLUMNS]
+    means = [f"**{statistics.geometric_mean(values):.2f}**" if values else "-" for values in known]
     rows.append(["Geometric mean", *means, "", ""])
     return markdown(["Workload", *COLUMNS, "First step, s", "Third loss"], rows)
 
 
-def chart(results, path):
+def chart(runs, path):
     import matplotlib.pyplot as plt
 
     fig, axes = plt.subplots(1, len(COLUMNS), figsize=(11, 4.4), sharey=True, layout="constrained")
     for ax, heading in zip(axes, COLUMNS, strict=True):
-        values = ratios(results, heading)
-        colours = ["tab:blue" if value <= 1 else "tab:red" for value in values]
-        ax.bar_label(ax.barh(list(results), values, color=colours), fmt="%.2f", padding=2)
+        values = ratios(runs, heading)
+        colours = ["tab:blue" if value <= 1 else "tab:red" for value in values.values()]
+        ax.bar_label(ax.barh(list(values), values.values(), color=colours), fmt="%.2f", padding=2)
         ax.axvline(1, color="black", linewidth=1)
         ax.set(title=heading.split(",")[0], xlabel="renomlike / PyTorch", xlim=(0, 1.4))
     axes[0].invert_yaxis()
@@ -72,6 +89,7 @@ def chart(results, path):
 
 
 if __name__ == "__main__":
-    saved = json.loads(Path(sys.argv[1]).read_text())
-    print(saved["hardware"], gpu_table(saved["results"]), sep="\n")
-    chart(saved["results"], Path(sys.argv[1]).with_suffix(".png"))
+    saved = [json.loads(Path(name).read_text()) for name in sys.argv[1:]]
+    runs = [run["results"] for run in saved]
+    print(*{run["hardware"] for run in saved}, gpu_table(*runs), sep="\n")
+    chart(runs, Path(sys.argv[1]).with_suffix(".png"))
