@@ -11,7 +11,7 @@ demo: $(VENV)/with-demo$(WITH)
 	$(BIN)/python -m renomlike.demo $(ARGS)
 
 test: $(VENV)/with-dev$(WITH)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/with-dev$(WITH)
 	$(BIN)/ruff check .
