@@ -81,9 +81,10 @@ def chart(runs, path):
     for ax, heading in zip(axes, COLUMNS, strict=True):
         values = ratios(runs, heading)
         colours = ["tab:blue" if value <= 1 else "tab:red" for value in values.values()]
-        ax.bar_label(ax.barh(list(values), values.values(), color=colours), fmt="%.2f", padding=2)
+        bars = ax.barh(list(values), values.values(), color=colours)
+        ax.bar_label(bars, fmt="%.2f", padding=3, bbox={"color": "white", "pad": 0})
         ax.axvline(1, color="black", linewidth=1)
-        ax.set(title=heading.split(",")[0], xlabel="renomlike / PyTorch", xlim=(0, 1.4))
+        ax.set(title=heading.split(",")[0], xlabel="renomlike / PyTorch", xlim=(0, 1.5))
     axes[0].invert_yaxis()
     fig.savefig(path, dpi=80)
 
