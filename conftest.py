@@ -1,6 +1,7 @@
 """Set-up shared by the tests and the docstring examples."""
 
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -53,3 +54,11 @@ def device(request, _fresh_state):
 @pytest.fixture
 def float64(_fresh_state):
     rm.config.set(precision=np.float64)
+
+
+@pytest.fixture
+def ctrl_c():
+    """Makes SIGINT raise KeyboardInterrupt. A shell's background jobs start with it ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)

@@ -131,6 +131,7 @@ def test_scoring_is_at_inference_and_modes_come_back():
     ],
 )
 @pytest.mark.parametrize("how", ["ctrl-c", "crash"])
+@pytest.mark.usefixtures("ctrl_c")
 def test_a_resumed_run_equals_an_unbroken_one(device, tmp_path, data, options, stop_at, how):
     def build(seed, **more):
         trainer = make(3, seed, 0.3, metrics="accuracy", **options, **more)
@@ -159,7 +160,7 @@ def test_a_resumed_run_equals_an_unbroken_one(device, tmp_path, data, options, s
     assert resumed.train_loss_list == whole.train_loss_list
 
 
-def test_ctrl_c_never_cuts_an_update():
+def test_ctrl_c_never_cuts_an_update(ctrl_c):
     def impatient(gradient, node):
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
@@ -176,7 +177,7 @@ def test_ctrl_c_never_cuts_an_update():
     assert not trainer.model.auto_update
 
 
-def test_resuming_within_an_epoch_needs_the_same_batches(tmp_path):
+def test_resuming_within_an_epoch_needs_the_same_batches(tmp_path, ctrl_c):
     trainer = make(checkpoint=tmp_path / "run.h5")
     trainer.events.loss = lambda _: signal.raise_signal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
