@@ -140,17 +140,14 @@ class Grads:
         """Finish with the nodes that no op made: the Variables, and others that the user holds."""
         while leaves:
             node = leaves.pop()
-            key = id(node)
-            if key not in self._sums:
+            gradient = self._sums.pop(id(node), None)
+            if gradient is None:
                 continue
-            if node._auto_update and key not in self._nodes:
-                self._nodes[key], self._results[key] = node, self._sums.pop(key)
-                self._auto_updates.append(node)
-                continue
-            holder, node = weakref.ref(node), None
-            if holder() is not None:
-                self._keep(holder(), self._sums[key])
-            del self._sums[key]
+            if not node._auto_update:
+                holder, node = weakref.ref(node), None
+                node = holder()
+            if node is not None:
+                self._keep(node, gradient)
 
     def _visit(self, node: Any, dy: Any, kwargs: dict[str, Any]) -> None:
         step = node._propagate if id(node) in self._scheduled else node.backward

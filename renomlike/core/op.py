@@ -254,7 +254,7 @@ class Op(Node):
         """Pass on each input's gradient: a value, a function that gives it, or None for none."""
         sums = context._sums
         short = not (context._has_overrides or context._create_graph)
-        for vertex, dx in zip_longest(self.attrs._record.inputs, gradients):  # type: ignore[union-attr]
+        for vertex, dx in zip_longest(self._inputs, gradients):
             if vertex is None:
                 continue
             if dx is None:

@@ -13,7 +13,6 @@ from .attrs import Attrs, Record, clock
 from .grads import Grads, raw_of
 from .node import Node
 from .op import Op
-from .resident import set_flags
 
 _TINY = 256  # Elements.
 _ALL_KEPT = object()
@@ -83,9 +82,7 @@ class Pointwise(Op):
         except ValueError:
             return super().apply(*inputs)  # Which says what is wrong.
         y = y if type(y) is np.ndarray else np.asarray(y)
-        result = y.view(cls)  # `_over`, without the call.
-        set_flags(result, False)
-        result._host = y
+        result = cls._over(y)
         result.attrs = attrs = Attrs()
         if record and mode.recording:
             attrs._edges, attrs._recorded_at = edges, next(clock)

@@ -10,7 +10,6 @@ import numpy as np
 from .. import config
 from ..core import Node, Variable, arrays, modes, table
 from ..cuda import runtime
-from ..cuda.runtime import FLOAT32
 from ..ops.batch_norm import BatchNorm, FixedNorm
 from ..ops.norm import affine, as_node, checked_epsilon
 from ..ops.operands import shape_of
@@ -171,13 +170,7 @@ class BatchNormalize(Parametrized):
             self.params.b = Variable(np.zeros(shape))
 
     def _statistics(self, inputs: tuple) -> tuple[Variable, ...]:
-        x, w, b = inputs
-        usual = (
-            w.dtype is FLOAT32 and getattr(x, "itemsize", 8) < 8 and (b is None or b.itemsize < 8)
-        )
-        return self._running.pair(
-            w.shape, FLOAT32 if usual else BatchNorm._dtype_for(inputs, False)
-        )
+        return self._running.pair(inputs[1].shape, BatchNorm._dtype_for(inputs, False))
 
     def forward(self, x: Any) -> Node:
         shape, params = shape_of(x), self.params

@@ -55,7 +55,7 @@ class Parametrized(Model):
         raise TypeError(f"{type(self).__name__} has no weights; define weight_initiallize")
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self.__dict__.get("_params"):
+        if not self.params:
             self._build(np.shape(x))
         return super().__call__(x, *args, **kwargs)
 

@@ -64,7 +64,7 @@ class Searcher:
                 f"{type(self).__name__}: nothing has been suggested yet; call set_result inside "
                 "`for params in searcher.suggest()`"
             )
-        if self._results.keys() == {self._current} != self._tried:
+        if len(self._tried) > 1 and self._results.keys() == {self._current}:
             raise ValueError(
                 f"{type(self).__name__}: set_result scores only the latest suggestion, which has "
                 "its score while the earlier ones have none; loop over suggest() itself, not a list"
