@@ -24,20 +24,14 @@ class Unsaved:
 unsaved = functools.lru_cache(maxsize=4096)(Unsaved)
 
 
-class Record:
-    """One call of an `Op`.
+Record = tuple[list[Any], list[Any], dict[str, Any], Any]
+"""One call of an `Op`, as a plain tuple because that is the quickest to make.
 
-    Attributes:
-        inputs: For each input its vertex in the graph, or None if it takes no gradient.
-        values: The result, then each input, as raw values or `Unsaved`.
-        options: The keyword arguments.
-        extra: Whatever else the forward pass kept.
-    """
-
-    __slots__ = ("extra", "inputs", "options", "values")
-
-    def __init__(self, inputs: list[Any], values: list[Any], options: dict[str, Any], extra: Any):
-        self.inputs, self.values, self.options, self.extra = inputs, values, options, extra
+- ``inputs``: for each input its vertex in the graph, or None if it takes no gradient.
+- ``values``: the result, then each input, as raw values or `Unsaved`.
+- ``options``: the keyword arguments.
+- ``extra``: whatever else the forward pass kept.
+"""
 
 
 class _Input:
@@ -62,13 +56,13 @@ class Attrs:
     def __init__(self) -> None:
         self._edges: Any = ()
         self._held: Any = None
-        self._record: Record | None = None
+        self._record: Record | Any = None
         self._recorded_at = self._freed_at = 0
         self._on_gpu = False
 
     def _named(self) -> dict[str, Any]:
         """The bag, with an `Op`'s inputs under the names that ReNom gives them."""
-        inputs = self._record.inputs if self._record else []
+        inputs = self._record[0] if self._record else []
         names = input_names(len(inputs))
         return {n: v for n, v in zip(names, inputs, strict=True) if v is not None} | vars(self)
 

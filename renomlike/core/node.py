@@ -48,8 +48,8 @@ class Node(Members):
     _unlocked = False
     # A large result stands in the graph as a twin without values, its vertex, so that its memory
     # is freed as soon as neither the user nor a gradient formula needs it.
-    _vertex: Any = None
-    _origin: Any = None
+    _vertex: Any
+    _origin: Any
     _has_own_update = False
 
     def __init_subclass__(cls) -> None:

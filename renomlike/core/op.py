@@ -4,7 +4,6 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from operator import attrgetter
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -14,7 +13,7 @@ from ..cuda.fusion import force
 from ..cuda.pending import Buffer, Pending
 from ..cuda.runtime import FLOAT32, Array, cupy
 from . import arrays, modes, table, user_ops
-from .attrs import Attrs, Record, Unsaved, clock, input_names, unsaved
+from .attrs import Attrs, Unsaved, clock, input_names, unsaved
 from .grads import Grads
 from .inputs import common_dtype, gather_lists, plain_value
 from .node import Node
@@ -228,7 +227,7 @@ class Op(Node):
                 vertex = value if value._vertex is None else value._vertex
                 edges.append(vertex)
             vertices.append(vertex)
-        attrs._record = Record(vertices, values, options, extra)
+        attrs._record = vertices, values, options, extra
         attrs._recorded_at, attrs._on_gpu = next(clock), on_gpu
         if self._has_user_hooks:
             attrs._held = {}
@@ -240,15 +239,15 @@ class Op(Node):
 
     def _saved(self) -> list[Any]:
         """The result and the inputs, as `gradients` takes them; pending ones stay so if lazy."""
-        values = self.attrs._record.values  # type: ignore[union-attr]
+        _, values, _, _ = self.attrs._record
         if not self.attrs._on_gpu:
             return [value.array if type(value) is Pending else value for value in values]
         return values if self._lazy else list(map(force, values))
 
-    _options: Any = property(attrgetter("attrs._record.options"))
-    _extra: Any = property(attrgetter("attrs._record.extra"))
     # For each input a node with its shape and dtype, or None if it takes no gradient.
-    _inputs: Any = property(attrgetter("attrs._record.inputs"))
+    _inputs: Any = property(lambda self: self.attrs._record[0])
+    _options: Any = property(lambda self: self.attrs._record[2])
+    _extra: Any = property(lambda self: self.attrs._record[3])
 
     def _send(self, context: Grads, gradients: Sequence[Any], **kwargs: Any) -> None:
         """Pass on each input's gradient: a value, a function that gives it, or None for none."""

@@ -4,18 +4,21 @@ import functools
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy import ndarray  # Quicker to look up than np.ndarray.
 
 from ..cuda import fusion, runtime, trace
 from ..cuda.layout import Shape
 from ..cuda.runtime import Array
 from . import arrays, modes
-from .attrs import Attrs, Record, clock
+from .attrs import Attrs, clock
 from .grads import Grads, raw_of
 from .node import Node
 from .op import Op
+from .resident import set_flags
 
 _TINY = 256  # Elements.
 _ALL_KEPT = object()
+_NO_RECORD: Any = None, None, None, None
 _CPU_HOOKS = {"validate", "dtypes", "_apply", "_unwrap", "_oper_cpu", "_backward_cpu"}
 _cache: Any = functools.cache
 _broadcast = functools.lru_cache(maxsize=4096)(np.broadcast_shapes)
@@ -58,7 +61,7 @@ class Pointwise(Op):
         mode = modes.current
         if runtime.active or options or mode.observers or not cls._is_plain:
             return super().apply(*inputs, **options)
-        values: list[Any] = []
+        values: list[Any] = [np]  # The result will take the place of ``xp``.
         edges, record = [], False
         for node in inputs:
             if not isinstance(node, Node):
@@ -78,40 +81,40 @@ class Pointwise(Op):
         if not edges:
             return super().apply(*inputs)
         try:
-            y = cls.forward(np, *values)
+            y = cls.forward(*values)
         except ValueError:
             return super().apply(*inputs)  # Which says what is wrong.
-        y = y if type(y) is np.ndarray else np.asarray(y)
-        result = cls._over(y)
-        result.attrs = attrs = Attrs()
+        values[0] = y = y if type(y) is ndarray else np.asarray(y)
+        result = y.view(cls)  # `_adopt`, without the calls.
+        set_flags(result, False)
+        result._host, result.attrs = y, (attrs := Attrs())
         if record and mode.recording:
             attrs._edges, attrs._recorded_at = edges, next(clock)
             vertices: list[Any] = edges
             if len(edges) < len(inputs):
                 vertices = [node if isinstance(node, Node) else None for node in inputs]
-            attrs._record = Record(vertices, [y, *values], options, _ALL_KEPT)
+            attrs._record = vertices, values, options, _ALL_KEPT
         return result
 
     def backward(self, context: Grads, dy: Any, **kwargs: Any) -> None:
-        record: Any = self.attrs._record
-        short = record is not None and record.extra is _ALL_KEPT and type(dy) is np.ndarray
+        inputs, values, _, extra = self.attrs._record or _NO_RECORD
+        short = extra is _ALL_KEPT and type(dy) is ndarray
         if not short or kwargs or context._has_overrides or context._visiting is not self:
             return super().backward(context, dy, **kwargs)
-        values, inputs, sums = record.values, record.inputs, context._sums
-        gradients = self.gradients(np, dy, *values)
+        gradients, sums = self.gradients(np, dy, *values), context._sums
         if len(gradients) != len(inputs) or None in gradients:
             return self._send(context, gradients)
         position = 0
         for vertex in inputs:  # `_send`, for host arrays that mostly fit as they are.
             if vertex is not None:
                 dx, x, key = gradients[position](), values[position + 1], id(vertex)
-                if type(dx) is not np.ndarray or dx.dtype is not x.dtype or dx.shape != x.shape:
+                if type(dx) is not ndarray or dx.dtype is not x.dtype or dx.shape != x.shape:
                     context.add(vertex, dx)
                 elif key not in sums:
                     sums[key] = dx
                 else:
                     old = sums[key]
-                    sums[key] = old + dx if type(old) is np.ndarray else arrays.add(old, dx)
+                    sums[key] = old + dx if type(old) is ndarray else arrays.add(old, dx)
             position += 1  # noqa: SIM113
         return None
 
@@ -150,9 +153,8 @@ class Pointwise(Op):
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         dy = dy if isinstance(dy, fusion.Pending) else raw_of(dy, self.dtype)
-        record: Any = self.attrs._record
-        values, inputs = [dy, *record.values], record.inputs
-        formulas = _gradient_formulas(type(self), len(inputs), **record.options)
+        inputs, saved, options, _ = self.attrs._record
+        values, formulas = [dy, *saved], _gradient_formulas(type(self), len(inputs), **options)
         gradients: list[Any] = []
         for formula, vertex in zip(formulas, inputs, strict=False):
             if vertex is None or formula is None:

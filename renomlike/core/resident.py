@@ -27,7 +27,16 @@ def _references_to_an_unlent_box() -> int:
 _NOT_LENT = _references_to_an_unlent_box()
 
 
-class Loose(np.ndarray):
+class _Fields(np.ndarray):
+    """Slots for what every op sets, which are quicker than a dict for each Node.
+
+    `Loose` has them too, because only classes of one layout can turn into each other.
+    """
+
+    __slots__ = ("__dict__", "_device", "_host", "_origin", "_vertex", "attrs")
+
+
+class Loose(_Fields):
     """What a Node without history becomes when NumPy makes an array from it behind our back."""
 
 
@@ -40,7 +49,7 @@ def _placeholder(shape: layout.Shape, dtype: np.dtype) -> np.ndarray:
     return np.broadcast_to(np.array(np.nan, dtype), shape)
 
 
-class Resident(np.ndarray):
+class Resident(_Fields):
     """A read-only array whose values are on the host, on the device, or on both.
 
     Attributes:
@@ -49,13 +58,14 @@ class Resident(np.ndarray):
         _leases: The boxes in which graphs hold the values, by array id.
     """
 
-    _host: Any = None
-    _device: Any = None
+    _host: Any
+    _device: Any
     _leases: dict[int, Pending] = {}  # Replaced, never changed.
     _is_placeholder = False
     _tracked: Any = False
 
     def __array_finalize__(self, source: Any) -> None:
+        self._host = self._device = self._vertex = self._origin = None
         # Our own arrays are views of plain ones. Raising here would break np.ma and matplotlib.
         if type(source) is not _PLAIN and source is not None:
             lost = isinstance(source, Stray) or (isinstance(source, Resident) and source._tracked)
@@ -70,7 +80,7 @@ class Resident(np.ndarray):
     @classmethod
     def _over(cls, value: Array) -> Self:
         """An instance that takes over a raw value, which nobody else may change."""
-        if isinstance(value, np.ndarray):
+        if isinstance(value, _PLAIN):
             self = value.view(cls)
             set_flags(self, False)
             self._host = value

@@ -75,14 +75,14 @@ def backward(node: Any) -> Cost:
     op, record = type(node), node.attrs._record
     if record is None:
         return Cost(0, _bytes([node, *node.attrs._edges]))
-    y, *inputs = record.values
-    wanted = [vertex is not None for vertex in record.inputs]
+    vertices, (y, *inputs), options, _ = record
+    wanted = [vertex is not None for vertex in vertices]
     flops = (
         _product_flops(op, y, inputs) * sum(wanted[:2])
         or _chain_flops(op, y, inputs) * 2
-        or _other_flops(op, y, inputs, record.options) * sum(wanted)
+        or _other_flops(op, y, inputs, options) * sum(wanted)
     )
-    saved = [value for value in record.values if not isinstance(value, Unsaved)]
+    saved = [value for value in (y, *inputs) if not isinstance(value, Unsaved)]
     return Cost(flops, 0 if op.views else _bytes([node, *saved, *node.attrs._edges]))
 
 

@@ -20,7 +20,7 @@ def _live_nodes() -> list[Node]:
     gc.collect()
     nodes = [each for each in gc.get_objects() if issubclass(type(each), Node)]
     # A large result and its vertex are one Node to the user.
-    return [node for node in nodes if node._vertex is None and "attrs" in vars(node)]
+    return [node for node in nodes if node._vertex is None and hasattr(node, "attrs")]
 
 
 def _new_nodes() -> list[Node]:
