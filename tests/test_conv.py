@@ -8,9 +8,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import renomlike as rm
-from renomlike.cuda import fusion, layout, runtime
+from renomlike.cuda import fusion, layout, replay, runtime
 from renomlike.cuda.conv import direct, methods
 from renomlike.cuda.cudnn import backend, convolution
+from renomlike.cuda.cudnn.passes import Passes
 from renomlike.layers.conv_utils import col2im, im2col, out_size
 from renomlike.ops import conv_cpu
 from renomlike.ops.conv import _conv_geometry
@@ -192,6 +193,29 @@ def test_timing_the_candidates_leaves_the_right_result(gpu, monkeypatch, w):
     monkeypatch.setattr(convolution, "_WORTH_RIVALS", 0)
     rm.config.set(autotune=True)
     check_bilinear(rm.conv, slow_conv, randn((2, 4, 5, 5)), randn(w), 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["conv", "deconv"])
+@pytest.mark.parametrize(("stride", "rival"), [(1, 0), (2, 0), (2, -1)])
+def test_our_own_methods_are_replayed_on_new_values(gpu, monkeypatch, op, stride, rival):
+    """A product, and a recast onto cuDNN and onto a product, each made to win the timing."""
+
+    def choose(self, result, geometry, a, b):
+        method = list(self._rivals(result, geometry, a.dtype))[rival]
+        method(a, b)
+        yield method
+
+    monkeypatch.setattr(convolution.ConvolutionCalls, "_choices", choose)
+    handle, graphs = rm.cuda.cudnn_handler(), replay._replays().graphs
+    monkeypatch.setitem(vars(handle), "_methods", {})
+    graphs.clear()
+    ours, reference = {"conv": (rm.conv, slow_conv), "deconv": (rm.deconv, slow_deconv)}[op]
+    pair = [functools.partial(function, stride=stride) for function in (ours, reference)]
+    for _ in range(6):
+        check_bilinear(*pair, randn((2, 40, 5, 5)), randn((40, 40, 1, 1)), 1e-4)
+    assert {type(method) for method in handle._methods.values()} == {Passes}
+    assert any(graphs.values())
 
 
 @pytest.mark.gpu

@@ -14,7 +14,7 @@ from ..runtime import Array
 from .geometry import Geometry, Method, Result
 from .patches import Patches, channels_last, new_image
 
-_FEW_CHANNELS = 4
+FEW_CHANNELS = 4
 _SHORT_PATCH = 64
 _MOST_PATCH_BYTES = 256 << 20
 
@@ -103,7 +103,7 @@ def promising(geometry: Geometry, dtype: np.dtype) -> Iterator[Recast]:
     whole: list[Cut] = ["kernel"] * rank
     if geometry.groups > 1 or geometry.is_pointwise:
         return
-    if geometry.x[1] > _FEW_CHANNELS:
+    if geometry.x[1] > FEW_CHANNELS:
         if max(geometry.kernel) == 1:
             yield recast(geometry, whole)
     elif patch <= _SHORT_PATCH:

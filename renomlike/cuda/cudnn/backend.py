@@ -194,11 +194,12 @@ class Plan:
         order = self.output.order
         a, b, out = fusion.buffer(a, order), fusion.buffer(b, order), Buffer(self.output)
         scratch = cupy.cuda.alloc(self.workspace)
-        self.execute((a.memory.ptr, b.memory.ptr, out.memory.ptr, scratch.ptr))
+        self.execute(a.memory, b.memory, out.memory, scratch)
         return out.array
 
-    def execute(self, pointers: tuple[int, ...]) -> None:
-        """Run on the addresses of the two operands, the result and the workspace."""
+    def execute(self, a: Any, b: Any, out: Any, scratch: Any) -> None:
+        """Run on the memory of the two operands, the result and the workspace."""
+        pointers = a.ptr, b.ptr, out.ptr, scratch.ptr
         # The pool often hands out the same addresses again, so recent packs are worth keeping.
         pack = self._packs.get(pointers) or self._pack(pointers)
         api.cudnnBackendExecute(self._handle, self._plan.pointer, pack)

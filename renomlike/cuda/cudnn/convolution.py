@@ -12,7 +12,7 @@ import numpy as np
 from ... import config
 from .. import autotune, fusion, layout
 from ..binding import LibraryError
-from ..conv import direct, methods
+from ..conv import direct, methods, staged
 from ..conv.geometry import Geometry, Method, Result
 from ..layout import Shape
 from ..runtime import Array, cupy
@@ -77,49 +77,54 @@ class ConvolutionCalls(BaseHandle):
         return fusion.force(fusion.cast(y, a.dtype))
 
     @functools.cached_property
-    def _methods(self) -> dict[Any, Method]:
-        return {}
-
-    @functools.cached_property
-    def _passes(self) -> dict[Any, Passes]:
+    def _methods(self) -> dict[Any, Any]:
+        """The chosen `Passes`, or the `Method` where it cannot be one."""
         return {}
 
     def _convolve(self, result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
         """One pass, possibly pending, on operands of one type. A gradient of w may be wider."""
         key = result, geometry, a.dtype, config.snapshot()
-        passes = self._passes.get(key)
-        if passes is not None:
-            return passes(a, b)[0]
         method = self._methods.get(key)
-        if method is not None:
-            return method(a, b)
+        with self:
+            if method is not None:
+                return method(a, b)[0] if type(method) is Passes else method(a, b)
+            value, self._methods[key] = self._first_call(result, geometry, a, b)
+        return value
+
+    def _first_call(
+        self, result: Result, geometry: Geometry, a: Array, b: Array
+    ) -> tuple[Array, Passes | Method]:
+        """A pass by the first choice that works, and what to call for it from now on."""
+        plan: backend.Plan | staged.Staged | None
         for method in self._choices(result, geometry, a, b):
             with contextlib.suppress(LibraryError):  # An engine may decline when it is run.
-                value = method(a, b)
-                break
-        else:
-            method = functools.partial(methods.without_cudnn, result, geometry)
-            value = method(a, b)
-        self._methods[key] = method
-        if isinstance(method, backend.Plan):
-            self._passes[key] = Passes(self, (method, 0, 1))
-        return value
+                if isinstance(method, backend.Plan):
+                    value, plan = method(a, b), method
+                elif geometry.x[1] > methods.FEW_CHANNELS:
+                    order = layout.channels_last(a.ndim)
+                    value, plan = staged.stage(method, *(fusion.buffer(x, order) for x in (a, b)))
+                else:  # A first layer's method casts and rearranges the image as it reads it.
+                    value, plan = method(a, b), None
+                return value, method if plan is None else Passes(self, (plan, 0, 1))
+        method = functools.partial(methods.without_cudnn, result, geometry)
+        return method(a, b), method
 
     def _gradients(
         self, result: Result, geometry: Geometry, dy: Array, w: Array, x: Array
     ) -> Sequence[Array]:
         """Both gradients of an op. ``result`` is the pass that gives the one for its input x."""
         settings = geometry, dy.dtype, config.snapshot()
-        passes = self._passes.get((result, "w", settings))
-        if passes is not None:
-            return passes(dy, w, x)
+        both = self._methods.get((result, "w", settings))
+        if both is not None:
+            with self:
+                return both(dy, w, x)
         dy = fusion.buffer(dy, layout.channels_last(dy.ndim))
         operands, (a, b) = (dy, w, x), (2, 0) if result == "x" else (0, 2)
         dx = self._convolve(result, geometry, dy, w)
         dw = self._convolve("w", geometry, operands[a], operands[b])
         first, second = self._methods[result, *settings], self._methods["w", *settings]
-        if isinstance(first, backend.Plan) and isinstance(second, backend.Plan):
-            self._passes[result, "w", settings] = Passes(self, (first, 0, 1), (second, a, b))
+        if type(first) is type(second) is Passes:
+            self._methods[result, "w", settings] = first.followed_by(second, a, b)
         return dx, dw
 
     def _choices(self, result: Result, geometry: Geometry, a: Array, b: Array) -> Iterator[Method]:

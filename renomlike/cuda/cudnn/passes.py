@@ -5,12 +5,13 @@ from operator import attrgetter
 from typing import Any
 
 from .. import fusion, replay
+from ..conv.staged import Staged
 from ..pending import Buffer, Pending
 from ..runtime import Array, cupy
 from .backend import Plan
 from .library import BaseHandle
 
-_ADDRESS, _START = attrgetter("ptr"), attrgetter("memory.ptr")
+_ADDRESS, _MEMORY = attrgetter("ptr"), attrgetter("memory")
 
 
 class Passes:
@@ -21,11 +22,16 @@ class Passes:
         jobs: Each plan, with the positions of its two operands.
     """
 
-    def __init__(self, handle: BaseHandle, *jobs: tuple[Plan, int, int]) -> None:
+    def __init__(self, handle: BaseHandle, *jobs: tuple[Plan | Staged, int, int]) -> None:
         self._handle, self._jobs = handle, jobs
         self._outputs = [plan.output for plan, _, _ in jobs]
         self._order = self._outputs[0].order
         self._workspace = max(plan.workspace for plan, _, _ in jobs)
+
+    def followed_by(self, other: "Passes", a: int, b: int) -> "Passes":
+        """These, and then a single pass whose operands stand at ``a`` and ``b``."""
+        ((plan, _, _),) = other._jobs
+        return Passes(self._handle, *self._jobs, (plan, a, b))
 
     def __call__(self, first: Array, *others: Array) -> list[Buffer]:
         order, writer = self._order, None
@@ -40,15 +46,15 @@ class Passes:
                 writer, sources = None, ()
         else:
             operands[0] = fusion.buffer(first, order)
-        pointers = *map(_START, operands + results), scratch.ptr
-        key = self, pointers, writer, *map(_ADDRESS, sources)
-        replay.run(key, self._launch, writer, sources, pointers)
+        memories = *map(_MEMORY, operands + results), scratch
+        key = self, writer, *map(_ADDRESS, (*memories, *sources))
+        replay.run(key, self._launch, writer, sources, memories)
         return results
 
-    def _launch(self, writer: Any, sources: Sequence[Any], pointers: Sequence[int]) -> None:
+    def _launch(self, writer: Any, sources: Sequence[Any], memories: Sequence[Any]) -> None:
         if writer is not None:
             writer.launch(sources)
-        results = pointers[-1 - len(self._jobs) : -1]
+        results = memories[-1 - len(self._jobs) : -1]
         with self._handle._visiting():
             for (plan, a, b), result in zip(self._jobs, results, strict=True):
-                plan.execute((pointers[a], pointers[b], result, pointers[-1]))
+                plan.execute(memories[a], memories[b], result, memories[-1])
