@@ -115,6 +115,25 @@ def test_sequential():
         rm.Sequential([rm.Dense])
 
 
+def test_a_layer_of_a_sequential_can_be_replaced():
+    model = rm.Sequential([rm.Dense(4), rm.Dense(5)])
+    model.l1 = rm.Dense(2)
+    assert model(X).shape[1] == 2
+    model[-1] = rm.Dense(3)
+    assert model(X).shape[1] == 3 and model[1] is model.l1
+    assert list(model.parameters()) == ["l0.w", "l0.b", "l1.w", "l1.b"]
+    with pytest.raises(TypeError, match=r"layer 1 .*instance"):
+        model.l1 = rm.Dense
+
+
+def test_truncate_survives_a_reference_to_the_parent():
+    model = rm.Sequential([rm.Lstm(2), rm.Dense(2)])
+    model.l1.parent = model
+    first = model(X)
+    model.truncate()
+    assert_close(model(X), first)
+
+
 def test_bad_layer_arguments():
     with pytest.raises(ValueError, match="Dense: output_size must be a whole number"):
         rm.Dense(2.5)

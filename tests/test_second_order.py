@@ -119,3 +119,30 @@ def test_a_gradient_penalty_step_can_be_captured(gpu):
         step = wrap(step)
         losses.append([float(step(*map(rm.constant, batch()))) for _ in range(5)])
     assert_close(losses[1], losses[0], 1e-4)
+
+
+def test_a_replaced_gradient_keeps_its_history(device):
+    x = rm.Variable([1.0, 2.0])
+    grads = rm.sum(x * x).grad(create_graph=True)
+    grads.set(x, 2 * grads.get(x))
+    assert_close(rm.sum(grads.get(x) * x).grad().get(x), [8, 16])
+
+
+@pytest.mark.parametrize(
+    ("threshold", "expected"), [(100, [12, 16]), (np.inf, [12, 16]), (1, [0.6, 0.8])]
+)
+def test_a_clipped_gradient_keeps_its_history(device, threshold, expected):
+    """Clipped to length 1 the gradient is x / |x|, and its product with x is |x|."""
+    x = rm.Variable([3.0, 4.0])
+    grads = rm.sum(x * x).grad(create_graph=True)
+    assert_close(rm.GradientClipping(threshold)(grads), 10)
+    assert_close(rm.sum(grads.get(x) * x).grad().get(x), expected)
+
+
+def test_weight_decay_is_differentiated_outside_train(device):
+    layer = rm.Dense(1, input_size=(1,), initializer=rm.Constant(1), weight_decay=0.5)
+    with layer.train():
+        loss = rm.sum(layer(np.ones((1, 1))) ** 2)
+    w = layer.params.w
+    first = loss.grad(create_graph=True).get(w)  # 2 w + 0.5 w
+    assert_close(rm.sum(first).grad().get(w), [[2.5 + 0.5]])  # This pass adds its own 0.5 w.

@@ -1,5 +1,6 @@
 """Values do not change under a graph, and host memory is right or NaN."""
 
+import collections
 import copy
 import pickle
 
@@ -129,3 +130,63 @@ def test_backward_runs_where_forward_ran(gpu):
         assert_close(grads.get(w), [3, 12])
         grads.update()
     assert_close(w * 1, [-2, -10])
+
+
+def test_a_masked_arrays_data_is_refused():
+    x = rm.Variable([1.0, 2.0])
+    with pytest.raises(TypeError, match="drops history"):
+        x * np.ma.array(x, mask=[0, 1]).filled(0)
+
+
+@pytest.mark.parametrize("unlock_first", [True, False])
+def test_a_write_through_a_view_does_not_reach_a_graph(unlock_first):
+    x = rm.Variable(np.ones(300))
+    x.setflags(write=unlock_first)
+    y = rm.sum(x * x)
+    x.setflags(write=True)
+    np.asarray(x)[:] = 0
+    assert_close(y.grad().get(x), np.full(300, 2))
+
+
+def test_a_slices_bounds_may_change_afterwards(device):
+    x, start = rm.Variable([1.0, 2.0, 3.0]), np.array(1)
+    y = rm.sum(x[start:]) + rm.sum(rm.index_set(x, np.s_[start:], 0)) * 10
+    start += 1
+    assert_close(y.grad().get(x), [10, 1, 1])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_copies_keep_the_users_attributes(device, duplicate):
+    model = rm.Dense(2, input_size=(3,))
+    with model.train():
+        rm.sum(model(np.ones((1, 3)))).grad().update(rm.Sgd())
+    model.params.w.mask, model.params.w.owner = [1, 0], model
+    twin = duplicate(model)
+    assert twin.params.w.mask == [1, 0] and twin.params.w.mask is not model.params.w.mask
+    assert twin.params.w.owner is twin
+    assert_close(twin(np.ones((1, 3))), model(np.ones((1, 3))))
+
+
+def test_a_subclass_may_follow_numpys_recipe(device):
+    class Tagged(rm.Variable):
+        def __array_finalize__(self, source):
+            self.tag = getattr(source, "tag", "none")
+
+    x = Tagged([1.0, 2.0])
+    assert x.tag == "none"
+    assert_close(rm.sum(x * x).grad().get(x), [2, 4])
+
+
+@pytest.mark.parametrize("kind", [list, tuple, collections.deque, collections.UserList])
+def test_a_sequence_of_nodes_keeps_its_history(device, kind):
+    x = rm.Variable([1.0, 2.0, 3.0])
+    assert_close(rm.mean(kind([x[0], x[1]])).grad().get(x), [0.5, 0.5, 0])
+
+
+def test_objects_cannot_carry_a_gradient():
+    with pytest.raises(TypeError, match="cannot be differentiated"):
+        rm.Variable([1.0]).astype(object)
+
+
+def test_take_reads_booleans_as_numbers(device):
+    assert_close(np.take(rm.Variable([5.0, 7.0]), [True, False, True]), [7, 5, 7])

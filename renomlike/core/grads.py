@@ -181,7 +181,8 @@ class Grads:
                 continue
             dy = self._results[key]
             if self._create_graph:
-                dy = dy + rate * node
+                # Unlike the node itself, this is recorded outside ``train()`` too.
+                dy = dy + rate * node._with_value(arrays.copy(node._value_at_hand()))
             elif runtime.on_device(dy):
                 operands = dy, float(rate), node._lend(node._device_value())
                 dy = fusion.force(fusion.defer("{0} + {1} * {2}", operands, dy.shape, dy.dtype))
@@ -284,6 +285,8 @@ class Grads:
         """Replace a node's gradient."""
         if id(node._as_vertex()) in self._sums:
             self._sums[id(node._as_vertex())] = self._fit(node, diff)
+        elif self._create_graph:
+            self._keep(node, self._fit(node, diff))
         else:
             self._keep(node, arrays.copy(Grads()._fit(node, diff)))
 

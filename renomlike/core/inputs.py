@@ -1,5 +1,6 @@
 """Turning an op's arguments into raw values on the active device."""
 
+from collections import UserList, deque
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,11 @@ from .. import config
 from ..cuda import fusion, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.runtime import FLOAT32, Array
-from . import arrays, modes, table
+from . import arrays, modes
 from .node import Node, constant
 from .resident import Stray
+
+SEQUENCES = list, tuple, deque, UserList
 
 
 def common_dtype(inputs: tuple) -> np.dtype:
@@ -45,11 +48,18 @@ def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool, private: b
     )
 
 
+def holds_nodes(value: Any) -> bool:
+    """Whether this is a sequence with a Node in it, at any depth."""
+    return isinstance(value, SEQUENCES) and any(
+        isinstance(item, Node) or holds_nodes(item) for item in value
+    )
+
+
 def gather_lists(inputs: Any) -> tuple:
     """The inputs with each list of Nodes stacked, so that ``rm.sum([a, b])`` differentiates."""
     return tuple(
         np.stack([x if isinstance(x, Node) else constant(x) for x in gather_lists(value)])
-        if isinstance(value, list | tuple) and any(True for _ in table.nodes_in(value))
+        if holds_nodes(value)
         else value
         for value in inputs
     )

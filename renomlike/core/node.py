@@ -45,7 +45,6 @@ class Node(Members):
     _auto_update = False
     _owners: tuple[Any, ...] = ()  # The switches of the models whose params hold this node.
     _constant = False
-    _unlocked = False
     # A large result stands in the graph as a twin without values, its vertex, so that its memory
     # is freed as soon as neither the user nor a gradient formula needs it.
     _vertex: Any
@@ -54,6 +53,14 @@ class Node(Members):
 
     def __init_subclass__(cls) -> None:
         cls._has_own_update = cls._update_diff is not Node._update_diff
+        theirs: Any = cls.__array_finalize__
+        if theirs is not Resident.__array_finalize__:  # NumPy's recipe for it has no super() call.
+
+            def finalize(self: Any, source: Any) -> None:
+                theirs(self, source)
+                Resident.__array_finalize__(self, source)
+
+            cls.__array_finalize__ = finalize  # type: ignore[method-assign]
 
     def __new__(cls, value: Any) -> Self:
         return cls._create_node(value)
@@ -282,6 +289,7 @@ class Node(Members):
         """With ``write=True``, allow ``node[i] = v`` on a node that is not part of a graph."""
         if write:
             self._require_leaf("setflags")
+            self._end_leases()
         if write is not None:
             self._unlocked = bool(write)
             set_flags(self, bool(write) and not self._is_placeholder)

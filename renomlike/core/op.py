@@ -15,13 +15,12 @@ from ..cuda.runtime import FLOAT32, Array, cupy
 from . import arrays, modes, table, user_ops
 from .attrs import Attrs, Unsaved, clock, input_names, unsaved
 from .grads import Grads
-from .inputs import common_dtype, gather_lists, plain_value
+from .inputs import common_dtype, gather_lists, holds_nodes, plain_value
 from .node import Node
 from .variable import Variable
 
 _LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.
 _RAW = frozenset({np.ndarray, Pending, Buffer})
-_SEQUENCES = list, tuple
 _PACKAGE = __name__.partition(".")[0] + "."
 
 
@@ -184,7 +183,7 @@ class Op(Node):
             elif value is None:
                 if cls._needs_all or inputs[0] is None:
                     raise _no_input(cls, "None")
-            elif isinstance(value, _SEQUENCES) and any(True for _ in table.nodes_in(value)):
+            elif holds_nodes(value):
                 return cls._apply(gather_lists(inputs), options)
         if record is None and cls._takes_numbers and all(map(arrays.is_number, inputs)):
             if not inputs:

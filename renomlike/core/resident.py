@@ -62,12 +62,15 @@ class Resident(_Fields):
     _device: Any
     _leases: dict[int, Pending] = {}  # Replaced, never changed.
     _is_placeholder = False
+    _unlocked = False  # Whether `setflags` has made the host memory writable.
     _tracked: Any = False
 
     def __array_finalize__(self, source: Any) -> None:
         self._host = self._device = self._vertex = self._origin = None
         # Our own arrays are views of plain ones. Raising here would break np.ma and matplotlib.
         if type(source) is not _PLAIN and source is not None:
+            while isinstance(source, np.ma.MaskedArray):
+                source = source.base
             lost = isinstance(source, Stray) or (isinstance(source, Resident) and source._tracked)
             self.__class__ = Stray if lost else Loose  # type: ignore[assignment]
 
@@ -136,6 +139,8 @@ class Resident(_Fields):
         return self._lease(value)
 
     def _lease(self, value: Array) -> Pending:
+        if self._unlocked and value is self._host:  # A write through a view would go unseen.
+            return Resident._box(self, value.copy(order="K"))
         box = self._leases.get(id(value))
         if box is None:
             box = self._box(value)

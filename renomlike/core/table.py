@@ -103,7 +103,7 @@ def _has_floats(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_has_floats, value))
     kind = value.dtype.kind if isinstance(value, np.ndarray | np.generic) else None
-    return kind in ("f", "c") or (kind is None and isinstance(value, float))
+    return kind in ("f", "c", "O") or (kind is None and isinstance(value, float))
 
 
 def call_plain(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

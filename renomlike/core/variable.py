@@ -1,5 +1,6 @@
 """Leaves that start a graph and are updated in place."""
 
+import copy
 import math
 from collections.abc import Callable
 from numbers import Real
@@ -36,7 +37,7 @@ class Variable(Node):
     _arrangement: layout.Arrangement | None = None
     _low: Array = None
     _in_graph = False  # Whether a captured graph has pointed at it.
-    _host_memory: np.ndarray
+    _host_memory: Any = None
 
     def __new__(
         cls, value: Any, auto_update: bool = True, weight_decay: float | None = None
@@ -168,17 +169,30 @@ class Variable(Node):
         self._forget_old_arrays()
 
     def _settings(self) -> dict[str, Any]:
-        return {"_auto_update": self._auto_update, "weight_decay": self.weight_decay}
+        """What a copy takes over beside the values. That includes the user's own attributes."""
+        own = {name: value for name, value in vars(self).items() if not hasattr(Variable, name)}
+        return own | {"_auto_update": self._auto_update, "weight_decay": self.weight_decay}
 
     def copy(self, order: Any = None) -> Self:
         """An independent Variable with the same values and settings, owned by no model."""
         return _restore(type(self), self.as_ndarray(), self._settings())
 
+    def __deepcopy__(self, memo: Any) -> Self:
+        twin = memo[id(self)] = self.copy()
+        _configure(twin, copy.deepcopy(self._settings(), memo))
+        return twin
+
     def __reduce__(self) -> Any:
-        return _restore, (type(self), self.as_ndarray(), self._settings())
+        # The settings come second, as they may refer back to this Variable.
+        made: Any = type(self), self.as_ndarray(), {}
+        return _restore, made, self._settings(), None, None, _configure
+
+
+def _configure(variable: Variable, settings: dict[str, Any]) -> None:
+    vars(variable).update(settings)
 
 
 def _restore(cls: Any, values: np.ndarray, settings: dict[str, Any]) -> Any:
     variable = cls._adopt(values)
-    vars(variable).update(settings)
+    _configure(variable, settings)
     return variable

@@ -238,8 +238,14 @@ class Model(Branch):
 
     def truncate(self) -> None:
         """Reset the recurrent state throughout the tree."""
-        for _, child in self._children():
-            child.truncate()
+        switches = self.params._switches
+        if not switches.truncating:  # A child may refer back to its parent.
+            switches.truncating = True
+            try:
+                for _, child in self._children():
+                    child.truncate()
+            finally:
+                switches.truncating = False
 
     def detach_graph(self) -> None:
         """Forget the history of every parameter in the tree."""

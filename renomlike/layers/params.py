@@ -9,10 +9,10 @@ from ..cuda import runtime
 class Switches:
     """One model's modes. Its parameters refer to this, not to the model, to avoid a cycle."""
 
-    __slots__ = ("frozen", "training")
+    __slots__ = ("frozen", "training", "truncating")
 
     def __init__(self) -> None:
-        self.training = self.frozen = False
+        self.training = self.frozen = self.truncating = False
 
 
 class Params(dict[str, Any]):

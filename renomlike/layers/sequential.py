@@ -1,5 +1,7 @@
 """A chain of layers."""
 
+import operator
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -7,10 +9,19 @@ from ..core import Node
 from .model import Model
 
 
+def _check(position: int, layer: Any) -> None:
+    if not callable(layer) or (isinstance(layer, type) and not issubclass(layer, Node)):
+        raise TypeError(
+            f"Sequential: layer {position} is {layer!r}; pass an instance such as rm.Relu(), or a "
+            "function"
+        )
+
+
 class Sequential(Model):
     """Calls layers, or any functions, one after another. They are attributes ``l0``, ``l1``...
 
     It can be indexed, iterated and sliced; a slice is a Sequential that shares the layers.
+    Assigning to an index or to such an attribute replaces that layer.
 
     Example:
         >>> model = rm.Sequential([rm.Dense(8), rm.Relu(), rm.Dense(2)])
@@ -31,11 +42,7 @@ class Sequential(Model):
 
     def append(self, layer: Callable[..., Any]) -> None:
         """Add a layer at the end."""
-        if not callable(layer) or (isinstance(layer, type) and not issubclass(layer, Node)):
-            raise TypeError(
-                f"Sequential: layer {len(self._layers)} is {layer!r}; pass an instance such as "
-                "rm.Relu(), or a function"
-            )
+        _check(len(self._layers), layer)
         setattr(self, f"l{len(self._layers)}", layer)
         self._layers.append(layer)
 
@@ -46,6 +53,17 @@ class Sequential(Model):
 
     def __getitem__(self, index: Any) -> Any:
         return Sequential(self._layers[index]) if isinstance(index, slice) else self._layers[index]
+
+    def __setitem__(self, index: int, layer: Callable[..., Any]) -> None:
+        position = range(len(self._layers))[operator.index(index)]
+        setattr(self, f"l{position}", layer)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        layers = vars(self).get("_layers", ())
+        if re.fullmatch(r"l(0|[1-9]\d*)", name) and (position := int(name[1:])) < len(layers):
+            _check(position, value)
+            layers[position] = value
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         return len(self._layers)

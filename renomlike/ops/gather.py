@@ -93,7 +93,7 @@ def checked_ids(name: str, indices: Any, size: int) -> Array:
         of_nodes = isinstance(indices, GPUValue) or any(True for _ in table.nodes_in(indices))
         if not of_nodes or (given != np.floor(given)).any():
             raise IndexError(
-                f"{name}: indices must be whole numbers or booleans, not these of type "
+                f"{name}: indices must be whole numbers, not these of type "
                 f"{given.dtype}; round them and use astype(int)"
             )
     least, most = (given.min(), given.max()) if given.size else (0, -1)
@@ -112,6 +112,8 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: Any = "raise") 
     axis = normalize_axis_index(axis or 0, a.ndim, "take")
     if mode != "raise":
         indices = np.arange(a.shape[axis]).take(table.to_value(indices), mode=mode)
+    if isinstance(indices, list | tuple | np.ndarray) and np.asarray(indices).dtype == bool:
+        indices = np.asarray(indices, np.int64)  # As in NumPy, they are 0 and 1, not a mask.
     ids = checked_ids("take", indices, a.shape[axis])
     shape = (*a.shape[:axis], *ids.shape, *a.shape[axis + 1 :])
     return gather(a, ids.reshape(1, ids.size, 1), around(a.shape, axis, axis + 1), shape)

@@ -72,10 +72,18 @@ def _is_mask(part: Any) -> bool:
     return isinstance(part, Mask) or getattr(part, "dtype", None) == np.bool_
 
 
+def _fixed(part: Any) -> Any:
+    """A basic item that cannot change: a slice's bounds may be 0-d arrays."""
+    if type(part) is not slice:
+        return part
+    bounds = part.start, part.stop, part.step
+    return slice(*[operator.index(n) if isinstance(n, np.ndarray) else n for n in bounds])
+
+
 def _as_part(part: Any) -> Any:
     """One item of an index as a basic item, a boolean host array, or an array of numbers."""
     if type(part) in _BASIC:
-        return part
+        return _fixed(part)
     if isinstance(part, np.integer):
         return int(part)
     if runtime.is_cupy(part):
@@ -194,7 +202,7 @@ class _Selection:
 def getitem(x: Any, index: Any) -> Node:
     parts = index if type(index) is tuple else (index,)
     if _BASIC.issuperset(map(type, parts)):
-        return Slice.apply(x, index=parts)
+        return Slice.apply(x, index=tuple(map(_fixed, parts)))
     if type(index) is np.ndarray and index.dtype.kind == "i" and x.ndim:  # Rows, as for a batch.
         table.watch_arrays(index)
         return take(x, index, 0)

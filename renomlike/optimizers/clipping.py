@@ -1,18 +1,21 @@
 """Clipping gradients before they reach an optimizer."""
 
+from typing import Any
+
 import numpy as np
 
 from .. import config
 from ..core import Grads, Node, arrays
 from ..cuda import runtime
-from . import checks
+from . import checks, formulas
 from .base import engine, guard, without_plans
 
 
 class GradientClipping:
     """Scales a `Grads`, in place, so that its parameters' joint norm is at most ``threshold``.
 
-    Calling it returns the norm from before, as a 0-d Node, without waiting for the GPU.
+    Calling it returns the norm from before, as a 0-d Node, without waiting for the GPU. Gradients
+    from ``create_graph=True`` keep their history.
 
     Args:
         threshold: The largest norm to let through.
@@ -43,9 +46,22 @@ class GradientClipping:
         guard(self, GradientClipping._settings)
         threshold, order = self._settings()
         nodes = grads._auto_updates
+        if grads._create_graph and nodes:
+            return _clip_recorded(grads, threshold, order)
         gradients = [grads._raw(node) for node in nodes]
         norm = engine().norm(self, nodes, gradients, order)
         for node, clipped in zip(nodes, engine().clip(gradients, norm, threshold), strict=True):
             grads._keep(node, clipped)
         norm = norm if runtime.active else np.array(norm)
         return Node._adopt(arrays.cast(norm, np.dtype(config.precision)))
+
+
+def _clip_recorded(grads: Grads, threshold: float, order: float) -> Any:
+    """The same in differentiable ops."""
+    nodes = grads._auto_updates
+    norm = np.linalg.norm(np.concatenate([np.ravel(grads.get(node)) for node in nodes]), order)
+    if threshold < np.inf:
+        factor = formulas.clip_factor(norm, threshold)
+        for node in nodes:
+            grads.set(node, grads.get(node) * factor)
+    return norm
