@@ -18,12 +18,13 @@ class Net(rm.Model):
         self.conv = rm.Conv2d(2, padding=1, input_size=(1, 4, 3))
         self.gru, self.tree, self.out = rm.SequenceGru(3), rm.TreeLstm(3), rm.Dense(3)
         self.rare, self.unused = rm.Dense(3, input_size=3), rm.Dense(1, input_size=1)
+        self.gain = rm.Variable(np.random.rand(3))  # Outside any params.
 
     def forward(self, x):
         y, _ = self.gru(self.conv(x).reshape(len(x), 4, 6))
         h, _ = self.tree(y[:, 0], y[:, -1])
         chosen = x[:, 0, 0, :1] == X[7, 0, 0, 0]  # So that one rank alone reaches `rare`.
-        return self.out(h + chosen * self.rare(h) if chosen.any() else h)
+        return self.out(h + chosen * self.rare(h) if chosen.any() else h) * self.gain
 
 
 def train(seed, parallel):
@@ -38,7 +39,8 @@ def train(seed, parallel):
             loss = rm.softmax_cross_entropy(model(x), labels)
         (model.average(loss.grad()) if parallel else loss.grad()).update(opt)
         losses.append(model.mean(loss) if parallel else float(loss))
-    return model, {"losses": losses} | {k: w.as_ndarray() for k, w in model.parameters().items()}
+    weights = model.parameters() | {"gain": model.gain}
+    return model, {"losses": losses} | {k: w.as_ndarray() for k, w in weights.items()}
 
 
 def small():
@@ -59,6 +61,18 @@ def trains(folder):
     results["once"] = model.once(lambda: 10 + model.rank)
     results["rows"] = model.shard(np.arange(7))
     np.savez(folder / f"{model.rank}.npz", **results)
+
+
+def scores_what_it_saves(folder):
+    def trainer(**options):
+        model = rm.Sequential([rm.Flatten(), rm.BatchNormalize(), rm.Dense(3)])
+        return rm.Trainer(model, 1, rm.smce, 8, rm.Sgd(), progress=False, **options)
+
+    data = rm.NdarrayDistributor(X[:16], LABELS[:16])
+    history = trainer(num_gpu=2, checkpoint=folder / "run.h5", metrics="accuracy").train(data, data)
+    alone = trainer()
+    alone.model.load(folder / "run.h5")
+    np.testing.assert_allclose(history["test_loss"], alone.evaluate(data)["loss"], rtol=1e-5)
 
 
 def raises(folder):

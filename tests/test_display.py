@@ -116,3 +116,9 @@ def test_node_statistics_show_a_leak(capsys, device):
         assert capsys.readouterr().out == "0 live Nodes, 0 with history\n"
     finally:
         rm.DEBUG_GRAPH_INIT(False)
+
+
+def test_a_summary_takes_one_sample_whatever_ran_before():
+    model = rm.Sequential([rm.Lstm(3), rm.BatchNormalize()])
+    model(np.ones((4, 2)))
+    assert model.summary(np.ones((1, 2))).rows[0].outputs == [(1, 3)]

@@ -288,6 +288,21 @@ def test_a_mask_taken_from_the_input_is_never_frozen(tmp_path, onnx, free_batch)
             rm.export_onnx(model, x, tmp_path / "model.onnx", free_batch=free_batch)
 
 
+@pytest.mark.parametrize("pad", [1, 2, 999])
+def test_a_mask_for_another_padding_id_is_refused(tmp_path, onnx, pad):
+    model = Net(
+        lambda m, x: m.table(x) * (np.asarray(x) != pad)[..., None], table=rm.Lookup(4, 1000)
+    )
+    with pytest.raises(ValueError, match="input's values"):
+        rm.export_onnx(model, np.array([[3, 4, 5]]), tmp_path / "model.onnx")
+
+
+def test_the_file_is_never_wrong_for_the_examples_own_size(tmp_path, onnx):
+    model = Net(lambda m, x: np.concatenate([x[i : i + 16] * 2 for i in range(0, len(x), 16)]))
+    with pytest.raises(ValueError, match="changes with the batch"):
+        rm.export_onnx(model, np.ones((20, 6)), tmp_path / "model.onnx")
+
+
 @pytest.mark.parametrize("scale", [1e-9, 1e-2, 0.1])
 def test_log1p_and_expm1_keep_their_digits_near_zero(check, scale):
     def function(model, x):

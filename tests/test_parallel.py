@@ -82,6 +82,12 @@ def test_a_failing_rank_ends_the_job(program, message, tmp_path):
     assert message in output
 
 
+@needs_mpi
+def test_ranks_score_with_the_statistics_that_are_saved(tmp_path):
+    status, output = launch(2, ranks.scores_what_it_saves, tmp_path)
+    assert status == 0, output
+
+
 def test_without_mpiexec_it_trains_alone(float64):
     (model, found), (_, expected) = ranks.train(0, True), ranks.train(0, False)
     assert (model.rank, model.size) == (0, 1)

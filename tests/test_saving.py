@@ -322,6 +322,35 @@ def test_a_string_of_absurd_length(path):
     assert_refused(path, "absurd")
 
 
+def test_a_damaged_heap_of_strings(tmp_path):
+    path = tmp_path / "dense.h5"
+    rm.Dense(2, (3,)).save(path)
+    damaged = bytearray(path.read_bytes())
+    damaged[damaged.find(b"GCOL") + 25] ^= 8  # The first entry now ends among zeros.
+    path.write_bytes(damaged)
+    with pytest.raises(ValueError, match="damaged in the text"):
+        rm.Dense(2).load(path)
+
+
+def test_a_serialized_list_of_variables_stays_one(tmp_path):
+    class Listed(rm.Model):
+        SERIALIZED = ("items",)
+
+    saved, loaded, kept = Listed(), Listed(), rm.Variable([0.0, 0.0])
+    saved.items, loaded.items = [rm.Variable([1.0, 2.0])], [kept]
+    saved.save(tmp_path / "x.h5")
+    loaded.load(tmp_path / "x.h5")
+    assert loaded.items[0] is kept and kept.tolist() == [1, 2]
+
+
+def test_missing_running_statistics_warn(tmp_path):
+    rm.BatchNormalize((3,)).save(tmp_path / "x.h5")
+    with h5py.File(tmp_path / "x.h5", "r+") as file:
+        del file["values/root/__dict__._mov_mean"]
+    with pytest.warns(UserWarning, match="no value for root._mov_mean"):
+        rm.BatchNormalize().load(tmp_path / "x.h5")
+
+
 @pytest.fixture(params=["unnamed", "named"])
 def temporary_kind(request, monkeypatch):
     if request.param == "named":

@@ -95,7 +95,10 @@ class _Statistic:
         if variable is not None and variable.shape == values.shape:
             variable.copy_from(values)
         else:
-            layer._running.replace(self._name, values.astype(config.precision))
+            wide = layer.params and layer.params["w"].dtype == np.float64
+            layer._running.replace(
+                self._name, values.astype(np.float64 if wide else config.precision)
+            )
 
 
 class BatchNormalize(Parametrized):

@@ -166,6 +166,15 @@ class Loading:
                 "keeps its own; ReNom saves only those in params",
                 stacklevel=5,
             )
+        for name, value in model._serialized().items():
+            learnt = name.startswith("_mov_") or not _is_built_in(model)
+            found = saving.escaped(ATTRIBUTE + name) in values or saving.lists_variables(value)
+            if learnt and not found:
+                warnings.warn(
+                    f"load: the file has no value for {path}.{name}, which keeps its own; save "
+                    "the model itself, not only its parameters",
+                    stacklevel=5,
+                )
         stand_ins = self._check_new(path, model, arrays, existing)
         for name in stand_ins | arrays:  # ReNom's files do not keep the order of the params.
             where, node = f"{path}/{name}", existing.get(name)
@@ -238,7 +247,7 @@ class Loading:
         if isinstance(held, Variable) and isinstance(value, Variable):
             facts = dict.fromkeys(("_auto_update", "_decay"))
             self._plan_copy(where, held, leaf, facts)
-        else:
+        elif not saving.lists_variables(held):
             self._attributes.append((model, name, value))
 
     def commit(self) -> None:

@@ -122,9 +122,21 @@ class Model(Branch):
 
     def parameters(self) -> dict[str, Node]:
         """Every parameter in the tree, once, by dotted name such as ``"l0.w"``."""
+        return self._by_dotted_name(lambda model: model.params)
+
+    def _own_trained_nodes(self) -> dict[str, Node]:
+        """``params``, and the Variables in attributes, lists and dicts that updates change."""
+        held = {name: v for name, v in self._held(Variable) if v._auto_update and not v._owners}
+        return held | self.params
+
+    def _trained_nodes(self) -> dict[str, Node]:
+        """`parameters` with those too."""
+        return self._by_dotted_name(Model._own_trained_nodes)
+
+    def _by_dotted_name(self, own: Callable[["Model"], dict[str, Node]]) -> dict[str, Node]:
         found: dict[int, tuple[str, Node]] = {}
         for path, model in self._walk():
-            for name, node in model.params.items():
+            for name, node in own(model).items():
                 found.setdefault(id(node), (".".join((*path[1:], name)), node))
         return dict(found.values())
 

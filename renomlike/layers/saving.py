@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Node, Variable, to_value
+from ..core.table import nodes_in
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..storage.hdf5 import Tree
@@ -65,6 +66,13 @@ def plain(value: Any) -> np.ndarray:
     return array.astype(np.float32) if narrow else array
 
 
+def lists_variables(value: Any) -> bool:
+    """Whether this is a list or tuple with a Variable in it. Each has its own entry in a file."""
+    return isinstance(value, list | tuple) and any(
+        isinstance(node, Variable) for node in nodes_in(value)
+    )
+
+
 def _attribute(where: str, value: Any) -> tuple[Any, str | None]:
     """A SERIALIZED attribute as a leaf, and its kind if the leaf does not tell."""
     if value is None:
@@ -108,6 +116,13 @@ def to_tree(root: Any) -> Tree:
         types[path] |= facts
     for path, model in models.items():
         for name, value in model._serialized().items():
+            if lists_variables(value):
+                if not all(isinstance(item, Variable) for item in value):
+                    raise TypeError(
+                        f"save: {path}.{name} is listed in SERIALIZED but mixes Variables with "
+                        "other things; keep the Variables in a list of their own"
+                    )
+                continue
             key = escaped(ATTRIBUTE + name)
             values[path][key], kind = _attribute(f"{path}.{name}", value)
             if kind is not None:

@@ -73,6 +73,10 @@ class _Outputs(modes.Observer):
     def watch(self, root: Any, inputs: tuple, options: dict[str, Any]) -> None:
         for chain in filter(None, map(_chain, root.iter_models())):
             chain[:] = [layer if _is_model(layer) else _Watched(layer, self) for layer in chain]
+        root.truncate()  # An earlier call's state may be of another batch size.
+        for model in root.iter_models():
+            if "_mov_mean" in model.SERIALIZED:  # Batch norm cannot train on one sample.
+                model.inference = True
         with modes.no_grad(), modes.observing(self):
             root(*inputs, **options)
 
@@ -112,13 +116,17 @@ class Summary(Table):
         self.rows: list[Row] = []
         self._unbuilt = False
         for depth, name, layer in _tree("root", model, 0, set()):
-            own, inside = (layer.params, layer.parameters()) if _is_model(layer) else ({}, {})
+            own, inside = (
+                (layer._own_trained_nodes(), layer._trained_nodes())
+                if _is_model(layer)
+                else ({}, {})
+            )
             params = {key: node.shape for key, node in own.items()}
             size = sum(node.size for node in inside.values())
             shapes = outputs.shapes.get(id(layer), [])
             self.rows.append(Row(depth, name, _kind(layer), shapes, params, size))
             self._unbuilt |= hasattr(layer, "weight_initiallize") and not inside and not shapes
-        nodes = model.parameters().values()
+        nodes = model._trained_nodes().values()
         self.parameters = self.rows[0].size
         self.trainable = sum(n.size for n in nodes if n._auto_update and not n.prevent_update)
 

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import struct
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
@@ -75,7 +76,7 @@ def read(path: FilePath, only: tuple[str, ...]) -> Tree:
         try:
             with h5py.File(file, "r") as root:
                 _check_version(root)
-                return _values(_Survey(h5py, file).group(root, 0, only))
+                return _values(_Survey(h5py, file, root).group(root, 0, only))
         except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
             raise BadFile(_cause(error)) from None
 
@@ -105,10 +106,13 @@ def _check_version(root: Any) -> None:
 class _Survey:
     """Finds the datasets, and refuses all that could reach outside the file or outgrow it."""
 
-    def __init__(self, h5py: Any, file: BinaryIO) -> None:
+    def __init__(self, h5py: Any, file: BinaryIO, root: Any) -> None:
         self._h5py, self._file = h5py, file
         self._size = self._unclaimed = os.fstat(file.fileno()).st_size
         self._seen: set[int] = set()
+        self._heaps = {0}  # The addresses of those checked. An empty string may have none.
+        self._base = root.userblock_size
+        self._has_wide_fields = root.id.get_create_plist().get_sizes() == (8, 8)
 
     def group(self, group: Any, depth: int, only: Any = None) -> Tree:
         h5py, tree = self._h5py, {}
@@ -158,11 +162,31 @@ class _Survey:
             raise BadFile(f"{where} declares {size:,} bytes, which were never written")
         if dtype.kind == "O":  # HDF5 would allocate the length that a string declares.
             offset = dataset.id.get_offset()
-            if offset is None:
+            if offset is None or not self._has_wide_fields:
                 raise BadFile(f"{where} is text in a layout that is not read")
-            self._file.seek(offset)
-            self._claim(where, int.from_bytes(self._file.read(4), "little"))
+            length, heap = self._unpack("<IQ", offset)
+            self._claim(where, length)
+            if heap not in self._heaps:
+                self._check_heap(where, self._base + heap)
+                self._heaps.add(heap)
         return dataset
+
+    def _unpack(self, fields: str, offset: int) -> tuple[Any, ...]:
+        if offset + struct.calcsize(fields) > self._size:
+            raise BadFile("it is damaged or truncated: some of its text lies beyond its end")
+        self._file.seek(offset)
+        return struct.unpack(fields, self._file.read(struct.calcsize(fields)))
+
+    def _check_heap(self, where: str, start: int) -> None:
+        """Walk the heap that holds strings. HDF5 never returns from one with an empty entry."""
+        header = "<H6xQ"  # An entry's number, which is 0 for free space, and its size.
+        at, end = start + 16, start + self._unpack("<8xQ", start)[0]
+        while at + 16 <= end:
+            number, size = self._unpack(header, at)
+            step = 16 + size + -size % 8 if number else size
+            if not 16 <= step <= end - at:
+                raise BadFile(f"it is damaged in the text of {where}")
+            at += step
 
     def _claim(self, where: str, size: int) -> None:
         self._unclaimed -= size

@@ -55,7 +55,9 @@ class Batches:
                 self._source = self._pairs = data._batches(size, shuffle, None, first)
             else:  # A generator draws its order when it is first asked for a batch.
                 self._source = iter(data.batch(size, shuffle))
-                started = list(itertools.islice(self._source, first, first + 1))
+                started = [] if first else list(itertools.islice(self._source, 1))
+                for _ in itertools.islice(self._source, first):
+                    pass  # Later batches draw from the present state, as in an unbroken run.
                 self._pairs = itertools.chain(started, self._source)
 
     def _part(self, pair: Any) -> tuple[Any, Any, tuple[int, float]]:

@@ -15,6 +15,7 @@ from ..core import Grads, Node, arrays, modes, to_value
 from ..core.table import nodes_in
 from ..cuda import fusion, runtime, switch
 from ..cuda.runtime import FLOAT32, Array
+from ..layers.batch_norm import BatchNormalize
 from ..layers.model import Model
 from ..layers.parametrized import Parametrized, positive
 from .job import current_job
@@ -107,7 +108,7 @@ class DataParallel:
         self._shared: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
         device = job.own_gpu()
         if device is not None:
-            for node in model.parameters().values():
+            for node in model._trained_nodes().values():
                 node.release_gpu()
             switch.cuSetDevice(device)
         self.broadcast()
@@ -149,7 +150,20 @@ class DataParallel:
 
     def broadcast(self) -> None:
         """Give every rank the parameters of rank 0."""
-        self._share(self.wrapped.parameters())
+        self._share(self.wrapped._trained_nodes())
+
+    def _parameters(self) -> dict[str, Node]:
+        """What is averaged. A Variable that ``forward`` stores in an attribute may be its data."""
+        weights = self.wrapped._trained_nodes().items()
+        return {name: node for name, node in weights if node._owners or id(node) in self._shared}
+
+    def _share_statistics(self) -> None:
+        """Give every rank the running statistics of rank 0, which are the ones that are saved."""
+        layers = [each for each in self.wrapped.iter_models() if isinstance(each, BatchNormalize)]
+        values = self.once(lambda: [(layer._mov_mean, layer._mov_std) for layer in layers])
+        if self.rank:
+            for layer, pair in zip(layers, values, strict=True):
+                layer._mov_mean, layer._mov_std = pair
 
     def _share(self, parameters: dict[str, Node]) -> None:
         self._require_same("broadcast()", parameters)
@@ -239,7 +253,7 @@ class DataParallel:
         """
         if not isinstance(grads, Grads):
             raise TypeError(f"DataParallel: average takes loss.grad(), not {type(grads).__name__}")
-        parameters, rows = self.wrapped.parameters(), self._weight(rows)
+        parameters, rows = self._parameters(), self._weight(rows)
         if new := self._unshared(parameters):
             raise ValueError(
                 f"DataParallel: {list(new)} were made outside its train(), so the ranks may have "

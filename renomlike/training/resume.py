@@ -11,6 +11,7 @@ from ..storage.atomic import FilePath
 from ..storage.hdf5 import BadFile
 from .checkpoint import restore, save_checkpoint
 from .epoch import random_state
+from .events import DEFAULT_EVENTS
 from .history import History
 
 _PARTS = {"place", "history", "batching", "ranks"}
@@ -39,7 +40,7 @@ def _batching(trainer: Any) -> dict[str, Any]:
 
 def require_finite_weights(trainer: Any) -> None:
     """A finite loss can have a gradient that is not, and a good file must not give way to that."""
-    for name, node in trainer.model.parameters().items():
+    for name, node in trainer.model._trained_nodes().items():
         if not np.isfinite(to_value(node)).all():
             raise FloatingPointError(
                 f"Trainer: the weight {name} is no longer finite, so it was not saved. A gradient "
@@ -62,6 +63,22 @@ def save(trainer: Any) -> None:
 
 
 def load(trainer: Any, path: FilePath) -> None:
+    """Put the Trainer where the checkpoint was written."""
+    handler = trainer.events._handlers.get("start_epoch")
+    has_own = handler not in (None, DEFAULT_EVENTS["start_epoch"])
+    _restore(trainer, path, check_batching=not has_own)
+    if trainer.nth and has_own:
+        # It may have frozen a layer or changed the data, which no file holds. What else it changes,
+        # such as the rate, has been changed once already, so the file is read again.
+        trainer.nth = 0
+        handler(trainer)
+        _restore(trainer, path, check_batching=True)
+    if not trainer.nth:  # A call of stop() has been obeyed, and the rule may be another by now.
+        rule, history = trainer.early_stopping, trainer.history
+        trainer._stopping = bool(rule and rule.monitor in history and rule.should_stop(history))
+
+
+def _restore(trainer: Any, path: FilePath, check_batching: bool) -> None:
     def check(extra: dict[str, Any]) -> None:
         state = extra.get("trainer")
         if not (isinstance(state, dict) and state.keys() >= _PARTS):
@@ -69,7 +86,7 @@ def load(trainer: Any, path: FilePath) -> None:
                 "no Trainer wrote it, so it holds no place to resume from; read it with "
                 "rm.load_checkpoint, and call train() without resume"
             )
-        if state["place"]["nth"] and state["batching"] != _batching(trainer):
+        if check_batching and state["place"]["nth"] and state["batching"] != _batching(trainer):
             raise BadFile(
                 f"it was saved during an epoch with {state['batching']}, but this run has "
                 f"{_batching(trainer)}; use those, or start afresh after rm.load_checkpoint"

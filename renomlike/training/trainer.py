@@ -222,7 +222,7 @@ class Trainer:
         return self._scaler
 
     def _train_epoch(self, step: Callable[..., Any]) -> None:
-        if self.nth == 0:  # Else it is resumed, and a handler's changes are in the checkpoint.
+        if self.nth == 0:  # Else it is resumed, and `resuming.load` has seen to this.
             self._meter = Meter(self._metrics)
             self._fire("start_epoch")
             self._order_state = self._once(random_state)
@@ -342,6 +342,8 @@ class Trainer:
 
     def evaluate(self, distributor: Any) -> dict[str, float]:
         """The mean batch loss and the metrics, in inference mode. Every rank must call it."""
+        if self._parallel is not None:
+            self._parallel._share_statistics()
         return self._joint_scores(inference.measure(self, distributor))
 
     def test(self, data: Any) -> Any:

@@ -15,6 +15,7 @@ from .writer import Writer, require_same
 
 # Two sizes determine how a shape depends on the batch size, and the third checks it.
 _BATCH_SIZES = (2, 3, 5)
+_IDS_AT_EACH_END, _MOST_PROBES = 128, 16
 
 
 def _examples(x: Any, free_batch: bool) -> list[np.ndarray]:
@@ -38,20 +39,34 @@ def _batch(example: np.ndarray, size: int, disturb: bool) -> np.ndarray:
     return batch
 
 
-def _unlike(example: np.ndarray, reads_ids: bool) -> np.ndarray:
-    """Values that differ from the example's, in sign and in being 0 too, and are valid as ids."""
-    if example.dtype.kind != "f" or reads_ids and (example == np.rint(example)).all():
+def _unlike(example: np.ndarray, rows: int | None, turn: int) -> np.ndarray | None:
+    """Other values for an input, or None once there are no more to try.
+
+    The first differ from the example's in sign and in being 0. Ids then go through both ends of a
+    table of so many ``rows``, where those for padding usually are.
+    """
+    if example.dtype.kind == "f" and not (rows and (example == np.rint(example)).all()):
+        return None if turn else np.random.default_rng(0).standard_normal(example.shape)
+    if not turn:
         return (example == 0).astype(example.dtype)
-    return np.random.default_rng(0).standard_normal(example.shape)
+    ends = [n for k in range(min(rows or 0, _IDS_AT_EACH_END)) for n in (k, (rows or 0) - 1 - k)]
+    ids = list(dict.fromkeys(ends))[(turn - 1) * example.size :]
+    return np.resize(ids, example.shape).astype(example.dtype) if ids and example.size else None
 
 
 def _refuse_frozen_values(model: Model, examples: list[np.ndarray], graph: Graph) -> None:
     """Nothing in the file may change with the example's values."""
-    try:
-        other = trace(model, [_unlike(x, graph.reads_ids) for x in examples])
-    except (ValueError, IndexError):
-        return  # Made-up inputs need not suit the model, such as the id 1 for a table of one row.
-    require_same(graph, other)
+    for turn in range(_MOST_PROBES):
+        others = [_unlike(x, graph.table_rows, turn) for x in examples]
+        if all(other is None for other in others):
+            return
+        try:
+            other = trace(
+                model, [x if y is None else y for x, y in zip(examples, others, strict=True)]
+            )
+        except (ValueError, IndexError):
+            continue  # Made-up inputs need not suit the model, such as the id 1 for one row.
+        require_same(graph, other)
 
 
 def export_onnx(
@@ -88,8 +103,10 @@ def export_onnx(
     with at_inference(model):
         graphs = [trace(model, examples)]
         _refuse_frozen_values(model, examples, graphs[0])
+        sizes: tuple[int, ...] = _BATCH_SIZES
         if free_batch:
-            disturb = not graphs.pop().reads_ids
+            own, length = graphs.pop(), len(examples[0])
+            disturb = own.table_rows is None
             for size in _BATCH_SIZES:
                 try:
                     graphs.append(trace(model, [_batch(x, size, disturb) for x in examples]))
@@ -98,6 +115,8 @@ def export_onnx(
                         f"export_onnx: the model fails on a batch of {size} ({error}); take the "
                         "batch size from the input, or pass free_batch=False"
                     ) from error
-        proto = Writer(onnx, graphs, _BATCH_SIZES).model(name or type(model).__name__)
+            if length not in (1, *sizes):  # At 1, broadcasting makes other operators right too.
+                graphs, sizes = [*graphs, own], (*sizes, length)
+        proto = Writer(onnx, graphs, sizes).model(name or type(model).__name__)
     with atomic.writing(path) as file:
         file.write(proto.SerializeToString())

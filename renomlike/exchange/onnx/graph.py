@@ -109,7 +109,7 @@ class Graph:
 
     Attributes:
         origin: The op that is being converted and the user's line, for messages.
-        reads_ids: Whether something that depends on the inputs is used as an id.
+        table_rows: The length of the shortest table whose ids depend on the inputs, if any.
     """
 
     def __init__(self) -> None:
@@ -117,7 +117,7 @@ class Graph:
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
         self.origin = ""
-        self.reads_ids = False
+        self.table_rows: int | None = None
 
     def add_several(
         self, operator: str, count: int, *inputs: Any, kind: int = FLOAT, **attributes: Any

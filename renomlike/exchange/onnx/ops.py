@@ -120,7 +120,8 @@ def _gather(graph: Graph, result: Shape, x: Any, ids: Any, view: Shape, shape: S
 
 
 def _lookup(graph: Graph, shape: Shape, w: Any, ids: Any) -> Any:
-    graph.reads_ids |= isinstance(ids, Value)
+    if isinstance(ids, Value):
+        graph.table_rows = min(graph.table_rows or w.shape[0], w.shape[0])
     return graph.add("Gather", w, graph.reshape(graph.cast(ids, INT64), shape[:-1]), axis=0)
 
 
