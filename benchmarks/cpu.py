@@ -1,6 +1,5 @@
 """Times mlp, cnn and a tiny op on the CPU beside PyTorch, and prints the table."""
 
-import statistics
 import sys
 
 import numpy as np
@@ -12,7 +11,7 @@ from .gpu import measure_all
 from .report import figure, markdown, same_loss
 from .timing import milliseconds
 
-TURNS = 9  # The libraries take turns, so that a change in the machine's load hits both.
+TURNS = 41  # The libraries take turns, so that a change in the machine's load hits both.
 
 
 def tiny_ops(length):
@@ -28,9 +27,10 @@ def tiny_ops(length):
     p, q = (torch.tensor(values, requires_grad=True) for _ in range(2))
     steps = (lambda: chain(a, b).grad()), (lambda: torch.autograd.grad(chain(p, q), (p, q)))
     turns = [
-        [1000 * milliseconds(step, count=1) / (length + 1) for step in steps] for _ in range(TURNS)
+        [1000 * milliseconds(step, count=1, seconds=0.02) / (length + 1) for step in steps]
+        for _ in range(TURNS)
     ]
-    return [statistics.median(times) for times in zip(*turns, strict=True)]
+    return sorted(turns, key=lambda turn: turn[0] / turn[1])[TURNS // 2]  # The median ratio.
 
 
 def row(name, ours, peer):
