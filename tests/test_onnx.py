@@ -240,6 +240,7 @@ class Doubled(rm.UnaryOp):
         (lambda x: rm.relu(np.asarray(x)), ValueError, "no output depends"),
         (lambda x: x / len(x), ValueError, "free_batch=False"),
         (lambda x: np.stack(list(x)), ValueError, "changes with the batch"),
+        (lambda x: x[:, -100::-1], TypeError, "backward slice"),
         (lambda x: "label", TypeError, "returns a str"),
     ],
 )

@@ -91,6 +91,9 @@ def _by_axis(index: Any, ndim: int) -> dict[int, Any]:
 def _slice(graph: Graph, shape: Shape, x: Any, index: Any) -> Any:
     # No length is written down, because one that is clamped to the batch size is not linear in it.
     parts = _by_axis(index, len(x.shape))
+    for axis, part in parts.items():  # ONNX would move such a start to 0, where NumPy gives none.
+        if isinstance(part, slice) and (part.step or 1) < 0 and (part.start or 0) < -x.shape[axis]:
+            raise Unsupported("a backward slice that starts before the first element")
     dropped = [axis for axis, part in parts.items() if isinstance(part, int)]
     kept = [part for part in _spelt_out(index, len(x.shape)) if not isinstance(part, int)]
     added = [axis for axis, part in enumerate(kept) if part is None]
