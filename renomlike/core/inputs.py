@@ -13,7 +13,7 @@ from . import arrays, modes
 from .node import Node, constant
 from .resident import Stray
 
-SEQUENCES = list, tuple, deque, UserList
+_SEQUENCES = list, tuple, deque, UserList
 
 
 def common_dtype(inputs: tuple) -> np.dtype:
@@ -50,7 +50,7 @@ def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool, private: b
 
 def holds_nodes(value: Any) -> bool:
     """Whether this is a sequence with a Node in it, at any depth."""
-    return isinstance(value, SEQUENCES) and any(
+    return isinstance(value, _SEQUENCES) and any(
         isinstance(item, Node) or holds_nodes(item) for item in value
     )
 

@@ -95,10 +95,10 @@ class _Statistic:
         if variable is not None and variable.shape == values.shape:
             variable.copy_from(values)
         else:
-            wide = layer.params and layer.params["w"].dtype == np.float64
-            layer._running.replace(
-                self._name, values.astype(np.float64 if wide else config.precision)
-            )
+            dtype: np.dtype = np.dtype(config.precision)
+            if layer.params:
+                dtype = runtime.promote(dtype, layer.params["w"].dtype)
+            layer._running.replace(self._name, values.astype(dtype))
 
 
 class BatchNormalize(Parametrized):

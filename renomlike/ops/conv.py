@@ -21,14 +21,10 @@ from .shape import reshape
 from .window import Window, per_axis
 
 
-class _WithoutCudnn:
-    """Stands in for the handle when cuDNN is switched off."""
-
-    _convolve = staticmethod(without_cudnn)
-
-
-def _handler() -> Any:
-    return cudnn_handler() if config.use_cudnn else _WithoutCudnn
+def _convolve(result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
+    """One pass on the GPU."""
+    method = cudnn_handler()._convolve if config.use_cudnn else without_cudnn
+    return method(result, geometry, a, b)
 
 
 class _Filtering(Op):
@@ -44,7 +40,7 @@ class _Filtering(Op):
     def _oper_gpu(
         cls, x: Array, w: Array, b: Array, geometry: Geometry, kernel: Arrangement
     ) -> Array:
-        y = _handler()._convolve(cls._passes[0], geometry, x, fusion.flip(w, kernel))
+        y = _convolve(cls._passes[0], geometry, x, fusion.flip(w, kernel))
         return y if b is None else fusion.defer("{0} + {1}", (y, b), y.shape, y.dtype)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
@@ -56,13 +52,12 @@ class _Filtering(Op):
         dy, (forward, backward) = fusion.cast(dy, x.dtype), self._passes
         if type(dy) is not Pending or source is None or not config.use_cudnn:
             dy = fusion.buffer(dy, kernel.order)  # Once, for both passes.
-        handle = _handler()
         if source is not None and weight is not None and config.use_cudnn:
-            dx, dw = handle._gradients(backward, geometry, dy, fusion.flip(w, kernel), x)
+            dx, dw = cudnn_handler()._gradients(backward, geometry, dy, fusion.flip(w, kernel), x)
         elif source is not None:
-            dx = handle._convolve(backward, geometry, dy, fusion.flip(w, kernel))
+            dx = _convolve(backward, geometry, dy, fusion.flip(w, kernel))
         if weight is not None and dw is None:
-            dw = handle._convolve("w", geometry, *((x, dy) if forward == "y" else (dy, x)))
+            dw = _convolve("w", geometry, *((x, dy) if forward == "y" else (dy, x)))
         self._send(context, (dx, None if dw is None else fusion.flip(dw, kernel), db), **kwargs)
 
     def _send_on_cpu(self, context: Grads, dx: Array, dw: Array, dy: Array, **kwargs: Any) -> None:
@@ -140,7 +135,7 @@ class FilterGradient(Op):
     def forward(xp: Any, x: Array, g: Array, geometry: Geometry, kernel: Arrangement) -> Array:
         if xp is np:
             return kernel.flip(conv_cpu.correlate(x, geometry, dy=g)[1])
-        dw = _handler()._convolve("w", geometry, x, g)
+        dw = _convolve("w", geometry, x, g)
         return fusion.cast(fusion.flip(dw, kernel), x.dtype)
 
     @staticmethod

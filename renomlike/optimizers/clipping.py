@@ -15,7 +15,7 @@ class GradientClipping:
     """Scales a `Grads`, in place, so that its parameters' joint norm is at most ``threshold``.
 
     Calling it returns the norm from before, as a 0-d Node, without waiting for the GPU. Gradients
-    from ``create_graph=True`` keep their history.
+    from ``create_graph=True`` keep their history, and clipping those does wait.
 
     Args:
         threshold: The largest norm to let through.

@@ -71,7 +71,7 @@ def load(trainer: Any, path: FilePath) -> None:
         # It may have frozen a layer or changed the data, which no file holds. What else it changes,
         # such as the rate, has been changed once already, so the file is read again.
         trainer.nth = 0
-        handler(trainer)
+        trainer._fire("start_epoch")
         _restore(trainer, path, check_batching=True)
     if not trainer.nth:  # A call of stop() has been obeyed, and the rule may be another by now.
         rule, history = trainer.early_stopping, trainer.history

@@ -1,6 +1,8 @@
 """ONNX export: `trace` runs the model, `ops` converts each op, `writer` frees the batch size."""
 
 import os
+from collections.abc import Iterator
+from itertools import islice, zip_longest
 from typing import Any
 
 import numpy as np
@@ -39,34 +41,49 @@ def _batch(example: np.ndarray, size: int, disturb: bool) -> np.ndarray:
     return batch
 
 
-def _unlike(example: np.ndarray, rows: int | None, turn: int) -> np.ndarray | None:
-    """Other values for an input, or None once there are no more to try.
+def _unlike(example: np.ndarray, rows: int | None) -> Iterator[np.ndarray]:
+    """Other values for an input.
 
     The first differ from the example's in sign and in being 0. Ids then go through both ends of a
     table of so many ``rows``, where those for padding usually are.
     """
     if example.dtype.kind == "f" and not (rows and (example == np.rint(example)).all()):
-        return None if turn else np.random.default_rng(0).standard_normal(example.shape)
-    if not turn:
-        return (example == 0).astype(example.dtype)
-    ends = [n for k in range(min(rows or 0, _IDS_AT_EACH_END)) for n in (k, (rows or 0) - 1 - k)]
-    ids = list(dict.fromkeys(ends))[(turn - 1) * example.size :]
-    return np.resize(ids, example.shape).astype(example.dtype) if ids and example.size else None
+        yield np.random.default_rng(0).standard_normal(example.shape)
+        return
+    yield (example == 0).astype(example.dtype)
+    if rows and example.size:
+        ends = (n for k in range(min(rows, _IDS_AT_EACH_END)) for n in (k, rows - 1 - k))
+        ids = list(dict.fromkeys(ends))
+        for start in range(0, len(ids), example.size):
+            yield np.resize(ids[start:], example.shape).astype(example.dtype)
 
 
 def _refuse_frozen_values(model: Model, examples: list[np.ndarray], graph: Graph) -> None:
     """Nothing in the file may change with the example's values."""
-    for turn in range(_MOST_PROBES):
-        others = [_unlike(x, graph.table_rows, turn) for x in examples]
-        if all(other is None for other in others):
-            return
+    probes = zip_longest(*(_unlike(x, graph.table_rows) for x in examples))
+    for probe in islice(probes, _MOST_PROBES):
+        inputs = [x if y is None else y for x, y in zip(examples, probe, strict=True)]
         try:
-            other = trace(
-                model, [x if y is None else y for x, y in zip(examples, others, strict=True)]
-            )
+            other = trace(model, inputs)
         except (ValueError, IndexError):
             continue  # Made-up inputs need not suit the model, such as the id 1 for one row.
         require_same(graph, other)
+
+
+def _at_several_sizes(model: Model, examples: list[np.ndarray], own: Graph) -> dict[int, Graph]:
+    """The graphs that free the batch size, by that size. ``own`` is the example's."""
+    graphs, disturb = {}, own.table_rows is None
+    for size in _BATCH_SIZES:
+        try:
+            graphs[size] = trace(model, [_batch(x, size, disturb) for x in examples])
+        except (ValueError, IndexError) as error:
+            raise ValueError(
+                f"export_onnx: the model fails on a batch of {size} ({error}); take the "
+                "batch size from the input, or pass free_batch=False"
+            ) from error
+    if len(examples[0]) > 1:  # At 1, broadcasting makes other operators right too.
+        graphs.setdefault(len(examples[0]), own)
+    return graphs
 
 
 def export_onnx(
@@ -101,22 +118,13 @@ def export_onnx(
         )
     onnx, examples = require("export_onnx", "onnx"), _examples(x, free_batch)
     with at_inference(model):
-        graphs = [trace(model, examples)]
-        _refuse_frozen_values(model, examples, graphs[0])
-        sizes: tuple[int, ...] = _BATCH_SIZES
+        own = trace(model, examples)
+        _refuse_frozen_values(model, examples, own)
         if free_batch:
-            own, length = graphs.pop(), len(examples[0])
-            disturb = own.table_rows is None
-            for size in _BATCH_SIZES:
-                try:
-                    graphs.append(trace(model, [_batch(x, size, disturb) for x in examples]))
-                except (ValueError, IndexError) as error:
-                    raise ValueError(
-                        f"export_onnx: the model fails on a batch of {size} ({error}); take the "
-                        "batch size from the input, or pass free_batch=False"
-                    ) from error
-            if length not in (1, *sizes):  # At 1, broadcasting makes other operators right too.
-                graphs, sizes = [*graphs, own], (*sizes, length)
-        proto = Writer(onnx, graphs, sizes).model(name or type(model).__name__)
+            graphs = _at_several_sizes(model, examples, own)
+            writer = Writer(onnx, list(graphs.values()), tuple(graphs))
+        else:
+            writer = Writer(onnx, [own], _BATCH_SIZES)
+        proto = writer.model(name or type(model).__name__)
     with atomic.writing(path) as file:
         file.write(proto.SerializeToString())

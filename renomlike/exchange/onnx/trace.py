@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...core import Node, modes
-from ...core.inputs import gather_lists
+from ...core.inputs import gather_lists, holds_nodes
 from ...core.table import nodes_in, to_value
 from ...cuda import disable_cuda, runtime
 from ...layers.model import Model
@@ -78,7 +78,7 @@ class _Tracer(modes.Observer):
                 f"export_onnx: cannot export {where}; build it from other ops, or keep it outside "
                 "the exported model"
             )
-        if any(isinstance(x, list | tuple) and any(True for _ in nodes_in(x)) for x in inputs):
+        if any(map(holds_nodes, inputs)):
             return op.apply(*gather_lists(inputs), **options)  # type: ignore[attr-defined]
         result, self.graph.origin = self._run(run), where
         options = {k: self.operand(v) if isinstance(v, Node) else v for k, v in options.items()}
