@@ -143,10 +143,10 @@ def _check_random(numpy_state: Any, device_state: Any) -> None:
             f"it was saved with NumPy's {numpy_state['bit_generator']} as the global generator, "
             f"not {generator.__name__}; call np.random.set_bit_generator first"
         )
-    np.random.RandomState(generator(0)).set_state(numpy_state)
-    # NumPy takes these positions on trust, and would read outside its arrays.
+    # Before 2.5 NumPy takes these positions on trust, and would read outside its arrays.
     positions = numpy_state["state"].get("pos", 0), numpy_state.get("buffer_pos", 0)
     if not (0 <= positions[0] <= _TWISTER_WORDS and positions[1] >= 0):
         raise BadFile("its random state is damaged")
+    np.random.RandomState(generator(0)).set_state(numpy_state)
     if device_state.dtype != np.uint64 or device_state.shape not in ((0,), (2,)):
         raise BadFile("its random state for the GPU is damaged")
