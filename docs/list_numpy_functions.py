@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import renomlike  # noqa: F401  Importing it fills the table.
-from renomlike.core.table import DIFFERENTIABLE
+from renomlike.core.dispatch import DIFFERENTIABLE
 
 PAGE = Path(__file__).with_name("numpy.md")
 

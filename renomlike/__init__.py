@@ -4,6 +4,7 @@ from types import ModuleType as _ModuleType
 from typing import Any as _Any
 
 from . import config, cuda, ops
+from .compat import moved as _moved
 from .core import (
     BinOp,
     Grads,
@@ -18,11 +19,16 @@ from .core import (
     to_value,
 )
 from .cuda import GPUValue, get_gpu, has_cuda, is_cuda_active, set_cuda_active
-from .exchange.dlpack import from_dlpack
-from .exchange.onnx import export_onnx
-from .exchange.pytorch import load_pytorch
-from .exchange.resnet import ResNet18
-from .exchange.safetensors import load_safetensors, save_safetensors
+from .data.augment import RandomCrop, RandomFlip, RandomShift
+from .data.distributor import GPUDistributor, NdarrayDistributor, TimeSeriesDistributor
+from .data.fashion import fashion_mnist
+from .data.idx import read_mnist
+from .data.prefetch import prefetch
+from .io.checkpoint import load_checkpoint, save_checkpoint
+from .io.dlpack import from_dlpack
+from .io.onnx import export_onnx
+from .io.pytorch import load_pytorch
+from .io.safetensors import load_safetensors, save_safetensors
 from .layers.activation import (
     ClippedRelu,
     Elu,
@@ -74,14 +80,7 @@ from .layers.loss import (
     SoftmaxCrossEntropy,
 )
 from .layers.model import Model
-from .layers.norm import (
-    GroupNormalize,
-    L2Norm,
-    LayerNorm,
-    LayerNormalize,
-    RMSNorm,
-    WeightNormalize,
-)
+from .layers.norm import GroupNormalize, L2Norm, LayerNorm, LayerNormalize, RMSNorm, WeightNormalize
 from .layers.parametrized import Parametrized
 from .layers.pool import (
     AveragePool1d,
@@ -108,7 +107,15 @@ from .layers.unpool import (
     RoiPool2d,
     Upsample,
 )
-from .ops.activation import (
+from .models.resnet import ResNet18
+from .ops.array.index import index_add, index_set
+from .ops.array.shape import concat, flatten, reshape
+from .ops.linalg.matmul import dot, linear
+from .ops.math.arithmetic import where
+from .ops.math.elementwise import exp, log, sqrt, square, tanh
+from .ops.math.extremes import amax, amin
+from .ops.math.reduce import mean, sum
+from .ops.nn.activation import (
     clipped_relu,
     elu,
     hard_sigmoid,
@@ -125,15 +132,11 @@ from .ops.activation import (
     softsign,
     swish,
 )
-from .ops.arithmetic import where
-from .ops.attention import attention
-from .ops.conv import conv, deconv
-from .ops.elementwise import exp, log, sqrt, square, tanh
-from .ops.extremes import amax, amin
-from .ops.gelu import gelu
-from .ops.index import index_add, index_set
-from .ops.lookup import embedding, lookup, select_item
-from .ops.loss import (
+from .ops.nn.attention import attention
+from .ops.nn.conv import conv, deconv
+from .ops.nn.gelu import gelu
+from .ops.nn.lookup import embedding, lookup, select_item
+from .ops.nn.loss import (
     clipped_mean_squared_error,
     cmse,
     cross_entropy,
@@ -143,10 +146,9 @@ from .ops.loss import (
     sigmoid_cross_entropy,
     smoothed_l1,
 )
-from .ops.lrn import lrn
-from .ops.matmul import dot, linear
-from .ops.norm import group_normalize, l2_norm, layer_norm, rms_norm
-from .ops.pool import (
+from .ops.nn.lrn import lrn
+from .ops.nn.norm import group_normalize, l2_norm, layer_norm, rms_norm
+from .ops.nn.pool import (
     average_pool2d,
     average_poolnd,
     channel_pool,
@@ -155,13 +157,11 @@ from .ops.pool import (
     max_pool2d,
     max_poolnd,
 )
-from .ops.random import dropout, sample_gaussian, set_renom_seed, spatial_dropout
-from .ops.reduce import mean, sum
-from .ops.roi import roi_pool2d
-from .ops.shape import concat, flatten, reshape
-from .ops.softmax import log_softmax, logsumexp, softmax
-from .ops.softmax_loss import smce, softmax_cross_entropy
-from .ops.unpool import (
+from .ops.nn.random import dropout, sample_gaussian, set_renom_seed, spatial_dropout
+from .ops.nn.roi import roi_pool2d
+from .ops.nn.softmax import log_softmax, logsumexp, softmax
+from .ops.nn.softmax_loss import smce, softmax_cross_entropy
+from .ops.nn.unpool import (
     average_unpool2d,
     average_unpoolnd,
     max_unpool2d,
@@ -169,14 +169,12 @@ from .ops.unpool import (
     pool_indices,
     unpool_by_indices,
 )
-from .ops.upsample import upsample
+from .ops.nn.upsample import upsample
 from .optimizers.base import Optimizer
 from .optimizers.clipping import GradientClipping
 from .optimizers.rules import Adadelta, Adagrad, Adam, Adamax, AdamW, ClampedSgd, Rmsprop, Sgd
 from .optimizers.scaler import LossScaler
 from .optimizers.schedules import CosineSchedule, StepSchedule, WarmupSchedule
-from .storage.fashion import fashion_mnist
-from .storage.idx import read_mnist
 from .tools.debug_graph import (
     BUILD_MODEL_GRAPH,
     DEBUG_GRAPH_INIT,
@@ -190,16 +188,14 @@ from .tools.picture import draw_graph
 from .tools.profiler import profile
 from .tools.replay import ReplayBuffer
 from .tools.searchers import BayesSearcher, GridSearcher, RandomSearcher
-from .training.augment import RandomCrop, RandomFlip, RandomShift
-from .training.capture import capture
-from .training.checkpoint import load_checkpoint, save_checkpoint
-from .training.distributor import GPUDistributor, NdarrayDistributor, TimeSeriesDistributor
 from .training.events import DEFAULT_EVENTS
 from .training.history import EarlyStopping, History
 from .training.parallel import DataParallel
-from .training.prefetch import prefetch
-from .training.recompute import recompute
 from .training.trainer import Trainer
+from .transforms.capture import capture
+from .transforms.recompute import recompute
+
+_moved.install()
 
 __version__ = "0.1.0"
 __all__ = ["config", "cuda"] + [

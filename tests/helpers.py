@@ -3,7 +3,7 @@
 import numpy as np
 
 import renomlike as rm
-from renomlike.cuda import fusion
+from renomlike.cuda.lowering import fusion
 
 
 def assert_close(actual, expected, tol=1e-5):

@@ -13,7 +13,16 @@ import pytest
 import renomlike as rm
 
 ROOT = Path(__file__).parent.parent
-LAYERS = "config cuda core ops storage layers optimizers training exchange tools compat".split()
+# Models save themselves, so the file formats that they use come before the layers.
+LAYERS = """
+    config base expr cpu cuda core ops io.atomic io.hdf5 layers optimizers transforms io data tools
+    training models scipy compat
+""".split()
+
+
+def layer_of(parts):
+    names = ".".join(parts[:2]), *parts[:1]
+    return next((LAYERS.index(name) for name in names if name in LAYERS), len(LAYERS))
 
 
 def imports_of(path):
@@ -31,12 +40,12 @@ def imports_of(path):
 def test_imports_go_one_way():
     wrong = []
     for path in (ROOT / "renomlike").rglob("*.py"):
-        layer = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        allowed = LAYERS[: LAYERS.index(layer) + 1] if layer in LAYERS[:-1] else None
+        parts = path.relative_to(ROOT).with_suffix("").parts[1:]
         for top, *rest in imports_of(path):
-            upwards = top == "renomlike" and allowed and not (rest and rest[0] in allowed)
-            gpu = top in ("cupy", "cupyx", "cuda", "cudnn") and layer != "cuda"
-            if upwards or gpu or top == "torch":
+            later = layer_of(rest) > layer_of(parts) and parts[0] != "compat"
+            upwards = top == "renomlike" and later
+            gpu = top in ("cupy", "cupyx", "cuda", "cudnn") and parts[0] != "cuda"
+            if upwards or gpu or top in ("torch", "jax", "transformers"):
                 wrong.append(f"{path.relative_to(ROOT)}: {'.'.join([top, *rest])}")
     assert wrong == []
 
@@ -65,8 +74,9 @@ def test_the_wheel_ships_the_kernels_and_runs_from_any_folder(tmp_path):
     assert {p.name for p in (tmp_path / "site").iterdir() if not p.suffix} == {"renomlike"}
 
     code = (
-        "import sys; sys.path.insert(0, 'site'); from renomlike import cuda, demo\n"
-        "demo.main(['--cpu', '--epochs', '1']); print(cuda.kernels.folder())"
+        "import sys; sys.path.insert(0, 'site'); from renomlike import demo\n"
+        "from renomlike.cuda.runtime import compiler\n"
+        "demo.main(['--cpu', '--epochs', '1']); print(compiler.folder())"
     )
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True

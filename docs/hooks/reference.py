@@ -13,14 +13,15 @@ from renomlike.cuda.cudnn import Handle
 # Each page's title, and the modules whose names it holds. The first match wins.
 PAGES = {
     "core": ("Nodes and gradients", ("core", "config", "compat")),
-    "activations": ("Activations", ("ops.activation", "ops.gelu", "layers.activation")),
-    "losses": ("Losses and softmax", ("ops.loss", "ops.softmax", "layers.loss")),
+    "activations": ("Activations", ("ops.nn.activation", "ops.nn.gelu", "layers.activation")),
+    "losses": ("Losses and softmax", ("ops.nn.loss", "ops.nn.softmax", "layers.loss")),
     "functions": ("Functions", ("ops",)),
     "initializers": ("Initializers", ("layers.initializers",)),
     "layers": ("Models and layers", ("layers",)),
     "optimizers": ("Optimizers", ("optimizers",)),
-    "training": ("Training and data", ("training", "storage")),
-    "exchange": ("Exchange", ("exchange",)),
+    "transforms": ("Transforms", ("transforms",)),
+    "training": ("Training and data", ("training", "data", "io.checkpoint")),
+    "exchange": ("Exchange", ("io", "models")),
     "tools": ("Tools", ("tools",)),
     "cuda": ("The GPU", ("cuda",)),
 }

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from ..exchange import onnx as _onnx
+from ..io import onnx as _onnx
 
 
 def export_onnx(name: str, model: Any, x: Any, path: str | os.PathLike[str]) -> None:

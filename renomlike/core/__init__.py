@@ -1,12 +1,12 @@
 """Nodes, the graph that they record, and the backward pass."""
 
+from .dispatch import to_value
 from .grads import Grads
-from .hooks import BinOp, UnaryOp
 from .modes import autocast, no_grad
 from .node import Node, constant
 from .op import Op
 from .pointwise import Pointwise
-from .table import to_value
+from .renom_ops import BinOp, UnaryOp
 from .variable import Variable
 
 __all__ = [

@@ -5,9 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ..cuda import fusion, runtime, sums
-from ..cuda.layout import Shape
-from ..cuda.runtime import Array, cupy
+from ..base.dtypes import FLOAT32
+from ..base.layout import Shape
+from ..base.types import Array
+from ..cuda import runtime
+from ..cuda.kernels import sums
+from ..cuda.lowering import fusion
+from ..cuda.runtime import cupy
 
 _NUMBERS = float, int, np.floating, np.integer, np.bool_
 
@@ -21,7 +25,7 @@ def to_device(value: Array, on_gpu: bool) -> Array:
 
 def cast(value: Array, dtype: np.dtype) -> Array:
     if not runtime.on_device(value):
-        return np.asarray(value, runtime.FLOAT32 if dtype.name == "bfloat16" else dtype)
+        return np.asarray(value, FLOAT32 if dtype.name == "bfloat16" else dtype)
     return fusion.cast(value, dtype)
 
 

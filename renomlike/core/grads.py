@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from ..cuda import fusion, runtime
-from ..cuda.fusion import Pending
+from ..base.dtypes import FLOAT32, promote
+from ..base.types import Array
+from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
-from ..cuda.runtime import Array
+from ..cuda.lowering import fusion
+from ..cuda.lowering.fusion import Pending
 from . import arrays, modes
-from .attrs import clock
-from .resident import Resident
+from .record import clock
+from .storage import Storage
 
 _AGE = attrgetter("attrs._recorded_at")
 _REQUIRED: Any = object()
@@ -25,14 +27,14 @@ DECAY_LATER: Any = object()  # As ``weight_decay``: the caller will call `Grads.
 
 def raw_of(value: Any, dtype: np.dtype) -> Array:
     """The raw values behind a gradient, in whatever form it was given."""
-    if isinstance(value, Resident):
+    if isinstance(value, Storage):
         return value._value_at_hand()
     if isinstance(value, GPUValue):
         return value._array
     if isinstance(value, Pending) or runtime.is_cupy(value):
         _RAW_TYPES.add(type(value))
         return value
-    return arrays.as_floats("grad", value, runtime.promote(dtype, runtime.FLOAT32))
+    return arrays.as_floats("grad", value, promote(dtype, FLOAT32))
 
 
 class Grads:
@@ -268,7 +270,7 @@ class Grads:
 
         It is a plain array on the CPU, and a Node on the GPU or under ``create_graph``.
         """
-        if isinstance(node, Resident):
+        if isinstance(node, Storage):
             on_its_way = self._sums.get(id(node._as_vertex()))  # type: ignore[attr-defined]
             if on_its_way is not None:
                 return node._as_gradient(on_its_way)  # type: ignore[attr-defined]

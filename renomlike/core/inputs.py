@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from .. import config
-from ..cuda import fusion, runtime
+from ..base.dtypes import FLOAT32, promote
+from ..base.types import Array
+from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
-from ..cuda.runtime import FLOAT32, Array
+from ..cuda.lowering import fusion
 from . import arrays, modes
 from .node import Node, constant
-from .resident import Stray
+from .storage import DetachedArray
 
 _SEQUENCES = list, tuple, deque, UserList
 
@@ -21,7 +23,7 @@ def common_dtype(inputs: tuple) -> np.dtype:
     dtype = None
     for value in inputs:
         if isinstance(value, Node) and value.dtype is not dtype:
-            dtype = value.dtype if dtype is None else runtime.promote(dtype, value.dtype)
+            dtype = value.dtype if dtype is None else promote(dtype, value.dtype)
     return np.dtype(config.precision) if dtype is None else dtype
 
 
@@ -32,14 +34,14 @@ def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool, private: b
             array = value._array if isinstance(value, GPUValue) else value
             runtime.depends_on(array)
             return arrays.to_device(fusion.copy(fusion.cast(array, dtype)), on_gpu)
-        if isinstance(value, Stray) and modes.current.recording:
+        if isinstance(value, DetachedArray) and modes.current.recording:
             raise TypeError(
                 f"{name}: an argument of shape {value.shape} came from a Node by a call that drops "
                 "history, such as np.array(x, subok=True); pass the Node itself, or x.as_ndarray()"
             )
         if on_gpu and arrays.is_number(value):
             return fusion.full((), value, dtype)
-    array = arrays.as_floats(name, value, runtime.promote(dtype, FLOAT32))
+    array = arrays.as_floats(name, value, promote(dtype, FLOAT32))
     if on_gpu:
         runtime.depends_on(value)
         return fusion.cast(runtime.upload(array), dtype)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ..base.dtypes import is_float
 from ..cuda import runtime
 from . import modes
-from .sharing import Shared
-from .table import (
+from .dispatch import (
     DIFFERENTIABLE,
     ON_DEVICE,
     call_plain,
@@ -19,6 +19,7 @@ from .table import (
     watch_arrays,
     would_lose_gradient,
 )
+from .sharing import Shared
 
 _OPERATORS = {
     "add": np.add,
@@ -235,7 +236,7 @@ def _attempt(implementation: Callable[..., Any], args: Any, kwargs: dict[str, An
         kwargs = {k: v for k, v in kwargs.items() if v is not _NO_EFFECT.get(k, np._NoValue)}  # type: ignore[attr-defined]
         if "dtype" in kwargs:
             dtype = np.dtype(kwargs.pop("dtype"))
-            if not runtime.is_float(dtype):
+            if not is_float(dtype):
                 return NotImplemented
             args, kwargs = map_nodes(lambda node: node.astype(dtype), (args, kwargs))
     try:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..cuda import runtime
+from ..base.dtypes import bfloat16
 
 
 class _Modes(threading.local):
@@ -68,7 +68,7 @@ def autocast(dtype: Any = "bfloat16") -> AbstractContextManager[None]:
 
 def autocast_dtype() -> np.dtype | None:
     name = current.autocast
-    return None if name is None else runtime.bfloat16() if name == "bfloat16" else np.dtype(name)
+    return None if name is None else bfloat16() if name == "bfloat16" else np.dtype(name)
 
 
 class Observer:

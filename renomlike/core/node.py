@@ -6,22 +6,26 @@ from typing import Any, Self
 import numpy as np
 
 from .. import config
-from ..cuda import fusion, runtime
+from ..base.dtypes import FLOAT32, promote
+from ..base.types import Array
+from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
-from ..cuda.runtime import Array
-from . import arrays, display, modes, table
-from .attrs import Attrs, clock
+from ..cuda.lowering import fusion
+from . import arrays, dispatch, display, modes
+from .attributes import protect, restore
 from .grads import Grads, raw_of
 from .members import Members
-from .resident import Resident, set_flags
-from .stored import protect, restore
+from .record import Attrs, clock
+from .storage import Storage, set_flags
 
 
 def copy_of(name: str, value: Any, dtype: Any) -> Array:
     """A private raw copy of an array, number, Node or GPUValue, on the device where it is."""
-    if isinstance(value, Resident | GPUValue) or runtime.is_cupy(value):
+    if isinstance(value, Storage | GPUValue) or runtime.is_cupy(value):
         return arrays.copy(arrays.cast(raw_of(value, value.dtype), np.dtype(dtype)))
-    return arrays.as_floats(name, table.map_nodes(table.to_value, value), dtype).copy(order="K")
+    return arrays.as_floats(name, dispatch.map_nodes(dispatch.to_value, value), dtype).copy(
+        order="K"
+    )
 
 
 class Node(Members):
@@ -54,11 +58,11 @@ class Node(Members):
     def __init_subclass__(cls) -> None:
         cls._has_own_update = cls._update_diff is not Node._update_diff
         theirs: Any = cls.__array_finalize__
-        if theirs is not Resident.__array_finalize__:  # NumPy's recipe for it has no super() call.
+        if theirs is not Storage.__array_finalize__:  # NumPy's recipe for it has no super() call.
 
             def finalize(self: Any, source: Any) -> None:
                 theirs(self, source)
-                Resident.__array_finalize__(self, source)
+                Storage.__array_finalize__(self, source)
 
             cls.__array_finalize__ = finalize  # type: ignore[method-assign]
 
@@ -120,11 +124,11 @@ class Node(Members):
 
     def _record_hooks(self, arguments: Any) -> None:
         attrs = self.attrs
-        stored = [node for node in table.nodes_in(vars(attrs)) if node is not self]
+        stored = [node for node in dispatch.nodes_in(vars(attrs)) if node is not self]
         if not (modes.current.recording and any(node._tracked for node in stored)):
             attrs.clear()
             return
-        inputs = [*stored, *table.nodes_in(arguments)]
+        inputs = [*stored, *dispatch.nodes_in(arguments)]
         vertices = {id(node._as_vertex()): node._as_vertex() for node in inputs}
         attrs._edges = list(vertices.values())
         attrs._recorded_at, attrs._on_gpu = next(clock), runtime.active
@@ -227,7 +231,7 @@ class Node(Members):
                 "give one value per element, or a single number"
             )
         elif not (create_graph and isinstance(initial, Node)):
-            initial = copy_of("grad", initial, runtime.promote(self.dtype, runtime.FLOAT32))
+            initial = copy_of("grad", initial, promote(self.dtype, FLOAT32))
         mode = modes.current
         before = mode.recording, mode.in_backward, mode.autocast
         mode.recording, mode.in_backward, mode.autocast = create_graph, create_graph, None
@@ -301,7 +305,7 @@ class Node(Members):
                 f"assignment: this {type(self).__name__} is read-only; call setflags(write=True) "
                 "first, or use rm.index_set for an update that differentiates"
             )
-        index, value = table.map_nodes(table.to_value, (index, value))
+        index, value = dispatch.map_nodes(dispatch.to_value, (index, value))
         self._begin_host_write()[index] = value
         self._end_host_write()
 

@@ -8,15 +8,17 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from ..base.dtypes import FLOAT32
+from ..base.types import Array
 from ..cuda import runtime
-from ..cuda.fusion import force
-from ..cuda.pending import Buffer, Pending
-from ..cuda.runtime import FLOAT32, Array, cupy
-from . import arrays, modes, table, user_ops
-from .attrs import Attrs, Unsaved, clock, input_names, unsaved
+from ..cuda.lowering.fusion import force
+from ..cuda.lowering.pending import Buffer, Pending
+from ..cuda.runtime import cupy
+from . import arrays, dispatch, modes, user_ops
 from .grads import Grads
 from .inputs import common_dtype, gather_lists, holds_nodes, plain_value
 from .node import Node
+from .record import Attrs, Unsaved, clock, input_names, unsaved
 from .variable import Variable
 
 _LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.
@@ -71,7 +73,7 @@ class Op(Node):
     def __init_subclass__(cls, ufunc: Any = None) -> None:
         super().__init_subclass__()
         if ufunc is not None:
-            table.implements(ufunc)(cls.apply)
+            dispatch.implements(ufunc)(cls.apply)
         own = vars(cls).keys()
         if not cls.__module__.startswith(_PACKAGE) and own & {"_backward_cpu", "_backward_gpu"}:
             cls._has_user_hooks = True

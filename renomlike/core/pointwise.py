@@ -6,15 +6,18 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy import ndarray  # Quicker to look up than np.ndarray.
 
-from ..cuda import fusion, runtime, trace
-from ..cuda.layout import Shape
-from ..cuda.runtime import Array
+from ..base.dtypes import promote
+from ..base.layout import Shape
+from ..base.types import Array
+from ..cuda import runtime
+from ..cuda.lowering import fusion
+from ..expr import trace
 from . import arrays, modes
-from .attrs import Attrs, clock
 from .grads import Grads, raw_of
 from .node import Node
 from .op import Op
-from .resident import set_flags
+from .record import Attrs, clock
+from .storage import set_flags
 
 _TINY = 256  # Elements.
 _ALL_KEPT = object()
@@ -148,7 +151,7 @@ class Pointwise(Op):
             if dtype is None:
                 shape, dtype = value.shape, value.dtype
             elif value.dtype is not dtype or value.shape != shape:
-                shape, dtype = cls._shape(values), runtime.promote(dtype, value.dtype)
+                shape, dtype = cls._shape(values), promote(dtype, value.dtype)
         return fusion.defer(formula.code, formula.select(values), shape, dtype)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:

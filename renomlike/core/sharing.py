@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from ..cuda import fusion, runtime, sharing
-from ..cuda.runtime import Array
-from .resident import Resident
-from .table import to_value, would_lose_gradient
+from ..base.types import Array
+from ..cuda import runtime, sharing
+from ..cuda.lowering import fusion
+from .dispatch import to_value, would_lose_gradient
+from .storage import Storage
 
 
-class Shared(Resident):
+class Shared(Storage):
     """DLPack and the CUDA array interface. ``ndarray``'s own would lend the NaN placeholder."""
 
     def _shares_device_memory(self) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
-from . import arrays, modes, table
+from . import arrays, dispatch, modes
 from .node import Node
 
 
@@ -32,13 +32,13 @@ def _checking_options(apply: Callable[..., Any]) -> Any:
     def checked(cls: Any, *inputs: Any, **options: Any) -> Any:
         if options and modes.current.recording:
             for name, value in options.items():
-                if table.would_lose_gradient(value):
+                if dispatch.would_lose_gradient(value):
                     raise TypeError(
                         f"{cls.__name__}: {name}= has history, but keyword arguments are options "
                         "and get no gradient; pass it by position, or pass rm.constant(node)"
                     )
-            if table.would_lose_gradient(inputs):  # Backward must see the values of this moment.
-                options = table.map_nodes(_snapshot, options, np.ndarray | GPUValue)
+            if dispatch.would_lose_gradient(inputs):  # Backward must see the values of this moment.
+                options = dispatch.map_nodes(_snapshot, options, np.ndarray | GPUValue)
         return apply(cls, *inputs, **options)
 
     checked._checks_options = True  # type: ignore[attr-defined]

@@ -8,9 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..cuda import fusion, layout, runtime
-from ..cuda.pending import Buffer, Pending, form
-from ..cuda.runtime import Array
+from ..base import layout
+from ..base.types import Array
+from ..cuda import runtime
+from ..cuda.lowering import fusion
+from ..cuda.lowering.pending import Buffer, Pending, form
 from . import arrays
 from .node import Node
 

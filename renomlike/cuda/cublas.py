@@ -9,10 +9,15 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from .. import config
-from . import autotune, fusion, layout, padding, runtime, switch
-from .binding import Binding, one_and_zero
-from .pending import Buffer, form, is_waiting
-from .runtime import Array, cupy
+from ..base import layout
+from ..base.dtypes import FLOAT64, promote
+from ..base.types import Array
+from . import runtime, switch
+from .kernels import padding
+from .lowering import fusion
+from .lowering.pending import Buffer, form, is_waiting
+from .runtime import autotune, cupy
+from .runtime.binding import Binding, one_and_zero
 
 api = Binding(
     "cublasLt",
@@ -270,13 +275,13 @@ def matmul(a: Array, b: Array, bias: Array = None, dtype: np.dtype | None = None
         bias: One value per column of the result.
         dtype: The result's type. It may be float32 for 16-bit operands.
     """
-    common = runtime.promote(a.dtype, b.dtype)
+    common = promote(a.dtype, b.dtype)
     a, b = fusion.force(fusion.cast(a, common)), fusion.force(fusion.cast(b, common))
     dtype = common if dtype is None else dtype
     flat = a.ndim == b.ndim == 2
     batch = () if flat else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = (*batch, a.shape[-2], b.shape[-1])
-    if bias is not None and not (flat and a.size and b.size and dtype == common != runtime.FLOAT64):
+    if bias is not None and not (flat and a.size and b.size and dtype == common != FLOAT64):
         row = fusion.force(bias).reshape(-1).copy()
         return fusion.defer("{0} + {1}", (matmul(a, b, None, dtype), row), shape, dtype)
     if a.size == 0 or b.size == 0:

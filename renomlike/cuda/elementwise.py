@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from .. import config
-from . import fusion, kernels, runtime
+from ..base.dtypes import is_float, promote
+from . import runtime
 from .gpuvalue import GPUValue, get_gpu
-from .runtime import cupy
+from .lowering import fusion
+from .runtime import compiler, cupy
 
 _THREADS = 256
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -105,11 +107,11 @@ def _evaluate(call: str, operands: list[Any], definition: str) -> Any:
             f"elementwise: the shapes {' and '.join(map(str, shapes))} do not broadcast; counted "
             "from the end, each axis must have equal lengths or length 1"
         ) from None
-    floats = [array.dtype for array in arrays if runtime.is_float(array.dtype)]
-    dtype = functools.reduce(runtime.promote, floats) if floats else np.dtype(config.precision)
+    floats = [array.dtype for array in arrays if is_float(array.dtype)]
+    dtype = functools.reduce(promote, floats) if floats else np.dtype(config.precision)
     result = fusion.Pending(call, operands, shape, dtype)
     source = fusion.Source([result], shape, store=[0])
-    grid = (kernels.blocks(result.size, _THREADS * source.code.lanes),)
+    grid = (compiler.blocks(result.size, _THREADS * source.code.lanes),)
     sizes = result.size, source.code.columns
     source.launch("elementwise.cu", "evaluate", grid, (_THREADS,), *sizes, macros=definition)
     return result.array

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .. import config
+from ..base.types import Array
 from . import cublas, runtime
-from .runtime import Array, cupy
+from .runtime import cupy
 from .sharing import SharedValue
 
 

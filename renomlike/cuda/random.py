@@ -12,14 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from . import kernels, layout, runtime, sums
-from .layout import Order, Shape
-from .pending import Buffer, form
-from .runtime import Array, cupy
+from ..base import layout
+from ..base.dtypes import FLOAT32
+from ..base.layout import Order, Shape
+from ..base.types import Array
+from . import runtime
+from .kernels import sums
+from .lowering.pending import Buffer, form
+from .runtime import compiler, cupy
 
 _THREADS = 256
 _BOOL = np.dtype(np.bool_)
-_macros = functools.cache(lambda dtype: kernels.define(T=dtype, V=4))
+_macros = functools.cache(lambda dtype: compiler.define(T=dtype, V=4))
 
 
 def _seeded(name: str, seed: Any) -> np.ndarray:
@@ -65,9 +69,9 @@ class Generator:
     def _fill(self, name: str, result: Buffer, compute: np.dtype, *args: Any) -> Buffer:
         count = result.size
         if count:
-            blocks = min(kernels.blocks(count, 4 * _THREADS), 8 * runtime.multiprocessors())
+            blocks = min(compiler.blocks(count, 4 * _THREADS), 8 * runtime.multiprocessors())
             arguments = self._on_device(), sums.arrivals(), count, result.memory, *args
-            kernels.get("random.cu", name, _macros(compute))((blocks,), (_THREADS,), arguments)
+            compiler.get("random.cu", name, _macros(compute))((blocks,), (_THREADS,), arguments)
         return result
 
 
@@ -102,7 +106,7 @@ def bernoulli(shape: Shape, probability: float, order: Order) -> Buffer:
     """A bool array, dense in ``order``, whose elements are True with this probability."""
     result = Buffer(form(shape, _BOOL, order, (), 0))
     threshold = round(probability * 2**32)
-    return curand_generator()._fill("bernoulli", result, runtime.FLOAT32, threshold)
+    return curand_generator()._fill("bernoulli", result, FLOAT32, threshold)
 
 
 def normal(shape: Shape, dtype: np.dtype) -> Buffer:

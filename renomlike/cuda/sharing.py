@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from ..base.types import Array
 from . import runtime
-from .runtime import Array
 
 HOST = (1, 0)
 """DLPack's code for the CPU, and its device number."""

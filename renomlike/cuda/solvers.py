@@ -3,8 +3,10 @@
 import importlib
 from typing import Any
 
-from . import fusion, runtime
-from .runtime import Array, cupy
+from ..base.types import Array
+from . import runtime
+from .lowering import fusion
+from .runtime import cupy
 
 
 def call(name: str, *matrices: Array) -> Any:

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from ..core import Node, Variable
-from ..ops import activation
-from ..ops.elementwise import tanh
-from ..ops.gelu import gelu
-from ..ops.softmax import log_softmax, softmax
+from ..ops.math.elementwise import tanh
+from ..ops.nn import activation
+from ..ops.nn.gelu import gelu
+from ..ops.nn.softmax import log_softmax, softmax
 from .parametrized import Parametrized, Shape
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..core import Node, Variable
-from ..ops.attention import PackedAttention, attention, merge_heads, split_heads, weighting
-from ..ops.matmul import linear
+from ..ops.linalg.matmul import linear
+from ..ops.nn.attention import PackedAttention, attention, merge_heads, split_heads, weighting
 from .parametrized import GLOROT, Parametrized, Shape, positive
 
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from .. import config
-from ..core import Node, Variable, arrays, modes, table
+from ..base.dtypes import promote
+from ..core import Node, Variable, arrays, dispatch, modes
 from ..cuda import runtime
-from ..ops.batch_norm import BatchNorm, FixedNorm
-from ..ops.norm import affine, as_node, checked_epsilon
+from ..ops.nn.batch_norm import BatchNorm, FixedNorm
+from ..ops.nn.norm import affine, as_node, checked_epsilon
 from ..ops.operands import shape_of
 from .parametrized import GLOROT, Parametrized, Shape
 
@@ -88,7 +89,7 @@ class _Statistic:
         return Node._adopt(variable.as_ndarray()) if variable.ndim else float(variable)
 
     def __set__(self, layer: Any, value: Any) -> None:
-        values = arrays.as_floats(self._name, table.to_value(value), np.float64)
+        values = arrays.as_floats(self._name, dispatch.to_value(value), np.float64)
         variable = layer._running.variables.get(self._name)
         if variable is not None and variable.ndim and layer.params:
             values = _fitted(self._name, values, layer.params["w"].shape)
@@ -97,7 +98,7 @@ class _Statistic:
         else:
             dtype: np.dtype = np.dtype(config.precision)
             if layer.params:
-                dtype = runtime.promote(dtype, layer.params["w"].dtype)
+                dtype = promote(dtype, layer.params["w"].dtype)
             layer._running.replace(self._name, values.astype(dtype))
 
 
@@ -196,7 +197,7 @@ class BatchNormalize(Parametrized):
                 "use a larger batch, or set_models(inference=True) to predict"
             )
         mode, running = modes.current, None
-        tracked = getattr(w, "_tracked", False) or table.would_lose_gradient(inputs)
+        tracked = getattr(w, "_tracked", False) or dispatch.would_lose_gradient(inputs)
         if tracked and mode.recording and not mode.recomputing:
             running = self._statistics(inputs)
         return BatchNorm.apply(x, w, b, epsilon=epsilon, running=running, momentum=momentum)

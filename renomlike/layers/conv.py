@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..base.window import per_axis
 from ..core import Node, Variable
-from ..ops.conv import conv, deconv
-from ..ops.window import per_axis
+from ..ops.nn.conv import conv, deconv
 from .initializers import Gaussian
 from .parametrized import GLOROT, Parametrized, Shape, positive
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from ..base.window import Window, per_axis
 from ..core import to_value
-from ..ops.window import Window, per_axis
 
 
 def tuplize(value: Any) -> tuple:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..core import Node, Variable
-from ..ops.matmul import linear
-from ..ops.shape import flatten
+from ..ops.array.shape import flatten
+from ..ops.linalg.matmul import linear
 from .parametrized import GLOROT, Parametrized, Shape, positive
 
 

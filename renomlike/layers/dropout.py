@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..core import Node
-from ..ops.random import checked_ratio, dropout, spatial_dropout
+from ..ops.nn.random import checked_ratio, dropout, spatial_dropout
 from .model import Model
 
 

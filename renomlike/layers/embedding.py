@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core import Node
-from ..ops.lookup import embedding, lookup
+from ..ops.nn.lookup import embedding, lookup
 from .parametrized import GLOROT, Parametrized, Shape, positive
 
 

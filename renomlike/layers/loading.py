@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from .. import config
+from ..base.dtypes import bfloat16
 from ..core import Node, Variable
 from ..cuda import runtime
-from ..storage.atomic import FilePath
-from ..storage.hdf5 import BadFile, Tree
+from ..io.atomic import FilePath
+from ..io.hdf5 import BadFile, Tree
 from . import saving
 from .saving import ATTRIBUTE, LOOSE, NODE, VARIABLE
 from .tree import Branch
@@ -39,7 +40,7 @@ def reporting(action: str, path: FilePath) -> Iterator[None]:
 def sixteen_bits(name: Any) -> np.dtype | None:
     if name == "bfloat16":
         try:
-            return runtime.bfloat16()
+            return bfloat16()
         except ImportError:
             raise ImportError("bfloat16 weights need ml_dtypes: pip install ml_dtypes") from None
     return np.dtype(np.float16) if name == "float16" else None

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..core import Node
-from ..ops import loss
-from ..ops.softmax_loss import softmax_cross_entropy
+from ..ops.nn import loss
+from ..ops.nn.softmax_loss import softmax_cross_entropy
 
 
 class MeanSquaredError:

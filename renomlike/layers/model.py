@@ -7,11 +7,11 @@ from typing import Any, Self
 import numpy as np
 
 from ..core import Node, Variable, modes
+from ..core.dispatch import map_nodes
 from ..core.grads import Grads
-from ..core.table import map_nodes
 from ..cuda import runtime, switch
-from ..storage import hdf5
-from ..storage.atomic import FilePath
+from ..io import hdf5
+from ..io.atomic import FilePath
 from . import loading, saving
 from .params import Params
 from .summary import Summary, describe

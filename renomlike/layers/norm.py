@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..core import Node, Variable
-from ..ops import norm
-from ..ops.matmul import linear
+from ..ops.linalg.matmul import linear
+from ..ops.math.reduce import sum
+from ..ops.nn import norm
 from ..ops.operands import shape_of
-from ..ops.reduce import sum
 from .initializers import Constant
 from .parametrized import GLOROT, Parametrized, Shape, positive
 

@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
+from ..base.window import Window
 from ..core import Node
-from ..ops.lrn import check_settings, lrn
-from ..ops.pool import channel_pool, global_average_pool, pool
-from ..ops.window import Window
+from ..ops.nn.lrn import check_settings, lrn
+from ..ops.nn.pool import channel_pool, global_average_pool, pool
 
 
 class Settings:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from ..core import Node, Variable
-from ..core.attrs import Attrs
 from ..core.inputs import as_constant
-from ..cuda import fusion, runtime
-from ..ops.cells import Cell, Gates, GruCell, LstmCell, RnnCell, TreeCell
-from ..ops.matmul import Linear, linear
+from ..core.record import Attrs
+from ..cuda import runtime
+from ..cuda.lowering import fusion
+from ..ops.linalg.matmul import Linear, linear
+from ..ops.nn.cells import Cell, Gates, GruCell, LstmCell, RnnCell, TreeCell
 from .model import Model
 from .parametrized import GLOROT, Parametrized, Shape, positive
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from ..base.dtypes import is_float
 from ..core import Node, Variable, to_value
-from ..core.table import nodes_in
+from ..core.dispatch import nodes_in
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
-from ..storage.hdf5 import Tree
+from ..io.hdf5 import Tree
 
 ATTRIBUTE, LOOSE = "__dict__.", "__variable__."
 VARIABLE, NODE = "renom.Variable", "renom.Node"
@@ -62,7 +63,7 @@ def named_nodes(root: Any) -> Iterator[tuple[str, Node]]:
 def plain(value: Any) -> np.ndarray:
     """Values on the host. 16-bit floats widen, without loss, to a type that any reader knows."""
     array = value.new_array() if isinstance(value, GPUValue) else np.asarray(to_value(value))
-    narrow = array.itemsize == 2 and runtime.is_float(array.dtype)
+    narrow = array.itemsize == 2 and is_float(array.dtype)
     return array.astype(np.float32) if narrow else array
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..core import Node
-from ..ops.cells import GruCell, LstmCell
-from ..ops.random import checked_ratio, dropout
-from ..ops.recurrent import Stack, recurrence, steps_of
-from ..ops.shape import concatenate
+from ..ops.array.shape import concatenate
+from ..ops.nn.cells import GruCell, LstmCell
+from ..ops.nn.random import checked_ratio, dropout
+from ..ops.nn.recurrent import Stack, recurrence, steps_of
 from .parametrized import GLOROT, Shape, positive
 from .recurrent import Lstm, Recurrent, rnn_cell
 

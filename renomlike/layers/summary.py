@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.tables import Table
 from ..core import modes
-from ..core.display import Table
-from ..core.table import nodes_in
+from ..core.dispatch import nodes_in
 
 Shape = tuple[int, ...]
 

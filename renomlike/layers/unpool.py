@@ -3,9 +3,9 @@
 from typing import Any
 
 from ..core import Node
-from ..ops.roi import roi_pool2d
-from ..ops.unpool import unpool
-from ..ops.upsample import upsample
+from ..ops.nn.roi import roi_pool2d
+from ..ops.nn.unpool import unpool
+from ..ops.nn.upsample import upsample
 from .pool import Settings
 
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from ..base.types import Array
 from ..core import Node, Variable
-from ..cuda import fusion, runtime
+from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
-from ..cuda.runtime import Array
+from ..cuda.lowering import fusion
 
 
 def as_ids(name: str, ids: Any, size: int, least: int = 0, ignore: int | None = None) -> Array:

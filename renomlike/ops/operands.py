@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..core import Node, constant, table
+from ..base.layout import Shape, row_major
+from ..base.types import Array
+from ..core import Node, constant, dispatch
 from ..core.inputs import as_constant, common_dtype, gather_lists, plain_value
-from ..cuda import fusion, runtime
+from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
-from ..cuda.layout import Shape, row_major
-from ..cuda.runtime import Array
+from ..cuda.lowering import fusion
 
 
 def operand(value: Any) -> Any:
     """A Node, or a plain array if there is no Node in the value. NumPy code can take either."""
-    table.watch_arrays(value)
+    dispatch.watch_arrays(value)
     if isinstance(value, np.ndarray):
         return value
     if isinstance(value, GPUValue) or runtime.is_cupy(value):
@@ -75,4 +76,4 @@ def reuse_numpy(*functions: Any) -> None:
         return result if all(isinstance(part, Node) for part in parts) else NotImplemented
 
     for function in functions:
-        table.implements(function)(functools.partial(run, function))
+        dispatch.implements(function)(functools.partial(run, function))

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ..base.types import Array
 from ..core import Node, Op, arrays, modes
-from ..core.attrs import Unsaved
 from ..core.grads import Grads
-from ..cuda import fusion
-from ..cuda.runtime import Array
+from ..core.record import Unsaved
+from ..cuda.lowering import fusion
 
 
 class Link:

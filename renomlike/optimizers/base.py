@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..base.types import Array
 from ..core import Grads, Node, Variable
 from ..cuda import runtime
-from ..cuda.runtime import Array
 from ..layers.parametrized import positive
 from . import checks, device, host
 from .groups import Group

@@ -6,11 +6,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..base.types import Array
 from ..core import Node, Variable
-from ..cuda import fusion, kernels, multi_tensor, runtime
-from ..cuda.multi_tensor import Settings, Tensor, Tensors
-from ..cuda.runtime import Array, cupy
-from ..cuda.trace import Symbol, code_of
+from ..cuda import runtime
+from ..cuda.kernels import multi_tensor
+from ..cuda.kernels.multi_tensor import Settings, Tensor, Tensors
+from ..cuda.lowering import fusion
+from ..cuda.runtime import compiler, cupy
+from ..expr.trace import Symbol, code_of
 from . import formulas
 from .state import arrangement_of
 
@@ -64,7 +67,7 @@ def rule_macros(kind: Any, count: int, step_only: bool, stochastic: bool) -> str
     rule = [f"steps[k] = {step.code};"]
     rule += [f"const T next{slot} = {value.code};" for slot, value in enumerate(new)]
     rule += [f"{value.code} = next{slot};" for slot, value in enumerate(old)]
-    return kernels.define(
+    return compiler.define(
         **{"CLIP_FACTOR(a, b)": formulas.clip_factor(Symbol("a"), Symbol("b")).code},
         PREPARE=" ".join(f"const T h{j} = {code_of(value)};" for j, value in enumerate(prepared)),
         RULE=" ".join(rule),

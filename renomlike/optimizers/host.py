@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ..base.types import Array
 from ..core import Node, arrays
-from ..cuda.runtime import Array
-from ..ops import jit
+from ..cpu import jit
 from . import formulas
 from .formulas import Values
 from .state import State

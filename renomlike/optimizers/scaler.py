@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from ..base.dtypes import FLOAT64
+from ..base.types import Array
 from ..core import Grads, Node, arrays
 from ..core import grads as backward
-from ..cuda import fusion, kernels, multi_tensor, runtime
+from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
-from ..cuda.runtime import FLOAT64, Array
-from ..cuda.trace import Symbol
+from ..cuda.kernels import multi_tensor
+from ..cuda.lowering import fusion
+from ..cuda.runtime import compiler
+from ..expr.trace import Symbol
 from ..layers.parametrized import positive
 from . import checks, formulas
 from .base import Optimizer, guard
@@ -23,7 +27,7 @@ def scale_macros() -> str:
     names = "finite", "scale", "streak", "skipped", "growth", "backoff", "interval"
     results = formulas.next_scale(*map(Symbol, names))
     lines = [f"state[{j}] = {value.code};" for j, value in enumerate(results)]
-    return kernels.define(NEXT_SCALE=" ".join(lines))
+    return compiler.define(NEXT_SCALE=" ".join(lines))
 
 
 class LossScaler:

@@ -8,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ..base import layout
+from ..base.dtypes import FLOAT32, promote
+from ..base.types import Array
 from ..core import Node
-from ..cuda import layout, multi_tensor, runtime
-from ..cuda.runtime import Array
+from ..cuda import runtime
+from ..cuda.kernels import multi_tensor
 
 
 def arrangement_of(node: Node) -> layout.Arrangement:
@@ -45,7 +48,7 @@ class State:
 
     def __init__(self, node: Node, slots: int) -> None:
         self.shape, self.slots = node.shape, slots
-        self.dtype = runtime.promote(node.dtype, runtime.FLOAT32)
+        self.dtype = promote(node.dtype, FLOAT32)
 
     def read(self) -> tuple[np.ndarray, int]:
         """The arrays, stacked, and the count. It moves nothing; do not write to the result."""

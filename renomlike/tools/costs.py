@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core import Pointwise
-from ..core.attrs import Unsaved
-from ..ops import attention, conv
-from ..ops.matmul import Linear, MatMul
-from ..ops.pool_ops import Pool
-from ..ops.recurrent import Recurrence
-from ..ops.reduce import Sum
-from ..ops.shape import Cast
+from ..core.record import Unsaved
+from ..ops.array.shape import Cast
+from ..ops.linalg.matmul import Linear, MatMul
+from ..ops.math.reduce import Sum
+from ..ops.nn import attention, conv
+from ..ops.nn.pool_ops import Pool
+from ..ops.nn.recurrent import Recurrence
 
 
 class Cost(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Node, Variable, modes
-from ..core.table import nodes_in
+from ..core.dispatch import nodes_in
 from ..layers.model import Model
 from ..layers.summary import stand_in
 from .picture import MOST_NODES, LayerMarks, draw, lasting

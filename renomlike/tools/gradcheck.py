@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import config
-from ..core import Node, Variable, modes, table
+from ..core import Node, Variable, dispatch, modes
 from ..cuda import random, runtime
 from ..cuda.gpuvalue import GPUValue
 
@@ -21,7 +21,7 @@ def _as_checked(value: Any) -> np.ndarray | None:
     """A float64 copy of an input that is to be checked, else None."""
     if not isinstance(value, np.ndarray | GPUValue | list):
         return None
-    array = np.asarray(table.map_nodes(table.to_value, value))
+    array = np.asarray(dispatch.map_nodes(dispatch.to_value, value))
     return array.astype(np.float64) if array.dtype.kind == "f" else None
 
 
@@ -58,7 +58,7 @@ def _differences(
     grads = total.grad() if isinstance(total, Node) else None
     for (label, array), variable in zip(point.items(), variables, strict=True):
         found = None if grads is None else grads.get(variable, None)
-        gradient = np.zeros(array.shape) if found is None else table.to_value(found)
+        gradient = np.zeros(array.shape) if found is None else dispatch.to_value(found)
         chosen = np.random.default_rng(0).permutation(array.size)[:_MOST_ELEMENTS]
         indices = [np.unravel_index(position, array.shape) for position in sorted(chosen)]
         ours = np.array([gradient[index] for index in indices])
@@ -126,7 +126,7 @@ def gradcheck(
         rewind()
         given = dict(enumerate(inputs)) | dict(zip(arrays, variables, strict=False))
         result = function(*given.values())
-        nodes = list(table.nodes_in(result))
+        nodes = list(dispatch.nodes_in(result))
         if not nodes:
             raise TypeError(
                 f"gradcheck: the function gave a {type(result).__name__}, which has no history; "
@@ -143,7 +143,7 @@ def gradcheck(
     point = {f"input {k}": array for k, array in arrays.items()}
     with config.using(precision=np.float64), modes.using(recording=True, autocast=None):
         try:
-            ys = list(map(table.to_value, results([Variable(x) for x in arrays.values()])))
+            ys = list(map(dispatch.to_value, results([Variable(x) for x in arrays.values()])))
             dys = [_noise(y.shape, 1, k) for k, y in enumerate(ys)]
             limits = step, tolerance, float(np.linalg.norm([np.linalg.norm(y) for y in ys]))
             which = "first"

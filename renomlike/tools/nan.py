@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ..base.dtypes import FLOAT32, FLOAT64
 from ..core import modes
 from ..core.grads import raw_of
-from ..cuda import fusion, runtime, sums
+from ..cuda import runtime
+from ..cuda.kernels import sums
+from ..cuda.lowering import fusion
 from .notes import Notes
 
 _NAN, _INFINITY = "NaN", "infinity"
@@ -21,14 +24,14 @@ def _fault_in(value: Any) -> str | None:
         return min(filter(None, map(_fault_in, value)), key=(_NAN, _INFINITY).index, default=None)
     if not (hasattr(value, "dtype") or isinstance(value, float)):  # A hook's other arguments.
         return None
-    array = raw_of(value, runtime.FLOAT64)
+    array = raw_of(value, FLOAT64)
     if runtime.on_device(array) and array.ndim and array.size:
         runtime.refuse_in_capture("runs inside rm.debug_nan")
         # This sum is NaN, infinite or 0, and reading a pending value leaves it pending.
         faults = fusion.defer(
             "isfinite({0}) ? T(0) : fabs({0})", (array,), array.shape, array.dtype
         )
-        array = sums.sum_axes(faults, tuple(range(array.ndim)), runtime.FLOAT32)
+        array = sums.sum_axes(faults, tuple(range(array.ndim)), FLOAT32)
     if runtime.on_device(array):
         array = runtime.download(fusion.force(array))
     return None if np.isfinite(array).all() else _NAN if np.isnan(array).any() else _INFINITY

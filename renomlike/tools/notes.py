@@ -4,7 +4,7 @@ from collections import OrderedDict
 from typing import Any
 
 from ..core import Node
-from ..core.attrs import clock
+from ..core.record import clock
 
 _MOST_NOTES = 200_000
 

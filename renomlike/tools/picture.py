@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..base.tables import Table
 from ..core import Node, Variable, modes
-from ..core.display import Table
 from ..layers.model import Model
 from .notes import Notes
 

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import config
+from ..base.tables import Table
 from ..core import modes
-from ..core.display import Table
-from ..cuda import fusion, runtime, timing
+from ..cuda import runtime
+from ..cuda.lowering import fusion
+from ..cuda.runtime import timing
 from . import costs
 
 _MOST_UNREAD = 4096  # Pairs of events. Reading them waits for the device, so it is rarely done.

@@ -1,1 +1,1 @@
-"""What a run needs around the model: capture, data, the training loop and checkpoints."""
+"""The training loop, on one process or several."""

@@ -3,7 +3,7 @@
 from os.path import realpath
 from typing import Any
 
-from . import optimizer_state
+from ..io import optimizer_state
 from .events import INSIDE_STEP
 from .history import EarlyStopping
 from .resume import require_folder

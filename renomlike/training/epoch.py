@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .distributor import NdarrayDistributor
+from ..data.distributor import NdarrayDistributor
+from ..data.prefetch import prefetch
 from .parallel import DataParallel
-from .prefetch import prefetch
 
 
 def random_state() -> Any:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ..core import modes, to_value
-from . import sources
+from ..data import sources
+from ..data.distributor import NdarrayDistributor
 from .checks import check_data
-from .distributor import NdarrayDistributor
 from .epoch import Batches
 from .meter import Meter
 

@@ -9,8 +9,9 @@ import sys
 import time
 from typing import Any
 
-from ..cuda import nccl, runtime, switch
-from ..cuda.runtime import Array
+from ..base.types import Array
+from ..cuda import runtime, switch
+from ..cuda.runtime import nccl
 
 _SIZE_VARIABLES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"
 _LAUNCH_VARIABLES = *_SIZE_VARIABLES, "PMI_RANK", "PMIX_RANK"

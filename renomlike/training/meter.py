@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..core import Node, to_value
-from ..core.table import map_nodes
+from ..core.dispatch import map_nodes
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
-from ..cuda.prefetch import Download
+from ..cuda.runtime.prefetch import Download
 
 Metric = Callable[[Any, Any], Any]
 _MOST_BEHIND = 8  # Steps. It bounds the pinned memory, and how late a bad loss is noticed.

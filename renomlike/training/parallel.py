@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from ..base.dtypes import FLOAT32, promote
+from ..base.types import Array
 from ..core import Grads, Node, arrays, modes, to_value
-from ..core.table import nodes_in
-from ..cuda import fusion, runtime, switch
-from ..cuda.runtime import FLOAT32, Array
+from ..core.dispatch import nodes_in
+from ..cuda import runtime, switch
+from ..cuda.lowering import fusion
 from ..layers.batch_norm import BatchNormalize
 from ..layers.model import Model
 from ..layers.parametrized import Parametrized, positive
@@ -278,7 +280,7 @@ class DataParallel:
 
     def _sum_bucket(self, grads: Grads, nodes: list[Node], factor: float) -> None:
         starts = np.cumsum([0, *(node.size + -node.size % _ALIGNMENT for node in nodes)]).tolist()
-        flat = arrays.zeros((starts[-1],), runtime.promote(nodes[0].dtype, FLOAT32), runtime.active)
+        flat = arrays.zeros((starts[-1],), promote(nodes[0].dtype, FLOAT32), runtime.active)
         parts = [flat[i : i + n.size].reshape(n.shape) for i, n in zip(starts, nodes, strict=False)]
         for node, part in zip(nodes, parts, strict=True):
             if factor and id(node) in grads._results:

@@ -7,9 +7,9 @@ import numpy as np
 
 from ..core import to_value
 from ..cuda import random
-from ..storage.atomic import FilePath
-from ..storage.hdf5 import BadFile
-from .checkpoint import restore, save_checkpoint
+from ..io.atomic import FilePath
+from ..io.checkpoint import restore, save_checkpoint
+from ..io.hdf5 import BadFile
 from .epoch import random_state
 from .events import DEFAULT_EVENTS
 from .history import History

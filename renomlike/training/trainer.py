@@ -10,13 +10,13 @@ import numpy as np
 
 from ..core import Node, modes, to_value
 from ..cuda import runtime
+from ..io.atomic import FilePath
 from ..layers.model import Model
 from ..layers.parametrized import positive
 from ..optimizers.scaler import LossScaler
-from ..storage.atomic import FilePath
+from ..transforms.capture import capture as captured
 from . import checks, inference
 from . import resume as resuming
-from .capture import capture as captured
 from .epoch import Batches, random_state
 from .events import DEFAULT_EVENTS, Events, Handler, Progress
 from .history import EarlyStopping, History

@@ -5,10 +5,15 @@ import math
 
 import numpy as np
 
-from .. import fusion, kernels, layout, runtime, sums
-from ..layout import Order
-from ..runtime import FLOAT32, Array, cupy
-from .geometry import Geometry, Result
+from ...base import layout
+from ...base.dtypes import FLOAT32
+from ...base.geometry import Geometry, Result
+from ...base.layout import Order
+from ...base.types import Array
+from .. import runtime
+from ..kernels import sums
+from ..lowering import fusion
+from ..runtime import compiler, cupy
 from .methods import recast, shaped
 from .patches import channels_last, listed, new_image, reading_order, window_macros
 
@@ -39,8 +44,8 @@ def _launch(geometry: Geometry, order: Order, dtype: np.dtype) -> tuple[int, int
     pixels = geometry.sizes[2] // geometry.y[1]
     # No more blocks than fit on the device at once, with equal numbers of tiles.
     resident = runtime.multiprocessors() * (6 if patches.width <= 12 else 3)
-    tiles = kernels.blocks(pixels, _THREADS)
-    return pixels, kernels.blocks(tiles, kernels.blocks(tiles, resident)), macros
+    tiles = compiler.blocks(pixels, _THREADS)
+    return pixels, compiler.blocks(tiles, compiler.blocks(tiles, resident)), macros
 
 
 def run(result: Result, geometry: Geometry, x: Array, other: Array) -> Array:

@@ -8,10 +8,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ... import config
-from .. import cublas, fusion, kernels, layout, runtime
-from ..layout import Shape
-from ..runtime import Array
-from .geometry import Geometry, Method, Result
+from ...base import layout
+from ...base.dtypes import FLOAT32, promote
+from ...base.geometry import Geometry, Method, Result
+from ...base.layout import Shape
+from ...base.types import Array
+from .. import cublas
+from ..lowering import fusion
+from ..runtime import compiler
 from .patches import Patches, channels_last, new_image
 
 FEW_CHANNELS = 4
@@ -39,7 +43,7 @@ def product(result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
     """A pass of a pointwise convolution, on cuBLAS. The gradient of w has at least 32 bits."""
     groups, rows = geometry.groups, _matrix(a, geometry.groups)
     if result == "w":
-        exact = runtime.promote(a.dtype, runtime.FLOAT32)
+        exact = promote(a.dtype, FLOAT32)
         dw = cublas.matmul(_matrix(b, groups).swapaxes(-1, -2), rows, dtype=exact)
         return shaped(dw, geometry.w)
     w = _matrix(b, 1)
@@ -83,14 +87,14 @@ def recast(geometry: Geometry, cuts: Sequence[Cut], multiple: int = 1) -> Recast
         if cut == "keep":
             axes.append((1, 1, 0, 1, n, k, s, p, d))
         elif cut == "stride":
-            taps = kernels.blocks(k, s)
+            taps = compiler.blocks(k, s)
             axes.append((s, s, p, 1, m + taps - 1, taps, 1, 0, 1))
         else:
             axes.append((k, s, p, d, m, 1, 1, 0, 1))
     block, step, before, gaps, places, inner_kernel, stride, padding, dilation = zip(
         *axes, strict=True
     )
-    width = kernels.blocks(channels * math.prod(block), multiple) * multiple
+    width = compiler.blocks(channels * math.prod(block), multiple) * multiple
     zeros, ones = (0,) * len(axes), (1,) * len(axes)
     x = Patches(geometry.x, block, step, before, gaps, places, groups, width)
     w = Patches(geometry.w, block, block, zeros, ones, inner_kernel, 1, width)

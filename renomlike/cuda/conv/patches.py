@@ -6,9 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import fusion, kernels, layout, runtime
-from ..layout import Order, Shape
-from ..runtime import Array
+from ...base import layout
+from ...base.dtypes import FLOAT32, promote
+from ...base.layout import Order, Shape
+from ...base.types import Array
+from .. import runtime
+from ..lowering import fusion
+from ..runtime import compiler
 
 _THREADS = 256
 
@@ -65,11 +69,11 @@ def reading_order(image: Array) -> Order:
 
 
 def new_image(shape: Shape, dtype: np.dtype) -> Array:
-    return layout.maker(shape, dtype, layout.channels_last(len(shape)))()
+    return runtime.maker(shape, dtype, layout.channels_last(len(shape)))()
 
 
 def _grid(threads: int) -> Shape:
-    return (kernels.blocks(threads, _THREADS),)
+    return (compiler.blocks(threads, _THREADS),)
 
 
 def listed(values: Shape) -> str:
@@ -79,7 +83,7 @@ def listed(values: Shape) -> str:
 def window_macros(patches: Patches, **more: Any) -> str:
     """What ``patches.cuh`` needs."""
     small = max(math.prod(patches.shape), math.prod(patches.image)) < 2**31
-    return kernels.define(
+    return compiler.define(
         COUNT="unsigned" if small else "unsigned long long",
         RANK=len(patches.kernel),
         SIZE=listed(patches.image[2:]),
@@ -108,6 +112,6 @@ def _unfolding(patches: Patches, order: Order, dtype: np.dtype) -> tuple[int, in
 @functools.lru_cache(maxsize=1024)
 def _folding(patches: Patches, dtype: np.dtype) -> tuple[int, Any]:
     lanes = math.gcd(patches.image[1] // patches.groups, patches.width, 16 // dtype.itemsize)
-    macros = kernels.define(T=runtime.promote(dtype, runtime.FLOAT32), V=lanes)
-    kernel = kernels.get("fold.cu", "fold", macros + window_macros(patches, S=dtype))
+    macros = compiler.define(T=promote(dtype, FLOAT32), V=lanes)
+    kernel = compiler.get("fold.cu", "fold", macros + window_macros(patches, S=dtype))
     return math.prod(patches.image) // lanes, kernel

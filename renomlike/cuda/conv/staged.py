@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .. import fusion, layout
-from ..pending import Buffer, Form, Pending, form
-from ..runtime import Array, cupy
-from .geometry import Method
+from ...base import layout
+from ...base.geometry import Method
+from ...base.types import Array
+from ..lowering import fusion
+from ..lowering.pending import Buffer, Form, Pending, form
+from ..runtime import cupy
 
 _ALIGNMENT = 256
 

@@ -13,10 +13,13 @@ from typing import Any
 import numpy as np
 
 from ... import config
-from .. import fusion, layout, runtime
-from ..attention import Place, Problem, Weighting
-from ..pending import Buffer, Pending
-from ..runtime import Array, cupy
+from ...base import layout
+from ...base.types import Array
+from .. import runtime
+from ..kernels.attention import Place, Problem, Weighting
+from ..lowering import fusion
+from ..lowering.pending import Buffer, Pending
+from ..runtime import cupy
 
 _MOST_PLANS = 256
 _LARGEST = 2**31 - 1

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from ... import config
-from .. import fusion, layout
-from ..binding import Binding, LibraryError
-from ..conv.geometry import Geometry, Result
-from ..layout import Shape
-from ..pending import Buffer, Form, form
-from ..runtime import Array, cupy
+from ...base import layout
+from ...base.geometry import Geometry, Result
+from ...base.layout import Shape
+from ...base.types import Array
+from ..lowering import fusion
+from ..lowering.pending import Buffer, Form, form
+from ..runtime import cupy
+from ..runtime.binding import Binding, LibraryError
 from .library import data_type
 
 api = Binding(

@@ -2,10 +2,14 @@
 
 from typing import Any
 
-from .. import fusion, layout, runtime
-from ..batch_norm import matrix
-from ..binding import Binding, one_and_zero
-from ..runtime import Array, cupy
+from ...base import layout
+from ...base.dtypes import FLOAT32, promote
+from ...base.geometry import matrix
+from ...base.types import Array
+from .. import runtime
+from ..lowering import fusion
+from ..runtime import cupy
+from ..runtime.binding import Binding, one_and_zero
 from .library import BaseHandle, public, tensor
 
 api = Binding(
@@ -29,7 +33,7 @@ class _Call:
         last = len(axes) > 1 and fusion.natural_order(x) == order
         self.order = order if last else layout.row_major(x.ndim)
         self.x, self.shape = fusion.dense(x, self.order), w.shape
-        self.dtype = runtime.promote(x.dtype, runtime.FLOAT32)
+        self.dtype = promote(x.dtype, FLOAT32)
         self.mode = api.CUDNN_BATCHNORM_SPATIAL if axes[1:] else api.CUDNN_BATCHNORM_PER_ACTIVATION
         shape, plain = (x.shape[0], columns, rows // x.shape[0], 1), layout.row_major(4)
         self.images = tensor(shape, layout.channels_last(4) if last else plain, x.dtype)
@@ -56,7 +60,7 @@ class _Call:
         return self._pointer(value, self.shape, self.dtype)
 
     def new_image(self) -> Array:
-        return layout.empty(cupy, self.x.shape, self.x.dtype, self.order)
+        return runtime.empty(self.x.shape, self.x.dtype, self.order)
 
     def new_vectors(self) -> tuple[Array, Array]:
         return cupy.empty(self.shape, self.dtype), cupy.empty(self.shape, self.dtype)

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from ... import config
-from .. import autotune, fusion, layout
-from ..binding import LibraryError
+from ...base import layout
+from ...base.geometry import Geometry, Method, Result
+from ...base.layout import Shape
+from ...base.types import Array
 from ..conv import direct, methods, staged
-from ..conv.geometry import Geometry, Method, Result
-from ..layout import Shape
-from ..runtime import Array, cupy
+from ..lowering import fusion
+from ..runtime import autotune, cupy
+from ..runtime.binding import LibraryError
 from . import backend
 from .library import BaseHandle, public
 from .passes import Passes

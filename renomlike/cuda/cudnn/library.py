@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from ... import config
-from .. import fusion, layout, runtime
-from ..binding import Binding
+from ...base import layout
+from ...base.layout import Order, Shape
+from ...base.types import Array
+from .. import runtime
 from ..gpuvalue import GPUValue, get_gpu
-from ..layout import Order, Shape
-from ..runtime import Array
+from ..lowering import fusion
+from ..runtime.binding import Binding
 
 api = Binding(
     "cudnn",

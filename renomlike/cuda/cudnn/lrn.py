@@ -4,9 +4,12 @@ import functools
 import math
 from typing import Any
 
-from .. import fusion, layout, runtime
-from ..binding import Binding, one_and_zero
-from ..runtime import Array, cupy
+from ...base import layout
+from ...base.dtypes import FLOAT32, promote
+from ...base.types import Array
+from ..lowering import fusion
+from ..runtime import cupy
+from ..runtime.binding import Binding, one_and_zero
 from .library import BaseHandle, public, tensor
 
 api = Binding(
@@ -49,7 +52,7 @@ class LrnCalls(BaseHandle):
                 "the same shape, (N, C, ...)"
             )
         # cuDNN has no bfloat16 LRN, and is slow on anything but row-major memory.
-        wide = runtime.promote(dtype, runtime.FLOAT32)
+        wide = promote(dtype, FLOAT32)
         arrays = [fusion.dense(fusion.cast(value, wide)) for value in inputs]
         described = tensor((*shape[:2], math.prod(shape[2:]), 1), layout.row_major(4), wide)
         result, (one, zero) = cupy.empty(shape, wide), one_and_zero(wide)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
-from .. import fusion, replay
+from ...base.types import Array
 from ..conv.staged import Staged
-from ..pending import Buffer, Pending
-from ..runtime import Array, cupy
+from ..lowering import fusion
+from ..lowering.pending import Buffer, Pending
+from ..runtime import cupy, replay
 from .backend import Plan
 from .library import BaseHandle
 

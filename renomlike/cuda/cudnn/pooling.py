@@ -3,10 +3,12 @@
 import functools
 from typing import Any
 
-from .. import fusion, layout
-from ..binding import Binding, one_and_zero
-from ..layout import Order, Shape
-from ..runtime import Array, cupy
+from ...base import layout
+from ...base.layout import Order, Shape
+from ...base.types import Array
+from .. import runtime
+from ..lowering import fusion
+from ..runtime.binding import Binding, one_and_zero
 from .library import BaseHandle, ints, public, tensor
 
 api = Binding(
@@ -83,7 +85,7 @@ class PoolingCalls(BaseHandle):
         """
         descriptor, shape = _plan(mode, x.shape, kernel, stride, padding)
         order = _order_for(x)
-        x, y = fusion.dense(x, order), layout.empty(cupy, shape, x.dtype, order)
+        x, y = fusion.dense(x, order), runtime.empty(shape, x.dtype, order)
         one, zero = one_and_zero(x.dtype)
         api.cudnnPoolingForward(
             self.pointer, descriptor, one, *_described(x, order), zero, *_described(y, order)
@@ -116,7 +118,7 @@ class PoolingCalls(BaseHandle):
         dtype = x.dtype if mode == "max" else dy.dtype
         dy, dx = (
             fusion.dense(fusion.cast(dy, dtype), order),
-            layout.empty(cupy, shape, dtype, order),
+            runtime.empty(shape, dtype, order),
         )
         if mode == "max":
             x, y = fusion.dense(x, order), fusion.dense(fusion.cast(y, dtype), order)

@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 
 from ... import config
-from .. import fusion, kernels, replay, rnn_layout, runtime
-from ..binding import Binding, LibraryError
-from ..padding import aligned, clear
-from ..rnn_layout import Network
-from ..runtime import FLOAT32, Array, cupy
+from ...base.dtypes import FLOAT32, promote
+from ...base.types import Array
+from .. import runtime
+from ..kernels import rnn_layout
+from ..kernels.padding import aligned, clear
+from ..kernels.rnn_layout import Network
+from ..lowering import fusion
+from ..runtime import compiler, cupy, replay
+from ..runtime.binding import Binding, LibraryError
 from . import library
 from .library import BaseHandle, data_type, ints
 
@@ -85,7 +89,7 @@ class _Engine:
             *(self.descriptor, algorithm, CELLS[net.cell][0], api.CUDNN_RNN_DOUBLE_BIAS),
             api.CUDNN_BIDIRECTIONAL if net.directions == 2 else api.CUDNN_UNIDIRECTIONAL,
             *(api.CUDNN_LINEAR_INPUT, data_type(net.dtype)),
-            *(data_type(runtime.promote(net.dtype, FLOAT32)), math),
+            *(data_type(promote(net.dtype, FLOAT32)), math),
             *(aligned(net.inputs), aligned(net.units), aligned(net.units), net.layers, dropout),
             int(ragged),  # CUDNN_RNN_PADDED_IO_ENABLED
         )
@@ -151,7 +155,7 @@ class _Plan:
 
     def scratch(self, size: int) -> tuple[int]:
         """The shape that holds this many bytes."""
-        return (kernels.blocks(size, self.engine.net.dtype.itemsize),)
+        return (compiler.blocks(size, self.engine.net.dtype.itemsize),)
 
     def call(self, function: Callable[..., None], *arrays: Array) -> None:
         """Give one of the two methods below the arrays' addresses."""

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from .. import fusion, layout
-from ..binding import Binding, one_and_zero
-from ..layout import Order, Shape
-from ..runtime import Array, cupy
+from ...base import layout
+from ...base.layout import Order, Shape
+from ...base.types import Array
+from .. import runtime
+from ..lowering import fusion
+from ..runtime.binding import Binding, one_and_zero
 from .library import BaseHandle, public, tensor
 
 api = Binding(
@@ -49,7 +51,7 @@ class SoftmaxCalls(BaseHandle):
         order = fusion.natural_order(first)
         descriptor = _descriptor(first.shape, order, axis, first.dtype)
         inputs = [fusion.dense(value, order) for value in inputs]
-        result = layout.empty(cupy, first.shape, first.dtype, order)
+        result = runtime.empty(first.shape, first.dtype, order)
         one, zero = one_and_zero(first.dtype)
         function(
             self.pointer,

@@ -1,0 +1,1 @@
+"""Types, layouts and nested containers: what every part shares, with no device code."""

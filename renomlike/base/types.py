@@ -1,0 +1,5 @@
+"""The kinds of array."""
+
+from typing import Any, TypeAlias
+
+Array: TypeAlias = Any

@@ -1,0 +1,130 @@
+"""Which NumPy calls differentiate, and what happens to all the others."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..cuda import runtime
+from . import modes
+from .storage import Storage
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+DIFFERENTIABLE: dict[Any, Callable[..., Any]] = {}
+"""Our version of each NumPy ufunc and function. Ops fill it as they are defined."""
+
+ON_DEVICE: dict[Any, Callable[..., Any]] = {}
+"""The comparisons and logical ufuncs, in versions that do not wait for the GPU."""
+
+SHAPE_ONLY = frozenset(
+    {np.shape, np.ndim, np.size, np.zeros_like, np.ones_like, np.empty_like, np.result_type}
+    | {np.common_type, np.diag_indices_from, np.tril_indices_from, np.triu_indices_from}
+    | {np.iscomplexobj, np.isrealobj, np.can_cast, np.shares_memory, np.may_share_memory}
+)
+"""Functions that do not look at the values, so need not wait for the device."""
+
+PLAIN = frozenset(
+    {np.histogram, np.histogram_bin_edges, np.histogram2d, np.histogramdd, np.imag, np.spacing}
+)
+"""Functions with float results that nobody differentiates. Other results are always plain."""
+
+_WRITERS = frozenset({np.copyto, np.put, np.place, np.putmask, np.put_along_axis, np.fill_diagonal})
+
+
+def implements(*functions: Any) -> Callable[[F], F]:
+    """Register what NumPy's ``functions`` do on Nodes. It gets the caller's arguments."""
+
+    def register(implementation: F) -> F:
+        DIFFERENTIABLE.update(dict.fromkeys(functions, implementation))
+        return implementation
+
+    return register
+
+
+def nodes_in(value: Any) -> Iterator[Any]:
+    """The Nodes in a value, looking inside lists, tuples and dicts."""
+    if isinstance(value, Storage):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from nodes_in(item)
+
+
+def map_nodes(function: Callable[[Any], Any], value: Any, kind: Any = Storage) -> Any:
+    """The value with ``function`` applied to each Node, also inside lists, tuples and dicts."""
+    if isinstance(value, kind):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)(map_nodes(function, item, kind) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map_nodes(function, item, kind) for item in value)
+    if type(value) is dict:
+        return {key: map_nodes(function, item, kind) for key, item in value.items()}
+    return value
+
+
+def to_value(x: Any) -> Any:
+    """A Node's values as a plain read-only array. Anything else passes through.
+
+    Example:
+        >>> rm.to_value(rm.Node([1, 2]))
+        array([1., 2.], dtype=float32)
+    """
+    if not isinstance(x, Storage):
+        return x
+    view = x._host_value().view()
+    view.setflags(write=False)
+    return view
+
+
+def watch_arrays(arguments: Any) -> None:
+    """Tell a captured step of the plain arrays here, before anything is derived from them."""
+    if runtime.local.watch is not None:
+        map_nodes(
+            lambda a: None if isinstance(a, Storage) else runtime.depends_on(a),
+            arguments,
+            np.ndarray,
+        )
+
+
+def would_lose_gradient(value: Any) -> bool:
+    return modes.current.recording and any(node._tracked for node in nodes_in(value))
+
+
+def not_differentiable(name: str) -> TypeError:
+    return TypeError(
+        f"{name} cannot be differentiated, and its argument is a Node with history; "
+        "call it on node.as_ndarray() to leave the graph on purpose"
+    )
+
+
+def _has_floats(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_floats, value))
+    kind = value.dtype.kind if isinstance(value, np.ndarray | np.generic) else None
+    return kind in ("f", "c", "O") or (kind is None and isinstance(value, float))
+
+
+def call_plain(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Compute on the plain values, unless that would lose a gradient."""
+    if function in SHAPE_ONLY:
+        args, kwargs = map_nodes(np.asarray, (args, kwargs))
+        return function(*args, **kwargs)
+    if function is np.full_like and args:  # Of the first argument only the shape counts.
+        args = (np.asarray(args[0]), *args[1:])
+    out = kwargs.get("out")
+    writes = function in _WRITERS or name.endswith(".at")
+    if any(True for _ in nodes_in((out, args[:1] if writes else None))):
+        raise ValueError(f"{name}: cannot write into a Node, which is read-only; use the result")
+    guarded = function not in PLAIN and would_lose_gradient((args, kwargs))
+    if guarded and (writes or _has_floats(out)):
+        raise TypeError(
+            f"{name} would write a Node with history into a plain array, losing its gradient; "
+            "write `a = a + node` for `a += node`, use rm.index_set, or pass node.as_ndarray()"
+        )
+    args, kwargs = map_nodes(to_value, (args, kwargs))
+    result = function(*args, **kwargs)
+    if guarded and _has_floats(result):
+        raise not_differentiable(name)
+    return result

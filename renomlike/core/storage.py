@@ -1,0 +1,226 @@
+"""Where a Node's values live. The host memory holds the right values or NaN, never others."""
+
+import functools
+import sys
+from typing import Any, Self
+
+import numpy as np
+
+from ..base import layout
+from ..base.types import Array
+from ..cuda import runtime
+from ..cuda.gpuvalue import GPUValue
+from ..cuda.lowering import fusion
+from ..cuda.lowering.fusion import Pending
+from . import arrays
+
+_PLAIN = np.ndarray
+set_flags: Any = np.ndarray.setflags
+
+
+def _references_to_an_unlent_box() -> int:
+    """What `Storage._end_leases` counts when only the owner has a box; it varies with Python."""
+    leases = {0: object()}
+    for _key, box in leases.items():
+        return min(sys.getrefcount(box), 4)  # A debugger adds to it, and too high loses values.
+    raise AssertionError
+
+
+_NOT_LENT = _references_to_an_unlent_box()
+
+
+class _Fields(np.ndarray):
+    """Slots for what every op sets, which are quicker than a dict for each Node.
+
+    `PlainArray` has them too, because only classes of one layout can turn into each other.
+    """
+
+    __slots__ = ("__dict__", "_device", "_host", "_origin", "_vertex", "attrs")
+
+
+class PlainArray(_Fields):
+    """What a Node without history becomes when NumPy makes an array from it behind our back."""
+
+
+class DetachedArray(PlainArray):
+    """The same from a Node with history. It computes like any array, but ops refuse it."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _placeholder(shape: layout.Shape, dtype: np.dtype) -> np.ndarray:
+    return np.broadcast_to(np.array(np.nan, dtype), shape)
+
+
+class Storage(_Fields):
+    """A read-only array whose values are on the host, on the device, or on both.
+
+    Attributes:
+        _host: A plain array of the values, if the host has them.
+        _device: A device array or `Pending` of the values, if the device has them.
+        _leases: The boxes in which graphs hold the values, by array id.
+    """
+
+    _host: Any
+    _device: Any
+    _leases: dict[int, Pending] = {}  # Replaced, never changed.
+    _is_placeholder = False
+    _unlocked = False  # Whether `setflags` has made the host memory writable.
+    _tracked: Any = False
+
+    def __array_finalize__(self, source: Any) -> None:
+        self._host = self._device = self._vertex = self._origin = None
+        # Our own arrays are views of plain ones. Raising here would break np.ma and matplotlib.
+        if type(source) is not _PLAIN and source is not None:
+            while isinstance(source, np.ma.MaskedArray):
+                source = source.base
+            lost = isinstance(source, DetachedArray) or (
+                isinstance(source, Storage) and source._tracked
+            )
+            self.__class__ = DetachedArray if lost else PlainArray  # type: ignore[assignment]
+
+    @classmethod
+    def _blank(cls, shape: layout.Shape, dtype: np.dtype) -> Self:
+        self = _placeholder(shape, dtype).view(cls)
+        self._is_placeholder = True
+        return self
+
+    @classmethod
+    def _over(cls, value: Array) -> Self:
+        """An instance that takes over a raw value, which nobody else may change."""
+        if isinstance(value, _PLAIN):
+            self = value.view(cls)
+            set_flags(self, False)
+            self._host = value
+            return self
+        self = cls._blank(value.shape, value.dtype)
+        self._device = value
+        if runtime.local.watch is not None:
+            runtime.local.watch.made(self)
+        return self
+
+    def _host_value(self) -> np.ndarray:
+        """The values as a plain array, fetched if need be. Do not write to it."""
+        if self._host is None:
+            if self._device is not None:
+                self._host = self._fetch()
+            elif self._is_placeholder:
+                raise ValueError(
+                    f"{type(self).__name__}: the graph did not keep this value, as backward does "
+                    "not need it; keep your own reference to the Node"
+                )
+            else:
+                self._host = np.ndarray.view(self, np.ndarray)
+        return self._host
+
+    def _fetch(self) -> np.ndarray:
+        return runtime.download(fusion.force(self._device))
+
+    def _device_value(self) -> Array:
+        """The values on the device, uploaded if need be and possibly pending: the one way in."""
+        if runtime.local.watch is not None:
+            runtime.local.watch.reads(self)
+        if self._device is None:
+            self._upload()
+        return self._device
+
+    def _upload(self) -> None:
+        self._device = arrays.cast(runtime.upload(self._host_value()), self.dtype)
+
+    def _value(self, on_gpu: bool) -> Array:
+        return self._device_value() if on_gpu else self._host_value()
+
+    def _value_at_hand(self) -> Array:
+        """The values from wherever they are; from the active device if they are on both."""
+        return self._value(self._device is not None and (runtime.active or self._host is None))
+
+    def _cast_on_device(self, dtype: np.dtype) -> Array:
+        return fusion.cast(self._lend(self._device_value()), dtype)
+
+    def _lend(self, value: Array) -> Array:
+        """What a graph should hold, so that a later write to this array does not reach it."""
+        if value is not self._host:
+            return value
+        return self._lease(value)
+
+    def _lease(self, value: Array) -> Pending:
+        if self._unlocked and value is self._host:  # A write through a view would go unseen.
+            return Storage._box(self, value.copy(order="K"))
+        box = self._leases.get(id(value))
+        if box is None:
+            box = self._box(value)
+            self._forget_old_arrays()
+            self._leases = self._leases | {id(value): box}
+        return box
+
+    def _box(self, value: Array) -> Pending:
+        box = Pending("", (), value.shape, value.dtype)
+        box.array = value
+        return box
+
+    def _forget_old_arrays(self) -> None:
+        """Drop the boxes of arrays that this one has given up, and so will never write to."""
+
+    def _end_leases(self) -> None:
+        """Give each graph that is still alive its own copy. Usually there is none."""
+        for key, box in self._leases.items():
+            if sys.getrefcount(box) > _NOT_LENT:
+                box.swap(arrays.copy(box.array))
+                self._leases = {other: box for other, box in self._leases.items() if other != key}
+
+    def _begin_host_write(self) -> np.ndarray:
+        """The array to change in place. Call `_end_host_write` afterwards."""
+        runtime.refuse_in_capture("writes to a Node on the host")
+        host = self._host_value()
+        self._end_leases()
+        return host
+
+    def _end_host_write(self) -> None:
+        if self._device is not None:
+            self._device = None
+            runtime.invalidate_graphs()
+
+    def _overwrite(self, value: Array) -> None:
+        """Replace all values with a raw value of the same shape, from either device."""
+        if runtime.on_device(value) and self._is_placeholder:
+            runtime.refuse_in_capture("overwrites a Node that is not a Variable")
+            self._end_host_write()
+            self._host, self._device = None, arrays.copy(arrays.cast(value, self.dtype))
+        else:
+            self._begin_host_write()[...] = arrays.to_device(value, False)
+            self._end_host_write()
+
+    def _arrange(self, arrangement: layout.Arrangement) -> None:
+        """Ask for a layout on the device. Only a Variable takes the hint."""
+
+    def as_ndarray(self) -> np.ndarray:
+        """A writable plain copy of the values, right on either device."""
+        return self._host_value().copy()
+
+    def to_cpu(self) -> Self:
+        """Fetch the values from the device. It cannot fill an intermediate result's NaN memory."""
+        self._host_value()
+        return self
+
+    def to_gpu(self) -> Self:
+        """Upload the values now, if CUDA is active, instead of on first use."""
+        if runtime.active:
+            self._device_value()
+        return self
+
+    def get_gpu(self) -> GPUValue:
+        """The values as a read-only `GPUValue`, uploaded on first use."""
+        if self._device is None and not runtime.active:
+            raise ValueError("get_gpu: CUDA is not active; call set_cuda_active(True) first")
+        return GPUValue._wrap(fusion.force(self._device_value()), read_only=True)
+
+    def release_gpu(self) -> None:
+        """Free the device copy, after fetching the values if only the device has them."""
+        if self._device is not None:
+            self._host_value()
+            self._device = None
+            runtime.invalidate_graphs()
+
+    @property
+    def device_id(self) -> int:
+        """The GPU that holds the values; 0 if none does."""
+        return 0 if self._device is None else fusion.force(self._device).device.id

@@ -1,0 +1,1 @@
+"""Kernels for the host, in NumPy and Numba."""

@@ -1,0 +1,87 @@
+"""Large host arrays from recycled memory.
+
+The allocator gives big blocks back to the system, so each step would fault all their pages in
+again. Here a block is kept, up to a limit, once the last view of its array has gone.
+"""
+
+import functools
+import math
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..base import layout
+
+_SMALLEST = 1 << 18
+_MOST_KEPT = 1 << 28
+_LINE = 64
+_CACHED = 1 << 18
+
+_free: dict[int, list[memoryview]] = {}
+
+
+@functools.cache
+def _calm_allocator() -> None:
+    """Keep NumPy's own mid-sized temporaries from being returned to the system in every step.
+
+    glibc sets its thresholds by the largest block, up to 32 MB, that it has seen freed, and we
+    free none. The block here is never touched, so it costs no memory.
+    """
+    np.empty(30 << 20, np.uint8)
+
+
+def _give_back(block: memoryview) -> None:
+    # This runs wherever an array dies, so it takes no lock: each step here is atomic.
+    if len(block) + sum(size * len(blocks) for size, blocks in _free.copy().items()) > _MOST_KEPT:
+        _free.clear()
+    _free.setdefault(len(block), []).append(block)
+
+
+def is_large(value: Any) -> bool:
+    """Whether this is a plain host array of a size that is recycled."""
+    return type(value) is np.ndarray and value.nbytes >= _SMALLEST
+
+
+def empty(shape: Any, dtype: np.dtype) -> np.ndarray:
+    """``np.empty``."""
+    size = math.prod(shape) * dtype.itemsize
+    if not _SMALLEST <= size <= _MOST_KEPT // 2:
+        return np.empty(shape, dtype)
+    try:
+        block = _free[size].pop()
+    except LookupError:
+        _calm_allocator()
+        memory = np.empty(size + _LINE, np.uint8)
+        start = -memory.ctypes.data % _LINE
+        block = memory[start : start + size].data
+    # An array over a memoryview is the base of all its views, so it is the last of them to die.
+    array = np.frombuffer(block, dtype)
+    weakref.finalize(array, _give_back, block).atexit = False
+    return array.reshape(shape)
+
+
+def zeros(shape: Any, dtype: np.dtype) -> np.ndarray:
+    """``np.zeros``."""
+    array = empty(shape, dtype)
+    array.reshape(-1).view(np.uint8).fill(0)
+    return array
+
+
+def empty_like(array: np.ndarray) -> np.ndarray:
+    """``np.empty_like``, which keeps the order of the axes in memory."""
+    if not is_large(array):
+        return np.empty_like(array)
+    order = layout.order_of(array.shape, array.strides, array.itemsize)
+    if order is None:
+        return np.empty_like(array)
+    memory = empty([array.shape[axis] for axis in order], array.dtype)
+    return memory.transpose(layout.inverse(order))
+
+
+def in_blocks(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
+    """The arrays, a few rows at a time, so that a chain of NumPy calls works in the cache."""
+    rows = max(_CACHED // max(arrays[0][:1].nbytes, 1), 1)
+    for start in range(0, len(arrays[0]), rows):
+        yield [array[start : start + rows] for array in arrays]

@@ -1,0 +1,41 @@
+"""Padding with zeros to the multiples of 8 on which the tensor cores run fastest."""
+
+import functools
+
+from ...base.layout import Order
+from ...base.types import Array
+from ..lowering import fusion
+from ..runtime import compiler, cupy
+
+_THREADS = 256
+_stored_as = functools.cache(lambda dtype: compiler.define(S=dtype))
+
+
+def aligned(length: int) -> int:
+    return compiler.blocks(length, 8) * 8
+
+
+def clear(array: Array) -> None:
+    """Set a dense array to zero."""
+    array.data.memset_async(0, array.nbytes)
+
+
+def write_rows(out: Array, value: Array, order: Order, width: int, padded: int) -> None:
+    """Walk a value, which may be pending, in ``order``, and write each ``width`` as ``padded``."""
+    source = fusion.Source([value], value.shape, order, width)
+    grid = (compiler.blocks(value.size, _THREADS * source.code.lanes),)
+    arguments, macros = (value.size, width, padded, out), _stored_as(out.dtype)
+    source.launch("pad_rows.cu", "pad_rows", grid, (_THREADS,), *arguments, macros=macros)
+
+
+def matrix(array: Array, rows: int, columns: int) -> Array:
+    """The matrix with zeros up to this shape. Its memory order stays."""
+    if array.shape == (rows, columns):
+        return array
+    if array.strides[0] < array.strides[1]:
+        return matrix(array.T, columns, rows).T
+    out = cupy.empty((rows, columns), array.dtype)
+    write_rows(out, array, (0, 1), array.shape[1], columns)
+    if rows > len(array):
+        clear(out[len(array) :])
+    return out

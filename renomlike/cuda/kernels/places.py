@@ -1,0 +1,89 @@
+"""The kernels behind unpooling by index, RoI pooling and upsampling."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from ... import config
+from ...base.dtypes import FLOAT32, FLOAT64, promote
+from ...base.layout import Shape
+from ...base.types import Array
+from .. import runtime
+from ..conv.patches import channels_last, new_image
+from ..lowering import fusion
+from ..runtime import compiler, cupy
+
+_THREADS = 256
+_MOST_SHARES = 1024
+
+
+@functools.cache
+def _kernel(name: str, dtype: np.dtype, index_type: np.dtype) -> Any:
+    return compiler.get("places.cu", name, compiler.define(T=dtype, V=1, Id=index_type))
+
+
+def pick(image: Array, places: Array, shape: Shape) -> Array:
+    """The image's values at ``places``, (groups, count, C), as an image of this shape."""
+    values = new_image(shape, image.dtype)
+    if values.size:
+        grid = (compiler.blocks(values.size, _THREADS),)
+        _launch("pick", grid, channels_last(image), values, places)
+    return values
+
+
+def place(values: Array, places: Array, shape: Shape) -> Array:
+    """The adjoint of `pick`: an image of zeros with the values added."""
+    image = new_image(shape, values.dtype)
+    image.fill(0)
+    if values.size:
+        groups, count, channels = places.shape
+        shares = 1 if config.deterministic else min(count, _MOST_SHARES)
+        grid = (compiler.blocks(groups * channels, _THREADS), shares)
+        _launch("place", grid, image, channels_last(values), places)
+    return image
+
+
+def _launch(name: str, grid: Shape, image: Array, values: Array, places: Array) -> None:
+    groups, count, channels = places.shape
+    sizes = groups, count, image.size // (groups * channels), channels
+    arguments = image, values, places, *sizes, runtime.fault_flag()
+    _kernel(name, image.dtype, places.dtype)(grid, (_THREADS,), arguments)
+
+
+def region_maxima(image: Array, regions: Array, bins: Shape, scale: float) -> Array:
+    """The places, (1, R * bins, C), of the maxima of the bins of each row of ``regions``."""
+    places = cupy.empty((1, regions.shape[0] * math.prod(bins), image.shape[1]), np.int64)
+    if places.size:
+        image = channels_last(fusion.cast(image, promote(image.dtype, FLOAT32)))
+        regions = fusion.dense(fusion.cast(regions, FLOAT64))
+        arguments = places.size, *image.shape, *bins, scale, runtime.fault_flag()
+        _kernel("region_maxima", image.dtype, places.dtype)(
+            (compiler.blocks(places.size, _THREADS),),
+            (_THREADS,),
+            (image, regions, places, *arguments),
+        )
+    return places
+
+
+@functools.cache
+def _resample_kernel(dtype: np.dtype, lanes: int, large: bool) -> Any:
+    wide, index = promote(dtype, FLOAT32), "size_t" if large else "unsigned"
+    return compiler.get(
+        "resample.cu", "resample", compiler.define(T=wide, V=lanes, S=dtype, Index=index)
+    )
+
+
+def resample(image: Array, axis: int, first: Array, weights: Array) -> Array:
+    """Row j along a spatial axis is the sum of ``weights[j]`` times the rows from ``first[j]``."""
+    shape, (rows, width) = image.shape, weights.shape
+    y = new_image((*shape[:axis], rows, *shape[axis + 1 :]), image.dtype)
+    if y.size:
+        inner = shape[1] * math.prod(shape[axis + 1 :])
+        lanes = math.gcd(inner, 16 // y.itemsize)
+        arguments = channels_last(image), y, first, weights, width, y.size, shape[axis], rows, inner
+        _resample_kernel(y.dtype, lanes, y.size >= 2**31)(
+            (compiler.blocks(y.size, _THREADS * lanes),), (_THREADS,), arguments
+        )
+    return y

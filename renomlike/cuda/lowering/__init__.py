@@ -1,0 +1,1 @@
+"""From pending expressions to generated CUDA kernels."""

@@ -1,0 +1,197 @@
+"""CuPy, loaded on first use, and the traffic between host and device."""
+
+import ctypes
+import functools
+import importlib
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ...base.layout import Order, Shape, dense_strides
+from ...base.types import Array
+
+T = TypeVar("T")
+_ON_HOST = np.ndarray, np.generic, float, int, type(None)
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
+
+
+class _LazyCupy:
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # Introspection must not load a GPU library.
+            raise AttributeError(name)
+        value = getattr(importlib.import_module("cupy"), name)
+        setattr(self, name, value)
+        return value
+
+
+class _Local(threading.local):
+    watch: Any = None  # The `graph.Watch` of the captured step that this thread is running.
+
+
+cupy: Any = _LazyCupy()
+local = _Local()
+active = False  # Whether ops run on the GPU. `switch` sets it.
+epoch = 0
+_fault_flags: dict[int, Array] = {}
+
+
+def invalidate_graphs() -> None:
+    """Say that memory which a captured graph may point at was dropped or replaced."""
+    global epoch
+    epoch += 1
+
+
+def on_device(value: Any) -> bool:
+    """Whether a raw value is device data."""
+    return not isinstance(value, _ON_HOST)
+
+
+def is_cupy(value: Any) -> bool:
+    """Whether this is a CuPy array, without importing CuPy to find out."""
+    return sys.modules.get("cupy") is not None and isinstance(value, cupy.ndarray)
+
+
+def module_of(value: Array) -> Any:
+    """``xp`` for a raw array or a Node."""
+    return cupy if on_device(value) else np
+
+
+def stream() -> int:
+    """The current stream's handle."""
+    return cupy.cuda.get_current_stream().ptr
+
+
+def per_device(make: Callable[[], T]) -> Callable[[], T]:
+    """Cache what ``make`` returns, once for each thread and device."""
+    made = threading.local()
+
+    @functools.wraps(make)
+    def get() -> T:
+        try:
+            return made.__dict__[cupy.cuda.runtime.getDevice()]
+        except KeyError:
+            pass
+        return made.__dict__.setdefault(cupy.cuda.runtime.getDevice(), make())
+
+    return get
+
+
+@per_device
+def multiprocessors() -> int:
+    return cupy.cuda.Device().attributes["MultiProcessorCount"]
+
+
+@functools.cache
+def load_library(name: str) -> ctypes.CDLL:
+    """Open one of NVIDIA's libraries, from its wheel or from the system."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
+
+
+def user_line() -> str:
+    """``file:line`` of the innermost caller outside this library and NumPy."""
+    frame = sys._getframe(1)
+    ours = (_PACKAGE, os.path.dirname(np.__file__) + os.sep)
+    while frame.f_back and frame.f_code.co_filename.startswith(ours):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def capturing() -> bool:
+    """Whether device work is being written into a graph instead of being run."""
+    return local.watch is not None and local.watch.capturing
+
+
+def each_step(work: Callable[[], None]) -> None:
+    """Do host work now or, while a graph is captured, before each of its launches."""
+    if capturing():
+        local.watch.before_launch.append(work)
+    else:
+        work()
+
+
+def lasting(make: Callable[[], T]) -> T:
+    """Run ``make`` at once and outside any graph, for device state that outlives a step."""
+    return make() if local.watch is None else local.watch.outside(make)
+
+
+def depends_on(value: Any) -> None:
+    """Tell a captured step that it reads an array of the user's, on the host or the device."""
+    if local.watch is not None and isinstance(value, np.ndarray):
+        local.watch.guard_array(value)
+    elif local.watch is not None and is_cupy(value):
+        local.watch.keep(value)
+
+
+def refuse_in_capture(what: str) -> None:
+    """Raise if a captured step is running: ``what`` would wait for the device."""
+    if local.watch is not None:
+        raise ValueError(
+            f"capture: {user_line()} {what}, which a CUDA graph cannot replay; "
+            "return the value from the step and do this outside"
+        )
+
+
+def empty(shape: Shape, dtype: Any, order: Order) -> Array:
+    """An uninitialised device array whose memory is in the given order."""
+    return maker(tuple(shape), dtype, order)()
+
+
+@functools.lru_cache(maxsize=8192)
+def maker(shape: Shape, dtype: Any, order: Order) -> Callable[[], Array]:
+    """A function that gives `empty` device arrays of one kind, with the least host time."""
+    dtype, array, allocate = np.dtype(dtype), cupy.ndarray, cupy.cuda.alloc
+    size, strides = math.prod(shape) * dtype.itemsize, dense_strides(shape, order, dtype.itemsize)
+    if size == 0:
+        return lambda: cupy.empty(shape, dtype)
+    return lambda: array(shape, dtype, allocate(size), strides)
+
+
+def upload(array: np.ndarray) -> Array:
+    """A device copy of a host array. It does not wait for the device."""
+    if local.watch is not None:
+        return local.watch.constant(array)
+    return cupy.asarray(np.asarray(array, order="C"))
+
+
+def download(array: Array) -> np.ndarray:
+    """A host copy of a device array, once it is ready. bfloat16 arrives as float32."""
+    refuse_in_capture("reads a value on the host")
+    host = array.get()
+    _raise_fault(array.device.id)
+    return host.astype(np.float32) if host.dtype.name == "bfloat16" else host
+
+
+def fault_flag() -> Array:
+    """Where kernels report a bad index: see ``checked_index`` in ``common.cuh``."""
+    device = cupy.cuda.runtime.getDevice()
+    if device not in _fault_flags:
+        _fault_flags[device] = lasting(lambda: cupy.zeros(3, np.int64))
+    return _fault_flags[device]
+
+
+def _raise_fault(device: Hashable) -> None:
+    flag = _fault_flags.get(device)  # type: ignore[call-overload]
+    if flag is None:
+        return
+    raised, index, size = flag.get()
+    if raised:
+        flag.fill(0)
+        raise IndexError(
+            f"an earlier GPU op met index {index}, out of bounds for an axis of size {size}; "
+            "check the ids, labels or indices that were given on the device"
+        )
+
+
+def out_of_memory(where: str, error: MemoryError) -> MemoryError:
+    return MemoryError(
+        f"{where}: out of GPU memory ({error}). The weights are intact; try a smaller batch, "
+        "rm.autocast or rm.recompute"
+    )

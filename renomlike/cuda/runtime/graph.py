@@ -1,0 +1,216 @@
+"""CUDA graphs, and watching a step to learn what its graph depends on."""
+
+import contextlib
+import hashlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ...base.dtypes import is_float
+from ...base.types import Array
+from .. import runtime
+from ..lowering import fusion
+from . import cupy
+
+T = TypeVar("T")
+
+
+class Watch:
+    """Follows one run of a step, as ``runtime.local.watch``. The step runs as usual.
+
+    Attributes:
+        guards: By ``id``, an object and a function that reads the state that the step depends on.
+        digests: One for each host array that the step uploaded.
+        differentiated: Whether the step called ``grad``.
+    """
+
+    capturing = False
+
+    def __init__(self) -> None:
+        self.guards: dict[tuple[int, Any], tuple[Any, Callable[[Any], Any]]] = {}
+        self.digests: set[bytes] = set()
+        self.differentiated = False
+        self._host_arrays: list[tuple[np.ndarray, bytes]] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        runtime.local.watch = self
+        try:
+            yield
+        finally:
+            runtime.local.watch = None
+
+    def outside(self, make: Callable[[], T]) -> T:
+        runtime.local.watch = None
+        try:
+            return make()
+        finally:
+            runtime.local.watch = self
+
+    def guard(self, owner: Any, read: Callable[[Any], Any]) -> None:
+        """Use this graph only while ``read(owner)``, taken before the step, stays the same."""
+        self.guards[id(owner), read] = owner, read
+
+    def guard_array(self, array: np.ndarray) -> None:
+        """Use this graph only while a host array keeps its values."""
+        self._host_arrays.append((array, array.tobytes()))
+
+    def arrays_unchanged(self) -> bool:
+        return all(array.tobytes() == values for array, values in self._host_arrays)
+
+    def constant(self, array: np.ndarray) -> Array:
+        self.digests.add(_digest(array))
+        return self.outside(lambda: runtime.upload(array))
+
+    def keep(self, array: Array) -> None:
+        """Note a device array from outside the step that the step reads."""
+
+    def made(self, node: Any) -> None:
+        """Note a Node that was computed on the device."""
+
+    def owns(self, node: Any) -> bool:
+        """Whether a Node's device data is computed by the graph, so does not exist yet."""
+        return False
+
+    def reads(self, node: Any) -> None:
+        """Note that a Node's device data is about to be used."""
+        if node._owners or node._auto_update:
+            self.guard(node, _training_flags)
+
+
+def _training_flags(node: Any) -> tuple:
+    return node._auto_update, node.auto_update, node.prevent_update, node.weight_decay
+
+
+def _digest(array: np.ndarray) -> bytes:
+    return hashlib.blake2b(array.tobytes(), digest_size=16).digest()
+
+
+class Graph(Watch):
+    """A run whose device work is recorded instead of done, and can then be launched many times.
+
+    Args:
+        digests: Those of the step's earlier runs. Other host data would be frozen by mistake.
+    """
+
+    capturing = True
+
+    def __init__(self, digests: set[bytes]) -> None:
+        super().__init__()
+        self.digests = digests
+        self.before_launch: list[Callable[[], None]] = []
+        self._kept: list[Any] = []  # A CUDA graph keeps no memory alive by itself.
+        self._inside: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._from_outside: dict[int, tuple[weakref.ref, str]] = {}
+        self._home = cupy.cuda.get_current_stream()
+        self._allocator = cupy.cuda.get_allocator()
+        # Nobody else may be given the memory that the graph's intermediate results lie in.
+        self._pool = cupy.cuda.MemoryPool(self._borrow(self._kept, self._home, self._allocator))
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        stream = cupy.cuda.Stream(non_blocking=True)
+        try:
+            with super().watching(), cupy.cuda.using_allocator(self._pool.malloc), stream:
+                stream.begin_capture()
+                try:
+                    yield
+                    self.refuse_carried(())
+                except BaseException:
+                    with contextlib.suppress(RuntimeError):
+                        stream.end_capture()
+                    raise
+                self._graph = stream.end_capture()
+        except BaseException:
+            for node in self._inside.values():
+                node._device = None  # They were never computed, so reading them must fail.
+            raise
+
+    @staticmethod
+    def _borrow(kept: list[Any], home: Any, allocate: Any) -> Callable[[int], Any]:
+        def borrow(size: int) -> Any:
+            with home:
+                kept.append(allocate(size))
+            return kept[-1]
+
+        return borrow
+
+    def outside(self, make: Callable[[], T]) -> T:
+        with self._home, cupy.cuda.using_allocator(self._allocator):
+            return super().outside(make)
+
+    def constant(self, array: np.ndarray) -> Array:
+        if _digest(array) not in self.digests:
+            raise ValueError(
+                f"capture: {runtime.user_line()} uses a host array {array.shape} that differs from "
+                "call to call, which a CUDA graph would freeze; pass it to the step as an argument"
+            )
+        self._kept.append(super().constant(array))
+        return self._kept[-1]
+
+    def keep(self, array: Array) -> None:
+        self._kept.append(array)
+
+    def made(self, node: Any) -> None:
+        self._inside[id(node)] = node
+
+    def reads(self, node: Any) -> None:
+        if id(node) in self._inside or id(node) in self._from_outside:
+            return
+        super().reads(node)
+        if node._device is None and not (node._owners or node._auto_update):
+            node._upload()
+            self._kept.append(node._device)
+            self.made(node)
+            return
+        node._in_graph = True
+        self.outside(node._end_leases)
+        self._kept.append(self.outside(lambda: fusion.force(node._device_value())))
+        self._from_outside[id(node)] = weakref.ref(node), runtime.user_line()
+
+    def owns(self, node: Any) -> bool:
+        return id(node) in self._inside
+
+    def writes_own_variable(self) -> bool:
+        """Whether the step updates a Variable that it made, whose optimizer state would last."""
+        return any(self.owns(getattr(work, "__self__", None)) for work in self.before_launch)
+
+    def refuse_carried(self, replaced: Iterable[Any]) -> None:
+        """Raise if the step read a Node from outside that it then dropped or ``replaced``."""
+        ids = set(map(id, replaced))
+        for key, (reference, line) in self._from_outside.items():
+            if reference() is None or key in ids:
+                raise ValueError(
+                    f"capture: {line} uses a Node that an earlier call left behind, such as "
+                    "recurrent state, which a replay would not carry on; call truncate() in the "
+                    "step, or pass the state in as an argument and return the new one"
+                )
+
+    def launch(self) -> None:
+        for work in self.before_launch:
+            work()
+        self._graph.launch(cupy.cuda.get_current_stream())
+
+    def set_free(self) -> None:
+        """After the first launch, move the Nodes that the user kept out of the graph's memory."""
+        for node in list(self._inside.values()):
+            node.detach_graph()
+            if node._host is None and node._device is not None:
+                node._device = fusion.copy(node._device)
+        self._inside.clear()
+
+
+def copy_into(target: Array, source: Array) -> None:
+    """``target[...] = source`` for a dense target, with as little host time as can be."""
+    if fusion.is_waiting(source):
+        fusion.assign(target, source)
+        return
+    source = fusion.force(source)
+    if source.strides == target.strides and source.dtype == target.dtype:
+        target.data.copy_from_device_async(source.data, target.nbytes)
+    elif is_float(target.dtype):
+        fusion.assign(target, source)
+    else:
+        target[...] = source

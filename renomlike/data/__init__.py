@@ -1,0 +1,1 @@
+"""Data sets, and cutting them into batches."""

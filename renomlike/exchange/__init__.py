@@ -1,1 +1,0 @@
-"""Values, weights and models to and from other libraries."""

@@ -1,0 +1,1 @@
+"""Expressions as data, for the devices to lower."""

@@ -1,0 +1,56 @@
+"""Taking arrays from other libraries without a copy."""
+
+from typing import Any
+
+import numpy as np
+
+from ..base.dtypes import is_float
+from ..base.types import Array
+from ..core import Node, arrays
+from ..cuda import runtime
+from ..cuda.gpuvalue import GPUValue
+from ..cuda.runtime import cupy
+
+_HOST_MEMORY = (1, 3)  # DLPack's codes for ordinary and pinned memory.
+
+
+def _borrow(x: Any) -> Array:
+    if hasattr(x, "__dlpack__"):
+        on_host = x.__dlpack_device__()[0] in _HOST_MEMORY
+        if on_host and "bfloat16" in str(getattr(x, "dtype", "")):
+            raise TypeError("from_dlpack: NumPy has no bfloat16; convert x to float32 first")
+        return (np if on_host else cupy).from_dlpack(x)
+    if hasattr(x, "__cuda_array_interface__"):
+        return cupy.asarray(x)
+    raise TypeError(
+        f"from_dlpack: a {type(x).__name__} has neither __dlpack__ nor __cuda_array_interface__; "
+        "copy it with rm.Node(x)"
+    )
+
+
+def from_dlpack(x: Any, *, copy: bool = False) -> Any:
+    """A Node without history over the memory of a PyTorch, CuPy, NumPy or other array.
+
+    It stays on its device and keeps its float type. Integers and booleans, which Nodes do not
+    hold, give a `GPUValue` on the GPU and a plain array on the host, ready to use as labels or ids.
+
+    Args:
+        x: An object with ``__dlpack__`` or ``__cuda_array_interface__``. **Do not write to it while
+            the result, or anything computed from it, is in use.**
+        copy: Take a private copy, which lifts that rule.
+
+    Example:
+        >>> values = np.ones(3, np.float32)
+        >>> np.shares_memory(rm.from_dlpack(values), values)
+        True
+    """
+    array = _borrow(x)
+    floats = is_float(array.dtype)
+    if not floats and array.dtype.kind not in "biu":
+        raise TypeError(f"from_dlpack: needs real numbers but got {array.dtype}; convert it first")
+    if runtime.on_device(array):
+        runtime.depends_on(array)
+    array = arrays.copy(array) if copy else array
+    if floats:
+        return Node._adopt(array)
+    return GPUValue._wrap(array, read_only=not copy) if runtime.on_device(array) else array

@@ -1,0 +1,175 @@
+"""Each op in ONNX's operators.
+
+A converter gets the graph, the shape of the op's result, and then the op's inputs and options. An
+input is a `Value`, a constant array or None.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...base.layout import Shape
+from ...core import Pointwise
+from ...ops.array import gather, index
+from ...ops.array import shape as moves
+from ...ops.linalg import matmul
+from ...ops.math.extremes import Extreme
+from ...ops.math.reduce import Sum
+from ...ops.math.statistics import Cumsum
+from ...ops.nn import activation, attention, batch_norm, conv, lookup, softmax
+from ...ops.nn.cells import Gates
+from ...ops.nn.gelu import gelu
+from ...ops.nn.lrn import lrn
+from ...ops.nn.norm import RowNorm
+from ...ops.nn.pool_ops import AveragePool, MaxPool
+from ...ops.nn.random import Masked, Reparameterized
+from ...ops.nn.recurrent import Recurrence
+from ...ops.nn.upsample import Resize
+from ...ops.several import Sibling
+from . import layers, sequences
+from .graph import FLOAT, INT64, Graph, Unsupported, Value
+
+TRAINING_ONLY = {
+    Masked: "dropout is random, so use the rm.Dropout layer or pass inference=self.inference",
+    Reparameterized: "sampling is random, so return the mean when self.inference is set",
+    batch_norm.BatchNorm: "keep the layer in an attribute, so that it is switched to inference",
+}
+
+
+def _operator(name: str) -> Callable[..., Value]:
+    """An operator that takes the op's inputs and options as they are."""
+    return lambda graph, shape, *inputs, **options: graph.add(name, *inputs, **options)
+
+
+def _formula(op: Any, graph: Graph, shape: Shape, *inputs: Any, **options: Any) -> Any:
+    return op.forward(np, *inputs, **options)
+
+
+def _gelu(graph: Graph, shape: Shape, x: Any, approximate: bool) -> Any:
+    if approximate:
+        return gelu.forward(np, x, approximate)
+    return x * (graph.add("Erf", x / math.sqrt(2)) + 1) * 0.5
+
+
+def _linear(graph: Graph, shape: Shape, x: Any, w: Any, b: Any) -> Any:
+    y = graph.add("MatMul", x, w)
+    return y if b is None else y + graph.reshape(b, shape[-1:])
+
+
+def _reduce(graph: Graph, name: str, x: Any, axes: Shape, keepdims: bool) -> Value:
+    return graph.add(f"Reduce{name}", x, axes, keepdims=int(keepdims), noop_with_empty_axes=1)
+
+
+def _sum(
+    graph: Graph, shape: Shape, x: Any, axes: Shape, keepdims: bool, factor: float = 1.0
+) -> Any:
+    is_mean = math.isclose(factor * math.prod(x.shape[axis] for axis in axes), 1)
+    y = _reduce(graph, "Mean" if is_mean else "Sum", x, axes, keepdims)
+    return y if is_mean or factor == 1 else y * factor
+
+
+def _extreme(graph: Graph, result: Shape, x: Any, axes: Shape, shape: Shape, sign: float) -> Any:
+    return graph.reshape(_reduce(graph, "Max" if sign > 0 else "Min", x, axes, True), shape)
+
+
+def _spelt_out(index: Any, ndim: int) -> list[Any]:
+    """A basic index without its ellipsis."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    if ... in parts:
+        at = parts.index(...)
+        parts[at : at + 1] = [slice(None)] * (ndim - len(parts) + parts.count(None) + 1)
+    return parts
+
+
+def _by_axis(index: Any, ndim: int) -> dict[int, Any]:
+    """A basic index's ints and slices by axis, without the slices that take everything."""
+    parts = [part for part in _spelt_out(index, ndim) if part is not None]
+    return {axis: part for axis, part in enumerate(parts) if part != slice(None)}
+
+
+def _slice(graph: Graph, shape: Shape, x: Any, index: Any) -> Any:
+    # No length is written down, because one that is clamped to the batch size is not linear in it.
+    parts = _by_axis(index, len(x.shape))
+    for axis, part in parts.items():  # ONNX would move such a start to 0, where NumPy gives none.
+        if isinstance(part, slice) and (part.step or 1) < 0 and (part.start or 0) < -x.shape[axis]:
+            raise Unsupported("a backward slice that starts before the first element")
+    dropped = [axis for axis, part in parts.items() if isinstance(part, int)]
+    kept = [part for part in _spelt_out(index, len(x.shape)) if not isinstance(part, int)]
+    added = [axis for axis, part in enumerate(kept) if part is None]
+    x = graph.slice(x, parts | {a: slice(parts[a], parts[a] + 1 or None) for a in dropped})
+    for operator, axes in (("Squeeze", dropped), ("Unsqueeze", added)):
+        x = graph.add(operator, x, axes) if axes else x
+    return x
+
+
+def _unslice(graph: Graph, result: Shape, values: Any, index: Any, shape: Shape) -> Any:
+    pads = np.zeros((2, len(shape)), np.int64)
+    for axis, part in _by_axis(index, len(shape)).items():
+        if not isinstance(part, slice) or part.step not in (None, 1):
+            raise Unsupported("writing to anything but a block")
+        start, stop, _ = part.indices(shape[axis])
+        pads[:, axis] = start, shape[axis] - max(stop, start)
+    block = tuple(np.subtract(shape, pads.sum(0)).tolist())
+    return graph.add("Pad", graph.reshape(values, block), pads.ravel())
+
+
+def _gather(graph: Graph, result: Shape, x: Any, ids: Any, view: Shape, shape: Shape) -> Any:
+    x, ids = graph.reshape(x, view), graph.cast(ids, INT64)
+    if ids.shape[0] == ids.shape[2] == 1:
+        return graph.reshape(graph.add("Gather", x, ids.ravel(), axis=1), shape)
+    ids = np.broadcast_to(ids, (view[0], ids.shape[1], view[2]))
+    return graph.reshape(graph.add("GatherElements", x, ids, axis=1), shape)
+
+
+def _lookup(graph: Graph, shape: Shape, w: Any, ids: Any) -> Any:
+    if isinstance(ids, Value):
+        graph.table_rows = min(graph.table_rows or w.shape[0], w.shape[0])
+    return graph.add("Gather", w, graph.reshape(graph.cast(ids, INT64), shape[:-1]), axis=0)
+
+
+_CONVERTERS: dict[type, Callable[..., Any]] = {
+    activation.relu: _operator("Relu"),
+    activation.sigmoid: _operator("Sigmoid"),
+    gelu: _gelu,
+    softmax.softmax: _operator("Softmax"),
+    softmax.log_softmax: _operator("LogSoftmax"),
+    softmax.logsumexp: lambda graph, _, x, **how: _reduce(graph, "LogSumExp", x, **how),
+    Sum: _sum,
+    Extreme: _extreme,
+    Cumsum: lambda graph, _, x, axis: graph.add("CumSum", x, np.array(axis, np.int64)),
+    matmul.MatMul: _operator("MatMul"),
+    matmul.Linear: _linear,
+    moves.Reshape: lambda graph, result, x, shape: graph.reshape(x, result),
+    moves.Transpose: lambda graph, _, x, axes: graph.transpose(x, *axes),
+    moves.BroadcastTo: lambda graph, result, x, shape: graph.add("Expand", x, result),
+    moves.Cast: lambda graph, _, x, dtype: graph.cast(x, FLOAT),
+    moves.Concatenate: _operator("Concat"),
+    index.Slice: _slice,
+    index.Unslice: _unslice,
+    gather.Gather: _gather,
+    lookup.lookup: _lookup,
+    lookup.embedding: _lookup,
+    conv.Convolve: layers.convolve,
+    conv.Deconvolve: layers.deconvolve,
+    MaxPool: layers.pool,
+    AveragePool: layers.pool,
+    Resize: layers.resize,
+    lrn: layers.lrn,
+    batch_norm.FixedNorm: layers.fixed_norm,
+    RowNorm: layers.row_norm,
+    Gates: sequences.gates,
+    Recurrence: sequences.recurrence,
+    Sibling: lambda graph, _, first, link, position: first.siblings[position - 1],
+    attention.Attention: sequences.attention,
+    attention.PackedAttention: sequences.packed_attention,
+}
+
+
+def converter_for(op: type) -> Callable[..., Any] | None:
+    """Any other elementwise op, a user's too, is converted by tracing its formula."""
+    if op in _CONVERTERS:
+        return _CONVERTERS[op]
+    return functools.partial(_formula, op) if issubclass(op, Pointwise) else None

@@ -1,0 +1,98 @@
+"""Converters for recurrent layers and attention."""
+
+from typing import Any
+
+import numpy as np
+
+from ...base.layout import Shape
+from ...ops.nn.attention import _seen
+from .graph import FLOAT, Graph, Unsupported, Value
+
+# The operator, and our gate blocks in its order.
+_CELLS = {"lstm": ("LSTM", [2, 3, 1, 0]), "gru": ("GRU", [0, 1, 2])}
+_ACTIVATIONS = {"tanh": "Tanh", "sigmoid": "Sigmoid", "relu": "Relu", "leaky_relu": "LeakyRelu"}
+_SWAP_MIDDLE = (0, 2, 1, 3)
+
+
+def gates(graph: Graph, shape: Shape, *inputs: Any, cell: Any, link: Any) -> Value:
+    """One step, traced from the cell's own formula."""
+    blocks: list[Any] = []
+    for x in inputs:
+        count = x.shape[1] // shape[1]
+        if isinstance(x, Value):
+            blocks.append(graph.split(x, count, 1) if count > 1 else [x])
+        else:
+            blocks.append(np.split(x, count, 1))
+    first, *rest = cell.step(*blocks)
+    first.siblings = rest
+    return first
+
+
+def _layer_weights(weights: tuple, order: list[int]) -> list[np.ndarray]:
+    """W, R and B from (w, wr, b) for each direction."""
+
+    def rows(matrix: np.ndarray) -> np.ndarray:
+        blocks = np.split(matrix.T, len(order))
+        return np.concatenate([blocks[k] for k in order])
+
+    zeros = np.zeros(weights[0].shape[1], np.float32)
+    biases = [np.r_[zeros if b is None else rows(b).ravel(), zeros] for b in weights[2::3]]
+    return [*(np.stack([rows(w) for w in weights[k::3]]) for k in (0, 1)), np.stack(biases)]
+
+
+def recurrence(
+    graph: Graph, shape: Shape, x: Any, h: Any, c: Any, *weights: Any, stack: Any, link: Any
+) -> Value:
+    if stack.steps is not None:
+        raise Unsupported("its per-sample lengths")
+    if any(isinstance(weight, Value) for weight in weights):
+        raise Unsupported("weights that depend on the input")
+    cell, sides = stack.cell, stack.directions
+    operator, order = _CELLS.get(cell.name, ("RNN", [0]))
+    attributes = {
+        "hidden_size": shape[2] // sides,
+        "direction": "bidirectional" if sides == 2 else "forward",
+    }
+    if operator == "GRU":
+        attributes["linear_before_reset"] = 1
+    elif operator == "RNN":
+        attributes["activations"] = [_ACTIVATIONS[cell.name]] * sides
+        if cell.name == "leaky_relu":
+            attributes["activation_alpha"] = [cell.slope] * sides
+
+    x, finals = graph.transpose(x, 1, 0, 2), []
+    for start in range(0, len(weights) // 3, sides):
+        own = {0: slice(start, start + sides)}
+        initial = [each if each is None else graph.slice(each, own) for each in (h, c)]
+        matrices = _layer_weights(weights[3 * start : 3 * (start + sides)], order)
+        y, *final = graph.add_several(
+            operator, 1 + cell.states, x, *matrices, None, *initial[: cell.states], **attributes
+        )
+        x = graph.reshape(graph.transpose(y, *_SWAP_MIDDLE), (shape[1], shape[0], shape[2]))
+        finals.append(final)
+    y = graph.transpose(x, 1, 0, 2)
+    y.siblings = [graph.add("Concat", *layers, axis=0) for layers in zip(*finals, strict=True)]
+    return y
+
+
+def _attend(graph: Graph, q: Any, k: Any, v: Any, queries: int, keys: int, how: Any) -> Value:
+    scores = graph.add("MatMul", q, graph.transpose(k, 0, 1, 3, 2)) * how.scale
+    seen = _seen(np, queries, keys, how)
+    if seen is None:
+        return graph.add("MatMul", graph.add("Softmax", scores, axis=-1), v)
+    sees_any = seen.any(-1, keepdims=True)  # A query that sees no key gives zeros, not NaN.
+    scores = np.where(seen | ~sees_any, scores, -np.inf)
+    y = graph.add("MatMul", graph.add("Softmax", scores, axis=-1), v)
+    return y if sees_any.all() else y * graph.cast(sees_any, FLOAT)
+
+
+def attention(graph: Graph, shape: Shape, q: Any, k: Any, v: Any, heads: int, how: Any) -> Value:
+    return _attend(graph, q, k, v, q.shape[2], k.shape[2], how)
+
+
+def packed_attention(graph: Graph, shape: Shape, x: Value, heads: int, how: Any) -> Value:
+    samples, steps, width = shape
+    parts = graph.reshape(x, (samples, steps, 3 * heads, width // heads))
+    q, k, v = graph.split(graph.transpose(parts, *_SWAP_MIDDLE), 3, 1)
+    y = _attend(graph, q, k, v, steps, steps, how)
+    return graph.reshape(graph.transpose(y, *_SWAP_MIDDLE), shape)

@@ -1,0 +1,145 @@
+"""Running a model while each op that depends on its inputs is converted."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...core import Node, modes
+from ...core.dispatch import nodes_in, to_value
+from ...core.inputs import gather_lists, holds_nodes
+from ...cuda import disable_cuda, runtime
+from ...layers.model import Model
+from .graph import FLOAT, INT64, Graph, Unsupported, Value
+from .ops import TRAINING_ONLY, converter_for
+
+
+@contextlib.contextmanager
+def at_inference(model: Model) -> Iterator[None]:
+    """On the CPU and in inference mode, after which each layer is back in its own mode."""
+    before = [(each, each.inference) for each in model.iter_models()]
+    model.set_models(inference=True)
+    try:
+        with disable_cuda(), modes.no_grad():
+            yield
+    finally:
+        model.truncate()
+        for each, inference in before:
+            each.inference = inference
+
+
+class _Tracer(modes.Observer):
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self._followed: dict[int, tuple[Node, Value]] = {}
+        self._inside_op = False
+
+    def follow(self, node: Node, value: Value) -> Node:
+        value.shape = node.shape
+        self._followed[id(node)] = node, value
+        # Every read of a Node's values goes through this method.
+        vars(node)["_host_value"] = functools.partial(self._read, node)
+        return node
+
+    def release(self) -> None:
+        for node, _ in self._followed.values():
+            del vars(node)["_host_value"]
+
+    def _read(self, node: Node) -> np.ndarray:
+        if not self._inside_op:
+            raise TypeError(
+                f"export_onnx: {runtime.user_line()} takes values that depend on the input out of "
+                "the graph, as a comparison, a mask, lengths or as_ndarray() do, and the file "
+                "would freeze them; compute this with ops on Nodes, or outside the exported model"
+            )
+        return type(node)._host_value(node)
+
+    def operand(self, given: Any) -> Any:
+        """A `Value`, a constant array, or None."""
+        if id(given) in self._followed:
+            return self._followed[id(given)][1]
+        if given is None:
+            return None
+        array = given._host_value() if isinstance(given, Node) else np.array(to_value(given))
+        return np.asarray(array, np.float32)
+
+    def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Any) -> Any:
+        if self._inside_op:
+            return run()
+        convert, where = converter_for(op), f"{op.__name__} at {runtime.user_line()}"
+        if op in TRAINING_ONLY:
+            raise TypeError(f"export_onnx: cannot export {where}; {TRAINING_ONLY[op]}")
+        if not any(id(node) in self._followed for node in nodes_in((inputs, options))):
+            return self._run(run)  # Its result is a constant.
+        if convert is None:
+            raise TypeError(
+                f"export_onnx: cannot export {where}; build it from other ops, or keep it outside "
+                "the exported model"
+            )
+        if any(map(holds_nodes, inputs)):
+            return op.apply(*gather_lists(inputs), **options)  # type: ignore[attr-defined]
+        result, self.graph.origin = self._run(run), where
+        options = {k: self.operand(v) if isinstance(v, Node) else v for k, v in options.items()}
+        try:
+            value = convert(self.graph, result.shape, *map(self.operand, inputs), **options)
+        except Unsupported as error:
+            raise TypeError(
+                f"export_onnx: cannot export {where}, because of {error}; build it from other ops, "
+                "or keep it outside the exported model"
+            ) from None
+        return self.follow(result, self.graph.cast(value, FLOAT))
+
+    def _run(self, run: Any) -> Any:
+        self._inside_op = True
+        try:
+            return run()
+        finally:
+            self._inside_op = False
+
+
+def _names(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}_{k}" for k in range(count)]
+
+
+def _flattened(result: Any) -> Iterator[Node]:
+    if isinstance(result, list | tuple | dict):
+        for item in result.values() if isinstance(result, dict) else result:
+            yield from _flattened(item)
+    elif isinstance(result, Node):
+        yield result
+    else:
+        raise TypeError(
+            f"export_onnx: the model returns a {type(result).__name__}; return Nodes, alone or in "
+            "tuples, lists and dicts"
+        )
+
+
+def trace(model: Model, examples: list[np.ndarray]) -> Graph:
+    """What the model does to these inputs."""
+    tracer = _Tracer()
+    graph, arguments = tracer.graph, []
+    for name, example in zip(_names("input", len(examples)), examples, strict=True):
+        value = Value(graph, name, FLOAT if example.dtype.kind == "f" else INT64)
+        value.shape = example.shape
+        graph.inputs.append(value)
+        arguments.append(tracer.follow(Node(example), graph.cast(value, FLOAT)))
+    model.truncate()
+    try:
+        with modes.observing(tracer), np.errstate(all="ignore"):
+            results = list(_flattened(model(*arguments)))
+    finally:
+        tracer.release()
+    if not any(isinstance(tracer.operand(node), Value) for node in results):
+        raise ValueError(
+            "export_onnx: no output depends on the input through ops on Nodes; look for a call "
+            "that leaves the graph, such as np.asarray(x)"
+        )
+    graph.origin = "the model's result"
+    for name, node in zip(_names("output", len(results)), results, strict=True):
+        output = graph.add("Identity", tracer.operand(node))
+        output.name = graph.steps[-1].outputs[0] = name
+        output.shape = node.shape
+        graph.outputs.append(output)
+    return graph

@@ -1,0 +1,1 @@
+"""Architectures that have published weights."""

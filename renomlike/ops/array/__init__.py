@@ -1,0 +1,1 @@
+"""Ops that pick, move and join elements."""

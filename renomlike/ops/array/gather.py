@@ -1,0 +1,171 @@
+"""Picking elements by whole numbers, and its adjoint.
+
+Every such pick is ``take_along_axis`` on the middle axis of a (before, n, after) view, with ids
+that broadcast to (before, m, after).
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from ...base.dtypes import FLOAT32, promote
+from ...base.layout import Shape
+from ...base.types import Array
+from ...core import Node, Op, arrays, dispatch
+from ...core.dispatch import implements
+from ...cuda import runtime
+from ...cuda.gpuvalue import GPUValue
+from ...cuda.kernels import axis as device
+from ..operands import around, operand
+from .shape import Move
+
+
+class Gather(Move):
+    views = False
+
+    @staticmethod
+    def forward(xp: Any, x: Array, ids: Array, view: Shape, shape: Shape) -> Array:
+        ids = arrays.to_device(ids, xp is not np)
+        if xp is not np:
+            return device.gather(x, ids, view, shape)
+        if ids.shape[0] == ids.shape[2] == 1:
+            return x.reshape(view).take(ids.ravel(), 1).reshape(shape)
+        return np.take_along_axis(x.reshape(view), ids, 1).reshape(shape)
+
+    @staticmethod
+    def gradients(
+        xp: Any, dy: Array, y: Array, x: Array, ids: Array, view: Shape, shape: Shape
+    ) -> Any:
+        return (lambda: Scatter.on(dy, ids=ids, view=view, shape=x.shape),)
+
+
+class Scatter(Op):
+    """Zeros of a shape, with the values added at the ids."""
+
+    reads, dtypes = (), "any"
+
+    @staticmethod
+    def forward(xp: Any, values: Array, ids: Array, view: Shape, shape: Shape) -> Array:
+        ids = arrays.to_device(ids, xp is not np)
+        if xp is not np:
+            return device.scatter(values, ids, view, shape)
+        before, n, after = view
+        places = (np.arange(before)[:, None, None] * n + ids) * after + np.arange(after)
+        sums = np.zeros(shape, promote(values.dtype, FLOAT32))
+        np.add.at(sums.reshape(-1), places.ravel(), values.ravel())  # Only 1-D is fast.
+        return sums.astype(values.dtype, copy=False)
+
+    @staticmethod
+    def gradients(
+        xp: Any, dy: Array, y: Array, values: Array, ids: Array, view: Shape, shape: Shape
+    ) -> Any:
+        return (lambda: Gather.on(dy, ids=ids, view=view, shape=values.shape),)
+
+
+def gather(x: Any, ids: Array, view: Shape, shape: Shape) -> Node:
+    return Gather.apply(x, ids=arrays.to_device(ids, runtime.active), view=view, shape=shape)
+
+
+def _on_device(indices: Any) -> Array:
+    """The device values of indices that are to be read there; else None."""
+    if not runtime.active:
+        return None
+    if isinstance(indices, Node):  # A captured step must follow a Variable that changes.
+        on_device = indices._host is None or runtime.local.watch is not None
+        return indices._device_value() if on_device else None
+    array = indices._array if isinstance(indices, GPUValue) else indices
+    if not runtime.is_cupy(array):
+        return None
+    runtime.depends_on(array)
+    return array
+
+
+def checked_ids(name: str, indices: Any, size: int) -> Array:
+    """A private int64 copy of the indices, counted from 0, on the device where they are."""
+    given = _on_device(indices)
+    if given is not None:
+        if size == 0 and given.size:
+            raise IndexError(f"{name}: cannot pick from an axis of size 0; check the shape")
+        return device.checked(given, size)
+    given = np.asarray(dispatch.map_nodes(dispatch.to_value, indices))
+    if given.dtype.kind not in "iu" and given.size:
+        # Nodes can hold only floats, but NumPy's rule stands for plain arrays.
+        of_nodes = isinstance(indices, GPUValue) or any(True for _ in dispatch.nodes_in(indices))
+        if not of_nodes or (given != np.floor(given)).any():
+            raise IndexError(
+                f"{name}: indices must be whole numbers, not these of type "
+                f"{given.dtype}; round them and use astype(int)"
+            )
+    least, most = (given.min(), given.max()) if given.size else (0, -1)
+    if not (least >= -size and most < size):
+        bad = given[(given < -size) | (given >= size)][0]
+        raise IndexError(f"{name}: index {bad} is out of bounds for an axis of size {size}")
+    ids = given.astype(np.int64, order="C")
+    if least < 0:
+        ids[ids < 0] += size
+    return ids
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: int | None = None, *, mode: Any = "raise") -> Any:
+    a = operand(a) if axis is not None else np.ravel(operand(a))
+    axis = normalize_axis_index(axis or 0, a.ndim, "take")
+    if mode != "raise":
+        indices = np.arange(a.shape[axis]).take(dispatch.to_value(indices), mode=mode)
+    if isinstance(indices, list | tuple | np.ndarray) and np.asarray(indices).dtype == bool:
+        indices = np.asarray(indices, np.int64)  # As in NumPy, they are 0 and 1, not a mask.
+    ids = checked_ids("take", indices, a.shape[axis])
+    shape = (*a.shape[:axis], *ids.shape, *a.shape[axis + 1 :])
+    return gather(a, ids.reshape(1, ids.size, 1), around(a.shape, axis, axis + 1), shape)
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Node:
+    arr = operand(arr) if axis is not None else np.ravel(operand(arr))
+    axis = normalize_axis_index(axis or 0, arr.ndim, "take_along_axis")
+    ids = checked_ids("take_along_axis", indices, arr.shape[axis])
+    lengths = list(zip(arr.shape, ids.shape, strict=False))
+    fits = all(a == b or 1 in (a, b) for a, b in lengths[:axis] + lengths[axis + 1 :])
+    if ids.ndim != arr.ndim or not fits:
+        raise ValueError(
+            f"take_along_axis: indices of shape {ids.shape} do not fit {arr.shape}; give as many "
+            f"axes, of equal length or length 1 apart from axis {axis}"
+        )
+    shape = tuple(b if i == axis or a == 1 else a for i, (a, b) in enumerate(lengths))
+    source = (*shape[:axis], arr.shape[axis], *shape[axis + 1 :])
+    if source != arr.shape:
+        arr = np.broadcast_to(arr, source)
+    ids = runtime.module_of(ids).broadcast_to(ids, shape).reshape(around(shape, axis, axis + 1))
+    return gather(arr, ids, around(source, axis, axis + 1), shape)
+
+
+def _picks(function: Any, a: Any, argument: Any, axis: int | None) -> Node:
+    """A function that picks along an axis, by letting it pick from the ids."""
+    length = a.size if axis is None else a.shape[normalize_axis_index(axis, a.ndim)]
+    return take(a, function(np.arange(length), dispatch.to_value(argument)), axis)
+
+
+@implements(np.repeat)
+def repeat(a: Any, repeats: Any, axis: int | None = None) -> Node:
+    return _picks(np.repeat, operand(a), repeats, axis)
+
+
+@implements(np.delete)
+def delete(arr: Any, obj: Any, axis: int | None = None) -> Node:
+    return _picks(np.delete, operand(arr), obj, axis)
+
+
+@implements(np.compress)
+def compress(condition: Any, a: Any, axis: int | None = None) -> Node:
+    return _picks(lambda ids, kept: ids.compress(kept), operand(a), condition, axis)
+
+
+@implements(np.extract)
+def extract(condition: Any, arr: Any) -> Node:
+    return compress(np.ravel(dispatch.to_value(condition)), arr)
+
+
+@implements(np.resize)
+def resize(a: Any, new_shape: Any) -> Any:
+    return _picks(np.resize, a, new_shape, None) if a.size else NotImplemented

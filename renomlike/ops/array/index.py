@@ -1,0 +1,282 @@
+"""NumPy's indexing, and updates at an index that leave the original as it is."""
+
+import operator
+from types import EllipsisType, NoneType
+from typing import Any
+
+import numpy as np
+
+from ...base import layout
+from ...base.layout import Shape
+from ...base.types import Array
+from ...core import Node, Op, arrays, dispatch
+from ...cuda import runtime
+from ...cuda.gpuvalue import GPUValue
+from ...cuda.kernels import axis as device
+from ...cuda.lowering import fusion
+from ..math.arithmetic import Add, Where
+from ..math.masks import Mask, to_bool
+from ..operands import around, constant_like, operand
+from .gather import Scatter, checked_ids, gather, take
+from .shape import Join, Move, assign, broadcast_to, concatenate, order_of, reshape, transpose
+
+_BASIC = frozenset({int, slice, NoneType, EllipsisType})
+_ALL = slice(None)
+
+
+class Slice(Move):
+    """``x[index]`` for a tuple of ints, slices, None and Ellipsis."""
+
+    @staticmethod
+    def forward(xp: Any, x: Array, index: tuple) -> Array:
+        return x[index]
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, index: tuple) -> Any:
+        return (lambda: Unslice.on(dy, index=index, shape=x.shape),)
+
+
+class Unslice(Op):
+    """Zeros of a shape, with the values at a basic index."""
+
+    reads, dtypes = (), "any"
+
+    @staticmethod
+    def forward(xp: Any, values: Array, index: tuple, shape: Shape) -> Array:
+        if len(shape) < 3 or values.ndim != len(shape):
+            y = xp.zeros(shape, values.dtype)
+        else:
+            order = order_of(values)
+            y = xp.zeros([shape[a] for a in order], values.dtype).transpose(layout.inverse(order))
+        assign(y, index, values)
+        return y
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, values: Array, index: tuple, shape: Shape) -> Any:
+        return (lambda: dy[index],)
+
+
+class Assign(Join):
+    """A copy of x with the values at a basic index. None stands for zeros."""
+
+    @staticmethod
+    def forward(xp: Any, x: Array, values: Array, index: tuple) -> Array:
+        y = arrays.copy(np.asarray(x) if xp is np else x)
+        assign(y, index, values)
+        return y
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, values: Array, index: tuple) -> Any:
+        return (lambda: Assign.on(dy, None, index=index)), (lambda: dy[index])
+
+
+def _is_mask(part: Any) -> bool:
+    return isinstance(part, Mask) or getattr(part, "dtype", None) == np.bool_
+
+
+def _fixed(part: Any) -> Any:
+    """A basic item that cannot change: a slice's bounds may be 0-d arrays."""
+    if type(part) is not slice:
+        return part
+    bounds = part.start, part.stop, part.step
+    return slice(*[operator.index(n) if isinstance(n, np.ndarray) else n for n in bounds])
+
+
+def _as_part(part: Any) -> Any:
+    """One item of an index as a basic item, a boolean host array, or an array of numbers."""
+    if type(part) in _BASIC:
+        return _fixed(part)
+    if isinstance(part, np.integer):
+        return int(part)
+    if runtime.is_cupy(part):
+        part = GPUValue._wrap(part)
+    if isinstance(part, Node | GPUValue):
+        return np.asarray(to_bool(part)) if _is_mask(part) else part
+    if any(True for _ in dispatch.nodes_in(part)):
+        return operand(part)
+    array = np.asarray(part)
+    return operator.index(part) if array.dtype == object and hasattr(part, "__index__") else array
+
+
+class _Selection:
+    """Any index, as a basic index, then a transpose, then a `Gather`.
+
+    Attributes:
+        basic: The index with whole axes in place of its arrays.
+        order: The transpose, which brings the arrays' axes together.
+        moved: The shape after those two.
+        ids: What to gather, or None if the index is basic.
+        view: The (before, n, after) view to gather from.
+        shape: The shape of the result.
+    """
+
+    def __init__(self, name: str, shape: Shape, index: Any) -> None:
+        dispatch.watch_arrays(index)
+        parts = [_as_part(part) for part in (index if isinstance(index, tuple) else (index,))]
+        is_basic = all(type(part) in _BASIC for part in parts)
+        spans = [0 if p is None or p is ... else p.ndim if _is_mask(p) else 1 for p in parts]
+        basic: list[Any] = []
+        picks: dict[int, Any] = {}  # By their axis after the basic index.
+        places, axis = [], 0
+        for place, (part, span) in enumerate(zip(parts, spans, strict=True)):
+            if is_basic or part is None or part is ... or type(part) is slice:
+                basic.append(part)
+                axis += len(shape) - sum(spans) if part is ... else 1
+                continue
+            places.append(place)
+            for indices in np.nonzero(np.atleast_1d(part)) if _is_mask(part) else [part]:
+                basic.append(_ALL if span else None)
+                picks[axis] = indices
+                axis += 1
+        self.basic = tuple(basic)
+        sliced = np.broadcast_to(0, shape)[self.basic].shape  # NumPy finds what is wrong with it.
+        self.moved = self.shape = sliced
+        self.order, self.ids = layout.row_major(len(sliced)), None
+        if is_basic:
+            return
+        axes = list(picks)
+        self._check_masks(name, [parts[place] for place in places], [sliced[a] for a in axes])
+        start = axes[0]
+        if places[-1] - places[0] >= len(places):  # Arrays that stand apart go to the front.
+            start, self.order = 0, (*axes, *(a for a in self.order if a not in picks))
+            self.moved = tuple(sliced[a] for a in self.order)
+        ids = self._flat_ids(name, list(picks.values()), [sliced[a] for a in axes])
+        self.ids = arrays.to_device(ids.reshape(1, ids.size, 1), runtime.active)
+        self.view = around(self.moved, start, start + len(axes))
+        self.shape = (*self.moved[:start], *ids.shape, *self.moved[start + len(axes) :])
+
+    @staticmethod
+    def _check_masks(name: str, parts: list[Any], lengths: list[int]) -> None:
+        for part in parts:
+            count = max(part.ndim, 1) if _is_mask(part) else 1
+            covered, lengths = tuple(lengths[:count]), lengths[count:]
+            if _is_mask(part) and part.ndim and part.shape != covered:
+                raise IndexError(
+                    f"{name}: a boolean index of shape {part.shape} does not match the axes of "
+                    f"shape {covered}; give one truth value per element"
+                )
+
+    @staticmethod
+    def _flat_ids(name: str, picks: list[Any], lengths: list[int]) -> Array:
+        each = [checked_ids(name, p, n) for p, n in zip(picks, lengths, strict=True)]
+        if len(each) == 1:
+            return each[0]
+        try:
+            np.broadcast_shapes(*(ids.shape for ids in each))
+        except ValueError:
+            raise IndexError(
+                f"{name}: index arrays of shapes {[ids.shape for ids in each]} do not broadcast; "
+                "use np.ix_ to pick every combination"
+            ) from None
+        on_gpu = any(map(runtime.on_device, each))
+        flat = arrays.to_device(each[0], on_gpu)
+        for ids, length in zip(each[1:], lengths[1:], strict=True):
+            flat = flat * length + arrays.to_device(ids, on_gpu)
+        return flat if on_gpu else np.asarray(flat)
+
+    def arranged(self, x: Any) -> Any:
+        """The array that is gathered from."""
+        if any(part != _ALL and part is not ... for part in self.basic):
+            x = Slice.apply(x, index=self.basic)
+        return x if self.order == layout.row_major(len(self.order)) else transpose(x, self.order)
+
+    def restored(self, moved: Node) -> Node:
+        """An array like the one from `arranged`, with its axes back in their places."""
+        is_moved = self.order != layout.row_major(len(self.order))
+        return transpose(moved, layout.inverse(self.order)) if is_moved else moved
+
+    def spread(self, name: str, values: Any, x: Any) -> Node:
+        """The values that go into x, in the shape of ``x[index]``."""
+        values = operand(values)
+        while values.ndim > len(self.shape) and values.shape[0] == 1:
+            values = values[0]
+        if arrays.broadcast_axes(values.shape, self.shape) is None:
+            raise ValueError(
+                f"{name}: values of shape {values.shape} do not broadcast to {self.shape}, the "
+                "shape of x[index]; reshape them"
+            )
+        if not isinstance(values, Node):
+            values = constant_like(name, x, values)
+        return values if values.shape == self.shape else broadcast_to(values, self.shape)
+
+
+@dispatch.implements(operator.getitem)
+def getitem(x: Any, index: Any) -> Node:
+    parts = index if type(index) is tuple else (index,)
+    if _BASIC.issuperset(map(type, parts)):
+        return Slice.apply(x, index=tuple(map(_fixed, parts)))
+    if type(index) is np.ndarray and index.dtype.kind == "i" and x.ndim:  # Rows, as for a batch.
+        dispatch.watch_arrays(index)
+        return take(x, index, 0)
+    selection = _Selection("index", x.shape, index)
+    if selection.ids is None:
+        return Slice.apply(x, index=selection.basic)
+    return gather(selection.arranged(x), selection.ids, selection.view, selection.shape)
+
+
+def _covering_mask(x: Any, index: Any, values: Any) -> Any:
+    """The index as a condition for `Where`, if it is one mask and all get the same value."""
+    if _is_mask(index) and np.ndim(values) == 0 and index.shape == x.shape[: index.ndim]:
+        return index.reshape(index.shape + (1,) * (x.ndim - index.ndim))
+    return None
+
+
+def index_set(x: Any, index: Any, values: Any) -> Node:
+    """A copy of ``x`` after ``x[index] = values``. Of repeated indices the last one counts.
+
+    Args:
+        x: An array or Node, which is not changed.
+        index: Anything that can index a NumPy array; write slices with ``np.s_``.
+        values: They broadcast to the shape of ``x[index]``.
+
+    Example:
+        >>> rm.index_set(np.zeros(4), np.s_[1:3], [5, 6]).as_ndarray()
+        array([0., 5., 6., 0.], dtype=float32)
+    """
+    x = operand(x)
+    if (mask := _covering_mask(x, index, values)) is not None:
+        return Where.apply(mask, values, x)
+    selection = _Selection("index_set", x.shape, index)
+    values = selection.spread("index_set", values, x)
+    x = x if isinstance(x, Node) else constant_like("index_set", values, x)
+    if selection.ids is not None:
+        (before, n, after), m = selection.view, selection.ids.size
+        old, new = (
+            reshape(selection.arranged(x), selection.view),
+            reshape(values, (before, m, after)),
+        )
+        sources = _last_writers(selection.ids, n).reshape(1, n, 1)
+        both = concatenate([old, new], 1)
+        values = selection.restored(gather(both, sources, both.shape, selection.moved))
+    return Assign.apply(x, values, index=selection.basic)
+
+
+def _last_writers(ids: Array, n: int) -> Array:
+    if runtime.on_device(ids):
+        return device.last_writers(fusion.dense(ids), n)
+    sources = np.arange(n)
+    np.maximum.at(sources, ids.ravel(), n + np.arange(ids.size))
+    return sources
+
+
+def index_add(x: Any, index: Any, values: Any) -> Node:
+    """A copy of ``x`` after ``np.add.at(x, index, values)``: repeated indices add up.
+
+    Args:
+        x: An array or Node, which is not changed.
+        index: Anything that can index a NumPy array; write slices with ``np.s_``.
+        values: They broadcast to the shape of ``x[index]``.
+
+    Example:
+        >>> rm.index_add(np.ones(3), [2, 0, 2], [10, 20, 30]).as_ndarray()
+        array([21.,  1., 41.], dtype=float32)
+    """
+    x = operand(x)
+    if (mask := _covering_mask(x, index, values)) is not None:
+        return Where.apply(mask, Add.apply(x, values), x)
+    selection = _Selection("index_add", x.shape, index)
+    values = selection.spread("index_add", values, x)
+    if selection.ids is not None:
+        options = {"ids": selection.ids, "view": selection.view, "shape": selection.moved}
+        values = selection.restored(Scatter.apply(values, **options))
+    return Add.apply(x, Unslice.apply(values, index=selection.basic, shape=x.shape))

@@ -1,0 +1,201 @@
+"""NumPy's ways to reshape, join, split, pad and repeat, composed from a few ops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from ...core import Node, dispatch
+from ...core.dispatch import implements
+from ..operands import along, operand, reuse_numpy
+from .gather import take
+from .index import Unslice
+from .shape import as_shape, concatenate, reshape
+
+reuse_numpy(np.moveaxis, np.rollaxis, np.matrix_transpose, np.linalg.matrix_transpose)
+reuse_numpy(np.expand_dims, np.flip, np.fliplr, np.flipud, np.rot90)
+reuse_numpy(np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, np.unstack)
+
+
+@implements(np.ravel)
+def ravel(a: Any, order: str = "C") -> Node:
+    if a.ndim == 0:  # matplotlib ravels and takes first items until both are of one class.
+        return a[None]
+    return reshape(a, -1) if order == "C" else a.reshape(-1, order=order)
+
+
+@implements(np.squeeze)
+def squeeze(a: Any, axis: Any = None) -> Node:
+    return reshape(a, np.broadcast_to(0, a.shape).squeeze(axis).shape)
+
+
+@implements(np.copy)
+def copy(a: Any, order: str = "K", subok: bool = False) -> Any:
+    # Without history the caller is after a plain array to write to.
+    return +a if dispatch.would_lose_gradient(a) else NotImplemented
+
+
+def _enter_at_least(function: Any) -> None:
+    def one(a: Any) -> Any:
+        shape = function(np.broadcast_to(0, a.shape)).shape
+        return a if shape == a.shape else a.reshape(shape)
+
+    @implements(function)
+    def at_least(*arys: Any) -> Any:
+        results = tuple(one(operand(a)) for a in arys)
+        return results[0] if len(results) == 1 else results
+
+
+for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
+    _enter_at_least(_function)
+
+
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*args: Any, subok: bool = False) -> tuple:
+    parts = list(map(operand, args))
+    shape = np.broadcast_shapes(*(part.shape for part in parts))
+    return tuple(part if part.shape == shape else np.broadcast_to(part, shape) for part in parts)
+
+
+@implements(np.meshgrid)
+def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+    lines = [np.ravel(operand(x)) for x in xi]
+    grids = np.meshgrid(*(np.empty(x.size) for x in lines), sparse=True, indexing=indexing)  # type: ignore[call-overload]
+    shaped = tuple(x.reshape(grid.shape) for x, grid in zip(lines, grids, strict=True))
+    return shaped if sparse else broadcast_arrays(*shaped)
+
+
+@implements(np.linspace)
+def linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, *, axis: int = 0) -> Node:
+    start, stop = broadcast_arrays(start, stop)
+    share = np.linspace(0, 1, num, endpoint).reshape(num, *(1,) * start.ndim)
+    return np.moveaxis(start * (1 - share) + stop * share, 0, axis)
+
+
+# ---- Joining ----
+
+
+@implements(np.vstack)
+def vstack(tup: Sequence[Any], *, casting: str = "same_kind") -> Node:
+    return concatenate([np.atleast_2d(operand(part)) for part in tup], 0)
+
+
+@implements(np.hstack)
+def hstack(tup: Sequence[Any], *, casting: str = "same_kind") -> Node:
+    parts = [np.atleast_1d(operand(part)) for part in tup]
+    return concatenate(parts, 0 if parts[0].ndim == 1 else 1)
+
+
+@implements(np.dstack)
+def dstack(tup: Sequence[Any]) -> Node:
+    return concatenate([np.atleast_3d(operand(part)) for part in tup], 2)
+
+
+@implements(np.column_stack)
+def column_stack(tup: Sequence[Any]) -> Node:
+    return concatenate([p.reshape(p.size, 1) if p.ndim < 2 else p for p in map(operand, tup)], 1)
+
+
+@implements(np.append)
+def append(arr: Any, values: Any, axis: int | None = None) -> Node:
+    return concatenate([arr, values], axis)
+
+
+# ---- Repeating and padding ----
+
+
+@implements(np.tile)
+def tile(A: Any, reps: Any) -> Node:
+    a, counts = operand(A), as_shape(reps)
+    ndim = max(a.ndim, len(counts))
+    shape, counts = ((1,) * (ndim - len(s)) + s for s in (a.shape, counts))
+    pairs = list(zip(counts, shape, strict=True))
+    single = reshape(a, [length for n in shape for length in (1, n)])
+    repeated = np.broadcast_to(single, [length for pair in pairs for length in pair])
+    return reshape(repeated, [count * n for count, n in pairs])
+
+
+@implements(np.roll)
+def roll(a: Any, shift: Any, axis: Any = None) -> Node:
+    if axis is None:
+        return reshape(roll(ravel(a), shift, 0), a.shape)
+    axes = normalize_axis_tuple(axis, a.ndim, "roll", allow_duplicate=True)
+    for steps, each in np.broadcast(dispatch.to_value(shift), axes):
+        cut = -int(steps) % max(a.shape[each], 1)
+        a = concatenate([a[along(each, s)] for s in np.s_[cut:, :cut]], int(each))
+    return a
+
+
+@implements(np.pad)
+def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = None) -> Any:
+    widths = np.asarray(pad_width)
+    if widths.dtype.kind not in "iu" or (widths < 0).any():
+        return NotImplemented
+    pairs = np.broadcast_to(widths, (array.ndim, 2)).tolist()
+    if mode in ("edge", "reflect", "symmetric", "wrap") and constant_values is None:
+        for axis, pair in enumerate(pairs):
+            if any(pair):
+                array = take(array, np.pad(np.arange(array.shape[axis]), pair, mode), axis)
+        return array
+    if mode != "constant":
+        return NotImplemented
+    if constant_values is None:
+        sizes = list(zip(pairs, array.shape, strict=True))
+        index = tuple(slice(before, before + n) for (before, _), n in sizes)
+        return Unslice.apply(array, index=index, shape=tuple(sum(pair, n) for pair, n in sizes))
+    values = np.broadcast_to(operand(constant_values), (array.ndim, 2))
+    for axis, pair in enumerate(pairs):
+        if any(pair):
+            shapes = [(*array.shape[:axis], n, *array.shape[axis + 1 :]) for n in pair]
+            first, last = (np.broadcast_to(values[axis, end], shapes[end]) for end in (0, 1))
+            array = concatenate([first, array, last], axis)
+    return array
+
+
+# ---- Diagonals and triangles ----
+
+
+def _diagonal(rows: int, columns: int, offset: int) -> slice:
+    """Where a diagonal lies in a flattened matrix."""
+    row, column = max(-offset, 0), max(offset, 0)
+    start, length = row * columns + column, max(min(rows - row, columns - column), 0)
+    return slice(start, start + length * (columns + 1), columns + 1)
+
+
+@implements(np.diagonal)
+def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    axes = [normalize_axis_index(axis, a.ndim, "diagonal") for axis in (axis1, axis2)]
+    a = np.moveaxis(a, axes, (-2, -1))
+    *stack, rows, columns = a.shape
+    return a.reshape(*stack, rows * columns)[..., _diagonal(rows, columns, offset)]
+
+
+@implements(np.trace)
+def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
+    return diagonal(a, offset, axis1, axis2).sum(-1)
+
+
+implements(np.linalg.diagonal)(lambda x, *, offset=0: diagonal(x, offset, -2, -1))
+implements(np.linalg.trace)(lambda x, *, offset=0: trace(x, offset, -2, -1))
+
+
+@implements(np.diagflat)
+def diagflat(v: Any, k: int = 0) -> Node:
+    n = v.size + abs(k)
+    return reshape(Unslice.apply(ravel(v), index=(_diagonal(n, n, k),), shape=(n * n,)), (n, n))
+
+
+@implements(np.diag)
+def diag(v: Any, k: int = 0) -> Any:
+    if v.ndim not in (1, 2):
+        raise ValueError(f"diag: got shape {v.shape}; give a vector or a matrix, or use diagonal")
+    return diagflat(v, k) if v.ndim == 1 else diagonal(v, k)
+
+
+def _lower(m: Any, k: int) -> np.ndarray:
+    return np.tri(m.shape[-min(m.ndim, 2)], m.shape[-1], k, bool)
+
+
+implements(np.tril)(lambda m, k=0: np.where(_lower(m, k), m, 0))
+implements(np.triu)(lambda m, k=0: np.where(_lower(m, k - 1), 0, m))

@@ -1,0 +1,276 @@
+"""Ops that move elements or change their type, but not their values."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from ...base import layout
+from ...base.dtypes import bfloat16, is_float
+from ...base.layout import Order, Shape
+from ...base.types import Array
+from ...core import Node, Op, arrays, modes
+from ...core.dispatch import implements
+from ...core.grads import Grads
+from ...core.inputs import common_dtype
+from ...cuda import runtime
+from ...cuda.kernels import axis as device
+from ...cuda.lowering import fusion
+from ..operands import along, operand, shape_of
+
+
+def as_shape(shape: Any) -> Shape:
+    return (int(shape),) if isinstance(shape, (int, np.integer)) else tuple(shape)
+
+
+def order_of(array: Array) -> Order:
+    """The memory order to give an array that is made from this one."""
+    found = layout.order_of(array.shape, array.strides, array.itemsize)
+    if found is None and array.ndim > 2 and 0 < array.strides[1] < min(array.strides[2:]):
+        return layout.channels_last(array.ndim)
+    return found or layout.row_major(array.ndim)
+
+
+def assign(target: Array, index: tuple, values: Array) -> None:
+    """``target[index] = values`` for a basic index, on either device. None stands for zeros."""
+    if runtime.on_device(target):
+        device.assign(target, index, values)
+    else:
+        target[index] = 0 if values is None else values
+
+
+class Move(Op):
+    """An op that only picks or rearranges the elements of its input."""
+
+    dtypes, views = "any", True
+
+    def __init_subclass__(cls) -> None:
+        cls.reads = ()
+        super().__init_subclass__()
+
+    @classmethod
+    def _apply(cls, inputs: tuple, options: dict[str, Any]) -> Any:
+        result, source = super()._apply(inputs, options), inputs[0]
+        # A model's output is real on the host, for other libraries to read. So are its parts.
+        if runtime.active and isinstance(source, Op) and not source._is_placeholder:
+            at_work = modes.current.in_model or runtime.local.watch is not None
+            return result if at_work or result._tracked else result._real_on_host()
+        return result
+
+
+class Join(Op):
+    """An op that puts its inputs' elements into one array. 16-bit inputs stay so."""
+
+    def __init_subclass__(cls) -> None:
+        cls.reads = ()
+        super().__init_subclass__()
+
+    @classmethod
+    def _dtype_for(cls, inputs: tuple, on_gpu: bool) -> np.dtype:
+        return common_dtype(inputs) if on_gpu else super()._dtype_for(inputs, on_gpu)
+
+
+class Reshape(Move):
+    @staticmethod
+    def forward(xp: Any, x: Array, shape: Shape) -> Array:
+        try:
+            return x.reshape(shape)
+        except ValueError:
+            raise ValueError(
+                f"reshape: cannot turn {x.shape} into {shape}; the new shape must hold {x.size} "
+                "elements, with at most one length given as -1"
+            ) from None
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, shape: Shape) -> Any:
+        return (lambda: Reshape.on(dy, shape=x.shape),)
+
+    @classmethod
+    def _oper_gpu(cls, x: Array, shape: Shape) -> Array:
+        # Where a copy is due, our kernel makes it faster than CuPy's.
+        keeps_lengths = [n for n in x.shape if n != 1] == [n for n in shape if n != 1]
+        return cls.forward(None, x if keeps_lengths else fusion.dense(x), shape)
+
+
+class Transpose(Move):
+    @staticmethod
+    def forward(xp: Any, x: Array, axes: Shape) -> Array:
+        return x.transpose(axes)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, axes: Shape) -> Any:
+        return (lambda: dy.transpose(layout.inverse(axes)),)
+
+
+class BroadcastTo(Op):
+    reads, dtypes, views = (), "any", True
+
+    @staticmethod
+    def validate(x: Array, shape: Shape) -> None:
+        if arrays.broadcast_axes(x.shape, shape) is None:
+            raise ValueError(
+                f"broadcast_to: {x.shape} does not broadcast to {shape}; only axes of length 1 "
+                "can be repeated"
+            )
+
+    @staticmethod
+    def forward(xp: Any, x: Array, shape: Shape) -> Array:
+        return xp.broadcast_to(x, shape)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, shape: Shape) -> Any:
+        return (lambda: dy,)
+
+
+class Cast(Op):
+    reads, dtypes, _lazy = (), "any", True
+
+    @staticmethod
+    def forward(xp: Any, x: Array, dtype: np.dtype) -> Array:
+        return x.astype(dtype)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, dtype: np.dtype) -> Any:
+        return (lambda: dy,)
+
+    @classmethod
+    def _oper_gpu(cls, x: Array, dtype: np.dtype) -> Array:
+        return (
+            fusion.defer("{0}", (x,), x.shape, dtype) if x.dtype == dtype else fusion.cast(x, dtype)
+        )
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        self._send(context, [dy], **kwargs)
+
+
+class Concatenate(Join):
+    _needs_all = True
+
+    @staticmethod
+    def validate(*parts: Array, axis: int) -> None:
+        if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+            raise ValueError(
+                f"concatenate: the shapes {[part.shape for part in parts]} must agree on every "
+                f"axis but {axis}; reshape them or choose another axis"
+            )
+
+    @staticmethod
+    def forward(xp: Any, *parts: Array, axis: int) -> Array:
+        if xp is np:
+            return np.concatenate(parts, axis)
+        # CuPy's own sends a table of pointers from the host, which a captured step cannot.
+        first, places = parts[0], _places(parts, axis)
+        shape = (*first.shape[:axis], places[-1][-1].stop, *first.shape[axis + 1 :])
+        y = runtime.empty(shape, first.dtype, order_of(max(parts, key=lambda part: part.size)))
+        for part, place in zip(parts, places, strict=True):
+            assign(y, place, part)
+        return y
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, *parts: Array, axis: int) -> Any:
+        return [lambda place=place: dy[place] for place in _places(parts, axis)]
+
+
+def _places(parts: Sequence[Array], axis: int) -> list[tuple]:
+    edges = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+    return [along(axis, slice(*ends)) for ends in itertools.pairwise(edges)]
+
+
+def reshape(array: Any, shape: Any) -> Node:
+    """The same elements, in row-major order, in another shape. One length may be -1.
+
+    Example:
+        >>> rm.reshape(np.arange(6), (2, -1)).shape
+        (2, 3)
+    """
+    return Reshape.apply(array, shape=as_shape(shape))
+
+
+@implements(np.reshape)
+def _reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Node:
+    if order is None or str(order).upper() in ("C", "A", "K"):  # The layout must have no say.
+        return reshape(a, shape)
+    if str(order).upper() != "F":
+        raise ValueError(f'reshape: order is {order!r}; use "C" or "F"')
+    return reshape(a.T, as_shape(shape)[::-1]).T
+
+
+def flatten(x: Any) -> Node:
+    """Reshape (N, ...) to (N, features).
+
+    Example:
+        >>> rm.flatten(np.zeros((2, 3, 4))).shape
+        (2, 12)
+    """
+    shape = shape_of(x)
+    if not shape:
+        raise ValueError("flatten: x has shape () but needs a batch axis; reshape it to (1,)")
+    return reshape(x, (shape[0], math.prod(shape[1:])))
+
+
+_counted = functools.lru_cache(maxsize=1024)(normalize_axis_tuple)
+
+
+@implements(np.transpose)
+def transpose(a: Any, axes: Any = None) -> Node:
+    ndim = len(shape_of(a))
+    order = layout.row_major(ndim)[::-1] if axes is None else _counted(as_shape(axes), ndim)
+    if len(order) != ndim:
+        raise ValueError(f"transpose: axes {axes} do not fit {np.shape(a)}; list every axis once")
+    return Transpose.apply(a, axes=order)
+
+
+@implements(np.swapaxes)
+def swapaxes(a: Any, axis1: int, axis2: int) -> Node:
+    order = list(range(len(shape_of(a))))
+    i, j = (normalize_axis_index(axis, len(order), "swapaxes") for axis in (axis1, axis2))
+    order[i], order[j] = j, i
+    return Transpose.apply(a, axes=tuple(order))
+
+
+@implements(np.broadcast_to)
+def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Node:
+    return BroadcastTo.apply(array, shape=as_shape(shape))
+
+
+@implements(np.astype)
+def astype(x: Any, dtype: Any, *, copy: bool = True, device: str | None = None) -> Any:
+    dtype = bfloat16() if dtype == "bfloat16" else np.dtype(dtype)
+    if is_float(dtype):
+        return Cast.apply(x, dtype=dtype)
+    return NotImplemented
+
+
+@implements(np.concatenate)
+def concatenate(parts: Sequence[Any], axis: int | None = 0, *, casting: str = "same_kind") -> Node:
+    if axis is None:
+        return concatenate([np.ravel(operand(part)) for part in parts])
+    if len(parts) == 0:
+        raise ValueError("concatenate: got nothing to join; pass at least one array")
+    axis = normalize_axis_index(axis, len(shape_of(parts[0])), "concatenate")
+    return Concatenate.apply(*parts, axis=axis)
+
+
+def concat(*args: Any, axis: int = 1) -> Node:
+    """Join arrays, given one by one or as one list, along an axis: **axis 1 by default**.
+
+    Example:
+        >>> rm.concat(np.zeros((2, 1)), np.ones((2, 3))).shape
+        (2, 4)
+    """
+    one_list = len(args) == 1 and isinstance(args[0], list | tuple)
+    return concatenate(args[0] if one_list else args, axis)
+
+
+@implements(np.stack)
+def stack(arrays: Sequence[Any], axis: int = 0, *, casting: str = "same_kind") -> Node:
+    shapes = [shape_of(part) for part in arrays]
+    if len(set(shapes)) != 1:
+        raise ValueError(f"stack: the shapes {shapes} differ; use concatenate, or pad them")
+    axis = normalize_axis_index(axis, len(shapes[0]) + 1, "stack")
+    shape = (*shapes[0][:axis], 1, *shapes[0][axis:])
+    return concatenate([operand(part).reshape(shape) for part in arrays], axis)

@@ -1,0 +1,140 @@
+"""Matrix products."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ...base.dtypes import FLOAT32, promote
+from ...base.types import Array
+from ...core import Node, Op, arrays
+from ...core.dispatch import implements
+from ...core.grads import Grads
+from ...cuda import cublas
+from ..array.shape import Reshape, reshape
+from ..operands import shape_of
+
+
+def _t(matrices: Array) -> Array:
+    return matrices.swapaxes(-1, -2)
+
+
+def _rows(x: Array) -> Array:
+    """(..., k) as one matrix."""
+    return x if x.ndim == 2 else Reshape.on(x, shape=(math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+class MatMul(Op):
+    """Stacks of matrices, whose leading axes broadcast."""
+
+    reads, dtypes = ("a", "b"), "autocast"
+
+    @staticmethod
+    def forward(xp: Any, a: Array, b: Array) -> Array:
+        return a @ b if xp is np else cublas.matmul(a, b)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+        return (lambda: MatMul.on(dy, _t(b))), (lambda: MatMul.on(_t(a), dy))
+
+
+class Linear(Op):
+    """``x @ w + b`` for x of any leading shape, as one product. ``b`` may be None."""
+
+    reads, dtypes, _lazy = ("x", "w"), "autocast", True
+
+    @staticmethod
+    def forward(xp: Any, x: Array, w: Array, b: Array) -> Array:
+        y = _rows(x) @ w
+        if b is not None:
+            y += b.reshape(-1)
+        return y if x.ndim == 2 else y.reshape(*x.shape[:-1], w.shape[1])
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, w: Array, b: Array) -> Any:
+        return (
+            lambda: Linear.on(dy, w.T, None),
+            lambda: MatMul.on(_rows(x).T, _rows(dy)),
+            lambda: _rows(dy),
+        )
+
+    @classmethod
+    def _oper_gpu(cls, x: Array, w: Array, b: Array) -> Array:
+        dtype = x.dtype if x.dtype == w.dtype else promote(x.dtype, w.dtype)
+        return cublas.linear("x @ w", x, w, b, dtype)
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        _, x, w, _ = self._saved()
+        source, weight, bias = self._inputs
+        dx = dw = db = None
+        if bias is not None:  # First, so that a pending dy is computed in the same pass.
+            db = arrays.sum_to(dy, bias.shape[-dy.ndim :], bias.dtype, keep=True)
+        dtype = dy.dtype
+        if source is not None:
+            dx = cublas.linear("dy @ w.T", dy, w, None, dtype)
+        if weight is not None:
+            wider = dtype.itemsize == 2 and weight.dtype == FLOAT32
+            dw = cublas.linear("x.T @ dy", x, dy, None, FLOAT32 if wider else dtype)
+        self._send(context, (dx, dw, db), **kwargs)
+
+
+def _mismatch(name: str, a: Any, b: Any, advice: str) -> ValueError:
+    return ValueError(f"{name}: cannot multiply {np.shape(a)} by {np.shape(b)}; {advice}")
+
+
+@implements(np.matmul)
+def matmul(a: Any, b: Any) -> Node:
+    left, right = shape_of(a), shape_of(b)
+    if not left or not right:
+        raise _mismatch("matmul", a, b, "use * to multiply by a number")
+    if left[-1] != right[-min(len(right), 2)]:
+        raise _mismatch("matmul", a, b, "the inner lengths differ, so transpose or reshape one")
+    if len(right) == 1:
+        return reshape(Linear.apply(a, reshape(b, (right[0], 1)), None), left[:-1])
+    if len(right) == 2:
+        return Linear.apply(a, b, None)
+    if len(left) == 1:
+        return reshape(MatMul.apply(reshape(a, (1, left[0])), b), right[:-2] + right[-1:])
+    if any(m != n and 1 not in (m, n) for m, n in zip(left[-3::-1], right[-3::-1], strict=False)):
+        raise _mismatch("matmul", a, b, "the leading axes must be equal or have length 1")
+    return MatMul.apply(a, b)
+
+
+@implements(np.dot)
+def dot(lhs: Any, rhs: Any) -> Node:
+    """The matrix product; for other ranks, what ``np.dot`` gives.
+
+    Example:
+        >>> rm.dot(np.ones((2, 3)), np.ones((3, 4))).shape
+        (2, 4)
+    """
+    left, right = shape_of(lhs), shape_of(rhs)
+    if not left or not right:
+        return reshape(lhs, left) * rhs
+    if len(right) <= 2:
+        return matmul(lhs, rhs)
+    if left[-1] != right[-2]:
+        raise _mismatch("dot", lhs, rhs, "the inner lengths differ, so transpose or reshape one")
+    columns = right[:-2] + right[-1:]
+    matrix = reshape(rhs, right).transpose(-2, *range(len(right) - 2), -1)
+    return reshape(
+        matmul(lhs, reshape(matrix, (right[-2], math.prod(columns)))), left[:-1] + columns
+    )
+
+
+def linear(x: Any, w: Any, b: Any = None) -> Node:
+    """``x @ w + b``, with x (..., I), w (I, O), and b (O,) or (1, O).
+
+    Example:
+        >>> rm.linear(np.ones((5, 2, 3)), np.ones((3, 4)), np.zeros(4)).shape
+        (5, 2, 4)
+    """
+    features, weight = shape_of(x), shape_of(w)
+    if len(weight) != 2 or features[-1:] != weight[:1]:
+        raise ValueError(
+            f"dense: x is {features} but w is {weight}, and the last axis of x must match the "
+            "first of w; flatten images with rm.flatten, or check the layer's input size"
+        )
+    if b is not None and shape_of(b) not in ((weight[1],), (1, weight[1])):
+        raise ValueError(f"dense: b is {shape_of(b)} but w is {weight}; give one bias per column")
+    return Linear.apply(x, w, b)

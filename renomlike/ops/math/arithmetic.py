@@ -1,0 +1,109 @@
+"""Python's operators, and choosing between values."""
+
+from typing import Any
+
+import numpy as np
+
+from ...base.types import Array
+from ...core import Node, Pointwise
+from ...core.dispatch import implements
+
+
+class Add(Pointwise, ufunc=np.add):
+    reads = ()
+
+    @staticmethod
+    def forward(xp: Any, a: Array, b: Array) -> Array:
+        return a + b
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+        return (lambda: dy), (lambda: dy)
+
+
+class Subtract(Pointwise, ufunc=np.subtract):
+    reads = ()
+
+    @staticmethod
+    def forward(xp: Any, a: Array, b: Array) -> Array:
+        return a - b
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+        return (lambda: dy), (lambda: -dy)
+
+
+class Multiply(Pointwise, ufunc=np.multiply):
+    reads = ("a", "b")
+
+    @staticmethod
+    def forward(xp: Any, a: Array, b: Array) -> Array:
+        return a * b
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+        return (lambda: dy * b), (lambda: dy * a)
+
+
+class Divide(Pointwise, ufunc=np.divide):
+    reads = ("a", "b")
+
+    @staticmethod
+    def forward(xp: Any, a: Array, b: Array) -> Array:
+        return a / b
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+        return (lambda: dy / b), (lambda: -(dy / b) * (a / b))
+
+
+class Negative(Pointwise, ufunc=np.negative):
+    reads = ()
+
+    @staticmethod
+    def forward(xp: Any, x: Array) -> Array:
+        return -x
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+        return (lambda: -dy,)
+
+
+class Positive(Pointwise, ufunc=np.positive):
+    reads = ()
+
+    @staticmethod
+    def forward(xp: Any, x: Array) -> Array:
+        return +x
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+        return (lambda: dy,)
+
+
+class Where(Pointwise):
+    reads = ("condition",)
+
+    @staticmethod
+    def forward(xp: Any, condition: Array, a: Array, b: Array) -> Array:
+        y = xp.where(condition, a, b)
+        return y.astype(condition.dtype) if type(a) is type(b) is float else y
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, condition: Array, a: Array, b: Array) -> Any:
+        return (
+            lambda: xp.zeros_like(dy),
+            lambda: xp.where(condition, dy, 0),
+            lambda: xp.where(condition, 0, dy),
+        )
+
+
+@implements(np.where)
+def where(condition: Any, a: Any, b: Any) -> Node:
+    """``a`` where the condition holds and ``b`` elsewhere. All three broadcast.
+
+    Example:
+        >>> rm.where(np.array([True, False]), rm.Node([1, 2]), 0)
+        Where([1., 0.], dtype=float32)
+    """
+    return Where.apply(condition, a, b)

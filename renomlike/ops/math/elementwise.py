@@ -1,0 +1,273 @@
+"""Powers, logarithms and limits, element by element."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ...base.types import Array
+from ...core import Node, Pointwise, arrays
+from ...core.dispatch import implements
+from ..operands import operand
+from .arithmetic import Where
+from .masks import truth
+
+
+def unary(name: str, function: Any, slope: Any, reads: str = "x") -> Any:
+    """An op of one input from ``function(x)`` and ``slope(v)``, its derivative.
+
+    ``v`` is the input, or the result if ``reads`` is ``"y"``. A ufunc is entered in the table.
+    """
+
+    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+        return (lambda: dy * slope(y if reads == "y" else x),)
+
+    members = {
+        "__module__": __name__,
+        "reads": (reads,),
+        "forward": staticmethod(lambda xp, x: function(x)),
+        "gradients": staticmethod(gradients),
+    }
+    ufunc = function if isinstance(function, np.ufunc) else None
+    return type(name, (Pointwise,), members, ufunc=ufunc)
+
+
+class sqrt(Pointwise, ufunc=np.sqrt):
+    """The square root. Its gradient at 0 is infinite.
+
+    Example:
+        >>> rm.sqrt(np.array([4, 9]))
+        sqrt([2., 3.], dtype=float32)
+    """
+
+    reads = ("y",)
+
+    @staticmethod
+    def forward(xp: Any, x: Array) -> Array:
+        return xp.sqrt(x)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+        return (lambda: 0.5 * dy / y,)
+
+
+class square(Pointwise, ufunc=np.square):
+    """``x * x``.
+
+    Example:
+        >>> rm.square(np.array([-2, 3]))
+        square([4., 9.], dtype=float32)
+    """
+
+    reads = ("x",)
+
+    @staticmethod
+    def forward(xp: Any, x: Array) -> Array:
+        return x * x
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+        return (lambda: 2 * dy * x,)
+
+
+class exp(Pointwise, ufunc=np.exp):
+    """``e ** x``.
+
+    Example:
+        >>> rm.exp(np.array([0]))
+        exp([1.], dtype=float32)
+    """
+
+    reads = ("y",)
+
+    @staticmethod
+    def forward(xp: Any, x: Array) -> Array:
+        return xp.exp(x)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+        return (lambda: dy * y,)
+
+
+class log(Pointwise, ufunc=np.log):
+    """The natural logarithm.
+
+    Example:
+        >>> rm.log(np.array([1]))
+        log([0.], dtype=float32)
+    """
+
+    reads = ("x",)
+
+    @staticmethod
+    def forward(xp: Any, x: Array) -> Array:
+        return xp.log(x)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+        return (lambda: dy / x,)
+
+
+class tanh(Pointwise, ufunc=np.tanh):
+    """The hyperbolic tangent, ``(e**x - e**-x) / (e**x + e**-x)``.
+
+    Example:
+        >>> rm.tanh(np.array([0, 100]))
+        tanh([0., 1.], dtype=float32)
+    """
+
+    reads = ("y",)
+
+    @staticmethod
+    def forward(xp: Any, x: Array) -> Array:
+        return xp.tanh(x)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+        return (lambda: dy * (1 - y * y),)
+
+
+_LN2, _LN10 = math.log(2), math.log(10)
+_BFLOAT16_MAX = float.fromhex("0x1.fep127")
+
+Absolute = unary("Absolute", np.absolute, np.sign)
+Reciprocal = unary("Reciprocal", np.reciprocal, lambda y: -y * y, "y")
+Cube = unary("Cube", lambda x: x * x * x, lambda x: 3 * x * x)
+Cbrt = unary("Cbrt", np.cbrt, lambda y: 1 / (3 * y * y), "y")
+Exp2 = unary("Exp2", np.exp2, lambda y: _LN2 * y, "y")
+Expm1 = unary("Expm1", np.expm1, np.exp)
+Log2 = unary("Log2", np.log2, lambda x: 1 / (_LN2 * x))
+Log10 = unary("Log10", np.log10, lambda x: 1 / (_LN10 * x))
+Log1p = unary("Log1p", np.log1p, lambda x: 1 / (1 + x))
+# The root of a sum of squares, whose gradient is taken as 0 at its kink.
+Length = unary("Length", lambda x: np.sqrt(x), lambda y: 0.5 * (y != 0) / (y + (y == 0)), "y")
+implements(np.fabs)(Absolute.apply)
+
+
+class Power(Pointwise):
+    @staticmethod
+    def forward(xp: Any, a: Array, p: Array) -> Array:
+        return a**p
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, a: Array, p: Array) -> Any:
+        # 0**0 and 0**p are flat in a and in p, where the usual formulas give 0 * inf.
+        def da() -> Array:
+            if type(p) is float:
+                return dy * p * a ** (p - 1 if p else 0)
+            return dy * p * a ** (p - 1 + (p == 0) * (a == 0))
+
+        return da, (lambda: dy * y * xp.log(a + (a == 0)))
+
+
+_QUICK_POWERS: dict[float, Any] = {2: square, 3: Cube, 0.5: sqrt, -1: Reciprocal}
+
+
+@implements(np.power, np.float_power)
+def power(a: Any, p: Any) -> Node:
+    quick = _QUICK_POWERS.get(p) if arrays.is_number(p) else None
+    return Power.apply(a, p) if quick is None else quick.apply(a)
+
+
+class Choice(Pointwise):
+    """One of two values. At a tie each gets half of the gradient, and a NaN passed over none."""
+
+    reads = ("a", "b")
+
+    @staticmethod
+    def forward(xp: Any, a: Array, b: Array, rule: np.ufunc) -> Array:
+        return rule(a, b)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array, rule: np.ufunc) -> Any:
+        def share(other: Array) -> Array:
+            return xp.where(a == b, 0.5 * dy, xp.where(rule(a, b) == other, 0, dy))
+
+        return (lambda: share(b)), (lambda: share(a))
+
+
+for _rule in (np.maximum, np.minimum, np.fmax, np.fmin):
+    implements(_rule)(lambda a, b, rule=_rule: Choice.apply(a, b, rule=rule))
+
+
+class Clip(Pointwise):
+    """The gradient goes to x wherever it is unchanged, which includes the two ends."""
+
+    reads = ("x", "low", "high")
+
+    @staticmethod
+    def forward(xp: Any, x: Array, low: Array, high: Array) -> Array:
+        return xp.minimum(xp.maximum(x, low), high)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, low: Array, high: Array) -> Any:
+        return (
+            lambda: xp.where((x < low) | (x > high), 0, dy),
+            lambda: xp.where((x < low) & (low <= high), dy, 0),
+            lambda: xp.where((x > high) | (low > high), dy, 0),
+        )
+
+
+@implements(np.clip)
+def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Node:
+    low = next(bound for bound in (a_min, min, -math.inf) if bound is not None)
+    high = next(bound for bound in (a_max, max, math.inf) if bound is not None)
+    return Clip.apply(a, low, high)
+
+
+class LogAddExp(Pointwise, ufunc=np.logaddexp):
+    reads = ("a", "b")
+
+    @staticmethod
+    def forward(xp: Any, a: Array, b: Array) -> Array:
+        return xp.logaddexp(a, b)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+        def share(mine: Array, other: Array) -> Array:
+            with np.errstate(invalid="ignore"):
+                behind = xp.where(xp.isinf(a) & (a == b), 0, other - mine)
+            return dy * xp.exp(-xp.logaddexp(0, behind))
+
+        return (lambda: share(a, b)), (lambda: share(b, a))
+
+
+@implements(np.logaddexp2)
+def logaddexp2(a: Any, b: Any) -> Node:
+    return np.logaddexp(operand(a) * _LN2, operand(b) * _LN2) / _LN2
+
+
+@implements(np.ldexp)
+def ldexp(x: Any, exponent: Any) -> Node:
+    return operand(x) * np.exp2(operand(exponent) * 1.0)
+
+
+@implements(np.copysign)
+def copysign(a: Any, b: Any) -> Node:
+    size = np.abs(operand(a))
+    return Where.apply(truth(np.signbit, b), -size, size)
+
+
+@implements(np.nan_to_num)
+def nan_to_num(
+    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    if not copy:
+        return NotImplemented
+    largest = float(np.finfo(x.dtype).max) if x.dtype.kind == "f" else _BFLOAT16_MAX
+    y = np.where(truth(np.isnan, x), nan, x)
+    y = np.where(truth(np.equal, x, math.inf), largest if posinf is None else posinf, y)
+    return np.where(truth(np.equal, x, -math.inf), -largest if neginf is None else neginf, y)
+
+
+@implements(np.select)
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    if len(condlist) != len(choicelist) or not len(condlist):
+        return NotImplemented
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        default = np.where(operand(condition), operand(choice), operand(default))
+    return default
+
+
+implements(np.conjugate)(lambda x: +x)
+implements(np.real)(lambda val: val)

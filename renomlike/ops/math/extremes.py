@@ -1,0 +1,181 @@
+"""The largest and smallest elements, sorting, and the statistics that rest on order."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from ...base.layout import Shape
+from ...base.types import Array
+from ...core import Node, Op, dispatch
+from ...core.dispatch import implements
+from ...cuda import runtime
+from ...cuda.kernels import axis as device
+from ...cuda.lowering import fusion
+from ..array.gather import Scatter
+from ..array.shape import reshape, transpose
+from ..operands import along, around, axes_of, operand, raw, shape_of
+from .masks import truth
+from .reduce import reduced_shape
+
+
+class Extreme(Op):
+    """The largest (``sign`` 1) or smallest (-1) element over neighbouring axes."""
+
+    reads, dtypes = ("x",), "any"
+
+    @staticmethod
+    def forward(xp: Any, x: Array, axes: Shape, shape: Shape, sign: float) -> Array:
+        if xp is np:
+            return (np.maximum if sign > 0 else np.minimum).reduce(x, axes).reshape(shape)
+        x, view = fusion.dense(x), around(x.shape, axes[0], axes[-1] + 1)
+        return device.gather(x, device.extreme_ids(x, view, sign), view, shape)
+
+    @staticmethod
+    def gradients(
+        xp: Any, dy: Array, y: Array, x: Array, axes: Shape, shape: Shape, sign: float
+    ) -> Any:
+        values, view = raw(x), around(x.shape, axes[0], axes[-1] + 1)
+        if runtime.on_device(values):
+            ids = device.extreme_ids(values, view, sign)
+        else:
+            ids = (np.argmax if sign > 0 else np.argmin)(values.reshape(view), 1, keepdims=True)
+        return (lambda: Scatter.on(dy, ids=ids, view=view, shape=x.shape),)
+
+
+class Sort(Op):
+    """Equal elements keep their order, which decides whose gradient is whose."""
+
+    reads, dtypes = ("x",), "any"
+
+    @staticmethod
+    def forward(xp: Any, x: Array, axis: int) -> Array:
+        if xp is np:
+            return np.sort(x, axis)
+        x, view = fusion.dense(x), around(x.shape, axis, axis + 1)
+        return device.gather(x, device.sorting_ids(x, view), view, x.shape)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, axis: int) -> Any:
+        values, view = raw(x), around(x.shape, axis, axis + 1)
+        if runtime.on_device(values):
+            ids = device.sorting_ids(values, view)
+        else:
+            ids = np.argsort(values.reshape(view), 1, stable=True)
+        return (lambda: Scatter.on(dy, ids=ids, view=view, shape=x.shape),)
+
+
+def to_last_axis(x: Any, axes: Shape) -> Node:
+    """These axes merged into one, which comes last."""
+    shape = shape_of(x)
+    kept = [axis for axis in range(len(shape)) if axis not in axes]
+    merged = (*(shape[axis] for axis in kept), math.prod(shape[axis] for axis in axes))
+    return reshape(transpose(x, (*kept, *axes)), merged)
+
+
+def _filled_axes(name: str, x: Any, axis: Any) -> Shape:
+    axes, shape = axes_of(name, x, axis), shape_of(x)
+    if any(shape[a] == 0 for a in axes):
+        raise ValueError(
+            f"{name}: x is {shape}, with no element along axis {axis}; check its shape"
+        )
+    return axes
+
+
+def _extreme(name: str, x: Any, axis: Any, keepdims: bool, sign: float) -> Node:
+    axes = _filled_axes(name, x, axis)
+    shape = reduced_shape(shape_of(x), axes, keepdims)
+    if not axes or axes[-1] - axes[0] >= len(axes):
+        x = to_last_axis(x, axes)
+        axes = (x.ndim - 1,)
+    return Extreme.apply(x, axes=axes, shape=shape, sign=sign)
+
+
+def amax(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
+    """The largest element over an axis, a tuple of axes, or all. The first one gets the gradient.
+
+    Example:
+        >>> rm.amax(np.array([[1, 7], [5, 3]]), axis=1)
+        Extreme([7., 5.], dtype=float32)
+    """
+    return _extreme("max", arg, axis, keepdims, 1.0)
+
+
+def amin(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
+    """The smallest element over an axis, a tuple of axes, or all. The first one gets the gradient.
+
+    Example:
+        >>> float(rm.amin(np.array([[1, 7], [5, 3]])))
+        1.0
+    """
+    return _extreme("min", arg, axis, keepdims, -1.0)
+
+
+def _enter_extreme(ours: Any, pairwise: Any, worst: float, skipping_nan: Any, *plain: Any) -> None:
+    @implements(*plain)
+    def extreme(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None) -> Any:
+        if initial is None:
+            return ours(a, axis, keepdims)
+        if a.size == 0:
+            return np.sum(a, axis, keepdims=keepdims, initial=initial)
+        return pairwise(ours(a, axis, keepdims), initial)
+
+    @implements(skipping_nan)
+    def of_numbers(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+        missing = truth(np.isnan, a)
+        best = ours(np.where(missing, worst, a), axis, keepdims)
+        return np.where(np.min(missing, axis, keepdims=keepdims), math.nan, best)
+
+
+_enter_extreme(amax, np.maximum, -math.inf, np.nanmax, np.max, np.amax)
+_enter_extreme(amin, np.minimum, math.inf, np.nanmin, np.min, np.amin)
+
+
+@implements(np.ptp)
+def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return amax(a, axis, keepdims) - amin(a, axis, keepdims)
+
+
+@implements(np.sort)
+def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Node:
+    a = np.ravel(a) if axis is None else a
+    return Sort.apply(a, axis=normalize_axis_index(axis or 0, a.ndim, "sort"))
+
+
+def _ranked(name: str, a: Any, axis: Any, keepdims: bool) -> tuple[Node, Shape]:
+    """The elements sorted along a last axis, all NaN if one is; and the reduced shape."""
+    axes = _filled_axes(name, a, axis)
+    rows: Any = sort(to_last_axis(a, axes))
+    rows = np.where(truth(np.isnan, rows[..., -1:]), math.nan, rows)
+    return rows, reduced_shape(a.shape, axes, keepdims)
+
+
+@implements(np.median)
+def median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    if a.size == 0:
+        return np.mean(a, axis, keepdims=keepdims)
+    rows, shape = _ranked("median", a, axis, keepdims)
+    n = rows.shape[-1]
+    return rows[along(rows.ndim - 1, slice((n - 1) // 2, n // 2 + 1))].mean(-1).reshape(shape)
+
+
+@implements(np.quantile)
+def quantile(
+    a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
+) -> Any:
+    if method != "linear" or dispatch.would_lose_gradient(q):
+        return NotImplemented
+    rows, shape = _ranked("quantile", operand(a), axis, keepdims)
+    places = np.quantile(np.arange(rows.shape[-1], dtype=float), dispatch.to_value(q))
+    rows = np.moveaxis(rows, -1, 0)
+    low, high = (rows[rule(places).astype(int)] for rule in (np.floor, np.ceil))
+    share = np.reshape(places % 1, np.shape(q) + (1,) * (rows.ndim - 1))
+    return (low + share * (high - low)).reshape(np.shape(q) + shape)
+
+
+@implements(np.percentile)
+def percentile(
+    a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
+) -> Any:
+    return quantile(a, operand(q) / 100, axis, method=method, keepdims=keepdims)

@@ -1,0 +1,108 @@
+"""Reductions over axes."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from ...base.dtypes import FLOAT32, promote
+from ...base.layout import Shape, row_major
+from ...base.types import Array
+from ...core import Node, Op
+from ...core.dispatch import implements
+from ...core.grads import Grads
+from ...cuda.kernels import sums
+from ...cuda.lowering import fusion
+from ..operands import axes_of, operand, shape_of
+from .arithmetic import Where
+
+_SMALL = 4096  # Elements, which take less time to write than np.broadcast_to takes to view.
+
+
+@functools.lru_cache(maxsize=4096)
+def reduced_shape(shape: Shape, axes: Shape, keepdims: bool = True) -> Shape:
+    return tuple(1 if a in axes else n for a, n in enumerate(shape) if keepdims or a not in axes)
+
+
+class Sum(Op):
+    """``factor`` times the sum, which makes it the mean as well."""
+
+    reads, dtypes, _lazy = (), "any", True
+
+    @staticmethod
+    def forward(xp: Any, x: Array, axes: Shape, keepdims: bool, factor: float = 1.0) -> Array:
+        wider = FLOAT32 if x.itemsize == 2 else None
+        total = xp.add.reduce(x, axes, dtype=wider, keepdims=keepdims)
+        return total if factor == 1 else total * factor
+
+    @staticmethod
+    def gradients(
+        xp: Any, dy: Array, y: Array, x: Array, axes: Shape, keepdims: bool, factor: float = 1.0
+    ) -> Any:
+        share = (dy if factor == 1 else dy * factor).reshape(reduced_shape(x.shape, axes))
+        return (lambda: xp.broadcast_to(share, x.shape),)
+
+    @classmethod
+    def _oper_gpu(cls, x: Array, axes: Shape, keepdims: bool, factor: float = 1.0) -> Array:
+        dtype = promote(x.dtype, FLOAT32)
+        if not axes:
+            return fusion.defer("{0}", (x,), x.shape, dtype)
+        if x.size == 0:
+            return fusion.full(reduced_shape(x.shape, axes, keepdims), 0 * factor, dtype)
+        return sums.sum_axes(x, axes, dtype, factor).reshape(reduced_shape(x.shape, axes, keepdims))
+
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        x, options = self._inputs[0], self._options
+        if x.size > _SMALL:
+            return super()._backward_cpu(context, dy, **kwargs)
+        dx, factor = np.empty(x.shape, dy.dtype), options.get("factor", 1.0)
+        share = dy.reshape(reduced_shape(x.shape, options["axes"])) if dy.ndim else dy
+        dx[...] = share if factor == 1 else share * factor
+        return self._send(context, [dx], **kwargs)
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        x, options = self._inputs[0], self._options
+        share = fusion.force(dy).reshape(reduced_shape(x.shape, options["axes"]))
+        operands = share, options.get("factor", 1.0)
+        self._send(context, [fusion.defer("{0} * {1}", operands, x.shape, x.dtype)], **kwargs)
+
+
+def sum(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
+    """The sum over an axis or a tuple of axes; by default over all.
+
+    Example:
+        >>> float(rm.sum(np.ones((2, 3))))
+        6.0
+    """
+    return Sum.apply(arg, axes=axes_of("sum", arg, axis), keepdims=keepdims)
+
+
+def mean(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
+    """The mean over an axis or a tuple of axes; by default over all.
+
+    Example:
+        >>> rm.mean(np.array([[1, 3], [5, 7]]), axis=1)
+        Sum([2., 6.], dtype=float32)
+    """
+    axes, shape = axes_of("mean", arg, axis), shape_of(arg)
+    count = math.prod(shape[a] for a in axes)
+    return Sum.apply(arg, axes=axes, keepdims=keepdims, factor=1 / count if count else math.nan)
+
+
+@implements(np.sum)
+def _sum(
+    a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Node:
+    if axis is None and initial is None and where is True and isinstance(a, Node):
+        return Sum.apply(a, axes=row_major(a.ndim), keepdims=keepdims)
+    total = sum(a if where is True else Where.apply(where, a, 0), axis, keepdims)
+    return total if initial is None else total + initial
+
+
+@implements(np.mean)
+def _mean(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Node:
+    if where is True:
+        return mean(a, axis, keepdims)
+    count = np.sum(np.broadcast_to(operand(where), a.shape), axis, keepdims=keepdims)
+    return _sum(a, axis, keepdims=keepdims, where=where) / count

@@ -1,0 +1,59 @@
+"""Rounding and remainders. Their gradients ignore the jumps."""
+
+from typing import Any
+
+import numpy as np
+
+from ...base.types import Array
+from ...core import Node, Pointwise
+from ...core.dispatch import implements
+from ..operands import operand
+from .masks import truth
+
+
+class Steps(Pointwise):
+    """A function that is flat between its jumps."""
+
+    reads = ()
+
+    @staticmethod
+    def forward(xp: Any, *inputs: Array, rule: np.ufunc) -> Array:
+        return rule(*inputs)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, *inputs: Array, rule: np.ufunc) -> Any:
+        return [lambda: xp.zeros_like(dy)] * len(inputs)
+
+
+class Remainder(Pointwise):
+    """``a - n * b`` for the whole number n that the rule chooses."""
+
+    @staticmethod
+    def forward(xp: Any, a: Array, b: Array, rule: np.ufunc) -> Array:
+        return rule(a, b)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array, rule: np.ufunc) -> Any:
+        return (lambda: dy), (lambda: dy * xp.rint((y - a) / b))
+
+
+for _rule in (np.sign, np.floor, np.ceil, np.trunc, np.rint, np.floor_divide):
+    implements(_rule)(lambda *inputs, rule=_rule: Steps.apply(*inputs, rule=rule))
+for _rest in (np.remainder, np.fmod):
+    implements(_rest)(lambda a, b, rule=_rest: Remainder.apply(a, b, rule=rule))
+implements(np.divmod)(lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)))
+implements(np.modf)(lambda x: (x - np.trunc(x), np.trunc(x)))
+
+
+@implements(np.round, np.around)
+def round_to(a: Any, decimals: int = 0) -> Node:
+    scale = 10.0 ** abs(decimals)
+    if decimals == 0:
+        return np.rint(a)
+    return np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+
+
+@implements(np.heaviside)
+def heaviside(x: Any, at_zero: Any) -> Node:
+    x = operand(x)
+    return np.where(truth(np.equal, x, 0), operand(at_zero), (np.sign(x) + 1) / 2)

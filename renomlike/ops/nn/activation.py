@@ -1,0 +1,337 @@
+"""Activation functions that work element by element."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from ...base.types import Array
+from ...core import Node, Pointwise
+from ...core.grads import Grads
+from ...cpu import buffers
+from ...cpu import relu as relu_cpu
+from ...cuda.lowering import fusion
+from ..array.shape import reshape
+from ..math.extremes import amax
+
+SELU_SCALE = 1.0507009873554805
+SELU_ALPHA = 1.6732632423543772
+
+
+def inside(op: Any, xp: Any, x: Array) -> Array:
+    """One elementwise op in another's formula, where x may be an array, a symbol or a Node."""
+    return op.apply(x) if isinstance(x, Node) else op.forward(xp, x)
+
+
+class relu(Pointwise):
+    """``max(x, 0)``. The gradient at 0 is 0.
+
+    Example:
+        >>> rm.relu(np.array([-1, 2]))
+        relu([0., 2.], dtype=float32)
+    """
+
+    reads = ("y",)
+
+    @staticmethod
+    def forward(xp: Any, x: Array) -> Array:
+        if buffers.is_large(x):
+            return relu_cpu.forward(x)
+        return xp.maximum(x, 0)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+        if buffers.is_large(y) and type(dy) is np.ndarray:
+            return (lambda: relu_cpu.backward(dy, y),)
+        return (lambda: dy * (y > 0),)
+
+    @classmethod
+    def _oper_gpu(cls, x: Array) -> Any:
+        # After batch norm the sign is recomputed from values that backward reads anyway.
+        y = super()._oper_gpu(x)
+        return y, x if fusion.is_waiting(x) and x.anchored else None
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        if fusion.is_waiting(self._extra):
+            self._saved()[0] = self._extra  # It is positive where y is.
+        super()._backward_gpu(context, dy, **kwargs)
+
+
+class sigmoid(Pointwise):
+    """``1 / (1 + exp(-x))``.
+
+    Example:
+        >>> rm.sigmoid(np.array([-1000, 0]))
+        sigmoid([0. , 0.5], dtype=float32)
+    """
+
+    reads = ("y",)
+
+    @staticmethod
+    def forward(xp: Any, x: Array) -> Array:
+        with np.errstate(over="ignore"):  # An infinite denominator gives the right limit.
+            return 1 / (1 + xp.exp(-x))
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+        return (lambda: dy * y * (1 - y),)
+
+
+class Ramp(Pointwise):
+    """``clip(slope * x + offset, low, high)``, with the gradient 0 at the corners."""
+
+    reads = ("x",)
+
+    @staticmethod
+    def forward(xp: Any, x: Array, slope: float, offset: float, low: float, high: float) -> Array:
+        return xp.clip(_line(x, slope, offset), low, high)
+
+    @staticmethod
+    def gradients(
+        xp: Any, dy: Array, y: Array, x: Array, slope: float, offset: float, low: float, high: float
+    ) -> Any:
+        line = _line(x, slope, offset)
+        return (lambda: _line(dy, slope, 0) * ((line > low) & (line < high)),)
+
+
+def _line(x: Array, slope: float, offset: float) -> Array:
+    return x if (slope, offset) == (1, 0) else slope * x + offset
+
+
+class clipped_relu(Ramp):
+    """``clip(x, 0, ceiling)``. The gradient at the corners is 0.
+
+    Example:
+        >>> rm.clipped_relu(np.array([-1, 2, 5]), 3)
+        clipped_relu([0., 2., 3.], dtype=float32)
+    """
+
+    def __new__(cls, x: Any, ceiling: float = 20.0) -> Any:
+        if not ceiling > 0:
+            raise ValueError(f"clipped_relu: ceiling must be above 0, not {ceiling!r}")
+        return cls.apply(x, slope=1, offset=0, low=0, high=float(ceiling))
+
+
+class relu6(Ramp):
+    """``clip(x, 0, 6)``. The gradient at the corners is 0.
+
+    Example:
+        >>> rm.relu6(np.array([-1, 2, 7]))
+        relu6([0., 2., 6.], dtype=float32)
+    """
+
+    def __new__(cls, x: Any) -> Any:
+        return cls.apply(x, slope=1, offset=0, low=0, high=6)
+
+
+class hard_sigmoid(Ramp):
+    """``clip(0.2 x + 0.5, 0, 1)``.
+
+    Example:
+        >>> rm.hard_sigmoid(np.array([-3, 0, 3]))
+        hard_sigmoid([0. , 0.5, 1. ], dtype=float32)
+    """
+
+    def __new__(cls, x: Any) -> Any:
+        return cls.apply(x, slope=0.2, offset=0.5, low=0, high=1)
+
+
+class hard_tanh(Ramp):
+    """``clip(x, -1, 1)``.
+
+    Example:
+        >>> rm.hard_tanh(np.array([0.5, 3]))
+        hard_tanh([0.5, 1. ], dtype=float32)
+    """
+
+    def __new__(cls, x: Any) -> Any:
+        return cls.apply(x, slope=1, offset=0, low=-1, high=1)
+
+
+class leaky_relu(Pointwise):
+    """``x`` where it is above 0, else ``slope * x``.
+
+    Example:
+        >>> rm.leaky_relu(np.array([-2, 3]), 0.5)
+        leaky_relu([-1.,  3.], dtype=float32)
+    """
+
+    reads = ("x", "slope")
+
+    def __new__(cls, x: Any, slope: Any = 0.01) -> Any:
+        return cls.apply(x, slope)
+
+    @staticmethod
+    def forward(xp: Any, x: Array, slope: Array) -> Array:
+        return xp.where(x > 0, x, slope * x)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, slope: Array) -> Any:
+        return (lambda: xp.where(x > 0, dy, slope * dy)), (lambda: dy * _negative_part(xp, x))
+
+
+def _negative_part(xp: Any, x: Array) -> Array:
+    return xp.where(x > 0, 0, x)
+
+
+def prelu(x: Any, w: Any) -> Node:
+    """`leaky_relu` with learnt slopes: x is (N, C, ...), and w is (C,) or a single number.
+
+    Example:
+        >>> rm.prelu(np.array([[-2, -2]]), np.array([0.5, 1]))
+        leaky_relu([[-1., -2.]], dtype=float32)
+    """
+    shape, slopes = np.shape(x), np.shape(w)
+    if slopes not in ((), (1,), shape[1:2]):
+        raise ValueError(f"prelu: x is {shape} but w is {slopes}; give one slope per channel, or 1")
+    if slopes and len(shape) != 2:
+        w = reshape(w, slopes + (1,) * (len(shape) - 2) if shape else ())
+    return leaky_relu(x, w)
+
+
+class elu(Pointwise):
+    """``x`` where it is above 0, else ``alpha * (exp(x) - 1)``. **alpha is 0.01 by default.**
+
+    Example:
+        >>> rm.elu(np.array([-1000, 3]), 1)
+        elu([-1.,  3.], dtype=float32)
+    """
+
+    reads = ("x", "alpha")
+
+    def __new__(cls, x: Any, alpha: Any = 0.01) -> Any:
+        return cls.apply(x, alpha)
+
+    @staticmethod
+    def forward(xp: Any, x: Array, alpha: Array) -> Array:
+        return xp.where(x > 0, x, alpha * xp.expm1(xp.minimum(x, 0)))
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, alpha: Array) -> Any:
+        return (
+            lambda: xp.where(x > 0, dy, dy * alpha * xp.exp(_negative_part(xp, x))),
+            lambda: dy * xp.expm1(_negative_part(xp, x)),
+        )
+
+
+class selu(Pointwise):
+    """``1.0507... * elu(x, 1.6732...)``, which keeps a mean of 0 and a variance of 1.
+
+    Example:
+        >>> round(float(rm.selu(1.0)), 4)
+        1.0507
+    """
+
+    reads = ("x",)
+
+    @staticmethod
+    def forward(xp: Any, x: Array) -> Array:
+        return SELU_SCALE * elu.forward(xp, x, SELU_ALPHA)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+        return elu.gradients(xp, SELU_SCALE * dy, y, x, SELU_ALPHA)[:1]
+
+
+class softplus(Pointwise):
+    """``log(1 + exp(x))``, without overflow.
+
+    Example:
+        >>> float(rm.softplus(1000.0))
+        1000.0
+    """
+
+    reads = ("x",)
+
+    @staticmethod
+    def forward(xp: Any, x: Array) -> Array:
+        return xp.maximum(x, 0) + xp.log1p(xp.exp(-abs(x)))
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+        return (lambda: dy * inside(sigmoid, xp, x),)
+
+
+class softsign(Pointwise):
+    """``x / (1 + abs(x))``.
+
+    Example:
+        >>> float(rm.softsign(3.0))
+        0.75
+    """
+
+    reads = ("x",)
+
+    @staticmethod
+    def forward(xp: Any, x: Array) -> Array:
+        return x / (1 + abs(x))
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+        denominator = 1 + abs(x)
+        return (lambda: dy / denominator / denominator,)
+
+
+class swish(Pointwise):
+    """``x * sigmoid(beta * x)``; with the default beta it is also known as SiLU.
+
+    Example:
+        >>> float(rm.swish(3.0, beta=0))
+        1.5
+    """
+
+    reads = ("x", "beta")
+
+    def __new__(cls, x: Any, beta: Any = 1.0) -> Any:
+        return cls.apply(x, beta)
+
+    @staticmethod
+    def forward(xp: Any, x: Array, beta: Array) -> Array:
+        return x * sigmoid.forward(xp, beta * x)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, beta: Array) -> Any:
+        gate = inside(sigmoid, xp, beta * x)
+        bend = x * gate * (1 - gate)
+        return (lambda: dy * (gate + beta * bend)), (lambda: dy * x * bend)
+
+
+class mish(Pointwise):
+    """``x * tanh(softplus(x))``.
+
+    Example:
+        >>> float(rm.mish(100.0))
+        100.0
+    """
+
+    reads = ("x",)
+
+    @staticmethod
+    def forward(xp: Any, x: Array) -> Array:
+        return x * xp.tanh(softplus.forward(xp, x))
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+        gate = xp.tanh(inside(softplus, xp, x))
+        return (lambda: dy * (gate + x * (1 - gate * gate) * inside(sigmoid, xp, x)),)
+
+
+def maxout(x: Any, slice_size: int = 1, axis: int | None = 1) -> Node:
+    """The maximum of each run of ``slice_size`` neighbours along an axis. A remainder is dropped.
+
+    Example:
+        >>> rm.maxout(np.array([[1, 3, 5, 2, 9]]), 2).as_ndarray()
+        array([[3., 5.]], dtype=float32)
+    """
+    shape = np.shape(x)
+    axis = normalize_axis_index(1 if axis is None else axis, len(shape), "maxout")
+    if not isinstance(slice_size, int | np.integer) or not 1 <= slice_size <= shape[axis]:
+        raise ValueError(
+            f"maxout: slice_size is {slice_size!r} but x is {shape}; use a whole number from 1 to "
+            f"the length of axis {axis}"
+        )
+    runs, remainder = divmod(shape[axis], int(slice_size))
+    if remainder:
+        x = (x if isinstance(x, Node) else Node(x))[(slice(None),) * axis + (slice(-remainder),)]
+    split = reshape(x, (*shape[:axis], runs, int(slice_size), *shape[axis + 1 :]))
+    return amax(split, axis + 1)

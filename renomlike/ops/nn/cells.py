@@ -1,0 +1,229 @@
+"""The gates of recurrent cells: all that happens in a step after its two matrix products.
+
+The formulas run on NumPy arrays, on Nodes, and on the symbols that become one GPU kernel. Each
+argument is a list of (N, O) blocks: ``z`` those of the input's product, ``r`` of the recurrent one.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ...base.dtypes import FLOAT32, promote
+from ...base.types import Array
+from ...core import Node
+from ...cuda import runtime
+from ...cuda.kernels import blocks
+from ..array.shape import Concatenate
+from ..several import Several
+
+Blocks = list[Any]
+
+
+def _sigmoid(x: Any) -> Any:
+    return 0.5 * np.tanh(0.5 * x) + 0.5  # Unlike exp, tanh cannot overflow.
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One kind of cell.
+
+    ``step(z, r, *carried)`` gives the new state, h first. ``back(dstate, z, r, *carried)`` gives
+    the gradient of each argument, as blocks; giving the same list twice computes it once.
+
+    Attributes:
+        states: How many arrays the state has.
+        carried: Which of them the gates read.
+    """
+
+    states: ClassVar[int] = 1
+    carried: ClassVar[slice] = slice(0)
+    gates: ClassVar[int] = 1
+    step: ClassVar[Any]
+    back: ClassVar[Any]
+
+    @property
+    def name(self) -> str:
+        """What cuDNN's binding knows the cell by, if cuDNN has it."""
+        return ""
+
+
+@dataclass(frozen=True)
+class RnnCell(Cell):
+    activation: str
+    slope: float
+
+    @property
+    def name(self) -> str:
+        return self.activation
+
+    def step(self, z: Blocks, r: Blocks) -> Blocks:
+        a = z[0] + r[0]
+        if self.activation == "leaky_relu":
+            return [np.where(a > 0, a, self.slope * a)]
+        if self.activation == "relu":
+            return [np.maximum(a, 0)]
+        return [np.tanh(a) if self.activation == "tanh" else _sigmoid(a)]
+
+    def back(self, dstate: Blocks, z: Blocks, r: Blocks) -> list[Blocks]:
+        (dh,) = dstate
+        if self.activation in ("relu", "leaky_relu"):
+            below = 0 if self.activation == "relu" else self.slope * dh
+            da = [np.where(z[0] + r[0] > 0, dh, below)]
+        else:
+            (h,) = self.step(z, r)
+            da = [dh * (1 - h * h if self.activation == "tanh" else h * (1 - h))]
+        return [da, da]
+
+
+@dataclass(frozen=True)
+class LstmCell(Cell):
+    """Blocks g, f, i, o. With a fourth argument, the peepholes for f, i and o."""
+
+    states, carried, gates, name = 2, slice(1, 2), 4, "lstm"
+
+    @staticmethod
+    def _gates(z: Blocks, r: Blocks, old: Any, peep: Blocks | None) -> Blocks:
+        g, f, i, o = (a + b for a, b in zip(z, r, strict=True))
+        if peep:
+            f, i = f + peep[0] * old, i + peep[1] * old
+        g, f, i = np.tanh(g), _sigmoid(f), _sigmoid(i)
+        c = f * old + i * g
+        return [g, f, i, _sigmoid(o + peep[2] * c if peep else o), c]
+
+    def step(self, z: Blocks, r: Blocks, old: Blocks, peep: Blocks | None = None) -> Blocks:
+        *_, o, c = self._gates(z, r, old[0], peep)
+        return [o * np.tanh(c), c]
+
+    def back(
+        self, dstate: Blocks, z: Blocks, r: Blocks, old: Blocks, peep: Blocks | None = None
+    ) -> list[Blocks]:
+        g, f, i, o, c = self._gates(z, r, old[0], peep)
+        do, dc = _output_back(dstate, o, c)
+        if peep:
+            dc = dc + do * peep[2]
+        dg, di = _input_back(dc, g, i)
+        df = dc * old[0] * (f * (1 - f))
+        dz = [dg, df, di, do]
+        if not peep:
+            return [dz, dz, [dc * f]]
+        return [dz, dz, [dc * f + df * peep[0] + di * peep[1]], [df * old[0], di * old[0], do * c]]
+
+
+@dataclass(frozen=True)
+class TreeCell(Cell):
+    """Blocks g, f of the left child, f of the right child, i, o."""
+
+    states, gates = 2, 5
+
+    @staticmethod
+    def _gates(z: Blocks, r: Blocks, left: Any, right: Any) -> Blocks:
+        g, *rest = (a + b for a, b in zip(z, r, strict=True))
+        g, (fl, fr, i, o) = np.tanh(g), map(_sigmoid, rest)
+        return [g, fl, fr, i, o, fl * left + fr * right + i * g]
+
+    def step(self, z: Blocks, r: Blocks, left: Blocks, right: Blocks) -> Blocks:
+        *_, o, c = self._gates(z, r, left[0], right[0])
+        return [o * np.tanh(c), c]
+
+    def back(
+        self, dstate: Blocks, z: Blocks, r: Blocks, left: Blocks, right: Blocks
+    ) -> list[Blocks]:
+        g, fl, fr, i, o, c = self._gates(z, r, left[0], right[0])
+        do, dc = _output_back(dstate, o, c)
+        dg, di = _input_back(dc, g, i)
+        dz = [dg, dc * left[0] * (fl * (1 - fl)), dc * right[0] * (fr * (1 - fr)), di, do]
+        return [dz, dz, [dc * fl], [dc * fr]]
+
+
+def _output_back(dstate: Blocks, o: Any, c: Any) -> Blocks:
+    """Through ``h = o * tanh(c)``: the gradients of o before its sigmoid, and of c in all."""
+    (dh, dc), squashed = dstate, np.tanh(c)
+    return [dh * squashed * (o * (1 - o)), dh * o * (1 - squashed * squashed) + dc]
+
+
+def _input_back(dc: Any, g: Any, i: Any) -> Blocks:
+    """Through ``i * g``: the gradients of g and i before their tanh and sigmoid."""
+    return [dc * i * (1 - g * g), dc * g * (i * (1 - i))]
+
+
+@dataclass(frozen=True)
+class GruCell(Cell):
+    """Blocks update, reset, candidate."""
+
+    carried, gates, name = slice(1), 3, "gru"
+
+    @staticmethod
+    def _gates(z: Blocks, r: Blocks) -> Blocks:
+        reset = _sigmoid(z[1] + r[1])
+        return [_sigmoid(z[0] + r[0]), reset, np.tanh(z[2] + reset * r[2])]
+
+    def step(self, z: Blocks, r: Blocks, old: Blocks) -> Blocks:
+        update, _, n = self._gates(z, r)
+        return [n + update * (old[0] - n)]
+
+    def back(self, dstate: Blocks, z: Blocks, r: Blocks, old: Blocks) -> list[Blocks]:
+        (dh,), (update, reset, n) = dstate, self._gates(z, r)
+        dn = dh * (1 - update) * (1 - n * n)
+        both = [dh * (old[0] - n) * (update * (1 - update)), dn * r[2] * (reset * (1 - reset))]
+        return [[*both, dn], [*both, dn * reset], [dh * update]]
+
+
+@functools.cache
+def _forward_plan(cell: Cell, counts: tuple[int, ...]) -> blocks.Plan:
+    return blocks.Plan(lambda *arguments: [[new] for new in cell.step(*arguments)], counts)
+
+
+@functools.cache
+def _backward_plan(cell: Cell, counts: tuple[int, ...]) -> blocks.Plan:
+    def back(*arguments: Blocks) -> list[Blocks]:
+        return cell.back([d for (d,) in arguments[: cell.states]], *arguments[cell.states :])
+
+    return blocks.Plan(back, (1,) * cell.states + counts)
+
+
+def _counts(cell: Cell, inputs: tuple) -> tuple[int, ...]:
+    size = inputs[0].shape[1] // cell.gates
+    return tuple([value.shape[1] // size for value in inputs])
+
+
+class Gates(Several):
+    """A cell's new state from ``z``, ``r`` and what else its formulas take, all as matrices."""
+
+    dtypes = "any"
+
+    @staticmethod
+    def compute(on_gpu: bool, recorded: bool, *inputs: Array, cell: Cell) -> Any:
+        counts = _counts(cell, inputs)
+        if not on_gpu:
+            return cell.step(*map(blocks.split, inputs, counts)), None
+        # c sums over many steps, so it stays in 32 bits under autocast.
+        dtype = promote(inputs[0].dtype, inputs[1].dtype)
+        dtypes = dtype, promote(dtype, FLOAT32)
+        return _forward_plan(cell, counts).run(inputs, dtypes), None
+
+    @staticmethod
+    def differentiate(dys: Blocks, extra: None, *inputs: Array, cell: Cell) -> Blocks:
+        counts, dys = _counts(cell, inputs), [0.0 if dy is None else dy for dy in dys]
+        if runtime.on_device(inputs[0]):
+            dtypes = [value.dtype for value in inputs]
+            return _backward_plan(cell, counts).run((*dys, *inputs), dtypes)
+        joined: dict[int, Any] = {}
+        gradients = cell.back(dys, *map(blocks.split, inputs, counts))
+        for parts in gradients:
+            if id(parts) not in joined:
+                joined[id(parts)] = join(parts, 1)
+        return [joined[id(parts)] for parts in gradients]
+
+
+def join(parts: Blocks, axis: int) -> Any:
+    """Concatenate raw arrays or Nodes."""
+    return parts[0] if len(parts) == 1 else Concatenate.on(*parts, axis=axis)
+
+
+def gates(cell: Cell, *inputs: Any) -> Any:
+    """`Gates` inside another op's formula: raw values give raw values, and Nodes Nodes."""
+    if isinstance(inputs[0], Node):
+        return Gates.results(*inputs, cell=cell)
+    return Gates.compute(runtime.on_device(inputs[0]), False, *inputs, cell=cell)[0]

@@ -1,0 +1,107 @@
+"""GELU, and the normal distribution function that NumPy lacks."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from ...base.types import Array
+from ...core import Pointwise
+from ...expr.trace import Symbol
+from .activation import inside
+
+TANH_SLOPE = math.sqrt(2 / math.pi)
+TANH_CUBIC = 0.044715
+_SHIFT = 4.0
+_BLOCK = 1 << 15  # Elements that stay in the cache over the many passes of a polynomial.
+
+
+@functools.cache
+def _tail_fit(dtype: np.dtype) -> tuple[float, float, list[float]]:
+    """A polynomial P for ``cdf(-a) = exp(-a² / 2) * t * P(t)``, where ``t = 1 / (a + _SHIFT)``.
+
+    Returns the offset and scale that map t to [-1, 1], and the coefficients there, highest first.
+    """
+    # Beyond `reach` the exponential underflows.
+    degree, reach = (22, 37.0) if dtype.itemsize == 8 else (8, 14.5)
+
+    def exact(points: np.ndarray) -> np.ndarray:
+        roots = (1 / points - _SHIFT) / math.sqrt(2)
+        return np.array([math.erfc(z) * math.exp(z * z) / 2 for z in roots]) / points
+
+    fit = np.polynomial.Chebyshev.interpolate(exact, degree, [1 / (reach + _SHIFT), 1 / _SHIFT])
+    offset, scale = fit.mapparms()
+    return float(offset), float(scale), np.polynomial.chebyshev.cheb2poly(fit.coef)[::-1].tolist()
+
+
+def _host_cdf(x: np.ndarray) -> np.ndarray:
+    offset, scale, coefficients = _tail_fit(x.dtype)
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    with np.nditer([x, None], flags, buffersize=_BLOCK) as blocks, np.errstate(over="ignore"):
+        for block, result in blocks:
+            t = 1 / (np.abs(block) + _SHIFT)
+            u = t * scale + offset
+            tail = np.full_like(u, coefficients[0])
+            for coefficient in coefficients[1:]:
+                tail *= u
+                tail += coefficient
+            tail *= t
+            tail *= np.exp(block * block * -0.5)
+            np.abs((block > 0) - tail, out=result)
+        return blocks.operands[1]
+
+
+def _density(xp: Any, x: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return xp.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+
+
+class NormalCdf(Pointwise):
+    reads = ("x",)
+
+    @staticmethod
+    def forward(xp: Any, x: Array) -> Array:
+        if isinstance(x, Symbol):
+            return 0.5 + 0.5 * (x * math.sqrt(0.5)).call("erf")
+        return _host_cdf(x)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+        return (lambda: dy * _density(xp, x),)
+
+
+def _tanh_gate(xp: Any, x: Array) -> Array:
+    return 0.5 + 0.5 * xp.tanh(TANH_SLOPE * x * (1 + TANH_CUBIC * x * x))
+
+
+class gelu(Pointwise):
+    """``x * Φ(x)``, where Φ is the normal distribution function ``(1 + erf(x / √2)) / 2``.
+
+    Args:
+        x: Any shape.
+        approximate: Use ``(1 + tanh(√(2/π) (x + 0.044715 x³))) / 2`` for Φ, as GPT-2 does.
+
+    Example:
+        >>> round(float(rm.gelu(1.0)), 4)
+        0.8413
+    """
+
+    reads = ("x",)
+
+    def __new__(cls, x: Any, approximate: bool = False) -> Any:
+        if not isinstance(approximate, bool | np.bool_):
+            raise TypeError(f"gelu: approximate must be True or False, not {approximate!r}")
+        return cls.apply(x, approximate=bool(approximate))
+
+    @staticmethod
+    def forward(xp: Any, x: Array, approximate: bool) -> Array:
+        return x * (_tanh_gate(xp, x) if approximate else NormalCdf.forward(xp, x))
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, approximate: bool) -> Any:
+        if not approximate:
+            return (lambda: dy * (inside(NormalCdf, xp, x) + x * _density(xp, x)),)
+        gate = _tanh_gate(xp, x)
+        slope = 2 * TANH_SLOPE * (1 + 3 * TANH_CUBIC * x * x)
+        return (lambda: dy * (gate + x * gate * (1 - gate) * slope),)

@@ -1,0 +1,129 @@
+"""Picking by id: rows of an embedding table, or one item of each row."""
+
+from typing import Any
+
+import numpy as np
+
+from ...base.types import Array
+from ...core import Node, Op
+from ...core.grads import Grads
+from ...cuda.kernels import lookup as kernel
+from ..array.shape import reshape
+from ..ids import as_ids
+from ..operands import shape_of
+
+
+def _rows(ids: np.ndarray, step: int) -> np.ndarray:
+    return ids + step * np.arange(ids.size).reshape(ids.shape) if step else ids
+
+
+class GatherRows(Op):
+    """Row ``p * step + id`` of a matrix, for id number p."""
+
+    reads, dtypes, _lazy = (), "any", True
+
+    @staticmethod
+    def forward(xp: Any, table: Array, ids: Array, step: int = 0) -> Array:
+        return table.take(_rows(ids, step), 0)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, table: Array, ids: Array, step: int = 0) -> Any:
+        return (lambda: ScatterRows.on(dy, ids=ids, rows=table.shape[0], step=step),)
+
+    @classmethod
+    def _oper_gpu(cls, table: Array, ids: Array, step: int = 0) -> Array:
+        return kernel.gather(table, ids, step)
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        rows = self._inputs[0].shape[0]
+        self._send(context, [ScatterRows._oper_gpu(dy, rows=rows, **self._options)], **kwargs)
+
+
+class ScatterRows(Op):
+    """The adjoint of `GatherRows`."""
+
+    reads, dtypes, _lazy = (), "any", True
+
+    @staticmethod
+    def forward(xp: Any, values: Array, ids: Array, rows: int, step: int = 0) -> Array:
+        columns = values.shape[-1]
+        table = np.zeros(rows * columns, values.dtype)
+        places = _rows(ids, step).reshape(-1, 1) * columns + np.arange(columns)
+        np.add.at(table, places.ravel(), values.ravel())  # It is fast only in one dimension.
+        return table.reshape(rows, columns)
+
+    @staticmethod
+    def gradients(
+        xp: Any, dy: Array, y: Array, values: Array, ids: Array, rows: int, step: int = 0
+    ) -> Any:
+        return (lambda: GatherRows.on(dy, ids=ids, step=step),)
+
+    @classmethod
+    def _oper_gpu(cls, values: Array, ids: Array, rows: int, step: int = 0) -> Array:
+        return kernel.scatter(values, ids, rows, step)
+
+
+class lookup(GatherRows):
+    """``w[ids]``: ids of any shape (...) and a table w (I, O) give (..., O).
+
+    An id outside ``range(I)`` is an IndexError. Ids that are on the GPU raise it at the next read
+    on the host.
+
+    Example:
+        >>> rm.lookup([[0, 2, 2]], np.eye(3, 5)).shape
+        (1, 3, 5)
+    """
+
+    def __new__(cls, ids: Any, w: Any) -> Any:
+        return cls.apply(w, ids=ids)
+
+    @classmethod
+    def _apply(cls, inputs: tuple, options: dict[str, Any]) -> Any:
+        # The ids are converted only here, so that an observer can tell where they came from.
+        shape = shape_of(inputs[0])
+        if len(shape) != 2 or shape[0] == 0:
+            raise ValueError(f"{cls.__name__}: w is {shape} but must be (ids, features); reshape")
+        return super()._apply(inputs, {"ids": cls._ids(options["ids"], shape[0])})
+
+    @classmethod
+    def _ids(cls, ids: Any, size: int) -> Array:
+        return as_ids(cls.__name__, ids, size)
+
+
+class embedding(lookup):
+    """ReNom's form of `lookup`: ids x (N, 1), which may be floats, and w (I, O) give (N, O).
+
+    Example:
+        >>> rm.embedding(np.array([[0.0], [2.0]]), np.eye(3, 5)).shape
+        (2, 5)
+    """
+
+    def __new__(cls, x: Any, w: Any) -> Any:
+        if shape_of(x)[1:] != (1,):
+            raise ValueError(
+                f"embedding: x is {shape_of(x)} but must be (N, 1); for ids of any shape use "
+                "rm.Lookup or rm.lookup"
+            )
+        return cls.apply(w, ids=x)
+
+    @classmethod
+    def _ids(cls, ids: Any, size: int) -> Array:
+        return super()._ids(ids, size).ravel()
+
+
+def select_item(x: Any, ids: Any) -> Node:
+    """One item of each row: x (N, C) and ids (N,) give ``x[i, ids[i]]``, (N,).
+
+    More leading axes work too: x (..., C) takes ids (...).
+
+    Example:
+        >>> rm.select_item(np.array([[1, 2], [3, 4]]), [1, 0]).as_ndarray()
+        array([2., 3.], dtype=float32)
+    """
+    shape = shape_of(x)
+    if not shape or shape[-1] == 0 or shape_of(ids) != shape[:-1]:
+        raise ValueError(
+            f"select_item: x is {shape} but ids is {shape_of(ids)}; give one id for each row of x"
+        )
+    checked = as_ids("select_item", ids, shape[-1])
+    return reshape(GatherRows.apply(reshape(x, (-1, 1)), ids=checked, step=shape[-1]), shape[:-1])

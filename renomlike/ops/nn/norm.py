@@ -1,0 +1,267 @@
+"""Normalising each sample by its own statistics, and the formula that batch norm shares."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from ...base.dtypes import FLOAT32
+from ...base.layout import Shape
+from ...base.types import Array
+from ...core import Node, Op, dispatch, modes
+from ...core.grads import Grads
+from ...cuda import runtime
+from ...cuda.kernels import layer_norm as kernels
+from ...cuda.lowering import fusion
+from ..array.shape import Cast, broadcast_to, reshape
+from ..math.arithmetic import Positive
+from ..math.elementwise import Length
+from ..math.reduce import Sum
+from ..operands import shape_of
+
+RENOM_EPSILON = 1e-5
+"""What LayerNormalize and L2Norm add to their divisors, outside the root."""
+
+
+def checked_epsilon(name: str, epsilon: Any) -> float:
+    if type(epsilon) is not float and isinstance(epsilon, Real | np.ndarray):
+        if dispatch.would_lose_gradient(epsilon):
+            raise TypeError(f"{name}: epsilon has history but takes no gradient; pass a float")
+        epsilon = float(epsilon)
+    if type(epsilon) is not float or not 0 <= epsilon < math.inf:
+        raise ValueError(f"{name}: epsilon must be a finite number from 0, not {epsilon!r}")
+    return epsilon
+
+
+def as_node(x: Any) -> Node:
+    """A Node of any input, so that a formula of several ops converts and uploads it once."""
+    if isinstance(x, Node):
+        return x
+    node = Positive.apply(x)
+    node._constant = not node._tracked
+    return node
+
+
+def average(x: Array, axes: Shape) -> Array:
+    """The mean, keeping the axes. That of nothing is 0, so that empty batches give no NaN."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    return Sum.on(x, axes=axes, keepdims=True, factor=1 / max(count, 1))
+
+
+def standardized(x: Array, axes: Shape, epsilon: float, centre: bool) -> tuple[Array, Array]:
+    """``(x - mean) / std`` and ``1 / std``, from host arrays or Nodes."""
+    if centre:
+        x = x - average(x, axes)
+    inverse = 1 / np.sqrt(average(x * x, axes) + epsilon)
+    return x * inverse, inverse
+
+
+def affine(x: Array, w: Array, b: Array) -> Array:
+    """``x * w + b``, where w and b may be None."""
+    x = x if w is None else x * w
+    return x if b is None else x + b
+
+
+class Normalization(Op):
+    """An op whose first input may stay in 16 bits on the GPU, while its weights have 32 or 64."""
+
+    dtypes, _lazy = "any", True
+
+    @classmethod
+    def _unwrap(cls, inputs: tuple, on_gpu: bool, record: bool) -> list[Any]:
+        values = super()._unwrap(inputs, on_gpu, record)
+        for value in values[1:] if on_gpu and values[0].dtype.itemsize < 8 else values:
+            if value is not None and value.dtype is not FLOAT32:
+                break
+        else:
+            return values
+        dtype = cls._dtype_for(inputs, on_gpu)
+        for position, value in enumerate(values):
+            if value is None or value.dtype == dtype:
+                continue
+            if not on_gpu:
+                values[position] = fusion.force(value).astype(dtype)
+            elif position or dtype != FLOAT32:
+                values[position] = fusion.cast(value, dtype)
+        return values
+
+
+def normalization_gradients(
+    dy: Array, x: Array, w: Array, axes: Shape, epsilon: float, centre: bool
+) -> Any:
+    """The gradients of ``affine(standardized(x), w, b)``, from host arrays or Nodes."""
+    unit, inverse = standardized(x, axes, epsilon, centre)
+
+    def dx() -> Array:
+        g = affine(dy, w, None)
+        g = g - average(g, axes) if centre else g
+        return (g - unit * average(g * unit, axes)) * inverse
+
+    return dx, (lambda: dy * unit), (lambda: dy)
+
+
+def _result_type(x: Array) -> np.dtype:
+    low = modes.autocast_dtype()
+    return x.dtype if low is None or x.dtype.itemsize == 8 else low
+
+
+def _takes_any_split(node: Node) -> bool:
+    """Whether only the sum of the node's gradients counts: no hook watches them arrive."""
+    return type(node)._update_diff is Node._update_diff
+
+
+class RowNorm(Normalization):
+    """Layer norm over the last axis or, without ``centre``, RMS norm."""
+
+    reads = ("x", "w")
+
+    @staticmethod
+    def forward(xp: Any, x: Array, w: Array, b: Array, epsilon: float, centre: bool) -> Array:
+        return affine(standardized(x, (x.ndim - 1,), epsilon, centre)[0], w, b)
+
+    @staticmethod
+    def gradients(
+        xp: Any, dy: Array, y: Array, x: Array, w: Array, b: Array, epsilon: float, centre: bool
+    ) -> Any:
+        return normalization_gradients(dy, x, w, (x.ndim - 1,), epsilon, centre)
+
+    @classmethod
+    def _oper_gpu(cls, x: Array, w: Array, b: Array, epsilon: float, centre: bool) -> Any:
+        return kernels.forward(x, w, b, epsilon, centre, _result_type(x))
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        _, x, w, _ = self._saved()
+        source, *weights = self._inputs
+        # The gradient that came down a residual connection is added in the same pass.
+        earlier, key = None, id(source)
+        if runtime.on_device(context._sums.get(key)) and _takes_any_split(source):
+            earlier = context._sums.pop(key)
+        wanted = any(weight is not None for weight in weights)
+        gradients = kernels.backward(
+            dy, x, w, self._extra, self._options["centre"], earlier, wanted
+        )
+        self._send(context, gradients, **kwargs)
+
+
+def _row_norm(name: str, x: Any, w: Any, b: Any, epsilon: Any, centre: bool) -> Node:
+    shape, epsilon = shape_of(x), checked_epsilon(name, epsilon)
+    if not shape:
+        raise ValueError(f"{name}: x has shape () but needs an axis to normalise; reshape it")
+    for label, weight in ("w", w), ("b", b):
+        if weight is not None and shape_of(weight) != shape[-1:]:
+            raise ValueError(
+                f"{name}: x is {shape} but {label} is {shape_of(weight)}; give one value for each "
+                f"position on the last axis, {shape[-1:]}"
+            )
+    if not runtime.active or (0 not in shape and shape[-1] <= kernels.WIDEST):
+        return RowNorm.apply(x, w, b, epsilon=epsilon, centre=centre)
+    x = as_node(x)
+    y = RowNorm.forward(np, _widened(x), w, b, epsilon, centre)
+    return _narrowed(y, _result_type(x))
+
+
+def _widened(x: Node) -> Node:
+    """x in at least 32 bits: its square may not fit float16."""
+    return Cast.apply(x, dtype=FLOAT32) if x.dtype.itemsize == 2 else x
+
+
+def _narrowed(y: Node, dtype: np.dtype) -> Node:
+    """y in the 16-bit type that came in, if one did."""
+    return Cast.apply(y, dtype=dtype) if dtype.itemsize == 2 and y.dtype == FLOAT32 else y
+
+
+def layer_norm(x: Any, w: Any = None, b: Any = None, epsilon: float = 1e-5) -> Node:
+    """``w * (x - mean) / sqrt(var + epsilon) + b`` over the last axis, with the biased variance.
+
+    x is (..., D); w and b are (D,) or None. Under `autocast` the result has the 16-bit type.
+
+    Example:
+        >>> rm.layer_norm(np.array([[1, 3], [0, 8]]), epsilon=0).as_ndarray()
+        array([[-1.,  1.],
+               [-1.,  1.]], dtype=float32)
+    """
+    return _row_norm("layer_norm", x, w, b, epsilon, True)
+
+
+def rms_norm(x: Any, w: Any = None, epsilon: float = 1e-5) -> Node:
+    """``w * x / sqrt(mean(x**2) + epsilon)`` over the last axis.
+
+    x is (..., D); w is (D,) or None. Under `autocast` the result has the 16-bit type.
+
+    Example:
+        >>> rm.rms_norm(np.array([-2, 2]), epsilon=0).as_ndarray()
+        array([-1.,  1.], dtype=float32)
+    """
+    return _row_norm("rms_norm", x, w, None, epsilon, False)
+
+
+def layer_normalize(x: Any, gain: Any, bias: Any) -> Node:
+    """The maths of `LayerNormalize`."""
+    x = as_node(x)
+    axes = tuple(range(1, x.ndim))
+    centred = x - average(x, axes)
+    deviation = Length.apply(average(centred * centred, axes))
+    return _narrowed(affine(centred / (deviation + RENOM_EPSILON), gain, bias), x.dtype)
+
+
+def _check_channels(name: str, shape: Shape, leading: Shape, **weights: Any) -> None:
+    if len(shape) < 2:
+        raise ValueError(f"{name}: x is {shape} but must be (N, C, ...); add the missing axes")
+    wanted = (*leading, shape[1], *[1] * (len(shape) - 2))
+    for label, weight in weights.items():
+        if weight is not None and shape_of(weight) != wanted:
+            raise ValueError(
+                f"{name}: x is {shape} but {label} is {shape_of(weight)}; give one value per "
+                f"channel, as {wanted}"
+            )
+
+
+def group_normalize(x: Any, w: Any, b: Any, g: int = 32, eps: float = 1e-5) -> Node:
+    """``w * (x - mean) / sqrt(var + eps) + b``, over each sample's groups of channels.
+
+    x is (N, C, ...), and w and b are (1, C, 1, ...) or None. The channels form ``min(g, C)``
+    consecutive groups of equal size. The variance is the biased one.
+
+    Example:
+        >>> x = np.arange(4).reshape(1, 4, 1, 1)
+        >>> rm.group_normalize(x, None, None, 2, 0).as_ndarray().ravel()
+        array([-1.,  1., -1.,  1.], dtype=float32)
+    """
+    name, x = "group_normalize", as_node(x)
+    _check_channels(name, x.shape, (1,), w=w, b=b)
+    samples, channels = x.shape[:2]
+    groups = min(g, channels or 1) if isinstance(g, Integral) else 0
+    if groups < 1 or channels % groups:
+        raise ValueError(
+            f"{name}: cannot split {channels} channels into {g!r} equal groups; x is {x.shape}, "
+            "so choose a number that divides its axis 1"
+        )
+    grouped = (samples, groups, channels // groups)
+
+    def group_mean(value: Node) -> Node:
+        # By channel first, so that the large array keeps its layout.
+        by_channel = average(value, tuple(range(2, x.ndim)))
+        by_group = average(reshape(by_channel, grouped), (2,))
+        return reshape(broadcast_to(by_group, grouped), by_channel.shape)
+
+    centred = x - group_mean(x)
+    inverse = 1 / np.sqrt(group_mean(centred * centred) + checked_epsilon(name, eps))
+    return _narrowed(affine(centred, affine(inverse, w, None), b), x.dtype)
+
+
+def l2_norm(x: Any, w: Any) -> Node:
+    """``w * x / (norm + 1e-5)``, with the Euclidean norm over the channels at each position.
+
+    x is (N, C, H, W) and w is (C, 1, 1); other spatial ranks work likewise.
+
+    Example:
+        >>> x = np.array([3, 4]).reshape(1, 2, 1, 1)
+        >>> rm.l2_norm(x, np.ones((2, 1, 1))).as_ndarray().ravel().round(3)
+        array([0.6, 0.8], dtype=float32)
+    """
+    x = as_node(x)
+    _check_channels("l2_norm", x.shape, (1,) * (np.ndim(w) == x.ndim), w=w)
+    wide = _widened(x)
+    norm = Length.apply(Sum.apply(wide * wide, axes=(1,), keepdims=True))
+    return _narrowed(affine(wide / (norm + RENOM_EPSILON), w, None), x.dtype)

@@ -1,0 +1,210 @@
+"""Whole sequences through stacked recurrent layers: on cuDNN, or step by step through the cells."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...base.dtypes import FLOAT32
+from ...base.types import Array
+from ...core import Node, arrays
+from ...cuda import runtime
+from ...cuda.cudnn import cudnn_handler, library, rnn
+from ...cuda.gpuvalue import GPUValue
+from ...cuda.kernels import rnn_layout
+from ...cuda.lowering import fusion
+from ..array.shape import Reshape
+from ..ids import as_ids
+from ..linalg.matmul import Linear, MatMul
+from ..math.arithmetic import Where, where
+from ..operands import shape_of
+from ..several import Several
+from .cells import Cell, Gates, gates, join
+
+
+class Steps(NamedTuple):
+    """Which steps of a batch count.
+
+    Attributes:
+        mask: (T, N, 1) on the active device, 1 within a sample's length and else 0.
+        lengths: The lengths, if the host knows them.
+    """
+
+    mask: Array
+    lengths: tuple[int, ...] | None
+
+
+class Stack(NamedTuple):
+    """The plain version. Its formulas run on raw arrays of either device, and on Nodes.
+
+    Sequences are time-major here. A *tape* holds, for each layer and direction, its input and for
+    each step ``(t, z, r, state before)``.
+    """
+
+    cell: Cell
+    directions: int
+    steps: Steps | None
+
+    def _choose(self, t: int, inside: Any, beyond: Any) -> Any:
+        return inside if self.steps is None else Where.on(self.steps.mask[t], inside, beyond)
+
+    def forward(self, x: Any, initial: Any, weights: Any, tape: list[Any] | None) -> list[Any]:
+        """y and the last states. A sample's state stands still beyond its length."""
+        finals, outputs = [], []
+        for k in range(len(weights) // 3):
+            w, wr, b = weights[3 * k : 3 * k + 3]
+            products, state = Linear.on(x, w, b), [each[k] for each in initial]
+            times, taped, hs = range(x.shape[0]), [], {}
+            for t in reversed(times) if k % self.directions else times:
+                z, r = products[t], MatMul.on(state[0], wr)
+                if tape is not None:
+                    taped.append((t, z, r, state))
+                new = gates(self.cell, z, r, *state[self.cell.carried])
+                state = [self._choose(t, *pair) for pair in zip(new, state, strict=True)]
+                hs[t] = state[0]
+            if tape is not None:
+                tape.append((x, taped))
+            finals.append(state)
+            outputs.append(_stacked([hs[t] for t in times]))
+            if len(outputs) == self.directions:
+                x, outputs = join(outputs, 2), []
+        return [x, *map(_stacked, zip(*finals, strict=True))]
+
+    def backward(self, dy: Any, dfinals: Any, weights: Any, tape: list[Any]) -> list[Any]:
+        """The gradients of x, of each initial state, and of the weights; b's is left to sum."""
+        dinitials: list[Any] = []
+        dweights: list[Any] = []
+        dx, units = None, weights[1].shape[0]
+        for k in reversed(range(len(tape))):
+            (x, taped), (w, wr, _), side = tape[k], weights[3 * k : 3 * k + 3], k % self.directions
+            mine = dy[:, :, side * units : (side + 1) * units]
+            dz, dr, dstate = self._through_time(mine, [each[k] for each in dfinals], wr, taped)
+            hs = join([state[0] for *_, state in taped], 0)
+            rows = Reshape.on(x, shape=(dz.shape[0], x.shape[2]))
+            dweights[:0] = MatMul.on(rows.T, dz), MatMul.on(hs.T, dr), dz
+            dinitials.insert(0, dstate)
+            part = Reshape.on(MatMul.on(dz, w.T), shape=x.shape)
+            dx = part if dx is None else dx + part
+            if side == 0:
+                dy, dx = dx, None
+        return [dy, *map(_stacked, zip(*dinitials, strict=True)), *dweights]
+
+    def _through_time(self, dy: Any, dstate: list[Any], wr: Any, taped: list[Any]) -> Any:
+        """dz in the order of time and dr in that of the tape, as rows, and the first ``dstate``."""
+        cell, dzs, drs = self.cell, {}, []
+        for t, z, r, state in reversed(taped):
+            dstate[0] = dstate[0] + dy[t]
+            inside = [self._choose(t, d, 0.0) for d in dstate]
+            dzs[t], dr, *carried = Gates.differentiate(
+                inside, None, z, r, *state[cell.carried], cell=cell
+            )
+            drs.append(dr)
+            earlier: list[Any] = [None] * cell.states
+            earlier[cell.carried] = carried
+            dh = MatMul.on(dr, wr.T)
+            earlier[0] = dh if earlier[0] is None else earlier[0] + dh
+            dstate = [self._choose(t, *pair) for pair in zip(earlier, dstate, strict=True)]
+        return join([dzs[t] for t in sorted(dzs)], 0), join(drs[::-1], 0), dstate
+
+
+def _stacked(parts: Sequence[Any]) -> Any:
+    return Reshape.on(join(list(parts), 0), shape=(len(parts), *parts[0].shape))
+
+
+def _plain(values: Sequence[Any]) -> list[Any]:
+    """Device values as arrays of at least 32 bits."""
+    return [fusion.widened(v) if runtime.on_device(v) else v for v in values]
+
+
+def _or_zeros(states: Sequence[Any], batch: int, weights: Sequence[Any]) -> list[Any]:
+    wr = weights[1]
+    is_node, shape = isinstance(wr, Node), (len(weights) // 3, batch, wr.shape[0])
+    zeros = arrays.zeros(shape, wr.dtype, runtime.active if is_node else runtime.on_device(wr))
+    if is_node:
+        zeros = Node._adopt(zeros)
+    return [zeros if state is None else state for state in states]
+
+
+def _on_cudnn(stack: Stack, recorded: bool, x: Array, h: Array, c: Array, *weights: Array) -> Any:
+    lengths = stack.steps and stack.steps.lengths
+    # A captured graph cannot take lengths from the host, and cuDNN reads them there.
+    if stack.steps and not (lengths and min(lengths) and runtime.local.watch is None):
+        return None
+    (batch, steps, inputs), (units, width) = x.shape, weights[1].shape
+    too_large = batch * steps * stack.directions * width >= 2**31
+    if stack.cell.name not in rnn.CELLS or too_large or not library.accepts(x):
+        return None
+    layers = len(weights) // (3 * stack.directions)
+    net = rnn_layout.Network(stack.cell.name, inputs, units, layers, stack.directions, x.dtype)
+    with cudnn_handler() as handle:
+        return rnn.forward(handle, net, (x, h, c, weights), lengths, recorded)
+
+
+class Recurrence(Several):
+    """From x (N, T, I), h, c, then w, wr and b of each layer and direction: y and the last states.
+
+    h, c and b may be None. Beyond a sample's length x must be finite, and y must not be used.
+    """
+
+    dtypes = "autocast"
+
+    @staticmethod
+    def compute(on_gpu: bool, recorded: bool, *inputs: Array, stack: Stack) -> Any:
+        done = _on_cudnn(stack, recorded, *inputs) if on_gpu else None
+        if done is not None:
+            return done
+        x, h, c, *weights = _plain(inputs)
+        # The tape must not share memory with an input, which may be a Variable.
+        x = x.transpose(1, 0, 2)
+        x = fusion.copy(x, (0, 1, 2)) if on_gpu else x.copy()
+        initial = map(arrays.copy, _or_zeros((h, c)[: stack.cell.states], x.shape[1], weights))
+        tape: list[Any] | None = [] if recorded else None
+        y, *finals = stack.forward(x, list(initial), weights, tape)
+        return [arrays.cast(r, inputs[0].dtype) for r in (y.transpose(1, 0, 2), *finals)], tape
+
+    @staticmethod
+    def differentiate(dys: list[Any], extra: Any, *inputs: Any, stack: Stack) -> list[Any]:
+        if isinstance(extra, rnn.Run):
+            return extra.backward((*inputs[:3], inputs[3:]), *dys)
+        (dy, *dfinals), weights, count = _plain(dys), _plain(inputs[3:]), stack.cell.states
+        batch, tape = dy.shape[0], extra
+        if tape is None:  # The steps again, on Nodes, so that the gradients have a history.
+            initial, tape = _or_zeros(inputs[1 : 1 + count], batch, weights), []
+            stack.forward(inputs[0].transpose(1, 0, 2), initial, weights, tape)
+        dfinals = _or_zeros(dfinals, batch, weights)
+        dx, *rest = stack.backward(dy.transpose(1, 0, 2), dfinals, weights, tape)
+        return [dx.transpose(1, 0, 2), *rest[:count], *[None] * (2 - count), *rest[count:]]
+
+
+def steps_of(name: str, lengths: Any, batch: int, steps: int) -> Steps | None:
+    """Checked lengths, or None if every step counts. Those on the device are checked there."""
+    if lengths is None:
+        return None
+    shape = shape_of(lengths)
+    if shape != (batch,):
+        raise ValueError(
+            f"{name}: lengths is {shape} but x has {batch} samples; give one length for each"
+        )
+    on_device = isinstance(lengths, GPUValue) or isinstance(lengths, Node) and lengths._host is None
+    if runtime.active and on_device:
+        return Steps(rnn_layout.step_mask(as_ids(name, lengths, steps + 1), steps), None)
+    given = lengths._host_value() if isinstance(lengths, Node) else np.asarray(lengths)
+    if given.dtype.kind not in "iuf" or not np.isin(given, np.arange(steps + 1)).all():
+        raise ValueError(
+            f"{name}: lengths must be whole numbers from 0 to {steps}, the number of steps in x, "
+            f"not {np.array2string(given, threshold=8)}"
+        )
+    if (given == steps).all():
+        return None
+    mask = (np.arange(steps)[:, None, None] < given[:, None]).astype(FLOAT32)
+    return Steps(arrays.to_device(mask, runtime.active), tuple(map(int, given)))
+
+
+def recurrence(stack: Stack, x: Any, state: Sequence[Any], weights: Sequence[Any]) -> Any:
+    """y, which is zero beyond each sample's length, and the last states. Shapes must be right."""
+    h, c = (*state, None, None)[:2]
+    if stack.steps is None:
+        return Recurrence.results(x, h, c, *weights, stack=stack)
+    mask = stack.steps.mask.transpose(1, 0, 2)
+    y, *finals = Recurrence.results(where(mask, x, 0), h, c, *weights, stack=stack)
+    return where(mask, y, 0), *finals

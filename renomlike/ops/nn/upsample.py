@@ -1,0 +1,131 @@
+"""Resizing images, one axis at a time."""
+
+import functools
+import math
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...base.types import Array
+from ...base.window import per_axis
+from ...core import Node, Op
+from ...cpu.pool import from_memory, to_memory
+from ...cuda import runtime
+from ...cuda.kernels import places
+from .norm import as_node
+from .pool import image_shape
+
+
+class Resizing(NamedTuple):
+    """The matrix that takes ``size`` pixels to ``new_size``, or with ``adjoint`` its transpose."""
+
+    size: int
+    new_size: int
+    mode: str
+    align_corners: bool
+    adjoint: bool = False
+
+
+@functools.lru_cache(maxsize=256)
+def _band(resizing: Resizing) -> tuple[np.ndarray, np.ndarray]:
+    """For each row of the matrix, its first column in use and the weights from there."""
+    size, new_size, mode, align_corners, adjoint = resizing
+    rows = np.arange(new_size)
+    if mode == "nearest":
+        at: np.ndarray = rows * size // new_size
+    elif align_corners:
+        at = rows * (size - 1) / max(new_size - 1, 1)
+    else:
+        at = np.clip((rows + 0.5) * size / new_size - 0.5, 0, size - 1)
+    left = at.astype(np.int64)
+    entries = np.r_[rows, rows], np.r_[left, left + 1], np.r_[1 - (at - left), at - left]
+    rows, columns, values = (each[entries[2] != 0] for each in entries)
+    if adjoint:
+        rows, columns, size, new_size = columns, rows, new_size, size
+    first = np.full(new_size, size - 1, np.int64)
+    np.minimum.at(first, rows, columns)
+    weights = np.zeros((new_size, (columns - first[rows]).max() + 1))
+    weights[rows, columns - first[rows]] = values
+    return first, weights
+
+
+@runtime.per_device
+def _device_bands() -> dict[Resizing, list[Array]]:
+    return {}  # Nothing is evicted, because captured graphs point at these arrays.
+
+
+class Resize(Op):
+    reads, dtypes, _lazy = (), "any", True
+
+    @staticmethod
+    def forward(xp: Any, x: Array, axis: int, resizing: Resizing) -> Array:
+        (first, weights), x = _band(resizing), to_memory(x)
+        y = np.zeros((*x.shape[: axis - 1], len(first), *x.shape[axis:]), x.dtype)
+        for offset, column in enumerate(weights.astype(x.dtype).T):
+            term = np.take(x, first + offset, axis - 1, mode="clip")
+            term[(slice(None),) * (axis - 1) + (column == 0,)] = 0  # 0 * inf would be NaN.
+            term *= column.reshape(-1, *[1] * (x.ndim - axis))
+            y += term
+        return from_memory(y)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, axis: int, resizing: Resizing) -> Any:
+        transposed = resizing._replace(adjoint=not resizing.adjoint)
+        return (lambda: Resize.on(dy, axis=axis, resizing=transposed),)
+
+    @classmethod
+    def _oper_gpu(cls, x: Array, axis: int, resizing: Resizing) -> Array:
+        bands = _device_bands()
+        if resizing not in bands:
+            upload = runtime.cupy.asarray
+            bands[resizing] = runtime.lasting(lambda: list(map(upload, _band(resizing))))
+        return places.resample(x, axis, *bands[resizing])
+
+
+def _scaled(size: tuple, scale: Any) -> list[int]:
+    factors = tuple(scale) if hasattr(scale, "__len__") else (scale,) * len(size)
+    usable = all(isinstance(factor, Real) and 0 < float(factor) < math.inf for factor in factors)
+    if len(factors) != len(size) or not usable:
+        raise ValueError(
+            f"upsample: scale is {scale!r}; give a number above 0, or one for each of the "
+            f"{len(size)} spatial axes"
+        )
+    return [math.floor(n * factor) for n, factor in zip(size, factors, strict=True)]
+
+
+def upsample(
+    x: Any, scale: Any = None, size: Any = None, mode: str = "nearest", align_corners: bool = False
+) -> Node:
+    """Resize the spatial axes of (N, C, ...). It can shrink them too, without smoothing.
+
+    Args:
+        x: The image, with any number of spatial axes.
+        scale: Multiplies the lengths, which are rounded down. It is 2 unless ``size`` is given.
+        size: The new lengths, in place of ``scale``.
+        mode: ``"nearest"``, where new pixel j is old pixel ``j * old // new``, or ``"linear"``,
+            which interpolates along each axis: bilinear for two.
+        align_corners: In linear mode, line up the centres of the outermost pixels, not their
+            outer edges.
+
+    Example:
+        >>> rm.upsample(np.array([[[0, 4]]])).tolist()
+        [[[0.0, 0.0, 4.0, 4.0]]]
+        >>> rm.upsample(np.array([[[0, 4]]]), mode="linear").tolist()
+        [[[0.0, 1.0, 3.0, 4.0]]]
+    """
+    old = image_shape("upsample", x)[2:]
+    if mode not in ("nearest", "linear"):
+        raise ValueError(f'upsample: mode must be "nearest" or "linear", not {mode!r}')
+    if align_corners and mode == "nearest":
+        raise ValueError('upsample: align_corners has no meaning here; use mode="linear"')
+    if size is None:
+        size = _scaled(old, 2 if scale is None else scale)
+    elif scale is not None:
+        raise ValueError(f"upsample: got scale={scale!r} and size={size!r}; give only one")
+    new, y = per_axis("upsample", "the new size", size, len(old)), as_node(x)
+    for axis in reversed(range(len(old))):
+        if new[axis] != old[axis]:
+            resizing = Resizing(old[axis], new[axis], mode, bool(align_corners))
+            y = Resize.apply(y, axis=axis + 2, resizing=resizing)
+    return y

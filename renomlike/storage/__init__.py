@@ -1,1 +1,0 @@
-"""File formats, as trees of plain arrays."""

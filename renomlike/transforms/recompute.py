@@ -1,0 +1,268 @@
+"""Trading time for memory: a block's activations are dropped, and computed again in backward."""
+
+import contextlib
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .. import config
+from ..base.dtypes import FLOAT32
+from ..core import Grads, Node, arrays, dispatch, modes
+from ..core.record import clock
+from ..cuda import random, runtime, switch
+from ..cuda.gpuvalue import GPUValue
+from ..cuda.lowering import fusion
+from ..layers.model import Model
+
+_SAMPLE = 256
+_called: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
+_DIFFERS = (
+    "recompute: the block did not compute the same thing the second time; pass what changes as an "
+    "input, and draw random numbers from np.random or with rm.dropout"
+)
+
+
+def _trace(outputs: list[Node], start: int) -> tuple[list[Node], dict[int, Node], Counter[int]]:
+    """The vertices recorded since ``start``, oldest first, those they read, and each one's uses."""
+    inside: list[Node] = []
+    border: dict[int, Node] = {}
+    uses: Counter[int] = Counter()
+    reached = [output._as_vertex() for output in outputs]
+    for node in reached:
+        uses[id(node)] += 1
+        if node.attrs._recorded_at < start or not node.attrs._edges:
+            border[id(node)] = node
+        elif uses[id(node)] == 1:
+            inside.append(node)
+            reached += node.attrs._edges
+    inside.sort(key=lambda node: node.attrs._recorded_at)
+    return inside, border, uses
+
+
+def _made_since(start: int, result: Any) -> list[Node]:
+    return [n for n in dispatch.nodes_in(result) if n.attrs._edges and n.attrs._recorded_at > start]
+
+
+def _sample(node: Node) -> Any:
+    """A few of a result's values, unless reading them would wait for the GPU."""
+    return None if runtime.active else node._host_value().flat[:: node.size // _SAMPLE | 1]
+
+
+def _watch_for_writes(leaf: Node) -> Callable[[], bool]:
+    """A test of whether the leaf still has the values that it has now."""
+    raw = leaf._value_at_hand()
+    box = leaf._lend(raw)
+    return (lambda: leaf._device is raw) if box is raw else (lambda: box.array is raw)
+
+
+def _private(value: Any) -> Any:
+    if isinstance(value, Node) or getattr(value, "_read_only", False):
+        return value
+    return value.copy() if isinstance(value, GPUValue) else value.copy(order="K")
+
+
+class _Circumstances(modes.Observer):
+    """All that a block depends on besides its inputs: modes, random state, models' attributes."""
+
+    def __init__(self, block: Any) -> None:
+        self.on_gpu, self.settings = runtime.active, config.get()
+        self.autocast = modes.current.autocast
+        self.device_draws = random.get_state() if self.on_gpu else None
+        self.host_draws = {0: np.random.get_state()}
+        self.models: dict[int, tuple[Model, dict[str, Any]]] = {}
+        self.training: dict[Any, bool] = {}
+        self._moment, self._again = 0, False
+        if isinstance(getattr(block, "__self__", None), Model):
+            self._note(block.__self__)
+
+    def _note(self, model: Model) -> None:
+        if not (self._again or id(model) in self.models):
+            self.models[id(model)] = model, {"_params": model.params, **vars(model)}
+
+    def _align_draws(self, note: bool) -> None:
+        """Keep ``np.random`` in step, although lazy weights draw from it in the first run alone."""
+        self._moment += 1
+        if self._again and self._moment in self.host_draws:
+            np.random.set_state(self.host_draws[self._moment])
+        elif note and not self._again:
+            self.host_draws[self._moment] = np.random.get_state()
+
+    def model(self, model: Any, args: tuple, run: Any) -> Any:
+        self._note(model)
+        # Reading the state takes as long as several GPU ops, so there it is done once per model.
+        note = not self.on_gpu or id(model) not in _called
+        _called[id(model)] = model
+        self._align_draws(note)
+        result = run()
+        self._align_draws(note)
+        return result
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Go back to the circumstances of the first run, and afterwards return to the present."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(config.using(**self.settings))
+            if self.on_gpu != runtime.active:
+                stack.enter_context(switch.use_cuda(self.on_gpu))
+            if self.on_gpu:
+                stack.callback(random.set_state, random.get_state())
+                random.set_state(self.device_draws)
+            stack.callback(np.random.set_state, np.random.get_state())
+            np.random.set_state(self.host_draws[0])
+            self._moment, self._again = 0, True
+            for switches, training in self.training.items():
+                stack.callback(setattr, switches, "training", switches.training)
+                switches.training = training
+            for model, before in self.models.values():
+                now = vars(model)
+                stack.callback(setattr, model, "__dict__", now)
+                model.__dict__ = {k: v for k, v in now.items() if isinstance(v, Model)} | before
+            flags = {"recording": True, "recomputing": True, "in_model": True, "in_backward": False}
+            with modes.using(autocast=self.autocast, **flags), modes.observing(self):
+                yield
+
+
+class _Call:
+    """One call of a block: what running it again needs, and the gradients of its results."""
+
+    def __init__(self, block: Callable[..., Any], arguments: Any) -> None:
+        self.block = block
+        self.arguments = dispatch.map_nodes(_private, arguments, np.ndarray | GPUValue)
+        self.circumstances = _Circumstances(block)
+        self.unchanged: list[Callable[[], bool]] = []
+        self.results: list[tuple[tuple[int, ...], np.ndarray | None]] = []
+        self.gradients: weakref.WeakKeyDictionary[Grads, Any] = weakref.WeakKeyDictionary()
+
+    def run(self) -> tuple[Any, list[Node], int]:
+        """The result, the Nodes in it that the block recorded, and the time at which it began."""
+        start, (args, kwargs) = next(clock), self.arguments
+        result = self.block(*args, **kwargs)
+        return result, _made_since(start, result), start
+
+    def run_again(self) -> tuple[list[Node], int]:
+        if not all(test() for test in self.unchanged):
+            raise ValueError(
+                "recompute: a weight or input of the block was changed after the forward pass; "
+                "call grad() before update(), or run the block again"
+            )
+        with self.circumstances.restored():
+            _, outputs, start = self.run()
+            if [output.shape for output in outputs] != [shape for shape, _ in self.results]:
+                raise ValueError(_DIFFERS)
+            for output, (_, before) in zip(outputs, self.results, strict=True):
+                if before is not None:
+                    margin = 1e-3 * np.abs(before[np.isfinite(before)]).max(initial=0)
+                    if not np.allclose(_sample(output), before, 0, margin, equal_nan=True):
+                        raise ValueError(_DIFFERS)
+        return outputs, start
+
+
+def _record(node: Node, edges: list[Node], held: Any) -> None:
+    attrs = node.attrs
+    attrs._edges, attrs._held = edges, held
+    attrs._recorded_at, attrs._on_gpu = next(clock), runtime.active
+
+
+class Recomputed(Node):
+    """A result of `recompute`. It leaves its gradient with the `Block`, whose turn comes later."""
+
+    def _propagate(self, context: Grads, dy: Any, **kwargs: Any) -> None:
+        (block,) = self.attrs._edges
+        waiting = block.attrs._held.gradients.setdefault(context, {})
+        if not waiting:  # Backward passes over a vertex that has no gradient at all.
+            context.add(block, np.zeros(()))
+        waiting[self.attrs._held] = dy
+
+
+class Block(Node):
+    """The one vertex that stands for a block's graph, and grows that graph again in its turn."""
+
+    def _propagate(self, context: Grads, dy: Any, **kwargs: Any) -> None:
+        call = self.attrs._held
+        outputs, start = call.run_again()
+        inside, border, uses = _trace(outputs, start)
+        for edge in self.attrs._edges:
+            if border.pop(id(edge), None) is None:
+                raise ValueError(_DIFFERS)
+            context._expected[id(edge)] += uses[id(edge)] - 1
+        if any(node._tracked for node in border.values()):
+            raise ValueError(_DIFFERS)
+
+        # The new vertices join the pass that is under way. Their ids may be those of freed ones.
+        nodes = [*border.values(), *inside]
+        for key in map(id, nodes):
+            _forget(context, key)
+            context._expected[key] = uses[key]
+        for position, gradient in call.gradients.pop(context).items():
+            context.add(outputs[position], gradient)
+        del outputs, inside, gradient
+        while nodes:
+            node = nodes.pop()
+            if node.attrs._edges and id(node) in context._sums and id(node) not in border:
+                context._visit(node, context._sums[id(node)], kwargs)
+                if not context._create_graph:
+                    node.attrs.clear()
+            _forget(context, id(node))
+        context._visiting = self
+
+
+def _forget(context: Grads, key: int) -> None:
+    for book in context._sums, context._expected, context._received:
+        book.pop(key, None)
+    context._scheduled.discard(key)
+
+
+def recompute(block: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
+    """``block(*inputs, **keywords)``, keeping its inputs for backward but not its activations.
+
+    Backward runs the block again, with the same dropout draws, modes and model state. Batch-norm
+    statistics move once. Every weight and Node that the block uses gets its usual gradient; they
+    must not be changed in between.
+
+    Args:
+        block: A Model or function that gives a Node, or Nodes in a tuple, list or dict.
+        *inputs: Its arguments.
+        **keywords: Its keyword arguments.
+
+    Example:
+        >>> block = rm.Sequential([rm.Dense(64), rm.relu, rm.Dense(3)])
+        >>> with block.train():
+        ...     loss = rm.sum(rm.recompute(block, np.ones((2, 3))))
+        >>> loss.grad().get(block[0].params.w).shape
+        (3, 64)
+    """
+    if not callable(block):
+        raise TypeError(f"recompute: block must be callable, not {type(block).__name__}")
+    if not modes.current.recording:
+        return block(*inputs, **keywords)
+    call = _Call(block, (inputs, keywords))
+    with modes.observing(call.circumstances):
+        result, outputs, start = call.run()
+    if not outputs:
+        return result
+
+    # Constants that the block makes for itself will be other objects next time.
+    given = {id(node._as_vertex()): node for node in dispatch.nodes_in(call.arguments)}
+    edges = [
+        node
+        for key, node in _trace(outputs, start)[1].items()
+        if node._tracked or node._owners or key in given
+    ]
+    for node in (given | {id(edge): edge for edge in edges}).values():
+        if not node.attrs._recorded_at:
+            call.unchanged.append(_watch_for_writes(node))
+        call.circumstances.training |= {owner: owner.training for owner in node._owners}
+    call.results = [(output.shape, _sample(output)) for output in outputs]
+    vertex = Block._adopt(arrays.zeros((), FLOAT32, False))
+    _record(vertex, edges, call)
+
+    stand_ins = {}
+    for position, output in enumerate(outputs):
+        # A pending result would keep the activations that it is computed from.
+        stand_ins[id(output)] = node = Recomputed._adopt(fusion.force(output._value_at_hand()))
+        _record(node, [vertex], position)
+        node._make_vertex()
+    return dispatch.map_nodes(lambda node: stand_ins.get(id(node), node), result)

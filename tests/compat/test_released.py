@@ -1,0 +1,74 @@
+"""What the release of format version 1 offered and pickled is still there."""
+
+import functools
+import importlib
+import inspect
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import renomlike as rm
+
+from ..helpers import assert_close
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+RECORDED = json.loads((FIXTURES / "objects-version1.json").read_text())
+
+
+@pytest.fixture
+def objects():
+    return pickle.loads((FIXTURES / "objects-version1.pickle").read_bytes())
+
+
+def public(name):
+    return functools.reduce(getattr, name.split("."), rm)
+
+
+def test_a_pickled_model_and_optimizer_go_on_training(objects, device):
+    model, losses = objects["model"], []
+    for _ in RECORDED["losses"]:
+        with model.train():
+            loss = rm.mean(model(objects["x"]) ** 2)
+        loss.grad().update(objects["optimizer"])
+        losses.append(float(loss))
+    assert_close(losses, RECORDED["losses"], 1e-4)
+
+
+def test_pickled_layers_give_the_same_outputs(objects, device):
+    for name, (layer, x) in objects["layers"].items():
+        y = layer(x)
+        assert_close(y[0] if isinstance(y, tuple) else y, RECORDED["outputs"][name])
+
+
+def test_pickled_values_are_whole(objects):
+    w = objects["variable"]
+    assert (type(w), w.tolist(), w.weight_decay, w.note) == (rm.Variable, [1, 2], 0.5, "kept")
+    assert [array.tolist() for array in (objects["node"], *objects["views"])] == [
+        [2, 4],
+        [1],
+        [2, 4],
+    ]
+    (x, y), _ = objects["distributor"].batch(2, shuffle=False)
+    assert (np.asarray(x).tolist(), np.asarray(y).tolist()) == ([[0, 1], [2, 3]], [[0], [1]])
+    assert len(objects["history"]["train_loss"]) == 2
+
+
+def test_every_public_object_is_found_under_its_old_path(objects):
+    assert [name for name, value in objects["public"].items() if value is not public(name)] == []
+    assert importlib.import_module("renomlike.core.table").DIFFERENTIABLE[np.add]
+
+
+def test_every_argument_keeps_its_name_and_place():
+    changed = []
+    for name, released in RECORDED["signatures"].items():
+        if released is None:
+            continue
+        now = inspect.signature(public(name)).parameters
+        names = [each for each in released.split() if each[0] != "*"]
+        by_place = [each for each in names if each[0] != "="]
+        if list(now)[: len(by_place)] != by_place or {n.lstrip("=") for n in names} - now.keys():
+            changed.append(name)
+    assert changed == []

@@ -1,0 +1,104 @@
+"""NumPy's functions at their kinks, ties, zeros and infinities."""
+
+import numpy as np
+import pytest
+
+import renomlike as rm
+
+from ..helpers import assert_close
+
+
+def gradients(function, *values):
+    inputs = [rm.Variable(value) for value in values]
+    grads = np.sum(function(*inputs)).grad()
+    return [grads.get(x) for x in inputs]
+
+
+KINKS = {
+    "power": (np.power, [[0, 3], [2, 2]], [[0, 6], [0, 9.88751]]),
+    "power_of_zero": (np.power, [[0, 0], [0, 1]], [[0, 1], [0, 0]]),
+    "power_zero": (lambda x: x**0 + x**4, [[0, -2]], [[0, -32]]),
+    "power_broadcast": (np.power, [[1, 2], [3]], [[3, 12], [8 * np.log(2)]]),
+    "abs": (abs, [[0, -2]], [[0, -1]]),
+    "maximum": (np.maximum, [[1, 2], [1, 3]], [[0.5, 0], [0.5, 1]]),
+    "fmin": (np.fmin, [[np.nan, 2], [1, np.nan]], [[0, 1], [1, 0]]),
+    "clip": (lambda x: x.clip(0, 1), [[-1, 0, 1, 2]], [[0, 1, 1, 0]]),
+    "amax": (lambda x: rm.amax(x, 1), [[[3, 3, 1], [0, 2, 2]]], [[[1, 0, 0], [0, 1, 0]]]),
+    "amin_nan": (rm.amin, [[1, np.nan, 0, np.nan]], [[0, 1, 0, 0]]),
+    "sort": (lambda x: np.sort(x) * [1, 2, 3, 4], [[5, np.nan, 5, 0]], [[2, 4, 3, 1]]),
+    "prod": (lambda x: x.prod(1), [[[2, 0, 3], [0, 0, 3]]], [[[0, 6, 0], [0, 0, 0]]]),
+    "cumprod": (np.cumprod, [[2, 0, 3]], [[1, 8, 0]]),
+    "norms": (lambda x: np.linalg.norm(x) + np.linalg.norm(x, 3) + x.std(), [[0, 0]], [[0, 0]]),
+    "origin": (lambda a, b: np.hypot(a, b) + np.arctan2(a, b), [0, 0], [0, 0]),
+    "logaddexp": (
+        np.logaddexp,
+        [[-np.inf, 1e9, 0], [-np.inf, 1e9, -np.inf]],
+        [[0.5, 0.5, 1], [0.5, 0.5, 0]],
+    ),
+    "sinc": (np.sinc, [[0, 1]], [[0, -1]]),
+    "axis_tuples": (
+        lambda x: rm.mean(x, (1, 0)) + rm.sum(x, (-1, 0)),
+        [np.eye(2)],
+        [np.full((2, 2), 1.25)],
+    ),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", KINKS)
+def test_gradient_at_the_edge(name, device):
+    """Among them F3: abs at 0, a broadcast exponent, and tuples of axes."""
+    function, values, expected = KINKS[name]
+    for actual, wanted in zip(gradients(function, *values), expected, strict=True):
+        assert actual.dtype == np.float32
+        assert_close(actual, wanted)
+
+
+def test_special_values_are_numpys(device):
+    a = np.array([-7.5, -0.0, 0, 2.5, np.inf, -np.inf, np.nan, 6], np.float32)
+    b = np.array([2, -3, np.nan, -2, 1, -np.inf, 1, -0.0], np.float32)
+    binary = (np.remainder, np.fmod, np.logaddexp, np.copysign, np.heaviside, np.maximum, np.fmax)
+    with np.errstate(all="ignore"):
+        for function in binary:
+            actual = function(rm.Node(a), rm.Node(b)).as_ndarray()
+            np.testing.assert_allclose(actual, function(a, b), 1e-6, err_msg=function.__name__)
+        for function in (np.nan_to_num, np.sort, np.median, np.max, np.nanmin, np.rint):
+            np.testing.assert_array_equal(function(rm.Node(a)).as_ndarray(), function(a))
+
+
+@pytest.mark.parametrize("shape", [(1, 9001, 1), (3, 70, 37), (2, 1, 3)])
+def test_long_and_wide_axes(shape, device):
+    values = np.random.randint(-50, 50, shape).astype(np.float32)
+    x = rm.Variable(values)
+    for function in (np.sort, np.cumsum, np.max, np.min):
+        assert_close(function(x, 1), function(values, 1), 0)
+    first = np.arange(shape[1])[:, None] == values.argmax(1, keepdims=True)
+    assert_close(np.sum(x.max(1)).grad().get(x), first * 1.0, 0)
+
+
+def test_second_derivative_of_a_product_at_zero(device):
+    x = rm.Variable([2.0, 0.0, 3.0])
+    assert_close(np.prod(x).grad(create_graph=True).get(x)[0].grad().get(x), [0, 3, 0])
+
+
+def test_a_singular_matrix_has_a_determinant(device):
+    assert float(np.linalg.det(rm.Variable(np.ones((2, 2))))) == 0
+
+
+@pytest.mark.gpu
+def test_comparisons_stay_on_the_device_in_a_captured_step(gpu):
+    def function(x):
+        inside = (x > -1) & ~(x >= 1)
+        return rm.index_set(np.where(inside, x, 2 * x), x == 0, 7) + np.mean(inside)
+
+    step = rm.capture(function)
+    for seed in range(5):
+        x = np.random.default_rng(seed).integers(-4, 4, 8) / 2
+        assert_close(step(x), function(x))
+
+
+def test_16_bit_sums_add_in_32(device):
+    x = rm.Variable(np.full(3000, 100))
+    low = x.astype("float16")
+    assert (float(rm.mean(low)), float(low.cumsum()[-1])) == (100, 300_000)
+    assert_close(rm.sum(low).grad().get(x), np.ones(3000), 0)

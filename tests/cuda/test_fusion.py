@@ -1,0 +1,126 @@
+"""Generated kernels against NumPy, and fused networks against unfused ones."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import renomlike as rm
+from renomlike.cuda import runtime
+from renomlike.cuda.kernels import sums
+from renomlike.cuda.lowering import fusion
+from renomlike.cuda.runtime import replay
+
+from ..helpers import assert_close, record_launches
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+
+
+@st.composite
+def views(draw, shape):
+    """A host and a device array that broadcast to the shape, with the same odd strides."""
+    own = [draw(st.sampled_from([n, n, 1])) for n in shape]
+    order = draw(st.permutations(range(len(shape))))
+    steps = [draw(st.sampled_from([1, 1, 1, 2, -1])) for _ in shape]
+    start = draw(st.sampled_from([0, 0, 1]))
+    whole = np.random.randn(*(own[a] * abs(steps[a]) + start for a in order)).astype(np.float32)
+    index = tuple(slice(None, None, step) for step in steps)
+    return [
+        array[(slice(start, None),) * len(shape)].transpose(tuple(np.argsort(order).tolist()))[
+            index
+        ]
+        for array in (whole, runtime.upload(whole))
+    ]
+
+
+@settings(max_examples=20)
+@given(st.data(), st.lists(st.sampled_from([1, 3, 8, 12]), min_size=1, max_size=4).map(tuple))
+def test_any_strides_and_axes(data, shape):
+    (a, device_a), (b, device_b) = data.draw(views(shape)), data.draw(views(shape))
+    axes = tuple(sorted(data.draw(st.sets(st.integers(0, len(shape) - 1), min_size=1))))
+    value = fusion.defer("{0} * {1} + {2}", (device_a, device_b, 2.0), shape, a.dtype)
+    expected = np.broadcast_to(a * b + 2, shape)
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    total = fusion.force(sums.sum_to(value, axes, kept, a.dtype, keep=True))
+    assert_close(total.get(), expected.sum(axes, np.float64, keepdims=True))
+    assert_close(fusion.force(value).get(), expected)
+
+
+@pytest.mark.parametrize("columns", [24, 650])
+def test_many_blocks(columns):
+    x, b = np.random.randn(600_000 // columns, columns), np.random.randn(columns)
+    y = rm.relu(rm.Node(x) + b)
+    assert_close(y.sum(0), np.maximum(x + b, 0).sum(0))
+    assert_close(y, np.maximum(x + b, 0))
+
+
+def test_a_chain_is_one_kernel(monkeypatch):
+    launches, x = record_launches(monkeypatch), rm.Node([1.0, -2.0])
+    assert_close(rm.relu(x * 2 + x) - 1, [2, -1])
+    assert len(launches) == 1
+    with rm.config.using(fusion=False):
+        assert_close(rm.relu(x * 2 + x) - 1, [2, -1])
+    assert len(launches) == 5
+
+
+def test_a_pending_result_keeps_the_weights_that_it_was_made_from():
+    w = rm.Variable([1.0])
+    pending = w * 2
+    w.copy_from(rm.Node([5.0]) * 1)
+    assert_close(pending, [2])
+
+
+class Residual(rm.Model):
+    def __init__(self):
+        def unit(**conv):
+            return rm.Sequential([rm.Conv2d(16, **conv), rm.BatchNormalize(mode="feature")])
+
+        self.stem, self.a, self.b = unit(padding=1), unit(padding=1), unit(padding=1)
+        self.shortcut, self.head = unit(filter=1), rm.Dense(3)
+
+    def forward(self, x):
+        x = rm.max_pool2d(rm.relu(self.stem(x)), 3, 2, 1)
+        self.held = self.a(x)
+        x = rm.relu(self.b(rm.relu(self.held)) + x)
+        x = rm.relu(self.a(x) + self.shortcut(rm.Lrn(a=0.1)(x)))
+        return self.head(rm.global_average_pool(x))
+
+
+@pytest.mark.parametrize("low, tol", [(None, 1e-4), ("bfloat16", 5e-2), ("float16", 1e-2)])
+def test_fused_and_unfused_agree_with_the_cpu(low, tol):
+    model, x, labels = Residual(), np.random.randn(6, 3, 8, 8), np.arange(6) % 3
+
+    def results():
+        with model.train(), rm.autocast(low):
+            loss = rm.softmax_cross_entropy(model(x), labels)
+        grads = loss.grad()
+        return [loss, *(grads.get(node) for node in (model.held, *model.parameters().values()))]
+
+    with rm.cuda.disable_cuda():
+        expected = results()
+    for fused in (True, False):
+        with rm.config.using(fusion=fused):
+            actual = results()
+        assert actual[0].dtype == actual[-1].dtype == np.float32
+        for value, reference in zip(actual, expected, strict=True):
+            assert_close(value, reference, tol)
+
+
+def test_replayed_convolutions_follow_new_values():
+    """From the third step on, eager convolutions with the same addresses launch as graphs."""
+
+    def train(on_gpu):
+        np.random.seed(0)
+        model, opt, losses = Residual(), rm.Sgd(0.01), []
+        with rm.cuda.use_cuda(on_gpu):
+            for _ in range(8):
+                with model.train():
+                    loss = rm.mean(model(np.random.randn(4, 3, 8, 8)) ** 2)
+                loss.grad().update(opt)
+                losses.append(float(loss))
+        return losses
+
+    replay._replays().graphs.clear()
+    with rm.config.using(precision=np.float64):
+        assert_close(train(True), train(False), 1e-9)
+    assert any(replay._replays().graphs.values())

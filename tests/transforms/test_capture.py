@@ -1,0 +1,222 @@
+"""A captured step gives the results of the plain one."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import renomlike as rm
+
+from ..helpers import assert_close
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+
+
+def network():
+    return rm.Sequential(
+        [
+            rm.Conv2d(8, padding=1),
+            rm.BatchNormalize(mode="feature", momentum=0.1),
+            rm.Relu(),
+            rm.MaxPool2d(2, stride=2),
+            rm.Flatten(),
+            rm.Dropout(0.25),
+            rm.Dense(3),
+        ]
+    )
+
+
+def batch(seed, size=4):
+    rng = np.random.default_rng(seed)
+    return rng.standard_normal((size, 2, 4, 4)), rng.integers(0, 3, size)
+
+
+def training_step(model, opt, low=None):
+    def step(x, labels):
+        step.calls += 1
+        with model.train(), rm.autocast(low):
+            loss = rm.softmax_cross_entropy(model(x), labels)
+        loss.grad().update(opt)
+        return loss
+
+    step.calls = 0
+    return step
+
+
+def both_ways(script, low=None, tol=1e-5):
+    """``script(model, opt, step)`` returns the same with a plain step as with a captured one."""
+    results, calls = [], []
+    for wrap in (lambda step: step, rm.capture):
+        rm.set_renom_seed(1)
+        model, opt = network(), rm.Adam(0.01, epsilon=1e-3)
+        step = training_step(model, opt, low)
+        returned = script(model, opt, wrap(step))
+        results.append([*returned, *model.parameters().values(), model.l1._mov_std])
+        calls.append(step.calls)
+    for plain, captured in zip(*results, strict=True):
+        assert_close(captured, plain, tol)
+    return calls
+
+
+@pytest.mark.parametrize("low", [None, "bfloat16"])
+def test_everything_advances_and_kept_results_stay(low):
+    def script(model, opt, step):
+        losses = []
+        for seed in range(8):
+            opt._lr = 0.01 / (1 + seed // 3)
+            losses.append(step(*batch(seed)))
+        return losses
+
+    assert both_ways(script, low, 1e-2 if low else 1e-5) == [8, 2]
+
+
+def test_shapes_modes_evaluation_and_new_weights_between_replays(tmp_path):
+    def script(model, opt, step):
+        results = []
+        for seed in range(12):
+            results.append(step(*batch(seed, 4 if seed % 2 else 2)))
+            if seed == 5:
+                model.save(tmp_path / "weights.h5")
+            model.set_models(inference=True)
+            results.append(model(batch(0)[0]))
+            model.set_models(inference=seed == 6)
+            if seed == 8:
+                model.load(tmp_path / "weights.h5")
+        with model.l0.prevent_update():
+            return [*results, *(step(*batch(seed)) for seed in range(3))]
+
+    plain, captured = both_ways(script)
+    assert captured < plain
+
+
+def test_a_step_on_the_cpu_between_replays():
+    def script(model, opt, step):
+        losses = []
+        for seed in range(8):
+            with rm.cuda.use_cuda(seed != 3):
+                losses.append(step(*batch(seed)))
+        return losses
+
+    both_ways(script)
+
+
+def test_inference_is_real_on_the_host_and_follows_the_weights():
+    model = network()
+    predict, step = rm.capture(model), rm.capture(training_step(model, rm.Sgd()))
+    for seed in range(5):
+        model.set_models(inference=False)
+        step(*batch(seed))
+        model.set_models(inference=True)
+        x = batch(seed)[0]
+        assert_close(np.asarray(predict(x)), model(x))
+
+
+def test_the_cache_is_bounded():
+    double = rm.capture(lambda x: x * 2, max_graphs=2)
+    for size in (1, 2, 3, 1):
+        for _ in range(3):
+            assert_close(double(np.ones(size)), np.full(size, 2))
+    assert len(double._captured.entries) == 2
+
+
+def test_structured_arguments_and_results():
+    step = rm.capture(lambda parts, scale=1: {"sum": (parts[0] + parts[1]) * scale, "none": None})
+    for n in range(4):
+        for scale in (2, 3):
+            result = step([rm.Node([n]), rm.GPUValue([1])], scale=scale)
+            assert result["none"] is None and float(result["sum"]) == (n + 1) * scale
+
+
+def test_a_host_array_that_the_step_closes_over_may_change():
+    offset = np.zeros(2)
+    step = rm.capture(lambda x: x + offset)
+    for value in (0, 0, 0, 5, 5, 5):
+        offset[:] = value
+        assert_close(step(np.ones(2)), [1 + value] * 2)
+
+
+def test_a_model_attribute_may_change():
+    class Scale(rm.Model):
+        def forward(self, x):
+            return x * self.factor
+
+    model = Scale()
+    step = rm.capture(model)
+    for model.factor in (1.0, 1.0, 1.0, 2.0, 2.0, 2.0):
+        assert float(step(np.ones(1))) == model.factor
+
+
+def test_a_node_that_escapes_is_not_overwritten():
+    kept = []
+    step = rm.capture(lambda x, keep=kept.append: keep(x * 2) or x + 1)
+    for n in range(4):
+        step(np.full(1, n, float))
+    assert [float(node) for node in kept] == [0, 2]
+
+
+def test_reading_on_the_host_names_the_line():
+    def step(x):
+        return float(rm.sum(x))
+
+    with pytest.raises(
+        ValueError, match=rf"test_capture.py:{step.__code__.co_firstlineno + 1} reads"
+    ):
+        rm.capture(step)(np.ones(2))
+    assert float(rm.sum(np.ones(2))) == 2
+
+
+def test_host_randomness_is_refused_and_nothing_is_lost():
+    w, opt = rm.Variable([1.0]), rm.Sgd()
+    step = rm.capture(lambda: rm.sum(w * np.random.rand(1)).grad().update(opt))
+    step()
+    before = w.as_ndarray()
+    with pytest.raises(ValueError, match="differs from call to call"):
+        step()
+    assert_close(w, before)
+
+
+def test_carried_state_is_refused():
+    state = [rm.Node([0.0])]
+
+    def step(x):
+        state[0] = state[0] + x
+        return state[0]
+
+    captured = rm.capture(step)
+    captured(np.ones(1)).get_gpu()
+    with pytest.raises(ValueError, match="earlier call left behind"):
+        captured(np.ones(1))
+
+
+def test_history_cannot_cross_the_boundary():
+    w = rm.Variable([1.0])
+    with pytest.raises(TypeError, match="returns a Node with history"):
+        rm.capture(lambda x: x * w)(np.ones(1))
+    with pytest.raises(TypeError, match="argument .* has history"):
+        rm.capture(lambda x: x)(w * 2)
+
+
+def test_a_graph_from_outside_keeps_its_weights():
+    model = rm.Dense(2, (2,))
+    step = rm.capture(training_step(model, rm.Sgd()))
+    for _ in range(4):
+        x, before = rm.Variable([[1.0, 2.0]]), copy.deepcopy(model.params.w)
+        y = model(x)
+        step(np.ones((1, 2)), np.array([1]))
+        assert not np.allclose(model.params.w, before)
+        assert_close(y.grad(1).get(x), before.sum(1)[None])
+
+
+@pytest.mark.parametrize("low", [None, "bfloat16"])
+def test_a_variable_made_from_an_argument_has_that_calls_values(low):
+
+    def input_gradient(x):
+        x = rm.Variable(x)
+        with rm.autocast(low):
+            return rm.sum(layer(x) ** 2).grad().get(x)
+
+    layer, step = rm.Conv2d(8), rm.capture(input_gradient)
+    for seed in range(5):
+        x = batch(seed)[0]
+        assert_close(step(x), input_gradient(x))
+    assert step._captured.misses == 0

@@ -1,0 +1,181 @@
+"""`rm.recompute` gives what the plain block gives, in less memory."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import renomlike as rm
+from renomlike.cuda.runtime import cupy
+
+from ..helpers import assert_close
+
+
+def plainly(block, *inputs, **keywords):
+    return block(*inputs, **keywords)
+
+
+def assert_same_either_way(run, tol=1e-5):
+    results = []
+    for call in (rm.recompute, plainly):
+        rm.set_renom_seed(1)
+        results.append([np.array(rm.to_value(value)) for value in run(call)])
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected, tol)
+
+
+def noisy_block():
+    return rm.Sequential(
+        [rm.Dense(8), rm.BatchNormalize(momentum=0.5), rm.Dropout(0.3), rm.Dense(8), rm.dropout]
+    )
+
+
+def train(call, wrap=lambda step: step):
+    model, opt = rm.Sequential([noisy_block(), noisy_block()]), rm.Sgd(0.01)
+
+    @wrap
+    def step(x):
+        with model.train():
+            h = call(model[0], x)
+            loss = rm.mean((call(model[1], h) + h) ** 2)
+        loss.grad().update(opt)
+        return loss
+
+    losses = [step(np.random.randn(6, 8)) for _ in range(4)]
+    return *losses, *model.parameters().values(), model[1][1]._mov_std, np.random.rand()
+
+
+def test_training_with_lazy_weights_dropout_and_batch_norm_is_unchanged(device):
+    assert_same_either_way(train)
+
+
+@pytest.mark.gpu
+def test_it_can_be_captured(gpu):
+    assert_same_either_way(lambda call: train(call) if call is plainly else train(call, rm.capture))
+
+
+@pytest.mark.gpu
+def test_autocast_is_restored(gpu):
+    layer, seen = rm.Dense(8), []
+
+    def block(x):
+        seen.append(layer(x))
+        return seen[-1] * seen[-1]
+
+    with layer.train(), rm.autocast("bfloat16"):
+        loss = rm.sum(rm.recompute(block, np.ones((2, 8))))
+    assert loss.grad().get(layer.params.w).dtype == np.float32
+    assert [y.dtype.name for y in seen] == ["bfloat16"] * 2
+
+
+def test_several_results_keywords_nesting_and_nodes_from_outside(device):
+    def run(call):
+        x, w = (rm.Variable(np.random.randn(3)) for _ in range(2))
+        outside, plain = np.tanh(w), np.arange(3.0)
+
+        def block(x, offset, power):
+            h = call(lambda v: np.sin(v * outside) * w, x) + offset * x * rm.Node([1, 2, 3])
+            return {"h": h, "more": [h**power, x, h, np.cos(h)], "label": "text"}
+
+        result = call(block, x, plain, power=2)
+        plain[:] = 0
+        assert result["label"] == "text" and result["more"][1] is x
+        loss = rm.sum(result["h"] * outside + result["more"][0] + result["more"][2])
+        loss.grad(detach_graph=False)
+        grads = loss.grad()
+        return loss, *map(grads.get, (x, w, outside))
+
+    assert_same_either_way(run)
+
+
+def test_second_derivatives(device):
+    def run(call):
+        x, layer = rm.Variable(np.random.randn(4, 3)), rm.Dense(3)
+        with layer.train():
+            y = call(lambda x: np.tanh(rm.dropout(layer(x))) * x, x)
+            penalty = rm.sum(rm.sum(y * y).grad(create_graph=True).get(x) ** 2)
+        grads = penalty.grad()
+        return penalty, grads.get(x), grads.get(layer.params.w)
+
+    assert_same_either_way(run)
+
+
+def test_model_state_is_as_it_was_and_is_left_as_it_is(device):
+    def run(call):
+        model = rm.Sequential([rm.Lstm(4), rm.Dropout()])
+        with model.train():
+            loss = sum(rm.sum(call(model, np.random.randn(2, 3))) for _ in range(3))
+        model.set_models(inference=True)
+        grads = loss.grad()
+        return *map(grads.get, model.parameters().values()), model(np.ones((2, 3)))
+
+    assert_same_either_way(run)
+
+
+def test_without_a_graph_it_is_the_plain_call():
+    assert rm.recompute(np.negative, 1) == -1
+    with rm.no_grad():
+        assert_close(rm.recompute(np.negative, rm.Variable([1.0])), [-1])
+    with pytest.raises(TypeError, match="callable"):
+        rm.recompute(None)
+
+
+def test_a_weight_that_changed_in_between_is_an_error(device):
+    w = rm.Variable([1.0, 2.0])
+    loss = rm.sum(rm.recompute(lambda: w * w))
+    loss.grad(detach_graph=False).update()
+    with pytest.raises(ValueError, match="changed after the forward pass"):
+        loss.grad()
+
+
+def test_a_block_that_does_not_repeat_is_an_error():
+    x, rng = rm.Variable([1.0, 2.0]), np.random.default_rng(0)
+    weights = iter([rm.Variable(1.0), rm.Variable(1.0)])
+    for block in (lambda x: x * rng.random(2), lambda x: x * next(weights)):
+        with pytest.raises(ValueError, match="same thing"):
+            rm.sum(rm.recompute(block, x)).grad()
+
+
+def test_activations_are_freed(device):
+    x = rm.Variable(np.ones((128, 256))).to_gpu()
+
+    def block(h):
+        for _ in range(8):
+            h = rm.layer_norm(h)
+        return h
+
+    def in_use():
+        if device == "gpu":
+            return cupy.get_default_memory_pool().used_bytes()
+        return tracemalloc.get_traced_memory()[0]
+
+    def held_by(call):
+        before, h = in_use(), x
+        for _ in range(2):
+            h = call(block, h)
+        return (in_use() - before) / x.nbytes
+
+    tracemalloc.start()
+    try:
+        assert held_by(plainly) >= 16
+        assert held_by(rm.recompute) < 2.5
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_hook_on_an_input_sees_its_whole_gradient_once(device):
+    class Reversed(rm.UnaryOp):
+        _oper_cpu = _oper_gpu = classmethod(lambda cls, x: x)
+
+        def _update_diff(self, context, dy, **kwargs):
+            if context.add(self, dy):
+                self.backward(context, -context.get(self), **kwargs)
+
+        def _backward_cpu(self, context, dy, **kwargs):
+            self.attrs._arg._update_diff(context, dy, **kwargs)
+
+        _backward_gpu = _backward_cpu
+
+    x = rm.Variable([1.0, 2.0])
+    h = Reversed(x)
+    assert_close(rm.sum(rm.recompute(lambda h: h * h + h, h) + h).grad().get(x), [-4, -6])
