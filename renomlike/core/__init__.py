@@ -1,13 +1,16 @@
 """Nodes, the graph that they record, and the backward pass."""
 
+from . import modes
 from .dispatch import to_value
 from .grads import Grads
 from .modes import autocast, no_grad
 from .node import Node, constant
 from .op import Op
-from .pointwise import Pointwise
 from .renom_ops import BinOp, UnaryOp
 from .variable import Variable
+
+with modes.using(built_in=True):
+    from .pointwise import Pointwise
 
 __all__ = [
     "BinOp",

@@ -23,6 +23,13 @@ def to_device(value: Array, on_gpu: bool) -> Array:
     return runtime.upload(value) if on_gpu else value
 
 
+def moved(gradient: Any, on_gpu: bool) -> Any:
+    """`to_device` for a gradient, or for the list of them that an op with several results gets."""
+    if isinstance(gradient, list):
+        return [dy if dy is None else to_device(dy, on_gpu) for dy in gradient]
+    return to_device(gradient, on_gpu)
+
+
 def cast(value: Array, dtype: np.dtype) -> Array:
     if not runtime.on_device(value):
         return np.asarray(value, FLOAT32 if dtype.name == "bfloat16" else dtype)

@@ -1,10 +1,11 @@
 """Which NumPy calls differentiate, and what happens to all the others."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
+from ..base import trees
 from ..cuda import runtime
 from . import modes
 from .storage import Storage
@@ -42,28 +43,6 @@ def implements(*functions: Any) -> Callable[[F], F]:
     return register
 
 
-def nodes_in(value: Any) -> Iterator[Any]:
-    """The Nodes in a value, looking inside lists, tuples and dicts."""
-    if isinstance(value, Storage):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from nodes_in(item)
-
-
-def map_nodes(function: Callable[[Any], Any], value: Any, kind: Any = Storage) -> Any:
-    """The value with ``function`` applied to each Node, also inside lists, tuples and dicts."""
-    if isinstance(value, kind):
-        return function(value)
-    if type(value) in (list, tuple):
-        return type(value)(map_nodes(function, item, kind) for item in value)
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(map_nodes(function, item, kind) for item in value)
-    if type(value) is dict:
-        return {key: map_nodes(function, item, kind) for key, item in value.items()}
-    return value
-
-
 def to_value(x: Any) -> Any:
     """A Node's values as a plain read-only array. Anything else passes through.
 
@@ -78,18 +57,21 @@ def to_value(x: Any) -> Any:
     return view
 
 
+def to_values(tree: Any) -> Any:
+    """`to_value` of each Node in nested arguments."""
+    return trees.map_leaves(to_value, tree, Storage)
+
+
 def watch_arrays(arguments: Any) -> None:
     """Tell a captured step of the plain arrays here, before anything is derived from them."""
     if runtime.local.watch is not None:
-        map_nodes(
-            lambda a: None if isinstance(a, Storage) else runtime.depends_on(a),
-            arguments,
-            np.ndarray,
-        )
+        for array in trees.leaves(arguments, np.ndarray):
+            if not isinstance(array, Storage):
+                runtime.depends_on(array)
 
 
 def would_lose_gradient(value: Any) -> bool:
-    return modes.current.recording and any(node._tracked for node in nodes_in(value))
+    return modes.current.recording and any(node._tracked for node in trees.leaves(value, Storage))
 
 
 def not_differentiable(name: str) -> TypeError:
@@ -100,22 +82,20 @@ def not_differentiable(name: str) -> TypeError:
 
 
 def _has_floats(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(_has_floats, value))
-    kind = value.dtype.kind if isinstance(value, np.ndarray | np.generic) else None
-    return kind in ("f", "c", "O") or (kind is None and isinstance(value, float))
+    arrays = trees.leaves(value, np.ndarray | np.generic | float)
+    return any(isinstance(array, float) or array.dtype.kind in "fcO" for array in arrays)
 
 
 def call_plain(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Compute on the plain values, unless that would lose a gradient."""
     if function in SHAPE_ONLY:
-        args, kwargs = map_nodes(np.asarray, (args, kwargs))
+        args, kwargs = trees.map_leaves(np.asarray, (args, kwargs), Storage)
         return function(*args, **kwargs)
     if function is np.full_like and args:  # Of the first argument only the shape counts.
         args = (np.asarray(args[0]), *args[1:])
     out = kwargs.get("out")
     writes = function in _WRITERS or name.endswith(".at")
-    if any(True for _ in nodes_in((out, args[:1] if writes else None))):
+    if trees.leaves((out, args[:1] if writes else None), Storage):
         raise ValueError(f"{name}: cannot write into a Node, which is read-only; use the result")
     guarded = function not in PLAIN and would_lose_gradient((args, kwargs))
     if guarded and (writes or _has_floats(out)):
@@ -123,7 +103,7 @@ def call_plain(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> A
             f"{name} would write a Node with history into a plain array, losing its gradient; "
             "write `a = a + node` for `a += node`, use rm.index_set, or pass node.as_ndarray()"
         )
-    args, kwargs = map_nodes(to_value, (args, kwargs))
+    args, kwargs = to_values((args, kwargs))
     result = function(*args, **kwargs)
     if guarded and _has_floats(result):
         raise not_differentiable(name)

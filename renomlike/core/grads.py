@@ -3,8 +3,7 @@
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Iterable
-from operator import attrgetter
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,13 @@ from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 from ..cuda.lowering.fusion import Pending
-from . import arrays, modes
+from . import arrays, graph, modes
+from .interception import intercepted
 from .record import clock
 from .storage import Storage
 
-_AGE = attrgetter("attrs._recorded_at")
 _REQUIRED: Any = object()
-_RAW_TYPES: set[type] = {np.ndarray}  # CuPy's joins them once it is seen.
+RAW_TYPES: set[type] = {np.ndarray}  # CuPy's joins them once it is seen.
 DECAY_LATER: Any = object()  # As ``weight_decay``: the caller will call `Grads._decay` itself.
 
 
@@ -32,7 +31,7 @@ def raw_of(value: Any, dtype: np.dtype) -> Array:
     if isinstance(value, GPUValue):
         return value._array
     if isinstance(value, Pending) or runtime.is_cupy(value):
-        _RAW_TYPES.add(type(value))
+        RAW_TYPES.add(type(value))
         return value
     return arrays.as_floats("grad", value, promote(dtype, FLOAT32))
 
@@ -58,11 +57,12 @@ class Grads:
         self._handed_out: set[int] = set()
         self._scheduled: set[int] = set()
         self._visiting: Any = None
-        self._finished = False
-        self._has_overrides = False  # Whether a node in the graph has its own `_update_diff`.
         self._auto_updates: list[Any] = []
-        self._expected: dict[int, int] = {}  # How many contributions, by the id of a vertex.
-        self._received: dict[int, int] = {}
+        self._expected: graph.Counts = {}
+        self._missing: graph.Counts = {}  # The gradients still to come, while a pass is under way.
+        self._unsent: graph.Counts = {}  # What was still missing when it ended.
+        self._pruned = False
+        self._kwargs: dict[str, Any] = {}  # For users' hooks.
 
     @property
     def _refcounts(self) -> Counter[int]:  # ReNom's name, as is the next.
@@ -70,8 +70,8 @@ class Grads:
 
     @property
     def _backwards(self) -> Counter[int]:
-        # Built-in ops count their contributions only if an override waits for them.
-        return self._by_node(self._received if self._has_overrides else self._expected)
+        missing = self._missing or self._unsent
+        return self._by_node({k: n - missing.get(k, 0) for k, n in self._expected.items()})
 
     def _by_node(self, counts: dict[int, int]) -> Counter[int]:
         """Counts by vertex, under the ids of the nodes that the user holds."""
@@ -80,81 +80,111 @@ class Grads:
 
     # ---- The backward pass ----
 
-    def _collect(self, root: Any) -> list[Any]:
-        """The graph behind ``root``, oldest first."""
-        nodes, counts = [root], self._expected
-        counts[id(root)], self._has_overrides = 1, root._has_own_update
-        for node in nodes:
-            for edge in node.attrs._edges:
-                if edge.attrs._freed_at and edge.attrs._freed_at > node.attrs._recorded_at:
-                    raise ValueError(
-                        f"grad: the graph behind {type(edge).__name__} {edge.shape} was freed by "
-                        "an earlier grad(); pass detach_graph=False to that call, or add the losses"
-                    )
-                key = id(edge)
-                if key in counts:
-                    counts[key] += 1
-                else:
-                    counts[key] = 1
-                    nodes.append(edge)
-                    if edge._has_own_update:
-                        self._has_overrides = True
-        nodes.sort(key=_AGE)
-        return nodes
-
-    def _run(self, root: Any, initial: Any, detach: bool, kwargs: dict[str, Any]) -> None:
-        """Visit the newest node first, so that every consumer comes before its inputs."""
-        nodes, now, sums = self._collect(root._as_vertex()), next(clock), self._sums
-        plain = not (kwargs or modes.current.observers)
-        self.add(root, initial)
+    def _run(
+        self,
+        roots: Sequence[Any],
+        gradients: Sequence[Any],
+        targets: Sequence[Any] | None = None,
+        free: bool = False,
+        weight_decay: float | None = None,
+        kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        """Backpropagate from the roots' gradients, to the targets or else to all that is behind."""
+        vertices = [root._as_vertex() for root in roots]
+        if targets is None:
+            inner, ends, self._expected = graph.behind(vertices)
+        else:
+            wanted = [target._as_vertex() for target in targets]
+            (inner, ends, self._expected), self._pruned = graph.between(vertices, wanted), True
+        self._missing, self._kwargs, mode = self._expected.copy(), kwargs or {}, modes.current
+        before = mode.recording, mode.in_backward, mode.autocast
+        mode.recording = mode.in_backward = self._create_graph
+        mode.autocast = None
+        if runtime.local.watch is not None:
+            runtime.local.watch.differentiated = True
         try:
-            while nodes and nodes[-1].attrs._recorded_at:
-                self._visiting = node = nodes.pop()
-                attrs, key = node.attrs, id(node)
-                dy = sums.get(key)
-                if attrs._edges:
-                    if dy is not None:
-                        if plain and not self._scheduled:
-                            node.backward(self, dy)
-                        else:
-                            self._visit(node, dy, kwargs)
-                    if detach:
-                        attrs.clear()
-                        attrs._freed_at = now
-                if dy is None:
-                    continue
-                del sums[key]
-                # The graph has let go, so a node that outlives us is held by the user.
-                holder = node._origin or weakref.ref(node)
-                self._visiting = node = None
-                node = holder()
-                if node is not None:
-                    self._keep(node, dy)
-            self._keep_leaves(nodes)
-        except MemoryError as error:
-            if attrs._on_gpu:
-                raise runtime.out_of_memory(f"grad of {type(node).__name__}", error) from None
-            raise
+            for root, dy in zip(vertices, gradients, strict=True):
+                self._pass(root, dy)
+            if targets is None:
+                self._walk(inner, free and not self._create_graph, keep=True)
+                self._walk(ends, False, keep=True)
+            else:
+                self._walk(inner, False, keep=False, spare=set(map(id, wanted)))
+                for target, vertex in zip(targets, wanted, strict=True):
+                    if id(vertex) in self._sums:
+                        self._keep(target, self._sums[id(vertex)])
+                self._sums.clear()
+            self._decay(weight_decay)
         finally:
-            self._visiting, self._finished = None, True
+            mode.recording, mode.in_backward, mode.autocast = before
+            self._visiting, self._unsent, self._missing, self._pruned = (
+                None,
+                self._missing,
+                {},
+                False,
+            )
 
-    def _keep_leaves(self, leaves: list[Any]) -> None:
-        """Finish with the nodes that no op made: the Variables, and others that the user holds."""
-        while leaves:
-            node = leaves.pop()
-            gradient = self._sums.pop(id(node), None)
-            if gradient is None:
+    def _walk(
+        self, vertices: list[Any], free: bool, keep: bool, spare: Container[int] = ()
+    ) -> None:
+        """The backward loop. It takes the newest vertex first, so consumers come before inputs.
+
+        Args:
+            vertices: Oldest first. The list is emptied, so that each can go once it is done.
+            free: Whether to free the records.
+            keep: Whether the Nodes that the user holds keep their gradients.
+            spare: The ids of the vertices whose gradients stay among the sums.
+        """
+        sums, now, last = self._sums, next(clock), None
+        indirect = self._kwargs or modes.current.interceptors
+        while vertices:
+            self._visiting = node = vertices.pop()
+            record, key = node._record, id(node)
+            dy = total = sums.get(key)
+            if record.results is not None:
+                dys = [sums.get(id(result())) for result in record.results]
+                dy = dys if record is not last and any(d is not None for d in dys) else None
+                last, dys = record, []
+            if record.inputs:
+                try:
+                    if dy is not None and (indirect or self._scheduled):
+                        self._visit(node, dy)
+                    elif dy is not None:
+                        node.backward(self, dy)
+                except MemoryError as error:
+                    if not record.on_gpu:
+                        raise
+                    raise runtime.out_of_memory(f"grad of {type(node).__name__}", error) from None
+                if free:
+                    record.free(now)
+            if total is None or key in spare:
                 continue
-            if not node._auto_update:
-                holder, node = weakref.ref(node), None
-                node = holder()
-            if node is not None:
-                self._keep(node, gradient)
+            del sums[key]
+            if keep:
+                if not node._auto_update:  # The graph has let go: what outlives us is the user's.
+                    holder = node._origin or weakref.ref(node)
+                    self._visiting = node = None
+                    node = holder()
+                if node is not None:
+                    self._keep(node, total)
 
-    def _visit(self, node: Any, dy: Any, kwargs: dict[str, Any]) -> None:
+    def _visit(self, node: Any, dy: Any) -> None:
+        # A user's own `backward` has run already if it led to `_schedule`.
         step = node._propagate if id(node) in self._scheduled else node.backward
-        self._visiting = node
-        modes.observed("backward", functools.partial(step, self, dy, **kwargs), node, dy, self)
+        self._scheduled.discard(id(node))
+        intercepted("backward", functools.partial(step, self, dy, **self._kwargs), node, dy, self)
+
+    def _wanted(self, node: Any) -> Sequence[Any]:
+        """For each input of the node its vertex, or None if this pass needs no gradient for it."""
+        inputs = node._record.inputs
+        return [x if id(x) in self._missing else None for x in inputs] if self._pruned else inputs
+
+    def _pass(self, vertex: Any, dy: Any) -> None:
+        """Hand a raw gradient to `_update_diff`. A user's own gets it as `get` would give it."""
+        if vertex._has_own_update:
+            vertex._update_diff(self, vertex._as_gradient(self._fit(vertex, dy)), **self._kwargs)
+        else:
+            vertex._update_diff(self, dy)
 
     def _schedule(self, node: Any, dy: Any) -> None:
         """Note a ``backward`` call from a user's ``_update_diff``; the loop will make it."""
@@ -196,8 +226,8 @@ class Grads:
         """The gradient with the node's shape and type; broadcasting is undone here."""
         if self._create_graph:
             return node._fit_recorded(dy)
-        if type(dy) not in _RAW_TYPES:
-            dy = raw_of(dy, node.dtype)
+        if type(dy) not in RAW_TYPES:
+            dy = np.asarray(dy) if type(dy) is node.dtype.type else raw_of(dy, node.dtype)
         if dy.shape == node.shape:
             return dy if dy.dtype == node.dtype else arrays.cast(dy, node.dtype)
         if arrays.broadcast_axes(node.shape, dy.shape) is not None:
@@ -212,26 +242,12 @@ class Grads:
 
     def add(self, node: Any, dy: Any) -> bool:
         """Add to a node's gradient. True once all of the node's consumers have contributed."""
-        vertex = node if node._vertex is None else node._vertex
-        key = id(vertex)
-        kind = type(dy)
-        fits = kind in _RAW_TYPES and dy.dtype is vertex.dtype and dy.shape == vertex.shape
-        if not fits or self._create_graph:
-            dy = self._fit(vertex, dy)
-        expected, count = self._expected.get(key), self._received.get(key, 0) + 1
-        if expected is None or self._finished:
-            self._add_outside_loop(node, dy)
-            return False
-        old = self._sums.get(key)
-        if old is not None:
-            plain = self._create_graph or type(old) is kind is np.ndarray
-            dy = old + dy if plain else arrays.add(old, dy)
-        self._sums[key] = dy
-        self._received[key] = count
-        return count == expected
+        return node._accumulate(self, dy)
 
     def _add_outside_loop(self, node: Any, dy: Any) -> None:
-        if self._visiting is not None and node.attrs._edges:
+        if self._pruned:
+            return
+        if self._visiting is not None and node._record.inputs:
             raise ValueError(
                 f"grad of {type(self._visiting).__name__}: it passed a gradient to a node that is "
                 "neither among its arguments nor in its attrs; store the node in attrs"

@@ -1,11 +1,11 @@
 """Turning an op's arguments into raw values on the active device."""
 
-from collections import UserList, deque
 from typing import Any
 
 import numpy as np
 
 from .. import config
+from ..base import trees
 from ..base.dtypes import FLOAT32, promote
 from ..base.types import Array
 from ..cuda import runtime
@@ -14,8 +14,6 @@ from ..cuda.lowering import fusion
 from . import arrays, modes
 from .node import Node, constant
 from .storage import DetachedArray
-
-_SEQUENCES = list, tuple, deque, UserList
 
 
 def common_dtype(inputs: tuple) -> np.dtype:
@@ -27,8 +25,8 @@ def common_dtype(inputs: tuple) -> np.dtype:
     return np.dtype(config.precision) if dtype is None else dtype
 
 
-def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool, private: bool) -> Array:
-    """A raw float array from anything but a Node; if ``private``, one the caller cannot change."""
+def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
+    """A raw float array from anything but a Node. On the host it may share the value's memory."""
     if type(value) is not np.ndarray:
         if isinstance(value, GPUValue) or runtime.is_cupy(value):
             array = value._array if isinstance(value, GPUValue) else value
@@ -45,16 +43,12 @@ def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool, private: b
     if on_gpu:
         runtime.depends_on(value)
         return fusion.cast(runtime.upload(array), dtype)
-    return (
-        array.copy(order="K") if private and (array is value or array.base is not None) else array
-    )
+    return array
 
 
 def holds_nodes(value: Any) -> bool:
     """Whether this is a sequence with a Node in it, at any depth."""
-    return isinstance(value, _SEQUENCES) and any(
-        isinstance(item, Node) or holds_nodes(item) for item in value
-    )
+    return isinstance(value, trees.SEQUENCES) and bool(trees.leaves(value, Node))
 
 
 def gather_lists(inputs: Any) -> tuple:

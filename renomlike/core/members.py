@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base import trees
 from ..base.dtypes import is_float
 from ..cuda import runtime
 from . import modes
@@ -14,12 +15,13 @@ from .dispatch import (
     DIFFERENTIABLE,
     ON_DEVICE,
     call_plain,
-    map_nodes,
     to_value,
+    to_values,
     watch_arrays,
     would_lose_gradient,
 )
 from .sharing import Shared
+from .storage import Storage
 
 _OPERATORS = {
     "add": np.add,
@@ -213,21 +215,18 @@ def _by_name(function: Any, args: tuple) -> dict[str, Any]:
 
 def _only_numpy_takes(args: Any) -> bool:
     """Whether a masked or complex array is among the arguments, and no history."""
-
-    def is_foreign(value: Any) -> bool:
-        if isinstance(value, list | tuple):
-            return any(map(is_foreign, value))
-        kind = getattr(getattr(value, "dtype", None), "kind", None)
-        return isinstance(value, np.ma.MaskedArray | complex) or kind == "c"
-
-    return is_foreign(args) and not would_lose_gradient(args)
+    foreign = np.ma.MaskedArray | complex
+    return not would_lose_gradient(args) and any(
+        isinstance(value, foreign) or getattr(getattr(value, "dtype", None), "kind", None) == "c"
+        for value in trees.leaves(args)
+    )
 
 
 def _instead(error: TypeError, ufunc: np.ufunc, *inputs: Any) -> Any:
     """NumPy's own result for operands that our op refused, if that loses no gradient."""
     if not _only_numpy_takes(inputs):
         raise error
-    return ufunc(*map_nodes(to_value, inputs))
+    return ufunc(*to_values(inputs))
 
 
 def _attempt(implementation: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -238,14 +237,23 @@ def _attempt(implementation: Callable[..., Any], args: Any, kwargs: dict[str, An
             dtype = np.dtype(kwargs.pop("dtype"))
             if not is_float(dtype):
                 return NotImplemented
-            args, kwargs = map_nodes(lambda node: node.astype(dtype), (args, kwargs))
+            args, kwargs = trees.map_leaves(
+                lambda node: node.astype(dtype), (args, kwargs), Storage
+            )
     try:
         return implementation(*args, **kwargs)
-    except TypeError as error:
-        trace = error.__traceback__
-        if (trace and trace.tb_next is None) or _only_numpy_takes(args):
-            return NotImplemented  # In the first case the call failed, not something inside it.
+    except TypeError:
+        if _only_numpy_takes(args) or not _takes(implementation, args, kwargs):
+            return NotImplemented
         raise
+
+
+def _takes(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def _ufunc_with_options(ufunc: np.ufunc, method: str, inputs: tuple, kwargs: dict) -> Any:

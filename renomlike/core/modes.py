@@ -1,8 +1,7 @@
 """Modes that each thread sets for itself."""
 
-import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -18,7 +17,8 @@ class _Modes(threading.local):
     in_model = False
     in_backward = False  # Inside a backward pass that is being recorded.
     recomputing = False  # Repeating a forward pass, so statistics must not move again.
-    observers: tuple[Any, ...] = ()
+    built_in = False  # The op classes that are being defined are the library's own.
+    interceptors: tuple[Any, ...] = ()
 
 
 current = _Modes()
@@ -69,30 +69,3 @@ def autocast(dtype: Any = "bfloat16") -> AbstractContextManager[None]:
 def autocast_dtype() -> np.dtype | None:
     name = current.autocast
     return None if name is None else bfloat16() if name == "bfloat16" else np.dtype(name)
-
-
-class Observer:
-    """Sees every op of this thread inside ``with observing(observer)``: profilers, exporters."""
-
-    def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Any) -> Any:
-        """Return ``run()``, the op's result. For a ReNom-style op that may be a bare array."""
-        return run()
-
-    def backward(self, node: Any, dy: Any, grads: Any, run: Any) -> None:
-        """Call ``run()``, which passes ``dy`` on to the node's inputs."""
-        run()
-
-    def model(self, model: Any, args: tuple, run: Any) -> Any:
-        """Return ``run()``, the result of calling a Model."""
-        return run()
-
-
-def observed(event: str, run: Callable[[], Any], *details: Any) -> Any:
-    """``run()``, inside each observer's method for the event."""
-    for observer in current.observers:
-        run = functools.partial(getattr(observer, event), *details, run)
-    return run()
-
-
-def observing(observer: Observer) -> AbstractContextManager[None]:
-    return using(observers=(*current.observers, observer))

@@ -1,21 +1,25 @@
 """A NumPy array that remembers how it was made."""
 
+import functools
 import weakref
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
+from numpy import ndarray  # Quicker to look up than np.ndarray.
 
 from .. import config
+from ..base import trees
 from ..base.dtypes import FLOAT32, promote
 from ..base.types import Array
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
-from . import arrays, dispatch, display, modes
-from .attributes import protect, restore
-from .grads import Grads, raw_of
+from . import arrays, dispatch, display, hooks, modes
+from .grads import RAW_TYPES, Grads, raw_of
+from .interception import intercepted
 from .members import Members
-from .record import Attrs, clock
+from .record import Attrs, Record
 from .storage import Storage, set_flags
 
 
@@ -23,9 +27,7 @@ def copy_of(name: str, value: Any, dtype: Any) -> Array:
     """A private raw copy of an array, number, Node or GPUValue, on the device where it is."""
     if isinstance(value, Storage | GPUValue) or runtime.is_cupy(value):
         return arrays.copy(arrays.cast(raw_of(value, value.dtype), np.dtype(dtype)))
-    return arrays.as_floats(name, dispatch.map_nodes(dispatch.to_value, value), dtype).copy(
-        order="K"
-    )
+    return arrays.as_floats(name, dispatch.to_values(value), dtype).copy(order="K")
 
 
 class Node(Members):
@@ -44,7 +46,6 @@ class Node(Members):
         (5.0, array([2., 4.], dtype=float32))
     """
 
-    attrs: Attrs
     weight_decay: float | None = None
     _auto_update = False
     _owners: tuple[Any, ...] = ()  # The switches of the models whose params hold this node.
@@ -52,8 +53,10 @@ class Node(Members):
     # A large result stands in the graph as a twin without values, its vertex, so that its memory
     # is freed as soon as neither the user nor a gradient formula needs it.
     _vertex: Any
-    _origin: Any
+    _origin: Any = None
+    _born = 0  # No op that was recorded before this time can have used it.
     _has_own_update = False
+    _lazy = False  # Whether the GPU hooks take `Pending` values, and so can fuse with them.
 
     def __init_subclass__(cls) -> None:
         cls._has_own_update = cls._update_diff is not Node._update_diff
@@ -71,19 +74,18 @@ class Node(Members):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # Python calls this after a user's __new__, which has filled attrs by then.
-        if vars(self.attrs) and not self.attrs._recorded_at:
-            self._record_hooks((args, kwargs))
+        if "attrs" in vars(self) and not self._record.time:
+            self._record_attrs((args, kwargs))
+
+    @functools.cached_property
+    def attrs(self) -> Attrs:
+        """The inputs and saved values of the op that made this node."""
+        return Attrs(self._record)
 
     @classmethod
     def _create_node(cls, value: Any) -> Self:
         """An instance of this class with a copy of the value and empty ``attrs``."""
         return cls._adopt(copy_of(cls.__name__, value, config.precision))
-
-    @classmethod
-    def _adopt(cls, value: Array) -> Self:
-        node = cls._over(value)
-        node.attrs = Attrs()
-        return node
 
     # ---- Recording ----
 
@@ -107,52 +109,60 @@ class Node(Members):
 
     @property
     def _tracked(self) -> bool:
-        return True if self.attrs._edges else self._auto_update and self.auto_update
+        return True if self._record.inputs else self._auto_update and self.auto_update
 
     def _as_vertex(self) -> "Node":
         return self if self._vertex is None else self._vertex
 
-    def _make_vertex(self) -> None:
+    def _make_vertex(self) -> "Node":
         self._vertex = twin = self._blank(self.shape, self.dtype)
-        twin.attrs, twin._origin = self.attrs, weakref.ref(self)
+        twin._record, twin._origin = self._record, weakref.ref(self)
+        return twin
 
     def _with_value(self, value: Array) -> "Node":
         """A node that holds ``value`` and passes its gradient to this vertex."""
-        node = Node._over(value)
-        node.attrs, node._vertex, node._auto_update = self.attrs, self, self._auto_update
+        node = Node._adopt(value)
+        node._record, node._vertex, node._auto_update = self._record, self, self._auto_update
         return node
 
-    def _record_hooks(self, arguments: Any) -> None:
-        attrs = self.attrs
-        stored = [node for node in dispatch.nodes_in(vars(attrs)) if node is not self]
+    @classmethod
+    def _adopt_several(cls, values: Sequence[Array], record: Record | None) -> tuple[Self, ...]:
+        """The results of one call, which share its record."""
+        nodes = tuple(map(cls._adopt, values))
+        if record is not None:
+            record.results = []
+            for node in nodes:
+                node._record = record
+                record.results.append(weakref.ref(node._make_vertex()))
+        return nodes
+
+    def _record_attrs(self, arguments: Any) -> None:
+        """Record a ReNom-style op, if it has stored a Node that is being differentiated."""
+        attributes = vars(self.attrs)
+        stored = [node for node in trees.leaves(attributes, Node) if node is not self]
         if not (modes.current.recording and any(node._tracked for node in stored)):
-            attrs.clear()
-            return
-        inputs = [*stored, *dispatch.nodes_in(arguments)]
-        vertices = {id(node._as_vertex()): node._as_vertex() for node in inputs}
-        attrs._edges = list(vertices.values())
-        attrs._recorded_at, attrs._on_gpu = next(clock), runtime.active
-        protect(attrs, arguments)
+            return attributes.clear()
+        inputs = map(Node._as_vertex, (*stored, *trees.leaves(arguments, Node)))
+        record = Record(list({id(vertex): vertex for vertex in inputs}.values()), runtime.active)
+        record.attributes, record.extra = attributes, hooks.protect(attributes, arguments)
+        self._record = self.attrs._record = record
 
     def detach_graph(self) -> None:
         """Forget, in place, the history of this node and of all its ancestors."""
-        stack = [self]
+        stack = [self._record]
         while stack:
-            attrs = stack.pop().attrs
-            stack.extend(attrs._edges)
-            attrs.clear()
+            record = stack.pop()
+            stack += [vertex._record for vertex in record.edges]
+            record.free(record.freed_at)
 
     # ---- The op protocol ----
 
     @classmethod
     def calc_value(cls, *args: Any, **kwargs: Any) -> Any:
         """Call ``_oper_gpu`` if CUDA is active, else ``_oper_cpu``."""
-
-        def run() -> Any:
-            with modes.using(recording=False, in_hook=True, observers=()):
-                return (cls._oper_gpu if runtime.active else cls._oper_cpu)(*args, **kwargs)
-
-        return modes.observed("forward", run, cls, args, kwargs)
+        hook = cls._oper_gpu if runtime.active else cls._oper_cpu
+        run = functools.partial(hooks.call, hook, *args, **kwargs)
+        return intercepted("forward", run, cls, args, kwargs)
 
     @classmethod
     def _oper_cpu(cls, *args: Any, **kwargs: Any) -> Any:
@@ -168,31 +178,47 @@ class Node(Members):
     def _backward_gpu(self, context: Grads, dy: Any, **kwargs: Any) -> None:
         raise _missing(type(self), "_backward_gpu")
 
-    def _update_diff(self, context: Grads, dy: Any, **kwargs: Any) -> None:
-        """Add ``dy`` to this node's gradient."""
-        context.add(self, dy)
+    def _update_diff(self, context: Grads, dy: Any, **kwargs: Any) -> bool:
+        """Add ``dy`` to this node's gradient. True once all of its consumers have contributed."""
+        like = self if self._host is None else self._host  # A plain array's shape is quicker.
+        fits = type(dy) in RAW_TYPES and dy.dtype is like.dtype and dy.shape == like.shape
+        if not fits or context._create_graph:
+            dy = context._fit(self, dy)
+        key, sums = id(self if self._vertex is None else self._vertex), context._sums
+        missing = context._missing.get(key)
+        if missing is None:
+            context._add_outside_loop(self, dy)
+            return False
+        if key in sums:
+            old = sums[key]
+            plain = type(old) is ndarray is type(dy) or context._create_graph
+            dy = old + dy if plain else arrays.add(old, dy)
+        sums[key] = dy
+        context._missing[key] = missing - 1
+        return missing == 1
+
+    _accumulate = _update_diff  # The library's own, for `Grads.add`, even if a user overrides it.
 
     def backward(self, context: Grads, dy: Any, **kwargs: Any) -> None:
         """Pass the summed gradient on to this node's inputs, when its turn comes."""
-        if context._visiting is self:
-            self._propagate(context, dy, **kwargs)
-        else:
+        record = self._record
+        if context._visiting is not self:
             context._schedule(self, dy)
+        elif record.attributes is not None:
+            hooks.backward(self, record.attributes, context, dy, **kwargs)
+        elif context._create_graph:
+            self._backward_recorded(context, dy)
+        elif not record.on_gpu:
+            self._backward_cpu(context, dy if type(dy) is ndarray else arrays.moved(dy, False))
+        else:
+            dy = dy if isinstance(dy, fusion.Pending) else arrays.moved(dy, True)
+            self._backward_gpu(context, dy if self._lazy else fusion.force(dy))
 
-    def _propagate(self, context: Grads, dy: Any, **kwargs: Any) -> None:
-        if context._create_graph:
-            raise TypeError(
-                f"grad: {type(self).__name__} has its own _backward_cpu, which create_graph=True "
-                "cannot differentiate; write it as an rm.Op with a `gradients` formula"
-            )
-        restore(self.attrs)
-        on_gpu = self.attrs._on_gpu
-        dy = arrays.copy(arrays.to_device(raw_of(dy, self.dtype), on_gpu))  # Hooks may write to it.
-        with modes.using(recording=False, in_hook=True, observers=()):
-            if on_gpu:
-                self._backward_gpu(context, GPUValue._wrap(dy), **kwargs)
-            else:
-                self._backward_cpu(context, dy, **kwargs)
+    _propagate = backward  # The library's own, even if a user overrides `backward`.
+
+    def _backward_recorded(self, context: Grads, dy: Any) -> None:
+        """The backward pass on Nodes, for ``create_graph``."""
+        self._backward_cpu(context, dy)
 
     # ---- Gradients ----
 
@@ -202,6 +228,7 @@ class Node(Members):
         detach_graph: bool = True,
         weight_decay: float | None = None,
         create_graph: bool = False,
+        wrt: Any = None,
         **kwargs: Any,
     ) -> Grads:
         """Backpropagate from this node.
@@ -213,9 +240,14 @@ class Node(Members):
                 ``weight_decay`` is 0, as a layer's weights have by default.
             create_graph: Record the backward pass, so that the gradients can be differentiated.
                 It keeps the graph.
+            wrt: A Node, or Nodes in a list, tuple or dict. Only they get gradients, only what lies
+                between them and this node is visited, and the graph is kept.
             **kwargs: Passed on to user-defined hooks.
         """
-        grads = Grads(create_graph)
+        grads, targets = Grads(create_graph), None if wrt is None else trees.leaves(wrt)
+        if targets and not all(isinstance(target, Node) for target in targets):
+            kinds = ", ".join(sorted({type(target).__name__ for target in targets}))
+            raise TypeError(f"grad: wrt must hold only Nodes, not {kinds}; wrap it in rm.Variable")
         if not self._tracked:
             return grads
         if initial is None:
@@ -224,7 +256,7 @@ class Node(Members):
                     f"grad: the node has shape {self.shape}, so it needs an initial gradient; "
                     "pass one of that shape, or reduce with rm.sum first"
                 )
-            initial = arrays.one(self.dtype, self.attrs._on_gpu)
+            initial = arrays.one(self.dtype, self._record.on_gpu)
         elif arrays.broadcast_axes(np.shape(initial), self.shape) is None:
             raise ValueError(
                 f"grad: initial has shape {np.shape(initial)} but the node has {self.shape}; "
@@ -232,16 +264,7 @@ class Node(Members):
             )
         elif not (create_graph and isinstance(initial, Node)):
             initial = copy_of("grad", initial, promote(self.dtype, FLOAT32))
-        mode = modes.current
-        before = mode.recording, mode.in_backward, mode.autocast
-        mode.recording, mode.in_backward, mode.autocast = create_graph, create_graph, None
-        if runtime.local.watch is not None:
-            runtime.local.watch.differentiated = True
-        try:
-            grads._run(self, initial, detach_graph and not create_graph, kwargs)
-            grads._decay(weight_decay)
-        finally:
-            mode.recording, mode.in_backward, mode.autocast = before
+        grads._run([self], [initial], targets, detach_graph, weight_decay, kwargs)
         return grads
 
     def _as_gradient(self, value: Any) -> Any:
@@ -283,7 +306,7 @@ class Node(Members):
         return self.__reduce__()
 
     def _require_leaf(self, name: str) -> None:
-        if self.attrs._recorded_at:
+        if self._record.time:
             raise ValueError(
                 f"{name}: this {type(self).__name__} {self.shape} was made inside a graph, which "
                 "relies on its values; change a copy() or as_ndarray()"
@@ -293,7 +316,7 @@ class Node(Members):
         """With ``write=True``, allow ``node[i] = v`` on a node that is not part of a graph."""
         if write:
             self._require_leaf("setflags")
-            self._end_leases()
+            self._end_loans()
         if write is not None:
             self._unlocked = bool(write)
             set_flags(self, bool(write) and not self._is_placeholder)
@@ -305,7 +328,7 @@ class Node(Members):
                 f"assignment: this {type(self).__name__} is read-only; call setflags(write=True) "
                 "first, or use rm.index_set for an update that differentiates"
             )
-        index, value = dispatch.map_nodes(dispatch.to_value, (index, value))
+        index, value = dispatch.to_values((index, value))
         self._begin_host_write()[index] = value
         self._end_host_write()
 

@@ -2,28 +2,29 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+from numpy import ndarray  # Quicker to look up than np.ndarray.
 
+from ..base import trees
 from ..base.dtypes import FLOAT32
 from ..base.types import Array
 from ..cuda import runtime
 from ..cuda.lowering.fusion import force
-from ..cuda.lowering.pending import Buffer, Pending
 from ..cuda.runtime import cupy
 from . import arrays, dispatch, modes, user_ops
 from .grads import Grads
 from .inputs import common_dtype, gather_lists, holds_nodes, plain_value
+from .interception import intercepted
 from .node import Node
-from .record import Attrs, Unsaved, clock, input_names, unsaved
+from .record import NO_OPTIONS, Options, Record, Results, Unsaved, by_name, unsaved
 from .variable import Variable
 
 _LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.
-_RAW = frozenset({np.ndarray, Pending, Buffer})
-_PACKAGE = __name__.partition(".")[0] + "."
+_SMALL = 256  # Elements up to which a copy is quicker than a loan.
 
 
 class Op(Node):
@@ -60,11 +61,9 @@ class Op(Node):
     reads: ClassVar[tuple[str, ...] | None] = None
     dtypes: ClassVar[Literal["promote", "autocast", "any"]] = "promote"
     views: ClassVar[bool] = False
-    # Whether the GPU methods take `Pending` inputs and gradients, and so can fuse with them.
-    _lazy: ClassVar[bool] = False
     _takes_numbers: ClassVar[bool] = False
     _needs_all: ClassVar[bool] = False  # Whether None is refused after the first input too.
-    _kept: ClassVar[frozenset[int] | None] = None
+    _read: ClassVar[frozenset[int] | None] = None  # Where `reads` stand among the saved values.
     _has_user_hooks: ClassVar[bool] = False
 
     forward: ClassVar[Callable[..., Any]]
@@ -75,17 +74,17 @@ class Op(Node):
         if ufunc is not None:
             dispatch.implements(ufunc)(cls.apply)
         own = vars(cls).keys()
-        if not cls.__module__.startswith(_PACKAGE) and own & {"_backward_cpu", "_backward_gpu"}:
+        if not modes.current.built_in and own & {"_backward_cpu", "_backward_gpu"}:
             cls._has_user_hooks = True
         if "gradients" in own and "reads" not in own:
             cls.reads = None
-        cls._kept = None
+        cls._read = None
         if cls.reads is not None:
             names = list(inspect.signature(cls.gradients).parameters)[2:] if cls.reads else []
             for name in set(cls.reads) - set(names):
                 raise ValueError(f"{cls.__name__}: reads names {name!r}, but gradients has {names}")
-            cls._kept = frozenset(map(names.index, cls.reads))
-        if not cls.__module__.startswith(_PACKAGE):
+            cls._read = frozenset(map(names.index, cls.reads))
+        if not modes.current.built_in:
             user_ops.guard(cls)
 
     def __new__(cls, *inputs: Any, **options: Any) -> Any:
@@ -100,10 +99,10 @@ class Op(Node):
     def apply(cls, *inputs: Any, **options: Any) -> Any:
         """Run the op and, if an input is being differentiated, record it."""
         try:
-            if not modes.current.observers:
+            if not modes.current.interceptors:
                 return cls._apply(inputs, options)
             run = functools.partial(cls._apply, inputs, options)
-            return modes.observed("forward", run, cls, inputs, options)
+            return intercepted("forward", run, cls, inputs, options)
         except MemoryError as error:
             if runtime.active:
                 raise runtime.out_of_memory(cls.__name__, error) from None
@@ -118,7 +117,8 @@ class Op(Node):
                 return cls.apply(*inputs, **options)
             on_gpu = on_gpu or runtime.on_device(value)
         y = (cls._oper_gpu if on_gpu else cls._oper_cpu)(*inputs, **options)
-        return force(y[0] if type(y) is tuple else y)
+        y = y[0] if type(y) is tuple else y
+        return tuple(map(force, y)) if type(y) is Results else force(y)
 
     @staticmethod
     def validate(*inputs: Any, **options: Any) -> None:
@@ -126,7 +126,7 @@ class Op(Node):
 
     @classmethod
     def _oper_cpu(cls, *inputs: Any, **options: Any) -> Any:
-        """The result, or a tuple of it and something extra to keep for backward."""
+        """The result or `Results`, or a tuple of that and something extra to keep for backward."""
         return cls.forward(np, *inputs, **options)
 
     @classmethod
@@ -142,182 +142,161 @@ class Op(Node):
         return FLOAT32 if dtype.itemsize == 2 else dtype
 
     @classmethod
-    def _unwrap(cls, inputs: tuple, on_gpu: bool, record: bool) -> list[Any]:
-        """Raw values. One that can be overwritten comes in a box if it may outlive the call."""
-        values: list[Any] = []
-        dtype = None if cls.dtypes == "any" else cls._dtype_for(inputs, on_gpu)
-        for value in inputs:
-            if not isinstance(value, Node):
-                if not (value is None or (type(value) is float and cls._takes_numbers)):
-                    value = cls._plain(value, inputs, dtype, record and cls._keeps(len(values)))
-            elif dtype is not None and value.dtype != dtype:
-                value = (
-                    value._cast_on_device(dtype) if on_gpu else value._host_value().astype(dtype)
-                )
-            elif on_gpu:
-                raw = value._device_value()
-                value = value._lease(raw) if isinstance(value, Variable) else raw
-            elif record and not value.attrs._recorded_at and cls._keeps(len(values)):
-                value = value._lease(value._host_value())
-            else:
-                value = value._host_value() if value._host is None else value._host
-            values.append(value)
-        return values
+    def _cast(cls, x: Node, position: int, dtype: np.dtype, on_gpu: bool) -> Array:
+        return x._cast_on_device(dtype) if on_gpu else x._host_value().astype(dtype)
 
     @classmethod
-    def _keeps(cls, position: int) -> bool:
-        return cls._kept is None or position + 1 in cls._kept
-
-    @classmethod
-    def _plain(cls, value: Any, inputs: tuple, dtype: np.dtype | None, kept: bool) -> Any:
-        if cls._takes_numbers and arrays.is_number(value):
-            return float(value)
+    def _plain(cls, x: Any, inputs: tuple, dtype: np.dtype | None) -> Any:
+        """The raw value of an input that is no Node."""
+        if x is None:
+            if cls._needs_all or inputs[0] is None:
+                raise _no_input(cls, "None")
+            return None
+        if cls._takes_numbers and arrays.is_number(x):
+            return float(x)
         dtype = cls._dtype_for(inputs, runtime.active) if dtype is None else dtype
-        return plain_value(cls.__name__, value, dtype, runtime.active, kept or cls.views)
+        return plain_value(cls.__name__, x, dtype, runtime.active)
 
     @classmethod
     def _apply(cls, inputs: tuple, options: dict[str, Any]) -> Any:
-        on_gpu = runtime.active
-        record: Any = None  # Until a Node is met.
-        for value in inputs:
-            if isinstance(value, Node):
-                record = record or value.attrs._edges or (value._auto_update and value.auto_update)
-            elif value is None:
-                if cls._needs_all or inputs[0] is None:
-                    raise _no_input(cls, "None")
-            elif holds_nodes(value):
+        """Unwrap the inputs, run the forward hook, wrap its result, and record the call."""
+        on_gpu, tracked, typed = runtime.active, False, False
+        dtype = None if cls.dtypes == "any" else cls._dtype_for(inputs, on_gpu)
+        values: list[Any] = []
+        vertices: list[Node | None] = []
+        changeable: tuple[int, ...] = ()  # The host values that the caller can still write to.
+        for x in inputs:
+            vertex = None
+            if isinstance(x, Node):
+                typed = True
+                if not x._constant:
+                    vertex = x if x._vertex is None else x._vertex
+                    if not tracked and (x._record.inputs or (x._auto_update and x.auto_update)):
+                        tracked = True
+                if dtype is not None and x.dtype != dtype:
+                    value = cls._cast(x, len(values), dtype, on_gpu)
+                elif on_gpu:
+                    value = x._lend(x._device_value())
+                else:
+                    if (value := x._host) is None:
+                        value = x._host_value()
+                    if not x._record.time:
+                        changeable += (len(values),)
+            elif type(x) is float and cls._takes_numbers:
+                value = x
+            elif holds_nodes(x):
                 return cls._apply(gather_lists(inputs), options)
-        if record is None and cls._takes_numbers and all(map(arrays.is_number, inputs)):
+            elif (value := cls._plain(x, inputs, dtype)) is not None and type(value) is not float:
+                typed = True
+                if not on_gpu and (value is x or value.base is not None):
+                    changeable += (len(values),)
+            values.append(value)
+            vertices.append(vertex)
+        if not typed:
             if not inputs:
                 raise _no_input(cls, "no positional argument")
-            inputs = (np.asarray(inputs[0]), *inputs[1:])  # One must give the result its type.
-        record = modes.current.recording if record else False
-        values = cls._unwrap(inputs, on_gpu, record)
+            return cls._apply((np.asarray(inputs[0]), *inputs[1:]), options)  # It gives the type.
+
         if cls.validate is not _NO_CHECK:
             cls.validate(*values, **options)
         if on_gpu:
             y = cls._oper_gpu(*(values if cls._lazy else map(force, values)), **options)
         else:
-            y = cls._oper_cpu(*[v.array if type(v) is Pending else v for v in values], **options)
+            y = cls._oper_cpu(*values, **options)
         extra = None
-        if type(y) is tuple:
-            y, extra = y
-        if not on_gpu and type(y) is not np.ndarray:
-            y = np.asarray(y)
-        if cls.views and _may_change(inputs[0], on_gpu, record):
+        if type(y) is not ndarray:
+            if type(y) is tuple:
+                y, extra = y
+            if not on_gpu:
+                y = Results(map(np.asarray, y)) if type(y) is Results else np.asarray(y)
+        tracked = tracked and modes.current.recording
+        if cls.views and _may_change(inputs[0], on_gpu, tracked, changeable):
             y = arrays.copy(y)
-        node = cls._over(y)
-        node.attrs = Attrs()
-        if record:
-            node._record(inputs, [y, *values], options, extra, on_gpu)
-        return node
+        if not tracked:
+            return cls._adopt_several(y, None) if type(y) is Results else cls._adopt(y)
 
-    def _record(
-        self, inputs: tuple, values: list[Any], options: dict[str, Any], extra: Any, on_gpu: bool
-    ) -> None:
-        for position in _dropped(self._kept, len(values)):
-            value = values[position]
-            if not (value is None or type(value) is float):
-                values[position] = unsaved(value.shape, value.dtype)
-        attrs = self.attrs
-        vertices: list[Any] = []
-        attrs._edges = edges = []
-        for value in inputs:
-            vertex = None
-            if isinstance(value, Node) and not value._constant:
-                vertex = value if value._vertex is None else value._vertex
-                edges.append(vertex)
-            vertices.append(vertex)
-        attrs._record = vertices, values, options, extra
-        attrs._recorded_at, attrs._on_gpu = next(clock), on_gpu
-        if self._has_user_hooks:
-            attrs._held = {}
-            vars(attrs).update(zip(input_names(len(inputs)), inputs, strict=True))
-        elif on_gpu or self.nbytes >= _LARGE:
-            self._make_vertex()
+        saved, borrows = [y, *values], False
+        unread = () if cls._read is None else _unread(cls, len(saved))
+        for position in unread:
+            value = saved[position]
+            if type(value) is Results:
+                saved[0] = [unsaved(each.shape, each.dtype) for each in value]
+            elif value is not None and type(value) is not float:
+                saved[position] = unsaved(value.shape, value.dtype)
+        for position in changeable:
+            if position + 1 not in unread:
+                x, value = inputs[position], values[position]
+                if value.size <= _SMALL or not isinstance(x, Node):
+                    saved[position + 1] = value.copy("K")
+                else:
+                    saved[position + 1], borrows = x._loan(value), True
+        frozen = Options(options) if options else NO_OPTIONS
+        record = Record(vertices, on_gpu, saved, frozen, extra, borrows)
+        if type(y) is Results:
+            return cls._adopt_several(y, record)
+        node = cls._adopt(y)
+        node._record = record
+        if cls._has_user_hooks:
+            record.attributes = by_name(inputs)
+        elif on_gpu or y.nbytes >= _LARGE:
+            node._make_vertex()
+        return node
 
     # ---- Backward ----
 
     def _saved(self) -> list[Any]:
         """The result and the inputs, as `gradients` takes them; pending ones stay so if lazy."""
-        _, values, _, _ = self.attrs._record
-        if not self.attrs._on_gpu:
-            return [value.array if type(value) is Pending else value for value in values]
-        return values if self._lazy else list(map(force, values))
+        record = self._record
+        if record.borrows or (record.on_gpu and not self._lazy):
+            return list(map(force, record.saved))
+        return record.saved
 
-    # For each input a node with its shape and dtype, or None if it takes no gradient.
-    _inputs: Any = property(lambda self: self.attrs._record[0])
-    _options: Any = property(lambda self: self.attrs._record[2])
-    _extra: Any = property(lambda self: self.attrs._record[3])
-
-    def _send(self, context: Grads, gradients: Sequence[Any], **kwargs: Any) -> None:
+    def _send(self, context: Grads, gradients: Sequence[Any]) -> None:
         """Pass on each input's gradient: a value, a function that gives it, or None for none."""
-        sums = context._sums
-        short = not (context._has_overrides or context._create_graph)
-        for vertex, dx in zip_longest(self._inputs, gradients):
-            if vertex is None:
-                continue
-            if dx is None:
-                self._refuse_gradient_of(vertex, gradients)
-                continue
-            if callable(dx):
-                dx = dx()
-            kind = type(dx)
-            if short and kind in _RAW and dx.shape == vertex.shape and dx.dtype is vertex.dtype:
-                old = sums.get(id(vertex))  # All that `Grads.add` would do, without the call.
-                if old is not None:
-                    dx = old + dx if type(old) is kind is np.ndarray else arrays.add(old, dx)
-                sums[id(vertex)] = dx
-            elif vertex._has_own_update:  # A user's own must not see a raw device value.
-                vertex._update_diff(
-                    context, vertex._as_gradient(context._fit(vertex, dx)), **kwargs
-                )
-            else:
-                context.add(vertex, dx)
+        position = 0
+        for vertex in context._wanted(self) if context._pruned else self._record.inputs:
+            if vertex is not None:
+                dx = gradients[position] if position < len(gradients) else None
+                if dx is None:
+                    self._refuse_gradient_of(vertex, position)
+                elif vertex._has_own_update:
+                    context._pass(vertex, dx() if callable(dx) else dx)
+                else:
+                    vertex._update_diff(context, dx() if callable(dx) else dx)
+            position += 1  # noqa: SIM113 (enumerate is slower)
 
-    def _refuse_gradient_of(self, vertex: Node, gradients: Sequence[Any]) -> None:
+    def _refuse_gradient_of(self, vertex: Node, position: int) -> None:
         if vertex._tracked:
-            pairs = zip_longest(self._inputs, gradients)
-            position = [node is vertex and dx is None for node, dx in pairs].index(True)
             raise TypeError(
                 f"{type(self).__name__} has no gradient for its argument {position + 1}, which "
                 "has history; pass rm.constant(node) there"
             )
 
-    def _propagate(self, context: Grads, dy: Any, **kwargs: Any) -> None:
-        if self._has_user_hooks:
-            super()._propagate(context, dy, **kwargs)
-        elif context._create_graph:
-            self._send(
-                context, self.gradients(np, dy, *self._as_nodes(), **self._options), **kwargs
-            )
-        elif self.attrs._on_gpu:
-            dy = dy if isinstance(dy, Pending) else arrays.to_device(dy, True)
-            self._backward_gpu(context, dy if self._lazy else force(dy), **kwargs)
-        else:
-            dy = dy if type(dy) is np.ndarray else arrays.to_device(dy, False)
-            self._backward_cpu(context, dy, **kwargs)
-
     def _as_nodes(self) -> list[Any]:
         """`_saved`, with the values joined to the graph again."""
-        nodes = self._saved().copy()
-        for position, vertex in enumerate([self, *self._inputs]):
-            value = nodes[position]
-            if not (value is None or isinstance(value, float | Unsaved)):
-                value = force(value)
-                if vertex is None or not vertex.attrs._recorded_at:
-                    value = arrays.copy(value)
-                nodes[position] = (
-                    Node._adopt(value) if vertex is None else vertex._with_value(value)
-                )
-        return nodes
+        record, (y, *values) = self._record, self._saved()
+        inputs = map(_rejoined, record.inputs, values)
+        if record.results is None:
+            return [_rejoined(self, y), *inputs]
+        results = []
+        for position, value in enumerate(y):
+            if (vertex := record.results[position]()) is None:
+                vertex = self._blank(value.shape, value.dtype)
+                vertex._record, record.results[position] = record, weakref.ref(vertex)
+            results.append(_rejoined(vertex, value))
+        return [results, *inputs]
 
     def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        self._send(context, self.gradients(np, dy, *self._saved(), **self._options), **kwargs)
+        self._send(context, self.gradients(np, dy, *self._saved(), **self._record.options))
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        dy, values = force(getattr(dy, "_array", dy)), map(force, self._saved())
-        self._send(context, self.gradients(cupy, dy, *values, **self._options), **kwargs)
+        values = [getattr(dy, "_array", dy), *self._saved()]
+        several = self._record.results is not None
+        values = trees.map_leaves(force, values) if several else list(map(force, values))
+        self._send(context, self.gradients(cupy, *values, **self._record.options))
+
+    def _backward_recorded(self, context: Grads, dy: Any) -> None:
+        self._send(context, self.gradients(np, dy, *self._as_nodes(), **self._record.options))
 
 
 _NO_CHECK = Op.validate
@@ -330,13 +309,25 @@ def _no_input(op: type, given: str) -> TypeError:
     )
 
 
-@functools.cache
-def _dropped(kept: frozenset[int] | None, count: int) -> list[int]:
-    return [] if kept is None else [position for position in range(count) if position not in kept]
+@functools.lru_cache(maxsize=4096)
+def _unread(op: Any, count: int) -> tuple[int, ...]:
+    """The positions of the saved values that the op's gradient does not read."""
+    rest = op.reads and inspect.getfullargspec(inspect.unwrap(op.gradients)).varargs
+    end = max(op._read) if rest in op.reads else count  # A starred name stands for all the rest.
+    return tuple(position for position in range(end) if position not in op._read)
 
 
-def _may_change(source: Any, on_gpu: bool, record: bool) -> bool:
+def _may_change(source: Any, on_gpu: bool, recorded: bool, changeable: tuple[int, ...]) -> bool:
     """Whether a write, to the source or to the result, could show through a view of it."""
     if on_gpu:
         return isinstance(source, Variable)
-    return isinstance(source, Node) and not (record and source.attrs._recorded_at)
+    return 0 in changeable or (isinstance(source, Node) and not recorded)
+
+
+def _rejoined(vertex: Node | None, value: Any) -> Any:
+    if value is None or isinstance(value, float | Unsaved):
+        return value
+    value = force(value)
+    if vertex is None or not vertex._record.time:
+        value = arrays.copy(value)
+    return Node._adopt(value) if vertex is None else vertex._with_value(value)

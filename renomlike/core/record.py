@@ -1,70 +1,123 @@
-"""What a Node keeps for the backward pass."""
+"""What one call of an op leaves for the backward pass."""
 
 import functools
 import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
+
+from ..base.layout import Shape
 
 clock = itertools.count(1)
 """Orders the graph: a node is always recorded later than its inputs."""
 
 
+class Options(dict[str, Any]):
+    """A dict that cannot change. ``**`` unpacks it much faster than a ``MappingProxyType``."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("an op's options cannot change once it is recorded")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+
+NO_OPTIONS = Options()
+
+
 class Unsaved:
     """Stands in for a value that an op said its gradient does not read."""
 
-    __slots__ = ("dtype", "shape")
+    __slots__ = ("dtype", "ndim", "shape")
 
-    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
-        self.shape, self.dtype = shape, dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
+    def __init__(self, shape: Shape, dtype: np.dtype) -> None:
+        self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
 
 
 unsaved = functools.lru_cache(maxsize=4096)(Unsaved)
 
 
-Record = tuple[list[Any], list[Any], dict[str, Any], Any]
-"""One call of an `Op`, as a plain tuple because that is the quickest to make.
-
-- ``inputs``: for each input its vertex in the graph, or None if it takes no gradient.
-- ``values``: the result, then each input, as raw values or `Unsaved`.
-- ``options``: the keyword arguments.
-- ``extra``: whatever else the forward pass kept.
-"""
+class Results(list):
+    """What an op's forward pass returns if it has several results."""
 
 
-class _Input:
-    """An `Op`'s input by name. A ``__getattr__`` would slow down every other attribute."""
+class Record:
+    """One call of an op. It owns what it saves: nothing else can change those values.
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
+    Attributes:
+        inputs: For each input its vertex in the graph, or None if it takes no gradient. Empty once
+            the history is gone.
+        saved: The result, then each input: a raw value, a loan from a leaf, or `Unsaved`.
+        options: The keyword arguments, read-only.
+        extra: Whatever else the forward pass kept.
+        borrows: Whether a value in ``saved`` is a loan on the host.
+        results: If there are several, a weak reference to the vertex of each.
+        attributes: For an op with a user's backward hooks, what they find in ``attrs``.
+        time: When it was recorded, and ``freed_at`` when a backward pass freed it; else 0.
+    """
 
-    def __get__(self, attrs: Any, owner: Any = None) -> Any:
-        if attrs is None or self.name not in attrs._named():
-            raise AttributeError(f"attrs has no {self.name!r}; it is emptied when no graph is kept")
-        return attrs._named()[self.name]
+    __slots__ = (
+        *("inputs", "saved", "options", "extra", "on_gpu", "borrows"),
+        *("results", "attributes", "time", "freed_at"),
+    )
+
+    def __init__(
+        self,
+        inputs: Sequence[Any],
+        on_gpu: bool,
+        saved: Any = None,
+        options: Options = NO_OPTIONS,
+        extra: Any = None,
+        borrows: bool = False,
+    ) -> None:
+        self.inputs = inputs
+        self.on_gpu = on_gpu
+        self.saved = saved
+        self.options = options
+        self.extra = extra
+        self.borrows = borrows
+        self.results: list[Callable[[], Any]] | None = None
+        self.attributes: dict[str, Any] | None = None
+        self.time = next(clock)
+        self.freed_at = 0
+
+    @property
+    def edges(self) -> list[Any]:
+        """The inputs that take a gradient."""
+        return [vertex for vertex in self.inputs if vertex is not None]
+
+    def free(self, now: int = 0) -> None:
+        """Let go of the inputs and of all that was saved."""
+        self.inputs, self.options, self.freed_at = (), NO_OPTIONS, now
+        self.saved = self.extra = None
+        if self.attributes:
+            self.attributes.clear()
+
+
+NO_RECORD = Record((), False)
+"""The record of every Node that no op has recorded."""
+NO_RECORD.time = 0
 
 
 class Attrs:
-    """An attribute bag for an op's inputs and saved values. Empty when there is no history."""
+    """ReNom's view of a record: a bag of an op's inputs and saved values. Empty without history."""
 
-    __slots__ = ("__dict__", "_edges", "_freed_at", "_held", "_on_gpu", "_record", "_recorded_at")
+    __slots__ = ("__dict__", "_record")
 
-    _arg, _lhs, _rhs, _x, _w, _b = (_Input() for _ in range(6))
+    def __init__(self, record: Record = NO_RECORD) -> None:
+        self._record = record
+        if record.attributes is not None:
+            self.__dict__ = record.attributes
 
-    def __init__(self) -> None:
-        self._edges: Any = ()
-        self._held: Any = None
-        self._record: Record | Any = None
-        self._recorded_at = self._freed_at = 0
-        self._on_gpu = False
+    def __getattr__(self, name: str) -> Any:
+        if name == "_record" or name not in self._named():
+            raise AttributeError(f"attrs has no {name!r}; it is emptied when no graph is kept")
+        return self._named()[name]
 
     def _named(self) -> dict[str, Any]:
         """The bag, with an `Op`'s inputs under the names that ReNom gives them."""
-        inputs = self._record[0] if self._record else []
-        names = input_names(len(inputs))
-        return {n: v for n, v in zip(names, inputs, strict=True) if v is not None} | vars(self)
+        inputs = self._record.inputs if self._record.attributes is None else ()
+        return {name: x for name, x in by_name(inputs).items() if x is not None} | vars(self)
 
     def get(self, name: str, default: Any = None) -> Any:
         """The value stored under ``name``, else ``default``."""
@@ -80,11 +133,11 @@ class Attrs:
 
     def clear(self) -> None:
         """Forget everything."""
-        if self._record is None or self._held is not None:  # Else the bag was never made.
-            vars(self).clear()
-        self._edges, self._record, self._held = (), None, None
+        vars(self).clear()
+        self._record.free()
 
 
-def input_names(count: int) -> tuple[str, ...]:
+def by_name(inputs: Sequence[Any]) -> dict[str, Any]:
     usual = {1: ("_arg",), 2: ("_lhs", "_rhs"), 3: ("_x", "_w", "_b")}
-    return usual.get(count) or tuple(f"_arg{position}" for position in range(count))
+    names = usual.get(len(inputs)) or [f"_arg{position}" for position in range(len(inputs))]
+    return dict(zip(names, inputs, strict=True))

@@ -1,7 +1,7 @@
 """Where a Node's values live. The host memory holds the right values or NaN, never others."""
 
 import functools
-import sys
+import weakref
 from typing import Any, Self
 
 import numpy as np
@@ -13,20 +13,10 @@ from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 from ..cuda.lowering.fusion import Pending
 from . import arrays
+from .record import NO_RECORD, Record
 
 _PLAIN = np.ndarray
 set_flags: Any = np.ndarray.setflags
-
-
-def _references_to_an_unlent_box() -> int:
-    """What `Storage._end_leases` counts when only the owner has a box; it varies with Python."""
-    leases = {0: object()}
-    for _key, box in leases.items():
-        return min(sys.getrefcount(box), 4)  # A debugger adds to it, and too high loses values.
-    raise AssertionError
-
-
-_NOT_LENT = _references_to_an_unlent_box()
 
 
 class _Fields(np.ndarray):
@@ -35,7 +25,7 @@ class _Fields(np.ndarray):
     `PlainArray` has them too, because only classes of one layout can turn into each other.
     """
 
-    __slots__ = ("__dict__", "_device", "_host", "_origin", "_vertex", "attrs")
+    __slots__ = ("__dict__", "_device", "_host", "_record", "_vertex")
 
 
 class PlainArray(_Fields):
@@ -57,18 +47,20 @@ class Storage(_Fields):
     Attributes:
         _host: A plain array of the values, if the host has them.
         _device: A device array or `Pending` of the values, if the device has them.
-        _leases: The boxes in which graphs hold the values, by array id.
+        _loans: By array id, the boxes in which graphs hold these values. The graphs own them.
     """
 
     _host: Any
     _device: Any
-    _leases: dict[int, Pending] = {}  # Replaced, never changed.
+    _record: Record
+    _loans: dict[int, weakref.ref[Pending]] = {}  # Replaced, never changed.
     _is_placeholder = False
     _unlocked = False  # Whether `setflags` has made the host memory writable.
     _tracked: Any = False
 
     def __array_finalize__(self, source: Any) -> None:
-        self._host = self._device = self._vertex = self._origin = None
+        self._host = self._device = self._vertex = None
+        self._record = NO_RECORD
         # Our own arrays are views of plain ones. Raising here would break np.ma and matplotlib.
         if type(source) is not _PLAIN and source is not None:
             while isinstance(source, np.ma.MaskedArray):
@@ -85,12 +77,12 @@ class Storage(_Fields):
         return self
 
     @classmethod
-    def _over(cls, value: Array) -> Self:
+    def _adopt(cls, value: Array) -> Self:
         """An instance that takes over a raw value, which nobody else may change."""
         if isinstance(value, _PLAIN):
             self = value.view(cls)
-            set_flags(self, False)
             self._host = value
+            set_flags(self, False)
             return self
         self = cls._blank(value.shape, value.dtype)
         self._device = value
@@ -138,18 +130,16 @@ class Storage(_Fields):
 
     def _lend(self, value: Array) -> Array:
         """What a graph should hold, so that a later write to this array does not reach it."""
-        if value is not self._host:
-            return value
-        return self._lease(value)
+        return self._loan(value) if value is self._host else value
 
-    def _lease(self, value: Array) -> Pending:
+    def _loan(self, value: Array) -> Pending:
         if self._unlocked and value is self._host:  # A write through a view would go unseen.
             return Storage._box(self, value.copy(order="K"))
-        box = self._leases.get(id(value))
+        known = self._loans.get(id(value))
+        box = known and known()
         if box is None:
             box = self._box(value)
-            self._forget_old_arrays()
-            self._leases = self._leases | {id(value): box}
+            self._loans = self._loans | {id(value): weakref.ref(box)}
         return box
 
     def _box(self, value: Array) -> Pending:
@@ -157,21 +147,18 @@ class Storage(_Fields):
         box.array = value
         return box
 
-    def _forget_old_arrays(self) -> None:
-        """Drop the boxes of arrays that this one has given up, and so will never write to."""
-
-    def _end_leases(self) -> None:
+    def _end_loans(self) -> None:
         """Give each graph that is still alive its own copy. Usually there is none."""
-        for key, box in self._leases.items():
-            if sys.getrefcount(box) > _NOT_LENT:
+        for known in self._loans.values():
+            if (box := known()) is not None:
                 box.swap(arrays.copy(box.array))
-                self._leases = {other: box for other, box in self._leases.items() if other != key}
+        self._loans = Storage._loans
 
     def _begin_host_write(self) -> np.ndarray:
         """The array to change in place. Call `_end_host_write` afterwards."""
         runtime.refuse_in_capture("writes to a Node on the host")
         host = self._host_value()
-        self._end_leases()
+        self._end_loans()
         return host
 
     def _end_host_write(self) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ..base import trees
+from ..base.types import Array
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from . import arrays, dispatch, modes
@@ -38,7 +40,7 @@ def _checking_options(apply: Callable[..., Any]) -> Any:
                         "and get no gradient; pass it by position, or pass rm.constant(node)"
                     )
             if dispatch.would_lose_gradient(inputs):  # Backward must see the values of this moment.
-                options = dispatch.map_nodes(_snapshot, options, np.ndarray | GPUValue)
+                options = trees.map_leaves(_snapshot, options, np.ndarray | GPUValue)
         return apply(cls, *inputs, **options)
 
     checked._checks_options = True  # type: ignore[attr-defined]
@@ -54,8 +56,8 @@ def _snapshot(value: Any) -> Any:
 class _Shield:
     """Keeps one formula from writing to its arguments.
 
-    Host arrays are made read-only. Device arrays cannot be, so the formula is given copies until
-    one call has been seen to leave them alone.
+    It is given copies until a call has been seen to leave them alone. After that host arrays are
+    read-only views; device arrays cannot be.
     """
 
     def __init__(self, cls: type, formula: str) -> None:
@@ -63,36 +65,36 @@ class _Shield:
             f"{cls.__name__}: {formula} writes to one of its arguments, which other Nodes share; "
             "make a new array, as in `x = x * 2` instead of `x *= 2`"
         )
-        self._trusted = False
+        self._trusted: set[type] = set()
 
     def lend(self, values: tuple) -> tuple[list[Any], Callable[..., Any]]:
         """What to give the formula, and a function that runs code which was given that."""
         lent, copies = list(values), []
         for position, value in enumerate(values):
-            if type(value) is np.ndarray:
+            if type(value) is np.ndarray and np.ndarray in self._trusted:
                 lent[position] = value.view()
                 lent[position].setflags(write=False)
-            elif not self._trusted and runtime.is_cupy(value):
+            elif _is_raw(value) and type(value) not in self._trusted:
                 lent[position] = arrays.copy(value)
                 copies.append((value, lent[position]))
         return lent, functools.partial(self._run, copies)
 
     def _run(self, copies: list[Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            result = work(*args, **kwargs)
-        except ValueError as error:
-            if "is read-only" not in str(error):
-                raise
-            raise ValueError(self._error) from error
+        result = work(*args, **kwargs)
         if copies and runtime.local.watch is None:
-            self._trusted = all(_bytes(original) == _bytes(copy) for original, copy in copies)
-            if not self._trusted:
+            if any(_bytes(original) != _bytes(copy) for original, copy in copies):
+                self._trusted.clear()
                 raise ValueError(self._error)
+            self._trusted.add(type(copies[0][0]))
         return result
 
 
-def _bytes(array: Any) -> bytes:
-    return runtime.download(array).tobytes()
+def _is_raw(value: Any) -> bool:
+    return type(value) is np.ndarray or runtime.is_cupy(value)
+
+
+def _bytes(array: Array) -> bytes:
+    return arrays.to_device(array, False).tobytes()
 
 
 def _overlap(a: Any, b: Any) -> bool:

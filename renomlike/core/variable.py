@@ -12,9 +12,10 @@ from ..base import layout
 from ..base.types import Array
 from ..cuda import runtime
 from ..cuda.lowering import fusion
-from ..cuda.lowering.pending import Buffer, Pending, form
+from ..cuda.lowering.pending import Buffer, Form, Pending, form
 from . import arrays
 from .node import Node
+from .record import clock
 
 
 class Variable(Node):
@@ -40,6 +41,7 @@ class Variable(Node):
     _low: Array = None
     _in_graph = False  # Whether a captured graph has pointed at it.
     _host_memory: Any = None
+    _buffers: dict[np.dtype, tuple[Form, Any, Array]] = {}  # What `_box` worked out last.
 
     def __new__(
         cls, value: Any, auto_update: bool = True, weight_decay: float | None = None
@@ -60,7 +62,7 @@ class Variable(Node):
             np.full(value.shape, np.nan, value.dtype) if on_gpu else np.asarray(value, order="C")
         )
         self = super()._adopt(memory)
-        self._host_memory = memory
+        self._host_memory, self._born = memory, next(clock)
         if on_gpu:
             self._host, self._device = None, fusion.dense(value)
             if runtime.local.watch is not None:
@@ -100,28 +102,27 @@ class Variable(Node):
         computed = watch is not None and watch.owns(self)  # Then each replay must make it again.
         return self._from_memory(make() if computed else runtime.lasting(make))
 
-    def _lend(self, value: Array) -> Array:
-        return self._lease(value)
+    _lend = Node._loan
 
     def _box(self, value: Array) -> Pending:
         if value is self._host_memory:
             return super()._box(value)
-        order, flipped = self._arrangement or (layout.row_major(self.ndim), ())
-        memory = self._to_memory(value).data
-        return Buffer(form(self.shape, value.dtype, order, flipped, 0), memory, value)
-
-    def _forget_old_arrays(self) -> None:
-        current = id(self._host_memory), id(self._device), id(self._low)
-        self._leases = {key: box for key, box in self._leases.items() if key in current}
+        parts = self._buffers.get(value.dtype)
+        if parts is None or parts[2] is not value:
+            order, flipped = self._arrangement or (layout.row_major(self.ndim), ())
+            memory = self._to_memory(value).data
+            parts = form(self.shape, value.dtype, order, flipped, 0), memory, value
+            self._buffers = self._buffers | {value.dtype: parts}
+        return Buffer(*parts)
 
     def _cast_on_device(self, dtype: np.dtype) -> Array:
         array = self._device_value()
         if dtype.itemsize != 2:
-            return fusion.cast(self._lease(array), dtype)
+            return fusion.cast(self._loan(array), dtype)
         if self._low is None or self._low.dtype != dtype:
             memory = self._to_memory(array)
             self._low = self._new_form(lambda: fusion.dense(fusion.cast(memory, dtype)))
-        return self._lease(self._low)
+        return self._loan(self._low)
 
     def _refresh_low(self) -> None:
         if self._low is not None:
@@ -131,15 +132,15 @@ class Variable(Node):
         """The device array, to change in place. The writer also sees to `_low`."""
         array = self._device_value()
         if runtime.local.watch is not None:
-            self._end_leases()
+            self._end_loans()
             runtime.each_step(self._move_ahead)
         else:
             self._move_ahead()
         return array
 
     def _move_ahead(self) -> None:
-        if self._leases:
-            self._end_leases()
+        if self._loans:
+            self._end_loans()
         if self._host is not None:
             self._host.fill(np.nan)
             self._host = None
@@ -160,15 +161,14 @@ class Variable(Node):
             return
         runtime.refuse_in_capture("writes to a Variable on the host")
         value = arrays.to_device(value, False)
-        self._end_leases()
+        self._end_loans()
         self._host = self._host_memory
         self._host[...] = value
         self._end_host_write()
 
     def release_gpu(self) -> None:
         super().release_gpu()
-        self._low = None
-        self._forget_old_arrays()
+        self._low, self._buffers = None, {}
 
     def _settings(self) -> dict[str, Any]:
         """What a copy takes over beside the values. That includes the user's own attributes."""

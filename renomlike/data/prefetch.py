@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from .. import config
+from ..base import trees
 from ..core import Node, arrays
-from ..core.dispatch import map_nodes
 from ..cuda import runtime
 from ..cuda.runtime.prefetch import Uploader
 from ..transforms.capture import _as_argument
@@ -47,7 +47,7 @@ def _uploaded(batches: Iterator[Any]) -> Iterator[Any]:
 
     def start() -> tuple[Any, Any] | Exception:
         try:
-            return map_nodes(send, next(batches), np.ndarray), uploader.seal()
+            return trees.map_leaves(send, next(batches), np.ndarray), uploader.seal()
         except Exception as error:  # It is raised in its turn, after the batch before it.
             return error
 

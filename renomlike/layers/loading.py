@@ -217,7 +217,7 @@ class Loading:
     def _plan_copy(self, where: str, node: Node, array: np.ndarray, facts: Tree) -> None:
         if node.shape != array.shape:
             raise _mismatch(f"{where} is {array.shape} in it but {node.shape} in the model")
-        if node.attrs._recorded_at:
+        if node._record.time:
             raise _mismatch(f"the model's {where} is the result of an op, not a Variable")
         earlier = self._copies.get(id(node))
         if earlier and not np.array_equal(earlier[1], array, equal_nan=True):

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..base import trees
 from ..core import Node, Variable, modes
-from ..core.dispatch import map_nodes
 from ..core.grads import Grads
+from ..core.interception import intercepted
 from ..cuda import runtime, switch
 from ..io import hdf5
 from ..io.atomic import FilePath
@@ -80,25 +81,25 @@ class Model(Branch):
         watch, mode = runtime.local.watch, modes.current
         if watch is not None:
             watch.guard(self, Model._replay_state)
-        if mode.in_model and not mode.observers:
+        if mode.in_model and not mode.interceptors:
             return self.forward(*args, **kwargs)
         outermost, mode.in_model = not mode.in_model, True
         try:
-            result = self._observed_forward(args, kwargs)
+            result = self._intercepted_forward(args, kwargs)
         finally:
             mode.in_model = not outermost
         # What users hand to other libraries must be real in host memory.
         real = outermost and runtime.active and watch is None
-        return map_nodes(_real_on_host, result) if real else result
+        return trees.map_leaves(_real_on_host, result, Node) if real else result
 
-    def _observed_forward(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _intercepted_forward(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         def run() -> Any:
             if self._device_id is None:
                 return self.forward(*args, **kwargs)
             with switch.use_device(self._device_id):
                 return self.forward(*args, **kwargs)
 
-        return modes.observed("model", run, self, args)
+        return intercepted("model", run, self, args)
 
     def _replay_state(self) -> tuple[Any, ...]:
         """What a captured step depends on: the children, and attributes such as ``inference``."""

@@ -129,12 +129,12 @@ class StepCell(Recurrent):
         w, wr, b = self._weights(shape[1])
         z = Linear.apply(x, w, b)
         state, first = self._state or (self._zeros(z),) * cell.states, self._first
-        if first is not None and not first._edges:
+        if first is not None and not first.inputs:
             state, first = tuple(as_constant(s._value_at_hand()) for s in state), None
         r = Linear.apply(state[0], wr, None)
-        self._state = Gates.results(z, r, *state[cell.carried], *self._peepholes(), cell=cell)
+        self._state = Gates.apply(z, r, *state[cell.carried], *self._peepholes(), cell=cell)
         h = self._state[0]
-        self._first = h.attrs if first is None and h._tracked else first
+        self._first = h._record if first is None and h._tracked else first
         return h
 
     def __getstate__(self) -> dict[str, Any]:
@@ -269,4 +269,4 @@ class TreeLstm(Recurrent):
         z = linear(children[0][0], self._param("wl", first[1], 5), self._param("b", 1, 5))
         r = linear(children[1][0], self._param("wr", first[1], 5))
         memories = [child[1] if len(child) == 2 else self._zeros(z) for child in children]
-        return Gates.results(z, r, *memories, cell=self._cell)
+        return Gates.apply(z, r, *memories, cell=self._cell)

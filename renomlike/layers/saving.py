@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ..base import trees
 from ..base.dtypes import is_float
 from ..core import Node, Variable, to_value
-from ..core.dispatch import nodes_in
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..io.hdf5 import Tree
@@ -70,7 +70,7 @@ def plain(value: Any) -> np.ndarray:
 def lists_variables(value: Any) -> bool:
     """Whether this is a list or tuple with a Variable in it. Each has its own entry in a file."""
     return isinstance(value, list | tuple) and any(
-        isinstance(node, Variable) for node in nodes_in(value)
+        isinstance(node, Variable) for node in trees.leaves(value, Node)
     )
 
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base import trees
 from ..base.tables import Table
-from ..core import modes
-from ..core.dispatch import nodes_in
+from ..core import Node, modes
+from ..core.interception import Interceptor, intercepting
 
 Shape = tuple[int, ...]
 
@@ -52,7 +53,7 @@ def _tree(name: str, layer: Any, depth: int, seen: set[int]) -> Iterator[tuple[i
 
 
 class _Watched:
-    """Stands in for a layer that is not a Model, whose calls no observer sees."""
+    """Stands in for a layer that is not a Model, whose calls no interceptor sees."""
 
     def __init__(self, layer: Callable[..., Any], outputs: "_Outputs") -> None:
         self.__name__, self.layer, self.outputs = _kind(layer), layer, outputs
@@ -61,13 +62,13 @@ class _Watched:
         return self.outputs.model(self, args, lambda: self.layer(*args, **kwargs))
 
 
-class _Outputs(modes.Observer):
+class _Outputs(Interceptor):
     def __init__(self) -> None:
         self.shapes: dict[int, list[Shape]] = {}
 
     def model(self, model: Any, args: tuple, run: Any) -> Any:
         result = run()
-        self.shapes.setdefault(id(model), [node.shape for node in nodes_in([result])])
+        self.shapes.setdefault(id(model), [node.shape for node in trees.leaves([result], Node)])
         return result
 
     def watch(self, root: Any, inputs: tuple, options: dict[str, Any]) -> None:
@@ -77,7 +78,7 @@ class _Outputs(modes.Observer):
         for model in root.iter_models():
             if "_mov_mean" in model.SERIALIZED:  # Batch norm cannot train on one sample.
                 model.inference = True
-        with modes.no_grad(), modes.observing(self):
+        with modes.no_grad(), intercepting(self):
             root(*inputs, **options)
 
 

@@ -1,33 +1,10 @@
 """The maths. Importing a module here fills NumPy's dispatch table with its ops."""
 
-from .array import gather, index, rearrange, shape
-from .linalg import matmul, products
-from .linalg import solve as linalg
-from .math import (
-    arithmetic,
-    elementwise,
-    extremes,
-    masks,
-    reduce,
-    rounding,
-    statistics,
-    trigonometry,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "arithmetic",
-    "elementwise",
-    "extremes",
-    "gather",
-    "index",
-    "linalg",
-    "masks",
-    "matmul",
-    "products",
-    "rearrange",
-    "reduce",
-    "rounding",
-    "shape",
-    "statistics",
-    "trigonometry",
-]
+from ..core import modes
+
+with modes.using(built_in=True):  # Users' ops get guards that these do without.
+    for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        importlib.import_module(_module.name)

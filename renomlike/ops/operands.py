@@ -28,7 +28,8 @@ def operand(value: Any) -> Any:
 
 def constant_like(name: str, model: Any, value: Any) -> Node:
     """A plain value as a constant with the type of ``model``, as an op would take it beside it."""
-    return as_constant(plain_value(name, value, common_dtype((model,)), runtime.active, True))
+    plain = plain_value(name, value, common_dtype((model,)), runtime.active)
+    return as_constant(plain if runtime.active else plain.copy(order="K"))
 
 
 def shape_of(value: Any) -> Shape:

@@ -1,7 +1,7 @@
 """The arithmetic and memory traffic that an op's formula needs, worked out from shapes alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +43,7 @@ def _product_flops(op: type, y: Any, inputs: Sequence[Any]) -> int:
     return 0
 
 
-def _other_flops(op: type, y: Any, inputs: Sequence[Any], options: dict[str, Any]) -> int:
+def _other_flops(op: type, y: Any, inputs: Sequence[Any], options: Mapping[str, Any]) -> int:
     if issubclass(op, Pool):
         return _size(y) * math.prod(options["call"].window.kernel)
     if issubclass(op, Sum):
@@ -62,6 +62,7 @@ def _chain_flops(op: type, y: Any, inputs: Sequence[Any]) -> int:
 
 def forward(op: type, y: Any, inputs: Sequence[Any], options: dict[str, Any]) -> Cost:
     """Each input is read once and the result is written once. A view moves nothing."""
+    y = y[0] if type(y) is tuple else y
     flops = (
         _product_flops(op, y, inputs)
         or _chain_flops(op, y, inputs)
@@ -72,18 +73,18 @@ def forward(op: type, y: Any, inputs: Sequence[Any], options: dict[str, Any]) ->
 
 def backward(node: Any) -> Cost:
     """``dy`` and the saved values are read once, and each gradient is written once."""
-    op, record = type(node), node.attrs._record
-    if record is None:
-        return Cost(0, _bytes([node, *node.attrs._edges]))
-    vertices, (y, *inputs), options, _ = record
-    wanted = [vertex is not None for vertex in vertices]
+    op, record = type(node), node._record
+    if record.saved is None:
+        return Cost(0, _bytes([node, *record.edges]))
+    (y, *inputs), options = record.saved, record.options
+    y, wanted = y[0] if record.results else y, [vertex is not None for vertex in record.inputs]
     flops = (
         _product_flops(op, y, inputs) * sum(wanted[:2])
         or _chain_flops(op, y, inputs) * 2
         or _other_flops(op, y, inputs, options) * sum(wanted)
     )
     saved = [value for value in (y, *inputs) if not isinstance(value, Unsaved)]
-    return Cost(flops, 0 if op.views else _bytes([node, *saved, *node.attrs._edges]))
+    return Cost(flops, 0 if op.views else _bytes([node, *saved, *node._record.edges]))
 
 
 def is_elementwise(op: type) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ..base import trees
 from ..core import Node, Variable, modes
-from ..core.dispatch import nodes_in
 from ..layers.model import Model
 from ..layers.summary import stand_in
 from .picture import MOST_NODES, LayerMarks, draw, lasting
@@ -20,7 +20,7 @@ def _live_nodes() -> list[Node]:
     gc.collect()
     nodes = [each for each in gc.get_objects() if issubclass(type(each), Node)]
     # A large result and its vertex are one Node to the user.
-    return [node for node in nodes if node._vertex is None and hasattr(node, "attrs")]
+    return [node for node in nodes if node._vertex is None]
 
 
 def _new_nodes() -> list[Node]:
@@ -54,7 +54,7 @@ def DEBUG_NODE_STAT() -> None:
     if _older is None:
         return
     nodes = _new_nodes()
-    print(f"{len(nodes)} live Nodes, {sum(bool(n.attrs._edges) for n in nodes)} with history")
+    print(f"{len(nodes)} live Nodes, {sum(bool(n._record.edges) for n in nodes)} with history")
     for kind, count in Counter(sorted(type(node).__name__ for node in nodes)).most_common():
         print(f"{kind}: {count}")
 
@@ -73,7 +73,7 @@ def DEBUG_NODE_GRAPH() -> Any:
     """
     if _older is None:
         return None
-    nodes = sorted(_new_nodes(), key=lambda node: -node.attrs._recorded_at)
+    nodes = sorted(_new_nodes(), key=lambda node: -node._record.time)
     return draw(nodes, {}, lasting.marks, MOST_NODES)
 
 
@@ -90,9 +90,9 @@ def SET_MODEL_GRAPH(use: bool) -> None:
         True
         >>> rm.SET_MODEL_GRAPH(False)
     """
-    others = tuple(each for each in modes.current.observers if each is not lasting.marks)
+    others = tuple(each for each in modes.current.interceptors if each is not lasting.marks)
     lasting.marks = LayerMarks() if use else None
-    modes.current.observers = (*others, lasting.marks) if use else others
+    modes.current.interceptors = (*others, lasting.marks) if use else others
 
 
 def BUILD_MODEL_GRAPH(model: Model, value: Any) -> Any:
@@ -108,8 +108,12 @@ def BUILD_MODEL_GRAPH(model: Model, value: Any) -> Any:
     # With a recorded input, the ops before the first weight are drawn too. Ids stay as they are.
     is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
     marks, x = LayerMarks(), Variable(value) if is_float else value
-    with stand_in(model) as model, model.train(), modes.using(recording=True, observers=(marks,)):
-        outputs = list(nodes_in([model(x)]))
+    with (
+        stand_in(model) as model,
+        model.train(),
+        modes.using(recording=True, interceptors=(marks,)),
+    ):
+        outputs = trees.leaves([model(x)], Node)
     return draw(
         outputs, ({"input": x} if is_float else {}) | model.parameters(), marks, 10 * MOST_NODES
     )

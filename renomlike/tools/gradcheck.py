@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import config
+from ..base import trees
 from ..core import Node, Variable, dispatch, modes
 from ..cuda import random, runtime
 from ..cuda.gpuvalue import GPUValue
@@ -21,7 +22,7 @@ def _as_checked(value: Any) -> np.ndarray | None:
     """A float64 copy of an input that is to be checked, else None."""
     if not isinstance(value, np.ndarray | GPUValue | list):
         return None
-    array = np.asarray(dispatch.map_nodes(dispatch.to_value, value))
+    array = np.asarray(dispatch.to_values(value))
     return array.astype(np.float64) if array.dtype.kind == "f" else None
 
 
@@ -126,7 +127,7 @@ def gradcheck(
         rewind()
         given = dict(enumerate(inputs)) | dict(zip(arrays, variables, strict=False))
         result = function(*given.values())
-        nodes = list(dispatch.nodes_in(result))
+        nodes = trees.leaves(result, Node)
         if not nodes:
             raise TypeError(
                 f"gradcheck: the function gave a {type(result).__name__}, which has no history; "

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..base.dtypes import FLOAT32, FLOAT64
-from ..core import modes
 from ..core.grads import raw_of
+from ..core.interception import Interceptor, intercepting
 from ..cuda import runtime
 from ..cuda.kernels import sums
 from ..cuda.lowering import fusion
@@ -43,7 +43,7 @@ def _quoted(place: str) -> str:
     return f"{place} (`{text}`)" if text else place
 
 
-class _Watch(modes.Observer):
+class _Watch(Interceptor):
     def __init__(self, stops_at: tuple[str, ...]) -> None:
         self.stops_at = stops_at
         self.places = Notes()
@@ -88,7 +88,7 @@ class _Watch(modes.Observer):
 
     def backward(self, node: Any, dy: Any, grads: Any, run: Any) -> None:
         run()
-        for edge in node.attrs._edges:
+        for edge in node._record.edges:
             if edge._tracked and (fault := _fault_in(grads._sums.get(id(edge)))):
                 culprit = f"the gradient of {_called(type(node), self.places.get(node))}"
                 self._judge(fault, culprit, {f"its incoming gradient {node.shape}": dy})
@@ -117,5 +117,5 @@ def debug_nan(infinity: bool = False) -> Iterator[None]:
         FloatingPointError: debug_nan: log at ... made NaN from finite values
     """
     watch = _Watch((_NAN, _INFINITY) if infinity else (_NAN,))
-    with modes.observing(watch), np.errstate(all="ignore"):
+    with intercepting(watch), np.errstate(all="ignore"):
         yield

@@ -16,12 +16,13 @@ class Notes:
         self._notes: OrderedDict[int, Any] = OrderedDict()
 
     def add(self, result: Any, note: Any) -> None:
-        """File a note on what `Observer.forward` is about to return."""
-        moment = result.attrs._recorded_at if isinstance(result, Node) else 0
-        # An op in ReNom's style is recorded after its observers have run: at the next tick.
+        """File a note on what `Interceptor.forward` is about to return."""
+        result = result[0] if type(result) is tuple else result
+        moment = result._record.time if isinstance(result, Node) else 0
+        # An op in ReNom's style is recorded after its interceptors have run: at the next tick.
         self._notes[moment or next(clock) + 1] = note
         if len(self._notes) > _MOST_NOTES:
             self._notes.popitem(last=False)
 
     def get(self, node: Node) -> Any:
-        return self._notes.get(node.attrs._recorded_at)
+        return self._notes.get(node._record.time)

@@ -7,14 +7,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..base.tables import Table
-from ..core import Node, Variable, modes
+from ..core import Node, Variable
+from ..core.interception import Interceptor
 from ..layers.model import Model
 from .notes import Notes
 
 MOST_NODES = 200
 
 
-class LayerMarks(modes.Observer):
+class LayerMarks(Interceptor):
     """Notes the innermost Model that each op was called from."""
 
     def __init__(self) -> None:
@@ -96,7 +97,7 @@ def draw(
     nodes = list({id(vertex): vertex for vertex in map(Node._as_vertex, roots)}.values())
     numbers = {id(node): number for number, node in enumerate(nodes)}
     for node in nodes:
-        for edge in node.attrs._edges:
+        for edge in node._record.edges:
             if numbers.setdefault(id(edge), len(nodes)) == len(nodes):
                 nodes.append(edge)
     named = {id(node._as_vertex()): str(name) for name, node in names.items()}
@@ -111,11 +112,11 @@ def draw(
     picture.listing = _Listing()
     layers: dict[tuple[int, str], list[int]] = {}
     for number, node in enumerate(nodes[:limit]):
-        is_op = bool(node.attrs._edges)
+        is_op = bool(node._record.edges)
         what = ": ".join(filter(None, [named.get(id(node)), type(node).__name__]))
         colour = "white" if is_op else "lightblue" if isinstance(node, Variable) else "gray90"
         picture.node(str(number), _label(what, str(node.shape)), fillcolor=colour)
-        inputs = [numbers[id(edge)] for edge in node.attrs._edges]
+        inputs = [numbers[id(edge)] for edge in node._record.edges]
         sources = [str(each) if each < limit else "more" for each in inputs]
         picture.edges((source, str(number)) for source in sources)
         picture.listing.rows.append([str(number), what, str(node.shape), ", ".join(sources)])

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import config
 from ..base.tables import Table
-from ..core import modes
+from ..core.interception import Interceptor, intercepting
 from ..cuda import runtime
 from ..cuda.lowering import fusion
 from ..cuda.runtime import timing
@@ -79,7 +79,7 @@ class Profile(Table):
         return cells, remark if self._finished else "The results come when the with block ends."
 
 
-class _Timer(modes.Observer):
+class _Timer(Interceptor):
     def __init__(self, result: Profile) -> None:
         self.result = result
         self.entries: dict[tuple[str, str], Entry] = {}
@@ -138,7 +138,7 @@ class _Timer(modes.Observer):
         return y
 
     def backward(self, node: Any, dy: Any, grads: Any, run: Any) -> None:
-        op, on_gpu = type(node), node.attrs._on_gpu
+        op, on_gpu = type(node), node._record.on_gpu
         # Under create_graph the work is done, and counted, by forward ops.
         cost = costs.Cost() if grads._create_graph else costs.backward(node)
         entry, _ = self._timed(op, "backward", on_gpu, run)
@@ -170,7 +170,7 @@ def profile(fusion: bool = False) -> Iterator[Profile]:
         timing.mark().synchronize()
     began = time.perf_counter()
     try:
-        with config.using(fusion=result._fused), modes.observing(timer):
+        with config.using(fusion=result._fused), intercepting(timer):
             yield result
     finally:
         if runtime.active:

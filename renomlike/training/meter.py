@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ..base import trees
 from ..core import Node, to_value
-from ..core.dispatch import map_nodes
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.runtime.prefetch import Download
@@ -104,13 +104,13 @@ class Meter:
             return np.intp(len(values) - 1)
 
         wanted = (loss, output, target) if self._metrics else (loss,)
-        places = map_nodes(note, wanted, np.ndarray | GPUValue)
+        places = trees.map_leaves(note, wanted, np.ndarray | GPUValue)
         self._waiting.append((Download(values), places, nth, rows, share))
         while self._waiting and (self._waiting[0][0].done or len(self._waiting) > _MOST_BEHIND):
             self._count(*self._waiting.popleft())
 
     def _count(self, download: Download, places: Any, nth: int, rows: int, share: float) -> None:
-        loss, *pair = map_nodes(download.result().__getitem__, places, np.intp)
+        loss, *pair = trees.map_leaves(download.result().__getitem__, places, np.intp)
         loss = float(loss.item())
         if self.bad is None and not math.isfinite(loss):
             self.bad = nth, loss

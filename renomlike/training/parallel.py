@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from ..base import trees
 from ..base.dtypes import FLOAT32, promote
 from ..base.types import Array
-from ..core import Grads, Node, arrays, modes, to_value
-from ..core.dispatch import nodes_in
+from ..core import Grads, Node, arrays, to_value
+from ..core.interception import Interceptor, intercepting
 from ..cuda import runtime, switch
 from ..cuda.lowering import fusion
 from ..layers.batch_norm import BatchNormalize
@@ -51,14 +52,17 @@ def _put_scaled(target: Array, gradient: Array, factor: float) -> None:
         np.multiply(arrays.to_device(gradient, False), factor, out=target)
 
 
-class _FirstUse(modes.Observer):
+class _FirstUse(Interceptor):
     """Has lazy weights broadcast after they are made, and before any op reads them."""
 
     def __init__(self, owner: "DataParallel") -> None:
         self.owner = owner
 
     def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Any) -> Any:
-        if any(node._owners and id(node) not in self.owner._shared for node in nodes_in(inputs)):
+        if any(
+            node._owners and id(node) not in self.owner._shared
+            for node in trees.leaves(inputs, Node)
+        ):
             self.owner._share_new()
         return run()
 
@@ -205,7 +209,7 @@ class DataParallel:
         built = self._stepped and all(m.params for m in models if isinstance(m, Parametrized))
         self._inside = True
         try:
-            with contextlib.nullcontext() if built else modes.observing(_FirstUse(self)):
+            with contextlib.nullcontext() if built else intercepting(_FirstUse(self)):
                 yield
         finally:
             self._inside = False

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .. import config
+from ..base import trees
 from ..base.dtypes import is_float
 from ..base.types import Array
 from ..core import Node, Variable, arrays, modes
-from ..core.dispatch import map_nodes, nodes_in
 from ..cuda import has_cuda, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
@@ -29,8 +29,8 @@ _PATIENCE = 2 * _RETRY
 _NEW_KEY = "shapes, arguments or modes change; keep shapes fixed, and pass numbers as arrays"
 
 
-def _describe(value: Any, data: list[Any]) -> Any:
-    """What a graph depends on in an argument. The arrays in it are appended to ``data``."""
+def _describe(data: list[Any], value: Any) -> Any:
+    """What a graph depends on in an argument. An array is appended to ``data``."""
     if isinstance(value, Variable):
         return id(value)
     if isinstance(value, _DATA):
@@ -41,10 +41,6 @@ def _describe(value: Any, data: list[Any]) -> Any:
             )
         data.append(value)
         return value.shape, value.dtype, isinstance(value, Node)
-    if type(value) in (tuple, list) or hasattr(value, "_make"):
-        return type(value), tuple([_describe(item, data) for item in value])
-    if type(value) is dict:
-        return tuple([(key, _describe(item, data)) for key, item in value.items()])
     if type(value).__hash__ is None:
         raise TypeError(
             f"capture: cannot tell when an argument of type {type(value).__name__} changes; pass "
@@ -63,7 +59,7 @@ def _on_device(value: Any) -> Array:
 
 
 def _replace_data(tree: Any, replace: Callable[[Any], Any]) -> Any:
-    return map_nodes(lambda x: x if isinstance(x, Variable) else replace(x), tree, _DATA)
+    return trees.map_leaves(lambda x: x if isinstance(x, Variable) else replace(x), tree, _DATA)
 
 
 class _Input:
@@ -99,27 +95,17 @@ def _as_argument(array: Array) -> Any:
 
 
 def _check_result(result: Any, watch: Watch) -> None:
-    if isinstance(result, list | tuple | dict):
-        for item in result.values() if isinstance(result, dict) else result:
-            _check_result(item, watch)
-    elif not (result is None or isinstance(result, _DATA | Number | str)):
-        raise TypeError(
-            f"capture: the step returns a {type(result).__name__}, which a replay cannot refresh; "
-            "return Nodes or GPUValues, alone or in lists, tuples and dicts"
-        )
-    elif isinstance(result, Node) and result.attrs._edges and not watch.differentiated:
-        raise TypeError(
-            "capture: the step returns a Node with history, which a replay cannot keep; call "
-            "grad() and update() inside the step, or run it outside train()"
-        )
-
-
-def _objects_in(call: Any) -> list[Any]:
-    """The arguments that are not data or containers."""
-    if type(call) in (tuple, list, dict) or hasattr(call, "_make"):
-        items = call.values() if type(call) is dict else call
-        return [found for item in items for found in _objects_in(item)]
-    return [] if isinstance(call, _DATA) else [call]
+    for leaf in trees.leaves(result):
+        if not (leaf is None or isinstance(leaf, _DATA | Number | str)):
+            raise TypeError(
+                f"capture: the step returns a {type(leaf).__name__}, which a replay cannot "
+                "refresh; return Nodes or GPUValues, alone or in lists, tuples and dicts"
+            )
+        if isinstance(leaf, Node) and leaf._record.inputs and not watch.differentiated:
+            raise TypeError(
+                "capture: the step returns a Node with history, which a replay cannot keep; call "
+                "grad() and update() inside the step, or run it outside train()"
+            )
 
 
 class _Run:
@@ -133,7 +119,9 @@ class _Run:
 
     def __init__(self, step: Callable[..., Any], call: Any, watch: Watch) -> None:
         self.watch = watch
-        self.surroundings = Surroundings(step, _objects_in(call))
+        self.surroundings = Surroundings(
+            step, [x for x in trees.leaves(call) if not isinstance(x, _DATA)]
+        )
 
     def difference(self) -> str | None:
         """What has changed since the run began."""
@@ -162,7 +150,7 @@ class _Replay(_Run):
                 finally:
                     self.surroundings.after_run()
                 _check_result(result, self.graph)
-                self.graph.refuse_carried(nodes_in([place.value for place in stored]))
+                self.graph.refuse_carried(trees.leaves([place.value for place in stored], Node))
                 self.result = _replace_data(result, self._as_output)
                 self._stored = [(p.set, _replace_data(p.get(), self._as_output)) for p in stored]
         except BaseException:
@@ -192,8 +180,8 @@ class _Replay(_Run):
     def run(self) -> Any:
         self.graph.launch()
         for store, outputs in self._stored:
-            store(map_nodes(lambda output: Node._adopt(_copy_of(output)), outputs, GPUValue))
-        return map_nodes(self._copy_out, self.result, GPUValue)
+            store(trees.map_leaves(lambda output: Node._adopt(_copy_of(output)), outputs, GPUValue))
+        return trees.map_leaves(self._copy_out, self.result, GPUValue)
 
     def _copy_out(self, output: GPUValue) -> Any:
         array = _copy_of(output)
@@ -235,7 +223,7 @@ class _Captured:
         mode = modes.current
         settings = config.snapshot(), mode.autocast, mode.recording, cupy.cuda.runtime.getDevice()
         state = [read(owner) for owner, read in self.guards.values()]
-        key = _describe(call, data), settings, tuple(state)
+        key = trees.structure(call, functools.partial(_describe, data)), settings, tuple(state)
         entry = self.entries.get(key)
         if entry is not None and entry.obstacle:
             self._miss(entry.obstacle)
@@ -275,7 +263,7 @@ class _Captured:
         with watch.watching():
             result = self.step(*args, **kwargs)
         _check_result(result, watch)
-        return map_nodes(lambda node: _hand_over(node, watch), result)
+        return trees.map_leaves(lambda node: _hand_over(node, watch), result, Node)
 
     def _remember(self, signature: tuple, state: list[Any], entry: _Run) -> None:
         new = {name: guard for name, guard in entry.watch.guards.items() if name not in self.guards}
@@ -326,8 +314,8 @@ def capture(step: F, max_graphs: int = 8) -> F:
 
     @functools.wraps(step, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        # Observers, such as the profiler, need to see the ops run.
-        if not runtime.active or runtime.local.watch is not None or modes.current.observers:
+        # Interceptors, such as the profiler, need to see the ops run.
+        if not runtime.active or runtime.local.watch is not None or modes.current.interceptors:
             return step(*args, **kwargs)
         return captured((args, kwargs))
 

@@ -2,16 +2,16 @@
 
 import contextlib
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from .. import config
-from ..base.dtypes import FLOAT32
-from ..core import Grads, Node, arrays, dispatch, modes
-from ..core.record import clock
+from ..base import trees
+from ..core import Grads, Node, graph, modes
+from ..core.interception import Interceptor, intercepting
+from ..core.record import Record, clock
 from ..cuda import random, runtime, switch
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
@@ -25,25 +25,8 @@ _DIFFERS = (
 )
 
 
-def _trace(outputs: list[Node], start: int) -> tuple[list[Node], dict[int, Node], Counter[int]]:
-    """The vertices recorded since ``start``, oldest first, those they read, and each one's uses."""
-    inside: list[Node] = []
-    border: dict[int, Node] = {}
-    uses: Counter[int] = Counter()
-    reached = [output._as_vertex() for output in outputs]
-    for node in reached:
-        uses[id(node)] += 1
-        if node.attrs._recorded_at < start or not node.attrs._edges:
-            border[id(node)] = node
-        elif uses[id(node)] == 1:
-            inside.append(node)
-            reached += node.attrs._edges
-    inside.sort(key=lambda node: node.attrs._recorded_at)
-    return inside, border, uses
-
-
 def _made_since(start: int, result: Any) -> list[Node]:
-    return [n for n in dispatch.nodes_in(result) if n.attrs._edges and n.attrs._recorded_at > start]
+    return [n for n in trees.leaves(result, Node) if n._record.inputs and n._record.time > start]
 
 
 def _sample(node: Node) -> Any:
@@ -64,7 +47,7 @@ def _private(value: Any) -> Any:
     return value.copy() if isinstance(value, GPUValue) else value.copy(order="K")
 
 
-class _Circumstances(modes.Observer):
+class _Environment(Interceptor):
     """All that a block depends on besides its inputs: modes, random state, models' attributes."""
 
     def __init__(self, block: Any) -> None:
@@ -121,20 +104,19 @@ class _Circumstances(modes.Observer):
                 stack.callback(setattr, model, "__dict__", now)
                 model.__dict__ = {k: v for k, v in now.items() if isinstance(v, Model)} | before
             flags = {"recording": True, "recomputing": True, "in_model": True, "in_backward": False}
-            with modes.using(autocast=self.autocast, **flags), modes.observing(self):
+            with modes.using(autocast=self.autocast, **flags), intercepting(self):
                 yield
 
 
 class _Call:
-    """One call of a block: what running it again needs, and the gradients of its results."""
+    """One call of a block: what running it again needs."""
 
     def __init__(self, block: Callable[..., Any], arguments: Any) -> None:
         self.block = block
-        self.arguments = dispatch.map_nodes(_private, arguments, np.ndarray | GPUValue)
-        self.circumstances = _Circumstances(block)
+        self.arguments = trees.map_leaves(_private, arguments, np.ndarray | GPUValue)
+        self.environment = _Environment(block)
         self.unchanged: list[Callable[[], bool]] = []
         self.results: list[tuple[tuple[int, ...], np.ndarray | None]] = []
-        self.gradients: weakref.WeakKeyDictionary[Grads, Any] = weakref.WeakKeyDictionary()
 
     def run(self) -> tuple[Any, list[Node], int]:
         """The result, the Nodes in it that the block recorded, and the time at which it began."""
@@ -148,7 +130,7 @@ class _Call:
                 "recompute: a weight or input of the block was changed after the forward pass; "
                 "call grad() before update(), or run the block again"
             )
-        with self.circumstances.restored():
+        with self.environment.restored():
             _, outputs, start = self.run()
             if [output.shape for output in outputs] != [shape for shape, _ in self.results]:
                 raise ValueError(_DIFFERS)
@@ -160,59 +142,34 @@ class _Call:
         return outputs, start
 
 
-def _record(node: Node, edges: list[Node], held: Any) -> None:
-    attrs = node.attrs
-    attrs._edges, attrs._held = edges, held
-    attrs._recorded_at, attrs._on_gpu = next(clock), runtime.active
-
-
 class Recomputed(Node):
-    """A result of `recompute`. It leaves its gradient with the `Block`, whose turn comes later."""
+    """A result of `recompute`. In its turn it grows the block's graph again, and walks that."""
 
-    def _propagate(self, context: Grads, dy: Any, **kwargs: Any) -> None:
-        (block,) = self.attrs._edges
-        waiting = block.attrs._held.gradients.setdefault(context, {})
-        if not waiting:  # Backward passes over a vertex that has no gradient at all.
-            context.add(block, np.zeros(()))
-        waiting[self.attrs._held] = dy
+    _lazy = True
 
-
-class Block(Node):
-    """The one vertex that stands for a block's graph, and grows that graph again in its turn."""
-
-    def _propagate(self, context: Grads, dy: Any, **kwargs: Any) -> None:
-        call = self.attrs._held
-        outputs, start = call.run_again()
-        inside, border, uses = _trace(outputs, start)
-        for edge in self.attrs._edges:
-            if border.pop(id(edge), None) is None:
-                raise ValueError(_DIFFERS)
-            context._expected[id(edge)] += uses[id(edge)] - 1
-        if any(node._tracked for node in border.values()):
+    def _backward_cpu(self, context: Grads, dy: list[Any], **kwargs: Any) -> None:
+        outputs, start = self._record.extra.run_again()
+        outputs = [output._as_vertex() for output in outputs]
+        inner, ends, counts = graph.behind(outputs, start)
+        outer = set(map(id, self._record.inputs))
+        if outer - counts.keys() or any(end._tracked for end in ends if id(end) not in outer):
             raise ValueError(_DIFFERS)
-
-        # The new vertices join the pass that is under way. Their ids may be those of freed ones.
-        nodes = [*border.values(), *inside]
-        for key in map(id, nodes):
-            _forget(context, key)
-            context._expected[key] = uses[key]
-        for position, gradient in call.gradients.pop(context).items():
-            context.add(outputs[position], gradient)
-        del outputs, inside, gradient
-        while nodes:
-            node = nodes.pop()
-            if node.attrs._edges and id(node) in context._sums and id(node) not in border:
-                context._visit(node, context._sums[id(node)], kwargs)
-                if not context._create_graph:
-                    node.attrs.clear()
-            _forget(context, id(node))
+        for key in outer:  # The pass that is under way expected one gradient from this block.
+            uses = counts.pop(key)
+            if key in context._missing:
+                context._missing[key] += uses - 1
+        context._missing |= counts
+        for position, gradient in enumerate(dy):
+            if gradient is not None:
+                context._pass(outputs[position], gradient)
+        del outputs
+        context._walk(inner, free=not context._create_graph, keep=False)
+        for key in counts:
+            context._sums.pop(key, None)
+            context._missing.pop(key, None)
         context._visiting = self
 
-
-def _forget(context: Grads, key: int) -> None:
-    for book in context._sums, context._expected, context._received:
-        book.pop(key, None)
-    context._scheduled.discard(key)
+    _backward_gpu = _backward_cpu
 
 
 def recompute(block: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
@@ -239,30 +196,22 @@ def recompute(block: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
     if not modes.current.recording:
         return block(*inputs, **keywords)
     call = _Call(block, (inputs, keywords))
-    with modes.observing(call.circumstances):
+    with intercepting(call.environment):
         result, outputs, start = call.run()
     if not outputs:
         return result
 
     # Constants that the block makes for itself will be other objects next time.
-    given = {id(node._as_vertex()): node for node in dispatch.nodes_in(call.arguments)}
-    edges = [
-        node
-        for key, node in _trace(outputs, start)[1].items()
-        if node._tracked or node._owners or key in given
-    ]
+    given = {id(node._as_vertex()): node for node in trees.leaves(call.arguments, Node)}
+    ends = graph.behind([output._as_vertex() for output in outputs], start)[1]
+    edges = [end for end in ends if end._tracked or end._owners or id(end) in given]
     for node in (given | {id(edge): edge for edge in edges}).values():
-        if not node.attrs._recorded_at:
+        if not node._record.time:
             call.unchanged.append(_watch_for_writes(node))
-        call.circumstances.training |= {owner: owner.training for owner in node._owners}
+        call.environment.training |= {owner: owner.training for owner in node._owners}
     call.results = [(output.shape, _sample(output)) for output in outputs]
-    vertex = Block._adopt(arrays.zeros((), FLOAT32, False))
-    _record(vertex, edges, call)
-
-    stand_ins = {}
-    for position, output in enumerate(outputs):
-        # A pending result would keep the activations that it is computed from.
-        stand_ins[id(output)] = node = Recomputed._adopt(fusion.force(output._value_at_hand()))
-        _record(node, [vertex], position)
-        node._make_vertex()
-    return dispatch.map_nodes(lambda node: stand_ins.get(id(node), node), result)
+    # A pending result would keep the activations that it is computed from.
+    values = [fusion.force(output._value_at_hand()) for output in outputs]
+    nodes = Recomputed._adopt_several(values, Record(edges, runtime.active, extra=call))
+    stand_ins = dict(zip(map(id, outputs), nodes, strict=True))
+    return trees.map_leaves(lambda node: stand_ins.get(id(node), node), result, Node)

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import renomlike as rm
+from renomlike.core.interception import Interceptor, intercepting
+from renomlike.core.record import Results
 
 from ..helpers import assert_close
 
@@ -137,6 +139,72 @@ def test_detach_graph_reaches_the_ancestors():
     h = x * 2
     (h * 2).detach_graph()
     assert h.grad().get(x, None) is None
+
+
+def test_wrt_visits_only_what_lies_between(device):
+    seen = []
+
+    class Seen(Interceptor):
+        def backward(self, node, dy, grads, run):
+            seen.append(type(node).__name__)
+            run()
+
+    w, v = rm.Variable([2.0]), rm.Variable([5.0])
+    h = rm.exp(w)
+    y = h * h + rm.tanh(v)
+    with intercepting(Seen()):
+        grads = y.grad(wrt=h)
+    assert seen == ["Add", "Multiply"] and len(grads.variables) == 1
+    assert_close(grads.get(h), 2 * np.exp([2]))
+    both = y.grad(wrt={"w": w, "h": h})  # Nothing was freed.
+    assert_close(both.get(w), 2 * np.exp([4]))
+    assert_close(both.get(h), 2 * np.exp([2]))
+    assert both.get(v, None) is None
+    with pytest.raises(TypeError, match="wrt must hold only Nodes, not ndarray"):
+        y.grad(wrt=np.ones(1))
+
+
+def test_wrt_stops_at_what_is_older_than_its_target():
+    old = rm.Variable([3.0]) * 2
+    user = old * 1
+    old.grad()  # Going behind `user` is now an error.
+    x = rm.Variable([1.0])
+    assert (user * x).grad(wrt=x).get(x) == 6
+
+
+class Halves(rm.Op):
+    """x / 2 and its square: one op with two results."""
+
+    reads = ("y",)
+    forward = staticmethod(lambda xp, x: Results([x / 2, x * x / 4]))
+
+    @staticmethod
+    def gradients(xp, dy, y, x):
+        return [(0 if dy[0] is None else dy[0] / 2) + (0 if dy[1] is None else dy[1] * y[0])]
+
+
+def test_several_results_share_one_backward_call(device):
+    x = rm.Variable([3.0])
+    half, square = Halves(x)
+    assert_close((half + 2 * square).grad().get(x), [3.5])
+    first = Halves(x)[1].grad(create_graph=True).get(x)  # The result that it reads was dropped.
+    assert_close(first.grad().get(x), [0.5])
+
+
+def test_options_cannot_change_once_recorded():
+    with pytest.raises(TypeError, match="options cannot change"):
+        rm.sum(rm.Variable([1.0]))._record.options["keepdims"] = True
+
+
+@pytest.mark.parametrize("size", [1, 256, 257, 20_000])
+def test_a_wrong_reads_fails_at_every_size(size):
+    class Square(rm.Pointwise):
+        reads = ()
+        forward = staticmethod(lambda xp, x: x * x)
+        gradients = staticmethod(lambda xp, dy, y, x: (lambda: 2 * x * dy,))
+
+    with pytest.raises(TypeError, match="Unsaved"):
+        rm.sum(Square(rm.Variable(np.ones(size)))).grad()
 
 
 def test_initial():

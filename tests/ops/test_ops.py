@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import renomlike as rm
-from renomlike.core import modes
+from renomlike.core.interception import Interceptor, intercepting
 
 from ..helpers import assert_close
 from .cases import all_cases
@@ -199,17 +199,21 @@ def subclasses(cls):
 
 
 def test_every_op_has_a_row(float64):
-    class Seen(modes.Observer, set):
+    class Seen(Interceptor, set):
         def forward(self, op, inputs, options, run):
             self.add(op)
             return run()
 
     seen = Seen()
-    with modes.observing(seen):
+    with intercepting(seen):
         for case in CASES:
             for arrays in case.inputs():
                 run(case, variables(arrays), create_graph=case.twice)
-    ours = {op for op in subclasses(rm.Op) if op.__module__.startswith("renomlike.")}
+    ours = {
+        op
+        for op in subclasses(rm.Op)
+        if op.__module__.startswith("renomlike.") and not op._constant
+    }
     bases = {base for op in ours for base in op.__bases__}
     assert sorted(op.__name__ for op in ours - bases - seen) == []
     assert len({case.name for case in CASES}) == len(CASES)

@@ -166,7 +166,7 @@ class Graph(Watch):
             self.made(node)
             return
         node._in_graph = True
-        self.outside(node._end_leases)
+        self.outside(node._end_loans)
         self._kept.append(self.outside(lambda: fusion.force(node._device_value())))
         self._from_outside[id(node)] = weakref.ref(node), runtime.user_line()
 

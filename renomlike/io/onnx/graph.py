@@ -1,6 +1,5 @@
 """One run of a model as a list of ONNX operators, with that run's shapes."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,12 +66,10 @@ class Value(NDArrayOperatorsMixin):
 
     Attributes:
         shape: Known for the inputs and for the results of whole ops.
-        siblings: The further results of an op that has several.
         source: The value that this was cast from, so that ids need not pass through floats.
     """
 
     shape: Shape
-    siblings: Sequence["Value"] = ()
     source: "Value | None" = None
 
     def __init__(self, graph: "Graph", name: str, kind: int = FLOAT) -> None:

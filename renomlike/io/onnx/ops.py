@@ -28,7 +28,6 @@ from ...ops.nn.pool_ops import AveragePool, MaxPool
 from ...ops.nn.random import Masked, Reparameterized
 from ...ops.nn.recurrent import Recurrence
 from ...ops.nn.upsample import Resize
-from ...ops.several import Sibling
 from . import layers, sequences
 from .graph import FLOAT, INT64, Graph, Unsupported, Value
 
@@ -162,7 +161,6 @@ _CONVERTERS: dict[type, Callable[..., Any]] = {
     RowNorm: layers.row_norm,
     Gates: sequences.gates,
     Recurrence: sequences.recurrence,
-    Sibling: lambda graph, _, first, link, position: first.siblings[position - 1],
     attention.Attention: sequences.attention,
     attention.PackedAttention: sequences.packed_attention,
 }

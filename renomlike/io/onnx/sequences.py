@@ -14,7 +14,7 @@ _ACTIVATIONS = {"tanh": "Tanh", "sigmoid": "Sigmoid", "relu": "Relu", "leaky_rel
 _SWAP_MIDDLE = (0, 2, 1, 3)
 
 
-def gates(graph: Graph, shape: Shape, *inputs: Any, cell: Any, link: Any) -> Value:
+def gates(graph: Graph, shape: Shape, *inputs: Any, cell: Any) -> list[Value]:
     """One step, traced from the cell's own formula."""
     blocks: list[Any] = []
     for x in inputs:
@@ -23,9 +23,7 @@ def gates(graph: Graph, shape: Shape, *inputs: Any, cell: Any, link: Any) -> Val
             blocks.append(graph.split(x, count, 1) if count > 1 else [x])
         else:
             blocks.append(np.split(x, count, 1))
-    first, *rest = cell.step(*blocks)
-    first.siblings = rest
-    return first
+    return cell.step(*blocks)
 
 
 def _layer_weights(weights: tuple, order: list[int]) -> list[np.ndarray]:
@@ -41,8 +39,8 @@ def _layer_weights(weights: tuple, order: list[int]) -> list[np.ndarray]:
 
 
 def recurrence(
-    graph: Graph, shape: Shape, x: Any, h: Any, c: Any, *weights: Any, stack: Any, link: Any
-) -> Value:
+    graph: Graph, shape: Shape, x: Any, h: Any, c: Any, *weights: Any, stack: Any, recorded: bool
+) -> list[Value]:
     if stack.steps is not None:
         raise Unsupported("its per-sample lengths")
     if any(isinstance(weight, Value) for weight in weights):
@@ -70,9 +68,8 @@ def recurrence(
         )
         x = graph.reshape(graph.transpose(y, *_SWAP_MIDDLE), (shape[1], shape[0], shape[2]))
         finals.append(final)
-    y = graph.transpose(x, 1, 0, 2)
-    y.siblings = [graph.add("Concat", *layers, axis=0) for layers in zip(*finals, strict=True)]
-    return y
+    states = [graph.add("Concat", *layers, axis=0) for layers in zip(*finals, strict=True)]
+    return [graph.transpose(x, 1, 0, 2), *states]
 
 
 def _attend(graph: Graph, q: Any, k: Any, v: Any, queries: int, keys: int, how: Any) -> Value:

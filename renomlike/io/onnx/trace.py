@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ...base import trees
 from ...core import Node, modes
-from ...core.dispatch import nodes_in, to_value
+from ...core.dispatch import to_value
 from ...core.inputs import gather_lists, holds_nodes
+from ...core.interception import Interceptor, intercepting
 from ...cuda import disable_cuda, runtime
 from ...layers.model import Model
 from .graph import FLOAT, INT64, Graph, Unsupported, Value
@@ -30,7 +32,7 @@ def at_inference(model: Model) -> Iterator[None]:
             each.inference = inference
 
 
-class _Tracer(modes.Observer):
+class _Tracer(Interceptor):
     def __init__(self) -> None:
         self.graph = Graph()
         self._followed: dict[int, tuple[Node, Value]] = {}
@@ -71,7 +73,7 @@ class _Tracer(modes.Observer):
         convert, where = converter_for(op), f"{op.__name__} at {runtime.user_line()}"
         if op in TRAINING_ONLY:
             raise TypeError(f"export_onnx: cannot export {where}; {TRAINING_ONLY[op]}")
-        if not any(id(node) in self._followed for node in nodes_in((inputs, options))):
+        if not any(id(node) in self._followed for node in trees.leaves((inputs, options), Node)):
             return self._run(run)  # Its result is a constant.
         if convert is None:
             raise TypeError(
@@ -82,14 +84,17 @@ class _Tracer(modes.Observer):
             return op.apply(*gather_lists(inputs), **options)  # type: ignore[attr-defined]
         result, self.graph.origin = self._run(run), where
         options = {k: self.operand(v) if isinstance(v, Node) else v for k, v in options.items()}
+        nodes = trees.leaves(result)
         try:
-            value = convert(self.graph, result.shape, *map(self.operand, inputs), **options)
+            values = convert(self.graph, nodes[0].shape, *map(self.operand, inputs), **options)
         except Unsupported as error:
             raise TypeError(
                 f"export_onnx: cannot export {where}, because of {error}; build it from other ops, "
                 "or keep it outside the exported model"
             ) from None
-        return self.follow(result, self.graph.cast(value, FLOAT))
+        for node, value in zip(nodes, trees.leaves(values), strict=True):
+            self.follow(node, self.graph.cast(value, FLOAT))
+        return result
 
     def _run(self, run: Any) -> Any:
         self._inside_op = True
@@ -103,17 +108,14 @@ def _names(stem: str, count: int) -> list[str]:
     return [stem] if count == 1 else [f"{stem}_{k}" for k in range(count)]
 
 
-def _flattened(result: Any) -> Iterator[Node]:
-    if isinstance(result, list | tuple | dict):
-        for item in result.values() if isinstance(result, dict) else result:
-            yield from _flattened(item)
-    elif isinstance(result, Node):
-        yield result
-    else:
-        raise TypeError(
-            f"export_onnx: the model returns a {type(result).__name__}; return Nodes, alone or in "
-            "tuples, lists and dicts"
-        )
+def _outputs(result: Any) -> list[Node]:
+    for leaf in trees.leaves(result):
+        if not isinstance(leaf, Node):
+            raise TypeError(
+                f"export_onnx: the model returns a {type(leaf).__name__}; return Nodes, alone or "
+                "in tuples, lists and dicts"
+            )
+    return trees.leaves(result)
 
 
 def trace(model: Model, examples: list[np.ndarray]) -> Graph:
@@ -127,8 +129,8 @@ def trace(model: Model, examples: list[np.ndarray]) -> Graph:
         arguments.append(tracer.follow(Node(example), graph.cast(value, FLOAT)))
     model.truncate()
     try:
-        with modes.observing(tracer), np.errstate(all="ignore"):
-            results = list(_flattened(model(*arguments)))
+        with intercepting(tracer), np.errstate(all="ignore"):
+            results = _outputs(model(*arguments))
     finally:
         tracer.release()
     if not any(isinstance(tracer.operand(node), Value) for node in results):

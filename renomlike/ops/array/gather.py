@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from ...base import trees
 from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Shape
 from ...base.types import Array
@@ -88,10 +89,10 @@ def checked_ids(name: str, indices: Any, size: int) -> Array:
         if size == 0 and given.size:
             raise IndexError(f"{name}: cannot pick from an axis of size 0; check the shape")
         return device.checked(given, size)
-    given = np.asarray(dispatch.map_nodes(dispatch.to_value, indices))
+    given = np.asarray(dispatch.to_values(indices))
     if given.dtype.kind not in "iu" and given.size:
         # Nodes can hold only floats, but NumPy's rule stands for plain arrays.
-        of_nodes = isinstance(indices, GPUValue) or any(True for _ in dispatch.nodes_in(indices))
+        of_nodes = isinstance(indices, GPUValue) or trees.leaves(indices, Node)
         if not of_nodes or (given != np.floor(given)).any():
             raise IndexError(
                 f"{name}: indices must be whole numbers, not these of type "

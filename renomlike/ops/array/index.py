@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...base import layout
+from ...base import layout, trees
 from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node, Op, arrays, dispatch
@@ -92,7 +92,7 @@ def _as_part(part: Any) -> Any:
         part = GPUValue._wrap(part)
     if isinstance(part, Node | GPUValue):
         return np.asarray(to_bool(part)) if _is_mask(part) else part
-    if any(True for _ in dispatch.nodes_in(part)):
+    if trees.leaves(part, Node):
         return operand(part)
     array = np.asarray(part)
     return operator.index(part) if array.dtype == object and hasattr(part, "__index__") else array

@@ -144,7 +144,7 @@ class Cast(Op):
         )
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        self._send(context, [dy], **kwargs)
+        self._send(context, [dy])
 
 
 class Concatenate(Join):

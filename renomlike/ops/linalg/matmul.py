@@ -65,7 +65,7 @@ class Linear(Op):
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         _, x, w, _ = self._saved()
-        source, weight, bias = self._inputs
+        source, weight, bias = context._wanted(self)
         dx = dw = db = None
         if bias is not None:  # First, so that a pending dy is computed in the same pass.
             db = arrays.sum_to(dy, bias.shape[-dy.ndim :], bias.dtype, keep=True)
@@ -75,7 +75,7 @@ class Linear(Op):
         if weight is not None:
             wider = dtype.itemsize == 2 and weight.dtype == FLOAT32
             dw = cublas.linear("x.T @ dy", x, dy, None, FLOAT32 if wider else dtype)
-        self._send(context, (dx, dw, db), **kwargs)
+        self._send(context, (dx, dw, db))
 
 
 def _mismatch(name: str, a: Any, b: Any, advice: str) -> ValueError:

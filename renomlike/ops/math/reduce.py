@@ -53,19 +53,19 @@ class Sum(Op):
         return sums.sum_axes(x, axes, dtype, factor).reshape(reduced_shape(x.shape, axes, keepdims))
 
     def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        x, options = self._inputs[0], self._options
+        x, options = self._record.inputs[0], self._record.options
         if x.size > _SMALL:
             return super()._backward_cpu(context, dy, **kwargs)
         dx, factor = np.empty(x.shape, dy.dtype), options.get("factor", 1.0)
         share = dy.reshape(reduced_shape(x.shape, options["axes"])) if dy.ndim else dy
         dx[...] = share if factor == 1 else share * factor
-        return self._send(context, [dx], **kwargs)
+        return self._send(context, [dx])
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        x, options = self._inputs[0], self._options
+        x, options = self._record.inputs[0], self._record.options
         share = fusion.force(dy).reshape(reduced_shape(x.shape, options["axes"]))
         operands = share, options.get("factor", 1.0)
-        self._send(context, [fusion.defer("{0} * {1}", operands, x.shape, x.dtype)], **kwargs)
+        self._send(context, [fusion.defer("{0} * {1}", operands, x.shape, x.dtype)])
 
 
 def sum(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:

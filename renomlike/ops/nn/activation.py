@@ -52,9 +52,9 @@ class relu(Pointwise):
         return y, x if fusion.is_waiting(x) and x.anchored else None
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        if fusion.is_waiting(self._extra):
-            self._saved()[0] = self._extra  # It is positive where y is.
-        super()._backward_gpu(context, dy, **kwargs)
+        if fusion.is_waiting(self._record.extra):
+            self._record.saved[0] = self._record.extra  # It is positive where y is.
+        super()._backward_gpu(context, dy)
 
 
 class sigmoid(Pointwise):

@@ -122,8 +122,10 @@ class Attention(Op):
         return cls._join([MatMul.on(ds, k), dk, dv])
 
     def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        gradients = self.gradients(np, dy, *self._saved(), **self._options, w=self._extra)
-        self._send(context, gradients, **kwargs)
+        gradients = self.gradients(
+            np, dy, *self._saved(), **self._record.options, w=self._record.extra
+        )
+        self._send(context, gradients)
 
     @classmethod
     def _oper_gpu(cls, *inputs: Array, heads: int, how: Weighting) -> tuple[Array, Array]:
@@ -141,18 +143,30 @@ class Attention(Op):
         return fusion.cast(y, problem.dtype), None
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        gradients = None if self._extra is None else self._fused_gradients(dy, **self._options)
+        gradients = (
+            None
+            if self._record.extra is None
+            else self._fused_gradients(dy, **self._record.options)
+        )
         if gradients is None:
             dy, *inputs = map(fusion.widened, [dy, *self._saved()[1:]])
-            gradients = self.gradients(cupy, dy, None, *inputs, **self._options)
-        self._send(context, gradients, **kwargs)
+            gradients = self.gradients(cupy, dy, None, *inputs, **self._record.options)
+        self._send(context, gradients)
 
     def _fused_gradients(self, dy: Array, heads: int, how: Weighting) -> list[Array] | None:
         y, *inputs = self._saved()
         qkv, problem = self._lay_out(inputs, heads)
         out: list[Any] = [Buffer(x.form) for x in qkv[: len(inputs)]]
         y, dy = fusion.buffer(y, problem.result.order), fusion.buffer(dy, problem.result.order)
-        call = problem, how, qkv, y, self._extra, dy, out * (3 // len(out))  # Packed: one for all.
+        call = (
+            problem,
+            how,
+            qkv,
+            y,
+            self._record.extra,
+            dy,
+            out * (3 // len(out)),
+        )  # Packed: one for all.
         if cudnn.accepts(problem, how) and cudnn.backward(*call):
             return out
         if fused.accepts(problem):

@@ -43,7 +43,7 @@ class BatchNorm(Normalization):
 
     def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         x = self._saved()[1]
-        self._send(context, self._extra.backward(dy.astype(x.dtype, copy=False), x), **kwargs)
+        self._send(context, self._record.extra.backward(dy.astype(x.dtype, copy=False), x))
 
     @classmethod
     def _oper_gpu(
@@ -62,19 +62,19 @@ class BatchNorm(Normalization):
         return kernels.normalized(x, own), own
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        (_, x, w, _), saved = self._saved(), self._extra
+        (_, x, w, _), saved = self._saved(), self._record.extra
         gradients = None
         if type(saved) is list:  # The forward pass was cuDNN's.
             try:
                 with cudnn_handler() as handle:
-                    epsilon = self._options["epsilon"]
+                    epsilon = self._record.options["epsilon"]
                     gradients = handle.batch_norm_backward(dy, x, w, *saved, epsilon)
             except LibraryError as error:
                 if not error.refused:
                     raise
                 saved = kernels.scaled(w, None, *saved)
         gradients = gradients or kernels.gradients(dy, x, saved, True)
-        self._send(context, gradients, **kwargs)
+        self._send(context, gradients)
 
 
 class FixedNorm(Normalization):
@@ -123,5 +123,7 @@ class FixedNorm(Normalization):
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         _, x, w, _, mean, variance = self._saved()
-        saved = self._extra or kernels.given(w, None, mean, variance, self._options["epsilon"])
-        self._send(context, kernels.gradients(dy, x, saved, False), **kwargs)
+        saved = self._record.extra or kernels.given(
+            w, None, mean, variance, self._record.options["epsilon"]
+        )
+        self._send(context, kernels.gradients(dy, x, saved, False))

@@ -12,11 +12,13 @@ import numpy as np
 
 from ...base.dtypes import FLOAT32, promote
 from ...base.types import Array
-from ...core import Node
+from ...core import Op
+from ...core.grads import Grads
+from ...core.record import Results
 from ...cuda import runtime
 from ...cuda.kernels import blocks
+from ...cuda.lowering import fusion
 from ..array.shape import Concatenate
-from ..several import Several
 
 Blocks = list[Any]
 
@@ -188,42 +190,41 @@ def _counts(cell: Cell, inputs: tuple) -> tuple[int, ...]:
     return tuple([value.shape[1] // size for value in inputs])
 
 
-class Gates(Several):
+class Gates(Op):
     """A cell's new state from ``z``, ``r`` and what else its formulas take, all as matrices."""
 
-    dtypes = "any"
+    reads, dtypes, _lazy = ("inputs",), "any", True
 
     @staticmethod
-    def compute(on_gpu: bool, recorded: bool, *inputs: Array, cell: Cell) -> Any:
-        counts = _counts(cell, inputs)
-        if not on_gpu:
-            return cell.step(*map(blocks.split, inputs, counts)), None
-        # c sums over many steps, so it stays in 32 bits under autocast.
-        dtype = promote(inputs[0].dtype, inputs[1].dtype)
-        dtypes = dtype, promote(dtype, FLOAT32)
-        return _forward_plan(cell, counts).run(inputs, dtypes), None
+    def forward(xp: Any, *inputs: Array, cell: Cell) -> Results:
+        return Results(cell.step(*map(blocks.split, inputs, _counts(cell, inputs))))
 
     @staticmethod
-    def differentiate(dys: Blocks, extra: None, *inputs: Array, cell: Cell) -> Blocks:
-        counts, dys = _counts(cell, inputs), [0.0 if dy is None else dy for dy in dys]
+    def gradients(xp: Any, dys: Blocks, y: Any, *inputs: Array, cell: Cell) -> Blocks:
+        counts, dstate = _counts(cell, inputs), [0.0 if dy is None else dy for dy in dys]
         if runtime.on_device(inputs[0]):
+            if dys[0] is None:  # The first argument gives the kernel its shape.
+                dstate[0] = fusion.full(dys[1].shape, 0, dys[1].dtype)
             dtypes = [value.dtype for value in inputs]
-            return _backward_plan(cell, counts).run((*dys, *inputs), dtypes)
+            return _backward_plan(cell, counts).run((*dstate, *inputs), dtypes)
         joined: dict[int, Any] = {}
-        gradients = cell.back(dys, *map(blocks.split, inputs, counts))
+        gradients = cell.back(dstate, *map(blocks.split, inputs, counts))
         for parts in gradients:
             if id(parts) not in joined:
                 joined[id(parts)] = join(parts, 1)
         return [joined[id(parts)] for parts in gradients]
 
+    @classmethod
+    def _oper_gpu(cls, *inputs: Array, cell: Cell) -> Results:
+        # c sums over many steps, so it stays in 32 bits under autocast.
+        dtype = promote(inputs[0].dtype, inputs[1].dtype)
+        dtypes = dtype, promote(dtype, FLOAT32)
+        return Results(_forward_plan(cell, _counts(cell, inputs)).run(inputs, dtypes))
+
+    def _backward_gpu(self, context: Grads, dy: Blocks, **kwargs: Any) -> None:
+        self._send(context, self.gradients(None, dy, *self._saved(), **self._record.options))
+
 
 def join(parts: Blocks, axis: int) -> Any:
     """Concatenate raw arrays or Nodes."""
     return parts[0] if len(parts) == 1 else Concatenate.on(*parts, axis=axis)
-
-
-def gates(cell: Cell, *inputs: Any) -> Any:
-    """`Gates` inside another op's formula: raw values give raw values, and Nodes Nodes."""
-    if isinstance(inputs[0], Node):
-        return Gates.results(*inputs, cell=cell)
-    return Gates.compute(runtime.on_device(inputs[0]), False, *inputs, cell=cell)[0]

@@ -46,8 +46,8 @@ class _Filtering(Op):
         return y if b is None else fusion.defer("{0} + {1}", (y, b), y.shape, y.dtype)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        (source, weight, bias), (_, x, w, _) = self._inputs, self._saved()
-        geometry, kernel = self._options["geometry"], self._options["kernel"]
+        (source, weight, bias), (_, x, w, _) = context._wanted(self), self._saved()
+        geometry, kernel = self._record.options["geometry"], self._record.options["kernel"]
         dx = dw = db = None
         if bias is not None:  # First, so that a pending dy is computed in the same pass.
             db = arrays.sum_to(dy, bias.shape, bias.dtype, keep=True)
@@ -60,15 +60,15 @@ class _Filtering(Op):
             dx = _convolve(backward, geometry, dy, fusion.flip(w, kernel))
         if weight is not None and dw is None:
             dw = _convolve("w", geometry, *((x, dy) if forward == "y" else (dy, x)))
-        self._send(context, (dx, None if dw is None else fusion.flip(dw, kernel), db), **kwargs)
+        self._send(context, (dx, None if dw is None else fusion.flip(dw, kernel), db))
 
     def _send_on_cpu(self, context: Grads, dx: Array, dw: Array, dy: Array, **kwargs: Any) -> None:
         gradients = (
             dx,
-            lambda: np.ascontiguousarray(self._options["kernel"].flip(dw)),
-            lambda: conv_cpu.bias_gradient(dy).reshape(self._inputs[2].shape),
+            lambda: np.ascontiguousarray(self._record.options["kernel"].flip(dw)),
+            lambda: conv_cpu.bias_gradient(dy).reshape(self._record.inputs[2].shape),
         )
-        self._send(context, gradients, **kwargs)
+        self._send(context, gradients)
 
 
 class Convolve(_Filtering):
@@ -89,8 +89,8 @@ class Convolve(_Filtering):
         )
 
     def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        (_, x, w, _), (source, weight, _) = self._saved(), self._inputs
-        geometry, w = self._options["geometry"], self._options["kernel"].flip(w)
+        (_, x, w, _), (source, weight, _) = self._saved(), context._wanted(self)
+        geometry, w = self._record.options["geometry"], self._record.options["kernel"].flip(w)
         dy, dx, dw = conv_cpu.channels_last(dy), None, None
         if source is not None:
             dx, dw = conv_cpu.transpose(dy, w, geometry, None if weight is None else x)
@@ -122,9 +122,11 @@ class Deconvolve(_Filtering):
         )
 
     def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        (_, x, w, _), (source, weight, _) = self._saved(), self._inputs
-        w = None if source is None else self._options["kernel"].flip(w)
-        dx, dw = conv_cpu.correlate(dy, self._options["geometry"], w, None if weight is None else x)
+        (_, x, w, _), (source, weight, _) = self._saved(), context._wanted(self)
+        w = None if source is None else self._record.options["kernel"].flip(w)
+        dx, dw = conv_cpu.correlate(
+            dy, self._record.options["geometry"], w, None if weight is None else x
+        )
         self._send_on_cpu(context, dx, dw, dy, **kwargs)
 
 

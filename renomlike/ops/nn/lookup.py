@@ -35,8 +35,8 @@ class GatherRows(Op):
         return kernel.gather(table, ids, step)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        rows = self._inputs[0].shape[0]
-        self._send(context, [ScatterRows._oper_gpu(dy, rows=rows, **self._options)], **kwargs)
+        rows = self._record.inputs[0].shape[0]
+        self._send(context, [ScatterRows._oper_gpu(dy, rows=rows, **self._record.options)])
 
 
 class ScatterRows(Op):
@@ -79,7 +79,7 @@ class lookup(GatherRows):
 
     @classmethod
     def _apply(cls, inputs: tuple, options: dict[str, Any]) -> Any:
-        # The ids are converted only here, so that an observer can tell where they came from.
+        # The ids are converted only here, so that an interceptor can tell where they came from.
         shape = shape_of(inputs[0])
         if len(shape) != 2 or shape[0] == 0:
             raise ValueError(f"{cls.__name__}: w is {shape} but must be (ids, features); reshape")

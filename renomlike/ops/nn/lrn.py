@@ -91,12 +91,12 @@ class lrn(Op):
         return fusion.cast(cls.forward(cupy, fusion.widened(x), n, k, a, b), x.dtype)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        x, y, dy, dx = self._saved()[1], self._extra, raw_of(dy, self.dtype), None
-        n, k, a, b = self._options.values()
+        x, y, dy, dx = self._saved()[1], self._record.extra, raw_of(dy, self.dtype), None
+        n, k, a, b = self._record.options.values()
         if y is not None:
             dx = by_cudnn(lambda handle: handle.lrn_backward(x, y, dy, n, k, a, b))
         elif x.size:
             dx = pooling.lrn(pooling.read(x, dy), x, True, n // 2, k, a, b)
         if dx is None:
             (dx,) = self.gradients(cupy, fusion.widened(dy), None, fusion.widened(x), n, k, a, b)
-        self._send(context, [dx], **kwargs)
+        self._send(context, [dx])

@@ -13,7 +13,6 @@ from ...core import Node, Op, dispatch, modes
 from ...core.grads import Grads
 from ...cuda import runtime
 from ...cuda.kernels import layer_norm as kernels
-from ...cuda.lowering import fusion
 from ..array.shape import Cast, broadcast_to, reshape
 from ..math.arithmetic import Positive
 from ..math.elementwise import Length
@@ -66,25 +65,13 @@ def affine(x: Array, w: Array, b: Array) -> Array:
 class Normalization(Op):
     """An op whose first input may stay in 16 bits on the GPU, while its weights have 32 or 64."""
 
-    dtypes, _lazy = "any", True
+    _lazy = True
 
     @classmethod
-    def _unwrap(cls, inputs: tuple, on_gpu: bool, record: bool) -> list[Any]:
-        values = super()._unwrap(inputs, on_gpu, record)
-        for value in values[1:] if on_gpu and values[0].dtype.itemsize < 8 else values:
-            if value is not None and value.dtype is not FLOAT32:
-                break
-        else:
-            return values
-        dtype = cls._dtype_for(inputs, on_gpu)
-        for position, value in enumerate(values):
-            if value is None or value.dtype == dtype:
-                continue
-            if not on_gpu:
-                values[position] = fusion.force(value).astype(dtype)
-            elif position or dtype != FLOAT32:
-                values[position] = fusion.cast(value, dtype)
-        return values
+    def _cast(cls, x: Node, position: int, dtype: np.dtype, on_gpu: bool) -> Array:
+        if on_gpu and not position and dtype == FLOAT32:
+            return x._lend(x._device_value())
+        return super()._cast(x, position, dtype, on_gpu)
 
 
 def normalization_gradients(
@@ -104,11 +91,6 @@ def normalization_gradients(
 def _result_type(x: Array) -> np.dtype:
     low = modes.autocast_dtype()
     return x.dtype if low is None or x.dtype.itemsize == 8 else low
-
-
-def _takes_any_split(node: Node) -> bool:
-    """Whether only the sum of the node's gradients counts: no hook watches them arrive."""
-    return type(node)._update_diff is Node._update_diff
 
 
 class RowNorm(Normalization):
@@ -132,16 +114,16 @@ class RowNorm(Normalization):
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         _, x, w, _ = self._saved()
-        source, *weights = self._inputs
+        source, *weights = context._wanted(self)
         # The gradient that came down a residual connection is added in the same pass.
         earlier, key = None, id(source)
-        if runtime.on_device(context._sums.get(key)) and _takes_any_split(source):
+        if runtime.on_device(context._sums.get(key)) and not source._has_own_update:
             earlier = context._sums.pop(key)
         wanted = any(weight is not None for weight in weights)
         gradients = kernels.backward(
-            dy, x, w, self._extra, self._options["centre"], earlier, wanted
+            dy, x, w, self._record.extra, self._record.options["centre"], earlier, wanted
         )
-        self._send(context, gradients, **kwargs)
+        self._send(context, gradients)
 
 
 def _row_norm(name: str, x: Any, w: Any, b: Any, epsilon: Any, centre: bool) -> Node:

@@ -108,11 +108,11 @@ class Pool(PoolingOp):
         return y
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        call, dy, dx = self._options["call"], raw_of(dy, self.dtype), None
+        call, dy, dx = self._record.options["call"], raw_of(dy, self.dtype), None
         if call.given and config.use_cudnn:
             arguments = *call.given, dy, *call.window[:3]
             dx = by_cudnn(lambda handle: handle.pooling_backward(*arguments))
-        self._send(context, [Unpool._oper_gpu(dy, call) if dx is None else dx], **kwargs)
+        self._send(context, [Unpool._oper_gpu(dy, call) if dx is None else dx])
 
 
 class MaxPool(Pool):

@@ -51,7 +51,7 @@ class Masked(Op):
         return fusion.defer("{0} * {1} * {2}", (x, mask, scale), x.shape, x.dtype)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        self._send(context, [self._oper_gpu(dy, **self._options)], **kwargs)
+        self._send(context, [self._oper_gpu(dy, **self._record.options)])
 
 
 def checked_ratio(name: str, ratio: Any) -> float:

@@ -7,7 +7,9 @@ import numpy as np
 
 from ...base.dtypes import FLOAT32
 from ...base.types import Array
-from ...core import Node, arrays
+from ...core import Node, Op, arrays, modes
+from ...core.grads import Grads
+from ...core.record import Results
 from ...cuda import runtime
 from ...cuda.cudnn import cudnn_handler, library, rnn
 from ...cuda.gpuvalue import GPUValue
@@ -18,8 +20,7 @@ from ..ids import as_ids
 from ..linalg.matmul import Linear, MatMul
 from ..math.arithmetic import Where, where
 from ..operands import shape_of
-from ..several import Several
-from .cells import Cell, Gates, gates, join
+from .cells import Cell, Gates, join
 
 
 class Steps(NamedTuple):
@@ -59,7 +60,7 @@ class Stack(NamedTuple):
                 z, r = products[t], MatMul.on(state[0], wr)
                 if tape is not None:
                     taped.append((t, z, r, state))
-                new = gates(self.cell, z, r, *state[self.cell.carried])
+                new = Gates.on(z, r, *state[self.cell.carried], cell=self.cell)
                 state = [self._choose(t, *pair) for pair in zip(new, state, strict=True)]
                 hs[t] = state[0]
             if tape is not None:
@@ -95,8 +96,8 @@ class Stack(NamedTuple):
         for t, z, r, state in reversed(taped):
             dstate[0] = dstate[0] + dy[t]
             inside = [self._choose(t, d, 0.0) for d in dstate]
-            dzs[t], dr, *carried = Gates.differentiate(
-                inside, None, z, r, *state[cell.carried], cell=cell
+            dzs[t], dr, *carried = Gates.gradients(
+                None, inside, None, z, r, *state[cell.carried], cell=cell
             )
             drs.append(dr)
             earlier: list[Any] = [None] * cell.states
@@ -140,40 +141,68 @@ def _on_cudnn(stack: Stack, recorded: bool, x: Array, h: Array, c: Array, *weigh
         return rnn.forward(handle, net, (x, h, c, weights), lengths, recorded)
 
 
-class Recurrence(Several):
+class Recurrence(Op):
     """From x (N, T, I), h, c, then w, wr and b of each layer and direction: y and the last states.
 
-    h, c and b may be None. Beyond a sample's length x must be finite, and y must not be used.
+    h, c and b may be None. Beyond a sample's length x must be finite, and y must not be used. The
+    steps are kept on a tape if the call is ``recorded``.
     """
 
-    dtypes = "autocast"
+    reads, dtypes, _lazy = ("inputs",), "autocast", True
 
     @staticmethod
-    def compute(on_gpu: bool, recorded: bool, *inputs: Array, stack: Stack) -> Any:
-        done = _on_cudnn(stack, recorded, *inputs) if on_gpu else None
-        if done is not None:
-            return done
+    def forward(xp: Any, *inputs: Array, stack: Stack, recorded: bool) -> Any:
         x, h, c, *weights = _plain(inputs)
         # The tape must not share memory with an input, which may be a Variable.
         x = x.transpose(1, 0, 2)
-        x = fusion.copy(x, (0, 1, 2)) if on_gpu else x.copy()
+        x = x.copy() if xp is np else fusion.copy(x, (0, 1, 2))
         initial = map(arrays.copy, _or_zeros((h, c)[: stack.cell.states], x.shape[1], weights))
         tape: list[Any] | None = [] if recorded else None
         y, *finals = stack.forward(x, list(initial), weights, tape)
-        return [arrays.cast(r, inputs[0].dtype) for r in (y.transpose(1, 0, 2), *finals)], tape
+        results = y.transpose(1, 0, 2), *finals
+        return Results(arrays.cast(result, inputs[0].dtype) for result in results), tape
 
     @staticmethod
-    def differentiate(dys: list[Any], extra: Any, *inputs: Any, stack: Stack) -> list[Any]:
-        if isinstance(extra, rnn.Run):
-            return extra.backward((*inputs[:3], inputs[3:]), *dys)
+    def gradients(
+        xp: Any, dys: list[Any], y: Any, *inputs: Any, stack: Stack, tape: Any = None, **_: Any
+    ) -> list[Any]:
         (dy, *dfinals), weights, count = _plain(dys), _plain(inputs[3:]), stack.cell.states
-        batch, tape = dy.shape[0], extra
+        batch = dy.shape[0]
         if tape is None:  # The steps again, on Nodes, so that the gradients have a history.
             initial, tape = _or_zeros(inputs[1 : 1 + count], batch, weights), []
             stack.forward(inputs[0].transpose(1, 0, 2), initial, weights, tape)
         dfinals = _or_zeros(dfinals, batch, weights)
         dx, *rest = stack.backward(dy.transpose(1, 0, 2), dfinals, weights, tape)
         return [dx.transpose(1, 0, 2), *rest[:count], *[None] * (2 - count), *rest[count:]]
+
+    @classmethod
+    def _oper_gpu(cls, *inputs: Array, stack: Stack, recorded: bool) -> Any:
+        done = _on_cudnn(stack, recorded, *inputs)
+        if done is None:
+            return cls.forward(runtime.cupy, *inputs, stack=stack, recorded=recorded)
+        return Results(done[0]), done[1]
+
+    def _with_dy(self, dys: list[Any]) -> list[Any]:
+        """The gradients of the results, with zeros for y's if it has none."""
+        if dys[0] is not None:
+            return dys
+        y = self._record.saved[0][0]
+        return [arrays.zeros(y.shape, y.dtype, self._record.on_gpu), *dys[1:]]
+
+    def _backward_cpu(self, context: Grads, dy: list[Any], **kwargs: Any) -> None:
+        (_, *inputs), dys, tape = self._saved(), self._with_dy(dy), self._record.extra
+        if isinstance(tape, rnn.Run):
+            return self._send(context, tape.backward((*inputs[:3], inputs[3:]), *dys))
+        self._send(
+            context, self.gradients(None, dys, None, *inputs, tape=tape, **self._record.options)
+        )
+
+    _backward_gpu = _backward_cpu
+
+    def _backward_recorded(self, context: Grads, dy: list[Any]) -> None:
+        first, *rest = self._with_dy(dy)
+        first = first if isinstance(first, Node) else Node._adopt(first)
+        super()._backward_recorded(context, [first, *rest])
 
 
 def steps_of(name: str, lengths: Any, batch: int, steps: int) -> Steps | None:
@@ -203,8 +232,10 @@ def steps_of(name: str, lengths: Any, batch: int, steps: int) -> Steps | None:
 def recurrence(stack: Stack, x: Any, state: Sequence[Any], weights: Sequence[Any]) -> Any:
     """y, which is zero beyond each sample's length, and the last states. Shapes must be right."""
     h, c = (*state, None, None)[:2]
+    tracked = any(isinstance(value, Node) and value._tracked for value in (x, h, c, *weights))
+    options = {"stack": stack, "recorded": tracked and modes.current.recording}
     if stack.steps is None:
-        return Recurrence.results(x, h, c, *weights, stack=stack)
+        return Recurrence.apply(x, h, c, *weights, **options)
     mask = stack.steps.mask.transpose(1, 0, 2)
-    y, *finals = Recurrence.results(where(mask, x, 0), h, c, *weights, stack=stack)
+    y, *finals = Recurrence.apply(where(mask, x, 0), h, c, *weights, **options)
     return where(mask, y, 0), *finals

@@ -53,7 +53,7 @@ class Normalised(Op):
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         y = fusion.force(self._saved()[0])
-        self._send(context, [self._device_gradient(y, dy, self._options["axis"])], **kwargs)
+        self._send(context, [self._device_gradient(y, dy, self._record.options["axis"])])
 
     @classmethod
     def _device_gradient(cls, y: Array, dy: Array, axis: int) -> Array:

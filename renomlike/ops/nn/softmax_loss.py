@@ -82,8 +82,8 @@ class LabelCrossEntropy(Op):
         return loss, (log_p, places, weights)
 
     def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        log_p, places, weights = self._extra
-        shape, smoothing = self._inputs[0].shape, self._options["smoothing"]
+        log_p, places, weights = self._record.extra
+        shape, smoothing = self._record.inputs[0].shape, self._record.options["smoothing"]
         dx = np.exp(log_p)
         dx.ravel()[places] -= 1 - smoothing
         if smoothing:
@@ -91,7 +91,7 @@ class LabelCrossEntropy(Op):
         dx *= (dy.ravel() * weights)[:, None]
         if len(shape) > 2:
             dx = np.moveaxis(dx.reshape(shape[0], *shape[2:], shape[1]), -1, 1)
-        self._send(context, [dx], **kwargs)
+        self._send(context, [dx])
 
     @classmethod
     def _oper_gpu(
@@ -105,8 +105,10 @@ class LabelCrossEntropy(Op):
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         x = dx = self._saved()[1]
         if x.size:
-            dx = kernel.cross_entropy_gradient(x, dy, self._extra, self._options["smoothing"])
-        self._send(context, [dx], **kwargs)
+            dx = kernel.cross_entropy_gradient(
+                x, dy, self._record.extra, self._record.options["smoothing"]
+            )
+        self._send(context, [dx])
 
 
 def softmax_cross_entropy(

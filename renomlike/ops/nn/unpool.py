@@ -19,8 +19,8 @@ from .pool_ops import Pool, Pooling, Unpool
 
 def _pooling_of(node: Any) -> Pooling | None:
     call = getattr(node, "_pooling", None)
-    if call is None and isinstance(node, Pool) and node.attrs._record:
-        return node._options["call"]
+    if call is None and isinstance(node, Pool) and node._record.inputs:
+        return node._record.options["call"]
     return call
 
 
@@ -42,7 +42,7 @@ def _nearest_average(name: str, x: Any, shape: tuple) -> Pooling:
         call = _pooling_of(node)
         if call and call.mode == "average" and call.pooled == shape:
             return call
-        edges = {id(edge): edge for edge in node.attrs._edges if id(edge) not in seen}
+        edges = {id(edge): edge for edge in node._record.edges if id(edge) not in seen}
         seen.update(edges)
         nodes.extend(edges.values())
     if shape not in recent.averages:

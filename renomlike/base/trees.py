@@ -1,0 +1,77 @@
+"""Nested arguments. Lists, tuples, deques, dicts and dataclasses are branches; the rest leaves."""
+
+import copy
+import dataclasses
+import operator
+from collections import UserList, deque
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+SEQUENCES = list, tuple, deque, UserList
+
+
+def _branches(tree: Any, above: tuple[int, ...]) -> tuple[Iterable[Any], Iterable[Any]] | None:
+    """The keys and the items; None for a leaf, or for a container that lies inside itself."""
+    if id(tree) in above:
+        return None
+    if isinstance(tree, SEQUENCES):
+        return range(len(tree)), tree
+    if isinstance(tree, dict):
+        return tree, tree.values()
+    if dataclasses.is_dataclass(tree) and not callable(tree):  # A model may be a dataclass too.
+        names = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
+        return names, [getattr(tree, name) for name in names]
+    return None
+
+
+def leaves(tree: Any, kind: Any = object, _above: tuple[int, ...] = ()) -> list[Any]:
+    """The leaves of a kind, in order."""
+    found = _branches(tree, _above)
+    if found is None:
+        return [tree] if isinstance(tree, kind) else []
+    above = *_above, id(tree)
+    return [leaf for item in found[1] for leaf in leaves(item, kind, above)]
+
+
+def map_leaves(
+    function: Callable[[Any], Any], tree: Any, kind: Any = object, _above: tuple[int, ...] = ()
+) -> Any:
+    """The tree with ``function`` applied to each leaf of a kind, in the order of `leaves`.
+
+    Plain lists and dicts are always copied, and other containers if a leaf in them changes.
+    """
+    found = _branches(tree, _above)
+    if found is None:
+        return function(tree) if isinstance(tree, kind) else tree
+    (keys, old), above = found, (*_above, id(tree))
+    items = [map_leaves(function, item, kind, above) for item in old]
+    if type(tree) is dict:
+        return dict(zip(keys, items, strict=True))
+    if type(tree) is list:
+        return items
+    if all(map(operator.is_, items, old)):
+        return tree
+    if isinstance(tree, tuple):
+        return getattr(tree, "_make", type(tree))(items)
+    twin = copy.copy(tree)
+    store: Any = operator.setitem if isinstance(tree, (dict, *SEQUENCES)) else object.__setattr__
+    for key, item in zip(keys, items, strict=True):
+        store(twin, key, item)
+    return twin
+
+
+def unflatten(like: Any, new_leaves: Iterable[Any], kind: Any = object) -> Any:
+    """A tree of the same structure, with these in place of its leaves of a kind."""
+    remaining = iter(new_leaves)
+    return map_leaves(lambda _: next(remaining), like, kind)
+
+
+def structure(
+    tree: Any, describe: Callable[[Any], Hashable] = lambda leaf: None, _above: tuple[int, ...] = ()
+) -> Hashable:
+    """A value that is equal for trees of equal containers and keys, and leaves described alike."""
+    found = _branches(tree, _above)
+    if found is None:
+        return describe(tree)
+    above = *_above, id(tree)
+    return type(tree), tuple(found[0]), *[structure(item, describe, above) for item in found[1]]
