@@ -1,5 +1,19 @@
 """The kinds of array."""
 
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-Array: TypeAlias = Any
+import numpy as np
+
+Array: TypeAlias = np.ndarray
+"""An array with NumPy's interface: NumPy's own, CuPy's or, inside a formula, a Node."""
+
+
+class Shaped(Protocol):
+    """Anything with a shape and a type: an array, or device values that are still pending."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def ndim(self) -> int: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
