@@ -1,13 +1,11 @@
 """Finding Fashion-MNIST, and downloading it when asked."""
 
 import gzip
-import hashlib
-import io
 import os
 import zlib
 from pathlib import Path
+from typing import Any
 
-from ..io import atomic
 from .idx import Images, read_mnist
 
 _MIRROR = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
@@ -34,42 +32,43 @@ _FILES = {
 }
 
 
-def _is_intact(packed: bytes, name: str) -> bool:
-    length, digest = _FILES[name]
-    try:
-        with gzip.open(io.BytesIO(packed)) as file:
-            return hashlib.sha256(file.read(length + 1)).hexdigest() == digest
-    except (EOFError, OSError, zlib.error):
-        return False
-
-
 def _download(mirror: str, name: str, folder: Path) -> None:
-    import http.client
-    import urllib.request  # Slow to import, and rarely needed.
+    import pooch  # Slow to import, and rarely needed.
 
-    target, url = folder / f"{name}.gz", f"{mirror.rstrip('/')}/{name}.gz"
-    if target.is_file() and _is_intact(target.read_bytes(), name):
-        return
+    (length, digest), url = _FILES[name], f"{mirror.rstrip('/')}/{name}.gz"
+
+    def fetch_unpacked(url: str, output: str, client: Any) -> None:
+        pooch.HTTPDownloader(timeout=_TIMEOUT)(url, output, client)
+        try:
+            with gzip.open(output) as file:
+                contents = file.read(length + 1)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise ValueError(error) from None
+        Path(output).write_bytes(contents)
+
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT) as response:
-            packed = response.read(_FILES[name][0] + (1 << 16))
-    except (OSError, ValueError, http.client.HTTPException) as error:
+        pooch.retrieve(url, digest, name, folder, downloader=fetch_unpacked)
+    except ValueError:
+        raise ValueError(
+            f"fashion_mnist: {url} does not match its checksum and was not kept; try again, or "
+            "pass another mirror"
+        ) from None
+    except OSError as error:
         raise ConnectionError(
             f"fashion_mnist: cannot download {url} ({error}); check the connection, pass another "
             f"mirror, or put the four files in {folder}"
         ) from None
-    if not _is_intact(packed, name):
-        raise ValueError(
-            f"fashion_mnist: {url} does not match its checksum and was not kept; try again, or "
-            "pass another mirror"
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    with atomic.writing(target) as file:
-        file.write(packed)
 
 
 def _is_complete(folder: Path) -> bool:
     return all(any((folder / (name + end)).is_file() for end in ("", ".gz")) for name in _FILES)
+
+
+def _is_readable(folder: Path) -> bool:
+    try:
+        return bool(read_mnist(folder))
+    except (FileNotFoundError, ValueError):
+        return False
 
 
 def fashion_mnist(
@@ -99,10 +98,9 @@ def fashion_mnist(
         return read_mnist(_DEBIAN)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "renomlike", "fashion-mnist")
     path = Path(folder or cache).expanduser()
-    if download:
+    if download and not _is_readable(path):
         for name in _FILES:
-            if not (path / name).is_file():
-                _download(mirror, name, path)
+            _download(mirror, name, path)
     if not _is_complete(path):
         raise FileNotFoundError(
             f"fashion_mnist: {path} does not hold the four files; pass download=True, give their "

@@ -68,9 +68,16 @@ def test_a_download_is_kept_and_only_a_damaged_file_is_fetched_again(site):
     (x, labels), _ = site.load(download=True)
     assert (x.shape, labels.tolist(), len(site.asked)) == ((3, 1, 2, 2), [0, 1, 2], 4)
     assert site.load()[1][1].tolist() == [0, 1, 2]
-    (site.cache / LABELS).write_bytes(b"broken")
+    (site.cache / LABELS.removesuffix(".gz")).write_bytes(b"broken")
     assert site.load(download=True)[0][1].tolist() == [0, 1, 2]
     assert site.asked[4:] == [LABELS]
+
+
+def test_packed_files_that_are_there_are_not_fetched_again(site, tmp_path):
+    for name, packed in site.files.items():
+        (tmp_path / name).write_bytes(packed)
+    assert site.load(tmp_path, download=True)[0][1].tolist() == [0, 1, 2]
+    assert site.asked == []
 
 
 @pytest.mark.parametrize(
@@ -87,7 +94,7 @@ def test_a_wrong_file_is_not_kept(site, spoil):
     site.files[LABELS] = spoil(site.files[LABELS])
     with pytest.raises(ValueError, match="checksum"):
         site.load(download=True)
-    assert [path.name for path in site.cache.iterdir()] == ["train-images-idx3-ubyte.gz"]
+    assert [path.name for path in site.cache.iterdir()] == ["train-images-idx3-ubyte"]
 
 
 def test_a_failed_request_names_the_way_out(site):
@@ -110,4 +117,5 @@ def test_the_argument_comes_before_the_environment_and_that_before_debian(
 @pytest.mark.skipif(not DEBIAN.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_checksums_are_those_of_the_real_data(name):
-    assert fashion._is_intact((DEBIAN / f"{name}.gz").read_bytes(), name)
+    contents = gzip.decompress((DEBIAN / f"{name}.gz").read_bytes())
+    assert (len(contents), hashlib.sha256(contents).hexdigest()) == PUBLISHED[name]

@@ -14,7 +14,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import renomlike as rm
-from renomlike.io import atomic
 
 from ..helpers import assert_close
 
@@ -352,14 +351,8 @@ def test_missing_running_statistics_warn(tmp_path):
         rm.BatchNormalize().load(tmp_path / "x.h5")
 
 
-@pytest.fixture(params=["unnamed", "named"])
-def temporary_kind(request, monkeypatch):
-    if request.param == "named":
-        monkeypatch.setattr(atomic, "_open_unnamed", lambda folder: None)
-
-
 @pytest.mark.parametrize("room", [0, 3000, 100_000, 405_000])
-def test_a_full_disk_leaves_the_old_file(path, temporary_kind, room):
+def test_a_full_disk_leaves_the_old_file(path, room):
     resource = pytest.importorskip("resource")
     before, model = path.read_bytes(), rm.Dense(100, input_size=(1000,))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -375,7 +368,7 @@ def test_a_full_disk_leaves_the_old_file(path, temporary_kind, room):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs symbolic links and modes")
-def test_saving_keeps_a_link_and_the_permissions(path, temporary_kind):
+def test_saving_keeps_a_link_and_the_permissions(path):
     link, model, other = path.with_name("latest"), trained(network()), network()
     link.symlink_to(path)
     path.chmod(0o600)
