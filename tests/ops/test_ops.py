@@ -7,15 +7,11 @@ import renomlike as rm
 from renomlike.core.interception import Interceptor, intercepting
 
 from ..helpers import assert_close
-from .cases import all_cases
+from .cases import all_cases, as_tuple
 
 CASES = all_cases()
 STEP = 1e-6
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-
-
-def as_tuple(result):
-    return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
 def noise(arrays, seed):

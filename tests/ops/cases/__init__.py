@@ -1,11 +1,20 @@
 """The table of op cases. Each module here lists its rows in ``CASES``; test_ops.py runs them."""
 
+import functools
 import importlib
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+
+import renomlike as rm
+
+LARGE = 1 << 15  # Elements, beyond every size at which the library changes its way of working.
+
+
+def as_tuple(result):
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
 def normal(rng, shape):
@@ -51,6 +60,34 @@ class Case:
             rules = self.draw if isinstance(self.draw, list) else [self.draw] * len(shapes)
             drawn = [rule(rng, shape) for rule, shape in zip(rules, shapes, strict=False)]
             yield [np.asarray(array, np.float32).astype(np.float64) for array in drawn]
+
+    @functools.cached_property
+    def large_inputs(self):
+        """A call's arrays, repeated along axes that the op lets grow; None if it has none."""
+        for arrays in sorted(self.inputs(), key=lambda arrays: -arrays[0].size):
+            axes = [(i, axis) for i, array in enumerate(arrays) for axis in range(array.ndim)]
+            lengths = sorted({n for array in arrays for n in array.shape if n})
+            equal = [[(i, a) for i, a in axes if arrays[i].shape[a] == n] for n in lengths]
+            batch = np.argmax([array.size for array in arrays]), 0
+            for chosen in [[batch] if batch in axes else [], *equal]:
+                if chosen and arrays[0].size and (grown := self._grown(arrays, chosen)):
+                    return grown
+        return None
+
+    def _grown(self, arrays, chosen):
+        size = 0
+        while size < LARGE:
+            arrays = [
+                np.tile(array, [2 if (i, axis) in chosen else 1 for axis in range(array.ndim)])
+                for i, array in enumerate(arrays)
+            ]
+            try:
+                with rm.config.using(use_numba=False), rm.cuda.disable_cuda():
+                    outputs = as_tuple(self.op(*map(rm.Node, arrays)))
+            except (ValueError, IndexError, TypeError):
+                return None
+            size = max(array.size for array in (*arrays, *outputs))
+        return arrays
 
 
 def all_cases():
