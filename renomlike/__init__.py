@@ -4,6 +4,7 @@ from types import ModuleType as _ModuleType
 from typing import Any as _Any
 
 from . import config, cuda, ops
+from .base.warnings import GradientWarning
 from .compat import moved as _moved
 from .core import (
     BinOp,
@@ -16,6 +17,7 @@ from .core import (
     autocast,
     constant,
     no_grad,
+    strict,
     to_value,
 )
 from .cuda import GPUValue, get_gpu, has_cuda, is_cuda_active, set_cuda_active

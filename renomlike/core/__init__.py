@@ -7,6 +7,7 @@ from .modes import autocast, no_grad
 from .node import Node, constant
 from .op import Op
 from .renom_ops import BinOp, UnaryOp
+from .strictness import complain, strict
 from .variable import Variable
 
 with modes.using(built_in=True):
@@ -21,7 +22,9 @@ __all__ = [
     "UnaryOp",
     "Variable",
     "autocast",
+    "complain",
     "constant",
     "no_grad",
+    "strict",
     "to_value",
 ]

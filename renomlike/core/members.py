@@ -22,6 +22,7 @@ from .dispatch import (
 )
 from .sharing import Shared
 from .storage import Storage
+from .strictness import refuse_if_strict
 
 _OPERATORS = {
     "add": np.add,
@@ -53,7 +54,7 @@ SAME_AS_FUNCTION = (
 ).split()
 """``node.f(...)`` is ``np.f(node, ...)``."""
 
-PLAIN_VALUED = "item tolist tobytes tofile dump dumps __index__ __complex__ __array__".split()
+PLAIN_VALUED = "item tolist tobytes tofile dump dumps __index__ __array__".split()
 """Members that give plain values on purpose."""
 
 RAW_MEMORY = "data ctypes __array_interface__ __array_struct__".split()
@@ -128,19 +129,24 @@ class Members(Shared):
         return DIFFERENTIABLE[np.absolute](self)
 
     def __float__(self) -> float:
-        return float(self._host_value().item())
+        refuse_if_strict("float(node)", self._tracked)
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        refuse_if_strict("complex(node)", self._tracked)
+        return complex(self.item())
 
     def __int__(self) -> int:
-        return int(float(self))
+        return int(self.item())
 
     def __bool__(self) -> bool:
         return bool(self._host_value())
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(float(self), digits)
+        return round(self.item(), digits)
 
     def __format__(self, spec: str) -> str:
-        return format(float(self) if spec and self.size == 1 else self._host_value(), spec)
+        return format(self.item() if spec and self.size == 1 else self._host_value(), spec)
 
     def __str__(self) -> str:
         return str(self._host_value())

@@ -21,6 +21,7 @@ from .interception import intercepted
 from .members import Members
 from .record import Attrs, Record
 from .storage import Storage, set_flags
+from .strictness import refuse_if_strict
 
 
 def copy_of(name: str, value: Any, dtype: Any) -> Array:
@@ -121,14 +122,14 @@ class Node(Members):
 
     def _with_value(self, value: Array) -> "Node":
         """A node that holds ``value`` and passes its gradient to this vertex."""
-        node = Node._adopt(value)
+        node = Node._adopt_recorded(value)
         node._record, node._vertex, node._auto_update = self._record, self, self._auto_update
         return node
 
     @classmethod
     def _adopt_several(cls, values: Sequence[Array], record: Record | None) -> tuple[Self, ...]:
         """The results of one call, which share its record."""
-        nodes = tuple(map(cls._adopt, values))
+        nodes = tuple(map(cls._adopt if record is None else cls._adopt_recorded, values))
         if record is not None:
             record.results = []
             for node in nodes:
@@ -287,6 +288,7 @@ class Node(Members):
 
     def copy(self, order: Any = None) -> "Node":
         """A copy without history. It is real on the host if this node is."""
+        refuse_if_strict("node.copy()", self._tracked)
         real = not (self._is_placeholder or self._host is None) and runtime.local.watch is None
         return Node._adopt(arrays.copy(self._host if real else self._value_at_hand()))
 

@@ -234,7 +234,7 @@ class Op(Node):
         record = Record(vertices, on_gpu, saved, frozen, extra, borrows)
         if type(y) is Results:
             return cls._adopt_several(y, record)
-        node = cls._adopt(y)
+        node = cls._adopt_recorded(y)
         node._record = record
         if cls._has_user_hooks:
             record.attributes = by_name(inputs)

@@ -12,7 +12,7 @@ from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 from ..cuda.lowering.fusion import Pending
-from . import arrays
+from . import arrays, modes
 from .record import NO_RECORD, Record
 
 _PLAIN = np.ndarray
@@ -88,6 +88,16 @@ class Storage(_Fields):
         self._device = value
         if runtime.local.watch is not None:
             runtime.local.watch.made(self)
+        return self
+
+    @classmethod
+    def _adopt_recorded(cls, value: Array) -> Self:
+        """`_adopt` for a value with history, which `strict` keeps from those who read memory."""
+        mode = modes.current
+        if not mode.strict or mode.real_values or not isinstance(value, _PLAIN):
+            return cls._adopt(value)
+        self = cls._blank(value.shape, value.dtype)
+        self._host = value
         return self
 
     def _host_value(self) -> np.ndarray:
