@@ -13,14 +13,21 @@ PAGE = Path(__file__).with_name("numpy.md")
 
 
 def listing() -> str:
-    groups: dict[str, list[str]] = {"Ufuncs": [], "Functions": [], "`np.linalg`": []}
-    ufuncs, functions, linalg = groups.values()
+    groups: dict[str, list[str]] = {
+        "Ufuncs": [],
+        "Functions": [],
+        "`np.linalg`": [],
+        "`np.fft`": [],
+    }
+    ufuncs, functions, linalg, fft = groups.values()
     for function in DIFFERENTIABLE:
         name = function.__name__
         if getattr(np, name, None) is function:
             (ufuncs if isinstance(function, np.ufunc) else functions).append(name)
         elif getattr(np.linalg, name, None) is function:
             linalg.append(name)
+        elif getattr(np.fft, name, None) is function:
+            fft.append(name)
     paragraphs = [
         f"**{title} ({len(names)}):** " + ", ".join(f"`{name}`" for name in sorted(names))
         for title, names in groups.items()

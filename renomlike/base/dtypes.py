@@ -1,4 +1,4 @@
-"""The float types, and how they combine."""
+"""The float and complex types, and how they combine."""
 
 import functools
 import importlib
@@ -7,6 +7,8 @@ import numpy as np
 
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
+COMPLEX64 = np.dtype(np.complex64)
+COMPLEX128 = np.dtype(np.complex128)
 
 
 @functools.cache
@@ -19,8 +21,20 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
+def complex_of(dtype: np.dtype) -> np.dtype:
+    """The complex type of the same precision."""
+    return COMPLEX128 if dtype in (FLOAT64, COMPLEX128) else COMPLEX64
+
+
+def real_of(dtype: np.dtype) -> np.dtype:
+    """The type of the real part."""
+    return dtype if dtype.kind != "c" else FLOAT32 if dtype == COMPLEX64 else FLOAT64
+
+
 def promote(a: np.dtype, b: np.dtype) -> np.dtype:
-    """The float type that holds both; the two 16-bit types meet in float32."""
+    """The type that holds both; the two 16-bit types meet in float32."""
     if a == b:
         return a
+    if a.kind == "c" or b.kind == "c":
+        return complex_of(promote(real_of(a), real_of(b)))
     return FLOAT64 if FLOAT64 in (a, b) else FLOAT32

@@ -1,11 +1,15 @@
 """The kinds of array."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 Array: TypeAlias = np.ndarray
 """An array with NumPy's interface: NumPy's own, CuPy's or, inside a formula, a Node."""
+
+Thunks: TypeAlias = Sequence[Callable[[], Array] | None]
+"""What a gradient formula returns: for each input, a function that gives its gradient."""
 
 
 class Shaped(Protocol):

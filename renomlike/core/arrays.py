@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base.dtypes import FLOAT32
+from ..base.dtypes import FLOAT32, complex_of
 from ..base.layout import Shape
 from ..base.types import Array
 from ..cuda import runtime
@@ -31,6 +31,9 @@ def moved(gradient: Any, on_gpu: bool) -> Any:
 
 
 def cast(value: Array, dtype: np.dtype) -> Array:
+    """The value in another type. For a real type that is its real part."""
+    if value.dtype.kind == "c" and dtype.kind != "c":
+        value = fusion.force(value).real
     if not runtime.on_device(value):
         return np.asarray(value, FLOAT32 if dtype.name == "bfloat16" else dtype)
     return fusion.cast(value, dtype)
@@ -45,6 +48,8 @@ def add(a: Array, b: Array) -> Array:
     """``a + b`` for equal shapes and types, never in place: two inputs may share one gradient."""
     if not runtime.on_device(a):
         return a + to_device(b, False)
+    if a.dtype.kind == "c":
+        return fusion.force(a) + fusion.force(to_device(b, True))
     return fusion.defer("{0} + {1}", (a, to_device(b, True)), a.shape, a.dtype)
 
 
@@ -61,9 +66,11 @@ def broadcast_axes(source: Shape, result: Shape) -> Shape | None:
 def sum_to(value: Array, shape: Shape, dtype: np.dtype, keep: bool = False) -> Array:
     """Undo broadcasting from ``shape``. ``keep`` says that a pending value is needed anyway."""
     axes = broadcast_axes(shape, value.shape)
-    if axes and runtime.on_device(value):
+    if axes and value.dtype.kind == "c":
+        value = fusion.force(value).sum(axes, keepdims=True)
+    elif axes and runtime.on_device(value):
         return sums.sum_to(value, axes, shape, dtype, keep)
-    if axes:
+    elif axes:
         value = np.add.reduce(value, axes, keepdims=True)
     return cast(value if value.shape == shape else fusion.force(value).reshape(shape), dtype)
 
@@ -74,7 +81,7 @@ def broadcast_to(value: Array, shape: Shape) -> Array:
 
 @functools.cache
 def _host_one(dtype: np.dtype) -> np.ndarray:
-    return np.broadcast_to(cast(1, dtype), ())  # Read-only.
+    return np.broadcast_to(cast(np.ones(()), dtype), ())  # Read-only.
 
 
 @runtime.per_device
@@ -88,7 +95,9 @@ def one(dtype: np.dtype, on_gpu: bool) -> Array:
         return _host_one(dtype)
     ones = _device_ones()
     if dtype not in ones:
-        ones[dtype] = runtime.lasting(lambda: fusion.force(fusion.full((), 1, dtype)))
+        ones[dtype] = runtime.lasting(
+            lambda: fusion.force(cast(fusion.full((), 1, FLOAT32), dtype))
+        )
     return ones[dtype]
 
 
@@ -97,13 +106,15 @@ def is_number(value: Any) -> bool:
 
 
 def as_floats(name: str, value: Any, dtype: Any) -> np.ndarray:
-    """Host data as a plain array of a float type. It may share the value's memory."""
+    """Host data as a plain array of a float type, or its complex one. It may share memory."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise TypeError(f"{name}: got a masked array, whose mask would be lost; use .filled(value)")
     array = np.asarray(value)
     if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
+        if array.dtype.kind == "c":
+            return np.asarray(array, complex_of(np.dtype(dtype)))
         raise TypeError(
-            f"{name}: needs real numbers but got {type(value).__name__} of dtype {array.dtype}; "
+            f"{name}: needs numbers but got {type(value).__name__} of dtype {array.dtype}; "
             "convert it to a float array first"
         )
     return np.asarray(array, dtype)

@@ -26,7 +26,7 @@ SHAPE_ONLY = frozenset(
 """Functions that do not look at the values, so need not wait for the device."""
 
 PLAIN = frozenset(
-    {np.histogram, np.histogram_bin_edges, np.histogram2d, np.histogramdd, np.imag, np.spacing}
+    {np.histogram, np.histogram_bin_edges, np.histogram2d, np.histogramdd, np.spacing}
 )
 """Functions with float results that nobody differentiates. Other results are always plain."""
 

@@ -328,6 +328,10 @@ class Grads:
                 f"update: opt is {opt!r}; pass an optimizer such as rm.Sgd(lr=0.1), or a function"
             )
         nodes = self._updatable(models)
+        if any([node.dtype.kind == "c" for node in nodes]):
+            raise TypeError(
+                "update: a Variable is complex; train its parts as two real Variables, a + 1j * b"
+            )
         with modes.no_grad():
             if hasattr(opt, "_update"):
                 untouched = not (self._handed_out or self._create_graph)

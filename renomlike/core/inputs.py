@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import config
 from ..base import trees
-from ..base.dtypes import FLOAT32, promote
+from ..base.dtypes import FLOAT32, complex_of, promote, real_of
 from ..base.types import Array
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
@@ -31,6 +31,7 @@ def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
         if isinstance(value, GPUValue) or runtime.is_cupy(value):
             array = value._array if isinstance(value, GPUValue) else value
             runtime.depends_on(array)
+            dtype = complex_of(dtype) if array.dtype.kind == "c" else dtype
             return arrays.to_device(fusion.copy(fusion.cast(array, dtype)), on_gpu)
         if isinstance(value, DetachedArray) and modes.current.recording:
             raise TypeError(
@@ -38,11 +39,11 @@ def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
                 "history, such as np.array(x, subok=True); pass the Node itself, or x.as_ndarray()"
             )
         if on_gpu and arrays.is_number(value):
-            return fusion.full((), value, dtype)
+            return fusion.cast(fusion.full((), value, real_of(dtype)), dtype)
     array = arrays.as_floats(name, value, promote(dtype, FLOAT32))
     if on_gpu:
         runtime.depends_on(value)
-        return fusion.cast(runtime.upload(array), dtype)
+        return fusion.cast(runtime.upload(array), array.dtype if array.dtype.kind == "c" else dtype)
     return array
 
 

@@ -166,11 +166,11 @@ class Members(Shared):
 
     @property  # type: ignore[misc]
     def real(self) -> Any:
-        return self
+        return DIFFERENTIABLE[np.real](self)
 
     @property  # type: ignore[misc]
     def imag(self) -> Any:
-        return np.zeros(self.shape, self.dtype)
+        return DIFFERENTIABLE[np.imag](self)
 
     @property
     def flat(self) -> Any:
@@ -195,7 +195,7 @@ class Members(Shared):
         return np.compress(condition, self, axis)
 
     def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
-        """A Node of another float type, which differentiates; for other types a plain array."""
+        """A Node of another float or complex type; for other types a plain array."""
         return np.astype(self, dtype)
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
@@ -241,7 +241,7 @@ def _attempt(implementation: Callable[..., Any], args: Any, kwargs: dict[str, An
         kwargs = {k: v for k, v in kwargs.items() if v is not _NO_EFFECT.get(k, np._NoValue)}  # type: ignore[attr-defined]
         if "dtype" in kwargs:
             dtype = np.dtype(kwargs.pop("dtype"))
-            if not is_float(dtype):
+            if not is_float(dtype) and dtype.kind != "c":
                 return NotImplemented
             args, kwargs = trees.map_leaves(
                 lambda node: node.astype(dtype), (args, kwargs), Storage

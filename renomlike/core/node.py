@@ -10,12 +10,12 @@ from numpy import ndarray  # Quicker to look up than np.ndarray.
 
 from .. import config
 from ..base import trees
-from ..base.dtypes import FLOAT32, promote
+from ..base.dtypes import FLOAT32, complex_of, promote
 from ..base.types import Array
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
-from . import arrays, dispatch, display, hooks, modes
+from . import arrays, complex_ops, dispatch, display, hooks, modes
 from .grads import RAW_TYPES, Grads, raw_of
 from .interception import intercepted
 from .members import Members
@@ -27,7 +27,8 @@ from .strictness import refuse_if_strict
 def copy_of(name: str, value: Any, dtype: Any) -> Array:
     """A private raw copy of an array, number, Node or GPUValue, on the device where it is."""
     if isinstance(value, Storage | GPUValue) or runtime.is_cupy(value):
-        return arrays.copy(arrays.cast(raw_of(value, value.dtype), np.dtype(dtype)))
+        dtype = complex_of(np.dtype(dtype)) if value.dtype.kind == "c" else np.dtype(dtype)
+        return arrays.copy(arrays.cast(raw_of(value, value.dtype), dtype))
     return arrays.as_floats(name, dispatch.to_values(value), dtype).copy(order="K")
 
 
@@ -211,6 +212,8 @@ class Node(Members):
             self._backward_recorded(context, dy)
         elif not record.on_gpu:
             self._backward_cpu(context, dy if type(dy) is ndarray else arrays.moved(dy, False))
+        elif record.extra is complex_ops.UNFUSED:
+            complex_ops.backward(self, context, dy)
         else:
             dy = dy if isinstance(dy, fusion.Pending) else arrays.moved(dy, True)
             self._backward_gpu(context, dy if self._lazy else fusion.force(dy))
@@ -282,6 +285,8 @@ class Node(Members):
         if dy.shape != self.shape:
             fits = axes is not None
             dy = np.sum(dy, axes).reshape(self.shape) if fits else np.broadcast_to(dy, self.shape)
+        if dy.dtype != self.dtype and self.dtype.kind != "c":
+            dy = dy.real
         return dy if dy.dtype == self.dtype else dy.astype(self.dtype)
 
     # ---- Copying and writing ----
@@ -342,6 +347,8 @@ class Node(Members):
                 f"copy_from: the source is {np.shape(other)} but the node is {self.shape}; "
                 "reshape the source"
             )
+        if np.iscomplexobj(other) and self.dtype.kind != "c":
+            raise TypeError("copy_from: the source is complex but the node is real; pass its .real")
         self._overwrite(fusion.force(raw_of(other, self.dtype)))
 
     set_gpu = copy_from

@@ -15,7 +15,7 @@ from ..base.types import Array
 from ..cuda import runtime
 from ..cuda.lowering.fusion import force
 from ..cuda.runtime import cupy
-from . import arrays, dispatch, modes, user_ops
+from . import arrays, complex_ops, dispatch, modes, user_ops
 from .grads import Grads
 from .inputs import common_dtype, gather_lists, holds_nodes, plain_value
 from .interception import intercepted
@@ -44,6 +44,8 @@ class Op(Node):
         dtypes: ``"promote"`` casts the inputs to a common type of at least 32 bits, ``"autocast"``
             to the 16-bit type under `autocast`, and ``"any"`` leaves them as they are.
         views: Whether the result may share memory with an input.
+        allows_complex: Whether the formulas hold for complex inputs, which are refused otherwise.
+            Those of a holomorphic function hold as they are, with no conjugate.
 
     Example:
         >>> class Cube(rm.Op):
@@ -61,6 +63,8 @@ class Op(Node):
     reads: ClassVar[tuple[str, ...] | None] = None
     dtypes: ClassVar[Literal["promote", "autocast", "any"]] = "promote"
     views: ClassVar[bool] = False
+    allows_complex: ClassVar[bool] = False
+    _by_parts: ClassVar[bool] = False  # Whether the GPU hook can take a complex input's parts.
     _takes_numbers: ClassVar[bool] = False
     _needs_all: ClassVar[bool] = False  # Whether None is refused after the first input too.
     _read: ClassVar[frozenset[int] | None] = None  # Where `reads` stand among the saved values.
@@ -116,7 +120,10 @@ class Op(Node):
             if isinstance(value, Node):
                 return cls.apply(*inputs, **options)
             on_gpu = on_gpu or runtime.on_device(value)
-        y = (cls._oper_gpu if on_gpu else cls._oper_cpu)(*inputs, **options)
+        if on_gpu and complex_ops.among(inputs):
+            y = complex_ops.forward(cls, inputs, options)
+        else:
+            y = (cls._oper_gpu if on_gpu else cls._oper_cpu)(*inputs, **options)
         y = y[0] if type(y) is tuple else y
         return tuple(map(force, y)) if type(y) is Results else force(y)
 
@@ -199,7 +206,9 @@ class Op(Node):
 
         if cls.validate is not _NO_CHECK:
             cls.validate(*values, **options)
-        if on_gpu:
+        if (on_gpu or not cls.allows_complex) and complex_ops.among(values):
+            y = complex_ops.forward(cls, values, options)
+        elif on_gpu:
             y = cls._oper_gpu(*(values if cls._lazy else map(force, values)), **options)
         else:
             y = cls._oper_cpu(*values, **options)

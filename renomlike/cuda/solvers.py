@@ -1,4 +1,4 @@
-"""CuPy's linear algebra, made to report failure as NumPy's does. Each call waits for the device."""
+"""CuPy's versions of NumPy's and SciPy's solvers, transforms and special functions."""
 
 import importlib
 from typing import Any
@@ -9,10 +9,24 @@ from .lowering import fusion
 from .runtime import cupy
 
 
-def call(name: str, *matrices: Array) -> Any:
-    """``cupy.linalg``'s function of this name."""
+def call(name: str, *matrices: Array, **options: object) -> Any:
+    """``cupy.linalg``'s function, made to report failure as NumPy's does. It waits for the GPU."""
     runtime.refuse_in_capture(f"calls np.linalg.{name}")
     # A singular matrix has a determinant, so that is no failure.
     policy = "ignore" if name == "slogdet" else "raise"
     with importlib.import_module("cupyx").errstate(linalg=policy):
-        return getattr(cupy.linalg, name)(*map(fusion.dense, matrices))
+        return getattr(cupy.linalg, name)(*map(fusion.dense, matrices), **options)
+
+
+def fft(name: str, x: Array, **options: object) -> Array:
+    """``cupy.fft``'s function of this name."""
+    y = getattr(cupy.fft, name)(x, **options)
+    if runtime.capturing():  # The graph points at a plan's work area, which the cache may drop.
+        for _, entry in cupy.fft.config.get_plan_cache():
+            runtime.local.watch.keep(entry.plan)
+    return y
+
+
+def scipy_function(module: str, name: str) -> Any:
+    """The function of ``cupyx.scipy``, or None if CuPy lacks it."""
+    return getattr(importlib.import_module(f"cupyx.scipy.{module}"), name, None)

@@ -36,6 +36,11 @@ def shape_of(value: Any) -> Shape:
     return value.shape if hasattr(value, "shape") else np.shape(value)
 
 
+def is_complex(value: object) -> bool:
+    dtype = getattr(value, "dtype", None)
+    return np.iscomplexobj(value) if dtype is None else dtype.kind == "c"
+
+
 def raw(value: Any) -> Array:
     """The array behind a gradient formula's argument, which is a Node under ``create_graph``."""
     return fusion.force(value._value(runtime.active)) if isinstance(value, Node) else value

@@ -263,9 +263,9 @@ def test_values_enter_as_precision(device):
     assert (w.astype(np.float64) * w).dtype == np.float64
 
 
-@pytest.mark.parametrize("value", ["text", [1j], None, np.ma.array([1.0], mask=[True])])
-def test_what_is_not_a_real_number_is_refused(value):
-    with pytest.raises(TypeError, match="Node: (needs real numbers|got a masked array)"):
+@pytest.mark.parametrize("value", ["text", None, np.ma.array([1.0], mask=[True])])
+def test_what_is_not_a_number_is_refused(value):
+    with pytest.raises(TypeError, match="Node: (needs numbers|got a masked array)"):
         rm.Node(value)
 
 

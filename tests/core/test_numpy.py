@@ -15,7 +15,7 @@ from renomlike.core import dispatch
 from renomlike.core.storage import DetachedArray, PlainArray
 
 from ..helpers import assert_close
-from ..ops.cases import basic, numpy_functions
+from ..ops.cases import all_cases
 
 A = np.array([[1.5, 4.25, 2.5], [3.75, 0.5, 5.25]], np.float32)
 BINARY = "add sub mul truediv floordiv mod pow divmod".split()
@@ -173,9 +173,6 @@ def test_comparisons_and_testing_see_the_values(device):
 
 UNSUPPORTED = {
     "np.unique": np.unique,
-    "np.fft.fft": np.fft.fft,
-    "np.linalg.svd": lambda x: np.linalg.svd(x).S,
-    "np.linalg.norm with": lambda x: np.linalg.norm(x, "nuc"),
     "np.pad with mode=": lambda x: np.pad(x, 1, mode="mean"),
     "np.nextafter": lambda x: np.nextafter(x, 9),
     "np.subtract.reduce": np.subtract.reduce,
@@ -198,13 +195,11 @@ def test_unsupported_calls_raise_on_history_and_compute_without(name, device):
         np.testing.assert_allclose(call(rm.Variable(A)), call(A), 1e-6, equal_nan=False)
 
 
-def test_complex_and_masked_operands_need_a_node_without_history(device):
+def test_masked_operands_need_a_node_without_history(device):
     masked = np.ma.masked_less(A, 2)
-    for other in (1j, masked):
-        np.testing.assert_array_equal(rm.Node(A) * other, A * other)
-        with pytest.raises(TypeError, match="real numbers|masked"):
-            tracked() * other
-    assert len(np.meshgrid(rm.Node([1]), [2], np.array([3j]))) == 3
+    np.testing.assert_array_equal(rm.Node(A) * masked, A * masked)
+    with pytest.raises(TypeError, match="masked"):
+        tracked() * masked
     assert (rm.Node(A) * masked).mask.tolist() == masked.mask.tolist()
 
 
@@ -277,7 +272,7 @@ def test_every_function_in_the_table_has_a_row(monkeypatch, float64):
 
     for function, ours in dispatch.DIFFERENTIABLE.items():
         monkeypatch.setitem(dispatch.DIFFERENTIABLE, function, spy(function, ours))
-    for case in basic.CASES + numpy_functions.CASES:
+    for case in all_cases():
         for arrays in case.inputs():
             case.op(*map(rm.Variable, arrays))
     assert unused == set()

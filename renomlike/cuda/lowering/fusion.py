@@ -64,6 +64,8 @@ def cast(value: Array, dtype: np.dtype) -> Array:
     """The value in another float type, pending."""
     if value.dtype == dtype:
         return value
+    if dtype.kind == "c":  # Generated kernels know only real numbers.
+        return (force(value) if value.dtype.kind == "c" else widened(value)).astype(dtype)
     exact = dtype.itemsize > value.dtype.itemsize
     code = "{0}" if exact else f"T({compiler.c_type(dtype)}({{0}}))"
     return defer(code, (value,), value.shape, dtype)

@@ -23,7 +23,7 @@ from .shape import Move
 
 
 class Gather(Move):
-    views = False
+    views, _by_parts = False, True
 
     @staticmethod
     def forward(xp: Any, x: Array, ids: Array, view: Shape, shape: Shape) -> Array:
@@ -45,6 +45,7 @@ class Scatter(Op):
     """Zeros of a shape, with the values added at the ids."""
 
     reads, dtypes = (), "any"
+    allows_complex = _by_parts = True
 
     @staticmethod
     def forward(xp: Any, values: Array, ids: Array, view: Shape, shape: Shape) -> Array:

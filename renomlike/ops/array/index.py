@@ -39,7 +39,7 @@ class Slice(Move):
 class Unslice(Op):
     """Zeros of a shape, with the values at a basic index."""
 
-    reads, dtypes = (), "any"
+    reads, dtypes, allows_complex = (), "any", True
 
     @staticmethod
     def forward(xp: Any, values: Array, index: tuple, shape: Shape) -> Array:

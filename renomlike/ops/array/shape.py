@@ -46,7 +46,7 @@ def assign(target: Array, index: tuple, values: Array) -> None:
 class Move(Op):
     """An op that only picks or rearranges the elements of its input."""
 
-    dtypes, views = "any", True
+    dtypes, views, allows_complex = "any", True, True
 
     def __init_subclass__(cls) -> None:
         cls.reads = ()
@@ -64,6 +64,8 @@ class Move(Op):
 
 class Join(Op):
     """An op that puts its inputs' elements into one array. 16-bit inputs stay so."""
+
+    allows_complex = True
 
     def __init_subclass__(cls) -> None:
         cls.reads = ()
@@ -108,6 +110,7 @@ class Transpose(Move):
 
 class BroadcastTo(Op):
     reads, dtypes, views = (), "any", True
+    allows_complex = True
 
     @staticmethod
     def validate(x: Array, shape: Shape) -> None:
@@ -128,6 +131,7 @@ class BroadcastTo(Op):
 
 class Cast(Op):
     reads, dtypes, _lazy = (), "any", True
+    allows_complex = True
 
     @staticmethod
     def forward(xp: Any, x: Array, dtype: np.dtype) -> Array:
@@ -240,9 +244,13 @@ def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Node:
 @implements(np.astype)
 def astype(x: Any, dtype: Any, *, copy: bool = True, device: str | None = None) -> Any:
     dtype = bfloat16() if dtype == "bfloat16" else np.dtype(dtype)
-    if is_float(dtype):
-        return Cast.apply(x, dtype=dtype)
-    return NotImplemented
+    if dtype.kind == "c":
+        return Cast.apply(x if x.dtype.kind == "c" else x + 0j, dtype=dtype)
+    if not is_float(dtype):
+        return NotImplemented
+    if x.dtype.kind == "c":
+        raise TypeError(f"astype: {dtype} would drop the imaginary part; take x.real or abs(x)")
+    return Cast.apply(x, dtype=dtype)
 
 
 @implements(np.concatenate)

@@ -28,10 +28,11 @@ class MatMul(Op):
     """Stacks of matrices, whose leading axes broadcast."""
 
     reads, dtypes = ("a", "b"), "autocast"
+    allows_complex = True
 
     @staticmethod
     def forward(xp: Any, a: Array, b: Array) -> Array:
-        return a @ b if xp is np else cublas.matmul(a, b)
+        return a @ b if xp is np or a.dtype.kind == "c" else cublas.matmul(a, b)
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
@@ -42,6 +43,7 @@ class Linear(Op):
     """``x @ w + b`` for x of any leading shape, as one product. ``b`` may be None."""
 
     reads, dtypes, _lazy = ("x", "w"), "autocast", True
+    allows_complex = True
 
     @staticmethod
     def forward(xp: Any, x: Array, w: Array, b: Array) -> Array:

@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from ...core import Node
 from ...core.dispatch import implements
+from ..math.complex import conj
 from ..operands import operand
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -162,13 +163,13 @@ def vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Node:
             f"vecdot: {np.shape(x1)} and {np.shape(x2)} differ along axis {axis}; give vectors of "
             "equal length"
         )
-    return np.sum(a * b, -1)
+    return np.sum(conj(a) * b, -1)
 
 
 implements(np.linalg.matmul)(lambda x1, x2: np.matmul(x1, x2))
 if hasattr(np, "matvec"):  # From NumPy 2.2.
     implements(np.matvec)(lambda a, v: np.matmul(a, operand(v)[..., None])[..., 0])
-    implements(np.vecmat)(lambda v, a: np.matmul(operand(v)[..., None, :], a)[..., 0, :])
+    implements(np.vecmat)(lambda v, a: np.matmul(conj(operand(v))[..., None, :], a)[..., 0, :])
 
 
 @implements(np.kron)
@@ -219,7 +220,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
 
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
-    a, v = operand(a), operand(v)
+    a, v = operand(a), conj(operand(v))
     if a.ndim != 1 or v.ndim != 1:
         return NotImplemented
     # NumPy swaps the two if v is longer, which moves the centre that "same" keeps.

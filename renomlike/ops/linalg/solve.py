@@ -1,139 +1,165 @@
-"""Linear systems, determinants, Cholesky factors and norms, for stacks of matrices."""
+"""Linear systems, inverses, determinants and least squares, for stacks of matrices."""
 
 import functools
 import math
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.linalg import LinAlgError
+from numpy.typing import ArrayLike
 
-from ...base.types import Array
-from ...core import Node, Op
-from ...core.dispatch import implements
-from ...cuda import solvers
-from ..math.elementwise import Length
-from ..math.masks import truth
-from ..math.reduce import reduced_shape
-from ..operands import axes_of, operand
-from .matmul import MatMul, _t
+from ...base.dtypes import FLOAT32, promote, real_of
+from ...base.types import Array, Thunks
+from ...core.dispatch import implements, to_value
+from ...core.record import Results
+from ..math.complex import conj
+from ..operands import operand
+from .matrices import MatrixOp, adjoint, call, identity, matrices, squares, transposed
 
-
-def _call(xp: Any, name: str, *matrices: Array) -> Any:
-    return getattr(np.linalg, name)(*matrices) if xp is np else solvers.call(name, *matrices)
+_LARGEST_BY_MINORS = 64  # The minors of an n by n matrix take n**4 numbers.
 
 
-def _square(name: str, a: Any) -> Any:
-    a = operand(a)
-    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
-        raise LinAlgError(f"{name}: got shape {a.shape}; give square matrices, (..., n, n)")
-    return a
-
-
-class Solve(Op):
+class Solve(MatrixOp):
     """x in ``a @ x = b``, for a (..., n, n) and b (..., n, k)."""
 
-    reads = ("y", "a")
+    reads, _core_ndims = ("y", "a"), (2, 2)
 
     @staticmethod
-    def forward(xp: Any, a: Array, b: Array) -> Array:
+    def forward(xp: ModuleType, a: Array, b: Array) -> Array:
         stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        a, b = (xp.broadcast_to(x, stack + x.shape[-2:]) for x in (a, b))
+        b = xp.broadcast_to(b, stack + b.shape[-2:])
+        if b.size == 0:
+            return xp.zeros(b.shape, promote(a.dtype, b.dtype))
         try:
-            return _call(xp, "solve", a, b) if b.size else xp.zeros(b.shape, b.dtype)
+            if stack and math.prod(a.shape[:-2]) == 1:  # One factorization serves the whole stack.
+                sides = xp.moveaxis(b, -2, 0)
+                x = call(xp, "solve", a.reshape(a.shape[-2:]), sides.reshape(len(sides), -1))
+                return xp.moveaxis(x.reshape(sides.shape), 0, -2)
+            return call(xp, "solve", xp.broadcast_to(a, stack + a.shape[-2:]), b)
         except LinAlgError:
             raise LinAlgError(
-                f"Singular matrix of shape {a.shape}: solve, inv and the gradients of det and "
-                "slogdet need an inverse; add a small multiple of the identity"
+                f"Singular matrix of shape {a.shape}: solve, inv and the gradient of slogdet need "
+                "an inverse; add a small multiple of the identity"
             ) from None
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
-        db = Solve.on(_t(a), dy)
-        return (lambda: -MatMul.on(db, _t(y))), (lambda: db)
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
+        db = Solve.on(transposed(a), dy)
+        return (lambda: -(db @ transposed(y))), (lambda: db)
 
 
-class Slogdet(Op):
-    """The sign and the logarithm of the absolute determinant, along a last axis of length 2."""
+def _sign_and_logarithm(xp: ModuleType, a: Array) -> Sequence[Array]:
+    if a.size:
+        return call(xp, "slogdet", a)
+    return xp.ones(a.shape[:-2], a.dtype), xp.zeros(a.shape[:-2], real_of(a.dtype))
 
-    reads = ("a",)
+
+class Slogdet(MatrixOp):
+    @staticmethod
+    def forward(xp: ModuleType, a: Array) -> Results:
+        return Results(_sign_and_logarithm(xp, a))
 
     @staticmethod
-    def forward(xp: Any, a: Array) -> Array:
-        y = xp.empty((*a.shape[:-2], 2), a.dtype)
-        y[..., 0], y[..., 1] = _call(xp, "slogdet", a) if a.size else (1, 0)
-        return y
+    def gradients(xp: ModuleType, dy: list[Any], y: list[Array], a: Array) -> Thunks:
+        dsign, factor = dy
+        if dsign is not None and a.dtype.kind == "c":
+            turn = 1j * (dsign * y[0]).imag
+            factor = turn if factor is None else factor + turn
+        if factor is None:
+            return (lambda: xp.zeros(a.shape, a.dtype),)
+        return (lambda: factor[..., None, None] * Solve.on(transposed(a), identity(xp, a)),)
+
+
+class Det(MatrixOp):
+    @staticmethod
+    def forward(xp: ModuleType, a: Array) -> Array:
+        sign, logarithm = _sign_and_logarithm(xp, a)
+        return sign * xp.exp(logarithm)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, a: Array) -> Any:
-        return (lambda: dy[..., 1:, None] * Solve.on(_t(a), xp.eye(a.shape[-1], dtype=a.dtype)),)
-
-
-class Cholesky(Op):
-    """Only the lower triangle is read, so only it gets a gradient."""
-
-    reads = ("y",)
-
-    @staticmethod
-    def forward(xp: Any, a: Array) -> Array:
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array) -> Thunks:
+        n = a.shape[-1]
         try:
-            return _call(xp, "cholesky", a) if a.size else xp.zeros(a.shape, a.dtype)
+            cofactors = y[..., None, None] * Solve.on(transposed(a), identity(xp, a))
         except LinAlgError:
-            raise LinAlgError(
-                f"cholesky: a matrix of shape {a.shape} is not positive definite; add a small "
-                "multiple of the identity"
-            ) from None
+            if n > _LARGEST_BY_MINORS:
+                raise
+            others = xp.asarray(np.nonzero(~np.eye(n, dtype=bool))[1].reshape(n, n - 1))
+            minors = Det.on(a[..., others[:, None, :, None], others[:, None, :]])
+            cofactors = minors * xp.asarray((-1) ** np.indices((n, n)).sum(0), a.dtype)
+        return (lambda: dy[..., None, None] * cofactors,)
+
+
+class Pinv(MatrixOp):
+    """The pseudo-inverse of tall matrices. Its gradient holds among matrices of the same rank."""
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, a: Array) -> Any:
-        lower = xp.tri(y.shape[-1], dtype=y.dtype) - xp.eye(y.shape[-1], dtype=y.dtype) / 2
-        inner = Solve.on(_t(y), lower * MatMul.on(_t(y), dy))
-        half = Solve.on(_t(y), _t(inner))
-        return (lambda: lower * (half + _t(half)),)
+    def forward(xp: ModuleType, a: Array, cutoff: float) -> Array:
+        return call(xp, "pinv", a, rcond=cutoff)
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, cutoff: float) -> Thunks:
+        a, y = conj(a), conj(y)
+        rows, columns = adjoint(dy) @ (y @ adjoint(y)), adjoint(y) @ (y @ adjoint(dy))
+        outside = rows - a @ (y @ rows) + columns - columns @ (y @ a)
+        return (lambda: outside - adjoint(y) @ (dy @ adjoint(y)),)
 
 
 @implements(np.linalg.solve)
-def solve(a: Any, b: Any) -> Node:
-    a, b = _square("solve", a), operand(b)
-    if b.ndim == 0 or b.shape[-min(b.ndim, 2)] != a.shape[-1]:
+def solve(a: ArrayLike, b: ArrayLike) -> Array:
+    matrix, sides = squares("solve", a), operand(b)
+    if sides.ndim == 0 or sides.shape[-min(sides.ndim, 2)] != matrix.shape[-1]:
         raise ValueError(
-            f"solve: a is {a.shape} but b is {b.shape}; give b as (n,) or as (..., n, k)"
+            f"solve: a is {matrix.shape} but b is {sides.shape}; give b as (n,) or as (..., n, k)"
         )
-    return Solve.apply(a, b[:, None])[..., 0] if b.ndim == 1 else Solve.apply(a, b)
+    if sides.ndim == 1:
+        return Solve.apply(matrix, sides[:, None])[..., 0]
+    return Solve.apply(matrix, sides)
 
 
 @implements(np.linalg.inv)
-def inv(a: Any) -> Node:
-    return Solve.apply(_square("inv", a), np.eye(a.shape[-1]))
+def inv(a: Array) -> Array:
+    return Solve.apply(squares("inv", a), np.eye(a.shape[-1]))
+
+
+@implements(np.linalg.tensorinv)
+def tensorinv(a: Array, ind: int = 2) -> Array:
+    if ind <= 0:
+        raise ValueError(f"tensorinv: ind is {ind}; give the number of leading axes, from 1")
+    return inv(a.reshape(math.prod(a.shape[ind:]), -1)).reshape(a.shape[ind:] + a.shape[:ind])
+
+
+@implements(np.linalg.tensorsolve)
+def tensorsolve(a: ArrayLike, b: ArrayLike, axes: Sequence[int] | None = None) -> Array:
+    tensor, sides = operand(a), operand(b)
+    if axes is not None:
+        tensor = np.moveaxis(tensor, axes, range(-len(axes), 0))
+    shape = tensor.shape[sides.ndim :]
+    return solve(tensor.reshape(-1, math.prod(shape)), sides.ravel()).reshape(shape)
 
 
 class SlogdetResult(NamedTuple):
-    sign: Node
-    logabsdet: Node
+    sign: Array
+    logabsdet: Array
 
 
 @implements(np.linalg.slogdet)
-def slogdet(a: Any) -> SlogdetResult:
-    both = Slogdet.apply(_square("slogdet", a))
-    return SlogdetResult(both[..., 0], both[..., 1])
+def slogdet(a: Array) -> SlogdetResult:
+    return SlogdetResult(*Slogdet.apply(squares("slogdet", a)))
 
 
 @implements(np.linalg.det)
-def det(a: Any) -> Any:
-    sign, logarithm = slogdet(_square("det", a))
-    return sign * np.exp(logarithm)
-
-
-@implements(np.linalg.cholesky)
-def cholesky(a: Any, *, upper: bool = False) -> Node:
-    a = _square("cholesky", a)
-    return _t(Cholesky.apply(_t(a))) if upper else Cholesky.apply(a)
+def det(a: Array) -> Array:
+    return Det.apply(squares("det", a))
 
 
 @implements(np.linalg.matrix_power)
-def matrix_power(a: Any, n: int) -> Any:
-    a = _square("matrix_power", a)
+def matrix_power(a: Array, n: int) -> Array:
+    a = squares("matrix_power", a)
     if not isinstance(n, int | np.integer):
-        return NotImplemented
+        raise TypeError(f"matrix_power: the exponent is {n!r}; give an int")
     if n <= 0:
         return matrix_power(inv(a), -n) if n else np.where(True, np.eye(a.shape[-1]), a)
     if n == 1:
@@ -143,40 +169,55 @@ def matrix_power(a: Any, n: int) -> Any:
 
 
 @implements(np.linalg.multi_dot)
-def multi_dot(arrays: Any) -> Any:
-    return functools.reduce(np.dot, map(operand, arrays)) if len(arrays) > 1 else NotImplemented
+def multi_dot(arrays: Sequence[ArrayLike]) -> Array:
+    if len(arrays) < 2:
+        raise ValueError(f"multi_dot: got {len(arrays)} array; give at least two")
+    factors = list(map(operand, arrays))
+    if factors[-1].size < factors[0].size:  # From the narrow end, so that the products stay small.
+        return functools.reduce(lambda right, left: np.dot(left, right), reversed(factors))
+    return functools.reduce(np.dot, factors)
 
 
-@implements(np.linalg.vector_norm)
-def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
-    if isinstance(ord, str):
-        return NotImplemented
-    if ord is None or ord == 2:
-        return Length.apply(np.sum(np.square(x), axis, keepdims=keepdims))
-    if ord in (math.inf, -math.inf):
-        return (np.max if ord > 0 else np.min)(abs(x), axis, keepdims=keepdims)
-    if ord in (0, 1):
-        return np.sum(abs(x if ord else np.sign(x)), axis, keepdims=keepdims)
-    total = np.sum(abs(x) ** ord, axis, keepdims=keepdims)
-    zero = truth(np.equal, total, 0)  # As for the 2-norm, the gradient at the kink is 0.
-    return np.where(zero, 0, np.where(zero, 1, total) ** (1 / ord))
+def _rounding(a: Array) -> float:
+    """The size, relative to the largest, of a singular value that is only rounding error."""
+    dtype = a.dtype if a.dtype.kind in "fc" else np.dtype(float)
+    return max(a.shape[-2:]) * float(np.finfo(promote(dtype, FLOAT32)).eps)
 
 
-@implements(np.linalg.norm)
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    axes = axes_of("norm", x, axis)
-    if len(axes) == 1 or (ord is None and (axis is None or len(axes) == 2)):
-        return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
-    if len(axes) == 2 and ord in ("fro", "f"):
-        return vector_norm(x, axis=axes, keepdims=keepdims)
-    if len(axes) != 2 or ord not in (1, -1, math.inf, -math.inf):
-        return NotImplemented  # The others need singular values.
-    rows, columns = axes if axis is None else axis
-    sums = np.sum(abs(x), rows if abs(ord) == 1 else columns, keepdims=True)
-    extreme = (np.max if ord > 0 else np.min)(sums, axes)
-    return extreme.reshape(reduced_shape(x.shape, axes, keepdims))
+@implements(np.linalg.pinv)
+def pinv(
+    a: Array, rcond: ArrayLike | None = None, hermitian: bool = False, *, rtol: Any = 1e-15
+) -> Array:
+    a = matrices("pinv", a)
+    if hermitian:
+        below = np.tril(squares("pinv", a), -1)
+        a = below + adjoint(below) + np.eye(a.shape[-1]) * a.real
+    if a.size == 0:
+        return transposed(a)
+    cutoff = np.asarray(next(x for x in (rcond, rtol, _rounding(a)) if x is not None))
+    if cutoff.ndim or cutoff > _rounding(a):
+        u, s, vh = np.linalg.svd(a, full_matrices=False)
+        kept = s > cutoff[..., None] * s[..., :1]
+        # What is cut off may be more than rounding error, and then the gradient depends on it.
+        if np.any(~kept & (s > _rounding(a) * s[..., :1])):
+            scales = np.where(kept, 1 / np.where(kept, s, 1), 0)
+            return adjoint(vh) @ (scales[..., None] * adjoint(u))
+    if a.shape[-2] < a.shape[-1]:
+        return transposed(Pinv.apply(transposed(a), cutoff=float(cutoff.min())))
+    return Pinv.apply(a, cutoff=float(cutoff.min()))
 
 
-@implements(np.linalg.matrix_norm)
-def matrix_norm(x: Any, *, keepdims: bool = False, ord: Any = "fro") -> Any:
-    return norm(x, ord, (-2, -1), keepdims)
+@implements(np.linalg.lstsq)
+def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> tuple[Any, ...]:
+    matrix, sides = operand(a), operand(b)
+    if matrix.ndim != 2 or sides.ndim not in (1, 2) or len(matrix) != len(sides):
+        raise LinAlgError(
+            f"lstsq: a is {matrix.shape} and b is {sides.shape}; give (m, n), and (m,) or (m, k)"
+        )
+    if rcond is None or rcond < 0:
+        rcond = _rounding(matrix) / (1 if rcond is None else max(matrix.shape))
+    x, s = np.linalg.pinv(matrix, rcond) @ sides, np.linalg.svdvals(matrix)
+    rank = np.count_nonzero(to_value(s > rcond * s[:1]))
+    errors = matrix @ x - sides
+    residuals = np.sum((errors * conj(errors)).real, 0).reshape(-1)
+    return x, residuals if len(matrix) > rank == len(x) else residuals[:0], rank, s

@@ -9,7 +9,13 @@ from ...core import Node, Pointwise
 from ...core.dispatch import implements
 
 
-class Add(Pointwise, ufunc=np.add):
+class Holomorphic(Pointwise):
+    """An op whose formulas hold for complex numbers too. They must not compare sizes."""
+
+    allows_complex = True
+
+
+class Add(Holomorphic, ufunc=np.add):
     reads = ()
 
     @staticmethod
@@ -21,7 +27,7 @@ class Add(Pointwise, ufunc=np.add):
         return (lambda: dy), (lambda: dy)
 
 
-class Subtract(Pointwise, ufunc=np.subtract):
+class Subtract(Holomorphic, ufunc=np.subtract):
     reads = ()
 
     @staticmethod
@@ -33,7 +39,7 @@ class Subtract(Pointwise, ufunc=np.subtract):
         return (lambda: dy), (lambda: -dy)
 
 
-class Multiply(Pointwise, ufunc=np.multiply):
+class Multiply(Holomorphic, ufunc=np.multiply):
     reads = ("a", "b")
 
     @staticmethod
@@ -45,7 +51,7 @@ class Multiply(Pointwise, ufunc=np.multiply):
         return (lambda: dy * b), (lambda: dy * a)
 
 
-class Divide(Pointwise, ufunc=np.divide):
+class Divide(Holomorphic, ufunc=np.divide):
     reads = ("a", "b")
 
     @staticmethod
@@ -57,7 +63,7 @@ class Divide(Pointwise, ufunc=np.divide):
         return (lambda: dy / b), (lambda: -(dy / b) * (a / b))
 
 
-class Negative(Pointwise, ufunc=np.negative):
+class Negative(Holomorphic, ufunc=np.negative):
     reads = ()
 
     @staticmethod
@@ -69,7 +75,7 @@ class Negative(Pointwise, ufunc=np.negative):
         return (lambda: -dy,)
 
 
-class Positive(Pointwise, ufunc=np.positive):
+class Positive(Holomorphic, ufunc=np.positive):
     reads = ()
 
     @staticmethod
@@ -82,7 +88,7 @@ class Positive(Pointwise, ufunc=np.positive):
 
 
 class Where(Pointwise):
-    reads = ("condition",)
+    reads, allows_complex = ("condition",), True
 
     @staticmethod
     def forward(xp: Any, condition: Array, a: Array, b: Array) -> Array:

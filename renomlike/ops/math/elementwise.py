@@ -8,15 +8,16 @@ import numpy as np
 from ...base.types import Array
 from ...core import Node, Pointwise, arrays
 from ...core.dispatch import implements
-from ..operands import operand
-from .arithmetic import Where
+from ..operands import is_complex, operand
+from .arithmetic import Holomorphic, Where
 from .masks import truth
 
 
-def unary(name: str, function: Any, slope: Any, reads: str = "x") -> Any:
+def unary(name: str, function: Any, slope: Any, reads: str = "x", real: bool = False) -> Any:
     """An op of one input from ``function(x)`` and ``slope(v)``, its derivative.
 
     ``v`` is the input, or the result if ``reads`` is ``"y"``. A ufunc is entered in the table.
+    ``real`` says that the slope does not hold for complex numbers.
     """
 
     def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
@@ -29,10 +30,10 @@ def unary(name: str, function: Any, slope: Any, reads: str = "x") -> Any:
         "gradients": staticmethod(gradients),
     }
     ufunc = function if isinstance(function, np.ufunc) else None
-    return type(name, (Pointwise,), members, ufunc=ufunc)
+    return type(name, (Pointwise if real else Holomorphic,), members, ufunc=ufunc)
 
 
-class sqrt(Pointwise, ufunc=np.sqrt):
+class sqrt(Holomorphic, ufunc=np.sqrt):
     """The square root. Its gradient at 0 is infinite.
 
     Example:
@@ -51,7 +52,7 @@ class sqrt(Pointwise, ufunc=np.sqrt):
         return (lambda: 0.5 * dy / y,)
 
 
-class square(Pointwise, ufunc=np.square):
+class square(Holomorphic, ufunc=np.square):
     """``x * x``.
 
     Example:
@@ -70,7 +71,7 @@ class square(Pointwise, ufunc=np.square):
         return (lambda: 2 * dy * x,)
 
 
-class exp(Pointwise, ufunc=np.exp):
+class exp(Holomorphic, ufunc=np.exp):
     """``e ** x``.
 
     Example:
@@ -89,7 +90,7 @@ class exp(Pointwise, ufunc=np.exp):
         return (lambda: dy * y,)
 
 
-class log(Pointwise, ufunc=np.log):
+class log(Holomorphic, ufunc=np.log):
     """The natural logarithm.
 
     Example:
@@ -108,7 +109,7 @@ class log(Pointwise, ufunc=np.log):
         return (lambda: dy / x,)
 
 
-class tanh(Pointwise, ufunc=np.tanh):
+class tanh(Holomorphic, ufunc=np.tanh):
     """The hyperbolic tangent, ``(e**x - e**-x) / (e**x + e**-x)``.
 
     Example:
@@ -130,21 +131,23 @@ class tanh(Pointwise, ufunc=np.tanh):
 _LN2, _LN10 = math.log(2), math.log(10)
 _BFLOAT16_MAX = float.fromhex("0x1.fep127")
 
-Absolute = unary("Absolute", np.absolute, np.sign)
+Absolute = unary("Absolute", np.absolute, np.sign, real=True)
 Reciprocal = unary("Reciprocal", np.reciprocal, lambda y: -y * y, "y")
 Cube = unary("Cube", lambda x: x * x * x, lambda x: 3 * x * x)
-Cbrt = unary("Cbrt", np.cbrt, lambda y: 1 / (3 * y * y), "y")
+Cbrt = unary("Cbrt", np.cbrt, lambda y: 1 / (3 * y * y), "y", real=True)
 Exp2 = unary("Exp2", np.exp2, lambda y: _LN2 * y, "y")
 Expm1 = unary("Expm1", np.expm1, np.exp)
 Log2 = unary("Log2", np.log2, lambda x: 1 / (_LN2 * x))
 Log10 = unary("Log10", np.log10, lambda x: 1 / (_LN10 * x))
 Log1p = unary("Log1p", np.log1p, lambda x: 1 / (1 + x))
 # The root of a sum of squares, whose gradient is taken as 0 at its kink.
-Length = unary("Length", lambda x: np.sqrt(x), lambda y: 0.5 * (y != 0) / (y + (y == 0)), "y")
+Length = unary(
+    "Length", lambda x: np.sqrt(x), lambda y: 0.5 * (y != 0) / (y + (y == 0)), "y", real=True
+)
 implements(np.fabs)(Absolute.apply)
 
 
-class Power(Pointwise):
+class Power(Holomorphic):
     @staticmethod
     def forward(xp: Any, a: Array, p: Array) -> Array:
         return a**p
@@ -166,7 +169,10 @@ _QUICK_POWERS: dict[float, Any] = {2: square, 3: Cube, 0.5: sqrt, -1: Reciprocal
 @implements(np.power, np.float_power)
 def power(a: Any, p: Any) -> Node:
     quick = _QUICK_POWERS.get(p) if arrays.is_number(p) else None
-    return Power.apply(a, p) if quick is None else quick.apply(a)
+    if quick is not None:
+        return quick.apply(a)
+    # The gradient for a complex exponent takes the complex logarithm of a negative base.
+    return Power.apply(operand(a) + 0j if is_complex(p) else a, p)
 
 
 class Choice(Pointwise):
@@ -267,7 +273,3 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         default = np.where(operand(condition), operand(choice), operand(default))
     return default
-
-
-implements(np.conjugate)(lambda x: +x)
-implements(np.real)(lambda val: val)

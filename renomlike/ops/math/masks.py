@@ -20,7 +20,7 @@ _LOGIC = "logical_and logical_or logical_xor logical_not bitwise_and bitwise_or 
 class Mask(Pointwise):
     """Truth values on the device, as 0 and 1 of a float type. They never take a gradient."""
 
-    _constant = True
+    _constant = allows_complex = True
 
     @staticmethod
     def forward(xp: Any, *inputs: Any, test: np.ufunc) -> Any:

@@ -29,6 +29,7 @@ class Sum(Op):
     """``factor`` times the sum, which makes it the mean as well."""
 
     reads, dtypes, _lazy = (), "any", True
+    allows_complex = True
 
     @staticmethod
     def forward(xp: Any, x: Array, axes: Shape, keepdims: bool, factor: float = 1.0) -> Array:

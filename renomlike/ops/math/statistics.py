@@ -91,7 +91,7 @@ def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: An
     rows = np.concatenate([np.atleast_2d(part if rowvar else part.T) for part in given])
     rows = rows - rows.mean(1, keepdims=True)
     freedom = max(rows.shape[1] - (int(not bias) if ddof is None else ddof), 0)
-    return np.squeeze(rows @ rows.T / freedom)
+    return np.squeeze(rows @ rows.conj().T / freedom)
 
 
 @implements(np.corrcoef)
@@ -99,7 +99,7 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
     covariance = np.cov(x, y, rowvar)
     if covariance.ndim == 0:
         return covariance / covariance
-    spread = np.sqrt(np.diagonal(covariance))
+    spread = np.sqrt(np.diagonal(covariance).real)
     return covariance / spread[:, None] / spread
 
 
@@ -118,6 +118,7 @@ def prod(a: Any, axis: Any = None, *, keepdims: bool = False) -> Node:
 
 class Cumsum(Op):
     reads, dtypes = (), "any"
+    allows_complex = _by_parts = True
 
     @staticmethod
     def forward(xp: Any, x: Array, axis: int) -> Array:

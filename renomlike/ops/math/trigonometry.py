@@ -19,7 +19,7 @@ Arccos = unary("Arccos", np.arccos, lambda x: -1 / np.sqrt((1 - x) * (1 + x)))
 Arctan = unary("Arctan", np.arctan, lambda x: 1 / (1 + x * x))
 Sinh = unary("Sinh", np.sinh, np.cosh)
 Cosh = unary("Cosh", np.cosh, np.sinh)
-Arcsinh = unary("Arcsinh", np.arcsinh, lambda x: 1 / np.hypot(x, 1))
+Arcsinh = unary("Arcsinh", np.arcsinh, lambda x: 1 / np.hypot(x, 1), real=True)
 Arccosh = unary("Arccosh", np.arccosh, lambda x: 1 / (np.sqrt(x - 1) * np.sqrt(x + 1)))
 Arctanh = unary("Arctanh", np.arctanh, lambda x: 1 / ((1 - x) * (1 + x)))
 

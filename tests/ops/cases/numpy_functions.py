@@ -347,7 +347,7 @@ PRODUCTS = [
         [(3, 3), (2, 3, 3)],
         draw=dominant,
         captures=False,
-        errors=[(lambda: np.linalg.det(node(2, 2)).grad(), np.linalg.LinAlgError, "Singular")],
+        errors=[(lambda: np.linalg.slogdet(node(2, 2))[1].grad(), np.linalg.LinAlgError, "Sing")],
     ),
     row(
         "np.linalg.cholesky",

@@ -1,0 +1,119 @@
+"""Complex numbers: their parts, and the functions that are not holomorphic.
+
+The convention is JAX's. The gradient of a real f at z = x + iy is df/dx - i df/dy, so the formula
+for a holomorphic function is the real one, and a real input takes the real part of what it gets.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ...base.types import Array, Thunks
+from ...core import Node, Pointwise
+from ...core.dispatch import DIFFERENTIABLE, implements
+from ..operands import is_complex
+from . import elementwise, rounding, statistics, trigonometry  # noqa: F401  They come first.
+from .masks import truth
+
+
+def conj(x: Array) -> Array:
+    """The conjugate of a Node or a raw array, at no cost if it is real."""
+    return x.conj() if x.dtype.kind == "c" else x
+
+
+class Real(Pointwise):
+    reads, allows_complex = (), True
+
+    @staticmethod
+    def forward(xp: ModuleType, z: Array) -> Array:
+        return z.real.copy()
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, z: Array) -> Thunks:
+        return (lambda: dy,)
+
+
+class Imag(Pointwise):
+    reads, allows_complex = (), True
+
+    @staticmethod
+    def forward(xp: ModuleType, z: Array) -> Array:
+        return z.imag.copy()
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, z: Array) -> Thunks:
+        return (lambda: dy * -1j,)
+
+
+class Conjugate(Pointwise):
+    reads, allows_complex = (), True
+
+    @staticmethod
+    def forward(xp: ModuleType, z: Array) -> Array:
+        return z.conj()
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, z: Array) -> Thunks:
+        return (lambda: dy.conj(),)
+
+
+implements(np.real)(lambda val: Real.apply(val) if is_complex(val) else val)
+implements(np.conjugate)(lambda x: Conjugate.apply(x) if is_complex(x) else +x)
+
+
+@implements(np.imag)
+def imag(val: Node) -> Array:
+    return Imag.apply(val) if is_complex(val) else np.zeros(val.shape, val.dtype)
+
+
+@implements(np.angle)
+def angle(z: Node, deg: bool = False) -> Array:
+    radians = np.arctan2(z.imag, z.real)
+    return radians * (180 / math.pi) if deg else radians
+
+
+@implements(np.real_if_close)
+def real_if_close(a: Node, tol: float = 100) -> Array:
+    return a if is_complex(np.real_if_close(a.as_ndarray(), tol)) else a.real
+
+
+def _if_complex(function: Any, ours: Callable[..., Any]) -> None:
+    """Let ``ours`` take the calls of a function whose first argument is complex."""
+    if_real = DIFFERENTIABLE[function]
+
+    @implements(function)
+    @functools.wraps(if_real, assigned=())
+    def either(*args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args else kwargs.get("a", kwargs.get("x"))
+        return (ours if is_complex(first) else if_real)(*args, **kwargs)
+
+
+def _by_parts(function: Callable[..., Array]) -> Callable[..., Array]:
+    def ours(z: Node, *args: Any, **kwargs: Any) -> Array:
+        return function(z.real, *args, **kwargs) + 1j * function(z.imag, *args, **kwargs)
+
+    return ours
+
+
+def _sign(z: Node) -> Array:
+    zero = truth(np.equal, z, 0)
+    return np.where(zero, 0, z / np.where(zero, 1, abs(z)))
+
+
+def _var(a: Node, *args: Any, mean: ArrayLike | None = None, **kwargs: Any) -> Array:
+    real, imag = ({} if mean is None else {"mean": part(mean)} for part in (np.real, np.imag))
+    return np.var(a.real, *args, **real, **kwargs) + np.var(a.imag, *args, **imag, **kwargs)
+
+
+_if_complex(np.absolute, lambda z: np.hypot(z.real, z.imag))
+_if_complex(np.sign, _sign)
+_if_complex(np.arcsinh, lambda z: 1j * np.arcsin(-1j * z))
+_if_complex(np.var, _var)
+_if_complex(np.std, lambda *args, **kwargs: elementwise.Length.apply(_var(*args, **kwargs)))
+for _function in (np.rint, np.round, np.around, np.nan_to_num):
+    _if_complex(_function, _by_parts(_function))
