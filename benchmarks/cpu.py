@@ -1,5 +1,6 @@
-"""Times mlp, cnn and a tiny op on the CPU beside PyTorch, and prints the table."""
+"""Times training steps and a tiny op on the CPU beside PyTorch, and prints the table."""
 
+import argparse
 import sys
 
 import numpy as np
@@ -7,11 +8,11 @@ import torch
 
 import renomlike as rm
 
-from .gpu import measure_all
+from .processes import Process, time_eager
 from .report import figure, markdown, same_loss
-from .timing import milliseconds
+from .timing import in_turns
 
-TURNS = 41  # The libraries take turns, so that a change in the machine's load hits both.
+SIZES = {"mlp": 128, "cnn": 128, "unet": 2, "gpt": 2, "lstm_cell": 64, "mixture": 10_000}
 
 
 def tiny_ops(length):
@@ -26,31 +27,34 @@ def tiny_ops(length):
     a, b = rm.Variable(values), rm.Variable(values)
     p, q = (torch.tensor(values, requires_grad=True) for _ in range(2))
     steps = (lambda: chain(a, b).grad()), (lambda: torch.autograd.grad(chain(p, q), (p, q)))
-    turns = [
-        [1000 * milliseconds(step, count=1, seconds=0.02) / (length + 1) for step in steps]
-        for _ in range(TURNS)
-    ]
-    return sorted(turns, key=lambda turn: turn[0] / turn[1])[TURNS // 2]  # The median ratio.
+    return [1000 * time / (length + 1) for time in in_turns(steps, count=41)]
 
 
-def row(name, ours, peer):
-    return [name, figure(ours), figure(peer), f"**{ours / peer:.2f}**"]
+def row(name, peer, *ours):
+    return [name, figure(peer), *(f"{figure(time)} (**{time / peer:.2f}**)" for time in ours)]
+
+
+def step_row(name, size):
+    given = name, "cpu", "--size", size
+    sides = Process("peer", *given), Process("ours", *given), Process("ours", *given, "--no-numba")
+    for side in sides:
+        side.record("begin")
+    time_eager(sides, 5)
+    for side in sides:
+        side.close()
+    if not same_loss([side.figures for side in sides], 1e-3):
+        sys.exit(f"{name}: the losses differ: {[side.figures for side in sides]}")
+    return row(f"{name} at size {size}, ms", *(side.figures["eager"] for side in sides))
 
 
 def main():
-    rows = []
-    for name in ("mlp", "cnn"):
-        calls = ("peer", name, "cpu"), ("ours", name, "cpu"), ("ours", name, "cpu", "--no-numba")
-        ((peer, *ours),) = measure_all([calls])
-        if not all(same_loss(f"{name} cpu", {"ours": side, "peer": peer}) for side in ours):
-            sys.exit(f"{name}: the losses differ: {peer}, {ours}")
-        peer, fast, plain = (result["eager"] for result in (peer, *ours))
-        rows += [
-            row(f"{name} with `fast`, ms", fast, peer),
-            row(f"{name}, NumPy alone, ms", plain, peer),
-        ]
-    rows += [row(f"Tiny op in a graph of {n + 1}, µs", *tiny_ops(n)) for n in (1, 20)]
-    print(markdown(["Workload", "renomlike", "PyTorch", "Ratio"], rows))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(SIZES))
+    rows = [step_row(name, SIZES.get(name, 2)) for name in parser.parse_args().workloads]
+    for length in 1, 20:
+        ours, peer = tiny_ops(length)
+        rows.append(row(f"Tiny op in a graph of {length + 1}, µs", peer, ours, ours))
+    print(markdown(["Workload", "PyTorch", "With `fast`", "NumPy alone"], rows))
 
 
 if __name__ == "__main__":

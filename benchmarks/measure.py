@@ -1,9 +1,12 @@
-"""Measures one library on one workload, in a process of its own, and prints a line of JSON."""
+"""One library on one workload, in a process of its own.
+
+Each line of input names a method of `Subject`, and is answered by a line of JSON.
+"""
 
 import argparse
+import gc
 import importlib
 import json
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -12,7 +15,49 @@ from . import timing
 from .workloads import WORKLOADS
 
 
-def write_profile(step, wait, path, steps=3):
+class Subject:
+    def __init__(self, nn, workload, precision, size):
+        nn.start(precision)
+        self.nn, self.seconds, self.round = nn, 0.4 if precision == "cpu" else 0.05, None
+        self.parts = workload.model(nn), workload.batch(size), workload.optimizer, precision
+
+    def begin(self):
+        """The first three steps, without dropout: the libraries draw different masks."""
+        self.run, self.nn.use_dropout = self.nn.Run(*self.parts), False
+        start = time.perf_counter()
+        result = {"losses": [float(self.run.step())], "first_step": time.perf_counter() - start}
+        result["losses"] += [float(self.run.step()) for _ in range(2)]
+        self.nn.use_dropout = True
+        return result | self.release()
+
+    def eager(self):
+        """One round. The libraries take turns, so that a change in load hits them alike."""
+        self.round = self.round or timing.rounds(self.run.step, self.nn.wait, self.seconds)
+        return {"eager": self.round()}
+
+    def peak(self):
+        return {"peak": self.run.peak_bytes()}
+
+    def compile(self):
+        self.run.compile()
+        self.run.step()
+        return self.release()
+
+    def graph(self, profile=None):
+        replay = self.run.captured()
+        milliseconds = timing.milliseconds(replay, self.nn.wait, 3, self.seconds)
+        if profile:
+            write_profile(replay, self.nn.wait, profile)
+        del replay
+        return {"graph": milliseconds} | self.release()
+
+    def release(self):
+        gc.collect(1)
+        self.nn.release()
+        return {}
+
+
+def write_profile(step, wait, path, steps=2):
     """Device time per kernel and step. PyTorch's profiler sees every kernel in the process."""
     import torch
 
@@ -34,66 +79,29 @@ def write_profile(step, wait, path, steps=3):
     Path(path).write_text("\n".join(lines) + "\n")
 
 
-def stages(nn, workload, model, arguments):
-    """Yields the figures so far after each stage, so that two libraries can take turns."""
-    run = nn.Run(workload, arguments.precision, model)
-    if arguments.mode != "plain":
-        run.compile()
-    nn.use_dropout = arguments.mode != "plain"  # The two libraries draw different masks.
-    start = time.perf_counter()
-    result = {"losses": [float(run.step())], "first_step": time.perf_counter() - start}
-    if arguments.mode == "precompile":
-        yield result
-        return
-    result["losses"] += [float(run.step()) for _ in range(2)]
-    nn.use_dropout = True
-    if arguments.mode == "plain":
-        on_cpu, rounds = arguments.precision == "cpu", []
-        for time_of_round in timing.rounds(run.step, run.wait, 0.4 if on_cpu else 0.06):
-            yield result
-            rounds.append(time_of_round())
-        result["eager"] = statistics.median(rounds)
-        if on_cpu:
-            yield result
-            return
-        result["peak"] = run.peak_bytes()
-    replay = run.captured()
-    result["graph"] = timing.milliseconds(replay, run.wait)
-    if arguments.profile:
-        write_profile(replay, run.wait, arguments.profile)
-    del run, replay
-    nn.release()
-    yield result
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("side", choices=["ours", "peer"])
+    parser.add_argument("side", choices=["ours", "peer", "jitted"])
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("precision", choices=["tf32", "bfloat16", "cpu"])
-    parser.add_argument("--mode", choices=["plain", "precompile", "compile"], default="plain")
-    parser.add_argument("--wait", action="store_true", help="run a stage per line of input")
-    parser.add_argument("--profile", help="write the captured step's kernels to this file")
+    parser.add_argument("--size", type=int, help="in place of the workload's batch size")
+    parser.add_argument("--checkout", help="take renomlike from this folder")
     parser.add_argument("--no-numba", action="store_true")
+    parser.add_argument("--profiler", action="store_true", help="load it before the device opens")
     arguments = parser.parse_args()
 
+    if arguments.checkout:
+        sys.path.insert(0, arguments.checkout)
+    if arguments.profiler:
+        importlib.import_module("torch")
     nn = importlib.import_module(f"{__package__}.{arguments.side}")
     if arguments.no_numba:
         nn.rm.config.set(use_numba=False)
-    if arguments.profile:
-        importlib.import_module("torch")
-    workload = WORKLOADS[arguments.workload]
-    model = workload.model(nn)
-    nn.start(arguments.precision)
-    results = stages(nn, workload, model, arguments)
-    if not arguments.wait:
-        print(json.dumps([*results][-1]))
-        return
-    # One stage for each line of input. The process then idles, as closing the device would disturb
-    # the next measurement.
+    subject = Subject(nn, WORKLOADS[arguments.workload], arguments.precision, arguments.size)
     print("{}", flush=True)
-    for _ in sys.stdin:
-        print(json.dumps(next(results, {"done": True})), flush=True)
+    for line in sys.stdin:
+        method, *details = json.loads(line)
+        print(json.dumps(getattr(subject, method)(*details)), flush=True)
 
 
 if __name__ == "__main__":

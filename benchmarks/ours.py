@@ -1,13 +1,18 @@
 """The workloads' layers and training step in renomlike."""
 
+import functools
+
 import numpy as np
 
 import renomlike as rm
 
 from .workloads import RATES
 
-Module = rm.Model
-relu, gelu, flatten, global_average = rm.relu, rm.gelu, rm.flatten, rm.global_average_pool
+xp, Module, parameter, several = np, rm.Model, rm.Variable, list
+relu, relu6, gelu, silu, sigmoid = rm.relu, rm.relu6, rm.gelu, rm.swish, rm.sigmoid
+flatten, global_average, index_add = rm.flatten, rm.global_average_pool, rm.index_add
+cross_entropy, binary_cross_entropy = rm.softmax_cross_entropy, rm.sigmoid_cross_entropy
+embed, constant, softmax = rm.lookup, rm.constant, rm.softmax
 use_dropout = True
 
 
@@ -19,15 +24,13 @@ def _given(w):
     return lambda shape: w.reshape(shape)
 
 
-def dense(w):
-    return rm.Dense(len(w), w.shape[1:], initializer=_given(w.T))
+def dense(w, bias):
+    return rm.Dense(len(w), w.shape[1:], ignore_bias=not bias, initializer=_given(w.T))
 
 
-def conv(w, stride, padding, bias):
-    flipped = _given(w[:, :, ::-1, ::-1])
-    return rm.Conv2d(
-        len(w), w.shape[2:], padding, stride, ignore_bias=not bias, initializer=flipped
-    )
+def conv(w, stride, padding, bias, groups):
+    settings = {"ignore_bias": not bias, "initializer": _given(w[:, :, ::-1, ::-1])}
+    return rm.Conv2d(len(w), w.shape[2:], padding, stride, groups=groups, **settings)
 
 
 def lookup(w):
@@ -42,6 +45,10 @@ def layer_norm(width):
     return rm.LayerNorm()
 
 
+def group_norm(channels):
+    return rm.GroupNormalize(initializer=rm.Constant(1))
+
+
 def max_pool(kernel, stride, padding=0):
     return rm.MaxPool2d(kernel, padding, stride)
 
@@ -54,16 +61,41 @@ def dropout(x):
     return rm.dropout(x, 0.5, inference=not use_dropout)
 
 
-def rows(x):
-    return x.reshape(-1, x.shape[-1])
+def leaky_relu(x):
+    return rm.leaky_relu(x, 0.2)
 
 
-class add_parameter(Module):
-    def __init__(self, value):
-        self.params.value = rm.Variable(value)
+def upsample(x):
+    return rm.upsample(x, 2)
 
-    def forward(self, x):
-        return x + self.params.value
+
+def attention(q, k, v, causal):
+    return rm.attention(q, k, v, causal=causal)
+
+
+def gradient(function):
+    return rm.grad(function)
+
+
+class program(Module):
+    def __init__(self, loss, **values):
+        self.loss, self.params = loss, {name: rm.Variable(value) for name, value in values.items()}
+
+    def forward(self, *batch):
+        return self.loss(self.params, *batch)
+
+
+def _load_gates(params, suffix, weights):
+    params[f"b{suffix}"].copy_from(np.zeros((1, len(weights[0]))))
+    for name, w in zip(("w", "wr"), weights, strict=True):
+        i, f, g, o = np.split(w, 4)
+        params[f"{name}{suffix}"].copy_from(np.concatenate([g, f, i, o]).T)
+
+
+def lstm_cell(w, wr):
+    layer = rm.Lstm(wr.shape[1], w.shape[1:])
+    _load_gates(layer.params, "", (w, wr))
+    return layer
 
 
 class lstm(Module):
@@ -71,45 +103,45 @@ class lstm(Module):
         width = layers[0][0].shape[1]
         self.lstm = rm.SequenceLstm(width, len(layers), input_size=(width,))
         for n, pair in enumerate(layers):
-            self.lstm.params[f"b{n}"].copy_from(np.zeros((1, 4 * width)))
-            for name, w in zip(("w", "wr"), pair, strict=True):
-                i, f, g, o = np.split(w, 4)
-                self.lstm.params[f"{name}{n}"].copy_from(np.concatenate([g, f, i, o]).T)
+            _load_gates(self.lstm.params, n, pair)
 
     def forward(self, x):
         return self.lstm(x)[0]
 
 
-def causal_attention(qkv, out, heads):
-    layer = rm.MultiHeadAttention(heads, causal=True, input_size=out.shape[1:])
+def self_attention(qkv, out, heads, causal):
+    layer = rm.MultiHeadAttention(heads, causal=causal, input_size=out.shape[1:])
     layer.params.w.copy_from(qkv.T)
     layer.params.wo.copy_from(out.T)
     return layer
 
 
+def place(array):
+    """Data on the active device. Images are channels-last, as PyTorch's are."""
+    if not rm.is_cuda_active():
+        return array if array.dtype.kind == "i" else rm.constant(array)
+    if array.dtype.kind == "i":
+        return rm.GPUValue(array, dtype=np.int64)
+    if array.ndim == 4:
+        return rm.constant(rm.GPUValue(array.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2))
+    return rm.constant(rm.GPUValue(array))
+
+
 class Run:
     """One workload, ready to step. ``precision`` is ``"tf32"``, ``"bfloat16"`` or ``"cpu"``."""
 
-    def __init__(self, workload, precision, model):
-        rm.config.set(tf32=True)
+    def __init__(self, model, batch, optimizer, precision):
         self.model, self.low = model, "bfloat16" if precision == "bfloat16" else None
-        lr = RATES[workload.optimizer]
-        self.opt = rm.Adam(lr) if workload.optimizer == "adam" else rm.Sgd(lr, 0.9, nesterov=False)
-        self.batch = [self._place(array) for array in workload.batch()]
+        rules = {"adam": rm.Adam, "adamw": rm.AdamW}
+        momentum = functools.partial(rm.Sgd, momentum=0.9, nesterov=False)
+        self.opt, self.batch = (
+            rules.get(optimizer, momentum)(RATES[optimizer]),
+            [*map(place, batch)],
+        )
 
-    @staticmethod
-    def _place(array):
-        if not rm.is_cuda_active():
-            return array
-        if array.dtype.kind == "i":
-            return rm.GPUValue(array, dtype=np.int64)
-        if array.ndim == 4:  # Channels-last, as PyTorch's batch is.
-            return rm.constant(rm.GPUValue(array.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2))
-        return rm.constant(rm.GPUValue(array))
-
-    def _step(self, x, labels):
+    def _step(self, *batch):
         with self.model.train(), rm.autocast(self.low):
-            loss = rm.softmax_cross_entropy(self.model(x), labels)
+            loss = self.model(*batch)
         loss.grad().update(self.opt)
         return loss
 
@@ -122,10 +154,6 @@ class Run:
             step(*self.batch)
         assert step._captured.misses == 0, "the step is not being replayed"
         return lambda: step(*self.batch)
-
-    def wait(self):
-        if rm.is_cuda_active():
-            rm.cuda.cuDeviceSynchronize()
 
     def peak_bytes(self):
         """The most memory in use at once during a step, which is what PyTorch reports too."""
@@ -146,9 +174,16 @@ class Run:
 def start(precision):
     """Load the libraries and open the device, which is no part of the first step."""
     rm.set_cuda_active(precision != "cpu")
+    rm.config.set(tf32=True)
     if rm.is_cuda_active():
         rm.GPUValue([0.0]).new_array()
 
 
+def wait():
+    if rm.is_cuda_active():
+        rm.cuda.cuDeviceSynchronize()
+
+
 def release():
-    rm.cuda.release_mem_pool()
+    if rm.is_cuda_active():
+        rm.cuda.release_mem_pool()

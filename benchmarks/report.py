@@ -1,7 +1,4 @@
-"""The table and the chart of saved runs: ``python -m benchmarks.report RUN.json [RUN.json ...]``.
-
-Each comparison comes from the first run that has both of its sides.
-"""
+"""The table and the chart of a saved run: ``python -m benchmarks.report RUN.json``."""
 
 import json
 import math
@@ -9,40 +6,41 @@ import statistics
 import sys
 from pathlib import Path
 
-LOSS_TOLERANCE = {"tf32": 1e-2, "bfloat16": 3e-2, "cpu": 1e-3}
-# Heading: the measure, PyTorch's side, and the unit.
+from .workloads import WORKLOADS
+
+PEERS = {"peer": "graph", "compiled": "compiled", "jitted": "JAX"}
+# Heading: the measure, the sides whose best we are compared with, and the unit.
 COLUMNS = {
-    "Eager, ms": ("eager", "peer", 1),
-    "Captured / CUDA graph, ms": ("graph", "peer", 1),
-    "Captured / compiled, ms": ("graph", "compile", 1),
-    "Peak memory, MiB": ("peak", "peer", 2**20),
+    "Eager, ms": ("eager", ["peer"], 1),
+    "Captured, ms": ("graph", list(PEERS), 1),
+    "Peak memory, MiB": ("peak", ["peer"], 2**20),
+    "First step, s": ("first_step", ["peer"], 1),
+    "Eager, other checkout": ("eager", ["other"], 1),
+    "Captured, other checkout": ("graph", ["other"], 1),
 }
 
 
-def same_loss(row, sides):
-    """Whether the first three steps gave both libraries the same losses; None if one is missing."""
-    if not (sides.get("ours") and sides.get("peer")):
-        return None
-    pairs = zip(sides["ours"]["losses"], sides["peer"]["losses"], strict=True)
-    return all(math.isclose(a, b, rel_tol=LOSS_TOLERANCE[row.split()[1]]) for a, b in pairs)
+def same_loss(sides, tolerance):
+    """Whether the first three steps gave every library the same losses."""
+    steps = zip(*(side["losses"] for side in sides if "losses" in side), strict=True)
+    return all(math.isclose(min(each), max(each), rel_tol=tolerance) for each in steps)
 
 
-def pair(runs, row, measure, against="peer"):
-    """Our figure and PyTorch's from one run, or None."""
-    for results in runs:
-        both = [results.get(row, {}).get(side, {}).get(measure) for side in ("ours", against)]
-        if None not in both:
-            return both
-    return None
+def compare(sides, heading):
+    """Our figure, the best of the others' and whose that is, with None for what is missing."""
+    measure, against, unit = COLUMNS[heading]
+    known = {side: figures[measure] / unit for side, figures in sides.items() if measure in figures}
+    best = min(known.keys() & against, key=known.get, default=None)
+    return known.get("ours"), known.get(best), best
 
 
-def ratios(runs, heading):
-    pairs = {row: pair(runs, row, *COLUMNS[heading][:2]) for row in runs[0]}
-    return {row: both[0] / both[1] for row, both in pairs.items() if both}
+def ratios(results, heading):
+    pairs = {name: compare(sides, heading)[:2] for name, sides in results.items()}
+    return {name: pair[0] / pair[1] for name, pair in pairs.items() if all(pair)}
 
 
 def figure(value):
-    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+    return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def markdown(headings, rows):
@@ -50,47 +48,49 @@ def markdown(headings, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def gpu_table(*runs):
-    """Each cell is ours / PyTorch's, then the ratio."""
-
-    def cell(both, show):
-        return show(*both) if both else "-"
-
-    def compared(unit):
-        return lambda a, b: f"{figure(a / unit)} / {figure(b / unit)} (**{a / b:.2f}**)"
-
-    rows = [
-        [
-            row,
-            *(cell(pair(runs, row, *how), compared(unit)) for *how, unit in COLUMNS.values()),
-            cell(pair(runs, row, "first_step"), "{:.1f} / {:.1f}".format),
-            cell(pair(runs, row, "losses"), lambda a, b: f"{a[-1]:.3f} / {b[-1]:.3f}"),
-        ]
-        for row in runs[0]
-    ]
-    known = [ratios(runs, heading).values() for heading in COLUMNS]
-    means = [f"**{statistics.geometric_mean(values):.2f}**" if values else "-" for values in known]
-    rows.append(["Geometric mean", *means, "", ""])
-    return markdown(["Workload", *COLUMNS, "First step, s", "Third loss"], rows)
+def _cell(sides, heading):
+    ours, best, whose = compare(sides, heading)
+    if not (ours and best):
+        return figure(ours) if ours else "-"
+    name = f" {PEERS[whose]}" if len(COLUMNS[heading][1]) > 1 else ""
+    return f"{figure(ours)} / {figure(best)}{name} (**{ours / best:.2f}**)"
 
 
-def chart(runs, path):
+def _table(results, headings):
+    rows = [[name, *(_cell(sides, each) for each in headings)] for name, sides in results.items()]
+    columns = [ratios(results, heading).values() for heading in headings]
+    for name, summary in ("Geometric mean", statistics.geometric_mean), ("Worst row", max):
+        rows.append([name, *(f"**{summary(each):.2f}**" if each else "-" for each in columns)])
+    return markdown(["Workload", *headings], rows)
+
+
+def gpu_table(results):
+    """Each cell is ours / the peer's, then the ratio. The late workloads stand apart."""
+    headings = [each for each in COLUMNS if "other" not in each or ratios(results, each)]
+    groups = (
+        {name: sides for name, sides in results.items() if WORKLOADS[name].late == late}
+        for late in (False, True)
+    )
+    return "\n\n".join(_table(group, headings) for group in groups if group)
+
+
+def chart(results, path):
     import matplotlib.pyplot as plt
 
-    fig, axes = plt.subplots(1, len(COLUMNS), figsize=(11, 4.4), sharey=True, layout="constrained")
-    for ax, heading in zip(axes, COLUMNS, strict=True):
-        values = ratios(runs, heading)
+    fig, axes = plt.subplots(1, 3, figsize=(10, 6), sharey=True, layout="constrained")
+    for ax, heading in zip(axes, COLUMNS, strict=False):
+        values = ratios(results, heading)
         colours = ["tab:blue" if value <= 1 else "tab:red" for value in values.values()]
         bars = ax.barh(list(values), values.values(), color=colours)
         ax.bar_label(bars, fmt="%.2f", padding=3, bbox={"color": "white", "pad": 0})
         ax.axvline(1, color="black", linewidth=1)
-        ax.set(title=heading.split(",")[0], xlabel="renomlike / PyTorch", xlim=(0, 1.5))
+        ax.set(title=heading.split(",")[0], xlabel="renomlike / the peer")
+        ax.set_xlim(0, 1.25 * max(1, *values.values()))
     axes[0].invert_yaxis()
     fig.savefig(path, dpi=80)
 
 
 if __name__ == "__main__":
-    saved = [json.loads(Path(name).read_text()) for name in sys.argv[1:]]
-    runs = [run["results"] for run in saved]
-    print(*{run["hardware"] for run in saved}, gpu_table(*runs), sep="\n")
-    chart(runs, Path(sys.argv[1]).with_suffix(".png"))
+    run = json.loads(Path(sys.argv[1]).read_text())
+    print(run["hardware"], gpu_table(run["results"]), sep="\n")
+    chart(run["results"], Path(sys.argv[1]).with_suffix(".png"))

@@ -1,28 +1,34 @@
 """How every figure is timed."""
 
+import functools
 import statistics
 import time
 
 
-def rounds(step, wait, seconds, count=11):
-    """Warms up, then gives functions that each time one round of back-to-back calls, in ms."""
+def _per_call(step, wait, calls):
+    step()  # The processor may have been idle.
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    wait()
+    return 1000 * (time.perf_counter() - start) / calls
 
-    def per_call(calls):
-        step()  # The processor may have been idle.
-        wait()
-        start = time.perf_counter()
-        for _ in range(calls):
-            step()
-        wait()
-        return 1000 * (time.perf_counter() - start) / calls
 
-    per_call(3)
-    calls = max(round(1000 * seconds / per_call(2)), 3)
-    return [lambda: per_call(calls)] * count
+def rounds(step, wait, seconds):
+    """Warms up, then gives a function that times one round of back-to-back calls, in ms a call."""
+    calls = max(round(1000 * seconds / _per_call(step, wait, 2)), 3)
+    return functools.partial(_per_call, step, wait, calls)
 
 
 def milliseconds(step, wait=lambda: None, count=5, seconds=0.06):
     """The median wall time per call."""
-    return statistics.median(
-        time_of_round() for time_of_round in rounds(step, wait, seconds, count)
-    )
+    time_round = rounds(step, wait, seconds)
+    return statistics.median(time_round() for _ in range(count))
+
+
+def in_turns(steps, wait=lambda: None, count=5, seconds=0.02):
+    """`milliseconds` of several steps, which take turns so that a change in load hits all alike."""
+    timers = [rounds(step, wait, seconds) for step in steps]
+    turns = [[time_round() for time_round in timers] for _ in range(count)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]

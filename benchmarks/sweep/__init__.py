@@ -1,0 +1,1 @@
+"""Every family of ops beside PyTorch, on shapes drawn from a seed."""

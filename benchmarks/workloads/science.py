@@ -1,0 +1,77 @@
+"""Plain NumPy programs. Each gives its loss function and the values that it fits."""
+
+import math
+
+import numpy as np
+
+from .building import workload
+
+
+@workload(lambda rng, n: tuple(rng.standard_normal((2, n, 3))), 4096, plain=True)
+def bodies(nn, new):
+    """Gravity between all pairs for four steps, fitting the first velocities and the strength."""
+
+    def loss(p, x, target):
+        v = x @ p["flow"]
+        for _ in range(4):
+            apart = x[None] - x[:, None]
+            squared = (apart**2).sum(-1, keepdims=True) + 0.01
+            v = v + 0.01 * p["strength"] * (apart / squared**1.5).sum(1) / len(x)
+            x = x + 0.01 * v
+        return ((x - target) ** 2).mean()
+
+    return nn.program(loss, flow=new.normal(3, 3), strength=np.ones(1, np.float32))
+
+
+@workload(lambda rng, n: tuple(rng.standard_normal((2, n, n))), 2048, plain=True)
+def waves(nn, new, size=2048):
+    """The wave equation for 20 steps, fitting the speed at each point."""
+    roll = nn.xp.roll
+
+    def loss(p, u, target):
+        before, speed = u, p["speed"][: len(u), : len(u)]
+        for _ in range(20):
+            curvature = roll(u, 1, 0) + roll(u, -1, 0) + roll(u, 1, 1) + roll(u, -1, 1) - 4 * u
+            u, before = 2 * u - before + 0.1 * speed**2 * curvature, u
+        return ((u - target) ** 2).mean()
+
+    return nn.program(loss, speed=1 + new.normal(size, size, scale=0.1))
+
+
+@workload(lambda rng, n: (rng.uniform(-1, 1, (n, 2)),), 32_768, plain=True)
+def burgers(nn, new):
+    """A 5 x 128 tanh network for Burgers' equation, with second derivatives by its input."""
+    widths = [2, *[128] * 5, 1]
+
+    def loss(p, points):
+        def u(x):
+            for i in range(5):
+                x = nn.xp.tanh(x @ p[f"w{i}"] + p[f"b{i}"])
+            return (x @ p["w5"] + p["b5"])[:, 0]
+
+        slopes = nn.gradient(lambda x: u(x).sum())
+        bend = nn.gradient(lambda x: slopes(x)[:, 0].sum())(points)[:, 0]
+        first = slopes(points)
+        return ((first[:, 1] + u(points) * first[:, 0] - 0.01 / math.pi * bend) ** 2).mean()
+
+    weights = {f"w{i}": new.weight(widths[i + 1], widths[i], gain=1.0).T.copy() for i in range(6)}
+    biases = {f"b{i}": new.normal(widths[i + 1], scale=0.1) for i in range(6)}
+    return nn.program(loss, **weights, **biases)
+
+
+@workload(lambda rng, n: (rng.standard_normal((n, 16)),), 200_000, plain=True)
+def mixture(nn, new, parts=32):
+    """The likelihood of a mixture of Gaussians."""
+    xp = nn.xp
+
+    def log_sum_exp(x):
+        top = xp.amax(x, -1, keepdims=True)
+        return top + xp.log(xp.exp(x - top).sum(-1, keepdims=True))
+
+    def loss(p, x):
+        z = (x[:, None] - p["means"]) * xp.exp(-p["spreads"])
+        densities = -0.5 * (z**2).sum(-1) - p["spreads"].sum(-1)
+        return -log_sum_exp(densities + p["shares"] - log_sum_exp(p["shares"])).mean()
+
+    means, spreads = new.normal(parts, 16), new.normal(parts, 16, scale=0.1)
+    return nn.program(loss, means=means, spreads=spreads, shares=new.normal(parts))
