@@ -313,7 +313,7 @@ class Grads:
         models = [models] if hasattr(models, "params") else list(models or ())
         if not models:
             return nodes
-        chosen = {id(node) for model in models for node in model.params.values()}
+        chosen = {id(node) for model in models for node in model._own_parameters().values()}
         return [node for node in nodes if id(node) in chosen]
 
     def update(self, opt: Any = None, models: Iterable[Any] = ()) -> None:

@@ -51,6 +51,7 @@ class Node(Members):
     weight_decay: float | None = None
     _auto_update = False
     _owners: tuple[Any, ...] = ()  # The switches of the models whose params hold this node.
+    _switches: Any = None  # Its own, if a model holds it outside ``params``.
     _constant = False
     # A large result stands in the graph as a twin without values, its vertex, so that its memory
     # is freed as soon as neither the user nor a gradient formula needs it.
@@ -94,7 +95,7 @@ class Node(Members):
     @property
     def auto_update(self) -> bool:
         """Whether ops on this node are recorded: not while its model is outside ``train()``."""
-        if self._auto_update:
+        if self._auto_update and not self._constant:
             for switches in self._owners:
                 if switches.training:
                     return True
@@ -103,11 +104,11 @@ class Node(Members):
 
     @property
     def prevent_update(self) -> bool:
-        """Whether its model is inside ``prevent_update()``."""
+        """Whether its model is inside ``prevent_update()``, or it is frozen."""
         for switches in self._owners:
-            if switches.frozen:
+            if switches.prevented:
                 return True
-        return False
+        return self._constant or (self._switches is not None and self._switches.prevented)
 
     @property
     def _tracked(self) -> bool:

@@ -173,7 +173,7 @@ class Variable(Node):
     def _settings(self) -> dict[str, Any]:
         """What a copy takes over beside the values. That includes the user's own attributes."""
         own = {name: value for name, value in vars(self).items() if not hasattr(Variable, name)}
-        return own | {"_auto_update": self._auto_update, "weight_decay": self.weight_decay}
+        return own | {n: getattr(self, n) for n in ("_auto_update", "_constant", "weight_decay")}
 
     def copy(self, order: Any = None) -> Self:
         """An independent Variable with the same values and settings, owned by no model."""

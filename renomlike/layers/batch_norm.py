@@ -57,6 +57,11 @@ class _Running:
         self.built_for: Shape | None = None
         self._pair: tuple[Variable, ...] = ()
 
+    @property
+    def measured(self) -> bool:
+        """Whether a batch or a file has given the statistics their values."""
+        return any(variable.ndim for variable in self.variables.values())
+
     def replace(self, name: str, values: np.ndarray) -> None:
         if name in self.variables:
             runtime.invalidate_graphs()
@@ -173,6 +178,9 @@ class BatchNormalize(Parametrized):
         if not self._ignore_bias:
             self.params.b = Variable(np.zeros(shape))
 
+    def _running_statistics(self) -> dict[str, Variable]:
+        return self._running.variables
+
     def _statistics(self, inputs: tuple) -> tuple[Variable, ...]:
         return self._running.pair(inputs[1].shape, BatchNorm._dtype_for(inputs, False))
 
@@ -187,7 +195,7 @@ class BatchNormalize(Parametrized):
         if 0 in shape:
             return affine(as_node(x), w, b)
         epsilon, momentum = float(self._epsilon), float(self._momentum)
-        if self.inference:
+        if self.inference or (params._frozen and self._running.measured):
             mean, variance = self._statistics(inputs)
             mean._constant = variance._constant = True
             return FixedNorm.apply(x, w, b, mean, variance, epsilon=epsilon)
@@ -198,6 +206,6 @@ class BatchNormalize(Parametrized):
             )
         mode, running = modes.current, None
         tracked = getattr(w, "_tracked", False) or dispatch.would_lose_gradient(inputs)
-        if tracked and mode.recording and not mode.recomputing:
+        if tracked and mode.recording and not (mode.recomputing or params._frozen):
             running = self._statistics(inputs)
         return BatchNorm.apply(x, w, b, epsilon=epsilon, running=running, momentum=momentum)

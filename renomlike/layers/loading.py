@@ -19,7 +19,7 @@ from ..io.atomic import FilePath
 from ..io.hdf5 import BadFile, Tree
 from . import saving
 from .saving import ATTRIBUTE, LOOSE, NODE, VARIABLE
-from .tree import Branch
+from .tree import Branch, dotted
 
 _ABSENT: Any = object()
 _NEVER_DECAYED = "b", "bias", "gain"
@@ -86,7 +86,9 @@ def _number(where: str, leaf: Any) -> float:
 def _other_path(model: Any, rest: str) -> Any:
     """The layer at a path that is not its first: ReNom saves a shared layer under each."""
     while model is not None and rest:
-        children = [(saving.escaped(name), child) for name, child in model._held(Branch)]
+        children = [
+            (saving.escaped(dotted(k)), m) for k, m in model._members() if isinstance(m, Branch)
+        ]
         matches = [pair for pair in children if f"{rest}.".startswith(f"{pair[0]}.")]
         name, model = max(matches, key=lambda pair: len(pair[0]), default=("", None))
         rest = rest[len(name) + 1 :]

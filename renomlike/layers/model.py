@@ -5,32 +5,20 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from ..base import trees
 from ..core import Node, Variable, modes
 from ..core.grads import Grads
-from ..core.interception import intercepted
 from ..cuda import runtime, switch
 from ..io import hdf5
 from ..io.atomic import FilePath
-from . import loading, saving
-from .params import Params
+from . import calls, loading, saving, weights
+from .calls import Hook, outermost
 from .summary import Summary, describe
+from .switches import Block, switches_of
 from .tree import Branch, Path
 
 _SETTINGS = frozenset({bool, int, float, str, np.float32, np.float64})
-
-
-def _real_on_host(node: Node) -> Node:
-    return node if node._tracked else node._real_on_host()
-
-
-def _converted(node: Node, dtype: Any) -> Node:
-    result = (Variable if isinstance(node, Variable) else Node)._adopt(
-        node.as_ndarray().astype(dtype)
-    )
-    result._auto_update, result.weight_decay = node._auto_update, node.weight_decay
-    return result
 
 
 class Model(Branch):
@@ -61,45 +49,37 @@ class Model(Branch):
     def __init__(self) -> None:
         pass
 
-    @property
-    def params(self) -> Params:
-        """This model's own parameters, by name or attribute. A whole dict can be assigned."""
-        try:
-            return self.__dict__["_params"]
-        except KeyError:
-            return self.__dict__.setdefault("_params", Params())
-
-    @params.setter
-    def params(self, items: Any) -> None:
-        self.params.replace(items)
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The computation. Call the model itself, not this."""
         raise TypeError(f"{type(self).__name__} cannot be called; define forward(self, x)")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        watch, mode = runtime.local.watch, modes.current
+        watch = runtime.local.watch
         if watch is not None:
             watch.guard(self, Model._replay_state)
-        if mode.in_model and not mode.interceptors:
-            return self.forward(*args, **kwargs)
-        outermost, mode.in_model = not mode.in_model, True
-        try:
-            result = self._intercepted_forward(args, kwargs)
-        finally:
-            mode.in_model = not outermost
-        # What users hand to other libraries must be real in host memory.
-        real = outermost and runtime.active and watch is None
-        return trees.map_leaves(_real_on_host, result, Node) if real else result
-
-    def _intercepted_forward(self, args: tuple, kwargs: dict[str, Any]) -> Any:
-        def run() -> Any:
-            if self._device_id is None:
+        if id(self) in outermost.ids:
+            params = self.params
+            if not (params._hooks or params._lost or modes.current.interceptors):
                 return self.forward(*args, **kwargs)
-            with switch.use_device(self._device_id):
-                return self.forward(*args, **kwargs)
+        return (calls.call if outermost.call is None else calls.call_inside)(self, args, kwargs)
 
-        return intercepted("model", run, self, args)
+    def add_hook(self, function: Callable[[Any], object]) -> Hook:
+        """Call ``function(output)`` after each call of this model, from wherever it is called.
+
+        The output keeps its history, so it can go into a loss or be given to `Grads.get`. What the
+        function returns is ignored. Copies of the model have no hooks.
+
+        Returns:
+            The hook, which has ``remove()`` and removes itself at the end of a ``with`` block.
+
+        Example:
+            >>> model, seen = rm.Sequential([rm.Dense(8), rm.Dense(2)]), []
+            >>> with model[0].add_hook(seen.append):
+            ...     y = model(np.ones((4, 3)))
+            >>> seen[0].shape
+            (4, 8)
+        """
+        return Hook(self, function)
 
     def _replay_state(self) -> tuple[Any, ...]:
         """What a captured step depends on: the children, and attributes such as ``inference``."""
@@ -112,34 +92,24 @@ class Model(Branch):
 
     # ---- The tree ----
 
-    def _loose_variables(self) -> list[tuple[str, Variable]]:
-        """The Variables in attributes, lists and dicts, but for those that are SERIALIZED."""
-        held = self._held(Variable)
-        return [entry for entry in held if entry[0] not in self.SERIALIZED]
-
     def iter_models(self) -> Iterator["Model"]:
         """This model, then its descendants, depth first."""
         return iter(self._models())
 
     def parameters(self) -> dict[str, Node]:
-        """Every parameter in the tree, once, by dotted name such as ``"l0.w"``."""
-        return self._by_dotted_name(lambda model: model.params)
+        """Every parameter in the tree, once, by dotted name such as ``"l0.w"``.
 
-    def _own_trained_nodes(self) -> dict[str, Node]:
-        """``params``, and the Variables in attributes, lists and dicts that updates change."""
-        held = {name: v for name, v in self._held(Variable) if v._auto_update and not v._owners}
-        return held | self.params
+        They are the items of ``params``, and the Variables in attributes, lists, tuples and dicts
+        unless those were made with ``auto_update=False``.
+        """
+        return weights.parameters(self)
 
-    def _trained_nodes(self) -> dict[str, Node]:
-        """`parameters` with those too."""
-        return self._by_dotted_name(Model._own_trained_nodes)
+    def _own_parameters(self) -> dict[str, Node]:
+        return weights.own_parameters(self)
 
-    def _by_dotted_name(self, own: Callable[["Model"], dict[str, Node]]) -> dict[str, Node]:
-        found: dict[int, tuple[str, Node]] = {}
-        for path, model in self._walk():
-            for name, node in own(model).items():
-                found.setdefault(id(node), (".".join((*path[1:], name)), node))
-        return dict(found.values())
+    def _running_statistics(self) -> dict[str, Variable]:
+        """The Variables behind the ``SERIALIZED`` attributes that a forward pass moves."""
+        return {}
 
     def _serialized(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.SERIALIZED if hasattr(self, name)}
@@ -156,15 +126,6 @@ class Model(Branch):
     def flatten_values(self) -> list[tuple[Path, dict[str, Any], dict[str, Any]]]:
         """``(path, params, serialized)`` for each model, with paths like ``("root", "l0")``."""
         return [(path, dict(model.params), model._serialized()) for path, model in self._walk()]
-
-    def _paired_with(self, name: str, other: "Model") -> list[tuple["Model", "Model"]]:
-        ours, theirs = dict(self._walk()), dict(other._walk())
-        for path in theirs.keys() - ours.keys():
-            raise ValueError(
-                f"{name}: {type(other).__name__} has {'.'.join(path)} but this "
-                f"{type(self).__name__} does not; both must have the same architecture"
-            )
-        return [(ours[path], model) for path, model in theirs.items()]
 
     def summary(self, *inputs: Any, **options: Any) -> Summary:
         """A table of the layers, their parameters' shapes and their counts. Print it.
@@ -187,18 +148,6 @@ class Model(Branch):
     # ---- Modes ----
 
     @contextmanager
-    def _switched(self, name: str) -> Iterator[Self]:
-        switches = [model.params._switches for model in self._models()]
-        before = [getattr(each, name) for each in switches]
-        for each in switches:
-            setattr(each, name, True)
-        try:
-            yield self
-        finally:
-            for each, value in zip(switches, before, strict=True):
-                setattr(each, name, value)
-
-    @contextmanager
     def _inferring(self, flag: bool) -> Iterator[None]:
         """Set ``inference`` throughout the tree, and give each model its own back afterwards."""
         before = [(model, model.inference) for model in self._models()]
@@ -214,21 +163,47 @@ class Model(Branch):
 
         It does not change ``inference``.
         """
-        return self._switched("training")
+        return Block(self, "training")
 
     def prevent_update(self) -> AbstractContextManager[Self]:
         """Keep ``Grads.update`` away from this tree's parameters inside a ``with`` block."""
-        return self._switched("frozen")
+        return Block(self, "prevented")
 
     def set_auto_update(self, flag: bool) -> None:
         """`train` as a lasting setting."""
-        for model in self.iter_models():
-            model.params._switches.training = bool(flag)
+        for switches in switches_of(self, "training"):
+            switches.training = bool(flag)
 
     def set_prevent_update(self, flag: bool) -> None:
         """`prevent_update` as a lasting setting."""
-        for model in self.iter_models():
-            model.params._switches.frozen = bool(flag)
+        for switches in switches_of(self, "prevented"):
+            switches.prevented = bool(flag)
+
+    def freeze(self, *names: str) -> Self:
+        """Make parameters constants until `unfreeze`, and return the model.
+
+        Unlike `prevent_update`, this saves the work: they get no gradient and no optimizer state,
+        and nothing is recorded below the lowest layer that is trained. A frozen layer also freezes
+        the weights that it makes or loads later, and a frozen batch norm keeps to its statistics.
+
+        Args:
+            *names: Dotted names of layers or parameters, in which ``*`` stands for any text.
+                Without any, the whole tree.
+
+        Example:
+            >>> model = rm.Sequential([rm.Dense(8), rm.Dense(2)]).freeze().unfreeze("l1")
+            >>> with model.train():
+            ...     grads = rm.sum(model(np.ones((4, 3)))).grad()
+            >>> [name for name, w in model.parameters().items() if grads.get(w, None) is not None]
+            ['l1.w', 'l1.b']
+        """
+        weights.set_frozen("freeze", self, names, True)
+        return self
+
+    def unfreeze(self, *names: str) -> Self:
+        """Undo `freeze`, for the whole tree or for these names, and return the model."""
+        weights.set_frozen("unfreeze", self, names, False)
+        return self
 
     @property
     def auto_update(self) -> bool:
@@ -297,8 +272,8 @@ class Model(Branch):
 
     # ---- Types, replicas and devices ----
 
-    def astype(self, dtype: Any) -> Self:
-        """Keep the tree's ``params`` in another float type from now on, and return the model.
+    def astype(self, dtype: DTypeLike) -> Self:
+        """Keep the tree's weights in another float type from now on, and return the model.
 
         Each is replaced by a new Variable, so call this after the weights are built and before
         training. In 16 bits, train with an optimizer's ``stochastic_rounding=True``.
@@ -310,51 +285,28 @@ class Model(Branch):
             >>> rm.Dense(2, input_size=(3,)).astype("float16").params.w.dtype
             dtype('float16')
         """
-        name = str(getattr(dtype, "__name__", dtype))
-        if name not in ("bfloat16", "float16", "float32", "float64"):
-            raise ValueError(
-                f"astype: dtype must be bfloat16, float16, float32 or float64, not {dtype!r}"
-            )
-        old = self.parameters().values()
-        if not old:
-            raise ValueError("astype: the model has no weights yet; call it on a batch first")
-        target = loading.sixteen_bits(name) if name.endswith("16") else np.dtype(name)
-        new = {id(node): _converted(node, target) for node in old if node.dtype != target}
-        for model in self.iter_models():
-            model.params.update({k: new[id(v)] for k, v in model.params.items() if id(v) in new})
+        weights.cast(self, weights.float_type("astype", dtype))
         return self
 
     def copy_params(self, src: "Model") -> None:
-        """Copy the values and ``_auto_update`` flags of another model's parameters, by path.
+        """Copy all that `save` would store of another model, so that this one behaves like it.
 
-        Missing parameters are created. Batch-norm statistics are not copied.
+        That includes running statistics and ``_auto_update`` flags. Missing parameters are
+        created, and tied where the source's are. What is frozen here stays so.
         """
-        pairs = [
-            (ours.params, name, node)
-            for ours, theirs in self._paired_with("copy_params", src)
-            for name, node in theirs.params.items()
-        ]
-        for params, name, node in pairs:
-            if name in params and params[name].shape != node.shape:
-                raise ValueError(
-                    f"copy_params: {name!r} is {node.shape} in the source but {params[name].shape} "
-                    "here; both must have the same architecture"
-                )
-        for params, name, node in pairs:
-            if name in params:
-                params[name].copy_from(node)
-                params[name]._auto_update = node._auto_update
-            else:
-                params[name] = node.copy()
+        weights.copy_into(self, src)
 
     def join_grads(self, grads: Grads, others: Iterable[tuple["Model", Grads]]) -> None:
         """Add to ``grads`` the gradients of replicas, given as ``(replica, its Grads)``."""
         for replica, theirs in others:
-            for ours, model in self._paired_with("join_grads", replica):
-                for name, node in model.params.items():
-                    gradient = theirs.get(node, None)
-                    if gradient is not None:
-                        grads.add(ours.params[name], gradient)
+            pairs = weights.counterparts("join_grads", self, replica)
+            for slot, node in {id(slot.node): (slot, node) for slot, node in pairs}.values():
+                gradient = theirs.get(slot.node, None)
+                if gradient is None:
+                    continue
+                if node is None:
+                    raise ValueError(f"join_grads: this model has no {slot.name}; call it first")
+                grads.add(node, gradient)
 
     def set_gpu(self, device_id: int) -> None:
         """Run on this GPU when called as the outermost model."""

@@ -1,30 +1,67 @@
-"""The dict in which a model keeps its parameters."""
+"""The dict in which a model keeps its parameters, and with them its modes."""
 
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from ..core import Node
+from ..core import Node, Variable, complain, modes
 from ..cuda import runtime
+from .switches import Switches
+
+if TYPE_CHECKING:
+    from .tree import Survey
+
+Container = list | tuple | dict
 
 
-class Switches:
-    """One model's modes. Its parameters refer to this, not to the model, to avoid a cycle."""
+def values_of(container: Container) -> Any:
+    return container.values() if isinstance(container, dict) else container
 
-    __slots__ = ("frozen", "training", "truncating")
 
-    def __init__(self) -> None:
-        self.training = self.frozen = self.truncating = False
+class Data(dict[int, tuple[int, type]]):
+    """Large containers, such as a vocabulary, in which a search found no layer and no Variable.
+
+    They are not searched again at each step. Whatever stores or copies a model forgets them first,
+    and so does a call of a layer that was not found.
+    """
+
+    @staticmethod
+    def _last(container: Container) -> type:
+        return type(next(reversed(values_of(container)), None))
+
+    def add(self, container: Container) -> None:
+        self[id(container)] = len(container), self._last(container)
+
+    def has(self, container: Container) -> bool:
+        length, last = self.get(id(container), (0, None))
+        return last is not None and 2 * len(container) >= length and self._last(container) is last
 
 
 class Params(dict[str, Any]):
-    """Nodes by name, also as attributes: ``params.w`` is ``params["w"]``."""
+    """Nodes by name, also as attributes: ``params.w`` is ``params["w"]``.
 
-    __slots__ = ("_survey", "_switches")
+    What the library knows about a model is kept here, since the model's attributes are the user's.
+
+    Attributes:
+        _switches: The model's modes.
+        _frozen: Whether the model is frozen as a whole, and so the Variables that it is given.
+        _lost: The names under which the result of an op has taken a Variable's place.
+        _hooks: The functions that read the model's output.
+        _strangers: The layers that have run inside the model's calls, but are not part of it.
+    """
+
+    __slots__ = ("_data", "_frozen", "_hooks", "_lost", "_strangers", "_survey", "_switches")
     _switches: Switches
-    _survey: Any  # See `tree`. It is kept here because attributes of the model are searched.
+    _frozen: bool
+    _lost: frozenset[str]
+    _hooks: tuple[Callable[..., object], ...]
+    _strangers: "weakref.WeakValueDictionary[int, Any] | None"
+    _survey: "Survey | None"
+    _data: Data
 
     def __init__(self, items: Any = ()) -> None:
-        object.__setattr__(self, "_switches", Switches())
-        object.__setattr__(self, "_survey", None)
+        self._switches, self._frozen, self._lost, self._hooks = Switches(), False, frozenset(), ()
+        self._strangers, self._survey, self._data = None, None, Data()
         self.update(items)
 
     def __setitem__(self, name: str, node: Any) -> None:
@@ -32,27 +69,48 @@ class Params(dict[str, Any]):
         old = self.get(name)
         if self._switches not in node._owners:
             node._owners = (*node._owners, self._switches)
+        if self._frozen and isinstance(node, Variable) and node is not old:
+            node._constant = True
+        trained = name in self._lost or (old is not None and old._auto_update)
+        meant = type(node) is Node or isinstance(node, Variable)
+        self._lost = self._lost | {name} if trained and not meant else self._lost - {name}
         super().__setitem__(name, node)
         if old is not None:
             self._disown(old)
 
     def __delitem__(self, name: str) -> None:
         self._disown(super().pop(name))
+        self._lost -= {name}
 
     def _disown(self, node: Node) -> None:
         if not any(node is other for other in self.values()):
             node._owners = tuple(owner for owner in node._owners if owner is not self._switches)
         runtime.invalidate_graphs()
 
+    def _complain_of_lost(self) -> None:
+        if self._switches.training and modes.current.recording and not self._frozen:
+            for name in sorted(self._lost):
+                if not self[name]._tracked:
+                    complain(
+                        f"params.{name} is no longer trained, as the result of an op took its "
+                        f"Variable's place; write params.{name}.copy_from(new_values) instead, or "
+                        "assign rm.constant(new_values) to keep it fixed"
+                    )
+
     def __getattr__(self, name: str) -> Any:
         try:
-            return self[name]
+            node = self[name]
         except KeyError:
             raise AttributeError(
                 f"params has no {name!r}, only {list(self)}; lazy weights appear on the first call"
             ) from None
+        if name in self._lost:
+            self._complain_of_lost()
+        return node
 
-    __setattr__ = __setitem__
+    def __setattr__(self, name: str, value: Any) -> None:
+        (object.__setattr__ if name in Params.__slots__ else Params.__setitem__)(self, name, value)
+
     __delattr__ = __delitem__
 
     def update(self, items: Any = (), **more: Any) -> None:
@@ -62,10 +120,21 @@ class Params(dict[str, Any]):
         for name, node in items.items():
             self[name] = node
 
+    def __ior__(self, items: Any) -> "Params":  # type: ignore[misc,override]
+        self.update(items)
+        return self
+
     def setdefault(self, name: str, node: Any = None) -> Any:
         if name not in self:
             self[name] = node
         return self[name]
+
+    def pop(self, name: str, *default: Any) -> Any:
+        if name not in self:
+            return super().pop(name, *default)
+        node = self[name]
+        del self[name]
+        return node
 
     def clear(self) -> None:
         for name in list(self):
@@ -79,7 +148,7 @@ class Params(dict[str, Any]):
             del self[name]
 
     def __reduce__(self) -> Any:
-        return Params, (dict(self),)
+        return Params, (dict(self),), (None, {"_frozen": self._frozen})
 
 
 def _check(name: Any, node: Any) -> None:

@@ -11,6 +11,8 @@ from ..core import Node, Variable, to_value
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..io.hdf5 import Tree
+from . import weights
+from .tree import dotted
 
 ATTRIBUTE, LOOSE = "__dict__.", "__variable__."
 VARIABLE, NODE = "renom.Variable", "renom.Node"
@@ -29,7 +31,7 @@ def unescaped(name: str) -> str:
 
 def models_by_path(root: Any) -> dict[str, Any]:
     models: dict[str, Any] = {}
-    for path, model in root._walk():
+    for path, model in root._walk(afresh=True):
         name = escaped(".".join(path))
         if models.setdefault(name, model) is not model:
             raise ValueError(
@@ -41,9 +43,10 @@ def models_by_path(root: Any) -> dict[str, Any]:
 def nodes_of(model: Any, owned: set[int]) -> dict[str, Node]:
     """A model's params and other Variables by their names in a file, but for the ``owned``."""
     nodes = {escaped(name): node for name, node in model.params.items()}
-    for name, node in model._loose_variables():
-        if id(node) not in owned:
-            nodes[escaped(LOOSE + name)] = node
+    for slot in weights.own_slots(model):
+        name = dotted(slot.keys)
+        if not (slot.in_params or id(slot.node) in owned or name in model.SERIALIZED):
+            nodes[escaped(LOOSE + name)] = slot.node
     return nodes
 
 

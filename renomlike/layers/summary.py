@@ -118,16 +118,14 @@ class Summary(Table):
         self._unbuilt = False
         for depth, name, layer in _tree("root", model, 0, set()):
             own, inside = (
-                (layer._own_trained_nodes(), layer._trained_nodes())
-                if _is_model(layer)
-                else ({}, {})
+                (layer._own_parameters(), layer.parameters()) if _is_model(layer) else ({}, {})
             )
             params = {key: node.shape for key, node in own.items()}
             size = sum(node.size for node in inside.values())
             shapes = outputs.shapes.get(id(layer), [])
             self.rows.append(Row(depth, name, _kind(layer), shapes, params, size))
             self._unbuilt |= hasattr(layer, "weight_initiallize") and not inside and not shapes
-        nodes = model._trained_nodes().values()
+        nodes = model.parameters().values()
         self.parameters = self.rows[0].size
         self.trainable = sum(n.size for n in nodes if n._auto_update and not n.prevent_update)
 

@@ -1,113 +1,147 @@
-"""Finding a model's children in its attributes, lists and dicts."""
+"""Finding the layers and Variables in a model's attributes, lists, tuples and dicts."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from itertools import chain, compress
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
-
-from .params import Params
+from ..core import Variable
+from .params import Container, Data, Params, values_of
 
 Path = tuple[str, ...]
-_CONTAINERS = (list, tuple, dict)
+Keys = tuple[Hashable, ...]
+"""An attribute's name, then the indices that lead from it to an item."""
+
+_LARGE = 256
 
 
 @functools.lru_cache(maxsize=1024)
-def _may_hold_child(kind: type) -> bool:
-    return kind is not Params and issubclass(kind, (Branch, *_CONTAINERS))
+def _is_notable(kind: type) -> bool:
+    return kind is not Params and issubclass(kind, Branch | Variable | Container)
 
 
-def _found_in(name: str, container: Any, kind: type) -> Iterator[tuple[str, Any]]:
-    for key, item in container.items() if isinstance(container, dict) else enumerate(container):
-        if isinstance(item, kind):
-            yield f"{name}.{key}", item
-        elif isinstance(item, _CONTAINERS) and type(item) is not Params:
-            yield from _found_in(f"{name}.{key}", item, kind)
+def dotted(keys: Keys) -> str:
+    return ".".join(map(str, keys))
 
 
-def _gather(values: Iterable[Any], direct: list[Any], contained: list[Any], met: list[Any]) -> None:
-    """`Branch._held` for children, without their names. ``met`` gains the containers."""
-    for value in compress(values, map(_may_hold_child, map(type, values))):
-        if isinstance(value, Branch):
-            direct.append(value)
-        else:
-            met.append(value.values() if isinstance(value, dict) else value)
-            _gather(met[-1], contained, contained, met)
+class Survey:
+    """A model's descendants and held Variables, kept because every step needs them.
 
+    It keeps neither the root nor any container alive.
 
-class _Survey:
-    """A model's descendants, kept because every ``train()`` block needs them.
-
-    It stays true while all attributes and items in the tree are the same objects. It holds the
-    descendants and the containers, so that nothing else can take their ids, but not the root.
+    Attributes:
+        descendants: Depth first, each once.
+        variables: Those in the attributes and containers of the root and its descendants.
+        ids: The ids of the descendants.
     """
 
     def __init__(self, root: "Branch") -> None:
-        stack, found = [root], {}
-        containers: list[Any] = []
-        while stack:
-            model = stack.pop()
-            if id(model) not in found:
-                found[id(model)] = model
-                direct: list[Any] = []
-                contained: list[Any] = []
-                _gather(model.__dict__.values(), direct, contained, containers)
-                stack += reversed(direct + contained)
-        self.descendants = list(found.values())[1:]
-        # An old list of activations must not be kept alive.
-        kinds = set(map(type, chain.from_iterable(containers)))
-        self.may_be_kept = not any(issubclass(kind, np.ndarray) for kind in kinds)
-        self._places = [model.__dict__.values() for model in self.descendants] + containers
-        self._stamp = self._stamp_of(root)
+        self.descendants: list[Any] = []
+        self.variables: list[Variable] = []
+        self._data = Data()
+        for _, model, members in root._walk_members():
+            self.descendants += [] if model is root else [model]
+            self.variables += [member for _, member in members if isinstance(member, Variable)]
+            self._data.update(model.params._data)
+        self.ids = frozenset(map(id, self.descendants))
+        self._outline = list(self._levels(root))
 
-    def _stamp_of(self, root: "Branch") -> Any:
-        values = [*root.__dict__.values(), *chain.from_iterable(self._places)]
-        return [*map(id, values)], [*map(type, values)], [*map(len, self._places)]
+    def _levels(self, root: "Branch") -> Iterator[tuple[list[int], list[type], list[int]]]:
+        """All that a search depends on, for each depth of containers, in few steps of Python."""
+        places: list[Any] = [vars(model).values() for model in (root, *self.descendants)]
+        while places:
+            values = [*chain.from_iterable(places)]
+            kinds, lengths = [*map(type, values)], [*map(len, places)]
+            places, members = [], []
+            for value in compress(values, map(_is_notable, kinds)):
+                if not isinstance(value, Container):
+                    members.append(id(value))
+                elif not (id(value) in self._data and self._data.has(value)):
+                    places.append(value.values() if isinstance(value, dict) else value)
+            yield lengths, kinds, members
 
     def is_true_of(self, root: "Branch") -> bool:
-        return self._stamp == self._stamp_of(root)
+        return all(map(tuple.__eq__, self._outline, self._levels(root)))
 
 
 class Branch:
-    """The part of `Model` that knows its children."""
+    """The part of `Model` that knows what it holds."""
 
-    params: Any
+    @property
+    def params(self) -> Params:
+        """This model's own parameters, by name or attribute. A whole dict can be assigned."""
+        try:
+            return self.__dict__["_params"]
+        except KeyError:
+            return self.__dict__.setdefault("_params", Params())
 
-    def _held(self, kind: type) -> list[tuple[str, Any]]:
-        """What this holds of a kind, by every name: attributes, then items like ``blocks.0``."""
-        named: list[tuple[str, Any]] = []
-        contained: list[tuple[str, Any]] = []
-        for name, value in self.__dict__.items():
-            if isinstance(value, kind):
-                named.append((name, value))
-            elif type(value) is not Params and isinstance(value, _CONTAINERS):
-                contained += _found_in(name, value, kind)
-        return named + contained
+    @params.setter
+    def params(self, items: Any) -> None:
+        self.params.replace(items)
 
-    def _children(self) -> list[tuple[str, Any]]:
+    def _members(self) -> list[tuple[Keys, Any]]:
+        """Its own layers and Variables, by every name: attributes first, then items."""
+        params, data = self.params, Data()
+        found: list[tuple[Keys, Any]] = []
+
+        def search(container: Container, above: Keys) -> int:
+            size = len(container)
+            items = container.items() if isinstance(container, dict) else enumerate(container)
+            for key, item in compress(items, map(_is_notable, map(type, values_of(container)))):
+                if not isinstance(item, Container):
+                    found.append(((*above, key), item))
+                    continue
+                before = len(found)
+                if not params._data.has(item):
+                    inside = search(item, (*above, key))
+                    if inside <= _LARGE or len(found) > before:
+                        size += inside
+                        continue
+                data.add(item)
+            return size
+
+        search(vars(self), ())
+        params._data = data
+        return sorted(found, key=lambda member: len(member[0]) > 1)
+
+    def _children(self, members: list[tuple[Keys, Any]] | None = None) -> list[tuple[str, Self]]:
         """Each child once, under its first name."""
         found: dict[int, tuple[str, Any]] = {}
-        for entry in self._held(Branch):
-            found.setdefault(id(entry[1]), entry)
+        for keys, member in self._members() if members is None else members:
+            if isinstance(member, Branch) and id(member) not in found:
+                found[id(member)] = dotted(keys), member
         return list(found.values())
 
-    def _walk(self) -> Iterator[tuple[Path, Any]]:
-        """This model and its descendants with their paths, depth first, each once."""
-        stack: list[tuple[Path, Any]] = [(("root",), self)]
+    def _walk_members(
+        self, afresh: bool = False
+    ) -> Iterator[tuple[Path, Self, list[tuple[Keys, Any]]]]:
+        """This model and its descendants, depth first, each once, with their paths and members.
+
+        Args:
+            afresh: Whether to search even the containers that held only data last time.
+        """
+        stack: list[tuple[Path, Self]] = [(("root",), self)]
         seen = set()
         while stack:
             path, model = stack.pop()
             if id(model) not in seen:
                 seen.add(id(model))
-                yield path, model
-                stack += [((*path, name), child) for name, child in reversed(model._children())]
+                if afresh:
+                    model.params._data, model.params._survey = Data(), None
+                members = model._members()
+                yield path, model, members
+                children = reversed(model._children(members))
+                stack += [((*path, name), child) for name, child in children]
 
-    def _models(self) -> list[Any]:
-        """The models of `_walk`, in its order, in much less time."""
+    def _walk(self, afresh: bool = False) -> list[tuple[Path, Self]]:
+        return [(path, model) for path, model, _ in self._walk_members(afresh)]
+
+    def _survey(self) -> Survey:
         params = self.params
-        survey = params._survey
-        if survey is None or not survey.is_true_of(self):
-            survey = _Survey(self)
-            object.__setattr__(params, "_survey", survey if survey.may_be_kept else None)
-        return [self, *survey.descendants]
+        if params._survey is None or not params._survey.is_true_of(self):
+            params._survey = Survey(self)
+        return params._survey
+
+    def _models(self) -> list[Self]:
+        """The models of `_walk`, in its order, in much less time."""
+        return [self, *self._survey().descendants]

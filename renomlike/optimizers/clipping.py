@@ -14,6 +14,7 @@ from .base import engine, guard, without_plans
 class GradientClipping:
     """Scales a `Grads`, in place, so that its parameters' joint norm is at most ``threshold``.
 
+    Parameters that are frozen or under ``prevent_update()`` do not count towards the norm.
     Calling it returns the norm from before, as a 0-d Node, without waiting for the GPU. Gradients
     from ``create_graph=True`` keep their history, and clipping those does wait.
 
@@ -45,23 +46,22 @@ class GradientClipping:
             )
         guard(self, GradientClipping._settings)
         threshold, order = self._settings()
-        nodes = grads._auto_updates
+        nodes = grads._updatable()
         if grads._create_graph and nodes:
-            return _clip_recorded(grads, threshold, order)
-        gradients = [grads._raw(node) for node in nodes]
-        norm = engine().norm(self, nodes, gradients, order)
-        for node, clipped in zip(nodes, engine().clip(gradients, norm, threshold), strict=True):
+            return _clip_recorded(grads, nodes, threshold, order)
+        norm = engine().norm(self, nodes, [grads._raw(node) for node in nodes], order)
+        scaled = engine().clip([grads._raw(node) for node in grads._auto_updates], norm, threshold)
+        for node, clipped in zip(grads._auto_updates, scaled, strict=True):
             grads._keep(node, clipped)
         norm = norm if runtime.active else np.array(norm)
         return Node._adopt(arrays.cast(norm, np.dtype(config.precision)))
 
 
-def _clip_recorded(grads: Grads, threshold: float, order: float) -> Any:
+def _clip_recorded(grads: Grads, nodes: list[Node], threshold: float, order: float) -> Any:
     """The same in differentiable ops."""
-    nodes = grads._auto_updates
     norm = np.linalg.norm(np.concatenate([np.ravel(grads.get(node)) for node in nodes]), order)
     if threshold < np.inf:
         factor = formulas.clip_factor(norm, threshold)
-        for node in nodes:
+        for node in grads._auto_updates:
             grads.set(node, grads.get(node) * factor)
     return norm

@@ -46,8 +46,5 @@ class Group:
 
 def _holds(member: Any, node: Node) -> bool:
     if isinstance(member, Model):
-        models = list(member.iter_models())
-        if node._owners:
-            return any(model.params._switches in node._owners for model in models)
-        return any(node is held for model in models for _, held in model._loose_variables())
+        return any(node is held for held in member.parameters().values())
     return member is node if isinstance(member, Node) else bool(member(node))

@@ -114,7 +114,7 @@ class DataParallel:
         self._shared: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
         device = job.own_gpu()
         if device is not None:
-            for node in model._trained_nodes().values():
+            for node in model.parameters().values():
                 node.release_gpu()
             switch.cuSetDevice(device)
         self.broadcast()
@@ -156,11 +156,11 @@ class DataParallel:
 
     def broadcast(self) -> None:
         """Give every rank the parameters of rank 0."""
-        self._share(self.wrapped._trained_nodes())
+        self._share(self.wrapped.parameters())
 
     def _parameters(self) -> dict[str, Node]:
         """What is averaged. A Variable that ``forward`` stores in an attribute may be its data."""
-        weights = self.wrapped._trained_nodes().items()
+        weights = self.wrapped.parameters().items()
         return {name: node for name, node in weights if node._owners or id(node) in self._shared}
 
     def _share_statistics(self) -> None:

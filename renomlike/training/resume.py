@@ -40,7 +40,7 @@ def _batching(trainer: Any) -> dict[str, Any]:
 
 def require_finite_weights(trainer: Any) -> None:
     """A finite loss can have a gradient that is not, and a good file must not give way to that."""
-    for name, node in trainer.model._trained_nodes().items():
+    for name, node in trainer.model.parameters().items():
         if not np.isfinite(to_value(node)).all():
             raise FloatingPointError(
                 f"Trainer: the weight {name} is no longer finite, so it was not saved. A gradient "

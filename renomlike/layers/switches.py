@@ -1,0 +1,83 @@
+"""The modes of `Model.train` and `Model.prevent_update`, and the blocks that set them."""
+
+import threading
+from contextlib import ContextDecorator
+from typing import TYPE_CHECKING, Generic, Literal, TypeVar
+
+from ..core import Variable
+
+if TYPE_CHECKING:
+    from .tree import Branch
+
+Mode = Literal["training", "prevented"]
+M = TypeVar("M", bound="Branch")
+
+_lock = threading.RLock()
+_open: list["Block"] = []
+
+
+class Switches:
+    """One model's modes. Its parameters refer to this, not to the model, to avoid a cycle.
+
+    Attributes:
+        before: For each mode, what the blocks that are open found it to be. A block that ends puts
+            back the last of these, whichever block found it, so blocks may end in any order.
+    """
+
+    __slots__ = ("before", "prevented", "training", "truncating")
+
+    def __init__(self) -> None:
+        self.training = self.prevented = self.truncating = False
+        self.before: dict[Mode, list[bool]] = {"training": [], "prevented": []}
+
+
+def _own_switches(variable: Variable) -> Switches:
+    variable._switches = variable._switches or Switches()
+    return variable._switches
+
+
+def switches_of(model: "Branch", mode: Mode) -> list[Switches]:
+    """Where a mode is set for a tree. A Variable outside ``params`` records in any mode."""
+    survey = model._survey()
+    found = [each.params._switches for each in (model, *survey.descendants)]
+    return found if mode == "training" else [*found, *map(_own_switches, survey.variables)]
+
+
+class Block(ContextDecorator, Generic[M]):
+    """A mode that is on throughout a tree inside ``with``."""
+
+    def __init__(self, model: M, mode: Mode) -> None:
+        self._model, self._mode = model, mode
+        self._members: list[Switches] = []
+
+    def _recreate_cm(self) -> "Block[M]":
+        return Block(self._model, self._mode)
+
+    def __enter__(self) -> M:
+        with _lock:
+            self._add(switches_of(self._model, self._mode))
+            _open.append(self)
+        return self._model
+
+    def _add(self, members: list[Switches]) -> None:
+        mode = self._mode
+        for each in members:
+            each.before[mode].append(getattr(each, mode))
+            setattr(each, mode, True)
+        self._members += members
+
+    def __exit__(self, *error: object) -> None:
+        mode = self._mode
+        with _lock:
+            _open.remove(self)
+            for each in self._members:
+                setattr(each, mode, each.before[mode].pop())
+            self._members = []
+
+
+def take_in_new_members() -> None:
+    """Extend the open blocks to what their models have gained since the blocks began."""
+    with _lock:
+        for block in _open:
+            known = set(block._members)
+            block._add([s for s in switches_of(block._model, block._mode) if s not in known])

@@ -1,0 +1,286 @@
+"""The one definition of what a model consists of, and the changes that treat all of it alike.
+
+A model's *slots* are the items of ``params``, and the Variables in attributes, lists, tuples and
+dicts, throughout its tree. Its *parameters* are the Nodes in them, except for Variables outside
+``params`` that are never updated. Those and the ``SERIALIZED`` attributes are its other state.
+"""
+
+import contextlib
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..base.dtypes import bfloat16
+from ..core import Node, Variable
+from ..cuda import runtime
+from .tree import Keys, Path, dotted
+
+if TYPE_CHECKING:
+    from .model import Model
+
+LOOSE = "__variable__."
+"""What tells a Variable in an attribute from an item of ``params`` with the same name."""
+
+
+class Slot(NamedTuple):
+    """A place in a model that holds a Node. A tied Node is in several."""
+
+    path: Path
+    model: "Model"
+    keys: Keys
+    in_params: bool
+    node: Node
+
+    @property
+    def own_name(self) -> str:
+        name = dotted(self.keys)
+        return LOOSE + name if not self.in_params and name in self.model.params else name
+
+    @property
+    def name(self) -> str:
+        return ".".join((*self.path[1:], self.own_name))
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.in_params or self.node._auto_update
+
+    def put(self, node: Node) -> None:
+        if self.in_params:
+            self.model.params[self.keys[0]] = node  # type: ignore[index]
+        else:
+            _put(vars(self.model), self.keys, node)
+            runtime.invalidate_graphs()
+
+
+def _put(container: Any, keys: Keys, node: Node) -> Any:
+    """Store a node in nested containers: in place, but for tuples, which are made anew."""
+    key, *rest = keys
+    item = _put(container[key], tuple(rest), node) if rest else node
+    if isinstance(container, tuple):
+        items = [item if position == key else old for position, old in enumerate(container)]
+        return getattr(container, "_make", type(container))(items)
+    container[key] = item
+    return container
+
+
+def _slots_of(path: Path, model: "Model", members: list[tuple[Keys, Any]]) -> list[Slot]:
+    found = [Slot(path, model, (name,), True, node) for name, node in model.params.items()]
+    held = [(keys, member) for keys, member in members if isinstance(member, Variable)]
+    return found + [Slot(path, model, keys, False, variable) for keys, variable in held]
+
+
+def own_slots(model: "Model") -> list[Slot]:
+    """The model's slots, without those of its children."""
+    return _slots_of(("root",), model, model._members())
+
+
+def slots(root: "Model", afresh: bool = False) -> list[Slot]:
+    """Every slot in the tree. ``afresh`` is for what must miss nothing, however long it takes."""
+    return [slot for entry in root._walk_members(afresh) for slot in _slots_of(*entry)]
+
+
+def without_aliases(found: Sequence[Slot]) -> list[Slot]:
+    """The slots, but for attributes that are only another name for an item of ``params``."""
+    owned = {id(slot.node) for slot in found if slot.in_params}
+    return [slot for slot in found if slot.in_params or id(slot.node) not in owned]
+
+
+def _by_name(found: Sequence[Slot]) -> dict[str, Node]:
+    first: dict[int, Slot] = {}
+    for slot in without_aliases(found):
+        if slot.is_parameter:
+            first.setdefault(id(slot.node), slot)
+    return {slot.name: slot.node for slot in first.values()}
+
+
+def parameters(root: "Model") -> dict[str, Node]:
+    return _by_name(slots(root))
+
+
+def own_parameters(model: "Model") -> dict[str, Node]:
+    return _by_name(own_slots(model))
+
+
+def statistics(root: "Model") -> dict[str, Variable]:
+    """The running statistics that exist so far, by dotted name. Forward passes change them."""
+    return {
+        ".".join((*path[1:], name)): variable
+        for path, model in root._walk()
+        for name, variable in model._running_statistics().items()
+    }
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a dotted name, or that of a layer above it, fits one of the shell-style patterns."""
+    return any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
+
+
+def check_patterns(action: str, patterns: Iterable[str], names: Sequence[str]) -> None:
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f'{action}: needs names such as "head" or "*.b", not {pattern!r}')
+        if not any(matches(name, [pattern]) for name in names):
+            shown = ", ".join([name for name in names if name][:8])
+            raise ValueError(f"{action}: nothing is named {pattern!r}; the names begin {shown}")
+
+
+def set_frozen(action: str, root: "Model", patterns: Sequence[str], frozen: bool) -> None:
+    found = slots(root, afresh=True)
+    layers = {".".join(path[1:]): model for path, model in root._walk()}
+    check_patterns(action, patterns, [*(slot.name for slot in found), *layers])
+    for name, model in layers.items():
+        if not patterns or matches(name, patterns):
+            model.params._frozen = frozen
+    for slot in found:
+        if isinstance(slot.node, Variable) and (not patterns or matches(slot.name, patterns)):
+            slot.node._constant = frozen
+    runtime.invalidate_graphs()
+
+
+def replace(found: Iterable[Slot], new: Mapping[int, Node]) -> None:
+    """Put other Nodes in the place of those with these ids, as frozen or not as they are."""
+    for slot in found:
+        if (node := new.get(id(slot.node))) is not None:
+            constant = node._constant
+            slot.put(node)
+            node._constant = constant
+
+
+@contextlib.contextmanager
+def standing_in(root: "Model", nodes: Mapping[str, Node]) -> Iterator[None]:
+    """Run the model with other Nodes for the `parameters` of these names, tied as they are."""
+
+    def lend(slot: Slot, node: Node) -> None:
+        holder = slot.model.params if slot.in_params else None
+        if holder is None:
+            _put(vars(slot.model), slot.keys, node)
+        else:  # The model does not become the node's owner, so its modes do not apply to it.
+            dict.__setitem__(holder, slot.keys[0], node)
+
+    found = slots(root)
+    named = _by_name(found)
+    new = {id(named[name]): node for name, node in nodes.items()}
+    with contextlib.ExitStack() as restore:
+        for slot in found:
+            if id(slot.node) in new:
+                lend(slot, new[id(slot.node)])
+                restore.callback(lend, slot, slot.node)
+        yield
+
+
+def twin(node: Node, values: np.ndarray) -> Node:
+    """A node of the same kind and settings that takes over these values."""
+    if isinstance(node, Variable):
+        result: Node = type(node)._adopt(values)
+        vars(result).update(node._settings())
+    else:
+        result = Node._adopt(values)
+        result._auto_update, result.weight_decay = node._auto_update, node.weight_decay
+        result._constant = node._constant
+    return result
+
+
+def float_type(action: str, dtype: DTypeLike) -> np.dtype:
+    name = str(getattr(dtype, "__name__", dtype))
+    if name not in ("bfloat16", "float16", "float32", "float64"):
+        raise ValueError(
+            f"{action}: dtype must be bfloat16, float16, float32 or float64, not {dtype!r}"
+        )
+    return bfloat16() if name == "bfloat16" else np.dtype(name)
+
+
+def cast(root: "Model", dtype: np.dtype) -> None:
+    places: dict[int, list[Slot]] = {}
+    for slot in slots(root, afresh=True):
+        places.setdefault(id(slot.node), []).append(slot)
+    if not places:
+        raise ValueError("astype: the model has no weights yet; call it on a batch first")
+    root.params._survey = None
+    while places:  # One at a time, so that there are never two whole models.
+        key, tied = places.popitem()
+        node = tied[0].node
+        if node.dtype != dtype and node.dtype.kind != "c":
+            replace(tied, {key: twin(node, node._host_value().astype(dtype))})
+
+
+def paired(action: str, ours: "Model", theirs: "Model") -> dict[Path, "Model"]:
+    """Our models by path, once it is sure that there is one for each of theirs."""
+    if not hasattr(theirs, "_walk"):
+        raise TypeError(f"{action}: needs a Model, not {type(theirs).__name__}")
+    models = dict(ours._walk())
+    for path, _ in theirs._walk():
+        if path not in models:
+            raise _other_architecture(
+                action,
+                f"{type(theirs).__name__} has {'.'.join(path)} but this {type(ours).__name__} "
+                "does not",
+            )
+    return models
+
+
+def _other_architecture(action: str, detail: str) -> ValueError:
+    return ValueError(f"{action}: {detail}; both must have the same architecture")
+
+
+def counterparts(action: str, ours: "Model", theirs: "Model") -> list[tuple[Slot, Node | None]]:
+    """For each of their slots the same place in our model, holding their Node; and our Node."""
+    models = paired(action, ours, theirs)
+    held = {(slot.path, slot.keys, slot.in_params): slot.node for slot in slots(ours)}
+    return [
+        (slot._replace(model=models[slot.path]), held.get((slot.path, slot.keys, slot.in_params)))
+        for slot in slots(theirs)
+    ]
+
+
+def copy_into(ours: "Model", theirs: "Model") -> None:
+    """`Model.copy_params`."""
+    sources: dict[int, tuple[Node, Node]] = {}  # By the id of our node: it, and their node.
+    missing = []
+    for slot, node in counterparts("copy_params", ours, theirs):
+        # An attribute may hold a recurrent state, which has the size of the last batch.
+        attribute = not slot.in_params and len(slot.keys) == 1
+        if node is not None and node.shape == slot.node.shape:
+            _check_tie(slot, sources.setdefault(id(node), (node, slot.node))[1])
+        elif attribute or (node is None and slot.in_params):
+            missing.append(slot)
+        else:
+            here = "missing" if node is None else node.shape
+            raise _other_architecture(
+                "copy_params", f"{slot.name!r} is {slot.node.shape} in the source but {here} here"
+            )
+    made = {id(source): node for node, source in sources.values()}
+    for node, source in sources.values():
+        if node is not source:
+            node.copy_from(source)
+            node._auto_update = source._auto_update
+    for slot in missing:
+        if id(slot.node) not in made:
+            made[id(slot.node)] = node = twin(slot.node, slot.node.as_ndarray())
+            if isinstance(node, Variable):
+                node._constant = slot.model.params._frozen
+        slot.put(made[id(slot.node)])
+    models = dict(ours._walk())
+    for path, source_model in theirs._walk():
+        _copy_attributes(models[path], source_model)
+
+
+def _check_tie(slot: Slot, first: Node) -> None:
+    if first is slot.node or np.array_equal(first._host_value(), slot.node._host_value(), True):
+        return
+    raise _other_architecture(
+        "copy_params", f"{slot.name!r} is tied to another weight here, but not in the source"
+    )
+
+
+def _copy_attributes(ours: "Model", theirs: "Model") -> None:
+    in_slots = {slot.keys[0] for slot in own_slots(theirs) if not slot.in_params}
+    targets, sources = ours._running_statistics(), theirs._running_statistics()
+    for name in theirs.SERIALIZED:
+        if name in targets and name in sources and targets[name].shape == sources[name].shape:
+            targets[name].copy_from(sources[name])
+        elif name in ours.SERIALIZED and name not in in_slots and hasattr(theirs, name):
+            setattr(ours, name, copy.deepcopy(getattr(theirs, name)))
