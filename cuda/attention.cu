@@ -1,88 +1,105 @@
 // Attention that never writes out its weights. Forward keeps each query's log-sum-exp, from which
-// backward recomputes them: once for dq and once for dk and dv, so that no sum needs atomics.
+// backward recomputes them: once for dq and once for dk and dv, so that none needs atomics.
+//
+// Besides what attention_tiles.cuh needs, the host defines BIASED and DROPS, each 0 or 1.
+#include "attention.cuh"
 #include "attention_tiles.cuh"
 
-constexpr float LOG2_E = 1.4426950408889634f;
+#define MATRIX(x, place, head, rows, depth) \
+  Matrix{x##_data + p.place.of(sample, head), p.place.step, int(rows), int(p.depth)}
 
-// Where (N, heads, rows, depth) values lie in an array, in elements. A gradient lies like its value.
-#define PLACE(x)                                                                    \
-  const long long x##_offset, const long long x##_sample, const long long x##_head, \
-      const long long x##_step
-#define MATRIX(x, like, rows, depth)                                                          \
-  Matrix{x##_data + like##_offset + sample * like##_sample + head * like##_head, like##_step, \
-         int(rows), int(depth)}
+// Finds this block's sample and head, and the first of the `rows` that the block and this warp
+// own. Blocks of one head are neighbours, so that they find each other's tiles in the cache.
+#define LOCATE(heads, rows, backwards)                                                \
+  const int blocks = (int(rows) + OWNED - 1) / OWNED, index = blockIdx.x % blocks;    \
+  const int pair = blockIdx.x / blocks, sample = pair / int(heads);                   \
+  const int own_head = pair % int(heads);                                             \
+  const int block_first = (backwards ? blocks - 1 - index : index) * OWNED;           \
+  const int first = block_first + threadIdx.x / 32 * 16;
 
-#define INPUTS STORED *q_data, STORED *k_data, STORED *v_data
-#define PROBLEM                                                                                \
-  PLACE(q), PLACE(k), PLACE(v), PLACE(y), const long long heads, const long long queries,      \
-      const long long keys, const long long depth, const long long value_depth,                \
-      const double scale, const long long causal, const int *lengths, const bool *mask,        \
-      const long long mask_sample, const long long mask_head, const long long mask_query,      \
-      const long long mask_key
+// Calls visit(score, query, key) for this thread's scores. Their rows are keys if TRANSPOSED.
+template <bool TRANSPOSED, class Visit>
+DEVICE void each_score(Scores& s, int first_row, int first_column, Visit visit) {
+  EACH(r, 2) EACH(j, STEP / 4) {
+    const int row = first_row + quad() + 8 * r, column = first_column + scores_column(j);
+    visit(s[r][j], TRANSPOSED ? column : row, TRANSPOSED ? row : column);
+  }
+}
 
-// Finds this block's head, and the first of the `rows` that the block and this warp own. Blocks of
-// one head are neighbours, so that they find each other's tiles in the cache.
-#define LOCATE(rows, backwards)                                                              \
-  const int blocks = (int(rows) + OWNED - 1) / OWNED, index = blockIdx.x % blocks;           \
-  const int pair = blockIdx.x / blocks, sample = pair / int(heads), head = pair % int(heads); \
-  const int block_first = (backwards ? blocks - 1 - index : index) * OWNED;                  \
-  const int first = block_first + threadIdx.x / 32 * 16;                                     \
-  const int length = lengths ? lengths[sample] : int(keys);                                  \
-  const Sight sight{mask ? mask + sample * mask_sample + head * mask_head : nullptr,         \
-                    mask_query, mask_key, int(queries), length, causal != 0};                \
-  const float to_exponent = float(scale) * LOG2_E;
-
-// Which keys each query of one head sees.
-struct Sight {
-  const bool* mask;
+// What one head does to a warp's scores, given their first row and column.
+template <bool TRANSPOSED>
+struct Head {
+  Sight sight;
+  const float* bias;
   long long query_step, key_step;
-  int queries, length;
-  bool causal;
+  float scale, boost;
+  unsigned seed, first_row, threshold;
 
-  // How many leading keys matter to `count` queries.
-  DEVICE int reach(int first, int count) const {
-    return first >= queries ? 0 : causal ? min(length, first + count) : length;
+  // From products to exponents of 2.
+  DEVICE void adjust(Scores& s, int row, int column) const {
+    each_score<TRANSPOSED>(s, row, column, [&](float& x, int query, int key) {
+      x *= scale * LOG2_E;
+      if (BIASED && query < sight.queries && key < sight.length)
+        x += bias[query * query_step + key * key_step] * LOG2_E;
+    });
   }
 
-  DEVICE bool sees(int query, int key) const {
-    if (key >= length || (causal && key > query)) return false;
-    return !mask || (query < queries && mask[query * query_step + key * key_step]);
+  DEVICE void hide(Scores& s, int row, int column, float value) const {
+    if (TRANSPOSED ? sight.sees_all(column, STEP, row, 16) : sight.sees_all(row, 16, column, STEP))
+      return;
+    each_score<TRANSPOSED>(s, row, column, [&](float& x, int query, int key) {
+      if (!sight.sees(query, key)) x = value;
+    });
   }
 
-  // Sets the hidden scores to `value`. Their rows are queries, or keys if TRANSPOSED.
-  template <bool TRANSPOSED>
-  DEVICE void hide(Scores& s, int first_row, int first_column, float value) const {
-    const int first_query = TRANSPOSED ? first_column : first_row;
-    const int last_key = (TRANSPOSED ? first_row + 16 : first_column + STEP) - 1;
-    if (!mask && last_key < length && !(causal && last_key > first_query)) return;
-    EACH(r, 2) EACH(j, STEP / 4) {
-      const int row = first_row + quad() + 8 * r, column = first_column + scores_column(j);
-      if (!(TRANSPOSED ? sees(column, row) : sees(row, column))) s[r][j] = value;
-    }
+  DEVICE void drop(Scores& s, int row, int column) const {
+    if (!DROPS) return;
+    each_score<TRANSPOSED>(s, row, column, [&](float& x, int query, int key) {
+      x *= is_kept(seed, first_row + query, key, threshold) ? boost : 0.0f;
+    });
   }
 };
 
+#define HEAD(transposed, h)                                                                       \
+  Head<transposed>{SIGHT(sample, h), bias + rules.bias.of(sample, h, 0, 0), rules.bias.query,     \
+                   rules.bias.key, float(scale), float(boost), DROPS ? *seed : 0u,                \
+                   unsigned((sample * p.heads + h) * p.queries), unsigned(rules.threshold)}
+
+// Stages two tiles of the same rows. The weight 0 of a hidden row would pass on a NaN in `summed`,
+// so such a NaN is moved to `scored`: it then spoils only scores, which can be hidden.
+DEVICE void stage_both(const Matrix& summed, Tile summed_tile, const Matrix& scored,
+                       Tile scored_tile, int first) {
+  __syncthreads();
+  stage(scored, first, scored_tile);
+  if (!__syncthreads_or(stage(summed, first, summed_tile))) return;
+  if (threadIdx.x < TILE && cleanse(summed_tile[threadIdx.x]))
+    scored_tile[threadIdx.x][0] = STORED(T_NAN);
+  __syncthreads();
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
-    forward(INPUTS, STORED* y_data, float* log_sums, PROBLEM) {
-  __shared__ __align__(16) float k_tile[TILE * PITCH];
-  __shared__ __align__(16) float v_tile[TILE * PITCH];
-  LOCATE(queries, true);  // Late queries have the most work, so they start first.
-  Rows q, y = {};
-  read_rows(MATRIX(q, q, queries, depth), first, q);
-  round_rows(q);
+    forward(INPUTS, STORED* y_data, float* log_sums, CALL) {
+  __shared__ __align__(16) STORED k_tile[TILE][PITCH];
+  __shared__ __align__(16) STORED v_tile[TILE][PITCH];
+  LOCATE(p.heads, p.queries, true);  // Late queries have the most work, so they start first.
+  const auto head = HEAD(false, own_head);
+  const Sight& sight = head.sight;
+  const int shared_head = own_head / int(p.group);
+  Factor q;
+  Rows y = {};
+  read_factor(MATRIX(q, q, own_head, p.queries, depth), first, q);
   float top[2] = {-T_INFINITY, -T_INFINITY}, total[2] = {};
 
-  for (int start = 0; start < sight.reach(block_first, OWNED); start += TILE) {
-    __syncthreads();
-    stage(MATRIX(k, k, length, depth), start, k_tile);
-    stage(MATRIX(v, v, length, value_depth), start, v_tile);
-    __syncthreads();
+  const int end = sight.end_key(block_first, OWNED);
+  for (int start = sight.first_key(block_first); start < end; start += TILE) {
+    stage_both(MATRIX(v, v, shared_head, sight.length, value_depth), v_tile,
+               MATRIX(k, k, shared_head, sight.length, depth), k_tile, start);
 #pragma unroll 1
-    for (int at = 0; at < TILE && start + at < sight.reach(first, 16); at += STEP) {
+    for (int at = 0; at < TILE && start + at < sight.end_key(first, 16); at += STEP) {
       Scores s;
-      score(q, k_tile + at * PITCH, s);
-      EACH(r, 2) EACH(j, STEP / 4) s[r][j] *= to_exponent;
-      sight.hide<false>(s, first, start + at, -T_INFINITY);
+      score(q, k_tile + at, s);
+      head.adjust(s, first, start + at);
+      head.hide(s, first, start + at, -T_INFINITY);
       EACH(r, 2) {
         float highest = top[r];
         EACH(j, STEP / 4) highest = fmaxf(highest, s[r][j]);
@@ -94,7 +111,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         scale_row(y, r, fade);
         EACH(j, STEP / 4) total[r] += s[r][j] = exp2f(s[r][j] - shift);
       }
-      accumulate(s, v_tile + at * PITCH, y);
+      head.drop(s, first, start + at);
+      accumulate(s, v_tile + at, y);
     }
   }
 
@@ -102,96 +120,117 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const float sum = quad_sum(total[r]);
     const int row = first + quad() + 8 * r;
     scale_row(y, r, sum == 0 ? 0.0f : 1 / sum);
-    if (row < queries && member() == 0)
-      log_sums[pair * queries + row] = sum == 0 ? T_INFINITY : (top[r] + log2f(sum)) / LOG2_E;
+    if (row < p.queries && member() == 0)
+      log_sums[pair * p.queries + row] = sum == 0 ? T_INFINITY : (top[r] + log2f(sum)) / LOG2_E;
   }
-  write_rows(MATRIX(y, y, queries, value_depth), first, y);
+  write_rows(MATRIX(y, y, own_head, p.queries, value_depth), first, y);
 }
 
-// Also writes `means`, each query's weighted mean of the gradient of its weights, which is dy . y.
+// Also writes `means`, each query's weighted mean of the gradient of its weights, which is dy . y;
+// and adds to `dbias`, which may be null.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    backward_queries(INPUTS, STORED* y_data, STORED* dy_data, STORED* dq_data,
-                     const float* log_sums, float* means, PROBLEM) {
-  __shared__ __align__(16) float k_tile[TILE * PITCH];
-  __shared__ __align__(16) float v_tile[TILE * PITCH];
-  LOCATE(queries, true);
-  Rows q, y, dy, dq = {};
-  read_rows(MATRIX(q, q, queries, depth), first, q);
-  read_rows(MATRIX(y, y, queries, value_depth), first, y);
-  read_rows(MATRIX(dy, y, queries, value_depth), first, dy);
-  round_rows(q);
-  round_rows(dy);
-  float shift[2], mean[2] = {};
+    backward_queries(INPUTS, STORED* y_data, STORED* dy_data, STORED* dq_data, float* dbias,
+                     const float* log_sums, float* means, CALL) {
+  __shared__ __align__(16) STORED k_tile[TILE][PITCH];
+  __shared__ __align__(16) STORED v_tile[TILE][PITCH];
+  LOCATE(p.heads, p.queries, true);
+  const auto head = HEAD(false, own_head);
+  const Sight& sight = head.sight;
+  const int shared_head = own_head / int(p.group);
+  Factor q, y, dy;
+  Rows dq = {};
+  read_factor(MATRIX(q, q, own_head, p.queries, depth), first, q);
+  read_factor(MATRIX(y, y, own_head, p.queries, value_depth), first, y);
+  read_factor(MATRIX(dy, y, own_head, p.queries, value_depth), first, dy);
+  float shift[2], mean[2];
   EACH(r, 2) {
     const int row = first + quad() + 8 * r;
-    EACH(part, WIDTH / 16) LANES(k) mean[r] += dy[r][part][k] * y[r][part][k];
-    mean[r] = quad_sum(mean[r]);
-    shift[r] = row < queries ? log_sums[pair * queries + row] * LOG2_E : T_INFINITY;
-    if (row < queries && member() == 0) means[pair * queries + row] = mean[r];
+    mean[r] = quad_sum(dot(dy, y, r));
+    shift[r] = row < p.queries ? log_sums[pair * p.queries + row] * LOG2_E : T_INFINITY;
+    if (row < p.queries && member() == 0) means[pair * p.queries + row] = mean[r];
   }
 
-  for (int start = 0; start < sight.reach(block_first, OWNED); start += TILE) {
-    __syncthreads();
-    stage(MATRIX(k, k, length, depth), start, k_tile);
-    stage(MATRIX(v, v, length, value_depth), start, v_tile);
-    __syncthreads();
+  const int end = sight.end_key(block_first, OWNED);
+  for (int start = sight.first_key(block_first); start < end; start += TILE) {
+    stage_both(MATRIX(k, k, shared_head, sight.length, depth), k_tile,
+               MATRIX(v, v, shared_head, sight.length, value_depth), v_tile, start);
 #pragma unroll 1
-    for (int at = 0; at < TILE && start + at < sight.reach(first, 16); at += STEP) {
+    for (int at = 0; at < TILE && start + at < sight.end_key(first, 16); at += STEP) {
       Scores s, ds;
-      score(q, k_tile + at * PITCH, s);
-      score(dy, v_tile + at * PITCH, ds);
-      EACH(r, 2) EACH(j, STEP / 4) {
-        ds[r][j] = exp2f(s[r][j] * to_exponent - shift[r]) * (ds[r][j] - mean[r]);
+      score(q, k_tile + at, s);
+      head.adjust(s, first, start + at);
+      score(dy, v_tile + at, ds);
+      head.drop(ds, first, start + at);
+      EACH(r, 2) EACH(j, STEP / 4) ds[r][j] = exp2f(s[r][j] - shift[r]) * (ds[r][j] - mean[r]);
+      head.hide(ds, first, start + at, 0);
+      if (BIASED && dbias) {
+        each_score<false>(ds, first, start + at, [&](float& x, int query, int key) {
+          if (query < sight.queries && x != 0)
+            atomicAdd(dbias + rules.bias.of(sample, own_head, query, key), x);
+        });
       }
-      sight.hide<false>(ds, first, start + at, 0);
-      accumulate(ds, k_tile + at * PITCH, dq);
+      accumulate(ds, k_tile + at, dq);
     }
   }
   EACH(r, 2) scale_row(dq, r, float(scale));
-  write_rows(MATRIX(dq, q, queries, depth), first, dq);
+  write_rows(MATRIX(dq, dq, own_head, p.queries, depth), first, dq);
 }
 
+// A block owns keys, and goes through the queries of all heads that share them.
 extern "C" __global__ void __launch_bounds__(THREADS)
     backward_keys(INPUTS, STORED* dy_data, STORED* dk_data, STORED* dv_data,
-                  const float* log_sums, const float* means, PROBLEM) {
-  __shared__ __align__(16) float q_tile[TILE * PITCH];
-  __shared__ __align__(16) float dy_tile[TILE * PITCH];
+                  const float* log_sums, const float* means, CALL) {
+  __shared__ __align__(16) STORED q_tile[TILE][PITCH];
+  __shared__ __align__(16) STORED dy_tile[TILE][PITCH];
   __shared__ float shift[TILE];
   __shared__ float mean[TILE];
-  LOCATE(keys, false);
-  Rows k, v, dk = {}, dv = {};
-  read_rows(MATRIX(k, k, length, depth), first, k);
-  read_rows(MATRIX(v, v, length, value_depth), first, v);
-  round_rows(k);
-  round_rows(v);
+  LOCATE(p.heads / p.group, p.keys, false);
+  const int length = SIGHT(sample, 0).length;
+  Factor k, v;
+  Rows dk = {}, dv = {};
+  read_factor(MATRIX(k, k, own_head, length, depth), first, k);
+  read_factor(MATRIX(v, v, own_head, length, value_depth), first, v);
 
-  const int end = block_first < length ? int(queries) : 0;
-  for (int start = causal ? block_first : 0; start < end; start += TILE) {
-    __syncthreads();
-    if (threadIdx.x < TILE) {
-      const int row = start + threadIdx.x;
-      shift[threadIdx.x] = row < end ? log_sums[pair * queries + row] * LOG2_E : T_INFINITY;
-      mean[threadIdx.x] = row < end ? means[pair * queries + row] : 0.0f;
-    }
-    stage(MATRIX(q, q, queries, depth), start, q_tile);
-    stage(MATRIX(dy, y, queries, value_depth), start, dy_tile);
-    __syncthreads();
-#pragma unroll 1
-    for (int at = 0; at < TILE && start + at < end; at += STEP) {
-      if (first >= length || (causal && start + at + STEP <= first)) continue;
-      Scores s, ds;
-      score(k, q_tile + at * PITCH, s);
-      EACH(r, 2) EACH(j, STEP / 4) {
-        s[r][j] = exp2f(s[r][j] * to_exponent - shift[at + scores_column(j)]);
+  for (int h = own_head * int(p.group); h < (own_head + 1) * int(p.group); ++h) {
+    const auto head = HEAD(true, h);
+    const Sight& sight = head.sight;
+    const long long rows_before = (sample * p.heads + h) * p.queries;
+    const int end = sight.end_query(block_first, OWNED);
+    for (int start = sight.first_query(block_first); start < end; start += TILE) {
+      __syncthreads();
+      if (threadIdx.x < TILE) {
+        const int row = start + threadIdx.x;
+        shift[threadIdx.x] = row < end ? log_sums[rows_before + row] * LOG2_E : T_INFINITY;
+        mean[threadIdx.x] = row < end ? means[rows_before + row] : 0.0f;
       }
-      sight.hide<true>(s, first, start + at, 0);
-      accumulate(s, dy_tile + at * PITCH, dv);
-      score(v, dy_tile + at * PITCH, ds);
-      EACH(r, 2) EACH(j, STEP / 4) ds[r][j] = s[r][j] * (ds[r][j] - mean[at + scores_column(j)]);
-      accumulate(ds, q_tile + at * PITCH, dk);
+      const bool spoilt = stage(MATRIX(q, q, h, end, depth), start, q_tile) |
+                          stage(MATRIX(dy, y, h, end, value_depth), start, dy_tile);
+      if (__syncthreads_or(spoilt)) {  // As in stage_both.
+        if (threadIdx.x < TILE && (cleanse(q_tile[threadIdx.x]) | cleanse(dy_tile[threadIdx.x])))
+          shift[threadIdx.x] = T_NAN;
+        __syncthreads();
+      }
+#pragma unroll 1
+      for (int at = 0; at < TILE && start + at < sight.end_query(first, 16); at += STEP) {
+        if (start + at + STEP <= sight.first_query(first)) continue;
+        Scores s, ds;
+        score(k, q_tile + at, s);
+        head.adjust(s, first, start + at);
+        score(v, dy_tile + at, ds);
+        head.drop(ds, first, start + at);
+        EACH(r, 2) EACH(j, STEP / 4) {
+          s[r][j] = exp2f(s[r][j] - shift[at + scores_column(j)]);
+          ds[r][j] = s[r][j] * (ds[r][j] - mean[at + scores_column(j)]);
+        }
+        head.hide(s, first, start + at, 0);
+        head.hide(ds, first, start + at, 0);
+        head.drop(s, first, start + at);
+        accumulate(s, dy_tile + at, dv);
+        accumulate(ds, q_tile + at, dk);
+      }
     }
   }
   EACH(r, 2) scale_row(dk, r, float(scale));
-  write_rows(MATRIX(dk, k, keys, depth), first, dk);
-  write_rows(MATRIX(dv, v, keys, value_depth), first, dv);
+  write_rows(MATRIX(dk, dk, own_head, p.keys, depth), first, dk);
+  write_rows(MATRIX(dv, dv, own_head, p.keys, value_depth), first, dv);
 }

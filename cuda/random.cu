@@ -44,6 +44,13 @@ extern "C" __global__ void bernoulli(RANDOM_PARAMETERS, bool* result, const long
   });
 }
 
+// From 0 up to but not including 1.
+extern "C" __global__ void uniform(RANDOM_PARAMETERS, float* result) {
+  fill(RANDOM_ARGUMENTS, result, [](const unsigned(&bits)[4], float(&values)[V]) {
+    LANES(k) values[k] = float(bits[k] >> 8) / 16777216.0f;
+  });
+}
+
 // Box and Muller's transform. The half keeps the logarithm finite.
 extern "C" __global__ void normal(RANDOM_PARAMETERS, T* result) {
   fill(RANDOM_ARGUMENTS, result, [](const unsigned(&bits)[4], T(&values)[V]) {

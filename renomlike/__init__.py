@@ -134,7 +134,7 @@ from .ops.nn.activation import (
     softsign,
     swish,
 )
-from .ops.nn.attention import attention
+from .ops.nn.attention import KVCache, attention
 from .ops.nn.conv import conv, deconv
 from .ops.nn.gelu import gelu
 from .ops.nn.lookup import embedding, lookup, select_item
@@ -161,6 +161,8 @@ from .ops.nn.pool import (
 )
 from .ops.nn.random import dropout, sample_gaussian, set_renom_seed, spatial_dropout
 from .ops.nn.roi import roi_pool2d
+from .ops.nn.rotary import rotary
+from .ops.nn.sampling import argmax, sample, top_k
 from .ops.nn.softmax import log_softmax, logsumexp, softmax
 from .ops.nn.softmax_loss import smce, softmax_cross_entropy
 from .ops.nn.unpool import (

@@ -109,6 +109,12 @@ def bernoulli(shape: Shape, probability: float, order: Order) -> Buffer:
     return curand_generator()._fill("bernoulli", result, FLOAT32, threshold)
 
 
+def uniform(shape: Shape) -> Buffer:
+    """float32 numbers from 0 up to but not including 1."""
+    result = Buffer(form(shape, FLOAT32, layout.row_major(len(shape)), (), 0))
+    return curand_generator()._fill("uniform", result, FLOAT32)
+
+
 def normal(shape: Shape, dtype: np.dtype) -> Buffer:
     """Standard normal numbers in float32 or float64."""
     result = Buffer(form(shape, dtype, layout.row_major(len(shape)), (), 0))

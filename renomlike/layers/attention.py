@@ -4,10 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from ..base.weighting import Causal
 from ..core import Node, Variable
 from ..ops.linalg.matmul import linear
-from ..ops.nn.attention import PackedAttention, attention, merge_heads, split_heads, weighting
+from ..ops.nn.attention import KVCache, as_bias, attention, checked_causal, weighting
+from ..ops.nn.attention_ops import PackedAttention, merge_heads, split_heads
+from ..ops.nn.random import checked_ratio
+from ..ops.nn.rotary import rotary
 from .parametrized import GLOROT, Parametrized, Shape, positive
 
 
@@ -16,10 +21,10 @@ class MultiHeadAttention(Parametrized):
 
     ``x @ w + b`` holds the queries, keys and values side by side, each cut into ``heads`` runs of
     W / heads. The heads' results are joined and go through ``@ wo + bo``. w is (W, 3W), b is
-    (1, 3W), wo is (W, W) and bo is (1, W).
+    (1, 3W), wo is (W, W) and bo is (1, W); with ``kv_heads``, w and b are narrower.
 
-    Call it as ``layer(x, memory=None, lengths=None, mask=None)``. With ``memory``, (N, S, W), the
-    keys and values come from there. ``lengths`` and ``mask`` are those of `attention`.
+    Call it as ``layer(x, memory=None, lengths=None, mask=None, bias=None, cache=None)``. With
+    ``memory``, (N, S, W), the keys and values come from there. The others are those of `attention`.
 
     Args:
         heads: How many heads. It must divide W.
@@ -28,6 +33,11 @@ class MultiHeadAttention(Parametrized):
         ignore_bias: Leave out b and bo, which otherwise start at 0.
         initializer: Makes w and wo.
         weight_decay: The decay of w and wo; see `Variable`.
+        kv_heads: How many heads the keys and values have. It must divide ``heads``.
+        dropout: The share of the attention weights to drop, unless ``inference`` is set.
+        rotary: The ``base`` of `rotary` positions for the queries and keys, such as 10000. They
+            count on from a cache's length.
+        window: A causal step sees only this many steps, its own included.
 
     Example:
         >>> layer = rm.MultiHeadAttention(4, causal=True)
@@ -35,17 +45,37 @@ class MultiHeadAttention(Parametrized):
         (2, 5, 16)
     """
 
+    # For layers that were pickled without these.
+    _kv_heads: int | None = None
+    _dropout = 0.0
+    _rotary: float | None = None
+    _window: int | None = None
+
     def __init__(
         self,
         heads: int,
-        causal: bool = False,
+        causal: Causal = False,
         input_size: Any = None,
         ignore_bias: bool = False,
         initializer: Callable[[Shape], Any] = GLOROT,
         weight_decay: float | None = 0,
+        *,
+        kv_heads: int | None = None,
+        dropout: float = 0.0,
+        rotary: float | None = None,
+        window: int | None = None,
     ) -> None:
         self._heads = positive(self, "heads", heads)
-        self._causal = causal
+        self._kv_heads = heads if kv_heads is None else positive(self, "kv_heads", kv_heads)
+        if heads % self._kv_heads:
+            raise ValueError(
+                f"MultiHeadAttention: kv_heads={kv_heads} does not divide {heads} heads; change one"
+            )
+        if isinstance(rotary, bool):
+            raise TypeError(f"MultiHeadAttention: rotary is a base such as 10000, not {rotary}")
+        self._causal = checked_causal("MultiHeadAttention", causal, window)
+        self._dropout = checked_ratio("MultiHeadAttention", dropout)
+        self._rotary, self._window = rotary, window
         self._ignore_bias = ignore_bias
         self._initializer = initializer
         self._weight_decay = weight_decay
@@ -62,9 +92,10 @@ class MultiHeadAttention(Parametrized):
                 f"MultiHeadAttention: {self._heads} heads do not divide the width {width}; "
                 "change one of them"
             )
-        self.params = {"w": self._weight(width, 3 * width), "wo": self._weight(width, width)}
+        columns = width + 2 * width // self._heads * (self._kv_heads or self._heads)
+        self.params = {"w": self._weight(width, columns), "wo": self._weight(width, width)}
         if not self._ignore_bias:
-            self.params.b = Variable(np.zeros((1, 3 * width)))
+            self.params.b = Variable(np.zeros((1, columns)))
             self.params.bo = Variable(np.zeros((1, width)))
 
     @staticmethod
@@ -80,21 +111,49 @@ class MultiHeadAttention(Parametrized):
                 f"{like[2]}; a Dense layer can change the width"
             )
 
-    def forward(self, x: Any, memory: Any = None, lengths: Any = None, mask: Any = None) -> Node:
+    def forward(
+        self,
+        x: ArrayLike,
+        memory: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        cache: KVCache | None = None,
+    ) -> Node:
         params, heads, shape = self.params, self._heads, np.shape(x)
         w, b = params["w"], params.get("b")
         width = w.shape[0]
         self._check("x", shape, (*shape[:2], width))
-        if memory is None:
+        options: dict[str, Any] = {
+            "causal": self._causal,
+            "lengths": lengths,
+            "mask": mask,
+            "dropout": 0.0 if self.inference else self._dropout,
+            "window": self._window,
+        }
+        if memory is cache is self._rotary is None and w.shape[1] == 3 * width:
             scores = shape[0], heads, shape[1], shape[1]
-            how = weighting(scores, width // heads, self._causal, lengths, mask, None)
-            y = PackedAttention.apply(linear(x, w, b), heads=heads, how=how)
+            how = weighting(scores, width // heads, **options)
+            y = PackedAttention.apply(linear(x, w, b), as_bias(bias, scores), heads=heads, how=how)
         else:
-            self._check("memory", np.shape(memory), shape)
-            parts = []
-            for i, source in enumerate((x, memory, memory)):
-                columns = slice(i * width, (i + 1) * width)
-                part = linear(source, w[:, columns], None if b is None else b[:, columns])
-                parts.append(split_heads(part, heads))
-            y = merge_heads(attention(*parts, causal=self._causal, lengths=lengths, mask=mask))
+            q, k, v = self._project(x, memory)
+            if self._rotary is not None:
+                positions = None if cache is None else cache.length + np.arange(k.shape[2])
+                q, k = (rotary(part, positions, base=self._rotary) for part in (q, k))
+            y = merge_heads(attention(q, k, v, bias=bias, cache=cache, **options))
         return linear(y, params["wo"], params.get("bo"))
+
+    def _project(self, x: ArrayLike, memory: ArrayLike | None) -> list[Node]:
+        """q, k and v, cut into heads."""
+        w, b = self.params["w"], self.params.get("b")
+        width, columns = w.shape
+        edges = [0, width, (width + columns) // 2, columns]
+        if memory is None:
+            parts = np.split(linear(x, w, b), edges[1:3], axis=2)
+        else:
+            self._check("memory", np.shape(memory), np.shape(x))
+            parts = [
+                linear(source, w[:, start:stop], None if b is None else b[:, start:stop])
+                for source, start, stop in zip((x, memory, memory), edges, edges[1:], strict=False)
+            ]
+        return [split_heads(part, part.shape[2] * self._heads // width) for part in parts]

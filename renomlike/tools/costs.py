@@ -11,7 +11,7 @@ from ..core.record import Unsaved
 from ..ops.array.shape import Cast
 from ..ops.linalg.matmul import Linear, MatMul
 from ..ops.math.reduce import Sum
-from ..ops.nn import attention, conv
+from ..ops.nn import attention_ops, conv
 from ..ops.nn.pool_ops import Pool
 from ..ops.nn.recurrent import Recurrence
 
@@ -53,8 +53,8 @@ def _other_flops(op: type, y: Any, inputs: Sequence[Any], options: Mapping[str, 
 
 def _chain_flops(op: type, y: Any, inputs: Sequence[Any]) -> int:
     """The same for ops that are chains of products, whose backward pass costs twice as much."""
-    if issubclass(op, attention.Attention):  # Two products with every key, masked or not.
-        return 4 * _size(y) * np.shape(inputs[-1])[-2]
+    if issubclass(op, attention_ops.Attention):  # Two products with every key, masked or not.
+        return 4 * _size(y) * np.shape(inputs[-2])[-2]
     if issubclass(op, Recurrence):  # Each step meets every w and wr.
         return 2 * math.prod(y.shape[:2]) * sum(map(_size, [*inputs[3::3], *inputs[4::3]]))
     return 0

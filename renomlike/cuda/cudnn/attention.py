@@ -1,4 +1,4 @@
-"""cuDNN's fused attention, through NVIDIA's frontend package, called like `cuda.attention`.
+"""cuDNN's fused attention, through NVIDIA's frontend package, called like `kernels.attention`.
 
 `forward` and `backward` return False, having done nothing, for a problem that cuDNN refuses.
 """
@@ -10,15 +10,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ... import config
 from ...base import layout
-from ...base.types import Array
+from ...base.weighting import Weighting
 from .. import runtime
-from ..kernels.attention import Place, Problem, Weighting
-from ..lowering import fusion
-from ..lowering.pending import Buffer, Pending
+from ..kernels.attention import Memory, Place, Problem
+from ..lowering.pending import Buffer
 from ..runtime import cupy
 
 _MOST_PLANS = 256
@@ -54,11 +51,26 @@ def _plans() -> dict[Any, Any]:
     return {}
 
 
+@runtime.per_device
+def _kernels() -> Any:
+    """Lets the plans for all lengths share the kernels that cuDNN compiles."""
+    return _frontend().create_kernel_cache()
+
+
+def _SHARING() -> dict[str, Any]:
+    return {"kernel_cache": _kernels(), "is_dynamic_shape_enabled": True}
+
+
 def accepts(problem: Problem, how: Weighting) -> bool:
-    """Whether cuDNN is worth asking. Its backward pass adds in no fixed order."""
+    """Whether cuDNN is worth asking.
+
+    Its backward pass adds in no fixed order, and it lets a NaN in hidden values through.
+    """
     return (
         problem.dtype.itemsize == 2
-        and how.mask is None
+        and problem.scores[2] > 1
+        and how.mask is how.lengths is how.window is how.seed is None
+        and how.causal != "end"
         and config.use_cudnn
         and not config.deterministic
         and problem.depth_unit % 8 == 0
@@ -67,35 +79,25 @@ def accepts(problem: Problem, how: Weighting) -> bool:
     )
 
 
-def _tensors(
-    names: Sequence[str], problem: Problem, how: Weighting
-) -> dict[str, tuple[Place, str]]:
+def _tensors(names: Sequence[str], problem: Problem) -> dict[str, tuple[Place, str]]:
     """The place and type of each array, in the order in which they are passed."""
-    q, k, v, y = [(place, problem.dtype.name) for place in problem.places]
+    q, k, v, y, *gradients = [(place, problem.dtype.name) for place in problem.places]
     sums = Place(problem.sums.shape, layout.dense_strides(problem.sums.shape, layout.row_major(4)))
-    tensors = dict(zip(names, (q, k, v, y, (sums, "float32"), y, q, k, v), strict=False))
-    if how.lengths is not None:
-        lengths = Place((problem.sums.shape[0], 1, 1, 1), (1, 1, 1, 1)), "int32"
-        tensors |= {"seq_len_q": lengths, "seq_len_kv": lengths}
-    return tensors
+    return dict(zip(names, (q, k, v, y, (sums, "float32"), y, *gradients), strict=False))
 
 
 def _describe(tensors: dict[str, tuple[Place, str]], how: Weighting) -> Any:
     """The frontend's graph. Each array's id is its position, from 1."""
     cudnn = _frontend()
     kinds = cudnn.data_type
-    types = {
-        "float16": kinds.HALF,
-        "bfloat16": kinds.BFLOAT16,
-        "float32": kinds.FLOAT,
-        "int32": kinds.INT32,
-    }
+    types = {"float16": kinds.HALF, "bfloat16": kinds.BFLOAT16, "float32": kinds.FLOAT}
     # The compiled class, because its Python wrapper adds to the host time of every call.
     graph = cudnn._pybind_module.backend_graph(
         io_data_type=types[tensors["q"][1]],
         intermediate_data_type=kinds.FLOAT,
         compute_data_type=kinds.FLOAT,
         handle=_handle().backend_handle,
+        **_SHARING(),
     )
     specs: dict[str, dict[str, Any]] = {
         name: {
@@ -113,7 +115,6 @@ def _describe(tensors: dict[str, tuple[Place, str]], how: Weighting) -> Any:
         **{name: graph.tensor(name=name, **spec) for name, spec in specs.items()},
         attn_scale=how.scale,
         use_causal_mask=how.causal,
-        use_padding_mask=how.lengths is not None,
     )
     for result, spec in zip(results, outputs, strict=True):
         result.set_output(True).set_dim(spec["dim"]).set_stride(spec["stride"])
@@ -142,26 +143,18 @@ def _build(tensors: dict[str, tuple[Place, str]], how: Weighting) -> tuple[Any, 
     return graph, graph.get_workspace_size()
 
 
-def _run(names: Sequence[str], problem: Problem, how: Weighting, *arrays: Pending) -> bool:
-    plans, key = (
-        _plans(),
-        (problem.places, problem.dtype, len(names), *how[:2], how.lengths is None),
-    )
+def _run(names: Sequence[str], problem: Problem, how: Weighting, *memory: Memory) -> bool:
+    plans, key = _plans(), (problem.places, problem.dtype, len(names), how.scale, how.causal)
     plan = plans.get(key)
     if plan is None:
         if len(plans) >= _MOST_PLANS:  # A captured graph may point into any of them: keep all.
             return False
-        tensors = _tensors(names, problem, how)
+        tensors = _tensors(names, problem)
         offsets = [place.offset * problem.dtype.itemsize for place, _ in tensors.values()]
         plan = plans[key] = *runtime.lasting(lambda: _build(tensors, how)), offsets
     graph, size, offsets = plan
     if graph is None or size > config.workspace_limit:
         return False
-    memory = [array.memory for array in arrays]
-    if how.lengths is not None:
-        # cuDNN leaves the result for no keys undefined: give it one key, and see `_blank_empty`.
-        queries = cupy.full(how.lengths.shape, problem.sums.shape[2], np.int32)
-        memory += queries.data, cupy.maximum(how.lengths, 1).data
     handle, workspace = _handle(), cupy.cuda.alloc(max(size, 16))
     _frontend().set_stream(handle, runtime.stream())
     pointers = {i + 1: start.ptr + offsets[i] for i, start in enumerate(memory)}
@@ -169,36 +162,21 @@ def _run(names: Sequence[str], problem: Problem, how: Weighting, *arrays: Pendin
     return True
 
 
-def _blank_empty(array: Array, lengths: Array) -> Array:
-    """A pending copy with zeros for the samples that have no keys."""
-    operands = array, lengths.reshape(-1, *[1] * (array.ndim - 1))
-    return fusion.defer("{1} > 0 ? {0} : T(0)", operands, array.shape, array.dtype)
-
-
 def forward(
-    problem: Problem, how: Weighting, qkv: Sequence[Pending], y: Pending, log_sums: Pending
+    problem: Problem, how: Weighting, qkv: Sequence[Memory], y: Buffer, log_sums: Buffer
 ) -> bool:
     """Fill ``y``, and ``log_sums`` with the log-sum-exp of each query's scores."""
-    raw = y if how.lengths is None else Buffer(problem.result)
-    if not _run(_FORWARD, problem, how, *qkv, raw, log_sums):
-        return False
-    if raw is not y:
-        fusion.assign(y.array, _blank_empty(raw, how.lengths))
-    return True
+    return _run(_FORWARD, problem, how, *qkv, y.memory, log_sums.memory)
 
 
 def backward(
     problem: Problem,
     how: Weighting,
-    qkv: Sequence[Pending],
-    y: Pending,
-    log_sums: Pending,
-    dy: Pending,
-    out: Sequence[Pending],
+    qkv: Sequence[Memory],
+    y: Buffer,
+    log_sums: Buffer,
+    dy: Buffer,
+    out: Sequence[Buffer],
 ) -> bool:
     """Fill ``out`` with the gradients of q, k and v."""
-    if how.lengths is not None:
-        dy = fusion.buffer(_blank_empty(dy, how.lengths), problem.result.order)
-        for gradient in {id(each): each for each in out[1:]}.values():
-            fusion.assign(gradient.array, 0.0)  # cuDNN need not write to the rows of padding.
-    return _run(_BACKWARD, problem, how, *qkv, y, log_sums, dy, *out)
+    return _run(_BACKWARD, problem, how, *qkv, *(x.memory for x in (y, log_sums, dy, *out)))

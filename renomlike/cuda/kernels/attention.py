@@ -1,4 +1,4 @@
-"""Our own fused attention, for float32 and for what cuDNN refuses.
+"""Our own fused attention. ``attention.cuh`` declares the structs that are filled here.
 
 Making a CuPy view takes as long as launching a kernel, so the kernels get whole buffers and a
 cached `Problem` that says where the heads lie in them.
@@ -14,32 +14,35 @@ import numpy as np
 from ... import config
 from ...base import layout
 from ...base.dtypes import FLOAT32
-from ...base.layout import Order, Shape
+from ...base.layout import Shape
 from ...base.types import Array
+from ...base.weighting import Weighting
 from .. import runtime
-from ..lowering.pending import Buffer, Pending, form
+from ..lowering.pending import Buffer, form
 from ..runtime import compiler, cupy
+from . import sums
 
 STEPS_FIRST = (0, 2, 1, 3)  # In this order, joining the heads again moves nothing.
+Memory = Any  # CuPy's MemoryPointer.
 _THREADS = 128
 _ROWS = 64  # Per block.
 _DEEPEST = 128  # Deeper heads do not fit in registers.
+_DECODING_THREADS = 256
+_MOST_SHARES = 16  # Blocks that share one head's keys in decoding.
+_CAUSAL = {False: 0, True: 1, "end": 2}
+_NO_WINDOW = 1 << 30
 
 
-class Weighting(NamedTuple):
-    """How scores become weights.
+@functools.lru_cache(maxsize=4096)
+def struct(*fields: int) -> np.ndarray:
+    """A struct of ``long long`` fields, which a kernel takes by value."""
+    return np.array([(fields,)], [("fields", np.int64, (len(fields),))])
 
-    Attributes:
-        scale: Multiplies the scores.
-        causal: Whether a query sees only the keys up to its own position.
-        lengths: None, or how many leading keys of each sample are seen; int32 on the device.
-        mask: None, or four-axis booleans that broadcast to the scores and are true where seen.
-    """
 
-    scale: float
-    causal: bool
-    lengths: Array
-    mask: Array
+def steps_of(array: Array) -> list[int]:
+    """The strides in elements, with 0 along the axes that broadcast."""
+    axes = zip(array.shape, array.strides, strict=True)
+    return [0 if length == 1 else stride // array.itemsize for length, stride in axes]
 
 
 class Place(NamedTuple):
@@ -50,37 +53,51 @@ class Place(NamedTuple):
     offset: int = 0
 
 
+def _dense(shape: Shape) -> Place:
+    return Place(shape, layout.dense_strides(shape, STEPS_FIRST))
+
+
 class Problem:
-    """The sizes and memory layout of one call. A gradient lies like its value.
+    """The sizes and memory layout of one call.
 
     Attributes:
-        places: Those of q, k, v and the result.
+        places: Those of q, k, v, the result, dq, dk and dv.
         result: The form of the result's buffer.
+        gradients: Those of the inputs' gradients.
         sums: That of one float32 for each query.
     """
 
-    def __init__(self, qkv: Sequence[Place], dtype: np.dtype, joined: bool) -> None:
+    def __init__(self, qkv: Sequence[Place], dtype: np.dtype, packed: Shape | None) -> None:
         samples, heads, queries, depth = qkv[0].shape
-        keys, value_depth = qkv[2].shape[2:]
+        shared, keys, value_depth = qkv[2].shape[1:]
         y = samples, heads, queries, value_depth
-        self.places = *qkv, Place(y, layout.dense_strides(y, STEPS_FIRST))
-        shape = (samples, queries, heads * value_depth) if joined else y
-        self.dtype = dtype
-        self.result = form(shape, dtype, layout.row_major(3) if joined else STEPS_FIRST, (), 0)
+        if packed is None:
+            self.places = *qkv, _dense(y), *(_dense(x.shape) for x in qkv)
+            self.result, *self.gradients = (
+                form(x.shape, dtype, STEPS_FIRST, (), 0) for x in self.places[3:]
+            )
+        else:
+            self.places = *qkv, _dense(y), *qkv
+            self.result, *self.gradients = (
+                form(shape, dtype, (0, 1, 2), (), 0)
+                for shape in ((samples, queries, heads * value_depth), packed)
+            )
+        self.dtype, self.scores = dtype, (samples, heads, queries, keys)
         self.sums = form((*y[:3], 1), FLOAT32, layout.row_major(4), (), 0)
         self.depth, self.depth_unit = max(depth, value_depth), math.gcd(depth, value_depth)
         self.is_empty = 0 in (*y, keys, depth)
         self.query_grid = (samples * heads * compiler.blocks(queries, _ROWS),)
-        self.key_grid = (samples * heads * compiler.blocks(keys, _ROWS),)
+        self.key_grid = (samples * shared * compiler.blocks(keys, _ROWS),)
         located = [n for place in self.places for n in (place.offset, *place.strides[:3])]
-        self.arguments = *located, heads, queries, keys, depth, value_depth
+        group = heads // max(shared, 1)
+        self.struct = struct(*located, heads, group, queries, keys, depth, value_depth)
 
 
 @functools.lru_cache(maxsize=1024)
-def separate(shapes: tuple[Shape, ...], orders: tuple[Order, ...], dtype: np.dtype) -> Problem:
-    """For q, k and v in three arrays, and a result of (N, heads, T, depth)."""
-    places = [Place(s, layout.dense_strides(s, o)) for s, o in zip(shapes, orders, strict=True)]
-    return Problem(places, dtype, joined=False)
+def separate(layouts: tuple[tuple[Shape, Shape], ...], dtype: np.dtype) -> Problem:
+    """For q, k and v with these shapes and strides, and a result of (N, heads, T, depth)."""
+    places = [Place(s, tuple(n // dtype.itemsize for n in strides)) for s, strides in layouts]
+    return Problem(places, dtype, None)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -89,7 +106,7 @@ def packed(shape: Shape, heads: int, dtype: np.dtype) -> Problem:
     samples, steps, row = shape
     depth = row // (3 * heads)
     part = (samples, heads, steps, depth), (steps * row, depth, row, 1)
-    return Problem([Place(*part, i * heads * depth) for i in range(3)], dtype, joined=True)
+    return Problem([Place(*part, i * heads * depth) for i in range(3)], dtype, shape)
 
 
 def checked_lengths(given: Array, most: int) -> Array:
@@ -123,40 +140,85 @@ def accepts(problem: Problem) -> bool:
 
 
 @functools.cache
-def _kernel(name: str, dtype: np.dtype, depth: int, tf32: bool | None) -> Any:
-    exact = int(dtype.itemsize == 4 and not tf32)
-    width = compiler.blocks(depth, 32) * 32
-    macros = compiler.define(T="float", V=4, STORED=dtype, WIDTH=width, EXACT=exact)
+def _kernel(
+    name: str, dtype: np.dtype, depth: int, tf32: bool | None, biased: bool, drops: bool
+) -> Any:
+    macros = compiler.define(
+        T="float",
+        V=4,
+        STORED=dtype,
+        BITS=8 * dtype.itemsize,
+        WIDTH=compiler.blocks(depth, 32) * 32,
+        EXACT=int(dtype.itemsize == 4 and not tf32),
+        BIASED=int(biased),
+        DROPS=int(drops),
+    )
     return compiler.get("attention.cu", name, macros)
 
 
-def _launch(name: str, grid: Shape, problem: Problem, how: Weighting, *arrays: Pending) -> None:
-    mask, steps = how.mask, [0, 0, 0, 0]
-    if mask is not None:
-        steps = [0 if n == 1 else step for n, step in zip(mask.shape, mask.strides, strict=True)]
-    pointers = [array.memory for array in arrays]
-    arguments = *pointers, *problem.arguments, how.scale, int(how.causal), how.lengths, mask, *steps
-    _kernel(name, problem.dtype, problem.depth, config.tf32)(grid, (_THREADS,), arguments)
+def _call(problem: Problem, how: Weighting, bias: Array | None) -> tuple:
+    """The arguments that ``CALL`` stands for."""
+    spreads = [n for x in (how.mask, bias) for n in ((0,) * 4 if x is None else steps_of(x))]
+    window = min(how.window or _NO_WINDOW, _NO_WINDOW)
+    rules = struct(_CAUSAL[how.causal], window, how.threshold, *spreads)
+    return problem.struct, rules, how.scale, how.boost, how.lengths, how.mask, bias, how.seed
+
+
+def _launch(
+    name: str, grid: Shape, problem: Problem, how: Weighting, bias: Array | None, *arrays: Memory
+) -> None:
+    variant = problem.dtype, problem.depth, config.tf32, bias is not None, how.dropout > 0
+    _kernel(name, *variant)(grid, (_THREADS,), (*arrays, *_call(problem, how, bias)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _decoding_plan(problem: Problem) -> tuple[Any, Shape, int]:
+    """The kernel, its grid, and the bytes of its blocks' partial results."""
+    lanes = math.gcd(16 // problem.dtype.itemsize, problem.depth_unit)
+    team = 1 << (problem.depth // lanes - 1).bit_length()
+    macros = compiler.define(T="float", V=lanes, STORED=problem.dtype, TEAM=team)
+    samples, heads, _, keys = problem.scores
+    wanted = 4 * runtime.multiprocessors() // (samples * heads)
+    shares = max(min(wanted, _MOST_SHARES, compiler.blocks(keys * team, 4 * _DECODING_THREADS)), 1)
+    scratch = 4 * samples * heads * shares * (team * lanes + 2) if shares > 1 else 0
+    return compiler.get("attention_decode.cu", "decode", macros), (samples * heads, shares), scratch
 
 
 def forward(
-    problem: Problem, how: Weighting, qkv: Sequence[Pending], y: Pending, log_sums: Pending
+    problem: Problem,
+    how: Weighting,
+    qkv: Sequence[Memory],
+    bias: Array | None,
+    y: Buffer,
+    log_sums: Buffer,
 ) -> None:
-    """Fill ``y``, and ``log_sums`` with the log-sum-exp of each query's scores."""
-    _launch("forward", problem.query_grid, problem, how, *qkv, y, log_sums)
+    """Fill ``y``, and ``log_sums`` with the log-sum-exp of each query's scores.
+
+    ``bias`` is float32, and has four axes.
+    """
+    arrays = *qkv, y.memory, log_sums.memory
+    if problem.scores[2] > 1 or how.dropout:
+        _launch("forward", problem.query_grid, problem, how, bias, *arrays)
+    else:
+        kernel, grid, size = _decoding_plan(problem)
+        scratch = cupy.cuda.alloc(size), sums.arrivals()
+        kernel(grid, (_DECODING_THREADS,), (*arrays, *scratch, *_call(problem, how, bias)))
 
 
 def backward(
     problem: Problem,
     how: Weighting,
-    qkv: Sequence[Pending],
-    y: Pending,
-    log_sums: Pending,
-    dy: Pending,
-    out: Sequence[Pending],
+    qkv: Sequence[Memory],
+    bias: Array | None,
+    y: Buffer,
+    log_sums: Buffer,
+    dy: Buffer,
+    out: Sequence[Buffer],
+    dbias: Array | None,
 ) -> None:
-    """Fill ``out`` with the gradients of q, k and v."""
-    dq, dk, dv = out
-    sums = log_sums, Buffer(problem.sums)
-    _launch("backward_queries", problem.query_grid, problem, how, *qkv, y, dy, dq, *sums)
-    _launch("backward_keys", problem.key_grid, problem, how, *qkv, dy, dk, dv, *sums)
+    """Fill ``out`` with the gradients of q, k and v, and add that of the bias to ``dbias``."""
+    dq, dk, dv = (gradient.memory for gradient in out)
+    rows = log_sums.memory, cupy.cuda.alloc(problem.sums.nbytes)
+    call = problem, how, bias, *qkv
+    _launch("backward_queries", problem.query_grid, *call, y.memory, dy.memory, dq, dbias, *rows)
+    _launch("backward_keys", problem.key_grid, *call, dy.memory, dk, dv, *rows)

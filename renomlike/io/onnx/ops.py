@@ -19,7 +19,7 @@ from ...ops.linalg import matmul
 from ...ops.math.extremes import Extreme
 from ...ops.math.reduce import Sum
 from ...ops.math.statistics import Cumsum
-from ...ops.nn import activation, attention, batch_norm, conv, lookup, softmax
+from ...ops.nn import activation, attention_ops, batch_norm, conv, lookup, rotary, softmax
 from ...ops.nn.cells import Gates
 from ...ops.nn.gelu import gelu
 from ...ops.nn.lrn import lrn
@@ -161,8 +161,9 @@ _CONVERTERS: dict[type, Callable[..., Any]] = {
     RowNorm: layers.row_norm,
     Gates: sequences.gates,
     Recurrence: sequences.recurrence,
-    attention.Attention: sequences.attention,
-    attention.PackedAttention: sequences.packed_attention,
+    attention_ops.Attention: sequences.attention,
+    attention_ops.PackedAttention: sequences.packed_attention,
+    rotary.Rotate: sequences.rotate,
 }
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from ...base.layout import Shape
-from ...ops.nn.attention import _seen
+from ...base.weighting import Weighting
+from ...ops.nn.rotary import Rotate, pair_columns
 from .graph import FLOAT, Graph, Unsupported, Value
 
 # The operator, and our gate blocks in its order.
@@ -72,9 +73,14 @@ def recurrence(
     return [graph.transpose(x, 1, 0, 2), *states]
 
 
-def _attend(graph: Graph, q: Any, k: Any, v: Any, queries: int, keys: int, how: Any) -> Value:
+def _attend(graph: Graph, qkv: list[Any], bias: Any, shape: Shape, how: Weighting) -> Value:
+    """Attention whose scores have this shape."""
+    if how.dropout:
+        raise Unsupported("its dropout")
+    q, k, v = qkv
     scores = graph.add("MatMul", q, graph.transpose(k, 0, 1, 3, 2)) * how.scale
-    seen = _seen(np, queries, keys, how)
+    scores = scores if bias is None else scores + bias
+    seen = how.seen(np, shape)
     if seen is None:
         return graph.add("MatMul", graph.add("Softmax", scores, axis=-1), v)
     sees_any = seen.any(-1, keepdims=True)  # A query that sees no key gives zeros, not NaN.
@@ -83,13 +89,33 @@ def _attend(graph: Graph, q: Any, k: Any, v: Any, queries: int, keys: int, how: 
     return y if sees_any.all() else y * graph.cast(sees_any, FLOAT)
 
 
-def attention(graph: Graph, shape: Shape, q: Any, k: Any, v: Any, heads: int, how: Any) -> Value:
-    return _attend(graph, q, k, v, q.shape[2], k.shape[2], how)
+def attention(
+    graph: Graph, shape: Shape, q: Any, k: Any, v: Any, bias: Any, heads: int, how: Weighting
+) -> Value:
+    scores = *shape[:3], k.shape[2]
+    if k.shape[1] != heads:
+        shared = np.arange(heads) // (heads // k.shape[1])
+        k, v = (graph.add("Gather", x, shared, axis=1) for x in (k, v))
+    return _attend(graph, [q, k, v], bias, scores, how)
 
 
-def packed_attention(graph: Graph, shape: Shape, x: Value, heads: int, how: Any) -> Value:
+def packed_attention(
+    graph: Graph, shape: Shape, x: Value, bias: Any, heads: int, how: Weighting
+) -> Value:
     samples, steps, width = shape
     parts = graph.reshape(x, (samples, steps, 3 * heads, width // heads))
-    q, k, v = graph.split(graph.transpose(parts, *_SWAP_MIDDLE), 3, 1)
-    y = _attend(graph, q, k, v, steps, steps, how)
+    qkv = graph.split(graph.transpose(parts, *_SWAP_MIDDLE), 3, 1)
+    y = _attend(graph, qkv, bias, (samples, heads, steps, steps), how)
     return graph.reshape(graph.transpose(y, *_SWAP_MIDDLE), shape)
+
+
+def rotate(graph: Graph, shape: Shape, x: Value, **options: Any) -> Value:
+    """Each column mixes with its partner, by factors that the op gives for unit inputs."""
+    first, second = pair_columns(len(options["frequencies"]), options["interleaved"])
+    columns, partners = np.arange(shape[3]), np.arange(shape[3])
+    partners[first], partners[second] = columns[second], columns[first]
+    leads = partners >= columns
+    size = len(options["positions"]), 1, *shape[2:]
+    a, b = (Rotate.on(np.ones(size, np.float32) * unit, **options) for unit in (leads, ~leads))
+    partner = graph.add("Gather", x, partners, axis=3)
+    return x * np.where(leads, a, b) + partner * np.where(leads, b, a)

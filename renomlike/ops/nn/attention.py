@@ -1,285 +1,229 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention: its arguments, and the cache of keys and values."""
 
 import math
-from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ...base import layout
 from ...base.layout import Shape
 from ...base.types import Array
-from ...core import Node, Op, arrays
-from ...core.grads import Grads
-from ...cuda import runtime
-from ...cuda.cudnn import attention as cudnn
+from ...base.weighting import Causal, Weighting
+from ...core import Node, arrays, dispatch
+from ...core.inputs import as_constant
+from ...cuda import random, runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import attention as fused
-from ...cuda.kernels.attention import STEPS_FIRST, Problem, Weighting
+from ...cuda.kernels import decoding
 from ...cuda.lowering import fusion
-from ...cuda.lowering.pending import Buffer, Pending
-from ...cuda.runtime import cupy
-from ..array.shape import Concatenate
+from ..array.shape import reshape
 from ..ids import as_ids
-from ..linalg.matmul import MatMul
+from ..operands import shape_of
+from .attention_ops import Attention
+from .norm import as_node
+from .random import checked_ratio
 
 
-def _seen(xp: Any, queries: int, keys: int, how: Weighting) -> Array:
-    """All masks as one, or None."""
-    on_gpu, seen = xp is not np, None
-    masks = [] if how.mask is None else [arrays.to_device(how.mask, on_gpu)]
-    if how.causal:
-        masks.append(xp.arange(keys) <= xp.arange(queries)[:, None])
-    if how.lengths is not None:
-        masks.append(xp.arange(keys) < arrays.to_device(how.lengths, on_gpu).reshape(-1, 1, 1, 1))
-    for mask in masks:
-        seen = mask if seen is None else seen & mask
-    return seen
+def is_count(value: object) -> bool:
+    """Whether this is a whole number from 1."""
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
 
 
-class AttentionWeights(Op):
-    """The softmax of the scaled scores over the keys that are seen; zeros if none is."""
+class KVCache:
+    """The keys and values of the steps so far, for one layer's `attention` while decoding.
 
-    reads = ("y",)
+    Its memory is made once, on first use. On the GPU its length is on the device too, so a step
+    that appends to it can be captured. It holds no history.
 
-    @staticmethod
-    def forward(xp: Any, scores: Array, how: Weighting) -> Array:
-        y = scores * how.scale
-        if y.size == 0:
-            return y
-        seen = _seen(xp, y.shape[2], y.shape[3], how)
-        if seen is not None:
-            y = xp.where(seen, y, -math.inf)
-        top = y.max(-1, keepdims=True)
-        y -= xp.where(top == -math.inf, 0, top)
-        xp.exp(y, out=y)
-        y /= xp.maximum(y.sum(-1, keepdims=True), 1)  # The top key alone adds 1.
-        return y
+    Args:
+        size: How many steps it can hold. One more is an IndexError; on the GPU, at the next read on
+            the host.
 
-    @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, scores: Array, how: Weighting) -> Any:
-        return (lambda: _score_gradient(dy, y, how),)
+    Example:
+        >>> cache, x = rm.KVCache(8), np.ones((1, 2, 3, 4))
+        >>> _ = rm.attention(x, x, x, causal="end", cache=cache)
+        >>> new = x[:, :, :1]
+        >>> rm.attention(new, new, new, causal="end", cache=cache).shape, int(cache.length)
+        ((1, 2, 1, 4), 4)
+    """
+
+    def __init__(self, size: int) -> None:
+        if not is_count(size):
+            raise ValueError(f"KVCache: size must be a whole number of steps from 1, not {size!r}")
+        self.size = int(size)
+        self._held: tuple[Node, ...] = ()
+        self._lengths = np.zeros(1, np.int32)  # The same for each sample, as attention takes them.
+
+    @property
+    def length(self) -> int | GPUValue:
+        """How many steps it holds. On the GPU this is a 0-d `GPUValue`, so that nothing waits."""
+        if runtime.on_device(self._lengths):
+            return GPUValue._wrap(self._lengths[0].astype(np.int64))
+        return int(self._lengths[0])
+
+    def reset(self) -> None:
+        """Forget all steps. The memory stays, and so do the graphs that were captured with it."""
+        self._lengths.fill(0)
+
+    def _append(self, k: Node, v: Node) -> tuple[Node, Node, Array]:
+        """All keys, all values, and how many of each sample's there are."""
+        on_gpu = runtime.active
+        wanted = [(*x.shape[:2], self.size, x.shape[3]) for x in (k, v)]
+        if not self._held:
+            dtype = Attention._dtype_for((k, v), on_gpu)
+            layouts = *((shape, dtype) for shape in wanted), ((max(len(k), 1),), np.dtype(np.int32))
+            *held, self._lengths = runtime.lasting(
+                lambda: [arrays.zeros(*each, on_gpu) for each in layouts]
+            )
+            self._held = tuple(map(as_constant, held))
+        keys, values = self._held
+        if [keys.shape, values.shape] != wanted or runtime.on_device(self._lengths) != on_gpu:
+            raise ValueError(
+                f"attention: k and v are {k.shape} and {v.shape}, but the cache holds {keys.shape} "
+                f"and {values.shape} on the {'GPU' if keys._host is None else 'CPU'}; use a new "
+                "KVCache for each layer, batch size and device"
+            )
+        if on_gpu:
+            runtime.depends_on(self._lengths)
+            new = [fusion.force(fusion.cast(x._device_value(), keys.dtype)) for x in (k, v)]
+            old = [fusion.force(x._device_value()) for x in self._held]
+            decoding.append(new[0], new[1], old[0], old[1], self._lengths)
+            return keys, values, self._lengths
+        start, stop = self._lengths[0], self._lengths[0] + k.shape[2]
+        if stop > self.size:
+            raise IndexError(
+                f"attention: the cache holds {start} of {self.size} steps and has no room for "
+                f"{k.shape[2]} more; make a larger KVCache, or reset() it"
+            )
+        for target, source in zip(self._held, (k, v), strict=True):
+            target._host[:, :, start:stop] = source._host_value()
+        self._lengths += k.shape[2]
+        return keys, values, self._lengths
 
 
-def _score_gradient(dy: Array, weights: Array, how: Weighting) -> Array:
-    return (dy - (dy * weights).sum(-1, keepdims=True)) * weights * how.scale
-
-
-def _weights(q: Array, k: Array, how: Weighting) -> Array:
-    return AttentionWeights.on(MatMul.on(q, k.swapaxes(2, 3)), how=how)
-
-
-class Attention(Op):
-    """On q, k and v. A subclass says how its own inputs and result hold them."""
-
-    dtypes, _lazy = "autocast", True
-
-    @staticmethod
-    def _split(inputs: Sequence[Array], heads: int) -> Sequence[Array]:
-        """Views of the inputs as q, k and v."""
-        return inputs
-
-    @staticmethod
-    def _join(parts: Sequence[Array]) -> Sequence[Array]:
-        """The inverse of `_split`."""
-        return parts
-
-    @staticmethod
-    def _heads(y: Array, heads: int) -> Array:
-        """A view of the result's gradient as (N, heads, T, D)."""
-        return y
-
-    @staticmethod
-    def _merge(y: Array) -> Array:
-        """The inverse of `_heads`."""
-        return y
-
-    @staticmethod
-    def _lay_out(inputs: Sequence[Array], heads: int) -> tuple[list[Pending], Problem]:
-        """For the kernels: the buffers that hold q, k and v, and where these lie in them."""
-        orders = tuple(
-            order if order == STEPS_FIRST else layout.row_major(4)
-            for order in map(fusion.natural_order, inputs)
+def _check_broadcast(name: str, shape: Shape, scores: Shape) -> Shape:
+    """The shape with four axes."""
+    if arrays.broadcast_axes(shape, scores) is None:
+        raise ValueError(
+            f"attention: {name} is {shape} but must broadcast to (N, heads, T, S) = {scores}; "
+            f"for one row per sample pass {name}[:, None, None, :]"
         )
-        qkv = list(map(fusion.buffer, inputs, orders))
-        return qkv, fused.separate(tuple(x.shape for x in qkv), orders, qkv[0].dtype)
-
-    @classmethod
-    def forward(cls, xp: Any, *inputs: Array, heads: int, how: Weighting) -> tuple[Array, Array]:
-        q, k, v = cls._split(inputs, heads)
-        weights = _weights(q, k, how)
-        return cls._merge(MatMul.on(weights, v)), weights
-
-    @classmethod
-    def gradients(
-        cls, xp: Any, dy: Array, y: Array, *inputs: Array, heads: int, how: Weighting, w: Any = None
-    ) -> Any:
-        (q, k, v), dy = cls._split(inputs, heads), cls._heads(dy, heads)
-        w = _weights(q, k, how) if w is None else w
-        ds = _score_gradient(MatMul.on(dy, v.swapaxes(2, 3)), w, how)
-        dk, dv = MatMul.on(ds.swapaxes(2, 3), q), MatMul.on(w.swapaxes(2, 3), dy)
-        return cls._join([MatMul.on(ds, k), dk, dv])
-
-    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        gradients = self.gradients(
-            np, dy, *self._saved(), **self._record.options, w=self._record.extra
-        )
-        self._send(context, gradients)
-
-    @classmethod
-    def _oper_gpu(cls, *inputs: Array, heads: int, how: Weighting) -> tuple[Array, Array]:
-        qkv, problem = cls._lay_out(inputs, heads)
-        in_cudnn = cudnn.accepts(problem, how)
-        if in_cudnn or fused.accepts(problem):
-            y, log_sums = Buffer(problem.result), Buffer(problem.sums)
-            if in_cudnn and cudnn.forward(problem, how, qkv, y, log_sums):
-                return y, log_sums
-            if not in_cudnn or fused.accepts(problem):
-                fused.forward(problem, how, qkv, y, log_sums)
-                return y, log_sums
-        # Device memory is scarce, so backward computes the weights again.
-        y, _ = cls.forward(cupy, *map(fusion.widened, inputs), heads=heads, how=how)
-        return fusion.cast(y, problem.dtype), None
-
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        gradients = (
-            None
-            if self._record.extra is None
-            else self._fused_gradients(dy, **self._record.options)
-        )
-        if gradients is None:
-            dy, *inputs = map(fusion.widened, [dy, *self._saved()[1:]])
-            gradients = self.gradients(cupy, dy, None, *inputs, **self._record.options)
-        self._send(context, gradients)
-
-    def _fused_gradients(self, dy: Array, heads: int, how: Weighting) -> list[Array] | None:
-        y, *inputs = self._saved()
-        qkv, problem = self._lay_out(inputs, heads)
-        out: list[Any] = [Buffer(x.form) for x in qkv[: len(inputs)]]
-        y, dy = fusion.buffer(y, problem.result.order), fusion.buffer(dy, problem.result.order)
-        call = (
-            problem,
-            how,
-            qkv,
-            y,
-            self._record.extra,
-            dy,
-            out * (3 // len(out)),
-        )  # Packed: one for all.
-        if cudnn.accepts(problem, how) and cudnn.backward(*call):
-            return out
-        if fused.accepts(problem):
-            fused.backward(*call)
-            return out
-        return None
+    return (1,) * (4 - len(shape)) + shape
 
 
-class PackedAttention(Attention):
-    """From one projection (N, T, 3 * width) to (N, T, width), with no copy on the GPU."""
-
-    @staticmethod
-    def _split(inputs: Sequence[Array], heads: int) -> Sequence[Array]:
-        samples, steps, width = inputs[0].shape
-        parts = inputs[0].reshape(samples, steps, 3, heads, width // (3 * heads))
-        parts = parts.transpose(2, 0, 3, 1, 4)
-        return parts[0], parts[1], parts[2]
-
-    @staticmethod
-    def _join(parts: Sequence[Array]) -> Sequence[Array]:
-        return [Concatenate.on(*map(merge_heads, parts), axis=2)]
-
-    @staticmethod
-    def _heads(y: Array, heads: int) -> Array:
-        return split_heads(y, heads)
-
-    @staticmethod
-    def _merge(y: Array) -> Array:
-        return merge_heads(y)
-
-    @staticmethod
-    def _lay_out(inputs: Sequence[Array], heads: int) -> tuple[list[Pending], Problem]:
-        x = fusion.buffer(inputs[0], (0, 1, 2))
-        return [x] * 3, fused.packed(x.shape, heads, x.dtype)
-
-
-def split_heads(x: Array, heads: int) -> Array:
-    """(N, T, heads * D) as (N, heads, T, D)."""
-    samples, steps, width = x.shape
-    return x.reshape(samples, steps, heads, width // heads).transpose(STEPS_FIRST)
-
-
-def merge_heads(x: Array) -> Array:
-    """(N, heads, T, D) as (N, T, heads * D)."""
-    samples, heads, steps, depth = x.shape
-    return x.transpose(STEPS_FIRST).reshape(samples, steps, heads * depth)
-
-
-def _as_mask(mask: Any, scores: Shape) -> Array:
-    """A private four-axis boolean copy on the active device."""
+def _as_mask(mask: ArrayLike | GPUValue, scores: Shape) -> Array:
+    """Four-axis booleans on the active device, which nobody else can change."""
     given = mask._array if isinstance(mask, GPUValue) else np.asarray(mask)
+    runtime.depends_on(given)
     # As booleans, an additive mask of 0 and -10000 would mean its opposite.
     negative = given.dtype.kind == "i" and not runtime.on_device(given) and (given < 0).any()
     if negative or given.dtype.kind not in "biu":
         found = "negative numbers" if negative else given.dtype
         raise TypeError(
             f"attention: mask must be boolean, true where a key is seen, not {found}; "
-            "for an additive mask pass mask == 0"
+            "for an additive mask pass mask == 0, or pass it as bias="
         )
-    if arrays.broadcast_axes(given.shape, scores) is None:
+    shape = _check_broadcast("mask", given.shape, scores)
+    fixed = isinstance(mask, GPUValue) and mask._read_only
+    return arrays.to_device(given.astype(bool, copy=not fixed).reshape(shape), runtime.active)
+
+
+def as_bias(bias: ArrayLike | None, scores: Shape) -> ArrayLike | None:
+    """The bias with four axes."""
+    if bias is None:
+        return None
+    if getattr(bias, "dtype", None) == np.bool_:
+        raise TypeError("attention: bias is boolean but is added to the scores; pass it as mask=")
+    shape = _check_broadcast("bias", shape_of(bias), scores)
+    return bias if shape == shape_of(bias) else reshape(bias, shape)
+
+
+def checked_causal(name: str, causal: Any, window: Any) -> Causal:
+    if not (isinstance(causal, bool | np.bool_) or (isinstance(causal, str) and causal == "end")):
+        raise TypeError(
+            f'{name}: causal must be True, False or "end", not {causal!r}; or use mask='
+        )
+    if window is not None and not (causal and is_count(window)):
         raise ValueError(
-            f"attention: mask is {given.shape} but must broadcast to (N, heads, T, S) = {scores}; "
-            "for one row per sample pass mask[:, None, None, :]"
+            f"{name}: window is {window!r} and causal is {causal!r}, but a window is a whole "
+            "number of keys from 1, and needs causal; for one on both sides use mask="
         )
-    seen = given.astype(bool).reshape((1,) * (4 - given.ndim) + given.shape)
-    return arrays.to_device(seen, runtime.active)
+    return "end" if causal == "end" else bool(causal)
 
 
 def weighting(
-    scores: Shape, depth: int, causal: bool, lengths: Any, mask: Any, scale: float | None
+    scores: Shape,
+    depth: int,
+    causal: Causal = False,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    window: int | None = None,
 ) -> Weighting:
     """Check the options for scores of this shape."""
-    if not isinstance(causal, bool | np.bool_):
-        raise TypeError(f"attention: causal must be True or False, not {causal!r}; or use mask=")
+    causal, dropout = (
+        checked_causal("attention", causal, window),
+        checked_ratio("attention", dropout),
+    )
     if scale is None:
         scale = 1 / math.sqrt(max(depth, 1))
     elif not (isinstance(scale, Real) and math.isfinite(scale)):
         raise ValueError(f"attention: scale must be a finite number or None, not {scale!r}")
+    counts = seed = None
     if lengths is not None:
-        if np.shape(lengths) != scores[:1]:
+        if shape_of(lengths) != scores[:1]:
             raise ValueError(
-                f"attention: lengths is {np.shape(lengths)} but needs one number for each of the "
+                f"attention: lengths is {shape_of(lengths)} but needs one number for each of the "
                 f"{scores[0]} samples; pass a boolean array as mask="
             )
-        lengths = as_ids("attention: lengths", lengths, scores[3] + 1)
+        counts = as_ids("attention: lengths", lengths, scores[3] + 1)
         if runtime.active:
-            lengths = fused.checked_lengths(lengths, scores[3])
-    mask = None if mask is None else _as_mask(mask, scores)
-    return Weighting(float(scale), bool(causal), lengths, mask)
+            counts = fused.checked_lengths(counts, scores[3])
+    elif causal == "end" and scores[2] == scores[3]:
+        causal = True
+    if dropout and runtime.active:
+        seed = fusion.force(random.uniform((1,))).view(np.uint32)
+    elif dropout:
+        seed = np.random.randint(2**32, size=1, dtype=np.uint32)
+    window = None if window is None or window >= max(scores[2:]) else int(window)
+    seen = None if mask is None else _as_mask(mask, scores)
+    return Weighting(float(scale), causal, window, counts, seen, dropout, seed)
 
 
 def attention(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
     *,
-    causal: bool = False,
-    lengths: Any = None,
-    mask: Any = None,
+    causal: Causal = False,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     scale: float | None = None,
+    bias: ArrayLike | None = None,
+    dropout: float = 0.0,
+    window: int | None = None,
+    cache: KVCache | None = None,
 ) -> Node:
-    """Scaled dot-product attention: ``softmax(scale * q @ k.T) @ v`` for each sample and head.
+    """Scaled dot-product attention: ``softmax(scale * q @ k.T + bias) @ v`` for each head.
 
     A query sees the keys that every given mask allows. One that sees none gives zeros.
 
     Args:
         q: Queries, (N, heads, T, D).
-        k: Keys, (N, heads, S, D).
-        v: Values, (N, heads, S, E).
-        causal: Query i sees only keys 0 to i.
+        k: Keys, (N, kv_heads, S, D). Each head serves ``heads / kv_heads`` neighbouring ones of q.
+        v: Values, (N, kv_heads, S, E).
+        causal: A query sees only the keys up to its own position. With True, query i stands at
+            key i. With ``"end"``, the last query stands at the last key that is not padding.
         lengths: (N,) whole numbers. The keys of sample n from ``lengths[n]`` on are padding.
         mask: Booleans that broadcast to (N, heads, T, S), true where a query may see a key.
         scale: By default ``1 / sqrt(D)``.
+        bias: Broadcasts to (N, heads, T, S). It takes gradients.
+        dropout: The share of the weights to drop. Pass 0 at inference.
+        window: A causal query sees only this many keys, its own included.
+        cache: Append k and v to this, and attend to all that it holds. S is then its size, and
+            ``causal=True`` means ``"end"``.
 
     Returns:
         (N, heads, T, E).
@@ -290,11 +234,25 @@ def attention(
         >>> rm.attention(q, q, v, causal=True).as_ndarray().ravel()
         array([2., 3., 5.], dtype=float32)
     """
-    a, b, c = np.shape(q), np.shape(k), np.shape(v)
-    if not (len(a) == len(b) == len(c) == 4 and (*a[:2], b[2], a[3]) == b and b[:3] == c[:3]):
+    a, b, c = shape_of(q), shape_of(k), shape_of(v)
+    fits = len(a) == len(b) == len(c) == 4 and a[::3] == b[::3] and b[:3] == c[:3]
+    if not (fits and (a[1] == b[1] or 0 < b[1] < a[1] and a[1] % b[1] == 0)):
         raise ValueError(
             f"attention: q, k and v are {a}, {b} and {c} but must be (N, heads, T, D), "
-            "(N, heads, S, D) and (N, heads, S, E); for one head pass x[:, None]"
+            "(N, kv_heads, S, D) and (N, kv_heads, S, E), where kv_heads divides heads; for one "
+            "head pass x[:, None]"
         )
-    how = weighting((*a[:3], b[2]), a[3], causal, lengths, mask, scale)
-    return Attention.apply(q, k, v, heads=a[1], how=how)
+    scores = (*a[:3], b[2] if cache is None else cache.size)
+    how = weighting(scores, a[3], causal, lengths, mask, scale, dropout, window)
+    bias = as_bias(bias, scores)
+    if cache is not None:
+        if lengths is not None:
+            raise ValueError("attention: a cache has its own length; hide padding with mask=")
+        if any(map(dispatch.would_lose_gradient, (q, k, v, bias))):
+            raise TypeError(
+                "attention: an input has history, which a cache cannot keep; decode outside "
+                "train() or under rm.no_grad(), and train without a cache"
+            )
+        k, v, held = cache._append(as_node(k), as_node(v))
+        how = how._replace(lengths=held, causal=how.causal and "end")
+    return Attention.apply(q, k, v, bias, heads=a[1], how=how)

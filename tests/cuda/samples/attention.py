@@ -1,14 +1,20 @@
-def tiles(stored, width, exact):
-    return (
-        f"#define T float\n#define V 4\n#define STORED {stored}\n#define WIDTH {width}\n"
-        f"#define EXACT {exact}\n"
-    )
+def defined(**macros):
+    return "".join(f"#define {name} {value}\n" for name, value in macros.items())
+
+
+def tiles(stored, width, exact=0, extras=0):
+    sizes = {"BITS": 32 if stored == "float" else 16, "WIDTH": width}
+    return defined(T="float", V=4, STORED=stored, EXACT=exact, BIASED=extras, DROPS=extras, **sizes)
 
 
 SAMPLES = {
-    "attention.cu": [tiles("float", 64, 0), tiles("float", 32, 1), tiles("BFloat16", 96, 0)],
-    "attention_lengths.cu": [
-        f"#define T double\n#define V 1\n#define STORED {stored}\n"
-        for stored in ("long long", "Half")
+    "attention.cu": [tiles("float", 32, exact=1), tiles("BFloat16", 32, extras=1)],
+    "attention_decode.cu": [defined(T="float", V=8, STORED="BFloat16", TEAM=16)],
+    "attention_lengths.cu": [defined(T="double", V=1, STORED=s) for s in ("long long", "Half")],
+    "kv_cache.cu": [defined(T="float", V=1, STORED="Half")],
+    "rotary.cu": [defined(T="float", V=1, STORED="BFloat16", ID="long long")],
+    "sample.cu": [
+        defined(T="float", V=1, STORED="BFloat16"),
+        defined(T="double", V=1, STORED="double"),
     ],
 }

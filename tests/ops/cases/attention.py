@@ -6,26 +6,44 @@ from . import Case
 
 MASK = np.array([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [0, 1, 1, 0, 1]], bool)
 CROSS = [(2, 2, 3, 8), (2, 2, 5, 8), (2, 2, 5, 8)]
+GROUPED = [(2, 4, 3, 8), (2, 2, 5, 8), (2, 2, 5, 4)]
+POSITIONS = np.array([[0, 1], [7, 3]])
 
 
-def reference(q, k, v, causal=False, lengths=None, mask=True, scale=None):
+def reference(q, k, v, bias=0, causal=False, lengths=None, mask=True, scale=None, window=None):
     """One query at a time, over the list of keys that it sees."""
     y = np.zeros((*q.shape[:3], v.shape[3]))
-    mask = np.broadcast_to(mask, (*q.shape[:3], k.shape[2]))
+    mask, bias = (np.broadcast_to(x, (*q.shape[:3], k.shape[2])) for x in (mask, bias))
+    k, v = (np.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
     for n, h, i in np.ndindex(q.shape[:3]):
         seen = np.flatnonzero(mask[n, h, i])
-        seen = seen[seen <= i] if causal else seen
-        seen = seen if lengths is None else seen[seen < lengths[n]]
+        length = k.shape[2] if lengths is None else lengths[n]
+        own = i + length - q.shape[2] if causal == "end" else i
+        seen = seen[seen <= own] if causal else seen
+        seen = seen[seen > own - window] if window else seen
+        seen = seen[seen < length]
         if len(seen):
-            scores = k[n, h, seen] @ q[n, h, i] * (scale or q.shape[3] ** -0.5)
+            scores = (
+                k[n, h, seen] @ q[n, h, i] * (scale or q.shape[3] ** -0.5) + bias[n, h, i, seen]
+            )
             weights = np.exp(scores - scores.max())
             y[n, h, i] = weights @ v[n, h, seen] / weights.sum()
     return y
 
 
+def turned(x, positions, frequencies, interleaved=False):
+    """Each pair as a complex number."""
+    y, count = x.copy(), len(frequencies)
+    for i, frequency in enumerate(frequencies):
+        a, b = (2 * i, 2 * i + 1) if interleaved else (i, i + count)
+        z = (x[..., a] + 1j * x[..., b]) * np.exp(1j * frequency * np.array(positions))[:, None]
+        y[..., a], y[..., b] = z.real, z.imag
+    return y
+
+
 def row(name, shapes, errors=(), **options):
     return Case(
-        lambda *qkv: rm.attention(*qkv, **options),
+        lambda q, k, v, bias=None: rm.attention(q, k, v, bias=bias, **options),
         lambda *qkv: reference(*qkv, **options),
         shapes,
         name,
@@ -80,11 +98,34 @@ CASES = [
             (refused(lengths=[1, -1]), IndexError, "lengths.*-1"),
             (refused(scale=np.nan), ValueError, "scale"),
             (refused(causal=MASK), TypeError, "causal"),
+            (refused(window=2), ValueError, "window.*needs causal"),
+            (refused(bias=np.ones(4)), ValueError, r"bias is \(4,\)"),
+            (refused(bias=MASK), TypeError, "mask="),
+            (refused(dropout=2), ValueError, "dropout"),
         ],
     ),
     row("attention_causal", [CROSS], causal=True, scale=0.5),
     row("attention_lengths", [CROSS], lengths=[0, 4]),
     row("attention_all_masks", [CROSS], causal=True, lengths=[5, 2], mask=MASK),
+    row("attention_end", [GROUPED], causal="end", lengths=[2, 5], window=2),
+    row("attention_bias", [[*CROSS, (5,)], [*GROUPED, (4, 3, 5)]], mask=MASK),
+    Case(
+        lambda x: rm.rotary(x, POSITIONS, base=50),
+        lambda x: turned(x, POSITIONS, 50 ** -(np.arange(4) / 4)),
+        [(2, 3, 2, 8)],
+        "rotary",
+        errors=[
+            (lambda: rm.rotary(np.ones((1, 1, 2, 3))), ValueError, "D even"),
+            (lambda: rm.rotary(np.ones((1, 1, 2, 4)), [1]), ValueError, r"positions is \(1,\)"),
+            (lambda: rm.rotary(np.ones((1, 1, 2, 2)), frequencies=[1, 2]), ValueError, "2 freq"),
+        ],
+    ),
+    Case(
+        lambda x: rm.rotary(x, frequencies=[1.0, 0.3], interleaved=True),
+        lambda x: turned(x, [np.arange(3)], [1.0, 0.3], interleaved=True),
+        [(0, 1, 3, 4), (2, 2, 3, 6)],
+        "rotary_interleaved_in_part",
+    ),
     Case(
         layer,
         layer_reference,

@@ -1,0 +1,98 @@
+// Attention for one query per head, which is bound by reading the keys and values. A team of
+// threads takes one key at a time; the blocks along y share a head's keys, and the last one to
+// finish joins their results.
+//
+// The host defines STORED, the arrays' type, and TEAM, a power of two up to 32 for which TEAM * V
+// covers the depth. T is float.
+#include "attention.cuh"
+
+constexpr int THREADS = 256, TEAMS = THREADS / TEAM, WIDTH = TEAM * V;
+constexpr int AHEAD = 4;  // Keys that a team has in flight.
+constexpr int CHUNK = TEAMS * AHEAD;
+
+// A softmax over some of the keys: the top exponent, and sums that are relative to it.
+struct Partial {
+  float top, total, sum;
+};
+
+// Joins `count` of them. Each lies as WIDTH sums, the top and the total.
+template <class Read>
+DEVICE Partial joined(const float* parts, int count, int column, Read read) {
+  Partial all = {-T_INFINITY, 0, 0};
+#pragma unroll 4
+  for (int i = 0; i < count; ++i) {
+    const float* part = parts + i * (WIDTH + 2);
+    const float top = read(part + WIDTH), highest = fmaxf(all.top, top);
+    const float shift = highest == -T_INFINITY ? 0.0f : highest;
+    const float fade = exp2f(all.top - shift), share = exp2f(top - shift);
+    all = {highest, all.total * fade + read(part + WIDTH + 1) * share,
+           all.sum * fade + read(part + column) * share};
+  }
+  return all;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    decode(INPUTS, STORED* y_data, float* log_sums, float* scratch, unsigned* arrivals, CALL) {
+  __shared__ float teams[TEAMS][WIDTH + 2];
+  const int pair = blockIdx.x, sample = pair / int(p.heads), head = pair % int(p.heads);
+  const int team = threadIdx.x / TEAM, column = threadIdx.x % TEAM * V;
+  float q[V] = {};
+  if (column < p.depth) load(q_data + p.q.of(sample, head) + column, q);
+  const Sight sight = SIGHT(sample, head);
+  const int begin = sight.first_key(0), end = sight.end_key(0, 1);
+  const int shares = max(min((end - begin + CHUNK - 1) / CHUNK, int(gridDim.y)), 1);
+  if (blockIdx.y >= shares) return;
+
+  typedef const Pack<STORED>* From;
+  const STORED* keys = k_data + p.k.of(sample, head / int(p.group)) + column;
+  const STORED* values = v_data + p.v.of(sample, head / int(p.group)) + column;
+  float top = -T_INFINITY, total = 0, sums[V] = {};
+  for (int start = begin + blockIdx.y * CHUNK; start < end; start += shares * CHUNK) {
+    Pack<STORED> k[AHEAD] = {}, v[AHEAD] = {};
+    float s[AHEAD], highest = top;
+    bool seen[AHEAD];
+    EACH(i, AHEAD) {
+      const int key = start + i * TEAMS + team;
+      seen[i] = sight.sees(0, key);
+      s[i] = seen[i] && bias ? bias[rules.bias.of(sample, head, 0, key)] : 0.0f;
+      if (seen[i] && column < p.depth) k[i] = *From(keys + key * p.k.step);
+      if (seen[i] && column < p.value_depth) v[i] = *From(values + key * p.v.step);
+    }
+    EACH(i, AHEAD) {
+      float product = 0;
+      LANES(j) product += q[j] * float(k[i].lane[j]);
+      for (int step = TEAM / 2; step > 0; step /= 2)
+        product += __shfl_xor_sync(0xffffffffu, product, step);
+      s[i] = seen[i] ? (product * float(scale) + s[i]) * LOG2_E : -T_INFINITY;
+      highest = fmaxf(highest, s[i]);
+    }
+    const float shift = highest == -T_INFINITY ? 0.0f : highest, fade = exp2f(top - shift);
+    top = highest;
+    total *= fade;
+    LANES(j) sums[j] *= fade;
+    EACH(i, AHEAD) {
+      const float weight = exp2f(s[i] - shift);
+      total += weight;
+      LANES(j) sums[j] += weight * float(v[i].lane[j]);
+    }
+  }
+  LANES(j) teams[team][column + j] = sums[j];
+  if (column == 0) teams[team][WIDTH] = top, teams[team][WIDTH + 1] = total;
+  __syncthreads();
+
+  const int own = threadIdx.x;  // From here on a thread has one column of the result.
+  Partial all = {};
+  if (own < WIDTH) all = joined(teams[0], TEAMS, own, [](const float* x) { return *x; });
+  if (shares > 1) {
+    float* parts = scratch + pair * gridDim.y * (WIDTH + 2);
+    float* part = parts + blockIdx.y * (WIDTH + 2);
+    if (own < WIDTH) part[own] = all.sum;
+    if (own == 0) part[WIDTH] = all.top, part[WIDTH + 1] = all.total;
+    if (!last_to_arrive(arrivals + pair, shares)) return;
+    if (own < WIDTH) all = joined(parts, shares, own, [](const float* x) { return __ldcg(x); });
+  }
+  const bool blind = all.total == 0;
+  if (own < p.value_depth)
+    y_data[p.y.of(sample, head) + own] = STORED(blind ? 0.0f : all.sum / all.total);
+  if (own == 0) log_sums[pair] = blind ? T_INFINITY : (all.top + log2f(all.total)) / LOG2_E;
+}

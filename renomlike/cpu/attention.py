@@ -1,0 +1,134 @@
+"""Attention in blocks of queries that fit the cache, so that no T x S array is ever whole."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..base import layout
+from ..base.layout import Shape
+from ..base.weighting import Block, Weighting, part
+
+_QUERIES = 128  # Per block: enough for BLAS to be fast, and few enough to skip most hidden keys.
+_SCORES = 1 << 17  # Per block, if its queries leave room for more than one head.
+_KEPT_KEYS = 256  # Up to here the weights take about as much memory as q, k, v and the result.
+
+Weights = tuple[np.ndarray, np.ndarray]
+"""Those of a block before they are normalised, and the reciprocals of their rows' sums."""
+
+
+def _weighted_sums(weights: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """``weights @ x``, in which a weight of 0 takes nothing from a NaN or an infinity."""
+    y = weights @ x
+    if np.isfinite(y).all():
+        return y
+    finite = np.isfinite(x)
+    reached = (weights != 0).astype(x.dtype) @ ~finite
+    return np.where(reached > 0, y, weights @ np.where(finite, x, 0))
+
+
+class Blocks:
+    """One call of attention, on (N, heads, steps, depth) arrays.
+
+    The query heads that share a head of keys are stacked as further rows of one matrix.
+    """
+
+    def __init__(
+        self, q: np.ndarray, k: np.ndarray, v: np.ndarray, bias: np.ndarray | None, how: Weighting
+    ) -> None:
+        self.q, self.k, self.v, self.bias, self.how = q, k, v, bias, how
+        self.scores: Shape = (*q.shape[:3], k.shape[2])
+        self.group = q.shape[1] // max(k.shape[1], 1)
+
+    def _blocks(self) -> Iterator[tuple[Block, tuple[slice, ...], int]]:
+        """Each block that sees a key, its index in k and v, and its first key that may hide."""
+        how, group, (samples, heads, queries, keys) = self.how, self.group, self.scores
+        if 0 in self.scores:
+            return
+        rows = min(queries, _QUERIES)
+        matrices = max(_SCORES // (group * rows * keys), 1)
+        across, down = min(matrices * group, heads), max(matrices * group // heads, 1)
+        starts = range(0, samples, down), range(0, heads, across), range(0, queries, rows)
+        for n, h, t in itertools.product(*starts):
+            lengths = [keys] if how.lengths is None else how.lengths[n : n + down].tolist()
+            start, plain, stop = 0, min(lengths), max(lengths)
+            if how.causal:
+                least, most = (plain - queries, stop - queries) if how.causal == "end" else (0, 0)
+                plain, stop = min(plain, t + least + 1), min(stop, t + rows + most)
+                if how.window is not None:
+                    start = plain = max(t + least + 1 - how.window, 0)
+            if start < stop:
+                these, reach = slice(n, n + down), slice(start, stop)
+                block = these, slice(h, h + across), slice(t, t + rows), reach
+                shared = these, slice(h // group, (h + across) // group), reach
+                yield block, shared, max(plain, start) if how.mask is None else start
+
+    def _stacked(self, x: np.ndarray) -> np.ndarray:
+        samples, heads, rows, columns = x.shape
+        return x.reshape(samples, heads // self.group, self.group * rows, columns)
+
+    def _unstacked(self, x: np.ndarray) -> np.ndarray:
+        samples, heads, rows, columns = x.shape
+        return x.reshape(samples, heads * self.group, rows // self.group, columns)
+
+    def _weights(self, block: Block, shared: tuple[slice, ...], plain: int) -> Weights:
+        q, reach = self.q[block[:3]] * self.how.scale, block[3]
+        scores = self._unstacked(self._stacked(q) @ self.k[shared].swapaxes(2, 3))
+        if self.bias is not None:
+            scores += part(self.bias, block)
+        if plain < reach.stop:
+            seen = self.how.seen(np, self.scores, (*block[:3], slice(plain, reach.stop)))
+            assert seen is not None
+            np.copyto(scores[..., plain - reach.start :], -np.inf, where=~seen)
+        scores -= scores.max(-1, keepdims=True, initial=np.finfo(scores.dtype).min)
+        np.exp(scores, out=scores)
+        sums = np.einsum("...i->...", scores)[..., None]  # Quicker than sum on short rows.
+        return scores, 1 / np.maximum(sums, 1)  # The top key alone adds 1.
+
+    def _dropout(self, block: Block) -> np.ndarray:
+        return self.how.kept(np, self.scores, block) * self.q.dtype.type(self.how.boost)
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def forward(self) -> tuple[np.ndarray, list[Weights]]:
+        """The result, and the blocks' weights if they are worth keeping for `backward`."""
+        y = layout.empty((*self.scores[:3], self.v.shape[3]), self.q.dtype, (0, 2, 1, 3))
+        y.fill(0)
+        kept = []
+        for block, shared, plain in self._blocks():
+            weights, share = self._weights(block, shared, plain)
+            if self.scores[3] <= _KEPT_KEYS:
+                kept.append((weights, share))
+            if self.how.dropout:
+                weights = weights * self._dropout(block)
+            mixed = _weighted_sums(self._stacked(weights), self.v[shared])
+            np.multiply(self._unstacked(mixed), share, out=y[block[:3]])
+        return y, kept
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def backward(self, y: np.ndarray, dy: np.ndarray, kept: list[Weights]) -> list[np.ndarray]:
+        """The gradients of q, k, v and, if there is one, the bias."""
+        q, k, v, bias, stacked = self.q, self.k, self.v, self.bias, self._stacked
+        gradients = [np.zeros_like(x) for x in (q, k, v, bias) if x is not None]
+        dq, dk, dv = gradients[:3]
+        for number, (block, shared, plain) in enumerate(self._blocks()):
+            weights, share = kept[number] if kept else self._weights(block, shared, plain)
+            rows, used = block[:3], weights
+            g = dy[rows] * share
+            ds = self._unstacked(stacked(g) @ v[shared].swapaxes(2, 3))
+            if self.how.dropout:
+                factors = self._dropout(block)
+                used = weights * factors
+                ds *= factors
+            dv[shared] += _weighted_sums(stacked(used).swapaxes(2, 3), stacked(g))
+            ds -= np.einsum("...i,...i->...", g, y[rows])[..., None]
+            ds *= weights
+            if not np.isfinite(ds.max()):
+                ds[weights == 0] = 0
+            dq[rows] = self._unstacked(_weighted_sums(stacked(ds), k[shared]))
+            dk[shared] += _weighted_sums(stacked(ds).swapaxes(2, 3), stacked(q[rows]))
+            if bias is not None:
+                repeated = tuple(axis for axis in range(4) if bias.shape[axis] == 1)
+                part(gradients[3], block)[...] += ds.sum(repeated, keepdims=True)
+        dq *= self.how.scale
+        dk *= self.how.scale
+        return gradients
