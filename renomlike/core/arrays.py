@@ -8,6 +8,7 @@ import numpy as np
 from ..base.dtypes import FLOAT32, complex_of
 from ..base.layout import Shape
 from ..base.types import Array
+from ..cpu import fused
 from ..cuda import runtime
 from ..cuda.kernels import sums
 from ..cuda.lowering import fusion
@@ -71,7 +72,7 @@ def sum_to(value: Array, shape: Shape, dtype: np.dtype, keep: bool = False) -> A
     elif axes and runtime.on_device(value):
         return sums.sum_to(value, axes, shape, dtype, keep)
     elif axes:
-        value = np.add.reduce(value, axes, keepdims=True)
+        value = fused.total(fused.itself, value, axes=axes)
     return cast(value if value.shape == shape else fusion.force(value).reshape(shape), dtype)
 
 

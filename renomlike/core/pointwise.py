@@ -1,16 +1,20 @@
 """Ops that work element by element. On the GPU their formulas are traced into fused kernels."""
 
 import functools
-from typing import Any
+import itertools
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ..base.dtypes import promote
+from ..base.dtypes import FLOAT16, FLOAT32, promote
 from ..base.layout import Shape
 from ..base.types import Array
+from ..cpu import fused
 from ..cuda.lowering import fusion
 from ..expr import trace
+from . import modes
 from .grads import Grads, raw_of
+from .node import Node
 from .op import Op
 
 _cache: Any = functools.cache
@@ -38,6 +42,11 @@ class Pointwise(Op):
     dtypes = "any"
     _lazy = True
     _takes_numbers = _needs_all = True
+    _compiles: ClassVar[bool] = False  # Not a user's formula, which may read anything on the CPU.
+
+    def __init_subclass__(cls, ufunc: np.ufunc | None = None) -> None:
+        super().__init_subclass__(ufunc)
+        cls._compiles = modes.current.built_in
 
     @classmethod
     def _shape(cls, values: tuple) -> Shape:
@@ -53,10 +62,36 @@ class Pointwise(Op):
     @classmethod
     def _oper_cpu(cls, *values: Any, **options: Any) -> Any:
         try:
-            return cls.forward(np, *values, **options)
+            if fused.is_small(values):
+                return cls.forward(np, *values, **options)
+            if cls._compiles:
+                y = fused.evaluate(_host_forward(cls, **options), *values)
+            else:
+                y = cls.forward(np, *map(fused.widened, values), **options)
         except ValueError:
             cls._shape(values)
             raise
+        dtypes = {value.dtype for value in values if type(value) is not float}
+        return y.astype(FLOAT16) if dtypes == {FLOAT16} else y
+
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        values, options = [dy, *self._saved()], self._record.options
+        if fused.is_small(values):
+            gradients = self.gradients(np, *values, **options)
+        elif self._compiles:
+            wanted = tuple(vertex is not None for vertex in context._wanted(self))
+            found = iter(fused.evaluate(_host_gradients(type(self), wanted, **options), *values))
+            gradients = [next(found) if each else None for each in wanted]
+        else:
+            gradients = self.gradients(np, *map(fused.widened, values), **options)
+        self._send(context, gradients)
+
+    def _backward_recorded(self, context: Grads, dy: Node) -> None:
+        values = [
+            x.astype(FLOAT32) if isinstance(x, Node) and x.itemsize == 2 else x
+            for x in (dy, *self._as_nodes())
+        ]
+        self._send(context, self.gradients(np, *values, **self._record.options))
 
     @classmethod
     def _oper_gpu(cls, *values: Any, **options: Any) -> Any:
@@ -88,6 +123,22 @@ class Pointwise(Op):
                     fusion.defer(formula.code, formula.select(values), dy.shape, dtype)
                 )
         self._send(context, gradients)
+
+
+@_cache
+def _host_forward(op: type[Pointwise], **options: Any) -> fused.Formula:
+    return functools.partial(op.forward, np, **options)
+
+
+@_cache
+def _host_gradients(op: type[Pointwise], wanted: tuple[bool, ...], **options: Any) -> fused.Formula:
+    """One formula for the wanted gradients, so that they share a pass."""
+
+    def formula(*values: fused.Operand) -> tuple:
+        thunks = itertools.chain(op.gradients(np, *values, **options), itertools.repeat(None))
+        return tuple(thunk and thunk() for thunk in itertools.compress(thunks, wanted))
+
+    return formula
 
 
 @_cache

@@ -23,7 +23,7 @@ _free: dict[int, list[memoryview]] = {}
 
 
 @functools.cache
-def _calm_allocator() -> None:
+def calm_allocator() -> None:
     """Keep NumPy's own mid-sized temporaries from being returned to the system in every step.
 
     glibc sets its thresholds by the largest block, up to 32 MB, that it has seen freed, and we
@@ -52,7 +52,7 @@ def empty(shape: Any, dtype: np.dtype) -> np.ndarray:
     try:
         block = _free[size].pop()
     except LookupError:
-        _calm_allocator()
+        calm_allocator()
         memory = np.empty(size + _LINE, np.uint8)
         start = -memory.ctypes.data % _LINE
         block = memory[start : start + size].data

@@ -3,15 +3,23 @@
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
 
 from .. import config
 
 _WORTHWHILE = 4096  # Elements. Smaller work does not repay loading the compiler.
 
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+
+_unregistered: list[tuple[Function, Function, set[str]]] = []
+
 
 @functools.cache
-def _numba() -> Any:
+def _numba() -> ModuleType | None:
     try:
         return importlib.import_module("numba")
     except ImportError:
@@ -23,15 +31,39 @@ def available(size: int) -> bool:
     return size >= _WORTHWHILE and config.use_numba and _numba() is not None
 
 
-def compiled(loop: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile on the first call, and cache on disk. Serial: threads would fight with BLAS's."""
+def build(loop: Function, *signature: str) -> Function:
+    """The loop as machine code, cached on disk. Serial: threads would fight with BLAS's."""
+    numba = importlib.import_module("numba")
+    overload = importlib.import_module("numba.extending").overload
+    for name, typed, freedoms in _unregistered[:]:
+        overload(name, {"error_model": "numpy", "fastmath": freedoms}, strict=False)(typed)
+    _unregistered.clear()
+    options = {"nogil": True, "error_model": "numpy"}
+    try:
+        return numba.njit(*signature, cache=True, **options)(loop)
+    except RuntimeError:  # There is no folder in which a cache could be written.
+        return numba.njit(*signature, **options)(loop)
 
-    @functools.cache
-    def build() -> Callable[..., Any]:
-        options = {"nogil": True, "error_model": "numpy"}
-        try:
-            return _numba().njit(cache=True, **options)(loop)
-        except RuntimeError:  # There is no folder in which a cache could be written.
-            return _numba().njit(**options)(loop)
 
-    return functools.wraps(loop)(lambda *args: build()(*args))
+def compiled(loop: Function) -> Function:
+    """`build` on the first call."""
+    built = functools.cache(lambda: build(loop))
+    return functools.wraps(loop)(lambda *args: built()(*args))
+
+
+def inlined(*freedoms: str) -> Callable[[F], F]:
+    """Let loops call this function. The freedoms are LLVM's fast-math flags, for it alone."""
+
+    def register(function: F) -> F:
+        _unregistered.append(
+            (function, functools.wraps(function)(lambda *_: function), {*freedoms})
+        )
+        return function
+
+    return register
+
+
+def per_type(make: Callable[[np.dtype], Function]) -> Function:
+    """Let loops call, as ``make(x)``, the function that ``make(dtype)`` gives for x's type."""
+    _unregistered.append((make, lambda x: make(np.dtype(x.name)), {"contract"}))
+    return make

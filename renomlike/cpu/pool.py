@@ -13,6 +13,7 @@ import numpy as np
 from ..base.layout import Shape, channels_last, inverse
 from ..base.window import Window, tap_type
 from . import buffers, jit
+from .fused import masked
 
 
 def to_memory(image: Any) -> Any:
@@ -51,11 +52,6 @@ def _first_taps(window: Window, pooled: Shape) -> Any:
     starts = zip(np.indices(pooled, sparse=True), window.stride, window.padding, strict=True)
     offsets = tuple(np.maximum(p - at * s, 0) for at, s, p in starts)
     return np.ravel_multi_index(offsets, window.kernel)[..., None]
-
-
-def _masked(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """``np.where(mask, values, 0)``, without its branches."""
-    return (values.view(f"i{values.itemsize}") * mask).view(values.dtype)
 
 
 def _compiles(image: np.ndarray, window: Window) -> bool:
@@ -183,7 +179,7 @@ def gather(image: np.ndarray, window: Window, pooled: Shape, taps: Any = None) -
     x = np.ascontiguousarray(to_memory(image))
     y = buffers.zeros((len(x), *pooled, x.shape[-1]), x.dtype)
     for tap, windows, pixels in _meetings(window, image.shape[2:], pooled):
-        y[windows] += x[pixels] if taps is None else _masked(x[pixels], taps[windows] == tap)
+        y[windows] += x[pixels] if taps is None else masked(taps[windows] == tap, x[pixels])
     if taps is None:
         y /= math.prod(window.kernel)
     return from_memory(y)
@@ -211,7 +207,7 @@ def spread(values: np.ndarray, window: Window, size: Shape, taps: Any = None) ->
         for tap, windows, pixels in meetings:
             share = given[windows]
             if taps is not None:
-                share = _masked(share, winner[windows] == tap)
+                share = masked(winner[windows] == tap, share)
             if overlaps:
                 out[pixels] += share
             else:

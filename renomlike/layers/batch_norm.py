@@ -12,7 +12,8 @@ from ..base.dtypes import promote
 from ..core import Node, Variable, arrays, dispatch, modes
 from ..cuda import runtime
 from ..ops.nn.batch_norm import BatchNorm, FixedNorm
-from ..ops.nn.norm import affine, as_node, checked_epsilon
+from ..ops.nn.moments import affine
+from ..ops.nn.norm import as_node, checked_epsilon
 from ..ops.operands import shape_of
 from .parametrized import GLOROT, Parametrized, Shape
 

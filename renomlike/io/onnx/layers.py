@@ -7,7 +7,7 @@ import numpy as np
 
 from ...base.layout import Arrangement, Shape
 from ...base.window import Window
-from ...ops.nn.norm import affine
+from ...ops.nn.moments import affine
 from ...ops.nn.upsample import Resize
 from .graph import Graph, Value
 
@@ -92,6 +92,14 @@ def fixed_norm(
     b = np.zeros(w.shape, np.float32) if b is None else b
     vectors = [graph.reshape(each, shape[1:2]) for each in (w, b, mean, variance)]
     return graph.add("BatchNormalization", x, *vectors, epsilon=epsilon)
+
+
+def group_norm(
+    graph: Graph, shape: Shape, x: Any, w: Any, b: Any, groups: int, epsilon: float
+) -> Any:
+    grouped = shape[0], groups, math.prod(shape[1:]) // groups
+    rows = row_norm(graph, grouped, graph.reshape(x, grouped), None, None, epsilon, True)
+    return affine(graph.reshape(rows, shape), w, b)
 
 
 def row_norm(

@@ -16,14 +16,15 @@ from ...core import Pointwise
 from ...ops.array import gather, index
 from ...ops.array import shape as moves
 from ...ops.linalg import matmul
+from ...ops.math.convolve import Slide
 from ...ops.math.extremes import Extreme
 from ...ops.math.reduce import Sum
-from ...ops.math.statistics import Cumsum
+from ...ops.math.running import Cumprod, Cumsum, Prod
 from ...ops.nn import activation, attention_ops, batch_norm, conv, lookup, rotary, softmax
 from ...ops.nn.cells import Gates
 from ...ops.nn.gelu import gelu
 from ...ops.nn.lrn import lrn
-from ...ops.nn.norm import RowNorm
+from ...ops.nn.norm import GroupNorm, RowNorm
 from ...ops.nn.pool_ops import AveragePool, MaxPool
 from ...ops.nn.random import Masked, Reparameterized
 from ...ops.nn.recurrent import Recurrence
@@ -72,6 +73,17 @@ def _sum(
 
 def _extreme(graph: Graph, result: Shape, x: Any, axes: Shape, shape: Shape, sign: float) -> Any:
     return graph.reshape(_reduce(graph, "Max" if sign > 0 else "Min", x, axes, True), shape)
+
+
+def _cumprod(graph: Graph, shape: Shape, x: Any) -> Any:
+    for run in (2**k for k in range((shape[-1] - 1).bit_length())):
+        done, late, early = (graph.slice(x, {-1: part}) for part in np.s_[:run, run:, :-run])
+        x = graph.add("Concat", done, late * early, axis=-1)
+    return x
+
+
+def _slide(graph: Graph, shape: Shape, a: Any, v: Any) -> Any:
+    return graph.reshape(graph.add("Conv", *(graph.reshape(x, (1, 1, -1)) for x in (a, v))), shape)
 
 
 def _spelt_out(index: Any, ndim: int) -> list[Any]:
@@ -139,6 +151,9 @@ _CONVERTERS: dict[type, Callable[..., Any]] = {
     Sum: _sum,
     Extreme: _extreme,
     Cumsum: lambda graph, _, x, axis: graph.add("CumSum", x, np.array(axis, np.int64)),
+    Cumprod: _cumprod,
+    Prod: lambda graph, _, x: _reduce(graph, "Prod", x, (-1,), False),
+    Slide: _slide,
     matmul.MatMul: _operator("MatMul"),
     matmul.Linear: _linear,
     moves.Reshape: lambda graph, result, x, shape: graph.reshape(x, result),
@@ -159,6 +174,7 @@ _CONVERTERS: dict[type, Callable[..., Any]] = {
     lrn: layers.lrn,
     batch_norm.FixedNorm: layers.fixed_norm,
     RowNorm: layers.row_norm,
+    GroupNorm: layers.group_norm,
     Gates: sequences.gates,
     Recurrence: sequences.recurrence,
     attention_ops.Attention: sequences.attention,

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ...base import trees
-from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node, Op, arrays, dispatch
 from ...core.dispatch import implements
+from ...cpu import axis as host
 from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import axis as device
@@ -52,11 +52,7 @@ class Scatter(Op):
         ids = arrays.to_device(ids, xp is not np)
         if xp is not np:
             return device.scatter(values, ids, view, shape)
-        before, n, after = view
-        places = (np.arange(before)[:, None, None] * n + ids) * after + np.arange(after)
-        sums = np.zeros(shape, promote(values.dtype, FLOAT32))
-        np.add.at(sums.reshape(-1), places.ravel(), values.ravel())  # Only 1-D is fast.
-        return sums.astype(values.dtype, copy=False)
+        return host.scatter(values, ids, view).reshape(shape)
 
     @staticmethod
     def gradients(

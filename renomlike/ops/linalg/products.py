@@ -204,26 +204,3 @@ def polyval(p: Any, x: Any) -> Any:
     for coefficient in p:
         y = coefficient + 0 * x if y is None else y * x + coefficient
     return 0 * x if y is None else y
-
-
-@implements(np.convolve)
-def convolve(a: Any, v: Any, mode: str = "full") -> Any:
-    short, long = sorted((np.atleast_1d(operand(x)) for x in (a, v)), key=len)
-    n, m = len(long), len(short)
-    spans = {"full": (0, n + m - 1), "same": ((m - 1) // 2, n), "valid": (m - 1, n - m + 1)}
-    if mode not in spans or m == 0 or short.ndim + long.ndim != 2:
-        return NotImplemented
-    start, count = spans[mode]
-    windows = np.pad(long, m - 1)[np.arange(start, start + count)[:, None] + np.arange(m)]
-    return windows @ short[::-1]
-
-
-@implements(np.correlate)
-def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
-    a, v = operand(a), conj(operand(v))
-    if a.ndim != 1 or v.ndim != 1:
-        return NotImplemented
-    # NumPy swaps the two if v is longer, which moves the centre that "same" keeps.
-    swapped = len(v) > len(a)
-    y = convolve(v, a[::-1], mode) if swapped else convolve(a, v[::-1], mode)
-    return y[::-1] if swapped and y is not NotImplemented else y

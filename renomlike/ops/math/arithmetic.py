@@ -1,5 +1,6 @@
 """Python's operators, and choosing between values."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,11 @@ import numpy as np
 from ...base.types import Array
 from ...core import Node, Pointwise
 from ...core.dispatch import implements
+
+
+def times(xp: Any, factor: Array, x: Array) -> Array:
+    """``factor * x`` in a forward formula, but 0 where a factor of 0 meets an infinite x."""
+    return factor * xp.where((factor == 0) & (abs(x) == math.inf), 0, x)
 
 
 class Holomorphic(Pointwise):

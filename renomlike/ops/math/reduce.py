@@ -12,10 +12,13 @@ from ...base.types import Array
 from ...core import Node, Op
 from ...core.dispatch import implements
 from ...core.grads import Grads
+from ...cpu import fused
 from ...cuda.kernels import sums
 from ...cuda.lowering import fusion
 from ..operands import axes_of, operand, shape_of
 from .arithmetic import Where
+
+Axes = int | tuple[int, ...] | None
 
 _SMALL = 4096  # Elements, which take less time to write than np.broadcast_to takes to view.
 
@@ -33,9 +36,10 @@ class Sum(Op):
 
     @staticmethod
     def forward(xp: Any, x: Array, axes: Shape, keepdims: bool, factor: float = 1.0) -> Array:
-        wider = FLOAT32 if x.itemsize == 2 else None
-        total = xp.add.reduce(x, axes, dtype=wider, keepdims=keepdims)
-        return total if factor == 1 else total * factor
+        if xp is not np:
+            return x.sum(axes, keepdims=keepdims) * factor
+        total = fused.total(fused.itself, x, axes=axes, factor=factor)
+        return total if keepdims else total.squeeze(axes)
 
     @staticmethod
     def gradients(
@@ -67,6 +71,20 @@ class Sum(Op):
         share = fusion.force(dy).reshape(reduced_shape(x.shape, options["axes"]))
         operands = share, options.get("factor", 1.0)
         self._send(context, [fusion.defer("{0} * {1}", operands, x.shape, x.dtype)])
+
+
+def summed(formula: fused.Formula, *operands: Any, axes: Shape, factor: float = 1.0) -> Any:
+    """`fused.total` for a formula that is given host arrays or Nodes."""
+    if not isinstance(operands[0], Node):
+        return fused.total(formula, *operands, axes=axes, factor=factor)
+    total = functools.partial(Sum.apply, axes=axes, keepdims=True, factor=factor)
+    values = formula(*operands)
+    return tuple(map(total, values)) if type(values) is tuple else total(values)
+
+
+def widened(x: Array) -> Array:
+    """x in at least 32 bits, before it is squared or multiplied on the way to a sum."""
+    return x.astype(FLOAT32) if x.dtype.itemsize == 2 else x
 
 
 def sum(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:

@@ -1,60 +1,55 @@
-"""Spread, products, running totals and differences, mostly composed from sums and slices."""
+"""Spread, averages and differences, composed from sums and slices."""
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ...base.dtypes import FLOAT32, promote
 from ...base.types import Array
-from ...core import Node, Op
+from ...core import Node
 from ...core.dispatch import implements
-from ...cuda.kernels import axis as device
-from ..operands import along, around, axes_of, operand
+from ..operands import along, axes_of, operand
 from .elementwise import Length
-from .extremes import to_last_axis
 from .masks import truth
-from .reduce import Sum, reduced_shape
+from .reduce import Axes, Sum, widened
 
 
 @implements(np.var)
 def var(
-    a: Any,
-    axis: Any = None,
+    a: Array,
+    axis: Axes = None,
     *,
     ddof: float = 0,
     keepdims: bool = False,
-    mean: Any = None,
+    where: Any = True,
+    mean: Array | None = None,
     correction: float | None = None,
-) -> Node:
-    axes = axes_of("var", a, axis)
-    freedom = math.prod(a.shape[i] for i in axes) - (ddof if correction is None else correction)
-    squares = np.square(a - (np.mean(a, axes, keepdims=True) if mean is None else mean))
+) -> Array:
+    axes, a = axes_of("var", a, axis), widened(a)
+    lost = ddof if correction is None else correction
+    centred = a - (np.mean(a, axes, keepdims=True, where=where) if mean is None else mean)
+    if where is not True:
+        count = np.sum(np.broadcast_to(operand(where), a.shape), axes, keepdims=keepdims)
+        squares = np.square(np.where(where, centred, 0))
+        return np.sum(squares, axes, keepdims=keepdims) / np.maximum(count - lost, 0)
+    freedom = math.prod(a.shape[i] for i in axes) - lost
     factor = 1 / freedom if freedom > 0 else math.inf
-    return Sum.apply(squares, axes=axes, keepdims=keepdims, factor=factor)
+    return Sum.apply(np.square(centred), axes=axes, keepdims=keepdims, factor=factor)
 
 
 @implements(np.std)
-def std(
-    a: Any,
-    axis: Any = None,
-    *,
-    ddof: float = 0,
-    keepdims: bool = False,
-    mean: Any = None,
-    correction: float | None = None,
-) -> Node:
-    return Length.apply(
-        var(a, axis, ddof=ddof, keepdims=keepdims, mean=mean, correction=correction)
-    )
+@functools.wraps(var, assigned=())
+def std(*args: Any, **kwargs: Any) -> Array:
+    return Length.apply(var(*args, **kwargs))
 
 
 @implements(np.average)
 def average(
     a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
 ) -> Any:
-    a = operand(a)
+    a = widened(operand(a))
     weights = np.ones(a.shape) if weights is None and returned else weights
     if weights is None:
         return np.mean(a, axis, keepdims=keepdims)
@@ -103,69 +98,6 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
     return covariance / spread[:, None] / spread
 
 
-@implements(np.prod)
-def prod(a: Any, axis: Any = None, *, keepdims: bool = False) -> Node:
-    # Multiplying halves divides by nothing, so every derivative is exact at zeros too.
-    if a.size == 0:
-        return np.sum(a, axis, keepdims=keepdims) + 1
-    axes = axes_of("prod", a, axis)
-    rows: Any = to_last_axis(a, axes)
-    while (n := rows.shape[-1]) > 1:
-        halves = rows[..., : n // 2] * rows[..., n - n // 2 :]
-        rows = np.concatenate([halves, rows[..., n // 2, None]], -1) if n % 2 else halves
-    return rows.reshape(reduced_shape(a.shape, axes, keepdims))
-
-
-class Cumsum(Op):
-    reads, dtypes = (), "any"
-    allows_complex = _by_parts = True
-
-    @staticmethod
-    def forward(xp: Any, x: Array, axis: int) -> Array:
-        if xp is np:
-            return np.cumsum(x, axis, promote(x.dtype, FLOAT32))
-        return device.running_sums(x, around(x.shape, axis, axis + 1))
-
-    @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, axis: int) -> Any:
-        backwards = along(axis, slice(None, None, -1))
-        return (lambda: Cumsum.on(dy[backwards], axis=axis)[backwards],)
-
-
-def _one_axis(name: str, a: Any, axis: int | None) -> tuple[Node, int]:
-    a = np.ravel(a) if axis is None or a.ndim == 0 else a
-    return a, normalize_axis_index(axis or 0, a.ndim, name)
-
-
-@implements(np.cumsum)
-def cumsum(a: Any, axis: int | None = None) -> Node:
-    a, axis = _one_axis("cumsum", a, axis)
-    return Cumsum.apply(a, axis=axis)
-
-
-@implements(np.cumprod)
-def cumprod(a: Any, axis: int | None = None) -> Node:
-    # Each round doubles the run that an element is the product of. Nothing divides.
-    (a, axis), run = _one_axis("cumprod", a, axis), 1
-    while run < a.shape[axis]:
-        done, late, early = (along(axis, s) for s in np.s_[:run, run:, :-run])
-        a, run = np.concatenate([a[done], a[late] * a[early]], axis), 2 * run
-    return a
-
-
-def _enter_cumulative(function: Any, running: Any, identity: int) -> None:
-    @implements(function)
-    def cumulative(x: Any, *, axis: int | None = None, include_initial: bool = False) -> Any:
-        if axis is None and x.ndim > 1:
-            return NotImplemented
-        x, axis = _one_axis(function.__name__, x, axis)
-        first = np.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), identity)
-        return running(np.concatenate([first, x], axis) if include_initial else x, axis)
-
-
-_enter_cumulative(np.cumulative_sum, cumsum, 0)
-_enter_cumulative(np.cumulative_prod, cumprod, 1)
-
 _LATER, _EARLIER = slice(1, None), slice(None, -1)
 
 
@@ -186,7 +118,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
 
 @implements(np.trapezoid)
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Node:
-    y = np.moveaxis(operand(y), axis, -1)
+    y = np.moveaxis(widened(operand(y)), axis, -1)
     if x is not None:
         x = operand(x)
         dx = diff(x if x.ndim == 1 else np.moveaxis(x, axis, -1))

@@ -8,14 +8,25 @@ from numpy.lib.array_utils import normalize_axis_index
 from ...base.types import Array
 from ...core import Node, Pointwise
 from ...core.grads import Grads
-from ...cpu import buffers
-from ...cpu import relu as relu_cpu
+from ...cpu.fused import masked
 from ...cuda.lowering import fusion
 from ..array.shape import reshape
+from ..math.arithmetic import times
 from ..math.extremes import amax
 
 SELU_SCALE = 1.0507009873554805
 SELU_ALPHA = 1.6732632423543772
+SATURATED = 800.0
+"""Beyond this a sigmoid is exactly 0 or 1, in 64 bits too."""
+
+
+def bounded(xp: Any, x: Array, limit: float) -> Array:
+    """x within ``±limit``, for a formula that is flat beyond, where it would meet ``0 * inf``."""
+    return (
+        xp.clip(x, -limit, limit)
+        if isinstance(x, Node)
+        else xp.minimum(xp.maximum(x, -limit), limit)
+    )
 
 
 def inside(op: Any, xp: Any, x: Array) -> Array:
@@ -35,15 +46,11 @@ class relu(Pointwise):
 
     @staticmethod
     def forward(xp: Any, x: Array) -> Array:
-        if buffers.is_large(x):
-            return relu_cpu.forward(x)
         return xp.maximum(x, 0)
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
-        if buffers.is_large(y) and type(dy) is np.ndarray:
-            return (lambda: relu_cpu.backward(dy, y),)
-        return (lambda: dy * (y > 0),)
+        return (lambda: masked(y > 0, dy),)
 
     @classmethod
     def _oper_gpu(cls, x: Array) -> Any:
@@ -91,7 +98,7 @@ class Ramp(Pointwise):
         xp: Any, dy: Array, y: Array, x: Array, slope: float, offset: float, low: float, high: float
     ) -> Any:
         line = _line(x, slope, offset)
-        return (lambda: _line(dy, slope, 0) * ((line > low) & (line < high)),)
+        return (lambda: masked((line > low) & (line < high), _line(dy, slope, 0)),)
 
 
 def _line(x: Array, slope: float, offset: float) -> Array:
@@ -163,7 +170,7 @@ class leaky_relu(Pointwise):
 
     @staticmethod
     def forward(xp: Any, x: Array, slope: Array) -> Array:
-        return xp.where(x > 0, x, slope * x)
+        return xp.where(x > 0, x, times(xp, slope, x))
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, slope: Array) -> Any:
@@ -264,6 +271,7 @@ class softsign(Pointwise):
 
     @staticmethod
     def forward(xp: Any, x: Array) -> Array:
+        x = bounded(xp, x, 1e30)
         return x / (1 + abs(x))
 
     @staticmethod
@@ -287,13 +295,17 @@ class swish(Pointwise):
 
     @staticmethod
     def forward(xp: Any, x: Array, beta: Array) -> Array:
-        return x * sigmoid.forward(xp, beta * x)
+        return times(xp, sigmoid.forward(xp, beta * x), x)
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, beta: Array) -> Any:
-        gate = inside(sigmoid, xp, beta * x)
-        bend = x * gate * (1 - gate)
-        return (lambda: dy * (gate + beta * bend)), (lambda: dy * x * bend)
+        z = bounded(xp, beta * x, SATURATED)
+        gate = inside(sigmoid, xp, z)
+        bend = gate * (1 - gate)
+        return (
+            lambda: dy * (gate + z * bend),
+            lambda: dy * xp.square(xp.where(abs(z) == SATURATED, 0, x)) * bend,
+        )
 
 
 class mish(Pointwise):
@@ -308,10 +320,11 @@ class mish(Pointwise):
 
     @staticmethod
     def forward(xp: Any, x: Array) -> Array:
-        return x * xp.tanh(softplus.forward(xp, x))
+        return xp.maximum(x, -SATURATED) * xp.tanh(softplus.forward(xp, x))
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+        x = bounded(xp, x, SATURATED)
         gate = xp.tanh(inside(softplus, xp, x))
         return (lambda: dy * (gate + x * (1 - gate * gate) * inside(sigmoid, xp, x)),)
 

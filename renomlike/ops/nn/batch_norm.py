@@ -6,44 +6,34 @@ from ...base.geometry import matrix
 from ...base.types import Array
 from ...core import Variable
 from ...core.grads import Grads
-from ...cpu.batch_norm import Batch
+from ...cpu import fused
 from ...cuda.cudnn import cudnn_handler
 from ...cuda.cudnn.library import accepts
 from ...cuda.kernels import batch_norm as kernels
 from ...cuda.runtime.binding import LibraryError
-from .norm import Normalization, normalization_gradients
+from .moments import Moments, normalized
+from .norm import Normalization, Standardization
 
 Running = tuple[Variable, ...] | None
 """The running mean and variance to move, shaped like w and of its type."""
 
 
-class BatchNorm(Normalization):
+class BatchNorm(Standardization):
     """Normalising a batch that is not empty by its own statistics."""
 
-    reads = ("x", "w")
-
     @staticmethod
-    def gradients(
-        xp: Any, dy: Array, y: Array, x: Array, w: Array, b: Array, epsilon: float, **moving: Any
-    ) -> Any:
-        axes = matrix(x.shape, w.shape).axes
-        return normalization_gradients(dy, x, w, axes, epsilon, True)
+    def _moments(x: Array, w: Array, epsilon: float, running: Running, momentum: float) -> Moments:
+        return Moments(x, matrix(x.shape, w.shape).axes, epsilon)
 
     @classmethod
-    def _oper_cpu(
-        cls, x: Array, w: Array, b: Array, epsilon: float, running: Running, momentum: float
-    ) -> Any:
-        batch = Batch(x, w.shape)
-        y = batch.forward(x, w, b, epsilon)
-        if running is not None:
-            unbiased = batch.variance * (batch.rows / (batch.rows - 1))
-            for variable, value in zip(running, (batch.mean, unbiased), strict=True):
-                variable._overwrite((1 - momentum) * variable._host_value() + momentum * value)
-        return y, batch
-
-    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        x = self._saved()[1]
-        self._send(context, self._record.extra.backward(dy.astype(x.dtype, copy=False), x))
+    def _oper_cpu(cls, x: Array, w: Array, b: Array, **options: Any) -> tuple[Array, Moments]:
+        y, moments = super()._oper_cpu(x, w, b, **options)
+        if options["running"] is not None:
+            share, unbiased = options["momentum"], moments.count / (moments.count - 1)
+            values = moments.mean, moments.variance * unbiased
+            for variable, value in zip(options["running"], values, strict=True):
+                variable._overwrite((1 - share) * variable._host_value() + share * value)
+        return y, moments
 
     @classmethod
     def _oper_gpu(
@@ -86,11 +76,7 @@ class FixedNorm(Normalization):
     def forward(
         xp: Any, x: Array, w: Array, b: Array, mean: Array, variance: Array, epsilon: float
     ) -> Array:
-        y = x - mean
-        y *= w / xp.sqrt(variance + epsilon)
-        if b is not None:
-            y += b
-        return y
+        return fused.evaluate(normalized, x, mean, w / xp.sqrt(variance + epsilon), None, b)
 
     @staticmethod
     def gradients(

@@ -9,12 +9,13 @@ import numpy as np
 from ...base.types import Array
 from ...core import Pointwise
 from ...expr.trace import Symbol
-from .activation import inside
+from .activation import bounded, inside, sigmoid
 
 TANH_SLOPE = math.sqrt(2 / math.pi)
 TANH_CUBIC = 0.044715
 _SHIFT = 4.0
-_BLOCK = 1 << 15  # Elements that stay in the cache over the many passes of a polynomial.
+_PEAK = 1 / math.sqrt(2 * math.pi)
+_FLAT = 40.0  # Beyond this the distribution function is exactly 0 or 1.
 
 
 @functools.cache
@@ -35,26 +36,8 @@ def _tail_fit(dtype: np.dtype) -> tuple[float, float, list[float]]:
     return float(offset), float(scale), np.polynomial.chebyshev.cheb2poly(fit.coef)[::-1].tolist()
 
 
-def _host_cdf(x: np.ndarray) -> np.ndarray:
-    offset, scale, coefficients = _tail_fit(x.dtype)
-    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-    with np.nditer([x, None], flags, buffersize=_BLOCK) as blocks, np.errstate(over="ignore"):
-        for block, result in blocks:
-            t = 1 / (np.abs(block) + _SHIFT)
-            u = t * scale + offset
-            tail = np.full_like(u, coefficients[0])
-            for coefficient in coefficients[1:]:
-                tail *= u
-                tail += coefficient
-            tail *= t
-            tail *= np.exp(block * block * -0.5)
-            np.abs((block > 0) - tail, out=result)
-        return blocks.operands[1]
-
-
 def _density(xp: Any, x: Array) -> Array:
-    with np.errstate(over="ignore"):
-        return xp.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return xp.exp(x * x * -0.5) * _PEAK
 
 
 class NormalCdf(Pointwise):
@@ -64,7 +47,11 @@ class NormalCdf(Pointwise):
     def forward(xp: Any, x: Array) -> Array:
         if isinstance(x, Symbol):
             return 0.5 + 0.5 * (x * math.sqrt(0.5)).call("erf")
-        return _host_cdf(x)
+        offset, scale, coefficients = _tail_fit(x.dtype)
+        t = 1 / (abs(x) + _SHIFT)
+        u = t * scale + offset
+        tail = functools.reduce(lambda value, c: value * u + c, coefficients) * t
+        return abs((x > 0) - tail * xp.exp(x * x * -0.5))
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
@@ -72,7 +59,8 @@ class NormalCdf(Pointwise):
 
 
 def _tanh_gate(xp: Any, x: Array) -> Array:
-    return 0.5 + 0.5 * xp.tanh(TANH_SLOPE * x * (1 + TANH_CUBIC * x * x))
+    """``(1 + tanh(u)) / 2``, which is ``sigmoid(2 u)``."""
+    return inside(sigmoid, xp, 2 * TANH_SLOPE * x * (1 + TANH_CUBIC * x * x))
 
 
 class gelu(Pointwise):
@@ -96,10 +84,12 @@ class gelu(Pointwise):
 
     @staticmethod
     def forward(xp: Any, x: Array, approximate: bool) -> Array:
-        return x * (_tanh_gate(xp, x) if approximate else NormalCdf.forward(xp, x))
+        gate = (_tanh_gate if approximate else NormalCdf.forward)(xp, bounded(xp, x, _FLAT))
+        return xp.maximum(x, -_FLAT) * gate
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, approximate: bool) -> Any:
+        x = bounded(xp, x, _FLAT)
         if not approximate:
             return (lambda: dy * (inside(NormalCdf, xp, x) + x * _density(xp, x)),)
         gate = _tanh_gate(xp, x)

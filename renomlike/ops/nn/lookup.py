@@ -7,6 +7,7 @@ import numpy as np
 from ...base.types import Array
 from ...core import Node, Op
 from ...core.grads import Grads
+from ...cpu import axis as host
 from ...cuda.kernels import lookup as kernel
 from ..array.shape import reshape
 from ..ids import as_ids
@@ -46,11 +47,9 @@ class ScatterRows(Op):
 
     @staticmethod
     def forward(xp: Any, values: Array, ids: Array, rows: int, step: int = 0) -> Array:
-        columns = values.shape[-1]
-        table = np.zeros(rows * columns, values.dtype)
-        places = _rows(ids, step).reshape(-1, 1) * columns + np.arange(columns)
-        np.add.at(table, places.ravel(), values.ravel())  # It is fast only in one dimension.
-        return table.reshape(rows, columns)
+        return host.scatter(
+            values, _rows(ids, step).reshape(1, -1, 1), (1, rows, values.shape[-1])
+        )[0]
 
     @staticmethod
     def gradients(

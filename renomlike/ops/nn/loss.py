@@ -10,6 +10,7 @@ import numpy as np
 from ...base.layout import row_major
 from ...base.types import Array
 from ...core import Node, Pointwise
+from ..math.arithmetic import times
 from ..math.reduce import Sum
 from ..operands import shape_of
 from .activation import inside, sigmoid
@@ -90,8 +91,8 @@ class LogisticLoss(Loss):
 
     @staticmethod
     def forward(xp: Any, x: Array, t: Array, scale: float) -> Array:
-        # softplus(x) - t x, in an order in which the large terms cancel first.
-        return (xp.maximum(x, 0) - t * x + xp.log1p(xp.exp(-abs(x)))) * scale
+        # softplus(x) - t x, with the large terms cancelled before they are formed.
+        return (times(xp, (x > 0) - t, x) + xp.log1p(xp.exp(-abs(x)))) * scale
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, t: Array, scale: float) -> Any:
@@ -103,11 +104,12 @@ class LogLoss(Loss):
 
     @staticmethod
     def forward(xp: Any, x: Array, t: Array) -> Array:
-        return -t * xp.log(x + _TINY)
+        return -t * xp.log(xp.where(t == 0, 1, x) + _TINY)
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, t: Array) -> Any:
-        return (lambda: -dy * t / (x + _TINY)), (lambda: -dy * xp.log(x + _TINY))
+        hidden = (t == 0) & (x != x)
+        return (lambda: -dy * t / xp.where(hidden, 1, x + _TINY)), (lambda: -dy * xp.log(x + _TINY))
 
 
 def mean_squared_error(lhs: Any, rhs: Any, reduce_sum: bool = True) -> Node:

@@ -1,8 +1,9 @@
-"""Normalising each sample by its own statistics, and the formula that batch norm shares."""
+"""Normalising each sample by its own statistics."""
 
 import math
+from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,11 +14,12 @@ from ...core import Node, Op, dispatch, modes
 from ...core.grads import Grads
 from ...cuda import runtime
 from ...cuda.kernels import layer_norm as kernels
-from ..array.shape import Cast, broadcast_to, reshape
+from ..array.shape import Cast
 from ..math.arithmetic import Positive
 from ..math.elementwise import Length
-from ..math.reduce import Sum
+from ..math.reduce import Sum, widened
 from ..operands import shape_of
+from .moments import Moments, affine, average
 
 RENOM_EPSILON = 1e-5
 """What LayerNormalize and L2Norm add to their divisors, outside the root."""
@@ -42,26 +44,6 @@ def as_node(x: Any) -> Node:
     return node
 
 
-def average(x: Array, axes: Shape) -> Array:
-    """The mean, keeping the axes. That of nothing is 0, so that empty batches give no NaN."""
-    count = math.prod(x.shape[axis] for axis in axes)
-    return Sum.on(x, axes=axes, keepdims=True, factor=1 / max(count, 1))
-
-
-def standardized(x: Array, axes: Shape, epsilon: float, centre: bool) -> tuple[Array, Array]:
-    """``(x - mean) / std`` and ``1 / std``, from host arrays or Nodes."""
-    if centre:
-        x = x - average(x, axes)
-    inverse = 1 / np.sqrt(average(x * x, axes) + epsilon)
-    return x * inverse, inverse
-
-
-def affine(x: Array, w: Array, b: Array) -> Array:
-    """``x * w + b``, where w and b may be None."""
-    x = x if w is None else x * w
-    return x if b is None else x + b
-
-
 class Normalization(Op):
     """An op whose first input may stay in 16 bits on the GPU, while its weights have 32 or 64."""
 
@@ -74,39 +56,51 @@ class Normalization(Op):
         return super()._cast(x, position, dtype, on_gpu)
 
 
-def normalization_gradients(
-    dy: Array, x: Array, w: Array, axes: Shape, epsilon: float, centre: bool
-) -> Any:
-    """The gradients of ``affine(standardized(x), w, b)``, from host arrays or Nodes."""
-    unit, inverse = standardized(x, axes, epsilon, centre)
-
-    def dx() -> Array:
-        g = affine(dy, w, None)
-        g = g - average(g, axes) if centre else g
-        return (g - unit * average(g * unit, axes)) * inverse
-
-    return dx, (lambda: dy * unit), (lambda: dy)
-
-
 def _result_type(x: Array) -> np.dtype:
     low = modes.autocast_dtype()
     return x.dtype if low is None or x.dtype.itemsize == 8 else low
 
 
-class RowNorm(Normalization):
-    """Layer norm over the last axis or, without ``centre``, RMS norm."""
+class Standardization(Normalization):
+    """Normalising x by its own moments, with the inputs x, w and b."""
 
     reads = ("x", "w")
+    _moments: ClassVar[Callable[..., Moments]]
 
-    @staticmethod
-    def forward(xp: Any, x: Array, w: Array, b: Array, epsilon: float, centre: bool) -> Array:
-        return affine(standardized(x, (x.ndim - 1,), epsilon, centre)[0], w, b)
+    @classmethod
+    def forward(cls, xp: Any, x: Array, w: Array, b: Array, **options: Any) -> Array:
+        return cls._moments(x, w, **options).normalized(x, w, b)
 
-    @staticmethod
+    @classmethod
     def gradients(
-        xp: Any, dy: Array, y: Array, x: Array, w: Array, b: Array, epsilon: float, centre: bool
+        cls, xp: Any, dy: Array, y: Array, x: Array, w: Array, b: Array, **options: Any
     ) -> Any:
-        return normalization_gradients(dy, x, w, (x.ndim - 1,), epsilon, centre)
+        return cls._moments(x, w, **options).gradients(dy, x, w)
+
+    @classmethod
+    def _oper_cpu(cls, x: Array, w: Array, b: Array, **options: Any) -> tuple[Array, Moments]:
+        moments = cls._moments(x, w, **options)
+        return moments.normalized(x, w, b), moments
+
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        _, x, w, _ = self._saved()
+        self._send(context, self._record.extra.gradients(dy, x, w))
+
+
+class GroupNorm(Standardization):
+    """Over the pixels and the channels of each group. w and b are (1, C, 1, ...) or None."""
+
+    @staticmethod
+    def _moments(x: Array, w: Array | None, groups: int, epsilon: float) -> Moments:
+        return Moments(x, tuple(range(2, x.ndim)), epsilon, groups=groups)
+
+
+class RowNorm(Standardization):
+    """Layer norm over the last axis or, without ``centre``, RMS norm."""
+
+    @staticmethod
+    def _moments(x: Array, w: Array | None, epsilon: float, centre: bool) -> Moments:
+        return Moments(x, (x.ndim - 1,), epsilon, centre)
 
     @classmethod
     def _oper_gpu(cls, x: Array, w: Array, b: Array, epsilon: float, centre: bool) -> Any:
@@ -139,13 +133,8 @@ def _row_norm(name: str, x: Any, w: Any, b: Any, epsilon: Any, centre: bool) -> 
     if not runtime.active or (0 not in shape and shape[-1] <= kernels.WIDEST):
         return RowNorm.apply(x, w, b, epsilon=epsilon, centre=centre)
     x = as_node(x)
-    y = RowNorm.forward(np, _widened(x), w, b, epsilon, centre)
+    y = RowNorm.forward(np, widened(x), w, b, epsilon=epsilon, centre=centre)
     return _narrowed(y, _result_type(x))
-
-
-def _widened(x: Node) -> Node:
-    """x in at least 32 bits: its square may not fit float16."""
-    return Cast.apply(x, dtype=FLOAT32) if x.dtype.itemsize == 2 else x
 
 
 def _narrowed(y: Node, dtype: np.dtype) -> Node:
@@ -212,24 +201,17 @@ def group_normalize(x: Any, w: Any, b: Any, g: int = 32, eps: float = 1e-5) -> N
     """
     name, x = "group_normalize", as_node(x)
     _check_channels(name, x.shape, (1,), w=w, b=b)
-    samples, channels = x.shape[:2]
+    channels = x.shape[1]
     groups = min(g, channels or 1) if isinstance(g, Integral) else 0
     if groups < 1 or channels % groups:
         raise ValueError(
             f"{name}: cannot split {channels} channels into {g!r} equal groups; x is {x.shape}, "
             "so choose a number that divides its axis 1"
         )
-    grouped = (samples, groups, channels // groups)
-
-    def group_mean(value: Node) -> Node:
-        # By channel first, so that the large array keeps its layout.
-        by_channel = average(value, tuple(range(2, x.ndim)))
-        by_group = average(reshape(by_channel, grouped), (2,))
-        return reshape(broadcast_to(by_group, grouped), by_channel.shape)
-
-    centred = x - group_mean(x)
-    inverse = 1 / np.sqrt(group_mean(centred * centred) + checked_epsilon(name, eps))
-    return _narrowed(affine(centred, affine(inverse, w, None), b), x.dtype)
+    options = {"groups": int(groups), "epsilon": checked_epsilon(name, eps)}
+    if runtime.active:
+        return _narrowed(GroupNorm.forward(np, widened(x), w, b, **options), x.dtype)
+    return _narrowed(GroupNorm.apply(x, w, b, **options), x.dtype)
 
 
 def l2_norm(x: Any, w: Any) -> Node:
@@ -244,6 +226,6 @@ def l2_norm(x: Any, w: Any) -> Node:
     """
     x = as_node(x)
     _check_channels("l2_norm", x.shape, (1,) * (np.ndim(w) == x.ndim), w=w)
-    wide = _widened(x)
+    wide = widened(x)
     norm = Length.apply(Sum.apply(wide * wide, axes=(1,), keepdims=True))
     return _narrowed(affine(wide / (norm + RENOM_EPSILON), w, None), x.dtype)

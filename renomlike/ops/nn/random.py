@@ -12,6 +12,7 @@ from ...base.types import Array
 from ...core import Node, Op, Pointwise
 from ...core.grads import Grads
 from ...core.inputs import as_constant, common_dtype
+from ...cpu import fused
 from ...cuda import random, runtime
 from ...cuda.lowering import fusion
 from ..operands import shape_of
@@ -31,16 +32,18 @@ def set_renom_seed(seed: int = 30) -> None:
     np.random.seed(seed)
 
 
+def _kept(mask: Array, scale: float, x: Array) -> Array:
+    return fused.masked(mask, x) * scale
+
+
 class Masked(Op):
-    """``x * mask * scale``, for a bool mask that broadcasts to x."""
+    """``x * scale`` where a bool mask that broadcasts to x is true, and 0 elsewhere."""
 
     reads, dtypes, _lazy = (), "any", True
 
     @staticmethod
     def forward(xp: Any, x: Array, mask: Array, scale: float) -> Array:
-        y = np.multiply(x, mask, out=np.empty_like(x))  # This keeps x's memory order.
-        y *= scale
-        return y
+        return fused.evaluate(_kept, mask, scale, x).astype(x.dtype, copy=False)
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, mask: Array, scale: float) -> Any:

@@ -7,22 +7,62 @@ import numpy as np
 
 from ...base.layout import Shape
 from ...base.types import Array
-from ...core import Op
+from ...core import Op, Pointwise
 from ...core.grads import Grads
+from ...cpu import fused
 from ...cuda.cudnn.library import accepts
 from ...cuda.kernels import sums
 from ...cuda.kernels.softmax import log_sums
 from ...cuda.lowering import fusion
-from ..math.reduce import Sum, axes_of, reduced_shape
+from ..math.reduce import axes_of, reduced_shape, summed
 from .pool_ops import by_cudnn
 
 
-def _total(x: Array, axis: int) -> Array:
-    return Sum.on(x, axes=(axis,), keepdims=True)
+class AtLimit(Pointwise):
+    """Logits with the same softmax, or its limit: below an infinite top they are 0 and -inf."""
+
+    reads = ("top",)
+
+    @staticmethod
+    def forward(xp: Any, x: Array, top: Array) -> Array:
+        return xp.where(xp.isinf(top), xp.where(x == top, 0, xp.minimum(x, -math.inf)), x)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, top: Array) -> Any:
+        return (lambda: xp.where(xp.isinf(top), 0, dy)), (lambda: xp.zeros_like(dy))
 
 
-def _shifted(x: np.ndarray, axis: int) -> np.ndarray:
-    return x - np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
+def shifted(x: np.ndarray, axes: Shape) -> tuple[np.ndarray, np.ndarray]:
+    """Host logits and their maxima, where a row with +inf has been taken to its limit."""
+    top = fused.peak(fused.itself, x, axes=axes)
+    if (infinite := top == math.inf).any():
+        return AtLimit.on(x, np.where(infinite, top, 0)), np.where(infinite, 0, top)
+    return x, top
+
+
+def weight(x: Array, top: Array) -> Array:
+    return np.exp(x - top)
+
+
+def _log_share(x: Array, top: Array, log_total: Array) -> Array:
+    return x - top - log_total
+
+
+def _unless_ignored(y: Array, dy: Array) -> Array:
+    """y without the NaN of a row that is wholly masked, if nothing depends on that row."""
+    return np.where((dy == 0) & (y != y), 0, y)
+
+
+def _weighted(dy: Array, y: Array) -> Array:
+    return dy * _unless_ignored(y, dy)
+
+
+def _softmax_gradient(total: Array, dy: Array, y: Array) -> Array:
+    return _unless_ignored(y, dy) * (dy - total)
+
+
+def _log_softmax_gradient(total: Array, dy: Array, y: Array) -> Array:
+    return dy - np.exp(_unless_ignored(y, total)) * total
 
 
 class Normalised(Op):
@@ -79,13 +119,15 @@ class softmax(Normalised):
 
     @staticmethod
     def forward(xp: Any, x: Array, axis: int) -> Array:
-        y = np.exp(_shifted(x, axis))
-        y /= np.add.reduce(y, axis, keepdims=True)
+        y = fused.evaluate(weight, *shifted(x, (axis,)))
+        if y.size:
+            y = fused.evaluate(np.multiply, 1 / fused.total(fused.itself, y, axes=(axis,)), y)
         return y
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, axis: int) -> Any:
-        return (lambda: y * (dy - _total(dy * y, axis)),)
+        total = summed(_weighted, dy, y, axes=(axis,))
+        return (lambda: fused.evaluate(_softmax_gradient, total, dy, y),)
 
 
 class log_softmax(Normalised):
@@ -100,14 +142,16 @@ class log_softmax(Normalised):
 
     @staticmethod
     def forward(xp: Any, x: Array, axis: int) -> Array:
-        y = _shifted(x, axis)
-        if y.size:
-            y -= np.log(np.add.reduce(np.exp(y), axis, keepdims=True))
-        return y
+        if not x.size:
+            return x.copy()
+        x, top = shifted(x, (axis,))
+        log_total = np.log(fused.total(weight, x, top, axes=(axis,)))
+        return fused.evaluate(_log_share, x, top, log_total)
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, axis: int) -> Any:
-        return (lambda: dy - xp.exp(y) * _total(dy, axis),)
+        total = summed(fused.itself, dy, axes=(axis,))
+        return (lambda: fused.evaluate(_log_softmax_gradient, total, dy, y),)
 
 
 class logsumexp(Op):
@@ -118,23 +162,24 @@ class logsumexp(Op):
         1000.0
     """
 
-    reads, _lazy = ("x",), True
+    reads, _lazy = ("y", "x"), True
 
     def __new__(cls, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
         return cls.apply(x, axes=axes_of("logsumexp", x, axis), keepdims=keepdims)
 
     @staticmethod
     def forward(xp: Any, x: Array, axes: Shape, keepdims: bool) -> Array:
-        top = np.maximum.reduce(x, axes, keepdims=True, initial=-np.inf)
+        top = fused.peak(fused.itself, x, axes=axes)
         shift = np.where(np.isinf(top), 0, top)
         with np.errstate(divide="ignore", over="ignore"):  # Infinities give the right limits.
-            y = shift + np.log(np.add.reduce(np.exp(x - shift), axes, keepdims=True))
+            y = shift + np.log(fused.total(weight, x, shift, axes=axes))
         return y.reshape(reduced_shape(x.shape, axes, keepdims))
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, axes: Shape, keepdims: bool) -> Any:
         # exp(x - y) would lose the digits that rounding a large y drops.
-        return (lambda: dy.reshape(reduced_shape(x.shape, axes)) * _softmax_over(x, axes),)
+        dy, y = (each.reshape(reduced_shape(x.shape, axes)) for each in (dy, y))
+        return (lambda: dy * _softmax_over(AtLimit.on(x, y), axes),)
 
     @classmethod
     def _oper_gpu(cls, x: Array, axes: Shape, keepdims: bool) -> Array:

@@ -1,20 +1,24 @@
 """Softmax cross entropy, with target distributions or with class labels."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from ...base.dtypes import FLOAT32, promote
+from ...base.layout import Shape
 from ...base.types import Array
-from ...core import Node, Op
+from ...core import Node, Op, complain
 from ...core.grads import Grads
+from ...cpu import fused
 from ...cuda import runtime
 from ...cuda.kernels import softmax as kernel
 from ...cuda.lowering import fusion
 from ..ids import as_ids
+from ..math.arithmetic import times
 from ..operands import shape_of
 from .loss import Loss, per_sample, reduced
-from .softmax import log_softmax, softmax
+from .softmax import log_softmax, shifted, softmax, weight
 
 
 class Surprise(Loss):
@@ -38,6 +42,19 @@ def _weights(labels: Array, ignore: int | None, dtype: np.dtype) -> Array:
     return counted * (labels.size // max(len(labels), 1) / xp.maximum(counted.sum(), 1))
 
 
+@functools.lru_cache(maxsize=64)
+def _positions(shape: Shape) -> tuple[np.ndarray, ...]:
+    return np.indices(shape, sparse=True)
+
+
+def _hidden(ignored: Array, x: Array) -> Array:
+    return fused.masked(~ignored, x)
+
+
+def _less(factor: Array, x: Array, offset: Array) -> Array:
+    return factor * x - offset
+
+
 class LabelCrossEntropy(Op):
     reads, dtypes, _lazy = ("x",), "any", True
 
@@ -56,41 +73,49 @@ class LabelCrossEntropy(Op):
         classes = x.shape[1]
         numbers = runtime.module_of(labels).arange(classes).reshape(-1, *[1] * (x.ndim - 2))
         targets = (labels[:, None] == numbers).astype(y.dtype) * (1 - smoothing)
+        weights = Node._adopt(_weights(labels, ignore, y.dtype))
+        x = x if ignore is None else np.where(weights[:, None], x, 0)
         error = softmax(x) - Node._adopt(targets + smoothing / classes)
-        weighted = dy * Node._adopt(_weights(labels, ignore, y.dtype))
-        return (lambda: error * weighted.reshape(x.shape[0], 1, *x.shape[2:]),)
+        return (lambda: error * (dy * weights)[:, None],)
 
     @classmethod
     def _oper_cpu(
         cls, x: Array, labels: Array, smoothing: float, ignore: int | None, reduce_sum: bool
     ) -> Any:
-        classes, dtype = x.shape[1], promote(x.dtype, FLOAT32)
-        rows = x if x.ndim == 2 else np.moveaxis(x, 1, -1).reshape(-1, classes)
-        log_p = log_softmax.forward(np, np.ascontiguousarray(rows, dtype), 1)
-        weights: Any = 1 / max(len(x), 1)
-        chosen = labels.ravel()
+        x, chosen = fused.widened(x), labels
+        weights: Array | float = 1 / max(len(x), 1)
         if ignore is not None:
-            weights = _weights(labels, ignore, dtype).ravel()
-            ignored = chosen == ignore
-            log_p[ignored], chosen = 0, np.where(ignored, 0, chosen)
-        places = np.arange(0, log_p.size, classes) + chosen
-        terms = log_p.take(places)
+            weights, ignored = _weights(labels, ignore, x.dtype), labels == ignore
+            if ignored.any():  # Whatever those rows hold, NaN too, has to leave no trace.
+                x, chosen = fused.evaluate(_hidden, ignored[:, None], x), labels * ~ignored
+        x, top = shifted(x, (1,))
+        shares = fused.evaluate(weight, x, top)
+        totals = fused.total(fused.itself, shares, axes=(1,))
+        samples, *others = _positions(labels.shape)
+        places = samples, chosen, *others
+        behind = top[:, 0] - x[places]
         if smoothing:
-            terms = (1 - smoothing) * terms + smoothing * log_p.mean(1)
-        losses = (0 - terms) * weights
-        loss = np.add.reduce(losses) if reduce_sum else losses.reshape(labels.shape)
-        return loss, (log_p, places, weights)
+            usual = fused.total(np.subtract, top, x, axes=(1,), factor=1 / x.shape[1])
+            behind = times(np, 1 - smoothing, behind) + smoothing * usual[:, 0]
+        losses = (behind + np.log(totals[:, 0])) * weights
+        return np.add.reduce(losses, None) if reduce_sum else losses, (
+            shares,
+            totals,
+            places,
+            weights,
+        )
 
     def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        log_p, places, weights = self._record.extra
-        shape, smoothing = self._record.inputs[0].shape, self._record.options["smoothing"]
-        dx = np.exp(log_p)
-        dx.ravel()[places] -= 1 - smoothing
+        shares, totals, places, weights = self._record.extra
+        smoothing, scale = self._record.options["smoothing"], dy * weights
+        by_row = scale[:, None] if scale.ndim else scale
         if smoothing:
-            dx -= smoothing / shape[1]
-        dx *= (dy.ravel() * weights)[:, None]
-        if len(shape) > 2:
-            dx = np.moveaxis(dx.reshape(shape[0], *shape[2:], shape[1]), -1, 1)
+            dx = fused.evaluate(
+                _less, by_row / totals, shares, by_row * (smoothing / shares.shape[1])
+            )
+        else:
+            dx = fused.evaluate(np.multiply, by_row / totals, shares)
+        dx[places] -= scale * (1 - smoothing)
         self._send(context, [dx])
 
     @classmethod
@@ -143,6 +168,11 @@ def softmax_cross_entropy(
         raise ValueError(f"{name}: label_smoothing must be from 0 to 1, not {label_smoothing!r}")
     if not isinstance(ignore_label, int | np.integer | None):
         raise TypeError(f"{name}: ignore_label must be one int or None, not {ignore_label!r}")
+    if shape[1] == 1:
+        complain(
+            f"{name}: axis 1 holds one class, so the loss and its gradient are always 0; for two "
+            "classes give two logits, or use sigmoid_cross_entropy"
+        )
     smoothing = float(label_smoothing)
     if given == shape[:1] + shape[2:]:
         labels = as_ids(name, rhs, shape[1], ignore=ignore_label)

@@ -1,0 +1,82 @@
+"""Work along one axis of a host array, seen as the middle one of (before, n, after)."""
+
+import math
+
+import numpy as np
+
+from ..base import layout
+from ..base.dtypes import FLOAT32, FLOAT64, promote
+from ..base.layout import Shape
+from . import buffers, jit
+from .fused import widened
+
+_FEW_COLLISIONS = 1024  # So many values can be added in one place in 32 bits.
+
+
+def _compiles(x: np.ndarray) -> bool:
+    return x.dtype.kind == "f" and jit.available(x.size)
+
+
+@jit.compiled
+def _running_loop(x: np.ndarray, y: np.ndarray, backwards: bool) -> None:
+    before, n, after = x.shape
+    first, step = (n - 1, -1) if backwards else (0, 1)
+    sums = np.empty(after)
+    for b in range(before):
+        if after == 1:
+            total = 0.0
+            for i in range(n):
+                total += x[b, np.uint64(first + i * step), 0]
+                y[b, np.uint64(first + i * step), 0] = total
+            continue
+        sums[:] = 0
+        for i in range(first, first + n * step, step):
+            for a in range(after):
+                sums[a] += x[b, i, a]
+                y[b, i, a] = sums[a]
+
+
+def running_sums(x: np.ndarray, axis: int) -> np.ndarray:
+    """``cumsum``, added up in 64 bits."""
+    x = widened(x)
+    if not _compiles(x):
+        return np.cumsum(x, axis, promote(x.dtype, FLOAT64)).astype(x.dtype, copy=False)
+    flipped = (axis,) if x.strides[axis] < 0 else ()  # As a gradient is; that needs no copy.
+    x = np.flip(x, flipped)
+    order = layout.order_of(x.shape, x.strides, x.itemsize) or layout.row_major(x.ndim)
+    memory = np.ascontiguousarray(x.transpose(order))
+    view = math.prod(memory.shape[: order.index(axis)]), x.shape[axis], -1
+    y = buffers.empty(memory.shape, x.dtype)
+    _running_loop(memory.reshape(view), y.reshape(view), bool(flipped))
+    return np.flip(y.transpose(layout.inverse(order)), flipped)
+
+
+@jit.compiled
+def _scatter_loop(values: np.ndarray, ids: np.ndarray, sums: np.ndarray) -> None:
+    before, m, after = values.shape
+    for b in range(before):
+        for j in range(m):
+            if ids.strides[2] == 0:
+                row, source = sums[b, ids[b, j, 0]], values[b, j]
+                for a in range(after):
+                    row[a] += source[a]
+            else:
+                for a in range(after):
+                    sums[b, ids[b, j, a], a] += values[b, j, a]
+
+
+def scatter(values: np.ndarray, ids: np.ndarray, view: Shape) -> np.ndarray:
+    """Zeros of the shape ``view``, with the values added at ids along the middle axis.
+
+    The ids have been checked, and broadcast to (before, m, after), as which the values are seen.
+    """
+    (before, n, after), m = view, ids.shape[1]
+    crowded = m > _FEW_COLLISIONS and np.bincount(ids.ravel()).max(initial=0) > _FEW_COLLISIONS
+    sums = buffers.zeros(view, promote(values.dtype, FLOAT64 if crowded else FLOAT32))
+    terms = np.ascontiguousarray(widened(values)).reshape(before, m, after)
+    if _compiles(terms):
+        _scatter_loop(terms, np.broadcast_to(ids, terms.shape), sums)
+    else:  # ufunc.at is quick only in one dimension and one type.
+        places = (np.arange(before)[:, None, None] * n + ids) * after + np.arange(after)
+        np.add.at(sums.reshape(-1), places.ravel(), terms.astype(sums.dtype, copy=False).ravel())
+    return sums.astype(values.dtype, copy=False)

@@ -1,0 +1,249 @@
+"""Elementwise formulas, and their sums and maxima, over host arrays of any layout.
+
+A formula is a function of arrays, numbers and None, written with NumPy's operators and ufuncs. It
+is traced once, so it has to be the same object on each call and to depend on nothing else. Large
+arrays go through one compiled loop, and the rest through NumPy. Either way 16-bit values are
+computed in 32 bits, and long sums in 64.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from .. import config
+from ..base import layout
+from ..base.dtypes import FLOAT32, FLOAT64
+from ..base.layout import Order, Shape
+from . import buffers, jit, loops, terms
+
+Operand = np.ndarray | float | None
+Formula = Callable[..., Any]
+
+SMALL = 1024  # Elements in each operand, below which planning takes longer than NumPy does.
+_FEW_TERMS = 64  # So many can be added in 32 bits.
+_SHORT, _LONG = 8, 64  # Lengths of the innermost loop.
+_QUICK_IN_NUMPY = {"add", "subtract", "multiply", "divide", "negative", "square", "absolute"}
+_EXACT_IN_NUMPY = {"exp", "expm1", "log", "log1p", "tanh", "sqrt"}
+
+
+class _Layout(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: np.dtype
+
+    def steps(self, ndim: int) -> Shape:
+        """The strides in elements, after broadcasting to this many axes."""
+        size = self.dtype.itemsize
+        own = [s // size if n > 1 else 0 for n, s in zip(self.shape, self.strides, strict=True)]
+        return (0,) * (ndim - len(own)) + tuple(own)
+
+
+class _Plan(NamedTuple):
+    """A formula's loop for operands of certain layouts.
+
+    Attributes:
+        flatteners: For each operand that is used, its position and how to give it to the loop.
+        memory: The shape of a result in the order in which it lies in memory.
+        axes: The transpose from there to the result.
+    """
+
+    nest: loops.Nest
+    loop: jit.Function
+    table: np.ndarray
+    flatteners: list[tuple[int, Callable[[Any], Any]]]
+    memory: Shape
+    axes: Order
+
+    def run(self, operands: Sequence[Operand], start: float | None, factor: float = 1.0) -> list:
+        dtype = np.dtype(self.nest.result.dtype)
+        results = [buffers.empty([math.prod(self.memory)], dtype) for _ in self.nest.body.results]
+        if start is not None:
+            for result in results:
+                result.fill(start)
+        flat = [flatten(operands[position]) for position, flatten in self.flatteners]
+        self.loop(self.table, factor, *results, *flat)
+        return [result.reshape(self.memory).transpose(self.axes) for result in results]
+
+
+def _reading(x: _Layout, order: Order, fastest: int) -> tuple[Shape, Callable[[Any], Any]]:
+    """The steps by which the loops walk an operand, and how it becomes a flat array."""
+    steps, size = x.steps(len(order)), x.dtype.itemsize
+    shape = (1,) * (len(order) - len(x.shape)) + x.shape
+    if steps[fastest] not in (0, 1) or min(steps) < 0 or any(s % size for s in x.strides):
+        copied = _Layout(shape, layout.dense_strides(shape, order, size), x.dtype)
+        return copied.steps(len(order)), lambda array: array.reshape(shape).transpose(order).ravel()
+    if layout.order_of(x.shape, x.strides, size) is not None:
+        return steps, lambda array: array.ravel("K")
+    span = 1 + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
+    return steps, lambda array: as_strided(array, (span,), (size,))
+
+
+def _memory_order(shape: Shape, arrays: list[_Layout]) -> Order:
+    """That of the last operand among those that are spread over most elements."""
+
+    def extent(steps: Shape) -> int:
+        return math.prod(n for n, step in zip(shape, steps, strict=True) if step)
+
+    steps = max((x.steps(len(shape)) for x in reversed(arrays)), key=extent)
+    spread = [axis for axis, step in enumerate(steps) if step]
+    by_step = iter(sorted(spread, key=lambda axis: -abs(steps[axis])))
+    return tuple(next(by_step) if step else axis for axis, step in enumerate(steps))
+
+
+def _merged(columns: list[list[int]]) -> np.ndarray:
+    """The table for loops given as a length and steps, with neighbours joined where they can be."""
+    joined: list[list[int]] = []
+    for n, *steps in columns:
+        if joined and joined[-1][1:] == [n * step for step in steps]:
+            n *= joined.pop()[0]
+        joined.append([n, *steps])
+    idle = [1] + [0] * (len(joined[0]) - 1)  # So that most layouts share one compiled loop.
+    return np.array([idle] * (3 - len(joined)) + joined, np.int64).T.copy()
+
+
+_trace = functools.cache(terms.trace)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    formula: Formula, layouts: tuple, fold: loops.Fold, axes: Shape, scaled: bool
+) -> _Plan | None:
+    """None if NumPy is to do the work."""
+    given = {i: _Layout(*each) for i, each in enumerate(layouts) if type(each) is tuple}
+    dtype = np.result_type(*(x.dtype for x in given.values()))
+    if dtype not in (FLOAT32, FLOAT64):
+        return None
+    body = _trace(formula, tuple(each is not None for each in layouts), dtype)
+    if body is None or not (arrays := [given[i] for i in body.used if i in given]):
+        return None
+    if any(i not in given and layouts[i] is not float for i in body.used):
+        return None
+    shape = np.broadcast_shapes(*(x.shape for x in given.values()))
+    if not jit.available(math.prod(shape)):
+        return None
+    order = _memory_order(shape, arrays)
+    walked = [axis for axis in order if shape[axis] > 1]
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    result = _Layout(kept, layout.dense_strides(kept, order, dtype.itemsize), dtype)
+    number = (0,) * len(shape), dtype.type
+    reads = [_reading(given[i], order, walked[-1]) if i in given else number for i in body.used]
+    rows = [shape, result.steps(len(shape)), *(steps for steps, _ in reads)]
+    table = _merged([[row[axis] for row in rows] for axis in walked])
+    length = int(table[0, -1])
+    if fold is None and len(body.steps) <= 1:
+        quick = _EXACT_IN_NUMPY | (_QUICK_IN_NUMPY if length >= _LONG else set())
+        if quick.issuperset(body.steps):
+            return None
+
+    def access(row: int, kind: np.dtype) -> loops.Access:
+        row_step, step = table[row, -2:].tolist()
+        regular = length < _SHORT and row_step in (0, 1, length)
+        return loops.Access(kind.name, step == 1, row_step if regular else None)
+
+    # A run of the innermost loop is added up in 64 bits anyway.
+    runs = count(shape, axes) // (1 if table[1, -1] else length)
+    wide = fold == "sum" and (runs > _FEW_TERMS or (scaled and runs > 1))
+    nest = loops.Nest(
+        body,
+        dtype.name,
+        tuple(
+            access(row, given[i].dtype) if i in given else loops.Access(None)
+            for row, i in enumerate(body.used, 2)
+        ),
+        access(1, FLOAT64 if wide else dtype),
+        table.shape[1],
+        length if length < _SHORT else None,
+        fold,
+    )
+    flatteners = [(i, flatten) for i, (_, flatten) in zip(body.used, reads, strict=True)]
+    memory = tuple(kept[axis] for axis in order)
+    return _Plan(nest, loops.compiled(nest), table, flatteners, memory, layout.inverse(order))
+
+
+def is_small(operands: Sequence[object]) -> bool:
+    """Whether NumPy is simply to be called: no array is large or has 16 bits."""
+    for x in operands:
+        if type(x) is np.ndarray and (x.size >= SMALL or x.itemsize == 2):
+            return False
+    return True
+
+
+def widened(x: Any) -> Any:
+    """A 16-bit array in 32 bits. Anything else passes through."""
+    return x.astype(FLOAT32) if type(x) is np.ndarray and x.itemsize == 2 else x
+
+
+def _planned(
+    formula: Formula, operands: Sequence[Operand], *how: Any
+) -> tuple[_Plan | None, Sequence[Operand]]:
+    if is_small(operands):
+        return None, operands
+    operands = list(map(widened, operands))
+    layouts = [
+        (x.shape, x.strides, x.dtype) if type(x) is np.ndarray else None if x is None else type(x)
+        for x in operands
+    ]
+    buffers.calm_allocator()
+    return _plan(formula, tuple(layouts), *how) if config.use_numba else None, operands
+
+
+def evaluate(formula: Formula, *operands: Operand) -> Any:
+    """``formula(*operands)``. Nodes and device arrays go straight to the formula."""
+    plan, operands = _planned(formula, operands, None, (), False)
+    if plan is None:
+        return formula(*operands)
+    results = plan.run(operands, None)
+    return tuple(results) if plan.nest.body.several else results[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def count(shape: Shape, axes: Shape) -> int:
+    """How many elements a reduction over these axes combines."""
+    return math.prod(shape[axis] for axis in axes)
+
+
+def masked(keep: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """``np.where(keep, x, 0)`` in a formula. NumPy's own takes a slow branch for each element."""
+    if type(x) is np.ndarray and x.dtype.kind == "f":
+        return (x.view(f"i{x.itemsize}") * keep).view(x.dtype)
+    return np.where(keep, x, 0)
+
+
+def itself(x: np.ndarray) -> np.ndarray:
+    return x
+
+
+def _add_up(x: np.ndarray, axes: Shape, factor: float) -> np.ndarray:
+    # NumPy adds in pairs only along the axis that is fastest in memory, and elsewhere one term
+    # after another. A mean is rounded once, so that the mean of equal values is that value.
+    in_pairs = len(axes) == x.ndim and x.flags.forc
+    if factor == 1 and (in_pairs or count(x.shape, axes) <= _FEW_TERMS):
+        return np.add.reduce(x, axes, keepdims=True)
+    sums = np.add.reduce(x, axes, np.promote_types(x.dtype, FLOAT64), keepdims=True)
+    return (sums if factor == 1 else sums * factor).astype(x.dtype, copy=False)
+
+
+def total(formula: Formula, *operands: Operand, axes: Shape, factor: float = 1.0) -> Any:
+    """``factor`` times the sum of the formula's values, or of each of several. The axes stay."""
+    plan, operands = _planned(formula, operands, "sum", axes, factor != 1)
+    if plan is None:
+        values = formula(*operands)
+        if type(values) is tuple:
+            return tuple(_add_up(each, axes, factor) for each in values)
+        return _add_up(values, axes, factor)
+    late = plan.nest.result.moves and factor != 1
+    sums = plan.run(operands, 0, factor)
+    sums = [(s * factor if late else s).astype(plan.nest.dtype, copy=False) for s in sums]
+    return tuple(sums) if plan.nest.body.several else sums[0]
+
+
+def peak(formula: Formula, *operands: Operand, axes: Shape) -> np.ndarray:
+    """The largest of the formula's values, or NaN if one is. The axes stay."""
+    plan, operands = _planned(formula, operands, "max", axes, False)
+    if plan is None:
+        return np.maximum.reduce(formula(*operands), axes, keepdims=True, initial=-np.inf)
+    return plan.run(operands, -np.inf)[0]

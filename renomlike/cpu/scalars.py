@@ -1,0 +1,141 @@
+"""Functions of one number for compiled loops.
+
+A loop that calls the C library's ``exp`` handles one element at a time. These use only arithmetic
+and selection, so the compiler can fill the vector registers. They are good to a few last places.
+"""
+
+import math
+
+import numpy as np
+
+from .jit import Function, inlined, per_type
+
+_LN2_HIGH = 0.693359375  # So few bits that its products with exponents are exact.
+_LN2_LOW = -2.1219444005469058e-4
+
+
+@inlined()
+def where(condition: bool, a: float, b: float) -> float:
+    return a if condition else b
+
+
+@inlined()
+def maximum(a: float, b: float) -> float:
+    return a if (a > b) | (a != a) else b
+
+
+@inlined()
+def minimum(a: float, b: float) -> float:
+    return a if (a < b) | (a != a) else b
+
+
+@inlined("reassoc")
+def add_in_any_order(total: float, term: float) -> float:
+    return total + term
+
+
+@inlined("contract")
+def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
+    value = coefficients[0]
+    for coefficient in coefficients[1:]:
+        value = value * x + coefficient
+    return value
+
+
+def _types(dtype: np.dtype) -> tuple[type, type, np.finfo]:
+    return dtype.type, np.dtype(f"i{dtype.itemsize}").type, np.finfo(dtype)
+
+
+@per_type
+def rank(dtype: np.dtype) -> Function:
+    """An integer in the order of the floats, with NaN last. Only maxima of integers vectorise."""
+    real, whole, _ = _types(dtype)
+    largest = np.iinfo(whole).max
+
+    def ranked(x: float) -> int:
+        bits = real(x).view(whole)
+        return whole(where(x != x, largest, where(bits < 0, bits ^ largest, bits)))
+
+    return ranked
+
+
+@per_type
+def unrank(whole: np.dtype) -> Function:
+    real, narrow, largest = np.dtype(f"f{whole.itemsize}").type, whole.type, np.iinfo(whole).max
+    return lambda x: narrow(where(x < 0, x ^ largest, x)).view(real)
+
+
+@per_type
+def _exponentials(dtype: np.dtype) -> Function:
+    """``exp(x)`` and ``expm1(x)``, from ``x = k log 2 + r``. Subnormal results are 0."""
+    real, whole, info = _types(dtype)
+    terms = range(7 if dtype.itemsize == 4 else 13, 1, -1)
+    series = tuple(real(1 / math.factorial(n)) for n in terms)
+    low, high = (np.nextafter(real(math.log(end)), real(0)) for end in (info.tiny, info.max))
+    shift, rounder = info.nmant, real(1.5 * 2**info.nmant)
+
+    def both(x: float) -> tuple[float, float]:
+        inside = where(x > low, x, low)
+        rounded = real(inside * real(1 / math.log(2)) + rounder)  # Its last bits hold k.
+        k = rounded - rounder
+        r = inside - k * real(_LN2_HIGH) - k * real(_LN2_LOW)
+        rise = r + r * r * _polynomial(series, r)
+        y = whole(real(real(1) + rise).view(whole) + (rounded.view(whole) << shift)).view(real)
+        y = where(x < low, real(0), where(x <= high, y, x * real(np.inf)))
+        return y, where((k == 0) & (x == x), rise, y - real(1))
+
+    return both
+
+
+@inlined()
+def exp(x: float) -> float:
+    return _exponentials(x)[0]
+
+
+@inlined()
+def expm1(x: float) -> float:
+    return _exponentials(x)[1]
+
+
+@per_type
+def tanh(dtype: np.dtype) -> Function:
+    real = dtype.type
+
+    def quotient(x: float) -> float:
+        rise = expm1(minimum(abs(x + x), real(40)))
+        return math.copysign(rise / (rise + real(2)), x)
+
+    return quotient
+
+
+@per_type
+def log(dtype: np.dtype) -> Function:
+    """From ``x = m 2**k``, with m near 1, and the series of ``log m = 2 atanh s``."""
+    real, whole, info = _types(dtype)
+    series = tuple(real(2 / n) for n in range(9 if dtype.itemsize == 4 else 21, 0, -2))
+    shift, tiny, root_half = info.nmant, info.tiny, real(math.sqrt(0.5)).view(whole)
+    lift = real(2**shift)
+
+    def logarithm(x: float) -> float:
+        bits = real(where(x < tiny, x * lift, x)).view(whole)
+        exponent = whole(bits - root_half) >> shift
+        m = whole(bits - (exponent << shift)).view(real)
+        k = real(np.int32(exponent)) - where(x < tiny, real(shift), real(0))
+        s = (m - real(1)) / (m + real(1))
+        y = k * real(_LN2_HIGH) + (s * _polynomial(series, s * s) + k * real(_LN2_LOW))
+        outside = where(x == 0, real(-np.inf), where(x < 0, real(np.nan), x))
+        return where((x > 0) & (x < np.inf), y, outside)
+
+    return logarithm
+
+
+@per_type
+def log1p(dtype: np.dtype) -> Function:
+    real = dtype.type
+
+    def corrected(x: float) -> float:
+        u = real(1) + x
+        lost = (x - (u - real(1))) / u  # What rounding u took from the logarithm.
+        return log(u) + where(lost == lost, lost, real(0))
+
+    return corrected

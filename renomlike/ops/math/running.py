@@ -1,0 +1,155 @@
+"""Products, and running sums and products."""
+
+from collections.abc import Callable
+from types import ModuleType
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import ArrayLike
+
+from ...base.dtypes import FLOAT64, promote
+from ...base.types import Array, Thunks
+from ...core import Node, Op
+from ...core.dispatch import implements
+from ...cpu import axis as host
+from ...cuda.kernels import axis as device
+from ..operands import along, around, axes_of
+from .arithmetic import Holomorphic
+from .extremes import to_last_axis
+from .reduce import Axes, reduced_shape
+
+
+class Cumsum(Op):
+    reads, dtypes = (), "any"
+    allows_complex = _by_parts = True
+
+    @staticmethod
+    def forward(xp: ModuleType, x: Array, axis: int) -> Array:
+        if xp is np:
+            return host.running_sums(x, axis)
+        return device.running_sums(x, around(x.shape, axis, axis + 1))
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axis: int) -> Thunks:
+        backwards = along(axis, slice(None, None, -1))
+        return (lambda: Cumsum.on(dy[backwards], axis=axis)[backwards],)
+
+
+class Joined(Holomorphic):
+    """The product of two partial products: 0 if one is 0, even if the other has overflowed."""
+
+    reads = ("a", "b")
+
+    @staticmethod
+    def forward(xp: ModuleType, a: Array, b: Array) -> Array:
+        return xp.where(xp.isinf(a) & (b == 0), 0, a) * xp.where(xp.isinf(b) & (a == 0), 0, b)
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
+        return (lambda: Joined.on(dy, b)), (lambda: Joined.on(dy, a))
+
+
+def _delayed(xp: ModuleType, products: Array) -> Array:
+    """Running products along the last axis, each without its own factor."""
+    one = xp.ones((*products.shape[:-1], 1), products.dtype)
+    return xp.concatenate([one, products[..., :-1]], -1)
+
+
+def _recurrence(xp: ModuleType, a: Array, b: Array) -> Array:
+    """``h[t] = a[t] * h[t - 1] + b[t]`` along the last axis, from the same for the odd t alone."""
+    n = b.shape[-1]
+    if n < 2:
+        return b
+    even, odd = (..., slice(0, n - 1, 2)), (..., slice(1, n, 2))
+    h_odd = _recurrence(xp, Joined.on(a[odd], a[even]), Joined.on(a[odd], b[even]) + b[odd])
+    later = Joined.on(a[..., 2::2], h_odd[..., : (n - 1) // 2]) + b[..., 2::2]
+    h_even = xp.concatenate([b[..., :1], later], -1)
+    pairs = xp.stack([h_even[..., : n // 2], h_odd], -1).reshape(*b.shape[:-1], n - n % 2)
+    return xp.concatenate([pairs, h_even[..., -1:]], -1) if n % 2 else pairs
+
+
+class Cumprod(Op):
+    """Along the last axis. No gradient here divides, so each is exact at zeros too."""
+
+    allows_complex = True
+
+    @staticmethod
+    def forward(xp: ModuleType, x: Array) -> Array:
+        return xp.cumprod(x, -1)
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
+        with np.errstate(over="ignore"):
+            after = _recurrence(xp, _delayed(xp, x[..., ::-1]), dy[..., ::-1])[..., ::-1]
+        return (lambda: Joined.on(_delayed(xp, y), after),)
+
+
+class Prod(Op):
+    """Over the last axis."""
+
+    reads, allows_complex = ("x",), True
+
+    @staticmethod
+    def forward(xp: ModuleType, x: Array) -> Array:
+        return xp.prod(x, -1)
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
+        with np.errstate(over="ignore"):
+            before, after = (_delayed(xp, Cumprod.on(run)) for run in (x, x[..., ::-1]))
+        return (lambda: Joined.on(Joined.on(before, after[..., ::-1]), dy[..., None]),)
+
+
+def _in_64_bits(op: type[Op], x: Node) -> Node:
+    """Partial products may leave the range of 32 bits, and come back."""
+    wide = promote(x.dtype, FLOAT64)
+    return op.apply(x) if x.dtype == wide else op.apply(x.astype(wide)).astype(x.dtype)
+
+
+@implements(np.prod)
+def prod(
+    a: Node,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    initial: ArrayLike | None = None,
+    where: ArrayLike = True,
+) -> Array:
+    axes = axes_of("prod", a, axis)
+    if a.size == 0:
+        y = np.sum(a, axes, keepdims=keepdims) + 1
+    else:
+        rows = to_last_axis(a if where is True else np.where(where, a, 1), axes)
+        y = _in_64_bits(Prod, rows).reshape(reduced_shape(a.shape, axes, keepdims))
+    return y if initial is None else y * initial
+
+
+def _one_axis(name: str, a: Array, axis: int | None) -> tuple[Array, int]:
+    a = np.ravel(a) if axis is None or a.ndim == 0 else a
+    return a, normalize_axis_index(axis or 0, a.ndim, name)
+
+
+@implements(np.cumsum)
+def cumsum(a: Array, axis: int | None = None) -> Array:
+    a, axis = _one_axis("cumsum", a, axis)
+    return Cumsum.apply(a, axis=axis)
+
+
+@implements(np.cumprod)
+def cumprod(a: Array, axis: int | None = None) -> Array:
+    a, axis = _one_axis("cumprod", a, axis)
+    return np.moveaxis(_in_64_bits(Cumprod, to_last_axis(a, (axis,))), -1, axis) if a.size else a
+
+
+def _enter_cumulative(function: Callable, running: Callable, identity: int) -> None:
+    @implements(function)
+    def cumulative(x: Array, *, axis: int | None = None, include_initial: bool = False) -> Array:
+        if axis is None and x.ndim > 1:
+            return NotImplemented
+        x, axis = _one_axis(function.__name__, x, axis)
+        first = np.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), identity)
+        return running(np.concatenate([first, x], axis) if include_initial else x, axis)
+
+
+_enter_cumulative(np.cumulative_sum, cumsum, 0)
+_enter_cumulative(np.cumulative_prod, cumprod, 1)
