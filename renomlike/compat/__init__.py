@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from .. import config
+from ..core import dispatch
 from .paths import HOMES, MODULES
 
 __all__ = ["install"]
@@ -63,7 +64,8 @@ def install() -> None:
     """Make ``import renom``, and ReNom's submodule paths, give this library's objects.
 
     Call it before the first such import. Calling it again does nothing. ``renom.__version__`` is
-    that of the ReNom release whose interface is provided.
+    that of the ReNom release whose interface is provided. From then on ``plain += node`` binds the
+    name to a new Node if the Node has history, as in ReNom, and is no longer an error.
 
     Example:
         >>> from renomlike import compat
@@ -75,6 +77,7 @@ def install() -> None:
     present = sys.modules.get("renom")
     if present is None:
         sys.modules.update(_build())
+        dispatch.rebinding = True
     elif not isinstance(present, _Module):
         raise ImportError(
             f"compat.install: another renom is already imported ({present!r}); call install() "

@@ -1,7 +1,7 @@
 """Which NumPy calls differentiate, and what happens to all the others."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from ..base import trees
 from ..cuda import runtime
 from . import modes
 from .storage import Storage
+from .strictness import complain
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,7 +20,7 @@ ON_DEVICE: dict[Any, Callable[..., Any]] = {}
 """The comparisons and logical ufuncs, in versions that do not wait for the GPU."""
 
 SHAPE_ONLY = frozenset(
-    {np.shape, np.ndim, np.size, np.zeros_like, np.ones_like, np.empty_like, np.result_type}
+    {np.shape, np.ndim, np.size, np.result_type}
     | {np.common_type, np.diag_indices_from, np.tril_indices_from, np.triu_indices_from}
     | {np.iscomplexobj, np.isrealobj, np.can_cast, np.shares_memory, np.may_share_memory}
 )
@@ -30,7 +31,12 @@ PLAIN = frozenset(
 )
 """Functions with float results that nobody differentiates. Other results are always plain."""
 
+_LIKE = frozenset({np.zeros_like, np.ones_like, np.empty_like, np.full_like})
 _WRITERS = frozenset({np.copyto, np.put, np.place, np.putmask, np.put_along_axis, np.fill_diagonal})
+
+
+rebinding = False
+"""Whether ``plain += node`` gives a new Node, as in ReNom. `compat` sets it."""
 
 
 def implements(*functions: Any) -> Callable[[F], F]:
@@ -74,6 +80,48 @@ def would_lose_gradient(value: Any) -> bool:
     return modes.current.recording and any(node._tracked for node in trees.leaves(value, Storage))
 
 
+def report_assignment(value: Any) -> None:
+    if would_lose_gradient(value):
+        complain(
+            "assignment: the values have history, which an array that is written to cannot keep; "
+            "use `d = rm.index_set(d, index, values)` or np.stack, or assign values.as_ndarray()"
+        )
+
+
+class LikeArray(np.ndarray):
+    """What ``np.zeros_like(node)`` and its kin give: a plain array that sees what it is assigned.
+
+    It also has the methods that ReNom's programs call on it. Computing with it gives plain arrays.
+    """
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        report_assignment(value)
+        super().__setitem__(to_values(index), to_values(value))
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def dot(self, *args: Any, **kwargs: Any) -> Any:
+        return np.dot(self, *args, **kwargs)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
+
+    def as_ndarray(self) -> np.ndarray:
+        return np.array(self)
+
+    def to_cpu(self) -> Self:
+        return self
+
+    to_gpu = to_cpu
+
+
 def not_differentiable(name: str) -> TypeError:
     return TypeError(
         f"{name} cannot be differentiated, and its argument is a Node with history; "
@@ -91,8 +139,8 @@ def call_plain(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> A
     if function in SHAPE_ONLY:
         args, kwargs = trees.map_leaves(np.asarray, (args, kwargs), Storage)
         return function(*args, **kwargs)
-    if function is np.full_like and args:  # Of the first argument only the shape counts.
-        args = (np.asarray(args[0]), *args[1:])
+    if function in _LIKE and args:  # Of the first argument only the shape counts.
+        args = (np.asarray(args[0]).view(LikeArray), *args[1:])
     out = kwargs.get("out")
     writes = function in _WRITERS or name.endswith(".at")
     if trees.leaves((out, args[:1] if writes else None), Storage):

@@ -16,10 +16,12 @@ from ..cuda.lowering import fusion
 from ..cuda.lowering.fusion import Pending
 from . import arrays, graph, modes
 from .interception import intercepted
-from .record import clock
+from .record import Piece, clock
 from .storage import Storage
+from .strictness import complain
 
 _REQUIRED: Any = object()
+_MOST_HELD = 4  # Pieces wait until they have this many times the elements of their array.
 RAW_TYPES: set[type] = {np.ndarray}  # CuPy's joins them once it is seen.
 DECAY_LATER: Any = object()  # As ``weight_decay``: the caller will call `Grads._decay` itself.
 
@@ -52,6 +54,8 @@ class Grads:
     def __init__(self, create_graph: bool = False) -> None:
         self._create_graph = create_graph
         self._sums: dict[int, Any] = {}  # Gradients on their way, by the id of a vertex.
+        self._pieces: dict[int, list[Piece]] = {}  # Parts of those that are not added yet.
+        self._raw_types = () if create_graph else RAW_TYPES  # What `_fit` need not convert.
         self._results: dict[int, Any] = {}  # Finished ones, by the id of a node.
         self._nodes: dict[int, Any] = {}  # Keeps those ids valid.
         self._handed_out: set[int] = set()
@@ -111,18 +115,14 @@ class Grads:
             else:
                 self._walk(inner, False, keep=False, spare=set(map(id, wanted)))
                 for target, vertex in zip(targets, wanted, strict=True):
-                    if id(vertex) in self._sums:
-                        self._keep(target, self._sums[id(vertex)])
+                    if (total := self._total(vertex)) is not None:
+                        self._keep(target, total)
                 self._sums.clear()
             self._decay(weight_decay)
         finally:
             mode.recording, mode.in_backward, mode.autocast = before
-            self._visiting, self._unsent, self._missing, self._pruned = (
-                None,
-                self._missing,
-                {},
-                False,
-            )
+            self._unsent, self._missing = self._missing, {}
+            self._visiting, self._pruned = None, False
 
     def _walk(
         self, vertices: list[Any], free: bool, keep: bool, spare: Container[int] = ()
@@ -135,15 +135,15 @@ class Grads:
             keep: Whether the Nodes that the user holds keep their gradients.
             spare: The ids of the vertices whose gradients stay among the sums.
         """
-        sums, now, last = self._sums, next(clock), None
+        sums, pieces, now, last = self._sums, self._pieces, next(clock), None
         indirect = self._kwargs or modes.current.interceptors
         while vertices:
             self._visiting = node = vertices.pop()
             record, key = node._record, id(node)
-            dy = total = sums.get(key)
+            dy = total = self._total(node) if pieces else sums.get(key)
             if record.results is not None:
-                dys = [sums.get(id(result())) for result in record.results]
-                dy = dys if record is not last and any(d is not None for d in dys) else None
+                dys = [] if record is last else [self._total(each()) for each in record.results]
+                dy = dys if any([d is not None for d in dys]) else None
                 last, dys = record, []
             if record.inputs:
                 try:
@@ -167,6 +167,27 @@ class Grads:
                     node = holder()
                 if node is not None:
                     self._keep(node, total)
+
+    def _collect(self, vertex: Any, piece: Piece) -> None:
+        """Hold a piece back. Filling a whole array for each would make a loop of them quadratic."""
+        held = self._pieces.setdefault(id(vertex), [])
+        held.append(piece)
+        if len(held) * piece.values.size >= _MOST_HELD * vertex.size:
+            self._total(vertex)
+
+    def _total(self, vertex: Any) -> Any:
+        """The sum of all that the vertex has received, or None."""
+        key, kinds = id(vertex), {}
+        for piece in self._pieces.pop(key, ()):
+            kinds.setdefault((piece.join, runtime.on_device(piece.values)), []).append(piece)
+        for pieces in kinds.values():
+            (join, *_), values, places = zip(*pieces, strict=True)
+            dy = self._fit(vertex, join(values, places, vertex.shape))
+            self._sums[key] = self._add(self._sums[key], dy) if key in self._sums else dy
+        return self._sums.get(key)
+
+    def _add(self, a: Any, b: Any) -> Any:
+        return a + b if self._create_graph else arrays.add(a, b)
 
     def _visit(self, node: Any, dy: Any) -> None:
         # A user's own `backward` has run already if it led to `_schedule`.
@@ -224,6 +245,8 @@ class Grads:
 
     def _fit(self, node: Any, dy: Any) -> Any:
         """The gradient with the node's shape and type; broadcasting is undone here."""
+        if type(dy) is Piece:
+            dy = dy.join([dy.values], [dy.place], node.shape)
         if self._create_graph:
             return node._fit_recorded(dy)
         if type(dy) not in RAW_TYPES:
@@ -244,18 +267,19 @@ class Grads:
         """Add to a node's gradient. True once all of the node's consumers have contributed."""
         return node._accumulate(self, dy)
 
-    def _add_outside_loop(self, node: Any, dy: Any) -> None:
+    def _add_outside_loop(self, node: Any, dy: Any) -> bool:
         if self._pruned:
-            return
+            return False
         if self._visiting is not None and node._record.inputs:
             raise ValueError(
                 f"grad of {type(self._visiting).__name__}: it passed a gradient to a node that is "
                 "neither among its arguments nor in its attrs; store the node in attrs"
             )
+        dy = self._fit(node, dy)
         if id(node) in self._results:
-            old = self._results[id(node)]
-            dy = old + dy if self._create_graph else arrays.add(self._raw(node), dy)
+            dy = self._add(self._results[id(node)] if self._create_graph else self._raw(node), dy)
         self._keep(node, dy)
+        return False
 
     # ---- The results ----
 
@@ -287,7 +311,7 @@ class Grads:
         It is a plain array on the CPU, and a Node on the GPU or under ``create_graph``.
         """
         if isinstance(node, Storage):
-            on_its_way = self._sums.get(id(node._as_vertex()))  # type: ignore[attr-defined]
+            on_its_way = self._total(node._as_vertex())  # type: ignore[attr-defined]
             if on_its_way is not None:
                 return node._as_gradient(on_its_way)  # type: ignore[attr-defined]
             if id(node) in self._results:
@@ -301,7 +325,7 @@ class Grads:
 
     def set(self, node: Any, diff: Any) -> None:
         """Replace a node's gradient."""
-        if id(node._as_vertex()) in self._sums:
+        if self._total(node._as_vertex()) is not None:
             self._sums[id(node._as_vertex())] = self._fit(node, diff)
         elif self._create_graph:
             self._keep(node, self._fit(node, diff))
@@ -310,11 +334,26 @@ class Grads:
 
     def _updatable(self, models: Iterable[Any] = ()) -> list[Any]:
         nodes = [node for node in self._auto_updates if not node.prevent_update]
-        models = [models] if hasattr(models, "params") else list(models or ())
         if not models:
             return nodes
         chosen = {id(node) for model in models for node in model._own_parameters().values()}
         return [node for node in nodes if id(node) in chosen]
+
+    def _report_idle(self, models: list[Any]) -> None:
+        """Complain of an update that misses its aim. One that is prevented does not."""
+        reached = set(map(id, self._auto_updates))
+        chosen = {id(node) for model in models for node in model._own_parameters().values()}
+        within = [reached.intersection(map(id, model.parameters().values())) for model in models]
+        if any(nodes and chosen.isdisjoint(nodes) for nodes in within):
+            complain(
+                "update: models= takes a model's own params and not its children's, so one that it "
+                "names does not move; pass models=model.iter_models()"
+            )
+        elif not (any(within) if models else reached):
+            complain(
+                "update: no gradient reached a Variable that it may change, so nothing moves; "
+                "compute the loss inside `with model.train():` and outside rm.no_grad()"
+            )
 
     def update(self, opt: Any = None, models: Iterable[Any] = ()) -> None:
         """Subtract ``opt(gradient, node)``, in place, from each Variable that was reached.
@@ -327,7 +366,10 @@ class Grads:
             raise TypeError(
                 f"update: opt is {opt!r}; pass an optimizer such as rm.Sgd(lr=0.1), or a function"
             )
+        models = [models] if hasattr(models, "params") else list(models or ())
         nodes = self._updatable(models)
+        if models or not nodes:
+            self._report_idle(models)
         if any([node.dtype.kind == "c" for node in nodes]):
             raise TypeError(
                 "update: a Variable is complex; train its parts as two real Variables, a + 1j * b"

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
+from .strictness import complain
+
 if TYPE_CHECKING:
     from .node import Node
 
@@ -17,32 +19,43 @@ def behind(roots: Sequence["Node"], since: int = 0) -> tuple[list["Node"], list[
     """The vertices recorded after ``since``, oldest first; those at which that ends; the counts."""
     inner, ends, shared = [], [], set()
     counts: Counts = {}
-    reached = [(roots, 0)]
-    for vertices, used_at in reached:
+    reached = [roots]
+    for vertices in reached:
         for vertex in vertices:
-            if vertex is None:
-                continue
-            record, key = vertex._record, id(vertex)
-            if record.freed_at and 0 < used_at < record.freed_at and record.time > since:
-                raise ValueError(
-                    f"grad: the graph behind {type(vertex).__name__} {vertex.shape} was freed by "
-                    "an earlier grad(); pass detach_graph=False to that call, or add the losses"
-                )
-            if key in counts:
+            if (key := id(vertex)) in counts:
                 counts[key] += 1
-                continue
-            counts[key] = 1
-            if not record.inputs or record.time <= since:
-                ends.append(vertex)
-                continue
-            inner.append(vertex)
-            if record.results is not None:  # One backward call serves all the results.
-                if record in shared:
+            elif vertex is not None:
+                counts[key], record = 1, vertex._record
+                if not record.inputs or record.time <= since:
+                    ends.append(vertex)
                     continue
-                shared.add(record)
-            reached.append((record.inputs, record.time))
+                inner.append(vertex)
+                if record.results is None:
+                    reached.append(record.inputs)
+                elif record not in shared:  # One backward call serves all the results.
+                    shared.add(record)
+                    reached.append(record.inputs)
     inner.sort(key=_TIME)
+    for end in ends:
+        if end._record.freed_at and (end._record.time or end._record.freed_at) > since:
+            report_freed(end, inner)
     return inner, ends, counts
+
+
+def report_freed(vertex: "Node", others: Sequence["Node"] = ()) -> None:
+    """Say that the gradient stops at this vertex. That is an error if it had history when used."""
+    for record in (other._record for other in others):
+        if record.time > vertex._record.freed_at:
+            break
+        if id(vertex) in map(id, record.inputs):
+            raise ValueError(
+                f"grad: the graph behind {type(vertex).__name__} {vertex.shape} was freed by "
+                "an earlier grad(); pass detach_graph=False to that call, or add the losses"
+            )
+    complain(
+        "grad: this uses a Node whose graph an earlier grad() freed, so no gradient passes through "
+        "it; give that call detach_graph=False, or use rm.constant(node) if it is to stop there"
+    )
 
 
 def between(

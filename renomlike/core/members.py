@@ -10,7 +10,7 @@ import numpy as np
 from ..base import trees
 from ..base.dtypes import is_float
 from ..cuda import runtime
-from . import modes
+from . import dispatch, modes
 from .dispatch import (
     DIFFERENTIABLE,
     ON_DEVICE,
@@ -157,6 +157,11 @@ class Members(Shared):
         return f"{name}({body}, dtype={self.dtype})"
 
     @property
+    def __pandas_priority__(self) -> int:
+        """Above a DataFrame's if there is history to keep, so that ``series - node`` is our op."""
+        return 5000 if would_lose_gradient(self) else 0
+
+    @property
     def T(self) -> Any:
         return DIFFERENTIABLE[np.transpose](self)
 
@@ -264,6 +269,8 @@ def _takes(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> b
 
 def _ufunc_with_options(ufunc: np.ufunc, method: str, inputs: tuple, kwargs: dict) -> Any:
     kwargs = {key: value for key, value in kwargs.items() if key not in _ABOUT_MEMORY}
+    if dispatch.rebinding and ufunc in _OPERATORS.values() and _adds_history(inputs, kwargs):
+        return ufunc(*inputs)
     if (method, ufunc) in _FOLDS:
         return _attempt(DIFFERENTIABLE[_FOLDS[method, ufunc]], inputs, {"axis": 0, **kwargs})
     ours = DIFFERENTIABLE.get(ufunc)
@@ -274,6 +281,16 @@ def _ufunc_with_options(ufunc: np.ufunc, method: str, inputs: tuple, kwargs: dic
         inputs = DIFFERENTIABLE[np.reshape](first, np.shape(first) + (1,) * np.ndim(second)), second
     # An op would take any keyword as an option of its own.
     return _attempt(ours if ufunc is np.vecdot else lambda *args: ours(*args), inputs, kwargs)
+
+
+def _adds_history(inputs: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether a ufunc's arguments are those of ``plain += node``, for a Node with history."""
+    (plain,) = kwargs["out"] if kwargs.keys() == {"out"} else (None,)
+    if plain is not inputs[0] or isinstance(plain, Storage) or not would_lose_gradient(inputs):
+        return False
+    if isinstance(plain.base, np.ndarray) and plain.size < plain.base.size:  # `a[i] += node`
+        dispatch.report_assignment(inputs)
+    return True
 
 
 def _install(name: str, member: Callable[..., Any]) -> None:

@@ -1,6 +1,7 @@
 """A NumPy array that remembers how it was made."""
 
 import functools
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any, Self
@@ -15,13 +16,13 @@ from ..base.types import Array
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
-from . import arrays, complex_ops, dispatch, display, hooks, modes
-from .grads import RAW_TYPES, Grads, raw_of
+from . import arrays, complex_ops, dispatch, display, graph, hooks, modes
+from .grads import Grads, raw_of
 from .interception import intercepted
 from .members import Members
-from .record import Attrs, Record
+from .record import NO_RECORD, Attrs, Piece, Record, unrecorded
 from .storage import Storage, set_flags
-from .strictness import refuse_if_strict
+from .strictness import complain, refuse_if_strict
 
 
 def copy_of(name: str, value: Any, dtype: Any) -> Array:
@@ -29,7 +30,26 @@ def copy_of(name: str, value: Any, dtype: Any) -> Array:
     if isinstance(value, Storage | GPUValue) or runtime.is_cupy(value):
         dtype = complex_of(np.dtype(dtype)) if value.dtype.kind == "c" else np.dtype(dtype)
         return arrays.copy(arrays.cast(raw_of(value, value.dtype), dtype))
-    return arrays.as_floats(name, dispatch.to_values(value), dtype).copy(order="K")
+    value = np.asanyarray(dispatch.to_values(value))
+    floats = arrays.as_floats(name, value, dtype).copy(order="K")
+    if value.dtype.kind in "iu" and _changes(value, floats):
+        complain(
+            f"{name}: {floats.dtype} cannot hold these integers exactly; keep ids in an int array, "
+            "set precision=np.float64, or convert them to floats first"
+        )
+    return floats
+
+
+def _changes(integers: np.ndarray, floats: np.ndarray) -> bool:
+    with np.errstate(invalid="ignore"):  # The largest ones round to beyond their type.
+        return bool((floats.astype(integers.dtype) != integers).any())
+
+
+def report_wrapping(name: str) -> None:
+    complain(
+        f"{name}: the values have history, which the new {name} does not keep; use the Node itself "
+        "or np.stack(nodes) to keep it, or as_ndarray() or rm.constant to drop it on purpose"
+    )
 
 
 class Node(Members):
@@ -56,7 +76,7 @@ class Node(Members):
     # A large result stands in the graph as a twin without values, its vertex, so that its memory
     # is freed as soon as neither the user nor a gradient formula needs it.
     _vertex: Any
-    _origin: Any = None
+    _origin: Any
     _born = 0  # No op that was recorded before this time can have used it.
     _has_own_update = False
     _lazy = False  # Whether the GPU hooks take `Pending` values, and so can fuse with them.
@@ -73,6 +93,8 @@ class Node(Members):
             cls.__array_finalize__ = finalize  # type: ignore[method-assign]
 
     def __new__(cls, value: Any) -> Self:
+        if cls is Node and dispatch.would_lose_gradient(value):
+            report_wrapping("Node")
         return cls._create_node(value)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -124,19 +146,16 @@ class Node(Members):
 
     def _with_value(self, value: Array) -> "Node":
         """A node that holds ``value`` and passes its gradient to this vertex."""
-        node = Node._adopt_recorded(value)
-        node._record, node._vertex, node._auto_update = self._record, self, self._auto_update
+        node = Node._adopt(value, self._record)
+        node._vertex, node._auto_update = self, self._auto_update
         return node
 
     @classmethod
-    def _adopt_several(cls, values: Sequence[Array], record: Record | None) -> tuple[Self, ...]:
+    def _adopt_several(cls, values: Sequence[Array], record: Record) -> tuple[Self, ...]:
         """The results of one call, which share its record."""
-        nodes = tuple(map(cls._adopt if record is None else cls._adopt_recorded, values))
-        if record is not None:
-            record.results = []
-            for node in nodes:
-                node._record = record
-                record.results.append(weakref.ref(node._make_vertex()))
+        nodes = tuple([cls._adopt(value, record) for value in values])
+        if record.time:
+            record.results = [weakref.ref(node._make_vertex()) for node in nodes]
         return nodes
 
     def _record_attrs(self, arguments: Any) -> None:
@@ -144,6 +163,7 @@ class Node(Members):
         attributes = vars(self.attrs)
         stored = [node for node in trees.leaves(attributes, Node) if node is not self]
         if not (modes.current.recording and any(node._tracked for node in stored)):
+            self._record = unrecorded_after(stored)
             return attributes.clear()
         inputs = map(Node._as_vertex, (*stored, *trees.leaves(arguments, Node)))
         record = Record(list({id(vertex): vertex for vertex in inputs}.values()), runtime.active)
@@ -156,7 +176,7 @@ class Node(Members):
         while stack:
             record = stack.pop()
             stack += [vertex._record for vertex in record.edges]
-            record.free(record.freed_at)
+            record.free(0)
 
     # ---- The op protocol ----
 
@@ -183,21 +203,22 @@ class Node(Members):
 
     def _update_diff(self, context: Grads, dy: Any, **kwargs: Any) -> bool:
         """Add ``dy`` to this node's gradient. True once all of its consumers have contributed."""
+        key = id(self if self._vertex is None else self._vertex)
+        if (missing := context._missing.get(key)) is None:
+            return context._add_outside_loop(self, dy)
+        context._missing[key] = missing - 1
         like = self if self._host is None else self._host  # A plain array's shape is quicker.
-        fits = type(dy) in RAW_TYPES and dy.dtype is like.dtype and dy.shape == like.shape
-        if not fits or context._create_graph:
+        fits = type(dy) in context._raw_types and dy.dtype is like.dtype and dy.shape == like.shape
+        if not fits:
+            if type(dy) is Piece:
+                context._collect(self._as_vertex(), dy)
+                return missing == 1
             dy = context._fit(self, dy)
-        key, sums = id(self if self._vertex is None else self._vertex), context._sums
-        missing = context._missing.get(key)
-        if missing is None:
-            context._add_outside_loop(self, dy)
-            return False
+        sums = context._sums
         if key in sums:
             old = sums[key]
-            plain = type(old) is ndarray is type(dy) or context._create_graph
-            dy = old + dy if plain else arrays.add(old, dy)
+            dy = old + dy if type(old) is ndarray is type(dy) else context._add(old, dy)
         sums[key] = dy
-        context._missing[key] = missing - 1
         return missing == 1
 
     _accumulate = _update_diff  # The library's own, for `Grads.add`, even if a user overrides it.
@@ -253,24 +274,35 @@ class Node(Members):
         if targets and not all(isinstance(target, Node) for target in targets):
             kinds = ", ".join(sorted({type(target).__name__ for target in targets}))
             raise TypeError(f"grad: wrt must hold only Nodes, not {kinds}; wrap it in rm.Variable")
+        if self._record.freed_at:
+            graph.report_freed(self)
         if not self._tracked:
             return grads
+        initial = self._seed(initial, create_graph)
+        grads._run([self], [initial], targets, detach_graph, weight_decay, kwargs)
+        return grads
+
+    def _seed(self, initial: Any, create_graph: bool) -> Any:
+        """The gradient that backward starts from, out of the reach of the caller's later writes."""
         if initial is None:
             if self.size != 1:
                 raise ValueError(
                     f"grad: the node has shape {self.shape}, so it needs an initial gradient; "
                     "pass one of that shape, or reduce with rm.sum first"
                 )
-            initial = arrays.one(self.dtype, self._record.on_gpu)
-        elif arrays.broadcast_axes(np.shape(initial), self.shape) is None:
+            return arrays.one(self.dtype, self._record.on_gpu)
+        if math.prod(np.shape(initial)) == 1 and np.ndim(initial) > self.ndim:
+            initial = initial.reshape(()) if hasattr(initial, "reshape") else np.squeeze(initial)
+        if arrays.broadcast_axes(np.shape(initial), self.shape) is None:
             raise ValueError(
                 f"grad: initial has shape {np.shape(initial)} but the node has {self.shape}; "
                 "give one value per element, or a single number"
             )
-        elif not (create_graph and isinstance(initial, Node)):
-            initial = copy_of("grad", initial, promote(self.dtype, FLOAT32))
-        grads._run([self], [initial], targets, detach_graph, weight_decay, kwargs)
-        return grads
+        if isinstance(initial, Node) and (create_graph or initial._record.time):
+            return initial
+        if isinstance(initial, Node) and runtime.active:
+            return initial._lend(initial._device_value())
+        return copy_of("grad", initial, promote(self.dtype, FLOAT32))
 
     def _as_gradient(self, value: Any) -> Any:
         """This node's gradient as users get it: sharing nothing that they could write to."""
@@ -336,6 +368,10 @@ class Node(Members):
                 f"assignment: this {type(self).__name__} is read-only; call setflags(write=True) "
                 "first, or use rm.index_set for an update that differentiates"
             )
+        given = [node._as_vertex() for node in trees.leaves(value, Node) if node._tracked]
+        # `w[i] += 1` reads only w, whose new values are what its gradient will be for.
+        if given and any(end._tracked and end is not self for end in graph.behind(given)[1]):
+            dispatch.report_assignment(value)
         index, value = dispatch.to_values((index, value))
         self._begin_host_write()[index] = value
         self._end_host_write()
@@ -374,6 +410,12 @@ class Node(Members):
         node = type(self)._adopt(self._host_value())
         node._device = self._device if node.dtype == self.dtype else None
         return node
+
+
+def unrecorded_after(inputs: Sequence[Node | None]) -> Record:
+    """The record of a result without history, which notes whether an input's graph was freed."""
+    freed_at = max([x._record.freed_at for x in inputs if x is not None], default=0)
+    return unrecorded(freed_at) if freed_at and modes.current.recording else NO_RECORD
 
 
 def _missing(op: type, hook: str) -> TypeError:

@@ -19,8 +19,8 @@ from . import arrays, complex_ops, dispatch, modes, user_ops
 from .grads import Grads
 from .inputs import common_dtype, gather_lists, holds_nodes, plain_value
 from .interception import intercepted
-from .node import Node
-from .record import NO_OPTIONS, Options, Record, Results, Unsaved, by_name, unsaved
+from .node import Node, unrecorded_after
+from .record import NO_OPTIONS, NO_RECORD, Options, Record, Results, Unsaved, by_name, unsaved
 from .variable import Variable
 
 _LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.
@@ -167,7 +167,7 @@ class Op(Node):
     @classmethod
     def _apply(cls, inputs: tuple, options: dict[str, Any]) -> Any:
         """Unwrap the inputs, run the forward hook, wrap its result, and record the call."""
-        on_gpu, tracked, typed = runtime.active, False, False
+        on_gpu, tracked, typed, stale = runtime.active, False, False, False
         dtype = None if cls.dtypes == "any" else cls._dtype_for(inputs, on_gpu)
         values: list[Any] = []
         vertices: list[Node | None] = []
@@ -175,11 +175,13 @@ class Op(Node):
         for x in inputs:
             vertex = None
             if isinstance(x, Node):
-                typed = True
+                typed, record = True, x._record
                 if not x._constant:
                     vertex = x if x._vertex is None else x._vertex
-                    if not tracked and (x._record.inputs or (x._auto_update and x.auto_update)):
+                    if tracked or record.inputs or (x._auto_update and x.auto_update):
                         tracked = True
+                    elif record.freed_at:
+                        stale = True
                 if dtype is not None and x.dtype != dtype:
                     value = cls._cast(x, len(values), dtype, on_gpu)
                 elif on_gpu:
@@ -187,7 +189,7 @@ class Op(Node):
                 else:
                     if (value := x._host) is None:
                         value = x._host_value()
-                    if not x._record.time:
+                    if not record.time:
                         changeable += (len(values),)
             elif type(x) is float and cls._takes_numbers:
                 value = x
@@ -222,7 +224,8 @@ class Op(Node):
         if cls.views and _may_change(inputs[0], on_gpu, tracked, changeable):
             y = arrays.copy(y)
         if not tracked:
-            return cls._adopt_several(y, None) if type(y) is Results else cls._adopt(y)
+            record = unrecorded_after(vertices) if stale else NO_RECORD
+            return cls._adopt_several(y, record) if type(y) is Results else cls._adopt(y, record)
 
         saved, borrows = [y, *values], False
         unread = () if cls._read is None else _unread(cls, len(saved))
@@ -243,8 +246,7 @@ class Op(Node):
         record = Record(vertices, on_gpu, saved, frozen, extra, borrows)
         if type(y) is Results:
             return cls._adopt_several(y, record)
-        node = cls._adopt_recorded(y)
-        node._record = record
+        node = cls._adopt(y, record)
         if cls._has_user_hooks:
             record.attributes = by_name(inputs)
         elif on_gpu or y.nbytes >= _LARGE:

@@ -3,11 +3,12 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..base.layout import Shape
+from ..base.types import Array
 
 clock = itertools.count(1)
 """Orders the graph: a node is always recorded later than its inputs."""
@@ -53,7 +54,8 @@ class Record:
         borrows: Whether a value in ``saved`` is a loan on the host.
         results: If there are several, a weak reference to the vertex of each.
         attributes: For an op with a user's backward hooks, what they find in ``attrs``.
-        time: When it was recorded, and ``freed_at`` when a backward pass freed it; else 0.
+        time: When it was recorded; else 0.
+        freed_at: When a backward pass freed it, or what it was computed from; else 0.
     """
 
     __slots__ = (
@@ -86,7 +88,7 @@ class Record:
         """The inputs that take a gradient."""
         return [vertex for vertex in self.inputs if vertex is not None]
 
-    def free(self, now: int = 0) -> None:
+    def free(self, now: int) -> None:
         """Let go of the inputs and of all that was saved."""
         self.inputs, self.options, self.freed_at = (), NO_OPTIONS, now
         self.saved = self.extra = None
@@ -94,9 +96,26 @@ class Record:
             self.attributes.clear()
 
 
-NO_RECORD = Record((), False)
-"""The record of every Node that no op has recorded."""
-NO_RECORD.time = 0
+def unrecorded(freed_at: int) -> Record:
+    """The record of a Node that no op has recorded."""
+    record = Record((), False)
+    record.time, record.freed_at = 0, freed_at
+    return record
+
+
+NO_RECORD = unrecorded(0)
+
+
+class Piece(NamedTuple):
+    """A gradient that is zero outside one place. An array's pieces are added up in one buffer.
+
+    Attributes:
+        join: ``join(values, places, shape)`` is the sum of several pieces. It also runs on Nodes.
+    """
+
+    join: Callable[[Sequence[Array], Sequence[Any], Shape], Array]
+    values: Array
+    place: Any
 
 
 class Attrs:
@@ -134,7 +153,7 @@ class Attrs:
     def clear(self) -> None:
         """Forget everything."""
         vars(self).clear()
-        self._record.free()
+        self._record.free(0)
 
 
 def by_name(inputs: Sequence[Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class _Fields(np.ndarray):
     `PlainArray` has them too, because only classes of one layout can turn into each other.
     """
 
-    __slots__ = ("__dict__", "_device", "_host", "_record", "_vertex")
+    __slots__ = ("__dict__", "_device", "_host", "_is_placeholder", "_origin", "_record", "_vertex")
 
 
 class PlainArray(_Fields):
@@ -54,13 +54,13 @@ class Storage(_Fields):
     _device: Any
     _record: Record
     _loans: dict[int, weakref.ref[Pending]] = {}  # Replaced, never changed.
-    _is_placeholder = False
+    _is_placeholder: bool
     _unlocked = False  # Whether `setflags` has made the host memory writable.
     _tracked: Any = False
 
     def __array_finalize__(self, source: Any) -> None:
-        self._host = self._device = self._vertex = None
-        self._record = NO_RECORD
+        self._host = self._device = self._vertex = self._origin = None
+        self._record, self._is_placeholder = NO_RECORD, False
         # Our own arrays are views of plain ones. Raising here would break np.ma and matplotlib.
         if type(source) is not _PLAIN and source is not None:
             while isinstance(source, np.ma.MaskedArray):
@@ -77,27 +77,21 @@ class Storage(_Fields):
         return self
 
     @classmethod
-    def _adopt(cls, value: Array) -> Self:
+    def _adopt(cls, value: Array, record: Record = NO_RECORD) -> Self:
         """An instance that takes over a raw value, which nobody else may change."""
-        if isinstance(value, _PLAIN):
+        if not isinstance(value, _PLAIN):
+            self = cls._blank(value.shape, value.dtype)
+            self._device = value
+            if runtime.local.watch is not None:
+                runtime.local.watch.made(self)
+        elif record.inputs and modes.current.strict and not modes.current.real_values:
+            self = cls._blank(value.shape, value.dtype)
+            self._host = value
+        else:
             self = value.view(cls)
             self._host = value
             set_flags(self, False)
-            return self
-        self = cls._blank(value.shape, value.dtype)
-        self._device = value
-        if runtime.local.watch is not None:
-            runtime.local.watch.made(self)
-        return self
-
-    @classmethod
-    def _adopt_recorded(cls, value: Array) -> Self:
-        """`_adopt` for a value with history, which `strict` keeps from those who read memory."""
-        mode = modes.current
-        if not mode.strict or mode.real_values or not isinstance(value, _PLAIN):
-            return cls._adopt(value)
-        self = cls._blank(value.shape, value.dtype)
-        self._host = value
+        self._record = record
         return self
 
     def _host_value(self) -> np.ndarray:

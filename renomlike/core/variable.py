@@ -14,7 +14,8 @@ from ..cuda import runtime
 from ..cuda.lowering import fusion
 from ..cuda.lowering.pending import Buffer, Form, Pending, form
 from . import arrays
-from .node import Node
+from .dispatch import would_lose_gradient
+from .node import Node, report_wrapping
 from .record import clock
 
 
@@ -51,6 +52,8 @@ class Variable(Node):
             raise ValueError(
                 f"Variable: weight_decay must be a number from 0, or None, not {weight_decay!r}"
             )
+        if not isinstance(value, np.ndarray) and would_lose_gradient(value):
+            report_wrapping("Variable")
         self = cls._create_node(value)
         self._auto_update, self.weight_decay = bool(auto_update), weight_decay
         return self

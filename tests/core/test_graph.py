@@ -121,7 +121,8 @@ def test_a_graph_is_dropped_unless_kept(device):
     y = x * x
     assert_close(y.grad(detach_graph=False).get(x), [6])
     assert_close(y.grad().get(x), [6])
-    assert y.grad().variables == {}
+    with pytest.warns(rm.GradientWarning, match="detach_graph=False"):
+        assert y.grad().variables == {}
 
 
 def test_going_through_a_freed_graph_is_loud():
@@ -131,7 +132,8 @@ def test_going_through_a_freed_graph_is_loud():
     first.grad()
     with pytest.raises(ValueError, match="freed by an earlier grad.*detach_graph=False"):
         second.grad()
-    assert (shared * x).grad().get(x) == 9  # A node used after that is simply a constant.
+    with pytest.warns(rm.GradientWarning, match="detach_graph=False"):
+        assert (shared * x).grad().get(x) == 9  # A node used after that is a constant.
 
 
 def test_detach_graph_reaches_the_ancestors():

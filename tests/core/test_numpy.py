@@ -224,7 +224,7 @@ def test_numpys_keywords(device):
         assert result.dtype == np.float64
         assert_close(np.sum(result).grad().get(x), np.ones(A.shape))
     assert np.sum(x, dtype=int) == np.sum(A, dtype=int)
-    assert type(np.full_like(x, 2)) is type(np.zeros_like(x)) is np.ndarray
+    assert type(np.full_like(x, 2) + 1) is type(np.zeros_like(x) + 1) is np.ndarray
 
 
 def test_bad_axes_and_orders_are_named():

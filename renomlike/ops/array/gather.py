@@ -4,6 +4,7 @@ Every such pick is ``take_along_axis`` on the middle axis of a (before, n, after
 that broadcast to (before, m, after).
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,13 @@ from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node, Op, arrays, dispatch
 from ...core.dispatch import implements
+from ...core.record import Piece
 from ...cpu import axis as host
 from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import axis as device
 from ..operands import around, operand
-from .shape import Move
+from .shape import Concatenate, Move, Reshape
 
 
 class Gather(Move):
@@ -38,7 +40,7 @@ class Gather(Move):
     def gradients(
         xp: Any, dy: Array, y: Array, x: Array, ids: Array, view: Shape, shape: Shape
     ) -> Any:
-        return (lambda: Scatter.on(dy, ids=ids, view=view, shape=x.shape),)
+        return (Piece(_join_gathers, dy, (ids, view)),)
 
 
 class Scatter(Op):
@@ -59,6 +61,23 @@ class Scatter(Op):
         xp: Any, dy: Array, y: Array, values: Array, ids: Array, view: Shape, shape: Shape
     ) -> Any:
         return (lambda: Gather.on(dy, ids=ids, view=view, shape=values.shape),)
+
+
+def _join_gathers(values: Sequence[Array], places: Sequence[tuple], shape: Shape) -> Array:
+    """One scatter for all the picks along one axis."""
+    alike: dict[tuple, list[tuple[Array, Array]]] = {}
+    for dy, (ids, view) in zip(values, places, strict=True):
+        alike.setdefault((view, ids.shape[::2], type(ids)), []).append((dy, ids))
+    total = None
+    for (view, *_), picks in alike.items():
+        dy, ids = picks[0]
+        if len(picks) > 1:
+            parts = [Reshape.on(dy, shape=(view[0], ids.shape[1], view[2])) for dy, ids in picks]
+            dy = Concatenate.on(*parts, axis=1)
+            ids = Concatenate.on(*[ids for _, ids in picks], axis=1)
+        dx = Scatter.on(dy, ids=ids, view=view, shape=shape)
+        total = dx if total is None else total + dx
+    return total
 
 
 def gather(x: Any, ids: Array, view: Shape, shape: Shape) -> Node:

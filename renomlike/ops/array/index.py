@@ -1,15 +1,18 @@
 """NumPy's indexing, and updates at an index that leave the original as it is."""
 
 import operator
+from collections.abc import Sequence
 from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
 
 from ...base import layout, trees
+from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node, Op, arrays, dispatch
+from ...core.record import Piece
 from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import axis as device
@@ -33,7 +36,7 @@ class Slice(Move):
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, index: tuple) -> Any:
-        return (lambda: Unslice.on(dy, index=index, shape=x.shape),)
+        return (Piece(_join_slices, dy, index),)
 
 
 class Unslice(Op):
@@ -43,17 +46,44 @@ class Unslice(Op):
 
     @staticmethod
     def forward(xp: Any, values: Array, index: tuple, shape: Shape) -> Array:
-        if len(shape) < 3 or values.ndim != len(shape):
-            y = xp.zeros(shape, values.dtype)
-        else:
-            order = order_of(values)
-            y = xp.zeros([shape[a] for a in order], values.dtype).transpose(layout.inverse(order))
+        y = _zeros_for(xp, values, shape, values.dtype)
         assign(y, index, values)
         return y
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, values: Array, index: tuple, shape: Shape) -> Any:
         return (lambda: dy[index],)
+
+
+class AddSlices(Join):
+    """Zeros of a shape, with each input added at its own basic index."""
+
+    @staticmethod
+    def forward(xp: Any, *parts: Array, places: tuple, shape: Shape) -> Array:
+        dtype = parts[0].dtype
+        y = _zeros_for(xp, parts[0], shape, promote(dtype, FLOAT32))
+        for part, place in zip(parts, places, strict=True):
+            view = y[place if ... in place else (*place, ...)]  # Even one element is a view so.
+            view += part if xp is np else fusion.force(fusion.cast(part, y.dtype))
+        return arrays.cast(y, dtype)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, *parts: Array, places: tuple, shape: Shape) -> Any:
+        return [lambda place=place: dy[place] for place in places]
+
+
+def _join_slices(values: Sequence[Array], places: Sequence[tuple], shape: Shape) -> Array:
+    if len(values) == 1:
+        return Unslice.on(values[0], index=places[0], shape=shape)
+    return AddSlices.on(*values, places=tuple(places), shape=shape)
+
+
+def _zeros_for(xp: Any, values: Array, shape: Shape, dtype: np.dtype) -> Array:
+    """Zeros that lie in memory as the values do."""
+    if len(shape) < 3 or values.ndim != len(shape):
+        return xp.zeros(shape, dtype)
+    order = order_of(values)
+    return xp.zeros([shape[a] for a in order], dtype).transpose(layout.inverse(order))
 
 
 class Assign(Join):
