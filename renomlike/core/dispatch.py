@@ -8,7 +8,7 @@ import numpy as np
 from ..base import trees
 from ..cuda import runtime
 from . import modes
-from .storage import Storage
+from .storage import PlainArray, Storage
 from .strictness import complain
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -88,7 +88,7 @@ def report_assignment(value: Any) -> None:
         )
 
 
-class LikeArray(np.ndarray):
+class LikeArray(PlainArray):
     """What ``np.zeros_like(node)`` and its kin give: a plain array that sees what it is assigned.
 
     It also has the methods that ReNom's programs call on it. Computing with it gives plain arrays.

@@ -31,6 +31,12 @@ class _Fields(np.ndarray):
 class PlainArray(_Fields):
     """What a Node without history becomes when NumPy makes an array from it behind our back."""
 
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        # NumPy asks from left to right, and ndarray's answer would drop a Node's history.
+        if any(issubclass(kind, Storage) for kind in types):
+            return NotImplemented
+        return super().__array_function__(function, types, args, kwargs)
+
 
 class DetachedArray(PlainArray):
     """The same from a Node with history. It computes like any array, but ops refuse it."""

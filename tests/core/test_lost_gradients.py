@@ -1,0 +1,240 @@
+"""Whatever loses a gradient where the library can see it is loud, and sound programs are quiet."""
+
+import contextlib
+import operator
+import pickle
+
+import numpy as np
+import pytest
+
+import renomlike as rm
+from renomlike.core import dispatch
+
+from ..helpers import assert_close
+
+
+@pytest.fixture(params=["default", "strict"])
+def loud(request):
+    """``with loud(pattern):`` expects a warning at this file's line, or an error under `strict`."""
+
+    @contextlib.contextmanager
+    def expect(pattern):
+        if request.param == "strict":
+            with pytest.raises(rm.GradientWarning, match=pattern), rm.strict():
+                yield
+        else:
+            with pytest.warns(rm.GradientWarning, match=pattern) as seen:
+                yield
+            assert seen[0].filename == __file__
+
+    return expect
+
+
+class Twice(rm.UnaryOp):
+    @classmethod
+    def _oper_cpu(cls, arg):
+        return 2 * rm.to_value(arg)
+
+    def _backward_cpu(self, context, dy, **kwargs):
+        self.attrs._arg._update_diff(context, 2 * dy)
+
+
+# ---- Freed graphs ----
+
+
+@pytest.mark.parametrize("use", [lambda y: y[1], lambda y: np.exp(y * 0 + 1).sum(), np.sum])
+def test_reusing_a_freed_node(device, loud, use):
+    x = rm.Variable([1.0, 2.0])
+    y = x**2
+    (y[0] + x[0]).grad()
+    with loud("detach_graph=False"):
+        (use(y) + x[1]).grad()
+    with loud("detach_graph=False"):
+        use(y).grad()
+
+
+def test_reusing_a_freed_node_through_a_users_op(loud):
+    x = rm.Variable(1.0)
+    y = x * 2
+    y.grad()
+    with loud("detach_graph=False"):
+        (Twice(y) + x).grad()
+
+
+def test_keeping_the_graph_gives_the_whole_gradient(device):
+    x = rm.Variable([1.0, 2.0])
+    y = x**2
+    assert_close((y[0] + x[0]).grad(detach_graph=False).get(x), [3, 0])
+    assert_close((y[1] + x[1]).grad().get(x), [0, 5])
+
+
+def test_a_generator_whose_output_the_critic_freed(device, loud):
+    generator, critic = rm.Dense(3), rm.Dense(1)
+    with generator.train(), critic.train():
+        fake = generator(np.ones((4, 2)))
+        rm.mean(critic(fake)).grad()
+        loss = -rm.mean(critic(fake))
+    with loud("detach_graph=False"):
+        loss.grad()
+
+
+def without_recording(y):
+    with rm.no_grad():
+        return y * 1
+
+
+def detached(y):
+    z = y * 1
+    z.detach_graph()
+    return z
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [rm.constant, rm.Node, rm.Variable, rm.Node.copy, rm.to_value, without_recording, detached],
+)
+def test_leaving_a_freed_graph_on_purpose_is_quiet(device, leave):
+    x = rm.Variable([3.0])
+    y = x * x
+    y.grad()
+    assert float(y * 2) == 18
+    assert_close((leave(y) * x).grad().get(x), [9])
+
+
+def test_a_freed_graph_that_is_older_than_the_targets_is_quiet(loud):
+    w = rm.Variable(3.0)
+    y = w * w
+    y.grad()
+    x = rm.Variable(1.0)
+    assert ((y + 1) * x).grad(wrt=x).get(x) == 10
+    with loud("detach_graph=False"):
+        ((y + 1) * w).grad(wrt=w)
+
+
+@pytest.mark.parametrize("cell", [rm.Rnn, rm.Lstm, rm.PeepholeLstm, rm.Gru])
+def test_a_cells_carried_state_is_quiet(device, cell):
+    layer = cell(3)
+    for _ in range(3):
+        with layer.train():
+            loss = sum(rm.sum(layer(np.ones((2, 2)))) for _ in range(2))
+        assert np.any(loss.grad().get(layer.params.w))
+        layer(np.ones((2, 2)))
+
+
+# ---- Updates ----
+
+
+def test_an_update_that_moves_nothing(device, loud):
+    model, x = rm.Sequential([rm.Dense(2), rm.Dense(1)]), np.ones((3, 2))
+    model.train()
+    with loud(r"with model\.train\(\)"):
+        rm.sum(model(x)).grad().update(rm.Sgd())
+    with model.train():
+        grads = rm.sum(model(x)).grad()
+    with loud("iter_models"):
+        grads.update(rm.Sgd(), models=[model])
+    with loud("nothing moves"):
+        grads.update(rm.Sgd(), models=[rm.Dense(1, input_size=(2,))])
+    grads.update(rm.Sgd(), models=model.iter_models())
+    with model.prevent_update():
+        grads.update(rm.Sgd())
+
+
+# ---- Assigning and wrapping ----
+
+
+def unlocked(node):
+    node.setflags(write=True)
+    return node
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(np.zeros_like, np.ones_like, np.empty_like),
+        lambda x: np.full_like(x, 2),
+        lambda x: np.zeros_like(x, shape=(2, 2))[1],
+        lambda x: unlocked(rm.Node([0, 0])),
+        lambda x: unlocked(rm.Variable([0, 0])),
+    ],
+)
+def test_assigning_a_node_with_history(device, loud, make):
+    x = rm.Variable([1.0, 2.0])
+    d = make(x)
+    for index, value in (0, x[1]), (..., x * 2), (slice(2), [x[0], 1]):
+        with loud("index_set"):
+            d[index] = value
+    d[:] = rm.constant(x * 3)
+    with rm.no_grad():
+        d[0] = x[1]
+    assert_close(d.as_ndarray(), [2, 6])
+
+
+def test_changing_a_variable_by_its_own_values_is_quiet(device):
+    w = unlocked(rm.Variable([1.0, 2.0]))
+    w[0] += 1
+    w[...] = np.clip(w * 2, 0, 3)
+    assert_close(w, [3, 3])
+
+
+def test_an_array_like_a_node_is_plain_but_has_renoms_methods(device, loud):
+    x = rm.Variable([1.0, 2.0])
+    d = np.ones_like(x * 2)
+    d += 1
+    assert d.to_cpu() is d.to_gpu() is d and repr(d) == repr(np.float32([2, 2]))
+    assert {type(each) for each in (d + 1, d.as_ndarray(), pickle.loads(pickle.dumps(d)))} == {
+        np.ndarray
+    }
+    assert type(d.sum()) is type(d[0]) is type(d.mean()) is type(d @ d) is np.float32
+    assert_close(d.dot(x).grad().get(x), [2, 2])
+    assert_close(np.concatenate([d, x]).grad(1).get(x), [1, 1])
+    with loud("index_set"):
+        d.fill(x[0])
+
+
+def test_wrapping_values_with_history(device, loud):
+    x = rm.Variable([1.0, 2.0])
+    for wrap, value in (rm.Node, [x[0], x[1]]), (rm.Variable, [[x[0], 1]]), (rm.Node, x * 2):
+        with loud("np.stack"):
+            wrap(value)
+    assert_close(rm.Variable(x * 2), rm.constant([x[0] * 2, x[1] * 2]))
+
+
+@pytest.mark.parametrize("wrap", [rm.Node, rm.Variable, rm.constant])
+def test_an_integer_that_changes(loud, wrap):
+    for value in [16777217], -16777217, np.array([2**64 - 1], np.uint64):
+        with loud("cannot hold these integers"):
+            wrap(value)
+    assert wrap([16777216, 1 << 40]).tolist() == [16777216, 1 << 40]
+    with rm.config.using(precision=np.float64):
+        assert wrap(16777217) == 16777217
+
+
+# ---- Operators whose left side is not ours ----
+
+
+def test_a_pandas_operand_on_the_left(device):
+    pd = pytest.importorskip("pandas")
+    x = rm.Variable([1.0, 2.0])
+    assert_close(np.sum(pd.Series([0.0, 0.0]) - x).grad().get(x), [-1, -1])
+    assert_close(np.sum(pd.DataFrame([[2.0, 3.0]]) * x).grad().get(x), [2, 3])
+    assert_close(np.sum(np.multiply(pd.Series([2.0, 3.0]), x)).grad().get(x), [2, 3])
+    assert isinstance(pd.Series([0.0, 0.0]) - rm.Node([1, 2]), pd.Series)
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv"])
+def test_in_place_operators_rebind_for_renoms_programs(device, loud, monkeypatch, name):
+    monkeypatch.setattr(dispatch, "rebinding", True)
+    in_place, op = getattr(operator, f"i{name}"), getattr(operator, name)
+    x, plain = rm.Variable([1.0, 2.0]), np.full(2, 3.0)
+    assert_close(in_place(plain, x).grad(1).get(x), op(plain, x).grad(1).get(x))
+    assert plain.tolist() == [3, 3]
+    assert in_place(plain, rm.Node([1, 2])) is plain
+    with loud("index_set"):
+        in_place(np.ones((2, 2))[0], x)
+
+
+def test_one_number_of_any_rank_starts_a_scalars_gradient(device):
+    x = rm.Variable([1.0, 2.0])
+    for initial in np.array([2]), [[2]], rm.Node([2]):
+        assert_close(np.sum(x).grad(initial).get(x), [2, 2])

@@ -1,0 +1,74 @@
+"""The gradients of many slices or gathers of one array are added in one buffer."""
+
+import numpy as np
+import pytest
+
+import renomlike as rm
+from renomlike.ops.array.gather import Scatter
+from renomlike.ops.array.index import AddSlices, Unslice
+
+from ...helpers import assert_close
+
+N = 24
+LOOPS = {
+    "rows": list,
+    "split": lambda x: np.split(x, N),
+    "columns": lambda x: [x[:, t] for t in range(N)],
+    "elements": lambda x: [x[t, -t] for t in range(N)] + [x[0, 0]],
+    "windows": lambda x: [x[None, t : t + 3, ::-2] for t in range(N - 2)],
+    "gathers": lambda x: [x[np.array([t, 0, 0])] for t in range(N)],
+    "pairs": lambda x: [x[[t, 1], [2, t]] for t in range(N)],
+    "along": lambda x: [np.take_along_axis(x, np.full((N, 1), t), 1) for t in range(N)],
+    "mixed": lambda x: [x[t] if t % 3 else x.take([t], t % 2) for t in range(N)] + [x],
+}
+
+
+@pytest.fixture
+def filled(monkeypatch):
+    """The shapes of the zero-filled arrays that are made."""
+    shapes = []
+    for op in Unslice, AddSlices, Scatter:
+        for name in "_oper_cpu", "_oper_gpu":
+
+            def spy(*inputs, hook=getattr(op, name), **options):  # noqa: B008
+                shapes.append(options["shape"])
+                return hook(*inputs, **options)
+
+            monkeypatch.setattr(op, name, staticmethod(spy))
+    return shapes
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop_of_picks_fills_few_arrays(device, filled, name, create_graph):
+    values, cut = np.random.rand(N, N), LOOPS[name]
+    picked = np.concatenate([np.ravel(ids) for ids in cut(np.arange(N * N).reshape(N, N))])
+    counts = np.bincount(picked, minlength=N * N).reshape(N, N)
+    x = rm.Variable(values)
+    dx = sum(np.sum(part**2) for part in cut(x + 0)).grad(create_graph=create_graph).get(x)
+    assert_close(dx, 2 * values * counts)
+    assert 1 <= len(filled) <= 3
+    if create_graph:
+        assert_close(np.sum(dx).grad().get(x), 2 * counts)
+
+
+def test_pieces_do_not_pile_up(filled):
+    x = rm.Variable(np.ones(100))
+    assert_close(sum(x[t:].sum() for t in range(20)).grad().get(x), np.arange(1, 101).clip(0, 20))
+    assert len(filled) == 4
+
+
+def test_pieces_reach_targets_and_users_hooks(device):
+    seen = []
+
+    class Watched(rm.Variable):
+        def _update_diff(self, context, dy, **kwargs):
+            seen.append(dy.shape)
+            super()._update_diff(context, dy, **kwargs)
+
+    w = Watched([1.0, 2.0, 3.0])
+    h = w * 1
+    loss = h[0] * h[2] + w[1]
+    assert_close(loss.grad(wrt=h).get(h), [3, 0, 1])
+    assert_close(loss.grad().get(w), [3, 1, 1])
+    assert seen == [(3,), (3,)]
