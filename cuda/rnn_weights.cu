@@ -4,13 +4,15 @@
 // matrix per gate, padded here with zeros. `offsets` has a row each for the input matrices, the
 // recurrent matrices, the input biases and the recurrent biases, with a column per gate. The inputs
 // come in `parts` runs of `width`, each padded on its own: a bidirectional layer gives two.
+// `b` has `bias_rows` rows: none, the input biases, or those and the recurrent biases.
 //
 // Blocks are 32 x 8 threads and move a tile of 32 x 32. The grid is (units, inputs, 2 * gates).
 
 #define WEIGHT_PARAMETERS                                                                     \
   S *__restrict__ space, const long long *__restrict__ offsets, W *__restrict__ w,            \
       W *__restrict__ wr, W *__restrict__ b, const long long units, const long long padded,   \
-      const long long parts, const long long width, const long long padded_width
+      const long long parts, const long long width, const long long padded_width, \
+      const long long bias_rows
 
 template <bool packing>
 DEVICE void move(WEIGHT_PARAMETERS) {
@@ -27,9 +29,9 @@ DEVICE void move(WEIGHT_PARAMETERS) {
   const int unit = first_unit + threadIdx.x;
   if (blockIdx.y == 0 && threadIdx.y == 0 && unit < padded) {
     S* bias = space + offsets[gridDim.z + blockIdx.z] + unit;
-    const bool real = b != nullptr && !recurrent && unit < units;
-    if (packing) *bias = S(real ? T(b[gate * units + unit]) : T(0));
-    if (!packing && real) b[gate * units + unit] = W(T(*bias));
+    const bool real = recurrent < bias_rows && unit < units;
+    if (packing) *bias = S(real ? T(b[blockIdx.z * units + unit]) : T(0));
+    if (!packing && real) b[blockIdx.z * units + unit] = W(T(*bias));
   }
 
 #pragma unroll
@@ -54,9 +56,9 @@ DEVICE void move(WEIGHT_PARAMETERS) {
 }
 
 extern "C" __global__ void __launch_bounds__(256) pack(WEIGHT_PARAMETERS) {
-  move<true>(space, offsets, w, wr, b, units, padded, parts, width, padded_width);
+  move<true>(space, offsets, w, wr, b, units, padded, parts, width, padded_width, bias_rows);
 }
 
 extern "C" __global__ void __launch_bounds__(256) unpack(WEIGHT_PARAMETERS) {
-  move<false>(space, offsets, w, wr, b, units, padded, parts, width, padded_width);
+  move<false>(space, offsets, w, wr, b, units, padded, parts, width, padded_width, bias_rows);
 }

@@ -29,7 +29,7 @@ from .data.prefetch import prefetch
 from .io.checkpoint import load_checkpoint, save_checkpoint
 from .io.dlpack import from_dlpack
 from .io.onnx import export_onnx
-from .io.pytorch import load_pytorch
+from .io.pytorch import load_pytorch, to_pytorch
 from .io.safetensors import load_safetensors, save_safetensors
 from .layers.activation import (
     ClippedRelu,

@@ -9,6 +9,7 @@ import numpy as np
 from ..cuda import random
 from ..layers import loading, saving
 from ..layers.model import Model
+from ..layers.parts import Part
 from . import hdf5, optimizer_state, packing
 from .atomic import FilePath
 from .hdf5 import BadFile
@@ -51,8 +52,8 @@ def save_checkpoint(path: FilePath, model: Model, optimizer: Any = None, **extra
         {'epoch': 7}
     """
     optimizers = _optimizers("save_checkpoint", model, optimizer)
-    tree = saving.to_tree(model)
-    names = {id(node): name for name, node in reversed(list(saving.named_nodes(model)))}
+    layout = saving.Layout(model)
+    names = {id(node): name for name, node in reversed(layout.named_nodes().items())}
     packer = packing.Packer(names)
     parts = {
         "optimizers": [optimizer_state.describe(each, names) for each in optimizers],
@@ -61,7 +62,7 @@ def save_checkpoint(path: FilePath, model: Model, optimizer: Any = None, **extra
         "extra": extra,
     }
     state = json.dumps({name: packer.pack(value, name) for name, value in parts.items()})
-    hdf5.write(path, tree | {"checkpoint": {"state": state, "arrays": packer.arrays}})
+    saving.write(path, layout, Part(), {"checkpoint": {"state": state, "arrays": packer.arrays}})
 
 
 def load_checkpoint(path: FilePath, model: Model, optimizer: Any = None) -> dict[str, Any]:

@@ -1,19 +1,27 @@
 """HDF5 files as trees: dicts whose leaves are plain arrays and strings."""
 
+import itertools
+import math
 import os
 import stat
 import struct
+import zlib
+from collections.abc import Callable
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
+from ..base import signals
 from . import atomic
 from .atomic import FilePath
 
 Tree: TypeAlias = dict[str, Any]
+Leaf: TypeAlias = np.ndarray | str
 
-VERSION = 1
+VERSION = 2
 _VERSION_ATTRIBUTE = "renomlike_format"
+_SEAL = "renomlike_crc32"
+_CHUNK_BYTES = 1 << 20
 _DEEPEST = 8
 
 
@@ -44,49 +52,90 @@ class _Output:
             raise self._error from None
 
 
+def _chunk_shape(array: np.ndarray) -> tuple[int, ...]:
+    """Pieces that are contiguous and divide the array evenly, since the last is stored whole."""
+    chunks, size = list(array.shape), array.nbytes
+    for axis, length in enumerate(array.shape):
+        pieces = min(length, max(1, size // _CHUNK_BYTES))
+        chunks[axis] = -(-length // pieces)
+        if chunks[axis] > 1:
+            break
+        size //= length
+    return tuple(chunks)
+
+
+def _seal(leaf: Leaf, chunks: tuple[int, ...] | None) -> int:
+    """A checksum of what HDF5's own cannot guard.
+
+    Those need chunks, which text and single numbers lack, and they pass a chunk that was zeroed
+    together with its checksum. So for an array this sums only which chunks are all zero.
+    """
+    if isinstance(leaf, str) or chunks is None:
+        return zlib.crc32(leaf.encode() if isinstance(leaf, str) else leaf.tobytes())
+    sizes = zip(leaf.shape, chunks, strict=True)
+    cuts = [[slice(start, start + n) for start in range(0, length, n)] for length, n in sizes]
+    pieces = (leaf[index] for index in itertools.product(*cuts))
+    return zlib.crc32(bytes(bool(piece.flat[0] or np.count_nonzero(piece)) for piece in pieces))
+
+
+def _fill(group: Any, items: Tree, check: Callable[[], None]) -> None:
+    for name, value in items.items():
+        if isinstance(value, dict):
+            _fill(group.create_group(name, track_order=True), value, check)
+            continue
+        leaf, chunks = value() if callable(value) else value, None
+        if not isinstance(leaf, str):
+            leaf = np.asarray(leaf)
+            leaf = leaf if leaf.dtype.isnative else leaf.astype(leaf.dtype.newbyteorder())
+            chunks = _chunk_shape(leaf) if leaf.ndim and leaf.size else None
+        dataset = group.create_dataset(name, data=leaf, chunks=chunks, fletcher32=bool(chunks))
+        dataset.attrs[_SEAL] = np.uint32(_seal(leaf, chunks))
+        check()
+
+
 def write(path: FilePath, tree: Tree) -> None:
     """Save a tree atomically. A leaf may be a function, so that one array at a time is fetched."""
     import h5py
 
-    def fill(group: Any, items: Tree) -> None:
-        for name, value in items.items():
-            if isinstance(value, dict):
-                fill(group.create_group(name, track_order=True), value)
-            else:
-                group.create_dataset(name, data=value() if callable(value) else value)
-            output.check()
+    def check() -> None:
+        output.check()
+        handle_signals()
 
-    with atomic.writing(path) as file:
+    # h5py calls back into Python, where it would swallow a KeyboardInterrupt.
+    with atomic.writing(path) as file, signals.deferred() as handle_signals:
         output = _Output(file)
         try:
-            with h5py.File(output, "w") as root:
+            # From HDF5 1.10 on, the file's own structures have checksums too.
+            with h5py.File(output, "w", libver=("v110", "v110")) as root:
                 root.attrs[_VERSION_ATTRIBUTE] = VERSION
-                fill(root, tree)
+                _fill(root, tree, check)
         finally:
+            root = None  # Its finalizer is such a callback.
             output.check()
 
 
 def read(path: FilePath, only: tuple[str, ...]) -> Tree:
     """The top groups named in ``only``. No array is read before all of them have been checked."""
-    import h5py
-
     if not stat.S_ISREG(os.stat(os.fspath(path)).st_mode):
         raise BadFile("it is not a regular file")
-    with open(path, "rb") as file:
-        try:
-            with h5py.File(file, "r") as root:
-                _check_version(root)
-                return _values(_Survey(h5py, file, root).group(root, 0, only))
-        except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
-            raise BadFile(_cause(error)) from None
+    with open(path, "rb") as file, signals.deferred() as handle_signals:
+        return _read(file, only, handle_signals)
 
 
-def _cause(error: Exception) -> str:
-    if "truncated" in str(error):
-        return "it is truncated; copy or download it again"
-    if "signature not found" in str(error):
-        return "it is not an HDF5 file, or is truncated; give one that save() wrote"
-    return f"it is damaged or truncated ({error})"
+def _read(file: BinaryIO, only: tuple[str, ...], handle_signals: Callable[[], None]) -> Tree:
+    import h5py
+
+    try:
+        with h5py.File(file, "r") as root:
+            _check_version(root)
+            return _values(_Survey(h5py, file, root).group(root, 0, only), handle_signals)
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
+        if not h5py.is_hdf5(file.name):
+            raise BadFile(
+                "it is not an HDF5 file, or is truncated; give one that save() wrote, and for "
+                "PyTorch's files and safetensors use rm.load_pytorch or rm.load_safetensors"
+            ) from None
+        raise BadFile(f"it is damaged or truncated ({error}); copy or download it again") from None
 
 
 def _check_version(root: Any) -> None:
@@ -147,29 +196,40 @@ class _Survey:
             raise BadFile(f"{where} has no value")
         dtype = dataset.dtype
         is_text = h5py.check_string_dtype(dtype) is not None
-        if dtype.kind not in "biufcS" and not (is_text and dataset.shape == ()):
+        if dtype.kind not in "biufcS" and not is_text:
             raise BadFile(f"{where} has type {dtype}; only numbers and text are read")
-        size = dtype.itemsize
-        for length in dataset.shape:
-            size *= length
+        size = dtype.itemsize * math.prod(dataset.shape)
         self._claim(where, size)
-        if plist.get_layout() == h5py.h5d.CHUNKED:
-            raise BadFile(
-                f"{where} is compressed or chunked, so its size cannot be trusted; if you know its "
-                "source, unpack it with `h5repack -l CONTI`"
-            )
-        if dataset.id.get_storage_size() < size:
+        written = dataset.id.get_storage_size() >= size
+        if dataset.chunks is not None:
+            filters = {plist.get_filter(k)[0] for k in range(plist.get_nfilters())}
+            sizes = list(zip(dataset.shape, dataset.chunks, strict=True))
+            if filters - {h5py.h5z.FILTER_FLETCHER32} or any(n > length for length, n in sizes):
+                raise BadFile(
+                    f"{where} is compressed or can grow, so its size cannot be trusted; if you "
+                    "know its source, unpack it with `h5repack -l CONTI`"
+                )
+            written &= dataset.id.get_num_chunks() == math.prod(-(-a // n) for a, n in sizes)
+        if not written:
             raise BadFile(f"{where} declares {size:,} bytes, which were never written")
-        if dtype.kind == "O":  # HDF5 would allocate the length that a string declares.
-            offset = dataset.id.get_offset()
-            if offset is None or not self._has_wide_fields:
-                raise BadFile(f"{where} is text in a layout that is not read")
-            length, heap = self._unpack("<IQ", offset)
+        if dtype.kind == "O" and size:
+            self._check_strings(dataset, where)
+        return dataset
+
+    def _check_strings(self, dataset: Any, where: str) -> None:
+        """HDF5 would allocate the length that each string declares."""
+        offset, longest = dataset.id.get_offset(), 0
+        if offset is None or not self._has_wide_fields:
+            raise BadFile(f"{where} is text in a layout that is not read")
+        for k in range(dataset.size):
+            length, heap = self._unpack("<IQ", offset + 16 * k)
             self._claim(where, length)
+            longest = max(longest, length)
             if heap not in self._heaps:
                 self._check_heap(where, self._base + heap)
                 self._heaps.add(heap)
-        return dataset
+        if longest * dataset.size > 256 * self._size:  # In an array, all are as long as that.
+            raise BadFile(f"{where} declares an absurd size, in a file of {self._size:,} bytes")
 
     def _unpack(self, fields: str, offset: int) -> tuple[Any, ...]:
         if offset + struct.calcsize(fields) > self._size:
@@ -196,12 +256,25 @@ class _Survey:
             )
 
 
-def _values(item: Any) -> Any:
+def _values(item: Any, handle_signals: Callable[[], None]) -> Tree | Leaf:
     if isinstance(item, dict):
-        return {name: _values(child) for name, child in item.items()}
-    if item.dtype.kind == "O":
-        return item[()].decode()
-    array = np.empty(item.shape, item.dtype.newbyteorder("="))
-    if array.size:
-        item.read_direct(array)
-    return array
+        return {name: _values(child, handle_signals) for name, child in item.items()}
+    handle_signals()
+    leaf: Leaf
+    if item.dtype.kind != "O":
+        leaf = np.empty(item.shape, item.dtype.newbyteorder("="))
+        if leaf.size:
+            item.read_direct(leaf)
+    elif item.dtype.metadata["vlen"] is bytes:
+        leaf = np.array(item[()], "S")
+    else:
+        leaf = np.array(item.asstr()[()], "U") if item.shape else item.asstr()[()]
+    if _SEAL in item.attrs:
+        seal = item.attrs.get_id(_SEAL)
+        is_number = seal.shape == () and seal.dtype.kind == "u"
+        if not is_number or item.attrs[_SEAL] != _seal(leaf, item.chunks):
+            raise BadFile(
+                f"it is damaged: {item.name} does not match its checksum; if you changed it on "
+                f"purpose, delete its attribute {_SEAL}"
+            )
+    return leaf

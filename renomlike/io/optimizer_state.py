@@ -1,12 +1,12 @@
 """An optimizer's part of a checkpoint."""
 
 import copy
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ..base.warnings import warn
 from ..core import Node
 from ..layers.parametrized import positive
 from ..optimizers import checks, rules
@@ -36,7 +36,7 @@ def unwrap(action: str, given: Any) -> tuple[Optimizer, LossScaler | None]:
 
 def _kind(opt: Optimizer) -> str:
     """The name of the built-in class that it is or derives from; else of its own class."""
-    built_in = (kind for kind in type(opt).__mro__ if kind.__module__ == rules.__name__)
+    built_in = (kind for kind in type(opt).__mro__ if kind in rules.BUILT_IN)
     return next(built_in, type(opt)).__name__
 
 
@@ -52,7 +52,7 @@ def _is_ours(opt: Optimizer, name: str) -> bool:
 
 
 def _warn(what: str) -> None:
-    warnings.warn(f"save_checkpoint: {what}, so a resumed run may differ", stacklevel=6)
+    warn(f"save_checkpoint: {what}, so a resumed run may differ")
 
 
 def _attributes(opt: Optimizer, names: dict[int, str]) -> dict[str, Any]:

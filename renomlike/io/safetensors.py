@@ -1,44 +1,219 @@
 """Weights in the safetensors format, under dotted names such as ``l0.w``."""
 
+import contextlib
 import json
+import math
 import os
-from collections.abc import Mapping
-from typing import Any
+import pathlib
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.dtypes import bfloat16
 from ..base.packages import require
-from ..layers import saving
+from ..core import Node
+from ..layers import attributes, saving
 from ..layers.loading import Loading, reporting
 from ..layers.model import Model
+from ..layers.parts import Names, Part
+from ..layers.weights import LOOSE
 from . import atomic
-from .hdf5 import BadFile, Tree
+from .atomic import FilePath
+from .hdf5 import BadFile, Leaf, Tree
 
 _METADATA = "renomlike"  # What is not a number: text attributes, and each value's kind.
+_INDEX = ".safetensors.index.json"
+_CODES = {"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64"} | {
+    f"{kind}{bits}": f"{kind[0].upper()}{bits}"
+    for kind in ("int", "uint", "float")
+    for bits in (8, 16, 32, 64)
+    if (kind, bits) != ("float", 8)
+}
+_PICKLES = ".pt", ".pth", ".bin", ".ckpt", ".bin.index.json"
 
 
-def _key(path: str, name: str) -> str:
-    name = name.removeprefix(saving.ATTRIBUTE).removeprefix(saving.LOOSE)
-    return f"{path}.{name}".removeprefix("root.")
+def _refuse_pickle(path: pathlib.Path) -> BadFile:
+    return BadFile(
+        f"{path.name} is in PyTorch's own format (torch.save), a pickle, which is never opened; "
+        "convert it where PyTorch is installed, with: safetensors.torch.save_file({k: v.clone()"
+        f'.contiguous() for k, v in torch.load("{path.name}", weights_only=True).items()}}, '
+        '"model.safetensors")'
+    )
 
 
-def _flattened(model: Model) -> tuple[dict[str, Any], dict[str, str]]:
-    tree = saving.to_tree(model)
-    arrays: dict[str, Any] = {}
-    texts: dict[str, str] = {}
+def _is_pickle(path: pathlib.Path) -> bool:
+    if zipfile.is_zipfile(path):
+        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            return any(name.endswith("data.pkl") for name in archive.namelist())
+    with open(path, "rb") as file:
+        start = file.read(9)
+    return start[:1] == b"\x80" and start[1:2] in b"\2\3\4\5" and start[8:] != b"{"
+
+
+def _in_folder(folder: pathlib.Path) -> pathlib.Path:
+    """The index or the one file that a folder of weights is read from."""
+    usual = [folder / name for name in ("model.safetensors", f"model{_INDEX}")]
+    visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    indexes = [path for path in visible if path.name.endswith(_INDEX)]
+    files = [path for path in visible if path.suffix == ".safetensors"]
+    found = [path for path in usual if path.exists()][:1] or indexes or files
+    if len(found) > 1:
+        names = ", ".join(path.name for path in found[:4])
+        raise BadFile(f"it has several files ({names}) and no single index; pass one of them")
+    if found:
+        return found[0]
+    for path in visible:
+        if path.name.endswith(_PICKLES):
+            raise _refuse_pickle(path)
+    raise BadFile("it is a folder with no .safetensors file")
+
+
+def _shards(index: pathlib.Path) -> dict[str, pathlib.Path]:
+    try:
+        names = dict(json.loads(index.read_bytes())["weight_map"])
+        shards = {key: index.with_name(name) for key, name in names.items()}
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise BadFile(
+            f"{index.name} is not an index, whose weight_map names files in its own folder"
+        ) from None
+    for shard in set(shards.values()):
+        if not shard.is_file():
+            raise BadFile(f"{index.name} names the shard {shard.name}, which is missing")
+    return shards
+
+
+class Tensors(Mapping[str, np.ndarray]):
+    """The arrays in a file, or in the shards of a folder or an index. Each is read when asked for.
+
+    They keep their stored type. What cannot be read raises `BadFile`.
+
+    Attributes:
+        shapes: Each array's shape, by name.
+        metadata: The files' own notes.
+    """
+
+    def __init__(self, path: FilePath) -> None:
+        self._library = require("load_safetensors", "safetensors")
+        self._files: dict[str, pathlib.Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.metadata: dict[str, str] = {}
+        os.stat(path)  # A missing file is the usual FileNotFoundError.
+        start = pathlib.Path(os.fsdecode(path))
+        start = _in_folder(start) if start.is_dir() else start
+        if not start.is_file():
+            raise BadFile("it is not a regular file")
+        shards = _shards(start) if start.suffix == ".json" else None
+        for file in [start] if shards is None else sorted(set(shards.values())):
+            self._add(file, shards)
+        for key in (shards or {}).keys() - self._files.keys():
+            raise BadFile(f"{start.name} names {key}, which its shard lacks")
+
+    @contextlib.contextmanager
+    def _open(self, path: pathlib.Path) -> Iterator[Any]:
+        try:
+            with self._library.safe_open(path, framework="numpy") as file:
+                yield file
+        except self._library.SafetensorError as error:
+            if _is_pickle(path):
+                raise _refuse_pickle(path) from None
+            raise BadFile(
+                f"{path.name} is truncated, or not a safetensors file ({error})"
+            ) from None
+
+    def _add(self, path: pathlib.Path, shards: dict[str, pathlib.Path] | None) -> None:
+        with self._open(path) as file:
+            self.metadata |= file.metadata() or {}
+            keys = file.keys()
+            for key in [key for key in keys if shards is None or shards.get(key) == path]:
+                entry = file.get_slice(key)
+                if entry.get_dtype() not in _CODES.values():
+                    raise BadFile(f"{key} has the type {entry.get_dtype()}, which is not read")
+                if entry.get_dtype() == "BF16":
+                    bfloat16()  # NumPy then knows the type by its name.
+                self._files[key], self.shapes[key] = path, tuple(entry.get_shape())
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        # A file that stayed open would keep all that was read from it in memory a second time.
+        with self._open(self._files[key]) as file:
+            return file.get_tensor(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+
+class Entry(NamedTuple):
+    """An array that is fetched, and cast, only when its turn comes to be written."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    fetch: Callable[[], np.ndarray]
+
+
+def write(path: FilePath, entries: Mapping[str, Entry], metadata: dict[str, str] | None) -> None:
+    """Save atomically, one array at a time. The format's own library needs all of them at once."""
+    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    order, end = sorted(entries, key=lambda key: -entries[key].dtype.itemsize), 0  # For alignment.
+    for key in order:
+        shape, dtype, _ = entries[key]
+        if not isinstance(key, str) or key == "__metadata__" or dtype.name not in _CODES:
+            raise TypeError(
+                f"save_safetensors: cannot store {key!r}, of type {dtype}; give real numbers "
+                "under text names"
+            )
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[key] = {"dtype": _CODES[dtype.name], "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with atomic.writing(path) as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for key in order:
+            shape, dtype, fetch = entries[key]
+            native = dtype if dtype.isnative else dtype.newbyteorder()
+            values = np.ascontiguousarray(fetch(), native).reshape(math.prod(shape))
+            file.write(values.view(np.uint8).data)
+
+
+def _entry(value: object) -> Entry:
+    if isinstance(value, Node):
+        dtype = np.dtype(np.float32) if value.itemsize == 2 else value.dtype
+        return Entry(value.shape, dtype, value._host_value)
+    array = attributes.plain(value)
+    return Entry(array.shape, array.dtype, lambda: array)
+
+
+def _flattened(model: Model, part: Part) -> tuple[dict[str, object], dict[str, str]]:
+    tree = saving.to_tree(saving.Layout(model), part, lambda node: node)
+    arrays: dict[str, object] = {}
+    texts: dict[str, object] = {}
     for path, group in tree["values"].items():
         for name, leaf in group.items():
-            key = _key(path, name)
+            key = saving.public_name(path, name)
             if key in arrays or key in texts:
                 raise ValueError(f"save_safetensors: two values have the name {key}; rename one")
-            (texts if isinstance(leaf, str) else arrays)[key] = leaf() if callable(leaf) else leaf
+            if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "S":
+                texts[key] = leaf.shape, leaf.itemsize, leaf.tobytes().hex()
+            else:
+                (texts if isinstance(leaf, str) else arrays)[key] = (
+                    leaf() if callable(leaf) else leaf
+                )
     return arrays, {_METADATA: json.dumps({"texts": texts, "types": tree["types"]})}
 
 
-def save_safetensors(path: str | os.PathLike[str], model: Model | Mapping[str, Any]) -> None:
+def save_safetensors(
+    path: FilePath, model: Model | Mapping[str, Any], *, only: Names = None, skip: Names = None
+) -> None:
     """Write what `Model.save` stores, or a dict of arrays, as a safetensors file.
 
-    The weights keep this library's layout. An old file is replaced only once the new one is whole.
+    The weights keep this library's layout; for PyTorch's, pass what `to_pytorch` gives. ``only``
+    and ``skip`` are as for `Model.save`. An old file is replaced only once the new one is whole.
 
     Example:
         >>> import tempfile
@@ -47,49 +222,28 @@ def save_safetensors(path: str | os.PathLike[str], model: Model | Mapping[str, A
         ...     sorted(rm.load_safetensors(f"{folder}/w.safetensors"))
         ['b', 'w']
     """
-    library = require("save_safetensors", "safetensors.numpy")
-    if not isinstance(model, Model | Mapping):
+    part = Part(only, skip)
+    if isinstance(model, Model):
+        values, metadata = _flattened(model, part)
+    elif isinstance(model, Mapping):
+        part.check("save_safetensors", list(map(str, model)))
+        values, metadata = {key: model[key] for key in model if part.takes(key)}, {}
+    else:
         raise TypeError(
             f"save_safetensors: got a {type(model).__name__} to save; pass the path, then a Model "
             "or a dict of arrays"
         )
-    given, metadata = _flattened(model) if isinstance(model, Model) else (model, None)
-    arrays = {key: np.asarray(saving.plain(value), order="C") for key, value in given.items()}
-    for key, array in arrays.items():
-        if not isinstance(key, str) or key == "__metadata__" or array.dtype.kind not in "biuf":
-            raise TypeError(
-                f"save_safetensors: cannot store {key!r}, of type {array.dtype}; give real numbers "
-                "under text names"
-            )
-    with atomic.writing(path) as file:
-        file.write(library.save(arrays, metadata))
+    write(path, {key: _entry(value) for key, value in values.items()}, metadata)
 
 
-def _read(path: str | os.PathLike[str]) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    library = require("load_safetensors", "safetensors")
-    os.stat(path)  # A missing file is the usual FileNotFoundError.
-    if not os.path.isfile(path):
-        raise BadFile("it is not a regular file")
-    try:
-        with library.safe_open(path, framework="numpy") as file:
-            keys, metadata = file.keys(), file.metadata() or {}
-            kinds = {key: file.get_slice(key).get_dtype() for key in keys}
-            for key, kind in kinds.items():
-                if kind[0] not in "BIU" and kind not in ("F16", "F32", "F64"):
-                    raise BadFile(f"{key} has the type {kind}, which is not read")
-            arrays = {key: file.get_tensor(key) for key in keys if kinds[key] != "BF16"}
-        if len(arrays) < len(keys):  # NumPy has no bfloat16, which is the top half of a float32.
-            with open(path, "rb") as raw:
-                for key, tensor in library.deserialize(raw.read()):
-                    if key not in arrays:
-                        bits = np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16
-                        arrays[key] = bits.view(np.float32).reshape(tensor["shape"])
-    except library.SafetensorError as error:
-        raise BadFile(f"it is truncated, or not a safetensors file ({error})") from None
-    return arrays, metadata
+def _text_leaf(note: Any) -> Leaf:
+    if isinstance(note, str):
+        return note
+    shape, length, digits = note
+    return np.frombuffer(bytearray.fromhex(digits), f"S{int(length)}").reshape(shape)
 
 
-def _notes(metadata: dict[str, str]) -> tuple[Tree, Tree]:
+def _notes(metadata: dict[str, str]) -> tuple[dict[str, Leaf], Tree]:
     """The text attributes, and the tree of kinds. A file from elsewhere has neither."""
     try:
         notes = json.loads(metadata.get(_METADATA, '{"texts": {}, "types": {}}'))
@@ -97,55 +251,57 @@ def _notes(metadata: dict[str, str]) -> tuple[Tree, Tree]:
             path: {name: v if isinstance(v, str) else np.array(v) for name, v in group.items()}
             for path, group in notes["types"].items()
         }
-        return dict(notes["texts"]), types
+        return {key: _text_leaf(note) for key, note in notes["texts"].items()}, types
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise BadFile("its metadata is damaged") from None
 
 
-def load_values(model: Model, values: Tree, types: Tree | None = None) -> None:
-    """Check values, by path and name as in `saving.to_tree`, against a model, then copy them in."""
+def as_tree(values: Tree, types: Tree) -> Tree:
+    """What `Loading` takes, from values by group and key. They are Variables unless typed."""
+    values = {"root": {}} | values
     kinds = {
-        path: {name: saving.VARIABLE for name in group if not name.startswith(saving.ATTRIBUTE)}
-        | (types or {}).get(path, {})
+        path: {key: attributes.VARIABLE for key in group if not key.startswith(saving.ATTRIBUTE)}
+        | types.get(path, {})
         for path, group in values.items()
     }
-    Loading(model, {"values": values, "types": kinds}).commit()
+    return {"values": values, "types": kinds}
 
 
-def _by_layer(model: Model, leaves: Mapping[str, Any], types: Tree) -> Tree:
-    models = saving.models_by_path(model)
-    values: Tree = {path: {} for path in models}
+def _by_layer(model: Model, leaves: Mapping[str, Leaf], types: Tree, part: Part) -> Tree:
+    layout = saving.Layout(model)
+    values: Tree = {path: {} for path in types if path in layout.models}
     for key, leaf in leaves.items():
         path = f"root.{key}".rpartition(".")[0]
-        while path not in models:
+        while path not in layout.models:
             path = path.rpartition(".")[0]
         name = f"root.{key}"[len(path) + 1 :]
-        known = {*types.get(path, ()), *saving.nodes_of(models[path], set())}
-        if name in models[path].SERIALIZED:
+        known = {*types.get(path, ()), *layout.nodes[path]}
+        if name in layout.models[path].SERIALIZED:
             name = saving.ATTRIBUTE + name
-        elif saving.LOOSE + name in known:
-            name = saving.LOOSE + name
-        elif "." in name and name not in known:
+        elif LOOSE + name in known:
+            name = LOOSE + name
+        elif "." in name and name not in known and part.takes(key):
             raise BadFile(
                 f"it has {key}, but the model has no such layer; for PyTorch's weights use "
                 "rm.load_pytorch"
             )
-        values[path][name] = leaf
-    for path, layer in models.items():
-        if not values[path] and path not in types and hasattr(layer, "weight_initiallize"):
-            raise BadFile(f"it has nothing for the model's layer {path}")
+        values.setdefault(path, {})[name] = leaf
+    if not (values or types):
+        raise BadFile("it has nothing for the model's layers")
     return values
 
 
 def load_safetensors(
-    path: str | os.PathLike[str], model: Model | None = None
+    path: FilePath, model: Model | None = None, *, only: Names = None, skip: Names = None
 ) -> dict[str, np.ndarray]:
-    """Read a safetensors file as a dict of arrays. bfloat16 arrives as float32.
+    """Read safetensors as a dict of arrays. bfloat16 arrives as float32.
 
     Args:
-        path: The file.
+        path: A file, a sharded checkpoint's index, or the folder that holds either.
         model: Also load the arrays into this model, as `Model.load` does: it need not be built,
             and nothing changes unless everything fits. For PyTorch's layout use `load_pytorch`.
+        only: Read only what has these names, as for `Model.load`.
+        skip: Leave out what has these.
 
     Example:
         >>> import tempfile
@@ -162,10 +318,16 @@ def load_safetensors(
             "Model"
         )
     with reporting("load_safetensors", path):
-        arrays, metadata = _read(path)
-        if model is not None:
-            texts, types = _notes(metadata)
-            # A new weight would otherwise share its memory with the array that is returned.
-            copies = {key: array.copy() for key, array in arrays.items()}
-            load_values(model, _by_layer(model, copies | texts, types), types)
+        tensors, part = Tensors(path), Part(only, skip)
+        arrays = {key: tensors[key] for key in tensors if part.takes(key)}
+        for key, array in arrays.items():
+            arrays[key] = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+        if model is None:
+            part.check("load_safetensors", list(tensors))
+            return arrays
+        texts, types = _notes(tensors.metadata)
+        part.known = list(tensors)
+        # A new weight would otherwise share its memory with the array that is returned.
+        leaves = {key: array.copy() for key, array in arrays.items()} | texts
+        Loading(model, as_tree(_by_layer(model, leaves, types, part), types), part).commit()
     return arrays

@@ -137,6 +137,7 @@ class BatchNormalize(Parametrized):
     """
 
     SERIALIZED = (*_NAMES, "_epsilon", "_mode")
+    _STATISTICS = _NAMES
     _mov_mean = _Statistic()
     _mov_std = _Statistic()
     _mode: Any

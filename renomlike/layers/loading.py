@@ -1,54 +1,45 @@
 """Checking a file's tree against a model, and only then changing the model."""
 
 import contextlib
-import copy
 import math
 import os
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from numbers import Number
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .. import config
-from ..base.dtypes import bfloat16
+from ..base.warnings import warn
 from ..core import Node, Variable
 from ..cuda import runtime
 from ..io.atomic import FilePath
-from ..io.hdf5 import BadFile, Tree
-from . import saving
-from .saving import ATTRIBUTE, LOOSE, NODE, VARIABLE
+from ..io.hdf5 import BadFile, Leaf, Tree
+from . import attributes, saving, weights
+from .attributes import NODE, VARIABLE, numbers
+from .parts import Part
+from .saving import ATTRIBUTE, KIND, public_name
 from .tree import Branch, dotted
+from .weights import LOOSE
 
-_ABSENT: Any = object()
+if TYPE_CHECKING:
+    from .model import Model
+
+_ABSENT = object()
 _NEVER_DECAYED = "b", "bias", "gain"
+_FACTS = "_auto_update", "_constant", "_decay", "_dtype", "_same_as"
 
 
 @contextlib.contextmanager
-def reporting(action: str, path: FilePath) -> Iterator[None]:
+def reporting(action: str, source: FilePath) -> Iterator[None]:
     """Turn a `BadFile` into the error that users see."""
     runtime.refuse_in_capture("loads a file")
     try:
         yield
     except BadFile as error:
         raise ValueError(
-            f"{action}: cannot use {os.fsdecode(path)}: {error}. Nothing was changed"
+            f"{action}: cannot use {os.fsdecode(source)}: {error}. Nothing was changed"
         ) from None
-
-
-def sixteen_bits(name: Any) -> np.dtype | None:
-    if name == "bfloat16":
-        try:
-            return bfloat16()
-        except ImportError:
-            raise ImportError("bfloat16 weights need ml_dtypes: pip install ml_dtypes") from None
-    return np.dtype(np.float16) if name == "float16" else None
-
-
-def _is_built_in(model: Any) -> bool:
-    module = type(model).__module__
-    return module.startswith(f"{__package__}.") and module != f"{__package__}.model"
 
 
 def _mismatch(detail: str) -> BadFile:
@@ -65,61 +56,28 @@ def _groups(tree: Tree, name: str) -> dict[str, Tree]:
     return groups
 
 
-def _text(leaf: Any) -> str | None:
+def _text(leaf: object) -> str | None:
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "S" and leaf.ndim == 0:
         return leaf.item().decode(errors="replace")
     return leaf if isinstance(leaf, str) else None
 
 
-def _numbers(where: str, leaf: Any, kinds: str = "biuf") -> np.ndarray:
-    if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in kinds:
-        raise BadFile(f"{where} does not hold real numbers")
-    return leaf
-
-
-def _number(where: str, leaf: Any) -> float:
-    if _numbers(where, leaf).ndim:
+def _number(where: str, leaf: object) -> float:
+    array = numbers(where, leaf)
+    if array.ndim or array.dtype.kind == "c":
         raise BadFile(f"{where} is not a single number")
-    return float(leaf)
+    return float(array)
 
 
-def _other_path(model: Any, rest: str) -> Any:
+def _at_other_path(root: "Model", path: str) -> "Model | None":
     """The layer at a path that is not its first: ReNom saves a shared layer under each."""
+    model: Model | None = root if path.startswith("root.") else None
+    rest = path.removeprefix("root.")
     while model is not None and rest:
-        children = [
-            (saving.escaped(dotted(k)), m) for k, m in model._members() if isinstance(m, Branch)
-        ]
-        matches = [pair for pair in children if f"{rest}.".startswith(f"{pair[0]}.")]
-        name, model = max(matches, key=lambda pair: len(pair[0]), default=("", None))
-        rest = rest[len(name) + 1 :]
+        held = {saving.escaped(dotted(k)): m for k, m in model._members() if isinstance(m, Branch)}
+        name = max((n for n in held if f"{rest}.".startswith(f"{n}.")), key=len, default="")
+        model, rest = held.get(name), rest[len(name) + 1 :]  # type: ignore[assignment]
     return model
-
-
-def _dry_build(layer: Any, shapes: dict[str, tuple[int, ...]]) -> dict[str, Node] | None:
-    """Stand-ins for the weights of a lazy layer, if some input would give them these shapes."""
-
-    def stand_in(*shape: int) -> Node:
-        node = Node._adopt(np.broadcast_to(np.float32(0), shape))
-        node.weight_decay = layer._weight_decay
-        return node
-
-    samples = []
-    for shape in shapes.values():
-        if shape and 0 not in shape:
-            ones, groups = (1,) * (len(shape) - 2), getattr(layer, "_groups", 1)
-            samples += [(shape[0], *ones), shape[1:], shape]
-            samples += [(channels * groups, *ones) for channels in shape[1:2]]
-    for sample in dict.fromkeys(filter(None, samples)):
-        twin = copy.copy(layer)
-        # Building may change what the layer holds, and the layer itself must stay as it is.
-        held = {name: value for name, value in vars(layer).items() if not callable(value)}
-        vars(twin).update({name: copy.copy(value) for name, value in held.items()})
-        twin._weight, twin._initializer = stand_in, np.zeros
-        with contextlib.suppress(ValueError):
-            twin.weight_initiallize(sample)
-            if {name: node.shape for name, node in twin.params.items()} == shapes:
-                return dict(twin.params)
-    return None
 
 
 class Loading:
@@ -127,151 +85,232 @@ class Loading:
 
     Args:
         root: The model.
-        tree: What was read from the file.
-        exact: Whether the file's weight decay also replaces one that the model was given.
+        tree: What was read from the file. New weights take over its arrays.
+        part: What to load, and the report to fill. By default all.
+        exact: Whether the file's weight decay and freezing replace those that the model was given.
+        dtype: The type of new weights. By default ``precision``, or 16 bits if they were saved so.
 
     Attributes:
         nodes: The node that each name, such as ``root.l0/w``, will stand for.
     """
 
-    def __init__(self, root: Any, tree: Tree, exact: bool = False) -> None:
+    def __init__(
+        self,
+        root: "Model",
+        tree: Tree,
+        part: Part | None = None,
+        exact: bool = False,
+        dtype: np.dtype | None = None,
+    ) -> None:
         self.nodes: dict[str, Node] = {}
-        self._exact = exact
+        self._part, self._exact, self._dtype = part or Part(), exact, dtype
+        self._report = self._part.report
         self._copies: dict[int, tuple[Node, np.ndarray, dict[str, Any]]] = {}
-        self._installs: dict[tuple[int, str], tuple[Any, str, Node]] = {}
-        self._attributes: list[tuple[Any, str, Any]] = []
+        self._installs: dict[tuple[int, str], tuple[Model, str, Node]] = {}
+        self._made: set[int] = set()
+        self._attributes: list[tuple[Model, str, object]] = []
         values, types = _groups(tree, "values"), _groups(tree, "types")
-        models = saving.models_by_path(root)
-        self._owned = saving.owned_by(models)
-        for path in [*models, *(path for path in values if path not in models)]:
-            model = models.get(path)
-            if model is None and path.startswith("root."):
-                model = _other_path(root, path.removeprefix("root."))
-            if model is None and values[path]:
-                raise _mismatch(f"it has the layer {path}, which the model lacks")
-            if path in values and model is not None:
-                self._plan(path, model, values[path], types.get(path, {}))
-            elif model is not None and (model.params or hasattr(model, "weight_initiallize")):
-                raise _mismatch(f"it lacks the model's layer {path}")
-
-    def _plan(self, path: str, model: Any, values: Tree, types: Tree) -> None:
-        arrays = {
-            name: _numbers(f"{path}/{name}", leaf)
-            for name, leaf in values.items()
-            if not name.startswith(ATTRIBUTE)
+        layout = saving.Layout(root)
+        in_file = [public_name(path, key) for path in values for key in values[path]]
+        self._part.check("load", [*layout.public_names(), *in_file])
+        nodes = {id(model): layout.nodes[path] for path, model in layout.models.items()}
+        models = {path: _at_other_path(root, path) for path in values if path not in layout.models}
+        models = layout.models | models
+        # A tied weight needs to be there under only one of its names.
+        given = {
+            id(nodes[id(m)].get(k))
+            for p, m in models.items()
+            if id(m) in nodes
+            for k in values.get(p, ())
         }
-        existing = saving.nodes_of(model, self._owned)
-        for name in existing.keys() - arrays.keys():
-            if not name.startswith(LOOSE):
-                raise _mismatch(f"it lacks the model's parameter {path}/{name}")
-            warnings.warn(
-                f"load: the file has no value for the Variable {path}.{name[len(LOOSE) :]}, which "
-                "keeps its own; ReNom saves only those in params",
-                stacklevel=5,
-            )
-        for name, value in model._serialized().items():
-            learnt = name.startswith("_mov_") or not _is_built_in(model)
-            found = saving.escaped(ATTRIBUTE + name) in values or saving.lists_variables(value)
-            if learnt and not found:
-                warnings.warn(
-                    f"load: the file has no value for {path}.{name}, which keeps its own; save "
-                    "the model itself, not only its parameters",
-                    stacklevel=5,
-                )
-        stand_ins = self._check_new(path, model, arrays, existing)
-        for name in stand_ins | arrays:  # ReNom's files do not keep the order of the params.
-            where, node = f"{path}/{name}", existing.get(name)
-            facts = {
-                key: types.get(f"{name}.{key}") for key in ("_auto_update", "_decay", "_dtype")
+        for path, model in layout.models.items():
+            self._check_missing(path, model, layout.nodes[path], values.get(path), given)
+        for path, model in models.items():
+            found = values.get(path, {}).items()
+            chosen = {
+                key: leaf for key, leaf in found if self._part.chooses(public_name(path, key))
             }
-            if node is None:
-                key = id(model), name
-                node = self._installs[key][2] if key in self._installs else None
-                node = self.nodes.get(_text(types.get(f"{name}._same_as")) or "", node)
-                if node is None:
-                    node = _new_node(where, arrays[name], types.get(name), facts["_dtype"])
-                    node.weight_decay = _first_decay(model, name, stand_ins)
-                self._installs[key] = model, saving.unescaped(name), node
-            self._plan_copy(where, node, arrays[name], facts)
-        for name in values.keys() - arrays.keys():
-            self._plan_attribute(path, model, name, values[name], _text(types.get(name)), arrays)
+            if chosen and model is None:
+                detail = f"it has the layer {path}, which the model lacks"
+                self._leave(self._report.unexpected, path, chosen, detail)
+            elif chosen and model is not None:
+                self._plan(path, model, nodes[id(model)], chosen, types.get(path, {}))
 
-    def _check_new(self, path: str, model: Any, arrays: Tree, existing: Tree) -> dict[str, Node]:
-        """Refuse what the model cannot be waiting for, and return a lazy layer's stand-ins."""
-        lazy = hasattr(model, "weight_initiallize") or not _is_built_in(model)
-        shapes = {}
-        for name in sorted(arrays.keys() - existing.keys()):
-            if name.startswith(LOOSE):
-                attribute = name.removeprefix(LOOSE)
-                awaited = attribute.isidentifier() and getattr(model, attribute, None) is None
-                awaited = awaited and not _is_built_in(model) and not attribute.startswith("__")
+    def _leave(self, names: list[str], path: str, keys: Iterable[str | None], detail: str) -> None:
+        """Refuse what does not fit or, if that is allowed, add it to a list of the report."""
+        if self._part.strict:
+            raise _mismatch(f"{detail} (strict=False loads what fits)")
+        names += [public_name(path, key) for key in keys]
+
+    def _check_missing(
+        self,
+        path: str,
+        model: "Model",
+        existing: dict[str, Node],
+        values: Tree | None,
+        given: set[int],
+    ) -> None:
+        wanted: list[str | None] = [k for k, n in existing.items() if id(n) not in given]
+        if values is None and not existing and hasattr(model, "weight_initiallize"):
+            wanted = [None]
+        for name, value in model._serialized().items():
+            learnt = name in model._STATISTICS or not model._built_in
+            if learnt and not attributes.lists_variables(value):
+                wanted.append(saving.escaped(ATTRIBUTE + name))
+        for key in wanted:
+            if key in (values or ()) or not self._part.chooses(public_name(path, key)):
+                continue
+            if key and self._part.strict and key.startswith((LOOSE, ATTRIBUTE)):
+                warn(
+                    f"load: the file has no value for root.{public_name(path, key)}, which keeps "
+                    "its own; ReNom saves only params and SERIALIZED attributes"
+                )
+                self._report.missing.append(public_name(path, key))
             else:
-                awaited, shapes[name] = lazy and not model.params, arrays[name].shape
-            if not awaited:
-                raise _mismatch(f"it has the parameter {path}/{name}, which the model lacks")
-        stand_ins = _dry_build(model, shapes) if shapes and _is_built_in(model) else {}
+                what = f"layer {path}" if values is None else f"parameter {path}/{key}"
+                self._leave(self._report.missing, path, [key], f"it lacks the model's {what}")
+
+    def _plan(
+        self, path: str, model: "Model", existing: dict[str, Node], values: Tree, types: Tree
+    ) -> None:
+        arrays = {
+            key: numbers(f"{path}/{key}", leaf)
+            for key, leaf in values.items()
+            if not key.startswith(ATTRIBUTE)
+        }
+        fitting = self._fitting(path, model, existing, arrays)
+        for key, like in fitting.items():
+            facts = {fact: types.get(f"{key}.{fact}") for fact in _FACTS}
+            where, node = f"{path}/{key}", existing.get(key)
+            if node is None or node.shape != arrays[key].shape:
+                install = self._installs.get((id(model), key))
+                node = self.nodes.get(_text(facts["_same_as"]) or "", install and install[2])
+                if node is None:
+                    node = self._new_node(where, arrays[key], _text(types.get(key)), facts)
+                    node.weight_decay = _first_decay(model, key, like)
+                self._installs[id(model), key] = model, saving.unescaped(key), node
+            self._plan_copy(where, node, arrays[key], facts)
+            self._report.used.append(public_name(path, key))
+        for key in [key for key in values if key not in arrays]:
+            if arrays and not fitting:  # Statistics and settings belong with their weights.
+                self._report.mismatched.append(public_name(path, key))
+                continue
+            kind = _text(types.get(key + KIND, types.get(key)))  # Version 1 used the bare name.
+            shapes = [array.shape for array in (arrays or existing).values()]
+            self._plan_attribute(path, model, key, values[key], kind, shapes)
+
+    def _fitting(
+        self, path: str, model: "Model", existing: dict[str, Node], arrays: dict[str, np.ndarray]
+    ) -> dict[str, Node | None]:
+        """The keys that the model can take, each with a Node like the one it has or would make."""
+        fitting: dict[str, Node | None] = {}
+        shapes = {}
+        for key, array in arrays.items():
+            node = existing.get(key)
+            if node is not None and model._may_hold(key, node.shape, array.shape):
+                fitting[key] = node
+            elif node is not None:
+                detail = f"{path}/{key} is {array.shape} in it but {node.shape} in the model"
+                self._leave(self._report.mismatched, path, [key], detail)
+            elif not _is_awaited(model, key):
+                detail = f"it has the parameter {path}/{key}, which the model lacks"
+                self._leave(self._report.unexpected, path, [key], detail)
+            elif model._built_in:
+                shapes[key] = array.shape
+            else:
+                fitting[key] = None
+        stand_ins = model._stand_ins(shapes) if shapes else {}
         if stand_ins is None:
-            raise _mismatch(
-                f"it has {shapes} for {path}, which this {type(model).__name__} cannot have"
-            )
-        return stand_ins
+            detail = f"it has {shapes} for {path}, which this {type(model).__name__} cannot have"
+            self._leave(self._report.mismatched, path, shapes, detail)
+        return {**(stand_ins or {}), **fitting}  # ReNom's files do not keep the order of params.
+
+    def _new_node(self, where: str, array: np.ndarray, kind: str | None, facts: Tree) -> Node:
+        if kind not in (VARIABLE, NODE):
+            raise BadFile(f"{where} is neither a {VARIABLE} nor a {NODE}")
+        saved, dtype = _text(facts["_dtype"]), self._dtype or np.dtype(config.precision)
+        if array.dtype.kind == "c":
+            dtype = np.promote_types(dtype, np.complex64)
+        elif self._dtype is None and saved in ("float16", "bfloat16"):
+            dtype = weights.float_type("load", saved)
+        node = (Variable if kind == VARIABLE else Node)._adopt(np.asarray(array, dtype, order="C"))
+        node._auto_update = kind == VARIABLE
+        node._constant = kind == NODE and facts["_constant"] is not None
+        self._made.add(id(node))
+        return node
 
     def _plan_copy(self, where: str, node: Node, array: np.ndarray, facts: Tree) -> None:
         if node.shape != array.shape:
             raise _mismatch(f"{where} is {array.shape} in it but {node.shape} in the model")
+        if array.dtype.kind == "c" != node.dtype.kind:
+            raise _mismatch(f"{where} does not hold real numbers")
         if node._record.time:
             raise _mismatch(f"the model's {where} is the result of an op, not a Variable")
         earlier = self._copies.get(id(node))
         if earlier and not np.array_equal(earlier[1], array, equal_nan=True):
             raise _mismatch(f"the model shares {where} with another layer, but their values differ")
         settings: dict[str, Any] = {}
-        if facts["_auto_update"] is not None:
+        if facts.get("_auto_update") is not None:
             settings["_auto_update"] = bool(_number(f"{where}._auto_update", facts["_auto_update"]))
-        if facts["_decay"] is not None:
+        if facts.get("_decay") is not None:
             decay = _number(f"{where}._decay", facts["_decay"])
             if decay < 0 or decay == math.inf:
                 raise BadFile(f"{where} has the weight decay {decay}")
             if self._exact or not node.weight_decay:
                 settings["weight_decay"] = None if math.isnan(decay) else decay
+        if self._exact and facts and isinstance(node, Variable):
+            settings["_constant"] = facts["_constant"] is not None
         self.nodes[where], self._copies[id(node)] = node, (node, array, settings)
 
     def _plan_attribute(
-        self, path: str, model: Any, key: str, leaf: Any, kind: str | None, arrays: Tree
+        self, path: str, model: "Model", key: str, leaf: Leaf, kind: str | None, shapes: list[tuple]
     ) -> None:
         name, where = saving.unescaped(key).removeprefix(ATTRIBUTE), f"{path}/{key}"
         if name not in model.SERIALIZED:
-            raise _mismatch(f"it has {where}, which is not in {type(model).__name__}.SERIALIZED")
-        value, held = _attribute(where, leaf, kind), vars(model).get(name)
-        if _is_built_in(model):  # These are numbers, or statistics in the shape of the weights.
-            shape = _numbers(where, leaf).shape
-            fits = held is None and all(array.shape == shape for array in arrays.values())
-            if shape and not fits:
-                raise _mismatch(f"{where} is {shape}, which does not fit the layer")
+            detail = f"it has {where}, which is not in {type(model).__name__}.SERIALIZED"
+            return self._leave(self._report.unexpected, path, [key], detail)
+        held = vars(model).get(name)
+        value = attributes.from_leaf(where, leaf, kind, held)
+        if model._built_in:  # These are numbers, or statistics in the shape of the weights.
+            shape = numbers(where, leaf).shape
+            if shape and not (name in model._STATISTICS and set(shapes) <= {shape}):
+                detail = f"{where} is {shape}, which does not fit the layer"
+                return self._leave(self._report.mismatched, path, [key], detail)
         if isinstance(held, Variable) and isinstance(value, Variable):
-            facts = dict.fromkeys(("_auto_update", "_decay"))
-            self._plan_copy(where, held, leaf, facts)
-        elif not saving.lists_variables(held):
+            self._plan_copy(where, held, numbers(where, leaf), {})
+        elif not attributes.lists_variables(held):
             self._attributes.append((model, name, value))
+        self._report.used.append(public_name(path, key))
 
     def commit(self) -> None:
         """Change the model. If one of its setters refuses a value, all is put back."""
         with contextlib.ExitStack() as undo:
             for model, name, node in self._installs.values():
                 if name.startswith(LOOSE):
+                    node._constant |= model.params._frozen
                     _assign(model, name.removeprefix(LOOSE), node, undo)
                 else:
+                    undo.callback(model.params.replace, dict(model.params))
                     model.params[name] = node
-                    undo.callback(model.params.__delitem__, name)
             for model, name, value in self._attributes:
                 _assign(model, name, value, undo)
             undo.pop_all()
         for node, array, settings in self._copies.values():
-            if node._host is None or not np.may_share_memory(node._host, array):
+            if id(node) not in self._made:
                 node.copy_from(array)
             vars(node).update(settings)
 
 
-def _assign(model: Any, name: str, value: Any, undo: contextlib.ExitStack) -> None:
+def _is_awaited(model: "Model", key: str) -> bool:
+    """Whether a model may be going to make a weight that it does not have yet."""
+    if not key.startswith(LOOSE):
+        return not model.params and (hasattr(model, "weight_initiallize") or not model._built_in)
+    name = key.removeprefix(LOOSE)
+    is_free = name.isidentifier() and getattr(model, name, None) is None
+    return is_free and not model._built_in and not name.startswith("__")
+
+
+def _assign(model: "Model", name: str, value: object, undo: contextlib.ExitStack) -> None:
     old = getattr(model, name, _ABSENT)
     try:
         setattr(model, name, value)
@@ -285,34 +324,9 @@ def _assign(model: Any, name: str, value: Any, undo: contextlib.ExitStack) -> No
         runtime.invalidate_graphs()  # They would go on using the array that was replaced.
 
 
-def _new_node(where: str, array: np.ndarray, kind: Any, dtype: Any) -> Node:
-    if _text(kind) not in (VARIABLE, NODE):
-        raise BadFile(f"{where} is neither a {VARIABLE} nor a {NODE}")
-    narrow = sixteen_bits(_text(dtype))
-    values = np.asarray(array, config.precision if narrow is None else narrow)
-    node = (Variable if _text(kind) == VARIABLE else Node)._adopt(values)
-    node._auto_update = isinstance(node, Variable)
-    return node
-
-
-def _first_decay(model: Any, name: str, stand_ins: dict[str, Node]) -> float | None:
+def _first_decay(model: "Model", key: str, like: Node | None) -> float | None:
     """The weight decay that the layer itself would have given a weight."""
-    if name in stand_ins:
-        return stand_ins[name].weight_decay
-    undecayed = name in _NEVER_DECAYED or name.startswith(LOOSE)
+    if like is not None:
+        return like.weight_decay
+    undecayed = key in _NEVER_DECAYED or key.startswith(LOOSE)
     return None if undecayed else getattr(model, "_weight_decay", None)
-
-
-def _attribute(where: str, leaf: Any, kind: str | None) -> Any:
-    if kind == "None" or _text(leaf) is not None:
-        return None if kind == "None" else _text(leaf)
-    if kind in (VARIABLE, NODE):
-        return (Variable if kind == VARIABLE else Node)(_numbers(where, leaf))
-    array = _numbers(where, leaf, "biufc")
-    if kind in ("list", "tuple") and array.ndim:
-        if not array.size and len(array):
-            raise BadFile(f"{where} is a list of empty lists")
-        return array.tolist() if kind == "list" else tuple(array.tolist())
-    if kind == "array" or array.ndim:
-        return array
-    return array[()] if kind == "scalar" else array.item()

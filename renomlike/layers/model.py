@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ..base.layout import Shape
 from ..core import Node, Variable, modes
 from ..core.grads import Grads
 from ..cuda import runtime, switch
@@ -14,6 +15,7 @@ from ..io import hdf5
 from ..io.atomic import FilePath
 from . import calls, loading, saving, weights
 from .calls import Hook, outermost
+from .parts import Names, Part, Report
 from .summary import Summary, describe
 from .switches import Block, switches_of
 from .tree import Branch, Path
@@ -44,7 +46,13 @@ class Model(Branch):
 
     inference = False
     SERIALIZED: tuple[str, ...] = ()
+    _STATISTICS: tuple[str, ...] = ()  # Those of them that are learnt, in the weights' shape.
+    _built_in = False
     _device_id: int | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._built_in = modes.current.built_in
 
     def __init__(self) -> None:
         pass
@@ -110,6 +118,14 @@ class Model(Branch):
     def _running_statistics(self) -> dict[str, Variable]:
         """The Variables behind the ``SERIALIZED`` attributes that a forward pass moves."""
         return {}
+
+    def _may_hold(self, name: str, shape: Shape, new_shape: Shape) -> bool:
+        """Whether a weight that has this shape may be replaced by one of the new shape."""
+        return shape == new_shape
+
+    def _stand_ins(self, shapes: dict[str, Shape]) -> dict[str, Node] | None:
+        """Weights without values, if it could make ones of these shapes."""
+        return None
 
     def _serialized(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.SERIALIZED if hasattr(self, name)}
@@ -242,10 +258,19 @@ class Model(Branch):
 
     # ---- Files ----
 
-    def save(self, filename: FilePath) -> None:
+    def save(self, filename: FilePath, *, only: Names = None, skip: Names = None) -> Report | None:
         """Write the tree's Variables and ``SERIALIZED`` attributes, in ReNom's HDF5 layout.
 
         The architecture is not stored. A kill or a full disk leaves the old file whole.
+
+        Args:
+            filename: The file to write.
+            only: Save only the layers and parameters with this dotted name, or with one of these.
+                ``*`` stands for any text.
+            skip: Leave out those with these names.
+
+        Returns:
+            With ``only`` or ``skip``, a report of the names that were ``used`` and ``skipped``.
 
         Example:
             >>> import tempfile
@@ -256,19 +281,35 @@ class Model(Branch):
             >>> model.params.w.shape
             (3, 2)
         """
-        hdf5.write(filename, saving.to_tree(self))
+        part = Part(only, skip)
+        saving.write(filename, saving.Layout(self), part)
+        return part.result()
 
-    def load(self, filename: FilePath) -> None:
+    def load(
+        self, filename: FilePath, *, only: Names = None, skip: Names = None, strict: bool = True
+    ) -> Report | None:
         """Read what `save`, `save_checkpoint` or ReNom wrote. The model need not be built.
 
         Values are copied into the Variables that exist, so optimizers and captured steps stay
         attached. All is checked before anything changes, and no code from the file is run.
 
+        Args:
+            filename: The file to read.
+            only: Load only the layers and parameters with these names, as for `save`.
+            skip: Leave those with these names as they are.
+            strict: False loads what fits, instead of refusing a file that does not.
+
+        Returns:
+            With any of these three, a report that lists the names that were ``used``, ``skipped``,
+            ``missing`` from the file, ``unexpected`` in it, or ``mismatched`` in shape.
+
         Raises:
-            ValueError: The file is truncated, foreign or newer, or does not fit this model.
+            ValueError: The file is damaged, foreign or newer, or does not fit this model.
         """
+        part = Part(only, skip, strict)
         with loading.reporting("load", filename):
-            loading.Loading(self, hdf5.read(filename, ("values", "types"))).commit()
+            loading.Loading(self, hdf5.read(filename, ("values", "types")), part).commit()
+        return part.result()
 
     # ---- Types, replicas and devices ----
 

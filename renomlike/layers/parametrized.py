@@ -1,17 +1,37 @@
 """The base of layers whose weights are sized by their input."""
 
-from collections.abc import Callable
+import contextlib
+import copy
+import threading
+from collections.abc import Callable, Iterator
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from ..core import Variable
+from ..core import Node, Variable
 from .initializers import GlorotNormal
 from .model import Model
 
 Shape = tuple[int, ...]
 GLOROT = GlorotNormal()
+
+
+class _Building(threading.local):
+    deferred = False
+
+
+_building = _Building()
+
+
+@contextlib.contextmanager
+def unbuilt() -> Iterator[None]:
+    """Layers made in this block make no weights yet, but remember ``input_size`` for a load."""
+    before, _building.deferred = _building.deferred, True
+    try:
+        yield
+    finally:
+        _building.deferred = before
 
 
 def positive(layer: Any, name: str, value: Any, least: int = 1) -> int:
@@ -44,11 +64,15 @@ class Parametrized(Model):
 
     _initializer: Callable[[Shape], Any] = GLOROT
     _weight_decay: float | None = 0
+    _sample: Shape | None = None  # The ``input_size`` of a layer that was left `unbuilt`.
 
     def __init__(self, input_size: Any = None) -> None:
         if input_size is not None:
             lengths: Any = [input_size] if isinstance(input_size, Integral) else input_size
-            self.weight_initiallize(tuple(lengths))
+            if _building.deferred:
+                self._sample = tuple(lengths)
+            else:
+                self.weight_initiallize(tuple(lengths))
 
     def weight_initiallize(self, input_size: Shape) -> None:
         """Fill ``params`` for samples of this shape. The name is spelt as in ReNom."""
@@ -66,6 +90,39 @@ class Parametrized(Model):
                 "reshape it, as in x[None] or x[:, None]"
             )
         self.weight_initiallize(shape[1:])
+
+    def _samples_for(self, shapes: dict[str, Shape]) -> list[Shape]:
+        """The shapes of input that could have led to weights of these shapes."""
+        if self._sample is not None:
+            return [self._sample]
+        samples = []
+        for shape in shapes.values():
+            if shape and 0 not in shape:
+                ones, groups = (1,) * (len(shape) - 2), getattr(self, "_groups", 1)
+                samples += [(shape[0], *ones), shape[1:], shape]
+                samples += [(channels * groups, *ones) for channels in shape[1:2]]
+        return list(dict.fromkeys(filter(None, samples)))
+
+    def _stand_ins(self, shapes: dict[str, Shape]) -> dict[str, Node] | None:
+        def stand_in(*shape: int) -> Node:
+            node = Node._adopt(np.broadcast_to(np.float32(0), shape))
+            node.weight_decay = self._weight_decay
+            return node
+
+        for sample in self._samples_for(shapes):
+            twin = copy.copy(self)
+            # Building may change what the layer holds, and the layer itself must stay as it is.
+            held = {name: value for name, value in vars(self).items() if not callable(value)}
+            vars(twin).update({name: copy.copy(value) for name, value in held.items()})
+            vars(twin).update(_weight=stand_in, _initializer=np.zeros)
+            with contextlib.suppress(ValueError):
+                twin.weight_initiallize(sample)
+                made = dict(twin.params)
+                if made.keys() == shapes.keys() and all(
+                    self._may_hold(name, made[name].shape, shape) for name, shape in shapes.items()
+                ):
+                    return made
+        return None
 
     def _weight(self, *shape: int) -> Variable:
         """A weight from the layer's initializer, with the layer's weight decay."""

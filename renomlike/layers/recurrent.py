@@ -13,7 +13,7 @@ from ..core.record import Attrs
 from ..cuda import runtime
 from ..cuda.lowering import fusion
 from ..ops.linalg.matmul import Linear, linear
-from ..ops.nn.cells import Cell, Gates, GruCell, LstmCell, RnnCell, TreeCell
+from ..ops.nn.cells import Cell, Gates, GruCell, LstmCell, RnnCell, TreeCell, split_bias
 from .model import Model
 from .parametrized import GLOROT, Parametrized, Shape, positive
 
@@ -63,12 +63,19 @@ class Recurrent(Parametrized):
         bias[self._forget_blocks] = 1
         return Variable(bias.reshape(1, -1))
 
+    def _may_hold(self, name: str, shape: Shape, new_shape: Shape) -> bool:
+        if self._cell.name == "gru" and name[0] == "b":
+            return new_shape in ((1, shape[-1]), (2, shape[-1]))
+        return shape == new_shape
+
     def _param(self, name: str, rows: int, blocks: int) -> Any:
         """A weight, checked because users can assign any; None for a bias that is left out."""
         weight, shape = self.params.get(name), (rows, blocks * self._output_size)
         if weight is None and name[0] == "b":
             return None
-        if weight is None or weight.shape != shape:
+        if weight is None or not (
+            weight.shape == shape or self._may_hold(name, shape, weight.shape)
+        ):
             found = "missing" if weight is None else weight.shape
             raise ValueError(
                 f"{type(self).__name__}: params.{name} is {found}, but this input and output_size "
@@ -127,11 +134,12 @@ class StepCell(Recurrent):
         shape, cell = np.shape(x), self._cell
         self._check(shape)
         w, wr, b = self._weights(shape[1])
+        b, inner = split_bias(b)
         z = Linear.apply(x, w, b)
         state, first = self._state or (self._zeros(z),) * cell.states, self._first
         if first is not None and not first.inputs:
             state, first = tuple(as_constant(s._value_at_hand()) for s in state), None
-        r = Linear.apply(state[0], wr, None)
+        r = Linear.apply(state[0], wr, inner)
         self._state = Gates.apply(z, r, *state[cell.carried], *self._peepholes(), cell=cell)
         h = self._state[0]
         self._first = h._record if first is None and h._tracked else first
@@ -219,6 +227,9 @@ class Gru(StepCell):
     w is (I, 3O), u is (O, 3O) and b is (1, 3O), in the blocks **z, r, n**. z and r are
     ``sigmoid(x @ w + h @ u + b)``, ``n = tanh(x @ w + r * (h @ u) + b)``, and
     ``h = z * h + (1 - z) * n``. The state and the arguments are as for `Lstm`.
+
+    b may also be (2, 3O), as it is after loading PyTorch's GRU. Its second row is added to
+    ``h @ u``, and so lies inside the reset gate.
 
     Example:
         >>> rm.Gru(4)(np.ones((5, 3))).shape

@@ -76,7 +76,7 @@ class _Outputs(Interceptor):
             chain[:] = [layer if _is_model(layer) else _Watched(layer, self) for layer in chain]
         root.truncate()  # An earlier call's state may be of another batch size.
         for model in root.iter_models():
-            if "_mov_mean" in model.SERIALIZED:  # Batch norm cannot train on one sample.
+            if model._STATISTICS:  # Batch norm cannot train on one sample.
                 model.inference = True
         with modes.no_grad(), intercepting(self):
             root(*inputs, **options)

@@ -8,7 +8,6 @@ dicts, throughout its tree. Its *parameters* are the Nodes in them, except for V
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from numpy.typing import DTypeLike
 from ..base.dtypes import bfloat16
 from ..core import Node, Variable
 from ..cuda import runtime
+from .parts import check_patterns, matches
 from .tree import Keys, Path, dotted
 
 if TYPE_CHECKING:
@@ -112,20 +112,6 @@ def statistics(root: "Model") -> dict[str, Variable]:
         for path, model in root._walk()
         for name, variable in model._running_statistics().items()
     }
-
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    """Whether a dotted name, or that of a layer above it, fits one of the shell-style patterns."""
-    return any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
-
-
-def check_patterns(action: str, patterns: Iterable[str], names: Sequence[str]) -> None:
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f'{action}: needs names such as "head" or "*.b", not {pattern!r}')
-        if not any(matches(name, [pattern]) for name in names):
-            shown = ", ".join([name for name in names if name][:8])
-            raise ValueError(f"{action}: nothing is named {pattern!r}; the names begin {shown}")
 
 
 def set_frozen(action: str, root: "Model", patterns: Sequence[str], frozen: bool) -> None:
@@ -245,7 +231,7 @@ def copy_into(ours: "Model", theirs: "Model") -> None:
         attribute = not slot.in_params and len(slot.keys) == 1
         if node is not None and node.shape == slot.node.shape:
             _check_tie(slot, sources.setdefault(id(node), (node, slot.node))[1])
-        elif attribute or (node is None and slot.in_params):
+        elif attribute or (slot.in_params and _may_hold(slot, node)):
             missing.append(slot)
         else:
             here = "missing" if node is None else node.shape
@@ -266,6 +252,10 @@ def copy_into(ours: "Model", theirs: "Model") -> None:
     models = dict(ours._walk())
     for path, source_model in theirs._walk():
         _copy_attributes(models[path], source_model)
+
+
+def _may_hold(slot: Slot, old: Node | None) -> bool:
+    return old is None or slot.model._may_hold(slot.own_name, old.shape, slot.node.shape)
 
 
 def _check_tie(slot: Slot, first: Node) -> None:

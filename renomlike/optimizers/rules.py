@@ -269,3 +269,6 @@ class Adamax(RuleOptimizer):
     @staticmethod
     def _at_step(t: Any, lr: Any, log_beta1: Any, *rest: Any) -> tuple:
         return lr / _correction(t, log_beta1), *rest
+
+
+BUILT_IN = Sgd, ClampedSgd, Adagrad, Rmsprop, Adadelta, Adam, AdamW, Adamax

@@ -154,6 +154,7 @@ def test_pytorch_convolutional_network(torch, device):
         ("LSTM", rm.SequenceLstm, True),
         ("RNN", rm.SequenceRnn, True),
         ("GRU", rm.SequenceGru, False),
+        ("GRU", rm.SequenceGru, True),
     ],
 )
 def test_pytorch_sequence_layers(torch, kind, layer, bias):
@@ -207,7 +208,6 @@ GRU = dict.fromkeys(["weight_ih", "weight_hh"], np.ones((3, 1)))
         (rm.Dense(2), DENSE, {"fc": "0"}, "'fc'"),
         (rm.WeightNormalize(2), DENSE, None, "no counterpart"),
         (rm.Lstm(1), GRU, None, "4 blocks"),
-        (rm.Gru(1), GRU | dict.fromkeys(["bias_ih", "bias_hh"], np.ones(3)), None, "reset gate"),
     ],
 )
 def test_weights_that_do_not_fit_change_nothing(layer, weights, names, pattern):

@@ -270,8 +270,8 @@ def test_a_file_cut_anywhere(path):
 
 def test_a_newer_file(path):
     with h5py.File(path, "r+") as file:
-        file.attrs["renomlike_format"] = 2
-    assert_refused(path, "version 2.*upgrade")
+        file.attrs["renomlike_format"] = 3
+    assert_refused(path, "version 3.*upgrade")
 
 
 def _virtual(group, outside):

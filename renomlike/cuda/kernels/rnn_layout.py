@@ -59,7 +59,8 @@ def _move(name: str, net: Network, space: Array, tables: Sequence[Array], weight
         parts, width = (1, net.inputs) if k < net.directions else (net.directions, net.units)
         inputs = max(parts * aligned(width), padded)
         grid = compiler.blocks(padded, _TILE), compiler.blocks(inputs, _TILE), 2 * table.shape[1]
-        sizes = net.units, padded, parts, width, aligned(width)
+        bias = weights[3 * k + 2]
+        sizes = net.units, padded, parts, width, aligned(width), 0 if bias is None else len(bias)
         kernel(grid, (_TILE, 8), (space, table, *weights[3 * k : 3 * k + 3], *sizes))
 
 

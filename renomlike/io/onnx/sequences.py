@@ -6,6 +6,7 @@ import numpy as np
 
 from ...base.layout import Shape
 from ...base.weighting import Weighting
+from ...ops.nn.cells import split_bias
 from ...ops.nn.rotary import Rotate, pair_columns
 from .graph import FLOAT, Graph, Unsupported, Value
 
@@ -34,8 +35,9 @@ def _layer_weights(weights: tuple, order: list[int]) -> list[np.ndarray]:
         blocks = np.split(matrix.T, len(order))
         return np.concatenate([blocks[k] for k in order])
 
-    zeros = np.zeros(weights[0].shape[1], np.float32)
-    biases = [np.r_[zeros if b is None else rows(b).ravel(), zeros] for b in weights[2::3]]
+    zeros = np.zeros((1, weights[0].shape[1]), np.float32)
+    pairs = [[zeros if b is None else b for b in split_bias(both)] for both in weights[2::3]]
+    biases = [np.concatenate([rows(b).ravel() for b in pair]) for pair in pairs]
     return [*(np.stack([rows(w) for w in weights[k::3]]) for k in (0, 1)), np.stack(biases)]
 
 

@@ -225,6 +225,11 @@ class Gates(Op):
         self._send(context, self.gradients(None, dy, *self._saved(), **self._record.options))
 
 
+def split_bias(b: Any) -> tuple[Any, Any]:
+    """The biases of the input's product and of the recurrent one. Either may be None."""
+    return (b, None) if b is None or b.shape[0] == 1 else (b[:1], b[1:])
+
+
 def join(parts: Blocks, axis: int) -> Any:
     """Concatenate raw arrays or Nodes."""
     return parts[0] if len(parts) == 1 else Concatenate.on(*parts, axis=axis)

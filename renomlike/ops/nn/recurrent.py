@@ -20,7 +20,7 @@ from ..ids import as_ids
 from ..linalg.matmul import Linear, MatMul
 from ..math.arithmetic import Where, where
 from ..operands import shape_of
-from .cells import Cell, Gates, join
+from .cells import Cell, Gates, join, split_bias
 
 
 class Steps(NamedTuple):
@@ -53,11 +53,11 @@ class Stack(NamedTuple):
         """y and the last states. A sample's state stands still beyond its length."""
         finals, outputs = [], []
         for k in range(len(weights) // 3):
-            w, wr, b = weights[3 * k : 3 * k + 3]
+            (w, wr), (b, inner) = weights[3 * k : 3 * k + 2], split_bias(weights[3 * k + 2])
             products, state = Linear.on(x, w, b), [each[k] for each in initial]
             times, taped, hs = range(x.shape[0]), [], {}
             for t in reversed(times) if k % self.directions else times:
-                z, r = products[t], MatMul.on(state[0], wr)
+                z, r = products[t], Linear.on(state[0], wr, inner)
                 if tape is not None:
                     taped.append((t, z, r, state))
                 new = Gates.on(z, r, *state[self.cell.carried], cell=self.cell)
@@ -77,12 +77,13 @@ class Stack(NamedTuple):
         dweights: list[Any] = []
         dx, units = None, weights[1].shape[0]
         for k in reversed(range(len(tape))):
-            (x, taped), (w, wr, _), side = tape[k], weights[3 * k : 3 * k + 3], k % self.directions
+            (x, taped), (w, wr, b), side = tape[k], weights[3 * k : 3 * k + 3], k % self.directions
             mine = dy[:, :, side * units : (side + 1) * units]
             dz, dr, dstate = self._through_time(mine, [each[k] for each in dfinals], wr, taped)
             hs = join([state[0] for *_, state in taped], 0)
             rows = Reshape.on(x, shape=(dz.shape[0], x.shape[2]))
-            dweights[:0] = MatMul.on(rows.T, dz), MatMul.on(hs.T, dr), dz
+            db = dz if b is None or b.shape[0] == 1 else _stacked([dz.sum(0), dr.sum(0)])
+            dweights[:0] = MatMul.on(rows.T, dz), MatMul.on(hs.T, dr), db
             dinitials.insert(0, dstate)
             part = Reshape.on(MatMul.on(dz, w.T), shape=x.shape)
             dx = part if dx is None else dx + part
