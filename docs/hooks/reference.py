@@ -12,7 +12,7 @@ from renomlike.cuda.cudnn import Handle
 
 # Each page's title, and the modules whose names it holds. The first match wins.
 PAGES = {
-    "core": ("Nodes and gradients", ("core", "config", "compat")),
+    "core": ("Nodes and gradients", ("core", "base", "config", "compat")),
     "activations": ("Activations", ("ops.nn.activation", "ops.nn.gelu", "layers.activation")),
     "losses": ("Losses and softmax", ("ops.nn.loss", "ops.nn.softmax", "layers.loss")),
     "functions": ("Functions", ("ops",)),
