@@ -104,8 +104,6 @@ class Grads:
         before = mode.recording, mode.in_backward, mode.autocast
         mode.recording = mode.in_backward = self._create_graph
         mode.autocast = None
-        if runtime.local.watch is not None:
-            runtime.local.watch.differentiated = True
         try:
             for root, dy in zip(vertices, gradients, strict=True):
                 self._pass(root, dy)

@@ -72,6 +72,14 @@ class Variable(Node):
                 runtime.local.watch.made(self)
         return self
 
+    def _host_value(self) -> np.ndarray:
+        if runtime.local.watch is not None:  # What is worked out from it on the host is frozen.
+            runtime.local.watch.guard(self, Variable._host_bytes)
+        return super()._host_value()
+
+    def _host_bytes(self) -> bytes | None:
+        return None if self._host is None else self._host.tobytes()
+
     def _fetch(self) -> np.ndarray:
         memory = self._host_memory
         memory[...] = self._from_memory(runtime.download(self._to_memory(self._device)))

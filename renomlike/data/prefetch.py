@@ -10,7 +10,7 @@ from ..base import trees
 from ..core import Node, arrays
 from ..cuda import runtime
 from ..cuda.runtime.prefetch import Uploader
-from ..transforms.capture import _as_argument
+from ..transforms.capture.boundary import as_argument
 
 
 def prefetch(batches: Iterable[Any]) -> Iterator[Any]:
@@ -43,7 +43,7 @@ def _uploaded(batches: Iterator[Any]) -> Iterator[Any]:
         if np.ma.is_masked(array):
             arrays.as_floats("prefetch", array, config.precision)  # Refuses it.
         dtype = config.precision if array.dtype.kind == "f" else array.dtype.newbyteorder("=")
-        return _as_argument(uploader.send(array, dtype))
+        return as_argument(uploader.send(array, dtype))
 
     def start() -> tuple[Any, Any] | Exception:
         try:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from ..base.layout import Shape
@@ -19,8 +18,6 @@ from .parts import Names, Part, Report
 from .summary import Summary, describe
 from .switches import Block, switches_of
 from .tree import Branch, Path
-
-_SETTINGS = frozenset({bool, int, float, str, np.float32, np.float64})
 
 
 class Model(Branch):
@@ -62,9 +59,6 @@ class Model(Branch):
         raise TypeError(f"{type(self).__name__} cannot be called; define forward(self, x)")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        watch = runtime.local.watch
-        if watch is not None:
-            watch.guard(self, Model._replay_state)
         if id(self) in outermost.ids:
             params = self.params
             if not (params._hooks or params._lost or modes.current.interceptors):
@@ -88,15 +82,6 @@ class Model(Branch):
             (4, 8)
         """
         return Hook(self, function)
-
-    def _replay_state(self) -> tuple[Any, ...]:
-        """What a captured step depends on: the children, and attributes such as ``inference``."""
-        state = [
-            value if type(value) in _SETTINGS else id(value)
-            for name, value in self.__dict__.items()
-            if name != "inference" and (type(value) in _SETTINGS or isinstance(value, Model))
-        ]
-        return self.inference, *state
 
     # ---- The tree ----
 

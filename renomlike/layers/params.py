@@ -51,6 +51,7 @@ class Params(dict[str, Any]):
     """
 
     __slots__ = ("_data", "_frozen", "_hooks", "_lost", "_strangers", "_survey", "_switches")
+    _guarded_in_capture = ("_hooks",)
     _switches: Switches
     _frozen: bool
     _lost: frozenset[str]

@@ -50,6 +50,7 @@ class Optimizer:
         Variable([ 0.5, -0.5], dtype=float32)
     """
 
+    _guarded_in_capture = ()  # Each replay reads the settings again.
     __getstate__ = without_plans
 
     def __call__(self, dy: Any, node: Node) -> Any:

@@ -72,6 +72,15 @@ class Trainer:
         True
     """
 
+    _guarded_in_capture = (
+        "model",
+        "optimizer",
+        "loss_func",
+        "regularization",
+        "clipping",
+        "autocast",
+    )
+
     def __init__(
         self,
         model: Model | DataParallel,

@@ -1,11 +1,14 @@
 """A captured step gives the results of the plain one."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import renomlike as rm
+from renomlike.cuda.runtime import compiler, cupy
 
 from ..helpers import assert_close
 
@@ -33,29 +36,26 @@ def batch(seed, size=4):
 
 def training_step(model, opt, low=None):
     def step(x, labels):
-        step.calls += 1
         with model.train(), rm.autocast(low):
             loss = rm.softmax_cross_entropy(model(x), labels)
         loss.grad().update(opt)
         return loss
 
-    step.calls = 0
     return step
 
 
 def both_ways(script, low=None, tol=1e-5):
     """``script(model, opt, step)`` returns the same with a plain step as with a captured one."""
-    results, calls = [], []
+    results = []
     for wrap in (lambda step: step, rm.capture):
         rm.set_renom_seed(1)
         model, opt = network(), rm.Adam(0.01, epsilon=1e-3)
-        step = training_step(model, opt, low)
-        returned = script(model, opt, wrap(step))
+        step = wrap(training_step(model, opt, low))
+        returned = script(model, opt, step)
         results.append([*returned, *model.parameters().values(), model.l1._mov_std])
-        calls.append(step.calls)
     for plain, captured in zip(*results, strict=True):
         assert_close(captured, plain, tol)
-    return calls
+    return step._captured.entries[-1][1]
 
 
 @pytest.mark.parametrize("low", [None, "bfloat16"])
@@ -67,7 +67,7 @@ def test_everything_advances_and_kept_results_stay(low):
             losses.append(step(*batch(seed)))
         return losses
 
-    assert both_ways(script, low, 1e-2 if low else 1e-5) == [8, 2]
+    assert both_ways(script, low, 1e-2 if low else 1e-5).calls == 8
 
 
 def test_shapes_modes_evaluation_and_new_weights_between_replays(tmp_path):
@@ -85,8 +85,7 @@ def test_shapes_modes_evaluation_and_new_weights_between_replays(tmp_path):
         with model.l0.prevent_update():
             return [*results, *(step(*batch(seed)) for seed in range(3))]
 
-    plain, captured = both_ways(script)
-    assert captured < plain
+    assert both_ways(script).calls == 3
 
 
 def test_a_step_on_the_cpu_between_replays():
@@ -151,7 +150,7 @@ def test_a_node_that_escapes_is_not_overwritten():
     step = rm.capture(lambda x, keep=kept.append: keep(x * 2) or x + 1)
     for n in range(4):
         step(np.full(1, n, float))
-    assert [float(node) for node in kept] == [0, 2]
+    assert [float(node) for node in kept] == [0, 2, 4, 6]
 
 
 def test_reading_on_the_host_names_the_line():
@@ -220,3 +219,58 @@ def test_a_variable_made_from_an_argument_has_that_calls_values(low):
         x = batch(seed)[0]
         assert_close(step(x), input_gradient(x))
     assert step._captured.misses == 0
+
+
+def test_each_call_may_be_given_a_new_variable():
+    step = rm.capture(lambda x: x * 2)
+    for n in range(12):
+        assert float(step(rm.Variable([n], auto_update=False))) == 2 * n
+
+
+def test_a_variable_that_is_passed_again_is_replayed_and_may_be_written():
+    step = rm.capture(lambda total, x: total.copy_from(total + x))
+    total = rm.Variable([0.0], auto_update=False)
+    for n in range(7):
+        step(total, np.full(1, n, float))
+    assert float(total) == 21 and step._captured.entries[-1][1].calls == 7
+
+
+@pytest.mark.parametrize("own_streams", [False, True])
+def test_threads_get_their_own_answers(own_streams):
+    model = rm.Sequential([rm.Dense(16, (8,)), rm.Relu(), rm.Dense(4, (16,))])
+    inputs = np.random.randn(4, 3, 8)
+    expected = [model(x).as_ndarray() for x in inputs]
+    predict = rm.capture(model)
+
+    def work(k):
+        with cupy.cuda.Stream(non_blocking=True) if own_streams else cupy.cuda.Stream.null:
+            for _ in range(60):
+                assert_close(predict(inputs[k]), expected[k])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert predict._captured.entries[-1][1].calls == 240
+
+
+def test_a_graph_outlives_the_thread_that_recorded_it():
+    step, x = rm.capture(lambda x: rm.sum(x, axis=0)), np.ones((5000, 4))
+    thread = threading.Thread(target=lambda: [step(x) for _ in range(4)])
+    thread.start()
+    thread.join()
+    others = [cupy.full(2**k, 7, np.uint32) for k in range(8, 22) for _ in range(2)]
+    assert_close(step(x), [5000] * 4)
+    assert all(bool((array == 7).all()) for array in others)
+
+
+@pytest.mark.parametrize("size", [16, 1 << 17])
+@pytest.mark.parametrize("wrap", [lambda step: step, rm.capture])
+def test_a_pinned_buffer_may_be_refilled_as_soon_as_the_call_returns(wrap, size):
+    buffer = np.frombuffer(cupy.cuda.alloc_pinned_memory(4 * size), np.float32, size)
+    step, results = wrap(lambda x: rm.mean(x).get_gpu()), []
+    for n in range(8):
+        delay = compiler.get("delay.cu", "delay", compiler.define(T="float", V=1))
+        delay((1,), (1,), (20_000_000,))
+        buffer[:] = n
+        results.append(step(buffer))
+        buffer[:] = -1
+    assert [float(result) for result in results] == list(range(8))

@@ -1,7 +1,12 @@
 """A captured step follows the Python values around it, or is not replayed."""
 
+import collections
+import ctypes
+import dataclasses
 import functools
+import itertools
 import random
+import time
 import types
 
 import numpy as np
@@ -136,6 +141,11 @@ def logging():
     return lambda x: log.append(x * 2) or x * len(log)
 
 
+def reading_the_step_count():
+    w, opt = rm.Variable(X), rm.Sgd(0.01)
+    return lambda x: rm.sum(w * x * opt.steps).grad().update(opt) or w * 1
+
+
 def drawing(generator):
     return lambda: functools.partial(lambda rng, x: x * rng.random(), generator())
 
@@ -160,6 +170,7 @@ def new_variable(start):
     ("make", "reason"),
     [
         (counting, "count changes"),
+        (reading_the_step_count, r"Multiply\(.*25\) at .* became Multiply\(.*26\)"),
         (logging, r"len\(log\) changes"),
         (drawing(lambda: np.random), "random numbers"),
         (drawing(lambda: np.random.default_rng(0)), "random numbers"),
@@ -178,3 +189,75 @@ def test_a_step_that_cannot_be_replayed_stays_right_and_says_why(make, reason):
     with pytest.warns(RuntimeWarning, match=f"none of the last 50 calls.*{reason}"):
         captured = results(rm.capture)
     assert_close(captured, results(lambda step: step))
+
+
+def test_slots_deques_and_lists_on_layers_may_change():
+    @dataclasses.dataclass(slots=True)
+    class Settings:
+        scale: float
+
+    settings, queue, model = Settings(1.0), collections.deque([1.0]), rm.Sequential([rm.tanh])
+    model.scales = [1.0]
+    follows(lambda x: x * settings.scale, lambda: setattr(settings, "scale", 2.0))
+    follows(lambda x: x * queue[0], lambda: queue.appendleft(2.0))
+    follows(lambda x: model(x) * model.scales[0], lambda: model.scales.__setitem__(0, 2.0))
+
+
+def test_a_variable_that_is_read_on_the_host_may_be_overwritten():
+    temperature = rm.Variable(1.0, auto_update=False)
+    follows(lambda x: x / float(temperature), lambda: temperature.copy_from(np.array(2.0)))
+
+
+def test_what_the_step_appends_is_all_there():
+    log = collections.deque()
+    step = rm.capture(lambda x: log.append(rm.sum(x)))
+    for n in range(8):
+        step(X + n)
+    assert [float(loss) for loss in log] == [4 + 3 * n for n in range(8)]
+
+
+@pytest.mark.parametrize(
+    "numbers", [itertools.count, lambda: iter(range(9)), lambda: (n for n in range(9))]
+)
+def test_a_step_that_reaches_an_iterator_runs_without_a_graph(numbers):
+    source = numbers()
+    step = rm.capture(lambda x: x * next(source))
+    with pytest.warns(RuntimeWarning, match="without a graph, because it reaches source") as caught:
+        for n in range(8):
+            assert_close(step(X), X * n)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_step_that_prints_or_reads_a_clock_runs_without_a_graph(capsys):
+    for action in (lambda: print("step"), lambda: time.time()):
+        step = rm.capture(lambda x, action=action: (action(), x * 2)[1])
+        with pytest.warns(RuntimeWarning, match=r"reaches (print|time)\(\)"):
+            for _ in range(6):
+                step(X)
+    assert capsys.readouterr().out.count("step") == 6
+
+
+def test_the_periodic_check_reports_what_the_guard_cannot_see():
+    cell = ctypes.c_double(1.0)
+    address = ctypes.addressof(cell)
+    read = ctypes.c_double.from_address
+    step = rm.capture(lambda x: x * read(address).value)
+    for _ in range(15):
+        step(X)
+    cell.value = 2.0
+    with pytest.warns(RuntimeWarning, match=r"call 16 differs.*1\.0.* became .*2\.0"):
+        assert_close(step(X), X * 2)
+    cell.value = 3.0
+    assert_close(step(X), X * 3)
+
+
+def test_recurrent_state_that_is_no_longer_reset_is_not_replayed_as_if_it_were():
+    cell = rm.Lstm(2)
+    step = rm.capture(cell)
+    for _ in range(5):
+        cell.truncate()
+        step(X)
+    assert step._captured.entries[-1][1].calls == 5
+    second = step(X)
+    cell.truncate()
+    assert_close(second, [cell(X), cell(X)][1])

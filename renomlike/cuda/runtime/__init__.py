@@ -18,6 +18,7 @@ from ...base.types import Array
 
 T = TypeVar("T")
 _ON_HOST = np.ndarray, np.generic, float, int, type(None)
+_PINNED = 1  # cudaMemoryTypeHost
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 
 
@@ -32,6 +33,9 @@ class _LazyCupy:
 
 class _Local(threading.local):
     watch: Any = None  # The `graph.Watch` of the captured step that this thread is running.
+
+    def __init__(self) -> None:
+        self.resources: list[Any] = []  # All that `per_device` has made for this thread.
 
 
 cupy: Any = _LazyCupy()
@@ -67,6 +71,14 @@ def stream() -> int:
     return cupy.cuda.get_current_stream().ptr
 
 
+def follow(earlier: Any) -> Any:
+    """The current stream, made to wait for the work that was given to another one, if any."""
+    current = cupy.cuda.get_current_stream()
+    if earlier is not None and earlier.ptr != current.ptr:
+        current.wait_event(earlier.record())
+    return current
+
+
 def per_device(make: Callable[[], T]) -> Callable[[], T]:
     """Cache what ``make`` returns, once for each thread and device."""
     made = threading.local()
@@ -77,7 +89,8 @@ def per_device(make: Callable[[], T]) -> Callable[[], T]:
             return made.__dict__[cupy.cuda.runtime.getDevice()]
         except KeyError:
             pass
-        return made.__dict__.setdefault(cupy.cuda.runtime.getDevice(), make())
+        local.resources.append(make())
+        return made.__dict__.setdefault(cupy.cuda.runtime.getDevice(), local.resources[-1])
 
     return get
 
@@ -123,10 +136,8 @@ def lasting(make: Callable[[], T]) -> T:
 
 
 def depends_on(value: Any) -> None:
-    """Tell a captured step that it reads an array of the user's, on the host or the device."""
-    if local.watch is not None and isinstance(value, np.ndarray):
-        local.watch.guard_array(value)
-    elif local.watch is not None and is_cupy(value):
+    """Tell a captured step that it reads a device array of the user's."""
+    if local.watch is not None and is_cupy(value):
         local.watch.keep(value)
 
 
@@ -155,10 +166,13 @@ def maker(shape: Shape, dtype: Any, order: Order) -> Callable[[], Array]:
 
 
 def upload(array: np.ndarray) -> Array:
-    """A device copy of a host array. It does not wait for the device."""
+    """A device copy of a host array's present values. It does not wait for the device."""
     if local.watch is not None:
         return local.watch.constant(array)
-    return cupy.asarray(np.asarray(array, order="C"))
+    array = np.asarray(array, order="C")
+    # CuPy stages ordinary memory, but leaves pinned memory to be read when the device gets there.
+    kind = cupy.cuda.runtime.pointerGetAttributes(array.ctypes.data).type
+    return cupy.asarray(array.copy() if kind == _PINNED else array)
 
 
 def download(array: Array) -> np.ndarray:

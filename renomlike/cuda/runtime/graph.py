@@ -22,17 +22,14 @@ class Watch:
 
     Attributes:
         guards: By ``id``, an object and a function that reads the state that the step depends on.
-        digests: One for each host array that the step uploaded.
-        differentiated: Whether the step called ``grad``.
+        uploads: By the digest of each host array that the step uploaded, where it did so.
     """
 
     capturing = False
 
     def __init__(self) -> None:
         self.guards: dict[tuple[int, Any], tuple[Any, Callable[[Any], Any]]] = {}
-        self.digests: set[bytes] = set()
-        self.differentiated = False
-        self._host_arrays: list[tuple[np.ndarray, bytes]] = []
+        self.uploads: dict[bytes, str] = {}
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -53,15 +50,9 @@ class Watch:
         """Use this graph only while ``read(owner)``, taken before the step, stays the same."""
         self.guards[id(owner), read] = owner, read
 
-    def guard_array(self, array: np.ndarray) -> None:
-        """Use this graph only while a host array keeps its values."""
-        self._host_arrays.append((array, array.tobytes()))
-
-    def arrays_unchanged(self) -> bool:
-        return all(array.tobytes() == values for array, values in self._host_arrays)
-
     def constant(self, array: np.ndarray) -> Array:
-        self.digests.add(_digest(array))
+        digest = hashlib.sha256(array.tobytes()).digest()
+        self.uploads[digest] = f"{runtime.user_line()} uses a host array {array.shape}"
         return self.outside(lambda: runtime.upload(array))
 
     def keep(self, array: Array) -> None:
@@ -84,24 +75,16 @@ def _training_flags(node: Any) -> tuple:
     return node._auto_update, node.auto_update, node.prevent_update, node.weight_decay
 
 
-def _digest(array: np.ndarray) -> bytes:
-    return hashlib.blake2b(array.tobytes(), digest_size=16).digest()
-
-
 class Graph(Watch):
-    """A run whose device work is recorded instead of done, and can then be launched many times.
-
-    Args:
-        digests: Those of the step's earlier runs. Other host data would be frozen by mistake.
-    """
+    """A run whose device work is recorded instead of done, and can then be launched many times."""
 
     capturing = True
 
-    def __init__(self, digests: set[bytes]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.digests = digests
         self.before_launch: list[Callable[[], None]] = []
-        self._kept: list[Any] = []  # A CUDA graph keeps no memory alive by itself.
+        # A CUDA graph keeps no memory alive by itself, and it may outlive this thread.
+        self._kept: list[Any] = [runtime.local.resources]
         self._inside: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._from_outside: dict[int, tuple[weakref.ref, str]] = {}
         self._home = cupy.cuda.get_current_stream()
@@ -142,11 +125,6 @@ class Graph(Watch):
             return super().outside(make)
 
     def constant(self, array: np.ndarray) -> Array:
-        if _digest(array) not in self.digests:
-            raise ValueError(
-                f"capture: {runtime.user_line()} uses a host array {array.shape} that differs from "
-                "call to call, which a CUDA graph would freeze; pass it to the step as an argument"
-            )
         self._kept.append(super().constant(array))
         return self._kept[-1]
 

@@ -147,9 +147,8 @@ def test_a_captured_step_follows_its_indices(gpu):
     ],
 )
 def test_a_captured_step_follows_a_host_array_that_changes(gpu, use):
-    arrays, x = iter([np.ones(3, int)] * 99), np.arange(3.0)
-    given = next(arrays)
-    step = rm.capture(lambda x: use(x, next(arrays)))
+    given, x = np.ones(3, int), np.arange(3.0)
+    step = rm.capture(lambda x: use(x, given))
     for value in (1, 1, 1, 2, 2, 2):
         given[:] = value
         assert_close(step(x), use(rm.Node(x), given), 0)

@@ -1,0 +1,132 @@
+"""How arrays enter and leave a graph, which reads and writes fixed addresses."""
+
+import weakref
+from collections.abc import Callable
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from ... import config
+from ...base import trees
+from ...base.dtypes import is_float
+from ...base.types import Array
+from ...core import Node, Variable, arrays
+from ...core.inputs import as_constant
+from ...cuda import runtime
+from ...cuda.gpuvalue import GPUValue
+from ...cuda.lowering import fusion
+from ...cuda.runtime.graph import copy_into
+
+DATA = np.ndarray, np.floating, GPUValue
+_DIRECT_BYTES = 1 << 16  # The driver queues a copy up to this size without waiting.
+
+
+def describe(data: list[Any], others: list[Any], value: Any) -> Any:
+    """What a graph depends on in an argument. It is appended to ``data`` or to ``others``."""
+    if isinstance(value, DATA) and not isinstance(value, Variable):
+        is_node = isinstance(value, Node)
+        if is_node and value._tracked:
+            raise TypeError(
+                f"capture: an argument {value.shape} has history, which a CUDA graph cannot reach; "
+                "compute it inside the step, or pass rm.constant(node)"
+            )
+        data.append(value)
+        return value.shape, value.dtype, is_node
+    others.append(value)
+    if isinstance(value, Variable):
+        return id(value)  # Whoever keeps this also keeps ``others``, so the id is not reused.
+    if type(value).__hash__ is None:
+        raise TypeError(
+            f"capture: cannot tell when an argument of type {type(value).__name__} changes; pass "
+            "arrays, Nodes, GPUValues or hashable values, alone or in lists, tuples and dicts"
+        )
+    return type(value), value
+
+
+def replace_data(tree: Any, replace: Callable[[Any], Any]) -> Any:
+    return trees.map_leaves(lambda x: x if isinstance(x, Variable) else replace(x), tree, DATA)
+
+
+def _on_host(value: Any) -> np.ndarray:
+    whole = value.dtype.kind in "biu"
+    return value if whole else arrays.as_floats("capture", value, config.precision)
+
+
+def _on_device(value: Any) -> Array:
+    if isinstance(value, Node):
+        return value._device_value()
+    return value._array if isinstance(value, GPUValue) else runtime.upload(_on_host(value))
+
+
+class Input:
+    """A fixed buffer for one array argument."""
+
+    def __init__(self, value: Any) -> None:
+        source = _on_device(value)
+        plain = is_float(source.dtype) and not isinstance(value, Node)
+        dtype = config.precision if plain else source.dtype
+        self.buffer = runtime.empty(source.shape, dtype, fusion.natural_order(source))
+        self._direct = self.buffer.flags.c_contiguous and self.buffer.nbytes <= _DIRECT_BYTES
+        self._last: weakref.ref | None = None
+        copy_into(self.buffer, source)
+
+    def fill(self, value: Any) -> None:
+        if self._last is not None and self._last() is value:
+            return  # Nodes do not change, and one that is written to discards the graphs.
+        self._last, buffer = weakref.ref(value) if isinstance(value, Node) else None, self.buffer
+        if not buffer.size:
+            return
+        if self._direct and type(value) is np.ndarray:
+            # Our own copy is never pinned, so the driver has read it when the call returns.
+            host = np.array(value, buffer.dtype, order="C")
+            buffer.data.copy_from_host_async(host.ctypes.data, host.nbytes)
+        else:
+            copy_into(buffer, _on_device(value))
+
+
+def as_argument(array: Array) -> Node | GPUValue:
+    """A device array as a step is given it."""
+    return as_constant(array) if is_float(array.dtype) else GPUValue._wrap(array, read_only=True)
+
+
+class Output:
+    """Where each launch leaves the values of a Node or a GPUValue."""
+
+    def __init__(self, value: Node | GPUValue) -> None:
+        array = _on_device(value)
+        order = fusion.natural_order(array)
+        self._array, self._is_node = fusion.dense(array, order), isinstance(value, Node)
+        self._allocate = runtime.maker(array.shape, array.dtype, order)
+
+    def copy(self) -> Node | GPUValue:
+        """A private copy, which the next launch will not overwrite."""
+        array = self._allocate()
+        if array.size:
+            copy_into(array, self._array)
+        return Node._adopt(array) if self._is_node else GPUValue._wrap(array)
+
+
+def as_outputs(tree: Any) -> Any:
+    return replace_data(tree, lambda x: Output(x) if isinstance(x, Node | GPUValue) else x)
+
+
+def check_result(result: Any, differentiated: bool) -> None:
+    for leaf in trees.leaves(result):
+        if not (leaf is None or isinstance(leaf, (*DATA, Number, str))):
+            raise TypeError(
+                f"capture: the step returns a {type(leaf).__name__}, which a replay cannot "
+                "refresh; return Nodes or GPUValues, alone or in lists, tuples and dicts"
+            )
+        if isinstance(leaf, Node) and leaf._record.inputs and not differentiated:
+            raise TypeError(
+                "capture: the step returns a Node with history, which a replay cannot keep; call "
+                "grad() and update() inside the step, or run it outside train()"
+            )
+
+
+def hand_over(result: Any, differentiated: bool) -> Any:
+    """Inference results go to other libraries, so they are made real on the host."""
+    if differentiated:
+        return result
+    return replace_data(result, lambda x: x._real_on_host() if isinstance(x, Node) else x)

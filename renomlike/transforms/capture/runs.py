@@ -1,0 +1,135 @@
+"""The two ways to call a step: plainly, and by recording it as a CUDA graph."""
+
+import contextlib
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
+
+from ...base import trees
+from ...core import Node, Variable
+from ...core.interception import intercepting
+from ...cuda.runtime.graph import Graph, Watch
+from . import boundary
+from .boundary import Input, Output
+from .guard import Guard
+from .places import Place
+from .tracing import Trace
+from .transcript import Transcript
+
+ADVICE = "pass a changing value to the step as an argument, in an array"
+
+
+class Call(NamedTuple):
+    """One call of a step.
+
+    Attributes:
+        arguments: The positional ones and the keywords.
+        data: The arrays among them.
+        others: The rest.
+    """
+
+    step: Callable[..., Any]
+    arguments: tuple[tuple, dict[str, Any]]
+    data: list[Any]
+    others: list[Any]
+
+    def run(self, inputs: list[Input], transcript: Transcript, trace: Trace | None) -> Any:
+        arrays = (boundary.as_argument(each.buffer) for each in inputs)
+        args, kwargs = boundary.replace_data(self.arguments, lambda _: next(arrays))
+        with intercepting(transcript), trace.following() if trace else contextlib.nullcontext():
+            result = self.step(*args, **kwargs)
+        transcript.finish(result)
+        boundary.check_result(result, transcript.differentiated)
+        return result
+
+    def run_plainly(self, watch: Watch, transcript: Transcript, trace: Trace | None) -> Any:
+        inputs = [Input(value) for value in self.data]
+        with watch.watching():
+            result = self.run(inputs, transcript, trace)
+        return boundary.hand_over(result, transcript.differentiated)
+
+    def guard(self, trace: Trace) -> Guard:
+        return Guard([self.step, *self.others], trace)
+
+
+class Observed:
+    """What is known from a run that cannot be replayed: the next such call can be recorded."""
+
+    def __init__(
+        self, call: Call, trace: Trace, transcript: Transcript, uploads: dict[bytes, str]
+    ) -> None:
+        self.trace, self.transcript, self.uploads = trace, transcript, uploads
+        self.guard = call.guard(trace)
+        self.guard.release(self.guard.holding_results(), keep_outline=False)
+
+
+class Recording:
+    """A run as a CUDA graph, with its input and output buffers. Making one launches nothing.
+
+    Args:
+        call: What to record.
+        earlier: The run that this one should be like.
+        trace: Where to note the code that runs, unless ``earlier``'s is trusted.
+
+    Attributes:
+        doubt: Why a second launch might not be what a second call would do, if there is a reason.
+        calls: How many calls it stands for, those of the runs that led to it included.
+    """
+
+    def __init__(self, call: Call, earlier: Observed, trace: Trace | None) -> None:
+        self._inputs = [Input(value) for value in call.data]
+        self.graph, self.transcript = Graph(), Transcript()
+        self.guard, self.earlier = call.guard(earlier.trace), earlier
+        self.calls = 2
+        stored: list[Place] = []
+        try:
+            with self.graph.watching():
+                try:
+                    result = call.run(self._inputs, self.transcript, trace)
+                finally:
+                    stored = self.guard.stored()
+                self.graph.refuse_carried(trees.leaves([place.value for place in stored], Node))
+                self.doubt = self._find_doubt(stored, trace)
+                self._result = boundary.as_outputs(result)
+                self._stored = [(p.emptied(), boundary.as_outputs(p.get())) for p in stored]
+        except BaseException:
+            for place in stored:  # What the step left there was never computed.
+                place.put(place.value)
+            raise
+        self.guard.release(stored, keep_outline=True)
+
+    def _find_doubt(self, stored: list[Place], trace: Trace | None) -> str | None:
+        if name := self.guard.changed_besides(stored):
+            return f"{name} changes; {ADVICE}"
+        if difference := self.transcript.difference(self.earlier.transcript):
+            drawn = "it draws random numbers on the host, and " * self.guard.drew_numbers()
+            return f"{drawn}{difference}; {ADVICE}"
+        if trace is not None and self.guard.missed_code(trace):
+            return "it calls other functions each time"
+        for digest in self.graph.uploads.keys() - self.earlier.uploads.keys():
+            problem = f"{self.graph.uploads[digest]} that differs from call to call"
+            if trace is None:
+                return f"{problem}; {ADVICE}"
+            raise ValueError(f"capture: {problem}, which a CUDA graph would freeze; {ADVICE}")
+        if self.guard.drew_numbers():
+            return f"it draws random numbers on the host; {ADVICE}"
+        return None
+
+    def makes_anew(self, known: Container[Any]) -> str | None:
+        """What the step makes on each call, but a replay would carry on."""
+        fresh = [owner for name, (owner, _) in self.graph.guards.items() if name not in known]
+        if any(hasattr(owner, "_update") for owner in fresh):
+            return "the step makes a new optimizer on each call; make it outside"
+        if self.graph.writes_own_variable() or any(isinstance(v, Variable) for v in fresh):
+            return "the step makes new weights on each call; make them outside"
+        return None
+
+    def fill(self, data: list[Any]) -> None:
+        for buffer, value in zip(self._inputs, data, strict=True):
+            buffer.fill(value)
+
+    def launch(self) -> Any:
+        self.graph.launch()
+        for place, outputs in self._stored:
+            place.put(trees.map_leaves(Output.copy, outputs, Output))
+        result = trees.map_leaves(Output.copy, self._result, Output)
+        return boundary.hand_over(result, self.transcript.differentiated)

@@ -1,0 +1,332 @@
+"""Finding the Python state that a step can reach, which a CUDA graph would freeze.
+
+The search starts from the step and its arguments. It enters a function only if the step ran it,
+and follows the variables and attributes that such functions mention, and every item of a container.
+All code is treated alike, whoever wrote it, except that this library's own globals are left out.
+
+A class of ours whose state a replay keeps up to date by itself, or which holds caches, has a tuple
+``_guarded_in_capture``. Of the attributes that only our own code reads, just those are followed.
+"""
+
+import functools
+import gc
+import operator
+import random
+import sys
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from ...core import Node, Op, Variable
+from ...core.record import Record
+from ...cuda import runtime
+from ...cuda.gpuvalue import GPUValue
+from ...layers.model import Model
+from . import places
+from .places import ABSENT, Access, Memory, Place, Summary
+from .tracing import Trace, names_in
+
+_MOST_ITEMS = 20_000  # In one container. Reading them takes about a millisecond.
+_MOST_BYTES = 1 << 26  # In one array.
+_METADATA = {*functools.WRAPPER_ASSIGNMENTS, "__dict__", "__class__", "__annotations__"}
+_LIBRARY = __name__.partition(".")[0]
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+
+PLAIN = bool, int, float, complex, str, bytes, np.generic, np.dtype, range, types.NoneType
+_LEAVES = *PLAIN, types.EllipsisType, types.NotImplementedType, GPUValue, Record
+_GENERATORS = np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random
+# Types written in C whose state is all in the objects that they refer to.
+_CHANGING = set, deque
+_CACHED_FUNCTION = type(functools.cache(len))
+_FIXED = (
+    *(tuple, frozenset, slice, functools.partial),
+    *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, types.MappingProxyType),
+    *(type({}.keys()), type({}.values()), type({}.items())),
+)
+
+
+def _is_ours(function: FunctionType) -> bool:
+    return str(function.__globals__.get("__package__")).partition(".")[0] == _LIBRARY
+
+
+def _native_base(kind: type) -> type:
+    """The nearest class that is written in C. Python's own add only a dict or slots to it."""
+    return next(
+        base
+        for base in kind.__mro__
+        if base.__flags__ & _IMMUTABLE_TYPE
+        or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+    )
+
+
+def _has_hidden_state(value: Any, base: type) -> bool:
+    """Compiled functions and descriptors have none, and what hashes by value cannot change."""
+    is_code = callable(value) or hasattr(base, "__get__")
+    return not is_code and base.__hash__ in (None, object.__hash__)
+
+
+def _function_in(member: Any) -> FunctionType | None:
+    """The function behind a member of a class. Wrappers are looked through."""
+    if isinstance(member, staticmethod | classmethod | property):
+        member = member.fget if isinstance(member, property) else member.__func__
+    if type(member) is not FunctionType:
+        return None
+    return _function_in(vars(member).get("__wrapped__")) or member
+
+
+def _class_members(kind: type) -> dict[str, Any]:
+    return {name: value for base in kind.__mro__[::-1] for name, value in vars(base).items()}
+
+
+class Search:
+    """All that the code in a trace can reach from the roots.
+
+    Attributes:
+        places: The variables, attributes and items.
+        summaries: Lengths, keys and the values of arrays.
+        generators: Sources of random numbers.
+        unreadable: What it found whose state it cannot tell, or cannot afford to.
+        idle: The code of the functions that it found but did not enter, as they had not run.
+        kept: What must stay alive though it is in no place: an id or a graph may point at it.
+    """
+
+    def __init__(self, roots: Iterable[Any], trace: Trace) -> None:
+        self.places: list[Place] = []
+        self.summaries: list[Summary] = []
+        self.generators: list[Any] = []
+        self.unreadable: list[str] = []
+        self.idle: list[CodeType] = []
+        self.kept = list(roots)
+        self._trace = trace
+        self._seen: dict[int, Any] = {}
+        self._globals: set[tuple[int, str]] = set()
+        self._queue = deque(("an argument", root) for root in self.kept)
+        self._members = functools.cache(_class_members)
+        # Attribute names: those in our own code, those in other code, and those it may compute.
+        self._our_names: set[str] = set()
+        self._names: set[str] = set()
+        self._strings: set[str] = set()
+        self._affixes: set[str] = set()
+        self._computes_names = False
+        # Each takes the names known so far. More of them turn up as functions are entered.
+        self._scans: list[Callable[[], None]] = []
+        while self._queue:
+            self._drain()
+            self._names |= self._strings if self._computes_names else set()
+            for scan in self._scans:
+                scan()
+        self._scans.clear()
+
+    def _drain(self) -> None:
+        while self._queue:
+            name, value = self._queue.popleft()
+            if type(value) is str:
+                self._strings.add(value)
+            elif not issubclass(type(value), _LEAVES) and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._enter(name, value)
+
+    def _follow(self, name: str, values: Iterable[Any]) -> None:
+        self._queue.extend((name, value) for value in values)
+
+    def _keep(self, name: str, values: list[Any]) -> None:
+        self.kept += values
+        self._follow(name, values)
+
+    def _place(self, name: str, access: Access, owner: Any, key: Any) -> None:
+        self.places.append(Place(name, access, owner, key, access.get(owner, key, ABSENT)))
+        self._queue.append((name, self.places[-1].value))
+
+    def _summary(self, name: str, read: Callable[[Any], Any], owner: Any) -> None:
+        self.summaries.append(Summary(name, read, owner, read(owner)))
+
+    def _namespace(
+        self, prefix: str, access: Access, owner: Any, keys: Iterable[str], named: Callable
+    ) -> None:
+        """Add a place for each key as soon as ``named(keys)`` includes it."""
+        left = {key for key in keys if type(key) is str} - _METADATA
+
+        def scan() -> None:
+            for key in sorted(named(left)):
+                left.remove(key)
+                self._place(prefix + key, access, owner, key)
+
+        self._scans.append(scan)
+
+    # ---- One case for each way in which Python stores state ----
+
+    def _enter(self, name: str, value: Any) -> None:
+        kind = type(value)
+        if issubclass(kind, type):
+            self._enter_class(value)
+        elif issubclass(kind, ModuleType):
+            space = vars(value)
+            self._namespace(f"{value.__name__}.", places.ENTRY, space, space, self._names.__and__)
+        elif issubclass(kind, Node):  # A graph points at its values, and follows them there.
+            self._namespace(f"{name}.", places.ENTRY, vars(value), vars(value), self._names.__and__)
+        elif issubclass(kind, _GENERATORS):
+            self.generators.append(value)
+        elif not runtime.is_cupy(value):
+            self._enter_attributes(name, value)
+            self._enter_native(name, value, _native_base(kind))
+
+    def _enter_native(self, name: str, value: Any, base: type) -> None:
+        """The state that lies in the part of an object that is written in C."""
+        if base is object or base is types.SimpleNamespace:
+            return
+        if base is FunctionType:
+            self._enter_function(value)
+        elif issubclass(base, (dict, list, *_CHANGING)):
+            self._enter_container(name, value)
+        elif base in (property, staticmethod, classmethod):
+            self._follow(name, filter(callable, gc.get_referents(value)))
+        elif issubclass(base, _FIXED):
+            self._follow(name, gc.get_referents(value))
+        elif base is _CACHED_FUNCTION:  # It refers to its results, or to a dict of them.
+            unbounded = value.cache_info().maxsize is None
+            parts = gc.get_referents(value)
+            self._keep(name, [part for part in parts if unbounded or type(part) is not dict])
+        elif issubclass(base, weakref.ref):
+            self._follow(name, [value()])
+        elif base is ContextVar:
+            self.places.append(Place(name, places.CONTEXT, value, None, value.get(ABSENT)))
+        elif issubclass(base, (np.ndarray, bytearray, memoryview)):
+            self._enter_array(name, value)
+        elif base in (operator.attrgetter, operator.methodcaller):
+            self._computes_names = True
+            self._follow(name, gc.get_referents(value))
+        elif _has_hidden_state(value, base):
+            self.unreadable.append(f"{name}, an object of type {type(value).__name__}")
+
+    def _enter_container(self, name: str, items: Any) -> None:
+        if len(items) > _MOST_ITEMS:
+            self.unreadable.append(f"{name}, which has too many items to check on each call")
+        elif isinstance(items, dict):
+            self._summary(f"the keys of {name}", list, items)
+            self._follow(name, items)
+            for key in dict.keys(items):
+                label = key if isinstance(key, str | int) else "..."
+                self._place(f"{name}[{label}]", places.ENTRY, items, key)
+        elif isinstance(items, list):
+            self._summary(f"len({name})", len, items)
+            for index in range(len(items)):
+                self._place(f"{name}[{index}]", places.ITEM, items, index)
+        else:
+            self._summary(name, places.referents, items)
+            self._keep(name, gc.get_referents(items))
+
+    def _enter_array(self, name: str, array: Any) -> None:
+        values = np.asarray(array)
+        if values.nbytes > _MOST_BYTES:
+            self.unreadable.append(f"{name}, an array that is too large to check on each call")
+            return
+        self.summaries.append(Summary(name, Memory, array, Memory(array, keep=True)))
+        if values.dtype == object:
+            self._follow(name, [tuple(values.flat)])
+
+    def _enter_attributes(self, name: str, value: Any) -> None:
+        kind, members = type(value), self._members(type(value))
+        guarded = members.get("_guarded_in_capture")
+        prefix = f"{name}." if kind.__flags__ & _IMMUTABLE_TYPE else f"{kind.__name__}."
+        space = object.__getattribute__(value, "__dict__") if "__dict__" in members else {}
+        held = set(guarded or ())
+        if isinstance(value, Model):  # Our own code finds these without naming them.
+            held |= {key for key, item in space.items() if isinstance(item, Model | Variable)}
+
+        def named(keys: set[str]) -> set[str]:
+            ours = keys & self._our_names if guarded is None else ()
+            affixes = tuple(self._affixes)
+            built = (k for k in keys if k.startswith(affixes) or k.endswith(affixes))
+            return {*ours, *(keys & self._names), *(keys & held), *(built if affixes else ())}
+
+        self._namespace(prefix, places.ENTRY, space, space, named)
+        if kind.__flags__ & _IMMUTABLE_TYPE:
+            return
+        slots = [key for key, each in members.items() if type(each) is types.MemberDescriptorType]
+        self._namespace(prefix, places.ATTRIBUTE, value, slots, named)
+        if guarded is None:
+            self._summary(f"the number of attributes of {name}", len, space)
+            self._follow(name, [kind])
+            return
+        # Such an object is known by what it showed to the step: `opt.steps`, say.
+        getters = {key: each.fget for key, each in members.items() if type(each) is property}
+        read = [k for k, f in getters.items() if self._trace.ran(getattr(f, "__code__", ABSENT))]
+        self._namespace(prefix, places.ATTRIBUTE, value, read, self._names.__and__)
+        absent = {key for key, each in members.items() if isinstance(each, PLAIN)} - space.keys()
+        self._namespace(prefix, places.ENTRY, space, absent, self._names.__and__)
+
+    def _enter_class(self, kind: type) -> None:
+        if kind.__flags__ & _IMMUTABLE_TYPE or kind in Op.__mro__:
+            return
+        if "_guarded_in_capture" in self._members(kind):
+            return
+        self._follow(kind.__name__, [*kind.__bases__, type(kind)])
+        methods = {key: f for key, member in vars(kind).items() if (f := _function_in(member))}
+        ours = {key for key, method in methods.items() if _is_ours(method)}
+        ran = {key for key, method in methods.items() if self._trace.ran(method.__code__)}
+        if not issubclass(kind, Node):  # An op is given all that it reads.
+            self._follow(kind.__name__, [methods[key] for key in ours & ran])
+        self.idle += [methods[key].__code__ for key in methods.keys() - ours - ran]
+
+        def named(keys: set[str]) -> set[str]:
+            return keys & self._names | keys & self._our_names | keys & ran
+
+        keys = vars(kind).keys() - ours
+        self._namespace(f"{kind.__name__}.", places.CLASS_ATTRIBUTE, kind, keys, named)
+
+    def _enter_function(self, function: FunctionType) -> None:
+        code = function.__code__
+        if not self._trace.ran(code):
+            self.idle.append(code)
+            return
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self._seen:
+                self._seen[id(cell)] = cell
+                self._place(name, places.CELL, cell, "cell_contents")
+        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        self._follow(f"a default of {function.__name__}", defaults)
+        enter = self._enter_our_code if _is_ours(function) else self._enter_code
+        for part in self._parts_that_ran(code):
+            enter(part, function.__globals__)
+
+    def _parts_that_ran(self, code: CodeType) -> Iterator[CodeType]:
+        """The code, and the functions and comprehensions inside it."""
+        if not self._trace.ran(code):
+            self.idle.append(code)
+            return
+        yield code
+        for inner in code.co_consts:
+            if isinstance(inner, CodeType):
+                yield from self._parts_that_ran(inner)
+
+    def _enter_our_code(self, code: CodeType, space: dict[str, Any]) -> None:
+        if id(code) in self._seen:
+            return
+        self._seen[id(code)], names = code, names_in(code)
+        self._our_names |= names.attributes | names.strings
+        for helper in map(space.get, names.variables):
+            if type(helper) is FunctionType and self._trace.ran(helper.__code__):
+                self._enter_our_code(helper.__code__, helper.__globals__)
+
+    def _enter_code(self, code: CodeType, space: dict[str, Any]) -> None:
+        names = names_in(code)
+        self._names |= names.attributes
+        if names.computes_names or names.reads_all:
+            self._computes_names = True
+            self._strings |= names.strings
+            self._affixes |= {""} if names.reads_all else names.strings
+        if effect := self._trace.effect_of(code):
+            self.unreadable.append(f"{effect}(), which {code.co_name} calls")
+        for module in names.modules:
+            self._follow(module, [sys.modules.get(m) for m in (module, module.partition(".")[0])])
+        variables = names.variables | (names.strings if names.reads_all else frozenset())
+        for variable in sorted(variables & space.keys()):
+            if (id(space), variable) not in self._globals:
+                self._globals.add((id(space), variable))
+                self._place(variable, places.ENTRY, space, variable)
