@@ -106,7 +106,7 @@ class Grads:
         mode.autocast = None
         try:
             for root, dy in zip(vertices, gradients, strict=True):
-                self._pass(root, dy)
+                root._update_diff(self, dy)
             if targets is None:
                 self._walk(inner, free and not self._create_graph, keep=True)
                 self._walk(ends, False, keep=True)
@@ -198,13 +198,6 @@ class Grads:
         inputs = node._record.inputs
         return [x if id(x) in self._missing else None for x in inputs] if self._pruned else inputs
 
-    def _pass(self, vertex: Any, dy: Any) -> None:
-        """Hand a raw gradient to `_update_diff`. A user's own gets it as `get` would give it."""
-        if vertex._has_own_update:
-            vertex._update_diff(self, vertex._as_gradient(self._fit(vertex, dy)), **self._kwargs)
-        else:
-            vertex._update_diff(self, dy)
-
     def _schedule(self, node: Any, dy: Any) -> None:
         """Note a ``backward`` call from a user's ``_update_diff``; the loop will make it."""
         vertex = node._as_vertex()
@@ -265,7 +258,10 @@ class Grads:
         """Add to a node's gradient. True once all of the node's consumers have contributed."""
         return node._accumulate(self, dy)
 
-    def _add_outside_loop(self, node: Any, dy: Any) -> bool:
+    def _add_elsewhere(self, node: Any, dy: Any) -> bool:
+        """`add` for a node that is no vertex of the pass that is under way."""
+        if id(node._vertex) in self._missing:
+            return node._vertex._accumulate(self, dy)
         if self._pruned:
             return False
         if self._visiting is not None and node._record.inputs:

@@ -1,5 +1,6 @@
 """Running a user's ReNom-style hooks, and keeping what they stored safe from later writes."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,17 @@ _ARRAYS = np.ndarray | GPUValue
 def call(hook: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with modes.using(recording=False, in_hook=True, interceptors=()):
         return hook(*args, **kwargs)
+
+
+def converting(update: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's ``_update_diff``, given each gradient as `Grads.get` would give it."""
+
+    @functools.wraps(update)
+    def converted(self: "Node", context: Grads, dy: Any, **kwargs: Any) -> Any:
+        dy = self._as_gradient(context._fit(self, dy))
+        return update(self, context, dy, **(kwargs or context._kwargs))
+
+    return converted
 
 
 def protect(attributes: dict[str, Any], arguments: Any) -> dict[int, Any]:

@@ -20,8 +20,8 @@ def common_dtype(inputs: tuple) -> np.dtype:
     """The type that holds all the Nodes. Plain values have no say, so they promote nothing."""
     dtype = None
     for value in inputs:
-        if isinstance(value, Node) and value.dtype is not dtype:
-            dtype = value.dtype if dtype is None else promote(dtype, value.dtype)
+        if isinstance(value, Node) and (own := value._memory.dtype) is not dtype:
+            dtype = own if dtype is None else promote(dtype, own)
     return np.dtype(config.precision) if dtype is None else dtype
 
 

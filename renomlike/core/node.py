@@ -82,7 +82,10 @@ class Node(Members):
     _lazy = False  # Whether the GPU hooks take `Pending` values, and so can fuse with them.
 
     def __init_subclass__(cls) -> None:
-        cls._has_own_update = cls._update_diff is not Node._update_diff
+        if "_update_diff" in vars(cls) or not cls._has_own_update:
+            cls._has_own_update = cls._update_diff is not Node._update_diff
+            if cls._has_own_update:
+                cls._update_diff = hooks.converting(cls._update_diff)  # type: ignore[method-assign]
         theirs: Any = cls.__array_finalize__
         if theirs is not Storage.__array_finalize__:  # NumPy's recipe for it has no super() call.
 
@@ -140,7 +143,7 @@ class Node(Members):
         return self if self._vertex is None else self._vertex
 
     def _make_vertex(self) -> "Node":
-        self._vertex = twin = self._blank(self.shape, self.dtype)
+        self._vertex = twin = self._blank(self._memory.shape, self._memory.dtype)
         twin._record, twin._origin = self._record, weakref.ref(self)
         return twin
 
@@ -203,23 +206,25 @@ class Node(Members):
 
     def _update_diff(self, context: Grads, dy: Any, **kwargs: Any) -> bool:
         """Add ``dy`` to this node's gradient. True once all of its consumers have contributed."""
-        key = id(self if self._vertex is None else self._vertex)
-        if (missing := context._missing.get(key)) is None:
-            return context._add_outside_loop(self, dy)
-        context._missing[key] = missing - 1
-        like = self if self._host is None else self._host  # A plain array's shape is quicker.
-        fits = type(dy) in context._raw_types and dy.dtype is like.dtype and dy.shape == like.shape
-        if not fits:
+        key, like, sums = id(self), self._memory, context._sums
+        try:
+            context._missing[key] = missing = context._missing[key] - 1
+        except KeyError:
+            return context._add_elsewhere(self, dy)
+        if (
+            type(dy) not in context._raw_types
+            or dy.dtype is not like.dtype
+            or dy.shape != like.shape
+        ):
             if type(dy) is Piece:
-                context._collect(self._as_vertex(), dy)
-                return missing == 1
+                context._collect(self, dy)
+                return not missing
             dy = context._fit(self, dy)
-        sums = context._sums
         if key in sums:
             old = sums[key]
             dy = old + dy if type(old) is ndarray is type(dy) else context._add(old, dy)
         sums[key] = dy
-        return missing == 1
+        return not missing
 
     _accumulate = _update_diff  # The library's own, for `Grads.add`, even if a user overrides it.
 
@@ -298,10 +303,12 @@ class Node(Members):
                 f"grad: initial has shape {np.shape(initial)} but the node has {self.shape}; "
                 "give one value per element, or a single number"
             )
-        if isinstance(initial, Node) and (create_graph or initial._record.time):
+        if isinstance(initial, Node) and create_graph:
             return initial
         if isinstance(initial, Node) and runtime.active:
             return initial._lend(initial._device_value())
+        if isinstance(initial, Node) and initial._record.time and initial._record.lender is None:
+            return initial
         return copy_of("grad", initial, promote(self.dtype, FLOAT32))
 
     def _as_gradient(self, value: Any) -> Any:
@@ -346,10 +353,10 @@ class Node(Members):
         return self.__reduce__()
 
     def _require_leaf(self, name: str) -> None:
-        if self._record.time:
+        if self._record.time or self._record.lender is not None:
             raise ValueError(
                 f"{name}: this {type(self).__name__} {self.shape} was made inside a graph, which "
-                "relies on its values; change a copy() or as_ndarray()"
+                "relies on its values, or is a view of a Variable; change a copy() or as_ndarray()"
             )
 
     def setflags(self, write: Any = None, align: Any = None, uic: Any = None) -> None:

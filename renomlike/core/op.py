@@ -3,7 +3,7 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -25,6 +25,8 @@ from .variable import Variable
 
 _LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.
 _SMALL = 256  # Elements up to which a copy is quicker than a loan.
+_SHARED = 1 << 18  # Bytes from which a view of a Variable is a loan too.
+_NUMBERS, _NO_ARRAYS = (float, int), (float, type(None))
 
 
 class Op(Node):
@@ -67,7 +69,8 @@ class Op(Node):
     _by_parts: ClassVar[bool] = False  # Whether the GPU hook can take a complex input's parts.
     _takes_numbers: ClassVar[bool] = False
     _needs_all: ClassVar[bool] = False  # Whether None is refused after the first input too.
-    _read: ClassVar[frozenset[int] | None] = None  # Where `reads` stand among the saved values.
+    _read: ClassVar[frozenset[int]]  # Where `reads` stand among the saved values.
+    _is_users: ClassVar[bool] = False
     _has_user_hooks: ClassVar[bool] = False
 
     forward: ClassVar[Callable[..., Any]]
@@ -78,17 +81,17 @@ class Op(Node):
         if ufunc is not None:
             dispatch.implements(ufunc)(cls.apply)
         own = vars(cls).keys()
-        if not modes.current.built_in and own & {"_backward_cpu", "_backward_gpu"}:
+        cls._is_users = not modes.current.built_in
+        if cls._is_users and own & {"_backward_cpu", "_backward_gpu"}:
             cls._has_user_hooks = True
         if "gradients" in own and "reads" not in own:
             cls.reads = None
-        cls._read = None
         if cls.reads is not None:
             names = list(inspect.signature(cls.gradients).parameters)[2:] if cls.reads else []
             for name in set(cls.reads) - set(names):
                 raise ValueError(f"{cls.__name__}: reads names {name!r}, but gradients has {names}")
             cls._read = frozenset(map(names.index, cls.reads))
-        if not modes.current.built_in:
+        if cls._is_users:
             user_ops.guard(cls)
 
     def __new__(cls, *inputs: Any, **options: Any) -> Any:
@@ -171,34 +174,42 @@ class Op(Node):
         dtype = None if cls.dtypes == "any" else cls._dtype_for(inputs, on_gpu)
         values: list[Any] = []
         vertices: list[Node | None] = []
-        changeable: tuple[int, ...] = ()  # The host values that the caller can still write to.
+        constants: tuple[int, ...] = ()  # Positions from 1, as among the saved values.
+        changeable: tuple[int, ...] = ()  # Of the host values that the caller can still write to.
+        sheds = on_gpu  # Whether there may be values that only the record would keep alive.
         for x in inputs:
-            vertex = None
             if isinstance(x, Node):
-                typed, record = True, x._record
-                if not x._constant:
-                    vertex = x if x._vertex is None else x._vertex
+                typed, record, vertex = True, x._record, x._vertex
+                if x._constant:
+                    vertex, sheds, constants = None, True, (*constants, len(values) + 1)
+                else:
+                    if vertex is None:
+                        vertex = x
+                    else:
+                        sheds = True
                     if tracked or record.inputs or (x._auto_update and x.auto_update):
                         tracked = True
                     elif record.freed_at:
                         stale = True
-                if dtype is not None and x.dtype != dtype:
-                    value = cls._cast(x, len(values), dtype, on_gpu)
+                if dtype is not None and x._memory.dtype != dtype:
+                    value, sheds = cls._cast(x, len(values), dtype, on_gpu), True
                 elif on_gpu:
                     value = x._lend(x._device_value())
                 else:
                     if (value := x._host) is None:
                         value = x._host_value()
-                    if not record.time:
-                        changeable += (len(values),)
-            elif type(x) is float and cls._takes_numbers:
-                value = x
-            elif holds_nodes(x):
-                return cls._apply(gather_lists(inputs), options)
-            elif (value := cls._plain(x, inputs, dtype)) is not None and type(value) is not float:
-                typed = True
-                if not on_gpu and (value is x or value.base is not None):
-                    changeable += (len(values),)
+                    if not record.time or record.lender is not None:
+                        changeable += (len(values) + 1,)
+            else:
+                vertex, constants = None, (*constants, len(values) + 1)
+                if type(x) in _NUMBERS and cls._takes_numbers:
+                    value = float(x)
+                elif holds_nodes(x):
+                    return cls._apply(gather_lists(inputs), options)
+                elif type(value := cls._plain(x, inputs, dtype)) not in _NO_ARRAYS:
+                    typed = sheds = True
+                    if not on_gpu and (value is x or value.base is not None):
+                        changeable += (len(values) + 1,)
             values.append(value)
             vertices.append(vertex)
         if not typed:
@@ -213,45 +224,58 @@ class Op(Node):
         elif on_gpu:
             y = cls._oper_gpu(*(values if cls._lazy else map(force, values)), **options)
         else:
-            y = cls._oper_cpu(*values, **options)
-        extra = None
+            y = cls._oper_cpu(*values, **options) if options else cls._oper_cpu(*values)
+        extra = lender = None
         if type(y) is not ndarray:
             if type(y) is tuple:
                 y, extra = y
             if not on_gpu:
                 y = Results(map(np.asarray, y)) if type(y) is Results else np.asarray(y)
-        tracked = tracked and modes.current.recording
+        several, tracked = type(y) is Results, tracked and modes.current.recording
         if cls.views and _may_change(inputs[0], on_gpu, tracked, changeable):
-            y = arrays.copy(y)
+            lender = inputs[0] if not on_gpu and _may_lend(inputs[0], y) else None
+            y = arrays.copy(y) if lender is None else y
+
         if not tracked:
             record = unrecorded_after(vertices) if stale else NO_RECORD
-            return cls._adopt_several(y, record) if type(y) is Results else cls._adopt(y, record)
-
-        saved, borrows = [y, *values], False
-        unread = () if cls._read is None else _unread(cls, len(saved))
-        for position in unread:
-            value = saved[position]
-            if type(value) is Results:
-                saved[0] = [unsaved(each.shape, each.dtype) for each in value]
-            elif value is not None and type(value) is not float:
-                saved[position] = unsaved(value.shape, value.dtype)
-        for position in changeable:
-            if position + 1 not in unread:
-                x, value = inputs[position], values[position]
-                if value.size <= _SMALL or not isinstance(x, Node):
-                    saved[position + 1] = value.copy("K")
+            if several:
+                return cls._adopt_several(y, record)
+            return cls._adopt(y, record) if lender is None else lender._share(cls._adopt(y))
+        values.insert(0, y)
+        record = Record(
+            vertices, on_gpu, values, Options(options) if options else NO_OPTIONS, extra
+        )
+        apart = on_gpu or several or y.nbytes >= _LARGE
+        unread = _unread(cls, len(values), constants)
+        for position in changeable:  # What backward reads must be out of reach of later writes.
+            if position not in unread:
+                if (value := values[position]).size <= _SMALL or not isinstance(
+                    x := inputs[position - 1], Node
+                ):
+                    values[position] = value.copy("K")
                 else:
-                    saved[position + 1], borrows = x._loan(value), True
-        frozen = Options(options) if options else NO_OPTIONS
-        record = Record(vertices, on_gpu, saved, frozen, extra, borrows)
-        if type(y) is Results:
+                    values[position], record.borrows = x._loan(value), True
+        # A user's op always sheds, so that a slip in its `reads` shows at every size.
+        if sheds or apart or cls._is_users:
+            _shed(values, unread)
+        if several:
             return cls._adopt_several(y, record)
         node = cls._adopt(y, record)
         if cls._has_user_hooks:
             record.attributes = by_name(inputs)
-        elif on_gpu or y.nbytes >= _LARGE:
+        elif apart:
             node._make_vertex()
-        return node
+        return node if lender is None else lender._share(node)
+
+    @classmethod
+    def _unread(cls, count: int, constants: tuple[int, ...]) -> Iterable[int]:
+        """Which of ``count`` saved values backward does not read, given the inputs that take no
+        gradient. The result has position 0. It is asked once."""
+        if cls.reads is None:
+            return ()
+        spec = inspect.getfullargspec(inspect.unwrap(cls.gradients)) if cls.reads else None
+        end = max(cls._read) if spec and spec.varargs in cls.reads else count
+        return set(range(end)) - cls._read  # A starred name stands for all the rest.
 
     # ---- Backward ----
 
@@ -264,14 +288,13 @@ class Op(Node):
 
     def _send(self, context: Grads, gradients: Sequence[Any]) -> None:
         """Pass on each input's gradient: a value, a function that gives it, or None for none."""
-        position = 0
-        for vertex in context._wanted(self) if context._pruned else self._record.inputs:
+        inputs, position = context._wanted(self) if context._pruned else self._record.inputs, 0
+        if len(gradients) < len(inputs):
+            gradients = [*gradients, *[None] * len(inputs)]
+        for vertex in inputs:
             if vertex is not None:
-                dx = gradients[position] if position < len(gradients) else None
-                if dx is None:
+                if (dx := gradients[position]) is None:
                     self._refuse_gradient_of(vertex, position)
-                elif vertex._has_own_update:
-                    context._pass(vertex, dx() if callable(dx) else dx)
                 else:
                     vertex._update_diff(context, dx() if callable(dx) else dx)
             position += 1  # noqa: SIM113 (enumerate is slower)
@@ -321,18 +344,30 @@ def _no_input(op: type, given: str) -> TypeError:
 
 
 @functools.lru_cache(maxsize=4096)
-def _unread(op: Any, count: int) -> tuple[int, ...]:
-    """The positions of the saved values that the op's gradient does not read."""
-    rest = op.reads and inspect.getfullargspec(inspect.unwrap(op.gradients)).varargs
-    end = max(op._read) if rest in op.reads else count  # A starred name stands for all the rest.
-    return tuple(position for position in range(end) if position not in op._read)
+def _unread(op: type[Op], count: int, constants: tuple[int, ...]) -> frozenset[int]:
+    return frozenset(op._unread(count, constants))
+
+
+def _shed(saved: list[Any], unread: Iterable[int]) -> None:
+    """Keep only the shape and type of what backward does not read."""
+    for position in unread:
+        value = saved[position]
+        if type(value) is Results:
+            saved[0] = [unsaved(each.shape, each.dtype) for each in value]
+        elif type(value) not in _NO_ARRAYS:
+            saved[position] = unsaved(value.shape, value.dtype)
+
+
+def _may_lend(source: Any, view: Array) -> bool:
+    """Whether a view may share a Variable's host memory until the Variable is written to."""
+    return view.nbytes >= _SHARED and isinstance(source, Variable) and not source._unlocked
 
 
 def _may_change(source: Any, on_gpu: bool, recorded: bool, changeable: tuple[int, ...]) -> bool:
     """Whether a write, to the source or to the result, could show through a view of it."""
     if on_gpu:
         return isinstance(source, Variable)
-    return 0 in changeable or (isinstance(source, Node) and not recorded)
+    return 1 in changeable or (isinstance(source, Node) and not recorded)
 
 
 def _rejoined(vertex: Node | None, value: Any) -> Any:

@@ -5,11 +5,13 @@ import itertools
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy import ndarray  # Quicker to look up than np.ndarray.
 
 from ..base.dtypes import FLOAT16, FLOAT32, promote
 from ..base.layout import Shape
 from ..base.types import Array
 from ..cpu import fused
+from ..cpu.fused import SMALL
 from ..cuda.lowering import fusion
 from ..expr import trace
 from . import modes
@@ -17,6 +19,7 @@ from .grads import Grads, raw_of
 from .node import Node
 from .op import Op
 
+_NOT_SMALL = object()  # As ``extra``: backward need not look at the sizes again.
 _cache: Any = functools.cache
 _broadcast = functools.lru_cache(maxsize=4096)(np.broadcast_shapes)
 
@@ -62,7 +65,10 @@ class Pointwise(Op):
     @classmethod
     def _oper_cpu(cls, *values: Any, **options: Any) -> Any:
         try:
-            if fused.is_small(values):
+            for x in values:  # `fused.is_small`, without the call.
+                if type(x) is ndarray and (x.size >= SMALL or x.itemsize == 2):
+                    break
+            else:
                 return cls.forward(np, *values, **options)
             if cls._compiles:
                 y = fused.evaluate(_host_forward(cls, **options), *values)
@@ -72,18 +78,21 @@ class Pointwise(Op):
             cls._shape(values)
             raise
         dtypes = {value.dtype for value in values if type(value) is not float}
-        return y.astype(FLOAT16) if dtypes == {FLOAT16} else y
+        return y.astype(FLOAT16) if dtypes == {FLOAT16} else y, _NOT_SMALL
 
     def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        values, options = [dy, *self._saved()], self._record.options
-        if fused.is_small(values):
-            gradients = self.gradients(np, *values, **options)
+        record = self._record
+        values, options = self._saved() if record.borrows else record.saved, record.options
+        if record.extra is not _NOT_SMALL:
+            gradients = self.gradients(np, dy, *values, **options)
         elif self._compiles:
             wanted = tuple(vertex is not None for vertex in context._wanted(self))
-            found = iter(fused.evaluate(_host_gradients(type(self), wanted, **options), *values))
+            found = iter(
+                fused.evaluate(_host_gradients(type(self), wanted, **options), dy, *values)
+            )
             gradients = [next(found) if each else None for each in wanted]
         else:
-            gradients = self.gradients(np, *map(fused.widened, values), **options)
+            gradients = self.gradients(np, *map(fused.widened, (dy, *values)), **options)
         self._send(context, gradients)
 
     def _backward_recorded(self, context: Grads, dy: Node) -> None:

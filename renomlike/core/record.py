@@ -52,6 +52,7 @@ class Record:
         options: The keyword arguments, read-only.
         extra: Whatever else the forward pass kept.
         borrows: Whether a value in ``saved`` is a loan on the host.
+        lender: The Variable whose host memory the result is a view of, if any.
         results: If there are several, a weak reference to the vertex of each.
         attributes: For an op with a user's backward hooks, what they find in ``attrs``.
         time: When it was recorded; else 0.
@@ -60,7 +61,7 @@ class Record:
 
     __slots__ = (
         *("inputs", "saved", "options", "extra", "on_gpu", "borrows"),
-        *("results", "attributes", "time", "freed_at"),
+        *("lender", "results", "attributes", "time", "freed_at"),
     )
 
     def __init__(
@@ -70,14 +71,14 @@ class Record:
         saved: Any = None,
         options: Options = NO_OPTIONS,
         extra: Any = None,
-        borrows: bool = False,
     ) -> None:
         self.inputs = inputs
         self.on_gpu = on_gpu
         self.saved = saved
         self.options = options
         self.extra = extra
-        self.borrows = borrows
+        self.borrows = False
+        self.lender: Any = None
         self.results: list[Callable[[], Any]] | None = None
         self.attributes: dict[str, Any] | None = None
         self.time = next(clock)

@@ -13,7 +13,7 @@ from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 from ..cuda.lowering.fusion import Pending
 from . import arrays, modes
-from .record import NO_RECORD, Record
+from .record import NO_RECORD, Record, unrecorded
 
 _PLAIN = np.ndarray
 set_flags: Any = np.ndarray.setflags
@@ -25,7 +25,10 @@ class _Fields(np.ndarray):
     `PlainArray` has them too, because only classes of one layout can turn into each other.
     """
 
-    __slots__ = ("__dict__", "_device", "_host", "_is_placeholder", "_origin", "_record", "_vertex")
+    __slots__ = (
+        *("__dict__", "_device", "_host", "_memory", "_is_placeholder"),
+        *("_record", "_vertex", "_origin"),
+    )
 
 
 class PlainArray(_Fields):
@@ -52,14 +55,16 @@ class Storage(_Fields):
 
     Attributes:
         _host: A plain array of the values, if the host has them.
+        _memory: The plain array that this one is a view of. Its shape and type are quicker to get.
         _device: A device array or `Pending` of the values, if the device has them.
         _loans: By array id, the boxes in which graphs hold these values. The graphs own them.
     """
 
     _host: Any
+    _memory: np.ndarray
     _device: Any
     _record: Record
-    _loans: dict[int, weakref.ref[Pending]] = {}  # Replaced, never changed.
+    _loans: dict[int, weakref.ref[Any]] = {}  # Replaced, never changed.
     _is_placeholder: bool
     _unlocked = False  # Whether `setflags` has made the host memory writable.
     _tracked: Any = False
@@ -67,8 +72,11 @@ class Storage(_Fields):
     def __array_finalize__(self, source: Any) -> None:
         self._host = self._device = self._vertex = self._origin = None
         self._record, self._is_placeholder = NO_RECORD, False
-        # Our own arrays are views of plain ones. Raising here would break np.ma and matplotlib.
-        if type(source) is not _PLAIN and source is not None:
+        if type(source) is _PLAIN:  # As all of our own are.
+            self._memory = source
+        elif source is None:
+            self._memory = _placeholder(self.shape, self.dtype)
+        else:  # Raising here would break np.ma and matplotlib.
             while isinstance(source, np.ma.MaskedArray):
                 source = source.base
             lost = isinstance(source, DetachedArray) or (
@@ -86,8 +94,8 @@ class Storage(_Fields):
     def _adopt(cls, value: Array, record: Record = NO_RECORD) -> Self:
         """An instance that takes over a raw value, which nobody else may change."""
         if not isinstance(value, _PLAIN):
-            self = cls._blank(value.shape, value.dtype)
-            self._device = value
+            self = _placeholder(value.shape, value.dtype).view(cls)
+            self._device, self._is_placeholder = value, True
             if runtime.local.watch is not None:
                 runtime.local.watch.made(self)
         elif record.inputs and modes.current.strict and not modes.current.real_values:
@@ -145,12 +153,32 @@ class Storage(_Fields):
     def _loan(self, value: Array) -> Pending:
         if self._unlocked and value is self._host:  # A write through a view would go unseen.
             return Storage._box(self, value.copy(order="K"))
+        if self._record.lender is not None:
+            return self._record.lender._loan(value)
         known = self._loans.get(id(value))
         box = known and known()
         if box is None:
             box = self._box(value)
-            self._loans = self._loans | {id(value): weakref.ref(box)}
+            self._note_loan(id(value), box)
         return box
+
+    def _note_loan(self, key: int, holder: Any) -> None:
+        alive = {key: known for key, known in self._loans.items() if known() is not None}
+        self._loans = alive | {key: weakref.ref(holder)}
+
+    def _share(self, view: Self) -> Self:
+        """Let a Node be a view of this one's host memory, until this one is written to."""
+        if view._record is NO_RECORD:
+            view._record = unrecorded(0)
+        view._record.lender = self
+        self._note_loan(id(view), view)
+        return view
+
+    def _stop_sharing(self) -> None:
+        self._host = self._host.copy(order="K")
+        if not self._is_placeholder:  # Unpickling is the only way to give an array other memory.
+            np.ndarray.__setstate__(self, self._host.__reduce__()[2])
+            set_flags(self, False)
 
     def _box(self, value: Array) -> Pending:
         box = Pending("", (), value.shape, value.dtype)
@@ -158,10 +186,12 @@ class Storage(_Fields):
         return box
 
     def _end_loans(self) -> None:
-        """Give each graph that is still alive its own copy. Usually there is none."""
+        """Give each graph or view that is still alive its own copy. Usually there is none."""
         for known in self._loans.values():
-            if (box := known()) is not None:
-                box.swap(arrays.copy(box.array))
+            if isinstance(holder := known(), Storage):
+                holder._stop_sharing()
+            elif holder is not None:
+                holder.swap(arrays.copy(holder.array))
         self._loans = Storage._loans
 
     def _begin_host_write(self) -> np.ndarray:

@@ -116,7 +116,7 @@ class Variable(Node):
     _lend = Node._loan
 
     def _box(self, value: Array) -> Pending:
-        if value is self._host_memory:
+        if isinstance(value, np.ndarray):
             return super()._box(value)
         parts = self._buffers.get(value.dtype)
         if parts is None or parts[2] is not value:

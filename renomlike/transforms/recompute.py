@@ -161,7 +161,7 @@ class Recomputed(Node):
         context._missing |= counts
         for position, gradient in enumerate(dy):
             if gradient is not None:
-                context._pass(outputs[position], gradient)
+                outputs[position]._update_diff(context, gradient)
         del outputs
         context._walk(inner, free=not context._create_graph, keep=False)
         for key in counts:

@@ -190,3 +190,30 @@ def test_objects_cannot_carry_a_gradient():
 
 def test_take_reads_booleans_as_numbers(device):
     assert_close(np.take(rm.Variable([5.0, 7.0]), [True, False, True]), [7, 5, 7])
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+@pytest.mark.parametrize("view", [np.transpose, np.ravel, lambda w: w[::2, None]])
+def test_a_large_view_of_a_variable_is_copied_only_if_the_variable_changes(view, recorded):
+    values = np.random.rand(400, 400).astype(np.float32)
+    w, x = rm.Variable(values), rm.Variable(np.ones_like(view(values)))
+    with rm.core.modes.using(recording=recorded):
+        kept, dropped = view(w), view(w)
+    assert np.shares_memory(kept, w)
+    part, loss = kept[:1], np.sum(x * kept) + np.sum(x * dropped)
+    del dropped
+    w.copy_from(np.zeros((400, 400)))
+    for seen in np.asarray(kept), kept.as_ndarray(), loss.grad().get(x) / 2:
+        np.testing.assert_array_equal(seen, view(values))
+    np.testing.assert_array_equal(part, view(values)[:1])
+    assert not kept.flags.writeable
+    with pytest.raises(ValueError, match="view of a Variable.*copy"):
+        kept.setflags(write=True)
+
+
+def test_views_that_are_gone_leave_nothing_behind():
+    w = rm.Variable(np.ones((400, 400)))
+    with rm.no_grad():
+        for _ in range(100):
+            np.ones(400) @ w.T
+    assert len(w._loans) == 1
