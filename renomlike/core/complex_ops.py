@@ -38,7 +38,7 @@ def forward(op: type["Op"], values: Sequence[Any], options: dict[str, Any]) -> t
     if op._by_parts:
         real, imag = (force(op._oper_gpu(x, **options)) for x in (values[0].real, values[0].imag))
         y = real.astype(dtype)
-        y.imag = imag
+        y.imag[...] = imag
         return y, UNFUSED
     y = op.forward(cupy, *values, **options)
     is_truth = not isinstance(y, list) and y.dtype.kind == "b"

@@ -34,14 +34,6 @@ _OPERATORS = {
     "pow": np.power,
     "matmul": np.matmul,
 }
-_FOLDS: dict[tuple[str, np.ufunc], Any] = {
-    ("reduce", np.add): np.sum,
-    ("reduce", np.multiply): np.prod,
-    ("reduce", np.maximum): np.max,
-    ("reduce", np.minimum): np.min,
-    ("accumulate", np.add): np.cumsum,
-    ("accumulate", np.multiply): np.cumprod,
-}
 _ATTRIBUTES = {np.shape: "shape", np.ndim: "ndim", np.size: "size"}
 _WHOLE = (int, np.integer)
 _NO_EFFECT = {"out": None, "dtype": None, "where": True}
@@ -271,14 +263,11 @@ def _ufunc_with_options(ufunc: np.ufunc, method: str, inputs: tuple, kwargs: dic
     kwargs = {key: value for key, value in kwargs.items() if key not in _ABOUT_MEMORY}
     if dispatch.rebinding and ufunc in _OPERATORS.values() and _adds_history(inputs, kwargs):
         return ufunc(*inputs)
-    if (method, ufunc) in _FOLDS:
-        return _attempt(DIFFERENTIABLE[_FOLDS[method, ufunc]], inputs, {"axis": 0, **kwargs})
     ours = DIFFERENTIABLE.get(ufunc)
-    if ours is None or method not in ("__call__", "outer"):
+    if ours is None or method == "at":
         return NotImplemented
-    if method == "outer":
-        first, second = inputs
-        inputs = DIFFERENTIABLE[np.reshape](first, np.shape(first) + (1,) * np.ndim(second)), second
+    if method != "__call__":
+        return _attempt(DIFFERENTIABLE[getattr(np.ufunc, method)], (ufunc, *inputs), kwargs)
     # An op would take any keyword as an option of its own.
     return _attempt(ours if ufunc is np.vecdot else lambda *args: ours(*args), inputs, kwargs)
 

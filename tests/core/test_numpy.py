@@ -172,15 +172,14 @@ def test_comparisons_and_testing_see_the_values(device):
 
 
 UNSUPPORTED = {
-    "np.unique": np.unique,
-    "np.pad with mode=": lambda x: np.pad(x, 1, mode="mean"),
+    "np.linalg.qr with": lambda x: np.linalg.qr(x, "raw")[1],
+    "np.pad with mode=": lambda x: np.pad(x, 1, mode=lambda *arguments: None),
     "np.nextafter": lambda x: np.nextafter(x, 9),
-    "np.subtract.reduce": np.subtract.reduce,
+    "np.nextafter.reduce": np.nextafter.reduce,
     "np.exp with .*out=": lambda x: np.exp(x, out=np.zeros(x.shape)),
     "np.sum with out=": lambda x: np.sum(x, out=np.zeros(())),
     "np.add with .*where=": lambda x: np.add(x, 1, where=A > 2, out=np.zeros(x.shape)),
     "np.add": lambda x: operator.iadd(np.ones(x.shape), x),
-    "np.full_like": lambda x: np.full_like(x, x[0, 0]),
     "Node.view": lambda x: x.view(np.ndarray),
 }
 

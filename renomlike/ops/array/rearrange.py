@@ -1,4 +1,4 @@
-"""NumPy's ways to reshape, join, split, pad and repeat, composed from a few ops."""
+"""NumPy's ways to reshape, join, split and repeat, composed from a few ops."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,6 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from ...core import Node, dispatch
 from ...core.dispatch import implements
 from ..operands import along, operand, reuse_numpy
-from .gather import take
 from .index import Unslice
 from .shape import as_shape, concatenate, reshape
 
@@ -66,13 +65,6 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
     return shaped if sparse else broadcast_arrays(*shaped)
 
 
-@implements(np.linspace)
-def linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, *, axis: int = 0) -> Node:
-    start, stop = broadcast_arrays(start, stop)
-    share = np.linspace(0, 1, num, endpoint).reshape(num, *(1,) * start.ndim)
-    return np.moveaxis(start * (1 - share) + stop * share, 0, axis)
-
-
 # ---- Joining ----
 
 
@@ -102,7 +94,7 @@ def append(arr: Any, values: Any, axis: int | None = None) -> Node:
     return concatenate([arr, values], axis)
 
 
-# ---- Repeating and padding ----
+# ---- Repeating ----
 
 
 @implements(np.tile)
@@ -125,32 +117,6 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Node:
         cut = -int(steps) % max(a.shape[each], 1)
         a = concatenate([a[along(each, s)] for s in np.s_[cut:, :cut]], int(each))
     return a
-
-
-@implements(np.pad)
-def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = None) -> Any:
-    widths = np.asarray(pad_width)
-    if widths.dtype.kind not in "iu" or (widths < 0).any():
-        return NotImplemented
-    pairs = np.broadcast_to(widths, (array.ndim, 2)).tolist()
-    if mode in ("edge", "reflect", "symmetric", "wrap") and constant_values is None:
-        for axis, pair in enumerate(pairs):
-            if any(pair):
-                array = take(array, np.pad(np.arange(array.shape[axis]), pair, mode), axis)
-        return array
-    if mode != "constant":
-        return NotImplemented
-    if constant_values is None:
-        sizes = list(zip(pairs, array.shape, strict=True))
-        index = tuple(slice(before, before + n) for (before, _), n in sizes)
-        return Unslice.apply(array, index=index, shape=tuple(sum(pair, n) for pair, n in sizes))
-    values = np.broadcast_to(operand(constant_values), (array.ndim, 2))
-    for axis, pair in enumerate(pairs):
-        if any(pair):
-            shapes = [(*array.shape[:axis], n, *array.shape[axis + 1 :]) for n in pair]
-            first, last = (np.broadcast_to(values[axis, end], shapes[end]) for end in (0, 1))
-            array = concatenate([first, array, last], axis)
-    return array
 
 
 # ---- Diagonals and triangles ----

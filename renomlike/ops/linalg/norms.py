@@ -10,11 +10,9 @@ from ...base.types import Array
 from ...core.dispatch import implements
 from ..math.elementwise import Length
 from ..math.masks import truth
-from ..math.reduce import reduced_shape
+from ..math.reduce import Axes, reduced_shape, widened
 from ..operands import axes_of
 from .matrices import matrices
-
-Axes = int | tuple[int, ...] | None
 
 
 def _power(sizes: Array, exponent: float) -> Array:
@@ -27,7 +25,7 @@ def _power(sizes: Array, exponent: float) -> Array:
 def vector_norm(x: Array, *, axis: Axes = None, keepdims: bool = False, ord: Any = 2) -> Array:
     if isinstance(ord, str):
         raise ValueError(f"norm: ord={ord!r} is no norm of vectors; give a number, or two axes")
-    x = x.astype(np.float32) if x.itemsize == 2 else x
+    x = widened(x)
     if ord is None or ord == 2:
         squares = np.square(x.real) + np.square(x.imag) if x.dtype.kind == "c" else np.square(x)
         return Length.apply(np.sum(squares, axis, keepdims=keepdims))

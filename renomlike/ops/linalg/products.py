@@ -189,18 +189,12 @@ def cross(
     if axis is not None:
         axisa = axisb = axisc = axis
     a, b = np.moveaxis(operand(a), axisa, -1), np.moveaxis(operand(b), axisb, -1)
-    if a.shape[-1] != 3 or b.shape[-1] != 3:
-        return NotImplemented
+    np.cross(np.zeros(a.shape[-1]), np.zeros(b.shape[-1]))  # Older NumPy takes 2 elements too.
+    if a.shape[-1] == b.shape[-1] == 2:
+        return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
+    a, b = (x if x.shape[-1] == 3 else np.insert(x, 2, 0, -1) for x in (a, b))
     second, third = (..., [1, 2, 0]), (..., [2, 0, 1])
     return np.moveaxis(a[second] * b[third] - a[third] * b[second], -1, axisc)
 
 
 implements(np.linalg.cross)(lambda x1, x2, *, axis=-1: cross(x1, x2, axis=axis))
-
-
-@implements(np.polyval)
-def polyval(p: Any, x: Any) -> Any:
-    x, y = operand(x), None
-    for coefficient in p:
-        y = coefficient + 0 * x if y is None else y * x + coefficient
-    return 0 * x if y is None else y

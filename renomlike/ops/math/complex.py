@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from ...base.types import Array, Thunks
 from ...core import Node, Pointwise
 from ...core.dispatch import DIFFERENTIABLE, implements
-from ..operands import is_complex
+from ..operands import is_complex, operand
 from . import elementwise, rounding, statistics, trigonometry  # noqa: F401  They come first.
 from .masks import truth
 
@@ -109,6 +109,22 @@ def _var(a: Node, *args: Any, mean: ArrayLike | None = None, **kwargs: Any) -> A
     real, imag = ({} if mean is None else {"mean": part(mean)} for part in (np.real, np.imag))
     return np.var(a.real, *args, **real, **kwargs) + np.var(a.imag, *args, **imag, **kwargs)
 
+
+def _enter_emath(name: str, outside: Callable[[Array], Array]) -> None:
+    """``np.emath``'s function, which turns complex if an element is outside the real domain."""
+    function = getattr(np, name)
+
+    @implements(getattr(np.emath, name))
+    def ours(x: ArrayLike, *more: ArrayLike) -> Array:
+        z = operand(x)
+        return function(z + 0j if not is_complex(z) and outside(z).any() else z, *more)
+
+
+for _name in ("sqrt", "log", "log2", "log10", "power"):
+    _enter_emath(_name, lambda x: x < 0)
+for _name in ("arcsin", "arccos", "arctanh"):
+    _enter_emath(_name, lambda x: abs(x) > 1)
+implements(np.emath.logn)(lambda n, x: np.emath.log(operand(x)) / np.emath.log(operand(n)))
 
 _if_complex(np.absolute, lambda z: np.hypot(z.real, z.imag))
 _if_complex(np.sign, _sign)

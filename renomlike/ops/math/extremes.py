@@ -1,4 +1,4 @@
-"""The largest and smallest elements, sorting, and the statistics that rest on order."""
+"""The largest and smallest elements, and sorting."""
 
 import math
 from typing import Any
@@ -8,14 +8,14 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from ...base.layout import Shape
 from ...base.types import Array
-from ...core import Node, Op, dispatch
+from ...core import Node, Op
 from ...core.dispatch import implements
 from ...cuda import runtime
 from ...cuda.kernels import axis as device
 from ...cuda.lowering import fusion
 from ..array.gather import Scatter
 from ..array.shape import reshape, transpose
-from ..operands import along, around, axes_of, operand, raw, shape_of
+from ..operands import around, axes_of, raw, shape_of
 from .masks import truth
 from .reduce import reduced_shape
 
@@ -141,41 +141,3 @@ def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Node:
     a = np.ravel(a) if axis is None else a
     return Sort.apply(a, axis=normalize_axis_index(axis or 0, a.ndim, "sort"))
-
-
-def _ranked(name: str, a: Any, axis: Any, keepdims: bool) -> tuple[Node, Shape]:
-    """The elements sorted along a last axis, all NaN if one is; and the reduced shape."""
-    axes = _filled_axes(name, a, axis)
-    rows: Any = sort(to_last_axis(a, axes))
-    rows = np.where(truth(np.isnan, rows[..., -1:]), math.nan, rows)
-    return rows, reduced_shape(a.shape, axes, keepdims)
-
-
-@implements(np.median)
-def median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    if a.size == 0:
-        return np.mean(a, axis, keepdims=keepdims)
-    rows, shape = _ranked("median", a, axis, keepdims)
-    n = rows.shape[-1]
-    return rows[along(rows.ndim - 1, slice((n - 1) // 2, n // 2 + 1))].mean(-1).reshape(shape)
-
-
-@implements(np.quantile)
-def quantile(
-    a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
-) -> Any:
-    if method != "linear" or dispatch.would_lose_gradient(q):
-        return NotImplemented
-    rows, shape = _ranked("quantile", operand(a), axis, keepdims)
-    places = np.quantile(np.arange(rows.shape[-1], dtype=float), dispatch.to_value(q))
-    rows = np.moveaxis(rows, -1, 0)
-    low, high = (rows[rule(places).astype(int)] for rule in (np.floor, np.ceil))
-    share = np.reshape(places % 1, np.shape(q) + (1,) * (rows.ndim - 1))
-    return (low + share * (high - low)).reshape(np.shape(q) + shape)
-
-
-@implements(np.percentile)
-def percentile(
-    a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
-) -> Any:
-    return quantile(a, operand(q) / 100, axis, method=method, keepdims=keepdims)

@@ -41,6 +41,7 @@ for _rule in (np.sign, np.floor, np.ceil, np.trunc, np.rint, np.floor_divide):
     implements(_rule)(lambda *inputs, rule=_rule: Steps.apply(*inputs, rule=rule))
 for _rest in (np.remainder, np.fmod):
     implements(_rest)(lambda a, b, rule=_rest: Remainder.apply(a, b, rule=rule))
+implements(np.fix)(lambda x: np.trunc(x))
 implements(np.divmod)(lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)))
 implements(np.modf)(lambda x: (x - np.trunc(x), np.trunc(x)))
 
@@ -51,6 +52,13 @@ def round_to(a: Any, decimals: int = 0) -> Node:
     if decimals == 0:
         return np.rint(a)
     return np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+
+
+@implements(np.frexp)
+def frexp(x: Node) -> tuple[Array, Array]:
+    exponents = np.frexp(x.as_ndarray())[1]
+    half = exponents // 2  # In two steps, as 2 ** exponents may be out of range.
+    return np.ldexp(np.ldexp(x, -half), half - exponents), exponents
 
 
 @implements(np.heaviside)

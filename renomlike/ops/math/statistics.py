@@ -5,14 +5,11 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from ...base.types import Array
-from ...core import Node
 from ...core.dispatch import implements
-from ..operands import along, axes_of, operand
+from ..operands import axes_of, operand
 from .elementwise import Length
-from .masks import truth
 from .reduce import Axes, Sum, widened
 
 
@@ -66,60 +63,3 @@ def average(
     total = np.sum(weights, axis, keepdims=keepdims)
     mean = np.sum(a * weights, axis, keepdims=keepdims) / total
     return (mean, np.broadcast_to(total, mean.shape)) if returned else mean
-
-
-@implements(np.nansum)
-def nansum(a: Any, axis: Any = None, *, keepdims: bool = False) -> Node:
-    return np.sum(a, axis, keepdims=keepdims, where=~truth(np.isnan, a))
-
-
-@implements(np.nanmean)
-def nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Node:
-    return np.mean(a, axis, keepdims=keepdims, where=~truth(np.isnan, a))
-
-
-@implements(np.cov)
-def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
-    given = [operand(part) for part in (m, y) if part is not None]
-    if any(part.ndim > 2 for part in given):
-        return NotImplemented
-    rows = np.concatenate([np.atleast_2d(part if rowvar else part.T) for part in given])
-    rows = rows - rows.mean(1, keepdims=True)
-    freedom = max(rows.shape[1] - (int(not bias) if ddof is None else ddof), 0)
-    return np.squeeze(rows @ rows.conj().T / freedom)
-
-
-@implements(np.corrcoef)
-def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
-    covariance = np.cov(x, y, rowvar)
-    if covariance.ndim == 0:
-        return covariance / covariance
-    spread = np.sqrt(np.diagonal(covariance).real)
-    return covariance / spread[:, None] / spread
-
-
-_LATER, _EARLIER = slice(1, None), slice(None, -1)
-
-
-@implements(np.diff)
-def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
-    a = operand(a)
-    if n <= 0:
-        return a if n == 0 else NotImplemented
-    axis = normalize_axis_index(axis, a.ndim, "diff")
-    if prepend is not None or append is not None:
-        edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
-        parts = [operand(part) for part in (prepend, a, append) if part is not None]
-        a = np.concatenate([p if p.ndim else np.broadcast_to(p, edge) for p in parts], axis)
-    for _ in range(n):
-        a = a[along(axis, _LATER)] - a[along(axis, _EARLIER)]
-    return a
-
-
-@implements(np.trapezoid)
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Node:
-    y = np.moveaxis(widened(operand(y)), axis, -1)
-    if x is not None:
-        x = operand(x)
-        dx = diff(x if x.ndim == 1 else np.moveaxis(x, axis, -1))
-    return np.sum(dx * (y[..., _LATER] + y[..., _EARLIER]), -1) / 2

@@ -11,11 +11,17 @@ from ...core.dispatch import implements
 from .elementwise import unary
 from .masks import truth
 
+
+def _leg(x: Array) -> Array:
+    """``sqrt(1 - x * x)``, written so that a complex x keeps its side of the branch cut."""
+    return np.sqrt(-(x - 1)) * np.sqrt(x + 1)
+
+
 Sin = unary("Sin", np.sin, np.cos)
 Cos = unary("Cos", np.cos, lambda x: -np.sin(x))
 Tan = unary("Tan", np.tan, lambda y: 1 + y * y, "y")
-Arcsin = unary("Arcsin", np.arcsin, lambda x: 1 / np.sqrt((1 - x) * (1 + x)))
-Arccos = unary("Arccos", np.arccos, lambda x: -1 / np.sqrt((1 - x) * (1 + x)))
+Arcsin = unary("Arcsin", np.arcsin, lambda x: 1 / _leg(x))
+Arccos = unary("Arccos", np.arccos, lambda x: -1 / _leg(x))
 Arctan = unary("Arctan", np.arctan, lambda x: 1 / (1 + x * x))
 Sinh = unary("Sinh", np.sinh, np.cosh)
 Cosh = unary("Cosh", np.cosh, np.sinh)

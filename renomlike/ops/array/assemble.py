@@ -1,0 +1,106 @@
+"""NumPy's ways to build an array from blocks, choices, windows or the results of a function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike
+
+from ...base import trees
+from ...base.types import Array
+from ...core import Node
+from ...core.dispatch import implements, to_value, to_values
+from ..math.reduce import Axes
+from ..operands import operand
+from .index import index_add, index_set
+
+
+def _by_numbering(function: Callable[..., Array], *inputs: ArrayLike) -> Array:
+    """A function that only moves elements, by letting it move their numbers."""
+    parts = list(map(operand, inputs))
+    starts = np.cumsum([0, *(part.size for part in parts)])
+    numbers = [np.arange(x.size).reshape(x.shape) + n for x, n in zip(parts, starts, strict=False)]
+    return np.take(np.concatenate(parts, None), function(*numbers))
+
+
+@implements(np.insert)
+def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None) -> Array:
+    return _by_numbering(lambda old, new: np.insert(old, to_value(obj), new, axis), arr, values)
+
+
+@implements(np.choose)
+def choose(a: ArrayLike, choices: Sequence[ArrayLike], *, mode: Any = "raise") -> Array:
+    if isinstance(a, Node):
+        return NotImplemented
+    return _by_numbering(lambda *numbers: np.choose(a, numbers, mode=mode), *choices)
+
+
+@implements(sliding_window_view)
+def windows(x: Array, window_shape: Any, axis: Axes = None, *, subok: bool = False) -> Array:
+    return _by_numbering(lambda numbers: sliding_window_view(numbers, window_shape, axis), x)
+
+
+@implements(np.block)
+def block(arrays: Any) -> Array:
+    stand_ins = trees.map_leaves(lambda x: np.empty(x.shape, bool), arrays, np.ndarray)
+    ndim = np.block(stand_ins).ndim  # NumPy checks the nesting and the shapes.
+
+    def joined(part: Any) -> tuple[Array, int]:
+        """The array, and how deep the lists were."""
+        if not isinstance(part, list):
+            array = operand(part)
+            return array.reshape((1,) * (ndim - array.ndim) + array.shape), 0
+        items, depths = zip(*map(joined, part), strict=True)
+        return np.concatenate(items, -1 - depths[0]), depths[0] + 1
+
+    return joined(arrays)[0]
+
+
+@implements(np.full_like)
+def full_like(a: Array, fill_value: ArrayLike, *, shape: Any = None) -> Array:
+    if not trees.leaves(fill_value, Node):
+        return NotImplemented
+    return np.broadcast_to(operand(fill_value).astype(a.dtype), a.shape if shape is None else shape)
+
+
+@implements(np.bincount)
+def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0) -> Array:
+    if weights is None:
+        return NotImplemented
+    counts = np.bincount(to_value(x), np.zeros(np.shape(weights)), minlength)
+    return index_add(counts, x, weights)
+
+
+@implements(np.piecewise)
+def piecewise(x: ArrayLike, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: Any) -> Array:
+    values, count = operand(x), len(funclist)
+    # NumPy settles which piece holds where; 0 is for none.
+    pieces = np.piecewise(np.zeros(values.shape, int), to_values(condlist), range(1, count + 1))
+    y = np.where(False, values, 0)
+    for number, piece in enumerate(funclist, 1):
+        if (inside := pieces == number).any():
+            result = piece(values[inside], *args, **kw) if callable(piece) else piece
+            y = index_set(y, inside, result)
+    return y
+
+
+@implements(np.apply_along_axis)
+def apply_along_axis(func1d: Callable, axis: int, arr: Array, *args: Any, **kwargs: Any) -> Array:
+    axis = normalize_axis_index(axis, arr.ndim, "apply_along_axis")
+    rows = np.moveaxis(arr, axis, -1)
+    places = np.ndindex(rows.shape[:-1])
+    results = np.stack([operand(func1d(rows[place], *args, **kwargs)) for place in places])
+    own = results.ndim - 1
+    results = results.reshape(rows.shape[:-1] + results.shape[1:])
+    return np.moveaxis(results, range(-own, 0), range(axis, axis + own))
+
+
+@implements(np.apply_over_axes)
+def apply_over_axes(func: Callable[[Array, int], Array], a: Array, axes: Any) -> Array:
+    for axis in np.atleast_1d(axes).tolist():
+        axis = normalize_axis_index(axis, a.ndim, "apply_over_axes")
+        result = func(a, axis)
+        a = result if result.ndim == a.ndim else np.expand_dims(result, axis)
+    return a

@@ -1,0 +1,77 @@
+"""``np.pad`` in all its modes. As in NumPy, each axis is padded after the ones before it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ...base.types import Array
+from ...core.dispatch import implements
+from ..operands import along, operand
+from .gather import take
+from .index import Unslice
+
+_STATISTICS: dict[str, Any] = {
+    "maximum": np.max,
+    "minimum": np.min,
+    "mean": np.mean,
+    "median": np.median,
+}
+_OPTIONS = {
+    **dict.fromkeys(("edge", "wrap", "empty")),
+    **dict.fromkeys(("reflect", "symmetric"), "reflect_type"),
+    **dict.fromkeys(_STATISTICS, "stat_length"),
+    "constant": "constant_values",
+    "linear_ramp": "end_values",
+}
+
+
+def _margin(x: Array, axis: int, width: int, mode: str, option: Any) -> Array:
+    """What goes before x along an axis."""
+    if mode == "linear_ramp":
+        return np.linspace(option, x[along(axis, 0)], width, endpoint=False, axis=axis)
+    if mode in _STATISTICS:
+        option = _STATISTICS[mode](x[along(axis, slice(option))], axis, keepdims=True)
+    return np.broadcast_to(option, (*x.shape[:axis], width, *x.shape[axis + 1 :]))
+
+
+def _odd_margin(x: Array, axis: int, width: int, mode: str, option: Any) -> Array:
+    skipped = int(mode == "reflect" and x.shape[axis] > 1)
+    mirrored, parts = slice(skipped, None), [x]
+    while sum(part.shape[axis] for part in parts[1:]) < width:
+        edge = parts[-1][along(axis, slice(1))]
+        image = 2 * edge - np.flip(x[along(axis, mirrored)], axis)
+        x = np.concatenate([image, edge], axis) if skipped else image
+        parts.append(image)
+    margin = np.concatenate([x[along(axis, slice(0))], *parts[:0:-1]], axis)
+    return margin[along(axis, slice(margin.shape[axis] - width, None))]
+
+
+@implements(np.pad)
+def pad(array: Array, pad_width: ArrayLike | dict, mode: Any = "constant", **options: Any) -> Array:
+    if isinstance(pad_width, dict):
+        by_axis = {range(array.ndim)[axis]: width for axis, width in pad_width.items()}
+        pad_width = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(array.ndim)]
+    widths = np.asarray(pad_width)
+    valid = mode in _OPTIONS and options.keys() <= {_OPTIONS[mode]}
+    if not valid or widths.dtype.kind not in "iu" or (widths < 0).any():
+        return NotImplemented
+    pairs = np.broadcast_to(widths, (array.ndim, 2)).tolist()
+    option = next(iter(options.values()), None)
+    if mode in ("constant", "empty") and option is None:
+        sizes = list(zip(pairs, array.shape, strict=True))
+        index = tuple(slice(before, before + n) for (before, _), n in sizes)
+        return Unslice.apply(array, index=index, shape=tuple(sum(pair, n) for pair, n in sizes))
+    odd = mode in ("reflect", "symmetric") and option == "odd"
+    copies = mode in ("edge", "wrap", "reflect", "symmetric") and not odd
+    default = 0 if mode == "linear_ramp" else None
+    given = np.broadcast_to(operand(default if option is None else option), (array.ndim, 2))
+    for axis, (before, after) in enumerate(pairs):
+        if copies and (before or after):
+            array = take(array, np.pad(np.arange(array.shape[axis]), (before, after), mode), axis)
+        elif before or after:
+            margin = _odd_margin if odd else _margin
+            first = margin(array, axis, before, mode, given[axis, 0])
+            last = margin(np.flip(array, axis), axis, after, mode, given[axis, 1])
+            array = np.concatenate([first, array, np.flip(last, axis)], axis)
+    return array

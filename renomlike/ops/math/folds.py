@@ -1,0 +1,73 @@
+"""The methods of ufuncs, for every ufunc of two inputs that differentiates."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import ArrayLike
+
+from ...base.types import Array
+from ...core.dispatch import DIFFERENTIABLE, implements, to_value
+from ..operands import axes_of, operand
+from .extremes import to_last_axis
+from .reduce import reduced_shape
+
+_TOTALS: dict[np.ufunc, Callable[..., Any]] = {
+    np.add: np.sum,
+    np.multiply: np.prod,
+    np.maximum: np.max,
+    np.minimum: np.min,
+}
+_RUNNING: dict[np.ufunc, Callable[..., Any]] = {np.add: np.cumsum, np.multiply: np.cumprod}
+# These may be grouped in any way, so they take log(n) rounds instead of n.
+_ASSOCIATIVE = {*_TOTALS, np.fmax, np.fmin, np.hypot, np.logaddexp, np.logaddexp2}
+
+
+@implements(np.ufunc.outer)
+def outer(ufunc: np.ufunc, a: ArrayLike, b: ArrayLike) -> Array:
+    first, second = operand(a), operand(b)
+    return ufunc(first.reshape(first.shape + (1,) * second.ndim), second)
+
+
+@implements(np.ufunc.reduce)
+def reduce(
+    ufunc: np.ufunc, a: Array, axis: Any = 0, keepdims: bool = False, **options: Any
+) -> Array:
+    if ufunc in _TOTALS:
+        return DIFFERENTIABLE[_TOTALS[ufunc]](a, axis, keepdims=keepdims, **options)
+    name, initial = f"{ufunc.__name__}.reduce", options.pop("initial", None)
+    axes = axes_of(name, a, axis)
+    if options or a.size == 0 or (len(axes) > 1 and ufunc not in _ASSOCIATIVE):
+        return NotImplemented
+    rows: Array = np.moveaxis(to_last_axis(a, axes), -1, 0)
+    while ufunc in _ASSOCIATIVE and (half := len(rows) // 2):
+        rows = np.concatenate([ufunc(rows[:half], rows[-half:]), rows[half:-half]])
+    total = functools.reduce(ufunc, rows if initial is None else [initial, *rows])
+    return total.reshape(reduced_shape(a.shape, axes, keepdims))
+
+
+@implements(np.ufunc.accumulate)
+def accumulate(ufunc: np.ufunc, a: Array, axis: int = 0) -> Array:
+    if ufunc in _RUNNING:
+        return _RUNNING[ufunc](a, axis)
+    rows, run = np.moveaxis(a, axis, 0), 1
+    if ufunc not in _ASSOCIATIVE and len(rows):
+        return np.stack(list(itertools.accumulate(rows, ufunc)), axis)
+    while run < len(rows):  # Each round doubles the run that an element is the total of.
+        rows, run = np.concatenate([rows[:run], ufunc(rows[:-run], rows[run:])]), 2 * run
+    return np.moveaxis(rows, 0, axis)
+
+
+@implements(np.ufunc.reduceat)
+def reduceat(ufunc: np.ufunc, a: Array, indices: ArrayLike, axis: int = 0) -> Array:
+    rows = np.moveaxis(a, normalize_axis_index(axis, a.ndim, "reduceat"), 0)
+    ones, starts = np.ones(len(rows), int), np.asarray(to_value(indices), int)
+    lengths = np.add.reduceat(ones, starts)
+    # Runs of one length are reduced together.
+    order = np.argsort(lengths, stable=True)
+    groups = [starts[lengths == n] + np.arange(n)[:, None] for n in np.unique(lengths)]
+    totals = np.concatenate([rows[:0], *(ufunc.reduce(rows[group]) for group in groups)])
+    return np.moveaxis(totals[np.argsort(order)], 0, axis)
