@@ -21,10 +21,6 @@ def capsule(
 ) -> object:
     """What ``__dlpack__`` returns for a host or device array that others should not write to."""
     device = HOST if isinstance(array, np.ndarray) else tuple(array.__dlpack_device__())
-    # NumPy names neither a device nor a stream, and can only read the host. GPU libraries name
-    # their stream.
-    if dl_device is None and stream is None and max_version is not None and copy is not False:
-        dl_device = HOST
     wanted = device if dl_device is None else tuple(dl_device)
     if wanted not in (device, HOST):
         raise BufferError(

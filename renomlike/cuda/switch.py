@@ -1,34 +1,31 @@
 """Turning the GPU on and off, and choosing which one."""
 
 import functools
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from . import runtime
+from ..base.warnings import warn
+from . import machine, runtime
 from .runtime import cupy
 
 _wanted = False
 _disabled = False
+_announced = False
+_DOCTOR = "For a full report: python -m renomlike.doctor"
+_survey = functools.cache(machine.survey)
 
 
 @functools.cache
 def _obstacle() -> str | None:
-    """Why the GPU cannot be used, if it cannot."""
-    try:
-        count = cupy.cuda.runtime.getDeviceCount()
-    except ImportError as error:
-        return f"CuPy cannot be imported ({error})"
-    except RuntimeError as error:
-        return f"the NVIDIA driver offers no usable GPU ({error})"
-    if count == 0:
-        return "the NVIDIA driver offers no GPU"
-    for library in ("nvrtc", "cublasLt", "cudnn"):
-        try:
-            runtime.load_library(library)
-        except (ImportError, OSError, RuntimeError) as error:
-            return f"the {library} library cannot be loaded ({error})"
-    return None
+    """Why the GPU cannot be used, if it cannot, and what to do about it."""
+    problems = _survey().problems()
+    return "\n".join([*map(str, problems), _DOCTOR]) if problems else None
+
+
+def _announce(name: str) -> None:
+    global _announced
+    _announced = True
+    warn(f"{name}: staying on the CPU because {_obstacle()}", RuntimeWarning)
 
 
 def _set(wanted: bool, disabled: bool) -> None:
@@ -40,10 +37,14 @@ def _set(wanted: bool, disabled: bool) -> None:
 def has_cuda() -> bool:
     """Whether a GPU and its libraries are available.
 
+    If there is a GPU that cannot be used, the first call warns with the cause and the remedy.
+
     Example:
         >>> rm.cuda.has_cuda() in (True, False)
         True
     """
+    if _obstacle() and _survey().has_gpu and not _announced:
+        _announce("has_cuda")
     return _obstacle() is None
 
 
@@ -66,13 +67,8 @@ def set_cuda_active(activate: bool = True) -> None:
     Example:
         >>> rm.set_cuda_active(False)
     """
-    if activate and not has_cuda():
-        warnings.warn(
-            f"set_cuda_active: staying on the CPU because {_obstacle()}. A GPU needs an NVIDIA "
-            'driver and: pip install "renomlike[cuda12]" (or "renomlike[cuda13]")',
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    if activate and _obstacle():
+        _announce("set_cuda_active")
     _set(bool(activate), _disabled)
 
 
@@ -140,8 +136,8 @@ def release_mem_pool() -> None:
 
 
 def require_gpu(name: str) -> None:
-    if not has_cuda():
-        raise ValueError(f"{name}: needs a GPU, but {_obstacle()}; guard the call with has_cuda()")
+    if _obstacle():
+        raise ValueError(f"{name}: needs a GPU, so guard the call with has_cuda(); {_obstacle()}")
 
 
 def device_name() -> str:

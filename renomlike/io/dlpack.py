@@ -7,20 +7,30 @@ import numpy as np
 from ..base.dtypes import is_float
 from ..base.types import Array
 from ..core import Node, arrays
-from ..cuda import runtime
+from ..cuda import runtime, switch
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.runtime import cupy
 
 _HOST_MEMORY = (1, 3)  # DLPack's codes for ordinary and pinned memory.
+_CUDA_MEMORY = (2, 13)  # Those for a GPU's own and for managed memory.
 
 
 def _borrow(x: Any) -> Array:
     if hasattr(x, "__dlpack__"):
-        on_host = x.__dlpack_device__()[0] in _HOST_MEMORY
+        kind = x.__dlpack_device__()[0]
+        on_host = kind in _HOST_MEMORY
+        if kind in _CUDA_MEMORY:
+            switch.require_gpu("from_dlpack")
+        elif not on_host:
+            raise TypeError(
+                f"from_dlpack: x is on {getattr(x, 'device', f'a device of DLPack type {kind}')}, "
+                "which is neither the CPU nor an NVIDIA GPU; move it to the CPU first"
+            )
         if on_host and "bfloat16" in str(getattr(x, "dtype", "")):
             raise TypeError("from_dlpack: NumPy has no bfloat16; convert x to float32 first")
         return (np if on_host else cupy).from_dlpack(x)
     if hasattr(x, "__cuda_array_interface__"):
+        switch.require_gpu("from_dlpack")
         return cupy.asarray(x)
     raise TypeError(
         f"from_dlpack: a {type(x).__name__} has neither __dlpack__ nor __cuda_array_interface__; "

@@ -19,13 +19,13 @@ def address(value):
 
 def test_numpy_gets_the_values_and_never_the_placeholder(device):
     y = rm.Node(X) * 2
-    assert_close(np.from_dlpack(y), 2 * X)
+    assert_close(np.from_dlpack(y, device="cpu"), 2 * X)
     assert_close(np.from_dlpack(y[:, ::-1], device="cpu"), 2 * X[:, ::-1])
 
     w = rm.Variable(X)
     rm.sum(w).grad().update()
     with rm.no_grad():
-        assert_close(np.from_dlpack(w), X - 1)
+        assert_close(np.from_dlpack(w, device="cpu"), X - 1)
 
 
 def test_history_is_not_dropped_silently(device):
@@ -71,6 +71,31 @@ def test_what_cannot_be_shared_is_refused():
         rm.from_dlpack(np.ones(2, complex))
     with pytest.raises(BufferError, match=r"not \(2, 0\)"):
         rm.Node(X).__dlpack__(dl_device=(2, 0))
+
+
+def test_a_tensor_on_another_makers_gpu_is_refused():
+    class Metal:
+        device = "mps:0"
+        __dlpack__ = None
+
+        def __dlpack_device__(self):
+            return 8, 0
+
+    with pytest.raises(TypeError, match="on mps:0, which is neither"):
+        rm.from_dlpack(Metal())
+
+
+@pytest.mark.gpu
+def test_a_consumer_that_names_no_stream_gets_the_device_array(gpu):
+    y = rm.Node(X) * 2
+
+    class DefaultStream:
+        __dlpack_device__ = staticmethod(y.__dlpack_device__)
+
+        def __dlpack__(self, **wishes):
+            return y.__dlpack__(stream=None, max_version=(1, 0))
+
+    assert address(cupy.from_dlpack(DefaultStream())) == address(y)
 
 
 @pytest.mark.gpu
