@@ -196,7 +196,10 @@ from .training.events import DEFAULT_EVENTS
 from .training.history import EarlyStopping, History
 from .training.parallel import DataParallel
 from .training.trainer import Trainer
+from .transforms.batching import vmap
 from .transforms.capture import capture
+from .transforms.derivatives import grad, jvp, value_and_grad, vjp
+from .transforms.jacobians import hessian, jacobian
 from .transforms.recompute import recompute
 
 _moved.install()

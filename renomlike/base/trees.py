@@ -66,6 +66,21 @@ def unflatten(like: Any, new_leaves: Iterable[Any], kind: Any = object) -> Any:
     return map_leaves(lambda _: next(remaining), like, kind)
 
 
+def along(name: str, outline: Any, tree: Any) -> list[Any]:
+    """For each leaf of the tree, what stands in its place in ``outline``, or above that place."""
+    mine, theirs = _branches(outline, ()), _branches(tree, ())
+    if mine is None or theirs is None:
+        return [outline] * len(leaves(tree))
+    items = dict(zip(*mine, strict=True))
+    if items.keys() != set(theirs[0]):
+        raise ValueError(
+            f"{name} has the items {list(items)} where the values have {list(theirs[0])}; nest it "
+            "as they are nested"
+        )
+    pairs = zip(*theirs, strict=True)
+    return [leaf for key, branch in pairs for leaf in along(name, items[key], branch)]
+
+
 def structure(
     tree: Any, describe: Callable[[Any], Hashable] = lambda leaf: None, _above: tuple[int, ...] = ()
 ) -> Hashable:

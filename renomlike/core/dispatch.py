@@ -8,6 +8,7 @@ import numpy as np
 from ..base import trees
 from ..cuda import runtime
 from . import modes
+from .interception import interceptable
 from .storage import PlainArray, Storage
 from .strictness import complain
 
@@ -134,6 +135,7 @@ def _has_floats(value: Any) -> bool:
     return any(isinstance(array, float) or array.dtype.kind in "fcO" for array in arrays)
 
 
+@interceptable
 def call_plain(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Compute on the plain values, unless that would lose a gradient."""
     if function in SHAPE_ONLY:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from . import modes
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .node import Node
 
 Run = Callable[[], Any]
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Interceptor:
@@ -19,6 +20,10 @@ class Interceptor:
 
     def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Run) -> Any:
         """Return ``run()``: a Node, a tuple of them, or for a ReNom-style op a bare array."""
+        return run()
+
+    def call(self, function: Any, args: tuple, kwargs: dict[str, Any], run: Run) -> Any:
+        """Return ``run()``, the result of a function that is `interceptable`."""
         return run()
 
     def backward(self, node: "Node", dy: Any, grads: "Grads", run: Run) -> None:
@@ -35,6 +40,19 @@ def intercepted(event: str, run: Run, *details: Any) -> Any:
     for interceptor in modes.current.interceptors:
         run = functools.partial(getattr(interceptor, event), *details, run)
     return run()
+
+
+def interceptable(function: F) -> F:
+    """Mark a function that reads its arguments' values or draws at random before any op runs."""
+
+    @functools.wraps(function)
+    def seen(*args: Any, **kwargs: Any) -> Any:
+        if not modes.current.interceptors:
+            return function(*args, **kwargs)
+        run = functools.partial(function, *args, **kwargs)
+        return intercepted("call", run, seen, args, kwargs)
+
+    return cast(F, seen)
 
 
 def intercepting(interceptor: Interceptor) -> AbstractContextManager[None]:

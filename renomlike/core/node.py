@@ -18,7 +18,7 @@ from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 from . import arrays, complex_ops, dispatch, display, graph, hooks, modes
 from .grads import Grads, raw_of
-from .interception import intercepted
+from .interception import interceptable, intercepted
 from .members import Members
 from .record import NO_RECORD, Attrs, Piece, Record, unrecorded
 from .storage import Storage, set_flags
@@ -432,6 +432,7 @@ def _missing(op: type, hook: str) -> TypeError:
     )
 
 
+@interceptable
 def constant(value: Any) -> Node:
     """A Node with no history that never gets a gradient, so that backward spends nothing on it.
 

@@ -15,6 +15,7 @@ from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node, Op, arrays, dispatch
 from ...core.dispatch import implements
+from ...core.interception import interceptable
 from ...core.record import Piece
 from ...cpu import axis as host
 from ...cuda import runtime
@@ -125,6 +126,7 @@ def checked_ids(name: str, indices: Any, size: int) -> Array:
 
 
 @implements(np.take)
+@interceptable
 def take(a: Any, indices: Any, axis: int | None = None, *, mode: Any = "raise") -> Any:
     a = operand(a) if axis is not None else np.ravel(operand(a))
     axis = normalize_axis_index(axis or 0, a.ndim, "take")
@@ -138,6 +140,7 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: Any = "raise") 
 
 
 @implements(np.take_along_axis)
+@interceptable
 def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Node:
     arr = operand(arr) if axis is not None else np.ravel(operand(arr))
     axis = normalize_axis_index(axis or 0, arr.ndim, "take_along_axis")

@@ -12,6 +12,7 @@ from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node, Op, arrays, dispatch
+from ...core.interception import interceptable
 from ...core.record import Piece
 from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue
@@ -231,6 +232,7 @@ class _Selection:
 
 
 @dispatch.implements(operator.getitem)
+@interceptable
 def getitem(x: Any, index: Any) -> Node:
     parts = index if type(index) is tuple else (index,)
     if _BASIC.issuperset(map(type, parts)):
@@ -251,6 +253,7 @@ def _covering_mask(x: Any, index: Any, values: Any) -> Any:
     return None
 
 
+@interceptable
 def index_set(x: Any, index: Any, values: Any) -> Node:
     """A copy of ``x`` after ``x[index] = values``. Of repeated indices the last one counts.
 
@@ -289,6 +292,7 @@ def _last_writers(ids: Array, n: int) -> Array:
     return sources
 
 
+@interceptable
 def index_add(x: Any, index: Any, values: Any) -> Node:
     """A copy of ``x`` after ``np.add.at(x, index, values)``: repeated indices add up.
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...core import Node, Pointwise, arrays, dispatch, modes
+from ...core.interception import interceptable
 from ...cuda import runtime
 from ..operands import operand
 
@@ -32,6 +33,7 @@ class Mask(Pointwise):
         return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
 
 
+@interceptable
 def truth(test: np.ufunc, *inputs: Any) -> Any:
     """``test(*inputs)`` without waiting: a `Mask` on the GPU, else a boolean array."""
     if not (runtime.active and any(isinstance(value, Node) for value in inputs)):

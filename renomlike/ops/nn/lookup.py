@@ -7,6 +7,7 @@ import numpy as np
 from ...base.types import Array
 from ...core import Node, Op
 from ...core.grads import Grads
+from ...core.interception import interceptable
 from ...cpu import axis as host
 from ...cuda.kernels import lookup as kernel
 from ..array.shape import reshape
@@ -110,6 +111,7 @@ class embedding(lookup):
         return super()._ids(ids, size).ravel()
 
 
+@interceptable
 def select_item(x: Any, ids: Any) -> Node:
     """One item of each row: x (N, C) and ids (N,) give ``x[i, ids[i]]``, (N,).
 

@@ -11,6 +11,7 @@ from ...base.layout import Shape
 from ...base.types import Array
 from ...base.window import Window
 from ...core import Node, Pointwise
+from ...core.interception import interceptable
 from ..array.shape import reshape
 from ..math.reduce import mean
 from ..operands import shape_of
@@ -79,6 +80,7 @@ def _geometry(
     return window, (*shape[:2], *window.output_size(name, shape[2:]))
 
 
+@interceptable
 def pool(
     name: str,
     mode: str,

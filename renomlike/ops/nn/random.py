@@ -12,6 +12,7 @@ from ...base.types import Array
 from ...core import Node, Op, Pointwise
 from ...core.grads import Grads
 from ...core.inputs import as_constant, common_dtype
+from ...core.interception import interceptable
 from ...cpu import fused
 from ...cuda import random, runtime
 from ...cuda.lowering import fusion
@@ -74,6 +75,7 @@ def _drop(x: Any, shape: Shape, ratio: float) -> Node:
     return Masked.apply(x, mask=mask, scale=1 / keep if keep else 0.0)
 
 
+@interceptable
 def dropout(x: Any, dropout_ratio: float = 0.5, inference: bool = False) -> Node:
     """Set each element to 0 with probability ``dropout_ratio``, and scale up the others.
 
@@ -89,6 +91,7 @@ def dropout(x: Any, dropout_ratio: float = 0.5, inference: bool = False) -> Node
     return _drop(x, shape_of(x), ratio)
 
 
+@interceptable
 def spatial_dropout(x: Any, dropout_ratio: float = 0.5, inference: bool = False) -> Node:
     """`dropout` of whole channels: x is (N, C, ...), with one draw per sample and channel.
 
@@ -119,6 +122,7 @@ class Reparameterized(Pointwise):
         return (lambda: dy), (lambda: dy * noise * xp.exp(log_variance / 2) / 2)
 
 
+@interceptable
 def sample_gaussian(mean: Any, log_variance: Any) -> Node:
     """``mean + exp(log_variance / 2) * noise``, for standard normal noise. The two broadcast.
 

@@ -10,6 +10,7 @@ from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node, Op, complain
 from ...core.grads import Grads
+from ...core.interception import interceptable
 from ...cpu import fused
 from ...cuda import runtime
 from ...cuda.kernels import softmax as kernel
@@ -136,6 +137,7 @@ class LabelCrossEntropy(Op):
         self._send(context, [dx])
 
 
+@interceptable
 def softmax_cross_entropy(
     lhs: Any,
     rhs: Any,

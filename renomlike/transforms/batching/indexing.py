@@ -1,0 +1,105 @@
+"""The batching rules for picking and placing by index, where the index may be mapped too."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from ...base.layout import Shape
+from ...base.types import Array
+from ...cuda import runtime
+from ...ops.array.gather import Gather, Scatter, take, take_along_axis
+from ...ops.array.index import getitem, index_add, index_set
+from ...ops.nn.lookup import lookup, select_item
+from ...ops.operands import along, operand, shape_of
+from .mapped import Level
+from .rules import batches
+
+
+@batches(Gather, Scatter)
+def _by_ids(level: Level, op: Any, x: Array, ids: Array, view: Shape, shape: Shape) -> Any:
+    if ids.shape[0] > 1 or ids.shape[2] > 1:
+        every = (level.size, view[0], ids.shape[1], view[2])
+        ids = runtime.module_of(ids).broadcast_to(ids, every).reshape(-1, *every[2:])
+    view = (level.size * view[0], *view[1:])
+    return op.apply(level.show(x), ids=ids, view=view, shape=(level.size, *shape))
+
+
+class _Index:
+    """An index of one example as an index of the batch, which gets an array for its first axis.
+
+    NumPy then puts the axes that the arrays make first. ``made`` is where they are in the result,
+    and ``wanted`` where they belong.
+    """
+
+    def __init__(self, level: Level, index: Any, ndim: int, shared: bool) -> None:
+        parts: list[Any] = []
+        for part in index if isinstance(index, tuple) else (index,):
+            part = part if _is_basic(part) else operand(part)
+            parts += np.nonzero(part) if getattr(part, "dtype", None) == np.bool_ else [part]
+        arrays = [place for place, part in enumerate(parts) if not _is_basic(part)]
+        rank, start = max(parts[place].ndim for place in arrays), 0
+        if arrays[-1] - arrays[0] < len(arrays):
+            skipped = ndim - sum(part is not None and part is not ... for part in parts)
+            start = sum(skipped if part is ... else 1 for part in parts[: arrays[0]])
+        examples = np.arange(level.size).reshape(-1, *[1] * rank) * (not shared)
+        self.parts = examples, *(level.show(part, rank) for part in parts)
+        self.made, self.wanted = range(1, 1 + rank), range(1 + start, 1 + start + rank)
+
+
+def _is_basic(part: Any) -> bool:
+    return part is None or part is ... or isinstance(part, slice)
+
+
+def _is_mapped(level: Level, index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return any(level.holds(operand(part)) for part in parts if not _is_basic(part))
+
+
+@batches(getitem)
+def _getitem(level: Level, _: Any, x: Array, index: Any) -> Any:
+    if not _is_mapped(level, index):
+        return None
+    shared = not level.holds(x)
+    batch = _Index(level, index, x.ndim, shared)
+    picked = getitem(x[None] if shared else level.show(x), batch.parts)
+    return np.moveaxis(picked, batch.made, batch.wanted)
+
+
+@batches(index_set, index_add)
+def _update(level: Level, function: Any, x: Any, index: Any, values: Any) -> Any:
+    if not _is_mapped(level, index) or getattr(index, "dtype", None) == np.bool_:
+        return None
+    batch = _Index(level, index, len(shape_of(x)), shared=False)
+    values = level.stack(np.broadcast_to(operand(values), getitem(operand(x), index).shape))
+    return function(level.stack(x), batch.parts, np.moveaxis(values, batch.wanted, batch.made))
+
+
+@batches(take)
+def _take(level: Level, _: Any, a: Any, indices: Any, axis: Any = None, **options: Any) -> Any:
+    if not level.holds(indices):
+        return None
+    if options:
+        raise NotImplementedError
+    a = operand(a) if axis is not None else np.ravel(operand(a))
+    return _getitem(level, _, a, along(normalize_axis_index(axis or 0, a.ndim, "take"), indices))
+
+
+@batches(take_along_axis)
+def _take_along_axis(level: Level, _: Any, arr: Any, indices: Any, axis: Any = -1) -> Any:
+    arr = np.ravel(operand(arr)) if axis is None else arr
+    axis = normalize_axis_index(axis or 0, len(shape_of(arr)), "take_along_axis")
+    return np.take_along_axis(level.stack(arr), level.stack(indices), axis + 1)
+
+
+@batches(select_item)
+def _select_item(level: Level, _: Any, x: Any, ids: Any) -> Any:
+    return select_item(level.stack(x), level.stack(ids))
+
+
+@batches(lookup)
+def _lookup(level: Level, op: Any, table: Array, ids: Any) -> Any:
+    ids = operand(ids) if op is lookup else operand(ids)[:, 0]
+    if not level.holds(table):
+        return lookup(level.show(ids), table)
+    return level.show(take(table, ids if ids.dtype.kind in "iu" else ids.astype(np.int64), 0))

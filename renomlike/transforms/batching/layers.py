@@ -1,0 +1,94 @@
+"""The batching rules for the ops of neural networks, most of which have a batch axis already."""
+
+from typing import Any
+
+import numpy as np
+
+from ...base.geometry import Geometry
+from ...base.layout import Shape
+from ...base.types import Array
+from ...ops.nn.conv import Convolve, Deconvolve, FilterGradient
+from ...ops.nn.lrn import SumAround, lrn
+from ...ops.nn.norm import GroupNorm, RowNorm, affine
+from ...ops.nn.pool import pool
+from ...ops.nn.random import Masked, dropout, sample_gaussian, spatial_dropout
+from ...ops.nn.softmax_loss import softmax_cross_entropy
+from ...ops.operands import operand, shape_of
+from .mapped import Level
+from .rules import batches, run
+
+RANDOM = dropout, spatial_dropout, sample_gaussian
+"""Each example gets its own draws from these."""
+
+
+@batches(dropout, Masked)
+def _on_whole(level: Level, op: Any, x: Array, *args: Any, **options: Any) -> Any:
+    return run(op, level.stack(x), *args, **options)
+
+
+@batches(sample_gaussian)
+def _sample(level: Level, _: Any, mean: Any, log_variance: Any) -> Any:
+    return sample_gaussian(*map(level.stack, np.broadcast_arrays(mean, log_variance)))
+
+
+@batches(pool, spatial_dropout, lrn, SumAround)
+def _folded(level: Level, op: Any, *args: Any, **options: Any) -> Any:
+    (first,) = (x.shape[0] for x in args if level.holds(x))
+    joined = run(op, *[level.fold(x) if level.holds(x) else x for x in args], **options)
+    return level.unfold(joined, first)
+
+
+@batches(RowNorm, GroupNorm)
+def _norm(level: Level, op: Any, x: Array, w: Array, b: Array, **options: Any) -> Any:
+    if level.holds(w) or level.holds(b):
+        return level.show(affine(op.apply(x, None, None, **options), w, b))
+    if op is RowNorm:
+        return op.apply(level.show(x), w, b, **options)
+    return level.unfold(op.apply(level.fold(x), w, b, **options), len(x))
+
+
+@batches(softmax_cross_entropy)
+def _cross_entropy(
+    level: Level, _: Any, lhs: Any, rhs: Any, reduce_sum: bool = True, **options: Any
+) -> Any:
+    shape = shape_of(lhs)
+    if len(shape) < 2 or shape_of(rhs) != shape[:1] + shape[2:]:
+        return None
+    if options.get("ignore_label") is not None:  # Each example has its own count of labels.
+        raise NotImplementedError
+    terms = softmax_cross_entropy(level.fold(lhs), level.fold(rhs), False, **options)
+    terms = level.unfold(terms, shape[0]) * level.size
+    return terms.sum(tuple(range(1, terms.ndim))) if reduce_sum else terms
+
+
+_ROLES = {Convolve: "xwy", Deconvolve: "ywx", FilterGradient: "xyw"}
+"""The part of the geometry that each op's two inputs and its result play."""
+
+
+def _scaled(shape: Shape, axis: int, factor: int) -> Shape:
+    return (*shape[:axis], shape[axis] * factor, *shape[axis + 1 :])
+
+
+@batches(*_ROLES)
+def _convolution(level: Level, op: Any, *inputs: Any, geometry: Geometry, **options: Any) -> Any:
+    """Shared weights see a larger batch. With weights of its own, each example is a group."""
+    roles, size = _ROLES[op], level.size
+    grouped = op is FilterGradient or level.holds(inputs[1])
+    sizes: dict[str, Any] = {role: _scaled(getattr(geometry, role), grouped, size) for role in "xy"}
+    if grouped:
+        sizes |= {"w": _scaled(geometry.w, 0, size), "groups": geometry.groups * size}
+
+    def joined(x: Any, role: str) -> Array:
+        if role == "w" or not grouped:
+            return level.fold(x) if role in sizes else x
+        return level.stack(x).swapaxes(0, 1).reshape(sizes[role])
+
+    given = [*map(joined, inputs[:2], roles), *[None] * len(inputs[2:])]
+    y = op.apply(*given, geometry=geometry._replace(**sizes), **options)
+    shape = getattr(geometry, roles[2])
+    if grouped and op is not FilterGradient:
+        y = y.reshape(shape[0], size, *shape[1:]).swapaxes(0, 1)
+    else:
+        y = y.reshape(size, *shape)
+    bias = inputs[2] if inputs[2:] else None
+    return y if bias is None else y + level.show(operand(bias))

@@ -1,0 +1,119 @@
+"""The Nodes that a function sees under `vmap`."""
+
+import math
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ...base.dtypes import FLOAT32
+from ...base.layout import Shape
+from ...base.types import Array
+from ...core import Node
+from ...ops.operands import operand, shape_of
+
+
+class Mapped(Node):
+    """It has one example's shape, and stands for the values of all the examples.
+
+    Attributes:
+        _values: A Node, or a plain array of integers or booleans, with a leading axis per level.
+        _levels: The calls of `vmap` that those axes belong to.
+        _varying: The levels along which the values may differ. Along the others they only repeat.
+    """
+
+    _values: Array
+    _levels: tuple["Level", ...]
+    _varying: frozenset["Level"]
+
+    @classmethod
+    def _of(cls, values: Array, levels: tuple["Level", ...], varying: frozenset["Level"]) -> Array:
+        if not levels:
+            return values
+        # The memory is NaN even for integers, so that a plain array cannot be indexed with it.
+        memory = values.dtype if isinstance(values, Node) else FLOAT32
+        self = cls._blank(values.shape[len(levels) :], memory)
+        self._values, self._levels, self._varying = values, levels, varying.intersection(levels)
+        return self
+
+    @property  # type: ignore[misc]
+    def dtype(self) -> np.dtype:
+        return self._values.dtype
+
+    @property
+    def _tracked(self) -> bool:
+        return isinstance(self._values, Node) and self._values._tracked
+
+    def _host_value(self) -> np.ndarray:
+        if self._varying:
+            self._device_value()
+        values = self._values._host_value() if isinstance(self._values, Node) else self._values
+        return values[(*[0] * len(self._levels), ...)]
+
+    def _device_value(self) -> NoReturn:
+        raise TypeError(
+            f"vmap: this {self.dtype} array of shape {self.shape} has other values for each "
+            "example, so Python cannot branch on it or read it; choose between values with "
+            "np.where, and return what you want to see"
+        )
+
+    def grad(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("vmap: node.grad() would mix the examples; use rm.grad inside rm.vmap")
+
+    def __repr__(self) -> str:
+        sizes = " x ".join(str(level.size) for level in self._levels)
+        return f"Mapped({sizes} of shape {self.shape}, dtype={self.dtype})"
+
+    __str__ = __repr__
+
+
+class Level:
+    """One call of `vmap`. It moves its axis into and out of the shape that a value shows."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def holds(self, x: object) -> bool:
+        return isinstance(x, Mapped) and self in x._levels
+
+    def varies(self, x: object) -> bool:
+        return isinstance(x, Mapped) and self in x._varying
+
+    def hide(self, batch: Array, varying: bool = True) -> Array:
+        """One example of a batch, whose first axis is this level's."""
+        own = frozenset([self] * varying)
+        if isinstance(batch, Mapped):
+            return Mapped._of(batch._values, (*batch._levels, self), batch._varying | own)
+        return Mapped._of(batch, (self,), own)
+
+    def show(self, x: Any, ndim: int = 0) -> Any:
+        """The batch, whose examples get at least ``ndim`` axes. Other values pass through."""
+        if not self.holds(x):
+            return x
+        others, values = tuple(level for level in x._levels if level is not self), x._values
+        if x._levels[-1] is not self:
+            values = np.moveaxis(values, x._levels.index(self), len(others))
+        if x.ndim < ndim:
+            values = values.reshape(values.shape[: len(x._levels)] + _padded(x.shape, ndim))
+        return Mapped._of(values, others, x._varying)
+
+    def stack(self, x: Any) -> Array:
+        """The batch, with a value that is not mapped repeated for each example."""
+        if self.holds(x):
+            return self.show(x)
+        return np.broadcast_to(operand(x), (self.size, *shape_of(x)))
+
+    def fold(self, x: Any) -> Array:
+        """The examples joined along their first axis."""
+        first, *rest = shape_of(x)
+        return self.stack(x).reshape(self.size * first, *rest)
+
+    def unfold(self, joined: Array, first: int) -> Array:
+        return joined.reshape(self.size, first, *joined.shape[1:])
+
+    def rows(self, x: Array) -> Array:
+        """The batch, with each example as one matrix of its last axis."""
+        return self.stack(x).reshape(self.size, math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _padded(shape: Shape, ndim: int) -> Shape:
+    return (1,) * (ndim - len(shape)) + shape

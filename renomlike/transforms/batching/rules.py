@@ -1,0 +1,177 @@
+"""How each family of ops works on a batch.
+
+A rule is called as the op is, with the `Level` and the op in front. It gives the result for all
+the examples, along a new first axis. It gives None where the call needs no rule, and raises
+``NotImplementedError`` to have the examples looped over.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...base import trees
+from ...base.layout import Shape
+from ...base.types import Array
+from ...core import Node, Op, Pointwise, constant, dispatch
+from ...ops.array.index import AddSlices, Assign, Slice, Unslice
+from ...ops.array.shape import BroadcastTo, Cast, Concatenate, Move, Reshape, Transpose
+from ...ops.linalg.matmul import Linear, MatMul
+from ...ops.math.arithmetic import Where
+from ...ops.math.extremes import Extreme, Sort
+from ...ops.math.masks import truth
+from ...ops.math.reduce import Sum
+from ...ops.math.running import Cumprod, Cumsum, Prod
+from ...ops.nn.softmax import Normalised, logsumexp
+from ...ops.nn.upsample import Resize
+from ...ops.operands import operand, shape_of
+from .mapped import Level
+
+Rule = Callable[..., Any]
+_RULES: dict[Any, Rule] = {}
+_ALL = slice(None)
+_ALONG_AXES = {np.argmax, np.argmin, np.any, np.all, np.count_nonzero, np.argsort}
+
+
+def batches(*ops: Any) -> Callable[[Rule], Rule]:
+    """Enter the rule for some functions, or for some ops and their subclasses."""
+
+    def enter(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return enter
+
+
+def rule_for(op: Any) -> Rule:
+    for kind in getattr(op, "__mro__", [op]):
+        if kind in _RULES:
+            return _RULES[kind]
+    return _on_stacks if hasattr(op, "_core_ndims") else looped
+
+
+def run(op: Any, *inputs: Any, **options: Any) -> Any:
+    return (op.apply if isinstance(op, type) and issubclass(op, Op) else op)(*inputs, **options)
+
+
+def looped(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
+    shown = [(x, level.show(x)) for x in trees.leaves((inputs, options))]
+    results = []
+    for i in range(level.size):
+        example = [batch[i] if level.holds(x) else x for x, batch in shown]
+        args, kwargs = trees.unflatten((inputs, options), example)
+        results.append(run(op, *args, **kwargs))
+    if len({trees.structure(result, np.shape) for result in results}) != 1:
+        raise ValueError(
+            f"vmap: the {level.size} examples do not give results of one shape; keep the shapes "
+            "fixed, and choose between values with np.where"
+        )
+    columns = zip(*map(trees.leaves, results), strict=True)
+    return trees.unflatten(results[0], map(np.stack, columns))
+
+
+def _ndim(inputs: Any) -> int:
+    return max(len(shape_of(x)) for x in inputs)
+
+
+def _is_plain(inputs: Any) -> bool:
+    """Whether there is no Node, as when all that is mapped are integers or booleans."""
+    return not any(isinstance(x, Node) for x in inputs)
+
+
+@batches(Pointwise)
+def _elementwise(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
+    ndim = _ndim(inputs)
+    shown = [level.show(x, ndim) for x in inputs]
+    if _is_plain(shown):
+        for ufunc, ours in dispatch.DIFFERENTIABLE.items():
+            if ours == op.apply and isinstance(ufunc, np.ufunc):
+                return ufunc(*shown)
+        if op is Where:
+            return np.where(*shown)
+    return op.apply(*shown, **options)
+
+
+@batches(truth)
+def _truth(level: Level, _: Any, test: np.ufunc, *inputs: Any) -> Any:
+    ndim = _ndim(inputs)
+    return truth(test, *[level.show(x, ndim) for x in inputs])
+
+
+@batches(constant)
+def _constant(level: Level, _: Any, value: Any) -> Any:
+    return constant(level.show(operand(value)))
+
+
+@batches(dispatch.call_plain)
+def _plain(level: Level, _: Any, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+    """The NumPy calls that give plain values."""
+    if function in dispatch.SHAPE_ONLY or function in (np.zeros_like, np.ones_like, np.empty_like):
+        return None
+    if isinstance(function, np.ufunc) and not kwargs:
+        ndim = _ndim(args)
+        shown = [level.show(x, ndim) for x in args]
+        if function.__name__.startswith(("bitwise", "invert")) and not _is_plain(shown):
+            return truth(function, *shown)  # On the GPU truth values are Nodes.
+        return function(*shown)
+    if function is np.astype:
+        return level.show(args[0]).astype(args[1])
+    if function not in _ALONG_AXES or len(args) > 2 or not level.holds(args[0]):
+        raise NotImplementedError
+    x, options = args[0], dict(kwargs)
+    axis = args[1] if len(args) > 1 else options.pop("axis", -1 if function is np.argsort else None)
+    if axis is not None:
+        return function(level.show(x), axis=_shifted(axis), **options)
+    if options:
+        raise NotImplementedError
+    return function(level.show(x).reshape(level.size, x.size), axis=1)
+
+
+def _shifted(axes: int | Shape) -> Any:
+    return tuple(map(_shifted, axes)) if isinstance(axes, tuple) else axes + (axes >= 0)
+
+
+@batches(Sum, Extreme, Sort, Cumsum, Cumprod, Prod, Normalised, logsumexp, Resize, Cast)
+@batches(Reshape, Transpose, BroadcastTo, Concatenate, Slice, Unslice, AddSlices, Assign)
+def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
+    """The ops whose options only have to make room for one more axis."""
+    x = inputs[0]
+    if op is Reshape:  # An empty batch cannot tell what -1 stands for.
+        options = {"shape": Reshape.forward(np, np.broadcast_to(0, x.shape), **options).shape}
+    changes: dict[str, Callable[[Any], Any]] = {
+        "axis": _shifted,
+        "axes": (lambda axes: (0, *_shifted(axes))) if op is Transpose else _shifted,
+        "shape": lambda shape: (level.size, *shape),
+        "index": lambda index: (_ALL, *index),
+        "places": lambda places: tuple((_ALL, *place) for place in places),
+    }
+    shown = [each if each is None else level.stack(each) for each in inputs]
+    if op is BroadcastTo:
+        shown = [level.show(x, len(options["shape"]))]
+    options = {name: changes[name](v) if name in changes else v for name, v in options.items()}
+    if _is_plain(shown) and issubclass(op, Move | BroadcastTo | Concatenate | Sort | Extreme):
+        return op.forward(np, *shown, **options)
+    return op.apply(*shown, **options)
+
+
+def _on_stacks(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
+    """The ops that work on the last axes, and broadcast those before them."""
+    cores = dict(enumerate(op._core_ndims))
+    extra = max(len(shape_of(x)) - cores[i] for i, x in enumerate(inputs))
+    return op.apply(*[level.show(x, extra + cores[i]) for i, x in enumerate(inputs)], **options)
+
+
+@batches(MatMul)
+def _matmul(level: Level, _: Any, a: Array, b: Array) -> Any:
+    ndim = _ndim((a, b))
+    return level.show(a, ndim) @ level.show(b, ndim)
+
+
+@batches(Linear)
+def _linear(level: Level, _: Any, x: Array, w: Array, b: Array | None) -> Any:
+    if not level.holds(w) and not level.holds(b):
+        return Linear.apply(level.show(x), w, b)
+    y = level.rows(operand(x)) @ level.show(w)
+    if b is not None:
+        y = y + level.show(operand(b).reshape(1, -1))
+    return y.reshape(level.size, *shape_of(x)[:-1], y.shape[-1])

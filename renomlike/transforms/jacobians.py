@@ -1,0 +1,147 @@
+"""Whole matrices of derivatives."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..base import trees
+from ..base.dtypes import real_of
+from ..base.types import Array
+from ..core import Node, arrays, modes
+from ..core.inputs import as_constant
+from ..cuda import runtime
+from .batching.vmap import mapping
+from .derivatives import Argnums, Function, check_holomorphic, chosen, transposed
+from .pullback import Pullback
+from .values import is_inexact, require_function, without_losses
+
+# How many elements a gradient may have while several rows go through the graph at once. On the
+# host they should stay in the cache.
+_MOST_ELEMENTS = {False: 1 << 18, True: 1 << 26}
+
+
+def _unit_vectors(like: Sequence[Array], first: int, count: int) -> list[Node | None]:
+    """``count`` rows of the identity over all the arrays' elements, cut to the arrays' shapes."""
+    xp, parts = runtime.cupy if runtime.active else np, []
+    starts = itertools.accumulate((y.size for y in like), initial=0)
+    for y, start in zip(like, starts, strict=False):
+        rows = xp.arange(first - start, first - start + count)[:, None] == xp.arange(y.size)
+        rows = arrays.cast(rows.astype(np.float32).reshape(count, *y.shape), y.dtype)
+        parts.append(as_constant(rows) if -count < first - start < y.size else None)
+    return parts
+
+
+def _rows(call: Pullback, outputs: Sequence[Array]) -> list[Any]:
+    """For each input of the call, its gradients from each element of the outputs, stacked."""
+    total, step = sum(y.size for y in outputs), call.rows_at_once(_MOST_ELEMENTS[runtime.active])
+    blocks = []
+    for first in range(0, max(total, 1), step):
+        count = min(step, total - first)
+        units = _unit_vectors(outputs, first, count)
+        if count == 1:
+            blocks.append([dx[None] for dx in call([u if u is None else u[0] for u in units])])
+            continue
+        with mapping(count) as level:
+            found = call([unit if unit is None else level.hide(unit) for unit in units])
+            blocks.append([level.stack(dx) for dx in found])
+    return [np.concatenate(parts) if parts[1:] else parts[0] for parts in zip(*blocks, strict=True)]
+
+
+def _cut(rows: Array, like: Sequence[Array]) -> list[Array]:
+    """The rows that belong to each array, with its shape in place of their first axis."""
+    edges = itertools.pairwise(itertools.accumulate((x.size for x in like), initial=0))
+    return [
+        rows[start:stop].reshape(x.shape + rows.shape[1:])
+        for x, (start, stop) in zip(like, edges, strict=True)
+    ]
+
+
+def _by_columns(
+    call: Pullback, inputs: list[Array], outputs: list[Array], holomorphic: bool
+) -> bool:
+    check_holomorphic(call, holomorphic)
+    for y in outputs:
+        if not is_inexact(y.dtype):
+            raise TypeError(
+                f"{call.name}: a result has the type {y.dtype}, which has no derivative; return it "
+                "as an extra, with has_aux=True"
+            )
+    takes, gives = (any(x.dtype != real_of(x.dtype) for x in each) for each in (inputs, outputs))
+    if takes and gives and not holomorphic:
+        raise TypeError(
+            f"{call.name}: both arguments and results are complex; pass holomorphic=True if the "
+            "function is, or return the real and imaginary parts"
+        )
+    if takes != gives:
+        return gives
+    fewer = sum(x.size for x in inputs) < sum(y.size for y in outputs)
+    return fewer and call.takes_nodes()
+
+
+def _matrix(call: Pullback, holomorphic: bool) -> Any:
+    """Nested as the outputs are, and within that as the inputs are."""
+    inputs, outputs = (trees.leaves(each, np.ndarray) for each in (call.inputs, call.outputs))
+    with modes.using(recording=call.nested):
+        if _by_columns(call, inputs, outputs, holomorphic):
+            blocks = [
+                [
+                    np.moveaxis(block, range(x.ndim), range(-x.ndim, 0))
+                    for block, x in zip(_cut(columns, inputs), inputs, strict=True)
+                ]
+                for columns in _rows(transposed(call), inputs)
+            ]
+        else:
+            cuts = [_cut(rows, outputs) for rows in _rows(call, outputs)]
+            blocks = [[cut[i] for cut in cuts] for i in range(len(outputs))]
+    by_output = [trees.unflatten(call.inputs, each, Node)[0] for each in blocks]
+    return trees.unflatten(call.outputs, by_output, np.ndarray)
+
+
+def _jacobian(
+    name: str, fun: Function, argnums: Argnums, has_aux: bool, holomorphic: bool
+) -> Function:
+    require_function(name, fun)
+
+    def run(args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        call = Pullback(name, *chosen(name, fun, argnums, args, kwargs), has_aux)
+        matrix, aux, y = call.results((_matrix(call, holomorphic), call.aux, call.outputs))
+        return (matrix, aux) if has_aux else matrix, y
+
+    @functools.wraps(fun, updated=())
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        return without_losses(name, lambda: run(args, kwargs))
+
+    return transformed
+
+
+def jacobian(
+    fun: Function, argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Function:
+    """The function that gives all the derivatives of a function's results. See `grad`.
+
+    For a result of shape ``m`` and an argument of shape ``n`` they have the shape ``m + n``. It
+    goes by rows or by columns, whichever are fewer.
+
+    Example:
+        >>> rm.jacobian(lambda x: x * x[0])(np.array([2.0, 3.0]))
+        array([[4., 0.],
+               [3., 2.]])
+    """
+    return _jacobian("jacobian", fun, argnums, has_aux, holomorphic)
+
+
+def hessian(
+    fun: Function, argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Function:
+    """The function that gives all the second derivatives: the `jacobian` of the `jacobian`.
+
+    Example:
+        >>> rm.hessian(lambda x: x[0] ** 2 * x[1])(np.array([2.0, 3.0]))
+        array([[6., 4.],
+               [4., 0.]])
+    """
+    settings = argnums, has_aux, holomorphic
+    return _jacobian("hessian", _jacobian("hessian", fun, *settings), *settings)

@@ -1,0 +1,151 @@
+"""One recorded call of a function, on which all the derivatives rest."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..base import trees
+from ..base.types import Array
+from ..core import Grads, Node, arrays, graph, modes
+from ..core.inputs import as_constant
+from ..core.record import clock
+from ..cuda import runtime
+from ..layers.model import Model
+from ..layers.weights import standing_in
+from .batching.mapped import Mapped
+from .batching.vmap import active_levels
+from .values import as_array, as_results, has_history, is_inexact
+
+
+def _trained(model: Model) -> dict[str, Node]:
+    return {name: w for name, w in model.parameters().items() if w._auto_update and not w._constant}
+
+
+class Pullback:
+    """Runs ``fun(*primals)``, and then takes gradients of its results back to its arguments.
+
+    Under `vmap` it works beneath the mapped Nodes. Each example gets its own copy of every
+    argument, so one backward pass over the batch keeps their gradients apart.
+
+    Attributes:
+        inputs: What the function was given, with a dict of its weights for each Model.
+        outputs: What it gave, and ``aux`` what it gave beside that.
+        nested: Whether they depend on anything else that is being differentiated.
+    """
+
+    def __init__(self, name: str, fun: Callable[..., Any], primals: tuple, has_aux: bool) -> None:
+        self.name, self._levels = name, active_levels()
+        self._leaves: list[Node] = []
+        self._targets: list[Node] = []
+        recording, start = modes.current.recording, next(clock)
+        try:
+            with modes.using(recording=True, strict=True), contextlib.ExitStack() as stand_ins:
+                given = [self._given(x, stand_ins) for x in trees.leaves(primals)]
+                self.inputs = trees.unflatten(primals, [nodes for _, nodes in given])
+                result = fun(*trees.unflatten(primals, [argument for argument, _ in given]))
+                self.outputs, self.aux = self._split(result, has_aux)
+                self._roots = [self._beneath(y) for y in trees.leaves(self.outputs, np.ndarray)]
+            self.nested = recording and has_history((self._roots, self.aux), start, self._leaves)
+        finally:
+            for leaf in self._leaves:  # From here on they are constants.
+                leaf._auto_update = False
+
+    def _given(self, x: Any, stand_ins: contextlib.ExitStack) -> tuple[Any, Any]:
+        if not isinstance(x, Model):
+            return (x, x) if x is None else (self._fresh(x),) * 2
+        nodes = {name: self._fresh(weight) for name, weight in _trained(x).items()}
+        if not nodes:
+            raise ValueError(
+                f"{self.name}: this {type(x).__name__} has no weights to train; call it once "
+                "first, so that its layers make them"
+            )
+        stand_ins.enter_context(standing_in(x, nodes))
+        return x, nodes
+
+    def _fresh(self, value: Any) -> Node:
+        """A new vertex, so that other ways to the same value do not count."""
+        x = as_array(self.name, value)
+        if not is_inexact(x.dtype):
+            raise TypeError(
+                f"{self.name}: cannot differentiate with respect to {x.dtype} values; pass floats, "
+                "such as 3.0 for 3, or choose other argnums"
+            )
+        varying = [level.varies(x) for level in self._levels]
+        if not x._tracked:
+            x = self._leaf(x)
+        target = self._beneath(+x)
+        self._targets.append(target)
+        return self._above(target, varying)
+
+    def _leaf(self, x: Any) -> Node:
+        if isinstance(x, Mapped):
+            return Mapped._of(self._leaf(x._values), x._levels, x._varying)  # type: ignore[return-value]
+        self._leaves.append(leaf := Node._adopt(x._value_at_hand()))
+        leaf._auto_update = True
+        return leaf
+
+    def _split(self, result: Any, has_aux: bool) -> tuple[Any, Any]:
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(
+                f"{self.name}: has_aux is True but the function gave a {type(result).__name__}; "
+                "return a pair, the result and the extra values"
+            )
+        outputs, aux = result if has_aux else (result, None)
+        return trees.map_leaves(lambda y: y if y is None else as_array(self.name, y), outputs), aux
+
+    def _beneath(self, x: Array) -> Any:
+        for level in reversed(self._levels):
+            x = level.stack(x)
+        return x
+
+    def _above(self, x: Any, varying: Sequence[bool]) -> Any:
+        for level, varies in zip(self._levels, varying, strict=True):
+            x = level.hide(x, varies)
+        return x
+
+    def results(self, tree: Any) -> Any:
+        return as_results(tree, self.nested)
+
+    @functools.cached_property
+    def _vertices(self) -> list[Node]:
+        roots = [root._as_vertex() for root in self._roots if isinstance(root, Node)]
+        return graph.between(roots, [target._as_vertex() for target in self._targets])[0]
+
+    def takes_nodes(self) -> bool:
+        """Whether the backward pass can run on Nodes, which an op with a user's hooks cannot."""
+        return all(vertex._record.attributes is None for vertex in self._vertices)
+
+    def rows_at_once(self, most_elements: int) -> int:
+        """How many cotangents can be mapped over, if no gradient is to exceed this size."""
+        largest = max([1, *(vertex.size for vertex in self._vertices)])
+        return max(most_elements // largest, 1) if self.takes_nodes() else 1
+
+    def __call__(self, cotangents: Sequence[Any]) -> list[Node]:
+        """The gradient of each input, from that of each output. None stands for zeros."""
+        pairs = [
+            (root, self._beneath(as_array(self.name, dy)))
+            for root, dy in zip(self._roots, cotangents, strict=True)
+            if dy is not None and isinstance(root, Node) and root._tracked
+        ]
+        given = [dy for _, dy in pairs]
+        # Mapped cotangents go through the formulas as Nodes too, so that each op meets its rule.
+        on_nodes = any(isinstance(dy, Mapped) for dy in given) or (
+            modes.current.recording and (self.nested or any(dy._tracked for dy in given))
+        )
+        grads = Grads(create_graph=on_nodes)
+        with modes.using(strict=True):
+            grads._run([root for root, _ in pairs], given, self._targets)
+        varying = [
+            any(map(level.varies, trees.leaves((self.inputs, self.outputs, cotangents))))
+            for level in self._levels
+        ]
+        return [self._above(self._gradient(grads, target), varying) for target in self._targets]
+
+    def _gradient(self, grads: Grads, target: Node) -> Any:
+        found = grads._results.get(id(target))
+        if found is None:
+            found = arrays.zeros(target.shape, target.dtype, runtime.active)
+        return found if isinstance(found, Node) else as_constant(arrays.cast(found, target.dtype))
