@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import operator
 from collections import UserList, deque
 from collections.abc import Callable, Hashable, Iterable
@@ -10,18 +11,22 @@ from typing import Any
 SEQUENCES = list, tuple, deque, UserList
 
 
+@functools.lru_cache(maxsize=1024)
+def _can_branch(kind: type) -> bool:
+    is_data = dataclasses.is_dataclass(kind) and not issubclass(kind, Callable)  # Not a model.
+    return is_data or issubclass(kind, (dict, *SEQUENCES))
+
+
 def _branches(tree: Any, above: tuple[int, ...]) -> tuple[Iterable[Any], Iterable[Any]] | None:
     """The keys and the items; None for a leaf, or for a container that lies inside itself."""
-    if id(tree) in above:
+    if not _can_branch(type(tree)) or id(tree) in above:
         return None
     if isinstance(tree, SEQUENCES):
         return range(len(tree)), tree
     if isinstance(tree, dict):
         return tree, tree.values()
-    if dataclasses.is_dataclass(tree) and not callable(tree):  # A model may be a dataclass too.
-        names = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
-        return names, [getattr(tree, name) for name in names]
-    return None
+    names = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
+    return names, [getattr(tree, name) for name in names]
 
 
 def leaves(tree: Any, kind: Any = object, _above: tuple[int, ...] = ()) -> list[Any]:

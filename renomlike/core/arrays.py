@@ -33,6 +33,8 @@ def moved(gradient: Any, on_gpu: bool) -> Any:
 
 def cast(value: Array, dtype: np.dtype) -> Array:
     """The value in another type. For a real type that is its real part."""
+    if value.dtype is dtype and type(value) is np.ndarray and dtype.kind == "f":
+        return value
     if value.dtype.kind == "c" and dtype.kind != "c":
         value = fusion.force(value).real
     if not runtime.on_device(value):

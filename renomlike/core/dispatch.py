@@ -131,8 +131,10 @@ def not_differentiable(name: str) -> TypeError:
 
 
 def _has_floats(value: Any) -> bool:
-    arrays = trees.leaves(value, np.ndarray | np.generic | float)
-    return any(isinstance(array, float) or array.dtype.kind in "fcO" for array in arrays)
+    for array in trees.leaves(value, (np.ndarray, np.generic, float)):
+        if isinstance(array, float) or array.dtype.kind in "fcO":
+            return True
+    return False
 
 
 @interceptable
@@ -145,16 +147,17 @@ def call_plain(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> A
         args = (np.asarray(args[0]).view(LikeArray), *args[1:])
     out = kwargs.get("out")
     writes = function in _WRITERS or name.endswith(".at")
-    if trees.leaves((out, args[:1] if writes else None), Storage):
-        raise ValueError(f"{name}: cannot write into a Node, which is read-only; use the result")
-    guarded = function not in PLAIN and would_lose_gradient((args, kwargs))
-    if guarded and (writes or _has_floats(out)):
-        raise TypeError(
-            f"{name} would write a Node with history into a plain array, losing its gradient; "
-            "write `a = a + node` for `a += node`, use rm.index_set, or pass node.as_ndarray()"
-        )
-    args, kwargs = to_values((args, kwargs))
-    result = function(*args, **kwargs)
-    if guarded and _has_floats(result):
+    if writes or out is not None:
+        if trees.leaves((out, args[:1] if writes else None), Storage):
+            raise ValueError(
+                f"{name}: cannot write into a Node, which is read-only; use the result"
+            )
+        if (writes or _has_floats(out)) and would_lose_gradient((args, kwargs)):
+            raise TypeError(
+                f"{name} would write a Node with history into a plain array, losing its gradient; "
+                "write `a = a + node` for `a += node`, use rm.index_set, or pass node.as_ndarray()"
+            )
+    result = function(*map(to_values, args), **(kwargs and to_values(kwargs)))
+    if _has_floats(result) and function not in PLAIN and would_lose_gradient((args, kwargs)):
         raise not_differentiable(name)
     return result

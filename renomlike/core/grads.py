@@ -138,7 +138,7 @@ class Grads:
         while vertices:
             self._visiting = node = vertices.pop()
             record, key = node._record, id(node)
-            dy = total = self._total(node) if pieces else sums.get(key)
+            dy = total = self._total(node) if key in pieces else sums.get(key)
             if record.results is not None:
                 dys = [] if record is last else [self._total(each()) for each in record.results]
                 dy = dys if any([d is not None for d in dys]) else None
@@ -240,14 +240,15 @@ class Grads:
             dy = dy.join([dy.values], [dy.place], node.shape)
         if self._create_graph:
             return node._fit_recorded(dy)
+        shape, dtype = node._memory.shape, node._memory.dtype
         if type(dy) not in RAW_TYPES:
-            dy = np.asarray(dy) if type(dy) is node.dtype.type else raw_of(dy, node.dtype)
-        if dy.shape == node.shape:
-            return dy if dy.dtype == node.dtype else arrays.cast(dy, node.dtype)
-        if arrays.broadcast_axes(node.shape, dy.shape) is not None:
-            return arrays.sum_to(dy, node.shape, node.dtype)
-        if arrays.broadcast_axes(dy.shape, node.shape) is not None:
-            return arrays.broadcast_to(arrays.cast(dy, node.dtype), node.shape)
+            dy = np.asarray(dy) if type(dy) is dtype.type else raw_of(dy, dtype)
+        if dy.shape == shape:
+            return dy if dy.dtype == dtype else arrays.cast(dy, dtype)
+        if arrays.broadcast_axes(shape, dy.shape) is not None:
+            return arrays.sum_to(dy, shape, dtype)
+        if arrays.broadcast_axes(dy.shape, shape) is not None:
+            return arrays.broadcast_to(arrays.cast(dy, dtype), shape)
         source = "" if self._visiting is None else f" of {type(self._visiting).__name__}"
         raise ValueError(
             f"grad{source}: a gradient of shape {dy.shape} does not fit a node of shape "

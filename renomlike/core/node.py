@@ -216,7 +216,7 @@ class Node(Members):
             or dy.dtype is not like.dtype
             or dy.shape != like.shape
         ):
-            if type(dy) is Piece:
+            if type(dy) is Piece and (missing or key in context._pieces):
                 context._collect(self, dy)
                 return not missing
             dy = context._fit(self, dy)

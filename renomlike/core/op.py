@@ -122,11 +122,13 @@ class Op(Node):
         for value in inputs:
             if isinstance(value, Node):
                 return cls.apply(*inputs, **options)
-            on_gpu = on_gpu or runtime.on_device(value)
+            on_gpu = on_gpu or (type(value) is not ndarray and runtime.on_device(value))
         if on_gpu and complex_ops.among(inputs):
             y = complex_ops.forward(cls, inputs, options)
         else:
             y = (cls._oper_gpu if on_gpu else cls._oper_cpu)(*inputs, **options)
+        if type(y) is ndarray:
+            return y
         y = y[0] if type(y) is tuple else y
         return tuple(map(force, y)) if type(y) is Results else force(y)
 
@@ -204,7 +206,7 @@ class Op(Node):
                 vertex, constants = None, (*constants, len(values) + 1)
                 if type(x) in _NUMBERS and cls._takes_numbers:
                     value = float(x)
-                elif holds_nodes(x):
+                elif x is not None and type(x) is not ndarray and holds_nodes(x):
                     return cls._apply(gather_lists(inputs), options)
                 elif type(value := cls._plain(x, inputs, dtype)) not in _NO_ARRAYS:
                     typed = sheds = True

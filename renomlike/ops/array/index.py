@@ -110,6 +110,8 @@ def _fixed(part: Any) -> Any:
     if type(part) is not slice:
         return part
     bounds = part.start, part.stop, part.step
+    if _BASIC.issuperset(map(type, bounds)):
+        return part
     return slice(*[operator.index(n) if isinstance(n, np.ndarray) else n for n in bounds])
 
 

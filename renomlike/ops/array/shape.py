@@ -280,5 +280,7 @@ def stack(arrays: Sequence[Any], axis: int = 0, *, casting: str = "same_kind") -
     if len(set(shapes)) != 1:
         raise ValueError(f"stack: the shapes {shapes} differ; use concatenate, or pad them")
     axis = normalize_axis_index(axis, len(shapes[0]) + 1, "stack")
-    shape = (*shapes[0][:axis], 1, *shapes[0][axis:])
-    return concatenate([operand(part).reshape(shape) for part in arrays], axis)
+    before, after = shapes[0][:axis], shapes[0][axis:]
+    if after:  # Two ops, however many the parts are.
+        return reshape(concatenate(arrays, axis), (*before, len(arrays), *after))
+    return concatenate([operand(part).reshape((*before, 1)) for part in arrays], axis)

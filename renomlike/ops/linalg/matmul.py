@@ -1,6 +1,7 @@
 """Matrix products."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ from ...base.types import Array
 from ...core import Node, Op, arrays
 from ...core.dispatch import implements
 from ...core.grads import Grads
+from ...cpu import matmul as host
 from ...cuda import cublas
 from ..array.shape import Reshape, reshape
-from ..operands import shape_of
+from ..math.arithmetic import Multiply
+from ..operands import operand, shape_of
 
 
 def _t(matrices: Array) -> Array:
@@ -24,30 +27,38 @@ def _rows(x: Array) -> Array:
     return x if x.ndim == 2 else Reshape.on(x, shape=(math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-class MatMul(Op):
-    """Stacks of matrices, whose leading axes broadcast."""
+class Product(Op):
+    """An op whose first two inputs are each read only by the gradient of the other."""
 
-    reads, dtypes = ("a", "b"), "autocast"
-    allows_complex = True
+    dtypes, allows_complex = "autocast", True
+
+    @classmethod
+    def _unread(cls, count: int, constants: tuple[int, ...]) -> Iterable[int]:
+        return set(range(count)) - {3 - factor for factor in (1, 2) if factor not in constants}
+
+
+class MatMul(Product):
+    """Stacks of matrices, whose leading axes broadcast."""
 
     @staticmethod
     def forward(xp: Any, a: Array, b: Array) -> Array:
-        return a @ b if xp is np or a.dtype.kind == "c" else cublas.matmul(a, b)
+        if xp is np:
+            return host.matmul(a, b)
+        return a @ b if a.dtype.kind == "c" else cublas.matmul(a, b)
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
         return (lambda: MatMul.on(dy, _t(b))), (lambda: MatMul.on(_t(a), dy))
 
 
-class Linear(Op):
+class Linear(Product):
     """``x @ w + b`` for x of any leading shape, as one product. ``b`` may be None."""
 
-    reads, dtypes, _lazy = ("x", "w"), "autocast", True
-    allows_complex = True
+    _lazy = True
 
     @staticmethod
     def forward(xp: Any, x: Array, w: Array, b: Array) -> Array:
-        y = _rows(x) @ w
+        y = host.matmul(_rows(x), w) if xp is np else _rows(x) @ w
         if b is not None:
             y += b.reshape(-1)
         return y if x.ndim == 2 else y.reshape(*x.shape[:-1], w.shape[1])
@@ -91,12 +102,18 @@ def matmul(a: Any, b: Any) -> Node:
         raise _mismatch("matmul", a, b, "use * to multiply by a number")
     if left[-1] != right[-min(len(right), 2)]:
         raise _mismatch("matmul", a, b, "the inner lengths differ, so transpose or reshape one")
-    if len(right) == 1:
-        return reshape(Linear.apply(a, reshape(b, (right[0], 1)), None), left[:-1])
     if len(right) == 2:
         return Linear.apply(a, b, None)
+    a, b = operand(a), operand(b)  # Plain arrays stay so until they meet a Node, and take its type.
+    if len(right) == 1:
+        if len(left) == 2 and not isinstance(a, Node):
+            return Linear.apply(b, a.T, None)
+        return reshape(Linear.apply(a, b.reshape(right[0], 1), None), left[:-1])
     if len(left) == 1:
-        return reshape(MatMul.apply(reshape(a, (1, left[0])), b), right[:-2] + right[-1:])
+        return reshape(MatMul.apply(a.reshape(1, left[0]), b), right[:-2] + right[-1:])
+    if len(left) == 2 and math.prod(left) > sum(left) * right[-1]:
+        # As one product, so that the gradient of a large matrix is not made once for each of b's.
+        return _t(Linear.apply(_t(b), a.T, None))
     if any(m != n and 1 not in (m, n) for m, n in zip(left[-3::-1], right[-3::-1], strict=False)):
         raise _mismatch("matmul", a, b, "the leading axes must be equal or have length 1")
     return MatMul.apply(a, b)
@@ -112,16 +129,14 @@ def dot(lhs: Any, rhs: Any) -> Node:
     """
     left, right = shape_of(lhs), shape_of(rhs)
     if not left or not right:
-        return reshape(lhs, left) * rhs
+        return Multiply.apply(lhs, rhs)
     if len(right) <= 2:
         return matmul(lhs, rhs)
     if left[-1] != right[-2]:
         raise _mismatch("dot", lhs, rhs, "the inner lengths differ, so transpose or reshape one")
     columns = right[:-2] + right[-1:]
-    matrix = reshape(rhs, right).transpose(-2, *range(len(right) - 2), -1)
-    return reshape(
-        matmul(lhs, reshape(matrix, (right[-2], math.prod(columns)))), left[:-1] + columns
-    )
+    matrix = np.moveaxis(operand(rhs), -2, 0).reshape(right[-2], math.prod(columns))
+    return reshape(matmul(lhs, matrix), left[:-1] + columns)
 
 
 def linear(x: Any, w: Any, b: Any = None) -> Node:

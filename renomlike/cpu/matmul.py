@@ -1,0 +1,22 @@
+"""``a @ b`` on the host, round the shapes that NumPy and BLAS are slow at."""
+
+import operator
+
+import numpy as np
+
+from . import buffers, fused
+
+_FEW_ROWS = 32
+
+
+def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The product of two matrices, or of stacks of them."""
+    if max(a.size, b.size) < fused.SMALL and a.shape[-1] > 1:
+        return a @ b
+    if a.shape[-1] == 1 and a.dtype.kind == b.dtype.kind == "f":
+        return fused.evaluate(operator.mul, a, b)  # NumPy gives BLAS no outer product.
+    if a.ndim > 2 or b.ndim > 2:
+        return a @ b
+    if len(a) <= _FEW_ROWS < b.shape[1] and b.flags.f_contiguous:  # BLAS repacks b faster so.
+        return np.ascontiguousarray((b.T @ a.T).T)
+    return np.matmul(a, b, out=buffers.empty((len(a), b.shape[1]), np.result_type(a, b)))
