@@ -195,6 +195,16 @@ extern "C" __global__ void __launch_bounds__(1024)
   if (threadIdx.x == 0) *norm = isinf(order) ? total : pow(total, T(1 / order));
 }
 
+extern "C" __global__ void keep_or_undo(W* now, W* before, const long long size, const double* norm,
+                                        const double* rows) {
+  const long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x;
+  if (i >= size || rows[DUE] == 0) return;
+  if (isfinite(*norm))
+    before[i] = now[i];
+  else
+    now[i] = before[i];
+}
+
 struct Rows {
   double numbers[ROWS * ROW];
 };

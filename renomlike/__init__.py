@@ -174,6 +174,7 @@ from .ops.nn.unpool import (
     unpool_by_indices,
 )
 from .ops.nn.upsample import upsample
+from .optimizers.averaging import MovingAverage
 from .optimizers.base import Optimizer
 from .optimizers.clipping import GradientClipping
 from .optimizers.rules import Adadelta, Adagrad, Adam, Adamax, AdamW, ClampedSgd, Rmsprop, Sgd

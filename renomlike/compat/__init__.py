@@ -1,6 +1,7 @@
 """Runs ReNom programs unchanged: ``python -m renomlike.compat script.py``, or `install`."""
 
 import importlib
+import importlib.abc
 import importlib.machinery
 import sys
 from collections import defaultdict
@@ -9,13 +10,25 @@ from typing import Any
 
 from .. import config
 from ..core import dispatch
-from .paths import HOMES, MODULES
+from .paths import HOMES, INSTEAD, MODULES
 
 __all__ = ["install"]
 
 _RENOM_VERSION = "2.7.5"
 # What these modules lack is looked for in their counterparts, so programs can adopt new features.
 _COUNTERPARTS = {"renom": "renomlike", "renom.cuda": "renomlike.cuda"}
+
+
+def _advice(path: str) -> str:
+    return INSTEAD[max((key for key in INSTEAD if f"{path}.".startswith(f"{key}.")), key=len)]
+
+
+class _Missing(importlib.abc.MetaPathFinder):
+    """Explains a failed import from ``renom``. Python asks it about missing names too."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name.startswith("renom.") and isinstance(sys.modules.get("renom"), _Module):
+            raise ModuleNotFoundError(f"renomlike.compat does not provide {name}; {_advice(name)}")
 
 
 class _Module(ModuleType):
@@ -35,7 +48,8 @@ class _Module(ModuleType):
             # A submodule of ours may share its name with a function, as `cuda.softmax` does.
             if hasattr(home, name) and not isinstance(getattr(home, name), ModuleType):
                 return getattr(home, name)
-        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        advice = _advice(f"{self.__name__}.{name}")
+        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}; {advice}")
 
     def __dir__(self) -> list[str]:
         return sorted({*vars(self), *self.__all__})
@@ -77,6 +91,7 @@ def install() -> None:
     present = sys.modules.get("renom")
     if present is None:
         sys.modules.update(_build())
+        sys.meta_path.append(_Missing())
         dispatch.rebinding = True
     elif not isinstance(present, _Module):
         raise ImportError(

@@ -33,7 +33,7 @@ _FUNCTIONS = {
     "convnd": "ConvNd Conv3d",
     "deconv2d": "Deconv2d",
     "deconvnd": "DeconvNd",
-    "pool2d": "MaxPool2d AveragePool2d max_pool2d average_pool2d",
+    "pool2d": "pool_base MaxPool2d AveragePool2d max_pool2d average_pool2d",
     "poolnd": "MaxPoolNd AveragePoolNd MaxPool3d AveragePool3d max_poolnd average_poolnd",
     "unpool2d": "MaxUnPool2d AverageUnPool2d max_unpool2d",
     "unpoolnd": "MaxUnPoolNd AverageUnPoolNd",
@@ -60,6 +60,8 @@ _CUDA = """
 MODULES = {
     "renom": "set_renom_seed precision",
     "renom.core": "Node Variable UnaryOp BinOp to_value Grads GPUValue get_gpu",
+    "renom.core.basic_ops": "Node Variable UnaryOp BinOp to_value",
+    "renom.core.grads": "Grads",
     "renom.operation": "sum mean amax amin dot concat where reshape sqrt square log exp",
     "renom.optimizer": """
         Optimizer Sgd ClampedSgd Adagrad Rmsprop Adadelta Adam Adamax Node Variable GPUValue get_gpu
@@ -68,7 +70,7 @@ MODULES = {
     "renom.cuda.cuda": _CUDA,
     "renom.cuda.gpuvalue": "GPUValue get_gpu",
     "renom.debug_graph": """
-        DEBUG_GRAPH_INIT DEBUG_NODE_STAT DEBUG_NODE_GRAPH SET_MODEL_GRAPH BUILD_MODEL_GRAPH
+        DEBUG_GRAPH_INIT DEBUG_NODE_STAT DEBUG_NODE_GRAPH SET_MODEL_GRAPH BUILD_MODEL_GRAPH showmark
     """,
     **{f"renom.layers.activation.{f}": f"{f} {names}" for f, names in _ACTIVATIONS.items()},
     **{f"renom.layers.loss.{f}": f"{f} {names}" for f, names in _LOSSES.items()},
@@ -91,9 +93,23 @@ MODULES = {
 
 HOMES = (
     "renomlike.compat.signatures",
+    "renomlike.compat.bases",
     "renomlike",
     "renomlike.cuda",
     "renomlike.layers.conv_utils",
     "renomlike.training.events",
 )
 """The modules of this library in which a name is looked for, in order."""
+
+_IMAGES = "read the images with Pillow in an object that has __len__ and __getitem__, and give that"
+INSTEAD = {
+    "renom.utility.image": "use RandomCrop, RandomFlip and RandomShift, or Pillow or scikit-image",
+    "renom.utility.distributor": f"{_IMAGES} to NdarrayDistributor",
+    "renom.utility.interpolate": "use scipy.interpolate, or pandas' interpolate",
+    "renom.utility.completion": "use sklearn.impute",
+    "renom.utility.reinforcement": "ReplayBuffer is here; write the agent as a Model",
+    "renom.algorithm": "write it as a Model, or start from renomlike.ResNet18",
+    "renom.cuda": "use renomlike.cuda.elementwise, or write the op as a renomlike.Op",
+    "renom": "renomlike's manual lists what there is under 'Coming from ReNom'",
+}
+"""The advice for what is missing in or under a module. The longest path that fits is taken."""

@@ -224,9 +224,13 @@ class Grads:
             if not rate:
                 continue
             dy = self._results[key]
-            if self._create_graph:
+            if node.dtype.kind == "c" and not self._create_graph:
+                value = fusion.force(node._value(runtime.on_device(dy)))
+                dy = fusion.force(dy) + float(rate) * value.conj()
+            elif self._create_graph:
                 # Unlike the node itself, this is recorded outside ``train()`` too.
-                dy = dy + rate * node._with_value(arrays.copy(node._value_at_hand()))
+                value = node._with_value(arrays.copy(node._value_at_hand()))
+                dy = dy + rate * (np.conj(value) if node.dtype.kind == "c" else value)
             elif runtime.on_device(dy):
                 operands = dy, float(rate), node._lend(node._device_value())
                 dy = fusion.force(fusion.defer("{0} + {1} * {2}", operands, dy.shape, dy.dtype))
@@ -366,9 +370,18 @@ class Grads:
         if models or not nodes:
             self._report_idle(models)
         if any([node.dtype.kind == "c" for node in nodes]):
-            raise TypeError(
-                "update: a Variable is complex; train its parts as two real Variables, a + 1j * b"
-            )
+            return self._conjugated(nodes)._apply(opt, nodes)
+        self._apply(opt, nodes)
+
+    def _conjugated(self, nodes: list[Any]) -> "Grads":
+        """For a complex Variable, the way uphill is the conjugate of its gradient."""
+        twin = Grads()
+        for node in nodes:
+            gradient = self._raw(node)
+            twin._keep(node, fusion.force(gradient).conj() if node.dtype.kind == "c" else gradient)
+        return twin
+
+    def _apply(self, opt: Any, nodes: list[Any]) -> None:
         with modes.no_grad():
             if hasattr(opt, "_update"):
                 untouched = not (self._handed_out or self._create_graph)

@@ -400,7 +400,9 @@ class Node(Members):
     def _subtract(self, step: Array) -> None:
         """``self -= step``, in place, on the active device."""
         step = arrays.to_device(step, runtime.active)
-        if runtime.active:
+        if runtime.active and self.dtype.kind == "c":
+            self._overwrite(fusion.force(self._device_value()) - fusion.force(step))
+        elif runtime.active:
             operands = self._device_value(), step
             self._overwrite(
                 fusion.force(fusion.defer("{0} - {1}", operands, self.shape, self.dtype))

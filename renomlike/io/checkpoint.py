@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ..core import Node
 from ..cuda import random
 from ..layers import loading, saving
 from ..layers.model import Model
 from ..layers.parts import Part
+from ..optimizers import real_parts
 from . import hdf5, optimizer_state, packing
 from .atomic import FilePath
 from .hdf5 import BadFile
@@ -29,6 +31,10 @@ def _optimizers(action: str, model: Any, optimizer: Any) -> list[Any]:
     for each in optimizers:
         optimizer_state.unwrap(action, each)
     return optimizers
+
+
+def _for_optimizers(nodes: dict[str, Node]) -> dict[str, Node]:
+    return {name: real_parts.stand_in(node) for name, node in nodes.items()}
 
 
 def save_checkpoint(path: FilePath, model: Model, optimizer: Any = None, **extra: Any) -> None:
@@ -53,7 +59,9 @@ def save_checkpoint(path: FilePath, model: Model, optimizer: Any = None, **extra
     """
     optimizers = _optimizers("save_checkpoint", model, optimizer)
     layout = saving.Layout(model)
-    names = {id(node): name for name, node in reversed(layout.named_nodes().items())}
+    names = {
+        id(node): name for name, node in reversed(_for_optimizers(layout.named_nodes()).items())
+    }
     packer = packing.Packer(names)
     parts = {
         "optimizers": [optimizer_state.describe(each, names) for each in optimizers],
@@ -106,7 +114,9 @@ def restore(
         if "checkpoint" not in tree:
             raise BadFile("it holds only a model's values; read it with model.load()")
         try:
-            commits, extra = _prepare(tree["checkpoint"], weights.nodes, optimizers)
+            commits, extra = _prepare(
+                tree["checkpoint"], _for_optimizers(weights.nodes), optimizers
+            )
         except _MALFORMED as error:
             raise BadFile(f"its training state is damaged ({error!r})") from None
         if check is not None:

@@ -266,6 +266,8 @@ class PRelu(Parametrized):
         array([[-1.,  4.]], dtype=float32)
     """
 
+    _transforms_weights = True
+
     def __init__(self, slope: float = 0.25, shared: bool = False, input_size: Any = None) -> None:
         self._slope = float(slope)
         self._shared = shared

@@ -51,6 +51,8 @@ class MultiHeadAttention(Parametrized):
     _rotary: float | None = None
     _window: int | None = None
 
+    _transforms_weights = True
+
     def __init__(
         self,
         heads: int,

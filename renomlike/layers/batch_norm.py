@@ -15,6 +15,7 @@ from ..ops.nn.batch_norm import BatchNorm, FixedNorm
 from ..ops.nn.moments import affine
 from ..ops.nn.norm import as_node, checked_epsilon
 from ..ops.operands import shape_of
+from . import undo
 from .parametrized import GLOROT, Parametrized, Shape
 
 BATCH_NORMALIZE_FEATUREMAP = 1
@@ -96,6 +97,7 @@ class _Statistic:
 
     def __set__(self, layer: Any, value: Any) -> None:
         values = arrays.as_floats(self._name, dispatch.to_value(value), np.float64)
+        undo.forget(layer.params.values())
         variable = layer._running.variables.get(self._name)
         if variable is not None and variable.ndim and layer.params:
             values = _fitted(self._name, values, layer.params["w"].shape)
@@ -210,4 +212,5 @@ class BatchNormalize(Parametrized):
         tracked = getattr(w, "_tracked", False) or dispatch.would_lose_gradient(inputs)
         if tracked and mode.recording and not (mode.recomputing or params._frozen):
             running = self._statistics(inputs)
+            undo.keep(w, running)
         return BatchNorm.apply(x, w, b, epsilon=epsilon, running=running, momentum=momentum)

@@ -9,7 +9,7 @@ from ..base.window import per_axis
 from ..core import Node, Variable
 from ..ops.nn.conv import conv, deconv
 from .initializers import Gaussian
-from .parametrized import GLOROT, Parametrized, Shape, positive
+from .parametrized import GLOROT, Parametrized, Shape, positive, size
 
 Initializer = Callable[[Shape], Any]
 GAUSSIAN = Gaussian()
@@ -20,6 +20,7 @@ class _Layer(Parametrized):
 
     _rank: ClassVar[int | None] = None
     _first_bias: ClassVar[float] = 0
+    _SIZES = ("channel",)
     _flip = False
     _groups = 1
     _ignore_bias = False
@@ -35,9 +36,9 @@ class _Layer(Parametrized):
         initializer: Initializer,
         weight_decay: float | None,
     ) -> None:
-        self._channel = positive(self, "channel", channel)
+        self._channel = size(self, "channel", channel)
         self._groups = positive(self, "groups", groups)
-        self._per_group("channel", self._channel)
+        self._per_group("channel", self._channel or 0)
         self._kernel, self._padding, self._stride, self._dilation = (
             self._checked(name, value)
             for name, value in zip(("filter", "padding", "stride", "dilation"), window, strict=True)
@@ -69,6 +70,7 @@ class _Layer(Parametrized):
             )
 
     def _weight_axes(self, inputs: int) -> tuple[int, int]:
+        self._per_group("channel", self._channel)
         return self._channel, self._per_group("the number of input channels", inputs)
 
     def weight_initiallize(self, input_size: Shape) -> None:
@@ -99,8 +101,8 @@ class _Deconvolution(_Layer):
 
     def forward(self, x: Any, output_size: Any = None) -> Node:
         params, window = self.params, (self._stride, self._padding, self._dilation, self._groups)
-        size = self._output_size if output_size is None else output_size
-        return deconv(x, params["w"], params.get("b"), *window, output_size=size, flip=self._flip)
+        wanted = self._output_size if output_size is None else output_size
+        return deconv(x, params["w"], params.get("b"), *window, output_size=wanted, flip=self._flip)
 
 
 class Conv2d(_Convolution):

@@ -8,7 +8,7 @@ import numpy as np
 from ..core import Node, Variable
 from ..ops.array.shape import flatten
 from ..ops.linalg.matmul import linear
-from .parametrized import GLOROT, Parametrized, Shape, positive
+from .parametrized import GLOROT, Parametrized, Shape, size
 
 
 class Dense(Parametrized):
@@ -26,6 +26,8 @@ class Dense(Parametrized):
         (2, 4)
     """
 
+    _SIZES = ("output_size",)
+
     def __init__(
         self,
         output_size: int,
@@ -34,7 +36,7 @@ class Dense(Parametrized):
         initializer: Callable[[Shape], Any] = GLOROT,
         weight_decay: float | None = 0,
     ) -> None:
-        self._output_size = positive(self, "output_size", output_size)
+        self._output_size = size(self, "output_size", output_size)
         self._ignore_bias = ignore_bias
         self._initializer = initializer
         self._weight_decay = weight_decay

@@ -22,6 +22,8 @@ class Lookup(Parametrized):
         (1, 3, 8)
     """
 
+    _transforms_weights = True  # The ids are no input of the op.
+
     def __init__(
         self,
         output_size: int,

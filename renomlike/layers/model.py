@@ -311,7 +311,10 @@ class Model(Branch):
             >>> rm.Dense(2, input_size=(3,)).astype("float16").params.w.dtype
             dtype('float16')
         """
-        weights.cast(self, weights.float_type("astype", dtype))
+        target, found = weights.float_type("astype", dtype), weights.slots(self, afresh=True)
+        if not found:
+            raise ValueError("astype: the model has no weights yet; call it on a batch first")
+        weights.cast(found, target)
         return self
 
     def copy_params(self, src: "Model") -> None:
@@ -320,7 +323,7 @@ class Model(Branch):
         That includes running statistics and ``_auto_update`` flags. Missing parameters are
         created, and tied where the source's are. What is frozen here stays so.
         """
-        weights.copy_into(self, src)
+        weights.copy_into("copy_params", self, src)
 
     def join_grads(self, grads: Grads, others: Iterable[tuple["Model", Grads]]) -> None:
         """Add to ``grads`` the gradients of replicas, given as ``(replica, its Grads)``."""

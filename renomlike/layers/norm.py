@@ -11,7 +11,7 @@ from ..ops.math.reduce import sum
 from ..ops.nn import norm
 from ..ops.operands import shape_of
 from .initializers import Constant
-from .parametrized import GLOROT, Parametrized, Shape, positive
+from .parametrized import GLOROT, Parametrized, Shape, positive, size
 
 _ONES = Constant(1.0)
 
@@ -173,6 +173,8 @@ class WeightNormalize(Parametrized):
         (2, 4)
     """
 
+    _SIZES, _transforms_weights = ("units",), True
+
     def __init__(
         self,
         units: int,
@@ -181,7 +183,7 @@ class WeightNormalize(Parametrized):
         input_size: Any = None,
         weight_decay: float | None = 0,
     ) -> None:
-        self._units = positive(self, "units", units)
+        self._units = size(self, "units", units)
         self._gain = gain
         self._initializer = initializer
         self._weight_decay = weight_decay

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Node, Variable
+from ..core import Node, Variable, dispatch
 from .initializers import GlorotNormal
 from .model import Model
 
@@ -43,6 +43,11 @@ def positive(layer: Any, name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def size(layer: object, name: str, value: Any) -> int:
+    """`positive`, but None passes: ReNom programs leave a size open and assign it later."""
+    return value if value is None else positive(layer, name, value)
+
+
 class Parametrized(Model):
     """A layer that creates its weights in ``weight_initiallize(input_size)``.
 
@@ -64,6 +69,10 @@ class Parametrized(Model):
 
     _initializer: Callable[[Shape], Any] = GLOROT
     _weight_decay: float | None = 0
+    _SIZES: tuple[str, ...] = ()  # The arguments that may be None until the weights are made.
+    # Whether a weight goes through an op without the input. Outside ``train()`` that op would not
+    # be recorded, though every weight must get its gradient when the input has history.
+    _transforms_weights = False
     _sample: Shape | None = None  # The ``input_size`` of a layer that was left `unbuilt`.
 
     def __init__(self, input_size: Any = None) -> None:
@@ -72,6 +81,7 @@ class Parametrized(Model):
             if _building.deferred:
                 self._sample = tuple(lengths)
             else:
+                self._check_sizes()
                 self.weight_initiallize(tuple(lengths))
 
     def weight_initiallize(self, input_size: Shape) -> None:
@@ -80,8 +90,20 @@ class Parametrized(Model):
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         if not self.params:
+            self._check_sizes()
             self._build(np.shape(x))
+        if self._transforms_weights and not self.auto_update:
+            return self._call_outside_training(x, *args, **kwargs)
         return super().__call__(x, *args, **kwargs)
+
+    def _call_outside_training(self, *args: Any, **kwargs: Any) -> Any:
+        recorded = dispatch.would_lose_gradient([*args, *kwargs.values()])
+        with self.train() if recorded else contextlib.nullcontext():
+            return super().__call__(*args, **kwargs)
+
+    def _check_sizes(self) -> None:
+        for name in self._SIZES:
+            positive(self, name, getattr(self, f"_{name}"))
 
     def _build(self, shape: Shape) -> None:
         if len(shape) < 2:
@@ -109,6 +131,11 @@ class Parametrized(Model):
             node.weight_decay = self._weight_decay
             return node
 
+        if any(getattr(self, f"_{name}") is None for name in self._SIZES):
+            return {
+                name: stand_in(*shape) if name[0] != "b" else Node(0)
+                for name, shape in shapes.items()
+            }
         for sample in self._samples_for(shapes):
             twin = copy.copy(self)
             # Building may change what the layer holds, and the layer itself must stay as it is.

@@ -149,7 +149,16 @@ class Params(dict[str, Any]):
             del self[name]
 
     def __reduce__(self) -> Any:
-        return Params, (dict(self),), (None, {"_frozen": self._frozen})
+        # A copy of a Node that is no Variable has only its values, so its flags travel here.
+        flags = {name: (node._auto_update, node._constant) for name, node in self.items()}
+        return Params, (dict(self),), (self._frozen, self._lost, flags)
+
+    def __setstate__(
+        self, state: tuple[bool, frozenset[str], dict[str, tuple[bool, bool]]]
+    ) -> None:
+        self._frozen, self._lost, flags = state
+        for name, node in self.items():
+            node._auto_update, node._constant = flags[name]
 
 
 def _check(name: Any, node: Any) -> None:

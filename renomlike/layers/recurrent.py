@@ -15,7 +15,7 @@ from ..cuda.lowering import fusion
 from ..ops.linalg.matmul import Linear, linear
 from ..ops.nn.cells import Cell, Gates, GruCell, LstmCell, RnnCell, TreeCell, split_bias
 from .model import Model
-from .parametrized import GLOROT, Parametrized, Shape, positive
+from .parametrized import GLOROT, Parametrized, Shape, size
 
 _ACTIVATIONS = ("tanh", "sigmoid", "relu", "leaky_relu")
 
@@ -33,6 +33,7 @@ class Recurrent(Parametrized):
     """What the cells and the sequence layers share: their arguments and their weights' layout."""
 
     _cell: Cell
+    _SIZES = ("output_size",)
     _recurrent_name = "wr"
     _forget_blocks = slice(0)
 
@@ -44,16 +45,16 @@ class Recurrent(Parametrized):
         initializer: Callable[[Shape], Any] = GLOROT,
         weight_decay: float | None = 0,
     ) -> None:
-        self._output_size = positive(self, "output_size", output_size)
+        self._output_size = size(self, "output_size", output_size)
         self._ignore_bias = ignore_bias
         self._initializer = initializer
         self._weight_decay = weight_decay
         super().__init__(input_size)
 
     def _new_weights(self, inputs: int, suffix: str = "") -> dict[str, Variable]:
-        size, gates = self._output_size, self._cell.gates
-        weights = {"w": self._weight(inputs, gates * size)}
-        weights[self._recurrent_name] = self._weight(size, gates * size)
+        units, gates = self._output_size, self._cell.gates
+        weights = {"w": self._weight(inputs, gates * units)}
+        weights[self._recurrent_name] = self._weight(units, gates * units)
         if not self._ignore_bias:
             weights["b"] = self._new_bias()
         return {name + suffix: weight for name, weight in weights.items()}
@@ -97,6 +98,7 @@ class Recurrent(Parametrized):
 class StepCell(Recurrent):
     """A cell that keeps its state from call to call, until `truncate`."""
 
+    _transforms_weights = True  # The first step's state is no input.
     _state: tuple[Node, ...] = ()
     # The record of the first step that the state's history goes back to. A grad() that reaches any
     # step frees that one too.
@@ -264,7 +266,8 @@ class TreeLstm(Recurrent):
             self.params["b"] = self._new_bias()
 
     def __call__(self, left: Any, right: Any) -> Any:
-        return Model.__call__(self, left, right)
+        call = Model.__call__ if self.auto_update else Parametrized._call_outside_training
+        return call(self, left, right)
 
     def forward(self, left: Any, right: Any) -> tuple[Node, ...]:
         children = [child if isinstance(child, tuple) else (child,) for child in (left, right)]
@@ -276,6 +279,7 @@ class TreeLstm(Recurrent):
                 f"one shape (N, I), or a tuple of that and c of shape (N, {self._output_size})"
             )
         if not self.params:
+            self._check_sizes()
             self._build(first)
         z = linear(children[0][0], self._param("wl", first[1], 5), self._param("b", 1, 5))
         r = linear(children[1][0], self._param("wr", first[1], 5))

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..base.dtypes import bfloat16
+from ..base.dtypes import bfloat16, complex_of
 from ..core import Node, Variable
 from ..cuda import runtime
+from . import undo
 from .parts import check_patterns, matches
 from .tree import Keys, Path, dotted
 
@@ -179,18 +180,17 @@ def float_type(action: str, dtype: DTypeLike) -> np.dtype:
     return bfloat16() if name == "bfloat16" else np.dtype(name)
 
 
-def cast(root: "Model", dtype: np.dtype) -> None:
+def cast(found: list[Slot], dtype: np.dtype) -> None:
+    """Replace the Nodes in these slots one by one. It empties the list, to let go of each."""
     places: dict[int, list[Slot]] = {}
-    for slot in slots(root, afresh=True):
-        places.setdefault(id(slot.node), []).append(slot)
-    if not places:
-        raise ValueError("astype: the model has no weights yet; call it on a batch first")
-    root.params._survey = None
-    while places:  # One at a time, so that there are never two whole models.
+    while found:
+        places.setdefault(id(found[-1].node), []).append(found.pop())
+    while places:
         key, tied = places.popitem()
         node = tied[0].node
-        if node.dtype != dtype and node.dtype.kind != "c":
-            replace(tied, {key: twin(node, node._host_value().astype(dtype))})
+        target = complex_of(dtype) if node.dtype.kind == "c" else dtype
+        if node.dtype != target:
+            replace(tied, {key: twin(node, node._host_value().astype(target))})
 
 
 def paired(action: str, ours: "Model", theirs: "Model") -> dict[Path, "Model"]:
@@ -222,27 +222,27 @@ def counterparts(action: str, ours: "Model", theirs: "Model") -> list[tuple[Slot
     ]
 
 
-def copy_into(ours: "Model", theirs: "Model") -> None:
-    """`Model.copy_params`."""
-    sources: dict[int, tuple[Node, Node]] = {}  # By the id of our node: it, and their node.
+def copy_into(action: str, ours: "Model", theirs: "Model", rate: float = 1) -> None:
+    """`Model.copy_params`. With a ``rate`` below 1, parameters go only that part of the way."""
+    sources: dict[int, tuple[Node, Slot]] = {}  # By the id of our node: it, and their slot.
     missing = []
-    for slot, node in counterparts("copy_params", ours, theirs):
+    for slot, node in counterparts(action, ours, theirs):
         # An attribute may hold a recurrent state, which has the size of the last batch.
         attribute = not slot.in_params and len(slot.keys) == 1
         if node is not None and node.shape == slot.node.shape:
-            _check_tie(slot, sources.setdefault(id(node), (node, slot.node))[1])
+            _check_tie(action, slot, sources.setdefault(id(node), (node, slot))[1].node)
         elif attribute or (slot.in_params and _may_hold(slot, node)):
             missing.append(slot)
         else:
             here = "missing" if node is None else node.shape
             raise _other_architecture(
-                "copy_params", f"{slot.name!r} is {slot.node.shape} in the source but {here} here"
+                action, f"{slot.name!r} is {slot.node.shape} in the source but {here} here"
             )
-    made = {id(source): node for node, source in sources.values()}
-    for node, source in sources.values():
-        if node is not source:
-            node.copy_from(source)
-            node._auto_update = source._auto_update
+    made = {id(slot.node): node for node, slot in sources.values()}
+    for node, slot in sources.values():
+        partly = rate != 1 and slot.is_parameter
+        node.copy_from(node + rate * (slot.node - node) if partly else slot.node)
+        node._auto_update = slot.node._auto_update
     for slot in missing:
         if id(slot.node) not in made:
             made[id(slot.node)] = node = twin(slot.node, slot.node.as_ndarray())
@@ -258,11 +258,11 @@ def _may_hold(slot: Slot, old: Node | None) -> bool:
     return old is None or slot.model._may_hold(slot.own_name, old.shape, slot.node.shape)
 
 
-def _check_tie(slot: Slot, first: Node) -> None:
+def _check_tie(action: str, slot: Slot, first: Node) -> None:
     if first is slot.node or np.array_equal(first._host_value(), slot.node._host_value(), True):
         return
     raise _other_architecture(
-        "copy_params", f"{slot.name!r} is tied to another weight here, but not in the source"
+        action, f"{slot.name!r} is tied to another weight here, but not in the source"
     )
 
 
@@ -272,5 +272,6 @@ def _copy_attributes(ours: "Model", theirs: "Model") -> None:
     for name in theirs.SERIALIZED:
         if name in targets and name in sources and targets[name].shape == sources[name].shape:
             targets[name].copy_from(sources[name])
+            undo.forget(ours.params.values())
         elif name in ours.SERIALIZED and name not in in_slots and hasattr(theirs, name):
             setattr(ours, name, copy.deepcopy(getattr(theirs, name)))

@@ -3,19 +3,28 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ..base.types import Array
+from ..base.warnings import warn
 from ..core import Grads, Node, Variable
 from ..cuda import runtime
+from ..layers import undo
 from ..layers.parametrized import positive
-from . import checks, device, host
+from . import checks, device, host, real_parts
 from .groups import Group
 from .state import NodeMap
 
 _HOOKS = "__call__", "_get_cpu", "_get_gpu"
+_OPTIONS = "schedule", "clip_norm", "accumulate", "stochastic_rounding"
+_NAMES_ELSEWHERE = frozenset(
+    """
+    learning_rate alpha momentum nesterov g b beta1 beta2 beta_1 beta_2 betas rho dr eps epsilon
+    """.split()
+)
 
 
 def engine() -> Any:
@@ -76,6 +85,14 @@ class Optimizer:
         self, nodes: Sequence[Node], gradients: Sequence[Array], scaler: Any = None
     ) -> None:
         """Update the nodes, given raw gradients. With a scaler, skip if any is not finite."""
+        if scaler is None:
+            undo.forget(nodes)
+        if any([node.dtype.kind == "c" for node in nodes]):
+            real_parts.update(nodes, gradients, lambda *real: self._update_real(*real, scaler))
+        else:
+            self._update_real(nodes, gradients, scaler)
+
+    def _update_real(self, nodes: Sequence[Node], gradients: Sequence[Array], scaler: Any) -> None:
         if runtime.local.watch is not None:
             raise ValueError(
                 f"capture: {type(self).__name__} computes its steps in Python, which a CUDA graph "
@@ -97,12 +114,13 @@ class Optimizer:
 class RuleOptimizer(Optimizer):
     """An optimizer that is a number of state arrays and a rule from `formulas`.
 
-    A setting ``x`` is the attribute ``_x``, and is read again for each update.
+    A setting ``x`` is kept as ``_x``, can be assigned by either name, and is read for each update.
     """
 
     _rule: ClassVar[Any]  # A `formulas.Rule`.
     _slots: ClassVar[int]
     _SETTINGS: ClassVar[tuple[str, ...]]  # The arguments of `_coefficients`, from ``lr`` on.
+    _ALIASES: ClassVar[tuple[str, ...]] = ()
     _decoupled = False
 
     _lr: Any
@@ -128,11 +146,7 @@ class RuleOptimizer(Optimizer):
         accumulate: int = 1,
         stochastic_rounding: bool = False,
     ) -> None:
-        if not (schedule is None or callable(schedule)) or isinstance(schedule, type):
-            raise TypeError(
-                f"{type(self).__name__}: schedule must map a step number to a factor, as "
-                f"rm.CosineSchedule(1000) does, but is {schedule!r}"
-            )
+        self._check_setting("schedule", schedule)
         self._weight_decay, self._schedule = weight_decay, schedule
         self._clip_norm, self._clip_value = clip_norm, clip_value
         self._accumulate = positive(self, "accumulate", accumulate)
@@ -162,6 +176,41 @@ class RuleOptimizer(Optimizer):
     def _names(self) -> tuple[str, ...]:
         """The settings that a group can have of its own."""
         return "weight_decay", "clip_value", *self._SETTINGS
+
+    def _public(self) -> list[str]:
+        """The settings beside ``lr`` that can be assigned without an underscore."""
+        # A subclass that computes its own steps may have its own ``weight_decay``, say.
+        names = self._SETTINGS if self._overrides_hooks() else (*self._names(), *_OPTIONS)
+        return [name for name in (*names, *self._ALIASES) if name != "lr"]
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and name in self._public():
+            return getattr(self, f"_{name}")
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name[0] != "_" and not hasattr(type(self), name):
+            if name in self._public() and (isinstance(value, Real) or not self._overrides_hooks()):
+                self._check_setting(name, value)
+                vars(self).pop(name, None)
+                name = f"_{name}"
+            elif name in _NAMES_ELSEWHERE and not self._overrides_hooks():
+                warn(
+                    f"{type(self).__name__} has no setting {name}, so assigning it changes "
+                    f"nothing; its settings are lr, {', '.join(self._public())}"
+                )
+        object.__setattr__(self, name, value)
+
+    def _check_setting(self, name: str, value: Any) -> None:
+        if name == "accumulate":
+            positive(self, name, value)
+        elif name != "schedule":
+            checks.number(self, name, value)
+        elif not (value is None or callable(value)) or isinstance(value, type):
+            raise TypeError(
+                f"{type(self).__name__}: schedule must map a step number to a factor, as "
+                f"rm.CosineSchedule(1000) does, but is {value!r}"
+            )
 
     def _row(self, overrides: dict[str, Any], factor: float) -> tuple[float, ...]:
         """A group's limit for values, its two kinds of decay, and its coefficients."""
@@ -237,7 +286,7 @@ class RuleOptimizer(Optimizer):
 
     def _group_of(self, node: Node) -> int:
         for number in range(len(self._groups), 0, -1):
-            if node in self._groups[number - 1]:
+            if real_parts.original(node) in self._groups[number - 1]:
                 return number
         return 0
 
@@ -268,6 +317,10 @@ class RuleOptimizer(Optimizer):
         name = type(self).__name__
         if not isinstance(node, Node):
             raise TypeError(f"{name}: node must be a Variable, not {type(node).__name__}")
+        if node.dtype.kind == "c":
+            raise TypeError(
+                f"{name}: opt(grad, node) is for real Variables; call grads.update(opt)"
+            )
         if not self._updating and (self._schedule or self._clip_norm or self._accumulate > 1):
             raise ValueError(
                 f"{name}: schedule, clip_norm and accumulate act on a whole update, which "
@@ -292,9 +345,7 @@ class RuleOptimizer(Optimizer):
             for _, state in self._sums.items():
                 state.reached = False
 
-    def _update(
-        self, nodes: Sequence[Node], gradients: Sequence[Array], scaler: Any = None
-    ) -> None:
+    def _update_real(self, nodes: Sequence[Node], gradients: Sequence[Array], scaler: Any) -> None:
         guard(self, RuleOptimizer._structure)
         summed = self._accumulate > 1 or self._batches > 0
         if not nodes:
@@ -340,7 +391,7 @@ class RuleOptimizer(Optimizer):
             gradients = engine().clip(gradients, norm, threshold)
         self._updating = True
         try:
-            super()._update(nodes, gradients, scaler)
+            super()._update_real(nodes, gradients, scaler)
         finally:
             self._updating = False
         if summed:

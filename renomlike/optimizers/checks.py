@@ -12,7 +12,7 @@ _POSITIVE: _Range = "a number above 0", lambda x: x > 0
 _ANY: _Range = "a number", lambda x: not math.isnan(x)
 _RANGES: dict[str, _Range] = {
     **dict.fromkeys(("g", "b", "beta1", "beta2"), _FRACTION),
-    **dict.fromkeys(("dr", "final"), _UNIT),
+    **dict.fromkeys(("dr", "final", "decay"), _UNIT),
     **dict.fromkeys(("clip_norm", "clip_value", "threshold", "norm"), _POSITIVE),
     **dict.fromkeys(("minimum", "maximum"), _ANY),
     "initial_scale": ("from 2**-24 to 2**60", lambda x: 2.0**-24 <= x <= 2.0**60),

@@ -7,7 +7,7 @@ import numpy as np
 from .. import config
 from ..core import Grads, Node, arrays
 from ..cuda import runtime
-from . import checks, formulas
+from . import checks, formulas, real_parts
 from .base import engine, guard, without_plans
 
 
@@ -49,10 +49,12 @@ class GradientClipping:
         nodes = grads._updatable()
         if grads._create_graph and nodes:
             return _clip_recorded(grads, nodes, threshold, order)
-        norm = engine().norm(self, nodes, [grads._raw(node) for node in nodes], order)
-        scaled = engine().clip([grads._raw(node) for node in grads._auto_updates], norm, threshold)
+        raw = {id(node): real_parts.split(grads._raw(node)) for node in grads._auto_updates}
+        counted = list(map(real_parts.stand_in, nodes))
+        norm = engine().norm(self, counted, [raw[id(node)] for node in nodes], order)
+        scaled = engine().clip(list(raw.values()), norm, threshold)
         for node, clipped in zip(grads._auto_updates, scaled, strict=True):
-            grads._keep(node, clipped)
+            grads._keep(node, real_parts.join(clipped, node))
         norm = norm if runtime.active else np.array(norm)
         return Node._adopt(arrays.cast(norm, np.dtype(config.precision)))
 

@@ -25,8 +25,8 @@ class Sgd(RuleOptimizer):
     ``v`` itself without ``nesterov``.
 
     Args:
-        lr: The learning rate. Like each other argument, it can be assigned between steps with an
-            underscore in front: ``opt._lr``.
+        lr: The learning rate. Like each other argument, it can be assigned between steps, as in
+            ``opt.lr = 0.01``.
         momentum: How much of ``v`` is kept.
         nesterov: Whether to look ahead.
         **options: What every built-in optimizer takes. ``weight_decay`` adds that times each
@@ -241,6 +241,7 @@ class Adamax(RuleOptimizer):
 
     _rule, _slots = staticmethod(formulas.adamax), 2
     _SETTINGS = "lr", "beta1", "beta2", "epsilon"
+    _ALIASES = ("alpha",)
 
     def __init__(
         self,

@@ -17,8 +17,9 @@ from ..cuda.kernels import multi_tensor
 from ..cuda.lowering import fusion
 from ..cuda.runtime import compiler
 from ..expr.trace import Symbol
+from ..layers import undo
 from ..layers.parametrized import positive
-from . import checks, formulas
+from . import checks, formulas, real_parts
 from .base import Optimizer, guard
 
 
@@ -72,6 +73,8 @@ class LossScaler:
         self._interval = positive(self, "interval", interval)
         # The scale, the run of good steps and the number of skipped ones, on either device.
         self._state: Array = np.array([checks.number(self, "initial_scale", initial_scale), 0, 0])
+        self._moved: dict[int, undo.Pairs] = {}  # The statistics that this step has moved.
+        undo.scalers.add(self)
 
     @property
     def loss_scale(self) -> float:
@@ -116,14 +119,28 @@ class LossScaler:
     def _adjust_on_host(self, norm: float) -> bool:
         finite = math.isfinite(norm)
         self._write(np.array(formulas.next_scale(finite, *self._read(), *self._settings())))
+        for now, before in self._take_moved():
+            target, source = (before, now) if finite else (now, before)
+            target.copy_from(source)
         return finite
+
+    def _take_moved(self) -> undo.Pairs:
+        moved, self._moved = self._moved, {}
+        return [pair for pairs in moved.values() for pair in pairs]
 
     def _adjust_on_device(self, norm: Array, rows: Array) -> None:
         arguments = self._state, norm, rows, *self._settings()
         multi_tensor.launch_one_thread("adjust_scale", scale_macros(), *arguments)
+        for pair in self._take_moved():
+            now, before = (variable._begin_device_write() for variable in pair)
+            multi_tensor.keep_or_undo(now, before, norm, rows)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_state": self._read()}
+        return {**vars(self), "_state": self._read(), "_moved": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _moved={})
+        undo.scalers.add(self)
 
 
 class ScaledLoss:
@@ -147,13 +164,14 @@ class ScaledLoss:
             initial = GPUValue._wrap(scale) if on_gpu else scale
             grads = self._loss.grad(initial, detach_graph, backward.DECAY_LATER, **kwargs)
             nodes = list(grads._nodes.values())
-            gradients = [arrays.to_device(grads._raw(node), on_gpu) for node in nodes]
+            self._scaler._moved |= undo.kept_for(nodes)
+            gradients = [real_parts.split(arrays.to_device(grads._raw(n), on_gpu)) for n in nodes]
             if on_gpu:
                 inverse = fusion.force(fusion.defer("T(1) / {0}", (scale,), (), FLOAT64))
                 gradients = multi_tensor.scaled(gradients, inverse)
             else:
                 gradients = [np.asarray(g / scale, g.dtype) for g in gradients]
             for node, gradient in zip(nodes, gradients, strict=True):
-                grads._keep(node, gradient)
+                grads._keep(node, real_parts.join(gradient, node))
             grads._decay(weight_decay)
         return grads

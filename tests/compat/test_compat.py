@@ -107,3 +107,44 @@ def test_the_command_runs_a_module_and_names_a_missing_script(tmp_path):
     done = run(tmp_path, "absent.py")
     assert done.returncode == 2
     assert "there is no file 'absent.py'" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("statement", "advice"),
+    [
+        ("import renom.utility.image.data_augmentation.flip", "RandomFlip"),
+        ("from renom.utility.distributor import ImageClassificationDistributor", "Pillow"),
+        ("from renom.utility import completion", "sklearn"),
+        ("from renom.algorithm.image.detection.yolo import build_truth", "as a Model"),
+        ("from renom.cuda import cuabs_forward", "elementwise"),
+        ("from renom import Nothing", "manual"),
+    ],
+)
+def test_what_is_missing_says_so_and_names_a_way(statement, advice):
+    with pytest.raises(ImportError, match=f"does not provide renom.*{advice}"):
+        exec(statement, {})
+
+
+def test_a_program_can_build_on_pool_base_and_showmark():
+    from renom.core.basic_ops import to_value
+    from renom.debug_graph import showmark
+    from renom.layers.function.pool2d import pool_base
+    from renom.layers.function.utils import col2im, im2col
+
+    @showmark
+    class sum_pool(pool_base):
+        @classmethod
+        def _oper_cpu(cls, x, in_shape, out_shape, kernel, stride, padding):
+            patches = im2col(to_value(x), out_shape[1:], kernel, stride, padding)
+            result = cls._create_node(patches.sum((2, 3)))
+            result.attrs._x = x
+            return result
+
+        def _backward_cpu(self, context, dy, **kwargs):
+            patches = np.broadcast_to(dy[:, :, None, None], (1, 1, 2, 2, *dy.shape[2:]))
+            self.attrs._x._update_diff(context, col2im(patches, (4, 4), (2, 2), (0, 0)), **kwargs)
+
+    x = renom.Variable(np.arange(16).reshape(1, 1, 4, 4))
+    y = sum_pool(x, 2, 2)
+    assert y.as_ndarray().ravel().tolist() == [10, 18, 42, 50]
+    assert (renom.sum(y).grad().get(x) == 1).all()

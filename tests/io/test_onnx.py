@@ -34,6 +34,10 @@ def ids(size, *sample):
     return lambda n: np.random.randint(size, size=(n, *sample))
 
 
+def as_given(x):
+    return x if x.dtype == bool else rm.Node(x)
+
+
 def leaves(result):
     return [n for item in result for n in leaves(item)] if type(result) is tuple else [result]
 
@@ -46,7 +50,7 @@ def check(tmp_path, onnx):
     def check(model, *draws, batches=(4, 1, 11), **options):
         path = tmp_path / "model.onnx"
         with model.train():
-            model(*[rm.Node(draw(4)) for draw in draws])
+            model(*[as_given(draw(4)) for draw in draws])
         for node in model.parameters().values():
             if np.ptp(node.as_ndarray()) == 0:
                 node.copy_from(node.as_ndarray() + 0.2 * np.random.randn(*node.shape))
@@ -59,7 +63,7 @@ def check(tmp_path, onnx):
             names = [each.name for each in session.get_inputs()]
             actual = session.run(None, dict(zip(names, inputs, strict=True)))
             model.truncate()
-            for a, b in zip(actual, leaves(model(*map(rm.Node, inputs))), strict=True):
+            for a, b in zip(actual, leaves(model(*map(as_given, inputs))), strict=True):
                 assert_close(a, b, 1e-4)
         return session
 
@@ -310,3 +314,54 @@ def test_log1p_and_expm1_keep_their_digits_near_zero(check, scale):
         return np.log1p(x * scale) / scale, np.expm1(x * scale) / scale, np.logaddexp(x * 99, 0)
 
     check(Net(function), floats(6))
+
+
+def flags(*sample):
+    return lambda n: np.random.rand(n, *sample) < 0.6
+
+
+MASKED = {
+    "attention": lambda m, x, mask: m.attend(x, mask=mask[:, None, None, :]),
+    "pairs": lambda m, x, mask: m.attend(x, mask=(mask[:, None] & mask[..., None])[:, None]),
+    "constant": lambda m, x, mask: m.attend(
+        x, mask=np.expand_dims(mask, (1, 2)) | np.eye(5, dtype=bool)
+    ),
+    "where": lambda m, x, mask: np.where(~mask[..., None], -1e9, x).max(1),
+    "rm.where": lambda m, x, mask: rm.where((mask == 0).reshape(-1, 5, 1), x, 2 * x),
+    "mean": lambda m, x, mask: (x * mask[..., None]).sum(1) / (mask.sum(1, keepdims=True) + 1),
+    "floats": lambda m, x, mask: (
+        (1 - mask.astype(np.float32))[..., None] * x + mask.any(1)[:, None, None]
+    ),
+}
+
+
+@pytest.mark.parametrize("use", MASKED)
+def test_a_boolean_mask_is_an_input(check, use):
+    model = Net(MASKED[use], attend=rm.MultiHeadAttention(2, causal=use == "pairs"))
+    assert check(model, floats(5, 4), flags(5)).get_inputs()[1].type == "tensor(bool)"
+
+
+@pytest.mark.parametrize("use", [lambda x, mask: x * np.array(mask), lambda x, mask: x[mask]])
+def test_a_boolean_mask_that_is_not_followed_is_refused(use, tmp_path, onnx):
+    example = np.ones((2, 3)), np.eye(2, 3, dtype=bool)
+    with pytest.raises((ValueError, TypeError), match="export_onnx"):
+        rm.export_onnx(Net(lambda m, *inputs: use(*inputs)), example, tmp_path / "x.onnx")
+
+
+def test_the_logarithm_of_a_small_sigmoid(check):
+    check(Net(lambda m, x: np.log(rm.sigmoid(x - np.arange(0, 80, 10)))), floats(8))
+
+
+def test_a_gru_with_a_bias_inside_its_reset_gate(check):
+    layer, cell = rm.SequenceGru(4, input_size=(3,)), rm.Gru(4, input_size=(3,))
+    layer.params.b0, cell.params.b = (rm.Variable(np.random.randn(2, 12)) for _ in range(2))
+    model = Net(
+        lambda m, x: (m.layer(x)[0], m.cell(x[:, 0]) + m.cell(x[:, 1])), layer=layer, cell=cell
+    )
+    check(model, floats(5, 3))
+
+
+@pytest.mark.parametrize("layer", [rm.MaxPoolNd(2), rm.AveragePoolNd(2)])
+def test_pooling_over_four_axes_is_refused(layer, tmp_path, onnx):
+    with pytest.raises(TypeError, match="4 spatial axes"):
+        rm.export_onnx(rm.Sequential([layer]), np.ones((1, 1, 3, 3, 3, 3)), tmp_path / "x.onnx")

@@ -106,6 +106,13 @@ def launch_one_thread(name: str, extra: str, *arguments: Any) -> None:
     _kernel(name, FLOAT64, _CAPACITIES[0], extra)((1,), (1,), arguments)
 
 
+def keep_or_undo(now: Array, before: Array, norm: Array, rows: Array) -> None:
+    """If an update is due, ``before[...] = now``; the other way round if it is skipped."""
+    grid = (compiler.blocks(now.size, _THREADS),)
+    kernel = _kernel("keep_or_undo", now.dtype, _CAPACITIES[0])
+    kernel(grid, (_THREADS,), (now, before, now.size, norm, rows))
+
+
 def scaled(gradients: Sequence[Array], factor: Array) -> list[Array]:
     """Each gradient times a 0-d float64 array, pending in a form that `Tensors` reads through."""
     products: dict[int, tuple[Array, Array]] = {}

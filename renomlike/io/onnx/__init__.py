@@ -101,7 +101,8 @@ def export_onnx(
 
     Args:
         model: A `Model`.
-        x: An example input, or a tuple of them. Integer arrays become int64 inputs.
+        x: An example input, or a tuple of them. Integer arrays become int64 inputs, and booleans
+            stay booleans.
         path: The file. An old one is replaced only once the new one is whole.
         free_batch: Accept any length on axis 0 of the inputs. False keeps the example's.
         name: The graph's name; by default that of the model's class.

@@ -9,7 +9,7 @@ from ...base.layout import Arrangement, Shape
 from ...base.window import Window
 from ...ops.nn.moments import affine
 from ...ops.nn.upsample import Resize
-from .graph import Graph, Value
+from .graph import Graph, Unsupported, Value
 
 
 def _window(geometry: Any) -> Window:
@@ -57,6 +57,10 @@ def deconvolve(
 
 def pool(graph: Graph, shape: Shape, x: Value, call: Any) -> Value:
     window = call.window
+    if len(window.kernel) > 3:
+        raise Unsupported(
+            f"its {len(window.kernel)} spatial axes (onnxruntime pools over 3 at most)"
+        )
     ends = window.end_padding(x.shape[2:], shape[2:])
     sliding = {"kernel_shape": window.kernel, "strides": window.stride}
     if call.mode == "max":

@@ -48,6 +48,12 @@ def _formula(op: Any, graph: Graph, shape: Shape, *inputs: Any, **options: Any) 
     return op.forward(np, *inputs, **options)
 
 
+def _sigmoid(graph: Graph, shape: Shape, x: Any) -> Any:
+    # onnxruntime's own is 0 below -18 and has few digits near there, which a logarithm shows.
+    small = np.exp(-abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
 def _gelu(graph: Graph, shape: Shape, x: Any, approximate: bool) -> Any:
     if approximate:
         return gelu.forward(np, x, approximate)
@@ -143,7 +149,7 @@ def _lookup(graph: Graph, shape: Shape, w: Any, ids: Any) -> Any:
 
 _CONVERTERS: dict[type, Callable[..., Any]] = {
     activation.relu: _operator("Relu"),
-    activation.sigmoid: _operator("Sigmoid"),
+    activation.sigmoid: _sigmoid,
     gelu: _gelu,
     softmax.softmax: _operator("Softmax"),
     softmax.log_softmax: _operator("LogSoftmax"),

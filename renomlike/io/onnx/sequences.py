@@ -8,7 +8,7 @@ from ...base.layout import Shape
 from ...base.weighting import Weighting
 from ...ops.nn.cells import split_bias
 from ...ops.nn.rotary import Rotate, pair_columns
-from .graph import FLOAT, Graph, Unsupported, Value
+from .graph import BOOL, FLOAT, Graph, Unsupported, Value
 
 # The operator, and our gate blocks in its order.
 _CELLS = {"lstm": ("LSTM", [2, 3, 1, 0]), "gru": ("GRU", [0, 1, 2])}
@@ -82,13 +82,19 @@ def _attend(graph: Graph, qkv: list[Any], bias: Any, shape: Shape, how: Weightin
     q, k, v = qkv
     scores = graph.add("MatMul", q, graph.transpose(k, 0, 1, 3, 2)) * how.scale
     scores = scores if bias is None else scores + bias
-    seen = how.seen(np, shape)
-    if seen is None:
+    traced = isinstance(how.mask, Value)
+    seen = (how._replace(mask=None) if traced else how).seen(np, shape)
+    if traced:
+        seen = graph.cast(how.mask, BOOL) & (True if seen is None else seen)
+        sees_any = graph.add("ReduceMax", graph.cast(seen, FLOAT), [-1]) > 0
+    elif seen is None:
         return graph.add("MatMul", graph.add("Softmax", scores, axis=-1), v)
-    sees_any = seen.any(-1, keepdims=True)  # A query that sees no key gives zeros, not NaN.
+    else:
+        sees_any = seen.any(-1, keepdims=True)
+    # A query that sees no key gives zeros, not NaN.
     scores = np.where(seen | ~sees_any, scores, -np.inf)
     y = graph.add("MatMul", graph.add("Softmax", scores, axis=-1), v)
-    return y if sees_any.all() else y * graph.cast(sees_any, FLOAT)
+    return y if not traced and sees_any.all() else y * graph.cast(sees_any, FLOAT)
 
 
 def attention(

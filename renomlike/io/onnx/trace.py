@@ -14,22 +14,19 @@ from ...core.inputs import gather_lists, holds_nodes
 from ...core.interception import Interceptor, intercepting
 from ...cuda import disable_cuda, runtime
 from ...layers.model import Model
-from .graph import FLOAT, INT64, Graph, Unsupported, Value
+from .graph import BOOL, FLOAT, INT64, Graph, Unsupported, Value
+from .masks import Mask, as_arrays, as_nodes
 from .ops import TRAINING_ONLY, converter_for
 
 
 @contextlib.contextmanager
 def at_inference(model: Model) -> Iterator[None]:
     """On the CPU and in inference mode, after which each layer is back in its own mode."""
-    before = [(each, each.inference) for each in model.iter_models()]
-    model.set_models(inference=True)
     try:
-        with disable_cuda(), modes.no_grad():
+        with model._inferring(True), disable_cuda(), modes.no_grad():
             yield
     finally:
         model.truncate()
-        for each, inference in before:
-            each.inference = inference
 
 
 class _Tracer(Interceptor):
@@ -70,10 +67,11 @@ class _Tracer(Interceptor):
     def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Any) -> Any:
         if self._inside_op:
             return run()
+        inputs, traced = as_nodes((inputs, options))
         convert, where = converter_for(op), f"{op.__name__} at {runtime.user_line()}"
         if op in TRAINING_ONLY:
             raise TypeError(f"export_onnx: cannot export {where}; {TRAINING_ONLY[op]}")
-        if not any(id(node) in self._followed for node in trees.leaves((inputs, options), Node)):
+        if not any(id(node) in self._followed for node in trees.leaves((inputs, traced), Node)):
             return self._run(run)  # Its result is a constant.
         if convert is None:
             raise TypeError(
@@ -82,11 +80,13 @@ class _Tracer(Interceptor):
             )
         if any(map(holds_nodes, inputs)):
             return op.apply(*gather_lists(inputs), **options)  # type: ignore[attr-defined]
+        if trees.leaves(options, Mask):
+            run = functools.partial(op.apply, *inputs, **as_arrays(options))
         result, self.graph.origin = self._run(run), where
-        options = {k: self.operand(v) if isinstance(v, Node) else v for k, v in options.items()}
+        operands = trees.map_leaves(self.operand, traced, Node)
         nodes = trees.leaves(result)
         try:
-            values = convert(self.graph, nodes[0].shape, *map(self.operand, inputs), **options)
+            values = convert(self.graph, nodes[0].shape, *map(self.operand, inputs), **operands)
         except Unsupported as error:
             raise TypeError(
                 f"export_onnx: cannot export {where}, because of {error}; build it from other ops, "
@@ -123,14 +123,15 @@ def trace(model: Model, examples: list[np.ndarray]) -> Graph:
     tracer = _Tracer()
     graph, arguments = tracer.graph, []
     for name, example in zip(_names("input", len(examples)), examples, strict=True):
-        value = Value(graph, name, FLOAT if example.dtype.kind == "f" else INT64)
+        value = Value(graph, name, {"f": FLOAT, "b": BOOL}.get(example.dtype.kind, INT64))
         value.shape = example.shape
         graph.inputs.append(value)
-        arguments.append(tracer.follow(Node(example), graph.cast(value, FLOAT)))
+        node = tracer.follow(Node(example), graph.cast(value, FLOAT))
+        arguments.append(Mask.of(node) if value.kind == BOOL else node)
     model.truncate()
     try:
         with intercepting(tracer), np.errstate(all="ignore"):
-            results = _outputs(model(*arguments))
+            results = _outputs(as_nodes(model(*arguments)))
     finally:
         tracer.release()
     if not any(isinstance(tracer.operand(node), Value) for node in results):

@@ -1,0 +1,196 @@
+"""Assigned settings, skipped steps, complex Variables and moving averages."""
+
+import numpy as np
+import pytest
+
+import renomlike as rm
+
+from ..helpers import assert_close
+
+
+def run(opt, steps=3, start=(1.0, -2.0), loss=lambda w: rm.sum(w * w)):
+    w = rm.Variable(start)
+    for _ in range(steps):
+        loss(w).grad().update(opt)
+    return w.as_ndarray()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        (rm.Sgd, "momentum", 0),
+        (rm.Sgd, "nesterov", False),
+        (rm.Sgd, "clip_norm", 0.1),
+        (rm.Sgd, "accumulate", 2),
+        (rm.Sgd, "schedule", lambda step: 1 / (step + 2)),
+        (rm.ClampedSgd, "maximum", 0.01),
+        (rm.Adam, "b", 0.1),
+        (rm.AdamW, "weight_decay", 0.5),
+        (rm.Adamax, "alpha", 0.5),
+        (rm.Rmsprop, "epsilon", 1.0),
+    ],
+)
+def test_every_argument_can_be_assigned(device, kind, name, value):
+    opt = kind()
+    usual = run(opt)
+    opt.reset()
+    setattr(opt, name, value)
+    assert getattr(opt, name) == value
+    assert run(opt).tolist() == run(kind(**{name: value})).tolist() != usual.tolist()
+
+
+def test_bad_assignments_are_loud():
+    with pytest.raises(ValueError, match="momentum must be"):
+        rm.Sgd().momentum = -1
+    with pytest.warns(UserWarning, match="Adam has no setting beta1.* g, b, epsilon"):
+        rm.Adam().beta1 = 0.5
+
+
+def test_a_subclass_keeps_a_weight_decay_of_its_own():
+    class Decaying(rm.Sgd):
+        def __init__(self):
+            super().__init__(0.0)
+            self.weight_decay = 0.5
+
+        def __call__(self, dy, node):
+            return super().__call__(dy, node) + self.weight_decay * node
+
+    assert run(Decaying(), 1).tolist() == [0.5, -1]
+
+
+# ---- Skipped steps ----
+
+
+def scaled_step(norm, scaler):
+    def step(x, factor):
+        with norm.train():
+            loss = rm.sum(norm(x) ** 3 * factor)
+        scaler.scale(loss).grad().update(scaler)
+
+    return step
+
+
+def batch(last=3.0, factor=1.0):
+    return np.array([[1.0], [last]], np.float32), np.full((2, 1), factor, np.float32)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("bad", [batch(np.inf), batch(50.0, 1e38)], ids=["input", "gradient"])
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_skipped_step_leaves_no_trace_in_the_statistics(device, bad, place):
+    norm, scaler = rm.BatchNormalize(momentum=0.5), rm.LossScaler(rm.Sgd(0.0))
+    for inputs in [batch()] * place + [bad] + [batch()] * (2 - place):
+        scaled_step(norm, scaler)(*inputs)
+    assert (norm._mov_mean.item(), norm._mov_std.item(), scaler.skipped) == (1.5, 1.5, 1)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_nor_when_it_is_captured_or_accumulated(device, accumulate):
+    norm = rm.BatchNormalize((1,), momentum=0.1)
+    step = rm.capture(scaled_step(norm, rm.LossScaler(rm.Sgd(0.0, accumulate=accumulate))))
+    for k in range(14):
+        step(*batch(np.inf if k == 11 else 3.0))
+    assert_close(norm._mov_mean, [[2 - 2 * 0.9 ** (14 - accumulate)]])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_statistics_from_elsewhere_are_not_taken_back(device):
+    norm, scaler = rm.BatchNormalize(momentum=0.5), rm.LossScaler(rm.Sgd(0.0))
+    step = scaled_step(norm, scaler)
+    step(*batch())
+    with norm.train():
+        rm.sum(norm(batch()[0])).grad().update(rm.Sgd(0.0))
+    step(*batch(np.inf))
+    assert norm._mov_mean.item() == 1.5
+    norm._mov_mean = 7
+    step(*batch(np.inf))
+    assert norm._mov_mean.item() == 7
+
+
+# ---- Complex Variables ----
+
+START, TARGET = np.array([1 + 2j, -3j]), np.array([2 - 1j, 1 + 1j])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: None,
+        lambda: lambda dy, node: 0.1 * dy,
+        lambda: rm.Sgd(0.1, clip_norm=1),
+        lambda: rm.AdamW(0.1, weight_decay=0.5, accumulate=2),
+        lambda: rm.LossScaler(rm.Adam(0.1)),
+    ],
+)
+def test_a_complex_variable_moves_like_its_two_parts(device, make):
+    def train(variables, value):
+        opt = make()
+        for _ in range(4):
+            loss = rm.sum(abs(value() - TARGET) ** 2) / 8
+            grads = (opt.scale(loss) if hasattr(opt, "scale") else loss).grad()
+            rm.GradientClipping(1.0)(grads)
+            grads.update(opt)
+        return rm.to_value(value())
+
+    z, a, b = (rm.Variable(v, weight_decay=0.1) for v in (START, START.real, START.imag))
+    np.testing.assert_allclose(train([z], lambda: z), train([a, b], lambda: a + 1j * b), 1e-4)
+
+
+def test_a_complex_run_resumes(device, tmp_path):
+    def make():
+        model, opt = rm.Model(), rm.Adam(0.1)
+        model.z = rm.Variable(START)
+        opt.add_group(model, lr=0.5)
+        return model, opt
+
+    def train(model, opt):
+        rm.sum(abs(model.z - TARGET) ** 4).grad().update(opt)
+        return model.z.as_ndarray()
+
+    first, second = make(), make()
+    np.testing.assert_allclose(abs(train(*first) - START), 0.5 * 2**0.5, 1e-4)
+    rm.save_checkpoint(tmp_path / "f", *first)
+    rm.load_checkpoint(tmp_path / "f", *second)
+    assert train(*first).tolist() == train(*second).tolist()
+
+
+# ---- Moving averages ----
+
+
+def network():
+    return rm.Sequential([rm.Dense(3), rm.BatchNormalize(), rm.Dense(1)])
+
+
+@pytest.mark.parametrize("capture", [lambda step: step, rm.capture], ids=["plain", "captured"])
+def test_a_moving_average_follows_the_formula(device, capture, tmp_path):
+    model, opt, x = network(), rm.Sgd(0.01), np.random.randn(8, 2).astype(np.float32)
+    average, expected = rm.MovingAverage(model, 0.75), None
+
+    @capture
+    def step(x):
+        with model.train():
+            rm.mean((model(x) - 1) ** 2).grad().update(opt)
+        average.update(model)
+
+    for _ in range(8):
+        step(x)
+        now = model[2].params.w.as_ndarray()
+        expected = now if expected is None else 0.75 * expected + 0.25 * now
+    assert_close(average.model[2].params.w, expected)
+    assert_close(average.model[1]._mov_mean, model[1]._mov_mean, 0)
+    average.save(tmp_path / "f")
+    loaded = rm.MovingAverage(network())
+    loaded.load(tmp_path / "f")
+    for each in average, loaded:
+        each.update(model)
+    assert_close(loaded(x), average(x), 0)
+
+
+def test_sixteen_bit_weights_are_averaged_in_32(device):
+    layer = rm.Dense(1, (1,), initializer=rm.Constant(1)).astype("bfloat16")
+    average = rm.MovingAverage(layer)
+    average.update(layer)
+    layer.params.w.copy_from([[2]])
+    average.update(layer)
+    assert_close(average.model.params.w, [[1.001]], 1e-6)
