@@ -20,6 +20,9 @@ DIFFERENTIABLE: dict[Any, Callable[..., Any]] = {}
 ON_DEVICE: dict[Any, Callable[..., Any]] = {}
 """The comparisons and logical ufuncs, in versions that do not wait for the GPU."""
 
+RECOGNISERS: list[Callable[[np.ufunc], None]] = []
+"""Each may enter a ufunc of a library that we do not import, when it is first called on a Node."""
+
 SHAPE_ONLY = frozenset(
     {np.shape, np.ndim, np.size, np.result_type}
     | {np.common_type, np.diag_indices_from, np.tril_indices_from, np.triu_indices_from}
@@ -48,6 +51,15 @@ def implements(*functions: Any) -> Callable[[F], F]:
         return implementation
 
     return register
+
+
+def recognised(ufunc: np.ufunc) -> bool:
+    """Whether a ufunc that was not in the table is there now."""
+    if ufunc in DIFFERENTIABLE or ufunc in ON_DEVICE:
+        return False
+    for recognise in RECOGNISERS:
+        recognise(ufunc)
+    return ufunc in DIFFERENTIABLE
 
 
 def to_value(x: Any) -> Any:

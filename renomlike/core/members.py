@@ -80,6 +80,8 @@ class Members(Shared):
                 result = ON_DEVICE[ufunc](*inputs) if ufunc in ON_DEVICE else result
         if result is not NotImplemented:
             return result
+        if dispatch.recognised(ufunc):
+            return self.__array_ufunc__(ufunc, method, *inputs, **kwargs)
         name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         return call_plain(name + _listed(kwargs), function, inputs, kwargs)

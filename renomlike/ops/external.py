@@ -1,0 +1,26 @@
+"""Values that SciPy computes, or its counterpart in CuPy. Neither is imported until it is used."""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ..base import packages, trees
+from ..core import arrays
+from ..cuda import runtime, solvers
+
+
+def scipy_module(name: str) -> ModuleType:
+    return packages.require("renomlike.scipy", f"scipy.{name}", "scipy")
+
+
+def compute(xp: ModuleType, module: str, name: str, *args: Any, **options: Any) -> Any:
+    """``scipy.module.name(...)`` on either device. What CuPy lacks makes a trip to the host."""
+    if xp is np:
+        return getattr(scipy_module(module), name)(*args, **options)
+    if (function := solvers.scipy_function(module, name)) is not None:
+        return function(*args, **options)
+    runtime.refuse_in_capture(f"calls scipy.{module}.{name} on the host, as CuPy lacks it")
+    on_host = [runtime.download(x) if runtime.is_cupy(x) else x for x in args]
+    results = compute(np, module, name, *on_host, **options)
+    return trees.map_leaves(lambda y: arrays.to_device(y, True), results)

@@ -1,0 +1,91 @@
+"""The op behind every function of ``scipy.special``, which is imported only by its user."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ...base.dtypes import promote
+from ...base.types import Array, Thunks
+from ...core import Op, dispatch
+from ...core.record import Results
+from ..external import compute
+
+Slope = Callable[..., Any]
+
+SLOPES: dict[str, tuple[Slope | None, ...]] = {}
+"""For each function and each of its inputs, ``slope(y, *inputs)``, or None if we have none."""
+
+_HOLOMORPHIC = frozenset(
+    "erf erfc erfcx erfi dawsn wofz ndtr fresnel expm1 log1p exp1 expi jv yv iv kv kve hankel1 "
+    "hankel2 airy".split()
+)
+
+
+class Special(Op):
+    """The function of a name. Its slopes are in `SLOPES`."""
+
+    allows_complex = _needs_all = True
+    _core_ndims = (0, 0, 0, 0)
+
+    @staticmethod
+    def validate(*inputs: Array, name: str) -> None:
+        if name not in _HOLOMORPHIC and any(x.dtype.kind == "c" for x in inputs):
+            raise TypeError(f"scipy.special.{name}: needs real numbers but got complex ones")
+
+    @staticmethod
+    def forward(xp: ModuleType, *inputs: Array, name: str) -> Array | Results:
+        dtypes = [x.dtype for x in inputs if hasattr(x, "dtype")]
+        dtype = functools.reduce(promote, dtypes)
+        if dtype.kind == "c":  # Only the argument may be complex, not an order before it.
+            inputs = (*(x.real for x in inputs[:-1]), inputs[-1])
+        y = compute(xp, "special", name, *inputs)
+        if isinstance(y, tuple):
+            return Results(part.astype(dtype, copy=False) for part in y)
+        return y if y.dtype.kind == "c" else y.astype(dtype, copy=False)
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Any, y: Any, *inputs: Array, name: str) -> Thunks:
+        def gradient(slope: Slope) -> Array:
+            if not isinstance(dy, list):
+                return dy * slope(y, *inputs)
+            pairs = zip(dy, slope(y, *inputs), strict=True)
+            return functools.reduce(np.add, [d * each for d, each in pairs if d is not None])
+
+        return [slope and functools.partial(gradient, slope) for slope in SLOPES[name]]
+
+    def _refuse_gradient_of(self, vertex: Any, position: int) -> None:
+        if vertex._tracked:
+            raise TypeError(
+                f"scipy.special.{self._record.options['name']} has no gradient for its argument "
+                f"{position + 1}, which has history; pass rm.constant(node) there"
+            )
+
+
+class _Functions:
+    """``sp.psi(x)`` is the op inside a formula, for raw arrays and for Nodes."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return functools.partial(Special.on, name=name)
+
+
+sp = _Functions()
+
+
+def _recognise(ufunc: np.ufunc) -> None:
+    name = ufunc.__name__.removeprefix("_")  # The function zeta(s, q) calls a ufunc _zeta.
+    special = sys.modules.get("scipy.special")
+    if special and name in SLOPES and getattr(special, ufunc.__name__, ufunc) is ufunc:
+        dispatch.implements(ufunc)(lambda *inputs: Special.apply(*inputs, name=name))
+
+
+dispatch.RECOGNISERS.append(_recognise)
+
+
+@dispatch.implements(np.i0)
+def i0(x: Array) -> Array:
+    # Its slope is SciPy's, so without history NumPy is enough.
+    return Special.apply(x, name="i0") if dispatch.would_lose_gradient(x) else NotImplemented

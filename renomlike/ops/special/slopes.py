@@ -1,0 +1,157 @@
+"""The slopes that have a closed form."""
+
+import math
+
+import numpy as np
+
+from ...base.types import Array
+from .op import SLOPES, Slope, sp
+
+_ROOT_PI, _ROOT_2, _ROOT_TAU = math.sqrt(math.pi), math.sqrt(2), math.sqrt(math.tau)
+
+
+def _ratio(x: Array, y: Array) -> Array:
+    """``x / y``, and 0 for 0 / 0."""
+    return x / (y + (x == 0) * (y == 0))
+
+
+def _bell(x: Array) -> Array:
+    return np.exp(-x * x) * (2 / _ROOT_PI)
+
+
+def _hazard(x: Array) -> Array:
+    """The normal density over its distribution function, with no overflow in either tail."""
+    left, right = np.where(x < 0, x, 0), np.where(x < 0, 0, x)
+    plain = np.exp(-right * right / 2) / sp.ndtr(right)
+    return np.where(x < 0, 2 / sp.erfcx(-left / _ROOT_2), plain) / _ROOT_TAU
+
+
+def _exprel_slope(x: Array) -> Array:
+    return sp.hyp1f1(2.0, 3.0, x) / 2
+
+
+def _bessel(name: str, below: float, above: float, scaling: Slope | None = None) -> Slope:
+    """The slope at any order: a sum of the two neighbouring orders, and that of a scale factor."""
+
+    def slope(y: Array, v: Array, x: Array) -> Array:
+        function = getattr(sp, name)
+        total = (below * function(v - 1, x) + above * function(v + 1, x)) / 2
+        return total if scaling is None else total + scaling(x) * y
+
+    return slope
+
+
+SLOPES |= {
+    # Gamma and beta
+    "gamma": (lambda y, x: y * sp.psi(x),),
+    "gammaln": (lambda y, x: sp.psi(x),),
+    "loggamma": (lambda y, x: sp.psi(x),),
+    "gammasgn": (lambda y, x: 0.0,),
+    "rgamma": (lambda y, x: -y * sp.psi(x),),
+    "psi": (lambda y, x: sp.zeta(2.0, x),),
+    "zeta": (None, lambda y, s, q: -s * sp.zeta(s + 1, q)),
+    "poch": (lambda y, z, m: y * (sp.psi(z + m) - sp.psi(z)), lambda y, z, m: y * sp.psi(z + m)),
+    "binom": (
+        lambda y, n, k: y * (sp.psi(n + 1) - sp.psi(n - k + 1)),
+        lambda y, n, k: y * (sp.psi(n - k + 1) - sp.psi(k + 1)),
+    ),
+    "beta": (
+        lambda y, a, b: y * (sp.psi(a) - sp.psi(a + b)),
+        lambda y, a, b: y * (sp.psi(b) - sp.psi(a + b)),
+    ),
+    "betaln": (
+        lambda y, a, b: sp.psi(a) - sp.psi(a + b),
+        lambda y, a, b: sp.psi(b) - sp.psi(a + b),
+    ),
+    # Error functions and the normal distribution
+    "erf": (lambda y, x: _bell(x),),
+    "erfc": (lambda y, x: -_bell(x),),
+    "erfcx": (lambda y, x: 2 * x * y - 2 / _ROOT_PI,),
+    "erfi": (lambda y, x: np.exp(x * x) * (2 / _ROOT_PI),),
+    "erfinv": (lambda y, x: 1 / _bell(y),),
+    "erfcinv": (lambda y, x: -1 / _bell(y),),
+    "dawsn": (lambda y, x: 1 - 2 * x * y,),
+    "wofz": (lambda y, z: 2j / _ROOT_PI - 2 * z * y,),
+    "ndtr": (lambda y, x: np.exp(-x * x / 2) / _ROOT_TAU,),
+    "log_ndtr": (lambda y, x: _hazard(x),),
+    "ndtri": (lambda y, p: np.exp(y * y / 2) * _ROOT_TAU,),
+    "ndtri_exp": (lambda y, p: 1 / _hazard(y),),
+    "owens_t": (
+        lambda y, h, a: -np.exp(-h * h / 2) * sp.erf(a * h / _ROOT_2) / (2 * _ROOT_TAU),
+        lambda y, h, a: np.exp(-h * h * (1 + a * a) / 2) / (math.tau * (1 + a * a)),
+    ),
+    "fresnel": (lambda y, x: (np.sin(math.pi / 2 * x * x), np.cos(math.pi / 2 * x * x)),),
+    # Logistic functions, entropies and losses
+    "expit": (lambda y, x: y * sp.expit(-x),),
+    "log_expit": (lambda y, x: sp.expit(-x),),
+    "logit": (lambda y, p: 1 / (p * (1 - p)),),
+    "xlogy": (lambda z, x, y: np.log(y), lambda z, x, y: _ratio(x, y)),
+    "xlog1py": (lambda z, x, y: np.log1p(y), lambda z, x, y: _ratio(x, 1 + y)),
+    "entr": (lambda y, x: -1 - np.log(x),),
+    "rel_entr": (lambda z, x, y: np.log(x / y) + 1, lambda z, x, y: -_ratio(x, y)),
+    "kl_div": (lambda z, x, y: np.log(x / y), lambda z, x, y: 1 - _ratio(x, y)),
+    "huber": (
+        lambda y, delta, r: np.maximum(abs(r) - delta, 0),
+        lambda y, delta, r: np.clip(r, -delta, delta),
+    ),
+    "pseudo_huber": (
+        lambda y, delta, r: 2 * y / delta - r * r / np.hypot(delta, r),
+        lambda y, delta, r: r * delta / np.hypot(delta, r),
+    ),
+    # Powers and exponential integrals
+    "cbrt": (lambda y, x: 1 / (3 * y * y),),
+    "exp2": (lambda y, x: math.log(2) * y,),
+    "exp10": (lambda y, x: math.log(10) * y,),
+    "expm1": (lambda y, x: np.exp(x),),
+    "log1p": (lambda y, x: 1 / (1 + x),),
+    "cosm1": (lambda y, x: -np.sin(x),),
+    "exprel": (lambda y, x: _exprel_slope(x),),
+    "boxcox": (
+        lambda y, x, p: x ** (p - 1),
+        lambda y, x, p: np.log(x) ** 2 * _exprel_slope(p * np.log(x)),
+    ),
+    "boxcox1p": (
+        lambda y, x, p: (1 + x) ** (p - 1),
+        lambda y, x, p: np.log1p(x) ** 2 * _exprel_slope(p * np.log1p(x)),
+    ),
+    "inv_boxcox": (
+        lambda x, y, p: x ** (1 - p),
+        lambda x, y, p: -(x ** (1 - p)) * np.log(x) ** 2 * _exprel_slope(p * np.log(x)),
+    ),
+    "exp1": (lambda y, x: -np.exp(-x) / x,),
+    "expi": (lambda y, x: np.exp(x) / x,),
+    "sici": (lambda y, x: (np.sinc(x / math.pi), np.cos(x) / x),),
+    "spence": (lambda y, x: -sp.hyp2f1(1.0, 1.0, 2.0, 1 - x),),
+    "wrightomega": (lambda y, x: y / (1 + y),),
+    # Bessel functions
+    "j0": (lambda y, x: -sp.j1(x),),
+    "j1": (lambda y, x: (sp.j0(x) - sp.jv(2.0, x)) / 2,),
+    "y0": (lambda y, x: -sp.y1(x),),
+    "y1": (lambda y, x: sp.y0(x) - y / x,),
+    "i0": (lambda y, x: sp.i1(x),),
+    "i1": (lambda y, x: (sp.i0(x) + sp.iv(2.0, x)) / 2,),
+    "i0e": (lambda y, x: sp.i1e(x) - np.sign(x) * y,),
+    "i1e": (lambda y, x: (sp.i0e(x) + sp.ive(2.0, x)) / 2 - np.sign(x) * y,),
+    "k0": (lambda y, x: -sp.k1(x),),
+    "k1": (lambda y, x: -sp.k0(x) - y / x,),
+    "k0e": (lambda y, x: y - sp.k1e(x),),
+    "k1e": (lambda y, x: y - sp.k0e(x) - y / x,),
+    "jv": (None, _bessel("jv", 1, -1)),
+    "yv": (None, _bessel("yv", 1, -1)),
+    "yn": (None, _bessel("yn", 1, -1)),
+    "iv": (None, _bessel("iv", 1, 1)),
+    "ive": (None, _bessel("ive", 1, 1, lambda x: -np.sign(x))),
+    "kv": (None, _bessel("kv", -1, -1)),
+    "kn": (None, _bessel("kn", -1, -1)),
+    "kve": (None, _bessel("kve", -1, -1, lambda x: 1.0)),
+    "hankel1": (None, _bessel("hankel1", 1, -1)),
+    "hankel2": (None, _bessel("hankel2", 1, -1)),
+    "airy": (lambda y, x: (y[1], x * y[0], y[3], x * y[2]),),
+    # Hypergeometric functions and elliptic integrals
+    "hyp0f1": (None, lambda y, b, x: sp.hyp0f1(b + 1, x) / b),
+    "hyp1f1": (None, None, lambda y, a, b, x: a / b * sp.hyp1f1(a + 1, b + 1, x)),
+    "hyperu": (None, None, lambda y, a, b, x: -a * sp.hyperu(a + 1, b + 1, x)),
+    "hyp2f1": (*[None] * 3, lambda y, a, b, c, x: a * b / c * sp.hyp2f1(a + 1, b + 1, c + 1, x)),
+    "ellipk": (lambda y, m: math.pi / 8 * sp.hyp2f1(1.5, 1.5, 2.0, m),),
+    "ellipe": (lambda y, m: -math.pi / 8 * sp.hyp2f1(0.5, 1.5, 2.0, m),),
+}

@@ -1,0 +1,31 @@
+"""Leaving to SciPy the calls in which there is no Node."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from ..base import trees
+from ..core import Node
+from ..ops.external import scipy_module
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def has_nodes(*values: object) -> bool:
+    return bool(trees.leaves(values, Node))
+
+
+def instead_of(module: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Make a function stand for SciPy's of the same name wherever an argument is a Node."""
+
+    def decorate(ours: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(ours)
+        def either(*args: P.args, **kwargs: P.kwargs) -> Any:
+            if has_nodes(args, kwargs):
+                return ours(*args, **kwargs)
+            return getattr(scipy_module(module), ours.__name__)(*args, **kwargs)
+
+        return either
+
+    return decorate

@@ -1,0 +1,350 @@
+"""``scipy.linalg``: structured systems, matrix functions and matrix equations, on stacks too.
+
+Nothing is overwritten or checked for NaN, so those arguments have no effect.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..base.types import Array, Thunks
+from ..ops.external import compute
+from ..ops.linalg.matrices import MatrixOp, adjoint, squares, transposed
+from ..ops.math.complex import conj
+from ..ops.operands import operand
+from ._plain import instead_of
+
+__all__ = [
+    *("cho_factor", "cho_solve", "cholesky", "det", "expm", "inv", "solve", "solve_banded"),
+    *("solve_continuous_lyapunov", "solve_sylvester", "solve_triangular", "sqrtm"),
+]
+
+
+def _each(xp: ModuleType, name: str, *stacks: Array, first: tuple = (), **options: Any) -> Array:
+    """SciPy's function of one matrix from each stack. The result is shaped like the last."""
+    dtype = np.result_type(*(x.dtype for x in stacks))
+    lead = np.broadcast_shapes(*(x.shape[:-2] for x in stacks))
+    stacks = tuple(
+        xp.broadcast_to(x.astype(dtype, copy=False), lead + x.shape[-2:]) for x in stacks
+    )
+    if stacks[-1].size == 0:
+        return xp.zeros(stacks[-1].shape, dtype)
+    results = [
+        compute(xp, "linalg", name, *first, *(x[place].copy() for x in stacks), **options)
+        for place in np.ndindex(lead)
+    ]
+    y = xp.stack(results).reshape(stacks[-1].shape)
+    return y.astype(np.result_type(dtype, 1j) if y.dtype.kind == "c" else dtype, copy=False)
+
+
+class SolveTriangular(MatrixOp):
+    """Only the triangle is read, without its diagonal if that is said to be of ones."""
+
+    reads, _core_ndims = ("y", "a"), (2, 2)
+
+    @staticmethod
+    def forward(xp: ModuleType, a: Array, b: Array, lower: bool, unit: bool) -> Array:
+        options = {"lower": lower, "unit_diagonal": unit, "check_finite": False}
+        if a.ndim > 2 or b.size == 0:
+            return _each(xp, "solve_triangular", a, b, **options)
+        sides = xp.moveaxis(b, -2, 0)  # One call serves the whole stack.
+        x = _each(xp, "solve_triangular", a, sides.reshape(len(a), -1), **options)
+        return xp.moveaxis(x.reshape(sides.shape), 0, -2)
+
+    @staticmethod
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, a: Array, b: Array, lower: bool, unit: bool
+    ) -> Thunks:
+        db = SolveTriangular.on(transposed(a), dy, lower=not lower, unit=unit)
+        keep, offset = (xp.tril, -int(unit)) if lower else (xp.triu, int(unit))
+        return (lambda: keep(-db @ transposed(y), offset)), (lambda: db)
+
+
+class SolveBanded(MatrixOp):
+    """``bands[upper + i - j, j]`` is element (i, j) of the matrix."""
+
+    reads, _core_ndims = ("y", "bands"), (2, 2)
+
+    @staticmethod
+    def forward(xp: ModuleType, bands: Array, b: Array, lower: int, upper: int) -> Array:
+        return _each(xp, "solve_banded", bands, b, first=((lower, upper),), check_finite=False)
+
+    @staticmethod
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, bands: Array, b: Array, lower: int, upper: int
+    ) -> Thunks:
+        n, below = bands.shape[-1], np.arange(-upper, lower + 1)[:, None]
+        mirrored = bands[..., (below + upper)[::-1], (np.arange(n) - below[::-1]) % n]
+        db = SolveBanded.on(mirrored, dy, lower=upper, upper=lower)
+        rows = np.arange(n) + below
+
+        def dbands() -> Array:
+            products = (db[..., rows % n, :] * y[..., None, :, :]).sum(-1)
+            return xp.where(xp.asarray((rows >= 0) & (rows < n)), -products, 0)
+
+        return dbands, (lambda: db)
+
+
+class Sylvester(MatrixOp):
+    """x in ``a @ x + x @ b = q``."""
+
+    reads, _core_ndims = ("y", "a", "b"), (2, 2, 2)
+
+    @staticmethod
+    def forward(xp: ModuleType, a: Array, b: Array, q: Array) -> Array:
+        return _each(xp, "solve_sylvester", a, b, q)
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array, q: Array) -> Thunks:
+        dq = Sylvester.on(transposed(a), transposed(b), dy)
+        return (lambda: -dq @ transposed(y)), (lambda: -transposed(y) @ dq), (lambda: dq)
+
+
+class Sqrtm(MatrixOp):
+    reads = ("y",)
+
+    @staticmethod
+    def forward(xp: ModuleType, a: Array) -> Array:
+        return _each(xp, "sqrtm", a)
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array) -> Thunks:
+        return (lambda: Sylvester.on(transposed(y), transposed(y), dy),)
+
+
+class Expm(MatrixOp):
+    """The derivative in a direction is a corner of the exponential of a matrix twice the size."""
+
+    reads = ("a",)
+
+    @staticmethod
+    def forward(xp: ModuleType, a: Array) -> Array:
+        return _each(xp, "expm", a)
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array) -> Thunks:
+        n, a = a.shape[-1], transposed(a)
+        scale = 1 + abs(dy).sum((-2, -1), keepdims=True)  # A large corner would cost accuracy.
+        rows = [xp.concatenate(pair, -1) for pair in ((a, dy / scale), (0 * a, a))]
+        return (lambda: Expm.on(xp.concatenate(rows, -2))[..., :n, n:] * scale,)
+
+
+def _solved(name: str, n: int, b: ArrayLike, solver: Callable[[Array], Array]) -> Array:
+    sides = operand(b)
+    if sides.ndim == 0 or sides.shape[-min(sides.ndim, 2)] != n:
+        raise ValueError(f"{name}: b is {sides.shape}; give it as ({n},) or as (..., {n}, k)")
+    return solver(sides[:, None])[..., 0] if sides.ndim == 1 else solver(sides)
+
+
+def _assumed(a: Array, kind: str | None, lower: bool) -> Array:
+    """The whole matrix that SciPy takes the elements which it reads to stand for."""
+    strict = np.tril(a, -1) if lower else np.triu(a, 1)
+    match kind:
+        case "sym" | "symmetric":
+            return strict + transposed(strict) + np.triu(np.tril(a))
+        case "her" | "hermitian" | "pos" | "positive definite":
+            return strict + adjoint(strict) + np.triu(np.tril(a.real))
+        case "diagonal" | "tridiagonal":
+            return np.triu(np.tril(a, int(kind != "diagonal")), -int(kind != "diagonal"))
+        case "lower triangular" | "upper triangular":
+            return np.tril(a) if kind == "lower triangular" else np.triu(a)
+    raise ValueError(f'solve: assume_a is {kind!r}; use "gen", "sym", "her" or "pos"')
+
+
+@instead_of("linalg")
+def solve(
+    a: ArrayLike,
+    b: ArrayLike,
+    lower: bool = False,
+    overwrite_a: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+    assume_a: str | None = None,
+    transposed: bool = False,
+) -> Array:
+    """x in ``a @ x = b``. Under ``assume_a`` only the elements that are read get a gradient.
+
+    Example:
+        >>> solve(rm.Node([[2, 0], [0, 4]]), [2, 2]).as_ndarray()
+        array([1. , 0.5], dtype=float32)
+    """
+    matrix = squares("solve", np.atleast_2d(operand(a)))
+    if assume_a not in (None, "gen", "general", "banded"):
+        matrix = _assumed(matrix, assume_a, lower)
+    return np.linalg.solve(matrix.mT if transposed else matrix, np.atleast_1d(operand(b)))
+
+
+@instead_of("linalg")
+def inv(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Array:
+    """The inverse.
+
+    Example:
+        >>> inv(rm.Node([[4.0]])).item()
+        0.25
+    """
+    return np.linalg.inv(operand(a))
+
+
+@instead_of("linalg")
+def det(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Array:
+    """The determinant.
+
+    Example:
+        >>> det(rm.Node([[0, 1], [1, 0]])).item()
+        -1.0
+    """
+    return np.linalg.det(operand(a))
+
+
+@instead_of("linalg")
+def solve_triangular(
+    a: ArrayLike,
+    b: ArrayLike,
+    trans: int | str = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> Array:
+    """x in ``a @ x = b`` for a triangular a, or for its transpose (``"T"``) or adjoint (``"C"``).
+
+    Example:
+        >>> solve_triangular(rm.Node([[1, 1], [9, 2]]), [3, 4]).as_ndarray()
+        array([1., 2.], dtype=float32)
+    """
+    matrix = squares("solve_triangular", a)
+    if trans not in (0, 1, 2, "N", "T", "C"):
+        raise ValueError(f'solve_triangular: trans is {trans!r}; use "N", "T" or "C"')
+    if trans not in (0, "N"):
+        matrix, lower = transposed(conj(matrix) if trans in (2, "C") else matrix), not lower
+    options = {"lower": bool(lower), "unit": bool(unit_diagonal)}
+    return _solved(
+        "solve_triangular", matrix.shape[-1], b, lambda b: SolveTriangular(matrix, b, **options)
+    )
+
+
+@instead_of("linalg")
+def cholesky(
+    a: ArrayLike, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> Array:
+    """The Cholesky factor: the upper one by default, unlike NumPy's.
+
+    Example:
+        >>> cholesky(rm.Node([[4.0]])).item()
+        2.0
+    """
+    return np.linalg.cholesky(np.atleast_2d(operand(a)), upper=not lower)
+
+
+@instead_of("linalg")
+def cho_factor(
+    a: ArrayLike, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> tuple[Array, bool]:
+    """The Cholesky factor and ``lower``, as `cho_solve` takes them.
+
+    Example:
+        >>> cho_factor(rm.Node([[4.0]]))[1]
+        False
+    """
+    return cholesky(a, lower), lower
+
+
+@instead_of("linalg")
+def cho_solve(
+    c_and_lower: tuple[ArrayLike, bool],
+    b: ArrayLike,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> Array:
+    """x in ``a @ x = b``, given the result of ``cho_factor(a)``.
+
+    Example:
+        >>> cho_solve(cho_factor(rm.Node([[4.0]])), [2.0]).item()
+        0.5
+    """
+    factor, lower = c_and_lower
+    left = operand(factor) if lower else adjoint(operand(factor))
+    columns = operand(b)[:, None] if np.ndim(b) == 1 else b
+    x = solve_triangular(left, solve_triangular(left, columns, lower=True), "C", lower=True)
+    return x[..., 0] if np.ndim(b) == 1 else x
+
+
+@instead_of("linalg")
+def solve_banded(
+    l_and_u: tuple[int, int],
+    ab: ArrayLike,
+    b: ArrayLike,
+    overwrite_ab: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> Array:
+    """x in ``a @ x = b``, where ``ab[u + i - j, j]`` is ``a[i, j]``.
+
+    Example:
+        >>> solve_banded((1, 0), rm.Node([[1, 2], [1, 0]]), [1, 5]).as_ndarray()
+        array([1., 2.], dtype=float32)
+    """
+    (lower, upper), bands = map(int, l_and_u), operand(ab)
+    if bands.shape[-2:-1] != (lower + upper + 1,):
+        raise ValueError(
+            f"solve_banded: ab is {bands.shape}; give l + u + 1 = {lower + upper + 1} rows"
+        )
+    return _solved(
+        "solve_banded",
+        bands.shape[-1],
+        b,
+        lambda b: SolveBanded(bands, b, lower=lower, upper=upper),
+    )
+
+
+@instead_of("linalg")
+def solve_sylvester(a: ArrayLike, b: ArrayLike, q: ArrayLike) -> Array:
+    """x in ``a @ x + x @ b = q``.
+
+    Example:
+        >>> solve_sylvester(rm.Node([[1.0]]), [[3.0]], [[2.0]]).item()
+        0.5
+    """
+    left, right, sides = squares("solve_sylvester", a), squares("solve_sylvester", b), operand(q)
+    if sides.shape[-2:] != (left.shape[-1], right.shape[-1]):
+        raise ValueError(
+            f"solve_sylvester: a is {left.shape}, b is {right.shape} and q is {sides.shape}; give "
+            "(m, m), (n, n) and (m, n)"
+        )
+    return Sylvester.apply(left, right, sides)
+
+
+@instead_of("linalg")
+def solve_continuous_lyapunov(a: ArrayLike, q: ArrayLike) -> Array:
+    """x in ``a @ x + x @ a.conj().T = q``.
+
+    Example:
+        >>> solve_continuous_lyapunov(rm.Node([[2.0]]), [[2.0]]).item()
+        0.5
+    """
+    return solve_sylvester(a, adjoint(operand(a)), q)
+
+
+@instead_of("linalg")
+def expm(A: ArrayLike) -> Array:
+    """The matrix exponential.
+
+    Example:
+        >>> expm(rm.Node([[0, 2], [0, 0]])).as_ndarray()[0]
+        array([1., 2.], dtype=float32)
+    """
+    return Expm.apply(squares("expm", np.atleast_2d(operand(A))))
+
+
+@instead_of("linalg")
+def sqrtm(A: ArrayLike) -> Array:
+    """The principal square root of a matrix, which is complex if an eigenvalue is negative.
+
+    Example:
+        >>> sqrtm(rm.Node([[9.0]])).item()
+        3.0
+    """
+    return Sqrtm.apply(squares("sqrtm", A))

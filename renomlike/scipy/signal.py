@@ -1,0 +1,153 @@
+"""``scipy.signal``: convolution and correlation in any number of dimensions."""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..base.types import Array, Thunks
+from ..core import Op
+from ..ops.external import compute
+from ..ops.math.complex import conj
+from ..ops.operands import operand
+from ._plain import instead_of
+
+__all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"]
+_BOUNDARIES: dict[str, Any] = {"fill": "constant", "wrap": "wrap", "symm": "symmetric"}
+
+
+def _flipped(x: Array) -> Array:
+    return x[(slice(None, None, -1),) * x.ndim]
+
+
+class Convolve(Op):
+    """The full convolution, or the valid one of an ``a`` that is nowhere shorter than ``b``."""
+
+    reads, allows_complex = ("a", "b"), True
+
+    @staticmethod
+    def forward(xp: ModuleType, a: Array, b: Array, mode: str, method: str) -> Array:
+        dtype = np.result_type(a.dtype, b.dtype)
+        a, b = (xp.ascontiguousarray(x, dtype) for x in (a, b))
+        return compute(xp, "signal", "convolve", a, b, mode=mode, method=method)
+
+    @staticmethod
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, a: Array, b: Array, mode: str, method: str
+    ) -> Thunks:
+        for_a, for_b = (
+            ("valid", (dy, _flipped(a))) if mode == "full" else ("full", (_flipped(a), dy))
+        )
+        return (
+            lambda: Convolve.on(dy, _flipped(b), mode=for_a, method=method),
+            lambda: Convolve.on(*for_b, mode="valid", method=method),
+        )
+
+
+def _convolve(name: str, a: Array, b: Array, mode: str, method: str) -> Array:
+    if a.ndim != b.ndim or mode not in ("full", "same", "valid"):
+        raise ValueError(
+            f"{name}: got shapes {a.shape} and {b.shape} and mode {mode!r}; give equally many "
+            'axes, and "full", "same" or "valid"'
+        )
+    if a.ndim == 0:
+        return a * b
+    if mode != "valid":
+        full = Convolve.apply(a, b, mode="full", method=method)
+        starts = [(m - 1) // 2 for m in b.shape]
+        middle = tuple(slice(start, start + n) for start, n in zip(starts, a.shape, strict=True))
+        return full if mode == "full" else full[middle]
+    for long, short in (a, b), (b, a):
+        if all(n >= m for n, m in zip(long.shape, short.shape, strict=True)):
+            return Convolve.apply(long, short, mode="valid", method=method)
+    raise ValueError(
+        f'{name}: in mode "valid" one of {a.shape} and {b.shape} must be at least as long as the '
+        "other on every axis"
+    )
+
+
+def _planar(
+    name: str, a: Array, b: Array, mode: str, boundary: str, fillvalue: ArrayLike, late: bool
+) -> Array:
+    """``late`` puts the centre of an even length after the middle instead of before it."""
+    if a.ndim != 2 or b.ndim != 2 or boundary not in _BOUNDARIES:
+        raise ValueError(
+            f"{name}: got shapes {a.shape} and {b.shape} and boundary {boundary!r}; give matrices, "
+            'and "fill", "wrap" or "symm"'
+        )
+    if mode in ("full", "same"):
+        centred = [((m - late) // 2, (m - 1 + late) // 2) for m in b.shape]
+        widths = centred if mode == "same" else [(m - 1, m - 1) for m in b.shape]
+        padded = np.pad(a, widths, _BOUNDARIES[boundary])
+        inside = np.pad(np.ones(a.shape, bool), widths)
+        a = np.where(inside, padded, operand(fillvalue)) if boundary == "fill" else padded
+    return _convolve(name, a, b, "valid" if mode in ("full", "same") else mode, "direct")
+
+
+@instead_of("signal")
+def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> Array:
+    """The convolution of two arrays with equally many axes.
+
+    Example:
+        >>> convolve(rm.Node([1, 2]), [1, 10]).as_ndarray()
+        array([ 1., 12., 20.], dtype=float32)
+    """
+    return _convolve("convolve", operand(in1), operand(in2), mode, method)
+
+
+@instead_of("signal")
+def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> Array:
+    """The convolution with the conjugate of ``in2`` reversed.
+
+    Example:
+        >>> correlate(rm.Node([1, 2]), [1, 10]).as_ndarray()
+        array([10., 21.,  2.], dtype=float32)
+    """
+    return _convolve("correlate", operand(in1), _flipped(conj(operand(in2))), mode, method)
+
+
+@instead_of("signal")
+def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full") -> Array:
+    """`convolve` by way of the FFT.
+
+    Example:
+        >>> fftconvolve(rm.Node([1, 2, 3]), [1, 1], "valid").shape
+        (2,)
+    """
+    return _convolve("fftconvolve", operand(in1), operand(in2), mode, "fft")
+
+
+@instead_of("signal")
+def convolve2d(
+    in1: ArrayLike,
+    in2: ArrayLike,
+    mode: str = "full",
+    boundary: str = "fill",
+    fillvalue: ArrayLike = 0,
+) -> Array:
+    """`convolve` of two matrices, with a choice of what lies beyond the edges of the first.
+
+    Example:
+        >>> convolve2d(rm.Node([[1, 2]]), [[1, 1]], "same", "wrap").as_ndarray()
+        array([[3., 3.]], dtype=float32)
+    """
+    return _planar("convolve2d", operand(in1), operand(in2), mode, boundary, fillvalue, False)
+
+
+@instead_of("signal")
+def correlate2d(
+    in1: ArrayLike,
+    in2: ArrayLike,
+    mode: str = "full",
+    boundary: str = "fill",
+    fillvalue: ArrayLike = 0,
+) -> Array:
+    """`correlate` of two matrices, with a choice of what lies beyond the edges of the first.
+
+    Example:
+        >>> correlate2d(rm.Node([[1, 2]]), [[1, 10]], "valid").as_ndarray()
+        array([[21.]], dtype=float32)
+    """
+    kernel = _flipped(conj(operand(in2)))
+    return _planar("correlate2d", operand(in1), kernel, mode, boundary, fillvalue, True)

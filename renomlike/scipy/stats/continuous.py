@@ -1,0 +1,268 @@
+"""Distributions of one real number. Each is given in its standard form: loc 0 and scale 1."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from ...base.types import Array
+from ...ops.external import scipy_module
+from ...ops.math.masks import truth
+from ...ops.operands import operand
+from .distribution import (
+    BEYOND,
+    Distribution,
+    Formula,
+    all_of,
+    below,
+    binder,
+    complete,
+    nan_unless,
+    where,
+)
+
+sp = scipy_module("special")
+_LOG_ROOT_TAU, _LOG_2, _INF = math.log(math.tau) / 2, math.log(2), math.inf
+
+
+def _continuous(
+    name: str,
+    shapes: str = "",
+    support: tuple[float, float] = (-_INF, _INF),
+    is_open: bool = False,
+    signed: bool = False,
+    **formulas: Any,
+) -> Distribution:
+    """A distribution from ``formula(z, *shapes)`` for z in the support.
+
+    Args:
+        name: SciPy's.
+        shapes: The names of the parameters before ``loc`` and ``scale``.
+        support: Its ends.
+        is_open: Whether the density is 0 at the lower end.
+        signed: Whether the shapes may be negative.
+        **formulas: By the name of the method.
+    """
+    low, high = support
+
+    def evaluate(method: str, bind: Formula, *args: Any, **kwargs: Any) -> Array:
+        x, *parameters, loc, scale = map(operand, bind(*args, **kwargs))
+        valid = all_of(below(0, each) for each in (scale, *(() if signed else parameters)))
+        if method == "ppf":
+            return nan_unless(valid, loc + scale * formulas[method](x, *parameters))
+        if method == "logpdf" and low == -_INF:
+            y = formulas[method]((x - loc) / scale, *parameters) - np.log(scale)
+            return nan_unless(valid, y)
+        # The formulas never see what is outside, where 0 times their slopes would be NaN.
+        test = np.less if method == "logpdf" and not is_open else np.less_equal
+        offset = x - loc
+        under = truth(test, offset, low if math.isinf(low) else low * scale)
+        over = truth(test, high * scale, offset) if high < _INF else truth(np.equal, offset, _INF)
+        z = where(under | over, max(low, 0) + 0.5, where(under | over, 0, offset) / scale)
+        y = formulas[method](z, *parameters)
+        y = y - np.log(scale) if method == "logpdf" else y
+        first, last = BEYOND[method]
+        return nan_unless(valid, where(under, first, where(over, last, y)))
+
+    methods = {}
+    for method in complete(formulas):
+        bind = binder(name, ["q" if method == "ppf" else "x", *shapes.split()], loc=0.0, scale=1.0)
+        methods[method] = functools.partial(evaluate, method, bind)
+    return Distribution(name, **methods)
+
+
+def _normal(z: Array) -> Array:
+    return -0.5 * z * z - _LOG_ROOT_TAU
+
+
+def _gamma(z: Array, a: Array) -> Array:
+    return sp.xlogy(a - 1, z) - z - sp.gammaln(a)
+
+
+def _log_laplace_tail(z: Array) -> Array:
+    left, right = np.where(below(z, 0), z, 0), np.where(below(z, 0), 0, z)
+    return left + np.log1p(-0.5 * np.exp(-right))
+
+
+def _by_hazard(total: Formula, inverse: Formula) -> dict[str, Formula]:
+    """The tails of a distribution whose survival function is ``exp(-total(z, *shapes))``."""
+    return {
+        "logsf": lambda *args: -total(*args),
+        "cdf": lambda *args: -np.expm1(-total(*args)),
+        "ppf": lambda q, *shapes: inverse(-np.log1p(-q), *shapes),
+    }
+
+
+_POSITIVE, _UNIT = (0.0, _INF), (0.0, 1.0)
+DISTRIBUTIONS = [
+    _continuous(
+        "norm",
+        logpdf=_normal,
+        cdf=sp.ndtr,
+        sf=lambda z: sp.ndtr(-z),
+        logcdf=sp.log_ndtr,
+        logsf=lambda z: sp.log_ndtr(-z),
+        ppf=sp.ndtri,
+    ),
+    _continuous(
+        "t",
+        "df",
+        logpdf=lambda z, df: (
+            -(df + 1) / 2 * np.log1p(z * z / df) - sp.betaln(df / 2, 0.5) - np.log(df) / 2
+        ),
+        cdf=lambda z, df: sp.stdtr(df, z),
+        sf=lambda z, df: sp.stdtr(df, -z),
+        ppf=lambda q, df: sp.stdtrit(df, q),
+    ),
+    _continuous(
+        "cauchy",
+        logpdf=lambda z: -np.log1p(z * z) - math.log(math.pi),
+        cdf=lambda z: np.arctan2(1, -z) / math.pi,
+        sf=lambda z: np.arctan2(1, z) / math.pi,
+        ppf=lambda q: np.tan(math.pi * (q - 0.5)),
+    ),
+    _continuous(
+        "laplace",
+        logpdf=lambda z: -abs(z) - _LOG_2,
+        logcdf=_log_laplace_tail,
+        logsf=lambda z: _log_laplace_tail(-z),
+    ),
+    _continuous(
+        "logistic",
+        logpdf=lambda z: sp.log_expit(z) + sp.log_expit(-z),
+        logcdf=sp.log_expit,
+        logsf=lambda z: sp.log_expit(-z),
+        ppf=sp.logit,
+    ),
+    _continuous(
+        "gumbel_r",
+        logpdf=lambda z: -z - np.exp(-z),
+        logcdf=lambda z: -np.exp(-z),
+        sf=lambda z: -np.expm1(-np.exp(-z)),
+        ppf=lambda q: -np.log(-np.log(q)),
+    ),
+    _continuous(
+        "skewnorm",
+        "a",
+        signed=True,
+        logpdf=lambda z, a: _LOG_2 + _normal(z) + sp.log_ndtr(a * z),
+        cdf=lambda z, a: sp.ndtr(z) - 2 * sp.owens_t(z, a),
+        sf=lambda z, a: sp.ndtr(-z) + 2 * sp.owens_t(z, a),
+    ),
+    _continuous(
+        "vonmises",
+        "kappa",
+        logpdf=lambda z, kappa: kappa * sp.cosm1(z) - np.log(math.tau * sp.i0e(kappa)),
+    ),
+    _continuous(
+        "gamma",
+        "a",
+        _POSITIVE,
+        logpdf=_gamma,
+        cdf=lambda z, a: sp.gammainc(a, z),
+        sf=lambda z, a: sp.gammaincc(a, z),
+        ppf=lambda q, a: sp.gammaincinv(a, q),
+    ),
+    _continuous(
+        "chi2",
+        "df",
+        _POSITIVE,
+        logpdf=lambda z, df: _gamma(z / 2, df / 2) - _LOG_2,
+        cdf=lambda z, df: sp.gammainc(df / 2, z / 2),
+        sf=lambda z, df: sp.gammaincc(df / 2, z / 2),
+        ppf=lambda q, df: 2 * sp.gammaincinv(df / 2, q),
+    ),
+    _continuous(
+        "invgamma",
+        "a",
+        _POSITIVE,
+        is_open=True,
+        logpdf=lambda z, a: -(a + 1) * np.log(z) - 1 / z - sp.gammaln(a),
+        cdf=lambda z, a: sp.gammaincc(a, 1 / z),
+        sf=lambda z, a: sp.gammainc(a, 1 / z),
+        ppf=lambda q, a: 1 / sp.gammainccinv(a, q),
+    ),
+    _continuous(
+        "lognorm",
+        "s",
+        _POSITIVE,
+        is_open=True,
+        logpdf=lambda z, s: _normal(np.log(z) / s) - np.log(s * z),
+        logcdf=lambda z, s: sp.log_ndtr(np.log(z) / s),
+        logsf=lambda z, s: sp.log_ndtr(-np.log(z) / s),
+        ppf=lambda q, s: np.exp(s * sp.ndtri(q)),
+    ),
+    _continuous(
+        "halfnorm",
+        "",
+        _POSITIVE,
+        logpdf=lambda z: _LOG_2 + _normal(z),
+        cdf=lambda z: sp.erf(z / math.sqrt(2)),
+        logsf=lambda z: _LOG_2 + sp.log_ndtr(-z),
+        ppf=lambda q: math.sqrt(2) * sp.erfinv(q),
+    ),
+    _continuous(
+        "halfcauchy",
+        "",
+        _POSITIVE,
+        logpdf=lambda z: math.log(2 / math.pi) - np.log1p(z * z),
+        cdf=lambda z: np.arctan(z) * (2 / math.pi),
+        sf=lambda z: np.arctan2(1, z) * (2 / math.pi),
+        ppf=lambda q: np.tan(math.pi / 2 * q),
+    ),
+    _continuous(
+        "f",
+        "dfn dfd",
+        _POSITIVE,
+        logpdf=lambda z, n, m: (
+            n / 2 * np.log(n / m)
+            + sp.xlogy(n / 2 - 1, z)
+            - (n + m) / 2 * np.log1p(n * z / m)
+            - sp.betaln(n / 2, m / 2)
+        ),
+        cdf=lambda z, n, m: sp.betainc(n / 2, m / 2, n * z / (m + n * z)),
+        sf=lambda z, n, m: sp.betainc(m / 2, n / 2, m / (m + n * z)),
+    ),
+    _continuous("expon", "", _POSITIVE, logpdf=np.negative, **_by_hazard(np.positive, np.positive)),
+    _continuous(
+        "weibull_min",
+        "c",
+        _POSITIVE,
+        logpdf=lambda z, c: np.log(c) + sp.xlogy(c - 1, z) - z**c,
+        **_by_hazard(np.power, lambda total, c: total ** (1 / c)),
+    ),
+    _continuous(
+        "rayleigh",
+        "",
+        _POSITIVE,
+        is_open=True,
+        logpdf=lambda z: np.log(z) - z * z / 2,
+        **_by_hazard(lambda z: z * z / 2, lambda total: np.sqrt(2 * total)),
+    ),
+    _continuous(
+        "pareto",
+        "b",
+        (1.0, _INF),
+        logpdf=lambda z, b: np.log(b) - (b + 1) * np.log(z),
+        **_by_hazard(lambda z, b: b * np.log(z), lambda total, b: np.exp(total / b)),
+    ),
+    _continuous(
+        "beta",
+        "a b",
+        _UNIT,
+        logpdf=lambda z, a, b: sp.xlogy(a - 1, z) + sp.xlog1py(b - 1, -z) - sp.betaln(a, b),
+        cdf=lambda z, a, b: sp.betainc(a, b, z),
+        sf=lambda z, a, b: sp.betainc(b, a, 1 - z),
+        ppf=lambda q, a, b: sp.betaincinv(a, b, q),
+    ),
+    _continuous(
+        "uniform",
+        "",
+        _UNIT,
+        logpdf=lambda z: 0 * z,
+        cdf=np.positive,
+        sf=lambda z: 1 - z,
+        ppf=np.positive,
+    ),
+]

@@ -1,0 +1,106 @@
+"""Distributions of one whole number. They are flat in that number, which gets no gradient."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from ...base.types import Array
+from ...core import Node, constant
+from ...ops.external import scipy_module
+from ...ops.math.masks import truth
+from ...ops.operands import operand
+from .distribution import BEYOND, Distribution, Formula, below, binder, complete, nan_unless, where
+
+sp = scipy_module("special")
+
+
+def _discrete(
+    name: str, shapes: str, support: Formula, valid: Formula, **formulas: Formula
+) -> Distribution:
+    """From ``formula(k, *shapes)`` for k within ``support(*shapes)``, which has both its ends."""
+    bind = binder(name, ["k", *shapes.split()], loc=0)
+
+    def evaluate(method: str, *args: Any, **kwargs: Any) -> Array:
+        given, *parameters, loc = map(operand, bind(*args, **kwargs))
+        given = given - loc
+        k = np.floor(constant(given) if isinstance(given, Node) else given)
+        low, high = support(*parameters)
+        if method == "logpmf":
+            under, over = below(k, low) | below(k, given), below(high, k)
+        else:
+            under, over = below(k, low), truth(np.less_equal, high, k)
+        y = formulas[method](where(under | over, low, k), *parameters)
+        first, last = BEYOND[method]
+        return nan_unless(valid(*parameters), where(under, first, where(over, last, y)))
+
+    return Distribution(name, **{m: functools.partial(evaluate, m) for m in complete(formulas)})
+
+
+def _is_chance(p: Array) -> Array:
+    return ~(below(p, 0) | below(1, p))
+
+
+def _log_choose(n: Array, k: Array) -> Array:
+    return -np.log1p(n) - sp.betaln(n - k + 1, k + 1)
+
+
+def _trials(successes: Array, failures: Array, p: Array) -> Array:
+    return sp.xlogy(successes, p) + sp.xlog1py(failures, -p)
+
+
+DISTRIBUTIONS = [
+    _discrete(
+        "poisson",
+        "mu",
+        lambda mu: (0, math.inf),
+        lambda mu: ~below(mu, 0),
+        logpmf=lambda k, mu: sp.xlogy(k, mu) - mu - sp.gammaln(k + 1),
+        cdf=lambda k, mu: sp.gammaincc(k + 1, mu),
+        sf=lambda k, mu: sp.gammainc(k + 1, mu),
+    ),
+    _discrete(
+        "bernoulli",
+        "p",
+        lambda p: (0, 1),
+        _is_chance,
+        logpmf=lambda k, p: _trials(k, 1 - k, p),
+        cdf=lambda k, p: 1 - p + 0 * k,
+        sf=lambda k, p: p + 0 * k,
+    ),
+    _discrete(
+        "binom",
+        "n p",
+        lambda n, p: (0, n),
+        lambda n, p: ~below(n, 0) & _is_chance(p),
+        logpmf=lambda k, n, p: _log_choose(n, k) + _trials(k, n - k, p),
+        cdf=lambda k, n, p: sp.betainc(n - k, k + 1, 1 - p),
+        sf=lambda k, n, p: sp.betainc(k + 1, n - k, p),
+    ),
+    _discrete(
+        "nbinom",
+        "n p",
+        lambda n, p: (0, math.inf),
+        lambda n, p: below(0, n) & below(0, p) & _is_chance(p),
+        logpmf=lambda k, n, p: -np.log(n + k) - sp.betaln(n, k + 1) + _trials(n, k, p),
+        cdf=lambda k, n, p: sp.betainc(n, k + 1, p),
+        sf=lambda k, n, p: sp.betainc(k + 1, n, 1 - p),
+    ),
+    _discrete(
+        "geom",
+        "p",
+        lambda p: (1, math.inf),
+        lambda p: below(0, p) & _is_chance(p),
+        logpmf=lambda k, p: np.log(p) + sp.xlog1py(k - 1, -p),
+        cdf=lambda k, p: -np.expm1(k * np.log1p(-p)),
+        logsf=lambda k, p: k * np.log1p(-p),
+    ),
+    _discrete(
+        "betabinom",
+        "n a b",
+        lambda n, a, b: (0, n),
+        lambda n, a, b: ~below(n, 0) & below(0, a) & below(0, b),
+        logpmf=lambda k, n, a, b: _log_choose(n, k) + sp.betaln(k + a, n - k + b) - sp.betaln(a, b),
+    ),
+]

@@ -1,0 +1,138 @@
+"""What all distributions share: SciPy's way of calling them, and where they are defined."""
+
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from ...base.types import Array
+from ...core.dispatch import call_plain, not_differentiable, to_values, would_lose_gradient
+from ...ops.external import scipy_module
+from ...ops.math.masks import truth
+from .._plain import has_nodes
+
+Formula = Callable[..., Any]
+
+BEYOND = {
+    **dict.fromkeys(("logpdf", "logpmf"), (-math.inf, -math.inf)),
+    "cdf": (0.0, 1.0),
+    "sf": (1.0, 0.0),
+    "logcdf": (-math.inf, 0.0),
+    "logsf": (0.0, -math.inf),
+}
+"""The value of each method below and above the support."""
+
+
+class Distribution:
+    """One of SciPy's distributions, with our own version of some methods.
+
+    Attributes:
+        name: Its name in ``scipy.stats``.
+        methods: Ours by name. Each takes the arguments of SciPy's.
+    """
+
+    def __init__(self, name: str, **methods: Formula) -> None:
+        self.name, self.methods = name, methods
+        for logarithm in {"logpdf", "logpmf"} & methods.keys():
+            methods[logarithm.removeprefix("log")] = _then(np.exp, methods[logarithm])
+
+    def __repr__(self) -> str:
+        return f"renomlike.scipy.stats.{self.name}"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "Frozen":
+        return Frozen(self, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        theirs = getattr(getattr(scipy_module("stats"), self.name), name)
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if name in self.methods and has_nodes(args, kwargs):
+                return self.methods[name](*args, **kwargs)
+            return call_plain(f"stats.{self.name}.{name}", theirs, args, kwargs)
+
+        return method if callable(theirs) else theirs
+
+
+class Frozen:
+    """A distribution with its parameters."""
+
+    def __init__(self, family: Distribution, args: tuple, kwargs: dict[str, Any]) -> None:
+        self._family, self._args, self._kwargs = family, args, kwargs
+
+    @functools.cached_property
+    def _theirs(self) -> Any:
+        family = getattr(scipy_module("stats"), self._family.name)
+        return family(*to_values(self._args), **to_values(self._kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        label = f"stats.{self._family.name}.{name}"
+        if name in self._family.methods:
+            ours = getattr(self._family, name)
+            parameters = {key: value for key, value in self._kwargs.items() if key != "seed"}
+            return lambda *args, **kwargs: ours(*args, *self._args, **kwargs, **parameters)
+        if would_lose_gradient((self._args, self._kwargs)):
+            raise not_differentiable(label)
+        theirs = getattr(self._theirs, name)
+        return (
+            (lambda *args, **kw: call_plain(label, theirs, args, kw))
+            if callable(theirs)
+            else theirs
+        )
+
+
+def _then(last: Formula, first: Formula) -> Formula:
+    return lambda *args, **kwargs: last(first(*args, **kwargs))
+
+
+def complete(formulas: dict[str, Formula]) -> dict[str, Formula]:
+    """Add each tail or its logarithm, if the other is there."""
+    for tail in ("cdf", "sf"):
+        if tail in formulas:
+            formulas.setdefault(f"log{tail}", _then(np.log, formulas[tail]))
+        elif f"log{tail}" in formulas:
+            formulas[tail] = _then(np.exp, formulas[f"log{tail}"])
+    return formulas
+
+
+def binder(name: str, required: Iterable[str], **defaults: float) -> Callable[..., tuple]:
+    """A function that puts a call's arguments in this order, however they were passed."""
+    parameter = functools.partial(inspect.Parameter, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    optional = [parameter(key, default=value) for key, value in defaults.items()]
+    signature = inspect.Signature([*map(parameter, required), *optional])
+
+    def bind(*args: Any, **kwargs: Any) -> tuple:
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"stats.{name}: {error}; it takes {signature}") from None
+        bound.apply_defaults()
+        return bound.args
+
+    return bind
+
+
+def below(a: Any, b: Any) -> Array:
+    return truth(np.less, a, b)
+
+
+def all_of(conditions: Iterable[Array]) -> Array:
+    return functools.reduce(operator.and_, conditions)
+
+
+def where(condition: Array, a: Any, b: Any) -> Any:
+    """``np.where``, which costs nothing if the condition is known on the host and always false."""
+    is_known = not has_nodes(condition) and np.shape(condition) in ((), np.shape(b))
+    return b if is_known and not np.any(condition) else np.where(condition, a, b)
+
+
+def nan_unless(valid: Array, y: Array) -> Array:
+    """NaN where the parameters make no sense, as in SciPy; and so is the gradient."""
+    return y if not has_nodes(valid) and np.all(valid) else y * np.where(valid, 1, math.nan)
