@@ -109,6 +109,8 @@ from .layers.unpool import (
     RoiPool2d,
     Upsample,
 )
+from .models.loading import from_pretrained
+from .models.lora import add_lora, merge_lora
 from .models.resnet import ResNet18
 from .ops.array.index import index_add, index_set
 from .ops.array.shape import concat, flatten, reshape

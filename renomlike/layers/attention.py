@@ -123,7 +123,7 @@ class MultiHeadAttention(Parametrized):
         cache: KVCache | None = None,
     ) -> Node:
         params, heads, shape = self.params, self._heads, np.shape(x)
-        w, b = params["w"], params.get("b")
+        w, b = self._matrix("w"), params.get("b")
         width = w.shape[0]
         self._check("x", shape, (*shape[:2], width))
         options: dict[str, Any] = {
@@ -138,16 +138,21 @@ class MultiHeadAttention(Parametrized):
             how = weighting(scores, width // heads, **options)
             y = PackedAttention.apply(linear(x, w, b), as_bias(bias, scores), heads=heads, how=how)
         else:
-            q, k, v = self._project(x, memory)
+            q, k, v = self._project(x, memory, w, b)
             if self._rotary is not None:
                 positions = None if cache is None else cache.length + np.arange(k.shape[2])
                 q, k = (rotary(part, positions, base=self._rotary) for part in (q, k))
             y = merge_heads(attention(q, k, v, bias=bias, cache=cache, **options))
-        return linear(y, params["wo"], params.get("bo"))
+        return linear(y, self._matrix("wo"), params.get("bo"))
 
-    def _project(self, x: ArrayLike, memory: ArrayLike | None) -> list[Node]:
+    def _matrix(self, name: str) -> Node:
+        """w or wo, as it acts."""
+        return self.params[name]
+
+    def _project(
+        self, x: ArrayLike, memory: ArrayLike | None, w: Node, b: Node | None
+    ) -> list[Node]:
         """q, k and v, cut into heads."""
-        w, b = self.params["w"], self.params.get("b")
         width, columns = w.shape
         edges = [0, width, (width + columns) // 2, columns]
         if memory is None:

@@ -1,11 +1,9 @@
 """ResNet-18, and its published weights."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import Any, Self
 
-from ..base.packages import require
 from ..core import Node
 from ..io.pytorch import load_pytorch
 from ..io.safetensors import load_safetensors
@@ -18,6 +16,7 @@ from ..layers.parametrized import positive
 from ..layers.sequential import Sequential
 from ..ops.nn.activation import relu
 from ..ops.nn.pool import global_average_pool, max_pool2d
+from . import hub
 
 _FILE = "model.safetensors"
 _FEATURES = 512
@@ -50,21 +49,8 @@ def _weights_file(source: str | os.PathLike[str]) -> Path:
     local = Path(source)
     if local.exists() or not isinstance(source, str):
         return local / _FILE if local.is_dir() else local
-    hub = require("ResNet18.pretrained", "huggingface_hub")
-    try:
-        with warnings.catch_warnings():  # In a notebook without widgets, a text bar will do.
-            warnings.filterwarnings("ignore", "IProgress not found")
-            return Path(hub.hf_hub_download(source, _FILE))
-    except hub.errors.LocalEntryNotFoundError as error:
-        raise ConnectionError(
-            f"ResNet18.pretrained: {source} is not in the local cache, and Hugging Face cannot be "
-            f"reached; connect, or fetch its {_FILE} elsewhere and pass that file's path"
-        ) from error
-    except (hub.errors.HfHubHTTPError, hub.errors.HFValidationError) as error:
-        raise ValueError(
-            f"ResNet18.pretrained: {source!r} is not a local path, and Hugging Face gives no "
-            f"{_FILE} under that name ({error}); check the spelling"
-        ) from error
+    with hub.client("ResNet18.pretrained", source, _FILE) as client:
+        return Path(client.hf_hub_download(source, _FILE))
 
 
 class ResNet18(Model):

@@ -74,10 +74,13 @@ def sample(
     """One int64 class for each row of the logits, picked by that row's float32 from 0 to 1."""
     chosen = cupy.empty(logits.shape[:-1], np.int64)
     if chosen.size:
-        cuts = temperature, top_k, top_p, min_p
+        draws, cuts = (
+            fusion.dense(fusion.cast(uniform, FLOAT32)),
+            (temperature, top_k, top_p, min_p),
+        )
         _kernel("sample.cu", "sample", logits.dtype)(
             (chosen.size,),
             (_SAMPLING_THREADS,),
-            (fusion.dense(logits), fusion.dense(uniform), chosen, logits.shape[-1], *cuts),
+            (fusion.dense(logits), draws, chosen, logits.shape[-1], *cuts),
         )
     return chosen

@@ -1,0 +1,230 @@
+"""Generating text: the settings, and the loop that decodes one token at a time."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..base.dtypes import FLOAT32, promote
+from ..base.types import Array
+from ..core import arrays, modes
+from ..cuda import runtime
+from ..cuda.gpuvalue import GPUValue
+from ..cuda.lowering import fusion
+from ..ops.nn.sampling import Sampler
+from ..ops.operands import raw
+from ..transforms.capture import capture
+from .source import Config
+from .transformer import check_length, checked_mask, for_all_layers, plain
+
+if TYPE_CHECKING:
+    from .decoder import Decoder
+
+_NEW_TOKENS = 20
+_STEPS_AHEAD = 8  # What the GPU decodes between two looks for stop tokens, each of which stalls it.
+_SAMPLING = [field.name for field in fields(Sampler)]
+# transformers' other settings that change the text, with the values that turn them off.
+_NOT_IMPLEMENTED = {
+    **dict.fromkeys("num_beams num_beam_groups num_return_sequences typical_p".split(), 1),
+    **dict.fromkeys("guidance_scale encoder_repetition_penalty".split(), 1),
+    **dict.fromkeys("no_repeat_ngram_size encoder_no_repeat_ngram_size penalty_alpha".split(), 0),
+    **dict.fromkeys("epsilon_cutoff eta_cutoff token_healing".split(), 0),
+    **dict.fromkeys(
+        "bad_words_ids begin_suppress_tokens constraints dola_layers force_words_ids max_time "
+        "exponential_decay_length_penalty forced_bos_token_id forced_eos_token_id sequence_bias "
+        "stop_strings top_h watermarking_config".split(),
+        [],
+    ),
+}
+
+
+@dataclass
+class Settings:
+    """Those of `Decoder.generate`, with transformers' defaults."""
+
+    max_new_tokens: int | None = None
+    max_length: int | None = None
+    min_new_tokens: int = 0
+    min_length: int = 0
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 50
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    suppress_tokens: ArrayLike = ()
+    eos_token_id: ArrayLike = ()
+    pad_token_id: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in "max_new_tokens", "max_length", "min_new_tokens", "min_length":
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Integral) and int(value) >= 0):
+                raise ValueError(f"generate: {name} must be a whole number from 0, not {value!r}")
+        penalty = self.repetition_penalty
+        if not (isinstance(penalty, Real) and 0 < penalty < math.inf):
+            raise ValueError(f"generate: repetition_penalty must be above 0, not {penalty!r}")
+
+    @classmethod
+    def of(cls, own: Config, given: Config) -> "Settings":
+        """A model's own settings, with those of one call in their place."""
+        names = [field.name for field in fields(cls)]
+        for name in given.keys() - KEYS:
+            raise TypeError(f"generate: there is no setting {name!r}; use {', '.join(names)}")
+        implied: Config = {"max_new_tokens": None} if "max_length" in given else {}
+        if any(given.get(name) is not None for name in _SAMPLING):
+            implied["do_sample"] = True
+        merged = own | implied | given
+        if "top_k" in merged and merged["top_k"] is None:
+            merged["top_k"] = 0
+        for name, off in _NOT_IMPLEMENTED.items():
+            if merged.get(name) not in (None, off):
+                raise ValueError(
+                    f"generate: the setting {name}={merged[name]!r} is not implemented; pass "
+                    f"{name}=None to go without"
+                )
+        return cls(**{name: merged[name] for name in names if merged.get(name) is not None})
+
+
+KEYS = {field.name for field in fields(Settings)} | _NOT_IMPLEMENTED.keys()
+"""The settings that matter to generation."""
+
+
+def _token_ids(name: str, value: ArrayLike) -> np.ndarray:
+    ids = np.asarray(value)
+    if ids.size and ids.dtype.kind not in "iu":
+        raise TypeError(
+            f"generate: {name} must be whole numbers, not {ids.dtype}; a tokenizer's "
+            "encode(text).ids gives them"
+        )
+    return ids.astype(np.int64)
+
+
+class Run:
+    """One call of `Decoder.generate`.
+
+    Prompts are moved to the right edge, so that all rows append to the cache at the same place.
+    """
+
+    def __init__(
+        self, model: "Decoder", ids: Any, mask: ArrayLike | None, seed: int | None, given: Config
+    ) -> None:
+        if model.task != "text-generation":
+            raise TypeError(
+                f'generate: this model has the head for "{model.task}"; load it with '
+                'task="text-generation"'
+            )
+        self.model, self.settings = model, Settings.of(model.generation_config, given)
+        self.random = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
+        self._read_prompts(ids, mask)
+        settings, self.longest = self.settings, max(map(len, self.prompts))
+        sampling = {name: getattr(settings, name) for name in _SAMPLING}
+        self.sampler = Sampler(**sampling) if settings.do_sample else Sampler(temperature=0)
+        self.stops = _token_ids("eos_token_id", settings.eos_token_id).ravel()
+        self.least = max(settings.min_new_tokens, settings.min_length - self.longest)
+        if settings.max_new_tokens is not None:
+            self.count = settings.max_new_tokens
+        elif settings.max_length is not None:
+            self.count = settings.max_length - self.longest
+            if self.count < 1:
+                raise ValueError(
+                    f"generate: the prompt's {self.longest} tokens leave no room within max_length="
+                    f"{settings.max_length}; pass max_new_tokens"
+                )
+        else:
+            self.count = int(max(min(_NEW_TOKENS, model._most_positions - self.longest), 1))
+        check_length(model, self.longest + self.count - 1, model._most_positions)
+
+    def _read_prompts(self, ids: Any, mask: ArrayLike | None) -> None:
+        """Set ``prompts``, without padding; and ``given``, the ids as one array if they are one."""
+        self.given = None
+        if isinstance(ids, list | tuple) and len({np.shape(row) for row in ids}) > 1:
+            if mask is not None:
+                raise ValueError("generate: prompts of unequal length take no mask; leave it out")
+            self.prompts = [_token_ids("ids", row) for row in ids]
+        else:
+            self.given = _token_ids("ids", ids)
+            self.prompts = list(np.atleast_2d(self.given))
+            if mask is not None:
+                seen = np.atleast_2d(checked_mask("generate", np.asarray(mask), self.given.shape))
+                self.prompts = [row[kept] for row, kept in zip(self.prompts, seen, strict=True)]
+        if not self.prompts or any(row.ndim != 1 or row.size == 0 for row in self.prompts):
+            raise ValueError(
+                "generate: ids must be (T,), (N, T) or a list of prompts, each with at least one "
+                "token; to start from nothing give the model's bos_token_id"
+            )
+
+    def _tokens(self, ahead: int) -> Iterator[np.ndarray]:
+        """The new ids, (N,) at a time, until all rows stop. ``lengths`` counts each row's."""
+        pad = self.settings.pad_token_id
+        pad = pad if pad is not None else self.stops[0] if self.stops.size else 0
+        self.lengths = np.zeros(len(self.prompts), int)
+        ended = np.zeros(len(self.prompts), bool)
+        decoded = _steps(self)
+        for start in range(0, self.count, ahead):
+            with modes.no_grad(), self.model._inferring(True):
+                steps = list(itertools.islice(decoded, min(ahead, self.count - start)))
+            for step in steps:
+                tokens = np.where(ended, pad, np.asarray(step)[:, 0])
+                self.lengths += ~ended
+                ended |= np.isin(tokens, self.stops)
+                yield tokens
+                if ended.all():
+                    return
+
+    def stream(self) -> Iterator[int | np.ndarray]:
+        single = self.given is not None and self.given.ndim == 1
+        return (int(tokens[0]) if single else tokens for tokens in self._tokens(1))
+
+    def finish(self) -> np.ndarray | list[np.ndarray]:
+        ahead = self.count + 1 if not self.stops.size else _STEPS_AHEAD if runtime.active else 1
+        new = np.array(list(self._tokens(ahead)), np.int64).reshape(-1, len(self.prompts)).T
+        if self.given is not None:
+            return np.concatenate([self.given, new[0] if self.given.ndim == 1 else new], -1)
+        rows = zip(self.prompts, new, self.lengths, strict=True)
+        return [np.concatenate([prompt, row[:length]]) for prompt, row, length in rows]
+
+
+def _steps(run: Run) -> Iterator[Array | GPUValue]:
+    """The next ids, (N, 1), again and again, on the active device and without waiting for it."""
+    model, sampler, penalty = run.model, run.sampler, run.settings.repetition_penalty
+    size, on_gpu = run.longest + run.count, runtime.active
+    padding = np.array([[run.longest - len(prompt)] for prompt in run.prompts])
+    positions = np.maximum(np.arange(run.longest) - padding, 0)
+    ids = np.array([prompt[i] for prompt, i in zip(run.prompts, positions, strict=True)])
+    mask = for_all_layers(np.arange(size) >= padding) if padding.any() else None
+    cache, vocabulary = model.new_cache(size), np.arange(model.config["vocab_size"])
+
+    def marked(tokens: ArrayLike) -> Array | None:
+        return arrays.to_device(np.isin(vocabulary, tokens), on_gpu) if np.size(tokens) else None
+
+    suppressed = _token_ids("suppress_tokens", run.settings.suppress_tokens).ravel()
+    barred = {False: marked(np.r_[suppressed, run.stops]), True: marked(suppressed)}
+    occurred = arrays.to_device(np.array([np.isin(vocabulary, row) for row in ids]), on_gpu)
+    classes, xp = arrays.to_device(vocabulary, on_gpu), runtime.module_of(occurred)
+
+    def step(ids: ArrayLike, positions: ArrayLike, draws: ArrayLike, may_stop: bool) -> Any:
+        logits = raw(model(ids, mask, positions=positions, cache=cache, last_only=True))
+        if penalty != 1 or barred[may_stop] is not None:
+            logits = fusion.force(arrays.cast(logits, promote(logits.dtype, FLOAT32)))
+        if penalty != 1:
+            lowered = xp.where(logits < 0, logits * penalty, logits / penalty)
+            logits = xp.where(occurred[:, None], lowered, logits)
+        if barred[may_stop] is not None:
+            logits = xp.where(barred[may_stop], -math.inf, logits)
+        chosen = sampler.pick(logits, arrays.to_device(plain(draws), on_gpu))
+        if penalty != 1:
+            xp.logical_or(occurred, classes == chosen, out=occurred)
+        return GPUValue._wrap(chosen) if on_gpu else chosen
+
+    replay = capture(step) if model._captures else step
+    for number in itertools.count():
+        draws = run.random.random((len(positions), 1), np.float32)
+        ids = (replay if number else step)(ids, positions, draws, number >= run.least)
+        positions = positions[:, -1:] + 1
+        yield ids

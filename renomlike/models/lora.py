@@ -1,0 +1,191 @@
+"""Low-rank adaptation (Hu et al., 2021): training a small correction to each frozen matrix."""
+
+import math
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from numbers import Real
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..core import Node, Variable, modes
+from ..cuda import runtime
+from ..layers.attention import MultiHeadAttention
+from ..layers.dense import Dense
+from ..layers.model import Model
+from ..ops.linalg.matmul import linear
+from ..ops.nn.attention import is_count
+from ..ops.nn.norm import as_node
+from ..ops.nn.random import checked_ratio
+from ..ops.nn.random import dropout as drop
+from .pretrained import Pretrained
+
+M = TypeVar("M", bound=Model)
+
+
+class Adapter(Model):
+    """``scale * a @ b``, to add to a matrix. b starts at 0."""
+
+    SERIALIZED = ("scale",)
+
+    def __init__(self, matrix: Node, rank: int, scale: float, dropout: float) -> None:
+        (inputs, outputs), self.scale, self.dropout = matrix.shape, scale, dropout
+        a = np.random.uniform(-1, 1, (inputs, rank)) / math.sqrt(inputs)
+        b = np.zeros((rank, outputs))
+        self.params = {"a": Variable(a, weight_decay=0), "b": Variable(b, weight_decay=0)}
+
+    def forward(self, x: Node) -> Node:
+        a, b = self.params["a"] * self.scale, self.params["b"]
+        if x.dtype.itemsize == 2:  # Or a 16-bit model would go on in 32 bits.
+            a, b = a.astype(x.dtype), b.astype(x.dtype)
+        return linear(linear(x if self.inference else drop(x, self.dropout), a), b)
+
+    def added_to(self, matrix: Node) -> Node:
+        return (matrix + linear(self.params["a"] * self.scale, self.params["b"])).astype(
+            matrix.dtype
+        )
+
+
+class LoRADense(Dense):
+    """A `Dense` that `add_lora` has given an adapter."""
+
+    lora: dict[str, Adapter]
+
+    def forward(self, x: ArrayLike) -> Node:
+        return super().forward(x) + self.lora["w"](as_node(x))
+
+
+class LoRAAttention(MultiHeadAttention):
+    """A `MultiHeadAttention` that `add_lora` has given adapters."""
+
+    lora: dict[str, Adapter]
+
+    def _matrix(self, name: str) -> Node:
+        return self.lora[name].added_to(self.params[name])
+
+
+_ADAPTED: dict[type, tuple[type, tuple[str, ...]]] = {
+    Dense: (LoRADense, ("w",)),
+    MultiHeadAttention: (LoRAAttention, ("w", "wo")),
+}
+
+
+def _adapted_layers(name: str, model: Model) -> list[LoRADense | LoRAAttention]:
+    if not isinstance(model, Model):
+        raise TypeError(f"{name}: got a {type(model).__name__}; pass a Model")
+    return [layer for layer in model.iter_models() if isinstance(layer, LoRADense | LoRAAttention)]
+
+
+def _chosen(
+    model: Model, targets: str | Sequence[str] | None, whole: list[Model]
+) -> dict[str, Model]:
+    """The layers to adapt, by dotted name."""
+    layers = {
+        ".".join(path[1:]): layer
+        for path, layer in model._walk()
+        if type(layer) in _ADAPTED and not any(layer is other for other in whole)
+    }
+    if targets is None:
+        heads = [each.head for each in model.iter_models() if isinstance(each, Pretrained)]
+        return {name: layer for name, layer in layers.items() if layer not in heads}
+    chosen = {}
+    for target in [targets] if isinstance(targets, str) else targets:
+        found = {
+            name: layer
+            for name, layer in layers.items()
+            if fnmatchcase(f".{name}.", f"*.{target}.*")
+        }
+        if not found:
+            ends = sorted({name.rpartition(".")[2] for name in layers})
+            raise ValueError(
+                f"add_lora: no Dense or MultiHeadAttention layer matches {target!r}; their names "
+                f"end in {', '.join(ends)}"
+            )
+        chosen |= found
+    return chosen
+
+
+def add_lora(
+    model: M,
+    rank: int = 8,
+    alpha: float | None = None,
+    dropout: float = 0.0,
+    targets: str | Sequence[str] | None = None,
+) -> M:
+    """Freeze a model, and give its matrices adapters to train instead. It returns the model.
+
+    A matrix w then acts as ``w + alpha / rank * a @ b``, which starts out equal to w. Adapters have
+    at least 32 bits, whatever the model has. The classifier of a pretrained model stays trainable.
+
+    Args:
+        model: Any model whose weights exist.
+        rank: The columns of a, and the rows of b.
+        alpha: By default twice the rank.
+        dropout: The share of a `Dense` layer's input that its adapter loses in training.
+        targets: Parts of dotted names, such as ``["qkv", "blocks.3"]``, in which ``*`` stands for
+            any text. By default every `Dense` and `MultiHeadAttention` but a pretrained head.
+
+    Example:
+        >>> model = rm.add_lora(rm.Sequential([rm.Dense(64, (32,))]), rank=2)
+        >>> {name: w.shape for name, w in model.parameters().items() if "lora" in name}
+        {'l0.lora.w.a': (32, 2), 'l0.lora.w.b': (2, 64)}
+    """
+    if _adapted_layers("add_lora", model):
+        raise ValueError(
+            "add_lora: the model has adapters already; call rm.merge_lora(model) first"
+        )
+    if not is_count(rank):
+        raise ValueError(f"add_lora: rank must be a whole number from 1, not {rank!r}")
+    if not (alpha is None or isinstance(alpha, Real) and 0 < alpha < math.inf):
+        raise ValueError(f"add_lora: alpha must be a number above 0 or None, not {alpha!r}")
+    scale, dropout = 2.0 if alpha is None else alpha / rank, checked_ratio("add_lora", dropout)
+    pretrained = [each for each in model.iter_models() if isinstance(each, Pretrained)]
+    whole = [layer for each in pretrained for layer in each._trained_with_adapters()]
+    layers = _chosen(model, targets, whole)
+    if not layers:
+        raise ValueError("add_lora: the model has no Dense or MultiHeadAttention layer to adapt")
+    for name, layer in layers.items():
+        if not layer.params:
+            raise ValueError(
+                f"add_lora: {name or 'the layer'} has no weights yet; call the model first"
+            )
+        if len(layer.params["w"]._owners) > 1:
+            raise ValueError(
+                f"add_lora: {name} shares its matrix with another layer, so an adapter could not "
+                "be merged; leave it out with targets="
+            )
+    model.freeze()
+    for layer in whole:
+        layer.unfreeze()
+    for layer in layers.values():
+        layer.__class__, matrices = _ADAPTED[type(layer)]
+        adapters = {
+            name: Adapter(layer.params[name], int(rank), scale, dropout) for name in matrices
+        }
+        for adapter in adapters.values():
+            adapter.inference, adapter.auto_update = layer.inference, layer.auto_update
+        vars(layer)["lora"] = adapters
+    runtime.invalidate_graphs()
+    return model
+
+
+def merge_lora(model: M) -> M:
+    """Add the adapters into their matrices, remove them, and unfreeze the model. It returns it.
+
+    Example:
+        >>> model = rm.merge_lora(rm.add_lora(rm.Dense(64, (32,))))
+        >>> list(model.parameters())
+        ['w', 'b']
+    """
+    layers = _adapted_layers("merge_lora", model)
+    if not layers:
+        raise ValueError("merge_lora: the model has no adapters; rm.add_lora(model) adds them")
+    for layer in layers:
+        with modes.no_grad(), modes.using(autocast=None):
+            for name, adapter in layer.lora.items():
+                layer.params[name].copy_from(adapter.added_to(layer.params[name]))
+        del layer.lora
+        layer.__class__ = type(layer).__mro__[1]
+    runtime.invalidate_graphs()
+    return model.unfreeze()

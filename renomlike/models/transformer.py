@@ -1,0 +1,175 @@
+"""The block that GPT-2, Llama, BERT and ViT are stacks of."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..base.types import Array
+from ..core import Node, arrays
+from ..cuda import runtime
+from ..cuda.gpuvalue import GPUValue
+from ..layers.dense import Dense
+from ..layers.model import Model
+from ..ops.math.elementwise import tanh
+from ..ops.nn.activation import leaky_relu, mish, relu, relu6, sigmoid, swish
+from ..ops.nn.attention import KVCache, attention
+from ..ops.nn.attention_ops import merge_heads, split_heads
+from ..ops.nn.gelu import gelu
+from ..ops.nn.random import dropout
+from ..ops.nn.rotary import rotary
+from ..ops.operands import raw, shape_of
+
+Activation = Callable[[Node], Node]
+
+
+def _squared_relu(x: Node) -> Node:
+    return relu(x) ** 2
+
+
+_TANH_GELUS = "gelu_new gelu_fast gelu_accurate gelu_pytorch_tanh gelu_python_tanh".split()
+ACTIVATIONS: dict[str, Activation] = {
+    "gelu": gelu,
+    "gelu_python": gelu,
+    **dict.fromkeys(_TANH_GELUS, functools.partial(gelu, approximate=True)),
+    "quick_gelu": functools.partial(swish, beta=1.702),
+    "silu": swish,
+    "swish": swish,
+    "relu": relu,
+    "relu2": _squared_relu,
+    "relu6": relu6,
+    "leaky_relu": leaky_relu,
+    "mish": mish,
+    "sigmoid": sigmoid,
+    "tanh": tanh,
+    "linear": np.positive,
+}
+
+
+def plain(value: ArrayLike | GPUValue) -> Array:
+    """The raw array behind ids or a mask, on whichever device they are."""
+    if isinstance(value, GPUValue):
+        return value._array
+    return raw(value) if isinstance(value, Node) else np.asarray(value)
+
+
+def for_all_layers(array: Array) -> Array | GPUValue:
+    """A private array in the form that ops take without copying it, on the active device."""
+    array = arrays.to_device(array, runtime.active)
+    return GPUValue._wrap(array, read_only=True) if runtime.active else array
+
+
+def token_shape(model: Model, ids: ArrayLike) -> tuple[int, int]:
+    shape = shape_of(ids)
+    if len(shape) != 2 or shape[1] == 0:
+        raise ValueError(
+            f"{type(model).__name__}: ids is {shape} but must be (N, tokens) with at least one "
+            "token; for one text pass [ids]"
+        )
+    return shape[0], shape[1]
+
+
+def checked_mask(name: str, mask: ArrayLike, shape: tuple[int, ...]) -> Array:
+    """A tokenizer's attention mask as booleans."""
+    given = plain(mask)
+    runtime.depends_on(given)
+    if given.shape != shape:
+        raise ValueError(f"{name}: mask is {given.shape} but must be {shape}, like the ids")
+    if not runtime.on_device(given) and not np.isin(given, (0, 1)).all():
+        raise ValueError(f"{name}: mask must be 1 for tokens and 0 for padding, and nothing else")
+    return given != 0
+
+
+def key_mask(seen: Array | None) -> Array | GPUValue | None:
+    """Booleans (N, S) as `attention` takes them. None, which is faster, if nothing is hidden."""
+    if seen is None or (not runtime.on_device(seen) and seen.all()):
+        return None
+    return for_all_layers(seen[:, None, None])
+
+
+def check_length(model: Model, length: int, most: float) -> None:
+    if length > most:
+        raise ValueError(
+            f"{type(model).__name__}: {length} tokens are more than the {most} positions that it "
+            "has learnt; shorten the text"
+        )
+
+
+class Context(NamedTuple):
+    """What all layers' attention gets in one call: its mask, and the arguments of `rotary`."""
+
+    mask: ArrayLike | None = None
+    positions: ArrayLike | None = None
+    frequencies: tuple[float, ...] | None = None
+
+
+@dataclass(eq=False, repr=False)
+class SelfAttention(Model):
+    """`attention` between two `Dense` layers. ``qkv`` gives the heads of all three side by side."""
+
+    qkv: Dense
+    out: Dense
+    heads: int
+    kv_heads: int
+    dropout: float
+    causal: bool = False
+    scale: float | None = None
+    window: int | None = None
+
+    def forward(self, x: Node, context: Context, cache: KVCache | None) -> Node:
+        heads = split_heads(self.qkv(x), self.heads + 2 * self.kv_heads)
+        q, k, v = np.split(heads, [self.heads, self.heads + self.kv_heads], axis=1)
+        if context.frequencies is not None:
+            q, k = (rotary(z, context.positions, frequencies=context.frequencies) for z in (q, k))
+        y = attention(
+            q,
+            k,
+            v,
+            causal=self.causal,
+            mask=context.mask,
+            scale=self.scale,
+            dropout=0.0 if self.inference else self.dropout,
+            window=self.window,
+            cache=cache,
+        )
+        return self.out(merge_heads(y))
+
+
+@dataclass(eq=False, repr=False)
+class FeedForward(Model):
+    """Two `Dense` layers. If ``gated``, the first half of ``up``, activated, gates the rest."""
+
+    up: Dense
+    down: Dense
+    activation: Activation
+    gated: bool = False
+
+    def forward(self, x: Node) -> Node:
+        if not self.gated:
+            return self.down(self.activation(self.up(x)))
+        gate, values = np.split(self.up(x), 2, axis=-1)
+        return self.down(self.activation(gate) * values)
+
+
+@dataclass(eq=False, repr=False)
+class Block(Model):
+    """Two residual branches, each with a norm: at its start or, if ``norm_last``, at its end."""
+
+    norm1: Model
+    attention: SelfAttention
+    norm2: Model
+    mlp: FeedForward
+    dropout: float = 0.0
+    norm_last: bool = False
+
+    def forward(self, x: Node, context: Context, cache: KVCache | None = None) -> Node:
+        x = self._residual(x, self.norm1, self.attention, context, cache)
+        return self._residual(x, self.norm2, self.mlp)
+
+    def _residual(self, x: Node, norm: Model, branch: Model, *args: object) -> Node:
+        change = branch(x if self.norm_last else norm(x), *args)
+        x = x + (change if self.inference else dropout(change, self.dropout))
+        return norm(x) if self.norm_last else x

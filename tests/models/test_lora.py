@@ -1,0 +1,85 @@
+"""Adapters: training them alone, and merging them."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import renomlike as rm
+
+from ..helpers import assert_close
+from .peers import inputs, output, saved
+
+
+def train(model, x, steps=3):
+    """The names of the parameters that moved."""
+    before, opt = {name: w.as_ndarray() for name, w in model.parameters().items()}, rm.Adam(0.01)
+    for _ in range(steps):
+        with model.train():
+            loss = rm.mean((model(x) - 1) ** 2)
+        loss.grad().update(opt)
+    return {
+        name for name, w in model.parameters().items() if (w.as_ndarray() != before[name]).any()
+    }
+
+
+@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "GPT2LMHeadModel"])
+def test_a_merged_fine_tune_loads_in_transformers(device, tmp_path, architecture):
+    peer, x = saved(tmp_path, architecture), inputs(architecture)
+    model = rm.add_lora(rm.from_pretrained(tmp_path), rank=2)
+    assert_close(model(x), output(peer, x), 1e-4)
+    moved = train(model, x)
+    assert len(moved) == 16 and all(".lora." in name for name in moved)
+    tuned = model(x).as_ndarray()
+    with pytest.raises(ValueError, match="merge_lora"):
+        model.save_pretrained(tmp_path)
+    rm.merge_lora(model).save_pretrained(tmp_path)
+    assert abs(tuned - output(peer, x)).max() > 0.1
+    assert_close(output(type(peer).from_pretrained(tmp_path), x), tuned, 1e-4)
+
+
+def test_a_new_head_is_trained_whole(tmp_path):
+    saved(tmp_path, "BertForMaskedLM")
+    model = rm.add_lora(rm.from_pretrained(tmp_path, classes=3), targets="blocks.1.*.qkv")
+    adapter = {f"blocks.1.attention.qkv.lora.w.{name}" for name in "ab"}
+    assert train(model, inputs("Bert")) == adapter | {"head.w", "head.b", "pooler.w", "pooler.b"}
+
+
+@pytest.mark.gpu
+def test_a_16_bit_model_stays_in_16_bits(gpu, tmp_path):
+    saved(tmp_path, "LlamaForCausalLM")
+    model, x = rm.add_lora(rm.from_pretrained(tmp_path, "bfloat16")), inputs("Llama")
+    assert len(train(model, x)) == 16
+    tuned = model(x)
+    assert tuned.dtype.name == "bfloat16"
+    assert_close(rm.merge_lora(model)(x), tuned, 0.06)
+
+
+def own_model():
+    return rm.Sequential([rm.Dense(8, (4,)), rm.MultiHeadAttention(2, input_size=8)])
+
+
+def test_adapters_of_any_model_are_saved_alone_and_merged(device, tmp_path):
+    model, x = own_model(), np.random.randn(2, 3, 4)
+    twin = rm.add_lora(copy.deepcopy(model), rank=2, alpha=3)
+    assert len(train(rm.add_lora(model, rank=2, alpha=3), x)) == 6
+    tuned = model(x).as_ndarray()
+    model.save(tmp_path / "adapters.h5", only="*.lora.*")
+    twin.load(tmp_path / "adapters.h5", only="*.lora.*")
+    assert_close(twin(x), tuned)
+    assert_close(rm.merge_lora(model)(x), tuned)
+    assert train(model, x, 1) == set(own_model().parameters())
+
+
+def test_mistakes_are_named_and_change_nothing():
+    model = own_model()
+    for call, message in [
+        (lambda: rm.add_lora(model, rank=0), "rank"),
+        (lambda: rm.add_lora(model, targets="q_proj"), "q_proj.*l0, l1"),
+        (lambda: rm.add_lora(rm.Dense(3)), "no weights yet"),
+        (lambda: rm.add_lora(rm.add_lora(own_model())), "already"),
+        (lambda: rm.merge_lora(model), "no adapters"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert train(model, np.random.randn(2, 3, 4), 1) == set(model.parameters())
