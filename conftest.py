@@ -27,6 +27,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_timings(tmp_path_factory):
+    os.environ["RENOMLIKE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state(doctest_namespace):
     """Each test starts seeded, on the CPU, with the default settings."""

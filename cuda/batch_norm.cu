@@ -12,8 +12,6 @@ extern "C" __global__ void __launch_bounds__(COLUMN_THREADS)
     batch_statistics(COLUMN_PARAMETERS, const T* w, const T* b, T* saved, T* running_mean,
                      T* running_variance, const double momentum,
                      const double epsilon OUTPUTS PARAMETERS) {
-  // Summing distances from a typical value keeps the one-pass variance from cancelling. The median
-  // of three rows is typical even if one of them is an outlier.
   __shared__ T shifts[COLUMN_THREADS];
   T shift[V] = {};
   const Index first = first_column();
@@ -25,10 +23,7 @@ extern "C" __global__ void __launch_bounds__(COLUMN_THREADS)
       EVALUATE(i, first);
       LANES(k) three[j][k] = r0[k];
     }
-    LANES(k) {
-      const T a = three[0][k], b = three[1][k];
-      shift[k] = fmax(fmin(a, b), fmin(fmax(a, b), three[2][k]));
-    }
+    LANES(k) shift[k] = typical(three[0][k], three[1][k], three[2][k]);
   }
   if (threadIdx.y == 0) LANES(k) shifts[threadIdx.x * V + k] = shift[k];
 

@@ -56,6 +56,10 @@ DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 DEVICE T sign(T a) { return a > 0 ? T(1) : a < 0 ? T(-1) : a; }
 
+// Summing distances from a typical value keeps a one-pass variance from cancelling. The median of
+// three is typical even if one of them is an outlier.
+DEVICE T typical(T a, T b, T c) { return maximum(minimum(a, b), minimum(maximum(a, b), c)); }
+
 struct Plus {
   DEVICE T operator()(T a, T b) const { return a + b; }
 };

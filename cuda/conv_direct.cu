@@ -22,14 +22,14 @@ typedef Four<float> Tap[ACROSS | 1];
   __syncthreads();                                                    \
   if (first + threadIdx.x < Count(pixels)) {                          \
     int place[RANK];                                                  \
-    const Count sample = locate(first + threadIdx.x, places, place);  \
+    const Count sample = locate(first + threadIdx.x, image.places, place); \
     EACH(j, FOURS) {                                                  \
       Four<float> four;                                               \
       EACH(part, 4) {                                                 \
-        Index i;                                                      \
+        Count i;                                                      \
         four.lane[part] = 0;                                          \
-        if (find(sample, 0, place, 4 * j + part, i)) {                \
-          EVALUATE(i, 0);                                             \
+        if (find(image, sample, 0, place, 4 * j + part, i)) {         \
+          EVALUATE(Index(i), 0);                                      \
           four.lane[part] = float(S(r0[0]));                          \
         }                                                             \
       }                                                               \
@@ -40,8 +40,8 @@ typedef Four<float> Tap[ACROSS | 1];
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     forward(const long long pixels, const S* __restrict__ w,
-            Four<S>* __restrict__ y OUTPUTS PARAMETERS) {
-  WINDOW;
+            Four<S>* __restrict__ y IMAGE_PARAMETERS OUTPUTS PARAMETERS) {
+  const Image image = {IMAGE};
   __shared__ Patch patches[THREADS];
   __shared__ Tap taps[LENGTH];
   const int column = threadIdx.x % ACROSS, top = threadIdx.x / ACROSS;
@@ -72,8 +72,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // Each block writes the share of w's gradient that comes from its pixels.
 extern "C" __global__ void __launch_bounds__(THREADS)
     filter_gradient(const long long pixels, const Four<S>* __restrict__ dy,
-                    float* __restrict__ shares OUTPUTS PARAMETERS) {
-  WINDOW;
+                    float* __restrict__ shares IMAGE_PARAMETERS OUTPUTS PARAMETERS) {
+  const Image image = {IMAGE};
   __shared__ Patch patches[THREADS];
   __shared__ Tap taps[LENGTH];
   const int column = threadIdx.x % ACROSS, top = threadIdx.x / ACROSS;

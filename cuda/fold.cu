@@ -3,13 +3,14 @@
 #include "patches.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)
-    fold(const long long packs, const S* __restrict__ patches, S* __restrict__ image) {
+    fold(const long long packs, const S* __restrict__ patches, S* __restrict__ out IMAGE_PARAMETERS) {
   WINDOW;
+  const Image image = {IMAGE};
   const Count index = Count(blockIdx.x) * blockDim.x + threadIdx.x;
   if (index >= Count(packs)) return;
   const unsigned channel = index % (CHANNELS / V) * V, group = index / (CHANNELS / V) % GROUPS;
   int at[RANK];
-  const Count sample = locate(index / (CHANNELS / V) / GROUPS, size, at);
+  const Count sample = locate(index / (CHANNELS / V) / GROUPS, image.size, at);
 
   T sum[V];
   LANES(k) sum[k] = 0;
@@ -21,8 +22,9 @@ extern "C" __global__ void __launch_bounds__(256)
 #pragma unroll
     for (int axis = 0; axis < RANK; ++axis) {
       const int start = at[axis] + padding[axis] - tap[axis] * dilation[axis];
-      covered &= start >= 0 && start % stride[axis] == 0 && start / stride[axis] < places[axis];
-      row = row * places[axis] + start / stride[axis];
+      const int places = image.places[axis];
+      covered &= start >= 0 && start % stride[axis] == 0 && start / stride[axis] < places;
+      row = row * places + start / stride[axis];
     }
     if (covered) {
       T values[V];
@@ -30,5 +32,5 @@ extern "C" __global__ void __launch_bounds__(256)
       LANES(k) sum[k] += values[k];
     }
   }
-  store(image + index * V, sum);
+  store(out + index * V, sum);
 }

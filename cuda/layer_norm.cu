@@ -1,7 +1,8 @@
 // Layer norm and RMS norm of the rows of a matrix, each row held in registers.
 //
-// A block is (ACROSS, DOWN): ACROSS threads, in whole warps, share a row and hold CHUNKS pieces of
-// it each. CENTRE says whether the mean is subtracted, and S is the type of the result.
+// A block is (ACROSS, DOWN): ACROSS threads, a power of two, share a row and hold CHUNKS pieces of
+// it each. CENTRE says whether the mean is subtracted, S is the type of the result, and
+// Gain and Bias are those of w and b.
 
 #define THREADS (ACROSS * DOWN)
 #define CHUNK(j) _Pragma("unroll") for (int j = 0; j < CHUNKS; ++j)
@@ -18,7 +19,10 @@
 template <int K>
 DEVICE void add_across(T (&sum)[K]) {
 #pragma unroll
-  for (int s = 0; s < K; ++s) sum[s] = warp_reduce(sum[s], Plus());
+  for (int s = 0; s < K; ++s)
+#pragma unroll
+    for (int apart = (ACROSS < 32 ? ACROSS : 32) / 2; apart > 0; apart /= 2)
+      sum[s] += __shfl_xor_sync(0xffffffffu, sum[s], apart);
 #if ACROSS > 32
   __shared__ T warps[K][DOWN][ACROSS / 32];
   __syncthreads();
@@ -36,13 +40,13 @@ DEVICE void add_across(T (&sum)[K]) {
 #ifndef BACKWARD
 // r0 is x. `saved` gets each row's mean and 1 / std. w and b may be null.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    layer_forward(const long long rows, const long long columns, const T* __restrict__ w,
-                  const T* __restrict__ b, S* __restrict__ y, T* __restrict__ saved,
+    layer_forward(const long long rows, const long long columns, const Gain* __restrict__ w,
+                  const Bias* __restrict__ b, S* __restrict__ y, T* __restrict__ saved,
                   const double epsilon OUTPUTS PARAMETERS) {
   const Index row = Index(blockIdx.x) * DOWN + threadIdx.y;
   const Index width = row < Index(rows) ? Index(columns) : 0, start = row * width;
 
-  T x[CHUNKS][V], sum[1] = {}, squares[1] = {};
+  T x[CHUNKS][V], sum[1] = {}, moments[2] = {};
   CHUNK(j) {
     READ_CHUNK(j);
     LANES(k) x[j][k] = r0[k];
@@ -53,20 +57,24 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     LANES(k) sum[0] += r0[k];
   }
   if (CENTRE) add_across(sum);
-  const T mean = CENTRE ? sum[0] / T(columns) : T(0);
+  const T rough = CENTRE ? sum[0] / T(columns) : T(0);
   EACH_CHUNK(j, c) LANES(k) {
-    x[j][k] -= mean;
-    squares[0] += x[j][k] * x[j][k];
+    x[j][k] -= rough;
+    moments[0] += x[j][k];
+    moments[1] += x[j][k] * x[j][k];
   }
-  add_across(squares);
-  const T inverse = T(1) / sqrt(squares[0] / T(columns) + T(epsilon));
+  add_across(moments);
+  // What rounding left of the mean would be magnified in a row with little spread.
+  const T rest = CENTRE ? moments[0] / T(columns) : T(0), mean = rough + rest;
+  const T variance = maximum(moments[1] / T(columns) - rest * rest, T(0));
+  const T inverse = T(1) / sqrt(variance + T(epsilon));
 
   EACH_CHUNK(j, c) {
     T gain[V], bias[V] = {};
     LANES(k) gain[k] = 1;
     if (w) load(w + c, gain);
     if (b) load(b + c, bias);
-    LANES(k) x[j][k] = x[j][k] * inverse * gain[k] + bias[k];
+    LANES(k) x[j][k] = (x[j][k] - rest) * inverse * gain[k] + bias[k];
     store(y + start + c, x[j]);
   }
   if (width && threadIdx.x == 0) {
@@ -96,7 +104,7 @@ DEVICE void add_vectors(const T* from, unsigned count, Index width, T* left, T* 
 // r0 is dy, r1 is x, and r2 is added to dx. dw and db may both be null. `partial` has room for
 // those two rows from each block, and then from each team of TEAM blocks.
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
-    layer_backward(const long long rows, const long long columns, const T* __restrict__ w,
+    layer_backward(const long long rows, const long long columns, const Gain* __restrict__ w,
                    const T* __restrict__ saved, S* __restrict__ dx, T* dw, T* db, T* partial,
                    unsigned* arrivals OUTPUTS PARAMETERS) {
   T weights[2][CHUNKS][V] = {};

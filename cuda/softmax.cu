@@ -1,137 +1,106 @@
-// What softmax needs to know about each row of a fused expression, in one pass, and the cross
-// entropy with labels of type ID. `width` threads share a row: a warp or the whole block.
-#include "ids.cuh"
+// Softmax along lines, its logarithm and its normaliser, stored as S.
+//
+// Each kernel sums over a line and then writes it; a line of one trip stays in registers meanwhile.
+// Where several blocks share a line, one launch leaves their sums in `partial`, and a second, with
+// `resume`, writes.
+#include "exponentials.cuh"
 
-#define ROW_THREADS 256
+enum Mode { SOFTMAX, LOG_SOFTMAX, LOG_SUM };
 
-template <class Combine>
-DEVICE T row_reduce(T x, Combine combine, int width) {
-  return width == 32 ? warp_reduce(x, combine) : block_reduce(x, combine);
-}
+#define SHARES(s) (partial + (line.number + s) * gridDim.y)
+#define EACH_SHARE(share) for (int share = line.member; share < gridDim.y; share += line.team)
+#define WRITE_PACK(out, j, u, values)                 \
+  if (line.exists && j + u * line.step < line.packs) \
+  store(out + line.index(j + u * line.step), values)
 
-// The terms are at most 1, and the fast form's error is largest in those that count least.
-DEVICE float term(float x) { return __expf(x); }
-DEVICE double term(double x) { return exp(x); }
-
-// A sum of exponentials, as exp(shift()) * sum, that cannot overflow.
-struct Exponentials {
-  T top, sum;
-
-  DEVICE T shift() const { return isinf(top) ? T(0) : top; }
-
-  DEVICE void raise_top(T to) {
-    const T from = top;
-    top = to;
-    sum *= term(from - shift());
-  }
-
-  DEVICE void add(const T (&x)[V]) {
-    T most = top;
-    LANES(k) most = fmax(most, x[k]);  // A NaN still reaches the sum.
-    raise_top(most);
-    const T by = shift();
-    LANES(k) sum += term(x[k] - by);
-  }
-
-  DEVICE void join(int width) {
-    raise_top(row_reduce(top, Larger(), width));
-    sum = row_reduce(sum, Plus(), width);
-  }
-};
-
-#define EACH_ROW(row)                                                                   \
-  const int team = int(width), member = threadIdx.x % team, teams = ROW_THREADS / team; \
-  for (long long row = blockIdx.x * teams + threadIdx.x / team; row < rows;             \
-       row += gridDim.x * teams)
-
-#define ROW_PARAMETERS                                                                   \
-  const long long rows, const long long columns, const long long width, T *__restrict__ shifts, \
-      T *__restrict__ log_sums
-
-// The log-sum-exp of a row is shifts + log_sums. Apart, they lose nothing to rounding.
-extern "C" __global__ void __launch_bounds__(ROW_THREADS)
-    row_log_sums(ROW_PARAMETERS OUTPUTS PARAMETERS) {
-  EACH_ROW(row) {
-    Exponentials all = {-T_INFINITY, 0};
-    for (Index c = member * V; c < Index(columns); c += team * V) {
-      const Index i = Index(row) * Index(columns) + c;
-      EVALUATE(i, c);
-      STORE(i);
-      all.add(r0);
+#ifndef BACKWARD
+// r0 is x. With LOG_SUM, y has one value for each line.
+extern "C" __global__ void __launch_bounds__(LINE_THREADS)
+    softmax(LINE_PARAMETERS, S* __restrict__ y, Exponentials* partial,
+            const long long resume OUTPUTS PARAMETERS) {
+  const Line line(blockIdx.x, LINE_ARGUMENTS);
+  T x[U][V];
+  const auto read = [&](Index j) {
+    EACH_PACK(u) {
+      READ_PACK(j, u);
+      LANES(k) x[u][k] = inside ? r0[k] : -T_INFINITY;
     }
-    all.join(team);
-    if (member == 0) {
-      shifts[row] = all.shift();
-      log_sums[row] = log(all.sum);
+  };
+
+  Exponentials all[K];
+  if (resume) {
+    EACH_SHARE(share) EACH_LINE(s) all[s].add(SHARES(s)[share]);
+  } else {
+    EACH_TRIP(j) {
+      read(j);
+      EACH_LINE(s) all[s].add(x, s);
     }
   }
-}
+  EACH_LINE(s) all[s].join(line);
+  if (partial && !resume) {
+    if (line.leads()) EACH_LINE(s) SHARES(s)[blockIdx.y] = all[s];
+    return;
+  }
 
-// `targets` gets each row's label, or -1 if it is ignored. `scale` gets 1 / N, where N counts
-// `positions` labels as one sample and leaves out ignored ones; `total` gets the scaled loss.
-// `losses`, unscaled, may be null. `partial` has two numbers per block.
-extern "C" __global__ void __launch_bounds__(ROW_THREADS)
-    cross_entropy(ROW_PARAMETERS, const ID* __restrict__ labels, const double ignored,
-                  const double smoothing, const long long positions, T* __restrict__ targets,
-                  T* __restrict__ losses, T* total, T* scale, T* partial, unsigned* arrivals,
-                  long long* fault OUTPUTS PARAMETERS) {
-  const T spread = T(smoothing);
-  T loss_sum = 0, counted = 0;
-  EACH_ROW(row) {
-    const ID given = labels[row];
-    Exponentials all = {-T_INFINITY, 0};
-    const bool counts = double(given) != ignored;
-    const Index label = counts ? Index(checked_id(given, columns, fault)) : 0;
-    T picked = 0, plain_sum = 0;
-#pragma unroll 2
-    for (Index c = member * V; c < Index(columns); c += team * V) {
-      const Index i = Index(row) * Index(columns) + c;
-      EVALUATE(i, c);
-      STORE(i);
-      all.add(r0);
+  T shift[K], scale[K];
+  EACH_LINE(s) shift[s] = all[s].shift();
+  EACH_LINE(s) scale[s] = MODE == SOFTMAX ? T(1) / all[s].sum : log(all[s].sum);
+  if (MODE == LOG_SUM) {
+    if (line.leads() && blockIdx.y == 0) EACH_LINE(s) y[line.number + s] = S(shift[s] + scale[s]);
+    return;
+  }
+  EACH_TRIP(j) {
+    if (resume || line.packs > U * line.step) read(j);
+    EACH_PACK(u) {
       LANES(k) {
-        if (c + k == label) picked = r0[k];
-        plain_sum += r0[k];
+        const T shifted = below(x[u][k], shift[k % K]);
+        x[u][k] = MODE == SOFTMAX ? exp(shifted) * scale[k % K] : shifted - scale[k % K];
       }
+      WRITE_PACK(y, j, u, x[u]);
     }
-    all.join(team);
-    const T log_sum = log(all.sum);
-    T loss = all.shift() - row_reduce(picked, Plus(), team);
-    if (spread > 0) {
-      const T mean = row_reduce(plain_sum, Plus(), team) / T(columns);
-      loss = (1 - spread) * loss + spread * (all.shift() - mean);
-    }
-    loss = counts ? loss + log_sum : T(0);
-    if (member == 0) {
-      shifts[row] = all.shift();
-      log_sums[row] = log_sum;
-      targets[row] = counts ? T(label) : T(-1);
-      if (losses) losses[row] = loss;
-      loss_sum += loss;
-      counted += counts;
-    }
-  }
-
-  loss_sum = block_reduce(loss_sum, Plus());
-  counted = block_reduce(counted, Plus());
-  if (gridDim.x > 1) {
-    if (threadIdx.x == 0) {
-      partial[blockIdx.x] = loss_sum;
-      partial[gridDim.x + blockIdx.x] = counted;
-    }
-    if (!last_to_arrive(arrivals, gridDim.x)) return;
-    loss_sum = counted = 0;
-#pragma unroll 4
-    for (unsigned block = threadIdx.x; block < gridDim.x; block += ROW_THREADS) {
-      loss_sum += __ldcg(partial + block);
-      counted += __ldcg(partial + gridDim.x + block);
-    }
-    loss_sum = block_reduce(loss_sum, Plus());
-    counted = block_reduce(counted, Plus());
-  }
-  if (threadIdx.x == 0) {
-    const T factor = T(positions) / maximum(counted, T(1));
-    *scale = factor;
-    *total = loss_sum * factor;
   }
 }
+
+#else
+// r0 is y and r1 is dy.
+extern "C" __global__ void __launch_bounds__(LINE_THREADS)
+    softmax(LINE_PARAMETERS, S* __restrict__ dx, T* partial,
+            const long long resume OUTPUTS PARAMETERS) {
+  const Line line(blockIdx.x, LINE_ARGUMENTS);
+  T y[U][V], dy[U][V];
+  const auto read = [&](Index j) {
+    EACH_PACK(u) {
+      READ_PACK(j, u);
+      LANES(k) dy[u][k] = inside ? r1[k] : T(0);
+      // A wholly masked line is NaN, which must not spread if nothing depends on it.
+      LANES(k) y[u][k] = dy[u][k] == 0 && r0[k] != r0[k] ? T(0) : r0[k];
+    }
+  };
+
+  T sum[K] = {};
+  if (resume) {
+    EACH_SHARE(share) EACH_LINE(s) sum[s] += SHARES(s)[share];
+  } else {
+    EACH_TRIP(j) {
+      read(j);
+      EACH_PACK(u) LANES(k) sum[k % K] += MODE == SOFTMAX ? dy[u][k] * y[u][k] : dy[u][k];
+    }
+  }
+  EACH_LINE(s) sum[s] = line.join(sum[s], Plus());
+  if (partial && !resume) {
+    if (line.leads()) EACH_LINE(s) SHARES(s)[blockIdx.y] = sum[s];
+    return;
+  }
+
+  EACH_TRIP(j) {
+    if (resume || line.packs > U * line.step) read(j);
+    EACH_PACK(u) {
+      LANES(k) {
+        const T given = dy[u][k], total = sum[k % K];
+        dy[u][k] = MODE == SOFTMAX ? y[u][k] * (given - total) : given - exp(y[u][k]) * total;
+      }
+      WRITE_PACK(dx, j, u, dy[u]);
+    }
+  }
+}
+#endif

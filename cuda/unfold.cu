@@ -7,22 +7,22 @@ struct alignas(sizeof(S) * RUN) Run {
 };
 
 extern "C" __global__ void __launch_bounds__(256)
-    unfold(const long long runs, Run* __restrict__ patches OUTPUTS PARAMETERS) {
-  WINDOW;
+    unfold(const long long runs, Run* __restrict__ patches IMAGE_PARAMETERS OUTPUTS PARAMETERS) {
+  const Image image = {IMAGE};
   const Count index = Count(blockIdx.x) * blockDim.x + threadIdx.x;
   if (index >= Count(runs)) return;
   const unsigned first = index % (WIDTH / RUN) * RUN, group = index / (WIDTH / RUN) % GROUPS;
   int place[RANK];
-  const Count sample = locate(index / (WIDTH / RUN) / GROUPS, places, place);
+  const Count sample = locate(index / (WIDTH / RUN) / GROUPS, image.places, place);
 
   Run run;
 #pragma unroll
   for (int part = 0; part < RUN; part += V) {
-    Index i;
+    Count i;
     T values[V];
     LANES(k) values[k] = 0;
-    if (find(sample, group, place, first + part, i)) {
-      EVALUATE(i, i % COLUMNS);
+    if (find(image, sample, group, place, first + part, i)) {
+      EVALUATE(Index(i), Index(i % COLUMNS));
       LANES(k) values[k] = r0[k];
     }
     LANES(k) run.lane[part + k] = S(values[k]);

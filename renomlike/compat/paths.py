@@ -55,6 +55,13 @@ _CUDA = """
     set_cuda_active has_cuda is_cuda_active use_cuda disable_cuda use_device release_mem_pool
     curand_generator curand_set_seed cuGetDeviceCount cuGetDevice cuSetDevice cuDeviceSynchronize
     cuGetMemInfo cudnn_handler cublas_handler
+    ConvolutionDescriptor FilterDescriptor LRNDescriptor PoolingDescriptor
+    createConvplutionDescriptor createFilterDescriptor createPoolingDescriptor
+    cuBatchNormalizatoinBackward cuBatchNormalizatoinForward cuConvolutionBackward
+    cuConvolutionBackwardBias cuConvolutionBackwardData cuConvolutionBackwardFilter
+    cuConvolutionForward cuLocalResponseNormalizationBackward cuLocalResponseNormalizationForward
+    cuPoolingBackward cuPoolingForward cuSoftmaxBackward cuSoftmaxForward cu_add_bias cuadd
+    cucross_entropy curelu_foward cusum
 """
 
 MODULES = {

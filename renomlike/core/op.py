@@ -72,6 +72,7 @@ class Op(Node):
     _read: ClassVar[frozenset[int]]  # Where `reads` stand among the saved values.
     _is_users: ClassVar[bool] = False
     _has_user_hooks: ClassVar[bool] = False
+    _shows_extra: ClassVar[bool] = False  # Whether even an unrecorded result holds `_extra`.
 
     forward: ClassVar[Callable[..., Any]]
     gradients: ClassVar[Callable[..., Sequence[Any]]]
@@ -242,7 +243,10 @@ class Op(Node):
             record = unrecorded_after(vertices) if stale else NO_RECORD
             if several:
                 return cls._adopt_several(y, record)
-            return cls._adopt(y, record) if lender is None else lender._share(cls._adopt(y))
+            node = cls._adopt(y, record) if lender is None else lender._share(cls._adopt(y))
+            if cls._shows_extra:
+                node._extra = extra
+            return node
         values.insert(0, y)
         record = Record(
             vertices, on_gpu, values, Options(options) if options else NO_OPTIONS, extra
@@ -263,6 +267,8 @@ class Op(Node):
         if several:
             return cls._adopt_several(y, record)
         node = cls._adopt(y, record)
+        if cls._shows_extra:
+            node._extra = extra
         if cls._has_user_hooks:
             record.attributes = by_name(inputs)
         elif apart:

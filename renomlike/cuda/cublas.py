@@ -1,9 +1,9 @@
 """Matrix products on cuBLASLt. Unlike CuPy's, they can be captured and take 16-bit types."""
 
+import contextlib
 import ctypes
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from .kernels import padding
 from .lowering import fusion
 from .lowering.pending import Buffer, form, is_waiting
 from .runtime import autotune, cupy
-from .runtime.binding import Binding, one_and_zero
+from .runtime.binding import Binding, Refused, one_and_zero
 
 api = Binding(
     "cublasLt",
@@ -104,7 +104,7 @@ def _plans() -> dict[Any, Any]:
     return {}
 
 
-@contextmanager
+@contextlib.contextmanager
 def cublas_handler() -> Iterator[int]:
     """A context manager that yields this thread's ``cublasLtHandle_t``, for use with ctypes."""
     switch.require_gpu("cublas_handler")
@@ -171,7 +171,14 @@ class _Plan:
             self._choose(algorithm)
             self.run(*addresses)
 
-        self._choose(autotune.fastest(self._candidates(), trial))
+        candidates, problem = self._candidates(), _problem(a, b, bias, out)
+        if not candidates:
+            raise _unsupported(a, b)
+        name = autotune.recall(problem)
+        if name is None and autotune.enabled():
+            name = autotune.fastest(problem, candidates, trial)
+        # The winner for a similar product is taken only if cuBLAS offers it for this one too.
+        self._choose(candidates[name if name in candidates else next(iter(candidates))])
 
     def _choose(self, algorithm: _Algorithm) -> None:
         self.algorithm, self._algorithm_at = algorithm, ctypes.addressof(algorithm)
@@ -180,7 +187,7 @@ class _Plan:
     def _set(self, attribute: int, value: Any) -> None:
         _set(api.cublasLtMatmulDescSetAttribute, self.operation, attribute, value)
 
-    def _candidates(self) -> list[_Algorithm]:
+    def _candidates(self) -> dict[str, _Algorithm]:
         setter = api.cublasLtMatmulPreferenceSetAttribute
         wishes = api.create("cublasLtMatmulPreferenceCreate")
         limit = ctypes.c_uint64(min(_WORKSPACE, config.workspace_limit))
@@ -190,9 +197,12 @@ class _Plan:
             _set(setter, wishes, attribute, ctypes.c_uint32(16))
         found, count = (_Algorithm * _CANDIDATES)(), ctypes.c_int()
         problem = self.handle, self.operation, *self.layouts, self.layouts[2]
-        api.cublasLtMatmulAlgoGetHeuristic(*problem, wishes, len(found), found, ctypes.byref(count))
+        with contextlib.suppress(Refused):
+            api.cublasLtMatmulAlgoGetHeuristic(
+                *problem, wishes, len(found), found, ctypes.byref(count)
+            )
         api.cublasLtMatmulPreferenceDestroy(wishes)
-        return list(found[: count.value])
+        return {bytes(each.algo).rstrip(b"\0").hex(): each for each in found[: count.value]}
 
     def run(self, a: int, b: int, bias: int, out: int) -> None:
         """Launch on these addresses. That of a missing bias is 0."""
@@ -207,6 +217,33 @@ class _Plan:
             out, result, out, result, self._algorithm_at,
             None if workspace is None else workspace.ptr, size, runtime.stream(),
         )  # fmt: skip
+
+
+def _problem(a: Array, b: Array, bias: Array | None, out: Array) -> tuple:
+    """What a timing holds for. Round widths are a layer's; other lengths vary with the batch."""
+    lengths, transposed = (*a.shape[-2:], b.shape[-1]), [_is_transposed(x) for x in (a, b)]
+    rows = 1 if transposed[0] else 0
+    sizes = [
+        n if n % 64 == 0 and axis != rows and out.ndim == 2 else autotune.bucket(n)
+        for axis, n in enumerate(lengths)
+    ]
+    types = a.dtype.name, out.dtype.name, bias is None
+    aligned = [max(x.strides[-2:]) % 16 == 0 for x in (a, b, out)]
+    return "product", *autotune.bucket(*out.shape[:-2]), *sizes, *transposed, *aligned, *types
+
+
+def _is_transposed(matrices: Array) -> bool:
+    return matrices.strides[-2] < matrices.strides[-1]
+
+
+def _unsupported(a: Array, b: Array) -> ValueError:
+    problem = f"matmul: cuBLAS cannot multiply {a.shape} by {b.shape} in {a.dtype} on this GPU"
+    if a.dtype.name == "bfloat16":
+        return ValueError(
+            f"{problem}. bfloat16 needs compute capability 8.0; on an older card use "
+            'rm.autocast("float16") with rm.LossScaler'
+        )
+    return ValueError(f"{problem}; try smaller pieces or another float type")
 
 
 def _addresses(*arrays: Array) -> list[int]:

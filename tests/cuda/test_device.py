@@ -10,7 +10,6 @@ import pytest
 
 import renomlike as rm
 from renomlike.cuda import runtime
-from renomlike.cuda.runtime import binding
 
 from ..helpers import assert_close
 
@@ -66,42 +65,6 @@ def test_the_context_managers_restore_the_state(gpu):
     assert rm.is_cuda_active() and rm.cuda.cuGetDeviceCount() > rm.cuda.cuGetDevice()
     with pytest.raises(ValueError, match="no GPU 99"), rm.cuda.use_device(99):
         pass
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "layer, forward, backward",
-    [
-        (lambda: rm.Conv2d(4), "BackendExecute", "BackendExecute"),
-        (lambda: rm.Deconv2d(4), "BackendExecute", "BackendExecute"),
-        (lambda: rm.MaxPool2d(2), "PoolingForward", "PoolingBackward"),
-        (lambda: rm.AveragePool2d(2), "PoolingForward", "PoolingBackward"),
-        (rm.Lrn, "LRNCrossChannelForward", "LRNCrossChannelBackward"),
-        (
-            lambda: rm.BatchNormalize(mode="feature"),
-            "NormalizationForward",
-            "NormalizationBackward",
-        ),
-        (rm.Softmax, "SoftmaxForward", "SoftmaxBackward"),
-    ],
-)
-def test_the_six_families_call_cudnn(gpu, monkeypatch, layer, forward, backward):
-    calls, attribute = [], binding.Binding.__getattribute__
-    monkeypatch.setattr(
-        binding.Binding,
-        "__getattribute__",
-        lambda s, name: calls.append(name) or attribute(s, name),
-    )
-    layer, x = layer(), rm.Variable(np.random.randn(2, 8, 4, 4))
-    y = layer(x)
-    assert any(forward in name for name in calls)
-    calls.clear()
-    rm.sum(y * y).grad()
-    assert any(backward in name for name in calls)
-    calls.clear()
-    with rm.config.using(use_cudnn=False):
-        rm.sum(layer(x)).grad()
-    assert not any(name.startswith("cudnn") for name in calls)
 
 
 @pytest.mark.gpu

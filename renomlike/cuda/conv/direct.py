@@ -5,17 +5,16 @@ import math
 
 import numpy as np
 
-from ...base import layout
 from ...base.dtypes import FLOAT32
 from ...base.geometry import Geometry, Result
-from ...base.layout import Order
+from ...base.layout import Order, Shape
 from ...base.types import Array
 from .. import runtime
 from ..kernels import sums
 from ..lowering import fusion
 from ..runtime import compiler, cupy
 from .methods import recast, shaped
-from .patches import channels_last, listed, new_image, reading_order, window_macros
+from .patches import channels_last, new_image, reading_order, window_macros
 
 _THREADS = 128
 _LONGEST_PATCH = 32  # Each thread has four registers for every element.
@@ -36,27 +35,27 @@ def applies(result: Result, geometry: Geometry, dtype: np.dtype) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _launch(geometry: Geometry, order: Order, dtype: np.dtype) -> tuple[int, int, str]:
-    """The numbers of pixels and of blocks, and the macros."""
+def _launch(geometry: Geometry, order: Order, dtype: np.dtype) -> tuple[int, int, Shape, str]:
+    """The numbers of pixels and of blocks, the image's lengths, and the macros."""
     patches = recast(geometry, ["kernel"] * geometry.rank).x
-    steps = listed(layout.dense_strides(geometry.x, order))
-    macros = window_macros(patches, S=dtype, OUT=geometry.w[0], STEPS=steps, THREADS=_THREADS)
+    macros = window_macros(patches, S=dtype, OUT=geometry.w[0], THREADS=_THREADS)
     pixels = geometry.sizes[2] // geometry.y[1]
     # No more blocks than fit on the device at once, with equal numbers of tiles.
     resident = runtime.multiprocessors() * (6 if patches.width <= 12 else 3)
     tiles = compiler.blocks(pixels, _THREADS)
-    return pixels, compiler.blocks(tiles, compiler.blocks(tiles, resident)), macros
+    blocks = compiler.blocks(tiles, compiler.blocks(tiles, resident))
+    return pixels, blocks, patches.lengths(order), macros
 
 
 def run(result: Result, geometry: Geometry, x: Array, other: Array) -> Array:
     """y from x and w, or the float32 gradient of w from x and dy."""
     order = reading_order(x)
-    pixels, blocks, macros = _launch(geometry, order, x.dtype)
+    pixels, blocks, lengths, macros = _launch(geometry, order, x.dtype)
     if result == "y":
         name, out = "forward", new_image(geometry.y, x.dtype)
     else:
         name, out = "filter_gradient", cupy.empty((blocks, geometry.sizes[1]), FLOAT32)
-    arguments = pixels, channels_last(other), out
+    arguments = pixels, channels_last(other), out, *lengths
     fusion.Source([x], geometry.x, order, 1).launch(
         "conv_direct.cu", name, (blocks,), (_THREADS,), *arguments, macros=macros
     )

@@ -151,5 +151,14 @@ def without_cudnn(result: Result, geometry: Geometry, a: Array, b: Array) -> Arr
     return total
 
 
+def both_gradients(
+    result: Result, geometry: Geometry, dy: Array, w: Array, x: Array
+) -> tuple[Array, Array]:
+    """`without_cudnn` for dx and dw. ``result`` is the pass that gives dx."""
+    dy = channels_last(dy)
+    images = (x, dy) if result == "x" else (dy, x)
+    return without_cudnn(result, geometry, dy, w), without_cudnn("w", geometry, *images)
+
+
 def _sum(a: Array, b: Array) -> Array:
     return fusion.defer("{0} + {1}", (a, b), a.shape, a.dtype)

@@ -38,13 +38,18 @@ class Patches(NamedTuple):
     def shape(self) -> Shape:
         return (self.image[0], self.groups * self.width, *self.places)
 
+    def lengths(self, order: Order) -> Shape:
+        """The ``IMAGE_PARAMETERS`` of an image in this order."""
+        return *self.image[2:], *self.places, *layout.dense_strides(self.image, order)
+
     def unfold(self, image: Array) -> Array:
         """The patches. One pass also casts the image and changes its layout."""
         order = reading_order(image)
         columns, runs, macros = _unfolding(self, order, image.dtype)
         patches = new_image(self.shape, image.dtype)
+        arguments = runs, patches, *self.lengths(order)
         fusion.Source([image], self.image, order, columns).launch(
-            "unfold.cu", "unfold", _grid(runs), (_THREADS,), runs, patches, macros=macros
+            "unfold.cu", "unfold", _grid(runs), (_THREADS,), *arguments, macros=macros
         )
         return patches
 
@@ -52,7 +57,8 @@ class Patches(NamedTuple):
         """The adjoint of `unfold`."""
         packs, kernel = _folding(self, patches.dtype)
         image = new_image(self.image, patches.dtype)
-        kernel(_grid(packs), (_THREADS,), (packs, channels_last(patches), image))
+        lengths = self.lengths(layout.channels_last(image.ndim))
+        kernel(_grid(packs), (_THREADS,), (packs, channels_last(patches), image, *lengths))
         return image
 
 
@@ -83,15 +89,19 @@ def listed(values: Shape) -> str:
 def window_macros(patches: Patches, **more: Any) -> str:
     """What ``patches.cuh`` needs."""
     small = max(math.prod(patches.shape), math.prod(patches.image)) < 2**31
+    lengths = range(2 * len(patches.kernel))
+    steps = range(len(lengths), len(lengths) + len(patches.image))
     return compiler.define(
+        IMAGE_PARAMETERS="".join(f", const long long length{n}" for n in range(steps.stop)),
+        IMAGE=", ".join(
+            [*map("int(length{})".format, lengths), *map("Count(length{})".format, steps)]
+        ),
         COUNT="unsigned" if small else "unsigned long long",
         RANK=len(patches.kernel),
-        SIZE=listed(patches.image[2:]),
         KERNEL=listed(patches.kernel),
         STRIDE=listed(patches.stride),
         PADDING=listed(patches.padding),
         DILATION=listed(patches.dilation),
-        PLACES=listed(patches.places),
         TAPS=math.prod(patches.kernel),
         GROUPS=patches.groups,
         CHANNELS=patches.image[1] // patches.groups,
@@ -102,10 +112,9 @@ def window_macros(patches: Patches, **more: Any) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _unfolding(patches: Patches, order: Order, dtype: np.dtype) -> tuple[int, int, str]:
-    steps = layout.dense_strides(patches.image, order)
     run = math.gcd(patches.width, 16 // dtype.itemsize)
     columns = math.gcd(patches.image[1] // patches.groups, run) if order[-1] == 1 else 1
-    macros = window_macros(patches, S=dtype, RUN=run, STEPS=listed(steps), COLUMNS=columns)
+    macros = window_macros(patches, S=dtype, RUN=run, COLUMNS=columns)
     return columns, math.prod(patches.shape) // run, macros
 
 

@@ -1,11 +1,18 @@
 """cuDNN, behind one handle with a method per call."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ... import config
 from .. import runtime, switch
+from ..runtime.binding import Refused
 from .batch_norm import BatchNormCalls
 from .convolution import ConvolutionCalls
 from .lrn import LrnCalls
 from .pooling import PoolingCalls
 from .softmax import SoftmaxCalls
+
+T = TypeVar("T")
 
 
 class Handle(ConvolutionCalls, PoolingCalls, LrnCalls, BatchNormCalls, SoftmaxCalls):
@@ -28,3 +35,17 @@ def cudnn_handler() -> Handle:
     if not runtime.active:
         switch.require_gpu("cudnn_handler")
     return _handle()
+
+
+def with_fallback(by_cudnn: Callable[..., T], own: Callable[..., T], *args: Any, **how: Any) -> T:
+    """``by_cudnn(handle, ...)``; or ``own(...)`` if cuDNN refuses the case or is switched off.
+
+    Any other error of cuDNN's is raised.
+    """
+    if config.use_cudnn:
+        try:
+            with cudnn_handler() as handle:
+                return by_cudnn(handle, *args, **how)
+        except Refused:
+            pass
+    return own(*args, **how)

@@ -1,5 +1,6 @@
 """cuDNN's backend API: from a convolution's shapes to plans that run it."""
 
+import contextlib
 import ctypes
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,8 +16,8 @@ from ...base.types import Array
 from ..lowering import fusion
 from ..lowering.pending import Buffer, Form, form
 from ..runtime import cupy
-from ..runtime.binding import Binding, LibraryError
-from .library import data_type
+from ..runtime.binding import Binding, Refused
+from .library import check_size, data_type
 
 api = Binding(
     "cudnn",
@@ -44,6 +45,7 @@ api = Binding(
         "CUDNN_TYPE_VOID_PTR": 6,
         "CUDNN_TYPE_CONVOLUTION_MODE": 7,
         "CUDNN_TYPE_HEUR_MODE": 8,
+        "CUDNN_TYPE_KNOB_TYPE": 9,
         "CUDNN_TYPE_NUMERICAL_NOTE": 11,
         "CUDNN_TYPE_BACKEND_DESCRIPTOR": 15,
         "CUDNN_TYPE_BEHAVIOR_NOTE": 19,
@@ -52,6 +54,7 @@ api = Binding(
         "CUDNN_BACKEND_ENGINECFG_DESCRIPTOR": 3,
         "CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR": 4,
         "CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR": 5,
+        "CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR": 7,
         "CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR": 10,
         "CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR": 11,
         "CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR": 12,
@@ -69,9 +72,12 @@ api = Binding(
         "CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH": 201,
         "CUDNN_ATTR_ENGINEHEUR_RESULTS": 202,
         "CUDNN_ATTR_ENGINECFG_ENGINE": 300,
+        "CUDNN_ATTR_ENGINECFG_KNOB_CHOICES": 302,
         "CUDNN_ATTR_EXECUTION_PLAN_HANDLE": 400,
         "CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG": 401,
         "CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE": 402,
+        "CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE": 600,
+        "CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE": 601,
         "CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA": 700,
         "CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA": 701,
         "CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC": 702,
@@ -100,6 +106,8 @@ api = Binding(
         "CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS": 1000,
         "CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS": 1001,
         "CUDNN_ATTR_VARIANT_PACK_WORKSPACE": 1003,
+        "CUDNN_ATTR_ENGINE_OPERATION_GRAPH": 1300,
+        "CUDNN_ATTR_ENGINE_GLOBAL_INDEX": 1301,
         "CUDNN_ATTR_ENGINE_NUMERICAL_NOTE": 1303,
         "CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE": 1305,
     },
@@ -123,6 +131,7 @@ _OPERATIONS = {
 _IDS = {"y": b"xwy", "x": b"ywx", "w": b"xyw"}
 _Addresses = ctypes.c_void_p * 4  # Those three, then the workspace.
 _MOST_NOTES = 32
+_MOST_KNOBS = 48
 _MOST_PACKS = 12
 
 
@@ -145,9 +154,9 @@ class Descriptor:
         elements = (_ELEMENTS.get(kind, ctypes.c_int) * len(values))(*values)
         api.cudnnBackendSetAttribute(*self._codes(name, kind), len(values), elements)
 
-    def link(self, name: str, other: "Descriptor") -> None:
-        self.needs.append(other)
-        self.set(name, "BACKEND_DESCRIPTOR", other.pointer)
+    def link(self, name: str, *others: "Descriptor") -> None:
+        self.needs += others
+        self.set(name, "BACKEND_DESCRIPTOR", *(other.pointer for other in others))
 
     def finalize(self) -> "Descriptor":
         api.cudnnBackendFinalize(self.pointer)
@@ -183,6 +192,7 @@ class Plan:
     """
 
     def __init__(self, handle: int, engine: Descriptor, result: Result, output: Form) -> None:
+        self._engine = engine
         self._plan = plan = Descriptor("EXECUTION_PLAN")
         plan.set("HANDLE", "HANDLE", handle)
         plan.link("ENGINE_CONFIG", engine)
@@ -191,6 +201,16 @@ class Plan:
         self._handle, self._ids = handle, (ctypes.c_int64 * 3)(*_IDS[result])
         self._packs: dict[tuple[int, ...], Any] = {}
         weakref.finalize(self, _destroy, self._packs.values()).atexit = False
+
+    @property
+    def name(self) -> str:
+        """The engine's number and the settings of its knobs, for `named_plan`."""
+        (engine,) = self._engine.children("ENGINE", "ENGINE", 1)
+        words = ["engine", *map(str, engine.get("GLOBAL_INDEX", "INT64"))]
+        for knob in self._engine.children("KNOB_CHOICES", "KNOB_CHOICE", _MOST_KNOBS):
+            (kind,), (value,) = knob.get("KNOB_TYPE", "KNOB_TYPE"), knob.get("KNOB_VALUE", "INT64")
+            words.append(f"{kind}={value}")
+        return " ".join(words)
 
     def __call__(self, a: Array, b: Array) -> Array:
         order = self.output.order
@@ -230,6 +250,7 @@ def _destroy(descriptors: Iterable[int]) -> None:
 
 
 def _tensor(name: str, shape: Shape, dtype: np.dtype) -> Descriptor:
+    check_size(shape)
     shape = shape if len(shape) > 3 else (*shape[:2], 1, shape[2])
     tensor = Descriptor("TENSOR")
     tensor.set("DATA_TYPE", "DATA_TYPE", data_type(dtype))
@@ -256,6 +277,8 @@ def _convolution(geometry: Geometry, compute: np.dtype) -> Descriptor:
 
 
 def _graph(handle: int, result: Result, geometry: Geometry, dtype: np.dtype) -> Descriptor:
+    if geometry.rank > 3:
+        raise Refused(f"convolution: cuDNN takes at most 3 spatial axes, and x is {geometry.x}")
     kind, prefix, names = _OPERATIONS[result]
     compute, scale = (np.float64, "DOUBLE") if dtype.itemsize == 8 else (np.float32, "FLOAT")
     operation = Descriptor(f"OPERATION_CONVOLUTION_{kind}", f"OPERATION_CONVOLUTION_{prefix}")
@@ -276,7 +299,7 @@ def _suggestions(graph: Descriptor, mode: int) -> Sequence[Descriptor]:
     heuristic.set("MODE", "HEUR_MODE", mode)
     try:
         return heuristic.finalize().children("RESULTS", "ENGINECFG")
-    except LibraryError:
+    except Refused:
         return ()
 
 
@@ -294,22 +317,38 @@ def _is_allowed(suggestion: Descriptor, dtype: np.dtype) -> bool:
     return api.CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION not in behaviour
 
 
-def plans(handle: int, result: Result, geometry: Geometry, dtype: np.dtype) -> Iterator[Plan]:
-    """The plans that the settings allow, cuDNN's favourite first; none if it refuses the pass."""
-    if geometry.rank > 3 or not all(0 < size < 2**31 for size in geometry.sizes):
-        return
-    try:
-        graph = _graph(handle, result, geometry, dtype)
-    except LibraryError:
-        return
+def _plan(
+    handle: int, engine: Descriptor, result: Result, geometry: Geometry, dtype: np.dtype
+) -> Plan:
     output = form(getattr(geometry, result), dtype, layout.channels_last(len(geometry.x)), (), 0)
+    if _is_allowed(engine, dtype):
+        plan = Plan(handle, engine, result, output)
+        if plan.workspace <= config.workspace_limit:
+            return plan
+    raise Refused("convolution: the settings rule this engine out")
+
+
+def plans(handle: int, result: Result, geometry: Geometry, dtype: np.dtype) -> Iterator[Plan]:
+    """The plans that the settings allow, cuDNN's favourite first."""
+    graph = _graph(handle, result, geometry, dtype)
     for mode in (api.CUDNN_HEUR_MODE_A, api.CUDNN_HEUR_MODE_FALLBACK):
         for suggestion in _suggestions(graph, mode):
-            try:
-                if not _is_allowed(suggestion, dtype):
-                    continue
-                plan = Plan(handle, suggestion, result, output)
-            except LibraryError:  # Heuristics also suggest engines that then decline.
-                continue
-            if plan.workspace <= config.workspace_limit:
-                yield plan
+            with contextlib.suppress(Refused):  # Heuristics also suggest engines that decline.
+                yield _plan(handle, suggestion, result, geometry, dtype)
+
+
+def named_plan(handle: int, result: Result, geometry: Geometry, dtype: np.dtype, name: str) -> Plan:
+    """The plan of this name, which may have been found for other sizes. It asks no heuristics."""
+    _, number, *settings = name.split()
+    engine, configured, knobs = Descriptor("ENGINE"), Descriptor("ENGINECFG"), []
+    engine.link("OPERATION_GRAPH", _graph(handle, result, geometry, dtype))
+    engine.set("GLOBAL_INDEX", "INT64", int(number))
+    configured.link("ENGINE", engine.finalize())
+    for setting in settings:
+        knob, (kind, value) = Descriptor("KNOB_CHOICE"), map(int, setting.split("="))
+        knob.set("KNOB_TYPE", "KNOB_TYPE", kind)
+        knob.set("KNOB_VALUE", "INT64", value)
+        knobs.append(knob.finalize())
+    if knobs:
+        configured.link("KNOB_CHOICES", *knobs)
+    return _plan(handle, configured.finalize(), result, geometry, dtype)

@@ -10,7 +10,7 @@ from .. import runtime
 from ..lowering import fusion
 from ..runtime import cupy
 from ..runtime.binding import Binding, one_and_zero
-from .library import BaseHandle, public, tensor
+from .library import BaseHandle, check_size, public, tensor
 
 api = Binding(
     "cudnn",
@@ -28,8 +28,7 @@ class _Call:
 
     def __init__(self, x: Array, w: Array) -> None:
         axes, order, rows, columns = matrix(x.shape, w.shape)
-        if x.size == 0:
-            raise ValueError(f"batch norm: cuDNN takes no empty tensor, and x is {x.shape}")
+        check_size(x.shape)
         last = len(axes) > 1 and fusion.natural_order(x) == order
         self.order = order if last else layout.row_major(x.ndim)
         self.x, self.shape = fusion.dense(x, self.order), w.shape

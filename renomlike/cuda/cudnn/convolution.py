@@ -14,10 +14,10 @@ from ...base import layout
 from ...base.geometry import Geometry, Method, Result
 from ...base.layout import Shape
 from ...base.types import Array
-from ..conv import direct, methods, staged
+from ..conv import depthwise, direct, methods, staged
 from ..lowering import fusion
 from ..runtime import autotune, cupy
-from ..runtime.binding import LibraryError
+from ..runtime.binding import Refused
 from . import backend
 from .library import BaseHandle, public
 from .passes import Passes
@@ -75,7 +75,8 @@ class ConvolutionCalls(BaseHandle):
                 f"convolution: dy is {dy.shape}, but x {geometry.x} and w {geometry.w} give "
                 f"{geometry.y}; pass the forward call's stride, padding and dilation"
             )
-        y = self._convolve(result, geometry, a, fusion.cast(b, a.dtype))
+        with self:
+            y = self._convolve(result, geometry, a, fusion.cast(b, a.dtype))
         return fusion.force(fusion.cast(y, a.dtype))
 
     @functools.cached_property
@@ -87,10 +88,13 @@ class ConvolutionCalls(BaseHandle):
         """One pass, possibly pending, on operands of one type. A gradient of w may be wider."""
         key = result, geometry, a.dtype, config.snapshot()
         method = self._methods.get(key)
-        with self:
-            if method is not None:
-                return method(a, b)[0] if type(method) is Passes else method(a, b)
+        if method is not None:
+            return method(a, b)[0] if type(method) is Passes else method(a, b)
+        try:
             value, self._methods[key] = self._first_call(result, geometry, a, b)
+        except Refused as refusal:
+            self._methods[key] = functools.partial(_refuse, str(refusal))
+            raise
         return value
 
     def _first_call(
@@ -99,7 +103,7 @@ class ConvolutionCalls(BaseHandle):
         """A pass by the first choice that works, and what to call for it from now on."""
         plan: backend.Plan | staged.Staged | None
         for method in self._choices(result, geometry, a, b):
-            with contextlib.suppress(LibraryError):  # An engine may decline when it is run.
+            with contextlib.suppress(Refused):  # An engine may decline when it is run.
                 if isinstance(method, backend.Plan):
                     value, plan = method(a, b), method
                 elif geometry.x[1] > methods.FEW_CHANNELS:
@@ -108,8 +112,7 @@ class ConvolutionCalls(BaseHandle):
                 else:  # A first layer's method casts and rearranges the image as it reads it.
                     value, plan = method(a, b), None
                 return value, method if plan is None else Passes(self, (plan, 0, 1))
-        method = functools.partial(methods.without_cudnn, result, geometry)
-        return method(a, b), method
+        raise Refused(f"convolution: cuDNN has no engine for {geometry} in {a.dtype}; use rm.conv")
 
     def _gradients(
         self, result: Result, geometry: Geometry, dy: Array, w: Array, x: Array
@@ -118,8 +121,7 @@ class ConvolutionCalls(BaseHandle):
         settings = geometry, dy.dtype, config.snapshot()
         both = self._methods.get((result, "w", settings))
         if both is not None:
-            with self:
-                return both(dy, w, x)
+            return both(dy, w, x)
         dy = fusion.buffer(dy, layout.channels_last(dy.ndim))
         operands, (a, b) = (dy, w, x), (2, 0) if result == "x" else (0, 2)
         dx = self._convolve(result, geometry, dy, w)
@@ -130,18 +132,21 @@ class ConvolutionCalls(BaseHandle):
         return dx, dw
 
     def _choices(self, result: Result, geometry: Geometry, a: Array, b: Array) -> Iterator[Method]:
-        """Methods to try in turn: the fastest if timing is allowed, then cuDNN's own order."""
-        if autotune.enabled():
-            timed = self._modest_plans(result, geometry, a.dtype, _PLANS_TIMED)
-            if timed and config.fusion and geometry.sizes[2] >= _WORTH_RIVALS:
-                timed += self._rivals(result, geometry, a.dtype)
-            if timed:
-                yield autotune.fastest(timed, lambda method: method(a, b))
+        """Methods to try in turn: the one that timing found, then cuDNN's own order."""
+        lengths = autotune.bucket(geometry.x[0], *geometry.x[2:])
+        problem = "convolution", result, lengths, geometry.w, *geometry[3:], a.dtype.name
+        if (name := autotune.recall(problem)) is not None:
+            with contextlib.suppress(Refused):
+                yield self._named(result, geometry, a.dtype, name)
+        elif autotune.enabled() and (timed := self._plans(result, geometry, a.dtype, _PLANS_TIMED)):
+            if config.fusion and geometry.sizes[2] >= _WORTH_RIVALS:
+                timed |= self._rivals(result, geometry, a.dtype)
+            yield timed[autotune.fastest(problem, timed, lambda method: method(a, b))]
         yield from backend.plans(self.pointer, result, geometry, a.dtype)
 
-    def _modest_plans(
+    def _plans(
         self, result: Result, geometry: Geometry, dtype: np.dtype, count: int
-    ) -> list[Method]:
+    ) -> dict[str, Method]:
         """The first plans whose workspace is no larger than the tensors, to keep the peak low."""
         limit = max(sum(geometry.sizes) * dtype.itemsize, _MODEST_WORKSPACE)
         found = backend.plans(self.pointer, result, geometry, dtype)
@@ -149,21 +154,50 @@ class ConvolutionCalls(BaseHandle):
         # With the largest block in the pool first, the others are cut from it instead of added.
         with contextlib.suppress(MemoryError):
             cupy.cuda.alloc(max((plan.workspace for plan in plans), default=0))
-        return [*plans]
+        return {plan.name: plan for plan in plans}
 
-    def _rivals(self, result: Result, geometry: Geometry, dtype: np.dtype) -> Iterator[Method]:
-        if geometry.is_pointwise and geometry.groups == 1:
-            yield methods.by_products(result, geometry)
-        if direct.applies(result, geometry, dtype):
-            yield functools.partial(direct.run, result, geometry)
-        for recast in methods.promising(geometry, dtype):
-            if recast.inner.sizes[0] * dtype.itemsize > config.workspace_limit:
-                continue
-            inner = self._modest_plans(result, recast.inner, dtype, _INNER_PLANS_TIMED)
+    def _rivals(self, result: Result, geometry: Geometry, dtype: np.dtype) -> dict[str, Method]:
+        """Our methods by name. That of a recast has its inner method's after a slash."""
+        rivals = _own_methods(result, geometry, dtype)
+        for outer, recast in _recasts(geometry, dtype).items():
+            inner = self._plans(result, recast.inner, dtype, _INNER_PLANS_TIMED)
             if recast.inner.is_pointwise:
-                inner.append(methods.by_products(result, recast.inner))
-            for method in inner:
-                yield functools.partial(recast.run, result, method)
+                inner["products"] = methods.by_products(result, recast.inner)
+            for name, method in inner.items():
+                rivals[f"{outer}/{name}"] = functools.partial(recast.run, result, method)
+        return rivals
+
+    def _named(self, result: Result, geometry: Geometry, dtype: np.dtype, name: str) -> Method:
+        outer, _, inner = name.partition("/")
+        if name.startswith("engine"):
+            return backend.named_plan(self.pointer, result, geometry, dtype, name)
+        if inner and (recast := _recasts(geometry, dtype).get(outer)):
+            method = self._named(result, recast.inner, dtype, inner)
+            return functools.partial(recast.run, result, method)
+        if own := _own_methods(result, geometry, dtype).get(name):
+            return own
+        raise Refused(f"convolution: {name} does not serve {geometry}")
+
+
+def _own_methods(result: Result, geometry: Geometry, dtype: np.dtype) -> dict[str, Method]:
+    found: dict[str, Method] = {}
+    if geometry.is_pointwise and geometry.groups == 1:
+        found["products"] = methods.by_products(result, geometry)
+    if direct.applies(result, geometry, dtype):
+        found["direct"] = functools.partial(direct.run, result, geometry)
+    if depthwise.applies(geometry):
+        found["depthwise"] = functools.partial(depthwise.run, result, geometry)
+    return found
+
+
+def _recasts(geometry: Geometry, dtype: np.dtype) -> dict[str, methods.Recast]:
+    most = min(config.workspace_limit // dtype.itemsize, 2**31 - 1)
+    found = enumerate(methods.promising(geometry, dtype))
+    return {f"recast {n}": recast for n, recast in found if recast.inner.sizes[0] <= most}
+
+
+def _refuse(reason: str, a: Array, b: Array) -> Array:
+    raise Refused(reason)
 
 
 def _geometry(x: Shape, w: Shape, *window: Any) -> Geometry:

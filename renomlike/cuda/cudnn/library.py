@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from ...base.types import Array
 from .. import runtime
 from ..gpuvalue import GPUValue, get_gpu
 from ..lowering import fusion
-from ..runtime.binding import Binding
+from ..runtime.binding import Binding, Refused
 
 api = Binding(
     "cudnn",
@@ -55,9 +56,15 @@ def accepts(*values: Array) -> bool:
     return config.use_cudnn and all(0 < value.size < 2**31 for value in values)
 
 
+def check_size(shape: Shape) -> None:
+    if not 0 < math.prod(shape) < 2**31:
+        raise Refused(f"cuDNN takes no empty tensor, nor 2**31 elements, and one is {shape}")
+
+
 @functools.cache
 def tensor(shape: Shape, order: Order, dtype: np.dtype) -> int:
     """The descriptor of a dense tensor, padded to 4 dimensions with trailing axes of length 1."""
+    check_size(shape)
     extra = tuple(range(len(shape), 4))
     last = len(shape) > 2 and order == layout.channels_last(len(shape))
     shape += (1,) * len(extra)

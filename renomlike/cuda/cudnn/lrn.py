@@ -9,7 +9,7 @@ from ...base.dtypes import FLOAT32, promote
 from ...base.types import Array
 from ..lowering import fusion
 from ..runtime import cupy
-from ..runtime.binding import Binding, one_and_zero
+from ..runtime.binding import Binding, Refused, one_and_zero
 from .library import BaseHandle, public, tensor
 
 api = Binding(
@@ -24,15 +24,10 @@ api = Binding(
 )
 
 
-def in_range(n: int, k: float, b: float) -> bool:
-    """Whether cuDNN takes these settings."""
-    return 1 <= n <= 15 and k >= 1e-5 and b >= 0.01
-
-
 @functools.cache
 def _descriptor(n: int, k: float, a: float, b: float) -> int:
-    if not in_range(n, k, b):
-        raise ValueError(
+    if not (1 <= n <= 15 and k >= 1e-5 and b >= 0.01):
+        raise Refused(
             f"lrn: cuDNN needs n from 1 to 15, k from 1e-5 and b from 0.01, not n={n}, k={k}, "
             f"b={b}; rm.lrn has no such limits"
         )
@@ -53,8 +48,8 @@ class LrnCalls(BaseHandle):
             )
         # cuDNN has no bfloat16 LRN, and is slow on anything but row-major memory.
         wide = promote(dtype, FLOAT32)
-        arrays = [fusion.dense(fusion.cast(value, wide)) for value in inputs]
         described = tensor((*shape[:2], math.prod(shape[2:]), 1), layout.row_major(4), wide)
+        arrays = [fusion.dense(fusion.cast(value, wide)) for value in inputs]
         result, (one, zero) = cupy.empty(shape, wide), one_and_zero(wide)
         pairs = [each for array in arrays for each in (described, array.data.ptr)]
         mode = api.CUDNN_LRN_CROSS_CHANNEL_DIM1

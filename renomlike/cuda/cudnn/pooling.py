@@ -8,8 +8,8 @@ from ...base.layout import Order, Shape
 from ...base.types import Array
 from .. import runtime
 from ..lowering import fusion
-from ..runtime.binding import Binding, one_and_zero
-from .library import BaseHandle, ints, public, tensor
+from ..runtime.binding import Binding, Refused, one_and_zero
+from .library import BaseHandle, check_size, ints, public, tensor
 
 api = Binding(
     "cudnn",
@@ -42,7 +42,7 @@ def _plan(mode: str, shape: Shape, kernel: Any, stride: Any, padding: Any) -> tu
     axes = list(zip(shape[2:], k, s, p, strict=False))
     fits = all(s > 0 and 0 <= p < k <= n + 2 * p for n, k, s, p in axes)
     if not (1 <= rank <= 3 and len(k) == len(s) == len(p) == rank and fits):
-        raise ValueError(
+        raise Refused(
             f"pooling: cuDNN cannot pool {shape} with kernel {k}, stride {s} and padding {p}; it "
             "needs 1 to 3 spatial axes, a kernel that fits, and less padding than the kernel"
         )
@@ -85,6 +85,7 @@ class PoolingCalls(BaseHandle):
         """
         descriptor, shape = _plan(mode, x.shape, kernel, stride, padding)
         order = _order_for(x)
+        check_size(x.shape)
         x, y = fusion.dense(x, order), runtime.empty(shape, x.dtype, order)
         one, zero = one_and_zero(x.dtype)
         api.cudnnPoolingForward(

@@ -16,7 +16,7 @@ from ..kernels.padding import aligned, clear
 from ..kernels.rnn_layout import Network
 from ..lowering import fusion
 from ..runtime import compiler, cupy, replay
-from ..runtime.binding import Binding, LibraryError
+from ..runtime.binding import Binding, Refused
 from . import library
 from .library import BaseHandle, data_type, ints
 
@@ -288,7 +288,5 @@ def forward(
             return None
         run = Run(plan)
         return run.forward(*inputs), run
-    except LibraryError as error:
-        if error.refused:
-            return None
-        raise
+    except Refused:
+        return None

@@ -20,27 +20,7 @@ from ..lowering.pending import Buffer, Form, Pending, form
 from ..runtime import compiler
 from . import sums
 
-_BACKWARD = compiler.define(BACKWARD=1)
-
-
-def fuses(x: Array, w: Array) -> bool:
-    """Whether these kernels go before cuDNN's: they do for channels-last feature maps."""
-    shape = x.shape
-    while fusion.is_waiting(x):  # It will be laid out like its first full-size operand.
-        for operand in x.operands:
-            if type(operand) is not float and operand.shape == shape:
-                x = operand
-                break
-        else:
-            return False
-    strides = x.form.strides if type(x) is Buffer else fusion.force(x).strides
-    return config.fusion and _is_channels_last(shape, strides, x.dtype, w.shape)
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_channels_last(x: Shape, strides: Shape, dtype: np.dtype, w: Shape) -> bool:
-    axes, order, _, _ = matrix(x, w)
-    return len(axes) > 1 and layout.order_of(x, strides, dtype.itemsize) == order
+BACKWARD = compiler.define(BACKWARD=1)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -50,8 +30,15 @@ def _forms(shape: Shape, dtype: np.dtype) -> tuple[Form, Form]:
     return form(shape, dtype, order, (), 0), form(shape, dtype, order, (), 4)
 
 
-def _vector(value: Array, order: Order) -> Any:
-    return None if value is None else fusion.buffer(value, order).memory
+def vector(value: Array | None) -> Any:
+    """The memory of w or b."""
+    return None if value is None else fusion.buffer(value, layout.row_major(value.ndim)).memory
+
+
+def read(x: Array, order: Order, columns: int) -> Source:
+    """x is read twice more, so an expression over several arrays is written out on the way."""
+    store = (0,) if fusion.is_waiting(x) and x.reads > 1 else ()
+    return Source((x,), x.shape, order, columns, store)
 
 
 def measure(
@@ -64,11 +51,8 @@ def measure(
     """
     shape, saved = x.shape, Buffer(_forms(w.shape, w.dtype)[1])
     _, order, rows, columns = matrix(shape, w.shape)
-    # x is read twice more, so an expression over several arrays is worth writing out.
-    store = (0,) if fusion.is_waiting(x) and x.reads > 1 else ()
-    weights = _vector(w, saved.form.order), _vector(b, saved.form.order), saved.memory
-    arguments = *weights, *(running or (None, None)), momentum, epsilon
-    source = Source((x,), shape, order, columns, store)
+    arguments = vector(w), vector(b), saved.memory, *(running or (None, None)), momentum, epsilon
+    source = read(x, order, columns)
     sums.launch_columns(source, "batch_norm.cu", "batch_statistics", rows, *arguments, sums=2)
     return saved
 
@@ -109,25 +93,35 @@ def _reads_besides_x(dy: Pending, saved: Buffer) -> int:
     return count
 
 
-def gradients(dy: Array, x: Array, saved: Buffer, batch: bool) -> tuple[Array, Array, Array]:
-    """dx, pending, and dw and db. ``batch`` says whether the statistics came from x."""
-    shape, (row, four) = x.shape, _forms(saved.shape, saved.dtype)
-    _, order, rows, columns = matrix(shape, saved.shape)
+def read_gradient(dy: Array, x: Array, saved: Buffer, order: Order, columns: int) -> Source:
     # After a ReLU dy reads x and one more array, no more than dx would read anyway. After a
     # residual sum it reads further ones, and the skip connection wants it as well.
-    waiting = fusion.is_waiting(dy)
-    store = (0,) if waiting and _reads_besides_x(dy, saved) > 1 else ()
-    out, source = Buffer(four), Source((dy, x), shape, order, columns, store)
+    store = (0,) if fusion.is_waiting(dy) and _reads_besides_x(dy, saved) > 1 else ()
+    return Source((dy, x), x.shape, order, columns, store)
+
+
+def gradients(dy: Array, x: Array, saved: Buffer, batch: bool) -> tuple[Array, Array, Array]:
+    """dx, pending, and dw and db. ``batch`` says whether the statistics came from x."""
+    row, four = _forms(saved.shape, saved.dtype)
+    _, order, rows, columns = matrix(x.shape, saved.shape)
+    out, source = Buffer(four), read_gradient(dy, x, saved, order, columns)
     arguments = rows, saved.memory, out.memory
     sums.launch_columns(
-        source, "batch_norm.cu", "batch_gradients", *arguments, sums=2, macros=_BACKWARD
+        source, "batch_norm.cu", "batch_gradients", *arguments, sums=2, macros=BACKWARD
     )
+    return from_sums(dy, x, saved, out, row, batch)
+
+
+def from_sums(
+    dy: Array, x: Array, saved: Buffer, out: Buffer, weight: Form, batch: bool
+) -> tuple[Array, Array, Array]:
+    """The gradients, from four rows: dw, db, and the slope and the offset of dx."""
     # Not `defer`, which would count x twice where dy reads it too, and so write dy out.
     if batch:
         code = "({0} - {1}_0) * {2}_2 + {2}_3 + {3} * {1}_2"
-        dx = Pending(code, (x, saved, out, dy), shape, x.dtype)
+        dx = Pending(code, (x, saved, out, dy), x.shape, x.dtype)
     else:
-        dx = Pending("{0} * {1}_2", (dy, saved), shape, x.dtype)
-    dx.reads, dx.steps = 2, 2 + (dy.steps if waiting and not store else 0)
-    dw, db = Buffer(row, out.memory), Buffer(row, out.memory + row.pitch)
+        dx = Pending("{0} * {1}_2", (dy, saved), x.shape, x.dtype)
+    dx.reads, dx.steps = 2, 2 + (dy.steps if fusion.is_waiting(dy) else 0)
+    dw, db = Buffer(weight, out.memory), Buffer(weight, out.memory + out.form.pitch)
     return dx if config.fusion else fusion.force(dx), dw, db

@@ -41,7 +41,8 @@ def _plan(
     shape: Shape, lanes: int, compute: np.dtype, centre: bool, dtype: np.dtype, backward: bool
 ) -> _Plan:
     rows, width = math.prod(shape[:-1]), shape[-1]
-    across = max(32, 1 << (compiler.blocks(width, _HELD) - 1).bit_length())
+    needed = max(min(width // lanes, 32), compiler.blocks(width, _HELD))
+    across = 1 << (needed - 1).bit_length()
     down = max(_THREADS // across, 1)
     chunks = compiler.blocks(width, across * lanes)
     macros = compiler.define(ACROSS=across, DOWN=down, CHUNKS=chunks, CENTRE=int(centre), S=dtype)
@@ -55,6 +56,15 @@ def _plan(
     return _Plan(
         rows, (count,), (across, down), macros, result, vector, 2 * pairs * compute.itemsize
     )
+
+
+@functools.cache
+def _weight_types(w: np.dtype | None, b: np.dtype | None) -> str:
+    return compiler.define(Gain="T" if w is None else w, Bias="T" if b is None else b)
+
+
+def _macros(w: Array | None, b: Array | None = None) -> str:
+    return _weight_types(None if w is None else w.dtype, None if b is None else b.dtype)
 
 
 def _memory(weight: Array) -> Any:
@@ -72,6 +82,7 @@ def forward(
     )
     y, saved = Buffer(result), cupy.cuda.alloc(scratch)
     arguments = rows, shape[-1], _memory(w), _memory(b), y.memory, saved, epsilon
+    macros += _macros(w, b)
     source.launch("layer_norm.cu", "layer_forward", grid, block, *arguments, macros=macros)
     return y, saved
 
@@ -91,5 +102,6 @@ def backward(
         dw, db = Buffer(vector), Buffer(vector)
         outputs = dw.memory, db.memory, cupy.cuda.alloc(scratch)
     arguments = rows, shape[-1], _memory(w), saved, dx.memory, *outputs, sums.arrivals()
+    macros += _macros(w)
     source.launch("layer_norm.cu", "layer_backward", grid, block, *arguments, macros=macros)
     return dx, dw, db

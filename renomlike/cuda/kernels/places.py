@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from .. import runtime
 from ..conv.patches import channels_last, new_image
 from ..lowering import fusion
 from ..runtime import compiler, cupy
+from . import pooling
 
 _THREADS = 256
 _MOST_SHARES = 1024
@@ -68,22 +70,32 @@ def region_maxima(image: Array, regions: Array, bins: Shape, scale: float) -> Ar
 
 
 @functools.cache
-def _resample_kernel(dtype: np.dtype, lanes: int, large: bool) -> Any:
-    wide, index = promote(dtype, FLOAT32), "size_t" if large else "unsigned"
-    return compiler.get(
-        "resample.cu", "resample", compiler.define(T=wide, V=lanes, S=dtype, Index=index)
+def resample_macros(rank: int, dtype: np.dtype, large: bool) -> str:
+    fields = ("long long* first", "T* weights", *(f"long long {n}" for n in ("width", "of", "to")))
+    parameters = [f"const {field}{axis}" for axis in range(rank) for field in fields]
+    return compiler.define(
+        RANK=rank,
+        S=dtype,
+        Offset="size_t" if large else "unsigned",
+        BAND_PARAMETERS="".join(f", {parameter}" for parameter in parameters),
+        BANDS=", ".join(parameter.split()[-1] for parameter in parameters),
     )
 
 
-def resample(image: Array, axis: int, first: Array, weights: Array) -> Array:
-    """Row j along a spatial axis is the sum of ``weights[j]`` times the rows from ``first[j]``."""
-    shape, (rows, width) = image.shape, weights.shape
-    y = new_image((*shape[:axis], rows, *shape[axis + 1 :]), image.dtype)
-    if y.size:
-        inner = shape[1] * math.prod(shape[axis + 1 :])
-        lanes = math.gcd(inner, 16 // y.itemsize)
-        arguments = channels_last(image), y, first, weights, width, y.size, shape[axis], rows, inner
-        _resample_kernel(y.dtype, lanes, y.size >= 2**31)(
-            (compiler.blocks(y.size, _THREADS * lanes),), (_THREADS,), arguments
-        )
+def resample(image: Array, bands: Callable[[np.dtype], list[tuple[Array, Array]]]) -> Array:
+    """Along each spatial axis, row j is the sum of ``weights[j]`` times the rows from ``first[j]``.
+
+    ``bands`` gives ``first`` and ``weights`` for each axis, the weights in the type asked for.
+    """
+    pooling.inline_or_compute(image)
+    source, shape, arguments = pooling.read(image), image.shape, []
+    for (first, weights), length in zip(bands(source.code.compute), shape[2:], strict=True):
+        arguments += first, weights, weights.shape[1], length, len(first)
+    y = new_image((*shape[:2], *arguments[4::5]), image.dtype)
+    packs = y.size // source.code.lanes
+    grid = (compiler.blocks(packs, _THREADS),)
+    macros = resample_macros(len(shape) - 2, y.dtype, packs >= 2**31)
+    source.launch(
+        "resample.cu", "resample", grid, (_THREADS,), y, packs, shape[1], *arguments, macros=macros
+    )
     return y

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ... import config
 from ...base import layout
 from ...base.layout import Shape
 from ...base.types import Array
@@ -38,15 +37,6 @@ def read(*values: Array) -> Source:
     """Images of one shape, in any layout, as these kernels read them."""
     shape = values[0].shape
     return Source(values, shape, layout.channels_last(len(shape)), shape[1])
-
-
-def read_if_faster(x: Array) -> Source | None:
-    """`read`, if fusion is on and ``x`` is channels-last, where these kernels replace cuDNN's."""
-    shape = x.shape
-    if not config.fusion or 0 in shape:
-        return None
-    source = Source([x], shape, None, shape[1])
-    return source if source.code.order == layout.channels_last(len(shape)) else None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -87,7 +77,7 @@ def _launch(source: Source, name: str, plan: Any, result: Any, taps: Array) -> N
 
 
 def pool(
-    mode: str, x: Array, window: Any, pooled: Shape, taps: Array = None, source: Any = None
+    mode: str, x: Array, window: Any, pooled: Shape, taps: Array | None = None
 ) -> tuple[Array, Array]:
     """The pooled image, and the taps, shaped (N, *pooled, C).
 
@@ -97,14 +87,13 @@ def pool(
         window: A `Window`.
         pooled: The result's spatial size.
         taps: Each result's row-major position in its window.
-        source: ``read(x)``, if the caller has it.
     """
     plan = pooling_plan(mode, False, window, x.shape, pooled, x.dtype)
     y = Buffer(plan[3])
     if mode == "MAX":
         taps = Buffer(plan[4])
     if plan[2]:
-        _launch(source or read(x), "pool", plan, y.memory, taps)
+        _launch(read(x), "pool", plan, y.memory, taps)
     return y, taps
 
 
@@ -141,12 +130,10 @@ def lrn_plan(
     return macros, _THREADS // 32 * (32 - 2 * halo) * lanes
 
 
-def lrn(
-    source: Source, x: Array, backward: bool, reach: int, k: float, a: float, b: float
-) -> Array:
-    """LRN of ``read(x)``, or its gradient from ``read(x, dy)``; None if it reaches too far."""
-    channels, count = x.shape[1], math.prod(x.shape)
-    plan = lrn_plan(reach, backward, channels, source.code.lanes, x.dtype)
+def lrn(x: Array, *dy: Array, n: int, k: float, a: float, b: float) -> Array | None:
+    """LRN, or with dy its gradient; None if it reaches too far."""
+    source, channels, count = read(x, *dy), x.shape[1], math.prod(x.shape)
+    plan = lrn_plan(n // 2, bool(dy), channels, source.code.lanes, x.dtype) if count else None
     if plan is None:
         return None
     result, grid = Buffer(_image_form(x.shape, x.dtype)), (compiler.blocks(count, plan[1]),)

@@ -1,4 +1,4 @@
-"""Our own kernels for log-sum-exp and for softmax cross entropy with labels."""
+"""Our own kernels for softmax, log-sum-exp and softmax cross entropy with labels."""
 
 import functools
 import math
@@ -8,67 +8,72 @@ import numpy as np
 
 from ...base import layout
 from ...base.dtypes import FLOAT32, FLOAT64, promote
-from ...base.layout import Order, Shape
+from ...base.layout import Shape
 from ...base.types import Array
 from .. import runtime
 from ..lowering import fusion
 from ..lowering.fusion import Source
 from ..lowering.pending import Buffer, Form, form
 from ..runtime import compiler, cupy
-from . import sums
+from . import lines, sums
 
-_THREADS = 256
 _MOST_BLOCKS = 4096
-_WARP_TRIPS = 3  # A row that would take a warp longer gets a whole block.
 
 id_macros = functools.cache(lambda dtype: compiler.define(ID=dtype))
 
 
-@functools.lru_cache(maxsize=4096)
-def _rows_of(shape: Shape, axes: Shape) -> tuple[Order, Shape, int, int]:
-    """The order that makes ``axes`` the row, the shape without them, and the rows and columns."""
-    order = tuple(axis for axis in range(len(shape)) if axis not in axes) + axes
-    kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-    return order, kept, math.prod(kept), math.prod(shape[axis] for axis in axes)
+@functools.cache
+def _macros(mode: str, backward: bool, dtype: np.dtype) -> str:
+    return compiler.define(MODE=mode, S=dtype) + compiler.define(BACKWARD=1) * backward
 
 
-def _plan(x: Array, axes: Shape) -> tuple[Source, Shape, int, tuple[int, int, int]]:
-    """The source, the shape of one number per row, the blocks, and the first three arguments."""
-    order, kept, rows, columns = _rows_of(x.shape, axes)
-    source = Source([x], x.shape, order, columns, [0] if fusion.is_waiting(x) else [])
-    width = 32 if columns <= _WARP_TRIPS * 32 * source.code.lanes else _THREADS
-    blocks = min(compiler.blocks(rows, _THREADS // width), _MOST_BLOCKS)
-    return source, kept, blocks, (rows, columns, width)
-
-
-def _settled(x: Array) -> Array:
-    """A pending 16-bit value is rounded first, so that backward reads what forward read."""
-    return fusion.settle(x) if x.dtype.itemsize == 2 and fusion.is_waiting(x) else x
-
-
-def log_sums(x: Array, axes: Shape) -> tuple[Array, Array]:
-    """``shift`` and ``log(sum(exp(x - shift)))`` over axes, which stay with length 1.
-
-    x must not be empty.
-    """
-    source, kept, blocks, sizes = _plan(_settled(x), axes)
-    results = cupy.empty(kept, source.code.compute), cupy.empty(kept, source.code.compute)
-    source.launch(
-        "softmax.cu",
-        "row_log_sums",
-        (blocks,),
-        (_THREADS,),
-        *sizes,
-        *results,
-        macros="#define ID int\n",
+def _along_lines(mode: str, axes: Shape, shape: Shape, x: Array, *dy: Array) -> Array:
+    """Run ``softmax.cu``, for a result of this shape."""
+    if 0 in x.shape:
+        return fusion.full(shape, -math.inf, x.dtype)
+    walked = lines.along(x.shape, fusion.natural_order(x), axes)
+    source = Source((x, *dy), x.shape, walked.order, walked.columns)
+    grid, block, sizes, macros = lines.plan(
+        walked, source.code.lanes, _macros(mode, bool(dy), x.dtype)
     )
-    return results
+    result, partial = Buffer(form(shape, x.dtype, walked.order, (), 0)), None
+    if grid[1] > 1:
+        partial = cupy.cuda.alloc(2 * walked.count * grid[1] * source.code.compute.itemsize)
+    for resume in range(1 if partial is None else 2):
+        arguments = *sizes, result.memory, partial, resume
+        source.launch("softmax.cu", "softmax", grid, block, *arguments, macros=macros)
+    return result
+
+
+def softmax(x: Array, axis: int, log: bool) -> Array:
+    return _along_lines("LOG_SOFTMAX" if log else "SOFTMAX", (axis,), x.shape, x)
+
+
+def softmax_gradient(y: Array, dy: Array, axis: int, log: bool) -> Array:
+    return _along_lines("LOG_SOFTMAX" if log else "SOFTMAX", (axis,), y.shape, y, dy)
+
+
+def below_infinity(x: Array) -> Array:
+    """For cuDNN, which gives NaN for a logit of +inf: the largest number has the same limit."""
+    largest = float(np.nextafter(*np.array([np.inf, 0], x.dtype)))
+    return fusion.defer("minimum({0}, {1})", (x, largest), x.shape, x.dtype)
+
+
+def unless_ignored(y: Array, dy: Array) -> Array:
+    """For cuDNN: y without the NaN of a wholly masked row on which nothing depends."""
+    return fusion.defer("({1} == 0 && {0} != {0} ? T(0) : {0})", (y, dy), y.shape, y.dtype)
+
+
+def logsumexp(x: Array, axes: Shape) -> Array:
+    """Over axes, which stay with length 1."""
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
+    return _along_lines("LOG_SUM", axes, kept, x)
 
 
 @functools.lru_cache(maxsize=1024)
-def _forms(kept: Shape, dtype: np.dtype) -> tuple[Form, ...]:
+def _forms(x: Shape, dtype: np.dtype) -> tuple[Form, ...]:
     """For one number a row: shaped to broadcast against x, and like the labels. And for one."""
-    shapes = kept, kept[:1] + kept[2:], ()
+    shapes = (x[0], 1, *x[2:]), (x[0], *x[2:]), ()
     return tuple(form(shape, dtype, layout.row_major(len(shape)), (), 0) for shape in shapes)
 
 
@@ -88,22 +93,29 @@ def cross_entropy(
     loss_dtype = promote(x.dtype, FLOAT32)
     if x.shape[1] > 1 << 24:  # Backward compares labels as floats.
         x = fusion.cast(x, FLOAT64)
-    source, kept, blocks, sizes = _plan(_settled(x), (1,))
-    row, each, one = _forms(kept, source.code.compute)
+    if x.dtype.itemsize == 2 and fusion.is_waiting(x):
+        fusion.settle(x)  # Rounded first, so that backward reads what forward read.
+    rows = lines.along(x.shape, layout.channels_last(x.ndim), (1,))
+    source = Source([x], x.shape, rows.order, rows.length, [0] if fusion.is_waiting(x) else [])
+    (needed, _), block, sizes, macros = lines.plan(
+        rows, source.code.lanes, id_macros(labels.dtype), False
+    )
+    blocks, (row, each, one) = min(needed, _MOST_BLOCKS), _forms(x.shape, source.code.compute)
     saved = Saved(Buffer(row), Buffer(row), Buffer(row), Buffer(one))
     total, losses = Buffer(one), None if reduce_sum else Buffer(each)
     source.launch(
-        "softmax.cu",
+        "cross_entropy.cu",
         "cross_entropy",
         (blocks,),
-        (_THREADS,),
+        block,
         *sizes,
+        needed,
         saved.shifts.memory,
         saved.log_sums.memory,
         labels,
         math.nan if ignore is None else float(ignore),
         smoothing,
-        sizes[0] // x.shape[0],
+        rows.count // x.shape[0],
         saved.targets.memory,
         losses and losses.memory,
         total.memory,
@@ -111,7 +123,7 @@ def cross_entropy(
         cupy.cuda.alloc(2 * blocks * one.nbytes),
         sums.arrivals(),
         runtime.fault_flag(),
-        macros=id_macros(labels.dtype),
+        macros=macros,
     )
     if losses is None:
         return fusion.cast(total, loss_dtype), saved
@@ -133,7 +145,8 @@ def cross_entropy_gradient(x: Array, dy: Array, saved: Saved, smoothing: float) 
     if dy.shape:
         dy = fusion.dense(dy).reshape(saved.targets.shape)
     return fusion.defer(
-        "({3} < 0 ? T(0) : {4} * {5} * (exp({0} - {1} - {2}) - ({3} == {6} ? {7} : {8})))",
+        "({3} < 0 ? T(0) : {4} * {5} * "
+        "(exp(({0} == {1} ? T(0) : {0} - {1}) - {2}) - ({3} == {6} ? {7} : {8})))",
         (x, *saved, dy, cache[key], 1 - smoothing + smoothing / classes, smoothing / classes),
         x.shape,
         x.dtype,

@@ -60,6 +60,15 @@ def defer(code: str, operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> 
     return result if config.fusion else force(result)
 
 
+def twin(value: Array) -> Array:
+    """An equal value that can be computed, in a trial, while the original stays waiting."""
+    if not is_waiting(value):
+        return value
+    other = Pending(value.code, tuple(map(twin, value.operands)), value.shape, value.dtype)
+    other.reads, other.steps = value.reads, value.steps
+    return other
+
+
 def cast(value: Array, dtype: np.dtype) -> Array:
     """The value in another float type, pending."""
     if value.dtype == dtype:

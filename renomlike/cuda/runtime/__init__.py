@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-import importlib
+import importlib.util
 import math
 import os
 import sys
@@ -15,6 +15,7 @@ import numpy as np
 
 from ...base.layout import Order, Shape, dense_strides
 from ...base.types import Array
+from . import cache
 
 T = TypeVar("T")
 _ON_HOST = np.ndarray, np.generic, float, int, type(None)
@@ -26,6 +27,8 @@ class _LazyCupy:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # Introspection must not load a GPU library.
             raise AttributeError(name)
+        if "cupy" not in sys.modules and importlib.util.find_spec("cupy"):
+            cache.make_kernel_cache_writable()
         value = getattr(importlib.import_module("cupy"), name)
         setattr(self, name, value)
         return value

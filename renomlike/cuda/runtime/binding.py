@@ -23,10 +23,16 @@ class LibraryError(RuntimeError):
         super().__init__(message)
         self.status = status
 
-    @property
-    def refused(self) -> bool:
-        """Whether cuDNN declined the problem, as BAD_PARAM or NOT_SUPPORTED, and ran nothing."""
-        return 2000 <= self.status < 4000
+
+class Refused(LibraryError, ValueError):
+    """The library has no kernel for the problem, and ran nothing."""
+
+    def __init__(self, message: str, status: int = 3000) -> None:
+        super().__init__(message, status)
+
+
+# cuDNN's BAD_PARAM and NOT_SUPPORTED with their subcodes, and cuBLAS's NOT_SUPPORTED.
+_REFUSALS = {"cudnn": range(2000, 4000), "cublasLt": range(15, 16)}
 
 
 class Binding:
@@ -56,7 +62,8 @@ class Binding:
         def call(*args: Any) -> None:
             status = function(*args)
             if status:
-                raise LibraryError(f"{name}: {self._describe(status)}", status)
+                error = Refused if status in _REFUSALS[self.library] else LibraryError
+                raise error(f"{name}: {self._describe(status)}", status)
 
         setattr(self, name, call)
         return call

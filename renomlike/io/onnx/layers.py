@@ -8,7 +8,7 @@ import numpy as np
 from ...base.layout import Arrangement, Shape
 from ...base.window import Window
 from ...ops.nn.moments import affine
-from ...ops.nn.upsample import Resize
+from ...ops.nn.upsample import Resizing, along_axis
 from .graph import Graph, Unsupported, Value
 
 
@@ -70,8 +70,15 @@ def pool(graph: Graph, shape: Shape, x: Value, call: Any) -> Value:
     return graph.add("AveragePool", x, **sliding)
 
 
-def resize(graph: Graph, shape: Shape, x: Value, axis: int, resizing: Any) -> Value:
-    matrix = Resize.forward(np, np.eye(x.shape[axis], dtype=np.float32)[None], 2, resizing)[0]
+def resize(graph: Graph, shape: Shape, x: Value, resizings: tuple[Resizing, ...]) -> Value:
+    for axis, resizing in enumerate(resizings, 2):
+        if resizing.size != resizing.new_size:
+            x = _resize_axis(graph, shape, x, axis, resizing)
+    return x
+
+
+def _resize_axis(graph: Graph, shape: Shape, x: Value, axis: int, resizing: Resizing) -> Value:
+    matrix = along_axis(np.eye(resizing.size, dtype=np.float32)[None], 2, resizing)[0]
     if (matrix.max(0) == 1).all():
         return graph.add("Gather", x, matrix.argmax(0).astype(np.int64), axis=axis)
     order = list(range(len(shape)))

@@ -5,12 +5,10 @@ from typing import Any
 from ...base.geometry import matrix
 from ...base.types import Array
 from ...core import Variable
-from ...core.grads import Grads
 from ...cpu import fused
-from ...cuda.cudnn import cudnn_handler
-from ...cuda.cudnn.library import accepts
+from ...cuda.cudnn import Handle
 from ...cuda.kernels import batch_norm as kernels
-from ...cuda.runtime.binding import LibraryError
+from .cudnn_op import CudnnOp, FromCudnn
 from .moments import Moments, normalized
 from .norm import Normalization, Standardization
 
@@ -18,8 +16,16 @@ Running = tuple[Variable, ...] | None
 """The running mean and variance to move, shaped like w and of its type."""
 
 
-class BatchNorm(Standardization):
+class _ByColumn(Normalization, CudnnOp):
+    @staticmethod
+    def _settings(inputs: tuple, options: dict[str, Any]) -> tuple:
+        return inputs[1].shape
+
+
+class BatchNorm(_ByColumn, Standardization):
     """Normalising a batch that is not empty by its own statistics."""
+
+    _in_trials = {"running": None}
 
     @staticmethod
     def _moments(x: Array, w: Array, epsilon: float, running: Running, momentum: float) -> Moments:
@@ -35,39 +41,46 @@ class BatchNorm(Standardization):
                 variable._overwrite((1 - share) * variable._host_value() + share * value)
         return y, moments
 
-    @classmethod
-    def _oper_gpu(
-        cls, x: Array, w: Array, b: Array, epsilon: float, running: Running, momentum: float
-    ) -> Any:
-        arrays = running and (running[0]._begin_device_write(), running[1]._begin_device_write())
-        if not kernels.fuses(x, w) and accepts(x):
-            try:
-                with cudnn_handler() as handle:
-                    y, *saved = handle._batch_norm_forward(x, w, b, epsilon, arrays, momentum)
-                return y, saved
-            except LibraryError as error:
-                if not error.refused:
-                    raise
-        own = kernels.measure(x, w, b, epsilon, arrays, momentum)
-        return kernels.normalized(x, own), own
+    @staticmethod
+    def _cudnn_forward(
+        handle: Handle, *inputs: Array, epsilon: float, running: Running, momentum: float
+    ) -> tuple[Array, FromCudnn]:
+        y, *statistics = handle._batch_norm_forward(*inputs, epsilon, _writable(running), momentum)
+        return y, FromCudnn(statistics)
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        (_, x, w, _), saved = self._saved(), self._record.extra
-        gradients = None
-        if type(saved) is list:  # The forward pass was cuDNN's.
-            try:
-                with cudnn_handler() as handle:
-                    epsilon = self._record.options["epsilon"]
-                    gradients = handle.batch_norm_backward(dy, x, w, *saved, epsilon)
-            except LibraryError as error:
-                if not error.refused:
-                    raise
-                saved = kernels.scaled(w, None, *saved)
-        gradients = gradients or kernels.gradients(dy, x, saved, True)
-        self._send(context, gradients)
+    @staticmethod
+    def _cudnn_backward(
+        handle: Handle,
+        dy: Array,
+        kept: FromCudnn,
+        y: Array,
+        x: Array,
+        w: Array,
+        b: Array,
+        **how: Any,
+    ) -> tuple[Array, ...]:
+        return handle.batch_norm_backward(dy, x, w, *kept, how["epsilon"])
+
+    @staticmethod
+    def _own_forward(
+        x: Array, w: Array, b: Array, epsilon: float, running: Running, momentum: float
+    ) -> tuple[Array, Any]:
+        saved = kernels.measure(x, w, b, epsilon, _writable(running), momentum)
+        return kernels.normalized(x, saved), saved
+
+    @staticmethod
+    def _own_backward(
+        dy: Array, kept: Any, y: Array, x: Array, w: Array, b: Array, **how: Any
+    ) -> tuple[Array, ...]:
+        saved = kernels.scaled(w, None, *kept) if type(kept) is FromCudnn else kept
+        return kernels.gradients(dy, x, saved, True)
 
 
-class FixedNorm(Normalization):
+def _writable(running: Running) -> list[Array] | None:
+    return None if running is None else [variable._begin_device_write() for variable in running]
+
+
+class FixedNorm(_ByColumn):
     """Normalising a batch that is not empty by a constant mean and variance."""
 
     reads = ("x", "w", "mean", "variance")
@@ -93,23 +106,22 @@ class FixedNorm(Normalization):
         inverse = 1 / xp.sqrt(variance + epsilon)
         return (lambda: dy * (w * inverse)), (lambda: dy * (x - mean) * inverse), (lambda: dy)
 
+    @staticmethod
+    def _cudnn_forward(handle: Handle, *inputs: Array, epsilon: float) -> tuple[Array, FromCudnn]:
+        return handle.batch_norm_inference(*inputs, epsilon), FromCudnn()
+
     @classmethod
-    def _oper_gpu(
-        cls, x: Array, w: Array, b: Array, mean: Array, variance: Array, epsilon: float
-    ) -> Any:
-        if not kernels.fuses(x, w) and accepts(x):
-            try:
-                with cudnn_handler() as handle:
-                    return handle.batch_norm_inference(x, w, b, mean, variance, epsilon)
-            except LibraryError as error:
-                if not error.refused:
-                    raise
-        saved = kernels.given(w, b, mean, variance, epsilon)
+    def _cudnn_backward(cls, handle: Handle, *values: Any, epsilon: float) -> tuple[Array, ...]:
+        return cls._own_backward(*values, epsilon=epsilon)  # cuDNN has no such pass.
+
+    @staticmethod
+    def _own_forward(x: Array, *weights: Array, epsilon: float) -> tuple[Array, Any]:
+        saved = kernels.given(*weights, epsilon)
         return kernels.normalized(x, saved), saved
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        _, x, w, _, mean, variance = self._saved()
-        saved = self._record.extra or kernels.given(
-            w, None, mean, variance, self._record.options["epsilon"]
-        )
-        self._send(context, kernels.gradients(dy, x, saved, False))
+    @staticmethod
+    def _own_backward(
+        dy: Array, kept: Any, y: Array, x: Array, w: Array, b: Array, *fixed: Array, epsilon: float
+    ) -> tuple[Array, ...]:
+        saved = kernels.given(w, None, *fixed, epsilon) if type(kept) is FromCudnn else kept
+        return kernels.gradients(dy, x, saved, False)

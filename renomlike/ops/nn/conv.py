@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ... import config
 from ...base import layout
 from ...base.geometry import Geometry, Result
 from ...base.layout import Arrangement, Shape
@@ -16,17 +15,13 @@ from ...core import Node, Op, arrays
 from ...core.grads import Grads
 from ...cpu import conv as conv_cpu
 from ...cuda import runtime
-from ...cuda.conv.methods import without_cudnn
-from ...cuda.cudnn import cudnn_handler
+from ...cuda.conv import methods
+from ...cuda.cudnn import Handle, with_fallback
 from ...cuda.lowering import fusion
-from ...cuda.lowering.pending import Pending
 from ..array.shape import reshape
 
-
-def _convolve(result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
-    """One pass on the GPU."""
-    method = cudnn_handler()._convolve if config.use_cudnn else without_cudnn
-    return method(result, geometry, a, b)
+_convolve = functools.partial(with_fallback, Handle._convolve, methods.without_cudnn)
+_both_gradients = functools.partial(with_fallback, Handle._gradients, methods.both_gradients)
 
 
 class _Filtering(Op):
@@ -52,13 +47,12 @@ class _Filtering(Op):
         if bias is not None:  # First, so that a pending dy is computed in the same pass.
             db = arrays.sum_to(dy, bias.shape, bias.dtype, keep=True)
         dy, (forward, backward) = fusion.cast(dy, x.dtype), self._passes
-        if type(dy) is not Pending or source is None or not config.use_cudnn:
-            dy = fusion.buffer(dy, kernel.order)  # Once, for both passes.
-        if source is not None and weight is not None and config.use_cudnn:
-            dx, dw = cudnn_handler()._gradients(backward, geometry, dy, fusion.flip(w, kernel), x)
+        if source is not None and weight is not None:
+            dx, dw = _both_gradients(backward, geometry, dy, fusion.flip(w, kernel), x)
         elif source is not None:
             dx = _convolve(backward, geometry, dy, fusion.flip(w, kernel))
-        if weight is not None and dw is None:
+        elif weight is not None:
+            dy = fusion.buffer(dy, kernel.order)
             dw = _convolve("w", geometry, *((x, dy) if forward == "y" else (dy, x)))
         self._send(context, (dx, None if dw is None else fusion.flip(dw, kernel), db))
 

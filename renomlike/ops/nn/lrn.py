@@ -6,13 +6,11 @@ from typing import Any
 
 from ...base.types import Array
 from ...core import Node, Op
-from ...core.grads import Grads, raw_of
-from ...cuda.cudnn import library
-from ...cuda.cudnn.lrn import in_range
+from ...cuda.cudnn import Handle
 from ...cuda.kernels import pooling
 from ...cuda.lowering import fusion
 from ...cuda.runtime import cupy
-from .pool_ops import by_cudnn
+from .cudnn_op import CudnnOp, FromCudnn
 
 
 class SumAround(Op):
@@ -45,7 +43,7 @@ def check_settings(name: str, n: Any, k: Any, a: Any, b: Any) -> None:
             raise ValueError(f"{name}: {what} must be a finite number from 0, not {value!r}")
 
 
-class lrn(Op):
+class lrn(CudnnOp):
     """``x * (k + a * sum(x**2)) ** -b``, summed over the channels within ``n // 2`` of each one.
 
     x is (N, C, ...), and so is the result. **``a`` is not divided by ``n``**, as PyTorch's is.
@@ -55,7 +53,7 @@ class lrn(Op):
         lrn([[0.6, 0.8]], dtype=float32)
     """
 
-    reads, dtypes, _lazy = ("x",), "any", True
+    reads, dtypes = ("x",), "any"
 
     def __new__(cls, x: Any, n: int = 5, k: float = 2, a: float = 1e-4, b: float = 0.75) -> Node:  # type: ignore[misc]
         check_settings("lrn", n, k, a, b)
@@ -78,25 +76,26 @@ class lrn(Op):
         direct = dy * base**-b
         return (lambda: direct - 2 * a * b * x * SumAround.on(direct * x / base, reach=n // 2),)
 
-    @classmethod
-    def _oper_gpu(cls, x: Array, n: int, k: float, a: float, b: float) -> Any:
-        pooling.inline_or_compute(x)
-        source = pooling.read_if_faster(x) if x.ndim > 2 else None
-        if source and (y := pooling.lrn(source, x, False, n // 2, k, a, b)) is not None:
-            return y
-        if library.accepts(x) and in_range(n, k, b):
-            y = by_cudnn(lambda handle: handle.lrn_forward(x, n, k, a, b))
-            if y is not None:
-                return y, y
-        return fusion.cast(cls.forward(cupy, fusion.widened(x), n, k, a, b), x.dtype)
+    @staticmethod
+    def _cudnn_forward(handle: Handle, x: Array, **settings: Any) -> tuple[Array, FromCudnn]:
+        y = handle.lrn_forward(x, **settings)
+        return y, FromCudnn([y])
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        x, y, dy, dx = self._saved()[1], self._record.extra, raw_of(dy, self.dtype), None
-        n, k, a, b = self._record.options.values()
-        if y is not None:
-            dx = by_cudnn(lambda handle: handle.lrn_backward(x, y, dy, n, k, a, b))
-        elif x.size:
-            dx = pooling.lrn(pooling.read(x, dy), x, True, n // 2, k, a, b)
-        if dx is None:
-            (dx,) = self.gradients(cupy, fusion.widened(dy), None, fusion.widened(x), n, k, a, b)
-        self._send(context, [dx])
+    @staticmethod
+    def _cudnn_backward(
+        handle: Handle, dy: Array, kept: FromCudnn, y: Array, x: Array, **settings: Any
+    ) -> list[Array]:
+        return [handle.lrn_backward(x, *kept, dy, **settings)]
+
+    @classmethod
+    def _own_forward(cls, x: Array, **settings: Any) -> tuple[Array, None]:
+        pooling.inline_or_compute(x)
+        if (y := pooling.lrn(x, **settings)) is None:
+            y = fusion.cast(cls.forward(cupy, fusion.widened(x), **settings), x.dtype)
+        return y, None
+
+    @classmethod
+    def _own_backward(cls, dy: Array, kept: object, y: Array, x: Array, **settings: Any) -> list:
+        if (dx := pooling.lrn(x, dy, **settings)) is None:
+            dx = cls.gradients(cupy, fusion.widened(dy), y, fusion.widened(x), **settings)[0]()
+        return [dx]

@@ -13,6 +13,7 @@ from ...base.types import Array
 from ...core import Node, Op, dispatch, modes
 from ...core.grads import Grads
 from ...cuda import runtime
+from ...cuda.kernels import group_norm
 from ...cuda.kernels import layer_norm as kernels
 from ..array.shape import Cast
 from ..math.arithmetic import Positive
@@ -94,6 +95,14 @@ class GroupNorm(Standardization):
     def _moments(x: Array, w: Array | None, groups: int, epsilon: float) -> Moments:
         return Moments(x, tuple(range(2, x.ndim)), epsilon, groups=groups)
 
+    @classmethod
+    def _oper_gpu(cls, x: Array, w: Array, b: Array, groups: int, epsilon: float) -> Any:
+        return group_norm.forward(x, w, b, groups, epsilon)
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        x, groups = self._saved()[1], self._record.options["groups"]
+        self._send(context, group_norm.backward(dy, x, self._record.extra, groups))
+
 
 class RowNorm(Standardization):
     """Layer norm over the last axis or, without ``centre``, RMS norm."""
@@ -101,6 +110,10 @@ class RowNorm(Standardization):
     @staticmethod
     def _moments(x: Array, w: Array | None, epsilon: float, centre: bool) -> Moments:
         return Moments(x, (x.ndim - 1,), epsilon, centre)
+
+    @classmethod
+    def _cast(cls, x: Node, position: int, dtype: np.dtype, on_gpu: bool) -> Array:
+        return super()._cast(x, 0, dtype, on_gpu)  # The kernels read 16-bit weights too.
 
     @classmethod
     def _oper_gpu(cls, x: Array, w: Array, b: Array, epsilon: float, centre: bool) -> Any:
@@ -209,7 +222,7 @@ def group_normalize(x: Any, w: Any, b: Any, g: int = 32, eps: float = 1e-5) -> N
             "so choose a number that divides its axis 1"
         )
     options = {"groups": int(groups), "epsilon": checked_epsilon(name, eps)}
-    if runtime.active:
+    if runtime.active and not x.size:
         return _narrowed(GroupNorm.forward(np, widened(x), w, b, **options), x.dtype)
     return _narrowed(GroupNorm.apply(x, w, b, **options), x.dtype)
 

@@ -8,14 +8,12 @@ import numpy as np
 from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Op, Pointwise
-from ...core.grads import Grads
 from ...cpu import fused
-from ...cuda.cudnn.library import accepts
-from ...cuda.kernels import sums
-from ...cuda.kernels.softmax import log_sums
+from ...cuda.cudnn import Handle
+from ...cuda.kernels import softmax as kernels
 from ...cuda.lowering import fusion
 from ..math.reduce import axes_of, reduced_shape, summed
-from .pool_ops import by_cudnn
+from .cudnn_op import CudnnOp, FromCudnn
 
 
 class AtLimit(Pointwise):
@@ -65,10 +63,9 @@ def _log_softmax_gradient(total: Array, dy: Array, y: Array) -> Array:
     return dy - np.exp(_unless_ignored(y, total)) * total
 
 
-class Normalised(Op):
+class Normalised(CudnnOp):
     """The GPU's side of softmax and log-softmax."""
 
-    _lazy = True
     _log: ClassVar[bool]
 
     def __new__(cls, x: Any, axis: int = 1) -> Any:
@@ -81,30 +78,22 @@ class Normalised(Op):
         return cls.apply(x, axis=int(axis) % len(shape))
 
     @classmethod
-    def _oper_gpu(cls, x: Array, axis: int) -> Array:
-        if accepts(x):
-            y = by_cudnn(lambda handle: handle.softmax_forward(x, axis, cls._log))
-            if y is not None:
-                return y
-        if x.size == 0:
-            return fusion.copy(x)
-        code = "{0} - {1} - {2}" if cls._log else "exp({0} - {1} - {2})"
-        return fusion.defer(code, (x, *log_sums(x, (axis,))), x.shape, x.dtype)
-
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        y = fusion.force(self._saved()[0])
-        self._send(context, [self._device_gradient(y, dy, self._record.options["axis"])])
+    def _cudnn_forward(cls, handle: Handle, x: Array, axis: int) -> tuple[Array, FromCudnn]:
+        return handle.softmax_forward(kernels.below_infinity(x), axis, cls._log), FromCudnn()
 
     @classmethod
-    def _device_gradient(cls, y: Array, dy: Array, axis: int) -> Array:
-        if accepts(y):
-            dx = by_cudnn(lambda handle: handle.softmax_backward(y, dy, axis, cls._log))
-            if dx is not None:
-                return dx
-        dy = fusion.force(dy)
-        terms = dy if cls._log else fusion.defer("{0} * {1}", (dy, y), y.shape, y.dtype)
-        code = "{0} - exp({1}) * {2}" if cls._log else "{1} * ({0} - {2})"
-        return fusion.defer(code, (dy, y, sums.sum_axes(terms, (axis,), y.dtype)), y.shape, y.dtype)
+    def _cudnn_backward(
+        cls, handle: Handle, dy: Array, kept: FromCudnn, y: Array, x: Array, axis: int
+    ) -> list[Array]:
+        return [handle.softmax_backward(kernels.unless_ignored(y, dy), dy, axis, cls._log)]
+
+    @classmethod
+    def _own_forward(cls, x: Array, axis: int) -> tuple[Array, None]:
+        return kernels.softmax(x, axis, cls._log), None
+
+    @classmethod
+    def _own_backward(cls, dy: Array, kept: object, y: Array, x: Array, axis: int) -> list[Array]:
+        return [kernels.softmax_gradient(y, dy, axis, cls._log)]
 
 
 class softmax(Normalised):
@@ -183,11 +172,8 @@ class logsumexp(Op):
 
     @classmethod
     def _oper_gpu(cls, x: Array, axes: Shape, keepdims: bool) -> Array:
-        shape = reduced_shape(x.shape, axes, keepdims)
-        if x.size == 0:
-            return fusion.full(shape, -math.inf, x.dtype)
-        parts = [part.reshape(shape) for part in log_sums(x, axes)]
-        return fusion.defer("{0} + {1}", parts, shape, x.dtype)
+        y = kernels.logsumexp(x, axes)
+        return y if keepdims else fusion.force(y).reshape(reduced_shape(x.shape, axes, False))
 
 
 def _softmax_over(x: Array, axes: Shape) -> Array:

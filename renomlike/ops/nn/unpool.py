@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...base.window import per_axis
-from ...core import Node
+from ...core import Node, arrays
 from ...cpu.pool import from_memory, to_memory
 from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue
@@ -24,7 +24,8 @@ def _pooling_of(node: Any) -> Pooling | None:
     return call
 
 
-def _made_by(name: str, mode: str, pooled: Any) -> Pooling:
+def _made_by(name: str, mode: str, pooled: Any) -> tuple[Pooling, Any]:
+    """The call that gave this result, and its taps."""
     call = _pooling_of(pooled)
     if call is None or call.mode != mode:
         raise TypeError(
@@ -32,7 +33,7 @@ def _made_by(name: str, mode: str, pooled: Any) -> Pooling:
             f"{f'that of {call.mode} pooling' if call else type(pooled).__name__}; keep that Node "
             "and pass it here"
         )
-    return call
+    return call, call.taps(pooled._record.extra if pooled._extra is None else pooled._extra)
 
 
 def _nearest_average(name: str, x: Any, shape: tuple) -> Pooling:
@@ -57,12 +58,12 @@ def unpool(name: str, mode: str, rank: int | None, x: Any, prev_pool: Any) -> No
     """Either unpooling; ``name`` is the function or layer to blame."""
     shape = image_shape(name, x, rank)
     if mode == "average" and prev_pool is None:
-        call = _nearest_average(name, x, shape)
+        call, taps = _nearest_average(name, x, shape), None
     else:
-        call = _made_by(name, mode, prev_pool)
+        call, taps = _made_by(name, mode, prev_pool)
     if shape != call.pooled:
         raise ValueError(f"{name}: x is {shape} but prev_pool is {call.pooled}; make them equal")
-    return Unpool.apply(x, call=call)
+    return Unpool.apply(x, call=call, taps=taps)
 
 
 def max_unpoolnd(x: Any, prev_pool: Node) -> Node:
@@ -123,8 +124,8 @@ def pool_indices(pooled: Node) -> Any:
         >>> rm.pool_indices(rm.max_poolnd(np.array([[[1, 5, 4, 2]]]), 2, 2)).tolist()
         [[[1, 2]]]
     """
-    call = _made_by("pool_indices", "max", pooled)
-    taps = fusion.force(call.taps(runtime.active)).astype(np.int64)
+    call, taps = _made_by("pool_indices", "max", pooled)
+    taps = fusion.force(arrays.to_device(taps, runtime.active)).astype(np.int64)
     xp, (kernel, stride, padding), indices = runtime.module_of(taps), call.window[:3], taps * 0
     for axis, (size, count) in enumerate(zip(call.shape[2:], call.pooled[2:], strict=True)):
         starts = xp.arange(count).reshape(-1, *[1] * (len(kernel) - axis)) * stride[axis]

@@ -1,4 +1,4 @@
-"""Resizing images, one axis at a time."""
+"""Resizing images."""
 
 import functools
 import math
@@ -50,37 +50,51 @@ def _band(resizing: Resizing) -> tuple[np.ndarray, np.ndarray]:
     return first, weights
 
 
+def along_axis(x: np.ndarray, axis: int, resizing: Resizing) -> np.ndarray:
+    """A host image, resized along one axis."""
+    (first, weights), x = _band(resizing), to_memory(x)
+    y = np.zeros((*x.shape[: axis - 1], len(first), *x.shape[axis:]), x.dtype)
+    for offset, column in enumerate(weights.astype(x.dtype).T):
+        term = np.take(x, first + offset, axis - 1, mode="clip")
+        term[(slice(None),) * (axis - 1) + (column == 0,)] = 0  # 0 * inf would be NaN.
+        term *= column.reshape(-1, *[1] * (x.ndim - axis))
+        y += term
+    return from_memory(y)
+
+
 @runtime.per_device
-def _device_bands() -> dict[Resizing, list[Array]]:
+def _device_bands() -> dict[tuple[Resizing, np.dtype], tuple[Array, Array]]:
     return {}  # Nothing is evicted, because captured graphs point at these arrays.
 
 
+def _device_band(resizing: Resizing, dtype: np.dtype) -> tuple[Array, Array]:
+    bands, key = _device_bands(), (resizing, dtype)
+    if key not in bands:
+        (first, weights), upload = _band(resizing), runtime.cupy.asarray
+        bands[key] = runtime.lasting(lambda: (upload(first), upload(weights.astype(dtype))))
+    return bands[key]
+
+
 class Resize(Op):
+    """With one `Resizing` for each spatial axis, of which at least one changes the length."""
+
     reads, dtypes, _lazy = (), "any", True
 
     @staticmethod
-    def forward(xp: Any, x: Array, axis: int, resizing: Resizing) -> Array:
-        (first, weights), x = _band(resizing), to_memory(x)
-        y = np.zeros((*x.shape[: axis - 1], len(first), *x.shape[axis:]), x.dtype)
-        for offset, column in enumerate(weights.astype(x.dtype).T):
-            term = np.take(x, first + offset, axis - 1, mode="clip")
-            term[(slice(None),) * (axis - 1) + (column == 0,)] = 0  # 0 * inf would be NaN.
-            term *= column.reshape(-1, *[1] * (x.ndim - axis))
-            y += term
-        return from_memory(y)
+    def forward(xp: Any, x: Array, resizings: tuple[Resizing, ...]) -> Array:
+        for axis, resizing in reversed(list(enumerate(resizings, 2))):
+            if resizing.size != resizing.new_size:
+                x = along_axis(x, axis, resizing)
+        return x
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, axis: int, resizing: Resizing) -> Any:
-        transposed = resizing._replace(adjoint=not resizing.adjoint)
-        return (lambda: Resize.on(dy, axis=axis, resizing=transposed),)
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, resizings: tuple[Resizing, ...]) -> Any:
+        transposed = tuple(Resizing(*each[:-1], not each.adjoint) for each in resizings)
+        return (lambda: Resize.on(dy, resizings=transposed),)
 
     @classmethod
-    def _oper_gpu(cls, x: Array, axis: int, resizing: Resizing) -> Array:
-        bands = _device_bands()
-        if resizing not in bands:
-            upload = runtime.cupy.asarray
-            bands[resizing] = runtime.lasting(lambda: list(map(upload, _band(resizing))))
-        return places.resample(x, axis, *bands[resizing])
+    def _oper_gpu(cls, x: Array, resizings: tuple[Resizing, ...]) -> Array:
+        return places.resample(x, lambda dtype: [_device_band(each, dtype) for each in resizings])
 
 
 def _scaled(size: tuple, scale: Any) -> list[int]:
@@ -123,9 +137,6 @@ def upsample(
         size = _scaled(old, 2 if scale is None else scale)
     elif scale is not None:
         raise ValueError(f"upsample: got scale={scale!r} and size={size!r}; give only one")
-    new, y = per_axis("upsample", "the new size", size, len(old)), as_node(x)
-    for axis in reversed(range(len(old))):
-        if new[axis] != old[axis]:
-            resizing = Resizing(old[axis], new[axis], mode, bool(align_corners))
-            y = Resize.apply(y, axis=axis + 2, resizing=resizing)
-    return y
+    new = per_axis("upsample", "the new size", size, len(old))
+    resizings = (Resizing(*pair, mode, bool(align_corners)) for pair in zip(old, new, strict=True))
+    return as_node(x) if new == old else Resize.apply(x, resizings=tuple(resizings))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from renomlike.base.window import Window
-from renomlike.cuda.kernels import pooling
+from renomlike.cuda.kernels import places, pooling
 
 FLOAT = np.dtype(np.float32)
 
@@ -24,6 +24,6 @@ SAMPLES = {
         plan("AVERAGE", True, 3, 3),
     ],
     "places.cu": ["#define T float\n#define V 1\n#define Id long long\n"],
-    "resample.cu": ["#define T float\n#define V 8\n#define S BFloat16\n#define Index unsigned\n"],
+    "resample.cu": [places.resample_macros(2, FLOAT, False)],
     "lrn.cu": [pooling.lrn_plan(2, False, 64, 4, FLOAT)[0]],
 }

@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import array_shapes
 
 import renomlike as rm
 from renomlike.cuda.cudnn import softmax as cudnn_softmax
-from renomlike.cuda.runtime.binding import LibraryError
+from renomlike.cuda.runtime.binding import Refused
 
 from ...helpers import assert_close
 
@@ -147,7 +147,7 @@ def test_softmax_calls_cudnn_and_survives_a_refusal(op, refuses, gpu, monkeypatc
         def spy(*args, name=name, real=real):
             calls.append(name)
             if refuses:
-                raise LibraryError("not supported", 3000)
+                raise Refused("not supported")
             real(*args)
 
         monkeypatch.setattr(cudnn_softmax.api, name, spy)

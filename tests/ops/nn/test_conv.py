@@ -206,7 +206,7 @@ def test_our_own_methods_are_replayed_on_new_values(gpu, monkeypatch, op, stride
     """A product, and a recast onto cuDNN and onto a product, each made to win the timing."""
 
     def choose(self, result, geometry, a, b):
-        method = list(self._rivals(result, geometry, a.dtype))[rival]
+        method = list(self._rivals(result, geometry, a.dtype).values())[rival]
         method(a, b)
         yield method
 

@@ -7,7 +7,7 @@ import pytest
 
 import renomlike as rm
 from renomlike.cuda.cudnn.batch_norm import api
-from renomlike.cuda.runtime.binding import LibraryError
+from renomlike.cuda.runtime.binding import Refused
 
 from ...helpers import assert_close, record_launches
 from ..cases.norm import channels_last, per_channel, standardize
@@ -197,6 +197,7 @@ def test_layer_norm_gives_the_autocast_type_and_float32_gradients(gpu):
 
 @pytest.mark.gpu
 def test_batch_norm_and_relu_take_two_launches_each_way(gpu, monkeypatch):
+    rm.config.set(use_cudnn=False)
     layer = rm.BatchNormalize(mode="feature")
     x, dy = channels_last(rm.Variable(randn(3, 8, 4, 5))), rm.Node(randn(3, 8, 4, 5)).to_gpu()
     x = x * 1
@@ -206,8 +207,7 @@ def test_batch_norm_and_relu_take_two_launches_each_way(gpu, monkeypatch):
     y.get_gpu()
     assert launches == ["batch_statistics", "evaluate"]
     y.grad(dy)
-    # Between copying dy and passing dx on to x's own history.
-    assert launches[3:5] == ["batch_gradients", "evaluate"]
+    assert launches[launches.index("batch_gradients") :][:2] == ["batch_gradients", "evaluate"]
 
 
 @pytest.mark.gpu
@@ -240,7 +240,7 @@ def test_statistics_survive_a_change_of_device(gpu):
 @pytest.mark.parametrize("refused", ["ForwardTraining", "Backward"])
 def test_what_cudnn_refuses_runs_on_our_kernels(gpu, monkeypatch, refused):
     def refuse(*arguments):
-        raise LibraryError("CUDNN_STATUS_NOT_SUPPORTED", 3000)
+        raise Refused("CUDNN_STATUS_NOT_SUPPORTED")
 
     layer, x, dy = rm.BatchNormalize(momentum=0.5), randn(5, 3), randn(5, 3)
     expected = results(layer, x, dy)

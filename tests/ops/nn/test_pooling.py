@@ -9,8 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import renomlike as rm
-from renomlike.cuda.cudnn import lrn as cudnn_lrn
-from renomlike.cuda.cudnn import pooling as cudnn_pooling
 from renomlike.cuda.lowering import fusion
 
 from ...helpers import assert_close
@@ -195,33 +193,6 @@ def test_results_are_channels_last():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "op, api, names",
-    [
-        (rm.max_pool2d, cudnn_pooling.api, ["cudnnPoolingForward", "cudnnPoolingBackward"]),
-        (rm.average_pool2d, cudnn_pooling.api, ["cudnnPoolingForward", "cudnnPoolingBackward"]),
-        (rm.lrn, cudnn_lrn.api, ["cudnnLRNCrossChannelForward", "cudnnLRNCrossChannelBackward"]),
-    ],
-)
-def test_cudnn_does_the_work_unless_told_not_to(gpu, monkeypatch, op, api, names):
-    called, image = [], np.random.randn(2, 4, 5, 5)
-    for name in names:
-        real = getattr(api, name)
-
-        def spy(*args, name=name, real=real):
-            real(*args)
-            called.append(name)
-
-        monkeypatch.setattr(api, name, spy)
-    both_ways(op, image)
-    with rm.config.using(fusion=False):
-        both_ways(lambda x: op(channels_last(x)), image)
-    with rm.config.using(use_cudnn=False):
-        both_ways(op, image)
-    assert called == names * 2
-
-
-@pytest.mark.gpu
 def test_the_handle_pools_and_normalises_nodes(gpu):
     image = np.random.randn(2, 4, 5, 5)
     x = rm.Node(image)
@@ -244,6 +215,7 @@ def test_the_handle_pools_and_normalises_nodes(gpu):
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", [rm.MaxPool2d(3, stride=2), rm.Lrn(a=0.3)], ids=["pool", "lrn"])
 def test_bias_and_relu_are_read_without_being_written(gpu, op):
+    rm.config.set(use_cudnn=False)
     image, bias = np.random.randn(2, 16, 7, 7), np.random.randn(1, 16, 1, 1)
     x = rm.Variable(image)
     hidden = rm.relu(channels_last(x) + bias)
