@@ -9,8 +9,13 @@ from numpy.typing import ArrayLike
 from ..base.weighting import Causal
 from ..core import Node, Variable
 from ..ops.linalg.matmul import linear
-from ..ops.nn.attention import KVCache, as_bias, attention, checked_causal, weighting
-from ..ops.nn.attention_ops import PackedAttention, merge_heads, split_heads
+from ..ops.nn.attention import (
+    KVCache,
+    attention,
+    checked_causal,
+    packed_attention,
+)
+from ..ops.nn.attention_ops import merge_heads, split_heads
 from ..ops.nn.random import checked_ratio
 from ..ops.nn.rotary import rotary
 from .parametrized import GLOROT, Parametrized, Shape, positive
@@ -134,9 +139,7 @@ class MultiHeadAttention(Parametrized):
             "window": self._window,
         }
         if memory is cache is self._rotary is None and w.shape[1] == 3 * width:
-            scores = shape[0], heads, shape[1], shape[1]
-            how = weighting(scores, width // heads, **options)
-            y = PackedAttention.apply(linear(x, w, b), as_bias(bias, scores), heads=heads, how=how)
+            y = packed_attention(linear(x, w, b), heads=heads, bias=bias, **options)
         else:
             q, k, v = self._project(x, memory, w, b)
             if self._rotary is not None:

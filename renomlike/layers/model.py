@@ -1,10 +1,12 @@
 """Models: trees of parameters that are called like functions."""
 
-from collections.abc import Callable, Iterable, Iterator
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
-from numpy.typing import DTypeLike
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from ..base.layout import Shape
 from ..core import Node, Variable, modes
@@ -169,6 +171,28 @@ class Model(Branch):
     def prevent_update(self) -> AbstractContextManager[Self]:
         """Keep ``Grads.update`` away from this tree's parameters inside a ``with`` block."""
         return Block(self, "prevented")
+
+    def using_parameters(self, parameters: Mapping[str, ArrayLike]) -> AbstractContextManager[None]:
+        """Compute with other values for some of the `parameters` inside a ``with`` block.
+
+        Gradients flow to those values, so one can differentiate through an update.
+
+        Example:
+            >>> model = rm.Dense(1, input_size=2)
+            >>> with model.using_parameters({"w": np.ones((2, 1))}):
+            ...     model(np.array([[3.0, 4.0]])).tolist()
+            [[7.0]]
+        """
+        own = self.parameters()
+        for name, value in parameters.items():
+            if name not in own or np.shape(value) != own[name].shape:
+                shapes = {key: weight.shape for key, weight in own.items()}
+                raise ValueError(
+                    f"using_parameters: got {name!r} of shape {np.shape(value)}; give names and "
+                    f"shapes as in parameters(), here {reprlib.repr(shapes)}"
+                )
+        nodes = {k: v if isinstance(v, Node) else Node(v) for k, v in parameters.items()}
+        return weights.standing_in(self, nodes)
 
     def set_auto_update(self, flag: bool) -> None:
         """`train` as a lasting setting."""

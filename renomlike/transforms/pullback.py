@@ -21,7 +21,8 @@ from .values import as_array, as_results, has_history, is_inexact
 
 
 def _trained(model: Model) -> dict[str, Node]:
-    return {name: w for name, w in model.parameters().items() if w._auto_update and not w._constant}
+    weights = model.parameters().items()  # Under an outer transform they are results of ops.
+    return {name: w for name, w in weights if w._tracked or (w._auto_update and not w._constant)}
 
 
 class Pullback:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from ...base.types import Array
 from ...core.dispatch import implements, to_value
+from ..array.gather import take
 from ..operands import along, operand
 from .masks import truth
 from .reduce import Axes, widened
@@ -166,7 +167,7 @@ def interp(
     rises = diff(heights) if len(knots) > 1 else np.zeros(1)
     slopes = rises / np.where(truth(np.equal, widths, 0), math.inf, widths)
     before, after = truth(np.less, at, knots[0]), truth(np.greater, at, knots[-1])
-    run = np.where(before | after, 0, at - np.take(knots, piece))
-    y = np.take(heights, piece) + np.take(slopes, piece) * run
+    run = np.where(before | after, 0, at - take(knots, piece))
+    y = take(heights, piece) + take(slopes, piece) * run
     y = np.where(before, heights[0] if left is None else operand(left), y)
     return np.where(after, heights[-1] if right is None else operand(right), y)

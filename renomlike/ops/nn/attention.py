@@ -12,6 +12,7 @@ from ...base.types import Array
 from ...base.weighting import Causal, Weighting
 from ...core import Node, arrays, dispatch
 from ...core.inputs import as_constant
+from ...core.interception import interceptable
 from ...cuda import random, runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import attention as fused
@@ -20,7 +21,7 @@ from ...cuda.lowering import fusion
 from ..array.shape import reshape
 from ..ids import as_ids
 from ..operands import shape_of
-from .attention_ops import Attention
+from .attention_ops import Attention, PackedAttention
 from .norm import as_node
 from .random import checked_ratio
 
@@ -193,6 +194,18 @@ def weighting(
     return Weighting(float(scale), causal, window, counts, seen, dropout, seed)
 
 
+@interceptable
+def packed_attention(
+    qkv: Node, *, heads: int, bias: ArrayLike | None = None, **options: Any
+) -> Node:
+    """`attention` from one projection (N, T, 3 * width) to (N, T, width)."""
+    samples, steps, width = qkv.shape
+    scores = samples, heads, steps, steps
+    how = weighting(scores, width // (3 * heads), **options)
+    return PackedAttention.apply(qkv, as_bias(bias, scores), heads=heads, how=how)
+
+
+@interceptable
 def attention(
     q: ArrayLike,
     k: ArrayLike,

@@ -11,6 +11,7 @@ from ...base.layout import Shape
 from ...base.window import per_axis
 from ...core import Node, dispatch
 from ...core.grads import raw_of
+from ...core.interception import interceptable
 from ...cpu.pool import to_memory
 from ...cuda import runtime
 from ...cuda.kernels import places as on_gpu
@@ -65,6 +66,7 @@ def _checked_regions(rois: Any, samples: int) -> Any:
     return runtime.upload(regions) if runtime.active else regions
 
 
+@interceptable
 def roi_pool2d(
     x: Any, rois: Any, outh: int = 7, outw: int = 7, spatial_scale: float = 1 / 16
 ) -> Node:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from ...base.types import Array
 from ...core import Node, Op, arrays, dispatch
+from ...core.interception import interceptable
 from ...cuda import runtime
 from ...cuda.kernels import decoding
 from ...cuda.runtime import cupy
@@ -67,6 +68,7 @@ def geometric_frequencies(base: float, depth: int) -> tuple[float, ...]:
     return tuple((base ** -(np.arange(0, depth, 2) / depth)).tolist())
 
 
+@interceptable
 def rotary(
     x: ArrayLike,
     positions: ArrayLike | None = None,

@@ -7,12 +7,18 @@ import numpy as np
 from ...base.geometry import Geometry
 from ...base.layout import Shape
 from ...base.types import Array
+from ...ops.nn.attention import attention, packed_attention
+from ...ops.nn.attention_ops import AttentionWeights, Blanked
+from ...ops.nn.batch_norm import FixedNorm
+from ...ops.nn.cells import Cell, Gates
 from ...ops.nn.conv import Convolve, Deconvolve, FilterGradient
 from ...ops.nn.lrn import SumAround, lrn
 from ...ops.nn.norm import GroupNorm, RowNorm, affine
 from ...ops.nn.pool import pool
 from ...ops.nn.random import Masked, dropout, sample_gaussian, spatial_dropout
+from ...ops.nn.rotary import rotary
 from ...ops.nn.softmax_loss import softmax_cross_entropy
+from ...ops.nn.upsample import Resize
 from ...ops.operands import operand, shape_of
 from .mapped import Level
 from .rules import batches, run
@@ -31,7 +37,7 @@ def _sample(level: Level, _: Any, mean: Any, log_variance: Any) -> Any:
     return sample_gaussian(*map(level.stack, np.broadcast_arrays(mean, log_variance)))
 
 
-@batches(pool, spatial_dropout, lrn, SumAround)
+@batches(pool, spatial_dropout, lrn, SumAround, Resize)
 def _folded(level: Level, op: Any, *args: Any, **options: Any) -> Any:
     (first,) = (x.shape[0] for x in args if level.holds(x))
     joined = run(op, *[level.fold(x) if level.holds(x) else x for x in args], **options)
@@ -59,6 +65,54 @@ def _cross_entropy(
     terms = softmax_cross_entropy(level.fold(lhs), level.fold(rhs), False, **options)
     terms = level.unfold(terms, shape[0]) * level.size
     return terms.sum(tuple(range(1, terms.ndim))) if reduce_sum else terms
+
+
+@batches(Blanked, AttentionWeights)
+def _masked(level: Level, op: Any, x: Array, **mask: Array) -> Any:
+    return op.apply(level.show(x), **mask)
+
+
+def _per_sample(level: Level, x: Any, samples: int, ndim: int) -> Any:
+    """Folded, for a mask or the like whose first of ``ndim`` axes broadcasts to the samples."""
+    if x is None:
+        return None
+    shape = (1,) * (ndim - len(shape_of(x))) + shape_of(x)
+    if shape[0] == 1 and not level.holds(x):
+        return x
+    return level.fold(np.broadcast_to(operand(x), (samples, *shape[1:])))
+
+
+@batches(attention, packed_attention)
+def _attention(level: Level, function: Any, *inputs: Any, **options: Any) -> Any:
+    samples = shape_of(inputs[0])[0]
+    for name in options.keys() & {"mask", "bias"}:
+        options[name] = _per_sample(level, options[name], samples, 4)
+    if options.get("lengths") is not None:
+        options["lengths"] = level.fold(options["lengths"])
+    return level.unfold(function(*map(level.fold, inputs), **options), samples)
+
+
+@batches(rotary)
+def _rotary(level: Level, _: Any, x: Any, positions: Any = None, **options: Any) -> Any:
+    samples = shape_of(x)[0]
+    y = rotary(level.fold(x), _per_sample(level, positions, samples, 2), **options)
+    return level.unfold(y, samples)
+
+
+@batches(Gates)
+def _gates(level: Level, _: Any, *inputs: Array, cell: Cell) -> Any:
+    samples = len(inputs[0])
+    rows = [level.fold(np.broadcast_to(x, (samples, x.shape[1]))) for x in inputs]
+    states = Gates.apply(*rows, cell=cell)
+    return tuple(level.unfold(state, samples) for state in states)
+
+
+@batches(FixedNorm)
+def _fixed_norm(level: Level, _: Any, x: Array, w: Array, b: Array, *fixed: Any, **how: Any) -> Any:
+    if not level.holds(w) and not level.holds(b):
+        return _folded(level, FixedNorm, x, w, b, *fixed, **how)
+    neutral = np.ones(w.shape, w.dtype), np.zeros(w.shape, w.dtype)
+    return level.show(affine(FixedNorm.apply(x, *neutral, *fixed, **how), w, b))
 
 
 _ROLES = {Convolve: "xwy", Deconvolve: "ywx", FilterGradient: "xyw"}

@@ -1,5 +1,6 @@
 """The Nodes that a function sees under `vmap`."""
 
+import functools
 import math
 from typing import Any, NoReturn
 
@@ -8,8 +9,14 @@ import numpy as np
 from ...base.dtypes import FLOAT32
 from ...base.layout import Shape
 from ...base.types import Array
-from ...core import Node
+from ...core import Node, modes
+from ...core.interception import intercepted
+from ...core.record import NO_RECORD
 from ...ops.operands import operand, shape_of
+
+
+class MappedRead(TypeError):
+    """Code asked for the values of a Node that has other values for each example."""
 
 
 class Mapped(Node):
@@ -31,7 +38,12 @@ class Mapped(Node):
             return values
         # The memory is NaN even for integers, so that a plain array cannot be indexed with it.
         memory = values.dtype if isinstance(values, Node) else FLOAT32
-        self = cls._blank(values.shape[len(levels) :], memory)
+        shape = values.shape[len(levels) :]
+        if modes.current.real_values:  # Any numbers will do, to show that the NaN came from here.
+            self = np.broadcast_to(np.ones((), memory), shape).view(cls)
+        else:
+            self = cls._blank(shape, memory)
+        self._record = getattr(values, "_record", NO_RECORD)
         self._values, self._levels, self._varying = values, levels, varying.intersection(levels)
         return self
 
@@ -50,11 +62,20 @@ class Mapped(Node):
         return values[(*[0] * len(self._levels), ...)]
 
     def _device_value(self) -> NoReturn:
-        raise TypeError(
+        raise MappedRead(
             f"vmap: this {self.dtype} array of shape {self.shape} has other values for each "
             "example, so Python cannot branch on it or read it; choose between values with "
             "np.where, and return what you want to see"
         )
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        run = functools.partial(super().__array_function__, function, types, args, kwargs)
+        return intercepted("call", run, function, args, kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        run = functools.partial(super().__array_ufunc__, ufunc, method, *inputs, **kwargs)
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return intercepted("call", run, function, inputs, kwargs)
 
     def grad(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("vmap: node.grad() would mix the examples; use rm.grad inside rm.vmap")

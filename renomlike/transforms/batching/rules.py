@@ -2,7 +2,8 @@
 
 A rule is called as the op is, with the `Level` and the op in front. It gives the result for all
 the examples, along a new first axis. It gives None where the call needs no rule, and raises
-``NotImplementedError`` to have the examples looped over.
+``NotImplementedError`` to have the examples looped over. So is a function that has to read the
+mapped values, such as ``np.unique``.
 """
 
 from collections.abc import Callable
@@ -23,7 +24,6 @@ from ...ops.math.masks import truth
 from ...ops.math.reduce import Sum
 from ...ops.math.running import Cumprod, Cumsum, Prod
 from ...ops.nn.softmax import Normalised, logsumexp
-from ...ops.nn.upsample import Resize
 from ...ops.operands import operand, shape_of
 from .mapped import Level
 
@@ -47,14 +47,20 @@ def rule_for(op: Any) -> Rule:
     for kind in getattr(op, "__mro__", [op]):
         if kind in _RULES:
             return _RULES[kind]
+    if not isinstance(op, type):
+        return _by_its_parts
     return _on_stacks if hasattr(op, "_core_ndims") else looped
 
 
-def run(op: Any, *inputs: Any, **options: Any) -> Any:
+def _by_its_parts(level: Level, function: Any, /, *args: Any, **kwargs: Any) -> None:
+    """A function with no rule of its own is made of ops that have theirs."""
+
+
+def run(op: Any, /, *inputs: Any, **options: Any) -> Any:
     return (op.apply if isinstance(op, type) and issubclass(op, Op) else op)(*inputs, **options)
 
 
-def looped(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
+def looped(level: Level, op: Any, /, *inputs: Any, **options: Any) -> Any:
     shown = [(x, level.show(x)) for x in trees.leaves((inputs, options))]
     results = []
     for i in range(level.size):
@@ -131,7 +137,7 @@ def _shifted(axes: int | Shape) -> Any:
     return tuple(map(_shifted, axes)) if isinstance(axes, tuple) else axes + (axes >= 0)
 
 
-@batches(Sum, Extreme, Sort, Cumsum, Cumprod, Prod, Normalised, logsumexp, Resize, Cast)
+@batches(Sum, Extreme, Sort, Cumsum, Cumprod, Prod, Normalised, logsumexp, Cast)
 @batches(Reshape, Transpose, BroadcastTo, Concatenate, Slice, Unslice, AddSlices, Assign)
 def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
     """The ops whose options only have to make room for one more axis."""

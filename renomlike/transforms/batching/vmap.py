@@ -16,10 +16,12 @@ from ...core.record import clock
 from ...layers.model import Model
 from ..values import as_array, as_results, has_history, require_function, without_losses
 from . import indexing, layers
-from .mapped import Level, Mapped
+from .mapped import Level, Mapped, MappedRead
 from .rules import looped, rule_for
 
 __all__ = ["indexing", "layers", "vmap"]  # The first two enter their rules.
+
+_PLAIN_TABLE = "vmap: to index a plain array with mapped integers, write rm.constant(table)[ids]"
 
 
 class _Batcher(Interceptor):
@@ -33,10 +35,10 @@ class _Batcher(Interceptor):
             return run()
         try:
             batch = rule_for(function)(level, function, *args, **kwargs)
-        except NotImplementedError:
+            if batch is None:
+                return run()
+        except (NotImplementedError, MappedRead):
             batch = looped(level, function, *args, **kwargs)
-        if batch is None:
-            return run()
         varying = any(map(level.varies, mine)) or function in layers.RANDOM
         return trees.map_leaves(lambda each: level.hide(as_array("vmap", each), varying), batch)
 
@@ -124,7 +126,11 @@ def vmap(
         with strict(), mapping(sizes.pop()) as level:
             examples = [level.hide(batches[i]) if i in batches else x for i, x in enumerate(given)]
             args, kwargs = trees.unflatten(arguments, examples)
-            y = fun(*args, **kwargs)
+            try:
+                y = fun(*args, **kwargs)
+            except IndexError as error:
+                error.add_note(_PLAIN_TABLE)
+                raise
             pairs = zip(trees.leaves(y), _axes("out_axes", out_axes, y), strict=True)
             y = trees.unflatten(y, [_placed(level, *pair) for pair in pairs])
         return as_results(y, has_history(y, start)), None

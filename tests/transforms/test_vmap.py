@@ -1,0 +1,183 @@
+"""`vmap` against a Python loop."""
+
+import numpy as np
+import pytest
+
+import renomlike as rm
+
+from ..helpers import assert_close
+from ..ops.cases import all_cases, as_tuple
+
+RNG = np.random.default_rng(0)
+X, W = RNG.standard_normal((4, 5, 3)), RNG.standard_normal((3, 2))
+IDS = RNG.integers(0, 3, (4, 5))
+
+
+def looped(fun, *batches):
+    results = [as_tuple(fun(*example)) for example in zip(*batches, strict=True)]
+    return [np.stack([rm.to_value(y) for y in column]) for column in zip(*results, strict=True)]
+
+
+def assert_all_close(actual, expected, tol=1e-9):
+    for a, b in zip(as_tuple(actual), expected, strict=True):
+        assert_close(a, b, tol)
+
+
+@pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
+def test_every_op_maps_with_its_gradients(case, device, float64):
+    arrays = max(case.inputs(), key=lambda arrays: arrays[0].size)
+    batches = [np.stack([array, array * 0.75]) for array in arrays]
+
+    def with_gradients(*inputs):
+        outputs, pullback = rm.vjp(lambda *xs: as_tuple(case.op(*xs)), *inputs)
+        return (*outputs, *pullback(outputs))
+
+    assert_all_close(rm.vmap(with_gradients)(*batches), looped(with_gradients, *batches))
+    for mapped in range(len(arrays) * (len(arrays) > 1)):
+
+        def of_one(x, mapped=mapped):
+            return as_tuple(case.op(*map(rm.Node, arrays[:mapped]), x, *arrays[mapped + 1 :]))
+
+        expected = looped(of_one, map(rm.Node, batches[mapped]))
+        assert_all_close(rm.vmap(of_one)(batches[mapped]), expected)
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda x, i: x[np.arange(5), i],
+        lambda x, i: x[i[0]],
+        lambda x, i: x[:, i[:2]],
+        lambda x, i: x[None, ..., i[1]],
+        lambda x, i: rm.constant(W)[i] * x[:, :2],
+        lambda x, i: np.take_along_axis(x, i[:, None], 1),
+        lambda x, i: rm.index_set(x, i[0], 7.0),
+        lambda x, i: rm.index_add(x, i, x),
+        lambda x, i: np.where(x > 0, x, i[:, None] * 2),
+        lambda x, i: np.where((x > 0) & ~(x > 1), x, 0).sum() / np.count_nonzero(i >= 0),
+        lambda x, i: x[np.argmax(x[:, 0])],
+        lambda x, i: x[np.argsort(x[:, 1])],
+        lambda x, i: (x.argmax(1) == i).mean(),
+        lambda x, i: i + 1,
+        lambda x, i: i.astype(float) * x[:, 0],
+        lambda x, i: np.zeros_like(x) + x.shape[0] + len(x),
+        lambda x, i: np.stack([row @ W for row in x]),
+        lambda x, i: rm.softmax_cross_entropy(x, i),
+        lambda x, i: rm.softmax_cross_entropy(x, i, ignore_label=1),
+        lambda x, i: rm.attention(*[x[None, None]] * 3, mask=i > 0),
+        lambda x, i: rm.attention(*[x[None, None]] * 3, lengths=i[:1] + 1, causal=True),
+        lambda x, i: rm.rotary(x[None, None, :, :2], i),
+        lambda x, i: 3.0,
+    ],
+)
+def test_mapped_indices_and_truth_values(fun, device, float64):
+    assert_all_close(rm.vmap(fun)(X, IDS), looped(fun, map(rm.Node, X), IDS))
+
+
+def test_axes_follow_the_nesting(device):
+    def fun(given, scale):
+        return {"product": given["x"] @ given["w"] * scale, "same": given["w"]}
+
+    found = rm.vmap(fun, ({"x": 1, "w": None}, None), {"product": -1, "same": None})(
+        {"x": X, "w": W}, 2.0
+    )
+    assert_close(found["product"], np.einsum("abc,cd->adb", X, W) * 2, 1e-12)
+    assert_close(found["same"], W)
+    assert found["product"].dtype == np.float64
+    assert type(found["product"]) is np.ndarray
+
+
+def test_nested_maps_make_all_pairs_and_run_the_function_once(device):
+    calls = []
+
+    def distance(a, b):
+        calls.append(a.shape)
+        return np.linalg.norm(a - b)
+
+    found = rm.vmap(rm.vmap(distance, (None, 0)), (0, None))(X[0], X[1, :4])
+    assert_close(found, np.linalg.norm(X[0][:, None] - X[1, :4], axis=-1), 1e-12)
+    assert calls == [(3,)]
+
+
+def test_each_example_gets_its_own_draws(device):
+    dropped = rm.vmap(lambda x: rm.dropout(x, 0.5))(np.ones((2, 200)))
+    assert 20 < np.sum(dropped[0] != dropped[1]) < 180
+
+
+MODELS = {
+    "dense": (lambda: [rm.Dense(4), rm.LayerNorm(), rm.gelu], (3,)),
+    "convolutional": (
+        lambda: [
+            rm.Conv2d(4, padding=1),
+            rm.GroupNormalize(group=2),
+            rm.MaxPool2d(2, stride=2),
+            rm.Flatten(),
+        ],
+        (2, 4, 4),
+    ),
+    "attention": (lambda: [rm.MultiHeadAttention(2, causal=True), rm.Flatten()], (3, 4)),
+    "recurrent": (lambda: [rm.SequenceLstm(3), lambda y: y[0], rm.Flatten()], (4, 2)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients_per_sample(name, device, float64):
+    layers, shape = MODELS[name]
+    model = rm.Sequential([*layers(), rm.Dense(3)])
+    x, labels = RNG.standard_normal((5, *shape)), IDS[0]
+    model(x)
+
+    def loss(model, x, label):
+        return rm.softmax_cross_entropy(model(x[None]), label[None])
+
+    found = rm.vmap(rm.grad(loss), (None, 0, 0))(model, x, labels)
+    for i in range(5):
+        with model.train():
+            grads = loss(model, x[i], labels[i]).grad()
+        for key, weight in model.parameters().items():
+            assert_close(found[key][i], grads.get(weight), 1e-9)
+
+
+def test_a_mapped_model_trains(device, float64):
+    model = rm.Dense(2, input_size=3)
+    gradients = []
+    for run in (rm.vmap(model), lambda x: model(x.reshape(-1, 3))):
+        with model.train():
+            gradients.append(np.sum(run(X) ** 2).grad().get(model.params.w))
+    assert_close(*gradients, 1e-10)
+
+
+class Cube(rm.Op):
+    @staticmethod
+    def forward(xp, x):
+        return xp.cumsum(x**3, 0)
+
+    @staticmethod
+    def gradients(xp, dy, y, x):
+        return (lambda: 3 * x**2 * xp.cumsum(dy[::-1], 0)[::-1],)
+
+
+def test_a_users_op_is_looped_over(device):
+    found = rm.vmap(rm.grad(lambda x: Cube.apply(x).sum()))(X[0])
+    assert_close(found, 3 * X[0] ** 2 * [3, 2, 1], 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "pattern"),
+    [
+        (lambda: rm.vmap(lambda x: x if x > 0 else -x)(W[0]), TypeError, r"np\.where"),
+        (lambda: rm.vmap(lambda x: float(x))(W[0]), TypeError, r"np\.where"),
+        (lambda: rm.vmap(lambda i: [1.0, 2.0, 3.0][i])(IDS[0]), TypeError, "vmap"),
+        (lambda: rm.vmap(lambda x: x[x > 0])(X), ValueError, "one shape"),
+        (lambda: rm.vmap(lambda x: np.asarray(x) * 2)(X), ValueError, r"np\.asarray"),
+        (lambda: rm.vmap(lambda i: W[i])(IDS), IndexError, r"rm\.constant"),
+        (lambda: rm.vmap(np.add)(X, W), ValueError, r"\[4, 3\]"),
+        (lambda: rm.vmap(np.sin, 3)(X), ValueError, "no axis 3"),
+        (lambda: rm.vmap(np.add, (0,))(X, X), ValueError, "in_axes"),
+        (lambda: rm.vmap(np.sin, 0, None)(X), ValueError, "out_axes"),
+        (lambda: rm.vmap(X), TypeError, "function"),
+    ],
+)
+def test_errors(call, error, pattern, device):
+    with pytest.raises(error, match=pattern):
+        call()
