@@ -1,5 +1,5 @@
-// Work along the middle axis of a row-major (before, n, after) array of type S: picking by ids and
-// its adjoint, extremes, sorting and running sums. I is the type in which a user gave indices.
+// Work along the middle axis of a row-major (before, n, after) array of type S: scattering in a
+// fixed order, sorting and running sums. I is the type in which a user gave indices.
 
 typedef long long Long;
 
@@ -21,27 +21,7 @@ extern "C" __global__ void check(const Long count, const I* given, const Long si
   const Long *ids, const Long by_block, const Long by_row, const Long by_column, const Long n, \
       const Long m, const Long after
 
-// Where element i of the (before, m, after) array lies in the (before, n, after) one.
-#define LOCATE(i, place)                                                     \
-  const Long row = (i) / after, column = (i) - row * after, block = row / m; \
-  const Long id = ids[block * by_block + (row - block * m) * by_row + column * by_column]; \
-  const Long place = (block * n + id) * after + column
-
-extern "C" __global__ void gather(const Long count, const S* x, S* y, ID_PARAMETERS) {
-  const Long i = thread_number() * V;
-  if (i >= count) return;
-  LOCATE(i, place);
-  *reinterpret_cast<Pack<S>*>(y + i) = *reinterpret_cast<const Pack<S>*>(x + place);
-}
-
-extern "C" __global__ void scatter(const Long count, const S* values, T* sums, ID_PARAMETERS) {
-  const Long i = thread_number();
-  if (i >= count) return;
-  LOCATE(i, place);
-  atomicAdd(sums + place, T(values[i]));
-}
-
-// The same in a fixed order: in each column a thread owns every `owners`-th sum, a power of two.
+// Adds values at their ids. In each column a thread owns every `owners`-th sum, a power of two.
 extern "C" __global__ void scatter_in_order(const Long count, const S* values, T* sums,
                                             ID_PARAMETERS, const Long owners) {
   const Long i = thread_number();
@@ -61,8 +41,6 @@ extern "C" __global__ void last_writers(const Long m, const Long* ids, const Lon
   const Long j = thread_number();
   if (j < m) atomicMax(sources + ids[j], n + j);
 }
-
-DEVICE bool precedes(T a, T b) { return a < b || (b != b && a == a); }
 
 // One pass of a stable merge sort: each id finds its rank in the neighbouring run of `width`.
 // The first pass has no `from`.
@@ -85,41 +63,12 @@ extern "C" __global__ void merge(const Long count, const S* x, const Long* from,
   to[start + (j - (run & 1) * width + low - first) * after] = id;
 }
 
-// The kernels below have blocks of (columns, rows) threads, at most 256 and both powers of two.
+// The kernel below has blocks of (columns, rows) threads, at most 256 and both powers of two.
 #define TILE                                                                  \
   const Long tiles = (after + blockDim.x - 1) / blockDim.x;                   \
   const Long block = blockIdx.x / tiles;                                      \
   const Long column = blockIdx.x % tiles * blockDim.x + threadIdx.x;          \
   const int thread = threadIdx.y * blockDim.x + threadIdx.x
-
-// As in NumPy, NaN is the most extreme and the first of equals wins.
-DEVICE bool beats(T a, Long i, T b, Long j) { return precedes(b, a) || (!precedes(a, b) && i < j); }
-
-// The id of the largest sign * x in each of gridDim.y shares of the m candidates, or of all ids.
-extern "C" __global__ void extreme_ids(const S* x, const Long* candidates, Long* ids, const Long n,
-                                       const Long m, const Long after, const double sign) {
-  __shared__ T values[256];
-  __shared__ Long places[256];
-  TILE;
-  T best = -T_INFINITY;
-  Long place = n;
-  if (column < after)
-    for (Long j = blockIdx.y * blockDim.y + threadIdx.y; j < m; j += gridDim.y * blockDim.y) {
-      const Long id = candidates ? candidates[(block * m + j) * after + column] : j;
-      const T value = T(sign) * T(x[(block * n + id) * after + column]);
-      if (beats(value, id, best, place)) best = value, place = id;
-    }
-  for (int rows = blockDim.y / 2; rows > 0; rows /= 2) {
-    __syncthreads();
-    values[thread] = best, places[thread] = place;
-    __syncthreads();
-    const int other = thread + rows * blockDim.x;
-    if (threadIdx.y < rows && beats(values[other], places[other], best, place))
-      best = values[other], place = places[other];
-  }
-  if (threadIdx.y == 0 && column < after)
-    ids[(block * gridDim.y + blockIdx.y) * after + column] = place;
-}
 
 // Each thread adds up one stretch of a column, then goes over it again from the total before it.
 extern "C" __global__ void running_sums(const S* x, T* sums, const Long n, const Long after) {

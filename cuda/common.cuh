@@ -55,6 +55,10 @@ DEVICE void store(Stored* to, const U (&from)[V]) {
 DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 DEVICE T sign(T a) { return a > 0 ? T(1) : a < 0 ? T(-1) : a; }
+DEVICE bool precedes(T a, T b) { return a < b || (b != b && a == a); }  // NaN sorts last.
+
+// A product that is rounded before anything is added to it, so that x * x - x * x is 0.
+DEVICE T times(T a, T b) { return sizeof(T) == 4 ? T(__fmul_rn(a, b)) : T(__dmul_rn(a, b)); }
 
 // Summing distances from a typical value keeps a one-pass variance from cancelling. The median of
 // three is typical even if one of them is an outlier.
@@ -105,6 +109,17 @@ DEVICE long long checked_index(long long index, long long size, long long* fault
   if (index >= -size && index < size) return index < 0 ? index + size : index;
   fault[0] = 1;
   fault[1] = index;
+  fault[2] = size;
+  return 0;
+}
+
+// Like checked_index, for labels and ids: they never count from the end, and may be held as floats.
+template <class Stored>
+DEVICE long long checked_id(Stored given, long long size, long long* fault) {
+  const long long id = (long long)given;
+  if (id >= 0 && id < size && given == id) return id;
+  fault[0] = 1;
+  fault[1] = id;
   fault[2] = size;
   return 0;
 }

@@ -1,6 +1,5 @@
 // Softmax cross entropy of rows with labels of type ID, in one launch.
 #include "exponentials.cuh"
-#include "ids.cuh"
 
 // The log-sum-exp of a row is `shifts` + `log_sums`; apart, they lose nothing to rounding. `targets`
 // gets each row's label, or -1 if it is ignored. `scale` gets 1 / N, where N counts `positions`

@@ -1,11 +1,43 @@
 // Writes out a fused expression. The grid is sized so that a thread stays in one column, which
 // lets per-channel operands be read once.
+
+template <class Stored>
+DEVICE void add_to(Stored* to, T (&x)[V]) {
+  T old[V];
+  load(to, old);
+  LANES(k) x[k] += old[k];
+  store(to, x);
+}
+
+template <class Stored>
+DEVICE void add_atomically(Stored* to, const T (&x)[V]) {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+  if constexpr (sizeof(Stored) == 4 && V % 4 == 0) {
+#pragma unroll
+    for (int k = 0; k < V; k += 4)
+      atomicAdd((float4*)(to + k), make_float4(x[k], x[k + 1], x[k + 2], x[k + 3]));
+  } else
+#endif
+  {
+    LANES(k) atomicAdd(to + k, Stored(x[k]));
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(256)
     evaluate(const long long count, const long long columns OUTPUTS PARAMETERS) {
-  const Index first = (Index(blockIdx.x) * blockDim.x + threadIdx.x) * V;
-  const Index step = Index(gridDim.x) * blockDim.x * V;
-  const Index column = first % Index(columns);
-  for (Index i = first; i < Index(count); i += step) {
+  Index i = (Index(blockIdx.x) * blockDim.x + threadIdx.x) * V;
+  const Index step = Index(gridDim.x) * blockDim.x * V, column = i % Index(columns);
+#if V == 1  // Narrow loads fill the bus only if several are in flight.
+  for (; i + 3 * step < Index(count); i += 4 * step) {
+#pragma unroll
+    for (int u = 0; u < 4; ++u) {
+      EVALUATE(i + u * step, column);
+      STORE(i + u * step);
+    }
+  }
+#endif
+#pragma unroll 1
+  for (; i < Index(count); i += step) {
     EVALUATE(i, column);
     STORE(i);
   }

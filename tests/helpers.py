@@ -3,7 +3,7 @@
 import numpy as np
 
 import renomlike as rm
-from renomlike.cuda.lowering import fusion
+from renomlike.cuda.lowering import fusion, launch
 
 
 def assert_close(actual, expected, tol=1e-5):
@@ -16,12 +16,14 @@ def assert_close(actual, expected, tol=1e-5):
 
 def record_launches(monkeypatch):
     """A list that gains the name of each generated kernel that is launched from now on."""
-    names, launch, prepare = [], fusion.Source.launch, fusion.prepare
+    names, read, write = [], fusion.Source.launch, launch.Plan.launch
 
     def launched(source, file, name, *args, **kwargs):
         names.append(name)
-        launch(source, file, name, *args, **kwargs)
+        read(source, file, name, *args, **kwargs)
 
     monkeypatch.setattr(fusion.Source, "launch", launched)
-    monkeypatch.setattr(fusion, "prepare", lambda *args: names.append("evaluate") or prepare(*args))
+    monkeypatch.setattr(
+        launch.Plan, "launch", lambda *args: names.append("evaluate") or write(*args)
+    )
     return names

@@ -37,14 +37,14 @@ def dense_strides(shape: Shape, order: Order, itemsize: int = 1) -> Shape:
 
 
 @functools.lru_cache(maxsize=8192)
-def _fills(shape: Shape, strides: Shape, itemsize: int, order: Order) -> bool:
+def fills(shape: Shape, strides: Shape, itemsize: int, order: Order) -> bool:
     wanted = dense_strides(shape, order, itemsize)
     return all(n == 1 or a == b for n, a, b in zip(shape, strides, wanted, strict=True))
 
 
 def is_dense(array: Array, order: Order) -> bool:
     """Whether the array fills one block of memory in this order."""
-    return _fills(array.shape, array.strides, array.itemsize, order)
+    return fills(array.shape, array.strides, array.itemsize, order)
 
 
 @functools.lru_cache(maxsize=8192)
@@ -52,7 +52,7 @@ def order_of(shape: Shape, strides: Shape, itemsize: int) -> Order | None:
     """The order in which these strides fill one block of memory, if they do."""
     by_stride = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
     for order in (row_major(len(shape)), channels_last(len(shape)), by_stride):
-        if _fills(shape, strides, itemsize, order):
+        if fills(shape, strides, itemsize, order):
             return order
     return None
 

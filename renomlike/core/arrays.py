@@ -10,9 +10,9 @@ from ..base.layout import Shape
 from ..base.types import Array
 from ..cpu import fused
 from ..cuda import runtime
-from ..cuda.kernels import sums
 from ..cuda.lowering import fusion
 from ..cuda.runtime import cupy
+from ..expr import graph
 
 _NUMBERS = float, int, np.floating, np.integer, np.bool_
 
@@ -53,7 +53,7 @@ def add(a: Array, b: Array) -> Array:
         return a + to_device(b, False)
     if a.dtype.kind == "c":
         return fusion.force(a) + fusion.force(to_device(b, True))
-    return fusion.defer("{0} + {1}", (a, to_device(b, True)), a.shape, a.dtype)
+    return fusion.defer(np.add, (a, to_device(b, True)), a.shape, a.dtype)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -72,14 +72,17 @@ def sum_to(value: Array, shape: Shape, dtype: np.dtype, keep: bool = False) -> A
     if axes and value.dtype.kind == "c":
         value = fusion.force(value).sum(axes, keepdims=True)
     elif axes and runtime.on_device(value):
-        return sums.sum_to(value, axes, shape, dtype, keep)
+        return fusion.reduce("sum", value, axes, dtype, shape=shape, needed=keep)
     elif axes:
         value = fused.total(fused.itself, value, axes=axes)
-    return cast(value if value.shape == shape else fusion.force(value).reshape(shape), dtype)
+    reshape = fusion.reshape if isinstance(value, fusion.Pending) else type(value).reshape
+    return cast(reshape(value, shape), dtype)
 
 
 def broadcast_to(value: Array, shape: Shape) -> Array:
-    return runtime.module_of(value).broadcast_to(fusion.force(value), shape)
+    if isinstance(value, fusion.Pending):
+        return fusion.move(value, graph.repeated(value.shape, shape))
+    return runtime.module_of(value).broadcast_to(value, shape)
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from ..base import trees
 from ..base.dtypes import FLOAT32
 from ..base.types import Array
 from ..cuda import runtime
-from ..cuda.lowering.fusion import force
+from ..cuda.lowering.fusion import Pending, force, keep
 from ..cuda.runtime import cupy
 from . import arrays, complex_ops, dispatch, modes, user_ops
 from .grads import Grads
@@ -118,7 +118,10 @@ class Op(Node):
 
     @classmethod
     def on(cls, *inputs: Any, **options: Any) -> Any:
-        """The op inside another's formula: raw values give a raw value, and Nodes a Node."""
+        """The op inside another's formula: raw values give a raw value, and Nodes a Node.
+
+        The value stays pending if the first input is, and the op is lazy.
+        """
         on_gpu = False
         for value in inputs:
             if isinstance(value, Node):
@@ -131,6 +134,8 @@ class Op(Node):
         if type(y) is ndarray:
             return y
         y = y[0] if type(y) is tuple else y
+        if on_gpu and cls._lazy and isinstance(inputs[0], Pending):
+            return y
         return tuple(map(force, y)) if type(y) is Results else force(y)
 
     @staticmethod
@@ -235,7 +240,11 @@ class Op(Node):
             if not on_gpu:
                 y = Results(map(np.asarray, y)) if type(y) is Results else np.asarray(y)
         several, tracked = type(y) is Results, tracked and modes.current.recording
-        if cls.views and _may_change(inputs[0], on_gpu, tracked, changeable):
+        if (
+            cls.views
+            and type(y) is not Pending
+            and _may_change(inputs[0], on_gpu, tracked, changeable)
+        ):
             lender = inputs[0] if not on_gpu and _may_lend(inputs[0], y) else None
             y = arrays.copy(y) if lender is None else y
 
@@ -264,6 +273,8 @@ class Op(Node):
         # A user's op always sheds, so that a slip in its `reads` shows at every size.
         if sheds or apart or cls._is_users:
             _shed(values, unread)
+        if on_gpu:
+            keep(values)
         if several:
             return cls._adopt_several(y, record)
         node = cls._adopt(y, record)
@@ -316,7 +327,8 @@ class Op(Node):
 
     def _as_nodes(self) -> list[Any]:
         """`_saved`, with the values joined to the graph again."""
-        record, (y, *values) = self._record, self._saved()
+        record = self._record
+        y, *values = record.saved if record.on_gpu else self._saved()
         inputs = map(_rejoined, record.inputs, values)
         if record.results is None:
             return [_rejoined(self, y), *inputs]
@@ -381,7 +393,6 @@ def _may_change(source: Any, on_gpu: bool, recorded: bool, changeable: tuple[int
 def _rejoined(vertex: Node | None, value: Any) -> Any:
     if value is None or isinstance(value, float | Unsaved):
         return value
-    value = force(value)
-    if vertex is None or not vertex._record.time:
+    if not runtime.on_device(value) and (vertex is None or not vertex._record.time):
         value = arrays.copy(value)
     return Node._adopt(value) if vertex is None else vertex._with_value(value)

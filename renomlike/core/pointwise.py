@@ -114,7 +114,7 @@ class Pointwise(Op):
                 shape, dtype = value.shape, value.dtype
             elif value.dtype is not dtype or value.shape != shape:
                 shape, dtype = cls._shape(values), promote(dtype, value.dtype)
-        return fusion.defer(formula.code, formula.select(values), shape, dtype)
+        return fusion.defer(formula, formula.select(values), shape, dtype)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         dy = dy if isinstance(dy, fusion.Pending) else raw_of(dy, self.dtype)
@@ -124,13 +124,11 @@ class Pointwise(Op):
         for formula, vertex in zip(formulas, inputs, strict=False):
             if vertex is None or formula is None:
                 gradients.append(None)
-            elif formula.code == "{0}" and formula.used == [0]:
+            elif formula.is_copy and formula.used == [0]:
                 gradients.append(dy)
             else:
                 dtype = vertex.dtype if vertex.shape == dy.shape else dy.dtype
-                gradients.append(
-                    fusion.defer(formula.code, formula.select(values), dy.shape, dtype)
-                )
+                gradients.append(fusion.defer(formula, formula.select(values), dy.shape, dtype))
         self._send(context, gradients)
 
 

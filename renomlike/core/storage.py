@@ -181,7 +181,7 @@ class Storage(_Fields):
             set_flags(self, False)
 
     def _box(self, value: Array) -> Pending:
-        box = Pending("", (), value.shape, value.dtype)
+        box = Pending(None, (), value.shape, value.dtype)
         box.array = value
         return box
 

@@ -124,7 +124,9 @@ class Variable(Node):
             memory = self._to_memory(value).data
             parts = form(self.shape, value.dtype, order, flipped, 0), memory, value
             self._buffers = self._buffers | {value.dtype: parts}
-        return Buffer(*parts)
+        loan = Buffer(*parts)
+        loan.is_loan = True
+        return loan
 
     def _cast_on_device(self, dtype: np.dtype) -> Array:
         array = self._device_value()

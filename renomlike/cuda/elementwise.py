@@ -13,9 +13,8 @@ from ..base.dtypes import is_float, promote
 from . import runtime
 from .gpuvalue import GPUValue, get_gpu
 from .lowering import fusion
-from .runtime import compiler, cupy
+from .runtime import cupy
 
-_THREADS = 256
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 
@@ -110,8 +109,5 @@ def _evaluate(call: str, operands: list[Any], definition: str) -> Any:
     floats = [array.dtype for array in arrays if is_float(array.dtype)]
     dtype = functools.reduce(promote, floats) if floats else np.dtype(config.precision)
     result = fusion.Pending(call, operands, shape, dtype)
-    source = fusion.Source([result], shape, store=[0])
-    grid = (compiler.blocks(result.size, _THREADS * source.code.lanes),)
-    sizes = result.size, source.code.columns
-    source.launch("elementwise.cu", "evaluate", grid, (_THREADS,), *sizes, macros=definition)
+    fusion.Source([result], shape, store=[0]).write(result.size, definition)
     return result.array

@@ -1,43 +1,26 @@
-"""Turning an elementwise NumPy formula into a C expression, by running it on symbols."""
+"""Elementwise NumPy formulas as graphs, made by running them on symbols."""
 
-import math
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-_SAME_NAME = (
-    "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh hypot floor ceil "
-    "trunc rint fabs fmax fmin fmod copysign maximum minimum sign"
+ARITHMETIC = frozenset(
+    "add subtract multiply negative positive absolute fabs maximum minimum fmax fmin sign floor "
+    "ceil trunc rint copysign greater greater_equal less less_equal equal not_equal isnan isinf "
+    "isfinite signbit logical_and logical_or logical_not bitwise_and bitwise_or bitwise_xor "
+    "invert where".split()
 )
-_TESTS = ("isnan", "isinf", "isfinite", "signbit")
-_RENAMED = {
-    "absolute": "fabs",
-    "power": "pow",
-    "float_power": "pow",
-    **{f"arc{name}": f"a{name}" for name in "sin cos tan sinh cosh tanh tan2".split()},
-}
-_INFIX = {
-    "add": "+",
-    "subtract": "-",
-    "multiply": "*",
-    "divide": "/",
-    "greater": ">",
-    "greater_equal": ">=",
-    "less": "<",
-    "less_equal": "<=",
-    "equal": "==",
-    "not_equal": "!=",
-    "logical_and": "&&",
-    "bitwise_and": "&&",
-    "logical_or": "||",
-    "bitwise_or": "||",
-    "bitwise_xor": "!=",
-}
-_PREFIX = {"negative": "-", "positive": "+", "logical_not": "!", "invert": "!"}
-_FUNCTIONS = {name: name for name in _SAME_NAME.split()} | _RENAMED
+"""The operations that take an instruction or two."""
+
+FUNCTIONS = frozenset(
+    "divide exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh hypot fmod "
+    "power float_power arcsin arccos arctan arcsinh arccosh arctanh arctan2".split()
+)
+"""The other ufuncs that a lowering must know."""
+
+_FUNCTION_COST = 12
 
 
 def _remainder(a: Any, b: Any) -> Any:
@@ -60,78 +43,101 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
 
 
 class Symbol(NDArrayOperatorsMixin):
-    """A C expression of type ``T`` that takes part in NumPy arithmetic. Truth is 0 or 1."""
+    """A real number in a formula, which takes part in NumPy arithmetic. Truth is 0 or 1.
 
-    def __init__(self, code: str) -> None:
-        self.code = code
+    Attributes:
+        name: With ``args``, an operation: a ufunc's name, ``"where"``, or what `call` was given.
+            Without, an input: an argument's position, a float for a constant, or any other label.
+        args: The Symbols that the operation is applied to.
+    """
+
+    __slots__ = ("args", "name")
+
+    def __init__(self, name: Any, *args: Any) -> None:
+        self.name, self.args = name, tuple(map(as_symbol, args))
 
     def call(self, function: str, *others: Any) -> "Symbol":
-        """Apply a C function that NumPy has no ufunc for, such as ``erf``."""
-        return Symbol(f"T({function}({', '.join(map(code_of, (self, *others)))}))")
+        """Apply a function of the C library that NumPy has no ufunc for, such as ``erf``."""
+        return Symbol(function, self, *others)
+
+    def rounded(self, dtype: np.dtype) -> "Symbol":
+        """The nearest number of a narrower float type."""
+        return Symbol(dtype, self)
+
+    def __getitem__(self, row: int) -> "Symbol":
+        """One part of an argument that is stored as several rows."""
+        return Symbol((self.name, row))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        name, first = ufunc.__name__, Symbol(code_of(args[0]))
+        name = ufunc.__name__
         if method != "__call__" or kwargs:
             return NotImplemented
         if name == "power" and isinstance(args[1], int) and args[1] == 2:
-            return first * first
+            return self * self
         if name in _COMPOSED:
-            return _COMPOSED[name](*(Symbol(code_of(value)) for value in args))
-        if name in _INFIX:
-            return Symbol(f"T({first.code} {_INFIX[name]} {code_of(args[1])})")
-        if name in _PREFIX:
-            return Symbol(f"T({_PREFIX[name]}{first.code})")
-        if name in _TESTS:  # C promises only that these are not 0 when true.
-            return first.call(name) != 0
-        return first.call(_FUNCTIONS[name], *args[1:]) if name in _FUNCTIONS else NotImplemented
+            return _COMPOSED[name](*map(as_symbol, args))
+        return Symbol(name, *args) if name in ARITHMETIC or name in FUNCTIONS else NotImplemented
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function is np.where:
-            return Symbol("({} != T(0) ? {} : {})".format(*map(code_of, args)))
+            return Symbol("where", *args)
         if function is np.clip:
             return np.minimum(np.maximum(args[0], args[1]), args[2])
         if function is np.zeros_like or function is np.ones_like:
-            return Symbol(code_of(function is np.ones_like))
+            return as_symbol(function is np.ones_like)
         return NotImplemented
 
     def __bool__(self) -> bool:
         raise TypeError("an elementwise formula cannot branch on a value; use xp.where")
 
 
-def code_of(value: Any) -> str:
-    """The C expression for a symbol or a number."""
-    if isinstance(value, Symbol):
-        return value.code
-    number = float(value)
-    if math.isnan(number):
-        return "T_NAN"
-    if math.isinf(number):
-        return "T_INFINITY" if number > 0 else "T(-T_INFINITY)"
-    return f"T({number!r})"
+def as_symbol(value: Any) -> Symbol:
+    """A Symbol as it is, and a number as a constant."""
+    return value if isinstance(value, Symbol) else Symbol(float(value))
 
 
 def symbols(count: int) -> list[Symbol]:
-    """Symbols whose code is ``{0}``, ``{1}`` and so on, to be filled in by ``str.format``."""
-    return [Symbol(f"{{{position}}}") for position in range(count)]
+    """The arguments of a formula."""
+    return [Symbol(position) for position in range(count)]
+
+
+def in_order(results: Iterable[Symbol]) -> list[Symbol]:
+    """All that the results are made from, each once and after its own ``args``."""
+    found: dict[int, Symbol] = {}
+
+    def visit(symbol: Symbol) -> None:
+        if id(symbol) not in found:
+            for arg in symbol.args:
+                visit(arg)
+            found[id(symbol)] = symbol
+
+    for result in results:
+        visit(result)
+    return list(found.values())
 
 
 class Formula:
-    """A traced expression over only the arguments that it uses.
+    """A traced result, as a function of only the arguments that it uses.
 
     Attributes:
-        code: The expression, in which ``{j}`` is argument ``used[j]``.
-        used: Positions of the arguments that appear.
+        steps: What it is made from, `in_order`. The result comes last.
+        used: The positions of the arguments that appear. They are its operands, in this order.
+        cost: About how many instructions it takes.
     """
 
-    def __init__(self, result: Any) -> None:
-        code = code_of(result)
-        self.used = sorted({int(position) for position in re.findall(r"\{(\d+)\}", code)})
-        self.code = re.sub(r"\{(\d+)\}", lambda m: f"{{{self.used.index(int(m[1]))}}}", code)
+    def __init__(self, result: Any, used: Iterable[int] | None = None) -> None:
+        self.steps = in_order([as_symbol(result)])
+        inputs = [s.name[0] if type(s.name) is tuple else s.name for s in self.steps if not s.args]
+        self.used = sorted({name for name in inputs if type(name) is int} if used is None else used)
+        names = [step.name for step in self.steps if step.args]
+        self.cost = sum(_FUNCTION_COST if name in FUNCTIONS else 1 for name in names)
+        self.is_copy = len(self.steps) == len(self.used) == 1
 
     @classmethod
     def of(cls, function: Callable[..., Any], count: int) -> "Formula":
-        """Trace a function of ``count`` arrays."""
-        return cls(function(*symbols(count)))
+        """Trace a function of ``count`` arrays, all of which are its operands."""
+        return cls(function(*symbols(count)), range(count))
 
     def select(self, arguments: Sequence[Any]) -> list[Any]:
+        """Its operands, from among all the arguments."""
         return [*map(arguments.__getitem__, self.used)]

@@ -12,8 +12,9 @@ from ..cuda import runtime
 from ..cuda.kernels import multi_tensor
 from ..cuda.kernels.multi_tensor import Settings, Tensor, Tensors
 from ..cuda.lowering import fusion
+from ..cuda.lowering.scalars import code_of
 from ..cuda.runtime import compiler, cupy
-from ..expr.trace import Symbol, code_of
+from ..expr.trace import Symbol
 from . import formulas
 from .state import arrangement_of
 
@@ -64,11 +65,11 @@ def rule_macros(kind: Any, count: int, step_only: bool, stochastic: bool) -> str
     old = tuple(Symbol(f"state[{slot}][k]") for slot in range(kind._slots))
     w, g = Symbol("w[k]"), Symbol("g[k]")
     step, new = formulas.descend(kind._rule, w, g, old, names[4:], names[:4], formulas.ALL_EXTRAS)
-    rule = [f"steps[k] = {step.code};"]
-    rule += [f"const T next{slot} = {value.code};" for slot, value in enumerate(new)]
-    rule += [f"{value.code} = next{slot};" for slot, value in enumerate(old)]
+    rule = [f"steps[k] = {code_of(step)};"]
+    rule += [f"const T next{slot} = {code_of(value)};" for slot, value in enumerate(new)]
+    rule += [f"{code_of(value)} = next{slot};" for slot, value in enumerate(old)]
     return compiler.define(
-        **{"CLIP_FACTOR(a, b)": formulas.clip_factor(Symbol("a"), Symbol("b")).code},
+        **{"CLIP_FACTOR(a, b)": code_of(formulas.clip_factor(Symbol("a"), Symbol("b")))},
         PREPARE=" ".join(f"const T h{j} = {code_of(value)};" for j, value in enumerate(prepared)),
         RULE=" ".join(rule),
         SLOTS=kind._slots,
@@ -155,7 +156,6 @@ def norm(owner: Any, nodes: Sequence[Node], gradients: Sequence[Array], order: f
 
 
 def clip(gradients: Sequence[Array], norm: Array, threshold: float) -> list[Array]:
-    code = formulas.clip_factor(Symbol("{0}"), Symbol("{1}")).code
-    factor = fusion.force(fusion.defer(code, (norm, threshold), (), norm.dtype))
+    factor = fusion.force(fusion.defer(formulas.clip_factor, (norm, threshold), (), norm.dtype))
     on_device = [g if runtime.on_device(g) else runtime.upload(g) for g in gradients]
     return multi_tensor.scaled(on_device, factor)

@@ -15,6 +15,7 @@ from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.kernels import multi_tensor
 from ..cuda.lowering import fusion
+from ..cuda.lowering.scalars import code_of
 from ..cuda.runtime import compiler
 from ..expr.trace import Symbol
 from ..layers import undo
@@ -27,7 +28,7 @@ from .base import Optimizer, guard
 def scale_macros() -> str:
     names = "finite", "scale", "streak", "skipped", "growth", "backoff", "interval"
     results = formulas.next_scale(*map(Symbol, names))
-    lines = [f"state[{j}] = {value.code};" for j, value in enumerate(results)]
+    lines = [f"state[{j}] = {code_of(value)};" for j, value in enumerate(results)]
     return compiler.define(NEXT_SCALE=" ".join(lines))
 
 

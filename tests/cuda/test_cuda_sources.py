@@ -14,7 +14,10 @@ import pytest
 import renomlike.cuda
 from renomlike.base.dtypes import bfloat16
 from renomlike.cuda.lowering import codegen
+from renomlike.cuda.lowering.body import Output
 from renomlike.cuda.runtime import binding, compiler
+from renomlike.expr.graph import NUMBER, Stored
+from renomlike.expr.schedule import Schedule
 
 from . import samples
 
@@ -40,12 +43,10 @@ SAMPLES = [
 def source_macros(dtype):
     """An expression with every kind of operand: flat, per column, strided, single and a number."""
     layouts = [((4, 16), (16, 1)), ((16,), (1,)), ((4, 16), (1, 4)), ((), ())]
-    leaves = [
-        (shape, tuple(dtype.itemsize * s for s in steps), dtype, True) for shape, steps in layouts
-    ]
-    terms = (*leaves, None, ("maximum({0} * {1} + {2}, {3}) * {4}", (0, 1, 2, 3, 4), False))
-    stored = ((0, dtype),)
-    return codegen.generate(terms, (5, 0, 1, 2), stored, (4, 16), (0, 1), 16).macros
+    leaves = [Stored(shape, dtype, steps) for shape, steps in layouts]
+    term = "maximum({0} * {1} + {2}, {3}) * {4}", (0, 1, 2, 3, 4), (4, 16), dtype, 0
+    schedule = Schedule(codegen.parse((*leaves, NUMBER, term)), (5, 0, 1, 2), (4, 16), loops=False)
+    return codegen.reader(schedule, [Output(0, leaves[0])], (0, 1), 16).macros
 
 
 def test_every_kernel_file_has_a_sample():

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 import renomlike as rm
 from renomlike.cuda import runtime
-from renomlike.cuda.kernels import sums
 from renomlike.cuda.lowering import fusion
 from renomlike.cuda.runtime import replay
 
 from ..helpers import assert_close, record_launches
+from . import programs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
@@ -41,9 +41,21 @@ def test_any_strides_and_axes(data, shape):
     value = fusion.defer("{0} * {1} + {2}", (device_a, device_b, 2.0), shape, a.dtype)
     expected = np.broadcast_to(a * b + 2, shape)
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-    total = fusion.force(sums.sum_to(value, axes, kept, a.dtype, keep=True))
+    total = fusion.force(fusion.reduce("sum", value, axes, a.dtype, shape=kept, needed=True))
     assert_close(total.get(), expected.sum(axes, np.float64, keepdims=True))
     assert_close(fusion.force(value).get(), expected)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_programs_agree_fused_unfused_and_on_the_cpu(seed):
+    precision, tol = (np.float32, 1e-4) if seed % 3 else (np.float64, 1e-10)
+    with rm.config.using(precision=precision):
+        with rm.cuda.disable_cuda():
+            expected = programs.run(seed)
+        for fused in (True, False):
+            with rm.config.using(fusion=fused):
+                for value, reference in zip(programs.run(seed), expected, strict=True):
+                    assert_close(value, reference, tol)
 
 
 @pytest.mark.parametrize("columns", [24, 650])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from renomlike.cuda.lowering import scalars
 from renomlike.cuda.runtime import compiler
 from renomlike.expr import trace
 
@@ -12,7 +13,7 @@ from ..cuda.test_cuda_sources import require
 def traced_ufuncs():
     for ufunc in {value for value in vars(np).values() if isinstance(value, np.ufunc)}:
         try:
-            yield ufunc.__name__, trace.Formula.of(ufunc, ufunc.nin)
+            yield ufunc.__name__, ufunc(*map(trace.Symbol, "abc"[: ufunc.nin]))
         except TypeError:
             continue
 
@@ -23,7 +24,7 @@ def test_every_ufunc_that_traces_compiles(dtype):
     nvrtc = require("cupy_backends.cuda.libs.nvrtc")
     formulas = dict(traced_ufuncs())
     assert {"arctanh", "signbit", "logaddexp", "floor_divide"} <= formulas.keys()
-    body = "".join(f"*y++ = {formula.code.format('a', 'b')};\n" for formula in formulas.values())
+    body = "".join(f"*y++ = {scalars.code_of(result)};\n" for result in formulas.values())
     source = compiler.source("delay.cu", compiler.define(T=np.dtype(dtype), V=1))
     source += f'extern "C" __global__ void each(T* y, const T a, const T b) {{\n{body}}}'
     program = nvrtc.createProgram(source, "each.cu", [], [])
@@ -35,8 +36,8 @@ def test_every_ufunc_that_traces_compiles(dtype):
 
 
 def test_a_formula_keeps_only_the_arguments_that_it_uses():
-    formula = trace.Formula.of(lambda a, b, c: c * 2, 3)
-    assert (formula.code, formula.select("abc")) == ("T({0} * T(2.0))", ["c"])
+    formula = trace.Formula(trace.symbols(3)[2] * 2)
+    assert formula.select("abc") == ["c"]
 
 
 def test_a_formula_cannot_branch():

@@ -7,7 +7,7 @@ from typing import Any
 from ...base.types import Array
 from ..conv.staged import Staged
 from ..lowering import fusion
-from ..lowering.pending import Buffer, Pending
+from ..lowering.pending import Buffer
 from ..runtime import cupy, replay
 from .backend import Plan
 from .library import BaseHandle
@@ -40,7 +40,7 @@ class Passes:
         operands = [first, *map(fusion.buffer, others, (order, order))]
         results = list(map(Buffer, self._outputs))
         scratch = cupy.cuda.alloc(self._workspace)
-        if type(first) is Pending and first.array is None:
+        if fusion.is_waiting(first):
             writer, sources = fusion.prepare(first, order)
             if not writer.is_bare:
                 writer.launch(sources)

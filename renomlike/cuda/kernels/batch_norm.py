@@ -122,6 +122,5 @@ def from_sums(
         dx = Pending(code, (x, saved, out, dy), x.shape, x.dtype)
     else:
         dx = Pending("{0} * {1}_2", (dy, saved), x.shape, x.dtype)
-    dx.reads, dx.steps = 2, 2 + (dy.steps if fusion.is_waiting(dy) else 0)
     dw, db = Buffer(weight, out.memory), Buffer(weight, out.memory + out.form.pitch)
     return dx if config.fusion else fusion.force(dx), dw, db

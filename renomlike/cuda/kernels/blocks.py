@@ -19,7 +19,7 @@ def split(matrix: Any, count: int) -> list[Any]:
     """The blocks of an (N, count * O) array or Node."""
     if count == 1:
         return [matrix]
-    matrix, size = fusion.force(matrix), matrix.shape[1] // count
+    size = matrix.shape[1] // count
     return [matrix[:, k * size : (k + 1) * size] for k in range(count)]
 
 
@@ -64,7 +64,7 @@ class Plan:
         ]
         if rows:
             values = [
-                fusion.Pending(formula.code, formula.select(operands), shape, types[0])
+                fusion.Pending(formula, formula.select(operands), shape, types[0])
                 for formula in self._formulas
             ]
             source = fusion.Source(values, shape, (0, 1), columns)

@@ -11,6 +11,7 @@ from ...base import layout
 from ...base.dtypes import FLOAT32, FLOAT64, is_float, promote
 from ...base.layout import Arrangement, Shape
 from ...base.types import Array
+from ...expr.trace import Formula
 from .. import runtime
 from ..lowering import fusion
 from ..lowering.pending import Buffer, Pending
@@ -22,7 +23,7 @@ _CHUNK = _THREADS * _LANES
 _CAPACITIES = 16, 80  # Tensors in a launch. A kernel's arguments must fit in 4 KB.
 _KINDS = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 3}
 _SCALED = 4  # Added to a gradient's kind.
-_PRODUCT = "({0}) * ({1})"  # Spelt as no other op spells it, so that it can be recognised.
+_PRODUCT = Formula.of(np.multiply, 2)  # An object of its own, so that it can be recognised.
 ROW, _ROWS_AT_ONCE = 16, 8
 
 
@@ -119,10 +120,10 @@ def scaled(gradients: Sequence[Array], factor: Array) -> list[Array]:
     results = []
     for gradient in gradients:
         shape, dtype, total = gradient.shape, gradient.dtype, factor
-        if fusion.is_waiting(gradient) and gradient.code is _PRODUCT:
+        if fusion.is_waiting(gradient) and gradient.op is _PRODUCT:
             gradient, earlier = gradient.operands
             if id(earlier) not in products:
-                product = fusion.defer("{0} * {1}", (earlier, factor), (), FLOAT64)
+                product = fusion.defer(np.multiply, (earlier, factor), (), FLOAT64)
                 products[id(earlier)] = earlier, fusion.force(product)
             total = products[id(earlier)][1]
         results.append(fusion.defer(_PRODUCT, (gradient, total), shape, dtype))
@@ -205,7 +206,7 @@ class Tensors:
                     waiting = array.array is None
                     if (
                         waiting
-                        and array.code is _PRODUCT
+                        and array.op is _PRODUCT
                         and (factor is None or factor is array.operands[1])
                     ):
                         (array, factor), flag = array.operands, _SCALED
@@ -257,7 +258,7 @@ class Tensors:
 
 def _through_cast(value: Array) -> Array:
     """An array with these values, perhaps in a narrower type."""
-    if fusion.is_waiting(value) and value.code == "{0}":
+    if fusion.is_waiting(value) and value.op is fusion.COPY:
         source = value.operands[0]
         ready = getattr(source, "shape", None) == value.shape and not fusion.is_waiting(source)
         if ready and is_float(source.dtype) and source.dtype.itemsize < value.dtype.itemsize:

@@ -1,254 +1,278 @@
 """Device results that stay pending until their consumer is known.
 
-An elementwise op only notes its formula and operands. When something needs the values, the whole
-chain becomes one kernel; a reduction, normalisation or pooling kernel can read the chain through a
-`Source` so that it is never written at all. Gradients are pending in the same way, so the graph
-knows nothing of fusion. ``config.fusion = False`` evaluates every op at once.
+An op only notes its operation and operands. When something needs the values, the expression
+becomes as few kernels as `expr.schedule` finds worth it; a normalisation or pooling kernel can
+read it through a `Source`, so that it is never written at all. Gradients are pending in the same
+way, so backward knows nothing of fusion. ``config.fusion = False`` evaluates every op at once.
 """
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ... import config
 from ...base import layout
-from ...base.dtypes import FLOAT32, FLOAT64, is_float, promote
+from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Arrangement, Order, Shape
 from ...base.types import Array
-from .. import runtime
-from ..runtime import compiler, cupy
-from . import codegen
-from .pending import Buffer, Form, Pending, form, is_waiting
+from ...expr import graph, trace
+from ...expr.graph import NEEDED, SHORT, Kind, Move, Reduce
+from ...expr.schedule import Schedule
+from . import codegen, launch
+from .launch import Source, compute, write
+from .pending import (
+    READ,
+    Buffer,
+    Form,
+    Pending,
+    array_at,
+    flatten,
+    form,
+    is_waiting,
+    locate,
+    viewed,
+)
 
-_MOST_STEPS = 12
-_MOST_READS = 6
-_THREADS = 256
+__all__ = ["Pending", "Source", "is_waiting", "write"]
 
+# Limits on an expression, which bound the time to compile it and the memory that it keeps alive.
+_MOST_STEPS, _MOST_DEPTH = 80, 56
+_SETTLED_FROM, _SETTLED_IF_INFLATED_FROM = 48, 240
 
-def force(value: Any) -> Any:
-    """The array behind a `Pending`. Anything else is returned as it is."""
-    if not isinstance(value, Pending):
-        return value
-    array = value.array
-    return settle(value).array if array is None else array
+_INT64 = np.dtype(np.int64)
 
-
-def defer(code: str, operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> Array:
-    """The result of an elementwise C expression over operands that broadcast to ``shape``."""
-    result = Pending(code, operands, shape, dtype)
-    reads, steps = 0, 1
-    for operand in operands:
-        if type(operand) is Pending and operand.array is None:
-            if (
-                operand.shape != shape
-                or (operand.consumed and operand.reads > 1)  # Reading it again would cost more.
-                or steps + operand.steps > _MOST_STEPS
-                or reads + operand.reads > _MOST_READS
-            ):
-                settle(operand)
-            else:
-                operand.consumed = True
-                reads += operand.reads
-                steps += operand.steps
-                continue
-        if not isinstance(operand, float) and operand.shape == shape:
-            reads += 1
-    result.reads, result.steps = reads, steps
-    return result if config.fusion else force(result)
+COPY = trace.Formula.of(lambda x: x, 1)
 
 
-def twin(value: Array) -> Array:
-    """An equal value that can be computed, in a trial, while the original stays waiting."""
-    if not is_waiting(value):
-        return value
-    other = Pending(value.code, tuple(map(twin, value.operands)), value.shape, value.dtype)
-    other.reads, other.steps = value.reads, value.steps
-    return other
+# ---- Making expressions ----
 
 
-def cast(value: Array, dtype: np.dtype) -> Array:
+def defer(op: Any, operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> Any:
+    """The result of an operation, pending.
+
+    Args:
+        op: An operation of `expr.graph`, or a function of symbols for operands that broadcast to
+            ``shape``. That is traced once, so it must be the same object each time.
+        operands: Device arrays, Pendings and Python floats.
+        shape: The result's.
+        dtype: The result's. Whatever it is, the kernel computes in at least 32 bits.
+    """
+    result = Pending(op, operands, shape, dtype)
+    if result.steps > _MOST_STEPS or result.depth > _MOST_DEPTH:
+        _trim(result)
+    return result if config.fusion or isinstance(op, Move) else force(result)
+
+
+@functools.lru_cache(maxsize=4096)
+def _survey(terms: tuple) -> Schedule:
+    parsed = codegen.parse(terms)
+    return Schedule(parsed, (len(terms) - 1,), parsed[-1].shape, loops=True)
+
+
+def _trim(value: Pending) -> None:
+    """Compute the parts that need kernels of their own, and the rest if it is still large."""
+    while True:
+        terms, nodes, _, (last,) = flatten((value,))
+        schedule = _survey(terms)
+        if not schedule.cuts:
+            break
+        launch.compute_cuts(schedule.cuts, nodes)
+    sizes = zip(terms, schedule.sizes, strict=True)
+    steps = sum(1 if type(term) is tuple else READ * (size >= value.size) for term, size in sizes)
+    is_inflated = schedule.is_inflated(last)
+    if steps >= (_SETTLED_IF_INFLATED_FROM if is_inflated else _SETTLED_FROM):
+        compute((value,))
+    value.steps = value.depth = 0 if is_inflated else steps
+
+
+def keep(values: Iterable[Any]) -> None:
+    """Note that backward will read these, so that a kernel may store them on its way."""
+    for value in values:
+        if type(value) is Pending and value.array is None:
+            value.uses += 1
+
+
+def full(shape: Shape, number: float, dtype: np.dtype) -> Any:
+    """An array of one number, pending."""
+    return defer(COPY, (float(number),), shape, dtype)
+
+
+@functools.cache
+def _rounding(dtype: np.dtype) -> trace.Formula:
+    return trace.Formula.of(lambda x: x.rounded(dtype), 1)
+
+
+def cast(value: Any, dtype: np.dtype) -> Any:
     """The value in another float type, pending."""
     if value.dtype == dtype:
         return value
     if dtype.kind == "c":  # Generated kernels know only real numbers.
         return (force(value) if value.dtype.kind == "c" else widened(value)).astype(dtype)
     exact = dtype.itemsize > value.dtype.itemsize
-    code = "{0}" if exact else f"T({compiler.c_type(dtype)}({{0}}))"
-    return defer(code, (value,), value.shape, dtype)
+    return defer(COPY if exact else _rounding(dtype), (value,), value.shape, dtype)
 
 
-def widened(value: Array) -> Array:
+def widened(value: Any) -> Array:
     """The value as an array of at least float32."""
     return force(cast(value, promote(value.dtype, FLOAT32)))
 
 
-class Source:
-    """Values, pending or not, as a kernel reads them. `codegen` describes the kernel's side.
-
-    Args:
-        values: What becomes ``r0``, ``r1``... All are broadcast to ``shape``.
-        shape: The shape that the kernel walks.
-        order: Its memory order. None follows the operands.
-        columns: Its row length, which ``V`` will divide. None follows the operands.
-        store: Positions of the waiting values that ``STORE`` writes out, which settles them.
-        into: Arrays to store to, dense in ``order``, in place of new ones.
-    """
-
-    def __init__(
-        self,
-        values: Sequence[Array],
-        shape: Shape,
-        order: Order | None = None,
-        columns: int | None = None,
-        store: Sequence[int] = (),
-        into: Sequence[Array] | None = None,
-    ) -> None:
-        terms: list[Any] = []
-        self._operands: list[Any] = []
-        results = _flatten(values, terms, self._operands, {})
-        self._settles = [values[position] for position in store] if store and not into else ()
-        stored = into or self._settles
-        kept = tuple(zip(store, [value.dtype for value in stored], strict=True)) if store else ()
-        self.code = code = codegen.generate(tuple(terms), results, kept, shape, order, columns)
-        self._targets = into or (store and [cupy.cuda.alloc(out.nbytes) for out in code.outputs])
-
-    def launch(
-        self, file: str, name: str, grid: Shape, block: Shape, *args: Any, macros: str = ""
-    ) -> None:
-        """Run a kernel whose parameters are ``args``, then ``OUTPUTS PARAMETERS``."""
-        code = self.code
-        kernel = _kernel(file, name, code.macros, macros)
-        if 0 not in grid:
-            kernel(grid, block, (*args, *self._targets, *self._operands, *code.extents))
-        if self._settles:
-            for value, output, target in zip(
-                self._settles, code.outputs, self._targets, strict=True
-            ):
-                if type(value) is Pending and value.array is None:
-                    _become(value, output, target)
-
-    def write(self, count: int) -> None:
-        """Do nothing but store."""
-        code = self.code
-        grid = _grid(count, code.lanes, code.columns)
-        self.launch("elementwise.cu", "evaluate", grid, (_THREADS,), count, code.columns)
+def move(value: Any, how: Move) -> Any:
+    """A view of a value. It copies nothing, and computes nothing that is cheap to leave pending."""
+    is_one_of_many = how.is_part and is_waiting(value) and value.uses
+    if is_one_of_many and SHORT * math.prod(how.shape) < value.size:  # As in a loop over rows.
+        terms = flatten((value,))[0]
+        if not _survey(terms).is_inflated(len(terms) - 1):
+            force(value)
+    return defer(how, (value,), how.shape, value.dtype)
 
 
-def _become(value: Pending, output: Any, target: Any) -> None:
-    value.__class__ = Buffer
-    value.form, value.memory, value.made, value.operands = output, target, None, ()
-
-
-def _flatten(
-    values: Sequence[Any], terms: list[Any], operands: list[Any], seen: dict[Any, int]
-) -> tuple[int, ...]:
-    """Append the values' terms and operands, each once, and return where the values stand."""
-    found: tuple[int, ...] = ()
-    for value in values:
-        if type(value) is Buffer and not value.form.flipped:
-            if value not in seen:
-                seen[value] = len(terms)
-                terms.append(value.form)
-                operands.append(value.memory)
-        elif type(value) is Pending and value.array is None:
-            if value not in seen:
-                inner = _flatten(value.operands, terms, operands, seen)
-                seen[value] = len(terms)
-                terms.append((value.code, inner, value.dtype is FLOAT64))
-        elif isinstance(value, float):
-            operands.append(value)
-            value = None  # Equal numbers stay apart, so that the code does not depend on them.
-            seen[value] = len(terms)
-            terms.append(None)
-        else:
-            array = force(value)
-            value = id(array)
-            if value not in seen:
-                seen[value] = len(terms)
-                terms.append((array.shape, array.strides, array.dtype, not array.data.ptr & 15))
-                operands.append(array)
-        found += (seen[value],)
-    return found
-
-
-@functools.cache
-def _kernel(file: str, name: str, generated: str, macros: str) -> Any:
-    return compiler.get(file, name, generated + macros)
+def reshape(value: Any, shape: Shape) -> Any:
+    return value if value.shape == shape else move(value, graph.reshaped(value.shape, shape))
 
 
 @functools.lru_cache(maxsize=4096)
-def _grid(count: int, lanes: int, columns: int) -> Shape:
-    per_block = _THREADS * lanes
-    needed = compiler.blocks(count, per_block)
-    trips = min(max(needed // (16 * runtime.multiprocessors()), 1), 4)
-    if trips == 1:
-        return (needed,)
-    multiple = columns // math.gcd(columns, per_block)  # Keeps each thread in one column.
-    return (compiler.blocks(needed, trips * multiple) * multiple,)
+def _reduction(kind: Kind, shape: Shape, axes: Shape) -> tuple[Reduce, Shape, bool]:
+    op = Reduce(kind, tuple(sorted(axes)))
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    return op, kept, op.length(shape) > SHORT
 
 
-def evaluate(values: Sequence[Pending], order: Order | None = None) -> Sequence[Array]:
-    """Compute several waiting expressions of one shape in one kernel."""
-    shape = values[0].shape
-    Source(values, shape, order, None, range(len(values))).write(math.prod(shape))
-    return [value.array for value in values]
+def reduce(
+    kind: Kind,
+    value: Any,
+    axes: Shape,
+    dtype: np.dtype,
+    factor: float = 1.0,
+    shape: Shape | None = None,
+    needed: bool = False,
+) -> Any:
+    """``factor`` times a reduction over axes. Only a sum's may be empty.
 
+    A pending result keeps its operand alive, so a long reduction stays pending only where that is
+    free, or where its axes stay and it is likely to be broadcast back along them.
 
-class _Writer:
-    """The launch that computes one kind of expression.
-
-    Attributes:
-        is_bare: Whether all operands are Buffers, so that their addresses decide the launch.
+    Args:
+        kind: Which reduction.
+        value: An array or a `Pending`.
+        axes: None of them negative.
+        dtype: The result's type.
+        factor: What to multiply by.
+        shape: The result's, if the axes are not to stay with length 1.
+        needed: Whether a pending value is about to be stored anyway, so had better be on the way.
     """
+    op, kept, is_long = _reduction(kind, value.shape, axes)
+    shape = kept if shape is None else shape
+    if 0 in value.shape:
+        return full(shape, 0 * factor, dtype)
+    result = total = Pending(op, (value,), kept, dtype)
+    if factor != 1:
+        result = Pending(np.multiply, (result, factor), kept, dtype)
+    if shape != kept:
+        result = Pending(graph.reshaped(kept, shape), (result,), shape, dtype)
+    if needed and is_waiting(value):
+        value.uses += NEEDED
+    if needed or not config.fusion or (is_long and not _may_wait(total, shape == kept)):
+        compute((result,))
+    elif result.steps > _MOST_STEPS or result.depth > _MOST_DEPTH:
+        _trim(result)
+    return result
 
-    def __init__(
-        self, terms: codegen.Terms, shape: Shape, dtype: np.dtype, order: Order | None
-    ) -> None:
-        code = codegen.generate(terms, (len(terms) - 1,), ((0, dtype),), shape, order, None)
-        self._count, self._code, self.output = math.prod(shape), code, code.outputs[0]
-        self._kernel = _kernel("elementwise.cu", "evaluate", code.macros, "")
-        self._grid = _grid(self._count, code.lanes, code.columns)
-        self.is_bare = all(type(term) is Form or (term and len(term) == 3) for term in terms)
 
-    def launch(self, operands: Sequence[Any]) -> None:
-        """The first operand is where the result goes."""
-        if self._count:
-            arguments = self._count, self._code.columns, *operands, *self._code.extents
-            self._kernel(self._grid, (_THREADS,), arguments)
+def _may_wait(total: Pending, keeps_axes: bool) -> bool:
+    terms = flatten((total,))[0]
+    schedule, last = _survey(terms), len(terms) - 1
+    is_free = sum(schedule.inputs[last].values()) <= SHORT * schedule.sizes[last]
+    return is_free or (keeps_axes and schedule.has_many_rows(last))
 
 
-_writer = functools.lru_cache(maxsize=8192)(_Writer)
+def position_of_extreme(value: Any, axes: Shape, sign: float) -> Any:
+    """``argmax(sign * value)`` over axes, which stay with length 1."""
+    value = value if sign > 0 else defer(np.negative, (value,), value.shape, value.dtype)
+    return reduce("argmax", value, axes, _INT64)
+
+
+def twin(value: Any, made: dict[int, Pending] | None = None) -> Any:
+    """A copy of an expression, which can be computed without settling any part of the original."""
+    if type(value) is not Pending or value.array is not None:
+        return value
+    made = {} if made is None else made
+    if id(value) not in made:
+        operands = [twin(operand, made) for operand in value.operands]
+        made[id(value)] = Pending(value.op, operands, value.shape, value.dtype)
+        made[id(value)].anchored = value.anchored
+    return made[id(value)]
+
+
+# ---- Getting their values ----
+
+
+def force(value: Any) -> Any:
+    """The array behind a `Pending`. Anything else is returned as it is."""
+    if not isinstance(value, Pending):
+        return value
+    if value.array is None:
+        if isinstance(value.op, Move) and (place := _view(value, None, True)):
+            return array_at(*place)
+        compute((value,))
+    return value.array
 
 
 def settle(value: Pending, order: Order | None = None) -> Pending:
-    """`evaluate` for one expression, which becomes a `Buffer`. Most launches come through here."""
-    writer, operands = prepare(value, order)
-    writer.launch(operands)
+    """A waiting expression as a `Buffer`, which it becomes unless it is a view of one."""
+    if isinstance(value.op, Move) and (place := _view(value, order, False)):
+        stored, memory = place
+        return Buffer(form(value.shape, value.dtype, order or stored.order, (), 0), memory)
+    compute((value,), order)
     return value
 
 
-def prepare(value: Pending, order: Order | None) -> tuple[_Writer, list[Any]]:
-    """`settle`, but for the launch, which the caller must make next."""
-    terms: list[Any] = []
-    operands: list[Any] = [None]
-    _flatten((value,), terms, operands, {})
-    writer = _writer(tuple(terms), value.shape, value.dtype, order)
-    operands[0] = cupy.cuda.alloc(writer.output.nbytes)
-    _become(value, writer.output, operands[0])
-    return writer, operands
+def _view(value: Pending, order: Order | None, any_strides: bool) -> Any:
+    """`locate` for a view, if it lies as is asked. Its base may be computed for that."""
+    moves, base = [], value
+    while type(base) is Pending and base.array is None and isinstance(base.op, Move):
+        moves.append(base.op)
+        base = base.operands[0]
+    if isinstance(base, Pending) and base.is_loan:  # A bare pointer would see later writes.
+        return None
+    if type(base) is Pending and base.array is None:
+        if base.uses < 2 and not all(how.covers for how in moves):
+            return None
+        own = natural_order(base)
+        stored: Any = form(base.shape, base.dtype, own, (), 0)
+        for how in reversed(moves):
+            stored = stored and (viewed(stored, how) or (None,))[0]
+        if not stored or not (any_strides or _is_dense(stored, order)):
+            return None
+        compute((base,), own)
+    place = locate(value)
+    return place if place and (any_strides or _is_dense(place[0], order)) else None
 
 
-def copy(value: Array, order: Order | None = None) -> Array:
+def _is_dense(stored: graph.Stored, order: Order | None) -> bool:
+    if type(stored) is not Form:
+        return False
+    return order is None or layout.fills(stored.shape, stored.steps, 1, order)
+
+
+def prepare(value: Pending, order: Order | None) -> tuple[launch.Plan, list[Any]]:
+    """Make an expression a `Buffer`, but for the launch, which the caller must make next."""
+    return launch.prepare((value,), order)
+
+
+def copy(value: Any, order: Order | None = None) -> Array:
     """A new dense array with the same values; by default in the same order."""
-    if not is_float(value.dtype):
-        return value.copy()
-    return settle(Pending("{0}", (value,), value.shape, value.dtype), order).array
+    if value.dtype.kind == "c":
+        return force(value).copy()
+    result = Pending(graph.reshaped(value.shape, value.shape), (value,), value.shape, value.dtype)
+    compute((result,), order)
+    return result.array
 
 
-def dense(value: Array, order: Order | None = None) -> Array:
+def dense(value: Any, order: Order | None = None) -> Array:
     """The value as an aligned array that fills its memory in ``order``, by default row-major."""
     if order is None:
         order = layout.row_major(value.ndim)
@@ -262,7 +286,7 @@ def dense(value: Array, order: Order | None = None) -> Array:
     )
 
 
-def buffer(value: Array, order: Order) -> Pending:
+def buffer(value: Any, order: Order) -> Pending:
     """`dense` for a value that goes straight to a kernel, as a `Buffer`."""
     if type(value) is Buffer and value.form.order == order and not value.form.flipped:
         return value
@@ -272,7 +296,7 @@ def buffer(value: Array, order: Order) -> Pending:
     return Buffer(form(array.shape, array.dtype, order, (), 0), array.data, array)
 
 
-def flip(value: Array, arrangement: Arrangement) -> Array:
+def flip(value: Any, arrangement: Arrangement) -> Any:
     """`Arrangement.flip` for any value. The result shares its memory."""
     if not arrangement.flipped:
         return value
@@ -286,27 +310,22 @@ def _mirror(old: Form, axes: Shape) -> Form:
     return form(old.shape, old.dtype, old.order, () if old.flipped else axes, 0)
 
 
-def assign(target: Array, value: Array) -> None:
-    """Overwrite a float array with a value that broadcasts to it and does not read it."""
-    order = layout.order_of(target.shape, target.strides, target.itemsize)
-    if order is None or target.data.ptr & 15:
+def assign(target: Any, value: Any) -> None:
+    """Overwrite an array with a value that broadcasts to it and does not read it."""
+    if target.dtype.kind == "c":
         target[...] = force(value)
     else:
-        Source([value], target.shape, order, store=[0], into=[target]).write(target.size)
+        write(target, value)
 
 
-def full(shape: Shape, number: float, dtype: np.dtype) -> Array:
-    """An array of one number, pending."""
-    return defer("{0}", (float(number),), shape, dtype)
-
-
-def natural_order(value: Array) -> Order:
+def natural_order(value: Any) -> Order:
     """The memory order that the value has, or would get if it were computed now."""
-    if is_waiting(value):
-        return Source([value], value.shape).code.order
-    if type(value) is Buffer and not value.form.flipped:
+    if type(value) is Buffer:
         return value.form.order
-    array = force(value)
-    return layout.order_of(array.shape, array.strides, array.itemsize) or layout.row_major(
-        array.ndim
-    )
+    return _natural_order(flatten((value,))[0])
+
+
+@functools.lru_cache(maxsize=8192)
+def _natural_order(terms: tuple) -> Order:
+    parsed = codegen.parse(terms)
+    return graph.orders(parsed)[-1] or layout.row_major(len(parsed[-1].shape))

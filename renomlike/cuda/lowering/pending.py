@@ -14,7 +14,12 @@ import numpy as np
 from ...base import layout
 from ...base.layout import Arrangement, Order, Shape
 from ...base.types import Array
+from ...expr import graph
+from ...expr.graph import NUMBER, Move, Stored
 from ..runtime import cupy
+
+READ = 6
+"""What an array that an expression keeps alive counts as, among its `Pending.steps`."""
 
 
 class Pending:
@@ -22,29 +27,40 @@ class Pending:
 
     Attributes:
         array: The values, if this is a box around finished ones; None if it is an expression.
-        code: A C expression over ``{0}``, ``{1}`` and so on.
+        op: An operation of `expr.graph`; or, for an elementwise one, a function to trace.
         operands: Device arrays, Pendings and Python floats.
-        reads: How many full-size arrays computing it would read.
-        anchored: Whether backward keeps those arrays anyway, so that keeping this is free.
+        uses: How many expressions read it, and how many records keep it for backward.
+        steps: About how large the expression is. Its first consumer takes this over.
+        depth: The longest way down to an array.
+        anchored: Whether backward keeps the arrays that it reads anyway, so keeping it is free.
+        is_loan: Whether this is a Variable's own memory, which it will `swap` out before it writes.
     """
 
     # An expression turns into a Buffer when it is computed, so the slots of both are here.
     __slots__ = (
-        *("__weakref__", "shape", "dtype", "array", "code", "operands"),
-        *("reads", "steps", "consumed", "anchored", "form", "memory", "made"),
+        *("__weakref__", "shape", "dtype", "array", "op", "operands"),
+        *("uses", "steps", "depth", "anchored", "is_loan", "form", "memory", "made"),
     )
     form: "Form"
     memory: Any
-    made: Array
+    made: Any
 
-    def __init__(self, code: str, operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> None:
-        self.array: Array = None
-        self.code = code
-        self.operands = operands
-        self.shape = shape
-        self.dtype = dtype
-        self.reads = self.steps = 1
-        self.consumed = self.anchored = False
+    def __init__(self, op: Any, operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> None:
+        steps = depth = 0
+        for x in operands:
+            if type(x) is Pending and x.array is None:
+                steps += x.steps
+                x.steps = 0
+                x.uses += 1
+                if x.depth > depth:
+                    depth = x.depth
+            elif type(x) is not float and x.shape == shape:
+                steps += READ
+        self.array: Any = None
+        self.op, self.operands, self.shape, self.dtype = op, operands, shape, dtype
+        self.steps: int = steps + 1
+        self.depth: int = depth + 1
+        self.uses, self.anchored, self.is_loan = 0, False, False
 
     @property
     def ndim(self) -> int:
@@ -54,27 +70,47 @@ class Pending:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def reads(self) -> int:
+        """How many arrays of its own size, or larger, computing it would read."""
+        size = self.size
+        terms = flatten((self,))[0]
+        return sum(type(term) is not tuple and math.prod(term.shape) >= size for term in terms)
+
+    def _moved(self, move: Move) -> "Pending":
+        return Pending(move, (self,), move.shape, self.dtype)
+
+    def __getitem__(self, index: tuple) -> "Pending":
+        return self._moved(graph.sliced(self.shape, index))
+
+    def transpose(self, axes: Order) -> "Pending":
+        return self._moved(graph.transposed(self.shape, axes))
+
     def swap(self, array: Array) -> None:
         """Be a box around this array from now on."""
         self.__class__, self.memory, self.made = Pending, None, None
-        self.array = array
+        self.array, self.is_loan = array, False
+
+    def become(self, form: "Form", memory: Any) -> None:
+        """Be a `Buffer` from now on, and let go of the operands."""
+        self.__class__ = Buffer
+        self.form, self.memory, self.made, self.operands = form, memory, None, ()
 
 
-class Form:
-    """How a dense array lies in memory. `form` gives equal ones the same object, to compare fast.
-
-    Attributes:
-        rows: If above 0, the memory holds this many such arrays, `pitch` bytes apart. They make one
-            operand ``{j}``, whose parts a formula names ``{j}_0``, ``{j}_1`` and so on.
-    """
+class Form(Stored):
+    """How a dense array lies in memory. `form` makes one object for equal ones, to compare fast."""
 
     def __init__(self, shape: Shape, dtype: np.dtype, arrangement: Arrangement, rows: int) -> None:
-        self.shape, self.dtype, self.arrangement, self.rows = shape, dtype, arrangement, rows
+        self.arrangement, self.rows = arrangement, rows
         self.order, self.flipped = arrangement
         self.strides = layout.dense_strides(shape, self.order, dtype.itemsize)
         size = math.prod(shape) * dtype.itemsize
         self.pitch = size + -size % 16
         self.nbytes = rows * self.pitch if rows else size
+        steps = layout.dense_strides(shape, self.order)
+        start = sum((shape[axis] - 1) * steps[axis] for axis in self.flipped)
+        steps = tuple(-step if axis in self.flipped else step for axis, step in enumerate(steps))
+        super().__init__(shape, dtype, steps, True, start)
 
 
 @functools.lru_cache(maxsize=16384)
@@ -93,21 +129,120 @@ class Buffer(Pending):
 
     __slots__ = ()
 
-    def __init__(self, form: Form, memory: Any = None, made: Array = None) -> None:
+    def __init__(self, form: Form, memory: Any = None, made: Any = None) -> None:
         self.form, self.shape, self.dtype, self.made = form, form.shape, form.dtype, made
         self.memory = cupy.cuda.alloc(form.nbytes) if memory is None else memory
+        self.is_loan = False
 
     @property
-    def array(self) -> Array:
+    def array(self) -> Any:
         if self.made is None:
-            form = self.form
-            if not form.nbytes:
-                return cupy.empty(form.shape, form.dtype)
-            array = cupy.ndarray(form.shape, form.dtype, self.memory, form.strides)
-            self.made = form.arrangement.flip(array)
+            self.made = array_at(self.form, self.memory)
         return self.made
 
 
+def array_at(stored: Stored, memory: Any) -> Any:
+    """The CuPy array that lies like this from an address."""
+    if 0 in stored.shape:
+        return cupy.empty(stored.shape, stored.dtype)
+    offset, strides, arrangement = _forwards(stored)
+    array = cupy.ndarray(stored.shape, stored.dtype, memory + offset if offset else memory, strides)
+    return arrangement.flip(array)
+
+
+@functools.lru_cache(maxsize=16384)
+def _forwards(stored: Stored) -> tuple[int, Shape, Arrangement]:
+    """The lowest address and the strides from there, in bytes, and which axes run backwards."""
+    shape, steps, itemsize = stored.shape, stored.steps, stored.dtype.itemsize
+    flipped = tuple(axis for axis, step in enumerate(steps) if step < 0)
+    lowest = stored.start + sum((shape[axis] - 1) * steps[axis] for axis in flipped)
+    strides = tuple(abs(step) * itemsize for step in steps)
+    return lowest * itemsize, strides, Arrangement(layout.row_major(len(shape)), flipped)
+
+
+@functools.lru_cache(maxsize=16384)
+def viewed(stored: Stored, move: Move) -> tuple[Stored, int] | None:
+    """The layout of a view and its offset in bytes; None if no strides can describe it."""
+    found = move.strided(stored.steps)
+    if found is None:
+        return None
+    shape, dtype, offset = (
+        move.shape,
+        stored.dtype,
+        (stored.start + found[1]) * stored.dtype.itemsize,
+    )
+    strides = tuple(step * dtype.itemsize for step in found[0])
+    aligned, order = stored.aligned and offset % 16 == 0, graph.order_by(shape, found[0])
+    if aligned and order is not None and layout.fills(shape, strides, dtype.itemsize, order):
+        return form(shape, dtype, order, (), 0), offset
+    return graph.stored(shape, dtype, strides, aligned), offset
+
+
+def locate(value: Any) -> tuple[Stored, Any] | None:
+    """The layout and the address of a value, or of a view of one; None if it must be computed."""
+    if type(value) is Buffer:
+        return value.form, value.memory
+    if type(value) is Pending:
+        if value.array is None:
+            base = isinstance(value.op, Move) and locate(value.operands[0])
+            if not (base and (view := viewed(base[0], value.op))):
+                return None
+            return view[0], base[1] + view[1] if view[1] else base[1]
+        value = value.array
+    memory = value.data
+    return graph.stored(value.shape, value.dtype, value.strides, not memory.ptr & 15), memory
+
+
 def is_waiting(value: Any) -> bool:
-    """Whether this is an elementwise expression that has not been computed."""
-    return type(value) is Pending and value.array is None
+    """Whether this is an expression that takes a kernel to compute."""
+    return (
+        type(value) is Pending
+        and value.array is None
+        and not (isinstance(value.op, Move) and locate(value))
+    )
+
+
+def flatten(values: Sequence[Any]) -> tuple[tuple, list[Any], list[Any], tuple[int, ...]]:
+    """The graph under some values.
+
+    Returns:
+        Its terms, as plain tuples that are quick to hash; the value behind each term; the kernel's
+        argument for each that is an array or a number; and where ``values`` stand.
+    """
+    terms: list[Any] = []
+    nodes: list[Any] = []
+    arguments: list[Any] = []
+    results = _visit(values, terms, nodes, arguments, {})
+    return tuple(terms), nodes, arguments, results
+
+
+def _visit(
+    values: Sequence[Any], terms: list, nodes: list, arguments: list, seen: dict[int, int]
+) -> tuple[int, ...]:
+    found = []
+    for value in values:
+        kind = type(value)
+        if kind is float:  # Equal numbers stay apart, so that the code does not depend on them.
+            term: Any = NUMBER
+            arguments.append(value)
+        elif id(value) in seen:
+            found.append(seen[id(value)])
+            continue
+        elif kind is Buffer:
+            term = value.form
+            arguments.append(value.memory)
+        else:
+            # A small part is an array of its own, so that a loop over rows has one plan for all.
+            is_term = kind is Pending and value.array is None
+            is_part = is_term and isinstance(value.op, Move) and value.op.is_part
+            if place := (is_part or not is_term) and locate(value):
+                term = place[0]
+                arguments.append(place[1])
+            else:
+                inner = _visit(value.operands, terms, nodes, arguments, seen)
+                term = value.op, inner, value.shape, value.dtype, value.uses
+        seen[id(value)] = len(terms)
+        found.append(len(terms))
+        terms.append(term)
+        nodes.append(value)
+    return tuple(found)

@@ -122,6 +122,15 @@ def _slice(graph: Graph, shape: Shape, x: Any, index: Any) -> Any:
     return x
 
 
+def _roll(graph: Graph, shape: Shape, x: Any, shifts: Shape) -> Any:
+    for axis, shift in enumerate(shifts):
+        if shift:
+            cut = -shift if abs(shift) <= shape[axis] else -shift % max(shape[axis], 1)
+            ends = [graph.slice(x, {axis: part}) for part in np.s_[cut:, :cut]]
+            x = graph.add("Concat", *ends, axis=axis)
+    return x
+
+
 def _unslice(graph: Graph, result: Shape, values: Any, index: Any, shape: Shape) -> Any:
     pads = np.zeros((2, len(shape)), np.int64)
     for axis, part in _by_axis(index, len(shape)).items():
@@ -165,6 +174,7 @@ _CONVERTERS: dict[type, Callable[..., Any]] = {
     moves.Reshape: lambda graph, result, x, shape: graph.reshape(x, result),
     moves.Transpose: lambda graph, _, x, axes: graph.transpose(x, *axes),
     moves.BroadcastTo: lambda graph, result, x, shape: graph.add("Expand", x, result),
+    moves.Roll: _roll,
     moves.Cast: lambda graph, _, x, dtype: graph.cast(x, FLOAT),
     moves.Concatenate: _operator("Concat"),
     index.Slice: _slice,

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from ...base import trees
 from ...base.layout import Shape
 from ...base.types import Array
-from ...core import Node, Op, arrays, dispatch
+from ...core import Node, arrays, dispatch
 from ...core.dispatch import implements
 from ...core.interception import interceptable
 from ...core.record import Piece
@@ -21,8 +21,10 @@ from ...cpu import axis as host
 from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import axis as device
+from ...cuda.lowering import assembly
+from ..math.arithmetic import Add
 from ..operands import around, operand
-from .shape import Concatenate, Move, Reshape
+from .shape import Concatenate, Move, Rearranging, Reshape
 
 
 class Gather(Move):
@@ -30,9 +32,7 @@ class Gather(Move):
 
     @staticmethod
     def forward(xp: Any, x: Array, ids: Array, view: Shape, shape: Shape) -> Array:
-        ids = arrays.to_device(ids, xp is not np)
-        if xp is not np:
-            return device.gather(x, ids, view, shape)
+        ids = arrays.to_device(ids, False)
         if ids.shape[0] == ids.shape[2] == 1:
             return x.reshape(view).take(ids.ravel(), 1).reshape(shape)
         return np.take_along_axis(x.reshape(view), ids, 1).reshape(shape)
@@ -43,25 +43,29 @@ class Gather(Move):
     ) -> Any:
         return (Piece(_join_gathers, dy, (ids, view)),)
 
+    @classmethod
+    def _oper_gpu(cls, x: Array, ids: Array, view: Shape, shape: Shape) -> Array:
+        return assembly.gather(x, arrays.to_device(ids, True), view, shape)
 
-class Scatter(Op):
+
+class Scatter(Rearranging):
     """Zeros of a shape, with the values added at the ids."""
 
-    reads, dtypes = (), "any"
-    allows_complex = _by_parts = True
+    dtypes, _by_parts = "any", True
 
     @staticmethod
     def forward(xp: Any, values: Array, ids: Array, view: Shape, shape: Shape) -> Array:
-        ids = arrays.to_device(ids, xp is not np)
-        if xp is not np:
-            return device.scatter(values, ids, view, shape)
-        return host.scatter(values, ids, view).reshape(shape)
+        return host.scatter(values, arrays.to_device(ids, False), view).reshape(shape)
 
     @staticmethod
     def gradients(
         xp: Any, dy: Array, y: Array, values: Array, ids: Array, view: Shape, shape: Shape
     ) -> Any:
         return (lambda: Gather.on(dy, ids=ids, view=view, shape=values.shape),)
+
+    @classmethod
+    def _oper_gpu(cls, values: Array, ids: Array, view: Shape, shape: Shape) -> Array:
+        return device.scatter(values, arrays.to_device(ids, True), view, shape)
 
 
 def _join_gathers(values: Sequence[Array], places: Sequence[tuple], shape: Shape) -> Array:
@@ -77,7 +81,7 @@ def _join_gathers(values: Sequence[Array], places: Sequence[tuple], shape: Shape
             dy = Concatenate.on(*parts, axis=1)
             ids = Concatenate.on(*[ids for _, ids in picks], axis=1)
         dx = Scatter.on(dy, ids=ids, view=view, shape=shape)
-        total = dx if total is None else total + dx
+        total = dx if total is None else Add.on(total, dx)
     return total
 
 

@@ -11,18 +11,29 @@ from ...base import layout, trees
 from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Shape
 from ...base.types import Array
-from ...core import Node, Op, arrays, dispatch
+from ...core import Node, arrays, dispatch
 from ...core.interception import interceptable
 from ...core.record import Piece
 from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import axis as device
-from ...cuda.lowering import fusion
+from ...cuda.lowering import assembly, fusion
+from ...expr import graph
 from ..math.arithmetic import Add, Where
 from ..math.masks import Mask, to_bool
 from ..operands import around, constant_like, operand
 from .gather import Scatter, checked_ids, gather, take
-from .shape import Join, Move, assign, broadcast_to, concatenate, order_of, reshape, transpose
+from .shape import (
+    Join,
+    Move,
+    Rearranging,
+    assign,
+    broadcast_to,
+    concatenate,
+    order_of,
+    reshape,
+    transpose,
+)
 
 _BASIC = frozenset({int, slice, NoneType, EllipsisType})
 _ALL = slice(None)
@@ -39,11 +50,15 @@ class Slice(Move):
     def gradients(xp: Any, dy: Array, y: Array, x: Array, index: tuple) -> Any:
         return (Piece(_join_slices, dy, index),)
 
+    @classmethod
+    def _oper_gpu(cls, x: Array, index: tuple) -> Array:
+        return fusion.move(x, graph.sliced(x.shape, index))
 
-class Unslice(Op):
+
+class Unslice(Rearranging):
     """Zeros of a shape, with the values at a basic index."""
 
-    reads, dtypes, allows_complex = (), "any", True
+    dtypes = "any"
 
     @staticmethod
     def forward(xp: Any, values: Array, index: tuple, shape: Shape) -> Array:
@@ -55,6 +70,10 @@ class Unslice(Op):
     def gradients(xp: Any, dy: Array, y: Array, values: Array, index: tuple, shape: Shape) -> Any:
         return (lambda: dy[index],)
 
+    @classmethod
+    def _oper_gpu(cls, values: Array, index: tuple, shape: Shape) -> Array:
+        return assembly.place(shape, values.dtype, (values,), (index,))
+
 
 class AddSlices(Join):
     """Zeros of a shape, with each input added at its own basic index."""
@@ -65,12 +84,16 @@ class AddSlices(Join):
         y = _zeros_for(xp, parts[0], shape, promote(dtype, FLOAT32))
         for part, place in zip(parts, places, strict=True):
             view = y[place if ... in place else (*place, ...)]  # Even one element is a view so.
-            view += part if xp is np else fusion.force(fusion.cast(part, y.dtype))
+            view += part
         return arrays.cast(y, dtype)
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, *parts: Array, places: tuple, shape: Shape) -> Any:
         return [lambda place=place: dy[place] for place in places]
+
+    @classmethod
+    def _oper_gpu(cls, *parts: Array, places: tuple, shape: Shape) -> Array:
+        return assembly.place(shape, parts[0].dtype, parts, places, adds=True)
 
 
 def _join_slices(values: Sequence[Array], places: Sequence[tuple], shape: Shape) -> Array:
@@ -99,6 +122,10 @@ class Assign(Join):
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, values: Array, index: tuple) -> Any:
         return (lambda: Assign.on(dy, None, index=index)), (lambda: dy[index])
+
+    @classmethod
+    def _oper_gpu(cls, x: Array, values: Array, index: tuple) -> Array:
+        return assembly.place(x.shape, x.dtype, (x, 0.0 if values is None else values), ((), index))
 
 
 def _is_mask(part: Any) -> bool:
@@ -315,4 +342,6 @@ def index_add(x: Any, index: Any, values: Any) -> Node:
     if selection.ids is not None:
         options = {"ids": selection.ids, "view": selection.view, "shape": selection.moved}
         values = selection.restored(Scatter.apply(values, **options))
-    return Add.apply(x, Unslice.apply(values, index=selection.basic, shape=x.shape))
+    if any(part != _ALL and part is not ... for part in selection.basic):
+        values = Unslice.apply(values, index=selection.basic, shape=x.shape)
+    return Add.apply(x, values)

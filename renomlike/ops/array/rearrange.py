@@ -8,9 +8,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ...core import Node, dispatch
 from ...core.dispatch import implements
-from ..operands import along, operand, reuse_numpy
+from ..operands import operand, reuse_numpy
 from .index import Unslice
-from .shape import as_shape, concatenate, reshape
+from .shape import Roll, as_shape, concatenate, reshape
 
 reuse_numpy(np.moveaxis, np.rollaxis, np.matrix_transpose, np.linalg.matrix_transpose)
 reuse_numpy(np.expand_dims, np.flip, np.fliplr, np.flipud, np.rot90)
@@ -113,10 +113,10 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Node:
     if axis is None:
         return reshape(roll(ravel(a), shift, 0), a.shape)
     axes = normalize_axis_tuple(axis, a.ndim, "roll", allow_duplicate=True)
+    shifts = [0] * a.ndim
     for steps, each in np.broadcast(dispatch.to_value(shift), axes):
-        cut = -int(steps) % max(a.shape[each], 1)
-        a = concatenate([a[along(each, s)] for s in np.s_[cut:, :cut]], int(each))
-    return a
+        shifts[each] += int(steps)
+    return Roll.apply(a, shifts=tuple(shifts))
 
 
 # ---- Diagonals and triangles ----

@@ -18,8 +18,8 @@ from ...core.dispatch import implements
 from ...core.grads import Grads
 from ...core.inputs import common_dtype
 from ...cuda import runtime
-from ...cuda.kernels import axis as device
-from ...cuda.lowering import fusion
+from ...cuda.lowering import assembly, fusion
+from ...expr import graph
 from ..operands import along, operand, shape_of
 
 
@@ -35,22 +35,28 @@ def order_of(array: Array) -> Order:
     return found or layout.row_major(array.ndim)
 
 
-def assign(target: Array, index: tuple, values: Array) -> None:
-    """``target[index] = values`` for a basic index, on either device. None stands for zeros."""
-    if runtime.on_device(target):
-        device.assign(target, index, values)
-    else:
-        target[index] = 0 if values is None else values
+def assign(target: Array, index: tuple, values: Array | None) -> None:
+    """``target[index] = values``. None stands for zeros."""
+    target[index] = 0 if values is None else values
 
 
-class Move(Op):
-    """An op that only picks or rearranges the elements of its input."""
+class Rearranging(Op):
+    """An op whose gradient formulas only rearrange, which they can do to pending values too."""
 
-    dtypes, views, allows_complex = "any", True, True
+    _lazy = allows_complex = True
 
     def __init_subclass__(cls) -> None:
         cls.reads = ()
         super().__init_subclass__()
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        self._send(context, self.gradients(None, dy, *self._saved(), **self._record.options))
+
+
+class Move(Rearranging):
+    """An op that only picks or rearranges the elements of its input."""
+
+    dtypes, views = "any", True
 
     @classmethod
     def _apply(cls, inputs: tuple, options: dict[str, Any]) -> Any:
@@ -62,14 +68,8 @@ class Move(Op):
         return result
 
 
-class Join(Op):
+class Join(Rearranging):
     """An op that puts its inputs' elements into one array. 16-bit inputs stay so."""
-
-    allows_complex = True
-
-    def __init_subclass__(cls) -> None:
-        cls.reads = ()
-        super().__init_subclass__()
 
     @classmethod
     def _dtype_for(cls, inputs: tuple, on_gpu: bool) -> np.dtype:
@@ -93,9 +93,10 @@ class Reshape(Move):
 
     @classmethod
     def _oper_gpu(cls, x: Array, shape: Shape) -> Array:
-        # Where a copy is due, our kernel makes it faster than CuPy's.
-        keeps_lengths = [n for n in x.shape if n != 1] == [n for n in shape if n != 1]
-        return cls.forward(None, x if keeps_lengths else fusion.dense(x), shape)
+        try:
+            return fusion.move(x, graph.reshaped(x.shape, shape))
+        except ValueError:
+            return cls.forward(np, np.broadcast_to(0, x.shape), shape)  # For its message.
 
 
 class Transpose(Move):
@@ -107,10 +108,31 @@ class Transpose(Move):
     def gradients(xp: Any, dy: Array, y: Array, x: Array, axes: Shape) -> Any:
         return (lambda: dy.transpose(layout.inverse(axes)),)
 
+    @classmethod
+    def _oper_gpu(cls, x: Array, axes: Shape) -> Array:
+        return fusion.move(x, graph.transposed(x.shape, axes))
 
-class BroadcastTo(Op):
-    reads, dtypes, views = (), "any", True
-    allows_complex = True
+
+class Roll(Move):
+    """``np.roll`` with a shift for each axis."""
+
+    views = False
+
+    @staticmethod
+    def forward(xp: Any, x: Array, shifts: Shape) -> Array:
+        return xp.roll(x, shifts, tuple(range(x.ndim)))
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, shifts: Shape) -> Any:
+        return (lambda: Roll.on(dy, shifts=tuple([-shift for shift in shifts])),)
+
+    @classmethod
+    def _oper_gpu(cls, x: Array, shifts: Shape) -> Array:
+        return fusion.move(x, graph.rolled(x.shape, shifts))
+
+
+class BroadcastTo(Rearranging):
+    dtypes, views = "any", True
 
     @staticmethod
     def validate(x: Array, shape: Shape) -> None:
@@ -128,10 +150,13 @@ class BroadcastTo(Op):
     def gradients(xp: Any, dy: Array, y: Array, x: Array, shape: Shape) -> Any:
         return (lambda: dy,)
 
+    @classmethod
+    def _oper_gpu(cls, x: Array, shape: Shape) -> Array:
+        return fusion.move(x, graph.repeated(x.shape, shape))
 
-class Cast(Op):
-    reads, dtypes, _lazy = (), "any", True
-    allows_complex = True
+
+class Cast(Rearranging):
+    dtypes = "any"
 
     @staticmethod
     def forward(xp: Any, x: Array, dtype: np.dtype) -> Array:
@@ -143,12 +168,9 @@ class Cast(Op):
 
     @classmethod
     def _oper_gpu(cls, x: Array, dtype: np.dtype) -> Array:
-        return (
-            fusion.defer("{0}", (x,), x.shape, dtype) if x.dtype == dtype else fusion.cast(x, dtype)
-        )
-
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
-        self._send(context, [dy])
+        if x.dtype != dtype:
+            return fusion.cast(x, dtype)
+        return fusion.defer(fusion.COPY, (x,), x.shape, dtype)
 
 
 class Concatenate(Join):
@@ -177,6 +199,12 @@ class Concatenate(Join):
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, *parts: Array, axis: int) -> Any:
         return [lambda place=place: dy[place] for place in _places(parts, axis)]
+
+    @classmethod
+    def _oper_gpu(cls, *parts: Array, axis: int) -> Array:
+        first, places = parts[0], _places(parts, axis)
+        shape = (*first.shape[:axis], places[-1][-1].stop, *first.shape[axis + 1 :])
+        return assembly.place(shape, first.dtype, parts, places)
 
 
 def _places(parts: Sequence[Array], axis: int) -> list[tuple]:

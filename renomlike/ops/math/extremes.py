@@ -10,9 +10,10 @@ from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node, Op
 from ...core.dispatch import implements
+from ...core.grads import Grads
 from ...cuda import runtime
 from ...cuda.kernels import axis as device
-from ...cuda.lowering import fusion
+from ...cuda.lowering import assembly, fusion
 from ..array.gather import Scatter
 from ..array.shape import reshape, transpose
 from ..operands import around, axes_of, raw, shape_of
@@ -23,14 +24,11 @@ from .reduce import reduced_shape
 class Extreme(Op):
     """The largest (``sign`` 1) or smallest (-1) element over neighbouring axes."""
 
-    reads, dtypes = ("x",), "any"
+    reads, dtypes, _lazy = ("x",), "any", True
 
     @staticmethod
     def forward(xp: Any, x: Array, axes: Shape, shape: Shape, sign: float) -> Array:
-        if xp is np:
-            return (np.maximum if sign > 0 else np.minimum).reduce(x, axes).reshape(shape)
-        x, view = fusion.dense(x), around(x.shape, axes[0], axes[-1] + 1)
-        return device.gather(x, device.extreme_ids(x, view, sign), view, shape)
+        return (np.maximum if sign > 0 else np.minimum).reduce(x, axes).reshape(shape)
 
     @staticmethod
     def gradients(
@@ -43,6 +41,16 @@ class Extreme(Op):
             ids = (np.argmax if sign > 0 else np.argmin)(values.reshape(view), 1, keepdims=True)
         return (lambda: Scatter.on(dy, ids=ids, view=view, shape=x.shape),)
 
+    @classmethod
+    def _oper_gpu(cls, x: Array, axes: Shape, shape: Shape, sign: float) -> Array:
+        return fusion.reduce("max" if sign > 0 else "min", x, axes, x.dtype, shape=shape)
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        x, options = self._saved()[1], self._record.options
+        ids = fusion.position_of_extreme(x, options["axes"], options["sign"])
+        dx = assembly.spread(fusion.reshape(dy, ids.shape), ids, options["axes"], x.shape)
+        self._send(context, [dx])
+
 
 class Sort(Op):
     """Equal elements keep their order, which decides whose gradient is whose."""
@@ -54,7 +62,7 @@ class Sort(Op):
         if xp is np:
             return np.sort(x, axis)
         x, view = fusion.dense(x), around(x.shape, axis, axis + 1)
-        return device.gather(x, device.sorting_ids(x, view), view, x.shape)
+        return assembly.gather(x, device.sorting_ids(x, view), view, x.shape)
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, axis: int) -> Any:

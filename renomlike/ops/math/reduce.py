@@ -13,7 +13,6 @@ from ...core import Node, Op
 from ...core.dispatch import implements
 from ...core.grads import Grads
 from ...cpu import fused
-from ...cuda.kernels import sums
 from ...cuda.lowering import fusion
 from ..operands import axes_of, operand, shape_of
 from .arithmetic import Where
@@ -51,11 +50,7 @@ class Sum(Op):
     @classmethod
     def _oper_gpu(cls, x: Array, axes: Shape, keepdims: bool, factor: float = 1.0) -> Array:
         dtype = promote(x.dtype, FLOAT32)
-        if not axes:
-            return fusion.defer("{0}", (x,), x.shape, dtype)
-        if x.size == 0:
-            return fusion.full(reduced_shape(x.shape, axes, keepdims), 0 * factor, dtype)
-        return sums.sum_axes(x, axes, dtype, factor).reshape(reduced_shape(x.shape, axes, keepdims))
+        return fusion.reduce("sum", x, axes, dtype, factor, reduced_shape(x.shape, axes, keepdims))
 
     def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         x, options = self._record.inputs[0], self._record.options
@@ -68,9 +63,9 @@ class Sum(Op):
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         x, options = self._record.inputs[0], self._record.options
-        share = fusion.force(dy).reshape(reduced_shape(x.shape, options["axes"]))
+        share = fusion.reshape(dy, reduced_shape(x.shape, options["axes"]))
         operands = share, options.get("factor", 1.0)
-        self._send(context, [fusion.defer("{0} * {1}", operands, x.shape, x.dtype)])
+        self._send(context, [fusion.defer(np.multiply, operands, x.shape, x.dtype)])
 
 
 def summed(formula: fused.Formula, *operands: Any, axes: Shape, factor: float = 1.0) -> Any:

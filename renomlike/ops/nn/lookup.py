@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node, Op
 from ...core.grads import Grads
 from ...core.interception import interceptable
 from ...cpu import axis as host
-from ...cuda.kernels import lookup as kernel
+from ...cuda.kernels import axis as device
+from ...cuda.lowering import assembly, fusion
 from ..array.shape import reshape
 from ..ids import as_ids
 from ..operands import shape_of
@@ -17,6 +19,13 @@ from ..operands import shape_of
 
 def _rows(ids: np.ndarray, step: int) -> np.ndarray:
     return ids + step * np.arange(ids.size).reshape(ids.shape) if step else ids
+
+
+def _as_axis(ids: Array, rows: int, columns: int, step: int) -> tuple[Array, Shape]:
+    """Device ids for the middle axis of a view of the table, and that view."""
+    if step:
+        return fusion.reshape(ids, (ids.size, 1, 1)), (ids.size, step, columns)
+    return fusion.reshape(ids, (1, ids.size, 1)), (1, rows, columns)
 
 
 class GatherRows(Op):
@@ -34,7 +43,8 @@ class GatherRows(Op):
 
     @classmethod
     def _oper_gpu(cls, table: Array, ids: Array, step: int = 0) -> Array:
-        return kernel.gather(table, ids, step)
+        along, view = _as_axis(ids, *table.shape, step)
+        return assembly.gather(table, along, view, (*ids.shape, view[2]))
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         rows = self._record.inputs[0].shape[0]
@@ -60,7 +70,8 @@ class ScatterRows(Op):
 
     @classmethod
     def _oper_gpu(cls, values: Array, ids: Array, rows: int, step: int = 0) -> Array:
-        return kernel.scatter(values, ids, rows, step)
+        along, view = _as_axis(ids, rows, values.shape[-1], step)
+        return device.scatter(values, along, view, (rows, view[2]))
 
 
 class lookup(GatherRows):

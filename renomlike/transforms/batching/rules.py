@@ -16,7 +16,7 @@ from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node, Op, Pointwise, constant, dispatch
 from ...ops.array.index import AddSlices, Assign, Slice, Unslice
-from ...ops.array.shape import BroadcastTo, Cast, Concatenate, Move, Reshape, Transpose
+from ...ops.array.shape import BroadcastTo, Cast, Concatenate, Move, Reshape, Roll, Transpose
 from ...ops.linalg.matmul import Linear, MatMul
 from ...ops.math.arithmetic import Where
 from ...ops.math.extremes import Extreme, Sort
@@ -138,7 +138,7 @@ def _shifted(axes: int | Shape) -> Any:
 
 
 @batches(Sum, Extreme, Sort, Cumsum, Cumprod, Prod, Normalised, logsumexp, Cast)
-@batches(Reshape, Transpose, BroadcastTo, Concatenate, Slice, Unslice, AddSlices, Assign)
+@batches(Roll, Reshape, Transpose, BroadcastTo, Concatenate, Slice, Unslice, AddSlices, Assign)
 def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
     """The ops whose options only have to make room for one more axis."""
     x = inputs[0]
@@ -148,6 +148,7 @@ def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
         "axis": _shifted,
         "axes": (lambda axes: (0, *_shifted(axes))) if op is Transpose else _shifted,
         "shape": lambda shape: (level.size, *shape),
+        "shifts": lambda shifts: (0, *shifts),
         "index": lambda index: (_ALL, *index),
         "places": lambda places: tuple((_ALL, *place) for place in places),
     }

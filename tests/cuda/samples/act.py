@@ -1,5 +1,4 @@
 IDS = [f"#define ID {name}\n" for name in ("long long", "float", "BFloat16")]
-GATHER = "#define T float\n#define V 4\n#define S float\n#define INDEX unsigned\n"
 
 SAMPLES = {
     "softmax.cu": [
@@ -7,7 +6,5 @@ SAMPLES = {
         "#define APART 1\n#define MODE LOG_SOFTMAX\n#define S BFloat16\n#define BACKWARD 1\n",
     ],
     "cross_entropy.cu": ["#define APART 0\n" + ids for ids in IDS[::2]],
-    "scatter.cu": IDS,
-    "gather.cu": [GATHER + ids for ids in IDS],
     "random.cu": [f"#define T {name}\n#define V 4\n" for name in ("float", "double")],
 }

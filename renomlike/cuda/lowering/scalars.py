@@ -1,0 +1,111 @@
+"""Formulas as C, over the type ``T``."""
+
+import functools
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from ...expr.trace import Formula, Symbol, as_symbol, symbols
+from ..runtime import compiler
+
+_INFIX = {
+    "add": "+",
+    "subtract": "-",
+    "divide": "/",
+    "greater": ">",
+    "greater_equal": ">=",
+    "less": "<",
+    "less_equal": "<=",
+    "equal": "==",
+    "not_equal": "!=",
+    "logical_and": "&&",
+    "bitwise_and": "&&",
+    "logical_or": "||",
+    "bitwise_or": "||",
+    "bitwise_xor": "!=",
+}
+_PREFIX = {"negative": "-", "positive": "+", "logical_not": "!", "invert": "!"}
+_TESTS = "isnan", "isinf", "isfinite", "signbit"  # C promises only that true is not 0.
+_RENAMED = {
+    "multiply": "times",
+    "absolute": "fabs",
+    "float_power": "pow",
+    "power": "pow",
+    **{f"arc{name}": f"a{name}" for name in "sin cos tan sinh cosh tanh tan2".split()},
+}
+_TEMPLATES = {
+    "where": "({0} != T(0) ? {1} : {2})",
+    **{name: f"T({{0}} {sign} {{1}})" for name, sign in _INFIX.items()},
+    **{name: f"T({sign}{{0}})" for name, sign in _PREFIX.items()},
+    **{name: f"T({name}({{0}}) != 0)" for name in _TESTS},
+}
+
+
+class _Text(str):
+    """An operation that is given as C, over ``{0}``, ``{1}`` and so on."""
+
+
+@functools.cache
+def from_c(code: str, count: int) -> Formula:
+    """A C expression over ``count`` operands ``{0}``, ``{1}``..., or their rows ``{0}_0``..."""
+    operands, args = symbols(count), []
+
+    def argument(match: re.Match[str]) -> str:
+        operand = operands[int(match[1])]
+        args.append(operand if match[2] is None else operand[int(match[2])])
+        return f"{{{len(args) - 1}}}"
+
+    code = re.sub(r"\{(\d+)\}(?:_(\d+))?", argument, code)
+    return Formula(Symbol(_Text(f"T({code})"), *args), range(count))
+
+
+def _operation(name: Any, args: list[str]) -> str:
+    if isinstance(name, np.dtype):
+        return f"T({compiler.c_type(name)}({args[0]}))"
+    if isinstance(name, _Text) or name in _TEMPLATES:
+        return _TEMPLATES.get(name, name).format(*args)
+    return f"T({_RENAMED.get(name, name)}({', '.join(args)}))"
+
+
+def _constant(number: float) -> str:
+    if math.isnan(number):
+        return "T_NAN"
+    if math.isinf(number):
+        return "T_INFINITY" if number > 0 else "T(-T_INFINITY)"
+    return f"T({number!r})"
+
+
+def code_of(value: Any) -> str:
+    """One C expression for a number, or for a Symbol whose inputs are labelled with C."""
+    symbol = as_symbol(value)
+    if symbol.args:
+        return _operation(symbol.name, [code_of(arg) for arg in symbol.args])
+    return _constant(symbol.name) if type(symbol.name) is float else symbol.name
+
+
+@functools.cache
+def template(formula: Formula) -> tuple[str, str, list[tuple[int, int]]]:
+    """C for a formula, in which what is used twice is computed once.
+
+    Returns:
+        Statements, the expression that follows them, and for each of their ``{0}``, ``{1}``... the
+        operand and its row.
+    """
+    args = [id(arg) for step in formula.steps for arg in step.args]
+    statements, inputs, codes = "", [], {}
+    for step in formula.steps:
+        if step.args:
+            code = _operation(step.name, [codes[id(arg)] for arg in step.args])
+            if args.count(id(step)) > 1:
+                statements += f"const T s{len(codes)}_ = {code}; "
+                code = f"s{len(codes)}_"
+        elif type(step.name) is float:
+            code = _constant(step.name)
+        else:
+            position, row = step.name if type(step.name) is tuple else (step.name, 0)
+            code = f"{{{len(inputs)}}}"
+            inputs.append((formula.used.index(position), row))
+        codes[id(step)] = code
+    return statements, code, inputs
