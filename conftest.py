@@ -17,6 +17,10 @@ settings.register_profile(
     max_examples=50,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
+# pytest --hypothesis-profile=long --hypothesis-seed=N
+settings.register_profile(
+    "long", settings.get_profile("quick"), derandomize=False, max_examples=2000
+)
 settings.load_profile("quick")
 
 

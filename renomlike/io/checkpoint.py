@@ -1,20 +1,22 @@
 """Saving a run so that it can be resumed exactly."""
 
+import functools
 import json
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..core import Node
-from ..cuda import random
+from ..core import Node, Variable
+from ..cuda import random, runtime
 from ..layers import loading, saving
 from ..layers.model import Model
 from ..layers.parts import Part
 from ..optimizers import real_parts
 from . import hdf5, optimizer_state, packing
 from .atomic import FilePath
-from .hdf5 import BadFile
+from .hdf5 import BadFile, Tree
+from .optimizer_state import Commit
 
 _MALFORMED = AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError
 _TWISTER_WORDS = 624
@@ -37,11 +39,29 @@ def _for_optimizers(nodes: dict[str, Node]) -> dict[str, Node]:
     return {name: real_parts.stand_in(node) for name, node in nodes.items()}
 
 
+def _frozen(layout: saving.Layout) -> list[str]:
+    nodes = layout.named_nodes().items()
+    layers = [group for group, layer in layout.models.items() if layer.params._frozen]
+    return layers + [name for name, node in nodes if node._constant and isinstance(node, Variable)]
+
+
+def _freeze(model: Model, names: set[str]) -> None:
+    """Freeze what `_frozen` listed, and nothing else."""
+    layout = saving.Layout(model)
+    if names != set(_frozen(layout)):
+        for group, layer in layout.models.items():
+            layer.params._frozen = group in names
+        for name, node in layout.named_nodes().items():
+            node._constant = name in names if isinstance(node, Variable) else node._constant
+        runtime.invalidate_graphs()
+
+
 def save_checkpoint(path: FilePath, model: Model, optimizer: Any = None, **extra: Any) -> None:
     """Save all that is needed to resume training: what `Model.save` stores, and more.
 
-    It adds the optimizer's state and settings, the schedule's position, the loss scale, and the
-    random state of NumPy and of the GPU. A kill or a full disk leaves the old file whole.
+    It adds the optimizer's state and settings, the schedule's position, the loss scale, what is
+    frozen, and the random state of NumPy and of the GPU. A kill or a full disk
+    leaves the old file whole.
 
     Args:
         path: The file to write.
@@ -67,10 +87,13 @@ def save_checkpoint(path: FilePath, model: Model, optimizer: Any = None, **extra
         "optimizers": [optimizer_state.describe(each, names) for each in optimizers],
         "numpy_random": np.random.get_state(legacy=False),
         "device_random": random.host_state(),
+        "frozen": _frozen(layout),
         "extra": extra,
     }
     state = json.dumps({name: packer.pack(value, name) for name, value in parts.items()})
-    saving.write(path, layout, Part(), {"checkpoint": {"state": state, "arrays": packer.arrays}})
+    saving.write(
+        path, layout, Part(model), {"checkpoint": {"state": state, "arrays": packer.arrays}}
+    )
 
 
 def load_checkpoint(path: FilePath, model: Model, optimizer: Any = None) -> dict[str, Any]:
@@ -83,7 +106,8 @@ def load_checkpoint(path: FilePath, model: Model, optimizer: Any = None) -> dict
         path: The file to read.
         model: A model of the same architecture.
         optimizer: One of the same class, with its groups, schedule and `LossScaler` if it had
-            any. It takes the saved settings, such as the learning rate. None leaves it out.
+            any. It takes the saved settings, such as the learning rate. None leaves it out,
+            and also keeps the model's own freezing.
 
     Raises:
         ValueError: The file is truncated, foreign or newer, or does not fit.
@@ -114,9 +138,7 @@ def restore(
         if "checkpoint" not in tree:
             raise BadFile("it holds only a model's values; read it with model.load()")
         try:
-            commits, extra = _prepare(
-                tree["checkpoint"], _for_optimizers(weights.nodes), optimizers
-            )
+            commits, extra = _prepare(tree["checkpoint"], model, weights.nodes, optimizers)
         except _MALFORMED as error:
             raise BadFile(f"its training state is damaged ({error!r})") from None
         if check is not None:
@@ -127,12 +149,14 @@ def restore(
     return extra
 
 
-def _prepare(group: Any, nodes: Any, optimizers: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-    packed = json.loads(group["state"]).items()
+def _prepare(
+    group: Tree, model: Model, nodes: dict[str, Node], optimizers: list[Any]
+) -> tuple[list[Commit], dict[str, Any]]:
+    packed, nodes = json.loads(group["state"]).items(), _for_optimizers(nodes)
     parts = {name: packing.unpack(value, group["arrays"], nodes) for name, value in packed}
     numpy_state, device_state = parts["numpy_random"], parts["device_random"]
     _check_random(numpy_state, device_state)
-    commits = [
+    commits: list[Commit] = [
         lambda: np.random.set_state(numpy_state),
         lambda: random.set_host_state(device_state),
     ]
@@ -143,6 +167,8 @@ def _prepare(group: Any, nodes: Any, optimizers: list[Any]) -> tuple[list[Any], 
         )
     for each, saved in zip(optimizers, parts["optimizers"], strict=False):
         commits += optimizer_state.prepare(each, saved, nodes)
+    if "frozen" in parts and len(optimizers) == len(parts["optimizers"]):
+        commits.append(functools.partial(_freeze, model, set(parts["frozen"])))
     return commits, dict(parts["extra"])
 
 

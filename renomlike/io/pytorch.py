@@ -251,10 +251,8 @@ def load_pytorch(
             f"load_pytorch: got a {type(model).__name__} and a {type(weights).__name__}; pass a "
             "Model, then a state_dict() or the path of a safetensors file"
         )
-    part, kind = (
-        Part(only, skip, strict),
-        None if dtype is None else float_type("load_pytorch", dtype),
-    )
+    part = Part(model, only, skip, strict)
+    kind = None if dtype is None else float_type("load_pytorch", dtype)
     with reporting("load_pytorch", "the state dict" if isinstance(weights, Mapping) else weights):
         entries = _Entries(weights if isinstance(weights, Mapping) else Tensors(weights))
         conversion = _Conversion(model, entries, part, kind)

@@ -222,10 +222,10 @@ def save_safetensors(
         ...     sorted(rm.load_safetensors(f"{folder}/w.safetensors"))
         ['b', 'w']
     """
-    part = Part(only, skip)
     if isinstance(model, Model):
-        values, metadata = _flattened(model, part)
+        values, metadata = _flattened(model, Part(model, only, skip))
     elif isinstance(model, Mapping):
+        part = Part(None, only, skip)
         part.check("save_safetensors", list(map(str, model)))
         values, metadata = {key: model[key] for key in model if part.takes(key)}, {}
     else:
@@ -318,7 +318,7 @@ def load_safetensors(
             "Model"
         )
     with reporting("load_safetensors", path):
-        tensors, part = Tensors(path), Part(only, skip)
+        tensors, part = Tensors(path), Part(model, only, skip)
         arrays = {key: tensors[key] for key in tensors if part.takes(key)}
         for key, array in arrays.items():
             arrays[key] = array.astype(np.float32) if array.dtype.name == "bfloat16" else array

@@ -61,8 +61,8 @@ class _Running:
 
     @property
     def measured(self) -> bool:
-        """Whether a batch or a file has given the statistics their values."""
-        return any(variable.ndim for variable in self.variables.values())
+        """Whether a batch, a file or the user has moved the statistics from their start at 0."""
+        return any(variable._host_value().any() for variable in self.variables.values())
 
     def replace(self, name: str, values: np.ndarray) -> None:
         if name in self.variables:

@@ -87,7 +87,7 @@ class Loading:
         root: The model.
         tree: What was read from the file. New weights take over its arrays.
         part: What to load, and the report to fill. By default all.
-        exact: Whether the file's weight decay and freezing replace those that the model was given.
+        exact: Whether the file's weight decay replaces the one that the model was given.
         dtype: The type of new weights. By default ``precision``, or 16 bits if they were saved so.
 
     Attributes:
@@ -103,7 +103,7 @@ class Loading:
         dtype: np.dtype | None = None,
     ) -> None:
         self.nodes: dict[str, Node] = {}
-        self._part, self._exact, self._dtype = part or Part(), exact, dtype
+        self._part, self._exact, self._dtype = part or Part(root), exact, dtype
         self._report = self._part.report
         self._copies: dict[int, tuple[Node, np.ndarray, dict[str, Any]]] = {}
         self._installs: dict[tuple[int, str], tuple[Model, str, Node]] = {}
@@ -258,8 +258,6 @@ class Loading:
                 raise BadFile(f"{where} has the weight decay {decay}")
             if self._exact or not node.weight_decay:
                 settings["weight_decay"] = None if math.isnan(decay) else decay
-        if self._exact and facts and isinstance(node, Variable):
-            settings["_constant"] = facts["_constant"] is not None
         self.nodes[where], self._copies[id(node)] = node, (node, array, settings)
 
     def _plan_attribute(

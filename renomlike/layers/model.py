@@ -290,7 +290,7 @@ class Model(Branch):
             >>> model.params.w.shape
             (3, 2)
         """
-        part = Part(only, skip)
+        part = Part(self, only, skip)
         saving.write(filename, saving.Layout(self), part)
         return part.result()
 
@@ -315,7 +315,7 @@ class Model(Branch):
         Raises:
             ValueError: The file is damaged, foreign or newer, or does not fit this model.
         """
-        part = Part(only, skip, strict)
+        part = Part(self, only, skip, strict)
         with loading.reporting("load", filename):
             loading.Loading(self, hdf5.read(filename, ("values", "types")), part).commit()
         return part.result()

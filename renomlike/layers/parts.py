@@ -4,22 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 
+from .tree import Branch
+
 Names = str | Iterable[str] | None
 """Dotted names of layers or parameters, in which ``*`` stands for any text."""
-
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    """Whether a dotted name, or that of a layer above it, is one of the patterns or fits one."""
-    return any(name == p or fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
-
-
-def check_patterns(action: str, patterns: Iterable[str], names: Sequence[str]) -> None:
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f'{action}: needs names such as "head" or "*.b", not {pattern!r}')
-        if not any(matches(name, [pattern]) for name in names):
-            shown = ", ".join([name for name in dict.fromkeys(names) if name][:8])
-            raise ValueError(f"{action}: nothing is named {pattern!r}; the names begin {shown}")
 
 
 @dataclass
@@ -47,34 +35,58 @@ class Report:
 
 
 def _listed(names: Names) -> list[str]:
+    if names is None:
+        return []
     return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
 
 
 class Part:
-    """The part of a model that one call saves or loads.
+    """The part of a model that one call saves, loads or freezes.
 
     Attributes:
         known: Names that a pattern may mean, beside those of the model and of the values given.
     """
 
-    def __init__(self, only: Names = None, skip: Names = None, strict: bool = True) -> None:
-        self.only = None if only is None else _listed(only)
-        self.skip = [] if skip is None else _listed(skip)
+    def __init__(
+        self, model: Branch | None, only: Names = None, skip: Names = None, strict: bool = True
+    ) -> None:
+        self.only, self.skip = None if only is None else _listed(only), _listed(skip)
         self.strict, self.report = strict, Report()
         self.known: list[str] = []
         self.is_whole = strict and only is None and not self.skip
+        self._other_names = model._other_names() if model is not None and (only or skip) else []
+
+    def _matches(self, name: str, patterns: Sequence[str]) -> bool:
+        """Whether a pattern fits a dotted name, or a layer above it by any of that one's names."""
+        spellings, unused = [name], self._other_names
+        for each in spellings:
+            if any(
+                each == p or fnmatchcase(each, p) or fnmatchcase(each, f"{p}.*") for p in patterns
+            ):
+                return True
+            above = [pair for pair in unused if f"{each}.".startswith(f"{pair[0]}.")]
+            unused = [pair for pair in unused if pair not in above]
+            spellings += [other + each.removeprefix(first) for first, other in above]
+        return False
 
     def check(self, action: str, names: Sequence[str]) -> None:
-        check_patterns(action, [*(self.only or ()), *self.skip], [*names, *self.known])
+        names = [name for name in dict.fromkeys([*names, *self.known]) if name]
+        for pattern in (*(self.only or ()), *self.skip):
+            if not isinstance(pattern, str):
+                raise TypeError(f'{action}: needs names such as "head" or "*.b", not {pattern!r}')
+            if not any(self._matches(name, [pattern]) for name in ("", *names)):
+                shown = ", ".join(names[:8])
+                raise ValueError(f"{action}: nothing is named {pattern!r}; the names begin {shown}")
 
     def takes(self, name: str) -> bool:
-        return (self.only is None or matches(name, self.only)) and not matches(name, self.skip)
+        wanted = self.only is None or self._matches(name, self.only)
+        return wanted and not (self.skip and self._matches(name, self.skip))
 
     def chooses(self, name: str) -> bool:
         """`takes`, and a note in the report if not."""
-        if not self.takes(name):
+        if not (taken := self.takes(name)):
             self.report.skipped.append(name)
-        return self.takes(name)
+        return taken
 
     def result(self) -> Report | None:
         return None if self.is_whole else self.report

@@ -90,7 +90,7 @@ def _facts(key: str, node: Node) -> Tree:
     if isinstance(node, Variable):
         decay = np.nan if node.weight_decay is None else float(node.weight_decay)
         facts |= {f"{key}._auto_update": bool(node._auto_update), f"{key}._decay": decay}
-    if node._constant:
+    elif node._constant:
         facts[f"{key}._constant"] = True
     if node.itemsize == 2:
         facts[f"{key}._dtype"] = node.dtype.name

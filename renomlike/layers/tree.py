@@ -136,6 +136,18 @@ class Branch:
     def _walk(self, afresh: bool = False) -> list[tuple[Path, Self]]:
         return [(path, model) for path, model, _ in self._walk_members(afresh)]
 
+    def _other_names(self) -> list[tuple[str, str]]:
+        """The first dotted name of each layer that is held in several places, with each other."""
+        entries = list(self._walk_members())
+        paths = {id(model): path for path, model, _ in entries}
+        pairs = []
+        for path, _, members in entries:
+            for keys, member in members:
+                first, other = paths.get(id(member)), (*path, dotted(keys))
+                if first is not None and first not in (other, path[: len(first)]):  # No parent.
+                    pairs.append((dotted(first[1:]), dotted(other[1:])))
+        return pairs
+
     def _survey(self) -> Survey:
         params = self.params
         if params._survey is None or not params._survey.is_true_of(self):

@@ -17,7 +17,7 @@ from ..base.dtypes import bfloat16, complex_of
 from ..core import Node, Variable
 from ..cuda import runtime
 from . import undo
-from .parts import check_patterns, matches
+from .parts import Part
 from .tree import Keys, Path, dotted
 
 if TYPE_CHECKING:
@@ -118,12 +118,13 @@ def statistics(root: "Model") -> dict[str, Variable]:
 def set_frozen(action: str, root: "Model", patterns: Sequence[str], frozen: bool) -> None:
     found = slots(root, afresh=True)
     layers = {".".join(path[1:]): model for path, model in root._walk()}
-    check_patterns(action, patterns, [*(slot.name for slot in found), *layers])
+    part = Part(root, patterns or None)
+    part.check(action, [*(slot.name for slot in found), *layers])
     for name, model in layers.items():
-        if not patterns or matches(name, patterns):
+        if part.takes(name):
             model.params._frozen = frozen
     for slot in found:
-        if isinstance(slot.node, Variable) and (not patterns or matches(slot.name, patterns)):
+        if isinstance(slot.node, Variable) and part.takes(slot.name):
             slot.node._constant = frozen
     runtime.invalidate_graphs()
 
