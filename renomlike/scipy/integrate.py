@@ -1,0 +1,249 @@
+"""``scipy.integrate``: ordinary differential equations, differentiated by the adjoint method.
+
+The adjoint equation runs backwards along an interpolant of the solution, and the derivative of
+that is the equation of the tangents, which runs forwards. So no equation is solved against its
+stable direction, as it would be if the state were recovered by going back in time.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .. import config
+from ..base import trees
+from ..base.types import Array, Thunks
+from ..core import Node, Op, arrays, dispatch, modes
+from ..cuda import runtime
+from ..ops.external import scipy_module
+from ..ops.operands import operand, raw
+from ..transforms.derivatives import jvp, vjp
+from ..transforms.values import as_array
+from ._closure import Closure, Unlisted
+from ._plain import has_nodes
+
+__all__ = ["odeint"]
+_TOLERANCE = 1.49012e-8  # SciPy's default.
+_MOST_STEPS = 100_000  # Between two times. The forward pass has shown that there is a solution.
+
+
+@dataclasses.dataclass
+class _System:
+    """An equation, and how to solve it.
+
+    Attributes:
+        slope: ``slope(y, t, p)`` for the vectors of the state and of the parameters.
+        options: Those of SciPy's ``odeint``.
+        check: Raises if the function no longer is what the forward pass solved.
+        info: SciPy's account of the last solution.
+    """
+
+    slope: Callable[[Array, Any, Array], Array]
+    options: dict[str, Any]
+    check: Callable[[], None]
+    info: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def on_host(self, p: Array, y: Array, t: float) -> Array:
+        return dispatch.to_value(self.slope(as_array("odeint", y), t, as_array("odeint", p)))
+
+    def tolerances(self) -> dict[str, float]:
+        given = {name: self.options.get(name) for name in ("rtol", "atol")}
+        return {name: _TOLERANCE if v is None else np.min(v) for name, v in given.items()}
+
+    def with_tangents(self) -> "_System":
+        """The state and the parameters, each followed by its tangent."""
+
+        def slope(y: Array, t: Any, p: Array) -> Array:
+            primals, tangents = zip(np.split(y, 2), np.split(p, 2), strict=True)
+            return np.concatenate(jvp(lambda y, p: self.slope(y, t, p), primals, tangents))
+
+        steps = {"hmax": self.options.get("hmax", 0.0), "mxstep": _MOST_STEPS}
+        return _System(slope, self.tolerances() | steps, self.check)
+
+
+@contextlib.contextmanager
+def _solving(*values: Array) -> Iterator[list[Array]]:
+    """The values as SciPy's solver takes them. Their function's ops are no part of our graph."""
+    runtime.refuse_in_capture("calls odeint, whose steps depend on the values")
+    with config.using(precision=np.float64), modes.using(interceptors=(), in_backward=False):
+        yield [np.asarray(arrays.to_device(x, False), np.float64) for x in values]
+
+
+class Odeint(Op):
+    @staticmethod
+    def forward(xp: ModuleType, y0: Array, t: Array, p: Array, system: _System) -> Array:
+        with _solving(y0, t, p) as (start, times, parameters):
+            slope = functools.partial(system.on_host, parameters)
+            options = system.options | {"full_output": True}
+            y, system.info = scipy_module("integrate").odeint(slope, start, times, **options)
+        return arrays.to_device(y.astype(y0.dtype), xp is not np)
+
+    @staticmethod
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, y0: Array, t: Array, p: Array, system: _System
+    ) -> Thunks:
+        system.check()
+        both = functools.cache(lambda: Adjoint.on(y0, t, p, dy, system=system))
+
+        def dt() -> Array:
+            # A later start moves the whole solution back along its first slope.
+            weights = xp.concatenate([dy[:1] - both()[: len(y0)], dy[1:]])
+            states, times, parameters = (as_array("odeint", x) for x in (y, t, p))
+            slopes = [system.slope(*each, parameters) for each in zip(states, times, strict=True)]
+            stack = np.stack(slopes)
+            return (weights * (stack if isinstance(dy, Node) else raw(stack))).sum(1)
+
+        return (lambda: both()[: len(y0)]), dt, (lambda: both()[len(y0) :])
+
+
+class Adjoint(Op):
+    """The gradients of ``y0`` and ``p`` in one vector, given those of the solution."""
+
+    @staticmethod
+    def forward(
+        xp: ModuleType, y0: Array, t: Array, p: Array, weights: Array, system: _System
+    ) -> Array:
+        with _solving(y0, t, p, weights) as values:
+            return arrays.to_device(_adjoint(system, *values).astype(y0.dtype), xp is not np)
+
+    @staticmethod
+    def gradients(
+        xp: ModuleType,
+        dy: Array,
+        y: Array,
+        y0: Array,
+        t: Array,
+        p: Array,
+        weights: Array,
+        system: _System,
+    ) -> Thunks:
+        n, larger = len(y0), system.with_tangents()
+        inputs = xp.concatenate([y0, dy[:n]]), t, xp.concatenate([p, dy[n:]])
+        path = Odeint.on(*inputs, system=larger)
+        on_tangents = xp.concatenate([0 * weights, weights], 1)
+        dy0, dt, dp = Odeint.gradients(xp, on_tangents, path, *inputs, larger)
+        assert dy0 and dp
+        return (lambda: dy0()[:n]), dt, (lambda: dp()[: len(p)]), (lambda: path[:, n:])
+
+
+def _adjoint(system: _System, y0: Array, t: Array, p: Array, weights: Array) -> Array:
+    n, integrate = len(y0), scipy_module("integrate")
+    state, scale = np.zeros(n + len(p)), np.abs(weights[1:]).max(initial=0)
+    if not np.isfinite(scale):
+        return state + np.nan
+    if scale == 0 or t[0] == t[-1]:
+        return np.concatenate([weights.sum(0), state[n:]])
+    longest, tolerances = system.options.get("hmax", 0.0), system.tolerances()
+    path = integrate.solve_ivp(
+        lambda t, y: system.on_host(p, y, t),
+        t[[0, -1]],
+        y0,
+        "LSODA",
+        dense_output=True,
+        max_step=longest or np.abs(np.diff(t)).max(),
+        **tolerances,
+    )
+    if not path.success:
+        raise ValueError(f"odeint: there is no gradient, as the solver failed: {path.message}")
+
+    def slope(state: Array, t: float) -> Array:
+        pullback = vjp(lambda y, p: system.slope(y, t, p), path.sol(t), p)[1]
+        return -np.concatenate(pullback(state[:n]))
+
+    # Nothing depends on the parameters' gradients, so a band is all that a stiff solver needs.
+    options = {"ml": n - 1, "mu": n - 1, "hmax": longest, "mxstep": _MOST_STEPS, **tolerances}
+    for i in range(len(t) - 1, 0, -1):
+        state[:n] += weights[i] / scale  # The tolerances are for values near 1.
+        if t[i] != t[i - 1] and state[:n].any():
+            state = integrate.odeint(slope, state, t[[i, i - 1]], tcrit=[t[i - 1]], **options)[1]
+    return state * scale + np.pad(weights[0], (0, len(p)))
+
+
+def _system(function: Callable[..., Any], closure: Closure, options: dict[str, Any]) -> _System:
+    """The user's function, with all the Nodes that it uses cut from one vector."""
+    shapes = [node.shape for node in closure.nodes]
+    edges = list(itertools.accumulate((node.size for node in closure.nodes), initial=0))
+    first: list[Any] = []
+
+    def slope(y: Array, t: Any, p: Array) -> Array:
+        parts = [p[a:b].reshape(s) for a, b, s in zip(edges, edges[1:], shapes, strict=False)]
+        result = np.ravel(operand(closure.run(lambda: function(y, t), parts)))
+        if result.shape != y.shape:
+            raise ValueError(f"odeint: func gave {result.size} values for a y0 of {y.size}")
+        result = as_array("odeint", result * 1.0 if result.dtype.kind in "iub" else result)
+        if not first:
+            first.extend([(y, t, p), dispatch.to_value(result), closure.used])
+        return result
+
+    def check() -> None:
+        if not first:
+            return
+        with _solving():
+            values = dispatch.to_value(slope(*first[0]))
+        if closure.used != first[2] or not np.allclose(values, first[1], 1e-5, 0, equal_nan=True):
+            raise ValueError(
+                "odeint: func gives other results in the backward pass than it gave in the forward "
+                "pass; pass what changes in args"
+            )
+
+    return _System(slope, options, check)
+
+
+def odeint(
+    func: Callable[..., Any],
+    y0: ArrayLike,
+    t: ArrayLike,
+    args: tuple = (),
+    *more: Any,
+    **options: Any,
+) -> Any:
+    """The solution of ``dy/dt = func(y, t, *args)`` at the times t, of shape (len(t), len(y0)).
+
+    It differentiates in ``y0``, ``t``, the Nodes in ``args`` and those that ``func`` closes over,
+    such as a model's weights. ``func`` returns an array or a list; ``np.array([a, b])`` would drop
+    their history. The other arguments are SciPy's, whose solver takes the steps, in float64.
+
+    Example:
+        >>> decay = lambda rate: odeint(lambda y, t: -rate * y, 1.0, [0, 2])[-1, 0]
+        >>> rm.grad(decay)(0.0).round(4)
+        np.float64(-2.0)
+    """
+    theirs = scipy_module("integrate").odeint
+    names = list(inspect.signature(theirs).parameters)[4:]
+    options |= dict(zip(names, more, strict=False))
+    if not isinstance(args, tuple):
+        raise TypeError(f"odeint: args is a {type(args).__name__}; give a tuple, such as (rate,)")
+    closure = Closure("odeint")
+    for node in trees.leaves(args, Node):
+        closure.add(node)
+    if not has_nodes(y0, t, args):
+        with contextlib.suppress(Unlisted):
+            return theirs(
+                lambda *given: dispatch.to_values(closure.run(lambda: func(*given), ())),
+                *(y0, t, args),
+                **options,
+            )
+
+    start, times = np.atleast_1d(operand(y0)), operand(t)
+    if start.ndim != 1 or times.ndim != 1 or not times.size:
+        raise ValueError(f"odeint: y0 is {start.shape} and t is {times.shape}; give two vectors")
+    time_first, _ = options.pop("tfirst", False), options.pop("Dfun", None)
+    # Backward calls the function again, by when the caller may have written to the arrays.
+    kept = trees.map_leaves(lambda x: x if isinstance(x, Node) else x.copy(), args, np.ndarray)
+
+    def function(y: Array, t: Any) -> Any:
+        return func(*((t, y) if time_first else (y, t)), *closure.swapped(kept))
+
+    while True:
+        system = _system(function, closure, options)
+        p = np.concatenate([np.zeros(0), *map(np.ravel, closure.nodes)])
+        with contextlib.suppress(Unlisted):  # Then it begins again, with one more parameter.
+            y = Odeint.apply(start, times, p, system=system)
+            return (y, system.info) if options.get("full_output") else y

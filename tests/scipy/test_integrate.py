@@ -1,0 +1,87 @@
+"""``odeint`` against closed forms and finite differences of SciPy's solutions."""
+
+import numpy as np
+import pytest
+import scipy.integrate
+
+import renomlike as rm
+from renomlike.scipy.integrate import odeint
+
+from ..helpers import assert_close
+
+TIMES = np.array([0, 0.5, 0.5, 1])
+
+
+def decay(rate, start=2.0):
+    return odeint(lambda y, t: -rate * y, start, TIMES)[-1, 0]
+
+
+def test_a_closure_differentiates_to_any_order(device):
+    function = decay
+    for order in range(3):
+        assert_close(rm.to_value(function(0.7)), (-1) ** order * 2 * np.exp(-0.7), 1e-6)
+        function = rm.grad(function)
+    assert_close(rm.jvp(decay, (0.7, 2.0), (0.0, 1.0))[1], np.exp(-0.7), 1e-6)
+
+
+def test_mapped_parameters():
+    rates = np.array([0.0, 0.5])
+    assert_close(rm.vmap(decay)(rates), 2 * np.exp(-rates), 1e-6)
+    assert_close(rm.vmap(rm.grad(decay))(rates), -2 * np.exp(-rates), 1e-6)
+
+
+def test_the_hessian_in_the_start_the_times_and_the_arguments():
+    def solved(x):
+        return odeint(lambda t, y, p: [p["a"] * t * y[0]], x[0], x[1:3], ({"a": x[3]},), tfirst=1)
+
+    def exact(x):
+        return x[0] * np.exp(x[3] * (x[2] ** 2 - x[1] ** 2) / 2)
+
+    x = np.array([1.5, 0.6, 0.2, -0.8])
+    assert_close(rm.hessian(lambda x: solved(x)[1, 0])(x), rm.hessian(exact)(x), 1e-6)
+
+
+def test_a_stiff_equation():
+    """Going back in time from the end would multiply its errors by exp(1000)."""
+
+    def end(solve, rate):
+        return solve(lambda y, t, k: k * (np.cos(t) - y), 0.0, [0, 1], (rate,), rtol=1e-10)[1, 0]
+
+    def exact(k):
+        return k * (k * np.cos(1) + np.sin(1)) / (k * k + 1)
+
+    assert end(odeint, 1e3) == end(scipy.integrate.odeint, 1e3)
+    np.testing.assert_allclose(rm.grad(end, 1)(odeint, 1e3), rm.grad(exact)(1e3), 2e-2)
+
+
+def test_a_model_as_the_slope(float64):
+    def loss(layer):
+        return np.sum(odeint(lambda y, t: layer(y[None]), [1.0], [0, 1])[1])
+
+    layer = rm.Dense(1, ignore_bias=True)
+    with layer.train():
+        found = loss(layer).grad().get(layer.params.w)
+    assert_close(found, np.exp(layer.params.w.as_ndarray()), 1e-6)
+    assert_close(rm.grad(loss)(layer)["w"], found, 1e-6)
+
+
+def test_a_node_that_only_a_later_branch_uses():
+    def end(push):
+        return odeint(lambda y, t: push * (t - 1) if t > 1 else 0, 0.0, [0, 1, 3])[-1, 0]
+
+    assert_close(rm.grad(end)(5.0), 2.0, 1e-5)
+
+
+def test_what_would_give_a_wrong_gradient_is_refused():
+    def rebound(x):
+        factor = 1.0
+        y = odeint(lambda y, t: -factor * y, x, TIMES)
+        factor = 2.0
+        return y.sum()
+
+    with pytest.raises(ValueError, match="other results in the backward pass"):
+        rm.grad(rebound)(1.0)
+    with pytest.raises(ValueError, match="would drop the history"):
+        rm.grad(lambda x: odeint(lambda y, t: np.array([-y[0]]), x, TIMES).sum())(1.0)
+    with pytest.raises(ValueError, match="2 values for a y0 of 1"):
+        odeint(lambda y, t: [1, 2], rm.Node(1.0), TIMES)
