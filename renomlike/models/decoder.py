@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from ..core import Node, arrays
 from ..cuda import runtime
 from ..layers.dense import Dense
+from ..layers.dropout import Dropout
 from ..layers.embedding import Lookup
 from ..layers.model import Model
 from ..ops.linalg.matmul import linear
@@ -75,6 +76,10 @@ class Decoder(Pretrained):
             self.head = untied_head(source, "lm_head", self.tokens)
         else:
             self.head = self._classifier(source, self.tokens.params.w.shape[1])
+        if self.task == "token-classification":
+            rates = self.config.get("classifier_dropout"), self.config.get("hidden_dropout"), 0.1
+            rate = next(rate for rate in rates if rate is not None)
+            self.head_dropout = Dropout(rate)
 
     def _embed(self, ids: ArrayLike, positions: ArrayLike) -> Node:
         return self.tokens(ids)
@@ -121,7 +126,7 @@ class Decoder(Pretrained):
             x = self._last_tokens(x, ids, seen)
         x = self.norm(x[:, -1:] if last_only and steps > 1 else x)
         if self.head is not None:
-            return self.head(x)
+            return self.head(self.head_dropout(x) if self.task == "token-classification" else x)
         return x if self.task == "features" else linear(x, self.tokens.params.w.T)
 
     def _last_tokens(self, x: Node, ids: ArrayLike, seen: np.ndarray | None) -> Node:

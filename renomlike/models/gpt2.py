@@ -11,6 +11,13 @@ from .pretrained import Head
 from .source import Source
 from .transformer import ACTIVATIONS, Block, FeedForward, SelfAttention
 
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+
 
 class GPT2(Decoder):
     """Learnt positions, and blocks that begin with layer norm."""
@@ -37,15 +44,13 @@ class GPT2(Decoder):
         "tie_word_embeddings": True,
         **dict.fromkeys(["embd_pdrop", "attn_pdrop", "resid_pdrop"], 0.1),
     }
-    spare = r"\.attn\.(masked_)?bias$"
+    spare = r"\.attn\.(masked_)?bias$|^multiple_choice_head\."
 
     def _build(self, source: Source, for_head: Source) -> None:
         config = source.config
-        width, heads, self._most_positions = (
-            config["n_embd"],
-            config["n_head"],
-            config["n_positions"],
-        )
+        config |= {own: config[other] for other, own in _ALIASES.items() if other in config}
+        width, heads = config["n_embd"], config["n_head"]
+        self._most_positions = config["n_positions"]
         inner = config["n_inner"] or 4 * width
         activation = source.choose("activation_function", ACTIVATIONS)
         scale = (width // heads) ** -0.5 if config["scale_attn_weights"] else 1.0

@@ -50,10 +50,8 @@ class Llama(Decoder):
         config = source.config
         width, inner = config["hidden_size"], config["intermediate_size"]
         heads = config["num_attention_heads"]
-        shared, depth = (
-            config["num_key_value_heads"] or heads,
-            config.get("head_dim") or width // heads,
-        )
+        shared = config["num_key_value_heads"] or heads
+        depth = config.get("head_dim") or width // heads
         activation = source.choose("hidden_act", ACTIVATIONS)
         qkv_bias, out_bias, mlp_bias = self._biases(config)
         norm = functools.partial(source.rms_norm, width=width, epsilon=config["rms_norm_eps"])

@@ -1,5 +1,6 @@
 """From a name or a folder to a model."""
 
+import functools
 import json
 import os
 import re
@@ -30,9 +31,14 @@ from .vit import ViT
 FAMILIES: dict[str, type[Pretrained]] = {
     family.family.lower(): family for family in (GPT2, Llama, Mistral, Qwen2, Bert, ViT, ResNet)
 }
-_OTHER_NAMES = {"BertForPreTraining": "BertForMaskedLM", "LLaMAForCausalLM": "LlamaForCausalLM"}
+_OTHER_NAMES = {
+    "BertForPreTraining": "BertForMaskedLM",
+    "GPT2DoubleHeadsModel": "GPT2LMHeadModel",
+    "LLaMAForCausalLM": "LlamaForCausalLM",
+}
 _WITH_CLASSES = "classification", "token-classification"
 _NAME = "from_pretrained"
+_GENERATION, _INDEX = "generation_config.json", "model.safetensors.index.json"
 
 
 def _folder(source: str | os.PathLike[str], revision: str | None, *files: str) -> Path:
@@ -41,10 +47,17 @@ def _folder(source: str | os.PathLike[str], revision: str | None, *files: str) -
         return Path(source)
     if os.path.exists(source):
         raise ValueError(f"{_NAME}: {source} is a file; pass the folder that holds config.json")
-    if not isinstance(source, str) or os.path.isabs(source) or source.startswith("."):
+    if not isinstance(source, str) or os.path.isabs(source) or source.startswith((".", "~")):
         raise FileNotFoundError(f"{_NAME}: there is no folder {source}")
     with hub.client(_NAME, source, "config.json and safetensors") as client:
-        return Path(client.snapshot_download(source, revision=revision, allow_patterns=list(files)))
+
+        class Progress(client.utils.tqdm):  # type: ignore[name-defined]
+            """Stays hidden if all is in the cache."""
+
+            __init__ = functools.partialmethod(client.utils.tqdm.__init__, delay=2)
+
+        options = {"revision": revision, "allow_patterns": list(files), "tqdm_class": Progress}
+        return Path(client.snapshot_download(source, **options))
 
 
 def _read_json(path: Path) -> Config:
@@ -113,7 +126,8 @@ def _source(family: type[Pretrained], config: Config, tensors: Tensors, dtype: n
 
     def read(name: str, shape: Shape) -> np.ndarray:
         if name not in keys:
-            advice = "; for a new head pass classes=" if name.startswith(HEAD_NAMES) else ""
+            advice = '; for a new head pass classes=, and for none task="features"'
+            advice = advice if name.startswith(HEAD_NAMES) else ""
             raise BadFile(f"it lacks the weight {family.stored_name(name)}{advice}")
         key = keys[name]
         if tensors.shapes[key] != shape:
@@ -140,7 +154,8 @@ def from_pretrained(
 
     Args:
         name_or_folder: A name on Hugging Face, from where it is downloaded once, or a folder.
-        dtype: That of the weights, such as ``"bfloat16"``. By default ``precision``.
+        dtype: That of the weights, such as ``"bfloat16"``, or ``"auto"`` for the one that
+            ``config.json`` names. By default ``precision``.
         task: The head, in place of the checkpoint's own: ``"text-generation"``, ``"fill-mask"``,
             ``"classification"``, ``"token-classification"``, ``"question-answering"``, or
             ``"features"`` for none.
@@ -157,10 +172,13 @@ def from_pretrained(
         >>> model.generate([504, 3575, 282, 4649, 314], max_new_tokens=1)  # doctest: +SKIP
         array([ 504, 3575,  282, 4649,  314, 7042])
     """
-    kind = float_type(_NAME, settings.precision if dtype is None else dtype)
     # The settings come first, so that a model which is refused is not downloaded.
-    config = from_timm(_read_json(_folder(name_or_folder, revision, "config.json") / "config.json"))
+    folder = _folder(name_or_folder, revision, "config.json", _GENERATION, _INDEX)
+    config = from_timm(_read_json(folder / "config.json"))
     family = _family(config)
+    if isinstance(dtype, str) and dtype == "auto":
+        dtype = config.get("dtype") or config.get("torch_dtype")
+    kind = float_type(_NAME, settings.precision if dtype is None else dtype)
     task = _task(family, config, task, classes)
     if classes is not None:
         labels = [f"LABEL_{i}" for i in range(classes)]
@@ -169,10 +187,12 @@ def from_pretrained(
             "id2label": {str(i): label for i, label in enumerate(labels)},
             "label2id": {label: i for i, label in enumerate(labels)},
         }
-    folder = _folder(name_or_folder, revision, "generation_config.json", "model*.safetensors*")
+    shards = _read_json(folder / _INDEX).get("weight_map") if (folder / _INDEX).exists() else None
+    files = set(map(str, shards.values())) if isinstance(shards, dict) else {"model.safetensors"}
+    folder = _folder(name_or_folder, revision, "config.json", _GENERATION, _INDEX, *files)
     with reporting(_NAME, name_or_folder):
         source = _source(family, config, Tensors(folder), kind)
         model = family(source, task, new_head=classes is not None)
-    if isinstance(model, Decoder) and (file := folder / "generation_config.json").exists():
+    if isinstance(model, Decoder) and (file := folder / _GENERATION).exists():
         model.generation_config = _read_json(file)
     return model

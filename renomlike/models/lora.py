@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from numbers import Real
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..base.dtypes import FLOAT32
 from ..core import Node, Variable, modes
 from ..cuda import runtime
 from ..layers.attention import MultiHeadAttention
@@ -25,26 +26,36 @@ M = TypeVar("M", bound=Model)
 
 
 class Adapter(Model):
-    """``scale * a @ b``, to add to a matrix. b starts at 0."""
+    """``scale * a @ b``, to add to some runs of a matrix's columns. b starts at 0.
 
-    SERIALIZED = ("scale",)
+    Each run has its own factors, as if it were a layer. Those of all runs lie side by side, so
+    that two products do for them all.
+    """
 
-    def __init__(self, matrix: Node, rank: int, scale: float, dropout: float) -> None:
-        (inputs, outputs), self.scale, self.dropout = matrix.shape, scale, dropout
-        a = np.random.uniform(-1, 1, (inputs, rank)) / math.sqrt(inputs)
-        b = np.zeros((rank, outputs))
+    def __init__(
+        self, matrix: Node, runs: Sequence[slice], rank: int, scale: float, dropout: float
+    ) -> None:
+        (inputs, outputs), self.dropout = matrix.shape, dropout
+        a = np.random.uniform(-1, 1, (inputs, len(runs) * rank)) / math.sqrt(inputs)
+        b, scales = np.zeros((rank, outputs)), np.zeros((len(runs), 1, outputs))
+        for row, run in zip(scales, runs, strict=True):
+            row[:, run] = scale
         self.params = {"a": Variable(a, weight_decay=0), "b": Variable(b, weight_decay=0)}
+        self.scales = Variable(scales, auto_update=False)
+        self.freeze("scales")
+
+    def _factors(self, dtype: np.dtype) -> tuple[Node, Node]:
+        a, b = self.params["a"], self.params["b"] * self.scales
+        if dtype.itemsize == 2:  # Or a 16-bit model would go on in 32 bits.
+            a, b = a.astype(dtype), b.astype(dtype)
+        return a, b.reshape(a.shape[1], -1)
 
     def forward(self, x: Node) -> Node:
-        a, b = self.params["a"] * self.scale, self.params["b"]
-        if x.dtype.itemsize == 2:  # Or a 16-bit model would go on in 32 bits.
-            a, b = a.astype(x.dtype), b.astype(x.dtype)
+        a, b = self._factors(x.dtype)
         return linear(linear(x if self.inference else drop(x, self.dropout), a), b)
 
     def added_to(self, matrix: Node) -> Node:
-        return (matrix + linear(self.params["a"] * self.scale, self.params["b"])).astype(
-            matrix.dtype
-        )
+        return (matrix + linear(*self._factors(FLOAT32))).astype(matrix.dtype)
 
 
 class LoRADense(Dense):
@@ -77,33 +88,42 @@ def _adapted_layers(name: str, model: Model) -> list[LoRADense | LoRAAttention]:
     return [layer for layer in model.iter_models() if isinstance(layer, LoRADense | LoRAAttention)]
 
 
-def _chosen(
-    model: Model, targets: str | Sequence[str] | None, whole: list[Model]
-) -> dict[str, Model]:
-    """The layers to adapt, by dotted name."""
-    layers = {
-        ".".join(path[1:]): layer
-        for path, layer in model._walk()
-        if type(layer) in _ADAPTED and not any(layer is other for other in whole)
-    }
-    if targets is None:
-        heads = [each.head for each in model.iter_models() if isinstance(each, Pretrained)]
-        return {name: layer for name, layer in layers.items() if layer not in heads}
-    chosen = {}
-    for target in [targets] if isinstance(targets, str) else targets:
+class _Target(NamedTuple):
+    """A layer, or the columns of it that transformers keeps as a layer of their own."""
+
+    layer: Model
+    names: list[str]  # The dotted one first.
+    columns: slice = slice(None)
+
+
+def _targets(model: Model, pretrained: list[Pretrained], whole: list[Model]) -> list[_Target]:
+    """All that could be adapted."""
+    modules = {key: runs for each in pretrained for key, runs in each._modules().items()}
+    found = []
+    for path, layer in model._walk():
+        if type(layer) in _ADAPTED and layer not in whole:
+            name = ".".join(path[1:])
+            runs = modules.get(id(layer), {name: slice(None)})
+            found += [_Target(layer, [name, theirs], run) for theirs, run in runs.items()]
+    return found
+
+
+def _matching(targets: list[_Target], patterns: str | Sequence[str]) -> list[_Target]:
+    chosen = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
         found = {
-            name: layer
-            for name, layer in layers.items()
-            if fnmatchcase(f".{name}.", f"*.{target}.*")
+            number
+            for number, target in enumerate(targets)
+            if any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in target.names)
         }
         if not found:
-            ends = sorted({name.rpartition(".")[2] for name in layers})
+            ends = sorted({name.rpartition(".")[2] for each in targets for name in each.names})
             raise ValueError(
-                f"add_lora: no Dense or MultiHeadAttention layer matches {target!r}; their names "
+                f"add_lora: no Dense or MultiHeadAttention layer matches {pattern!r}; their names "
                 f"end in {', '.join(ends)}"
             )
         chosen |= found
-    return chosen
+    return [targets[number] for number in sorted(chosen)]
 
 
 def add_lora(
@@ -124,7 +144,8 @@ def add_lora(
         alpha: By default twice the rank.
         dropout: The share of a `Dense` layer's input that its adapter loses in training.
         targets: Parts of dotted names, such as ``["qkv", "blocks.3"]``, in which ``*`` stands for
-            any text. By default every `Dense` and `MultiHeadAttention` but a pretrained head.
+            any text. A pretrained model also answers to transformers' names, such as ``"q_proj"``.
+            By default every `Dense` and `MultiHeadAttention` but a pretrained head.
 
     Example:
         >>> model = rm.add_lora(rm.Sequential([rm.Dense(64, (32,))]), rank=2)
@@ -142,10 +163,14 @@ def add_lora(
     scale, dropout = 2.0 if alpha is None else alpha / rank, checked_ratio("add_lora", dropout)
     pretrained = [each for each in model.iter_models() if isinstance(each, Pretrained)]
     whole = [layer for each in pretrained for layer in each._trained_with_adapters()]
-    layers = _chosen(model, targets, whole)
-    if not layers:
+    chosen = _targets(model, pretrained, whole)
+    if targets is None:
+        chosen = [each for each in chosen if all(each.layer is not p.head for p in pretrained)]
+    else:
+        chosen = _matching(chosen, targets)
+    if not chosen:
         raise ValueError("add_lora: the model has no Dense or MultiHeadAttention layer to adapt")
-    for name, layer in layers.items():
+    for layer, (name, _), _ in chosen:
         if not layer.params:
             raise ValueError(
                 f"add_lora: {name or 'the layer'} has no weights yet; call the model first"
@@ -158,10 +183,11 @@ def add_lora(
     model.freeze()
     for layer in whole:
         layer.unfreeze()
-    for layer in layers.values():
+    for layer in {id(each.layer): each.layer for each in chosen}.values():
         layer.__class__, matrices = _ADAPTED[type(layer)]
+        runs = [each.columns for each in chosen if each.layer is layer]
         adapters = {
-            name: Adapter(layer.params[name], int(rank), scale, dropout) for name in matrices
+            name: Adapter(layer.params[name], runs, int(rank), scale, dropout) for name in matrices
         }
         for adapter in adapters.values():
             adapter.inference, adapter.auto_update = layer.inference, layer.auto_update

@@ -82,6 +82,15 @@ class Pretrained(Model):
         """The layers that `add_lora` leaves to be trained whole."""
         return [self.head] if self.head is not None and self.heads[self.task].module else []
 
+    def _modules(self) -> dict[int, dict[str, slice]]:
+        """By the ``id`` of a layer with a matrix, the columns of each of transformers' in it."""
+        layers = {".".join((*path[1:], "w")): layer for path, layer in self._walk()}
+        return {
+            id(layers[name]): stored.columns()
+            for name, (stored, _) in self._layout.places.items()
+            if name in layers
+        }
+
     def _unused_tensors(self, entries: dict[str, Entry]) -> dict[str, Entry]:
         """What transformers looks for beside these, though it computes nothing from it."""
         return {}
@@ -127,4 +136,6 @@ class Pretrained(Model):
         dtype = next(iter(weights.values())).dtype.name
         architecture = self.family + self.heads[self.task].architecture
         changes = {"architectures": [architecture], "dtype": dtype, "torch_dtype": dtype}
-        write_json(folder / "config.json", self.config | changes)
+        own_code = "auto_map"  # It was not run, and is not in this folder.
+        config = {key: value for key, value in self.config.items() if key != own_code}
+        write_json(folder / "config.json", config | changes)

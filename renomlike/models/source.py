@@ -18,6 +18,7 @@ from ..layers.embedding import Lookup
 from ..layers.model import Model
 from ..layers.norm import LayerNorm, RMSNorm
 from ..layers.parametrized import unbuilt
+from ..layers.weights import statistics
 
 Config = dict[str, Any]
 Read = Callable[[str, Shape], np.ndarray]
@@ -60,14 +61,22 @@ class Stored:
     tensors: tuple[tuple[str, Shape], ...]
     transposed: bool = False
 
+    def columns(self) -> dict[str, slice]:
+        """Where each tensor lies in a matrix, by its module's name."""
+        runs, start = {}, 0
+        for name, shape in self.tensors:
+            stop = start + shape[0 if self.transposed else -1]
+            runs[name.removesuffix(".weight")], start = slice(start, stop), stop
+        return runs
+
     def load(self, read: Read, dtype: np.dtype) -> np.ndarray:
         parts = (read(*tensor).astype(dtype, copy=False) for tensor in self.tensors)
         if not self.transposed:
             return np.concatenate(list(parts)) if self.tensors[1:] else next(parts)
-        edges = np.cumsum([0, *(shape[0] for _, shape in self.tensors)])
-        weight = np.empty((self.tensors[0][1][1], edges[-1]), dtype)
-        for part, columns in zip(parts, np.split(weight, edges[1:-1], 1), strict=True):
-            _transpose(part, columns)
+        runs = list(self.columns().values())
+        weight = np.empty((self.tensors[0][1][1], runs[-1].stop), dtype)
+        for part, run in zip(parts, runs, strict=True):
+            _transpose(part, weight[:, run])
         return weight
 
     def tensor(self, number: int, weight: Node) -> np.ndarray:
@@ -80,12 +89,7 @@ class Stored:
 
 def weights_of(model: Model) -> dict[str, Node]:
     """The parameters and the running statistics, by dotted name."""
-    statistics = {
-        ".".join((*path[1:], name)): variable
-        for path, layer in model._walk()
-        for name, variable in layer._running_statistics().items()
-    }
-    return model.parameters() | statistics
+    return {**model.parameters(), **statistics(model)}
 
 
 class Source:

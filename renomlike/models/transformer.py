@@ -120,14 +120,14 @@ class SelfAttention(Model):
     window: int | None = None
 
     def forward(self, x: Node, context: Context, cache: KVCache | None) -> Node:
-        heads = split_heads(self.qkv(x), self.heads + 2 * self.kv_heads)
-        q, k, v = np.split(heads, [self.heads, self.heads + self.kv_heads], axis=1)
+        qkv = qk = split_heads(self.qkv(x), self.heads + 2 * self.kv_heads)
+        end = self.heads + self.kv_heads
         if context.frequencies is not None:
-            q, k = (rotary(z, context.positions, frequencies=context.frequencies) for z in (q, k))
+            qk = rotary(qkv[:, :end], context.positions, frequencies=context.frequencies)
         y = attention(
-            q,
-            k,
-            v,
+            qk[:, : self.heads],
+            qk[:, self.heads : end],
+            qkv[:, end:],
             causal=self.causal,
             mask=context.mask,
             scale=self.scale,
@@ -148,10 +148,11 @@ class FeedForward(Model):
     gated: bool = False
 
     def forward(self, x: Node) -> Node:
+        h = self.up(x)
         if not self.gated:
-            return self.down(self.activation(self.up(x)))
-        gate, values = np.split(self.up(x), 2, axis=-1)
-        return self.down(self.activation(gate) * values)
+            return self.down(self.activation(h))
+        half = h.shape[-1] // 2
+        return self.down(self.activation(h[..., :half]) * h[..., half:])
 
 
 @dataclass(eq=False, repr=False)

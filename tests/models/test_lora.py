@@ -38,6 +38,18 @@ def test_a_merged_fine_tune_loads_in_transformers(device, tmp_path, architecture
     assert_close(output(type(peer).from_pretrained(tmp_path), x), tuned, 1e-4)
 
 
+def test_transformers_layers_each_get_their_own_factors(device, tmp_path):
+    peer, x = saved(tmp_path, "LlamaForCausalLM"), inputs("Llama")
+    model = rm.add_lora(rm.from_pretrained(tmp_path), rank=2, targets=["q_proj", "v_proj"])
+    train(model, x)
+    rm.merge_lora(model).save_pretrained(tmp_path)
+    old, new = peer.state_dict(), type(peer).from_pretrained(tmp_path).state_dict()
+    changes = {key: (new[key] - old[key]).numpy() for key in old if not new[key].equal(old[key])}
+    assert [key.split(".")[-2] for key in changes] == ["q_proj", "v_proj"] * 2
+    assert [np.linalg.matrix_rank(change, 1e-5) for change in changes.values()] == [2] * 4
+    assert np.linalg.matrix_rank(np.concatenate(list(changes.values())[:2]), 1e-5) == 4
+
+
 def test_a_new_head_is_trained_whole(tmp_path):
     saved(tmp_path, "BertForMaskedLM")
     model = rm.add_lora(rm.from_pretrained(tmp_path, classes=3), targets="blocks.1.*.qkv")

@@ -43,11 +43,11 @@ def test_top_k_gives_the_largest_and_their_gradient(device, axis):
 )
 def test_classes_are_drawn_in_proportion(device, options, weights):
     with np.errstate(divide="ignore"):
-        logits = np.broadcast_to(np.log(SHARES) + 1.5, (4, 200, 6))
+        logits = np.broadcast_to(np.log(SHARES) + 1.5, (4, 2500, 6))
     ids = np.asarray(rm.sample(logits, **options))
     found = np.bincount(ids.ravel(), minlength=6) / ids.size
-    assert ids.shape == (4, 200) and np.array_equal(found > 0, weights > 0)
-    assert abs(found - weights / weights.sum()).max() < 0.05
+    assert ids.shape == (4, 2500) and np.array_equal(found > 0, weights > 0)
+    assert abs(found - weights / weights.sum()).max() < 0.02
 
 
 def test_a_captured_step_draws_anew_from_a_large_vocabulary(device):
