@@ -15,7 +15,7 @@ from ..base.types import Array
 from . import runtime, switch
 from .kernels import padding
 from .lowering import fusion
-from .lowering.pending import Buffer, form, is_waiting
+from .lowering.pending import Buffer, Pending, array_at, form, is_waiting, locate
 from .runtime import autotune, cupy
 from .runtime.binding import Binding, Refused, one_and_zero
 
@@ -351,10 +351,16 @@ def linear(product: Product, a: Array, b: Array, bias: Array, dtype: np.dtype) -
     key = product, left, right, kind, dtype, config.snapshot()
     known = _plans().get(key)
     if known is None or (first | second | row) & 15:
-        return _linear_by_views(product, fusion.force(a), fusion.force(b), bias, dtype, key)
+        return _linear_by_views(product, _for_now(a), _for_now(b), bias, dtype, key)
     out = Buffer(known[1])
     known[0].run(first, second, row, out.memory.ptr)
     return out
+
+
+def _for_now(value: Array) -> Array:
+    """An array for one launch. `fusion.force` would copy a view of a Variable, such as ``w.T``."""
+    place = type(value) is Pending and value.array is None and locate(value)
+    return array_at(*place) if place else fusion.force(value)
 
 
 def _locate(value: Array) -> tuple[int, Any]:
@@ -363,7 +369,7 @@ def _locate(value: Array) -> tuple[int, Any]:
         value = fusion.settle(value, None)
     if type(value) is Buffer and not value.form.flipped:
         return value.memory.ptr, value.form
-    array = fusion.force(value)
+    array = _for_now(value)
     return array.data.ptr, (array.shape, array.strides, array.dtype)
 
 
