@@ -8,6 +8,12 @@ import numpy as np
 Array: TypeAlias = np.ndarray
 """An array with NumPy's interface: NumPy's own, CuPy's or, inside a formula, a Node."""
 
+CupyArray: TypeAlias = Any
+"""CuPy's array, for calls that NumPy's lacks. CuPy ships no types."""
+
+Memory: TypeAlias = Any
+"""CuPy's ``MemoryPointer``."""
+
 Thunks: TypeAlias = Sequence[Callable[[], Array] | None]
 """What a gradient formula returns: for each input, a function that gives its gradient."""
 

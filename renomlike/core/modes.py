@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..base.dtypes import bfloat16
+from ..cuda import runtime
 
 
 class _Modes(threading.local):
@@ -65,6 +66,8 @@ def autocast(dtype: Any = "bfloat16") -> AbstractContextManager[None]:
     name = dtype if dtype is None or isinstance(dtype, str) else getattr(dtype, "__name__", dtype)
     if name not in (None, "bfloat16", "float16"):
         raise ValueError(f'autocast: dtype must be "bfloat16", "float16" or None, not {dtype!r}')
+    if name == "bfloat16" and runtime.active and not runtime.has_bfloat16():
+        raise ValueError(f"autocast: {runtime.FOR_BFLOAT16}")
     return using(autocast=name and str(name))
 
 

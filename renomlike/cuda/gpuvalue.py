@@ -8,7 +8,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .. import config
 from ..base.types import Array
-from . import cublas, runtime
+from . import products, runtime
+from .lowering import fusion
 from .runtime import cupy
 from .sharing import SharedValue
 
@@ -147,7 +148,7 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
             raise ValueError(
                 f"dot: cannot multiply {a.shape} by {b.shape}; give (..., n, k) and (..., k, m)"
             )
-        return self._wrap(cublas.matmul(a, b))
+        return self._wrap(fusion.force(products.matmul(a, b)))
 
     def tanh(self) -> "GPUValue":
         """The hyperbolic tangent."""

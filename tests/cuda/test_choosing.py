@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import renomlike as rm
-from renomlike.cuda import cublas
+from renomlike.cuda import cublas, products
 from renomlike.cuda.cudnn import backend, batch_norm, lrn, pooling, softmax
 from renomlike.cuda.runtime import autotune, cache, compiler
 from renomlike.cuda.runtime.binding import LibraryError, Refused
@@ -40,7 +40,7 @@ def forget(monkeypatch):
     """Be as a new process."""
     monkeypatch.setitem(vars(rm.cuda.cudnn_handler()), "_methods", {})
     cudnn_op._choices().clear()
-    cublas._plans().clear()
+    products._plans().clear()
     journal = cache.Journal(cache.folder() / "test")
     monkeypatch.setattr(autotune, "_winners", lambda: journal)
 

@@ -13,7 +13,7 @@ from ...base.dtypes import FLOAT32, promote
 from ...base.geometry import Geometry, Method, Result
 from ...base.layout import Shape
 from ...base.types import Array
-from .. import cublas
+from .. import products
 from ..lowering import fusion
 from ..runtime import compiler
 from .patches import Patches, channels_last, new_image
@@ -44,12 +44,12 @@ def product(result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
     groups, rows = geometry.groups, _matrix(a, geometry.groups)
     if result == "w":
         exact = promote(a.dtype, FLOAT32)
-        dw = cublas.matmul(_matrix(b, groups).swapaxes(-1, -2), rows, dtype=exact)
-        return shaped(dw, geometry.w)
+        dw = products.matmul(_matrix(b, groups), rows, None, exact, "a.T @ b")
+        return shaped(fusion.dense(dw), geometry.w)
     w = _matrix(b, 1)
     w = w if groups == 1 else w.reshape(groups, -1, w.shape[1])
-    rows = cublas.matmul(rows, w.swapaxes(-1, -2) if result == "y" else w)
-    rows = rows if groups == 1 else fusion.dense(rows.swapaxes(0, 1))
+    rows = fusion.force(products.matmul(rows, w, product="a @ b.T" if result == "y" else "a @ b"))
+    rows = fusion.dense(rows if groups == 1 else rows.swapaxes(0, 1))
     return shaped(rows, getattr(geometry, result))
 
 

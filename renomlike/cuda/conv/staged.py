@@ -50,11 +50,12 @@ class Staged:
 
 
 def stage(method: Method, a: Pending, b: Pending) -> tuple[Array, Staged | None]:
-    """Run a method that has run before, on two Buffers, and watch what it allocates.
+    """Run a method on two Buffers, and watch what it allocates.
 
     Returns:
         The result, and the method staged; None if the result does not fill one allocation.
     """
+    method(a, b)  # A first run may also allocate for timing, or for good.
     outer, sizes, memories = cupy.cuda.get_allocator(), [], []
 
     def allocate(size: int) -> Any:

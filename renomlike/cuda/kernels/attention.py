@@ -15,7 +15,7 @@ from ... import config
 from ...base import layout
 from ...base.dtypes import FLOAT32
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import Array, Memory
 from ...base.weighting import Weighting
 from .. import runtime
 from ..lowering.pending import Buffer, form
@@ -23,7 +23,6 @@ from ..runtime import compiler, cupy
 from . import sums
 
 STEPS_FIRST = (0, 2, 1, 3)  # In this order, joining the heads again moves nothing.
-Memory = Any  # CuPy's MemoryPointer.
 _THREADS = 128
 _ROWS = 64  # Per block.
 _DEEPEST = 128  # Deeper heads do not fit in registers.
@@ -122,11 +121,6 @@ def checked_lengths(given: Array, most: int) -> Array:
     return lengths
 
 
-@runtime.per_device
-def _has_tf32() -> bool:
-    return int(cupy.cuda.Device().compute_capability) >= 80
-
-
 def accepts(problem: Problem) -> bool:
     """Whether the kernels can take it."""
     return (
@@ -135,7 +129,7 @@ def accepts(problem: Problem) -> bool:
         and problem.depth_unit % 4 == 0
         and problem.depth <= _DEEPEST
         and not problem.is_empty
-        and _has_tf32()
+        and runtime.has_bfloat16()
     )
 
 

@@ -5,7 +5,7 @@ import functools
 from ...base.layout import Order
 from ...base.types import Array
 from ..lowering import fusion
-from ..runtime import compiler, cupy
+from ..runtime import compiler
 
 _THREADS = 256
 _stored_as = functools.cache(lambda dtype: compiler.define(S=dtype))
@@ -26,16 +26,3 @@ def write_rows(out: Array, value: Array, order: Order, width: int, padded: int) 
     grid = (compiler.blocks(value.size, _THREADS * source.code.lanes),)
     arguments, macros = (value.size, width, padded, out), _stored_as(out.dtype)
     source.launch("pad_rows.cu", "pad_rows", grid, (_THREADS,), *arguments, macros=macros)
-
-
-def matrix(array: Array, rows: int, columns: int) -> Array:
-    """The matrix with zeros up to this shape. Its memory order stays."""
-    if array.shape == (rows, columns):
-        return array
-    if array.strides[0] < array.strides[1]:
-        return matrix(array.T, columns, rows).T
-    out = cupy.empty((rows, columns), array.dtype)
-    write_rows(out, array, (0, 1), array.shape[1], columns)
-    if rows > len(array):
-        clear(out[len(array) :])
-    return out

@@ -20,6 +20,10 @@ from . import cache
 T = TypeVar("T")
 _ON_HOST = np.ndarray, np.generic, float, int, type(None)
 _PINNED = 1  # cudaMemoryTypeHost
+FOR_BFLOAT16 = (
+    'bfloat16 needs compute capability 8.0, so on an older card use rm.autocast("float16") with '
+    "rm.LossScaler"
+)
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 
 
@@ -101,6 +105,12 @@ def per_device(make: Callable[[], T]) -> Callable[[], T]:
 @per_device
 def multiprocessors() -> int:
     return cupy.cuda.Device().attributes["MultiProcessorCount"]
+
+
+@per_device
+def has_bfloat16() -> bool:
+    """Whether the card's tensor cores take bfloat16 and TF32."""
+    return int(cupy.cuda.Device().compute_capability) >= 80
 
 
 @functools.cache

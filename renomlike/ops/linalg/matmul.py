@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ...base.dtypes import FLOAT32, promote
+from ...base.dtypes import FLOAT32
 from ...base.types import Array
 from ...core import Node, Op, arrays
 from ...core.dispatch import implements
 from ...core.grads import Grads
 from ...cpu import matmul as host
-from ...cuda import cublas
+from ...cuda import products
+from ...cuda.types import Value
 from ..array.shape import Reshape, reshape
 from ..math.arithmetic import Multiply
 from ..operands import operand, shape_of
@@ -30,7 +31,7 @@ def _rows(x: Array) -> Array:
 class Product(Op):
     """An op whose first two inputs are each read only by the gradient of the other."""
 
-    dtypes, allows_complex = "autocast", True
+    dtypes, allows_complex, _lazy = "autocast", True, True
 
     @classmethod
     def _unread(cls, count: int, constants: tuple[int, ...]) -> Iterable[int]:
@@ -42,19 +43,27 @@ class MatMul(Product):
 
     @staticmethod
     def forward(xp: Any, a: Array, b: Array) -> Array:
-        if xp is np:
-            return host.matmul(a, b)
-        return a @ b if a.dtype.kind == "c" else cublas.matmul(a, b)
+        return host.matmul(a, b) if xp is np else a @ b
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
         return (lambda: MatMul.on(dy, _t(b))), (lambda: MatMul.on(_t(a), dy))
 
+    @classmethod
+    def _oper_gpu(cls, a: Value, b: Value) -> Value:
+        return products.matmul(a, b)
+
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
+        _, a, b = self._saved()
+        gradients = (
+            lambda: products.matmul(dy, b, product="a @ b.T"),
+            lambda: products.matmul(a, dy, product="a.T @ b"),
+        )
+        self._send(context, gradients)
+
 
 class Linear(Product):
     """``x @ w + b`` for x of any leading shape, as one product. ``b`` may be None."""
-
-    _lazy = True
 
     @staticmethod
     def forward(xp: Any, x: Array, w: Array, b: Array) -> Array:
@@ -72,22 +81,24 @@ class Linear(Product):
         )
 
     @classmethod
-    def _oper_gpu(cls, x: Array, w: Array, b: Array) -> Array:
-        dtype = x.dtype if x.dtype == w.dtype else promote(x.dtype, w.dtype)
-        return cublas.linear("x @ w", x, w, b, dtype)
+    def _oper_gpu(cls, x: Value, w: Value, b: Value | None) -> Value:
+        return products.matmul(x, w, b, None, "a @ b", False)
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
         _, x, w, _ = self._saved()
         source, weight, bias = context._wanted(self)
         dx = dw = db = None
+        dy, dtype = products.spaced(dy, x.shape[-1]), dy.dtype
         if bias is not None:  # First, so that a pending dy is computed in the same pass.
             db = arrays.sum_to(dy, bias.shape[-dy.ndim :], bias.dtype, keep=True)
-        dtype = dy.dtype
         if source is not None:
-            dx = cublas.linear("dy @ w.T", dy, w, None, dtype)
+            dx = products.matmul(dy, w, None, dtype, "a @ b.T", False)
         if weight is not None:
-            wider = dtype.itemsize == 2 and weight.dtype == FLOAT32
-            dw = cublas.linear("x.T @ dy", x, dy, None, FLOAT32 if wider else dtype)
+            dtype = FLOAT32 if dtype.itemsize == 2 and weight.dtype == FLOAT32 else dtype
+            if source is not None and products.is_column_major(w):  # As in x @ table.T.
+                dw = products.transposed(products.matmul(dy, x, None, dtype, "a.T @ b", False))
+            else:
+                dw = products.matmul(x, dy, None, dtype, "a.T @ b", False)
         self._send(context, (dx, dw, db))
 
 

@@ -2,59 +2,84 @@ import numpy as np
 import pytest
 
 import renomlike as rm
-from renomlike.cuda import cublas
+from renomlike.cuda import cublas, products, runtime
 
 from ...helpers import assert_close
 
 pytestmark = pytest.mark.gpu
 
 
+def whole(*shape):
+    """Small whole numbers, whose products are exact in every precision."""
+    return np.random.randint(-2, 3, shape)
+
+
 @pytest.fixture
-def products(gpu, monkeypatch):
-    """The (m, k, n) that cuBLAS is given, with even tiny products worth padding."""
-    seen, real = [], cublas._multiply
-
-    def multiply(a, b, bias, out):
-        seen.append((*a.shape, b.shape[1]))
-        real(a, b, bias, out)
-
-    monkeypatch.setattr(cublas, "_multiply", multiply)
-    monkeypatch.setattr(cublas, "_LEAST_PADDED_WORK", 1)
-    monkeypatch.setattr(cublas, "_WORK_PER_COPIED_VALUE", 1)
+def pitches(gpu, monkeypatch):
+    """The bytes between the rows that cuBLAS is given, with even tiny products worth spacing."""
+    seen, plans, real = [], {}, cublas._layout
+    monkeypatch.setattr(
+        cublas, "_layout", lambda x: seen.append(x.leading * x.dtype.itemsize) or real(x)
+    )
+    monkeypatch.setattr(products, "_plans", lambda: plans)
+    monkeypatch.setattr(products, "_LEAST_SPACED_WORK", 1)
+    monkeypatch.setattr(products, "_LEAST_USES_OF_A_VALUE", 1)
     return seen
 
 
-def dense_step(m, k, n):
-    """Small whole numbers, whose products are exact in every precision."""
-    x, w, b, dy = (np.random.randint(-2, 3, s) for s in [(m, k), (k, n), (1, n), (m, n)])
-    nodes = [rm.Variable(array) for array in (x, w, b)]
-    y = rm.linear(*nodes)
-    grads = y.grad(dy)
-    expected = x @ w + b, dy @ w.T, x.T @ dy, dy.sum(0, keepdims=True)
+def dense_step(m, k, n, tied=False):
+    x, w, b, dy = whole(2, m, k), whole(k, n), whole(1, n), whole(2, m, n)
+    nodes = [rm.Variable(array) for array in (x, w.T.copy() if tied else w, b)]
+    y = rm.linear(nodes[0], nodes[1].T if tied else nodes[1], nodes[2])
+    grads, dw = y.grad(dy), np.tensordot(x, dy, [(0, 1)] * 2)
+    expected = x @ w + b, dy @ w.T, dw.T if tied else dw, dy.sum((0, 1))[None]
     for found, values in zip((y, *map(grads.get, nodes)), expected, strict=True):
         assert_close(found, values, 0)
 
 
 @pytest.mark.parametrize("low", [None, "bfloat16"])
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("sizes", [(9, 67, 16), (9, 16, 71), (5, 69, 65)])
+def test_odd_rows_are_spaced_out_for_the_tensor_cores(sizes, tied, low, pitches):
+    with rm.config.using(tf32=True), rm.autocast(low):
+        dense_step(*sizes, tied)
+    assert len(pitches) == 9 and not any(pitch % 16 for pitch in pitches)
+
+
+def test_no_spacing_without_tensor_cores(pitches):
+    dense_step(9, 67, 71)
+    assert set(pitches) == {4 * 67, 4 * 71}
+
+
 @pytest.mark.parametrize(
-    ("sizes", "given"),
+    ("a", "b"),
     [
-        ((9, 10, 16), [(9, 16, 16), (9, 16, 16), (16, 9, 16)]),
-        ((9, 16, 10), [(9, 16, 16), (9, 16, 16), (16, 9, 16)]),
-        ((9, 16, 24), [(9, 16, 24), (9, 24, 16), (16, 9, 24)]),
+        ((2, 3, 9, 10), (2, 3, 10, 11)),
+        ((2, 1, 9, 10), (3, 10, 1)),
+        ((9, 10), (2, 3, 10, 11)),
+        ((5, 3, 3), (2, 1, 3, 2)),
+        ((2, 9, 1), (1, 12)),
+        ((2, 9, 0), (2, 0, 3)),
+        ((11, 9, 2), (11, 2, 9)),
     ],
 )
-def test_unaligned_widths_are_padded_for_the_tensor_cores(sizes, given, low, products):
-    with rm.config.using(tf32=True), rm.autocast(low):
-        dense_step(*sizes)
-    assert products == given
+@pytest.mark.parametrize("reverse", [False, True])
+def test_stacks_in_any_layout(a, b, reverse, gpu, monkeypatch):
+    monkeypatch.setattr(products, "_MOST_MATRICES", 8)
+    arrays, found = [x.T.copy() if reverse else x for x in (whole(*a), whole(*b))], []
+    for active in True, False:
+        with rm.cuda.use_cuda(active):
+            nodes = [rm.Variable(array) for array in arrays]
+            y = np.matmul(*(x.T if reverse else x for x in nodes))
+            found.append([y, *map(rm.sum(y * y).grad().get, nodes)])
+    for actual, expected in zip(*found, strict=True):
+        assert_close(actual, expected, 0)
 
 
-@pytest.mark.parametrize("settings", [{"tf32": False}, {"tf32": True, "workspace_limit": 0}])
-def test_no_padding_without_tensor_cores_or_memory(settings, products):
-    with rm.config.using(**settings):
-        dense_step(9, 10, 16)
-    assert products == [(9, 10, 16), (9, 16, 10), (10, 9, 16)]
+def test_autocast_names_float16_on_a_card_without_bfloat16(gpu, monkeypatch):
+    monkeypatch.setattr(runtime, "has_bfloat16", lambda: False)
+    with pytest.raises(ValueError, match=r'8\.0.*"float16"'):
+        rm.autocast("bfloat16")
 
 
 @pytest.mark.parametrize("low", [None, "bfloat16"])

@@ -1,0 +1,222 @@
+"""Matrix products of device values in any layout: what cuBLAS is given, and what is copied first.
+
+Making a CuPy view takes as long as a launch, so a product is planned once from its operands'
+layouts, and from then on needs only their addresses.
+"""
+
+import functools
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from .. import config
+from ..base import layout
+from ..base.dtypes import FLOAT32, FLOAT64, promote
+from ..base.layout import Shape
+from ..base.types import Memory
+from ..expr import graph
+from ..expr.graph import SHORT, Stored
+from . import cublas, runtime
+from .cublas import Matrices
+from .lowering import fusion
+from .lowering.pending import Buffer, Form, form, locate
+from .runtime import compiler
+from .types import Value
+
+# Tensor cores are several times slower on rows that do not start at multiples of 16 bytes. Spacing
+# the rows out must win back a launch and a copy.
+_LEAST_SPACED_WORK = 1 << 30
+_LEAST_USES_OF_A_VALUE = 128
+_PITCH = 128  # Bytes.
+_MOST_MATRICES = 65528  # A multiple of 8, so that every part is aligned.
+
+Product = Literal["a @ b", "a @ b.T", "a.T @ b"]
+_TRANSPOSED = {"a @ b": (False, False), "a @ b.T": (False, True), "a.T @ b": (True, False)}
+
+
+class _Sizes(NamedTuple):
+    """(batch, m, k) times (batch, k, n). With no batch, an operand's leading axes count as rows."""
+
+    batch: Shape
+    m: int
+    k: int
+    n: int
+    result: Shape
+
+
+@functools.lru_cache(maxsize=4096)
+def _sizes(product: Product, a: Shape, b: Shape, stacked: bool) -> _Sizes:
+    batch = np.broadcast_shapes(a[:-2], b[:-2]) if stacked else ()
+    (m, k), (_, n) = (
+        (x[-2] if stacked else math.prod(x[:-1]), x[-1])[:: -1 if transposed else 1]
+        for x, transposed in zip((a, b), _TRANSPOSED[product], strict=True)
+    )
+    result = (*batch, m, n) if stacked or product == "a.T @ b" else (*a[:-1], n)
+    return _Sizes(batch, m, k, n, result)
+
+
+@functools.lru_cache(maxsize=8192)
+def _matrices(stored: Stored, batch: Shape) -> Matrices | None:
+    """None if cuBLAS cannot read the array where it lies."""
+    shape, steps = stored.shape, stored.steps
+    if batch:
+        shape = batch + shape[-2:]
+        steps = graph.repeated(stored.shape, shape).strided(steps)[0]
+    folded = count, m, n = math.prod(batch), math.prod(shape[len(batch) : -1]), shape[-1]
+    found = graph.reshaped(shape, folded).strided(steps)
+    if found is None or not stored.aligned or min(found[0]) < 0:
+        return None
+    apart, down, across = found[0]
+    if (across == 1 or n == 1) and (down >= n or m == 1):
+        return Matrices(False, n, m, down if m > 1 else n, apart, count, stored.dtype)
+    if (down == 1 or m == 1) and (across >= m or n == 1):
+        return Matrices(True, m, n, across if n > 1 else m, apart, count, stored.dtype)
+    return None
+
+
+def _needs_spacing(pitch: int, dtype: np.dtype, size: int, uses: int) -> bool:
+    """For a matrix of ``size`` values, each of which takes part in ``uses`` multiplications."""
+    on_tensor_cores = dtype.itemsize == 2 or (dtype.itemsize == 4 and bool(config.tf32))
+    worth = uses >= _LEAST_USES_OF_A_VALUE and size * uses >= _LEAST_SPACED_WORK
+    return on_tensor_cores and worth and pitch * dtype.itemsize % 16 != 0 and pitch > _PITCH // 2
+
+
+def _spaced_form(shape: Shape, dtype: np.dtype) -> Form:
+    width = compiler.blocks(shape[-1] * dtype.itemsize, _PITCH) * _PITCH // dtype.itemsize
+    return form((*shape[:-1], width), dtype, layout.row_major(len(shape)), (), 0)
+
+
+def is_column_major(matrix: Value) -> bool:
+    return matrix.ndim == 2 and 1 not in matrix.shape and fusion.natural_order(matrix) == (1, 0)
+
+
+def transposed(matrices: Value) -> Value:
+    axes = (*range(matrices.ndim - 2), matrices.ndim - 1, matrices.ndim - 2)
+    return fusion.move(matrices, graph.transposed(matrices.shape, axes))
+
+
+def spaced(value: Value, uses: int) -> Value:
+    """An operand, or a copy with aligned rows if that pays; `_needs_spacing` explains ``uses``."""
+    if value.size * uses < _LEAST_SPACED_WORK:
+        return value
+    if is_column_major(value):
+        rows = transposed(value)
+        return value if (copy := spaced(rows, uses)) is rows else transposed(copy)
+    place = locate(value)
+    found = place and _matrices(place[0], ())
+    pitch = found.leading if found else value.shape[-1]
+    fits = not found or value.size * value.dtype.itemsize <= config.workspace_limit
+    if not (fits and _needs_spacing(pitch, value.dtype, value.size, uses)):
+        return value
+    copy = Buffer(_spaced_form(value.shape, value.dtype))[..., : value.shape[-1]]
+    fusion.write(copy, value)
+    return copy
+
+
+def _readable(value: Value, batch: Shape) -> tuple[Matrices, Memory]:
+    """The operand where cuBLAS can read it. A view that has to be copied stays so for backward."""
+    place = locate(value)
+    if place and (found := _matrices(place[0], batch)):
+        return found, place[1]
+    if not place and not batch and value.ndim == 2:
+        return _readable(fusion.settle(value), batch)
+    if batch and 1 < math.prod(value.shape[:-2]) < math.prod(batch):
+        value = fusion.move(value, graph.repeated(value.shape, batch + value.shape[-2:]))
+    order = layout.row_major(value.ndim)
+    if batch and fusion.natural_order(value)[-1] == value.ndim - 2:
+        order = (*order[:-2], order[-1], order[-2])
+    return _readable(fusion.buffer(value, order), batch)
+
+
+def _as_sum(product: Product, a: Value, b: Value, sizes: _Sizes, dtype: np.dtype) -> Value:
+    """The product as a short sum, pending."""
+    (batch, m, k, n, result), factors = sizes, []
+    for x, swap, shape in zip((a, b), _TRANSPOSED[product], ((m, k, 1), (1, k, n)), strict=True):
+        x = x if batch else fusion.reshape(x, (x.size // x.shape[-1], x.shape[-1]))
+        factors.append(fusion.reshape(transposed(x) if swap else x, (*x.shape[:-2], *shape)))
+    terms = fusion.defer(np.multiply, factors, (*batch, m, k, n), promote(dtype, FLOAT32))
+    return fusion.reduce("sum", terms, (len(batch) + 1,), dtype, shape=result)
+
+
+def _in_parts(a: Value, b: Value, dtype: np.dtype, product: Product, sizes: _Sizes) -> Value:
+    """The product of more matrices than one launch takes."""
+    count, stacks = math.prod(sizes.batch), []
+    for x in a, b:
+        x = fusion.move(x, graph.repeated(x.shape, sizes.batch + x.shape[-2:]))
+        stacks.append(fusion.force(fusion.reshape(x, (count, *x.shape[-2:]))))
+    out = runtime.empty((count, sizes.m, sizes.n), dtype, layout.row_major(3))
+    for start in range(0, count, _MOST_MATRICES):
+        part = slice(start, start + _MOST_MATRICES)
+        fusion.write(out[part], matmul(stacks[0][part], stacks[1][part], None, dtype, product))
+    return out.reshape(sizes.result)
+
+
+def _plan(
+    product: Product, a: Matrices, b: Matrices, sizes: _Sizes, dtype: np.dtype, biased: bool
+) -> tuple[cublas.Plan, Form]:
+    """The launch, and the form of its result, whose rows may be longer than they need be."""
+    batch, m, k, n, shape = sizes
+    output = form(shape, dtype, layout.row_major(len(shape)), (), 0)
+    if not batch and _needs_spacing(n, a.dtype, m * n, k):
+        output = _spaced_form(shape, dtype)
+    width = output.shape[-1]
+    a, b = (
+        x._replace(transposed=x.transposed != swap)
+        for x, swap in zip((a, b), _TRANSPOSED[product], strict=True)
+    )
+    out = Matrices(False, n, m, width, m * width if batch else 0, a.number, dtype)
+    return cublas.Plan(a, b, out, biased), output
+
+
+@runtime.per_device
+def _plans() -> dict[tuple, tuple[cublas.Plan, Form]]:
+    return {}
+
+
+def matmul(
+    a: Value,
+    b: Value,
+    bias: Value | None = None,
+    dtype: np.dtype | None = None,
+    product: Product = "a @ b",
+    stacked: bool = True,
+) -> Value:
+    """``a @ b + bias``.
+
+    Args:
+        a: With at least two axes, if ``stacked``.
+        b: The same.
+        bias: One value per column of the result.
+        dtype: The result's type. It may be float32 for 16-bit operands.
+        product: Which operand, if any, is to be transposed.
+        stacked: Whether leading axes broadcast. If not, they count as rows.
+    """
+    if (common := a.dtype) != b.dtype:
+        common = promote(common, b.dtype)
+        a, b = fusion.cast(a, common), fusion.cast(b, common)
+    dtype = common if dtype is None else dtype
+    sizes = batch, m, k, n, shape = _sizes(product, a.shape, b.shape, stacked)
+    is_empty = k == 0 or 0 in shape
+    is_short = k == 1 or (bool(batch) and max(m, k, n) <= SHORT)
+    if bias is not None and (is_empty or is_short or not dtype == common != FLOAT64):
+        y = matmul(a, b, None, dtype, product, stacked)
+        return fusion.defer(np.add, (y, fusion.reshape(bias, (n,))), shape, dtype)
+    if is_empty:
+        return fusion.full(shape, 0, dtype)
+    if is_short:
+        return _as_sum(product, a, b, sizes, dtype)
+    if batch and math.prod(batch) > _MOST_MATRICES:
+        return _in_parts(a, b, dtype, product, sizes)
+    if not batch and m * k * n >= _LEAST_SPACED_WORK:
+        a, b = spaced(a, n), spaced(b, m)
+
+    (left, first), (right, second) = _readable(a, batch), _readable(b, batch)
+    key = product, left, right, shape, dtype, bias is None, config.snapshot()
+    if (known := _plans().get(key)) is None:
+        known = _plans()[key] = _plan(product, left, right, sizes, dtype, bias is not None)
+    if bias is not None:
+        bias = fusion.buffer(fusion.cast(bias, dtype), layout.row_major(bias.ndim))
+    out = Buffer(known[1])
+    known[0].run(first.ptr, second.ptr, 0 if bias is None else bias.memory.ptr, out.memory.ptr)
+    return out if out.shape == shape else out[..., :n]
