@@ -103,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   // Every load is under way before the first decision has to wait for one.
   const unsigned count = *counter + 1;
   const double due = row[DUE], length = norm ? *norm : 0;
-  T w[V], g[V], state[SLOTS][V], steps[V];
+  T w[V], g[V], state[SLOTS ? SLOTS : 1][V], steps[V];
   if (place.left > 0) {
 #pragma unroll
     for (int s = 0; s < SLOTS; ++s) load(memory + s * padded + place.i, state[s]);

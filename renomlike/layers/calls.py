@@ -56,7 +56,7 @@ class Hook:
 
 def call(model: "Model", args: Arguments, kwargs: dict[str, Any]) -> Any:
     """Call a model from outside any other."""
-    mode, params = modes.current, model.params
+    mode, params = modes.current, model._params
     in_model, mode.in_model = mode.in_model, True
     outermost.call = model, args, kwargs
     outermost.ids = frozenset() if params._survey is None else params._survey.ids
@@ -82,7 +82,7 @@ def call_inside(layer: "Model", args: Arguments, kwargs: dict[str, Any]) -> Any:
 
 
 def _run(model: "Model", args: Arguments, kwargs: dict[str, Any]) -> Any:
-    params, mode = model.params, modes.current
+    params, mode = model._params, modes.current
     if params._lost:
         params._complain_of_lost()
     if mode.interceptors or model._device_id is not None:
@@ -115,7 +115,7 @@ def _is_found(layer: "Model", root: "Model") -> bool:
     if id(layer) not in root._survey().ids:
         if not layer._own_parameters():
             return False
-        root._walk(afresh=True)
+        root._survey(afresh=True)
     take_in_new_members()
     outermost.ids = root._survey().ids
     return id(layer) in outermost.ids

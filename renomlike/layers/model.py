@@ -62,7 +62,7 @@ class Model(Branch):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if id(self) in outermost.ids:
-            params = self.params
+            params = self._params
             if not (params._hooks or params._lost or modes.current.interceptors):
                 return self.forward(*args, **kwargs)
         return (calls.call if outermost.call is None else calls.call_inside)(self, args, kwargs)
@@ -233,7 +233,7 @@ class Model(Branch):
     @property
     def auto_update(self) -> bool:
         """Whether this model, not counting its children, is being trained."""
-        return self.params._switches.training
+        return self._params._switches.training
 
     @auto_update.setter
     def auto_update(self, flag: bool) -> None:

@@ -89,16 +89,17 @@ class Parametrized(Model):
         raise TypeError(f"{type(self).__name__} has no weights; define weight_initiallize")
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self.params:
+        if not self._params:
             self._check_sizes()
             self._build(np.shape(x))
-        if self._transforms_weights and not self.auto_update:
+        if self._transforms_weights and not self._params._switches.training:
             return self._call_outside_training(x, *args, **kwargs)
-        return super().__call__(x, *args, **kwargs)
+        return super().__call__(x, *args, **kwargs) if args or kwargs else super().__call__(x)
 
     def _call_outside_training(self, *args: Any, **kwargs: Any) -> Any:
-        recorded = dispatch.would_lose_gradient([*args, *kwargs.values()])
-        with self.train() if recorded else contextlib.nullcontext():
+        if not dispatch.would_lose_gradient([*args, *kwargs.values()]):
+            return super().__call__(*args, **kwargs)
+        with self.train():
             return super().__call__(*args, **kwargs)
 
     def _check_sizes(self) -> None:

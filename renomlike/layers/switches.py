@@ -39,7 +39,7 @@ def _own_switches(variable: Variable) -> Switches:
 def switches_of(model: "Branch", mode: Mode) -> list[Switches]:
     """Where a mode is set for a tree. A Variable outside ``params`` records in any mode."""
     survey = model._survey()
-    found = [each.params._switches for each in (model, *survey.descendants)]
+    found = [each._params._switches for each in (model, *survey.descendants)]
     return found if mode == "training" else [*found, *map(_own_switches, survey.variables)]
 
 

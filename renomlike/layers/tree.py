@@ -11,6 +11,9 @@ from .params import Container, Data, Params, values_of
 Path = tuple[str, ...]
 Keys = tuple[Hashable, ...]
 """An attribute's name, then the indices that lead from it to an item."""
+Members = list[tuple[Keys, Any]]
+Containers = tuple[list[dict], list[Container]]
+"""Dicts, and the lists and tuples."""
 
 _LARGE = 256
 
@@ -24,65 +27,125 @@ def dotted(keys: Keys) -> str:
     return ".".join(map(str, keys))
 
 
+class _Level:
+    """What a search saw at one depth of containers, as lists that are quick to compare."""
+
+    def __init__(
+        self, dicts: list[dict], rows: list[Container], data: Data, seen: set[int]
+    ) -> None:
+        def role(value: object) -> str:
+            if not isinstance(value, Container):
+                return "member" if _is_notable(type(value)) else ""
+            if data.has(value):
+                return "data"
+            if not _is_new(value, seen):
+                return "member"
+            return "dict" if isinstance(value, dict) else "row"
+
+        values = _values(dicts, rows)
+        roles = list(map(role, values))
+        self._members, self._data, self._dicts, self._rows = (
+            [k for k, each in enumerate(roles) if each == wanted]
+            for wanted in ("member", "data", "dict", "row")
+        )
+        self._outline = _outline(dicts, rows, values)
+        self._ids = [id(values[k]) for k in self._members]
+
+    def below(self, dicts: list[dict], rows: list[Container], data: Data) -> Containers | None:
+        """The containers one deeper, or None if a search of these could now find something else."""
+        values = _values(dicts, rows)
+        pick = values.__getitem__
+        if (
+            _outline(dicts, rows, values) == self._outline
+            and [*map(id, map(pick, self._members))] == self._ids
+            and all(map(data.has, map(pick, self._data)))
+        ):
+            return [*map(pick, self._dicts)], [*map(pick, self._rows)]
+        return None
+
+
+def _values(dicts: list[dict], rows: list[Container]) -> list[Any]:
+    return [*chain(*map(dict.values, dicts), *rows)]
+
+
+def _outline(dicts: list[dict], rows: list[Container], values: list[Any]) -> list[Any]:
+    return [*map(len, dicts + rows), *map(type, values), *chain(*dicts)]
+
+
+def _is_new(container: Container, seen: set[int]) -> bool:
+    """Whether to search a container. One that can hold itself is searched only once."""
+    if id(container) in seen:
+        return False
+    if not isinstance(container, tuple):
+        seen.add(id(container))
+    return True
+
+
 class Survey:
-    """A model's descendants and held Variables, kept because every step needs them.
+    """What a search of a model found, kept because every step needs it.
 
     It keeps neither the root nor any container alive.
 
     Attributes:
-        descendants: Depth first, each once.
+        members: The root's own layers and Variables.
+        entries: For each descendant, depth first and once: its path, itself and its members.
+        descendants: The models among those.
         variables: Those in the attributes and containers of the root and its descendants.
         ids: The ids of the descendants.
     """
 
-    def __init__(self, root: "Branch") -> None:
-        self.descendants: list[Any] = []
-        self.variables: list[Variable] = []
-        self._data = Data()
-        for _, model, members in root._walk_members():
-            self.descendants += [] if model is root else [model]
-            self.variables += [member for _, member in members if isinstance(member, Variable)]
-            self._data.update(model.params._data)
+    def __init__(self, root: "Branch", afresh: bool) -> None:
+        everything = list(root._search(afresh))
+        self.members, self.entries = everything[0][2], everything[1:]
+        self.descendants = [model for _, model, _ in self.entries]
+        held = [member for *_, members in everything for _, member in members]
+        self.variables = [member for member in held if isinstance(member, Variable)]
         self.ids = frozenset(map(id, self.descendants))
-        self._outline = list(self._levels(root))
+        self._data, self._levels = Data(), []
+        for _, model, _ in everything:
+            self._data.update(model._params._data)
+        found = self._top(root)
+        seen: set[int] = set()
+        while any(found):
+            self._levels.append(_Level(*found, self._data, seen))
+            found = self._levels[-1].below(*found, self._data) or ([], [])
 
-    def _levels(self, root: "Branch") -> Iterator[tuple[list[int], list[type], list[int]]]:
-        """All that a search depends on, for each depth of containers, in few steps of Python."""
-        places: list[Any] = [vars(model).values() for model in (root, *self.descendants)]
-        while places:
-            values = [*chain.from_iterable(places)]
-            kinds, lengths = [*map(type, values)], [*map(len, places)]
-            places, members = [], []
-            for value in compress(values, map(_is_notable, kinds)):
-                if not isinstance(value, Container):
-                    members.append(id(value))
-                elif not (id(value) in self._data and self._data.has(value)):
-                    places.append(value.values() if isinstance(value, dict) else value)
-            yield lengths, kinds, members
+    def _top(self, root: "Branch") -> Containers:
+        return [vars(root), *map(vars, self.descendants)], []
 
     def is_true_of(self, root: "Branch") -> bool:
-        return all(map(tuple.__eq__, self._outline, self._levels(root)))
+        found: Containers | None = self._top(root)
+        for level in self._levels:
+            found = found and level.below(*found, self._data)
+        return found is not None
+
+
+class _NewParams:
+    """Gives a model its `Params` on first use, since subclasses need not call ``__init__``."""
+
+    def __get__(self, model: object, owner: type | None = None) -> Params:
+        return Params() if model is None else vars(model).setdefault("_params", Params())
 
 
 class Branch:
     """The part of `Model` that knows what it holds."""
 
+    _params = _NewParams()
+
     @property
     def params(self) -> Params:
         """This model's own parameters, by name or attribute. A whole dict can be assigned."""
-        try:
-            return self.__dict__["_params"]
-        except KeyError:
-            return self.__dict__.setdefault("_params", Params())
+        return self._params
 
     @params.setter
     def params(self, items: Any) -> None:
         self.params.replace(items)
 
-    def _members(self) -> list[tuple[Keys, Any]]:
+    def _members(self) -> Members:
         """Its own layers and Variables, by every name: attributes first, then items."""
-        params, data = self.params, Data()
-        found: list[tuple[Keys, Any]] = []
+        params, data = self._params, Data()
+        seen: set[int] = set()
+        found: Members = []
 
         def search(container: Container, above: Keys) -> int:
             size = len(container)
@@ -93,6 +156,8 @@ class Branch:
                     continue
                 before = len(found)
                 if not params._data.has(item):
+                    if not _is_new(item, seen):
+                        continue
                     inside = search(item, (*above, key))
                     if inside <= _LARGE or len(found) > before:
                         size += inside
@@ -104,7 +169,7 @@ class Branch:
         params._data = data
         return sorted(found, key=lambda member: len(member[0]) > 1)
 
-    def _children(self, members: list[tuple[Keys, Any]] | None = None) -> list[tuple[str, Self]]:
+    def _children(self, members: Members | None = None) -> list[tuple[str, Self]]:
         """Each child once, under its first name."""
         found: dict[int, tuple[str, Any]] = {}
         for keys, member in self._members() if members is None else members:
@@ -112,14 +177,7 @@ class Branch:
                 found[id(member)] = dotted(keys), member
         return list(found.values())
 
-    def _walk_members(
-        self, afresh: bool = False
-    ) -> Iterator[tuple[Path, Self, list[tuple[Keys, Any]]]]:
-        """This model and its descendants, depth first, each once, with their paths and members.
-
-        Args:
-            afresh: Whether to search even the containers that held only data last time.
-        """
+    def _search(self, afresh: bool) -> Iterator[tuple[Path, Self, Members]]:
         stack: list[tuple[Path, Self]] = [(("root",), self)]
         seen = set()
         while stack:
@@ -127,18 +185,33 @@ class Branch:
             if id(model) not in seen:
                 seen.add(id(model))
                 if afresh:
-                    model.params._data, model.params._survey = Data(), None
+                    model._params._data, model._params._survey = Data(), None
                 members = model._members()
                 yield path, model, members
                 children = reversed(model._children(members))
                 stack += [((*path, name), child) for name, child in children]
 
-    def _walk(self, afresh: bool = False) -> list[tuple[Path, Self]]:
-        return [(path, model) for path, model, _ in self._walk_members(afresh)]
+    def _survey(self, afresh: bool = False) -> Survey:
+        """What this tree holds. ``afresh`` searches even the containers that held only data."""
+        survey = self._params._survey
+        if afresh or survey is None or not survey.is_true_of(self):
+            survey = self._params._survey = Survey(self, afresh)
+        return survey
+
+    def _walk_members(self, afresh: bool = False) -> list[tuple[Path, Self, Members]]:
+        """This model and its descendants, depth first, each once, with their paths and members."""
+        survey = self._survey(afresh)
+        return [(("root",), self, survey.members), *survey.entries]
+
+    def _walk(self) -> list[tuple[Path, Self]]:
+        return [(path, model) for path, model, _ in self._walk_members()]
+
+    def _models(self) -> list[Self]:
+        return [self, *self._survey().descendants]
 
     def _other_names(self) -> list[tuple[str, str]]:
         """The first dotted name of each layer that is held in several places, with each other."""
-        entries = list(self._walk_members())
+        entries = self._walk_members()
         paths = {id(model): path for path, model, _ in entries}
         pairs = []
         for path, _, members in entries:
@@ -147,13 +220,3 @@ class Branch:
                 if first is not None and first not in (other, path[: len(first)]):  # No parent.
                     pairs.append((dotted(first[1:]), dotted(other[1:])))
         return pairs
-
-    def _survey(self) -> Survey:
-        params = self.params
-        if params._survey is None or not params._survey.is_true_of(self):
-            params._survey = Survey(self)
-        return params._survey
-
-    def _models(self) -> list[Self]:
-        """The models of `_walk`, in its order, in much less time."""
-        return [self, *self._survey().descendants]

@@ -18,7 +18,7 @@ from ..core import Node, Variable
 from ..cuda import runtime
 from . import undo
 from .parts import Part
-from .tree import Keys, Path, dotted
+from .tree import Keys, Members, Path, dotted
 
 if TYPE_CHECKING:
     from .model import Model
@@ -68,10 +68,12 @@ def _put(container: Any, keys: Keys, node: Node) -> Any:
     return container
 
 
-def _slots_of(path: Path, model: "Model", members: list[tuple[Keys, Any]]) -> list[Slot]:
+def _slots_of(path: Path, model: "Model", members: Members) -> list[Slot]:
     found = [Slot(path, model, (name,), True, node) for name, node in model.params.items()]
-    held = [(keys, member) for keys, member in members if isinstance(member, Variable)]
-    return found + [Slot(path, model, keys, False, variable) for keys, variable in held]
+    for keys, member in members:
+        if isinstance(member, Variable):
+            found.append(Slot(path, model, keys, False, member))
+    return found
 
 
 def own_slots(model: "Model") -> list[Slot]:
@@ -218,13 +220,15 @@ def counterparts(action: str, ours: "Model", theirs: "Model") -> list[tuple[Slot
     models = paired(action, ours, theirs)
     held = {(slot.path, slot.keys, slot.in_params): slot.node for slot in slots(ours)}
     return [
-        (slot._replace(model=models[slot.path]), held.get((slot.path, slot.keys, slot.in_params)))
-        for slot in slots(theirs)
+        (Slot(path, models[path], keys, in_params, node), held.get((path, keys, in_params)))
+        for path, _, keys, in_params, node in slots(theirs)
     ]
 
 
-def copy_into(action: str, ours: "Model", theirs: "Model", rate: float = 1) -> None:
-    """`Model.copy_params`. With a ``rate`` below 1, parameters go only that part of the way."""
+def copy_into(
+    action: str, ours: "Model", theirs: "Model", but_parameters: bool = False
+) -> list[tuple[Variable, Node]]:
+    """`Model.copy_params`. With ``but_parameters``, it returns ours and theirs instead."""
     sources: dict[int, tuple[Node, Slot]] = {}  # By the id of our node: it, and their slot.
     missing = []
     for slot, node in counterparts(action, ours, theirs):
@@ -240,9 +244,12 @@ def copy_into(action: str, ours: "Model", theirs: "Model", rate: float = 1) -> N
                 action, f"{slot.name!r} is {slot.node.shape} in the source but {here} here"
             )
     made = {id(slot.node): node for node, slot in sources.values()}
+    left = []
     for node, slot in sources.values():
-        partly = rate != 1 and slot.is_parameter
-        node.copy_from(node + rate * (slot.node - node) if partly else slot.node)
+        if but_parameters and slot.is_parameter and isinstance(node, Variable):
+            left.append((node, slot.node))
+        else:
+            node.copy_from(slot.node)
         node._auto_update = slot.node._auto_update
     for slot in missing:
         if id(slot.node) not in made:
@@ -252,7 +259,9 @@ def copy_into(action: str, ours: "Model", theirs: "Model", rate: float = 1) -> N
         slot.put(made[id(slot.node)])
     models = dict(ours._walk())
     for path, source_model in theirs._walk():
-        _copy_attributes(models[path], source_model)
+        if source_model.SERIALIZED:
+            _copy_attributes(models[path], source_model)
+    return left
 
 
 def _may_hold(slot: Slot, old: Node | None) -> bool:

@@ -4,10 +4,26 @@ import copy
 from typing import Any
 
 from ..base.dtypes import FLOAT32
-from ..core import modes
+from ..cuda import runtime
 from ..layers import weights
 from ..layers.model import Model
-from . import checks
+from . import checks, formulas
+from .base import RuleOptimizer
+
+
+class _Pull(RuleOptimizer):
+    """Averaging as an update, and so in one launch: the "gradient" is the weight to follow."""
+
+    _rule, _slots = staticmethod(formulas.pull), 0
+    _SETTINGS, _decoupled = ("lr",), True
+    kept = 1.0
+
+    def __init__(self) -> None:
+        super().__init__(weight_decay=1)
+
+    @property
+    def _lr(self) -> float:
+        return 1 - self.kept
 
 
 class MovingAverage(Model):
@@ -42,19 +58,34 @@ class MovingAverage(Model):
     def __init__(self, model: Model, decay: float = 0.999) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"MovingAverage: needs a Model, not {type(model).__name__}")
-        self.decay, self._started = checks.number(self, "decay", decay), False
+        self._pull, self._started, self.decay = _Pull(), False, decay
         self.model = copy.deepcopy(model).freeze()
         self.set_models(inference=True)
+
+    @property
+    def decay(self) -> float:
+        return self._pull.kept
+
+    @decay.setter
+    def decay(self, value: float) -> None:
+        self._pull.kept = checks.number(self, "decay", value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
 
     def update(self, model: Model) -> None:
         """Move the average towards the model's present weights."""
-        rate = 1 - checks.number(self, "decay", self.decay)
-        with modes.no_grad():
-            weights.copy_into("MovingAverage", self.model, model, rate if self._started else 1)
         if not self._started:
-            narrow = [slot for slot in weights.slots(self.model) if slot.node.itemsize == 2]
-            weights.cast(narrow, FLOAT32)
-            self._started = bool(self.model.parameters())
+            return runtime.lasting(lambda: self._start(model))
+        pairs = weights.copy_into("MovingAverage", self.model, model, but_parameters=True)
+        for ours, theirs in pairs:  # The kernel walks both in the order of their memory.
+            if arrangement := getattr(theirs, "_arrangement", None):
+                ours._arrange(arrangement)
+        values = [theirs._value(runtime.active) for _, theirs in pairs]
+        self._pull._update([ours for ours, _ in pairs], values)
+
+    def _start(self, model: Model) -> None:
+        weights.copy_into("MovingAverage", self.model, model)
+        narrow = [slot for slot in weights.slots(self.model) if slot.node.itemsize == 2]
+        weights.cast(narrow, FLOAT32)
+        self._started = bool(self.model.parameters())

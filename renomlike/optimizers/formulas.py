@@ -60,6 +60,10 @@ def adamax(g: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
     return rate * m / (u + epsilon), (m, u)
 
 
+def pull(g: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
+    return -coefficients[0] * g, ()
+
+
 def descend(
     rule: Rule, w: Any, g: Any, state: Values, coefficients: Values, extras: Values, used: Values
 ) -> tuple[Any, Values]:
@@ -80,6 +84,10 @@ def descend(
 def loop(rule: Rule, slots: int, used: Values) -> Callable[..., None]:
     """The update of flat arrays, for Numba, whose disk cache notices changes to this file only."""
 
+    def no_slot(w: Any, g: Any, coefficients: Values, extras: Values) -> None:
+        for i in range(w.size):
+            w[i] -= descend(rule, w[i], g[i], (), coefficients, extras, used)[0]
+
     def one_slot(w: Any, g: Any, a: Any, coefficients: Values, extras: Values) -> None:
         for i in range(w.size):
             step, state = descend(rule, w[i], g[i], (a[i],), coefficients, extras, used)
@@ -92,10 +100,10 @@ def loop(rule: Rule, slots: int, used: Values) -> Callable[..., None]:
             w[i] -= step
             a[i], b[i] = state
 
-    return one_slot if slots == 1 else two_slots
+    return (no_slot, one_slot, two_slots)[slots]
 
 
-CALLED_BY_LOOPS = (descend, sgd, clamped_sgd, adagrad, rmsprop, adadelta, adam, adamax)
+CALLED_BY_LOOPS = (descend, sgd, clamped_sgd, adagrad, rmsprop, adadelta, adam, adamax, pull)
 
 
 def clip_factor(norm: Any, threshold: Any) -> Any:

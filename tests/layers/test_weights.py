@@ -216,7 +216,31 @@ def test_a_layer_among_the_data_is_still_found(tmp_path):
     assert "more.3" in model.save(tmp_path / "f", only="*").used
 
 
+def test_containers_may_hold_each_other(net):
+    net.graph = [{"neighbours": []} for _ in range(30)]
+    for place in net.graph:
+        place["neighbours"] += net.graph
+    assert len(moved(net)) == 6
+    net.graph[5]["weight"] = rm.Variable(1.0)
+    assert len(net.parameters()) == 7
+
+
+def test_names_follow_the_attributes(net):
+    assert "scales.0.a" in net.parameters()
+    net.scales[0]["b"] = net.scales[0].pop("a")
+    assert "scales.0.b" in net.parameters()
+
+
 # ---- Freezing ----
+
+
+def test_a_shared_layer_answers_to_each_of_its_names(tmp_path):
+    inner = rm.Dense(3, (3,))
+    shared = rm.Sequential([inner])
+    model = rm.Sequential([inner, shared, rm.Sequential([shared]), rm.Dense(3, (3,))])
+    model[2].parent = model
+    assert model.save(tmp_path / "f", only="l2").used == ["l0.w", "l0.b"]
+    assert moved(model.freeze("l2.*.w")) == {"l0.b", "l3.w", "l3.b"}
 
 
 def test_freezing_saves_the_work(device):
@@ -247,13 +271,14 @@ def test_copies_stay_frozen_and_files_do_not_freeze(net, tmp_path):
         assert moved(twin) == {"scales.0.a", "head.w", "head.b"}
     rm.save_checkpoint(tmp_path / "f", net)
     loaded, copied, resumed = Net().freeze("head"), Net().freeze("head"), Net()
-    (
-        loaded.load(tmp_path / "f"),
-        copied.copy_params(net),
-        rm.load_checkpoint(tmp_path / "f", resumed),
-    )
+    loaded.load(tmp_path / "f")
+    copied.copy_params(net)
+    rm.load_checkpoint(tmp_path / "f", resumed)
     assert moved(loaded) == moved(copied) == {"token", "scales.0.a", "body.w", "body.b"}
     assert moved(resumed) == moved(net)
+    rm.save_checkpoint(tmp_path / "f", net, rm.Adam())
+    rm.load_checkpoint(tmp_path / "f", loaded)  # Without the optimizer this is a new run.
+    assert moved(loaded) == moved(copied)
 
 
 def test_a_frozen_batch_norm_keeps_to_its_statistics(device):

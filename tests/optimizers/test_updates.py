@@ -1,5 +1,7 @@
 """Assigned settings, skipped steps, complex Variables and moving averages."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -173,10 +175,12 @@ def test_a_moving_average_follows_the_formula(device, capture, tmp_path):
             rm.mean((model(x) - 1) ** 2).grad().update(opt)
         average.update(model)
 
-    for _ in range(8):
-        step(x)
+    for decay in np.linspace(0.5, 0.9, 8):
+        average.decay = decay
+        with warnings.catch_warnings(action="error"):
+            step(x)
         now = model[2].params.w.as_ndarray()
-        expected = now if expected is None else 0.75 * expected + 0.25 * now
+        expected = now if expected is None else decay * expected + (1 - decay) * now
     assert_close(average.model[2].params.w, expected)
     assert_close(average.model[1]._mov_mean, model[1]._mov_mean, 0)
     average.save(tmp_path / "f")
@@ -185,6 +189,20 @@ def test_a_moving_average_follows_the_formula(device, capture, tmp_path):
     for each in average, loaded:
         each.update(model)
     assert_close(loaded(x), average(x), 0)
+
+
+@pytest.mark.parametrize("size", [2, 200])
+def test_kernels_and_complex_weights_are_averaged(device, size):
+    model = rm.Conv2d(size, 3, input_size=(size, 3, 3))
+    model.phase = rm.Variable(np.array([1j]))
+    average = rm.MovingAverage(model, 0.5)
+    average.update(model)
+    model(np.ones((1, size, 3, 3)))
+    for weight in model.parameters().values():
+        weight.copy_from(3 * weight.as_ndarray())
+    average.update(model)
+    for name, weight in average.model.parameters().items():
+        assert_close(1.5 * weight, model.parameters()[name])
 
 
 def test_sixteen_bit_weights_are_averaged_in_32(device):

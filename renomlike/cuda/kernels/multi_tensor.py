@@ -42,7 +42,7 @@ class StateBuffer:
         self._padded = compiler.blocks(self._size, _LANES) * _LANES
         counts = max(compiler.blocks(self._size, _CHUNK), 1)
         self.memory = cupy.zeros(slots * self._padded + counts, dtype)
-        self.first = self._slot(self.memory, 0)
+        self.first = self._slot(self.memory, 0) if slots else None
 
     def _slot(self, memory: Array, slot: int) -> Array:
         flat = memory[slot * self._padded : slot * self._padded + self._size]

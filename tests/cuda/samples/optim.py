@@ -4,6 +4,7 @@ import numpy as np
 
 import renomlike as rm
 from renomlike.cuda.kernels.multi_tensor import macros
+from renomlike.optimizers.averaging import _Pull
 from renomlike.optimizers.device import rule_macros
 from renomlike.optimizers.scaler import scale_macros
 
@@ -16,6 +17,7 @@ def _rule(kind, dtype="float32", capacity=16, step_only=False, stochastic=False)
 SAMPLES = {
     "optimizer.cu": [
         *map(_rule, (rm.Sgd, rm.ClampedSgd, rm.Adagrad, rm.Rmsprop, rm.Adadelta, rm.Adamax)),
+        _rule(_Pull),
         _rule(rm.Adam, capacity=80),
         _rule(rm.Adam, "float64", step_only=True),
         _rule(rm.Adam, "float16", stochastic=True),
