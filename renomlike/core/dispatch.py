@@ -6,7 +6,6 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from ..base import trees
-from ..cuda import runtime
 from . import modes
 from .interception import interceptable
 from .storage import PlainArray, Storage
@@ -79,14 +78,6 @@ def to_value(x: Any) -> Any:
 def to_values(tree: Any) -> Any:
     """`to_value` of each Node in nested arguments."""
     return trees.map_leaves(to_value, tree, Storage)
-
-
-def watch_arrays(arguments: Any) -> None:
-    """Tell a captured step of the plain arrays here, before anything is derived from them."""
-    if runtime.local.watch is not None:
-        for array in trees.leaves(arguments, np.ndarray):
-            if not isinstance(array, Storage):
-                runtime.depends_on(array)
 
 
 def would_lose_gradient(value: Any) -> bool:

@@ -30,7 +30,6 @@ def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
     if type(value) is not np.ndarray:
         if isinstance(value, GPUValue) or runtime.is_cupy(value):
             array = value._array if isinstance(value, GPUValue) else value
-            runtime.depends_on(array)
             dtype = complex_of(dtype) if array.dtype.kind == "c" else dtype
             return arrays.to_device(fusion.copy(fusion.cast(array, dtype)), on_gpu)
         if isinstance(value, DetachedArray) and modes.current.recording:
@@ -42,7 +41,6 @@ def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
             return fusion.cast(fusion.full((), value, real_of(dtype)), dtype)
     array = arrays.as_floats(name, value, promote(dtype, FLOAT32))
     if on_gpu:
-        runtime.depends_on(value)
         return fusion.cast(runtime.upload(array), array.dtype if array.dtype.kind == "c" else dtype)
     return array
 

@@ -17,7 +17,6 @@ from .dispatch import (
     call_plain,
     to_value,
     to_values,
-    watch_arrays,
     would_lose_gradient,
 )
 from .sharing import Shared
@@ -91,8 +90,6 @@ class Members(Shared):
             return getattr(self, _ATTRIBUTES[function])
         ours, detail = DIFFERENTIABLE.get(function), ""
         if ours is not None and not modes.current.in_hook:
-            if runtime.active:
-                watch_arrays((args, kwargs))
             result = _attempt(ours, args, kwargs)
             if (
                 result is NotImplemented and len(args) > 2

@@ -14,7 +14,6 @@ from ..base.types import Array
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from . import arrays, dispatch, modes
-from .node import Node
 
 
 def guard(cls: Any) -> None:
@@ -48,8 +47,6 @@ def _checking_options(apply: Callable[..., Any]) -> Any:
 
 
 def _snapshot(value: Any) -> Any:
-    if not isinstance(value, Node):
-        runtime.depends_on(getattr(value, "_array", value))
     return value.copy()
 
 

@@ -40,8 +40,6 @@ def _operand(name: str, value: Any) -> Any:
         raise TypeError(
             f"elementwise: {name} is a {type(value).__name__}; pass a Node, an array or a number"
         )
-    if not hasattr(value, "get_gpu"):
-        runtime.depends_on(getattr(value, "_array", value))
     return value if runtime.is_cupy(value) else get_gpu(value)._array
 
 

@@ -40,7 +40,6 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         ...         assert (rm.GPUValue([1, 2]) * 3).new_array().tolist() == [3, 6]
     """
 
-    _array: Array
     _read_only = False
 
     def __init__(
@@ -63,6 +62,17 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         else:
             uploaded = runtime.upload(np.asarray(array, dtype))
             self._array = uploaded.copy() if runtime.capturing() else uploaded
+
+    @property
+    def _array(self) -> Array:
+        """The CuPy array: the one way in."""
+        if runtime.local.watch is not None:
+            runtime.local.watch.uses(self)
+        return self.__dict__["_array"]
+
+    @_array.setter
+    def _array(self, array: Array) -> None:
+        self.__dict__["_array"] = array
 
     @classmethod
     def _wrap(cls, array: Array, read_only: bool = False) -> "GPUValue":

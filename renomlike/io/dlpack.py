@@ -58,8 +58,6 @@ def from_dlpack(x: Any, *, copy: bool = False) -> Any:
     floats = is_float(array.dtype)
     if not floats and array.dtype.kind not in "biu":
         raise TypeError(f"from_dlpack: needs real numbers but got {array.dtype}; convert it first")
-    if runtime.on_device(array):
-        runtime.depends_on(array)
     array = arrays.copy(array) if copy else array
     if floats:
         return Node._adopt(array)

@@ -75,7 +75,6 @@ def token_shape(model: Model, ids: ArrayLike) -> tuple[int, int]:
 def checked_mask(name: str, mask: ArrayLike, shape: tuple[int, ...]) -> Array:
     """A tokenizer's attention mask as booleans."""
     given = plain(mask)
-    runtime.depends_on(given)
     if given.shape != shape:
         raise ValueError(f"{name}: mask is {given.shape} but must be {shape}, like the ids")
     if not runtime.on_device(given) and not np.isin(given, (0, 1)).all():

@@ -22,12 +22,10 @@ def as_ids(name: str, ids: Any, size: int, least: int = 0, ignore: int | None = 
         array = fusion.dense(ids._device_value())
         return array.copy() if isinstance(ids, Variable) else array
     if runtime.active and isinstance(ids, GPUValue):
-        runtime.depends_on(ids._array)
         # Integers are read-only as a captured step's argument, and then nothing can change them.
         safe = ids._read_only and ids.dtype.kind != "f"
         return fusion.dense(ids._array) if safe else ids._array.copy()
     given = ids._host_value() if isinstance(ids, Node) else np.asarray(ids)
-    runtime.depends_on(given)
     if given.dtype.kind not in "iuf":
         raise TypeError(f"{name}: ids must be whole numbers, not {given.dtype}; use an int array")
     if given.dtype.kind == "f" and (broken := given != np.floor(given)).any():

@@ -18,7 +18,6 @@ from ..cuda.lowering import fusion
 
 def operand(value: Any) -> Any:
     """A Node, or a plain array if there is no Node in the value. NumPy code can take either."""
-    dispatch.watch_arrays(value)
     if isinstance(value, np.ndarray):
         return value
     if isinstance(value, GPUValue) or runtime.is_cupy(value):

@@ -125,6 +125,25 @@ def test_a_running_total_is_refused_and_kept():
     assert total is earlier and float(total) == 4
 
 
+def test_a_gpuvalue_may_be_stored_or_changed_in_place_but_not_carried():
+    state = types.SimpleNamespace(count=rm.GPUValue([0]), best=None)
+
+    @rm.capture
+    def step(x):
+        state.count += 1
+        state.best = x.get_gpu() * state.count
+
+    for n in range(1, 7):
+        step(X)
+        assert_close(state.best, X * n)
+    assert replays(step)
+    carry = rm.capture(lambda: setattr(state, "count", state.count + 1))
+    carry()
+    with pytest.raises(ValueError, match="earlier call left behind"):
+        carry()
+    assert float(state.count) == 7
+
+
 def counting():
     count = 0
 

@@ -148,12 +148,6 @@ def lasting(make: Callable[[], T]) -> T:
     return make() if local.watch is None else local.watch.outside(make)
 
 
-def depends_on(value: Any) -> None:
-    """Tell a captured step that it reads a device array of the user's."""
-    if local.watch is not None and is_cupy(value):
-        local.watch.keep(value)
-
-
 def refuse_in_capture(what: str) -> None:
     """Raise if a captured step is running: ``what`` would wait for the device."""
     if local.watch is not None:

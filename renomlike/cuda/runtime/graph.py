@@ -55,8 +55,8 @@ class Watch:
         self.uploads[digest] = f"{runtime.user_line()} uses a host array {array.shape}"
         return self.outside(lambda: runtime.upload(array))
 
-    def keep(self, array: Array) -> None:
-        """Note a device array from outside the step that the step reads."""
+    def uses(self, value: Any) -> None:
+        """Note that a GPUValue's data is about to be used."""
 
     def made(self, node: Any) -> None:
         """Note a Node that was computed on the device."""
@@ -87,6 +87,7 @@ class Graph(Watch):
         self._kept: list[Any] = [runtime.local.resources]
         self._inside: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._from_outside: dict[int, tuple[weakref.ref, str]] = {}
+        self._used: dict[int, str] = {}
         self._home = cupy.cuda.get_current_stream()
         self._allocator = cupy.cuda.get_allocator()
         # Nobody else may be given the memory that the graph's intermediate results lie in.
@@ -128,8 +129,12 @@ class Graph(Watch):
         self._kept.append(super().constant(array))
         return self._kept[-1]
 
-    def keep(self, array: Array) -> None:
-        self._kept.append(array)
+    def keep(self, owner: object) -> None:
+        """Hold on to something whose memory the graph points at."""
+        self._kept.append(owner)
+
+    def uses(self, value: Any) -> None:
+        self._used.setdefault(id(value), runtime.user_line())
 
     def made(self, node: Any) -> None:
         self._inside[id(node)] = node
@@ -156,15 +161,16 @@ class Graph(Watch):
         return any(self.owns(getattr(work, "__self__", None)) for work in self.before_launch)
 
     def refuse_carried(self, replaced: Iterable[Any]) -> None:
-        """Raise if the step read a Node from outside that it then dropped or ``replaced``."""
+        """Raise if the step read a value from outside that it then dropped or ``replaced``."""
         ids = set(map(id, replaced))
-        for key, (reference, line) in self._from_outside.items():
-            if reference() is None or key in ids:
-                raise ValueError(
-                    f"capture: {line} uses a Node that an earlier call left behind, such as "
-                    "recurrent state, which a replay would not carry on; call truncate() in the "
-                    "step, or pass the state in as an argument and return the new one"
-                )
+        read = self._from_outside.items()
+        lines = [line for key, (reference, line) in read if reference() is None or key in ids]
+        for line in lines + [self._used[key] for key in ids & self._used.keys()]:
+            raise ValueError(
+                f"capture: {line} uses a Node or GPUValue that an earlier call left behind, "
+                "such as recurrent state, which a replay would not carry on; call truncate() in "
+                "the step, or pass the state in as an argument and return the new one"
+            )
 
     def launch(self) -> None:
         for work in self.before_launch:

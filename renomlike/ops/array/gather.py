@@ -97,10 +97,7 @@ def _on_device(indices: Any) -> Array:
         on_device = indices._host is None or runtime.local.watch is not None
         return indices._device_value() if on_device else None
     array = indices._array if isinstance(indices, GPUValue) else indices
-    if not runtime.is_cupy(array):
-        return None
-    runtime.depends_on(array)
-    return array
+    return array if runtime.is_cupy(array) else None
 
 
 def checked_ids(name: str, indices: Any, size: int) -> Array:

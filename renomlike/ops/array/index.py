@@ -171,7 +171,6 @@ class _Selection:
     """
 
     def __init__(self, name: str, shape: Shape, index: Any) -> None:
-        dispatch.watch_arrays(index)
         parts = [_as_part(part) for part in (index if isinstance(index, tuple) else (index,))]
         is_basic = all(type(part) in _BASIC for part in parts)
         spans = [0 if p is None or p is ... else p.ndim if _is_mask(p) else 1 for p in parts]
@@ -267,7 +266,6 @@ def getitem(x: Any, index: Any) -> Node:
     if _BASIC.issuperset(map(type, parts)):
         return Slice.apply(x, index=tuple(map(_fixed, parts)))
     if type(index) is np.ndarray and index.dtype.kind == "i" and x.ndim:  # Rows, as for a batch.
-        dispatch.watch_arrays(index)
         return take(x, index, 0)
     selection = _Selection("index", x.shape, index)
     if selection.ids is None:

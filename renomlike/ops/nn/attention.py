@@ -86,7 +86,6 @@ class KVCache:
                 "KVCache for each layer, batch size and device"
             )
         if on_gpu:
-            runtime.depends_on(self._lengths)
             new = [fusion.force(fusion.cast(x._device_value(), keys.dtype)) for x in (k, v)]
             old = [fusion.force(x._device_value()) for x in self._held]
             decoding.append(new[0], new[1], old[0], old[1], self._lengths)
@@ -117,7 +116,6 @@ def _as_mask(mask: ArrayLike | GPUValue, scores: Shape) -> Array:
     """Four-axis booleans on the active device, which nobody else can change."""
     given = mask._array if isinstance(mask, GPUValue) else np.asarray(mask)
     given = mask if hasattr(mask, "traced") else given  # ONNX export follows it into the op.
-    runtime.depends_on(given)
     # As booleans, an additive mask of 0 and -10000 would mean its opposite.
     negative = given.dtype.kind == "i" and not runtime.on_device(given) and (given < 0).any()
     if negative or given.dtype.kind not in "biu":

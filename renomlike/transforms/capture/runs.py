@@ -5,7 +5,7 @@ from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 from ...base import trees
-from ...core import Node, Variable
+from ...core import Variable
 from ...core.interception import intercepting
 from ...cuda.runtime.graph import Graph, Watch
 from . import boundary
@@ -87,7 +87,7 @@ class Recording:
                     result = call.run(self._inputs, self.transcript, trace)
                 finally:
                     stored = self.guard.stored()
-                self.graph.refuse_carried(trees.leaves([place.value for place in stored], Node))
+                self.graph.refuse_carried(trees.leaves([place.value for place in stored]))
                 self.doubt = self._find_doubt(stored, trace)
                 self._result = boundary.as_outputs(result)
                 self._stored = [(p.emptied(), boundary.as_outputs(p.get())) for p in stored]
