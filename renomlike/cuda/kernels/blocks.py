@@ -1,26 +1,36 @@
 """Elementwise formulas over matrices that hold equal blocks side by side, as one kernel."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from ...base.types import Array
+from ...base.layout import Shape
 from ...expr import trace
+from ...expr.graph import Stored
 from ..lowering import fusion
-from ..runtime import compiler, cupy
+from ..lowering.pending import Buffer, form
+from ..runtime import compiler
+from ..types import Value
 
 _THREADS = 128
+_ROWS = 0, 1
+
+Symbols = list[trace.Symbol]
 
 
-def split(matrix: Any, count: int) -> list[Any]:
-    """The blocks of an (N, count * O) array or Node."""
+@functools.lru_cache(maxsize=1024)
+def _blocks(shape: Shape, dtype: np.dtype, count: int) -> Stored:
+    """The blocks of a row-major matrix as the rows of one operand."""
+    stored = Stored((shape[0], shape[1] // count), dtype, (shape[1], 1))
+    stored.rows, stored.pitch = count, stored.shape[1] * dtype.itemsize
+    return stored
+
+
+def _operand(value: Value, count: int) -> Value:
     if count == 1:
-        return [matrix]
-    size = matrix.shape[1] // count
-    return [matrix[:, k * size : (k + 1) * size] for k in range(count)]
+        return value
+    return Buffer(_blocks(value.shape, value.dtype, count), fusion.buffer(value, _ROWS).memory)
 
 
 @functools.cache
@@ -43,23 +53,24 @@ class Plan:
         counts: The number of blocks in each argument.
     """
 
-    def __init__(self, function: Callable[..., Sequence[list[Any]]], counts: Sequence[int]) -> None:
-        symbols = iter(trace.symbols(sum(counts)))
-        results = function(*[list(itertools.islice(symbols, count)) for count in counts])
+    def __init__(self, function: Callable[..., Sequence[Symbols]], counts: Sequence[int]) -> None:
+        arguments = zip(trace.symbols(len(counts)), counts, strict=True)
+        results = function(*[[x[k] for k in range(n)] if n > 1 else [x] for x, n in arguments])
         identities = list(map(id, results))
         self._counts = counts
-        self._sources = [identities.index(key) for key in identities]
-        self._distinct = sorted(set(self._sources))
+        firsts = [identities.index(key) for key in identities]
+        self._distinct = sorted(set(firsts))
+        self._sources = list(map(self._distinct.index, firsts))
         self._widths = tuple(len(results[j]) for j in self._distinct)
         self._formulas = [trace.Formula(block) for j in self._distinct for block in results[j]]
 
-    def run(self, arguments: Sequence[Any], dtypes: Sequence[np.dtype]) -> list[Array]:
+    def run(self, arguments: Sequence[Value], dtypes: Sequence[np.dtype]) -> list[Value]:
         """The results, in ``dtypes``. The first argument sets N and O; the others broadcast."""
-        operands = [b for pair in zip(arguments, self._counts, strict=True) for b in split(*pair)]
+        operands = list(map(_operand, arguments, self._counts))
         rows, columns = shape = operands[0].shape
         types = tuple([dtypes[j] for j in self._distinct])
         targets = [
-            cupy.empty((rows, width * columns), dtype)
+            Buffer(form((rows, width * columns), dtype, _ROWS, (), 0))
             for width, dtype in zip(self._widths, types, strict=True)
         ]
         if rows:
@@ -67,8 +78,9 @@ class Plan:
                 fusion.Pending(formula, formula.select(operands), shape, types[0])
                 for formula in self._formulas
             ]
-            source = fusion.Source(values, shape, (0, 1), columns)
+            source = fusion.Source(values, shape, _ROWS, columns)
             grid = (compiler.blocks(rows * columns, _THREADS * source.code.lanes),)
-            sizes, extra = (rows * columns, columns), macros(self._widths, types)
-            source.launch("blocks.cu", "spread", grid, (_THREADS,), *sizes, *targets, macros=extra)
-        return [targets[self._distinct.index(j)] for j in self._sources]
+            given = rows * columns, columns, *[target.memory for target in targets]
+            extra = macros(self._widths, types)
+            source.launch("blocks.cu", "spread", grid, (_THREADS,), *given, macros=extra)
+        return [targets[j] for j in self._sources]

@@ -5,6 +5,7 @@ argument is a list of (N, O) blocks: ``z`` those of the input's product, ``r`` o
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -18,6 +19,7 @@ from ...core.record import Results
 from ...cuda import runtime
 from ...cuda.kernels import blocks
 from ...cuda.lowering import fusion
+from ...cuda.types import Value
 from ..array.shape import Concatenate
 
 Blocks = list[Any]
@@ -185,9 +187,23 @@ def _backward_plan(cell: Cell, counts: tuple[int, ...]) -> blocks.Plan:
     return blocks.Plan(back, (1,) * cell.states + counts)
 
 
-def _counts(cell: Cell, inputs: tuple) -> tuple[int, ...]:
+def _split(matrix: Array, count: int) -> Blocks:
+    """The blocks of an (N, count * O) array or Node."""
+    size = matrix.shape[1] // count
+    return [matrix[:, k * size : (k + 1) * size] for k in range(count)] if count > 1 else [matrix]
+
+
+def _counts(cell: Cell, inputs: Sequence[Value]) -> tuple[int, ...]:
     size = inputs[0].shape[1] // cell.gates
     return tuple([value.shape[1] // size for value in inputs])
+
+
+def _device_gradients(dys: Blocks, inputs: Sequence[Value], cell: Cell) -> list[Value]:
+    dstate = [0.0 if dy is None else dy for dy in dys]
+    if dys[0] is None:  # The first argument gives the kernel its shape.
+        dstate[0] = fusion.full(dys[1].shape, 0, dys[1].dtype)
+    dtypes = [value.dtype for value in inputs]
+    return _backward_plan(cell, _counts(cell, inputs)).run((*dstate, *inputs), dtypes)
 
 
 class Gates(Op):
@@ -197,18 +213,15 @@ class Gates(Op):
 
     @staticmethod
     def forward(xp: Any, *inputs: Array, cell: Cell) -> Results:
-        return Results(cell.step(*map(blocks.split, inputs, _counts(cell, inputs))))
+        return Results(cell.step(*map(_split, inputs, _counts(cell, inputs))))
 
     @staticmethod
     def gradients(xp: Any, dys: Blocks, y: Any, *inputs: Array, cell: Cell) -> Blocks:
-        counts, dstate = _counts(cell, inputs), [0.0 if dy is None else dy for dy in dys]
         if runtime.on_device(inputs[0]):
-            if dys[0] is None:  # The first argument gives the kernel its shape.
-                dstate[0] = fusion.full(dys[1].shape, 0, dys[1].dtype)
-            dtypes = [value.dtype for value in inputs]
-            return _backward_plan(cell, counts).run((*dstate, *inputs), dtypes)
+            return list(map(fusion.force, _device_gradients(dys, inputs, cell)))
+        counts, dstate = _counts(cell, inputs), [0.0 if dy is None else dy for dy in dys]
         joined: dict[int, Any] = {}
-        gradients = cell.back(dstate, *map(blocks.split, inputs, counts))
+        gradients = cell.back(dstate, *map(_split, inputs, counts))
         for parts in gradients:
             if id(parts) not in joined:
                 joined[id(parts)] = join(parts, 1)
@@ -222,7 +235,7 @@ class Gates(Op):
         return Results(_forward_plan(cell, _counts(cell, inputs)).run(inputs, dtypes))
 
     def _backward_gpu(self, context: Grads, dy: Blocks, **kwargs: Any) -> None:
-        self._send(context, self.gradients(None, dy, *self._saved(), **self._record.options))
+        self._send(context, _device_gradients(dy, self._saved()[1:], **self._record.options))
 
 
 def split_bias(b: Any) -> tuple[Any, Any]:
