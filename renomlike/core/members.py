@@ -81,7 +81,8 @@ class Members(Shared):
             return result
         if dispatch.recognised(ufunc):
             return self.__array_ufunc__(ufunc, method, *inputs, **kwargs)
-        name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
+        name = "np." * (getattr(np, ufunc.__name__, None) is ufunc) + ufunc.__name__
+        name += "" if method == "__call__" else f".{method}"
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         return call_plain(name + _listed(kwargs), function, inputs, kwargs)
 
@@ -120,7 +121,7 @@ class Members(Shared):
         return DIFFERENTIABLE[np.absolute](self)
 
     def __float__(self) -> float:
-        refuse_if_strict("float(node)", self._tracked)
+        refuse_if_strict("float(node), which math and np.array([a, b]) also call,", self._tracked)
         return float(self.item())
 
     def __complex__(self) -> complex:

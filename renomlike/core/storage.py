@@ -50,6 +50,16 @@ def _placeholder(shape: layout.Shape, dtype: np.dtype) -> np.ndarray:
     return np.broadcast_to(np.array(np.nan, dtype), shape)
 
 
+def _only_adds_axes(view: np.ndarray, source: "Storage") -> bool:
+    """Whether ``ndmin`` made the view, as in ``np.c_``, of a Node that is more than its memory."""
+    extra = view.ndim - source.ndim if source._tracked or source._is_placeholder else 0
+    if extra <= 0 or view.shape != (1,) * extra + source.shape:
+        return False
+    return np.asarray(view)[(0,) * extra + (...,)].__array_interface__ == (
+        np.asarray(source).__array_interface__
+    )
+
+
 class Storage(_Fields):
     """A read-only array whose values are on the host, on the device, or on both.
 
@@ -76,6 +86,8 @@ class Storage(_Fields):
             self._memory = source
         elif source is None:
             self._memory = _placeholder(self.shape, self.dtype)
+        elif isinstance(source, Storage) and _only_adds_axes(self, source):
+            self._become(source.reshape(self.shape))
         else:  # Raising here would break np.ma and matplotlib.
             while isinstance(source, np.ma.MaskedArray):
                 source = source.base
@@ -83,6 +95,12 @@ class Storage(_Fields):
                 isinstance(source, Storage) and source._tracked
             )
             self.__class__ = DetachedArray if lost else PlainArray  # type: ignore[assignment]
+
+    def _become(self, node: Any) -> None:
+        self.__class__, self.__dict__ = type(node), vars(node).copy()
+        for name in _Fields.__slots__[1:]:
+            setattr(self, name, getattr(node, name))
+        self._vertex = node._as_vertex()
 
     @classmethod
     def _blank(cls, shape: layout.Shape, dtype: np.dtype) -> Self:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from ..base import trees
 from ..base.layout import Shape, row_major
 from ..base.types import Array
 from ..core import Node, constant, dispatch
@@ -31,13 +32,17 @@ def constant_like(name: str, model: Any, value: Any) -> Node:
     return as_constant(plain if runtime.active else plain.copy(order="K"))
 
 
+def _outline(value: Any) -> Array:
+    """An array of the shape and type of nested lists, made without reading their Nodes' values."""
+    return np.asarray(trees.map_leaves(np.asarray, value, Node))
+
+
 def shape_of(value: Any) -> Shape:
-    return value.shape if hasattr(value, "shape") else np.shape(value)
+    return (value if hasattr(value, "shape") else _outline(value)).shape
 
 
-def is_complex(value: object) -> bool:
-    dtype = getattr(value, "dtype", None)
-    return np.iscomplexobj(value) if dtype is None else dtype.kind == "c"
+def is_complex(value: Any) -> bool:
+    return (value if hasattr(value, "dtype") else _outline(value)).dtype.kind == "c"
 
 
 def raw(value: Any) -> Array:
@@ -59,6 +64,8 @@ def axes_of(name: str, x: Any, axis: Any) -> Shape:
 
 @functools.lru_cache(maxsize=1024)
 def _axes(name: str, ndim: int, axis: Any) -> Shape:
+    if ndim == 0 and axis in ((0,), (-1,)):  # NumPy allows these for a scalar.
+        return ()
     return tuple(sorted(normalize_axis_tuple(axis, ndim, name)))
 
 

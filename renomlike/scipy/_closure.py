@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..base import trees
+from ..base.types import Array
 from ..core import Node, Op, Variable
 from ..core.interception import Interceptor, Run, intercepting
 from ..core.record import clock
@@ -30,14 +31,14 @@ class Closure(Interceptor):
         self.nodes: list[Node] = []
         self.used: set[int] = set()
         self._places: dict[int, int] = {}
-        self._stand_ins: Sequence[Node] = ()
+        self._stand_ins: Sequence[Array] = ()
         self._weights: dict[int, dict[str, Node]] = {}
 
     def add(self, node: Node) -> None:
         if self._places.setdefault(id(node), len(self.nodes)) == len(self.nodes):
             self.nodes.append(node)
 
-    def run(self, function: Callable[[], Any], stand_ins: Sequence[Node]) -> Any:
+    def run(self, function: Callable[[], Any], stand_ins: Sequence[Array]) -> Any:
         """``function()``, with these in place of `nodes`."""
         self._stand_ins, self.used = stand_ins, set()
         with intercepting(self):
@@ -53,7 +54,7 @@ class Closure(Interceptor):
             return node._tracked and (node._born < self._start or bool(node._owners))
         return node._tracked and 0 < node._record.time < self._start
 
-    def _stand_in(self, node: Node) -> Node:
+    def _stand_in(self, node: Node) -> Array:
         if (place := self._places.get(id(node))) is not None:
             self.used.add(place)
             return self._stand_ins[place]
@@ -76,7 +77,8 @@ class Closure(Interceptor):
         args, kwargs = self.swapped((args, kwargs))
         return getattr(function, "apply", function)(*args, **kwargs)
 
-    forward = call
+    def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Run) -> Any:
+        return self.call(op, inputs, options, run)
 
     def model(self, model: Model, args: tuple, run: Run) -> Any:
         """Keep the weights of the forward pass, which a transform takes back when that ends."""

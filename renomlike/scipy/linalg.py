@@ -47,7 +47,7 @@ class SolveTriangular(MatrixOp):
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array, lower: bool, unit: bool) -> Array:
-        options = {"lower": lower, "unit_diagonal": unit, "check_finite": False}
+        options: dict[str, Any] = {"lower": lower, "unit_diagonal": unit, "check_finite": False}
         if a.ndim > 2 or b.size == 0:
             return _each(xp, "solve_triangular", a, b, **options)
         sides = xp.moveaxis(b, -2, 0)  # One call serves the whole stack.

@@ -48,7 +48,7 @@ def logsumexp(
         >>> logsumexp(x).grad().get(x)
         array([0.5, 0.5], dtype=float32)
     """
-    exponents = operand(a)
+    exponents = np.atleast_1d(operand(a))
     if b is None:
         shift = _largest(exponents.real, axis)
         terms = np.exp(exponents - shift)

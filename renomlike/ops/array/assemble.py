@@ -31,7 +31,7 @@ def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None)
 
 
 @implements(np.choose)
-def choose(a: ArrayLike, choices: Sequence[ArrayLike], *, mode: Any = "raise") -> Array:
+def choose(a: Array, choices: Sequence[ArrayLike], *, mode: Any = "raise") -> Array:
     if isinstance(a, Node):
         return NotImplemented
     return _by_numbering(lambda *numbers: np.choose(a, numbers, mode=mode), *choices)

@@ -169,7 +169,7 @@ def _picks(function: Any, a: Any, argument: Any, axis: int | None) -> Node:
 
 @implements(np.repeat)
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Node:
-    return _picks(np.repeat, operand(a), repeats, axis)
+    return _picks(np.repeat, np.atleast_1d(operand(a)), repeats, axis)
 
 
 @implements(np.delete)

@@ -11,9 +11,11 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from ...base.types import Array, Thunks
-from ...core import constant
+from ...core import constant, modes
 from ...core.dispatch import implements
+from ...core.interception import interceptable
 from ...core.record import Results
+from ...core.strictness import complain
 from ..math.complex import conj
 from ..math.masks import truth
 from .matrices import MatrixOp, adjoint, call, identity, lower_half, matrices, squares, transposed
@@ -30,6 +32,20 @@ def _diagonal(xp: ModuleType, values: Array | None) -> Any:
     return 0.0 if values is None else values[..., None] * identity(xp, values)
 
 
+@interceptable
+def _for_the_span(vectors: Array, gradient: Array) -> Array:
+    """The gradient, which must not ask to turn the vectors among themselves."""
+    with modes.using(recording=False):
+        turn = adjoint(vectors) @ gradient
+        rounding = float(np.finfo(turn.dtype).eps) ** 0.5 * (1 + abs(gradient).max())
+        if abs(turn - adjoint(turn)).max() > rounding:
+            complain(
+                "svd, qr: the result depends on which vectors complete the basis, an arbitrary "
+                'choice that has no derivative; pass full_matrices=False or mode="reduced"'
+            )
+    return gradient
+
+
 def _thin(basis: Array, dbasis: Array | None, k: int) -> tuple[Array, Any]:
     """The first k columns and their gradient. The others only move to stay orthogonal to them."""
     if basis.shape[-1] == k:
@@ -37,7 +53,7 @@ def _thin(basis: Array, dbasis: Array | None, k: int) -> tuple[Array, Any]:
     first, rest = basis[..., :k], basis[..., k:]
     if dbasis is None:
         return first, None
-    return first, dbasis[..., :k] - rest @ (adjoint(dbasis[..., k:]) @ first)
+    return first, dbasis[..., :k] - rest @ (adjoint(_for_the_span(rest, dbasis[..., k:])) @ first)
 
 
 class Cholesky(MatrixOp):

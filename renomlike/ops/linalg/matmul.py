@@ -130,7 +130,6 @@ def matmul(a: Any, b: Any) -> Node:
     return MatMul.apply(a, b)
 
 
-@implements(np.dot)
 def dot(lhs: Any, rhs: Any) -> Node:
     """The matrix product; for other ranks, what ``np.dot`` gives.
 
@@ -148,6 +147,9 @@ def dot(lhs: Any, rhs: Any) -> Node:
     columns = right[:-2] + right[-1:]
     matrix = np.moveaxis(operand(rhs), -2, 0).reshape(right[-2], math.prod(columns))
     return reshape(matmul(lhs, matrix), left[:-1] + columns)
+
+
+implements(np.dot)(lambda a, b: dot(a, b))
 
 
 def linear(x: Any, w: Any, b: Any = None) -> Node:

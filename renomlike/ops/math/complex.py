@@ -106,8 +106,10 @@ def _sign(z: Node) -> Array:
 
 
 def _var(a: Node, *args: Any, mean: ArrayLike | None = None, **kwargs: Any) -> Array:
-    real, imag = ({} if mean is None else {"mean": part(mean)} for part in (np.real, np.imag))
-    return np.var(a.real, *args, **real, **kwargs) + np.var(a.imag, *args, **imag, **kwargs)
+    def of(part: Callable[..., Array]) -> Array:
+        return np.var(part(a), *args, **kwargs | ({} if mean is None else {"mean": part(mean)}))
+
+    return of(np.real) + of(np.imag)
 
 
 def _enter_emath(name: str, outside: Callable[[Array], Array]) -> None:

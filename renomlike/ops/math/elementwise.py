@@ -178,7 +178,7 @@ def power(a: Any, p: Any) -> Node:
 class Choice(Pointwise):
     """One of two values. At a tie each gets half of the gradient, and a NaN passed over none."""
 
-    reads = ("a", "b")
+    reads, allows_complex = ("a", "b"), True
 
     @staticmethod
     def forward(xp: Any, a: Array, b: Array, rule: np.ufunc) -> Array:

@@ -16,7 +16,7 @@ from ...cuda.kernels import axis as device
 from ...cuda.lowering import assembly, fusion
 from ..array.gather import Scatter
 from ..array.shape import reshape, transpose
-from ..operands import around, axes_of, raw, shape_of
+from ..operands import around, axes_of, is_complex, raw, shape_of
 from .masks import truth
 from .reduce import reduced_shape
 
@@ -94,6 +94,8 @@ def _filled_axes(name: str, x: Any, axis: Any) -> Shape:
 def _extreme(name: str, x: Any, axis: Any, keepdims: bool, sign: float) -> Node:
     axes = _filled_axes(name, x, axis)
     shape = reduced_shape(shape_of(x), axes, keepdims)
+    if is_complex(x):
+        return reshape(sort(to_last_axis(x, axes))[..., -1 if sign > 0 else 0], shape)
     if not axes or axes[-1] - axes[0] >= len(axes):
         x = to_last_axis(x, axes)
         axes = (x.ndim - 1,)
@@ -122,17 +124,22 @@ def amin(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
 
 def _enter_extreme(ours: Any, pairwise: Any, worst: float, skipping_nan: Any, *plain: Any) -> None:
     @implements(*plain)
-    def extreme(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None) -> Any:
+    def extreme(
+        a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Any:
         if initial is None:
-            return ours(a, axis, keepdims)
+            return ours(a, axis, keepdims) if where is True else NotImplemented
+        a = a if where is True else np.where(where, a, worst)
         if a.size == 0:
             return np.sum(a, axis, keepdims=keepdims, initial=initial)
         return pairwise(ours(a, axis, keepdims), initial)
 
     @implements(skipping_nan)
-    def of_numbers(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    def of_numbers(a: Any, axis: Any = None, *, keepdims: bool = False, **limits: Any) -> Any:
         missing = truth(np.isnan, a)
-        best = ours(np.where(missing, worst, a), axis, keepdims)
+        best = plain[0](np.where(missing, worst, a), axis, keepdims=keepdims, **limits)
+        if limits.get("initial") is not None:
+            return best
         return np.where(np.min(missing, axis, keepdims=keepdims), math.nan, best)
 
 
@@ -146,6 +153,8 @@ def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 
 @implements(np.sort)
-def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Node:
+def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
     a = np.ravel(a) if axis is None else a
+    if is_complex(a):  # By the real parts, and then by the imaginary ones.
+        return np.take_along_axis(a, np.argsort(a, axis or 0), axis or 0)
     return Sort.apply(a, axis=normalize_axis_index(axis or 0, a.ndim, "sort"))

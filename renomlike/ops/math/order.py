@@ -1,5 +1,6 @@
 """Quantiles, partitions and sets. The elements that they pick get the gradient."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from ...base.types import Array
 from ...core import Node, constant
 from ...core.dispatch import implements, to_value, to_values, would_lose_gradient
 from ...cuda import runtime
-from ..operands import axes_of, is_complex, operand
+from ..operands import axes_of, operand
 from .extremes import to_last_axis
 from .masks import truth
 from .reduce import Axes, reduced_shape
@@ -100,17 +101,16 @@ def partition(a: Array, kth: Any, axis: int | None = -1, kind: Any = "introselec
 
 @implements(np.sort_complex)
 def sort_complex(a: Array) -> Array:
-    return np.take_along_axis(a, np.argsort(a), -1) if is_complex(a) else np.sort(a) + 0j
+    return np.sort(a) + 0j
 
 
 @implements(np.trim_zeros)
-def trim_zeros(filt: Array, trim: str = "fb") -> Array:
-    if filt.ndim != 1:
-        return NotImplemented
-    rule: Any = trim
-    values = to_value(filt)
-    start = len(values) - len(np.trim_zeros(values, "f")) if "f" in trim.lower() else 0
-    return filt[start : start + len(np.trim_zeros(values, rule))]
+def trim_zeros(filt: Array, *args: Any, **kwargs: Any) -> Array:
+    values = filt.as_ndarray()
+    kept = np.trim_zeros(values, *args, **kwargs)  # A view, so its address tells where it starts.
+    first = (kept.ctypes.data - values.ctypes.data) // values.itemsize if kept.size else 0
+    starts = np.unravel_index(first, np.maximum(values.shape, 1))
+    return filt[tuple(slice(start, start + n) for start, n in zip(starts, kept.shape, strict=True))]
 
 
 @implements(np.unique)
@@ -134,20 +134,18 @@ def _picked_from(pool: Array, chosen: Array) -> Array:
     return pool[order[np.searchsorted(to_value(pool), chosen, sorter=order)]]
 
 
-def _enter_set_function(function: Callable[..., Any], inputs: int) -> None:
-    @implements(function)
-    def ours(*args: Any, **kwargs: Any) -> Any:
-        if len(args) < inputs:
-            return NotImplemented
-        sets = list(map(operand, args[:inputs]))
-        result = function(*to_values(sets), *args[inputs:], **kwargs)
-        pool = np.concatenate(sets, None)
-        if not isinstance(result, tuple):
-            return _picked_from(pool, result)
-        return getattr(result, "_make", tuple)([_picked_from(pool, result[0]), *result[1:]])
+def _of_sets(function: Callable[..., Any], inputs: int, *args: Any, **kwargs: Any) -> Any:
+    if len(args) < inputs:
+        return NotImplemented
+    sets = list(map(operand, args[:inputs]))
+    result = function(*to_values(sets), *args[inputs:], **kwargs)
+    pool = np.concatenate(sets, None)
+    if not isinstance(result, tuple):
+        return _picked_from(pool, result)
+    return getattr(result, "_make", tuple)([_picked_from(pool, result[0]), *result[1:]])
 
 
-for _function in (np.unique_values, np.unique_counts, np.unique_inverse, np.unique_all):
-    _enter_set_function(_function, 1)
-for _function in (np.union1d, np.intersect1d, np.setdiff1d, np.setxor1d):
-    _enter_set_function(_function, 2)
+for _one in (np.unique_values, np.unique_counts, np.unique_inverse, np.unique_all):
+    implements(_one)(functools.partial(_of_sets, _one, 1))
+for _two in (np.union1d, np.intersect1d, np.setdiff1d, np.setxor1d):
+    implements(_two)(functools.partial(_of_sets, _two, 2))

@@ -95,9 +95,9 @@ def _enter(names: str, *slopes: Slope) -> None:
         return (sign if slope is density else -slope(*shapes, x)) / density(*shapes, x)
 
     forms = (direct, 1), (direct, -1), (inverse, 1), (inverse, -1)
-    for name, form in zip(names.split(), forms, strict=False):
+    for name, (form, sign) in zip(names.split(), forms, strict=False):
         if name != "-":
-            SLOPES[name] = tuple(functools.partial(*form, slope) for slope in slopes)
+            SLOPES[name] = tuple(functools.partial(form, sign, slope) for slope in slopes)
 
 
 _enter("gammainc gammaincc gammaincinv gammainccinv", _gamma_by_shape, _gamma_density)
@@ -108,7 +108,7 @@ _enter(
     _beta_density,
 )
 _enter(
-    "chdtr chdtrc",
+    "chdtr chdtrc - chdtri",
     lambda df, x: _gamma_by_shape(df / 2, x / 2) / 2,
     lambda df, x: _gamma_density(df / 2, x / 2) / 2,
 )

@@ -118,6 +118,12 @@ SLOPES |= {
         lambda x, y, p: x ** (1 - p),
         lambda x, y, p: -(x ** (1 - p)) * np.log(x) ** 2 * _exprel_slope(p * np.log(x)),
     ),
+    "inv_boxcox1p": (
+        lambda x, y, p: (1 + x) ** (1 - p),
+        lambda x, y, p: -((1 + x) ** (1 - p)) * np.log1p(x) ** 2 * _exprel_slope(p * np.log1p(x)),
+    ),
+    "powm1": (lambda z, x, p: p * x ** (p - 1), lambda z, x, p: sp.xlogy(z + 1, x)),
+    "shichi": (lambda y, x: (sp.hyp0f1(1.5, x * x / 4), np.cosh(x) / x),),
     "exp1": (lambda y, x: -np.exp(-x) / x,),
     "expi": (lambda y, x: np.exp(x) / x,),
     "sici": (lambda y, x: (np.sinc(x / math.pi), np.cos(x) / x),),

@@ -85,7 +85,7 @@ def _log_laplace_tail(z: Array) -> Array:
     return left + np.log1p(-0.5 * np.exp(-right))
 
 
-def _by_hazard(total: Formula, inverse: Formula) -> dict[str, Formula]:
+def _by_hazard(total: Formula, inverse: Formula) -> dict[str, Any]:
     """The tails of a distribution whose survival function is ``exp(-total(z, *shapes))``."""
     return {
         "logsf": lambda *args: -total(*args),
@@ -127,6 +127,7 @@ DISTRIBUTIONS = [
         logpdf=lambda z: -abs(z) - _LOG_2,
         logcdf=_log_laplace_tail,
         logsf=lambda z: _log_laplace_tail(-z),
+        ppf=lambda q: np.where(below(q, 0.5), np.log(2 * q), -np.log(2 - 2 * q)),
     ),
     _continuous(
         "logistic",

@@ -10,7 +10,7 @@ from numpy import fft, linalg
 import renomlike as rm
 
 from .basic import node, same
-from .numpy_functions import dominant, each, joined, row
+from .numpy_functions import distinct, dominant, each, joined, row
 
 PAIR = [[(2, 3), (2, 3)]]
 HOLOMORPHIC = (
@@ -108,10 +108,17 @@ CASES = [
         PAIR,
         captures=False,
         errors=[
-            (lambda: np.max(node(2) * 1j), TypeError, "needs real numbers"),
+            (lambda: np.floor(node(2) * 1j), TypeError, "needs real numbers"),
             (lambda: rm.relu(node(2) * 1j), TypeError, "relu: needs real numbers"),
             (lambda: (node(2) * 1j).astype(float), TypeError, "imaginary part"),
         ],
+    ),
+    of_complex(
+        "complex_order",
+        lambda z: [np.sort(z, 0), np.max(z, 1), np.min(z), np.maximum(z, z[::-1].conj())],
+        PAIR,
+        draw=distinct,
+        captures=False,
     ),
     of_complex("np.fft", transforms("fft ifft irfft hfft"), [[(4, 3), (4, 3)]]),
     same(
