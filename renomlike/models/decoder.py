@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from ..core import Node, arrays
 from ..cuda import runtime
+from ..cuda.gpuvalue import GPUValue
 from ..layers.dense import Dense
 from ..layers.dropout import Dropout
 from ..layers.embedding import Lookup
@@ -118,6 +119,8 @@ class Decoder(Pretrained):
             check_length(self, steps, self._most_positions)
             start = 0 if cache is None else cache[0].length
             positions = for_all_layers(plain(start + np.arange(steps)))
+        elif not isinstance(positions, GPUValue) and runtime.active:
+            positions = for_all_layers(plain(positions))
         x = self._embed(ids, positions)
         context = Context(key_mask(seen), positions, self._frequencies(positions))
         for block, held in zip(self.blocks, cache or [None] * len(self.blocks), strict=True):

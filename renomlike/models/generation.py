@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
@@ -19,11 +19,14 @@ from ..cuda.lowering import fusion
 from ..ops.nn.sampling import Sampler
 from ..ops.operands import raw
 from ..transforms.capture import capture
+from ..transforms.capture.unguarded import Unguarded
 from .source import Config
 from .transformer import check_length, checked_mask, for_all_layers, plain
 
 if TYPE_CHECKING:
     from .decoder import Decoder
+
+Step = Callable[..., Any]
 
 _NEW_TOKENS = 20
 _STEPS_AHEAD = 8  # What the GPU decodes between two looks for stop tokens, each of which stalls it.
@@ -167,9 +170,7 @@ class Run:
         ended = np.zeros(len(self.prompts), bool)
         decoded = _steps(self)
         for start in range(0, self.count, ahead):
-            with modes.no_grad(), self.model._inferring(True):
-                steps = list(itertools.islice(decoded, min(ahead, self.count - start)))
-            for step in steps:
+            for step in list(itertools.islice(decoded, min(ahead, self.count - start))):
                 tokens = np.where(ended, pad, np.asarray(step)[:, 0])
                 self.lengths += ~ended
                 ended |= np.isin(tokens, self.stops)
@@ -190,41 +191,68 @@ class Run:
         return [np.concatenate([prompt, row[:length]]) for prompt, row, length in rows]
 
 
+class _Chooser:
+    """From logits (N, 1, vocabulary) to the next ids, all on the active device."""
+
+    def __init__(self, run: Run, prompts: np.ndarray) -> None:
+        vocabulary = np.arange(run.model.config["vocab_size"])
+        suppressed = _token_ids("suppress_tokens", run.settings.suppress_tokens).ravel()
+        self.sampler, self.penalty = run.sampler, run.settings.repetition_penalty
+        self.waits = self.classes = self.occurred = None
+        if suppressed.size or (run.stops.size and run.least > 0):
+            waits = np.where(np.isin(vocabulary, run.stops), run.least, 0)
+            waits[np.isin(vocabulary, suppressed)] = run.count
+            self.waits = arrays.to_device(waits, runtime.active)  # The step that each may come at.
+        if self.penalty != 1:
+            occurred = np.array([np.isin(vocabulary, row) for row in prompts])
+            self.occurred = arrays.to_device(occurred, runtime.active)
+            self.classes = arrays.to_device(vocabulary, runtime.active)
+
+    def __call__(self, logits: Array, draws: Array, number: Array) -> Array:
+        xp, penalty, occurred = runtime.module_of(logits), self.penalty, self.occurred
+        if occurred is not None or self.waits is not None:
+            logits = fusion.force(arrays.cast(logits, promote(logits.dtype, FLOAT32)))
+        if occurred is not None:
+            lowered = xp.where(logits < 0, logits * penalty, logits / penalty)
+            logits = xp.where(occurred[:, None], lowered, logits)
+        if self.waits is not None:
+            logits = xp.where(number < self.waits, -math.inf, logits)
+        chosen = self.sampler.pick(logits, draws)
+        if occurred is not None:
+            xp.logical_or(occurred, self.classes == chosen, out=occurred)
+        return chosen
+
+
+def _fastest(model: "Decoder", step: Step) -> Step:
+    """The step as a CUDA graph, unless something has to see it run."""
+    layers = list(model.iter_models())
+    is_watched = modes.current.interceptors or any(layer.params._hooks for layer in layers)
+    if is_watched or not (runtime.active and model._captures):
+        return step
+    return Unguarded(step) if all(layer._built_in for layer in layers) else capture(step)
+
+
 def _steps(run: Run) -> Iterator[Array | GPUValue]:
     """The next ids, (N, 1), again and again, on the active device and without waiting for it."""
-    model, sampler, penalty = run.model, run.sampler, run.settings.repetition_penalty
-    size, on_gpu = run.longest + run.count, runtime.active
+    model, size, on_gpu = run.model, run.longest + run.count, runtime.active
     padding = np.array([[run.longest - len(prompt)] for prompt in run.prompts])
     positions = np.maximum(np.arange(run.longest) - padding, 0)
     ids = np.array([prompt[i] for prompt, i in zip(run.prompts, positions, strict=True)])
     mask = for_all_layers(np.arange(size) >= padding) if padding.any() else None
-    cache, vocabulary = model.new_cache(size), np.arange(model.config["vocab_size"])
+    cache, choose = model.new_cache(size), _Chooser(run, ids)
 
-    def marked(tokens: ArrayLike) -> Array | None:
-        return arrays.to_device(np.isin(vocabulary, tokens), on_gpu) if np.size(tokens) else None
-
-    suppressed = _token_ids("suppress_tokens", run.settings.suppress_tokens).ravel()
-    barred = {False: marked(np.r_[suppressed, run.stops]), True: marked(suppressed)}
-    occurred = arrays.to_device(np.array([np.isin(vocabulary, row) for row in ids]), on_gpu)
-    classes, xp = arrays.to_device(vocabulary, on_gpu), runtime.module_of(occurred)
-
-    def step(ids: ArrayLike, positions: ArrayLike, draws: ArrayLike, may_stop: bool) -> Any:
-        logits = raw(model(ids, mask, positions=positions, cache=cache, last_only=True))
-        if penalty != 1 or barred[may_stop] is not None:
-            logits = fusion.force(arrays.cast(logits, promote(logits.dtype, FLOAT32)))
-        if penalty != 1:
-            lowered = xp.where(logits < 0, logits * penalty, logits / penalty)
-            logits = xp.where(occurred[:, None], lowered, logits)
-        if barred[may_stop] is not None:
-            logits = xp.where(barred[may_stop], -math.inf, logits)
-        chosen = sampler.pick(logits, arrays.to_device(plain(draws), on_gpu))
-        if penalty != 1:
-            xp.logical_or(occurred, classes == chosen, out=occurred)
+    def step(ids: ArrayLike, positions: ArrayLike, *for_choice: ArrayLike) -> Any:
+        with modes.no_grad(), modes.using(in_model=True), model._inferring(True):
+            logits = model(ids, mask, positions=positions, cache=cache, last_only=True)
+        chosen = choose(raw(logits), *(arrays.to_device(plain(x), on_gpu) for x in for_choice))
         return GPUValue._wrap(chosen) if on_gpu else chosen
 
-    replay = capture(step) if model._captures else step
+    advance: Step = step
+    epoch = None
     for number in itertools.count():
         draws = run.random.random((len(positions), 1), np.float32)
-        ids = (replay if number else step)(ids, positions, draws, number >= run.least)
+        ids = advance(ids, positions, draws, np.array([number]))
         positions = positions[:, -1:] + 1
         yield ids
+        if epoch != runtime.epoch:  # The prompt is read, or the model has changed.
+            advance, epoch = _fastest(model, step), runtime.epoch

@@ -101,6 +101,21 @@ def test_generating_in_training_changes_no_mode(tmp_path):
     assert not any(layer.inference for layer in model.iter_models())
 
 
+def test_hooks_and_layers_of_ones_own_see_every_step(device, model):
+    expected, seen = model.generate(PROMPTS[0], max_new_tokens=8).tolist(), []
+    stream = model.stream(PROMPTS[0], max_new_tokens=8)
+    early = [next(stream) for _ in range(4)]
+    with model.norm.add_hook(seen.append):
+        assert early + list(stream) == expected[-8:] and len(seen) == 4
+
+    class Norm(rm.Model):
+        def forward(self, x):
+            return self.inner(x)
+
+    model.norm, model.norm.inner = Norm(), model.norm
+    assert model.generate(PROMPTS[0], max_new_tokens=8).tolist() == expected
+
+
 def test_a_cache_continues_the_logits(device, model):
     ids, cache = np.array(PROMPTS[:1]), model.new_cache(6)
     pieces = [model(part, cache=cache).as_ndarray() for part in np.split(ids, [3, 4], 1)]
