@@ -1,0 +1,31 @@
+"""The decompositions where their factors have no derivative."""
+
+import numpy as np
+import pytest
+from numpy import linalg
+
+import renomlike as rm
+
+from ...helpers import assert_close
+
+
+@pytest.mark.parametrize(
+    "values",
+    [linalg.eigvalsh, linalg.svdvals, lambda a: linalg.eigh(a)[0], lambda a: linalg.svd(a).S],
+)
+def test_values_that_repeat(values, device):
+    a = np.diag([2.0, 2.0, 3.0])
+    assert_close(rm.grad(lambda a: np.sum(values(a) ** 3))(a), 3 * a * a, 1e-12)
+    assert_close(rm.jvp(lambda a: np.sum(values(a)), (a,), (a,))[1], 7.0, 1e-12)
+
+
+def test_a_singular_matrix(device):
+    a = np.array([[1.0, 2.0], [2.0, 4.0]])
+    assert_close(rm.grad(linalg.det)(a), [[4, -2], [-2, 1]], 1e-12)
+    assert_close(rm.grad(lambda s: linalg.pinv(s * a, 1e-10).sum())(1.0), -a.sum() / 25, 1e-12)
+
+
+@pytest.mark.parametrize("basis", [lambda a: linalg.svd(a).U, lambda a: linalg.qr(a, "complete").Q])
+def test_a_loss_that_depends_on_how_the_basis_is_completed_is_refused(basis, device):
+    with pytest.raises(rm.GradientWarning, match="complete the basis"):
+        rm.grad(lambda a: basis(a)[0, -1])(np.random.randn(4, 2))

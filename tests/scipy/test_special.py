@@ -1,0 +1,68 @@
+"""Every slope in the table, against differences of SciPy's values."""
+
+import numpy as np
+import pytest
+import scipy.special
+
+import renomlike as rm
+from renomlike.ops.special.op import SLOPES
+from renomlike.scipy import special
+
+from ..helpers import assert_close
+
+POINTS = {"zeta": (2.5, 0.7), "yn": (2.0, 0.7), "kn": (2.0, 0.7), "ndtri_exp": (-0.4,)}
+STEP = 1e-5
+
+
+def as_number(result):
+    parts = result if isinstance(result, tuple) else [result]
+    return sum((place + 1) * (y.real + 2 * y.imag) for place, y in enumerate(parts))
+
+
+@pytest.mark.parametrize("name", SLOPES)
+def test_two_derivatives_in_each_argument(name, device):
+    slopes = SLOPES[name]
+    point = POINTS.get(name, (1.3, 2.4, 3.2, 0.3)[-len(slopes) :])
+    positions = [position for position, slope in enumerate(slopes) if slope]
+
+    def function(*inputs):
+        return as_number(getattr(scipy.special, name)(*inputs))
+
+    def gradient(*inputs):
+        return np.array(rm.grad(function, positions)(*inputs))
+
+    seconds = np.array(rm.hessian(function, positions)(*point))
+    for row, position in enumerate(positions):
+        ends = [np.add(point, np.eye(len(point))[position] * step) for step in (STEP, -STEP)]
+        first, second = ((f(*ends[0]) - f(*ends[1])) / (2 * STEP) for f in (function, gradient))
+        assert_close(gradient(*point)[row], first, 1e-7)
+        assert_close(seconds[row], second, 1e-6)
+
+
+@pytest.mark.parametrize("a", [1e-2, 0.5, 30, 4000])
+def test_the_shape_of_incomplete_functions_from_tail_to_tail(a):
+    sp, q = scipy.special, np.array([1e-3, 0.3, 0.6, 0.999])
+    for function in (
+        lambda shape: sp.gammainc(shape, sp.gammaincinv(a, q)),
+        lambda shape: sp.betainc(shape, 2, sp.betaincinv(a, 2, q)),
+        lambda shape: sp.stdtr(shape + 1, sp.stdtrit(a + 1, q)),
+    ):
+        expected = (function(a * (1 + STEP)) - function(a * (1 - STEP))) / (2 * STEP * a)
+        np.testing.assert_allclose(rm.jacobian(function)(float(a)), expected, 1e-4, 1e-12)
+
+
+def test_slopes_where_the_plain_formula_fails(device):
+    assert_close(rm.grad(special.log_ndtr)(-1e4), 1e4 + 1e-4, 1e-12)
+    assert rm.grad(special.expit)(50.0) == pytest.approx(np.exp(-50), rel=1e-9, abs=0)
+    assert rm.grad(special.xlogy, 1)(0.0, 0.0) == 0
+    assert_close(rm.grad(special.j1)(0.0), 0.5, 1e-12)
+    assert_close(rm.grad(special.boxcox, 1)(np.e, 0.0), 0.5, 1e-12)
+    assert_close(rm.grad(special.logsumexp)(np.array([-np.inf, 800])), [0, 1], 0)
+    assert_close(rm.grad(special.logsumexp)(np.full(2, -np.inf)), [0, 0], 0)
+
+
+def test_a_function_without_a_slope_is_refused_by_name():
+    with pytest.raises(TypeError, match=r"^struve cannot be differentiated"):
+        rm.grad(scipy.special.struve, 1)(1.0, 2.0)
+    with pytest.raises(AttributeError, match="no struve"):
+        special.struve  # noqa: B018

@@ -1,0 +1,88 @@
+"""Each method of each distribution, against SciPy's values and their differences."""
+
+import numpy as np
+import pytest
+import scipy.stats
+
+import renomlike as rm
+from renomlike.scipy import stats
+
+from ..helpers import assert_close
+
+STEP = 1e-6
+REALS, COUNTS = np.array([-2.3, 0.9, 1.6, 4.1]), np.array([-1, 0, 1, 2.5, 3, 9])
+SHAPES = {"p": 0.3, "a": 1.7, "b": 2.6}
+COVARIANCE = np.array([[2, 0.5], [0.5, 1]])
+
+
+def assert_like_scipy(call, *inputs):
+    """``call(package, *inputs)``. Where SciPy's values are infinite the gradient must be 0."""
+    inputs = [np.asarray(x, float) for x in inputs]
+    expected = call(scipy.stats, *inputs)
+    y, pullback = rm.vjp(lambda *xs: call(stats, *xs), *inputs)
+    assert_close(y, expected, 1e-10)
+    weights = np.random.uniform(1, 2, y.shape)
+    for i, gradient in enumerate(pullback(weights)):
+        step = np.random.uniform(STEP, 2 * STEP, gradient.shape)
+        ends = [
+            call(scipy.stats, *inputs[:i], inputs[i] + s, *inputs[i + 1 :]) for s in (step, -step)
+        ]
+        change = np.subtract(*np.where(np.isfinite(expected), ends, 0)) / 2
+        assert_close(np.sum(gradient * step) / STEP, np.sum(weights * change) / STEP, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in stats.__all__ if hasattr(getattr(scipy.stats, n), "a")]
+)
+def test_one_variable(name, device):
+    theirs = getattr(scipy.stats, name)
+    names = (theirs.shapes or "").replace(",", " ").split()
+    counts = [5] * ("n" in names)
+    shapes = [SHAPES.get(each, 3.4) for each in names if each != "n"]
+    for method in getattr(stats, name).methods:
+        if isinstance(theirs, scipy.stats.rv_discrete):
+            assert_like_scipy(
+                lambda p, *xs, m=method: getattr(getattr(p, name), m)(COUNTS, *counts, *xs), *shapes
+            )
+        else:
+            assert_like_scipy(
+                lambda p, x, *xs, m=method: getattr(getattr(p, name)(*xs), m)(x),
+                [0.1, 0.8] if method == "ppf" else REALS,
+                *(*shapes, 0.4, 1.5),
+            )
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda p, x, v, a: p.multivariate_normal.logpdf(x, v, a @ a.T),
+        lambda p, x, v, a: p.multivariate_normal([0, 1], cov=v).pdf(x[0]),
+        lambda p, x, v, a: p.multivariate_normal.entropy(v, a @ a.T),
+        lambda p, x, v, a: p.multivariate_normal.logpdf(x[:, :1] * v, None, np.outer(v, v), True),
+        lambda p, x, v, a: p.multivariate_t.logpdf(x, v, a @ a.T, df=a[0, 0]),
+        lambda p, x, v, a: p.dirichlet.logpdf(a / a.sum(0), v) + p.dirichlet.entropy(v),
+        lambda p, x, v, a: p.multinomial.logpmf([[1, 2], [3, 0]], 3, v / v.sum()),
+    ],
+)
+def test_vectors(call, device):
+    assert_like_scipy(call, np.random.randn(3, 2), [0.7, 1.2], COVARIANCE)
+
+
+def test_a_covariance_gets_a_symmetric_gradient():
+    found = rm.grad(stats.multivariate_normal.entropy, 1)(None, COVARIANCE)
+    assert_close(found, np.linalg.inv(COVARIANCE) / 2, 1e-12)
+
+
+def test_parameters_that_make_no_sense_give_nan(device):
+    with np.errstate(invalid="ignore"):
+        assert np.isnan(rm.value_and_grad(stats.norm.cdf, 2)(1.0, 0.0, -1.0)).all()
+        assert np.isnan(rm.value_and_grad(stats.bernoulli.sf, 1)(0, 1.5)).all()
+
+
+def test_other_methods_are_scipys_and_lose_no_gradient():
+    assert stats.norm(rm.Node(2.0)).mean() == stats.norm.median(2) == 2
+    for call in (stats.norm.rvs, lambda x: stats.norm(x).rvs()):
+        with pytest.raises(TypeError, match=r"stats\.norm\.rvs cannot be differentiated"):
+            call(rm.Variable(1.0))
+    with pytest.raises(TypeError, match=r"stats\.gamma: missing .*'a'"):
+        stats.gamma.pdf(rm.Variable(1.0))
