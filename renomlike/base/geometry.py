@@ -2,18 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from . import layout
 from .layout import Order, Shape
-from .types import Array
 
 Result = Literal["x", "w", "y"]
 """A pass, named for the shape that it computes: y from x and w, x from y and w, w from x and y."""
-
-Method = Callable[[Array, Array], Array]
-"""One way to run a pass. Operands may be pending or strided; the result is channels-last."""
 
 
 class Geometry(NamedTuple):

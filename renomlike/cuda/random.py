@@ -15,7 +15,7 @@ import numpy as np
 from ..base import layout
 from ..base.dtypes import FLOAT32
 from ..base.layout import Order, Shape
-from ..base.types import Array
+from ..base.types import CupyArray
 from . import runtime
 from .kernels import sums
 from .lowering.pending import Buffer, form
@@ -44,7 +44,7 @@ class Generator:
 
     def __init__(self, start: np.ndarray) -> None:
         self._start = start  # The state to upload on first use; empty if there is no seed yet.
-        self._state: Array = None
+        self._state: CupyArray = None
 
     def set_seed(self, seed: int) -> None:
         """Start the sequence that belongs to this seed."""
@@ -60,7 +60,7 @@ class Generator:
             self._state = None
             runtime.invalidate_graphs()
 
-    def _on_device(self) -> Array:
+    def _on_device(self) -> CupyArray:
         if self._state is None:
             start = self._start if self._start.size else _from_numpy()
             self._state = runtime.lasting(lambda: runtime.upload(start))
@@ -121,12 +121,12 @@ def normal(shape: Shape, dtype: np.dtype) -> Buffer:
     return curand_generator()._fill("normal", result, dtype)
 
 
-def get_state() -> Array:
+def get_state() -> CupyArray:
     """A device copy of the current generator's state. It does not wait, and can be captured."""
     return curand_generator()._on_device().copy()
 
 
-def set_state(state: Array) -> None:
+def set_state(state: CupyArray) -> None:
     """Go back to what `get_state` returned. It does not wait, and can be captured."""
     curand_generator()._on_device()[...] = state
 

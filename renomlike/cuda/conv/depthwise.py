@@ -9,10 +9,10 @@ import numpy as np
 from ...base.dtypes import FLOAT32, promote
 from ...base.geometry import Geometry, Result
 from ...base.layout import Shape
-from ...base.types import Array
 from .. import runtime
 from ..kernels import sums
 from ..runtime import compiler, cupy
+from ..types import Value
 from .methods import shaped
 from .patches import channels_last, listed, new_image
 
@@ -79,7 +79,7 @@ def _launch(result: Result, geometry: Geometry, dtype: np.dtype) -> tuple[Any, S
     )
 
 
-def run(result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
+def run(result: Result, geometry: Geometry, a: Value, b: Value) -> Value:
     """Any pass. The gradient of w has at least 32 bits."""
     kernel, grid, workers, sizes = _launch(result, geometry, a.dtype)
     a, b = channels_last(a), channels_last(b)

@@ -8,11 +8,11 @@ import numpy as np
 from ...base.dtypes import FLOAT32
 from ...base.geometry import Geometry, Result
 from ...base.layout import Order, Shape
-from ...base.types import Array
 from .. import runtime
 from ..kernels import sums
 from ..lowering import fusion
 from ..runtime import compiler, cupy
+from ..types import Value
 from .methods import recast, shaped
 from .patches import channels_last, new_image, reading_order, window_macros
 
@@ -47,7 +47,7 @@ def _launch(geometry: Geometry, order: Order, dtype: np.dtype) -> tuple[int, int
     return pixels, blocks, patches.lengths(order), macros
 
 
-def run(result: Result, geometry: Geometry, x: Array, other: Array) -> Array:
+def run(result: Result, geometry: Geometry, x: Value, other: Value) -> Value:
     """y from x and w, or the float32 gradient of w from x and dy."""
     order = reading_order(x)
     pixels, blocks, lengths, macros = _launch(geometry, order, x.dtype)

@@ -10,12 +10,13 @@ import numpy as np
 from ... import config
 from ...base import layout
 from ...base.dtypes import FLOAT32, promote
-from ...base.geometry import Geometry, Method, Result
+from ...base.geometry import Geometry, Result
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import CupyArray
 from .. import products
 from ..lowering import fusion
 from ..runtime import compiler
+from ..types import Method, Value
 from .patches import Patches, channels_last, new_image
 
 FEW_CHANNELS = 4
@@ -26,7 +27,7 @@ Cut = Literal["keep", "stride", "kernel"]
 """How much of an axis moves into the channels: nothing, one stride, or the whole kernel."""
 
 
-def _matrix(value: Array, groups: int) -> Array:
+def _matrix(value: Value, groups: int) -> CupyArray:
     """An image as one row per pixel; with groups, a stack of such matrices."""
     memory = channels_last(value).transpose(layout.channels_last(value.ndim))
     if groups == 1:
@@ -34,12 +35,12 @@ def _matrix(value: Array, groups: int) -> Array:
     return memory.reshape(-1, groups, value.shape[1] // groups).swapaxes(0, 1)
 
 
-def shaped(memory: Array, shape: Shape) -> Array:
+def shaped(memory: CupyArray, shape: Shape) -> CupyArray:
     order = layout.channels_last(len(shape))
     return memory.reshape([shape[axis] for axis in order]).transpose(layout.inverse(order))
 
 
-def product(result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
+def product(result: Result, geometry: Geometry, a: Value, b: Value) -> Value:
     """A pass of a pointwise convolution, on cuBLAS. The gradient of w has at least 32 bits."""
     groups, rows = geometry.groups, _matrix(a, geometry.groups)
     if result == "w":
@@ -60,7 +61,7 @@ class Recast(NamedTuple):
     w: Patches
     inner: Geometry
 
-    def run(self, result: Result, method: Method, a: Array, b: Array) -> Array:
+    def run(self, result: Result, method: Method, a: Value, b: Value) -> Value:
         """A pass, given a method for the same pass of the inner convolution."""
         if result == "y":
             return method(self.x.unfold(a), self._unfold_weight(b))
@@ -73,7 +74,7 @@ class Recast(NamedTuple):
     def _same_memory(self) -> bool:
         return self.w.kernel == self.w.image[2:] and self.w.width == math.prod(self.w.image[1:])
 
-    def _unfold_weight(self, w: Array) -> Array:
+    def _unfold_weight(self, w: Value) -> Value:
         return shaped(_matrix(w, 1), self.inner.w) if self._same_memory else self.w.unfold(w)
 
 
@@ -128,7 +129,7 @@ def by_products(result: Result, geometry: Geometry) -> Method:
     return functools.partial(unfolded.run, result, by_products(result, unfolded.inner))
 
 
-def without_cudnn(result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
+def without_cudnn(result: Result, geometry: Geometry, a: Value, b: Value) -> Value:
     """A pass of any size and rank. It unfolds only as many samples at once as fit the workspace."""
     shape, samples = getattr(geometry, result), geometry.x[0]
     if 0 in geometry.sizes:
@@ -138,27 +139,27 @@ def without_cudnn(result: Result, geometry: Geometry, a: Array, b: Array) -> Arr
     if step >= samples:
         return by_products(result, geometry)(a, b)
 
-    a, b = channels_last(a), channels_last(b)
-    total = None if result == "w" else new_image(shape, a.dtype)
+    first, second = channels_last(a), channels_last(b)
+    total: CupyArray = None if result == "w" else new_image(shape, a.dtype)
     for start in range(0, samples, step):
         part = slice(start, min(start + step, samples))
         method = by_products(result, geometry.with_batch(part.stop - start))
         if result == "w":
-            dw = method(a[part], b[part])
+            dw = method(first[part], second[part])
             total = dw if total is None else channels_last(_sum(total, dw))
         else:
-            fusion.assign(total[part], method(a[part], b))  # type: ignore[index]
+            fusion.assign(total[part], method(first[part], second))
     return total
 
 
 def both_gradients(
-    result: Result, geometry: Geometry, dy: Array, w: Array, x: Array
-) -> tuple[Array, Array]:
+    result: Result, geometry: Geometry, dy: Value, w: Value, x: Value
+) -> tuple[Value, Value]:
     """`without_cudnn` for dx and dw. ``result`` is the pass that gives dx."""
     dy = channels_last(dy)
     images = (x, dy) if result == "x" else (dy, x)
     return without_cudnn(result, geometry, dy, w), without_cudnn("w", geometry, *images)
 
 
-def _sum(a: Array, b: Array) -> Array:
+def _sum(a: Value, b: Value) -> Value:
     return fusion.defer("{0} + {1}", (a, b), a.shape, a.dtype)

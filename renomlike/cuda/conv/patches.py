@@ -9,10 +9,11 @@ import numpy as np
 from ...base import layout
 from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Order, Shape
-from ...base.types import Array
+from ...base.types import CupyArray
 from .. import runtime
 from ..lowering import fusion
 from ..runtime import compiler
+from ..types import Value
 
 _THREADS = 256
 
@@ -42,7 +43,7 @@ class Patches(NamedTuple):
         """The ``IMAGE_PARAMETERS`` of an image in this order."""
         return *self.image[2:], *self.places, *layout.dense_strides(self.image, order)
 
-    def unfold(self, image: Array) -> Array:
+    def unfold(self, image: Value) -> Value:
         """The patches. One pass also casts the image and changes its layout."""
         order = reading_order(image)
         columns, runs, macros = _unfolding(self, order, image.dtype)
@@ -53,7 +54,7 @@ class Patches(NamedTuple):
         )
         return patches
 
-    def fold(self, patches: Array) -> Array:
+    def fold(self, patches: Value) -> Value:
         """The adjoint of `unfold`."""
         packs, kernel = _folding(self, patches.dtype)
         image = new_image(self.image, patches.dtype)
@@ -62,19 +63,19 @@ class Patches(NamedTuple):
         return image
 
 
-def channels_last(value: Array) -> Array:
+def channels_last(value: Value) -> CupyArray:
     """The value as an aligned, channels-last array."""
     return fusion.dense(value, layout.channels_last(value.ndim))
 
 
-def reading_order(image: Array) -> Order:
+def reading_order(image: Value) -> Order:
     """The order of an image that is about to be read once per tap; a costly one is computed."""
     if fusion.is_waiting(image) and image.reads > 1:
         fusion.force(image)
     return fusion.natural_order(image)
 
 
-def new_image(shape: Shape, dtype: np.dtype) -> Array:
+def new_image(shape: Shape, dtype: np.dtype) -> CupyArray:
     return runtime.maker(shape, dtype, layout.channels_last(len(shape)))()
 
 

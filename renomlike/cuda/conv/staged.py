@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...base import layout
-from ...base.geometry import Method
-from ...base.types import Array
 from ..lowering import fusion
 from ..lowering.pending import Buffer, Form, Pending, form
 from ..runtime import cupy
+from ..types import Method, Value
 
 _ALIGNMENT = 256
 
@@ -49,7 +48,7 @@ class Staged:
             self._method(*map(Buffer, self._operands, (a, b)))
 
 
-def stage(method: Method, a: Pending, b: Pending) -> tuple[Array, Staged | None]:
+def stage(method: Method, a: Pending, b: Pending) -> tuple[Value, Staged | None]:
     """Run a method on two Buffers, and watch what it allocates.
 
     Returns:

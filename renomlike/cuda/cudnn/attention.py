@@ -15,7 +15,7 @@ from ...base import layout
 from ...base.weighting import Weighting
 from .. import runtime
 from ..kernels.attention import Memory, Place, Problem
-from ..lowering.pending import Buffer
+from ..lowering.pending import Buffer, Pending
 from ..runtime import cupy
 
 _MOST_PLANS = 256
@@ -163,7 +163,7 @@ def _run(names: Sequence[str], problem: Problem, how: Weighting, *memory: Memory
 
 
 def forward(
-    problem: Problem, how: Weighting, qkv: Sequence[Memory], y: Buffer, log_sums: Buffer
+    problem: Problem, how: Weighting, qkv: Sequence[Memory], y: Pending, log_sums: Buffer
 ) -> bool:
     """Fill ``y``, and ``log_sums`` with the log-sum-exp of each query's scores."""
     return _run(_FORWARD, problem, how, *qkv, y.memory, log_sums.memory)
@@ -173,9 +173,9 @@ def backward(
     problem: Problem,
     how: Weighting,
     qkv: Sequence[Memory],
-    y: Buffer,
+    y: Pending,
     log_sums: Buffer,
-    dy: Buffer,
+    dy: Pending,
     out: Sequence[Buffer],
 ) -> bool:
     """Fill ``out`` with the gradients of q, k and v."""

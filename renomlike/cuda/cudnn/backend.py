@@ -12,11 +12,11 @@ from ... import config
 from ...base import layout
 from ...base.geometry import Geometry, Result
 from ...base.layout import Shape
-from ...base.types import Array
 from ..lowering import fusion
 from ..lowering.pending import Buffer, Form, form
 from ..runtime import cupy
 from ..runtime.binding import Binding, Refused
+from ..types import Value
 from .library import check_size, data_type
 
 api = Binding(
@@ -212,7 +212,7 @@ class Plan:
             words.append(f"{kind}={value}")
         return " ".join(words)
 
-    def __call__(self, a: Array, b: Array) -> Array:
+    def __call__(self, a: Value, b: Value) -> Value:
         order = self.output.order
         a, b, out = fusion.buffer(a, order), fusion.buffer(b, order), Buffer(self.output)
         scratch = cupy.cuda.alloc(self.workspace)

@@ -5,11 +5,12 @@ from typing import Any
 from ...base import layout
 from ...base.dtypes import FLOAT32, promote
 from ...base.geometry import matrix
-from ...base.types import Array
+from ...base.types import CupyArray
 from .. import runtime
 from ..lowering import fusion
 from ..runtime import cupy
 from ..runtime.binding import Binding, one_and_zero
+from ..types import Value
 from .library import BaseHandle, check_size, public, tensor
 
 api = Binding(
@@ -26,7 +27,7 @@ api = Binding(
 class _Call:
     """The descriptors of one call. cuDNN sees any x as (N, columns, rest, 1)."""
 
-    def __init__(self, x: Array, w: Array) -> None:
+    def __init__(self, x: Value, w: Value) -> None:
         axes, order, rows, columns = matrix(x.shape, w.shape)
         check_size(x.shape)
         last = len(axes) > 1 and fusion.natural_order(x) == order
@@ -38,9 +39,9 @@ class _Call:
         self.images = tensor(shape, layout.channels_last(4) if last else plain, x.dtype)
         self.vectors = tensor((1, columns, 1, 1), plain, self.dtype)
         self.factors = one_and_zero(x.dtype)
-        self._held: list[Array] = []  # Copies must outlive the call that reads them.
+        self._held: list[CupyArray] = []  # Copies must outlive the call that reads them.
 
-    def _pointer(self, value: Array, shape: layout.Shape, dtype: Any, order: Any = None) -> int:
+    def _pointer(self, value: Value, shape: layout.Shape, dtype: Any, order: Any = None) -> int:
         if value.shape != shape:
             raise ValueError(
                 f"batch norm: got an argument of shape {value.shape} where x {self.x.shape} and "
@@ -49,19 +50,19 @@ class _Call:
         self._held.append(fusion.dense(fusion.cast(value, dtype), order))
         return self._held[-1].data.ptr
 
-    def image(self, value: Array) -> tuple[int, int]:
+    def image(self, value: Value) -> tuple[int, int]:
         """The descriptor and address of a value shaped like x."""
         return self.images, self._pointer(value, self.x.shape, self.x.dtype, self.order)
 
-    def vector(self, value: Array) -> int:
+    def vector(self, value: Value) -> int:
         """The address of a value shaped like w. None stands for zeros."""
         value = cupy.zeros(self.shape, self.dtype) if value is None else value
         return self._pointer(value, self.shape, self.dtype)
 
-    def new_image(self) -> Array:
+    def new_image(self) -> CupyArray:
         return runtime.empty(self.x.shape, self.x.dtype, self.order)
 
-    def new_vectors(self) -> tuple[Array, Array]:
+    def new_vectors(self) -> tuple[CupyArray, CupyArray]:
         return cupy.empty(self.shape, self.dtype), cupy.empty(self.shape, self.dtype)
 
 
@@ -75,14 +76,14 @@ class BatchNormCalls(BaseHandle):
 
     @public
     def batch_norm_forward(
-        self, x: Array, w: Array, b: Array = None, epsilon: float = 1e-5
-    ) -> tuple[Array, Array, Array]:
+        self, x: Value, w: Value, b: Value = None, epsilon: float = 1e-5
+    ) -> tuple[Value, Value, Value]:
         """``(y, mean, inverse_std)``, normalising by the batch's own statistics."""
         return self._batch_norm_forward(x, w, b, epsilon, None, 0.0)
 
     def _batch_norm_forward(
-        self, x: Array, w: Array, b: Array, epsilon: float, running: Any, momentum: float
-    ) -> tuple[Array, Array, Array]:
+        self, x: Value, w: Value, b: Value, epsilon: float, running: Any, momentum: float
+    ) -> tuple[CupyArray, CupyArray, CupyArray]:
         call = _Call(x, w)
         y, (mean, inverse) = call.new_image(), call.new_vectors()
         api.cudnnBatchNormalizationForwardTraining(
@@ -104,8 +105,8 @@ class BatchNormCalls(BaseHandle):
 
     @public
     def batch_norm_inference(
-        self, x: Array, w: Array, b: Array, mean: Array, variance: Array, epsilon: float = 1e-5
-    ) -> Array:
+        self, x: Value, w: Value, b: Value, mean: Value, variance: Value, epsilon: float = 1e-5
+    ) -> Value:
         """``w * (x - mean) / sqrt(variance + epsilon) + b``."""
         call = _Call(x, w)
         y = call.new_image()
@@ -123,8 +124,8 @@ class BatchNormCalls(BaseHandle):
 
     @public
     def batch_norm_backward(
-        self, dy: Array, x: Array, w: Array, mean: Array, inverse_std: Array, epsilon: float = 1e-5
-    ) -> tuple[Array, Array, Array]:
+        self, dy: Value, x: Value, w: Value, mean: Value, inverse_std: Value, epsilon: float = 1e-5
+    ) -> tuple[Value, Value, Value]:
         """``(dx, dw, db)``, given the statistics that `batch_norm_forward` returned."""
         call = _Call(x, w)
         dx, (dw, db) = call.new_image(), call.new_vectors()

@@ -11,13 +11,13 @@ import numpy as np
 
 from ... import config
 from ...base import layout
-from ...base.geometry import Geometry, Method, Result
+from ...base.geometry import Geometry, Result
 from ...base.layout import Shape
-from ...base.types import Array
 from ..conv import depthwise, direct, methods, staged
 from ..lowering import fusion
 from ..runtime import autotune, cupy
 from ..runtime.binding import Refused
+from ..types import Method, Value
 from . import backend
 from .library import BaseHandle, public
 from .passes import Passes
@@ -37,38 +37,38 @@ class ConvolutionCalls(BaseHandle):
 
     @public
     def convolution_forward(
-        self, x: Array, w: Array, stride: Any = 1, padding: Any = 0, dilation: Any = 1
-    ) -> Array:
+        self, x: Value, w: Value, stride: Any = 1, padding: Any = 0, dilation: Any = 1
+    ) -> Value:
         """y, from x and w."""
         return self._checked("y", x, w, _geometry(x.shape, w.shape, stride, padding, dilation))
 
     @public
     def convolution_backward_data(
         self,
-        dy: Array,
-        w: Array,
+        dy: Value,
+        w: Value,
         x_shape: Shape,
         stride: Any = 1,
         padding: Any = 0,
         dilation: Any = 1,
-    ) -> Array:
+    ) -> Value:
         """The gradient of an x of this shape; also the forward pass of a deconvolution."""
         return self._checked("x", dy, w, _geometry(x_shape, w.shape, stride, padding, dilation))
 
     @public
     def convolution_backward_filter(
         self,
-        x: Array,
-        dy: Array,
+        x: Value,
+        dy: Value,
         w_shape: Shape,
         stride: Any = 1,
         padding: Any = 0,
         dilation: Any = 1,
-    ) -> Array:
+    ) -> Value:
         """The gradient of a w of this shape."""
         return self._checked("w", x, dy, _geometry(x.shape, w_shape, stride, padding, dilation))
 
-    def _checked(self, result: Result, a: Array, b: Array, geometry: Geometry) -> Array:
+    def _checked(self, result: Result, a: Value, b: Value, geometry: Geometry) -> Value:
         dy = {"x": a, "w": b}.get(result)
         if dy is not None and dy.shape != geometry.y:
             raise ValueError(
@@ -84,7 +84,7 @@ class ConvolutionCalls(BaseHandle):
         """The chosen `Passes`, or the `Method` where it cannot be one."""
         return {}
 
-    def _convolve(self, result: Result, geometry: Geometry, a: Array, b: Array) -> Array:
+    def _convolve(self, result: Result, geometry: Geometry, a: Value, b: Value) -> Value:
         """One pass, possibly pending, on operands of one type. A gradient of w may be wider."""
         key = result, geometry, a.dtype, config.snapshot()
         method = self._methods.get(key)
@@ -98,8 +98,8 @@ class ConvolutionCalls(BaseHandle):
         return value
 
     def _first_call(
-        self, result: Result, geometry: Geometry, a: Array, b: Array
-    ) -> tuple[Array, Passes | Method]:
+        self, result: Result, geometry: Geometry, a: Value, b: Value
+    ) -> tuple[Value, Passes | Method]:
         """A pass by the first choice that works, and what to call for it from now on."""
         plan: backend.Plan | staged.Staged | None
         for method in self._choices(result, geometry, a, b):
@@ -115,8 +115,8 @@ class ConvolutionCalls(BaseHandle):
         raise Refused(f"convolution: cuDNN has no engine for {geometry} in {a.dtype}; use rm.conv")
 
     def _gradients(
-        self, result: Result, geometry: Geometry, dy: Array, w: Array, x: Array
-    ) -> Sequence[Array]:
+        self, result: Result, geometry: Geometry, dy: Value, w: Value, x: Value
+    ) -> Sequence[Value]:
         """Both gradients of an op. ``result`` is the pass that gives the one for its input x."""
         settings = geometry, dy.dtype, config.snapshot()
         both = self._methods.get((result, "w", settings))
@@ -131,7 +131,7 @@ class ConvolutionCalls(BaseHandle):
             self._methods[result, "w", settings] = first.followed_by(second, a, b)
         return dx, dw
 
-    def _choices(self, result: Result, geometry: Geometry, a: Array, b: Array) -> Iterator[Method]:
+    def _choices(self, result: Result, geometry: Geometry, a: Value, b: Value) -> Iterator[Method]:
         """Methods to try in turn: the one that timing found, then cuDNN's own order."""
         lengths = autotune.bucket(geometry.x[0], *geometry.x[2:])
         problem = "convolution", result, lengths, geometry.w, *geometry[3:], a.dtype.name
@@ -196,7 +196,7 @@ def _recasts(geometry: Geometry, dtype: np.dtype) -> dict[str, methods.Recast]:
     return {f"recast {n}": recast for n, recast in found if recast.inner.sizes[0] <= most}
 
 
-def _refuse(reason: str, a: Array, b: Array) -> Array:
+def _refuse(reason: str, a: Value, b: Value) -> Value:
     raise Refused(reason)
 
 

@@ -12,11 +12,11 @@ import numpy as np
 from ... import config
 from ...base import layout
 from ...base.layout import Order, Shape
-from ...base.types import Array
 from .. import runtime
 from ..gpuvalue import GPUValue, get_gpu
 from ..lowering import fusion
 from ..runtime.binding import Binding, Refused
+from ..types import Value
 
 api = Binding(
     "cudnn",
@@ -51,7 +51,7 @@ def ints(values: Shape) -> Any:
     return (ctypes.c_int * len(values))(*values)
 
 
-def accepts(*values: Array) -> bool:
+def accepts(*values: Value) -> bool:
     """Whether cuDNN is switched on and takes tensors of these sizes."""
     return config.use_cudnn and all(0 < value.size < 2**31 for value in values)
 

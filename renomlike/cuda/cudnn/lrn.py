@@ -6,10 +6,10 @@ from typing import Any
 
 from ...base import layout
 from ...base.dtypes import FLOAT32, promote
-from ...base.types import Array
 from ..lowering import fusion
 from ..runtime import cupy
 from ..runtime.binding import Binding, Refused, one_and_zero
+from ..types import Value
 from .library import BaseHandle, public, tensor
 
 api = Binding(
@@ -39,7 +39,7 @@ def _descriptor(n: int, k: float, a: float, b: float) -> int:
 class LrnCalls(BaseHandle):
     """The handle's LRN methods. The settings mean what they do in `lrn`."""
 
-    def _lrn(self, call: Any, descriptor: int, *inputs: Array) -> Array:
+    def _lrn(self, call: Any, descriptor: int, *inputs: Value) -> Value:
         shape, dtype = inputs[-1].shape, inputs[-1].dtype
         if len(shape) < 2 or any(value.shape != shape for value in inputs):
             raise ValueError(
@@ -58,21 +58,21 @@ class LrnCalls(BaseHandle):
 
     @public
     def lrn_forward(
-        self, x: Array, n: int = 5, k: float = 2, a: float = 1e-4, b: float = 0.75
-    ) -> Array:
+        self, x: Value, n: int = 5, k: float = 2, a: float = 1e-4, b: float = 0.75
+    ) -> Value:
         """Normalise (N, C, ...) across neighbouring channels."""
         return self._lrn(api.cudnnLRNCrossChannelForward, _descriptor(n, k, a, b), x)
 
     @public
     def lrn_backward(
         self,
-        x: Array,
-        y: Array,
-        dy: Array,
+        x: Value,
+        y: Value,
+        dy: Value,
         n: int = 5,
         k: float = 2,
         a: float = 1e-4,
         b: float = 0.75,
-    ) -> Array:
+    ) -> Value:
         """The gradient of ``x``, where ``y`` came from `lrn_forward` with these settings."""
         return self._lrn(api.cudnnLRNCrossChannelBackward, _descriptor(n, k, a, b), y, dy, x)

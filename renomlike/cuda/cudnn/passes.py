@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
-from ...base.types import Array
 from ..conv.staged import Staged
 from ..lowering import fusion
 from ..lowering.pending import Buffer
 from ..runtime import cupy, replay
+from ..types import Value
 from .backend import Plan
 from .library import BaseHandle
 
@@ -34,7 +34,7 @@ class Passes:
         ((plan, _, _),) = other._jobs
         return Passes(self._handle, *self._jobs, (plan, a, b))
 
-    def __call__(self, first: Array, *others: Array) -> list[Buffer]:
+    def __call__(self, first: Value, *others: Value) -> list[Buffer]:
         order, writer = self._order, None
         sources: Sequence[Any] = ()
         operands = [first, *map(fusion.buffer, others, (order, order))]

@@ -5,10 +5,11 @@ from typing import Any
 
 from ...base import layout
 from ...base.layout import Order, Shape
-from ...base.types import Array
+from ...base.types import CupyArray
 from .. import runtime
 from ..lowering import fusion
 from ..runtime.binding import Binding, Refused, one_and_zero
+from ..types import Value
 from .library import BaseHandle, check_size, ints, public, tensor
 
 api = Binding(
@@ -62,12 +63,12 @@ def _descriptor(mode: str, kernel: Shape, stride: Shape, padding: Shape) -> int:
     return descriptor
 
 
-def _order_for(x: Array) -> Order:
+def _order_for(x: Value) -> Order:
     order = fusion.natural_order(x)
     return order if order == layout.row_major(x.ndim) else layout.channels_last(x.ndim)
 
 
-def _described(array: Array, order: Order) -> tuple[int, int]:
+def _described(array: CupyArray, order: Order) -> tuple[int, int]:
     return tensor(array.shape, order, array.dtype), array.data.ptr
 
 
@@ -76,8 +77,8 @@ class PoolingCalls(BaseHandle):
 
     @public
     def pooling_forward(
-        self, x: Array, kernel: Any, stride: Any = 1, padding: Any = 0, mode: str = "max"
-    ) -> Array:
+        self, x: Value, kernel: Any, stride: Any = 1, padding: Any = 0, mode: str = "max"
+    ) -> Value:
         """Pool (N, C, ...) over its 1 to 3 spatial axes.
 
         ``mode`` is ``"max"`` or ``"average"``, which counts the padding as zeros. cuDNN's
@@ -96,14 +97,14 @@ class PoolingCalls(BaseHandle):
     @public
     def pooling_backward(
         self,
-        x: Array,
-        y: Array,
-        dy: Array,
+        x: Value,
+        y: Value,
+        dy: Value,
         kernel: Any,
         stride: Any = 1,
         padding: Any = 0,
         mode: str = "max",
-    ) -> Array:
+    ) -> Value:
         """The gradient of ``x``, where ``y`` came from `pooling_forward` with these arguments.
 
         An average reads neither: ``x`` may then be just its shape, and ``y`` None.

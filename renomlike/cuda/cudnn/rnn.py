@@ -9,7 +9,7 @@ import numpy as np
 
 from ... import config
 from ...base.dtypes import FLOAT32, promote
-from ...base.types import Array
+from ...base.types import CupyArray
 from .. import runtime
 from ..kernels import rnn_layout
 from ..kernels.padding import aligned, clear
@@ -98,7 +98,7 @@ class _Engine:
         self.bytes = size.value
         self.tables = runtime.lasting(self._locate)
 
-    def _locate(self) -> list[Array]:
+    def _locate(self) -> list[CupyArray]:
         """For each layer and direction, the ``offsets`` of ``rnn_weights.cu``."""
         net, space, gates = self.net, cupy.empty(self.bytes, np.uint8), CELLS[self.net.cell][1]
         shapes = [library.api.create("cudnnCreateTensorDescriptor") for _ in range(2)]
@@ -157,7 +157,7 @@ class _Plan:
         """The shape that holds this many bytes."""
         return (compiler.blocks(size, self.engine.net.dtype.itemsize),)
 
-    def call(self, function: Callable[..., None], *arrays: Array) -> None:
+    def call(self, function: Callable[..., None], *arrays: CupyArray) -> None:
         """Give one of the two methods below the arrays' addresses."""
         addresses = [None if array is None else array.data.ptr for array in arrays]
 
@@ -192,7 +192,7 @@ class _Plan:
         )
 
 
-def _pair(states: Array) -> list[Array]:
+def _pair(states: CupyArray) -> list[CupyArray]:
     """h and c out of an array of none, one or both."""
     return [*(() if states is None else states), None, None][:2]
 
@@ -202,9 +202,11 @@ class Run:
 
     def __init__(self, plan: _Plan) -> None:
         self._plan = plan
-        self._kept: list[Array] = []
+        self._kept: list[CupyArray] = []
 
-    def forward(self, x: Array, h: Array, c: Array, weights: Sequence[Array]) -> list[Array]:
+    def forward(
+        self, x: CupyArray, h: CupyArray, c: CupyArray, weights: Sequence[CupyArray]
+    ) -> list[CupyArray]:
         """y, the last h and, for an LSTM, the last c."""
         plan, engine, net = self._plan, self._plan.engine, self._plan.engine.net
         shapes = plan.scratch(engine.bytes), plan.x_shape, plan.y_shape, plan.scratch(plan.reserve)
@@ -222,7 +224,9 @@ class Run:
         states = fusion.copy(last[..., : net.units])
         return [rnn_layout.batch_major(y, net.directions, net.units), *states]
 
-    def backward(self, inputs: tuple, dy: Array, dh: Array, dc: Array = None) -> list[Array]:
+    def backward(
+        self, inputs: tuple, dy: CupyArray, dh: CupyArray, dc: CupyArray = None
+    ) -> list[CupyArray]:
         """The gradients of x, h, c and the weights."""
         plan, engine, net = self._plan, self._plan.engine, self._plan.engine.net
         if not self._kept:  # An earlier backward pass has used up the reserve space.
@@ -256,7 +260,9 @@ def _cache() -> dict[Any, Any]:
     return {}
 
 
-def _plan(handle: BaseHandle, net: Network, x: Array, lengths: Lengths, training: bool) -> _Plan:
+def _plan(
+    handle: BaseHandle, net: Network, x: CupyArray, lengths: Lengths, training: bool
+) -> _Plan:
     (batch, steps, _), cache, ragged = x.shape, _cache(), lengths is not None
     kind = net, ragged, config.tf32
     plan = cache.get((kind, steps, batch, training))
@@ -271,7 +277,7 @@ def _plan(handle: BaseHandle, net: Network, x: Array, lengths: Lengths, training
 
 def forward(
     handle: BaseHandle, net: Network, inputs: tuple, lengths: Lengths, training: bool
-) -> tuple[list[Array], Run] | None:
+) -> tuple[list[CupyArray], Run] | None:
     """The results, and the `Run` to call for their gradients; None if cuDNN refuses.
 
     Args:

@@ -9,10 +9,10 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from ...base import layout
 from ...base.layout import Order, Shape
-from ...base.types import Array
 from .. import runtime
 from ..lowering import fusion
 from ..runtime.binding import Binding, one_and_zero
+from ..types import Value
 from .library import BaseHandle, public, tensor
 
 api = Binding(
@@ -35,22 +35,22 @@ class SoftmaxCalls(BaseHandle):
     """The handle's softmax methods."""
 
     @public
-    def softmax_forward(self, x: Array, axis: int = 1, log: bool = False) -> Array:
+    def softmax_forward(self, x: Value, axis: int = 1, log: bool = False) -> Value:
         """The softmax of x over an axis, or its logarithm. The result keeps x's memory order."""
         return self._softmax(api.cudnnSoftmaxForward, [x], axis, log)
 
     @public
-    def softmax_backward(self, y: Array, dy: Array, axis: int = 1, log: bool = False) -> Array:
+    def softmax_backward(self, y: Value, dy: Value, axis: int = 1, log: bool = False) -> Value:
         """The gradient of x, from the result ``y`` of `softmax_forward` and its gradient."""
         if dy.shape != y.shape:
             raise ValueError(f"softmax_backward: y is {y.shape} but dy is {dy.shape}; reshape dy")
         return self._softmax(api.cudnnSoftmaxBackward, [y, fusion.cast(dy, y.dtype)], axis, log)
 
-    def _softmax(self, function: Any, inputs: list[Array], axis: int, log: bool) -> Array:
+    def _softmax(self, function: Any, inputs: list[Value], axis: int, log: bool) -> Value:
         first = inputs[0]
         order = fusion.natural_order(first)
         descriptor = _descriptor(first.shape, order, axis, first.dtype)
-        inputs = [fusion.dense(value, order) for value in inputs]
+        arrays = [fusion.dense(value, order) for value in inputs]
         result = runtime.empty(first.shape, first.dtype, order)
         one, zero = one_and_zero(first.dtype)
         function(
@@ -58,7 +58,7 @@ class SoftmaxCalls(BaseHandle):
             api.CUDNN_SOFTMAX_LOG if log else api.CUDNN_SOFTMAX_ACCURATE,
             api.CUDNN_SOFTMAX_MODE_CHANNEL,
             one,
-            *[argument for value in inputs for argument in (descriptor, value.data.ptr)],
+            *[argument for array in arrays for argument in (descriptor, array.data.ptr)],
             zero,
             descriptor,
             result.data.ptr,

@@ -15,10 +15,10 @@ from ... import config
 from ...base import layout
 from ...base.dtypes import FLOAT32
 from ...base.layout import Shape
-from ...base.types import Array, Memory
+from ...base.types import CupyArray, Memory
 from ...base.weighting import Weighting
 from .. import runtime
-from ..lowering.pending import Buffer, form
+from ..lowering.pending import Buffer, Pending, form
 from ..runtime import compiler, cupy
 from . import sums
 
@@ -38,7 +38,7 @@ def struct(*fields: int) -> np.ndarray:
     return np.array([(fields,)], [("fields", np.int64, (len(fields),))])
 
 
-def steps_of(array: Array) -> list[int]:
+def steps_of(array: CupyArray) -> list[int]:
     """The strides in elements, with 0 along the axes that broadcast."""
     axes = zip(array.shape, array.strides, strict=True)
     return [0 if length == 1 else stride // array.itemsize for length, stride in axes]
@@ -108,7 +108,7 @@ def packed(shape: Shape, heads: int, dtype: np.dtype) -> Problem:
     return Problem([Place(*part, i * heads * depth) for i in range(3)], dtype, shape)
 
 
-def checked_lengths(given: Array, most: int) -> Array:
+def checked_lengths(given: CupyArray, most: int) -> CupyArray:
     """Device lengths as int32. One that is out of range raises at the next host read."""
     lengths = cupy.empty(given.shape, np.int32)
     if given.size:
@@ -150,7 +150,7 @@ def _kernel(
     return compiler.get("attention.cu", name, macros)
 
 
-def _call(problem: Problem, how: Weighting, bias: Array | None) -> tuple:
+def _call(problem: Problem, how: Weighting, bias: CupyArray | None) -> tuple:
     """The arguments that ``CALL`` stands for."""
     spreads = [n for x in (how.mask, bias) for n in ((0,) * 4 if x is None else steps_of(x))]
     window = min(how.window or _NO_WINDOW, _NO_WINDOW)
@@ -159,7 +159,12 @@ def _call(problem: Problem, how: Weighting, bias: Array | None) -> tuple:
 
 
 def _launch(
-    name: str, grid: Shape, problem: Problem, how: Weighting, bias: Array | None, *arrays: Memory
+    name: str,
+    grid: Shape,
+    problem: Problem,
+    how: Weighting,
+    bias: CupyArray | None,
+    *arrays: Memory,
 ) -> None:
     variant = problem.dtype, problem.depth, config.tf32, bias is not None, how.dropout > 0
     _kernel(name, *variant)(grid, (_THREADS,), (*arrays, *_call(problem, how, bias)))
@@ -182,8 +187,8 @@ def forward(
     problem: Problem,
     how: Weighting,
     qkv: Sequence[Memory],
-    bias: Array | None,
-    y: Buffer,
+    bias: CupyArray | None,
+    y: Pending,
     log_sums: Buffer,
 ) -> None:
     """Fill ``y``, and ``log_sums`` with the log-sum-exp of each query's scores.
@@ -203,16 +208,17 @@ def backward(
     problem: Problem,
     how: Weighting,
     qkv: Sequence[Memory],
-    bias: Array | None,
-    y: Buffer,
+    bias: CupyArray | None,
+    y: Pending,
     log_sums: Buffer,
-    dy: Buffer,
+    dy: Pending,
     out: Sequence[Buffer],
-    dbias: Array | None,
+    dbias: CupyArray | None,
 ) -> None:
     """Fill ``out`` with the gradients of q, k and v, and add that of the bias to ``dbias``."""
     dq, dk, dv = (gradient.memory for gradient in out)
     rows = log_sums.memory, cupy.cuda.alloc(problem.sums.nbytes)
-    call = problem, how, bias, *qkv
+    q, k, v = qkv
+    call = problem, how, bias, q, k, v
     _launch("backward_queries", problem.query_grid, *call, y.memory, dy.memory, dq, dbias, *rows)
     _launch("backward_keys", problem.key_grid, *call, dy.memory, dk, dv, *rows)

@@ -13,11 +13,11 @@ from ... import config
 from ...base import layout
 from ...base.geometry import matrix
 from ...base.layout import Order, Shape
-from ...base.types import Array
 from ..lowering import fusion
 from ..lowering.fusion import Source
 from ..lowering.pending import Buffer, Form, Pending, form
 from ..runtime import compiler
+from ..types import Value
 from . import sums
 
 BACKWARD = compiler.define(BACKWARD=1)
@@ -30,19 +30,19 @@ def _forms(shape: Shape, dtype: np.dtype) -> tuple[Form, Form]:
     return form(shape, dtype, order, (), 0), form(shape, dtype, order, (), 4)
 
 
-def vector(value: Array | None) -> Any:
+def vector(value: Value | None) -> Any:
     """The memory of w or b."""
     return None if value is None else fusion.buffer(value, layout.row_major(value.ndim)).memory
 
 
-def read(x: Array, order: Order, columns: int) -> Source:
+def read(x: Value, order: Order, columns: int) -> Source:
     """x is read twice more, so an expression over several arrays is written out on the way."""
     store = (0,) if fusion.is_waiting(x) and x.reads > 1 else ()
     return Source((x,), x.shape, order, columns, store)
 
 
 def measure(
-    x: Array, w: Array, b: Array, epsilon: float, running: Sequence[Array] | None, momentum: float
+    x: Value, w: Value, b: Value, epsilon: float, running: Sequence[Value] | None, momentum: float
 ) -> Buffer:
     """Take the batch's statistics, and move the running mean and variance in place.
 
@@ -57,13 +57,13 @@ def measure(
     return saved
 
 
-def given(w: Array, b: Array, mean: Array, variance: Array, epsilon: float) -> Buffer:
+def given(w: Value, b: Value, mean: Value, variance: Value, epsilon: float) -> Buffer:
     """The rows of `measure`, from known statistics."""
     inverse = Pending("T(1) / sqrt({0} + {1})", (variance, epsilon), w.shape, w.dtype)
     return scaled(w, b, mean, inverse)
 
 
-def scaled(w: Array, b: Array, mean: Array, inverse: Array) -> Buffer:
+def scaled(w: Value, b: Value, mean: Value, inverse: Value) -> Buffer:
     """The same from the mean and 1 / std."""
     row, four = _forms(w.shape, w.dtype)
     saved = Buffer(four)
@@ -74,7 +74,7 @@ def scaled(w: Array, b: Array, mean: Array, inverse: Array) -> Buffer:
     return saved
 
 
-def normalized(x: Array, saved: Buffer) -> Array:
+def normalized(x: Value, saved: Buffer) -> Value:
     """The result, pending."""
     y = fusion.defer("({0} - {1}_0) * {1}_2 + {1}_3", (x, saved), x.shape, x.dtype)
     if type(y) is Pending:
@@ -93,14 +93,14 @@ def _reads_besides_x(dy: Pending, saved: Buffer) -> int:
     return count
 
 
-def read_gradient(dy: Array, x: Array, saved: Buffer, order: Order, columns: int) -> Source:
+def read_gradient(dy: Value, x: Value, saved: Buffer, order: Order, columns: int) -> Source:
     # After a ReLU dy reads x and one more array, no more than dx would read anyway. After a
     # residual sum it reads further ones, and the skip connection wants it as well.
     store = (0,) if fusion.is_waiting(dy) and _reads_besides_x(dy, saved) > 1 else ()
     return Source((dy, x), x.shape, order, columns, store)
 
 
-def gradients(dy: Array, x: Array, saved: Buffer, batch: bool) -> tuple[Array, Array, Array]:
+def gradients(dy: Value, x: Value, saved: Buffer, batch: bool) -> tuple[Value, Value, Value]:
     """dx, pending, and dw and db. ``batch`` says whether the statistics came from x."""
     row, four = _forms(saved.shape, saved.dtype)
     _, order, rows, columns = matrix(x.shape, saved.shape)
@@ -113,8 +113,8 @@ def gradients(dy: Array, x: Array, saved: Buffer, batch: bool) -> tuple[Array, A
 
 
 def from_sums(
-    dy: Array, x: Array, saved: Buffer, out: Buffer, weight: Form, batch: bool
-) -> tuple[Array, Array, Array]:
+    dy: Value, x: Value, saved: Buffer, out: Buffer, weight: Form, batch: bool
+) -> tuple[Value, Value, Value]:
     """The gradients, from four rows: dw, db, and the slope and the offset of dx."""
     # Not `defer`, which would count x twice where dy reads it too, and so write dy out.
     if batch:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ Symbols = list[trace.Symbol]
 
 
 @functools.lru_cache(maxsize=1024)
-def _blocks(shape: Shape, dtype: np.dtype, count: int) -> Stored:
+def _blocks(shape: Shape, dtype: np.dtype, count: int) -> Any:
     """The blocks of a row-major matrix as the rows of one operand."""
     stored = Stored((shape[0], shape[1] // count), dtype, (shape[1], 1))
     stored.rows, stored.pitch = count, stored.shape[1] * dtype.itemsize

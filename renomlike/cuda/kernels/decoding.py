@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...base.dtypes import FLOAT32, promote
-from ...base.types import Array
+from ...base.types import CupyArray
 from .. import runtime
 from ..lowering import fusion
 from ..lowering.pending import Buffer, form
@@ -25,12 +25,16 @@ def _kernel(file: str, name: str, stored: np.dtype, ids: np.dtype = FLOAT32) -> 
 
 
 @runtime.per_device
-def _tables() -> dict[tuple[tuple[float, ...], np.dtype], Array]:
+def _tables() -> dict[tuple[tuple[float, ...], np.dtype], CupyArray]:
     return {}
 
 
 def rotate(
-    x: Array, positions: Array, frequencies: tuple[float, ...], interleaved: bool, direction: float
+    x: CupyArray,
+    positions: CupyArray,
+    frequencies: tuple[float, ...],
+    interleaved: bool,
+    direction: float,
 ) -> Buffer:
     """`rotary` of x in any layout, by dense positions (1 or N, T) times ``direction``."""
     samples, heads, steps, depth = x.shape
@@ -52,7 +56,9 @@ def rotate(
     return y
 
 
-def append(k: Array, v: Array, keys: Array, values: Array, lengths: Array) -> None:
+def append(
+    k: CupyArray, v: CupyArray, keys: CupyArray, values: CupyArray, lengths: CupyArray
+) -> None:
     """Write k and v into a cache after its length, and advance that.
 
     If they do not fit, the next host read raises.
@@ -69,8 +75,13 @@ def append(k: Array, v: Array, keys: Array, values: Array, lengths: Array) -> No
 
 
 def sample(
-    logits: Array, uniform: Array, temperature: float, top_k: int, top_p: float, min_p: float
-) -> Array:
+    logits: CupyArray,
+    uniform: CupyArray,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+) -> CupyArray:
     """One int64 class for each row of the logits, picked by that row's float32 from 0 to 1."""
     chosen = cupy.empty(logits.shape[:-1], np.int64)
     if chosen.size:

@@ -8,11 +8,11 @@ import numpy as np
 from ...base import layout
 from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Order, Shape
-from ...base.types import Array
 from ..lowering import fusion
 from ..lowering.fusion import Source
 from ..lowering.pending import Buffer, Form, form
 from ..runtime import compiler, cupy
+from ..types import Value
 from . import batch_norm, lines
 
 
@@ -39,7 +39,7 @@ def _sum_lines(
     """Launch the first kernel, and give the second's block and ``GROUP_PARAMETERS``."""
     grid, block, sizes, macros = lines.plan(walked, source.code.lanes, macros)
     itemsize, channels, shares = saved.dtype.itemsize, saved.shape[1], grid[1]
-    partial = cupy.cuda.alloc(2 * walked.count * shares * itemsize)
+    partial = cupy.cuda.alloc(2 * walked.total * shares * itemsize)
     arguments = *sizes, saved.memory, partial
     source.launch("group_norm.cu", "line_sums", grid, block, *arguments, macros=macros)
     size, pitch = channels // groups, saved.form.pitch // itemsize
@@ -47,7 +47,7 @@ def _sum_lines(
     return block, (partial, shares, walked.length, size, channels, pitch)
 
 
-def forward(x: Array, w: Array, b: Array, groups: int, epsilon: float) -> tuple[Array, Buffer]:
+def forward(x: Value, w: Value, b: Value, groups: int, epsilon: float) -> tuple[Value, Buffer]:
     """The result, pending, and the rows of `batch_norm.measure`. x must not be empty."""
     walked, four, _ = _layout(x.shape, fusion.natural_order(x), x.dtype)
     source, saved = batch_norm.read(x, walked.order, walked.columns), Buffer(four)
@@ -59,7 +59,7 @@ def forward(x: Array, w: Array, b: Array, groups: int, epsilon: float) -> tuple[
     return batch_norm.normalized(x, saved), saved
 
 
-def backward(dy: Array, x: Array, saved: Buffer, groups: int) -> tuple[Array, Array, Array]:
+def backward(dy: Value, x: Value, saved: Buffer, groups: int) -> tuple[Value, Value, Value]:
     """dx, pending, and dw and db."""
     walked, four, vector = _layout(x.shape, fusion.natural_order(x), x.dtype)
     source = batch_norm.read_gradient(dy, x, saved, walked.order, walked.columns)

@@ -8,12 +8,12 @@ import numpy as np
 
 from ...base import layout
 from ...base.layout import Shape
-from ...base.types import Array
 from .. import runtime
 from ..lowering import fusion
 from ..lowering.fusion import Source
 from ..lowering.pending import Buffer, Form, form
 from ..runtime import compiler, cupy
+from ..types import Value
 from . import sums
 
 _HELD = 16  # Elements of a row that one thread keeps in registers.
@@ -63,17 +63,17 @@ def _weight_types(w: np.dtype | None, b: np.dtype | None) -> str:
     return compiler.define(Gain="T" if w is None else w, Bias="T" if b is None else b)
 
 
-def _macros(w: Array | None, b: Array | None = None) -> str:
+def _macros(w: Value | None, b: Value | None = None) -> str:
     return _weight_types(None if w is None else w.dtype, None if b is None else b.dtype)
 
 
-def _memory(weight: Array) -> Any:
+def _memory(weight: Value) -> Any:
     return None if weight is None else fusion.buffer(weight, (0,)).memory
 
 
 def forward(
-    x: Array, w: Array, b: Array, epsilon: float, centre: bool, dtype: np.dtype
-) -> tuple[Array, Any]:
+    x: Value, w: Value, b: Value, epsilon: float, centre: bool, dtype: np.dtype
+) -> tuple[Value, Any]:
     """The result as ``dtype``, and the rows' statistics. A pending x is written out on the way."""
     shape, store = x.shape, (0,) if fusion.is_waiting(x) else ()
     source = Source((x,), shape, layout.row_major(len(shape)), shape[-1], store)
@@ -88,8 +88,8 @@ def forward(
 
 
 def backward(
-    dy: Array, x: Array, w: Array, saved: Any, centre: bool, earlier: Array, weights: bool
-) -> tuple[Array, Array, Array]:
+    dy: Value, x: Value, w: Value, saved: Any, centre: bool, earlier: Value, weights: bool
+) -> tuple[Value, Value, Value]:
     """dx plus ``earlier``, which may be None; then dw and db if ``weights`` asks for them."""
     shape, values = x.shape, (dy, x, 0.0 if earlier is None else earlier)
     source = Source(values, shape, layout.row_major(len(shape)), shape[-1])

@@ -15,10 +15,10 @@ _TRIPS_PER_SHARE = 4
 
 
 class Lines(NamedTuple):
-    """An array, walked in ``order``, as ``count`` lines of ``length`` elements ``inner`` apart."""
+    """An array, walked in ``order``, as ``total`` lines of ``length`` elements ``inner`` apart."""
 
     order: Order
-    count: int
+    total: int
     length: int
     inner: int
 

@@ -10,7 +10,7 @@ import numpy as np
 from ...base import layout
 from ...base.dtypes import FLOAT32, FLOAT64, is_float, promote
 from ...base.layout import Arrangement, Shape
-from ...base.types import Array
+from ...base.types import CupyArray
 from ...expr.trace import Formula
 from .. import runtime
 from ..lowering import fusion
@@ -44,7 +44,7 @@ class StateBuffer:
         self.memory = cupy.zeros(slots * self._padded + counts, dtype)
         self.first = self._slot(self.memory, 0) if slots else None
 
-    def _slot(self, memory: Array, slot: int) -> Array:
+    def _slot(self, memory: CupyArray, slot: int) -> CupyArray:
         flat = memory[slot * self._padded : slot * self._padded + self._size]
         lengths = tuple(self.shape[axis] for axis in self.arrangement.order)
         return self.arrangement.from_memory(flat.reshape(lengths))
@@ -107,16 +107,16 @@ def launch_one_thread(name: str, extra: str, *arguments: Any) -> None:
     _kernel(name, FLOAT64, _CAPACITIES[0], extra)((1,), (1,), arguments)
 
 
-def keep_or_undo(now: Array, before: Array, norm: Array, rows: Array) -> None:
+def keep_or_undo(now: CupyArray, before: CupyArray, norm: CupyArray, rows: CupyArray) -> None:
     """If an update is due, ``before[...] = now``; the other way round if it is skipped."""
     grid = (compiler.blocks(now.size, _THREADS),)
     kernel = _kernel("keep_or_undo", now.dtype, _CAPACITIES[0])
     kernel(grid, (_THREADS,), (now, before, now.size, norm, rows))
 
 
-def scaled(gradients: Sequence[Array], factor: Array) -> list[Array]:
+def scaled(gradients: Sequence[CupyArray], factor: CupyArray) -> list[CupyArray]:
     """Each gradient times a 0-d float64 array, pending in a form that `Tensors` reads through."""
-    products: dict[int, tuple[Array, Array]] = {}
+    products: dict[int, tuple[CupyArray, CupyArray]] = {}
     results = []
     for gradient in gradients:
         shape, dtype, total = gradient.shape, gradient.dtype, factor
@@ -136,9 +136,9 @@ class Tensor(NamedTuple):
     shape: Shape
     dtype: np.dtype
     arrangement: Arrangement
-    weight: Array = None
-    copy: Array = None  # Where the 16-bit copy of the new weight goes, or the step.
-    state: Array = None
+    weight: CupyArray = None
+    copy: CupyArray = None  # Where the 16-bit copy of the new weight goes, or the step.
+    state: CupyArray = None
     group: int = 0
 
 
@@ -190,7 +190,7 @@ class Tensors:
                 positions = dtype_positions[start : start + capacity]
                 self._launches.append(_Launch(tensors, positions, capacity))
 
-    def bind(self, gradients: Sequence[Array]) -> tuple[Array, list[Array]]:
+    def bind(self, gradients: Sequence[CupyArray]) -> tuple[CupyArray, list[CupyArray]]:
         """Point the tables at these gradients.
 
         Returns:
@@ -228,7 +228,7 @@ class Tensors:
             launch.gradients[:], launch.kinds[:] = pointers, kinds
         return factor, alive
 
-    def _lay(self, position: int, array: Array) -> tuple[Array, int, int]:
+    def _lay(self, position: int, array: CupyArray) -> tuple[CupyArray, int, int]:
         """The gradient in its tensor's arrangement, where its memory starts, and its kind."""
         memory, order = self._arrangements[position].to_memory(array), layout.row_major(array.ndim)
         kind = _KINDS[array.dtype.name]
@@ -243,7 +243,7 @@ class Tensors:
             kernel = _kernel(name, launch.dtype, launch.capacity, extra)
             kernel((launch.blocks,), (_THREADS,), (launch.table, *arguments))
 
-    def norm(self, factor: Array, order: float) -> Array:
+    def norm(self, factor: CupyArray, order: float) -> CupyArray:
         """The joint norm of the bound gradients, as a 0-d float64 array."""
         partial = cupy.empty(max(sum(launch.blocks for launch in self._launches), 1), FLOAT64)
         result, start = cupy.empty((), FLOAT64), 0
@@ -256,7 +256,7 @@ class Tensors:
         return result
 
 
-def _through_cast(value: Array) -> Array:
+def _through_cast(value: CupyArray) -> CupyArray:
     """An array with these values, perhaps in a narrower type."""
     if fusion.is_waiting(value) and value.op is fusion.COPY:
         source = value.operands[0]

@@ -3,9 +3,10 @@
 import functools
 
 from ...base.layout import Order
-from ...base.types import Array
+from ...base.types import CupyArray
 from ..lowering import fusion
 from ..runtime import compiler
+from ..types import Value
 
 _THREADS = 256
 _stored_as = functools.cache(lambda dtype: compiler.define(S=dtype))
@@ -15,12 +16,12 @@ def aligned(length: int) -> int:
     return compiler.blocks(length, 8) * 8
 
 
-def clear(array: Array) -> None:
+def clear(array: CupyArray) -> None:
     """Set a dense array to zero."""
     array.data.memset_async(0, array.nbytes)
 
 
-def write_rows(out: Array, value: Array, order: Order, width: int, padded: int) -> None:
+def write_rows(out: CupyArray, value: Value, order: Order, width: int, padded: int) -> None:
     """Walk a value, which may be pending, in ``order``, and write each ``width`` as ``padded``."""
     source = fusion.Source([value], value.shape, order, width)
     grid = (compiler.blocks(value.size, _THREADS * source.code.lanes),)

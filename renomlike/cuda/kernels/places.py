@@ -10,11 +10,12 @@ import numpy as np
 from ... import config
 from ...base.dtypes import FLOAT32, FLOAT64, promote
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import CupyArray
 from .. import runtime
 from ..conv.patches import channels_last, new_image
 from ..lowering import fusion
 from ..runtime import compiler, cupy
+from ..types import Value
 from . import pooling
 
 _THREADS = 256
@@ -26,7 +27,7 @@ def _kernel(name: str, dtype: np.dtype, index_type: np.dtype) -> Any:
     return compiler.get("places.cu", name, compiler.define(T=dtype, V=1, Id=index_type))
 
 
-def pick(image: Array, places: Array, shape: Shape) -> Array:
+def pick(image: Value, places: CupyArray, shape: Shape) -> Value:
     """The image's values at ``places``, (groups, count, C), as an image of this shape."""
     values = new_image(shape, image.dtype)
     if values.size:
@@ -35,7 +36,7 @@ def pick(image: Array, places: Array, shape: Shape) -> Array:
     return values
 
 
-def place(values: Array, places: Array, shape: Shape) -> Array:
+def place(values: Value, places: CupyArray, shape: Shape) -> Value:
     """The adjoint of `pick`: an image of zeros with the values added."""
     image = new_image(shape, values.dtype)
     image.fill(0)
@@ -47,14 +48,14 @@ def place(values: Array, places: Array, shape: Shape) -> Array:
     return image
 
 
-def _launch(name: str, grid: Shape, image: Array, values: Array, places: Array) -> None:
+def _launch(name: str, grid: Shape, image: Value, values: Value, places: CupyArray) -> None:
     groups, count, channels = places.shape
     sizes = groups, count, image.size // (groups * channels), channels
     arguments = image, values, places, *sizes, runtime.fault_flag()
     _kernel(name, image.dtype, places.dtype)(grid, (_THREADS,), arguments)
 
 
-def region_maxima(image: Array, regions: Array, bins: Shape, scale: float) -> Array:
+def region_maxima(image: Value, regions: Value, bins: Shape, scale: float) -> CupyArray:
     """The places, (1, R * bins, C), of the maxima of the bins of each row of ``regions``."""
     places = cupy.empty((1, regions.shape[0] * math.prod(bins), image.shape[1]), np.int64)
     if places.size:
@@ -82,13 +83,14 @@ def resample_macros(rank: int, dtype: np.dtype, large: bool) -> str:
     )
 
 
-def resample(image: Array, bands: Callable[[np.dtype], list[tuple[Array, Array]]]) -> Array:
+def resample(image: Value, bands: Callable[[np.dtype], list[tuple[CupyArray, CupyArray]]]) -> Value:
     """Along each spatial axis, row j is the sum of ``weights[j]`` times the rows from ``first[j]``.
 
     ``bands`` gives ``first`` and ``weights`` for each axis, the weights in the type asked for.
     """
     pooling.inline_or_compute(image)
-    source, shape, arguments = pooling.read(image), image.shape, []
+    source, shape = pooling.read(image), image.shape
+    arguments: list[Any] = []
     for (first, weights), length in zip(bands(source.code.compute), shape[2:], strict=True):
         arguments += first, weights, weights.shape[1], length, len(first)
     y = new_image((*shape[:2], *arguments[4::5]), image.dtype)

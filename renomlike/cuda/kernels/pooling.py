@@ -8,12 +8,13 @@ import numpy as np
 
 from ...base import layout
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import CupyArray
 from ...base.window import tap_type
 from ..lowering import fusion
 from ..lowering.fusion import Source
 from ..lowering.pending import Buffer, Form, form
 from ..runtime import compiler
+from ..types import Value
 
 _THREADS = 256
 _MOST_HALO = 4
@@ -25,7 +26,7 @@ def _image_form(shape: Shape, dtype: np.dtype) -> Form:
     return form(shape, dtype, layout.channels_last(len(shape)), (), 0)
 
 
-def inline_or_compute(x: Array, window: Any = None) -> None:
+def inline_or_compute(x: Value, window: Any = None) -> None:
     """Compute a pending ``x`` now, if that is cheaper than doing so wherever it is read."""
     if fusion.is_waiting(x):
         repeated = window and math.prod(window.kernel) > _MOST_REPEATS * math.prod(window.stride)
@@ -33,7 +34,7 @@ def inline_or_compute(x: Array, window: Any = None) -> None:
             fusion.settle(x)
 
 
-def read(*values: Array) -> Source:
+def read(*values: Value) -> Source:
     """Images of one shape, in any layout, as these kernels read them."""
     shape = values[0].shape
     return Source(values, shape, layout.channels_last(len(shape)), shape[1])
@@ -70,15 +71,15 @@ def pooling_plan(
     return macros, (*shape, *pooled), count, result, form(*taps, (), 0)
 
 
-def _launch(source: Source, name: str, plan: Any, result: Any, taps: Array) -> None:
+def _launch(source: Source, name: str, plan: Any, result: Any, taps: Value) -> None:
     grid = (-(-plan[2] // (_THREADS * source.code.lanes)),)
     taps = taps.memory if type(taps) is Buffer else taps
     source.launch("pooling.cu", name, grid, (_THREADS,), result, taps, *plan[1], macros=plan[0])
 
 
 def pool(
-    mode: str, x: Array, window: Any, pooled: Shape, taps: Array | None = None
-) -> tuple[Array, Array]:
+    mode: str, x: Value, window: Any, pooled: Shape, taps: Value | None = None
+) -> tuple[Value, Value]:
     """The pooled image, and the taps, shaped (N, *pooled, C).
 
     Args:
@@ -97,7 +98,7 @@ def pool(
     return y, taps
 
 
-def repair_maxima(x: Array, y: Array, window: Any) -> None:
+def repair_maxima(x: Value, y: CupyArray, window: Any) -> None:
     """Correct cuDNN's ``y`` in place: for a window of -inf it gives the lowest finite number."""
     x = fusion.force(x)
     if not layout.is_dense(y, layout.channels_last(y.ndim)):
@@ -106,7 +107,7 @@ def repair_maxima(x: Array, y: Array, window: Any) -> None:
     _launch(read(x), "pool", plan, y, None)
 
 
-def unpool(dy: Array, window: Any, shape: Shape, taps: Array = None) -> Array:
+def unpool(dy: Value, window: Any, shape: Shape, taps: Value = None) -> Value:
     """The adjoint of `pool`: each value goes to its tap or, without taps, is shared evenly."""
     mode = "AVERAGE" if taps is None else "MAX"
     plan = pooling_plan(mode, True, window, shape, dy.shape[2:], dy.dtype)
@@ -130,7 +131,7 @@ def lrn_plan(
     return macros, _THREADS // 32 * (32 - 2 * halo) * lanes
 
 
-def lrn(x: Array, *dy: Array, n: int, k: float, a: float, b: float) -> Array | None:
+def lrn(x: Value, *dy: Value, n: int, k: float, a: float, b: float) -> Value | None:
     """LRN, or with dy its gradient; None if it reaches too far."""
     source, channels, count = read(x, *dy), x.shape[1], math.prod(x.shape)
     plan = lrn_plan(n // 2, bool(dy), channels, source.code.lanes, x.dtype) if count else None

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Order
-from ...base.types import Array
+from ...base.types import CupyArray
 from .. import runtime
 from ..lowering import fusion
 from ..runtime import compiler, cupy
@@ -33,14 +33,14 @@ class Network(NamedTuple):
     dtype: np.dtype
 
 
-def pad(out: Array, value: Array, order: Order, parts: int = 1) -> None:
+def pad(out: CupyArray, value: CupyArray, order: Order, parts: int = 1) -> None:
     """Write a 3-D value, if any, with its axes in ``order`` and each of its rows' parts padded."""
     if value is not None:
         width = value.shape[2] // parts
         write_rows(out, value, order, width, aligned(width))
 
 
-def batch_major(padded: Array, parts: int, width: int) -> Array:
+def batch_major(padded: CupyArray, parts: int, width: int) -> CupyArray:
     """Undo `pad` for a time-major sequence, into a new row-major array."""
     steps, batch, _ = padded.shape
     view = padded.reshape(steps, batch, parts, -1)[..., :width].transpose(1, 0, 2, 3)
@@ -53,7 +53,9 @@ def _mover(name: str, stored: np.dtype, ours: np.dtype) -> Any:
     return compiler.get("rnn_weights.cu", name, macros)
 
 
-def _move(name: str, net: Network, space: Array, tables: Sequence[Array], weights: Any) -> None:
+def _move(
+    name: str, net: Network, space: CupyArray, tables: Sequence[CupyArray], weights: Any
+) -> None:
     kernel, padded = _mover(name, net.dtype, weights[0].dtype), aligned(net.units)
     for k, table in enumerate(tables):
         parts, width = (1, net.inputs) if k < net.directions else (net.directions, net.units)
@@ -64,12 +66,16 @@ def _move(name: str, net: Network, space: Array, tables: Sequence[Array], weight
         kernel(grid, (_TILE, 8), (space, table, *weights[3 * k : 3 * k + 3], *sizes))
 
 
-def pack(net: Network, space: Array, tables: Sequence[Array], weights: Sequence[Array]) -> None:
+def pack(
+    net: Network, space: CupyArray, tables: Sequence[CupyArray], weights: Sequence[CupyArray]
+) -> None:
     """Fill the weight space from w, wr and b (or None) of each layer and direction."""
     _move("pack", net, space, tables, [w if w is None else fusion.dense(w) for w in weights])
 
 
-def unpack(net: Network, space: Array, tables: Sequence[Array], like: Sequence[Any]) -> list[Array]:
+def unpack(
+    net: Network, space: CupyArray, tables: Sequence[CupyArray], like: Sequence[Any]
+) -> list[CupyArray]:
     """The inverse of `pack`, into new arrays of at least 32 bits with the shapes of ``like``."""
     dtype = promote(net.dtype, FLOAT32)
     weights = [w if w is None else cupy.empty(w.shape, dtype) for w in like]
@@ -77,7 +83,7 @@ def unpack(net: Network, space: Array, tables: Sequence[Array], like: Sequence[A
     return weights
 
 
-def step_mask(lengths: Array, steps: int) -> Array:
+def step_mask(lengths: CupyArray, steps: int) -> CupyArray:
     """(steps, N, 1), with 1 where a step lies within its sample's length and else 0."""
     mask = cupy.empty((steps, lengths.size, 1), FLOAT32)
     if mask.size:

@@ -9,12 +9,12 @@ import numpy as np
 from ...base import layout
 from ...base.dtypes import FLOAT32, FLOAT64, promote
 from ...base.layout import Shape
-from ...base.types import Array
 from .. import runtime
 from ..lowering import fusion
 from ..lowering.fusion import Source
 from ..lowering.pending import Buffer, Form, form
 from ..runtime import compiler, cupy
+from ..types import Value
 from . import lines, sums
 
 _MOST_BLOCKS = 4096
@@ -27,7 +27,7 @@ def _macros(mode: str, backward: bool, dtype: np.dtype) -> str:
     return compiler.define(MODE=mode, S=dtype) + compiler.define(BACKWARD=1) * backward
 
 
-def _along_lines(mode: str, axes: Shape, shape: Shape, x: Array, *dy: Array) -> Array:
+def _along_lines(mode: str, axes: Shape, shape: Shape, x: Value, *dy: Value) -> Value:
     """Run ``softmax.cu``, for a result of this shape."""
     if 0 in x.shape:
         return fusion.full(shape, -math.inf, x.dtype)
@@ -38,33 +38,33 @@ def _along_lines(mode: str, axes: Shape, shape: Shape, x: Array, *dy: Array) -> 
     )
     result, partial = Buffer(form(shape, x.dtype, walked.order, (), 0)), None
     if grid[1] > 1:
-        partial = cupy.cuda.alloc(2 * walked.count * grid[1] * source.code.compute.itemsize)
+        partial = cupy.cuda.alloc(2 * walked.total * grid[1] * source.code.compute.itemsize)
     for resume in range(1 if partial is None else 2):
         arguments = *sizes, result.memory, partial, resume
         source.launch("softmax.cu", "softmax", grid, block, *arguments, macros=macros)
     return result
 
 
-def softmax(x: Array, axis: int, log: bool) -> Array:
+def softmax(x: Value, axis: int, log: bool) -> Value:
     return _along_lines("LOG_SOFTMAX" if log else "SOFTMAX", (axis,), x.shape, x)
 
 
-def softmax_gradient(y: Array, dy: Array, axis: int, log: bool) -> Array:
+def softmax_gradient(y: Value, dy: Value, axis: int, log: bool) -> Value:
     return _along_lines("LOG_SOFTMAX" if log else "SOFTMAX", (axis,), y.shape, y, dy)
 
 
-def below_infinity(x: Array) -> Array:
+def below_infinity(x: Value) -> Value:
     """For cuDNN, which gives NaN for a logit of +inf: the largest number has the same limit."""
     largest = float(np.nextafter(*np.array([np.inf, 0], x.dtype)))
     return fusion.defer("minimum({0}, {1})", (x, largest), x.shape, x.dtype)
 
 
-def unless_ignored(y: Array, dy: Array) -> Array:
+def unless_ignored(y: Value, dy: Value) -> Value:
     """For cuDNN: y without the NaN of a wholly masked row on which nothing depends."""
     return fusion.defer("({1} == 0 && {0} != {0} ? T(0) : {0})", (y, dy), y.shape, y.dtype)
 
 
-def logsumexp(x: Array, axes: Shape) -> Array:
+def logsumexp(x: Value, axes: Shape) -> Value:
     """Over axes, which stay with length 1."""
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
     return _along_lines("LOG_SUM", axes, kept, x)
@@ -80,15 +80,15 @@ def _forms(x: Shape, dtype: np.dtype) -> tuple[Form, ...]:
 class Saved(NamedTuple):
     """What `cross_entropy` keeps for `cross_entropy_gradient`: three numbers a row, and 1 / N."""
 
-    shifts: Array
-    log_sums: Array
-    targets: Array
-    scale: Array
+    shifts: Value
+    log_sums: Value
+    targets: Value
+    scale: Value
 
 
 def cross_entropy(
-    x: Array, labels: Array, smoothing: float, ignore: int | None, reduce_sum: bool
-) -> tuple[Array, Saved]:
+    x: Value, labels: Value, smoothing: float, ignore: int | None, reduce_sum: bool
+) -> tuple[Value, Saved]:
     """The loss over axis 1 of x, which must not be empty, in at least 32 bits."""
     loss_dtype = promote(x.dtype, FLOAT32)
     if x.shape[1] > 1 << 24:  # Backward compares labels as floats.
@@ -115,7 +115,7 @@ def cross_entropy(
         labels,
         math.nan if ignore is None else float(ignore),
         smoothing,
-        rows.count // x.shape[0],
+        rows.total // x.shape[0],
         saved.targets.memory,
         losses and losses.memory,
         total.memory,
@@ -131,11 +131,11 @@ def cross_entropy(
 
 
 @runtime.per_device
-def _class_numbers() -> dict[tuple[Shape, np.dtype], Array]:
+def _class_numbers() -> dict[tuple[Shape, np.dtype], Value]:
     return {}
 
 
-def cross_entropy_gradient(x: Array, dy: Array, saved: Saved, smoothing: float) -> Array:
+def cross_entropy_gradient(x: Value, dy: Value, saved: Saved, smoothing: float) -> Value:
     """The gradient of x, pending, so that the layer before can sum it as it is written."""
     classes, cache = x.shape[1], _class_numbers()
     shape, dtype = key = (classes,) + (1,) * (x.ndim - 2), saved.targets.dtype

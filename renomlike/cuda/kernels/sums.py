@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from ...base.layout import Shape
-from ...base.types import Array
 from .. import runtime
 from ..lowering import fusion
 from ..lowering.fusion import Source
 from ..lowering.launch import arrivals
 from ..runtime import compiler, cupy
+from ..types import Value
 
 _COLUMN_THREADS = 512
 _MOST_SUMS = 4
@@ -19,7 +19,7 @@ _WIDEST_TILE = 16 * 8
 
 
 @runtime.per_device
-def _scratch() -> tuple[Array, Array]:
+def _scratch() -> tuple[Value, Value]:
     """Room for the blocks' shares, which each launch uses up, and the counters."""
     most = 2 * runtime.multiprocessors() * _MOST_SUMS * _WIDEST_TILE
     return runtime.lasting(lambda: cupy.empty(most, np.float64)), arrivals()
@@ -54,6 +54,6 @@ def launch_columns(
     )
 
 
-def sum_axes(value: Array, axes: Shape, dtype: np.dtype, factor: float = 1.0) -> Array:
+def sum_axes(value: Value, axes: Shape, dtype: np.dtype, factor: float = 1.0) -> Value:
     """``factor`` times the sum over ``axes``, which stay with length 1, as an array."""
     return fusion.force(fusion.reduce("sum", value, axes, dtype, factor))

@@ -17,7 +17,7 @@ from ... import config
 from ...base import layout
 from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Arrangement, Order, Shape
-from ...base.types import Array
+from ...base.types import CupyArray
 from ...expr import graph, trace
 from ...expr.graph import NEEDED, SHORT, Kind, Move, Reduce
 from ...expr.schedule import Schedule
@@ -115,7 +115,7 @@ def cast(value: Any, dtype: np.dtype) -> Any:
     return defer(COPY if exact else _rounding(dtype), (value,), value.shape, dtype)
 
 
-def widened(value: Any) -> Array:
+def widened(value: Any) -> CupyArray:
     """The value as an array of at least float32."""
     return force(cast(value, promote(value.dtype, FLOAT32)))
 
@@ -263,7 +263,7 @@ def prepare(value: Pending, order: Order | None) -> tuple[launch.Plan, list[Any]
     return launch.prepare((value,), order)
 
 
-def copy(value: Any, order: Order | None = None) -> Array:
+def copy(value: Any, order: Order | None = None) -> CupyArray:
     """A new dense array with the same values; by default in the same order."""
     if value.dtype.kind == "c":
         return force(value).copy()
@@ -272,7 +272,7 @@ def copy(value: Any, order: Order | None = None) -> Array:
     return result.array
 
 
-def dense(value: Any, order: Order | None = None) -> Array:
+def dense(value: Any, order: Order | None = None) -> CupyArray:
     """The value as an aligned array that fills its memory in ``order``, by default row-major."""
     if order is None:
         order = layout.row_major(value.ndim)

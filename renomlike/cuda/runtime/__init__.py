@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ...base.layout import Order, Shape, dense_strides
-from ...base.types import Array
+from ...base.types import CupyArray
 from . import cache
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ cupy: Any = _LazyCupy()
 local = _Local()
 active = False  # Whether ops run on the GPU. `switch` sets it.
 epoch = 0
-_fault_flags: dict[int, Array] = {}
+_fault_flags: dict[int, CupyArray] = {}
 
 
 def invalidate_graphs() -> None:
@@ -68,7 +68,7 @@ def is_cupy(value: Any) -> bool:
     return sys.modules.get("cupy") is not None and isinstance(value, cupy.ndarray)
 
 
-def module_of(value: Array) -> Any:
+def module_of(value: CupyArray) -> Any:
     """``xp`` for a raw array or a Node."""
     return cupy if on_device(value) else np
 
@@ -157,13 +157,13 @@ def refuse_in_capture(what: str) -> None:
         )
 
 
-def empty(shape: Shape, dtype: Any, order: Order) -> Array:
+def empty(shape: Shape, dtype: Any, order: Order) -> CupyArray:
     """An uninitialised device array whose memory is in the given order."""
     return maker(tuple(shape), dtype, order)()
 
 
 @functools.lru_cache(maxsize=8192)
-def maker(shape: Shape, dtype: Any, order: Order) -> Callable[[], Array]:
+def maker(shape: Shape, dtype: Any, order: Order) -> Callable[[], CupyArray]:
     """A function that gives `empty` device arrays of one kind, with the least host time."""
     dtype, array, allocate = np.dtype(dtype), cupy.ndarray, cupy.cuda.alloc
     size, strides = math.prod(shape) * dtype.itemsize, dense_strides(shape, order, dtype.itemsize)
@@ -172,7 +172,7 @@ def maker(shape: Shape, dtype: Any, order: Order) -> Callable[[], Array]:
     return lambda: array(shape, dtype, allocate(size), strides)
 
 
-def upload(array: np.ndarray) -> Array:
+def upload(array: np.ndarray) -> CupyArray:
     """A device copy of a host array's present values. It does not wait for the device."""
     if local.watch is not None:
         return local.watch.constant(array)
@@ -182,7 +182,7 @@ def upload(array: np.ndarray) -> Array:
     return cupy.asarray(array.copy() if kind == _PINNED else array)
 
 
-def download(array: Array) -> np.ndarray:
+def download(array: CupyArray) -> np.ndarray:
     """A host copy of a device array, once it is ready. bfloat16 arrives as float32."""
     refuse_in_capture("reads a value on the host")
     host = array.get()
@@ -190,7 +190,7 @@ def download(array: Array) -> np.ndarray:
     return host.astype(np.float32) if host.dtype.name == "bfloat16" else host
 
 
-def fault_flag() -> Array:
+def fault_flag() -> CupyArray:
     """Where kernels report a bad index: see ``checked_index`` in ``common.cuh``."""
     device = cupy.cuda.runtime.getDevice()
     if device not in _fault_flags:

@@ -4,7 +4,7 @@ import contextlib
 import importlib
 from typing import Any
 
-from ...base.types import Array
+from ...base.types import CupyArray
 from .. import runtime
 from . import cupy
 
@@ -41,7 +41,7 @@ class Communicator:
         self._nccl = _library()
         self._communicator = self._nccl.NcclCommunicator(size, shared_id, rank)
 
-    def sum(self, array: Array) -> None:
+    def sum(self, array: CupyArray) -> None:
         """Replace a dense float32 or float64 array by the sum of all, on the current stream."""
         nccl, address = self._nccl, array.data.ptr
         kind = nccl.NCCL_FLOAT64 if array.itemsize == 8 else nccl.NCCL_FLOAT32

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...base.dtypes import FLOAT32, is_float, promote
-from ...base.types import Array
+from ...base.types import CupyArray
 from .. import runtime
 from ..lowering import fusion
 from . import cupy
@@ -32,10 +32,10 @@ class Uploader:
 
     def __init__(self) -> None:
         self._stream = cupy.cuda.Stream(non_blocking=True)
-        self._group: list[tuple[np.ndarray, Array]] = []
+        self._group: list[tuple[np.ndarray, CupyArray]] = []
         self._in_flight: deque[tuple[Any, Any]] = deque()
 
-    def send(self, array: np.ndarray, dtype: Any) -> Array:
+    def send(self, array: np.ndarray, dtype: Any) -> CupyArray:
         """The device array that will hold the values, which are read at once."""
         source = _pinned(array.shape, dtype)
         source[...] = array
@@ -73,14 +73,14 @@ class Uploader:
 class Download:
     """Raw values on their way to the host. Those already there pass through."""
 
-    def __init__(self, values: list[Array]) -> None:
+    def __init__(self, values: list[CupyArray]) -> None:
         self._event: Any = None
         self._values = [self._start(x) if runtime.on_device(x) else x for x in values]
         if any(map(runtime.on_device, values)):
             self._event = _mark(cupy.cuda.get_current_stream())
 
     @staticmethod
-    def _start(value: Array) -> np.ndarray:
+    def _start(value: CupyArray) -> np.ndarray:
         if is_float(value.dtype):
             value = fusion.cast(value, promote(value.dtype, FLOAT32))
         source = fusion.dense(value)

@@ -14,7 +14,7 @@ import numpy as np
 
 from ... import config
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import CupyArray
 from .. import runtime
 from . import compiler, cupy
 
@@ -23,7 +23,7 @@ _PRICE = 4  # How many replays pay for one recording.
 _FULL_CREDIT = 128 * _PRICE
 
 
-def together(shapes: Sequence[Shape | None], dtype: np.dtype) -> list[Array]:
+def together(shapes: Sequence[Shape | None], dtype: np.dtype) -> list[CupyArray]:
     """New arrays in one allocation. Arrays of equal size would swap addresses between steps."""
     step = 256 // dtype.itemsize
     sizes = [0 if shape is None else math.prod(shape) for shape in shapes]

@@ -10,6 +10,7 @@ from ...core import Node, Pointwise
 from ...core.grads import Grads
 from ...cpu.fused import masked
 from ...cuda.lowering import fusion
+from ...cuda.types import Value
 from ..array.shape import reshape
 from ..math.arithmetic import times
 from ..math.extremes import amax
@@ -53,7 +54,7 @@ class relu(Pointwise):
         return (lambda: masked(y > 0, dy),)
 
     @classmethod
-    def _oper_gpu(cls, x: Array) -> Any:
+    def _oper_gpu(cls, x: Value) -> Any:
         # After batch norm the sign is recomputed from values that backward reads anyway.
         y = super()._oper_gpu(x)
         return y, x if fusion.is_waiting(x) and x.anchored else None

@@ -114,7 +114,7 @@ def _check_broadcast(name: str, shape: Shape, scores: Shape) -> Shape:
 
 def _as_mask(mask: ArrayLike | GPUValue, scores: Shape) -> Array:
     """Four-axis booleans on the active device, which nobody else can change."""
-    given = mask._array if isinstance(mask, GPUValue) else np.asarray(mask)
+    given: Any = mask._array if isinstance(mask, GPUValue) else np.asarray(mask)
     given = mask if hasattr(mask, "traced") else given  # ONNX export follows it into the op.
     # As booleans, an additive mask of 0 and -10000 would mean its opposite.
     negative = given.dtype.kind == "i" and not runtime.on_device(given) and (given < 0).any()

@@ -8,7 +8,7 @@ import numpy as np
 
 from ... import config
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import Array, CupyArray, Memory
 from ...base.weighting import Weighting
 from ...core import Op, arrays
 from ...core.grads import Grads
@@ -16,10 +16,11 @@ from ...cpu.attention import Blocks
 from ...cuda import runtime
 from ...cuda.cudnn import attention as cudnn
 from ...cuda.kernels import attention as fused
-from ...cuda.kernels.attention import STEPS_FIRST, Memory, Problem
+from ...cuda.kernels.attention import STEPS_FIRST, Problem
 from ...cuda.lowering import fusion
 from ...cuda.lowering.pending import Buffer
 from ...cuda.runtime import cupy
+from ...cuda.types import Value
 from ..array.shape import Concatenate
 from ..linalg.matmul import MatMul
 
@@ -89,8 +90,10 @@ class _Formula:
         seen = self._stacked(
             xp.broadcast_to(xp.ones((), bool) if seen is None else seen, self.scores)
         )
-        self.q = Blanked.on(self._stacked(q), keep=seen.any(3)[..., None])
-        self.k, self.v = (Blanked.on(x, keep=seen.any(2)[..., None]) for x in (k, v))
+        self.q = Blanked.on(self._stacked(q), keep=seen.any(3, keepdims=True))
+        self.k, self.v = (
+            Blanked.on(x, keep=seen.swapaxes(2, 3).any(3, keepdims=True)) for x in (k, v)
+        )
         scores = MatMul.on(self.q, self.k.swapaxes(2, 3)) * how.scale
         if bias is not None:
             scores = self._stacked(self._unstacked(scores) + bias)
@@ -122,7 +125,7 @@ class _Formula:
         ]
 
 
-def _located(x: Array) -> tuple[Memory, tuple[Shape, Shape]]:
+def _located(x: Value) -> tuple[Memory, tuple[Shape, Shape]]:
     """The memory, shape and strides of x; those of a copy if the kernels cannot read it there."""
     if type(x) is Buffer and x.form.order[3] == 3 and not x.form.flipped:
         return x.memory, (x.shape, x.form.strides)
@@ -133,7 +136,7 @@ def _located(x: Array) -> tuple[Memory, tuple[Shape, Shape]]:
     return x.data, (x.shape, x.strides)
 
 
-def _in_float32(bias: Array | None) -> Array | None:
+def _in_float32(bias: Value | None) -> Value | None:
     return None if bias is None else fusion.dense(fusion.widened(bias))
 
 
@@ -163,7 +166,7 @@ class Attention(Op):
         return y
 
     @staticmethod
-    def _lay_out(inputs: Sequence[Array], heads: int) -> tuple[Sequence[Memory], Problem]:
+    def _lay_out(inputs: Sequence[Value], heads: int) -> tuple[Sequence[Memory], Problem]:
         """For the kernels: the memory that holds q, k and v, and where these lie in it."""
         memory, layouts = zip(*map(_located, inputs), strict=True)
         return memory, fused.separate(layouts, inputs[0].dtype)
@@ -197,7 +200,7 @@ class Attention(Op):
         self._send(context, [*self._join(found[:3]), *found[3:]])
 
     @classmethod
-    def _oper_gpu(cls, *inputs: Array, heads: int, how: Weighting) -> Any:
+    def _oper_gpu(cls, *inputs: Value, heads: int, how: Weighting) -> Any:
         (qkv, problem), bias = cls._lay_out(inputs[:-1], heads), inputs[-1]
         y, log_sums = Buffer(problem.result), Buffer(problem.sums)
         in_cudnn = bias is None and cudnn.accepts(problem, how)
@@ -210,23 +213,23 @@ class Attention(Op):
         wide = cls.forward(cupy, *_widened(inputs), heads=heads, how=how)
         return fusion.cast(wide, problem.dtype), None
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
         gradients, options = None, self._record.options
         if self._record.extra is not None:
             gradients = self._fused_gradients(dy, context._wanted(self)[-1] is not None, **options)
         if gradients is None:
-            dy, *inputs = _widened([dy, *self._saved()[1:]])
-            gradients = self.gradients(cupy, dy, None, *inputs, **options)
+            wide, *inputs = _widened([dy, *self._saved()[1:]])
+            gradients = self.gradients(cupy, wide, None, *inputs, **options)
         self._send(context, gradients)
 
     def _fused_gradients(
-        self, dy: Array, of_bias: bool, heads: int, how: Weighting
-    ) -> Sequence[Array | None] | None:
+        self, dy: Value, of_bias: bool, heads: int, how: Weighting
+    ) -> Sequence[Value | None] | None:
         y, *inputs, bias = self._saved()
         qkv, problem = self._lay_out(inputs, heads)
         out: list[Any] = list(map(Buffer, problem.gradients))
-        y, dy = (fusion.buffer(x, problem.result.order) for x in (y, dy))
-        rest = y, self._record.extra, dy, out * (3 // len(out))  # Packed: one buffer for all.
+        y, given = (fusion.buffer(x, problem.result.order) for x in (y, dy))
+        rest = y, self._record.extra, given, out * (3 // len(out))  # Packed: one buffer for all.
         in_cudnn = bias is None and cudnn.accepts(problem, how)
         if in_cudnn and cudnn.backward(problem, how, qkv, *rest):
             return out
@@ -239,7 +242,7 @@ class Attention(Op):
         return [*out, dbias]
 
 
-def _widened(inputs: Sequence[Array]) -> list[Array]:
+def _widened(inputs: Sequence[Value]) -> list[CupyArray]:
     return [x if x is None else fusion.widened(x) for x in inputs]
 
 
@@ -266,6 +269,6 @@ class PackedAttention(Attention):
         return merge_heads(y)
 
     @staticmethod
-    def _lay_out(inputs: Sequence[Array], heads: int) -> tuple[Sequence[Memory], Problem]:
+    def _lay_out(inputs: Sequence[Value], heads: int) -> tuple[Sequence[Memory], Problem]:
         x = fusion.buffer(inputs[0], (0, 1, 2))
         return [x.memory] * 3, fused.packed(x.shape, heads, x.dtype)

@@ -8,6 +8,7 @@ from ...core import Variable
 from ...cpu import fused
 from ...cuda.cudnn import Handle
 from ...cuda.kernels import batch_norm as kernels
+from ...cuda.types import Value
 from .cudnn_op import CudnnOp, FromCudnn
 from .moments import Moments, normalized
 from .norm import Normalization, Standardization
@@ -43,35 +44,41 @@ class BatchNorm(_ByColumn, Standardization):
 
     @staticmethod
     def _cudnn_forward(
-        handle: Handle, *inputs: Array, epsilon: float, running: Running, momentum: float
-    ) -> tuple[Array, FromCudnn]:
-        y, *statistics = handle._batch_norm_forward(*inputs, epsilon, _writable(running), momentum)
+        handle: Handle,
+        x: Value,
+        w: Value,
+        b: Value,
+        epsilon: float,
+        running: Running,
+        momentum: float,
+    ) -> tuple[Value, FromCudnn]:
+        y, *statistics = handle._batch_norm_forward(x, w, b, epsilon, _writable(running), momentum)
         return y, FromCudnn(statistics)
 
     @staticmethod
     def _cudnn_backward(
         handle: Handle,
-        dy: Array,
+        dy: Value,
         kept: FromCudnn,
-        y: Array,
-        x: Array,
-        w: Array,
-        b: Array,
+        y: Value,
+        x: Value,
+        w: Value,
+        b: Value,
         **how: Any,
-    ) -> tuple[Array, ...]:
+    ) -> tuple[Value, ...]:
         return handle.batch_norm_backward(dy, x, w, *kept, how["epsilon"])
 
     @staticmethod
     def _own_forward(
-        x: Array, w: Array, b: Array, epsilon: float, running: Running, momentum: float
-    ) -> tuple[Array, Any]:
+        x: Value, w: Value, b: Value, epsilon: float, running: Running, momentum: float
+    ) -> tuple[Value, Any]:
         saved = kernels.measure(x, w, b, epsilon, _writable(running), momentum)
         return kernels.normalized(x, saved), saved
 
     @staticmethod
     def _own_backward(
-        dy: Array, kept: Any, y: Array, x: Array, w: Array, b: Array, **how: Any
-    ) -> tuple[Array, ...]:
+        dy: Value, kept: Any, y: Value, x: Value, w: Value, b: Value, **how: Any
+    ) -> tuple[Value, ...]:
         saved = kernels.scaled(w, None, *kept) if type(kept) is FromCudnn else kept
         return kernels.gradients(dy, x, saved, True)
 
@@ -107,21 +114,24 @@ class FixedNorm(_ByColumn):
         return (lambda: dy * (w * inverse)), (lambda: dy * (x - mean) * inverse), (lambda: dy)
 
     @staticmethod
-    def _cudnn_forward(handle: Handle, *inputs: Array, epsilon: float) -> tuple[Array, FromCudnn]:
+    def _cudnn_forward(handle: Handle, *inputs: Value, epsilon: float) -> tuple[Value, FromCudnn]:
         return handle.batch_norm_inference(*inputs, epsilon), FromCudnn()
 
     @classmethod
-    def _cudnn_backward(cls, handle: Handle, *values: Any, epsilon: float) -> tuple[Array, ...]:
+    def _cudnn_backward(cls, handle: Handle, *values: Any, epsilon: float) -> tuple[Value, ...]:
         return cls._own_backward(*values, epsilon=epsilon)  # cuDNN has no such pass.
 
     @staticmethod
-    def _own_forward(x: Array, *weights: Array, epsilon: float) -> tuple[Array, Any]:
-        saved = kernels.given(*weights, epsilon)
+    def _own_forward(
+        x: Value, w: Value, b: Value, mean: Value, variance: Value, epsilon: float
+    ) -> tuple[Value, Any]:
+        saved = kernels.given(w, b, mean, variance, epsilon)
         return kernels.normalized(x, saved), saved
 
     @staticmethod
     def _own_backward(
-        dy: Array, kept: Any, y: Array, x: Array, w: Array, b: Array, *fixed: Array, epsilon: float
-    ) -> tuple[Array, ...]:
-        saved = kernels.given(w, None, *fixed, epsilon) if type(kept) is FromCudnn else kept
+        dy: Value, kept: Any, y: Value, x: Value, w: Value, b: Value, *fixed: Value, epsilon: float
+    ) -> tuple[Value, ...]:
+        mean, variance = fixed
+        saved = kernels.given(w, None, mean, variance, epsilon) if type(kept) is FromCudnn else kept
         return kernels.gradients(dy, x, saved, False)

@@ -228,7 +228,7 @@ class Gates(Op):
         return [joined[id(parts)] for parts in gradients]
 
     @classmethod
-    def _oper_gpu(cls, *inputs: Array, cell: Cell) -> Results:
+    def _oper_gpu(cls, *inputs: Value, cell: Cell) -> Results:
         # c sums over many steps, so it stays in 32 bits under autocast.
         dtype = promote(inputs[0].dtype, inputs[1].dtype)
         dtypes = dtype, promote(dtype, FLOAT32)

@@ -18,6 +18,7 @@ from ...cuda import runtime
 from ...cuda.conv import methods
 from ...cuda.cudnn import Handle, with_fallback
 from ...cuda.lowering import fusion
+from ...cuda.types import Value
 from ..array.shape import reshape
 
 _convolve = functools.partial(with_fallback, Handle._convolve, methods.without_cudnn)
@@ -35,12 +36,12 @@ class _Filtering(Op):
 
     @classmethod
     def _oper_gpu(
-        cls, x: Array, w: Array, b: Array, geometry: Geometry, kernel: Arrangement
-    ) -> Array:
+        cls, x: Value, w: Value, b: Value, geometry: Geometry, kernel: Arrangement
+    ) -> Value:
         y = _convolve(cls._passes[0], geometry, x, fusion.flip(w, kernel))
         return y if b is None else fusion.defer("{0} + {1}", (y, b), y.shape, y.dtype)
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
         (source, weight, bias), (_, x, w, _) = context._wanted(self), self._saved()
         geometry, kernel = self._record.options["geometry"], self._record.options["kernel"]
         dx = dw = db = None
@@ -56,7 +57,7 @@ class _Filtering(Op):
             dw = _convolve("w", geometry, *((x, dy) if forward == "y" else (dy, x)))
         self._send(context, (dx, None if dw is None else fusion.flip(dw, kernel), db))
 
-    def _send_on_cpu(self, context: Grads, dx: Array, dw: Array, dy: Array, **kwargs: Any) -> None:
+    def _send_on_cpu(self, context: Grads, dx: Array | None, dw: Array | None, dy: Array) -> None:
         gradients = (
             dx,
             lambda: np.ascontiguousarray(self._record.options["kernel"].flip(dw)),
@@ -90,7 +91,7 @@ class Convolve(_Filtering):
             dx, dw = conv_cpu.transpose(dy, w, geometry, None if weight is None else x)
         elif weight is not None:
             _, dw = conv_cpu.correlate(x, geometry, dy=dy)
-        self._send_on_cpu(context, dx, dw, dy, **kwargs)
+        self._send_on_cpu(context, dx, dw, dy)
 
 
 class Deconvolve(_Filtering):
@@ -121,7 +122,7 @@ class Deconvolve(_Filtering):
         dx, dw = conv_cpu.correlate(
             dy, self._record.options["geometry"], w, None if weight is None else x
         )
-        self._send_on_cpu(context, dx, dw, dy, **kwargs)
+        self._send_on_cpu(context, dx, dw, dy)
 
 
 class FilterGradient(Op):

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from ... import config
-from ...base.types import Array
 from ...core import Op
 from ...core.grads import Grads, raw_of
 from ...cuda import runtime
 from ...cuda.cudnn import cudnn_handler, with_fallback
 from ...cuda.lowering import fusion
 from ...cuda.runtime import autotune
+from ...cuda.types import Value
 
 
 class FromCudnn(tuple):
@@ -36,10 +36,10 @@ class CudnnOp(Op):
     _lazy = True
     _in_trials: ClassVar[Mapping[str, Any]] = {}
 
-    _cudnn_forward: ClassVar[Callable[..., tuple[Array, FromCudnn]]]
-    _cudnn_backward: ClassVar[Callable[..., Sequence[Array]]]
-    _own_forward: ClassVar[Callable[..., tuple[Array, Any]]]
-    _own_backward: ClassVar[Callable[..., Sequence[Array]]]
+    _cudnn_forward: ClassVar[Callable[..., tuple[Value, FromCudnn]]]
+    _cudnn_backward: ClassVar[Callable[..., Sequence[Value]]]
+    _own_forward: ClassVar[Callable[..., tuple[Value, Any]]]
+    _own_backward: ClassVar[Callable[..., Sequence[Value]]]
 
     @classmethod
     def _oper_gpu(cls, *inputs: Any, **options: Any) -> Any:
@@ -47,7 +47,7 @@ class CudnnOp(Op):
             return cls._own_forward(*inputs, **options)
         return with_fallback(cls._cudnn_forward, cls._own_forward, *inputs, **options)
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
         kept, options = self._record.extra, self._record.options
         values = raw_of(dy, self.dtype), kept, *self._saved()
         if type(kept) is FromCudnn:

@@ -12,6 +12,7 @@ from ...core.interception import interceptable
 from ...cpu import axis as host
 from ...cuda.kernels import axis as device
 from ...cuda.lowering import assembly, fusion
+from ...cuda.types import Value
 from ..array.shape import reshape
 from ..ids import as_ids
 from ..operands import shape_of
@@ -42,11 +43,11 @@ class GatherRows(Op):
         return (lambda: ScatterRows.on(dy, ids=ids, rows=table.shape[0], step=step),)
 
     @classmethod
-    def _oper_gpu(cls, table: Array, ids: Array, step: int = 0) -> Array:
-        along, view = _as_axis(ids, *table.shape, step)
+    def _oper_gpu(cls, table: Value, ids: Array, step: int = 0) -> Value:
+        along, view = _as_axis(ids, table.shape[0], table.shape[1], step)
         return assembly.gather(table, along, view, (*ids.shape, view[2]))
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
         rows = self._record.inputs[0].shape[0]
         self._send(context, [ScatterRows._oper_gpu(dy, rows=rows, **self._record.options)])
 
@@ -69,7 +70,7 @@ class ScatterRows(Op):
         return (lambda: GatherRows.on(dy, ids=ids, step=step),)
 
     @classmethod
-    def _oper_gpu(cls, values: Array, ids: Array, rows: int, step: int = 0) -> Array:
+    def _oper_gpu(cls, values: Value, ids: Array, rows: int, step: int = 0) -> Value:
         along, view = _as_axis(ids, rows, values.shape[-1], step)
         return device.scatter(values, along, view, (rows, view[2]))
 

@@ -10,6 +10,7 @@ from ...cuda.cudnn import Handle
 from ...cuda.kernels import pooling
 from ...cuda.lowering import fusion
 from ...cuda.runtime import cupy
+from ...cuda.types import Value
 from .cudnn_op import CudnnOp, FromCudnn
 
 
@@ -77,25 +78,26 @@ class lrn(CudnnOp):
         return (lambda: direct - 2 * a * b * x * SumAround.on(direct * x / base, reach=n // 2),)
 
     @staticmethod
-    def _cudnn_forward(handle: Handle, x: Array, **settings: Any) -> tuple[Array, FromCudnn]:
+    def _cudnn_forward(handle: Handle, x: Value, **settings: Any) -> tuple[Value, FromCudnn]:
         y = handle.lrn_forward(x, **settings)
         return y, FromCudnn([y])
 
     @staticmethod
     def _cudnn_backward(
-        handle: Handle, dy: Array, kept: FromCudnn, y: Array, x: Array, **settings: Any
-    ) -> list[Array]:
+        handle: Handle, dy: Value, kept: FromCudnn, y: Value, x: Value, **settings: Any
+    ) -> list[Value]:
         return [handle.lrn_backward(x, *kept, dy, **settings)]
 
     @classmethod
-    def _own_forward(cls, x: Array, **settings: Any) -> tuple[Array, None]:
+    def _own_forward(cls, x: Value, **settings: Any) -> tuple[Value, None]:
         pooling.inline_or_compute(x)
         if (y := pooling.lrn(x, **settings)) is None:
             y = fusion.cast(cls.forward(cupy, fusion.widened(x), **settings), x.dtype)
         return y, None
 
     @classmethod
-    def _own_backward(cls, dy: Array, kept: object, y: Array, x: Array, **settings: Any) -> list:
+    def _own_backward(cls, dy: Value, kept: object, y: Value, x: Value, **settings: Any) -> list:
         if (dx := pooling.lrn(x, dy, **settings)) is None:
-            dx = cls.gradients(cupy, fusion.widened(dy), y, fusion.widened(x), **settings)[0]()
+            wide = fusion.widened(x)
+            dx = cls.gradients(cupy, fusion.widened(dy), wide, wide, **settings)[0]()
         return [dx]

@@ -9,12 +9,13 @@ import numpy as np
 
 from ...base.dtypes import FLOAT32
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import Array, Shaped
 from ...core import Node, Op, dispatch, modes
 from ...core.grads import Grads
 from ...cuda import runtime
 from ...cuda.kernels import group_norm
 from ...cuda.kernels import layer_norm as kernels
+from ...cuda.types import Value
 from ..array.shape import Cast
 from ..math.arithmetic import Positive
 from ..math.elementwise import Length
@@ -57,7 +58,7 @@ class Normalization(Op):
         return super()._cast(x, position, dtype, on_gpu)
 
 
-def _result_type(x: Array) -> np.dtype:
+def _result_type(x: Shaped) -> np.dtype:
     low = modes.autocast_dtype()
     return x.dtype if low is None or x.dtype.itemsize == 8 else low
 
@@ -96,10 +97,10 @@ class GroupNorm(Standardization):
         return Moments(x, tuple(range(2, x.ndim)), epsilon, groups=groups)
 
     @classmethod
-    def _oper_gpu(cls, x: Array, w: Array, b: Array, groups: int, epsilon: float) -> Any:
+    def _oper_gpu(cls, x: Value, w: Value, b: Value, groups: int, epsilon: float) -> Any:
         return group_norm.forward(x, w, b, groups, epsilon)
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
         x, groups = self._saved()[1], self._record.options["groups"]
         self._send(context, group_norm.backward(dy, x, self._record.extra, groups))
 
@@ -116,10 +117,10 @@ class RowNorm(Standardization):
         return super()._cast(x, 0, dtype, on_gpu)  # The kernels read 16-bit weights too.
 
     @classmethod
-    def _oper_gpu(cls, x: Array, w: Array, b: Array, epsilon: float, centre: bool) -> Any:
+    def _oper_gpu(cls, x: Value, w: Value, b: Value, epsilon: float, centre: bool) -> Any:
         return kernels.forward(x, w, b, epsilon, centre, _result_type(x))
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
         _, x, w, _ = self._saved()
         source, *weights = context._wanted(self)
         # The gradient that came down a residual connection is added in the same pass.
@@ -150,7 +151,7 @@ def _row_norm(name: str, x: Any, w: Any, b: Any, epsilon: Any, centre: bool) -> 
     return _narrowed(y, _result_type(x))
 
 
-def _narrowed(y: Node, dtype: np.dtype) -> Node:
+def _narrowed(y: Any, dtype: np.dtype) -> Node:
     """y in the 16-bit type that came in, if one did."""
     return Cast.apply(y, dtype=dtype) if dtype.itemsize == 2 and y.dtype == FLOAT32 else y
 

@@ -13,6 +13,7 @@ from ...base.types import Array
 from ...core import Op, arrays
 from ...cpu.pool import from_memory, to_memory
 from ...cuda.kernels import places as on_gpu
+from ...cuda.types import Value
 
 
 class Pick(Op):
@@ -33,7 +34,7 @@ class Pick(Op):
         return (lambda: Place.on(dy, places=places, shape=x.shape),)
 
     @classmethod
-    def _oper_gpu(cls, x: Array, places: Array, shape: Shape) -> Array:
+    def _oper_gpu(cls, x: Value, places: Array, shape: Shape) -> Value:
         return on_gpu.pick(x, arrays.to_device(places, True), shape)
 
 
@@ -47,7 +48,7 @@ class Place(Op):
         places = arrays.to_device(places, False)
         image = np.zeros((shape[0], *shape[2:], shape[1]), x.dtype)
         if places.size:
-            group, _, channel = np.indices(places.shape, sparse=True)
+            group, channel = np.arange(len(places))[:, None, None], np.arange(shape[1])
             flat = (group * (image.size // len(places)) + channel) + places * shape[1]
             some, values = places != -1, to_memory(x).reshape(places.shape)
             np.add.at(image.reshape(-1), flat[some], values[some])
@@ -58,5 +59,5 @@ class Place(Op):
         return (lambda: Pick.on(dy, places=places, shape=x.shape),)
 
     @classmethod
-    def _oper_gpu(cls, x: Array, places: Array, shape: Shape) -> Array:
+    def _oper_gpu(cls, x: Value, places: Array, shape: Shape) -> Value:
         return on_gpu.place(x, arrays.to_device(places, True), shape)

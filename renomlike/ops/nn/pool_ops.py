@@ -11,6 +11,7 @@ from ...cpu import pool as pool_cpu
 from ...cuda.cudnn import Handle
 from ...cuda.kernels import pooling
 from ...cuda.runtime.binding import Refused
+from ...cuda.types import Value
 from .cudnn_op import CudnnOp, FromCudnn
 
 
@@ -28,14 +29,14 @@ class Pooling(NamedTuple):
     shape: Shape
     pooled: Shape
 
-    def taps(self, kept: Any) -> Array | None:
+    def taps(self, kept: Any) -> Array | Value | None:
         """Where the maxima lie, as in `pool_cpu`, from what the forward pass kept."""
         if type(kept) is not FromCudnn:
             return kept
         return pooling.pool("MAX", kept[0], self.window, self.pooled[2:])[1] if kept else None
 
 
-def _moved(taps: Array | None, on_gpu: bool) -> Array | None:
+def _moved(taps: Any, on_gpu: bool) -> Array | None:
     return None if taps is None else arrays.to_device(taps, on_gpu)
 
 
@@ -71,7 +72,7 @@ class Pool(CudnnOp):
         return options["call"][:2]
 
     @staticmethod
-    def _cudnn_forward(handle: Handle, x: Array, call: Pooling) -> tuple[Array, FromCudnn]:
+    def _cudnn_forward(handle: Handle, x: Value, call: Pooling) -> tuple[Value, FromCudnn]:
         window = call.window
         if window.cover_all and window.end_padding(x.shape[2:], call.pooled[2:]) != window.padding:
             raise Refused("pooling: cuDNN pads both ends of an axis alike")
@@ -83,18 +84,18 @@ class Pool(CudnnOp):
 
     @staticmethod
     def _cudnn_backward(
-        handle: Handle, dy: Array, kept: FromCudnn, y: Array, x: Array, call: Pooling
-    ) -> list[Array]:
+        handle: Handle, dy: Value, kept: FromCudnn, y: Value, x: Value, call: Pooling
+    ) -> list[Value]:
         images = kept or (call.shape, None)
         return [handle.pooling_backward(*images, dy, *call.window[:3], call.mode)]
 
     @staticmethod
-    def _own_forward(x: Array, call: Pooling) -> tuple[Array, Array | None]:
+    def _own_forward(x: Value, call: Pooling) -> tuple[Value, Value | None]:
         pooling.inline_or_compute(x, call.window)
         return pooling.pool(call.mode.upper(), x, call.window, call.pooled[2:])
 
     @staticmethod
-    def _own_backward(dy: Array, kept: Any, y: Array, x: Array, call: Pooling) -> list[Array]:
+    def _own_backward(dy: Value, kept: Any, y: Value, x: Value, call: Pooling) -> list[Value]:
         return [Unpool._oper_gpu(dy, call, call.taps(kept))]
 
 
@@ -124,7 +125,7 @@ class Unpool(Op):
         return (lambda: Select.on(dx, call=call, taps=taps),)
 
     @classmethod
-    def _oper_gpu(cls, dy: Array, call: Pooling, taps: Array | None) -> Array:
+    def _oper_gpu(cls, dy: Value, call: Pooling, taps: Value | None) -> Value:
         return pooling.unpool(dy, call.window, call.shape, _moved(taps, True))
 
 
@@ -142,5 +143,5 @@ class Select(Op):
         return (lambda: Unpool.on(dy, call=call, taps=taps),)
 
     @classmethod
-    def _oper_gpu(cls, x: Array, call: Pooling, taps: Array) -> Array:
+    def _oper_gpu(cls, x: Value, call: Pooling, taps: Value) -> Value:
         return pooling.pool("SELECT", x, call.window, call.pooled[2:], _moved(taps, True))[0]

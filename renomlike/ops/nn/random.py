@@ -16,6 +16,8 @@ from ...core.interception import interceptable
 from ...cpu import fused
 from ...cuda import random, runtime
 from ...cuda.lowering import fusion
+from ...cuda.lowering.pending import Buffer
+from ...cuda.types import Value
 from ..operands import shape_of
 
 
@@ -51,10 +53,10 @@ class Masked(Op):
         return (lambda: Masked.on(dy, mask=mask, scale=scale),)
 
     @classmethod
-    def _oper_gpu(cls, x: Array, mask: Array, scale: float) -> Array:
+    def _oper_gpu(cls, x: Value, mask: Value, scale: float) -> Value:
         return fusion.defer("{0} * {1} * {2}", (x, mask, scale), x.shape, x.dtype)
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
         self._send(context, [self._oper_gpu(dy, **self._record.options)])
 
 
@@ -69,7 +71,7 @@ def _drop(x: Any, shape: Shape, ratio: float) -> Node:
     if runtime.active:
         follows = isinstance(x, Node) and len(shape) > 2 and shape == x.shape
         order = fusion.natural_order(x._device_value()) if follows else layout.row_major(len(shape))
-        mask: Array = random.bernoulli(shape, keep, order)
+        mask: Array | Buffer = random.bernoulli(shape, keep, order)
     else:
         mask = np.asarray(np.random.random_sample(shape) < keep)
     return Masked.apply(x, mask=mask, scale=1 / keep if keep else 0.0)

@@ -15,6 +15,7 @@ from ...cuda.cudnn import cudnn_handler, library, rnn
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import rnn_layout
 from ...cuda.lowering import fusion
+from ...cuda.types import Value
 from ..array.shape import Reshape
 from ..ids import as_ids
 from ..linalg.matmul import Linear, MatMul
@@ -127,7 +128,7 @@ def _or_zeros(states: Sequence[Any], batch: int, weights: Sequence[Any]) -> list
     return [zeros if state is None else state for state in states]
 
 
-def _on_cudnn(stack: Stack, recorded: bool, x: Array, h: Array, c: Array, *weights: Array) -> Any:
+def _on_cudnn(stack: Stack, recorded: bool, x: Value, h: Value, c: Value, *weights: Value) -> Any:
     lengths = stack.steps and stack.steps.lengths
     # A captured graph cannot take lengths from the host, and cuDNN reads them there.
     if stack.steps and not (lengths and min(lengths) and runtime.local.watch is None):
@@ -152,7 +153,7 @@ class Recurrence(Op):
     reads, dtypes, _lazy = ("inputs",), "autocast", True
 
     @staticmethod
-    def forward(xp: Any, *inputs: Array, stack: Stack, recorded: bool) -> Any:
+    def forward(xp: Any, *inputs: Array | Value, stack: Stack, recorded: bool) -> Any:
         x, h, c, *weights = _plain(inputs)
         # The tape must not share memory with an input, which may be a Variable.
         x = x.transpose(1, 0, 2)
@@ -177,7 +178,7 @@ class Recurrence(Op):
         return [dx.transpose(1, 0, 2), *rest[:count], *[None] * (2 - count), *rest[count:]]
 
     @classmethod
-    def _oper_gpu(cls, *inputs: Array, stack: Stack, recorded: bool) -> Any:
+    def _oper_gpu(cls, *inputs: Value, stack: Stack, recorded: bool) -> Any:
         done = _on_cudnn(stack, recorded, *inputs)
         if done is None:
             return cls.forward(runtime.cupy, *inputs, stack=stack, recorded=recorded)
@@ -198,7 +199,7 @@ class Recurrence(Op):
             context, self.gradients(None, dys, None, *inputs, tape=tape, **self._record.options)
         )
 
-    _backward_gpu = _backward_cpu
+    _backward_gpu = _backward_cpu  # type: ignore[assignment]
 
     def _backward_recorded(self, context: Grads, dy: list[Any]) -> None:
         first, *rest = self._with_dy(dy)

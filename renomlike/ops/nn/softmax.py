@@ -12,6 +12,7 @@ from ...cpu import fused
 from ...cuda.cudnn import Handle
 from ...cuda.kernels import softmax as kernels
 from ...cuda.lowering import fusion
+from ...cuda.types import Value
 from ..math.reduce import axes_of, reduced_shape, summed
 from .cudnn_op import CudnnOp, FromCudnn
 
@@ -78,21 +79,21 @@ class Normalised(CudnnOp):
         return cls.apply(x, axis=int(axis) % len(shape))
 
     @classmethod
-    def _cudnn_forward(cls, handle: Handle, x: Array, axis: int) -> tuple[Array, FromCudnn]:
+    def _cudnn_forward(cls, handle: Handle, x: Value, axis: int) -> tuple[Value, FromCudnn]:
         return handle.softmax_forward(kernels.below_infinity(x), axis, cls._log), FromCudnn()
 
     @classmethod
     def _cudnn_backward(
-        cls, handle: Handle, dy: Array, kept: FromCudnn, y: Array, x: Array, axis: int
-    ) -> list[Array]:
+        cls, handle: Handle, dy: Value, kept: FromCudnn, y: Value, x: Value, axis: int
+    ) -> list[Value]:
         return [handle.softmax_backward(kernels.unless_ignored(y, dy), dy, axis, cls._log)]
 
     @classmethod
-    def _own_forward(cls, x: Array, axis: int) -> tuple[Array, None]:
+    def _own_forward(cls, x: Value, axis: int) -> tuple[Value, None]:
         return kernels.softmax(x, axis, cls._log), None
 
     @classmethod
-    def _own_backward(cls, dy: Array, kept: object, y: Array, x: Array, axis: int) -> list[Array]:
+    def _own_backward(cls, dy: Value, kept: object, y: Value, x: Value, axis: int) -> list[Value]:
         return [kernels.softmax_gradient(y, dy, axis, cls._log)]
 
 
@@ -171,7 +172,7 @@ class logsumexp(Op):
         return (lambda: dy * _softmax_over(AtLimit.on(x, y), axes),)
 
     @classmethod
-    def _oper_gpu(cls, x: Array, axes: Shape, keepdims: bool) -> Array:
+    def _oper_gpu(cls, x: Value, axes: Shape, keepdims: bool) -> Value:
         y = kernels.logsumexp(x, axes)
         return y if keepdims else fusion.force(y).reshape(reduced_shape(x.shape, axes, False))
 

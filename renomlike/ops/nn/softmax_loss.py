@@ -15,6 +15,7 @@ from ...cpu import fused
 from ...cuda import runtime
 from ...cuda.kernels import softmax as kernel
 from ...cuda.lowering import fusion
+from ...cuda.types import Value
 from ..ids import as_ids
 from ..math.arithmetic import times
 from ..operands import shape_of
@@ -121,14 +122,14 @@ class LabelCrossEntropy(Op):
 
     @classmethod
     def _oper_gpu(
-        cls, x: Array, labels: Array, smoothing: float, ignore: int | None, reduce_sum: bool
+        cls, x: Value, labels: Value, smoothing: float, ignore: int | None, reduce_sum: bool
     ) -> Any:
         if labels.size == 0:
             dtype = promote(x.dtype, FLOAT32)
             return fusion.full(() if reduce_sum else labels.shape, 0, dtype)
         return kernel.cross_entropy(x, labels, smoothing, ignore, reduce_sum)
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
         x = dx = self._saved()[1]
         if x.size:
             dx = kernel.cross_entropy_gradient(

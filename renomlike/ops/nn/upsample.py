@@ -13,6 +13,7 @@ from ...core import Node, Op
 from ...cpu.pool import from_memory, to_memory
 from ...cuda import runtime
 from ...cuda.kernels import places
+from ...cuda.types import Value
 from .norm import as_node
 from .pool import image_shape
 
@@ -93,7 +94,7 @@ class Resize(Op):
         return (lambda: Resize.on(dy, resizings=transposed),)
 
     @classmethod
-    def _oper_gpu(cls, x: Array, resizings: tuple[Resizing, ...]) -> Array:
+    def _oper_gpu(cls, x: Value, resizings: tuple[Resizing, ...]) -> Value:
         return places.resample(x, lambda dtype: [_device_band(each, dtype) for each in resizings])
 
 
