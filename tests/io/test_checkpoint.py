@@ -220,3 +220,22 @@ def test_files_of_format_version_1_still_load():
     assert (opt.optimizer.steps, opt.loss_scale) == (2, 131072)
     run(resumed, opt, 3)
     assert_close(values(resumed), recorded["after_three_more_steps"], 1e-4)
+
+
+class Labelled(rm.Model):
+    SERIALIZED = ("classes",)
+
+    def __init__(self):
+        self.l0, self.l1, self.l2 = rm.Dense(2), rm.BatchNormalize(), rm.Dense(2)
+        self.gain, self.classes = rm.Variable(1.0), None
+
+    def forward(self, x):
+        return self.l2(self.l1(self.l0(x))) * self.gain
+
+
+def test_a_file_of_format_version_2_loads():
+    model, opt = Labelled(), rm.Adam()
+    extra = rm.load_checkpoint(FIXTURES / "checkpoint-version2.h5", model, opt)
+    assert model.classes == [b"cat", b"dog"] and model.l2.params.w is model.l0.params.w
+    step(model, opt, extra["x"])
+    assert_close(values(model), extra["after_one_more_step"])

@@ -11,19 +11,6 @@ from ..helpers import assert_close
 
 
 @pytest.fixture
-def safetensors():
-    return pytest.importorskip("safetensors.numpy")
-
-
-@pytest.fixture
-def torch():
-    torch = pytest.importorskip("torch")
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield torch
-
-
-@pytest.fixture
 def path(tmp_path, safetensors):
     return tmp_path / "重み.safetensors"
 

@@ -184,6 +184,38 @@ def test_containers_shared_things_and_plain_attributes(tmp_path):
     assert other.table.dtype == model.table.dtype and type(other.count) is int
 
 
+class Noted(rm.Model):
+    SERIALIZED, note = ("note",), None
+
+
+@pytest.mark.parametrize(
+    "note",
+    [
+        *(b"cat", b"", b"\xff\0", [b"cat", b"horse"], ["猫", ""], ("a", "b"), [], [["a"]]),
+        *(np.array([b"a", b"bc"]), np.array(["é"]), np.str_("a"), np.float32(2), rm.Node([1.0])),
+    ],
+    ids=repr,
+)
+def test_attributes_come_back_as_they_were_and_have_no_entry_in_types(tmp_path, note):
+    model, other = Noted(), Noted()
+    model.note = note
+    model.save(tmp_path / "f")
+    other.load(tmp_path / "f")
+    assert isinstance(note, type(other.note)) and np.array_equal(other.note, note)
+    with h5py.File(tmp_path / "f") as file:
+        assert "__dict__.note" in file["values/root"] and "__dict__.note" not in file["types/root"]
+
+
+@pytest.mark.parametrize("note", [b"cat", "猫", [b"cat", b"horse"], np.array([b"a"]), ["猫", "b"]])
+def test_text_attributes_as_renom_writes_them(tmp_path, note):
+    with h5py.File(tmp_path / "f", "w") as file:
+        file.create_group("types/root")
+        file["values/root/__dict__.note"] = note
+    model = Noted()
+    model.load(tmp_path / "f")
+    assert np.array_equal(model.note, note)
+
+
 def test_params_keep_their_order(tmp_path):
     model, other = rm.Model(), rm.Model()
     model.params = {"z": rm.Variable(1), "a": rm.Variable(2)}
