@@ -6,7 +6,7 @@ Read a setting as an attribute (``rm.config.precision``); change it with `set` o
 |---|---|---|
 | `precision` | `np.float32` | The type values take as they enter the graph. `RENOM_PRECISION=64` at import selects `np.float64` |
 | `tf32` | `None` | Tensor cores for float32: `None` for convolutions only, `True` for matrix products too, `False` for neither |
-| `autotune` | `True` | Time the candidate GPU algorithms once per shape and keep the fastest |
+| `autotune` | `True` | Time the candidate GPU algorithms, and keep the results on disk |
 | `deterministic` | `False` | Use only GPU algorithms that give the same bits on every run |
 | `workspace_limit` | 1 GiB | Bytes of scratch memory that a cuDNN algorithm may ask for |
 | `use_cudnn` | `True` | `False` runs the library's own GPU code in place of cuDNN |

@@ -8,6 +8,7 @@ from renomlike import cuda as cu
 from renomlike.compat.paths import MODULES
 
 from ..helpers import assert_close
+from ..test_docs import ROOT, script_of
 
 on_gpu = pytest.mark.gpu
 randn = np.random.randn
@@ -176,6 +177,14 @@ def test_a_users_op_equals_the_built_in_one(gpu, op):
         expected = [y, *map(y.grad(dy).get, inputs)]
     for actual, reference in zip(ours, expected, strict=True):
         assert_close(actual, reference, 1e-4)
+
+
+@on_gpu
+def test_the_ops_of_the_manual(gpu):
+    names = {}
+    exec(script_of(ROOT / "docs" / "custom-ops.md"), names)
+    x = randn(2, 3, 4, 6)
+    assert_close(names["Halve"](rm.Variable(x)), rm.max_pool2d(x, 2, 2))
 
 
 @on_gpu
