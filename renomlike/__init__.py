@@ -176,7 +176,8 @@ from .ops.nn.unpool import (
     unpool_by_indices,
 )
 from .ops.nn.upsample import upsample
-from .ops.sparse import segment_max, segment_mean, segment_softmax, segment_sum, sparse_matmul
+from .ops.segments import segment_max, segment_mean, segment_softmax, segment_sum
+from .ops.sparse import sparse_matmul
 from .optimizers.averaging import MovingAverage
 from .optimizers.base import Optimizer
 from .optimizers.clipping import GradientClipping

@@ -12,6 +12,7 @@ from ...ops.array.gather import Gather, Scatter, take, take_along_axis
 from ...ops.array.index import getitem, index_add, index_set
 from ...ops.nn.lookup import lookup, select_item
 from ...ops.operands import along, operand, shape_of
+from ...ops.segments import segment_max, segment_mean, segment_softmax, segment_sum
 from .mapped import Level
 from .rules import batches
 
@@ -103,3 +104,11 @@ def _lookup(level: Level, op: Any, table: Array, ids: Any) -> Any:
     if not level.holds(table):
         return lookup(level.show(ids), table)
     return level.show(take(table, ids if ids.dtype.kind in "iu" else ids.astype(np.int64), 0))
+
+
+@batches(segment_sum, segment_mean, segment_max, segment_softmax)
+def _segments(level: Level, op: Any, data: Any, segment_ids: Any, num_segments: Any = None) -> Any:
+    if level.holds(segment_ids):
+        raise NotImplementedError
+    rows = np.moveaxis(level.show(operand(data)), 0, -1)
+    return np.moveaxis(op(rows, segment_ids, num_segments), -1, 0)
