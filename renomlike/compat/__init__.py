@@ -16,7 +16,16 @@ __all__ = ["install"]
 
 _RENOM_VERSION = "2.7.5"
 # What these modules lack is looked for in their counterparts, so programs can adopt new features.
-_COUNTERPARTS = {"renom": "renomlike", "renom.cuda": "renomlike.cuda"}
+_COUNTERPARTS = {
+    "renom": "renomlike",
+    **dict.fromkeys(("renom.cuda", "renom.cuda.cuda"), "renomlike.cuda"),
+}
+# ReNom's modules import these for themselves, and so programs take them from any module.
+_EVERYWHERE = {
+    name
+    for path in ("renom", "renom.core", "renom.debug_graph", "renom.utility.initializer")
+    for name in MODULES[path].split()
+}
 
 
 def _advice(path: str) -> str:
@@ -41,7 +50,7 @@ class _Module(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         homes: tuple[str, ...] = HOMES
-        if name not in self.__all__:
+        if name not in self.__all__ and name not in _EVERYWHERE:
             counterpart = _COUNTERPARTS.get(self.__name__)
             homes = (counterpart,) if counterpart and not name.startswith("_") else ()
         for home in map(importlib.import_module, homes):

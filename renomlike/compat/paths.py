@@ -89,7 +89,7 @@ MODULES = {
     """,
     "renom.utility.trainer": "Trainer DEFAULT_EVENTS",
     "renom.utility.gradient_clipping": "GradientClipping",
-    "renom.utility.searcher": "GridSearcher RandomSearcher BayesSearcher",
+    "renom.utility.searcher": "Searcher GridSearcher RandomSearcher BayesSearcher",
     "renom.utility.onnx": "export_onnx",
     "renom.utility.reinforcement.replaybuffer": "ReplayBuffer",
     "renom.utility.distributor.distributor": """
@@ -105,6 +105,7 @@ HOMES = (
     "renomlike.cuda",
     "renomlike.layers.conv_utils",
     "renomlike.training.events",
+    "renomlike.tools.searchers",
 )
 """The modules of this library in which a name is looked for, in order."""
 

@@ -18,6 +18,7 @@ from ..layers.parametrized import Parametrized
 from ..layers.parts import Names, Part, Report
 from ..layers.saving import ATTRIBUTE, public_name
 from ..layers.sequential import Sequential
+from ..layers.tree import members_of
 from ..layers.weights import LOOSE, float_type
 from .atomic import FilePath
 from .hdf5 import BadFile, Tree
@@ -48,7 +49,7 @@ def _places(action: str, root: Model, names: Mapping[str, str]) -> list[_Place]:
         seen.add(id(place.layer))
         yield place
         above = *above, id(place.layer)
-        for keys, child in place.layer._members():
+        for keys, child in members_of(place.layer):
             repeated = id(child) in (seen if len(keys) > 1 else above)
             if isinstance(child, Model) and not repeated:
                 ours, theirs = place.ours, place.theirs

@@ -51,7 +51,7 @@ class _Running:
     """The Variables behind the running values. They change in place, so graphs stay attached.
 
     Attributes:
-        built_for: The shape of the last w that the layer made.
+        built_for: The shape of the last w that the layer made, or had when they were assigned.
     """
 
     def __init__(self) -> None:
@@ -98,6 +98,8 @@ class _Statistic:
     def __set__(self, layer: Any, value: Any) -> None:
         values = arrays.as_floats(self._name, dispatch.to_value(value), np.float64)
         undo.forget(layer.params.values())
+        if layer.params:
+            layer._running.built_for = layer.params["w"].shape
         variable = layer._running.variables.get(self._name)
         if variable is not None and variable.ndim and layer.params:
             values = _fitted(self._name, values, layer.params["w"].shape)

@@ -9,6 +9,7 @@ from ..base import trees
 from ..core import Node, complain, modes
 from ..core.interception import intercepted
 from ..cuda import runtime, switch
+from . import tree
 from .switches import take_in_new_members
 from .tree import Branch
 
@@ -57,9 +58,9 @@ class Hook:
 def call(model: "Model", args: Arguments, kwargs: dict[str, Any]) -> Any:
     """Call a model from outside any other."""
     mode, params = modes.current, model._params
-    in_model, mode.in_model = mode.in_model, True
-    outermost.call = model, args, kwargs
     outermost.ids = frozenset() if params._survey is None else params._survey.ids
+    outermost.call = model, args, kwargs
+    in_model, mode.in_model = mode.in_model, True
     try:
         result = _run(model, args, kwargs)
     finally:
@@ -112,12 +113,12 @@ def _is_found(layer: "Model", root: "Model") -> bool:
     """Whether a new search of the model finds the layer, which it may have gained since."""
     if id(layer) in (root.params._strangers or ()):
         return False
-    if id(layer) not in root._survey().ids:
+    if id(layer) not in tree.survey(root).ids:
         if not layer._own_parameters():
             return False
-        root._survey(afresh=True)
+        tree.survey(root, afresh=True)
     take_in_new_members()
-    outermost.ids = root._survey().ids
+    outermost.ids = tree.survey(root).ids
     return id(layer) in outermost.ids
 
 
@@ -128,7 +129,7 @@ def _note_stranger(layer: "Model", root: "Model", given: object) -> None:
         return
     params._strangers = params._strangers or weakref.WeakValueDictionary()
     params._strangers[id(layer)] = layer
-    passed = any(layer is each for m in trees.leaves(given, Branch) for each in m._models())
+    passed = any(layer is each for m in trees.leaves(given, Branch) for each in tree.models(m))
     if passed or layer.auto_update or not (modes.current.recording and _trains(layer)):
         return
     if params._switches.training:

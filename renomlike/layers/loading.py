@@ -19,7 +19,7 @@ from . import attributes, saving, weights
 from .attributes import NODE, VARIABLE, numbers
 from .parts import Part
 from .saving import ATTRIBUTE, KIND, public_name
-from .tree import Branch, dotted
+from .tree import Branch, dotted, members_of
 from .weights import LOOSE
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def _at_other_path(root: "Model", path: str) -> "Model | None":
     model: Model | None = root if path.startswith("root.") else None
     rest = path.removeprefix("root.")
     while model is not None and rest:
-        held = {saving.escaped(dotted(k)): m for k, m in model._members() if isinstance(m, Branch)}
+        held = {saving.escaped(dotted(k)): m for k, m in members_of(model) if isinstance(m, Branch)}
         name = max((n for n in held if f"{rest}.".startswith(f"{n}.")), key=len, default="")
         model, rest = held.get(name), rest[len(name) + 1 :]  # type: ignore[assignment]
     return model
@@ -182,7 +182,7 @@ class Loading:
         for key, like in fitting.items():
             facts = {fact: types.get(f"{key}.{fact}") for fact in _FACTS}
             where, node = f"{path}/{key}", existing.get(key)
-            if node is None or node.shape != arrays[key].shape:
+            if node is None or node.shape != arrays[key].shape or model.params._is_result(key):
                 install = self._installs.get((id(model), key))
                 node = self.nodes.get(_text(facts["_same_as"]) or "", install and install[2])
                 if node is None:

@@ -14,7 +14,7 @@ from ..core.grads import Grads
 from ..cuda import runtime, switch
 from ..io import hdf5
 from ..io.atomic import FilePath
-from . import calls, loading, saving, weights
+from . import calls, loading, saving, tree, weights
 from .calls import Hook, outermost
 from .parts import Names, Part, Report
 from .summary import Summary, describe
@@ -89,7 +89,7 @@ class Model(Branch):
 
     def iter_models(self) -> Iterator["Model"]:
         """This model, then its descendants, depth first."""
-        return iter(self._models())
+        return iter(tree.models(self))
 
     def parameters(self) -> dict[str, Node]:
         """Every parameter in the tree, once, by dotted name such as ``"l0.w"``.
@@ -153,7 +153,7 @@ class Model(Branch):
     @contextmanager
     def _inferring(self, flag: bool) -> Iterator[None]:
         """Set ``inference`` throughout the tree, and give each model its own back afterwards."""
-        before = [(model, model.inference) for model in self._models()]
+        before = [(model, model.inference) for model in tree.models(self)]
         self.set_models(inference=flag)
         try:
             yield
@@ -183,7 +183,7 @@ class Model(Branch):
             ...     model(np.array([[3.0, 4.0]])).tolist()
             [[7.0]]
         """
-        own = self.parameters()
+        own = weights.parameters(self)
         for name, value in parameters.items():
             if name not in own or np.shape(value) != own[name].shape:
                 shapes = {key: weight.shape for key, weight in own.items()}
@@ -255,14 +255,14 @@ class Model(Branch):
         if not switches.truncating:  # A child may refer back to its parent.
             switches.truncating = True
             try:
-                for _, child in self._children():
+                for _, child in tree.children(self):
                     child.truncate()
             finally:
                 switches.truncating = False
 
     def detach_graph(self) -> None:
         """Forget the history of every parameter in the tree."""
-        for node in self.parameters().values():
+        for node in weights.parameters(self).values():
             node.detach_graph()
 
     # ---- Files ----

@@ -99,7 +99,7 @@ class Parametrized(Model):
     def _call_outside_training(self, *args: Any, **kwargs: Any) -> Any:
         if not dispatch.would_lose_gradient([*args, *kwargs.values()]):
             return super().__call__(*args, **kwargs)
-        with self.train():
+        with Model.train(self):
             return super().__call__(*args, **kwargs)
 
     def _check_sizes(self) -> None:

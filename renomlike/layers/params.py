@@ -2,20 +2,35 @@
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..core import Node, Variable, complain, modes
 from ..cuda import runtime
-from .switches import Switches
 
 if TYPE_CHECKING:
     from .tree import Survey
 
+Mode = Literal["training", "prevented"]
 Container = list | tuple | dict
 
 
 def values_of(container: Container) -> Any:
     return container.values() if isinstance(container, dict) else container
+
+
+class Switches:
+    """One model's modes. Its parameters refer to this, not to the model, to avoid a cycle.
+
+    Attributes:
+        before: For each mode, what the blocks that are open found it to be. A block that ends puts
+            back the last of these, whichever block found it, so blocks may end in any order.
+    """
+
+    __slots__ = ("before", "prevented", "training", "truncating")
+
+    def __init__(self) -> None:
+        self.training = self.prevented = self.truncating = False
+        self.before: dict[Mode, list[bool]] = {"training": [], "prevented": []}
 
 
 class Data(dict[int, tuple[int, type]]):
@@ -87,6 +102,10 @@ class Params(dict[str, Any]):
         if not any(node is other for other in self.values()):
             node._owners = tuple(owner for owner in node._owners if owner is not self._switches)
         runtime.invalidate_graphs()
+
+    def _is_result(self, name: str) -> bool:
+        """Whether an op made this item, which is then replaced instead of being written to."""
+        return name in self._lost or (name in self and bool(self[name]._record.time))
 
     def _complain_of_lost(self) -> None:
         if self._switches.training and modes.current.recording and not self._frozen:

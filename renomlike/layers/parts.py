@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 
+from . import tree
 from .tree import Branch
 
 Names = str | Iterable[str] | None
@@ -54,7 +55,7 @@ class Part:
         self.strict, self.report = strict, Report()
         self.known: list[str] = []
         self.is_whole = strict and only is None and not self.skip
-        self._other_names = model._other_names() if model is not None and (only or skip) else []
+        self._other_names = tree.other_names(model) if model is not None and (only or skip) else []
 
     def _matches(self, name: str, patterns: Sequence[str]) -> bool:
         """Whether a pattern fits a dotted name, or a layer above it by any of that one's names."""

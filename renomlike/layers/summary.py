@@ -11,6 +11,7 @@ from ..base import trees
 from ..base.tables import Table
 from ..core import Node, modes
 from ..core.interception import Interceptor, intercepting
+from . import tree
 
 Shape = tuple[int, ...]
 
@@ -26,7 +27,7 @@ def stand_in(model: Any) -> Iterator[Any]:
 
 
 def _is_model(layer: Any) -> bool:
-    return hasattr(layer, "_children")
+    return isinstance(layer, tree.Branch)
 
 
 def _chain(model: Any) -> list[Any] | None:
@@ -48,7 +49,7 @@ def _tree(name: str, layer: Any, depth: int, seen: set[int]) -> Iterator[tuple[i
         seen.add(id(layer))
         yield depth, name, layer
         chained = {f"l{i}": child for i, child in enumerate(_chain(layer) or ())}
-        for key, child in (chained | dict(layer._children())).items():
+        for key, child in (chained | dict(tree.children(layer))).items():
             yield from _tree(key, child, depth + 1, seen)
 
 

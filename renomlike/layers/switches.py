@@ -2,33 +2,16 @@
 
 import threading
 from contextlib import ContextDecorator
-from typing import TYPE_CHECKING, Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
 from ..core import Variable
+from .params import Mode, Switches
+from .tree import Branch, survey
 
-if TYPE_CHECKING:
-    from .tree import Branch
-
-Mode = Literal["training", "prevented"]
-M = TypeVar("M", bound="Branch")
+M = TypeVar("M", bound=Branch)
 
 _lock = threading.RLock()
 _open: list["Block"] = []
-
-
-class Switches:
-    """One model's modes. Its parameters refer to this, not to the model, to avoid a cycle.
-
-    Attributes:
-        before: For each mode, what the blocks that are open found it to be. A block that ends puts
-            back the last of these, whichever block found it, so blocks may end in any order.
-    """
-
-    __slots__ = ("before", "prevented", "training", "truncating")
-
-    def __init__(self) -> None:
-        self.training = self.prevented = self.truncating = False
-        self.before: dict[Mode, list[bool]] = {"training": [], "prevented": []}
 
 
 def _own_switches(variable: Variable) -> Switches:
@@ -36,11 +19,11 @@ def _own_switches(variable: Variable) -> Switches:
     return variable._switches
 
 
-def switches_of(model: "Branch", mode: Mode) -> list[Switches]:
+def switches_of(model: Branch, mode: Mode) -> list[Switches]:
     """Where a mode is set for a tree. A Variable outside ``params`` records in any mode."""
-    survey = model._survey()
-    found = [each._params._switches for each in (model, *survey.descendants)]
-    return found if mode == "training" else [*found, *map(_own_switches, survey.variables)]
+    held = survey(model)
+    found = [each._params._switches for each in (model, *held.descendants)]
+    return found if mode == "training" else [*found, *map(_own_switches, held.variables)]
 
 
 class Block(ContextDecorator, Generic[M]):

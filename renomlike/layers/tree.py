@@ -95,7 +95,7 @@ class Survey:
     """
 
     def __init__(self, root: "Branch", afresh: bool) -> None:
-        everything = list(root._search(afresh))
+        everything = list(_descend(root, afresh))
         self.members, self.entries = everything[0][2], everything[1:]
         self.descendants = [model for _, model, _ in self.entries]
         held = [member for *_, members in everything for _, member in members]
@@ -128,7 +128,10 @@ class _NewParams:
 
 
 class Branch:
-    """The part of `Model` that knows what it holds."""
+    """The part of `Model` that holds things.
+
+    The searches below are functions, since a user's attribute may have any name, ``_models`` too.
+    """
 
     _params = _NewParams()
 
@@ -141,82 +144,94 @@ class Branch:
     def params(self, items: Any) -> None:
         self.params.replace(items)
 
-    def _members(self) -> Members:
-        """Its own layers and Variables, by every name: attributes first, then items."""
-        params, data = self._params, Data()
-        seen: set[int] = set()
-        found: Members = []
-
-        def search(container: Container, above: Keys) -> int:
-            size = len(container)
-            items = container.items() if isinstance(container, dict) else enumerate(container)
-            for key, item in compress(items, map(_is_notable, map(type, values_of(container)))):
-                if not isinstance(item, Container):
-                    found.append(((*above, key), item))
-                    continue
-                before = len(found)
-                if not params._data.has(item):
-                    if not _is_new(item, seen):
-                        continue
-                    inside = search(item, (*above, key))
-                    if inside <= _LARGE or len(found) > before:
-                        size += inside
-                        continue
-                data.add(item)
-            return size
-
-        search(vars(self), ())
-        params._data = data
-        return sorted(found, key=lambda member: len(member[0]) > 1)
-
-    def _children(self, members: Members | None = None) -> list[tuple[str, Self]]:
-        """Each child once, under its first name."""
-        found: dict[int, tuple[str, Any]] = {}
-        for keys, member in self._members() if members is None else members:
-            if isinstance(member, Branch) and id(member) not in found:
-                found[id(member)] = dotted(keys), member
-        return list(found.values())
-
-    def _search(self, afresh: bool) -> Iterator[tuple[Path, Self, Members]]:
-        stack: list[tuple[Path, Self]] = [(("root",), self)]
-        seen = set()
-        while stack:
-            path, model = stack.pop()
-            if id(model) not in seen:
-                seen.add(id(model))
-                if afresh:
-                    model._params._data, model._params._survey = Data(), None
-                members = model._members()
-                yield path, model, members
-                children = reversed(model._children(members))
-                stack += [((*path, name), child) for name, child in children]
-
-    def _survey(self, afresh: bool = False) -> Survey:
-        """What this tree holds. ``afresh`` searches even the containers that held only data."""
-        survey = self._params._survey
-        if afresh or survey is None or not survey.is_true_of(self):
-            survey = self._params._survey = Survey(self, afresh)
-        return survey
-
-    def _walk_members(self, afresh: bool = False) -> list[tuple[Path, Self, Members]]:
-        """This model and its descendants, depth first, each once, with their paths and members."""
-        survey = self._survey(afresh)
-        return [(("root",), self, survey.members), *survey.entries]
-
     def _walk(self) -> list[tuple[Path, Self]]:
-        return [(path, model) for path, model, _ in self._walk_members()]
+        return [(path, model) for path, model, _ in entries(self)]
 
-    def _models(self) -> list[Self]:
-        return [self, *self._survey().descendants]
 
-    def _other_names(self) -> list[tuple[str, str]]:
-        """The first dotted name of each layer that is held in several places, with each other."""
-        entries = self._walk_members()
-        paths = {id(model): path for path, model, _ in entries}
-        pairs = []
-        for path, _, members in entries:
-            for keys, member in members:
-                first, other = paths.get(id(member)), (*path, dotted(keys))
-                if first is not None and first not in (other, path[: len(first)]):  # No parent.
-                    pairs.append((dotted(first[1:]), dotted(other[1:])))
-        return pairs
+class _Search:
+    """One pass over a model's own containers. ``known`` are those that held only data last time."""
+
+    def __init__(self, known: Data) -> None:
+        self.found: Members = []
+        self.data, self._known = Data(), known
+        self._seen: set[int] = set()
+
+    def enter(self, container: Container, above: Keys) -> int:
+        """Search a container, and count its items at every depth, but for those of `data`."""
+        size, found = len(container), self.found
+        items = container.items() if isinstance(container, dict) else enumerate(container)
+        for key, item in compress(items, map(_is_notable, map(type, values_of(container)))):
+            if not isinstance(item, Container):
+                found.append(((*above, key), item))
+            elif self._known.has(item):
+                self.data.add(item)
+            elif _is_new(item, self._seen):
+                before, inside = len(found), self.enter(item, (*above, key))
+                if inside > _LARGE and len(found) == before:
+                    self.data.add(item)
+                else:
+                    size += inside
+        return size
+
+
+def members_of(model: Branch) -> Members:
+    """A model's own layers and Variables, by every name: attributes first, then items."""
+    search = _Search(model._params._data)
+    search.enter(vars(model), ())
+    model._params._data = search.data
+    return sorted(search.found, key=lambda member: len(member[0]) > 1)
+
+
+def children(root: Branch, members: Members | None = None) -> list[tuple[str, Any]]:
+    """Each child once, under its first name."""
+    found: dict[int, tuple[str, Any]] = {}
+    for keys, member in members_of(root) if members is None else members:
+        if isinstance(member, Branch) and id(member) not in found:
+            found[id(member)] = dotted(keys), member
+    return list(found.values())
+
+
+def _descend(root: Branch, afresh: bool) -> Iterator[tuple[Path, Any, Members]]:
+    stack: list[tuple[Path, Any]] = [(("root",), root)]
+    seen = set()
+    while stack:
+        path, model = stack.pop()
+        if id(model) not in seen:
+            seen.add(id(model))
+            if afresh:
+                model._params._data, model._params._survey = Data(), None
+            members = members_of(model)
+            yield path, model, members
+            below = reversed(children(model, members))
+            stack += [((*path, name), child) for name, child in below]
+
+
+def survey(root: Branch, afresh: bool = False) -> Survey:
+    """What a tree holds. ``afresh`` searches even the containers that held only data."""
+    found = root._params._survey
+    if afresh or found is None or not found.is_true_of(root):
+        found = root._params._survey = Survey(root, afresh)
+    return found
+
+
+def entries(root: Branch, afresh: bool = False) -> list[tuple[Path, Any, Members]]:
+    """A model and its descendants, depth first, each once, with their paths and members."""
+    found = survey(root, afresh)
+    return [(("root",), root, found.members), *found.entries]
+
+
+def models(root: Branch) -> list[Any]:
+    return [root, *survey(root).descendants]
+
+
+def other_names(root: Branch) -> list[tuple[str, str]]:
+    """The first dotted name of each layer that is held in several places, with each other."""
+    found = entries(root)
+    paths = {id(model): path for path, model, _ in found}
+    pairs = []
+    for path, _, members in found:
+        for keys, member in members:
+            first, other = paths.get(id(member)), (*path, dotted(keys))
+            if first is not None and first not in (other, path[: len(first)]):  # No parent.
+                pairs.append((dotted(first[1:]), dotted(other[1:])))
+    return pairs

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from ..base.dtypes import bfloat16, complex_of
 from ..core import Node, Variable
 from ..cuda import runtime
-from . import undo
+from . import tree, undo
 from .parts import Part
 from .tree import Keys, Members, Path, dotted
 
@@ -78,12 +78,12 @@ def _slots_of(path: Path, model: "Model", members: Members) -> list[Slot]:
 
 def own_slots(model: "Model") -> list[Slot]:
     """The model's slots, without those of its children."""
-    return _slots_of(("root",), model, model._members())
+    return _slots_of(("root",), model, tree.members_of(model))
 
 
 def slots(root: "Model", afresh: bool = False) -> list[Slot]:
     """Every slot in the tree. ``afresh`` is for what must miss nothing, however long it takes."""
-    return [slot for entry in root._walk_members(afresh) for slot in _slots_of(*entry)]
+    return [slot for entry in tree.entries(root, afresh) for slot in _slots_of(*entry)]
 
 
 def without_aliases(found: Sequence[Slot]) -> list[Slot]:
@@ -234,7 +234,8 @@ def copy_into(
     for slot, node in counterparts(action, ours, theirs):
         # An attribute may hold a recurrent state, which has the size of the last batch.
         attribute = not slot.in_params and len(slot.keys) == 1
-        if node is not None and node.shape == slot.node.shape:
+        result = slot.in_params and slot.model.params._is_result(slot.own_name)
+        if node is not None and node.shape == slot.node.shape and not result:
             _check_tie(action, slot, sources.setdefault(id(node), (node, slot))[1].node)
         elif attribute or (slot.in_params and _may_hold(slot, node)):
             missing.append(slot)

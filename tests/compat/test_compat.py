@@ -35,6 +35,7 @@ def test_each_path_has_its_names_and_passes_them_up(path):
 def test_imports_that_programs_use():
     import renom.utility.distributor.distributor as distributors
     from renom.config import precision
+    from renom.core import DEBUG_NODE_STAT
     from renom.cuda.cuda import set_cuda_active
     from renom.cuda.gpuvalue import get_gpu
     from renom.layers.activation import relu
@@ -49,6 +50,7 @@ def test_imports_that_programs_use():
     assert NdarrayDistributor is distributors.NdarrayDistributor
     assert (precision, tuplize(3), renom.BATCH_NORMALIZE_FEATUREMAP) == (np.float32, (3, 3), 1)
     assert star("renom.optimizer")["GPUValue"] is renomlike.GPUValue
+    assert DEBUG_NODE_STAT is renomlike.DEBUG_NODE_STAT and renom.operation.Node is renomlike.Node
     assert renom.__version__ == "2.7.5"
 
 

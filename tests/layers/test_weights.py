@@ -1,9 +1,11 @@
 """Training, freezing, clipping, copying and casting agree on what a model consists of."""
 
 import copy
+import gc
 import pickle
 import threading
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -88,6 +90,13 @@ def test_an_attribute_and_an_item_of_params_may_have_one_name():
     model = rm.Dense(2, (3,))
     model.w, model.alias = rm.Variable(1.0), model.params.b
     assert list(model.parameters()) == ["w", "b", "__variable__.w"]
+
+
+def test_attributes_may_have_the_names_that_come_to_mind(net, tmp_path):
+    for name in "_models _members _children _search _survey parameters summary freeze".split():
+        setattr(net, name, [1])
+    step(net), net.truncate(), net.detach_graph(), net.save(tmp_path / "f", only="head")
+    assert len(list(net.iter_models())) == 3
 
 
 # ---- Blocks ----
@@ -183,6 +192,26 @@ def test_a_result_in_a_variables_place_is_loud(net, change):
         step(net)
 
 
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_load_or_a_copy_puts_the_variable_back(net, tmp_path, recorded):
+    source = copy.deepcopy(net)
+    source.save(tmp_path / "f")
+    for restore in lambda: net.load(tmp_path / "f"), lambda: net.copy_params(source):
+        with (net if recorded else source).train():
+            net.head.params.w = net.head.params.w * 0.5
+        restore()
+        assert_close(net(X), source(X), 0)
+        assert "head.w" in moved(net)
+
+
+def test_a_loaded_batch_norm_can_be_built_again_for_another_size(tmp_path):
+    source, layer = rm.BatchNormalize(), rm.BatchNormalize()
+    step(source), source.save(tmp_path / "f"), layer.load(tmp_path / "f")
+    layer.params = {}
+    step(layer, x=X[:, :2])
+    assert layer._mov_mean.shape == (1, 2)
+
+
 def test_a_weight_that_another_model_computes_is_quiet():
     layer, source = rm.Dense(2, (3,)), rm.Variable(np.ones((3, 2)))
     for _ in range(2):
@@ -223,6 +252,18 @@ def test_containers_may_hold_each_other(net):
     assert len(moved(net)) == 6
     net.graph[5]["weight"] = rm.Variable(1.0)
     assert len(net.parameters()) == 7
+
+
+def test_a_model_that_is_dropped_frees_its_weights_at_once(device, tmp_path):
+    model = Net()
+    gc.disable()
+    try:
+        step(model), model.truncate(), model.freeze("head"), model.save(tmp_path / "f")
+        held = [weakref.ref(node) for node in model.parameters().values()]
+        del model
+        assert not any(reference() is not None for reference in held)
+    finally:
+        gc.enable()
 
 
 def test_names_follow_the_attributes(net):
