@@ -36,6 +36,7 @@ nav:
   - Basics:
       - concepts.md
       - numpy.md
+      - transforms.md
       - from-renom.md
       - from-pytorch.md
   - Models:

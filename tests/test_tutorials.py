@@ -29,10 +29,10 @@ def assert_tidy(notebook):
         assert printed.count("\n") <= MOST_LINES, cell["source"]
 
 
-def test_the_index_lists_all_ten():
+def test_the_index_lists_them_all():
     listed = re.findall(r"\]\((\S+\.ipynb)\)", (FOLDER / "README.md").read_text(encoding="utf-8"))
     assert listed == [path.name for path in NOTEBOOKS]
-    assert [name[:2] for name in listed] == [f"{number:02}" for number in range(1, 11)]
+    assert [name[:2] for name in listed] == [f"{number:02}" for number in range(1, len(listed) + 1)]
 
 
 @every_notebook
