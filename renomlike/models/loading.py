@@ -1,6 +1,5 @@
 """From a name or a folder to a model."""
 
-import functools
 import json
 import os
 import re
@@ -49,15 +48,7 @@ def _folder(source: str | os.PathLike[str], revision: str | None, *files: str) -
         raise ValueError(f"{_NAME}: {source} is a file; pass the folder that holds config.json")
     if not isinstance(source, str) or os.path.isabs(source) or source.startswith((".", "~")):
         raise FileNotFoundError(f"{_NAME}: there is no folder {source}")
-    with hub.client(_NAME, source, "config.json and safetensors") as client:
-
-        class Progress(client.utils.tqdm):  # type: ignore[name-defined]
-            """Stays hidden if all is in the cache."""
-
-            __init__ = functools.partialmethod(client.utils.tqdm.__init__, delay=2)
-
-        options = {"revision": revision, "allow_patterns": list(files), "tqdm_class": Progress}
-        return Path(client.snapshot_download(source, **options))
+    return hub.snapshot(_NAME, source, files, revision)
 
 
 def _read_json(path: Path) -> Config:

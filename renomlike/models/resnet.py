@@ -49,7 +49,8 @@ def _weights_file(source: str | os.PathLike[str]) -> Path:
     local = Path(source)
     if local.exists() or not isinstance(source, str):
         return local / _FILE if local.is_dir() else local
-    with hub.client("ResNet18.pretrained", source, _FILE) as client:
+    way_out = f"fetch its {_FILE} elsewhere and pass that file's path"
+    with hub.client("ResNet18.pretrained", source, way_out) as client:
         return Path(client.hf_hub_download(source, _FILE))
 
 

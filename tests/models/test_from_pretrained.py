@@ -1,6 +1,9 @@
 """Loading and saving, against transformers on small random models."""
 
+import os
 import pickle
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -116,6 +119,18 @@ def test_shards_in_16_bits_with_older_spellings(device, tmp_path):
     model = rm.from_pretrained(tmp_path, dtype="bfloat16")
     assert {w.dtype.name for w in model.parameters().values()} == {"bfloat16"}
     assert_close(model(x), expected, 0.06)
+
+
+def test_a_name_is_found_in_the_cache_without_a_network(tmp_path):
+    cached, commit = tmp_path / "models--me--tiny", "a" * 40
+    saved(cached / "snapshots" / commit, "GPT2Model")
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    code = "from renomlike import from_pretrained as f; print(f('me/tiny').task); f('me/other')"
+    settings = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run([sys.executable, "-c", code], env=settings, capture_output=True)
+    assert done.stdout.strip() == b"features"
+    assert b"ConnectionError: from_pretrained: me/other is not in the local cache" in done.stderr
 
 
 def rewrite_weights(folder, change):
