@@ -231,15 +231,19 @@ class RuleOptimizer(Optimizer):
             return 1.0
         return checks.number(self, "the schedule's factor", self._schedule(self._steps))
 
+    def _settings(self) -> list[Any]:
+        values = [self._clip_norm, *[getattr(self, "_" + name) for name in self._names()]]
+        for group in self._groups:
+            values += [*group.settings, None, *group.settings.values()]
+        return values
+
     def _rows(self, due: bool = False) -> list[tuple[float, ...]]:
         """The numbers for the next update: a row for the defaults, then one for each group."""
         due, factor = due or self._is_due(), self._factor()
-        overrides = [{}, *[group.settings for group in self._groups]]
-        inputs = [due, factor, self._clip_norm, *[getattr(self, "_" + n) for n in self._names()]]
-        for settings in overrides:
-            inputs += [*settings, None, *settings.values()]
+        inputs = [due, factor, *self._settings()]
         if inputs != self._known_rows[0]:
             head = float(due), checks.number(self, "clip_norm", self._clip_norm)
+            overrides = [{}, *[group.settings for group in self._groups]]
             rows = [head + self._row(settings, factor) for settings in overrides]
             mutable = any(isinstance(value, np.ndarray) for value in inputs)
             self._known_rows = None if mutable else inputs, rows
@@ -345,8 +349,22 @@ class RuleOptimizer(Optimizer):
             for _, state in self._sums.items():
                 state.reached = False
 
+    def _rewinder(self) -> Callable[[], None]:
+        """A function that puts the counts back to what they are now."""
+        counts = self._steps, self._batches
+        reached = [state for _, state in self._sums.items() if state.reached]
+
+        def rewind() -> None:
+            self._steps, self._batches = counts
+            for _, state in self._sums.items():
+                state.reached = state in reached
+
+        return rewind
+
     def _update_real(self, nodes: Sequence[Node], gradients: Sequence[Array], scaler: Any) -> None:
         guard(self, RuleOptimizer._structure)
+        if runtime.capturing():
+            runtime.local.watch.on_failure.append(self._rewinder())
         summed = self._accumulate > 1 or self._batches > 0
         if not nodes:
             return

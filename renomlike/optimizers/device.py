@@ -81,6 +81,8 @@ def rule_macros(kind: Any, count: int, step_only: bool, stochastic: bool) -> str
 def _settings(opt: Any, plan: _Plan) -> Settings:
     # All host work of a replay comes before its launch, so each captured update has its own.
     if runtime.capturing():
+        name = f"a setting of {type(opt).__name__}"
+        runtime.local.watch.settings.append((name, opt._settings, opt._settings()))
         return Settings(len(opt._groups) + 1)
     plan.settings = plan.settings or Settings(len(opt._groups) + 1)
     return plan.settings

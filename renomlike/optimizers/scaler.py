@@ -55,6 +55,8 @@ class LossScaler:
         Variable([0.5, 1. ], dtype=float32)
     """
 
+    _guarded_in_capture = ("optimizer",)
+
     def __init__(
         self,
         optimizer: Optimizer,

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -118,6 +119,25 @@ def test_the_cache_is_bounded():
     assert len(double._captured.entries) == 2
 
 
+def test_more_shapes_than_graphs_are_seldom_recorded_and_a_warning_says_so():
+    recorded = []
+    double = rm.capture(lambda x: x * 2, max_graphs=2)
+    with pytest.warns(RuntimeWarning, match="many calls are not replayed.*max_graphs"):
+        for size in np.random.randint(1, 7, 200):
+            assert_close(double(np.ones(size)), np.full(size, 2))
+            recorded += [entry for _, entry in double._captured.entries if entry not in recorded]
+    assert len(recorded) < 70
+
+
+def test_a_node_over_another_librarys_memory_is_read_on_every_call():
+    buffer, step = cupy.zeros(3, np.float32), rm.capture(lambda x: x + 1)
+    lent = types.SimpleNamespace(__cuda_array_interface__=buffer.__cuda_array_interface__)
+    x = rm.from_dlpack(lent)
+    for n in range(8):
+        buffer.fill(n)
+        assert_close(step(x), [n + 1] * 3)
+
+
 def test_structured_arguments_and_results():
     step = rm.capture(lambda parts, scale=1: {"sum": (parts[0] + parts[1]) * scale, "none": None})
     for n in range(4):
@@ -172,6 +192,7 @@ def test_host_randomness_is_refused_and_nothing_is_lost():
     with pytest.raises(ValueError, match="differs from call to call"):
         step()
     assert_close(w, before)
+    assert opt.steps == 1
 
 
 def test_carried_state_is_refused():

@@ -9,6 +9,7 @@ import cProfile
 import dataclasses
 import enum
 import functools
+import gc
 import importlib
 import io
 import itertools
@@ -88,6 +89,11 @@ HOLDERS = {
     "class default": (Plain, lambda h: h.scale, setting(2.0)),
     "class": (lambda: type("Made", (), {"scale": 1.0}), lambda h: h().scale, setting(2.0)),
     "property": (Plain, lambda h: h.double, setting(2.0)),
+    "called": (
+        lambda: types.SimpleNamespace(scale=float),
+        lambda h: h.scale(1),
+        setting(int),
+    ),
     "operator": (Plain, lambda h: h * 2, setting(2.0)),
     "module": (module, lambda h: h.scale, setting(2.0)),
     "arguments": (lambda: argparse.Namespace(scale=1.0), lambda h: h.scale, setting(2.0)),
@@ -176,6 +182,15 @@ def test_weak_references_and_the_environment_are_followed(monkeypatch):
     holder.scale = 2.0
     monkeypatch.setenv("SCALE", "2")
     assert all(guard.changed() for guard in guards)
+
+
+def test_the_death_of_a_weakly_held_object_is_seen():
+    holder = Plain()
+    reference = weakref.ref(holder)
+    guard = guard_of(lambda: reference() is None)
+    del holder
+    gc.collect()
+    assert guard.changed()
 
 
 def test_the_change_is_named():
@@ -272,6 +287,7 @@ class Experiment:
         self.steps, self.lr, self.mode, self.verbose = 2, 0.1, Mode.PLAIN, False
         self.log = logging.getLogger("experiment")
         self.log.debug("ready")
+        self.train, self.values = iter(range(9)), []  # Names that are also those of methods.
 
     def step(self):
         with training(self.model), np.errstate(all="ignore"):
@@ -292,6 +308,7 @@ def test_an_ordinary_step_leaves_its_guard_alone_and_little_is_watched():
     for run.epoch in range(3):
         run.step()
         run.history.append(next(run.batches))
+        run.values.append(next(run.train))
         run.opt._lr, run.lr = 0.5, float("0.1")
         assert guard.changed() is None and not guard.drew_numbers()
     assert len(guard._places) < 400

@@ -71,6 +71,11 @@ def test_an_object_argument_may_change():
     follows(lambda x, s: x * s.scale, lambda: setattr(settings, "scale", 2.0), settings)
 
 
+def test_an_argument_that_cannot_be_hashed_may_change():
+    options = types.SimpleNamespace(scale=1.0)
+    follows(lambda x, o: x * o.scale, lambda: setattr(options, "scale", 2.0), options)
+
+
 def test_what_the_step_does_not_name_may_change_freely():
     options = types.SimpleNamespace(scale=2.0)
     step = rm.capture(lambda x: x * options.scale)
@@ -165,6 +170,22 @@ def reading_the_step_count():
     return lambda x: rm.sum(w * x * opt.steps).grad().update(opt) or w * 1
 
 
+def reading_the_step_count_afterwards():
+    w, opt = rm.Variable(X), rm.Sgd(0.01)
+    return lambda x: rm.sum(w * x).grad().update(opt) or w * opt.steps
+
+
+def two_rates():
+    w, opt = rm.Variable(X), rm.Sgd(0.01)
+
+    def step(x):
+        for opt.lr in 0.1, 0.01:
+            rm.sum(w * x).grad().update(opt)
+        return w * 1
+
+    return step
+
+
 def drawing(generator):
     return lambda: functools.partial(lambda rng, x: x * rng.random(), generator())
 
@@ -189,7 +210,9 @@ def new_variable(start):
     ("make", "reason"),
     [
         (counting, "count changes"),
-        (reading_the_step_count, r"Multiply\(.*25\) at .* became Multiply\(.*26\)"),
+        (reading_the_step_count, "Sgd.steps changes"),
+        (reading_the_step_count_afterwards, "Sgd.steps changes"),
+        (two_rates, "a setting of Sgd changes inside the step"),
         (logging, r"len\(log\) changes"),
         (drawing(lambda: np.random), "random numbers"),
         (drawing(lambda: np.random.default_rng(0)), "random numbers"),

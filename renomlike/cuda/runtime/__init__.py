@@ -68,6 +68,11 @@ def is_cupy(value: Any) -> bool:
     return sys.modules.get("cupy") is not None and isinstance(value, cupy.ndarray)
 
 
+def is_borrowed(array: CupyArray) -> bool:
+    """Whether a device array's memory may be another library's, which could write to it."""
+    return not isinstance(array.data.mem, cupy.cuda.memory.PooledMemory)
+
+
 def module_of(value: CupyArray) -> Any:
     """``xp`` for a raw array or a Node."""
     return cupy if on_device(value) else np
@@ -136,11 +141,10 @@ def capturing() -> bool:
 
 
 def each_step(work: Callable[[], None]) -> None:
-    """Do host work now or, while a graph is captured, before each of its launches."""
+    """Do host work now and, if a graph is being captured, before each of its later launches."""
     if capturing():
-        local.watch.before_launch.append(work)
-    else:
-        work()
+        local.watch.each_step.append(work)
+    lasting(work)
 
 
 def lasting(make: Callable[[], T]) -> T:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +16,9 @@ from ..lowering import fusion
 from . import cupy
 
 T = TypeVar("T")
+# What decides whether a weight is trained. Each replay reads these, so they run no Python.
+_WEIGHT_FLAGS = attrgetter("_auto_update", "_constant", "weight_decay", "_owners", "_switches")
+_MODEL_FLAGS = attrgetter("training", "prevented")
 
 
 class Watch:
@@ -68,21 +72,28 @@ class Watch:
     def reads(self, node: Any) -> None:
         """Note that a Node's device data is about to be used."""
         if node._owners or node._auto_update:
-            self.guard(node, _training_flags)
-
-
-def _training_flags(node: Any) -> tuple:
-    return node._auto_update, node.auto_update, node.prevent_update, node.weight_decay
+            self.guard(node, _WEIGHT_FLAGS)
+            for switches in filter(None, (*node._owners, node._switches)):
+                self.guard(switches, _MODEL_FLAGS)
 
 
 class Graph(Watch):
-    """A run whose device work is recorded instead of done, and can then be launched many times."""
+    """A run whose device work is recorded instead of done, and can then be launched many times.
+
+    Attributes:
+        each_step: The host's share of the work. The run itself does it for the first launch.
+        on_failure: What takes that work back, if the run fails and so is never launched.
+        settings: What the host's work reads: a name, a function, and what that gave at the time.
+    """
 
     capturing = True
 
     def __init__(self) -> None:
         super().__init__()
-        self.before_launch: list[Callable[[], None]] = []
+        self.each_step: list[Callable[[], None]] = []
+        self.on_failure: list[Callable[[], None]] = []
+        self.settings: list[tuple[str, Callable[[], object], object]] = []
+        self._before_launch: Iterable[Callable[[], None]] = ()
         # A CUDA graph keeps no memory alive by itself, and it may outlive this thread.
         self._kept: list[Any] = [runtime.local.resources]
         self._inside: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -110,6 +121,8 @@ class Graph(Watch):
         except BaseException:
             for node in self._inside.values():
                 node._device = None  # They were never computed, so reading them must fail.
+            for undo in reversed(self.on_failure):
+                undo()
             raise
 
     @staticmethod
@@ -134,7 +147,8 @@ class Graph(Watch):
         self._kept.append(owner)
 
     def uses(self, value: Any) -> None:
-        self._used.setdefault(id(value), runtime.user_line())
+        if id(value) not in self._used:
+            self._used[id(value)] = runtime.user_line()
 
     def made(self, node: Any) -> None:
         self._inside[id(node)] = node
@@ -158,7 +172,11 @@ class Graph(Watch):
 
     def writes_own_variable(self) -> bool:
         """Whether the step updates a Variable that it made, whose optimizer state would last."""
-        return any(self.owns(getattr(work, "__self__", None)) for work in self.before_launch)
+        return any(self.owns(getattr(work, "__self__", None)) for work in self.each_step)
+
+    def changed_setting(self) -> str | None:
+        """A setting that the run changed after using it. A replay would use the new value."""
+        return next((name for name, read, value in self.settings if read() != value), None)
 
     def refuse_carried(self, replaced: Iterable[Any]) -> None:
         """Raise if the step read a value from outside that it then dropped or ``replaced``."""
@@ -173,8 +191,9 @@ class Graph(Watch):
             )
 
     def launch(self) -> None:
-        for work in self.before_launch:
+        for work in self._before_launch:
             work()
+        self._before_launch = self.each_step
         self._graph.launch(cupy.cuda.get_current_stream())
 
     def set_free(self) -> None:

@@ -19,17 +19,20 @@ from ...cuda import has_cuda, runtime
 from ...cuda.runtime import cupy
 from ...cuda.runtime.graph import Watch
 from . import boundary
+from .guard import Guard
 from .runs import ADVICE, Call, Observed, Recording
 from .tracing import Trace
 from .transcript import Transcript
 
 F = TypeVar("F", bound=Callable[..., Any])
-_RETRY = 25  # A step that keeps failing to replay is looked at again once in so many calls.
-_PATIENCE = 2 * _RETRY
+_PATIENCE = 50  # How many calls may run without a graph before a warning says why.
+# An attempt at a graph takes as long as several plain calls. It is paid for by so many of:
+_PLAIN_CALLS, _REPLAYS = 25, 8
 _NEW_KEY = (
-    "shapes, arguments or modes change; keep shapes fixed, and pass numbers and data as arrays, "
-    "not as new Variables"
+    "shapes, arguments or modes change; use fewer shapes or a larger max_graphs, and pass numbers "
+    "and data as arrays, not as new Variables"
 )
+_MOVED = "weights or their buffers keep being replaced; write to them with copy_from()"
 
 
 def is_check_due(call: int) -> bool:
@@ -43,6 +46,7 @@ class _Captured:
     Attributes:
         entries: Pairs of a key and a run, the one used last at the end.
         misses: How many calls in a row could not use a graph.
+        credit: How many attempts at a graph it can afford.
     """
 
     _guarded_in_capture = ()
@@ -51,8 +55,10 @@ class _Captured:
         self.step, self.max_graphs = step, max_graphs
         self.lock = threading.RLock()  # The graphs' buffers serve one call at a time.
         self.entries: list[tuple[Any, Observed | Recording]] = []
-        self.misses = 0
-        self._guards: dict[Any, tuple[Any, Callable[[Any], Any]]] = {}
+        self.misses = self._declined = 0
+        self.credit = 2.0 * max_graphs
+        self._guarded: dict[Callable[[Any], Any], list[Any]] = {}  # Owners, by what reads them.
+        self._guard_names: set[Any] = set()
         self._epoch = runtime.epoch
         self._stream: Any = None
         self._reason = _NEW_KEY
@@ -71,10 +77,10 @@ class _Captured:
         )
         if self._distrusted:
             return call.run_plainly(Watch(), Transcript(), None)
-        if self._epoch != runtime.epoch or (self.misses and self.misses % _RETRY == 0):
-            self.entries, self._guards, self._epoch = [], {}, runtime.epoch
+        if self._epoch != runtime.epoch or (self.misses and self.misses % _PLAIN_CALLS == 0):
+            self._start_again()
         self._stream = runtime.follow(self._stream)
-        key = signature, [read(owner) for owner, read in self._guards.values()]
+        key = signature, {read: list(map(read, owners)) for read, owners in self._guarded.items()}
         entry = self._find(key)
         if entry is None:
             return self._observe(key, call)
@@ -82,12 +88,19 @@ class _Captured:
             self.entries.pop()
             return self._record(key, call, entry)
         self.misses, entry.calls = 0, entry.calls + 1
+        self.credit += 1 / _REPLAYS
         if not is_check_due(entry.calls):
             entry.fill(call.data)
             return entry.launch()
-        earlier, calls = entry.earlier, entry.calls
+        guard, earlier, calls = entry.guard, entry.transcript, entry.calls
         del entry, self.entries[-1]  # Its memory serves the new graph.
-        return self._check(key, call, earlier, calls)
+        return self._check(key, call, guard, earlier, calls)
+
+    def _start_again(self) -> None:
+        if self._epoch != runtime.epoch and self.entries:
+            self._reason = _MOVED
+        self.entries, self._guarded, self._guard_names = [], {}, set()
+        self._epoch = runtime.epoch
 
     def _find(self, key: Any) -> Observed | Recording | None:
         """The run that a call would be like, which is moved to the end."""
@@ -109,7 +122,14 @@ class _Captured:
         self.misses += 1
         if self.misses == _PATIENCE and not self._warned:
             self._warn(f"none of the last {_PATIENCE} calls was replayed, because {self._reason}")
-        return self.misses <= self.max_graphs + 1 or self.misses % _RETRY == 1
+        self.credit = min(self.credit + 1 / _PLAIN_CALLS, 2 * self.max_graphs)
+        if self.credit >= 1:
+            self.credit -= 1
+            return True
+        self._declined += 1
+        if self._declined == _PATIENCE and not self._warned:
+            self._warn(f"many calls are not replayed, because {self._reason}")
+        return False
 
     def _warn(self, text: str) -> None:
         if text not in self._warned:
@@ -121,13 +141,13 @@ class _Captured:
         watch, transcript, trace = Watch(), Transcript(), Trace() if self._miss() else None
         result = call.run_plainly(watch, transcript, trace)
         if trace is not None:
-            self._remember(key, Observed(call, trace, transcript, watch.uploads), watch)
+            self._remember(key, Observed(call, trace, transcript), watch)
         return result
 
     def _record(self, key: Any, call: Call, earlier: Observed) -> Any:
         trace = Trace()
-        recording = Recording(call, earlier, trace)
-        doubt = recording.doubt or recording.makes_anew(self._guards)
+        recording = Recording(call, call.guard(earlier.trace), earlier.transcript, trace)
+        doubt = recording.doubt or recording.makes_anew(self._guard_names)
         result = recording.launch()
         recording.graph.set_free()
         if doubt is None:
@@ -136,13 +156,13 @@ class _Captured:
             return result
         self._reason = doubt
         if self._miss():  # A step may take a few calls to settle.
-            observed = Observed(call, trace, recording.transcript, recording.graph.uploads)
-            self._remember(key, observed, recording.graph)
+            self._remember(key, Observed(call, trace, recording.transcript), recording.graph)
         return result
 
-    def _check(self, key: Any, call: Call, earlier: Observed, calls: int) -> Any:
+    def _check(self, key: Any, call: Call, guard: Guard, earlier: Transcript, calls: int) -> Any:
         """Record the call afresh, to catch what the guard cannot see."""
-        recording = Recording(call, earlier, None)
+        guard.renew()
+        recording = Recording(call, guard, earlier, None)
         recording.calls, result = calls, recording.launch()
         recording.graph.set_free()
         if recording.doubt is None:
@@ -166,13 +186,14 @@ class _Captured:
                     "step, and pass in what it needs as arrays"
                 )
             return
-        new = {name: guard for name, guard in watch.guards.items() if name not in self._guards}
+        new = watch.guards.keys() - self._guard_names
         if new or self._epoch != runtime.epoch:
             self.entries, self._epoch = [], runtime.epoch
-        self._guards |= new
-        signature, state = key
-        state = state + [read(owner) for owner, read in new.values()]
-        self.entries.append(((signature, state), entry))
+        self._guard_names |= new
+        for owner, read in map(watch.guards.__getitem__, new):
+            self._guarded.setdefault(read, []).append(owner)
+            key[1].setdefault(read, []).append(read(owner))
+        self.entries.append((key, entry))
         del self.entries[: -self.max_graphs]
 
 

@@ -34,13 +34,8 @@ def describe(data: list[Any], others: list[Any], value: Any) -> Any:
         data.append(value)
         return value.shape, value.dtype, is_node
     others.append(value)
-    if isinstance(value, Variable):
+    if type(value).__hash__ is None or hasattr(value, "shape"):  # The guard reads what is in it.
         return id(value)  # Whoever keeps this also keeps ``others``, so the id is not reused.
-    if type(value).__hash__ is None:
-        raise TypeError(
-            f"capture: cannot tell when an argument of type {type(value).__name__} changes; pass "
-            "arrays, Nodes, GPUValues or hashable values, alone or in lists, tuples and dicts"
-        )
     return type(value), value
 
 
@@ -74,7 +69,7 @@ class Input:
     def fill(self, value: Any) -> None:
         if self._last is not None and self._last() is value:
             return  # Nodes do not change, and one that is written to discards the graphs.
-        self._last, buffer = weakref.ref(value) if isinstance(value, Node) else None, self.buffer
+        self._last, buffer = None, self.buffer
         if not buffer.size:
             return
         if self._direct and type(value) is np.ndarray:
@@ -83,6 +78,8 @@ class Input:
             buffer.data.copy_from_host_async(host.ctypes.data, host.nbytes)
         else:
             copy_into(buffer, _on_device(value))
+            if isinstance(value, Node) and not runtime.is_borrowed(fusion.force(value._device)):
+                self._last = weakref.ref(value)
 
 
 def as_argument(array: Array) -> Node | GPUValue:

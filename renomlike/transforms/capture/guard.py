@@ -76,6 +76,7 @@ class Guard:
         self._idle, self._kept = search.idle, search.kept
         self.unreadable = next(iter(search.unreadable), None)
         self._positions = [(each, _position(each)) for each in search.generators]
+        self._released: list[Place] = []
         self._watch(search.places, search.summaries)
 
     def _watch(self, places: list[Place], summaries: list[Summary]) -> None:
@@ -127,9 +128,18 @@ class Guard:
     def release(self, places: list[Place], keep_outline: bool) -> None:
         """Stop watching which results these places hold. Those that held none stay as they are."""
         held = [place for place in places if _outline(place.value) is not None]
-        ids = set(map(id, held))
+        ids, self._released = set(map(id, held)), [place.emptied() for place in held]
         outlines = [
             Summary(place.name, _outline_at, place.emptied(), _outline(place.value))
             for place in (held if keep_outline else ())
         ]
         self._watch([p for p in self._places if id(p) not in ids], self._summaries + outlines)
+
+    def renew(self) -> None:
+        """Undo `release`, and count random draws from now. It is quicker than a new search."""
+        self._positions = [(each, _position(each)) for each, _ in self._positions]
+        if self._released:
+            places = [place._replace(value=place.get()) for place in self._released]
+            summaries = [each for each in self._summaries if each.read is not _outline_at]
+            self._released = []
+            self._watch(self._places + places, summaries)

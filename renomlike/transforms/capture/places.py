@@ -79,6 +79,10 @@ def referents(container: object) -> list[int]:
     return list(map(id, gc.get_referents(container)))
 
 
+def is_alive(reference: Callable[[], object]) -> bool:
+    return reference() is not None
+
+
 class Memory:
     """An array's values. It is equal to one that was taken when they were the same."""
 

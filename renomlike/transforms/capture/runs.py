@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ...base import trees
 from ...core import Variable
 from ...core.interception import intercepting
+from ...cuda import runtime
 from ...cuda.runtime.graph import Graph, Watch
 from . import boundary
 from .boundary import Input, Output
@@ -38,6 +39,7 @@ class Call(NamedTuple):
         with intercepting(transcript), trace.following() if trace else contextlib.nullcontext():
             result = self.step(*args, **kwargs)
         transcript.finish(result)
+        transcript.uploads = runtime.local.watch.uploads
         boundary.check_result(result, transcript.differentiated)
         return result
 
@@ -54,10 +56,8 @@ class Call(NamedTuple):
 class Observed:
     """What is known from a run that cannot be replayed: the next such call can be recorded."""
 
-    def __init__(
-        self, call: Call, trace: Trace, transcript: Transcript, uploads: dict[bytes, str]
-    ) -> None:
-        self.trace, self.transcript, self.uploads = trace, transcript, uploads
+    def __init__(self, call: Call, trace: Trace, transcript: Transcript) -> None:
+        self.trace, self.transcript = trace, transcript
         self.guard = call.guard(trace)
         self.guard.release(self.guard.holding_results(), keep_outline=False)
 
@@ -67,19 +67,19 @@ class Recording:
 
     Args:
         call: What to record.
+        guard: The state around it.
         earlier: The run that this one should be like.
-        trace: Where to note the code that runs, unless ``earlier``'s is trusted.
+        trace: Where to note the code that runs, unless the guard is known to cover it.
 
     Attributes:
         doubt: Why a second launch might not be what a second call would do, if there is a reason.
         calls: How many calls it stands for, those of the runs that led to it included.
     """
 
-    def __init__(self, call: Call, earlier: Observed, trace: Trace | None) -> None:
+    def __init__(self, call: Call, guard: Guard, earlier: Transcript, trace: Trace | None) -> None:
         self._inputs = [Input(value) for value in call.data]
         self.graph, self.transcript = Graph(), Transcript()
-        self.guard, self.earlier = call.guard(earlier.trace), earlier
-        self.calls = 2
+        self.guard, self.calls = guard, 2
         stored: list[Place] = []
         try:
             with self.graph.watching():
@@ -88,7 +88,7 @@ class Recording:
                 finally:
                     stored = self.guard.stored()
                 self.graph.refuse_carried(trees.leaves([place.value for place in stored]))
-                self.doubt = self._find_doubt(stored, trace)
+                self.doubt = self._find_doubt(stored, earlier, trace)
                 self._result = boundary.as_outputs(result)
                 self._stored = [(p.emptied(), boundary.as_outputs(p.get())) for p in stored]
         except BaseException:
@@ -97,15 +97,17 @@ class Recording:
             raise
         self.guard.release(stored, keep_outline=True)
 
-    def _find_doubt(self, stored: list[Place], trace: Trace | None) -> str | None:
-        if name := self.guard.changed_besides(stored):
-            return f"{name} changes; {ADVICE}"
-        if difference := self.transcript.difference(self.earlier.transcript):
+    def _find_doubt(
+        self, stored: list[Place], earlier: Transcript, trace: Trace | None
+    ) -> str | None:
+        if name := self.guard.changed_besides(stored) or self.graph.changed_setting():
+            return f"{name} changes inside the step; change it outside, or {ADVICE}"
+        if difference := self.transcript.difference(earlier):
             drawn = "it draws random numbers on the host, and " * self.guard.drew_numbers()
             return f"{drawn}{difference}; {ADVICE}"
         if trace is not None and self.guard.missed_code(trace):
             return "it calls other functions each time"
-        for digest in self.graph.uploads.keys() - self.earlier.uploads.keys():
+        for digest in self.graph.uploads.keys() - earlier.uploads.keys():
             problem = f"{self.graph.uploads[digest]} that differs from call to call"
             if trace is None:
                 return f"{problem}; {ADVICE}"

@@ -71,6 +71,11 @@ def _has_hidden_state(value: Any, base: type) -> bool:
     return not is_code and base.__hash__ in (None, object.__hash__)
 
 
+def _may_be_called(value: Any) -> bool:
+    """So ``model.train()`` does not lead to a data set that some object keeps as ``train``."""
+    return callable(value) or hasattr(type(value), "__get__")
+
+
 def _function_in(member: Any) -> FunctionType | None:
     """The function behind a member of a class. Wrappers are looked through."""
     if isinstance(member, staticmethod | classmethod | property):
@@ -80,8 +85,22 @@ def _function_in(member: Any) -> FunctionType | None:
     return _function_in(vars(member).get("__wrapped__")) or member
 
 
-def _class_members(kind: type) -> dict[str, Any]:
-    return {name: value for base in kind.__mro__[::-1] for name, value in vars(base).items()}
+class _Members:
+    """What a class defines or inherits.
+
+    Attributes:
+        is_ours: Whether it is, or derives from, a class of this library.
+        defaults: The names of its plain values, which an instance may come to override.
+    """
+
+    def __init__(self, kind: type) -> None:
+        members = {name: each for base in kind.__mro__[::-1] for name, each in vars(base).items()}
+        self.is_ours = any(str(b.__module__).partition(".")[0] == _LIBRARY for b in kind.__mro__)
+        self.guarded = members.get("_guarded_in_capture")
+        self.has_dict = "__dict__" in members
+        self.slots = [k for k, each in members.items() if type(each) is types.MemberDescriptorType]
+        self.getters = {k: each.fget for k, each in members.items() if type(each) is property}
+        self.defaults = {k for k, each in members.items() if isinstance(each, PLAIN)}
 
 
 class Search:
@@ -107,10 +126,11 @@ class Search:
         self._seen: dict[int, Any] = {}
         self._globals: set[tuple[int, str]] = set()
         self._queue = deque(("an argument", root) for root in self.kept)
-        self._members = functools.cache(_class_members)
-        # Attribute names: those in our own code, those in other code, and those it may compute.
+        self._members = functools.cache(_Members)
+        # Attribute names: those in our own code, and those that others read, call or compute.
         self._our_names: set[str] = set()
         self._names: set[str] = set()
+        self._called: set[str] = set()
         self._strings: set[str] = set()
         self._affixes: set[str] = set()
         self._computes_names = False
@@ -149,15 +169,17 @@ class Search:
     def _namespace(
         self, prefix: str, access: Access, owner: Any, keys: Iterable[str], named: Callable
     ) -> None:
-        """Add a place for each key as soon as ``named(keys)`` includes it."""
+        """Add a place for each key as soon as ``named(keys)`` includes it, or it may be called."""
         left = {key for key in keys if type(key) is str} - _METADATA
 
         def scan() -> None:
-            for key in sorted(named(left)):
+            called = {k for k in left & self._called if _may_be_called(access.get(owner, k, None))}
+            for key in sorted(named(left) | called):
                 left.remove(key)
                 self._place(prefix + key, access, owner, key)
 
-        self._scans.append(scan)
+        if left:
+            self._scans.append(scan)
 
     # ---- One case for each way in which Python stores state ----
 
@@ -193,6 +215,7 @@ class Search:
             parts = gc.get_referents(value)
             self._keep(name, [part for part in parts if unbounded or type(part) is not dict])
         elif issubclass(base, weakref.ref):
+            self._summary(name, places.is_alive, value)
             self._follow(name, [value()])
         elif base is ContextVar:
             self.places.append(Place(name, places.CONTEXT, value, None, value.get(ABSENT)))
@@ -232,15 +255,15 @@ class Search:
 
     def _enter_attributes(self, name: str, value: Any) -> None:
         kind, members = type(value), self._members(type(value))
-        guarded = members.get("_guarded_in_capture")
+        guarded = members.guarded
         prefix = f"{name}." if kind.__flags__ & _IMMUTABLE_TYPE else f"{kind.__name__}."
-        space = object.__getattribute__(value, "__dict__") if "__dict__" in members else {}
+        space = object.__getattribute__(value, "__dict__") if members.has_dict else {}
         held = set(guarded or ())
         if isinstance(value, Model):  # Our own code finds these without naming them.
             held |= {key for key, item in space.items() if isinstance(item, Model | Variable)}
 
         def named(keys: set[str]) -> set[str]:
-            ours = keys & self._our_names if guarded is None else ()
+            ours = keys & self._our_names if members.is_ours and guarded is None else ()
             affixes = tuple(self._affixes)
             built = (k for k in keys if k.startswith(affixes) or k.endswith(affixes))
             return {*ours, *(keys & self._names), *(keys & held), *(built if affixes else ())}
@@ -248,23 +271,22 @@ class Search:
         self._namespace(prefix, places.ENTRY, space, space, named)
         if kind.__flags__ & _IMMUTABLE_TYPE:
             return
-        slots = [key for key, each in members.items() if type(each) is types.MemberDescriptorType]
-        self._namespace(prefix, places.ATTRIBUTE, value, slots, named)
+        self._namespace(prefix, places.ATTRIBUTE, value, members.slots, named)
         if guarded is None:
             self._summary(f"the number of attributes of {name}", len, space)
             self._follow(name, [kind])
             return
         # Such an object is known by what it showed to the step: `opt.steps`, say.
-        getters = {key: each.fget for key, each in members.items() if type(each) is property}
-        read = [k for k, f in getters.items() if self._trace.ran(getattr(f, "__code__", ABSENT))]
+        getters = members.getters.items()
+        read = [k for k, f in getters if self._trace.ran(getattr(f, "__code__", ABSENT))]
         self._namespace(prefix, places.ATTRIBUTE, value, read, self._names.__and__)
-        absent = {key for key, each in members.items() if isinstance(each, PLAIN)} - space.keys()
+        absent = members.defaults - space.keys()
         self._namespace(prefix, places.ENTRY, space, absent, self._names.__and__)
 
     def _enter_class(self, kind: type) -> None:
         if kind.__flags__ & _IMMUTABLE_TYPE or kind in Op.__mro__:
             return
-        if "_guarded_in_capture" in self._members(kind):
+        if self._members(kind).guarded is not None:
             return
         self._follow(kind.__name__, [*kind.__bases__, type(kind)])
         methods = {key: f for key, member in vars(kind).items() if (f := _function_in(member))}
@@ -309,7 +331,7 @@ class Search:
         if id(code) in self._seen:
             return
         self._seen[id(code)], names = code, names_in(code)
-        self._our_names |= names.attributes | names.strings
+        self._our_names |= names.attributes | names.methods | names.strings
         for helper in map(space.get, names.variables):
             if type(helper) is FunctionType and self._trace.ran(helper.__code__):
                 self._enter_our_code(helper.__code__, helper.__globals__)
@@ -317,6 +339,7 @@ class Search:
     def _enter_code(self, code: CodeType, space: dict[str, Any]) -> None:
         names = names_in(code)
         self._names |= names.attributes
+        self._called |= names.methods
         if names.computes_names or names.reads_all:
             self._computes_names = True
             self._strings |= names.strings

@@ -60,6 +60,7 @@ class Names(NamedTuple):
     Attributes:
         variables: Globals.
         attributes: What follows a dot.
+        methods: The same, where it is only called.
         modules: What it imports.
         strings: Constants that could be names, or the start or the end of one.
         computes_names: Whether it looks attributes up by strings.
@@ -68,6 +69,7 @@ class Names(NamedTuple):
 
     variables: frozenset[str]
     attributes: frozenset[str]
+    methods: frozenset[str]
     modules: frozenset[str]
     strings: frozenset[str]
     computes_names: bool
@@ -78,10 +80,15 @@ class Names(NamedTuple):
 def names_in(code: CodeType) -> Names:
     variables: set[str] = set()
     attributes: set[str] = set()
+    methods: set[str] = set()
     modules: set[str] = set()
     for instruction in dis.get_instructions(code):
         if instruction.opname == "IMPORT_NAME":
             modules.add(instruction.argval)
+        elif instruction.opname == "LOAD_METHOD" or (
+            instruction.opname == "LOAD_ATTR" and "NULL|self" in instruction.argrepr  # From 3.12.
+        ):
+            methods.add(instruction.argval)
         elif instruction.opcode in dis.hasname:
             is_variable = instruction.opname.endswith(("_GLOBAL", "_NAME"))
             (variables if is_variable else attributes).add(instruction.argval)
@@ -90,6 +97,7 @@ def names_in(code: CodeType) -> Names:
     return Names(
         frozenset(variables),
         frozenset(attributes),
+        frozenset(methods),
         frozenset(modules),
         frozenset(filter(str.isidentifier, pieces)),
         not _BY_STRING.isdisjoint(code.co_names),

@@ -26,10 +26,12 @@ class Transcript(Interceptor):
 
     Attributes:
         differentiated: Whether the run had a backward pass.
+        uploads: The run's `Watch.uploads`.
     """
 
     def __init__(self) -> None:
         self.differentiated = False
+        self.uploads: dict[bytes, str] = {}
         self._lines: list[_Line] = []
         self._numbers: dict[int, tuple[weakref.ref, int]] = {}
         self._count = itertools.count()
