@@ -10,7 +10,8 @@ from ..base import trees
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering.pending import Pending
 from . import arrays, modes
-from .grads import Grads, raw_of
+from .backward import raw_of
+from .grads import Grads
 from .storage import Storage
 
 if TYPE_CHECKING:

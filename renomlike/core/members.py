@@ -121,24 +121,27 @@ class Members(Shared):
         return DIFFERENTIABLE[np.absolute](self)
 
     def __float__(self) -> float:
-        refuse_if_strict("float(node), which math and np.array([a, b]) also call,", self._tracked)
-        return float(self.item())
+        refuse_if_strict(
+            "float(node), as in math.sin, np.array([a, b]) or a[i] = x,", self._tracked
+        )
+        return float(self._host_value().item())
 
     def __complex__(self) -> complex:
         refuse_if_strict("complex(node)", self._tracked)
-        return complex(self.item())
+        return complex(self._host_value().item())
 
     def __int__(self) -> int:
-        return int(self.item())
+        return int(self._host_value().item())
 
     def __bool__(self) -> bool:
         return bool(self._host_value())
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self.item(), digits)
+        return round(self._host_value().item(), digits)
 
     def __format__(self, spec: str) -> str:
-        return format(self.item() if spec and self.size == 1 else self._host_value(), spec)
+        values = self._host_value()
+        return format(values.item() if spec and self.size == 1 else values, spec)
 
     def __str__(self) -> str:
         return str(self._host_value())
@@ -316,6 +319,8 @@ def _route_function(name: str) -> None:
 
 def _route(name: str) -> None:
     def member(self: Members, *args: Any, **kwargs: Any) -> Any:
+        if name in ("item", "tolist"):
+            refuse_if_strict(f"node.{name}()", self._tracked)
         if name in PLAIN_VALUED:
             return getattr(to_value(self), name)(*args, **kwargs)
         if name in WITHOUT_HISTORY:

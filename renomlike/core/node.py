@@ -17,12 +17,15 @@ from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 from . import arrays, complex_ops, dispatch, display, graph, hooks, modes
-from .grads import Grads, raw_of
+from .backward import HOST_TYPES, raw_of
+from .grads import Grads
 from .interception import interceptable, intercepted
 from .members import Members
 from .record import NO_RECORD, Attrs, Piece, Record, unrecorded
 from .storage import Storage, set_flags
 from .strictness import complain, refuse_if_strict
+
+DECAY_LATER: Any = object()  # As ``weight_decay``: the caller will call `Grads._decay` itself.
 
 
 def copy_of(name: str, value: Any, dtype: Any) -> Array:
@@ -204,27 +207,24 @@ class Node(Members):
     def _backward_gpu(self, context: Grads, dy: Any, **kwargs: Any) -> None:
         raise _missing(type(self), "_backward_gpu")
 
-    def _update_diff(self, context: Grads, dy: Any, **kwargs: Any) -> bool:
-        """Add ``dy`` to this node's gradient. True once all of its consumers have contributed."""
+    def _update_diff(self, context: Grads, dy: Any, **kwargs: Any) -> None:
+        """Add ``dy`` to this node's gradient."""
         key, like, sums = id(self), self._memory, context._sums
         try:
-            context._missing[key] = missing = context._missing[key] - 1
+            old = sums[key]
         except KeyError:
             return context._add_elsewhere(self, dy)
-        if (
-            type(dy) not in context._raw_types
-            or dy.dtype is not like.dtype
-            or dy.shape != like.shape
-        ):
-            if type(dy) is Piece and (missing or key in context._pieces):
-                context._collect(self, dy)
-                return not missing
+        kind = type(dy)
+        if kind not in context._raw_types or dy.dtype is not like.dtype or dy.shape != like.shape:
+            if kind is Piece:
+                return context._collect(self, dy)
             dy = context._fit(self, dy)
-        if key in sums:
-            old = sums[key]
-            dy = old + dy if type(old) is ndarray is type(dy) else context._add(old, dy)
-        sums[key] = dy
-        return not missing
+        if old is None:
+            sums[key] = dy
+        elif type(old) in HOST_TYPES and type(dy) in HOST_TYPES:
+            sums[key] = old + dy
+        else:
+            sums[key] = context._add(old, dy)
 
     _accumulate = _update_diff  # The library's own, for `Grads.add`, even if a user overrides it.
 
@@ -238,7 +238,9 @@ class Node(Members):
         elif context._create_graph:
             self._backward_recorded(context, dy)
         elif not record.on_gpu:
-            self._backward_cpu(context, dy if type(dy) is ndarray else arrays.moved(dy, False))
+            if type(dy) is not ndarray:
+                dy = np.asarray(dy) if type(dy) in HOST_TYPES else arrays.moved(dy, False)
+            self._backward_cpu(context, dy)
         elif record.extra is complex_ops.UNFUSED:
             complex_ops.backward(self, context, dy)
         else:
@@ -283,8 +285,10 @@ class Node(Members):
             graph.report_freed(self)
         if not self._tracked:
             return grads
-        initial = self._seed(initial, create_graph)
-        grads._run([self], [initial], targets, detach_graph, weight_decay, kwargs)
+        initial, grads._kwargs = self._seed(initial, create_graph), kwargs
+        grads._run([self], [initial], targets, detach_graph and not create_graph)
+        if weight_decay is not DECAY_LATER:
+            grads._decay(weight_decay)
         return grads
 
     def _seed(self, initial: Any, create_graph: bool) -> Any:
@@ -328,6 +332,13 @@ class Node(Members):
         if dy.dtype != self.dtype and self.dtype.kind != "c":
             dy = dy.real
         return dy if dy.dtype == self.dtype else dy.astype(self.dtype)
+
+    def _decayed(self, dy: Any, rate: float) -> Any:
+        """A finished gradient of this node, with its weight decay."""
+        recorded = isinstance(dy, Node)  # Then the decay is too, even outside ``train()``.
+        value = self._with_value(arrays.copy(self._value_at_hand())) if recorded else self
+        step = rate * (np.conj(value) if self.dtype.kind == "c" else value)
+        return dy + step if recorded else fusion.force(arrays.add(dy, step._value_at_hand()))
 
     # ---- Copying and writing ----
 
@@ -404,9 +415,8 @@ class Node(Members):
             self._overwrite(fusion.force(self._device_value()) - fusion.force(step))
         elif runtime.active:
             operands = self._device_value(), step
-            self._overwrite(
-                fusion.force(fusion.defer("{0} - {1}", operands, self.shape, self.dtype))
-            )
+            difference = fusion.defer(np.subtract, operands, self.shape, self.dtype)
+            self._overwrite(fusion.force(difference))
         else:
             host = self._begin_host_write()
             host -= step

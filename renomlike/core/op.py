@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Literal
@@ -20,13 +22,14 @@ from .grads import Grads
 from .inputs import common_dtype, gather_lists, holds_nodes, plain_value
 from .interception import intercepted
 from .node import Node, unrecorded_after
-from .record import NO_OPTIONS, NO_RECORD, Options, Record, Results, Unsaved, by_name, unsaved
+from .record import NO_OPTIONS, NO_RECORD, Options, Record, Results, Unsaved, unsaved
 from .variable import Variable
 
 _LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.
 _SMALL = 256  # Elements up to which a copy is quicker than a loan.
 _SHARED = 1 << 18  # Bytes from which a view of a Variable is a loan too.
 _NUMBERS, _NO_ARRAYS = (float, int), (float, type(None))
+_is_none = functools.partial(operator.is_, None)
 
 
 class Op(Node):
@@ -70,7 +73,6 @@ class Op(Node):
     _takes_numbers: ClassVar[bool] = False
     _needs_all: ClassVar[bool] = False  # Whether None is refused after the first input too.
     _read: ClassVar[frozenset[int]]  # Where `reads` stand among the saved values.
-    _is_users: ClassVar[bool] = False
     _has_user_hooks: ClassVar[bool] = False
     _shows_extra: ClassVar[bool] = False  # Whether even an unrecorded result holds `_extra`.
 
@@ -82,9 +84,6 @@ class Op(Node):
         if ufunc is not None:
             dispatch.implements(ufunc)(cls.apply)
         own = vars(cls).keys()
-        cls._is_users = not modes.current.built_in
-        if cls._is_users and own & {"_backward_cpu", "_backward_gpu"}:
-            cls._has_user_hooks = True
         if "gradients" in own and "reads" not in own:
             cls.reads = None
         if cls.reads is not None:
@@ -92,7 +91,7 @@ class Op(Node):
             for name in set(cls.reads) - set(names):
                 raise ValueError(f"{cls.__name__}: reads names {name!r}, but gradients has {names}")
             cls._read = frozenset(map(names.index, cls.reads))
-        if cls._is_users:
+        if not modes.current.built_in:
             user_ops.guard(cls)
 
     def __new__(cls, *inputs: Any, **options: Any) -> Any:
@@ -178,18 +177,17 @@ class Op(Node):
     @classmethod
     def _apply(cls, inputs: tuple, options: dict[str, Any]) -> Any:
         """Unwrap the inputs, run the forward hook, wrap its result, and record the call."""
-        on_gpu, tracked, typed, stale = runtime.active, False, False, False
+        on_gpu = sheds = runtime.active  # Whether only the record might keep a large value alive.
         dtype = None if cls.dtypes == "any" else cls._dtype_for(inputs, on_gpu)
         values: list[Any] = []
         vertices: list[Node | None] = []
-        constants: tuple[int, ...] = ()  # Positions from 1, as among the saved values.
-        changeable: tuple[int, ...] = ()  # Of the host values that the caller can still write to.
-        sheds = on_gpu  # Whether there may be values that only the record would keep alive.
+        changeable: tuple[int, ...] = ()  # The large host values that the caller can write to.
+        tracked = typed = stale = False
         for x in inputs:
             if isinstance(x, Node):
                 typed, record, vertex = True, x._record, x._vertex
                 if x._constant:
-                    vertex, sheds, constants = None, True, (*constants, len(values) + 1)
+                    vertex = None
                 else:
                     if vertex is None:
                         vertex = x
@@ -199,25 +197,26 @@ class Op(Node):
                         tracked = True
                     elif record.freed_at:
                         stale = True
+                shared = not record.time or record.lender is not None
                 if dtype is not None and x._memory.dtype != dtype:
-                    value, sheds = cls._cast(x, len(values), dtype, on_gpu), True
+                    value, sheds, shared = cls._cast(x, len(values), dtype, on_gpu), True, False
                 elif on_gpu:
-                    value = x._lend(x._device_value())
-                else:
-                    if (value := x._host) is None:
-                        value = x._host_value()
-                    if not record.time or record.lender is not None:
-                        changeable += (len(values) + 1,)
+                    value, shared = x._lend(x._device_value()), False
+                elif (value := x._host) is None:
+                    value = x._host_value()
+            elif type(x) in _NUMBERS and cls._takes_numbers:
+                value, vertex, shared = float(x), None, False
+            elif x is not None and type(x) is not ndarray and holds_nodes(x):
+                return cls._apply(gather_lists(inputs), options)
             else:
-                vertex, constants = None, (*constants, len(values) + 1)
-                if type(x) in _NUMBERS and cls._takes_numbers:
-                    value = float(x)
-                elif x is not None and type(x) is not ndarray and holds_nodes(x):
-                    return cls._apply(gather_lists(inputs), options)
-                elif type(value := cls._plain(x, inputs, dtype)) not in _NO_ARRAYS:
-                    typed = sheds = True
-                    if not on_gpu and (value is x or value.base is not None):
-                        changeable += (len(values) + 1,)
+                value, vertex, shared = cls._plain(x, inputs, dtype), None, False
+                if type(value) not in _NO_ARRAYS:
+                    typed, sheds = True, sheds or value.size > _SMALL
+                    shared = not on_gpu and (value is x or value.base is not None)
+            if shared and value.size <= _SMALL:
+                value = value.copy("K")
+            elif shared:
+                changeable += (len(values),)
             values.append(value)
             vertices.append(vertex)
         if not typed:
@@ -234,57 +233,48 @@ class Op(Node):
         else:
             y = cls._oper_cpu(*values, **options) if options else cls._oper_cpu(*values)
         extra = lender = None
-        if type(y) is not ndarray:
-            if type(y) is tuple:
-                y, extra = y
-            if not on_gpu:
-                y = Results(map(np.asarray, y)) if type(y) is Results else np.asarray(y)
+        if type(y) is tuple:
+            y, extra = y
         several, tracked = type(y) is Results, tracked and modes.current.recording
-        if (
-            cls.views
-            and type(y) is not Pending
-            and _may_change(inputs[0], on_gpu, tracked, changeable)
-        ):
-            lender = inputs[0] if not on_gpu and _may_lend(inputs[0], y) else None
-            y = arrays.copy(y) if lender is None else y
+        if type(y) is not ndarray and not on_gpu:
+            y = Results(map(np.asarray, y)) if several else np.asarray(y)
+        elif (on_gpu or changeable or not tracked) and cls.views:
+            y, lender = _unshared(y, inputs[0], on_gpu)
 
-        if not tracked:
-            record = unrecorded_after(vertices) if stale else NO_RECORD
-            if several:
-                return cls._adopt_several(y, record)
-            node = cls._adopt(y, record) if lender is None else lender._share(cls._adopt(y))
-            if cls._shows_extra:
-                node._extra = extra
-            return node
-        values.insert(0, y)
-        record = Record(
-            vertices, on_gpu, values, Options(options) if options else NO_OPTIONS, extra
-        )
-        apart = on_gpu or several or y.nbytes >= _LARGE
-        unread = _unread(cls, len(values), constants)
-        for position in changeable:  # What backward reads must be out of reach of later writes.
-            if position not in unread:
-                if (value := values[position]).size <= _SMALL or not isinstance(
-                    x := inputs[position - 1], Node
-                ):
-                    values[position] = value.copy("K")
-                else:
-                    values[position], record.borrows = x._loan(value), True
-        # A user's op always sheds, so that a slip in its `reads` shows at every size.
-        if sheds or apart or cls._is_users:
-            _shed(values, unread)
-        if on_gpu:
-            keep(values)
+        if tracked:
+            fixed = Options(options) if options else NO_OPTIONS
+            record = Record(vertices, on_gpu, [y, *values], fixed, extra)
+            apart = on_gpu or several or y.nbytes >= _LARGE
+            if apart or sheds or changeable:
+                cls._trim(record, inputs, changeable)
+        else:
+            record, apart = unrecorded_after(vertices) if stale else NO_RECORD, False
         if several:
             return cls._adopt_several(y, record)
         node = cls._adopt(y, record)
-        if cls._shows_extra:
-            node._extra = extra
-        if cls._has_user_hooks:
-            record.attributes = by_name(inputs)
-        elif apart:
+        if apart and not cls._has_user_hooks:
             node._make_vertex()
+        if extra is not None and cls._shows_extra:
+            node._extra = extra
         return node if lender is None else lender._share(node)
+
+    @classmethod
+    def _trim(cls, record: Record, inputs: tuple, changeable: tuple[int, ...] = ()) -> None:
+        """Keep only what backward reads, and that out of reach of later writes."""
+        saved = record.saved
+        for position in unread_by(cls, *map(_is_none, record.inputs)):
+            value = saved[position]
+            if type(value) is Results:
+                saved[0] = [unsaved(each.shape, each.dtype) for each in value]
+            elif type(value) not in _NO_ARRAYS:
+                saved[position] = unsaved(value.shape, value.dtype)
+        for position in changeable:
+            x, value = inputs[position], saved[position + 1]
+            if type(value) is not Unsaved:
+                saved[position + 1] = x._loan(value) if isinstance(x, Node) else value.copy("K")
+                record.borrows = True
+        if record.on_gpu:
+            keep(saved)
 
     @classmethod
     def _unread(cls, count: int, constants: tuple[int, ...]) -> Iterable[int]:
@@ -364,30 +354,20 @@ def _no_input(op: type, given: str) -> TypeError:
 
 
 @functools.lru_cache(maxsize=4096)
-def _unread(op: type[Op], count: int, constants: tuple[int, ...]) -> frozenset[int]:
-    return frozenset(op._unread(count, constants))
+def unread_by(op: type[Op], *is_constant: bool) -> tuple[int, ...]:
+    """`Op._unread`, given for each input whether it takes no gradient."""
+    constants = tuple(itertools.compress(itertools.count(1), is_constant))
+    return tuple(op._unread(len(is_constant) + 1, constants))
 
 
-def _shed(saved: list[Any], unread: Iterable[int]) -> None:
-    """Keep only the shape and type of what backward does not read."""
-    for position in unread:
-        value = saved[position]
-        if type(value) is Results:
-            saved[0] = [unsaved(each.shape, each.dtype) for each in value]
-        elif type(value) not in _NO_ARRAYS:
-            saved[position] = unsaved(value.shape, value.dtype)
-
-
-def _may_lend(source: Any, view: Array) -> bool:
-    """Whether a view may share a Variable's host memory until the Variable is written to."""
-    return view.nbytes >= _SHARED and isinstance(source, Variable) and not source._unlocked
-
-
-def _may_change(source: Any, on_gpu: bool, recorded: bool, changeable: tuple[int, ...]) -> bool:
-    """Whether a write, to the source or to the result, could show through a view of it."""
+def _unshared(view: Array, source: Any, on_gpu: bool) -> tuple[Array, Node | None]:
+    """A view that no write can show through: a copy, or else a loan from the Variable with it."""
     if on_gpu:
-        return isinstance(source, Variable)
-    return 1 in changeable or (isinstance(source, Node) and not recorded)
+        moves = isinstance(source, Variable) and type(view) is not Pending
+        return arrays.copy(view) if moves else view, None
+    if view.nbytes >= _SHARED and isinstance(source, Variable) and not source._unlocked:
+        return view, source
+    return arrays.copy(view), None
 
 
 def _rejoined(vertex: Node | None, value: Any) -> Any:

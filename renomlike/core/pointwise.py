@@ -15,7 +15,8 @@ from ..cpu.fused import SMALL
 from ..cuda.lowering import fusion
 from ..expr import trace
 from . import modes
-from .grads import Grads, raw_of
+from .backward import raw_of
+from .grads import Grads
 from .node import Node
 from .op import Op
 

@@ -13,9 +13,9 @@ class GradientError(GradientWarning, ValueError):
 def strict() -> AbstractContextManager[None]:
     """Refuse, in this thread, whatever would lose a gradient. Use it as a block or a decorator.
 
-    Each `GradientWarning` is raised, as a ``ValueError``, and so are ``float(node)`` and
-    ``node.copy()`` of a Node with history. The results of recorded ops hold NaN in their host
-    memory, as they do on the GPU, so that a call which leaves the graph unseen gives NaN.
+    Each `GradientWarning` is raised, as a ``ValueError``, and so are ``float``, ``item``,
+    ``tolist`` and ``copy`` of a Node with history. The results of recorded ops hold NaN in their
+    host memory, as they do on the GPU, so that a call which leaves the graph unseen gives NaN.
 
     Example:
         >>> with rm.strict():
@@ -37,6 +37,6 @@ def refuse_if_strict(call: str, tracked: bool) -> None:
     """Guard a call that programs also use on purpose, to log a value or to leave the graph."""
     if tracked and modes.current.strict and modes.current.recording:
         raise GradientError(
-            f"{call} would drop the history of a Node; use np.copy(node) and NumPy's functions to "
-            "keep it, or node.as_ndarray() or rm.constant(node) to leave the graph on purpose"
+            f"{call} would drop the history of a Node; keep it with NumPy's functions, np.stack, "
+            "rm.index_set or np.copy, or leave on purpose with as_ndarray() or rm.constant(node)"
         )

@@ -13,7 +13,10 @@ from ..base import trees
 from ..base.types import Array
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
-from . import arrays, dispatch, modes
+from . import arrays, dispatch
+from .inputs import gather_lists
+from .node import Node
+from .record import by_name
 
 
 def guard(cls: Any) -> None:
@@ -24,26 +27,32 @@ def guard(cls: Any) -> None:
             kind = classmethod if isinstance(member, classmethod) else staticmethod
             formula = getattr(member, "__func__", member)
             setattr(cls, name, kind(functools.wraps(formula)(wrap(cls, formula))))
-    if not hasattr(cls.apply, "_checks_options"):
-        cls.apply = classmethod(_checking_options(cls.apply.__func__))
+    if vars(cls).keys() & {"_backward_cpu", "_backward_gpu"}:
+        cls._has_user_hooks = True
+    if not hasattr(cls._apply, "_is_guarded"):
+        cls._apply = classmethod(_recording(cls._apply.__func__))
 
 
-def _checking_options(apply: Callable[..., Any]) -> Any:
-    @functools.wraps(apply)
-    def checked(cls: Any, *inputs: Any, **options: Any) -> Any:
-        if options and modes.current.recording:
-            for name, value in options.items():
-                if dispatch.would_lose_gradient(value):
-                    raise TypeError(
-                        f"{cls.__name__}: {name}= has history, but keyword arguments are options "
-                        "and get no gradient; pass it by position, or pass rm.constant(node)"
-                    )
-            if dispatch.would_lose_gradient(inputs):  # Backward must see the values of this moment.
-                options = trees.map_leaves(_snapshot, options, np.ndarray | GPUValue)
-        return apply(cls, *inputs, **options)
+def _recording(apply: Callable[..., Any]) -> Any:
+    def guarded(cls: Any, inputs: tuple, options: dict[str, Any]) -> Any:
+        for name, value in options.items():
+            if dispatch.would_lose_gradient(value):
+                raise TypeError(
+                    f"{cls.__name__}: {name}= has history, but keyword arguments are options "
+                    "and get no gradient; pass it by position, or pass rm.constant(node)"
+                )
+        if options and dispatch.would_lose_gradient(inputs):  # Backward must see these values.
+            options = trees.map_leaves(_snapshot, options, np.ndarray | GPUValue)
+        result = apply(cls, inputs, options)
+        if isinstance(result, Node) and (record := result._record).inputs:
+            if not record.on_gpu:  # So that a slip in its `reads` shows at every size.
+                cls._trim(record, inputs)
+            if cls._has_user_hooks and record.attributes is None:
+                record.attributes = by_name(gather_lists(inputs))
+        return result
 
-    checked._checks_options = True  # type: ignore[attr-defined]
-    return checked
+    guarded._is_guarded = True  # type: ignore[attr-defined]
+    return guarded
 
 
 def _snapshot(value: Any) -> Any:

@@ -6,12 +6,17 @@ from typing import Any
 import numpy as np
 
 from ..core import Node
+from ..core.inputs import as_constant
 from ..ops.array.shape import concatenate
 from ..ops.nn.cells import GruCell, LstmCell
 from ..ops.nn.random import checked_ratio, dropout
 from ..ops.nn.recurrent import Stack, recurrence, steps_of
 from .parametrized import GLOROT, Shape, positive
 from .recurrent import Lstm, Recurrent, rnn_cell
+
+
+def _is_freed(x: object) -> bool:
+    return isinstance(x, Node) and x._record.freed_at > 0
 
 
 def _check_sequences(layer: Any, shape: Shape) -> None:
@@ -71,7 +76,7 @@ class SequenceLayer(Recurrent):
                 f"{'a pair (h, c), each ' if paired else ''}(layers * directions, N, O) = {shape}; "
                 "pass None to start from zero"
             )
-        return parts
+        return [as_constant(x._value_at_hand()) if _is_freed(x) else x for x in parts]
 
     def forward(self, x: Any, state: Any = None, lengths: Any = None) -> tuple[Node, Any]:
         shape = np.shape(x)

@@ -10,7 +10,7 @@ import numpy as np
 from ..base.dtypes import FLOAT64
 from ..base.types import Array
 from ..core import Grads, Node, arrays
-from ..core import grads as backward
+from ..core.node import DECAY_LATER
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.kernels import multi_tensor
@@ -165,7 +165,7 @@ class ScaledLoss:
         scale = self._scaler._state_on(on_gpu)[:1].reshape(())
         with np.errstate(over="ignore", invalid="ignore"):
             initial = GPUValue._wrap(scale) if on_gpu else scale
-            grads = self._loss.grad(initial, detach_graph, backward.DECAY_LATER, **kwargs)
+            grads = self._loss.grad(initial, detach_graph, DECAY_LATER, **kwargs)
             nodes = list(grads._nodes.values())
             self._scaler._moved |= undo.kept_for(nodes)
             gradients = [real_parts.split(arrays.to_device(grads._raw(n), on_gpu)) for n in nodes]

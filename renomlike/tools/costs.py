@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core import Pointwise
-from ..core.record import Unsaved
+from ..core.op import unread_by
 from ..ops.array.shape import Cast
 from ..ops.linalg.matmul import Linear, MatMul
 from ..ops.math.reduce import Sum
@@ -83,7 +83,8 @@ def backward(node: Any) -> Cost:
         or _chain_flops(op, y, inputs) * 2
         or _other_flops(op, y, inputs, options) * sum(wanted)
     )
-    saved = [value for value in (y, *inputs) if not isinstance(value, Unsaved)]
+    unread = unread_by(op, *[not each for each in wanted])
+    saved = [value for position, value in enumerate((y, *inputs)) if position not in unread]
     return Cost(flops, 0 if op.views else _bytes([node, *saved, *node._record.edges]))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..base.dtypes import FLOAT32, FLOAT64
-from ..core.grads import raw_of
+from ..core.backward import raw_of
 from ..core.interception import Interceptor, intercepting
 from ..cuda import runtime
 from ..cuda.kernels import sums

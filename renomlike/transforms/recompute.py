@@ -156,9 +156,9 @@ class Recomputed(Node):
             raise ValueError(_DIFFERS)
         for key in outer:  # The pass that is under way expected one gradient from this block.
             uses = counts.pop(key)
-            if key in context._missing:
-                context._missing[key] += uses - 1
-        context._missing |= counts
+            if key in context._sums:
+                context._expected[key] += uses - 1
+        context._sums |= dict.fromkeys(counts)
         for position, gradient in enumerate(dy):
             if gradient is not None:
                 outputs[position]._update_diff(context, gradient)
@@ -166,7 +166,7 @@ class Recomputed(Node):
         context._walk(inner, free=not context._create_graph, keep=False)
         for key in counts:
             context._sums.pop(key, None)
-            context._missing.pop(key, None)
+            context._pieces.pop(key, None)
         context._visiting = self
 
     _backward_gpu = _backward_cpu

@@ -57,14 +57,8 @@ def pattern(x):
 def updated(a, index, values, add=False):
     if isinstance(a, rm.Node):
         return (rm.index_add if add else rm.index_set)(a, index, values)
-    a = np.array(a)
     (np.add.at if add else operator.setitem)(a, index, values)
     return a
-
-
-def in_place(function, a, b):
-    """On a Node, an in-place operator only binds the name anew."""
-    return function(a if isinstance(a, rm.Node) else np.array(a), b)
 
 
 def renom_product(a, b, k):
@@ -112,8 +106,8 @@ BINARY = {
     "subtract": lambda a, b, k: k - a - 0.5 * b,
     "multiply": lambda a, b, k: a * b,
     "divide": lambda a, b, k: a / (1 + b**2),
-    "+=": lambda a, b, k: in_place(operator.iadd, a, b),
-    "*=": lambda a, b, k: in_place(operator.imul, a, b),
+    "+=": lambda a, b, k: operator.iadd(a, b),
+    "*=": lambda a, b, k: operator.imul(a, b),
     "logaddexp": lambda a, b, k: np.logaddexp(a, b),
     "maximum": lambda a, b, k: np.maximum(a, b + 0.123),
     "where": lambda a, b, k: np.where(pattern(a) > 0, a, b),
@@ -188,7 +182,8 @@ class Program:
         self.log[-1] += f" {name} {k}"
         inputs = [self.pick() for _ in range(1 + (name in BINARY))]
         try:
-            y, up, down = (np.array(OPS[name](*[x.plain[i] for x in inputs], k)) for i in range(3))
+            copies = ([np.array(x.plain[i]) for x in inputs] for i in range(3))
+            y, up, down = (np.array(OPS[name](*each, k)) for each in copies)
         except MISFITS:
             return None
         if y.size > self.most or y.ndim > 5 or np.any(abs(y) > 30):

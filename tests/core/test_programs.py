@@ -1,52 +1,59 @@
 """Random programs give the right gradient, or complain with cause.
 
-For a long run, set ``RENOMLIKE_PROGRAMS`` to the number of programs of each kind.
+For a long run: ``pytest tests/core/test_programs.py --hypothesis-profile=long``.
 """
 
 import contextlib
-import os
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import renomlike as rm
 from renomlike.core import op
 
 from .programs import Program
 
-LONG = int(os.environ.get("RENOMLIKE_PROGRAMS", 0))
-
-
-def check(first_seed, count, action, side=3):
-    for seed in range(first_seed, first_seed + count):
-        program = Program(seed, side)
-        try:
-            action(program)
-        except Exception as error:
-            error.add_note("\n".join(program.log))
-            raise
+COUNT = settings().max_examples
+SEEDS = st.integers(0, 2**32)
 
 
 @pytest.fixture
-def count(device, float64):
-    return LONG or (100 if device == "cpu" else 3)  # The GPU compiles kernels for each.
+def for_programs(device, float64):
+    """Runs an action on many programs; on fewer on the GPU, which compiles kernels for each."""
+
+    def run(action, count=2 * COUNT, side=3):
+        @settings(max_examples=count if device == "cpu" else max(count // 25, 1))
+        @given(SEEDS)
+        def check(seed):
+            program = Program(seed, side)
+            try:
+                action(program)
+            except Exception as error:
+                error.add_note("\n".join(program.log))
+                raise
+
+        check()
+
+    return run
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_programs(count, strict):
-    with rm.strict() if strict else contextlib.nullcontext():
-        check(10**6 * strict, count, lambda program: program.run(25))
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, rm.strict])
+def test_programs(for_programs, mode):
+    with mode():
+        for_programs(lambda program: program.run(25))
 
 
-def test_programs_whose_arrays_all_count_as_large(count, monkeypatch):
+def test_programs_whose_arrays_all_count_as_large(for_programs, monkeypatch):
     for threshold in "_LARGE", "_SMALL", "_SHARED":
         monkeypatch.setattr(op, threshold, 0)
-    check(2 * 10**6, count, lambda program: program.run(25))
+    for_programs(lambda program: program.run(30))
 
 
-@pytest.mark.skipif(not LONG, reason="it compiles many loops")
-def test_programs_on_large_arrays(count):
-    check(3 * 10**6, count // 20, lambda program: program.run(25), side=190)
+@pytest.mark.skipif(COUNT < 1000, reason="it compiles many loops, so only long runs have it")
+def test_programs_on_large_arrays(for_programs):
+    for_programs(lambda program: program.run(25), COUNT // 20, side=190)
 
 
-def test_second_derivatives(count):
-    check(4 * 10**6, count // 2, lambda program: program.second_order(6))
+def test_second_derivatives(for_programs):
+    for_programs(lambda program: program.second_order(6), COUNT)

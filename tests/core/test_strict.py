@@ -49,7 +49,9 @@ def test_unseen_ways_out_give_nan(device, leave):
         assert np.isnan(leave(rm.Variable([1.0, 2.0]) * 2)).all()
 
 
-@pytest.mark.parametrize("leave", [float, complex, math.exp, copy.deepcopy, lambda y: y.copy()])
+@pytest.mark.parametrize(
+    "leave", [float, complex, math.exp, copy.deepcopy, rm.Node.copy, rm.Node.item, rm.Node.tolist]
+)
 def test_seen_ways_out_raise(device, leave):
     y = rm.Variable(1.0) * 2
     expected = leave(y)
@@ -67,7 +69,7 @@ def test_seen_ways_out_raise(device, leave):
     [
         *(str, repr, bool, int, round, np.copy, np.argmax, np.isfinite, rm.constant, rm.to_value),
         lambda y: f"{y:.2f}",
-        lambda y: (y > 0, y == 3, 3 in y, y.item(), y.tolist(), np.allclose(y, 3)),
+        lambda y: (y > 0, y == 3, 3 in y, np.allclose(y, 3)),
         lambda y: y.as_ndarray(),
         lambda y: pickle.loads(pickle.dumps(y)),
         lambda y: np.where(y > 0, np.exp(y), 0).sum(),

@@ -6,6 +6,7 @@ import pytest
 import renomlike as rm
 
 from ..helpers import assert_close
+from .programs import Product
 
 
 def op(forward, gradient=lambda dy, x, **options: dy, base=rm.Op):
@@ -66,3 +67,13 @@ def test_writing_to_an_argument_is_an_error_that_changes_nothing(device):
         with pytest.raises(ValueError, match="Mine: gradients writes to one of its arguments"):
             writes_dy(w).grad(np.ones(2))
     assert_close(w * 1, [1, 1])
+
+
+def test_a_stand_in_for_an_overwritten_leaf_is_not_taken_for_a_vertex_that_is_gone(device):
+    x, w = rm.Variable([2.0]), rm.Variable([3.0])
+    y = Product(x, w)
+    for _ in range(50):
+        y = y + 0
+    w.copy_from([7.0])
+    grads = y.grad()
+    assert (grads.get(x), grads.get(w)) == (3, 2)

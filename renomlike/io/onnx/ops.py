@@ -122,6 +122,10 @@ def _slice(graph: Graph, shape: Shape, x: Any, index: Any) -> Any:
     return x
 
 
+def _stack(graph: Graph, _: Shape, *parts: Any, axis: int) -> Value:
+    return graph.add("Concat", *[graph.add("Unsqueeze", x, (axis,)) for x in parts], axis=axis)
+
+
 def _roll(graph: Graph, shape: Shape, x: Any, shifts: Shape) -> Any:
     for axis, shift in enumerate(shifts):
         if shift:
@@ -177,6 +181,7 @@ _CONVERTERS: dict[type, Callable[..., Any]] = {
     moves.Roll: _roll,
     moves.Cast: lambda graph, _, x, dtype: graph.cast(x, FLOAT),
     moves.Concatenate: _operator("Concat"),
+    moves.Stack: _stack,
     index.Slice: _slice,
     index.Unslice: _unslice,
     gather.Gather: _gather,

@@ -83,8 +83,7 @@ class AddSlices(Join):
         dtype = parts[0].dtype
         y = _zeros_for(xp, parts[0], shape, promote(dtype, FLOAT32))
         for part, place in zip(parts, places, strict=True):
-            view = y[place if ... in place else (*place, ...)]  # Even one element is a view so.
-            view += part
+            y[place] += part[()]  # One element is added much sooner as a scalar.
         return arrays.cast(y, dtype)
 
     @staticmethod
@@ -260,11 +259,17 @@ class _Selection:
 
 
 @dispatch.implements(operator.getitem)
-@interceptable
-def getitem(x: Any, index: Any) -> Node:
+def _index(x: Any, index: Any) -> Node:
+    if type(index) is int:
+        return Slice.apply(x, index=(index,))
     parts = index if type(index) is tuple else (index,)
     if _BASIC.issuperset(map(type, parts)):
         return Slice.apply(x, index=tuple(map(_fixed, parts)))
+    return getitem(x, index)
+
+
+@interceptable
+def getitem(x: Any, index: Any) -> Node:
     if type(index) is np.ndarray and index.dtype.kind == "i" and x.ndim:  # Rows, as for a batch.
         return take(x, index, 0)
     selection = _Selection("index", x.shape, index)

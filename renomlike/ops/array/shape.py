@@ -212,6 +212,30 @@ def _places(parts: Sequence[Array], axis: int) -> list[tuple]:
     return [along(axis, slice(*ends)) for ends in itertools.pairwise(edges)]
 
 
+class Stack(Join):
+    _needs_all = True
+
+    @staticmethod
+    def validate(*parts: Array, axis: int) -> None:
+        if len({part.shape for part in parts}) > 1:
+            shapes = [part.shape for part in parts]
+            raise ValueError(f"stack: the shapes {shapes} differ; use concatenate, or pad them")
+
+    @staticmethod
+    def forward(xp: Any, *parts: Array, axis: int) -> Array:
+        return np.array(parts) if xp is np and axis == 0 else xp.stack(parts, axis)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, *parts: Array, axis: int) -> Any:
+        return [lambda i=i: dy[along(axis, i)] for i in range(len(parts))]
+
+    @classmethod
+    def _oper_gpu(cls, *parts: Array, axis: int) -> Array:
+        first, places = parts[0], [along(axis, i) for i in range(len(parts))]
+        shape = (*first.shape[:axis], len(parts), *first.shape[axis:])
+        return assembly.place(shape, first.dtype, parts, places)
+
+
 def reshape(array: Any, shape: Any) -> Node:
     """The same elements, in row-major order, in another shape. One length may be -1.
 
@@ -304,11 +328,8 @@ def concat(*args: Any, axis: int = 1) -> Node:
 
 @implements(np.stack)
 def stack(arrays: Sequence[Any], axis: int = 0, *, casting: str = "same_kind") -> Node:
-    shapes = [shape_of(part) for part in arrays]
-    if len(set(shapes)) != 1:
-        raise ValueError(f"stack: the shapes {shapes} differ; use concatenate, or pad them")
-    axis = normalize_axis_index(axis, len(shapes[0]) + 1, "stack")
-    before, after = shapes[0][:axis], shapes[0][axis:]
-    if after:  # Two ops, however many the parts are.
-        return reshape(concatenate(arrays, axis), (*before, len(arrays), *after))
-    return concatenate([operand(part).reshape((*before, 1)) for part in arrays], axis)
+    if len(arrays) == 0:
+        raise ValueError("stack: got nothing to join; pass at least one array")
+    if axis != 0:
+        axis = normalize_axis_index(axis, len(shape_of(arrays[0])) + 1, "stack")
+    return Stack.apply(*arrays, axis=axis)

@@ -126,7 +126,7 @@ class RowNorm(Standardization):
         # The gradient that came down a residual connection is added in the same pass.
         earlier, key = None, id(source)
         if runtime.on_device(context._sums.get(key)) and not source._has_own_update:
-            earlier = context._sums.pop(key)
+            earlier, context._sums[key] = context._sums[key], None
         wanted = any(weight is not None for weight in weights)
         gradients = kernels.backward(
             dy, x, w, self._record.extra, self._record.options["centre"], earlier, wanted

@@ -10,7 +10,7 @@ from ...base.dtypes import FLOAT64
 from ...base.layout import Shape
 from ...base.window import per_axis
 from ...core import Node, dispatch
-from ...core.grads import raw_of
+from ...core.backward import raw_of
 from ...core.interception import interceptable
 from ...cpu.pool import to_memory
 from ...cuda import runtime

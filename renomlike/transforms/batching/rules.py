@@ -16,7 +16,7 @@ from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node, Op, Pointwise, constant, dispatch
 from ...ops.array.index import AddSlices, Assign, Slice, Unslice
-from ...ops.array.shape import BroadcastTo, Cast, Concatenate, Move, Reshape, Roll, Transpose
+from ...ops.array.shape import BroadcastTo, Cast, Concatenate, Move, Reshape, Roll, Stack, Transpose
 from ...ops.linalg.matmul import Linear, MatMul
 from ...ops.math.arithmetic import Where
 from ...ops.math.extremes import Extreme, Sort
@@ -137,7 +137,7 @@ def _shifted(axes: int | Shape) -> Any:
     return tuple(map(_shifted, axes)) if isinstance(axes, tuple) else axes + (axes >= 0)
 
 
-@batches(Sum, Extreme, Sort, Cumsum, Cumprod, Prod, Normalised, logsumexp, Cast)
+@batches(Sum, Extreme, Sort, Cumsum, Cumprod, Prod, Normalised, logsumexp, Cast, Stack)
 @batches(Roll, Reshape, Transpose, BroadcastTo, Concatenate, Slice, Unslice, AddSlices, Assign)
 def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
     """The ops whose options only have to make room for one more axis."""
@@ -156,7 +156,9 @@ def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
     if op is BroadcastTo:
         shown = [level.show(x, len(options["shape"]))]
     options = {name: changes[name](v) if name in changes else v for name, v in options.items()}
-    if _is_plain(shown) and issubclass(op, Move | BroadcastTo | Concatenate | Sort | Extreme):
+    if _is_plain(shown) and issubclass(
+        op, Move | BroadcastTo | Concatenate | Stack | Sort | Extreme
+    ):
         return op.forward(np, *shown, **options)
     return op.apply(*shown, **options)
 

@@ -53,8 +53,8 @@ def test_a_loop_of_picks_fills_few_arrays(device, filled, name, create_graph):
 
 
 def test_pieces_do_not_pile_up(filled):
-    x = rm.Variable(np.ones(100))
-    assert_close(sum(x[t:].sum() for t in range(20)).grad().get(x), np.arange(1, 101).clip(0, 20))
+    x = rm.Variable(np.ones(1000))
+    assert_close(sum(x[t:].sum() for t in range(20)).grad().get(x), np.arange(1, 1001).clip(0, 20))
     assert len(filled) == 4
 
 

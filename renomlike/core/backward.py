@@ -1,0 +1,226 @@
+"""The backward pass: one loop over the vertices, and the sums that wait for their turn."""
+
+import functools
+import weakref
+from collections.abc import Container, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..base.dtypes import FLOAT32, promote
+from ..base.types import Array
+from ..cuda import runtime
+from ..cuda.gpuvalue import GPUValue
+from ..cuda.lowering.fusion import Pending
+from . import arrays, graph, modes
+from .interception import intercepted
+from .record import Piece, clock
+from .storage import Storage
+
+if TYPE_CHECKING:
+    from .node import Node
+
+# Pieces wait until they have so many times the elements of their array, and at least so many.
+_MOST_HELD, _LEAST_HELD = 4, 4096
+
+HOST_TYPES = frozenset({np.ndarray, np.float32, np.float64})
+RAW_TYPES: set[type] = set(HOST_TYPES)  # The device's join them once they are seen.
+
+
+def raw_of(value: Any, dtype: np.dtype) -> Array:
+    """The raw values behind a gradient, in whatever form it was given."""
+    if isinstance(value, Storage):
+        return value._value_at_hand()
+    if isinstance(value, GPUValue):
+        return value._array
+    if isinstance(value, Pending) or runtime.is_cupy(value):
+        RAW_TYPES.add(type(value))
+        return value
+    return arrays.as_floats("grad", value, promote(dtype, FLOAT32))
+
+
+class Context:
+    """One backward pass. Its gradients are raw values, or Nodes under ``create_graph``.
+
+    Attributes:
+        _sums: By the id of each vertex that is still to be visited, what it has received, or None.
+        _pieces: The parts of those that are not added yet.
+        _expected: How many gradients each vertex is to receive; ``_added``, how many came by `add`.
+        _scheduled: The vertices whose own ``backward`` a user's ``_update_diff`` has called.
+        _pruned: Whether the pass has targets, and so leaves some inputs out.
+        _kwargs: For users' hooks.
+        _results: The finished gradients, by the id of a node; ``_nodes`` keeps those ids valid.
+        _handed_out: The ids of those that the user has been given, and so may have changed.
+    """
+
+    def __init__(self, create_graph: bool = False) -> None:
+        self._create_graph, self._pruned = create_graph, False
+        self._raw_types = () if create_graph else RAW_TYPES  # What `_fit` need not convert.
+        self._sums: dict[int, Any] = {}
+        self._pieces: dict[int, list[Piece]] = {}
+        self._expected: graph.Counts = {}
+        self._added: graph.Counts = {}
+        self._scheduled: set[int] = set()
+        self._visiting: Any = None
+        self._kwargs: dict[str, Any] = {}
+        self._results: dict[int, Any] = {}
+        self._nodes: dict[int, Node] = {}
+        self._auto_updates: list[Node] = []
+        self._handed_out: set[int] = set()
+
+    def _run(
+        self,
+        roots: Sequence["Node"],
+        gradients: Sequence[Any],
+        targets: Sequence["Node"] | None = None,
+        free: bool = False,
+    ) -> None:
+        """Backpropagate from the roots' gradients, to the targets or else to all that is behind."""
+        vertices, mode = [root._as_vertex() for root in roots], modes.current
+        if targets is None:
+            inner, ends, self._expected = graph.behind(vertices)
+        else:
+            wanted = [target._as_vertex() for target in targets]
+            (inner, ends, self._expected), self._pruned = graph.between(vertices, wanted), True
+        self._sums = dict.fromkeys(self._expected)
+        before = mode.recording, mode.in_backward, mode.autocast
+        mode.recording = mode.in_backward = self._create_graph
+        mode.autocast = None
+        try:
+            for root, dy in zip(vertices, gradients, strict=True):
+                root._update_diff(self, dy)
+            if targets is None:
+                ends += inner
+                del inner
+                self._walk(ends, free, keep=True)
+            else:
+                self._walk(inner, False, keep=False, spare=set(map(id, wanted)))
+                for target, vertex in zip(targets, wanted, strict=True):
+                    if (total := self._total(vertex)) is not None:
+                        self._keep(target, total)
+        finally:
+            mode.recording, mode.in_backward, mode.autocast = before
+            self._visiting, self._pruned, self._sums = None, False, {}
+
+    def _walk(
+        self, vertices: list[Any], free: bool, keep: bool, spare: Container[int] = ()
+    ) -> None:
+        """The backward loop. It takes the newest vertex first, so consumers come before inputs.
+
+        Args:
+            vertices: Oldest first. The list is emptied, so that each can go once it is done.
+            free: Whether to free the records.
+            keep: Whether the Nodes that the user holds keep their gradients.
+            spare: The ids of the vertices whose gradients stay among the sums.
+        """
+        sums, pieces, now, last = self._sums, self._pieces, next(clock), None
+        indirect = self._kwargs or modes.current.interceptors
+        while vertices:
+            self._visiting = node = vertices.pop()
+            record, key = node._record, id(node)
+            dy = total = self._total(node) if pieces and key in pieces else sums[key]
+            if record.inputs:
+                if record.results is not None:
+                    dy, last = None if record is last else self._totals(record.results), record
+                try:
+                    if dy is None:
+                        pass
+                    elif indirect or self._scheduled:
+                        self._visit(node, dy)
+                    else:
+                        node.backward(self, dy)
+                except MemoryError as error:
+                    if not record.on_gpu:
+                        raise
+                    raise runtime.out_of_memory(f"grad of {type(node).__name__}", error) from None
+                if free:
+                    record.free(now)
+            if spare and key in spare:
+                continue
+            del sums[key]  # Once the vertex is gone, another object may get its id.
+            if keep and total is not None:
+                if not node._auto_update:  # The graph has let go: what outlives us is the user's.
+                    holder = node._origin or weakref.ref(node)
+                    self._visiting = node = None
+                    node = holder()
+                if node is not None:
+                    self._keep(node, total)
+
+    def _visit(self, node: "Node", dy: Any) -> None:
+        # A user's own `backward` has run already if it led to `_schedule`.
+        step = node._propagate if id(node) in self._scheduled else node.backward
+        self._scheduled.discard(id(node))
+        intercepted("backward", functools.partial(step, self, dy, **self._kwargs), node, dy, self)
+
+    def _schedule(self, node: "Node", dy: Any) -> None:
+        """Note a ``backward`` call from a user's ``_update_diff``; the loop will make it."""
+        vertex = node._as_vertex()
+        self._sums[id(vertex)] = self._fit(vertex, dy)
+        self._scheduled.add(id(vertex))
+
+    def _wanted(self, node: "Node") -> Sequence[Any]:
+        """For each input of the node its vertex, or None if this pass needs no gradient for it."""
+        inputs = node._record.inputs
+        return [x if id(x) in self._sums else None for x in inputs] if self._pruned else inputs
+
+    def _keep(self, node: "Node", gradient: Any) -> None:
+        key = id(node)
+        if key not in self._nodes:
+            self._nodes[key] = node
+            if node._auto_update:
+                self._auto_updates.append(node)
+        else:
+            self._handed_out.discard(key)
+        self._results[key] = gradient
+
+    # ---- Adding up ----
+
+    def _collect(self, vertex: "Node", piece: Piece) -> None:
+        """Hold a piece back. Filling a whole array for each would make a loop of them quadratic."""
+        held = self._pieces.setdefault(id(vertex), [])
+        held.append(piece)
+        if _LEAST_HELD <= len(held) * piece.values.size >= _MOST_HELD * vertex.size:
+            self._total(vertex)
+
+    def _total(self, vertex: Any) -> Any:
+        """The sum of all that the vertex has received, or None."""
+        key = id(vertex)
+        if key in self._pieces:
+            kinds: dict[tuple, list[Piece]] = {}
+            for piece in self._pieces.pop(key):
+                kinds.setdefault((piece.join, isinstance(piece.values, np.ndarray)), []).append(
+                    piece
+                )
+            for (join, _), pieces in kinds.items():
+                _, values, places = zip(*pieces, strict=True)
+                vertex._accumulate(self, join(values, places, vertex.shape))
+        return self._sums.get(key)
+
+    def _totals(self, results: Sequence[weakref.ref["Node"]]) -> list[Any] | None:
+        """The gradients of an op's several results; None if there are none."""
+        totals = [self._total(result()) for result in results]
+        return totals if any([total is not None for total in totals]) else None
+
+    def _add(self, a: Any, b: Any) -> Any:
+        return a + b if self._create_graph else arrays.add(a, b)
+
+    def _fit(self, node: "Node", dy: Any) -> Any:
+        """The gradient with the node's shape and type; broadcasting is undone here."""
+        if type(dy) is Piece:
+            dy = dy.join([dy.values], [dy.place], node.shape)
+        if self._create_graph:
+            return node._fit_recorded(dy)
+        shape, dtype = node._memory.shape, node._memory.dtype
+        if type(dy) not in RAW_TYPES:
+            dy = raw_of(dy, dtype)
+        if dy.shape == shape:
+            return dy if dy.dtype == dtype else arrays.cast(dy, dtype)
+        if arrays.broadcast_axes(shape, dy.shape) is not None:
+            return arrays.sum_to(dy, shape, dtype)
+        if arrays.broadcast_axes(dy.shape, shape) is not None:
+            return arrays.broadcast_to(arrays.cast(dy, dtype), shape)
+        source = "" if self._visiting is None else f" of {type(self._visiting).__name__}"
+        raise ValueError(
+            f"grad{source}: a gradient of shape {dy.shape} does not fit a node of shape "
+            f"{node.shape}; reshape it"
+        )
