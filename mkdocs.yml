@@ -40,6 +40,7 @@ nav:
       - from-renom.md
       - from-pytorch.md
   - Models:
+      - models.md
       - normalization.md
       - sequences.md
       - attention.md

@@ -36,7 +36,7 @@ def _add(path: str, home: str | None = None) -> None:
     if parent not in sys.modules:
         _add(parent.partition(".")[2])
     sys.modules[f"{parent}.{child}"] = module = ModuleType(f"{parent}.{child}")
-    vars(module).update({"__getattr__": find} if home else {"__path__": []})
+    vars(module).update([("__getattr__", find) if home else ("__path__", [])])
     setattr(sys.modules[parent], child, module)
 
 

@@ -128,7 +128,8 @@ def _read(file: BinaryIO, only: tuple[str, ...], handle_signals: Callable[[], No
     try:
         with h5py.File(file, "r") as root:
             _check_version(root)
-            return _values(_Survey(h5py, file, root).group(root, 0, only), handle_signals)
+            found = _Survey(h5py, file, root).group(root, 0, only)
+            return {name: _values(item, handle_signals) for name, item in found.items()}
     except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
         if not h5py.is_hdf5(file.name):
             raise BadFile(

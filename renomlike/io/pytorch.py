@@ -283,7 +283,8 @@ def to_pytorch(
     if not isinstance(model, Model):
         raise TypeError(f"to_pytorch: needs a Model, not {type(model).__name__}")
     kind = None if dtype is None else float_type("to_pytorch", dtype)
-    layout, state = saving.Layout(model), {}
+    layout = saving.Layout(model)
+    state: dict[str, np.ndarray] = {}
     nodes = {id(layer): layout.nodes[group] for group, layer in layout.models.items()}
     for place in _places("to_pytorch", model, names or {}):
         for name, array in _stored(place, nodes[id(place.layer)]):

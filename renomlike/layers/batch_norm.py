@@ -199,7 +199,7 @@ class BatchNormalize(Parametrized):
                 'the layer was built for. With mode="feature" only the channels must agree'
             )
         if 0 in shape:
-            return affine(as_node(x), w, b)
+            return as_node(affine(as_node(x), w, b))
         epsilon, momentum = float(self._epsilon), float(self._momentum)
         if self.inference or (params._frozen and self._running.measured):
             mean, variance = self._statistics(inputs)

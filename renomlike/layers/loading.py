@@ -123,8 +123,8 @@ class Loading:
             if id(m) in nodes
             for k in values.get(p, ())
         }
-        for path, model in layout.models.items():
-            self._check_missing(path, model, layout.nodes[path], values.get(path), given)
+        for path, layer in layout.models.items():
+            self._check_missing(path, layer, layout.nodes[path], values.get(path), given)
         for path, model in models.items():
             found = values.get(path, {}).items()
             chosen = {

@@ -43,7 +43,7 @@ def positive(layer: Any, name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-def size(layer: object, name: str, value: Any) -> int:
+def size(layer: object, name: str, value: Any) -> Any:
     """`positive`, but None passes: ReNom programs leave a size open and assign it later."""
     return value if value is None else positive(layer, name, value)
 

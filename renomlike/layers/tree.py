@@ -35,7 +35,9 @@ class _Level:
     ) -> None:
         def role(value: object) -> str:
             if not isinstance(value, Container):
-                return "member" if _is_notable(type(value)) else ""
+                return "member" if isinstance(value, Branch | Variable) else ""
+            if type(value) is Params:
+                return ""
             if data.has(value):
                 return "data"
             if not _is_new(value, seen):
@@ -111,7 +113,7 @@ class Survey:
             found = self._levels[-1].below(*found, self._data) or ([], [])
 
     def _top(self, root: "Branch") -> Containers:
-        return [vars(root), *map(vars, self.descendants)], []
+        return [model.__dict__ for model in (root, *self.descendants)], []
 
     def is_true_of(self, root: "Branch") -> bool:
         found: Containers | None = self._top(root)

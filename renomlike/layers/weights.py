@@ -149,7 +149,7 @@ def standing_in(root: "Model", nodes: Mapping[str, Node]) -> Iterator[None]:
         if holder is None:
             _put(vars(slot.model), slot.keys, node)
         else:  # The model does not become the node's owner, so its modes do not apply to it.
-            dict.__setitem__(holder, slot.keys[0], node)
+            dict.__setitem__(holder, slot.own_name, node)
 
     found = slots(root)
     named = _by_name(found)

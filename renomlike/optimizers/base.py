@@ -88,7 +88,7 @@ class Optimizer:
         if scaler is None:
             undo.forget(nodes)
         if any([node.dtype.kind == "c" for node in nodes]):
-            real_parts.update(nodes, gradients, lambda *real: self._update_real(*real, scaler))
+            real_parts.update(nodes, gradients, functools.partial(self._update_real, scaler=scaler))
         else:
             self._update_real(nodes, gradients, scaler)
 

@@ -23,11 +23,8 @@ _MOST_PLANS = 16
 
 def _forms(nodes: Sequence[Node]) -> list[Any]:
     """What can give a Variable other device arrays without `runtime.epoch` changing."""
-    return [
-        (node._arrangement, node._low is None or (node._low.data.ptr, node._low.dtype))
-        for node in nodes
-        if isinstance(node, Variable)
-    ]
+    variables: list[Any] = [node for node in nodes if isinstance(node, Variable)]
+    return [(v._arrangement, v._low is None or (v._low.data.ptr, v._low.dtype)) for v in variables]
 
 
 class _Plan:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..base.dtypes import FLOAT64
-from ..base.types import Array
+from ..base.types import Array, CupyArray
 from ..core import Grads, Node, arrays
 from ..core.node import DECAY_LATER
 from ..cuda import runtime
@@ -75,7 +75,9 @@ class LossScaler:
         self._backoff = checks.number(self, "backoff", backoff)
         self._interval = positive(self, "interval", interval)
         # The scale, the run of good steps and the number of skipped ones, on either device.
-        self._state: Array = np.array([checks.number(self, "initial_scale", initial_scale), 0, 0])
+        self._state: CupyArray = np.array(
+            [checks.number(self, "initial_scale", initial_scale), 0, 0]
+        )
         self._moved: dict[int, undo.Pairs] = {}  # The statistics that this step has moved.
         undo.scalers.add(self)
 

@@ -42,7 +42,7 @@ class StateBuffer:
         self._padded = compiler.blocks(self._size, _LANES) * _LANES
         counts = max(compiler.blocks(self._size, _CHUNK), 1)
         self.memory = cupy.zeros(slots * self._padded + counts, dtype)
-        self.first = self._slot(self.memory, 0) if slots else None
+        self.first: CupyArray = self._slot(self.memory, 0) if slots else None
 
     def _slot(self, memory: CupyArray, slot: int) -> CupyArray:
         flat = memory[slot * self._padded : slot * self._padded + self._size]
@@ -163,7 +163,8 @@ class _Launch:
             shape, _, arrangement, weight, copy, state, group = tensors[position]
             for name, array in ("weight", weight), ("copy", copy):
                 if array is not None:
-                    columns[name][j] = arrangement.to_memory(array).data.ptr
+                    memory: CupyArray = arrangement.to_memory(array)
+                    columns[name][j] = memory.data.ptr
             columns["state"][j] = 0 if state is None else state.data.ptr
             columns["copy_kind"][j] = 0 if copy is None else _KINDS[copy.dtype.name]
             columns["size"][j], columns["group"][j] = math.prod(shape), group
@@ -230,8 +231,8 @@ class Tensors:
 
     def _lay(self, position: int, array: CupyArray) -> tuple[CupyArray, int, int]:
         """The gradient in its tensor's arrangement, where its memory starts, and its kind."""
-        memory, order = self._arrangements[position].to_memory(array), layout.row_major(array.ndim)
-        kind = _KINDS[array.dtype.name]
+        memory: CupyArray = self._arrangements[position].to_memory(array)
+        order, kind = layout.row_major(array.ndim), _KINDS[array.dtype.name]
         if not layout.is_dense(memory, order):
             return fusion.copy(memory, order), 0, kind
         offset = memory.data.ptr - array.data.ptr

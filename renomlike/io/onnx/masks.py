@@ -9,7 +9,7 @@ import numpy as np
 from ...base import trees
 from ...core import Node
 
-_LOGIC: dict[np.ufunc, Callable[..., Any]] = {
+_LOGIC: dict[np.ufunc, Any] = {
     **dict.fromkeys((np.logical_and, np.bitwise_and, np.multiply), np.minimum),
     **dict.fromkeys((np.logical_or, np.bitwise_or, np.add), np.maximum),
     **dict.fromkeys((np.logical_xor, np.bitwise_xor, np.not_equal), lambda a, b: abs(a - b)),

@@ -64,7 +64,7 @@ class _Tracer(Interceptor):
         array = given._host_value() if isinstance(given, Node) else np.array(to_value(given))
         return np.asarray(array, np.float32)
 
-    def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Any) -> Any:
+    def forward(self, op: Any, inputs: tuple, options: dict[str, Any], run: Any) -> Any:
         if self._inside_op:
             return run()
         inputs, traced = as_nodes((inputs, options))
@@ -79,7 +79,7 @@ class _Tracer(Interceptor):
                 "the exported model"
             )
         if any(map(holds_nodes, inputs)):
-            return op.apply(*gather_lists(inputs), **options)  # type: ignore[attr-defined]
+            return op.apply(*gather_lists(inputs), **options)
         if trees.leaves(options, Mask):
             run = functools.partial(op.apply, *inputs, **as_arrays(options))
         result, self.graph.origin = self._run(run), where
