@@ -37,6 +37,7 @@ nav:
       - concepts.md
       - numpy.md
       - transforms.md
+      - scipy.md
       - from-renom.md
       - from-pytorch.md
   - Models:

@@ -7,7 +7,7 @@ import inspect
 from collections import defaultdict
 
 import renomlike as rm
-from renomlike import compat
+from renomlike import compat, scipy
 from renomlike.cuda.cudnn import Handle
 
 # Each page's title, and the modules whose names it holds. The first match wins.
@@ -20,6 +20,7 @@ PAGES = {
     "layers": ("Models and layers", ("layers",)),
     "optimizers": ("Optimizers", ("optimizers",)),
     "transforms": ("Transforms", ("transforms",)),
+    "scipy": ("renomlike.scipy", ("scipy",)),
     "training": ("Training and data", ("training", "data", "io.checkpoint")),
     "exchange": ("Exchange", ("io", "models")),
     "tools": ("Tools", ("tools",)),
@@ -43,6 +44,9 @@ def public_names():
         for name in module.__all__:
             if callable(value := getattr(module, name)) and name != "precision":
                 found[value].append(f"{prefix}.{name}")
+    for module in (scipy.integrate, scipy.linalg, scipy.signal, scipy.special):
+        for name in set(module.__all__) & vars(module).keys():
+            found[getattr(module, name)].append(f"{module.__name__.split('.')[-1]}.{name}")
     return {**found, compat.install: ["renomlike.compat.install"], Handle: ["Handle"]}
 
 
@@ -85,6 +89,19 @@ def _entry(heading, call, value, note=""):
     return f"{heading}\n\n{signature}{note}::: {value.__module__}.{value.__qualname__}\n\n"
 
 
+def _scipy_tables():
+    """The ufuncs, which are SciPy's own objects, and the distributions."""
+    ufuncs = [f"`{name}`" for name in scipy.special.__all__ if name not in vars(scipy.special)]
+    rows = [
+        f"| `{name}` | `{'`, `'.join(sorted(getattr(scipy.stats, name).methods))}` |\n"
+        for name in scipy.stats.__all__
+    ]
+    return (
+        f"## The ufuncs of `special`\n\n{', '.join(ufuncs)}\n\n## `stats`\n\n"
+        f"| Distribution | Methods that differentiate |\n|---|---|\n{''.join(rows)}"
+    )
+
+
 def pages():
     """The Markdown of each page, by its file name."""
     texts = {page: f"# {title}\n\n" for page, (title, _) in PAGES.items()}
@@ -99,6 +116,7 @@ def pages():
             heading = f"### `{value.__name__}.{label}`"
             texts[page] += _entry(heading, not is_property and label, member)
     texts["core"] += "## `rm.config`\n\n::: renomlike.config\n\n"
+    texts["scipy"] += _scipy_tables()
     for name, (page, meaning) in CONSTANTS.items():
         texts[page] += f"## `{name}`\n\n{meaning}\n\n"
     return {f"api/{page}.md": text for page, text in texts.items()}

@@ -10,6 +10,9 @@ Example:
     3.0
 """
 
-from . import integrate, linalg, signal, special, stats
+from ..core import modes
+
+with modes.using(built_in=True):
+    from . import integrate, linalg, signal, special, stats
 
 __all__ = ["integrate", "linalg", "signal", "special", "stats"]

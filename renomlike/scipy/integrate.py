@@ -153,9 +153,12 @@ def _adjoint(system: _System, y0: Array, t: Array, p: Array, weights: Array) -> 
     if not path.success:
         raise ValueError(f"odeint: there is no gradient, as the solver failed: {path.message}")
 
+    @functools.lru_cache(maxsize=1)  # The solver corrects each step at one time.
+    def pullback_at(t: float) -> Callable[[Array], tuple[Array, Array]]:
+        return vjp(lambda y, p: system.slope(y, t, p), path.sol(t), p)[1]
+
     def slope(state: Array, t: float) -> Array:
-        pullback = vjp(lambda y, p: system.slope(y, t, p), path.sol(t), p)[1]
-        return -np.concatenate(pullback(state[:n]))
+        return -np.concatenate(pullback_at(t)(state[:n]))
 
     # Nothing depends on the parameters' gradients, so a band is all that a stiff solver needs.
     options = {"ml": n - 1, "mu": n - 1, "hmax": longest, "mxstep": _MOST_STEPS, **tolerances}

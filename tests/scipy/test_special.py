@@ -55,6 +55,7 @@ def test_slopes_where_the_plain_formula_fails(device):
     assert_close(rm.grad(special.log_ndtr)(-1e4), 1e4 + 1e-4, 1e-12)
     assert rm.grad(special.expit)(50.0) == pytest.approx(np.exp(-50), rel=1e-9, abs=0)
     assert rm.grad(special.xlogy, 1)(0.0, 0.0) == 0
+    assert_close(rm.vmap(rm.grad(special.rgamma))(np.array([0.0, -3.0])), [1, -6], 1e-12)
     assert_close(rm.grad(special.j1)(0.0), 0.5, 1e-12)
     assert_close(rm.grad(special.boxcox, 1)(np.e, 0.0), 0.5, 1e-12)
     assert_close(rm.grad(special.logsumexp)(np.array([-np.inf, 800])), [0, 1], 0)

@@ -77,6 +77,7 @@ def test_parameters_that_make_no_sense_give_nan(device):
     with np.errstate(invalid="ignore"):
         assert np.isnan(rm.value_and_grad(stats.norm.cdf, 2)(1.0, 0.0, -1.0)).all()
         assert np.isnan(rm.value_and_grad(stats.bernoulli.sf, 1)(0, 1.5)).all()
+        assert np.isnan(rm.value_and_grad(stats.expon.ppf)(-0.5)).all()
 
 
 def test_other_methods_are_scipys_and_lose_no_gradient():

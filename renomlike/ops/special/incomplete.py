@@ -15,6 +15,7 @@ from .op import SLOPES, Slope, sp
 
 _STEP, _FIRST, _COUNT = 0.1, -3.6, 108  # The double exponential rule, for distances up to 1200.
 _LARGEST_EXPONENT = 80.0
+_MOST_ELEMENTS = 1 << 20  # Of the integrand at a time.
 
 
 def _tail(start: Array, rise: Array, bend: Array, integrand: Callable[[Array], Array]) -> Array:
@@ -32,7 +33,10 @@ def _tail(start: Array, rise: Array, bend: Array, integrand: Callable[[Array], A
     side = np.where(rise < 0, 1 + 0 * rise, -1)
     stride = side / (np.sqrt(bend) - side * rise)
     weights = _STEP * distances * (1 + np.exp(-t))
-    return -stride * np.sum(weights * integrand(start + stride * distances), 0)
+    count = max(_MOST_ELEMENTS // max(rise.size, 1), 1)
+    blocks = (slice(first, first + count) for first in range(0, _COUNT, count))
+    terms = (weights[each] * integrand(start + stride * distances[each]) for each in blocks)
+    return -stride * sum(np.sum(each, 0) for each in terms)
 
 
 def _gamma_density(a: Array, x: Array) -> Array:

@@ -26,6 +26,14 @@ def _hazard(x: Array) -> Array:
     return np.where(x < 0, 2 / sp.erfcx(-left / _ROOT_2), plain) / _ROOT_TAU
 
 
+def _rgamma_slope(x: Array) -> Array:
+    """By reflection on the left, where the digamma function has poles."""
+    far = np.where(x < 0.5, 1 - x, x)
+    mirrored = np.cos(math.pi * x) - np.sin(math.pi * x) * sp.psi(far) / math.pi
+    scale = sp.gamma(np.where(x < 0.5, far, 1))
+    return np.where(x < 0.5, scale * mirrored, -sp.rgamma(far) * sp.psi(far))
+
+
 def _exprel_slope(x: Array) -> Array:
     return sp.hyp1f1(2.0, 3.0, x) / 2
 
@@ -47,7 +55,7 @@ SLOPES |= {
     "gammaln": (lambda y, x: sp.psi(x),),
     "loggamma": (lambda y, x: sp.psi(x),),
     "gammasgn": (lambda y, x: 0.0,),
-    "rgamma": (lambda y, x: -y * sp.psi(x),),
+    "rgamma": (lambda y, x: _rgamma_slope(x),),
     "psi": (lambda y, x: sp.zeta(2.0, x),),
     "zeta": (None, lambda y, s, q: -s * sp.zeta(s + 1, q)),
     "poch": (lambda y, z, m: y * (sp.psi(z + m) - sp.psi(z)), lambda y, z, m: y * sp.psi(z + m)),

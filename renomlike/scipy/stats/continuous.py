@@ -18,6 +18,7 @@ from .distribution import (
     below,
     binder,
     complete,
+    is_chance,
     nan_unless,
     where,
 )
@@ -50,7 +51,7 @@ def _continuous(
         x, *parameters, loc, scale = map(operand, bind(*args, **kwargs))
         valid = all_of(below(0, each) for each in (scale, *(() if signed else parameters)))
         if method == "ppf":
-            return nan_unless(valid, loc + scale * formulas[method](x, *parameters))
+            return nan_unless(valid & is_chance(x), loc + scale * formulas[method](x, *parameters))
         if method == "logpdf" and low == -_INF:
             y = formulas[method]((x - loc) / scale, *parameters) - np.log(scale)
             return nan_unless(valid, y)

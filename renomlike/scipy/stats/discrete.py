@@ -11,7 +11,17 @@ from ...core import Node, constant
 from ...ops.external import scipy_module
 from ...ops.math.masks import truth
 from ...ops.operands import operand
-from .distribution import BEYOND, Distribution, Formula, below, binder, complete, nan_unless, where
+from .distribution import (
+    BEYOND,
+    Distribution,
+    Formula,
+    below,
+    binder,
+    complete,
+    is_chance,
+    nan_unless,
+    where,
+)
 
 sp = scipy_module("special")
 
@@ -38,10 +48,6 @@ def _discrete(
     return Distribution(name, **{m: functools.partial(evaluate, m) for m in complete(formulas)})
 
 
-def _is_chance(p: Array) -> Array:
-    return ~(below(p, 0) | below(1, p))
-
-
 def _log_choose(n: Array, k: Array) -> Array:
     return -np.log1p(n) - sp.betaln(n - k + 1, k + 1)
 
@@ -64,7 +70,7 @@ DISTRIBUTIONS = [
         "bernoulli",
         "p",
         lambda p: (0, 1),
-        _is_chance,
+        is_chance,
         logpmf=lambda k, p: _trials(k, 1 - k, p),
         cdf=lambda k, p: 1 - p + 0 * k,
         sf=lambda k, p: p + 0 * k,
@@ -73,7 +79,7 @@ DISTRIBUTIONS = [
         "binom",
         "n p",
         lambda n, p: (0, n),
-        lambda n, p: ~below(n, 0) & _is_chance(p),
+        lambda n, p: ~below(n, 0) & is_chance(p),
         logpmf=lambda k, n, p: _log_choose(n, k) + _trials(k, n - k, p),
         cdf=lambda k, n, p: sp.betainc(n - k, k + 1, 1 - p),
         sf=lambda k, n, p: sp.betainc(k + 1, n - k, p),
@@ -82,7 +88,7 @@ DISTRIBUTIONS = [
         "nbinom",
         "n p",
         lambda n, p: (0, math.inf),
-        lambda n, p: below(0, n) & below(0, p) & _is_chance(p),
+        lambda n, p: below(0, n) & below(0, p) & is_chance(p),
         logpmf=lambda k, n, p: -np.log(n + k) - sp.betaln(n, k + 1) + _trials(n, k, p),
         cdf=lambda k, n, p: sp.betainc(n, k + 1, p),
         sf=lambda k, n, p: sp.betainc(k + 1, n, 1 - p),
@@ -91,7 +97,7 @@ DISTRIBUTIONS = [
         "geom",
         "p",
         lambda p: (1, math.inf),
-        lambda p: below(0, p) & _is_chance(p),
+        lambda p: below(0, p) & is_chance(p),
         logpmf=lambda k, p: np.log(p) + sp.xlog1py(k - 1, -p),
         cdf=lambda k, p: -np.expm1(k * np.log1p(-p)),
         logsf=lambda k, p: k * np.log1p(-p),

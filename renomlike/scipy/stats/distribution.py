@@ -123,6 +123,10 @@ def below(a: Any, b: Any) -> Array:
     return truth(np.less, a, b)
 
 
+def is_chance(p: Array) -> Array:
+    return ~(below(p, 0) | below(1, p))
+
+
 def all_of(conditions: Iterable[Array]) -> Array:
     return functools.reduce(operator.and_, conditions)
 

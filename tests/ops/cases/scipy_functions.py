@@ -1,6 +1,7 @@
 """``renomlike.scipy`` and sparse data, with SciPy as the reference."""
 
 import numpy as np
+import scipy.integrate
 import scipy.linalg
 import scipy.signal
 import scipy.sparse
@@ -62,6 +63,14 @@ def convolutions(package, a, b):
     ]
 
 
+def falling(package, start, pull):
+
+    def slope(y, t, g):
+        return [y[1], -g]
+
+    return [package.integrate.odeint(slope, start, [0, 1], (pull,), rtol=1e-12, atol=1e-12)]
+
+
 def by_segment(x):
     rows = [x[segment == IDS] for segment in (0, 1, 3)]
     shares = np.exp(x) / ((IDS[:, None] == IDS) @ np.exp(x))
@@ -104,6 +113,7 @@ CASES = [
             (lambda: ours.signal.convolve(node(2, 3), node(3, 2), "valid"), ValueError, "every")
         ],
     ),
+    beside_scipy("scipy.integrate", falling, [[(2,), ()]], captures=False),
     Case(
         joined(segments),
         joined(by_segment),
