@@ -138,6 +138,7 @@ from .ops.nn.activation import (
 )
 from .ops.nn.attention import KVCache, attention
 from .ops.nn.conv import conv, deconv
+from .ops.nn.ctc import ctc_loss
 from .ops.nn.gelu import gelu
 from .ops.nn.lookup import embedding, lookup, select_item
 from .ops.nn.loss import (

@@ -14,7 +14,10 @@ from renomlike.cuda.cudnn import Handle
 PAGES = {
     "core": ("Nodes and gradients", ("core", "base", "config", "compat")),
     "activations": ("Activations", ("ops.nn.activation", "ops.nn.gelu", "layers.activation")),
-    "losses": ("Losses and softmax", ("ops.nn.loss", "ops.nn.softmax", "layers.loss")),
+    "losses": (
+        "Losses and softmax",
+        ("ops.nn.loss", "ops.nn.softmax", "ops.nn.ctc", "layers.loss"),
+    ),
     "functions": ("Functions", ("ops",)),
     "initializers": ("Initializers", ("layers.initializers",)),
     "layers": ("Models and layers", ("layers",)),

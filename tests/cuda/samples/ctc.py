@@ -1,0 +1,1 @@
+SAMPLES = {"ctc.cu": ["#define T double\n"]}
