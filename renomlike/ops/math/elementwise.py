@@ -154,13 +154,14 @@ class Power(Holomorphic):
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, a: Array, p: Array) -> Any:
-        # 0**0 and 0**p are flat in a and in p, where the usual formulas give 0 * inf.
+        # The power is flat at 0**0, and wherever it is 0. There the usual formulas give 0 * inf.
         def da() -> Array:
             if type(p) is float:
                 return dy * p * a ** (p - 1 if p else 0)
-            return dy * p * a ** (p - 1 + (p == 0) * (a == 0))
+            factor = xp.where(xp.isinf(p) & (y == 0), 0, p)
+            return dy * factor * a ** (p - 1 + (p == 0) * (a == 0))
 
-        return da, (lambda: dy * y * xp.log(a + (a == 0)))
+        return da, (lambda: dy * y * xp.log(xp.where((a == 0) | (y == 0), 1, a)))
 
 
 _QUICK_POWERS: dict[float, Any] = {2: square, 3: Cube, 0.5: sqrt, -1: Reciprocal}

@@ -127,7 +127,7 @@ def _enter_extreme(ours: Any, pairwise: Any, worst: float, skipping_nan: Any, *p
     def extreme(
         a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
     ) -> Any:
-        if initial is None:
+        if initial is None:  # NumPy refuses a mask without it.
             return ours(a, axis, keepdims) if where is True else NotImplemented
         a = a if where is True else np.where(where, a, worst)
         if a.size == 0:

@@ -108,7 +108,8 @@ def polyfit(
     p = (scaled.T / scales).T
     if full or not cov:
         return (p, residuals, rank, singular_values, rcond) if full else p
-    unscaled = np.linalg.inv(powers.T @ powers) / np.outer(scales, scales)
+    inverse = np.linalg.pinv(powers, 0)  # Inverting powers.T @ powers would lose twice the digits.
+    unscaled = inverse @ inverse.T / np.outer(scales, scales)
     if cov != "unscaled" and len(powers) <= len(p):
         raise ValueError(f"polyfit: cov needs more than {len(p)} points, not {len(powers)}")
     noise = 1 if cov == "unscaled" else residuals / (len(powers) - len(p))

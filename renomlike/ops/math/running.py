@@ -95,7 +95,7 @@ class Prod(Op):
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             before, after = (_delayed(xp, Cumprod.on(run)) for run in (x, x[..., ::-1]))
         return (lambda: Joined.on(Joined.on(before, after[..., ::-1]), dy[..., None]),)
 

@@ -33,6 +33,12 @@ implements(np.deg2rad, np.radians)(lambda x: x * (math.pi / 180))
 implements(np.rad2deg, np.degrees)(lambda x: x * (180 / math.pi))
 
 
+def _cosine(xp: Any, side: Array, length: Array) -> Array:
+    """``side / length``, with its limit for an infinite side, and 0 at the origin."""
+    infinite = xp.isinf(side)
+    return xp.where(infinite, xp.sign(side), side) / xp.where(infinite | (length == 0), 1, length)
+
+
 class Hypot(Pointwise, ufunc=np.hypot):
     """At the origin the gradient is 0."""
 
@@ -42,7 +48,7 @@ class Hypot(Pointwise, ufunc=np.hypot):
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
-        return (lambda: dy * (a / (y + (y == 0)))), (lambda: dy * (b / (y + (y == 0))))
+        return (lambda: dy * _cosine(xp, a, y)), (lambda: dy * _cosine(xp, b, y))
 
 
 class Arctan2(Pointwise, ufunc=np.arctan2):
@@ -57,8 +63,8 @@ class Arctan2(Pointwise, ufunc=np.arctan2):
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
         length = xp.hypot(a, b)
-        length = length + (length == 0)
-        return (lambda: dy * (b / length) / length), (lambda: -dy * (a / length) / length)
+        rate = dy / (length + (length == 0))
+        return (lambda: rate * _cosine(xp, b, length)), (lambda: -rate * _cosine(xp, a, length))
 
 
 _SINC_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(6))]

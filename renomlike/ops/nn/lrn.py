@@ -11,6 +11,7 @@ from ...cuda.kernels import pooling
 from ...cuda.lowering import fusion
 from ...cuda.runtime import cupy
 from ...cuda.types import Value
+from ..math.reduce import widened
 from .cudnn_op import CudnnOp, FromCudnn
 
 
@@ -67,12 +68,14 @@ class lrn(CudnnOp):
 
     @staticmethod
     def forward(xp: Any, x: Array, n: int, k: float, a: float, b: float) -> Array:
-        return x * _base(x, n, k, a) ** -b
+        wide = widened(x)
+        return (wide * _base(wide, n, k, a) ** -b).astype(x.dtype, copy=False)
 
     @staticmethod
     def gradients(
         xp: Any, dy: Array, y: Array, x: Array, n: int, k: float, a: float, b: float
     ) -> Any:
+        x = widened(x)
         base = _base(x, n, k, a)
         direct = dy * base**-b
         return (lambda: direct - 2 * a * b * x * SumAround.on(direct * x / base, reach=n // 2),)

@@ -121,7 +121,8 @@ class Reparameterized(Pointwise):
     def gradients(
         xp: Any, dy: Array, y: Array, mean: Array, log_variance: Array, noise: Array
     ) -> Any:
-        return (lambda: dy), (lambda: dy * noise * xp.exp(log_variance / 2) / 2)
+        scaled = dy * xp.exp(log_variance / 2)
+        return (lambda: dy), (lambda: scaled * noise / 2), (lambda: scaled)
 
 
 @interceptable

@@ -64,6 +64,20 @@ def _log_softmax_gradient(total: Array, dy: Array, y: Array) -> Array:
     return dy - np.exp(_unless_ignored(y, total)) * total
 
 
+class Weighted(Pointwise):
+    """``dy * y``, but 0 in a row that nothing depends on."""
+
+    reads = ("a", "b")
+
+    @staticmethod
+    def forward(xp: Any, a: Array, b: Array) -> Array:
+        return _weighted(a, b)
+
+    @staticmethod
+    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+        return (lambda: dy * _unless_ignored(b, a)), (lambda: dy * a)
+
+
 class Normalised(CudnnOp):
     """The GPU's side of softmax and log-softmax."""
 
@@ -169,7 +183,7 @@ class logsumexp(Op):
     def gradients(xp: Any, dy: Array, y: Array, x: Array, axes: Shape, keepdims: bool) -> Any:
         # exp(x - y) would lose the digits that rounding a large y drops.
         dy, y = (each.reshape(reduced_shape(x.shape, axes)) for each in (dy, y))
-        return (lambda: dy * _softmax_over(AtLimit.on(x, y), axes),)
+        return (lambda: Weighted.on(dy, _softmax_over(AtLimit.on(x, y), axes)),)
 
     @classmethod
     def _oper_gpu(cls, x: Value, axes: Shape, keepdims: bool) -> Value:

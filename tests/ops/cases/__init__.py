@@ -38,6 +38,7 @@ class Case:
         errors: ``(call, exception type, pattern)`` for calls that must be refused.
         twice: Whether ``create_graph`` works. If not, it must raise.
         captures: Whether a step that uses the op can be captured.
+        limits: Whether an infinite input must give the limit. If not, NaN will do too.
     """
 
     op: Callable
@@ -48,6 +49,7 @@ class Case:
     errors: list = field(default_factory=list)
     twice: bool = True
     captures: bool = True
+    limits: bool = False
 
     def __post_init__(self):
         self.name = self.name or self.op.__name__

@@ -55,7 +55,7 @@ def masked(x):
 
 
 def activation(op, ref, **more):
-    return Case(op, ref, PLAIN, draw=wide, **more)
+    return Case(op, ref, PLAIN, draw=wide, limits=True, **more)
 
 
 CASES = [
@@ -105,15 +105,17 @@ CASES = [
         softmax,
         [(0, 4), (2, 4), (2, 3, 2, 2)],
         errors=[(lambda: rm.softmax(ones(3)), ValueError, r"softmax.*\(3,\).*axis=-1")],
+        limits=True,
     ),
     Case(lambda x: rm.softmax(x.T, -1), lambda x: softmax(x.T, -1), [(4, 2, 3)], "softmax_last"),
-    Case(rm.log_softmax, lambda x: np.log(softmax(x)), [(0, 4), (2, 4)]),
-    Case(rm.logsumexp, lambda x: np.log(np.exp(x).sum()), [(), (2, 300)]),
+    Case(rm.log_softmax, lambda x: np.log(softmax(x)), [(0, 4), (2, 4)], limits=True),
+    Case(rm.logsumexp, lambda x: np.log(np.exp(x).sum()), [(), (2, 300)], limits=True),
     Case(
         lambda x: rm.logsumexp(x, (0, -1), keepdims=True),
         lambda x: np.log(np.exp(x).sum((0, -1), keepdims=True)),
         [(2, 0, 4), (2, 3, 4)],
         "logsumexp_axes",
+        limits=True,
     ),
     Case(
         rm.mse,
@@ -139,6 +141,7 @@ CASES = [
         lambda x, t: -(t * np.log(sigmoid(x)) + (1 - t) * np.log(sigmoid(-x))).sum() / batch(x),
         PAIRS,
         draw=[normal, between(0, 1)],
+        limits=True,
     ),
     Case(rm.cross_entropy, lambda x, t: -(t * np.log(x + 1e-8)).sum(), PAIRS, draw=between(0.1, 1)),
     Case(
@@ -160,18 +163,21 @@ CASES = [
         lambda x, t: -(0.7 * t + 0.1) * np.log(softmax(x)) / len(x),
         [[(2, 3, 4), (2, 3, 4)]],
         "smce_smoothed_unreduced",
+        limits=True,
     ),
     Case(
         lambda x: rm.smce(x, labels_for(x)),
         lambda x: label_losses(x).sum(),
         [(0, 4), (3, 808), (21, 8)],
         "smce_labels",
+        limits=True,
     ),
     Case(
         lambda x: rm.smce(x, labels_for(x), False, label_smoothing=0.2, ignore_label=1),
         lambda x: label_losses(x, 0.2, 1),
         [(2, 3, 2, 2)],
         "smce_labels_smoothed_ignored",
+        limits=True,
     ),
     Case(masked, lambda x: x * (NOISE > -1) * 2, [(2, 4)], "dropout_mask"),
     Case(

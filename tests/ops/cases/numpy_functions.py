@@ -109,6 +109,7 @@ REDUCTIONS = [
         lambda x: (x.max(1), x.min(-1, keepdims=True), x.max(), x.min((0, 2))),
         CUBE,
         "amax",
+        limits=True,
         draw=distinct,
         errors=[(lambda: rm.amax(node(0, 3), 0), ValueError, r"max.*\(0, 3\)")],
     ),

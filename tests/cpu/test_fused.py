@@ -1,0 +1,108 @@
+"""Compiled formulas give what NumPy gives, whatever the layout."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import renomlike as rm
+from renomlike.cpu import fused, jit
+
+from ..helpers import assert_close
+
+pytest.importorskip("numba")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+SPECIAL = [0, -0.0, 1, -1, np.inf, -np.inf, np.nan, -np.nan, 1e-40, 88.72, 709.78, -87.3, -708.3]
+
+
+def transcendental(x):
+    return np.exp(x), np.expm1(x), np.log(x), np.log1p(x), np.tanh(x)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_functions_are_good_to_a_few_last_places(dtype):
+    noise = np.random.randn(2000)
+    x = np.r_[noise, noise * 30, noise * 300, noise / 1e4, 10 ** (noise * 15), SPECIAL].astype(
+        dtype
+    )
+    info = np.finfo(dtype)
+    for actual, exact in zip(
+        fused.evaluate(transcendental, x), transcendental(x.astype(np.longdouble)), strict=True
+    ):
+        assert actual.dtype == dtype
+        np.testing.assert_allclose(actual, exact.astype(dtype), 4 * info.eps, info.tiny)
+
+
+def exact(a, b):
+    tests = a > b, a >= b, a < b, a <= b, a == b, a != b, np.isnan(a), np.isinf(a)
+    logic = (a > 0) & (b > 0), (a > 0) | (b > 0), ~(a > 0)
+    return (
+        *(a + b, a - b, a * b, a / b, -a, abs(a), np.sqrt(a), np.sign(a), np.square(a)),
+        *(np.maximum(a, b), np.minimum(a, b), np.clip(a, b, 1), np.where(a, b, 2), (a > 0) - b),
+        *(np.where(test, a, 7) for test in tests + logic),
+    )
+
+
+def test_operators_are_exact():
+    a, b = (np.tile(each.ravel(), 30) for each in np.meshgrid(*[np.float32(SPECIAL)] * 2))
+    for actual, expected in zip(fused.evaluate(exact, a, b), exact(a, b), strict=True):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@st.composite
+def operands(draw, shape):
+    """An array that broadcasts to the shape: transposed, and perhaps sliced or reversed."""
+    own = [draw(st.sampled_from([n, n, n, 1])) for n in shape]
+    order = draw(st.permutations(range(len(shape))))
+    steps = [draw(st.sampled_from([1, 1, 1, 2, -1])) for _ in shape]
+    spare = draw(st.integers(0, 1))
+    memory = np.random.randn(*(own[axis] * abs(steps[axis]) + spare for axis in order))
+    whole = memory.astype(np.float32).transpose(np.argsort(order))
+    return whole[tuple(slice(None, None, step) for step in steps)][tuple(map(slice, own))]
+
+
+def blend(a, b, c):
+    return a * b + c
+
+
+@settings(max_examples=40)
+@given(st.data(), st.sampled_from([(3, 35, 40), (9, 8, 6, 10), (1400, 1, 3)]))
+def test_any_layout_and_any_axes(monkeypatch, data, shape):
+    monkeypatch.setattr(jit, "build", lambda loop, signature: loop)  # Python checks each index.
+    a, b = data.draw(operands(shape)), np.broadcast_to(data.draw(operands(shape)), shape)
+    axes = tuple(sorted(data.draw(st.sets(st.integers(0, len(shape) - 1)))))
+    values = blend(a.astype(np.float64), b, 0.5)
+    assert_close(fused.evaluate(blend, a, b, 0.5), values, 1e-6)
+    mean = fused.total(blend, a, b, 0.5, axes=axes, factor=1 / fused.count(shape, axes))
+    assert_close(mean, values.mean(axes, keepdims=True), 1e-6)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_maximum_keeps_nan(axis):
+    x = np.random.choice(SPECIAL[:6] + [-5] * 99, (100, 50)).astype(np.float32)
+    x[3, 4], x[5, 6], x[7], x[:, 8] = np.nan, -np.nan, -np.inf, -np.inf
+    np.testing.assert_array_equal(
+        fused.peak(fused.itself, x, axes=(axis,)), x.max(axis, keepdims=True)
+    )
+
+
+def test_a_users_formula_is_run_afresh_on_each_call():
+    factors = iter([2, 3])
+
+    class Scaled(rm.Pointwise):
+        @staticmethod
+        def forward(xp, x):
+            return x * next(factors) + 1
+
+    assert [Scaled(np.ones(10_000)).as_ndarray()[0] for _ in range(2)] == [3, 4]
+
+
+@pytest.mark.parametrize("function", [rm.gelu, rm.swish])
+def test_activations_agree_with_numpy(function):
+    x, results = rm.Variable(np.r_[SPECIAL, 4 * np.random.randn(5000)]), []
+    for use_numba in (True, False):
+        rm.config.set(use_numba=use_numba)
+        y = function(x)
+        results.append([y.as_ndarray(), y.grad(2).get(x)])
+    np.testing.assert_allclose(*results, 1e-5, 1e-6)
