@@ -6,6 +6,7 @@ import importlib.metadata
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from . import runtime
@@ -62,6 +63,7 @@ class Machine:
         usable: How many of them CuPy finds.
         libraries: By name, each library, or why it does not load.
         packages: The versions of the installed packages that matter.
+        folder: Where this library runs from, if that is a checkout which pip does not know.
     """
 
     driver: Version | None = None
@@ -70,6 +72,7 @@ class Machine:
     usable: int = 0
     libraries: dict[str, Library | str] = field(default_factory=dict)
     packages: dict[str, str] = field(default_factory=dict)
+    folder: Path | None = None
 
     @property
     def has_gpu(self) -> bool:
@@ -88,9 +91,10 @@ class Machine:
         return 12 if only_12 else 13
 
     def _install(self) -> str:
+        command = f'pip install -e "{self.folder}' if self.folder else 'pip install "renomlike'
         if not self.has_gpu:
-            return 'pip install "renomlike[cuda13]", or else pip install "renomlike[cuda12]"'
-        return f'pip install "renomlike[cuda{self.best_cuda()}]"' + f" {_OLD_CUDNN}" * self._is_old
+            return f'{command}[cuda13]", or else {command}[cuda12]"'
+        return f'{command}[cuda{self.best_cuda()}]"' + f" {_OLD_CUDNN}" * self._is_old
 
     def reinstall(self) -> str:
         """Both rivals must go, since removing one takes files of the other."""
@@ -236,4 +240,6 @@ def survey(thorough: bool = False) -> Machine:
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             machine.packages[name] = importlib.metadata.version(name)
+    if not any(importlib.metadata.distributions(name="renomlike")):
+        machine.folder = Path(__file__).parents[2]
     return machine

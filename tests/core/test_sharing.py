@@ -96,6 +96,7 @@ def test_a_consumer_that_names_no_stream_gets_the_device_array(gpu):
             return y.__dlpack__(stream=None, max_version=(1, 0))
 
     assert address(cupy.from_dlpack(DefaultStream())) == address(y)
+    assert_close(np.from_dlpack(y, device="cpu"), 2 * X)
 
 
 @pytest.mark.gpu

@@ -1,10 +1,10 @@
-"""What can be checked without a GPU: kernels compile, and bindings match NVIDIA's headers."""
+"""What can be checked without a GPU: kernels compile, and bindings match NVIDIA's libraries."""
 
-import functools
 import importlib
 import os
 import pkgutil
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import pytest
 
 import renomlike.cuda
 from renomlike.base.dtypes import bfloat16
+from renomlike.cuda import machine, runtime
 from renomlike.cuda.lowering import codegen
 from renomlike.cuda.lowering.body import Output
 from renomlike.cuda.runtime import binding, compiler
@@ -53,19 +54,27 @@ def test_every_kernel_file_has_a_sample():
     assert {file for file, _ in SAMPLES} == {path.name for path in compiler.folder().glob("*.cu")}
 
 
+# The oldest and the newest architecture that we claim, by the major version of CUDA.
+ARCHITECTURES = {12: (60, 120), 13: (75, 120)}
+LEAST = {"attention.cu": 80}  # On older cards the kernel is not chosen.
+
+
+@pytest.mark.parametrize("end", [0, 1], ids=["oldest", "newest"])
 @pytest.mark.parametrize("file, macros", SAMPLES, ids=[file for file, _ in SAMPLES])
-def test_kernels_compile(file, macros):
+def test_kernels_compile(file, macros, end):
     require("cupy")
     nvrtc = require("cupy_backends.cuda.libs.nvrtc")
-    dtypes = np.dtype(np.float64), bfloat16()
-    for prefix in [""] if macros.startswith("#define T ") else map(source_macros, dtypes):
-        program = nvrtc.createProgram(compiler.source(file, prefix + macros), file, [], [])
-        try:
-            nvrtc.compileProgram(program, [*compiler.OPTIONS, "--gpu-architecture=sm_90"])
-        except nvrtc.NVRTCError:
-            pytest.fail(nvrtc.getProgramLog(program))
-        assert nvrtc.getCUBIN(program)
-        nvrtc.destroyProgram(program)
+    cuda = nvrtc.getVersion()[0]
+    architecture = max(ARCHITECTURES[cuda][end], LEAST.get(file, 0))
+    if not macros.startswith("#define T "):  # Between them, the two CUDAs try each type on each.
+        macros = source_macros([np.dtype(np.float64), bfloat16()][(cuda + end) % 2]) + macros
+    program = nvrtc.createProgram(compiler.source(file, macros), file, [], [])
+    try:
+        nvrtc.compileProgram(program, [*compiler.OPTIONS, f"--gpu-architecture=sm_{architecture}"])
+    except nvrtc.NVRTCError:
+        pytest.fail(nvrtc.getProgramLog(program))
+    assert nvrtc.getCUBIN(program)
+    nvrtc.destroyProgram(program)
 
 
 BINDINGS = {
@@ -89,10 +98,25 @@ template <class R, class... A> constexpr bool takes(R (*)(A...), const char* let
 """
 
 
-@functools.cache
+def test_the_libraries_load_and_have_every_function_that_we_bind():
+    require("cupy")
+    libraries = machine.survey(thorough=True).libraries
+    assert all(isinstance(each, machine.Library) for each in libraries.values()), libraries
+    assert len(libraries) == 4 and len({each.cuda for each in libraries.values()}) == 1, libraries
+    for api in BINDINGS.values():
+        library = runtime.load_library(api.library)
+        assert [name for name in api.functions if not hasattr(library, name)] == []
+        assert api._describe(0).endswith("SUCCESS")
+
+
 def include_options():
-    roots = require("nvidia").__path__
-    return [f"-I{folder}" for root in roots for folder in Path(root).glob("*/include")]
+    folders = [path for root in require("nvidia").__path__ for path in Path(root).glob("*/include")]
+    wheels = {"crt": "crt (nvcc for CUDA 12)", "nv": "cccl", "cuda_runtime.h": "runtime"}
+    lacking = [wheels[name] for name in wheels if not any((f / name).exists() for f in folders)]
+    if lacking or not shutil.which("g++"):
+        reason = f"needs g++, and NVIDIA's header wheels: {', '.join(lacking) or 'all are there'}"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    return [f"-I{folder}" for folder in folders]
 
 
 def test_bindings_match_the_headers():

@@ -55,6 +55,12 @@ def test_a_problem_is_named_with_its_remedy(faulty, expected):
     assert re.search(expected, str(problem))
 
 
+def test_a_checkout_that_is_not_installed_is_named_by_its_folder():
+    faulty = machine(CuPy="no module")
+    faulty.folder = Path("clone")
+    assert faulty.problems()[0].remedy == 'pip install -e "clone[cuda13]"'
+
+
 def test_wheels_that_own_the_same_files_are_named():
     (hazard,) = machine(packages=BOTH).hazards()
     assert "nvidia-cudnn-cu12 and nvidia-cudnn-cu13" in hazard.cause
@@ -108,7 +114,7 @@ def test_the_doctor_reports_a_broken_install(broken):
     assert done.returncode == 1 and not done.stderr
     for text in "CUDA up to 12.4", "GTX 1080, compute capability 6.1", "on the CPU is right":
         assert text in done.stdout
-    assert 'pip install "renomlike[cuda12]" "nvidia-cudnn-cu12<9.11"' in done.stdout
+    assert '[cuda12]" "nvidia-cudnn-cu12<9.11"' in done.stdout
 
 
 @pytest.mark.parametrize("place", ["CPU", pytest.param("GPU", marks=pytest.mark.gpu)])
