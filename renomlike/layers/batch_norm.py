@@ -165,15 +165,24 @@ class BatchNormalize(Parametrized):
             raise ValueError(
                 f'BatchNormalize: mode must be "activation" or "feature", not {mode!r}'
             )
-        if not (isinstance(momentum, Real) and 0 <= float(momentum) <= 1):
-            raise ValueError(f"BatchNormalize: momentum must be from 0 to 1, not {momentum!r}")
-        self._momentum = momentum
+        self.momentum = momentum
         self._epsilon = checked_epsilon("BatchNormalize", epsilon)
         self._ignore_bias = ignore_bias
         self._initializer = initializer
         self._weight_decay = weight_decay
         self._running = _Running()
         super().__init__(input_size)
+
+    @property
+    def momentum(self) -> float:
+        """The weight of the newest batch. It can be assigned between steps."""
+        return self._momentum
+
+    @momentum.setter
+    def momentum(self, value: float) -> None:
+        if not (isinstance(value, Real) and 0 <= float(value) <= 1):
+            raise ValueError(f"BatchNormalize: momentum must be from 0 to 1, not {value!r}")
+        self._momentum = value
 
     def weight_initiallize(self, input_size: Shape) -> None:
         shape = _weight_shape(int(self._mode), tuple(input_size))

@@ -9,15 +9,14 @@ from ..base import trees
 from ..core import Node, complain, modes
 from ..core.interception import intercepted
 from ..cuda import runtime, switch
-from . import tree
-from .switches import take_in_new_members
+from . import hidden, tree, weights
+from .switches import being_trained, take_in_new_members
 from .tree import Branch
 
 if TYPE_CHECKING:
     from .model import Model
 
 Arguments = tuple[Any, ...]
-_HOLD_IT = "keep it in an attribute, list or dict of the model, or freeze() it"
 
 
 class _Outermost(threading.local):
@@ -67,6 +66,8 @@ def call(model: "Model", args: Arguments, kwargs: dict[str, Any]) -> Any:
         mode.in_model, outermost.call, outermost.ids = in_model, None, frozenset()
     if params._switches.prevented:  # It may have made a Variable.
         take_in_new_members()
+    if being_trained and not params._switches.training:
+        _look_for_holder(model)
     # What users hand to other libraries must be real in host memory.
     return _real(result) if runtime.active and not in_model else result
 
@@ -130,15 +131,25 @@ def _note_stranger(layer: "Model", root: "Model", given: object) -> None:
     params._strangers = params._strangers or weakref.WeakValueDictionary()
     params._strangers[id(layer)] = layer
     passed = any(layer is each for m in trees.leaves(given, Branch) for each in tree.models(m))
-    if passed or layer.auto_update or not (modes.current.recording and _trains(layer)):
-        return
-    if params._switches.training:
+    if not passed and params._switches.training:
+        _complain_of(layer, layer._own_parameters(), root)
+
+
+def _look_for_holder(layer: "Model") -> None:
+    """A method other than ``forward`` may call a layer that its model keeps in a plain object."""
+    for root in list(being_trained):
+        verdicts = root._params._hides = root._params._hides or weakref.WeakKeyDictionary()
+        if (key := layer._params._switches) not in verdicts:
+            idle = not all(node.auto_update for node in weights.parameters(layer).values())
+            verdicts[key] = idle and any(layer is each for _, each in hidden.find(root))
+        if verdicts[key]:
+            _complain_of(layer, weights.parameters(layer), root)
+
+
+def _complain_of(layer: "Model", nodes: dict[str, Node], root: Branch) -> None:
+    trained = any(map(hidden.trains, nodes.values()))
+    if trained and modes.current.recording and not layer.auto_update:
         complain(
             f"{type(root).__name__} ran a {type(layer).__name__} that it does not hold, and so "
-            f"does not train, save or copy; {_HOLD_IT}"
+            f"does not train, save or copy; {hidden.HOLD_IT}"
         )
-
-
-def _trains(layer: "Model") -> bool:
-    nodes = layer._own_parameters().values()
-    return any(node._auto_update and not node.prevent_update for node in nodes)

@@ -18,7 +18,16 @@ class Dropout(Model):
     """
 
     def __init__(self, dropout_ratio: float = 0.5) -> None:
-        self._dropout_ratio = checked_ratio(type(self).__name__, dropout_ratio)
+        self.dropout_ratio = dropout_ratio
+
+    @property
+    def dropout_ratio(self) -> float:
+        """The share that is dropped. It can be assigned between steps."""
+        return self._dropout_ratio
+
+    @dropout_ratio.setter
+    def dropout_ratio(self, value: float) -> None:
+        self._dropout_ratio = checked_ratio(type(self).__name__, value)
 
     def forward(self, x: Any) -> Node:
         return dropout(x, self._dropout_ratio, self.inference)

@@ -182,7 +182,7 @@ class Loading:
         for key, like in fitting.items():
             facts = {fact: types.get(f"{key}.{fact}") for fact in _FACTS}
             where, node = f"{path}/{key}", existing.get(key)
-            if node is None or node.shape != arrays[key].shape or model.params._is_result(key):
+            if node is None or node.shape != arrays[key].shape or model.params._must_replace(key):
                 install = self._installs.get((id(model), key))
                 node = self.nodes.get(_text(facts["_same_as"]) or "", install and install[2])
                 if node is None:

@@ -1,7 +1,7 @@
 """The dict in which a model keeps its parameters, and with them its modes."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..core import Node, Variable, complain, modes
@@ -18,6 +18,18 @@ def values_of(container: Container) -> Any:
     return container.values() if isinstance(container, dict) else container
 
 
+def is_result(value: object) -> bool:
+    """Whether an op made this, as opposed to a user who meant to make a Variable or a Node."""
+    return isinstance(value, Node) and not (type(value) is Node or isinstance(value, Variable))
+
+
+def complain_of_result(name: str) -> None:
+    complain(
+        f"{name} is no longer trained, as the result of an op took its Variable's place; write "
+        f"{name}.copy_from(new_values) instead, or assign rm.constant(new_values) to keep it fixed"
+    )
+
+
 class Switches:
     """One model's modes. Its parameters refer to this, not to the model, to avoid a cycle.
 
@@ -26,7 +38,7 @@ class Switches:
             back the last of these, whichever block found it, so blocks may end in any order.
     """
 
-    __slots__ = ("before", "prevented", "training", "truncating")
+    __slots__ = ("__weakref__", "before", "prevented", "training", "truncating")
 
     def __init__(self) -> None:
         self.training = self.prevented = self.truncating = False
@@ -63,21 +75,29 @@ class Params(dict[str, Any]):
         _lost: The names under which the result of an op has taken a Variable's place.
         _hooks: The functions that read the model's output.
         _strangers: The layers that have run inside the model's calls, but are not part of it.
+        _hides: For each layer that ran beside it in ``train()``, whether it is in a plain object.
+        _loose: The attributes in the tree that held a trained Variable at the last ``train()``.
     """
 
-    __slots__ = ("_data", "_frozen", "_hooks", "_lost", "_strangers", "_survey", "_switches")
+    __slots__ = (
+        *("_data", "_frozen", "_hides", "_hooks", "_loose"),
+        *("_lost", "_strangers", "_survey", "_switches"),
+    )
     _guarded_in_capture = ("_hooks",)
     _switches: Switches
     _frozen: bool
     _lost: frozenset[str]
     _hooks: tuple[Callable[..., object], ...]
     _strangers: "weakref.WeakValueDictionary[int, Any] | None"
+    _hides: "weakref.WeakKeyDictionary[Switches, bool] | None"
+    _loose: Sequence[tuple[weakref.ref, str]]
     _survey: "Survey | None"
     _data: Data
 
     def __init__(self, items: Any = ()) -> None:
         self._switches, self._frozen, self._lost, self._hooks = Switches(), False, frozenset(), ()
         self._strangers, self._survey, self._data = None, None, Data()
+        self._hides, self._loose = None, ()
         self.update(items)
 
     def __setitem__(self, name: str, node: Any) -> None:
@@ -88,8 +108,7 @@ class Params(dict[str, Any]):
         if self._frozen and isinstance(node, Variable) and node is not old:
             node._constant = True
         trained = name in self._lost or (old is not None and old._auto_update)
-        meant = type(node) is Node or isinstance(node, Variable)
-        self._lost = self._lost | {name} if trained and not meant else self._lost - {name}
+        self._lost = self._lost | {name} if trained and is_result(node) else self._lost - {name}
         super().__setitem__(name, node)
         if old is not None:
             self._disown(old)
@@ -103,7 +122,7 @@ class Params(dict[str, Any]):
             node._owners = tuple(owner for owner in node._owners if owner is not self._switches)
         runtime.invalidate_graphs()
 
-    def _is_result(self, name: str) -> bool:
+    def _must_replace(self, name: str) -> bool:
         """Whether an op made this item, which is then replaced instead of being written to."""
         return name in self._lost or (name in self and bool(self[name]._record.time))
 
@@ -111,11 +130,7 @@ class Params(dict[str, Any]):
         if self._switches.training and modes.current.recording and not self._frozen:
             for name in sorted(self._lost):
                 if not self[name]._tracked:
-                    complain(
-                        f"params.{name} is no longer trained, as the result of an op took its "
-                        f"Variable's place; write params.{name}.copy_from(new_values) instead, or "
-                        "assign rm.constant(new_values) to keep it fixed"
-                    )
+                    complain_of_result(f"params.{name}")
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -15,7 +15,7 @@ from ..cuda import runtime
 from ..io import hdf5
 from ..io.atomic import FilePath
 from ..io.hdf5 import BadFile, Tree
-from . import attributes, weights
+from . import attributes, hidden, weights
 from .attributes import NODE, VARIABLE
 from .parts import Part
 from .tree import Path, dotted
@@ -101,6 +101,11 @@ def to_tree(layout: Layout, part: Part, fetch: Fetch = attributes.plain) -> Tree
     """The groups ``values`` and ``types``. Parameters are fetched as they are written."""
     runtime.refuse_in_capture("saves a model")
     part.check("save", layout.public_names())
+    for name, value in hidden.find(layout.models["root"]) if part.only is None else ():
+        if part.takes(name):
+            warn(
+                f"save: {name} reaches a {type(value).__name__} that is not saved; {hidden.HOLD_IT}"
+            )
     tree: Tree = {"values": {}, "types": {}}
     first_names: dict[int, str] = {}
     for group, model in layout.models.items():

@@ -2,16 +2,18 @@
 
 import threading
 from contextlib import ContextDecorator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..core import Variable
-from .params import Mode, Switches
+from .params import Mode, Params, Switches, complain_of_result, is_result
 from .tree import Branch, survey
 
 M = TypeVar("M", bound=Branch)
 
 _lock = threading.RLock()
 _open: list["Block"] = []
+being_trained: list[Branch] = []
+"""The model of each open ``train()`` block."""
 
 
 def _own_switches(variable: Variable) -> Switches:
@@ -26,6 +28,19 @@ def switches_of(model: Branch, mode: Mode) -> list[Switches]:
     return found if mode == "training" else [*found, *map(_own_switches, held.variables)]
 
 
+def _check_attributes(params: Params) -> None:
+    """Complain if an op's result has taken a Variable's place since the last ``train()``.
+
+    A recurrent state does that too, but it has history, or had until ``grad()``.
+    """
+    assert params._survey is not None
+    before, params._loose = params._loose, params._survey.loose
+    for model, name in before if before is not params._loose else ():
+        value: Any = getattr(model(), name, None)
+        if is_result(value) and not (value._record.time or value._record.freed_at):
+            complain_of_result(name)
+
+
 class Block(ContextDecorator, Generic[M]):
     """A mode that is on throughout a tree inside ``with``."""
 
@@ -38,7 +53,11 @@ class Block(ContextDecorator, Generic[M]):
 
     def __enter__(self) -> M:
         with _lock:
-            self._add(switches_of(self._model, self._mode))
+            members = switches_of(self._model, self._mode)
+            if self._mode == "training":
+                _check_attributes(self._model._params)
+                being_trained.append(self._model)
+            self._add(members)
             _open.append(self)
         return self._model
 
@@ -53,6 +72,7 @@ class Block(ContextDecorator, Generic[M]):
         mode = self._mode
         with _lock:
             _open.remove(self)
+            being_trained[:] = [block._model for block in _open if block._mode == "training"]
             for each in self._members:
                 setattr(each, mode, each.before[mode].pop())
             self._members = []

@@ -1,6 +1,7 @@
 """Finding the layers and Variables in a model's attributes, lists, tuples and dicts."""
 
 import functools
+import weakref
 from collections.abc import Hashable, Iterator
 from itertools import chain, compress
 from typing import Any, Self
@@ -93,6 +94,7 @@ class Survey:
         entries: For each descendant, depth first and once: its path, itself and its members.
         descendants: The models among those.
         variables: Those in the attributes and containers of the root and its descendants.
+        loose: Each model, held weakly, with an attribute in which it has a trained Variable.
         ids: The ids of the descendants.
     """
 
@@ -102,6 +104,12 @@ class Survey:
         self.descendants = [model for _, model, _ in self.entries]
         held = [member for *_, members in everything for _, member in members]
         self.variables = [member for member in held if isinstance(member, Variable)]
+        self.loose = [
+            (weakref.ref(model), str(keys[0]))
+            for _, model, members in everything
+            for keys, member in members
+            if len(keys) == 1 and isinstance(member, Variable) and member._auto_update
+        ]
         self.ids = frozenset(map(id, self.descendants))
         self._data, self._levels = Data(), []
         for _, model, _ in everything:

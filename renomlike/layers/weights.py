@@ -234,7 +234,7 @@ def copy_into(
     for slot, node in counterparts(action, ours, theirs):
         # An attribute may hold a recurrent state, which has the size of the last batch.
         attribute = not slot.in_params and len(slot.keys) == 1
-        result = slot.in_params and slot.model.params._is_result(slot.own_name)
+        result = slot.in_params and slot.model.params._must_replace(slot.own_name)
         if node is not None and node.shape == slot.node.shape and not result:
             _check_tie(action, slot, sources.setdefault(id(node), (node, slot))[1].node)
         elif attribute or (slot.in_params and _may_hold(slot, node)):

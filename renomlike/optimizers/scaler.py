@@ -21,7 +21,7 @@ from ..expr.trace import Symbol
 from ..layers import undo
 from ..layers.parametrized import positive
 from . import checks, formulas, real_parts
-from .base import Optimizer, guard
+from .base import Optimizer, RuleOptimizer, guard
 
 
 @functools.cache
@@ -41,7 +41,7 @@ class LossScaler:
     optimizer none of this waits for the GPU.
 
     Args:
-        optimizer: The optimizer that makes the updates.
+        optimizer: What makes the updates. ``scaler.lr`` and the like are its settings.
         initial_scale: The scale to start from.
         growth: What multiplies the scale after ``interval`` good steps in a row.
         backoff: What multiplies it after a skipped step.
@@ -80,6 +80,22 @@ class LossScaler:
         )
         self._moved: dict[int, undo.Pairs] = {}  # The statistics that this step has moved.
         undo.scalers.add(self)
+
+    def _is_setting(self, name: str) -> bool:
+        optimizer = vars(self).get("optimizer")
+        public = optimizer._public() if isinstance(optimizer, RuleOptimizer) else ()
+        return optimizer is not None and name.removeprefix("_") in ("lr", *public)
+
+    def __getattr__(self, name: str) -> Any:
+        if self._is_setting(name):
+            return getattr(self.optimizer, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_setting(name):
+            setattr(self.optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @property
     def loss_scale(self) -> float:

@@ -1,9 +1,12 @@
 """Training, freezing, clipping, copying and casting agree on what a model consists of."""
 
+import collections
 import copy
+import functools
 import gc
 import pickle
 import threading
+import types
 import warnings
 import weakref
 
@@ -162,6 +165,26 @@ def test_a_layer_that_is_not_held_is_loud(before):
             step(model)
 
 
+@pytest.mark.parametrize("hide", [collections.deque, set, lambda layers: [Box()]])
+def test_so_it_is_when_another_method_calls_it(hide):
+    model = rm.Model()
+    model.out, model.others = rm.Dense(1), hide([rm.Dense(3)])
+    with model.train(), pytest.warns(rm.GradientWarning, match="does not hold"):
+        model.out(next(iter(model.others))(X))
+
+
+def test_a_save_names_the_weights_that_it_misses(tmp_path):
+    gain, inner, teacher = rm.Variable(1.0), rm.Dense(3, (3,)), rm.Dense(3, (3,)).freeze()
+    for hidden in lambda x: x * gain, inner.forward, functools.partial(np.multiply, gain):
+        with pytest.warns(UserWarning, match="l1 reaches a (Dense|Variable) that is not saved"):
+            rm.Sequential([rm.Dense(3), hidden]).save(tmp_path / "f")
+    model = rm.Sequential([inner, lambda x: inner(teacher(x)) + model[0].params.b])
+    model.owner, model.grads = types.SimpleNamespace(model=model, gain=gain), (gain * 2).grad()
+    model[0].get_parent = lambda: model
+    with warnings.catch_warnings(action="error"):
+        model.save(tmp_path / "f"), model[0].save(tmp_path / "f")
+
+
 def test_layers_that_are_outside_on_purpose_are_quiet():
     class Calls(rm.Model):
         def __init__(self, function):
@@ -190,6 +213,27 @@ def test_a_result_in_a_variables_place_is_loud(net, change):
     for meant in original, rm.constant(original), rm.Node(original.as_ndarray()):
         net.head.params.w = meant
         step(net)
+
+
+def test_so_it_is_in_an_attribute_but_not_for_a_recurrent_state(net):
+    step(net)
+    with rm.no_grad():
+        net.token -= 0.01
+    with pytest.warns(rm.GradientWarning, match="token.copy_from"):
+        step(net)
+    model = rm.Sequential([rm.Dense(3), lambda x: setattr(model, "h", x + model.h[:1]) or model.h])
+    for _ in range(2):
+        model.h = rm.Variable(np.zeros((1, 3)))
+        step(model)
+        with model.train():
+            model.h = rm.constant(model.h)
+
+
+def test_a_layers_rate_can_be_assigned(device):
+    model = rm.Sequential([rm.Dropout(0.5), rm.BatchNormalize()])
+    model[0].dropout_ratio, model[1].momentum = 0, 0.5
+    step(model)
+    assert_close(model[1]._mov_mean, X.mean(0, keepdims=True) / 2)
 
 
 @pytest.mark.parametrize("recorded", [False, True])

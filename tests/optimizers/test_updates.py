@@ -48,6 +48,13 @@ def test_bad_assignments_are_loud():
         rm.Adam().beta1 = 0.5
 
 
+def test_a_scaler_passes_settings_on():
+    scaler = rm.LossScaler(rm.Sgd())
+    scaler.lr, scaler._momentum = 0.5, 0
+    assert (scaler.optimizer.lr, scaler.optimizer.momentum, scaler.lr) == (0.5, 0, 0.5)
+    assert not hasattr(scaler, "beta1")
+
+
 def test_a_subclass_keeps_a_weight_decay_of_its_own():
     class Decaying(rm.Sgd):
         def __init__(self):

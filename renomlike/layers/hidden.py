@@ -1,0 +1,67 @@
+"""Finding weights that a model reaches but does not hold, in order to say so."""
+
+import dis
+import gc
+from collections import deque
+from itertools import islice
+from types import FunctionType, ModuleType
+
+from ..core import Grads, Node, Variable
+from . import tree, weights
+from .params import Params
+
+_DEPTH, _MOST_ITEMS, _MOST_OBJECTS = 4, 256, 5000
+HOLD_IT = "keep it in an attribute, list or dict of the model, or freeze() it"
+
+
+def trains(node: Node) -> bool:
+    return node._auto_update and not node.prevent_update
+
+
+def _globals_of(function: FunctionType) -> list[object]:
+    space = function.__globals__
+    names = [n for n in function.__code__.co_names if isinstance(space.get(n), tree.Branch | Node)]
+    steps = dis.get_instructions(function) if names else ()  # Attributes are among those names.
+    return [space[s.argval] for s in steps if s.opname == "LOAD_GLOBAL" and s.argval in names]
+
+
+def _referents(value: object, held: set[int]) -> list[object]:
+    if isinstance(value, FunctionType):
+        cells = gc.get_referents(*value.__closure__ or ())
+        return [*cells, *(value.__defaults__ or ()), *_globals_of(value)]
+    if isinstance(value, list | tuple | dict | set | frozenset | deque):
+        return list(islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS))
+    attributes = getattr(value, "__dict__", None)
+    found = [*(attributes.values() if attributes else ()), *gc.get_referents(value)]
+    # An object that holds one of the layers, as a trainer does, is their owner and not a part.
+    return [] if held.intersection(map(id, found)) else found
+
+
+def find(root: tree.Branch) -> list[tuple[str, tree.Branch | Variable]]:
+    """Layers and trained Variables in plain objects and functions, each with its attribute."""
+    entries = tree.entries(root)
+    found: list[tuple[str, tree.Branch | Variable]] = []
+    held = {id(model) for _, model, _ in entries}
+    known = {id(slot.node) for slot in weights.slots(root)}
+    seen = held | known
+    queue = deque(
+        (tree.dotted((*path[1:], name)), value, 0)
+        for path, model, _ in entries
+        for name, value in vars(model).items()
+    )
+    most = len(seen) + len(queue) + _MOST_OBJECTS
+    while queue and len(seen) < most:
+        name, value, depth = queue.popleft()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, tree.Branch):
+            inside = tree.models(value)
+            nodes = [node for each in inside for node in each.params.values() if trains(node)]
+            if id(root) not in map(id, inside) and not known.issuperset(map(id, nodes)):
+                found.append((name, value))
+        elif isinstance(value, Variable) and trains(value) and not value._owners:
+            found.append((name, value))
+        elif depth < _DEPTH and not isinstance(value, Node | Grads | Params | type | ModuleType):
+            queue += [(name, item, depth + 1) for item in _referents(value, held)]
+    return found
