@@ -101,6 +101,8 @@ class Storage(_Fields):
         for name in _Fields.__slots__[1:]:
             setattr(self, name, getattr(node, name))
         self._vertex = node._as_vertex()
+        if runtime.local.watch is not None and runtime.local.watch.owns(node):
+            runtime.local.watch.made(self)
 
     @classmethod
     def _blank(cls, shape: layout.Shape, dtype: np.dtype) -> Self:

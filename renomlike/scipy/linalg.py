@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base.types import Array, Thunks
+from ..cuda import runtime
 from ..ops.external import compute
 from ..ops.linalg.matrices import MatrixOp, adjoint, squares, transposed
 from ..ops.math.complex import conj
@@ -25,6 +26,7 @@ __all__ = [
 
 def _each(xp: ModuleType, name: str, *stacks: Array, first: tuple = (), **options: Any) -> Array:
     """SciPy's function of one matrix from each stack. The result is shaped like the last."""
+    runtime.refuse_in_capture(f"calls scipy.linalg.{name}")
     dtype = np.result_type(*(x.dtype for x in stacks))
     lead = np.broadcast_shapes(*(x.shape[:-2] for x in stacks))
     stacks = tuple(
