@@ -13,6 +13,7 @@ from .basic import node, same
 from .numpy_functions import distinct, dominant, each, joined, row
 
 PAIR = [[(2, 3), (2, 3)]]
+CUBES = [[(2, 1, 3)] * 2, [(2, 3, 4)] * 2]
 HOLOMORPHIC = (
     "sqrt square exp log tanh reciprocal exp2 expm1 log2 log10 log1p sin cos tan arcsin arccos "
     "arctan sinh cosh arcsinh arccosh arctanh negative positive"
@@ -113,6 +114,7 @@ CASES = [
             (lambda: (node(2) * 1j).astype(float), TypeError, "imaginary part"),
         ],
     ),
+    of_complex("complex_products", lambda z: [z @ z.mT, z @ z[0].T, z[0, 0] @ z.mT], CUBES),
     of_complex(
         "complex_order",
         lambda z: [np.sort(z, 0), np.max(z, 1), np.min(z), np.maximum(z, z[::-1].conj())],
