@@ -75,8 +75,9 @@ def sum_to(value: Array, shape: Shape, dtype: np.dtype, keep: bool = False) -> A
         return fusion.reduce("sum", value, axes, dtype, shape=shape, needed=keep)
     elif axes:
         value = fused.total(fused.itself, value, axes=axes)
-    reshape = fusion.reshape if isinstance(value, fusion.Pending) else type(value).reshape
-    return cast(reshape(value, shape), dtype)
+    pending = isinstance(value, fusion.Pending)
+    value = fusion.reshape(value, shape) if pending else value.reshape(shape)
+    return value if value.dtype is dtype else cast(value, dtype)
 
 
 def broadcast_to(value: Array, shape: Shape) -> Array:

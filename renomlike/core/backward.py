@@ -47,7 +47,7 @@ class Context:
         _pieces: The parts of those that are not added yet.
         _expected: How many gradients each vertex is to receive; ``_added``, how many came by `add`.
         _scheduled: The vertices whose own ``backward`` a user's ``_update_diff`` has called.
-        _pruned: Whether the pass has targets, and so leaves some inputs out.
+        _pruned: Whether the pass leaves out some inputs, which lead to no target.
         _kwargs: For users' hooks.
         _results: The finished gradients, by the id of a node; ``_nodes`` keeps those ids valid.
         _handed_out: The ids of those that the user has been given, and so may have changed.
@@ -70,31 +70,29 @@ class Context:
 
     def _run(
         self,
-        roots: Sequence["Node"],
+        roots: Sequence[Any],
         gradients: Sequence[Any],
+        whole: graph.Subgraph,
         targets: Sequence["Node"] | None = None,
         free: bool = False,
     ) -> None:
-        """Backpropagate from the roots' gradients, to the targets or else to all that is behind."""
-        vertices, mode = [root._as_vertex() for root in roots], modes.current
-        if targets is None:
-            inner, ends, self._expected = graph.behind(vertices)
-        else:
-            wanted = [target._as_vertex() for target in targets]
-            (inner, ends, self._expected), self._pruned = graph.between(vertices, wanted), True
-        self._sums = dict.fromkeys(self._expected)
+        """Backpropagate from the roots' gradients through all that is behind, or to the targets."""
+        wanted = [target._as_vertex() for target in targets or ()]
+        inner, ends, self._expected = whole if targets is None else graph.leading_to(wanted, whole)
+        self._pruned = len(self._expected) < len(whole.counts)
+        self._sums, mode = dict.fromkeys(self._expected), modes.current
         before = mode.recording, mode.in_backward, mode.autocast
         mode.recording = mode.in_backward = self._create_graph
         mode.autocast = None
         try:
-            for root, dy in zip(vertices, gradients, strict=True):
-                root._update_diff(self, dy)
+            for root, dy in zip(roots, gradients, strict=True):
+                root._as_vertex()._update_diff(self, dy)
             if targets is None:
-                ends += inner
-                del inner
-                self._walk(ends, free, keep=True)
+                inner[:0] = ends
+                ends.clear()
+                self._walk(inner, free, keep=True)
             else:
-                self._walk(inner, False, keep=False, spare=set(map(id, wanted)))
+                self._walk(inner, free, keep=False, spare=set(map(id, wanted)))
                 for target, vertex in zip(targets, wanted, strict=True):
                     if (total := self._total(vertex)) is not None:
                         self._keep(target, total)
@@ -113,7 +111,8 @@ class Context:
             keep: Whether the Nodes that the user holds keep their gradients.
             spare: The ids of the vertices whose gradients stay among the sums.
         """
-        sums, pieces, now, last = self._sums, self._pieces, next(clock), None
+        sums, pieces, last = self._sums, self._pieces, None
+        now = next(clock) if keep else 0  # A graph that the user never saw is not missed.
         indirect = self._kwargs or modes.current.interceptors
         while vertices:
             self._visiting = node = vertices.pop()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from .strictness import complain
 
@@ -15,8 +15,16 @@ Counts = dict[int, int]
 """By the id of a vertex, how many gradients it is to receive."""
 
 
-def behind(roots: Sequence["Node"], since: int = 0) -> tuple[list["Node"], list["Node"], Counts]:
-    """The vertices recorded after ``since``, oldest first; those at which that ends; the counts."""
+class Subgraph(NamedTuple):
+    """Vertices that pass gradients on, oldest first; vertices that do not; the counts for both."""
+
+    inner: list["Node"]
+    ends: list["Node"]
+    counts: Counts
+
+
+def behind(roots: Sequence["Node"], since: int = 0) -> Subgraph:
+    """What the roots were computed from, as far back as the time ``since``."""
     inner, ends, shared = [], [], set()
     counts: Counts = {}
     reached = [roots]
@@ -39,7 +47,7 @@ def behind(roots: Sequence["Node"], since: int = 0) -> tuple[list["Node"], list[
     for end in ends:
         if end._record.freed_at and (end._record.time or end._record.freed_at) > since:
             report_freed(end, inner)
-    return inner, ends, counts
+    return Subgraph(inner, ends, counts)
 
 
 def report_freed(vertex: "Node", others: Sequence["Node"] = ()) -> None:
@@ -58,18 +66,23 @@ def report_freed(vertex: "Node", others: Sequence["Node"] = ()) -> None:
     )
 
 
-def between(
-    roots: Sequence["Node"], targets: Sequence["Node"]
-) -> tuple[list["Node"], list["Node"], Counts]:
-    """`behind`, for only what lies on a way from a root to a target."""
-    oldest = min((target._record.time or target._born for target in targets), default=0)
-    inner, ends, counts = behind(roots, oldest)
-    kept, passed = set(map(id, targets)), []
-    for vertex in inner:
-        if not kept.isdisjoint(map(id, vertex._record.inputs)):
-            kept.add(id(vertex))
-            passed.append(vertex)
+def birth(nodes: Sequence["Node"]) -> int:
+    """A time before which no op can have used one of these nodes."""
+    return min([node._record.time or node._born for node in nodes], default=0)
+
+
+def leading_to(targets: Sequence["Node"], whole: Subgraph) -> Subgraph:
+    """The part of a subgraph that lies on a way to a target."""
+    kept = set(map(id, targets))
+    inner, ends, counts = [], [], whole.counts.copy()
+    for vertex in whole.inner:
+        for source in vertex._record.inputs:
+            if id(source) in kept:
+                kept.add(id(vertex))
+                inner.append(vertex)
+                break
         else:
             ends.append(vertex)
-    ends = [vertex for vertex in ends if id(vertex) in kept]
-    return passed, ends, {key: count for key, count in counts.items() if key in kept}
+    for key in set(map(id, ends + whole.ends)) - kept:
+        del counts[key]
+    return Subgraph(inner, [end for end in ends + whole.ends if id(end) in kept], counts)

@@ -286,7 +286,9 @@ class Node(Members):
         if not self._tracked:
             return grads
         initial, grads._kwargs = self._seed(initial, create_graph), kwargs
-        grads._run([self], [initial], targets, detach_graph and not create_graph)
+        whole = graph.behind([self._as_vertex()], 0 if targets is None else graph.birth(targets))
+        free = detach_graph and targets is None and not create_graph
+        grads._run([self], [initial], whole, targets, free)
         if weight_decay is not DECAY_LATER:
             grads._decay(weight_decay)
         return grads
@@ -388,7 +390,7 @@ class Node(Members):
             )
         given = [node._as_vertex() for node in trees.leaves(value, Node) if node._tracked]
         # `w[i] += 1` reads only w, whose new values are what its gradient will be for.
-        if given and any(end._tracked and end is not self for end in graph.behind(given)[1]):
+        if given and any(end._tracked and end is not self for end in graph.behind(given).ends):
             dispatch.report_assignment(value)
         index, value = dispatch.to_values((index, value))
         self._begin_host_write()[index] = value

@@ -243,7 +243,7 @@ class Op(Node):
 
         if tracked:
             fixed = Options(options) if options else NO_OPTIONS
-            record = Record(vertices, on_gpu, [y, *values], fixed, extra)
+            record = Record(vertices, on_gpu, (y, *values), fixed, extra)
             apart = on_gpu or several or y.nbytes >= _LARGE
             if apart or sheds or changeable:
                 cls._trim(record, inputs, changeable)
@@ -261,7 +261,7 @@ class Op(Node):
     @classmethod
     def _trim(cls, record: Record, inputs: tuple, changeable: tuple[int, ...] = ()) -> None:
         """Keep only what backward reads, and that out of reach of later writes."""
-        saved = record.saved
+        saved = record.saved = list(record.saved)
         for position in unread_by(cls, *map(_is_none, record.inputs)):
             value = saved[position]
             if type(value) is Results:
@@ -288,7 +288,7 @@ class Op(Node):
 
     # ---- Backward ----
 
-    def _saved(self) -> list[Any]:
+    def _saved(self) -> Sequence[Any]:
         """The result and the inputs, as `gradients` takes them; pending ones stay so if lazy."""
         record = self._record
         if record.borrows or (record.on_gpu and not self._lazy):
@@ -297,16 +297,18 @@ class Op(Node):
 
     def _send(self, context: Grads, gradients: Sequence[Any]) -> None:
         """Pass on each input's gradient: a value, a function that gives it, or None for none."""
-        inputs, position = context._wanted(self) if context._pruned else self._record.inputs, 0
-        if len(gradients) < len(inputs):
-            gradients = [*gradients, *[None] * len(inputs)]
+        inputs, position = context._wanted(self) if context._pruned else self._record.inputs, -1
         for vertex in inputs:
+            position += 1  # Quicker than enumerate or zip.
             if vertex is not None:
-                if (dx := gradients[position]) is None:
+                try:
+                    dx = gradients[position]
+                except IndexError:
+                    dx = None
+                if dx is None:
                     self._refuse_gradient_of(vertex, position)
                 else:
                     vertex._update_diff(context, dx() if callable(dx) else dx)
-            position += 1  # noqa: SIM113 (enumerate is slower)
 
     def _refuse_gradient_of(self, vertex: Node, position: int) -> None:
         if vertex._tracked:

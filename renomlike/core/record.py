@@ -48,7 +48,8 @@ class Record:
     Attributes:
         inputs: For each input its vertex in the graph, or None if it takes no gradient. Empty once
             the history is gone.
-        saved: The result, then each input: a raw value, a loan from a leaf, or `Unsaved`.
+        saved: The result, then each input: a raw value, a loan from a leaf, or `Unsaved`. For tiny
+            ops it is a tuple, which Python's cycle collector then need not follow.
         options: The keyword arguments, read-only.
         extra: Whatever else the forward pass kept.
         borrows: Whether a value in ``saved`` is a loan on the host.

@@ -119,8 +119,8 @@ class Storage(_Fields):
             if runtime.local.watch is not None:
                 runtime.local.watch.made(self)
         elif record.inputs and modes.current.strict and not modes.current.real_values:
-            self = cls._blank(value.shape, value.dtype)
-            self._host = value
+            self = _placeholder(value.shape, value.dtype).view(cls)
+            self._host, self._is_placeholder = value, True
         else:
             self = value.view(cls)
             self._host = value

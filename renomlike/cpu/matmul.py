@@ -11,7 +11,7 @@ _FEW_ROWS = 32
 
 def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The product of two matrices, or of stacks of them."""
-    if max(a.size, b.size) < fused.SMALL and a.shape[-1] > 1:
+    if a.size + b.size < fused.SMALL and a.shape[-1] > 1:
         return a @ b
     if a.shape[-1] == 1 and a.dtype.kind == b.dtype.kind == "f":
         return fused.evaluate(operator.mul, a, b)  # NumPy gives BLAS no outer product.

@@ -75,7 +75,7 @@ def _value_and_grad(
     def run(args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         call = Pullback(name, *chosen(name, fun, argnums, args, kwargs), has_aux)
         y = _scalar(call, holomorphic)
-        found = call([as_constant(arrays.one(y.dtype, runtime.active))])
+        found = call([as_constant(arrays.one(y.dtype, runtime.active))], once=True)
         (gradients,) = trees.unflatten(call.inputs, found, Node)
         y, aux, gradients = call.results((y, call.aux, gradients))
         if name == "grad":

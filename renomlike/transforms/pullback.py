@@ -41,7 +41,7 @@ class Pullback:
         self.name, self._levels = name, active_levels()
         self._leaves: list[Node] = []
         self._targets: list[Node] = []
-        recording, start = modes.current.recording, next(clock)
+        recording, self._start = modes.current.recording, next(clock)
         try:
             with modes.using(recording=True, strict=True), contextlib.ExitStack() as stand_ins:
                 given = [self._given(x, stand_ins) for x in trees.leaves(primals)]
@@ -49,7 +49,9 @@ class Pullback:
                 result = fun(*trees.unflatten(primals, [argument for argument, _ in given]))
                 self.outputs, self.aux = self._split(result, has_aux)
                 self._roots = [self._beneath(y) for y in trees.leaves(self.outputs, np.ndarray)]
-            self.nested = recording and has_history((self._roots, self.aux), start, self._leaves)
+                self._whole = self._behind()
+            ends = self._whole.ends
+            self.nested = recording and has_history((ends, self.aux), self._start, self._leaves)
         finally:
             for leaf in self._leaves:  # From here on they are constants.
                 leaf._auto_update = False
@@ -110,10 +112,13 @@ class Pullback:
     def results(self, tree: Any) -> Any:
         return as_results(tree, self.nested)
 
+    def _behind(self) -> graph.Subgraph:
+        roots = [root._as_vertex() for root in self._roots if isinstance(root, Node)]
+        return graph.behind(roots, self._start)
+
     @functools.cached_property
     def _vertices(self) -> list[Node]:
-        roots = [root._as_vertex() for root in self._roots if isinstance(root, Node)]
-        return graph.between(roots, [target._as_vertex() for target in self._targets])[0]
+        return graph.leading_to([x._as_vertex() for x in self._targets], self._whole).inner
 
     def takes_nodes(self) -> bool:
         """Whether the backward pass can run on Nodes, which an op with a user's hooks cannot."""
@@ -124,8 +129,11 @@ class Pullback:
         largest = max([1, *(vertex.size for vertex in self._vertices)])
         return max(most_elements // largest, 1) if self.takes_nodes() else 1
 
-    def __call__(self, cotangents: Sequence[Any]) -> list[Node]:
-        """The gradient of each input, from that of each output. None stands for zeros."""
+    def __call__(self, cotangents: Sequence[Any], once: bool = False) -> list[Node]:
+        """The gradient of each input, from that of each output. None stands for zeros.
+
+        With ``once`` this is the only call and comes straight away, so it may free the graph.
+        """
         pairs = [
             (root, self._beneath(as_array(self.name, dy)))
             for root, dy in zip(self._roots, cotangents, strict=True)
@@ -138,7 +146,8 @@ class Pullback:
         )
         grads = Grads(create_graph=on_nodes)
         with modes.using(strict=True):
-            grads._run([root for root, _ in pairs], given, self._targets)
+            whole, free = self._whole if once else self._behind(), once and not on_nodes
+            grads._run([root for root, _ in pairs], given, whole, self._targets, free)
         varying = [
             any(map(level.varies, trees.leaves((self.inputs, self.outputs, cotangents))))
             for level in self._levels

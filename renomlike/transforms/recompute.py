@@ -203,7 +203,7 @@ def recompute(block: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
 
     # Constants that the block makes for itself will be other objects next time.
     given = {id(node._as_vertex()): node for node in trees.leaves(call.arguments, Node)}
-    ends = graph.behind([output._as_vertex() for output in outputs], start)[1]
+    ends = graph.behind([output._as_vertex() for output in outputs], start).ends
     edges = [end for end in ends if end._tracked or end._owners or id(end) in given]
     for node in (given | {id(edge): edge for edge in edges}).values():
         if not node._record.time:

@@ -1,6 +1,8 @@
 """What goes into and comes out of the transforms."""
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -78,9 +80,22 @@ def _holds_nan(tree: Any) -> bool:
     return False
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A graph has no cycles, yet looking for them takes 40% of the time of a long one."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def without_losses(name: str, run: Callable[[], tuple[Any, Any]]) -> Any:
     """The first of ``run()``, unless NaN in either shows that code read a Node behind our back."""
-    outcome = run()
+    with _without_collection():
+        outcome = run()
     if modes.current.real_values or runtime.local.watch is not None or not _holds_nan(outcome):
         return outcome[0]
     with modes.using(real_values=True):
