@@ -51,16 +51,6 @@ def _plans() -> dict[Any, Any]:
     return {}
 
 
-@runtime.per_device
-def _kernels() -> Any:
-    """Lets the plans for all lengths share the kernels that cuDNN compiles."""
-    return _frontend().create_kernel_cache()
-
-
-def _SHARING() -> dict[str, Any]:
-    return {"kernel_cache": _kernels(), "is_dynamic_shape_enabled": True}
-
-
 def accepts(problem: Problem, how: Weighting) -> bool:
     """Whether cuDNN is worth asking.
 
@@ -97,7 +87,6 @@ def _describe(tensors: dict[str, tuple[Place, str]], how: Weighting) -> Any:
         intermediate_data_type=kinds.FLOAT,
         compute_data_type=kinds.FLOAT,
         handle=_handle().backend_handle,
-        **_SHARING(),
     )
     specs: dict[str, dict[str, Any]] = {
         name: {
