@@ -27,6 +27,8 @@ def fft(name: str, x: Array, **options: object) -> Array:
     return y
 
 
-def scipy_function(module: str, name: str) -> Any:
-    """The function of ``cupyx.scipy``, or None if CuPy lacks it."""
-    return getattr(importlib.import_module(f"cupyx.scipy.{module}"), name, None)
+def scipy_function(module: str, name: str, is_complex: bool) -> Any:
+    """The function of ``cupyx.scipy``, or None if CuPy lacks it for this kind of number."""
+    function = getattr(importlib.import_module(f"cupyx.scipy.{module}"), name, None)
+    loops = getattr(function, "types", ["D"])  # Only a ufunc lists them.
+    return None if is_complex and not any("D" in loop for loop in loops) else function

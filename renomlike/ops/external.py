@@ -18,7 +18,7 @@ def compute(xp: ModuleType, module: str, name: str, *args: Any, **options: Any) 
     """``scipy.module.name(...)`` on either device. What CuPy lacks makes a trip to the host."""
     if xp is np:
         return getattr(scipy_module(module), name)(*args, **options)
-    if (function := solvers.scipy_function(module, name)) is not None:
+    if function := solvers.scipy_function(module, name, any(map(np.iscomplexobj, args))):
         return function(*args, **options)
     runtime.refuse_in_capture(f"calls scipy.{module}.{name} on the host, as CuPy lacks it")
     on_host = [runtime.download(x) if runtime.is_cupy(x) else x for x in args]

@@ -19,14 +19,36 @@ def as_number(result):
     return sum((place + 1) * (y.real + 2 * y.imag) for place, y in enumerate(parts))
 
 
-@pytest.mark.parametrize("name", SLOPES)
-def test_two_derivatives_in_each_argument(name, device):
+def trial(name):
+    """The function with one real result, a point, and the arguments that have slopes."""
     slopes = SLOPES[name]
-    point = POINTS.get(name, (1.3, 2.4, 3.2, 0.3)[-len(slopes) :])
-    positions = [position for position, slope in enumerate(slopes) if slope]
+    return (
+        lambda *inputs: as_number(getattr(scipy.special, name)(*inputs)),
+        POINTS.get(name, (1.3, 2.4, 3.2, 0.3)[-len(slopes) :]),
+        [position for position, slope in enumerate(slopes) if slope],
+    )
 
-    def function(*inputs):
-        return as_number(getattr(scipy.special, name)(*inputs))
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SLOPES)
+def test_the_gpu_agrees(name, gpu):
+    function, point, positions = trial(name)
+    value, gradients = rm.value_and_grad(function, positions)(*point)
+    assert_close(value, function(*point), 1e-9)
+    with rm.cuda.disable_cuda():
+        assert_close(gradients, rm.grad(function, positions)(*point), 1e-9)
+
+
+@pytest.mark.parametrize("name", ["erf", "exp1", "log1p", "dawsn"])
+def test_complex_arguments(name, device):
+    function, z = getattr(special, name), 0.4 + 0.7j
+    expected = (function(z + STEP) - function(z - STEP)) / (2 * STEP)
+    assert_close(rm.grad(function, holomorphic=True)(z), expected, 1e-8)
+
+
+@pytest.mark.parametrize("name", SLOPES)
+def test_two_derivatives_in_each_argument(name):
+    function, point, positions = trial(name)
 
     def gradient(*inputs):
         return np.array(rm.grad(function, positions)(*inputs))

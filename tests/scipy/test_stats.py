@@ -34,7 +34,17 @@ def assert_like_scipy(call, *inputs):
 @pytest.mark.parametrize(
     "name", [n for n in stats.__all__ if hasattr(getattr(scipy.stats, n), "a")]
 )
-def test_one_variable(name, device):
+def test_one_variable(name):
+    check_every_method(name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["norm", "uniform", "poisson"])
+def test_one_variable_on_the_gpu(name, gpu):
+    check_every_method(name)
+
+
+def check_every_method(name):
     theirs = getattr(scipy.stats, name)
     names = (theirs.shapes or "").replace(",", " ").split()
     counts = [5] * ("n" in names)

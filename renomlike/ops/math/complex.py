@@ -107,7 +107,8 @@ def _sign(z: Node) -> Array:
 
 def _var(a: Node, *args: Any, mean: ArrayLike | None = None, **kwargs: Any) -> Array:
     def of(part: Callable[..., Array]) -> Array:
-        return np.var(part(a), *args, **kwargs | ({} if mean is None else {"mean": part(mean)}))
+        centre = None if mean is None else part(mean)
+        return statistics.var(operand(part(a)), *args, mean=centre, **kwargs)
 
     return of(np.real) + of(np.imag)
 

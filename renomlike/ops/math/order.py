@@ -105,7 +105,7 @@ def sort_complex(a: Array) -> Array:
 
 
 @implements(np.trim_zeros)
-def trim_zeros(filt: Array, *args: Any, **kwargs: Any) -> Array:
+def trim_zeros(filt: Node, *args: Any, **kwargs: Any) -> Array:
     values = filt.as_ndarray()
     kept = np.trim_zeros(values, *args, **kwargs)  # A view, so its address tells where it starts.
     first = (kept.ctypes.data - values.ctypes.data) // values.itemsize if kept.size else 0
