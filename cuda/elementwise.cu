@@ -27,10 +27,10 @@ extern "C" __global__ void __launch_bounds__(256)
     evaluate(const long long count, const long long columns OUTPUTS PARAMETERS) {
   Index i = (Index(blockIdx.x) * blockDim.x + threadIdx.x) * V;
   const Index step = Index(gridDim.x) * blockDim.x * V, column = i % Index(columns);
-#if V == 1  // Narrow loads fill the bus only if several are in flight.
-  for (; i + 3 * step < Index(count); i += 4 * step) {
+#if IN_FLIGHT > 1  // Narrow loads fill the bus only if several are in flight.
+  for (; i + (IN_FLIGHT - 1) * step < Index(count); i += IN_FLIGHT * step) {
 #pragma unroll
-    for (int u = 0; u < 4; ++u) {
+    for (int u = 0; u < IN_FLIGHT; ++u) {
       EVALUATE(i + u * step, column);
       STORE(i + u * step);
     }

@@ -1,5 +1,5 @@
-// The fixed parts of a generated kernel with long reductions. A thread holds ROW_LANES neighbouring
-// rows, and its other lanes are neighbouring steps of the loop. Totals combine in a fixed order.
+// The fixed parts of a generated kernel with long reductions. A thread keeps its running totals of
+// one kind in one array. Totals combine in a fixed order.
 
 #define MOST_THREADS 512
 
@@ -30,6 +30,20 @@ DEVICE Best from_lane(Best x, int mask) {
 DEVICE T from_other_block(const T* x) { return __ldcg(x); }
 DEVICE Best from_other_block(const Best* x) { return {__ldcg(&x->value), __ldcg(&x->place)}; }
 
+#define TOTALS(k) _Pragma("unroll") for (int k = 0; k < N; ++k)
+
+template <class A, int N>
+DEVICE void fill(A (&x)[N], A value) {
+  TOTALS(k) x[k] = value;
+}
+
+template <class A, int N, class Combine>
+DEVICE A fold(const A (&x)[N], Combine combine) {
+  A total = x[0];
+  TOTALS(k) if (k) total = combine(total, x[k]);
+  return total;
+}
+
 // The threads that share a row. They stand `across` apart, and both numbers are powers of two.
 struct Group {
   char* partial;
@@ -50,26 +64,17 @@ struct Group {
     trips = gridDim.y == 1 ? rest >> member_bits : rest / Index(step);
   }
 
-  // Leaves the group's totals in the first ROW_LANES lanes of each member.
-  template <class A, class Combine>
-  DEVICE void gather(A (&x)[V], Combine combine) const {
-#pragma unroll
-    for (int k = ROW_LANES; k < V; ++k) x[0] = combine(x[0], x[k]);
-    spread(x, combine);
-  }
-
-  template <class A, class Combine>
-  DEVICE void spread(A (&x)[V], Combine combine) const {
+  // Leaves the group's totals with each member.
+  template <class A, int N, class Combine>
+  DEVICE void gather(A (&x)[N], Combine combine) const {
     __shared__ A tile[MOST_THREADS];
     const int span = across * members;
     for (int mask = across; mask < min(span, 32); mask *= 2) {
-#pragma unroll
-      for (int k = 0; k < ROW_LANES; ++k) x[k] = combine(x[k], from_lane(x[k], mask));
+      TOTALS(k) x[k] = combine(x[k], from_lane(x[k], mask));
     }
     if (span <= 32) return;
     const A* warps = tile + (threadIdx.x & -span) + (threadIdx.x & across - 1);
-#pragma unroll
-    for (int k = 0; k < ROW_LANES; ++k) {
+    TOTALS(k) {
       __syncthreads();
       tile[threadIdx.x] = x[k];
       __syncthreads();
@@ -78,31 +83,26 @@ struct Group {
     }
   }
 
-  // Where a block leaves a lane of reduction number `total`, for the last block to add up.
+  // Where a block leaves total number `total`, for the last block to add up.
   template <class A>
-  DEVICE A* share(int total, Offset block, int lane) const {
-    A* start = (A*)(partial + 16ll * total * gridDim.y * ROW_LANES * slots);
-    return start + (block * ROW_LANES + lane) * slots + slot;
+  DEVICE A* share(int total, Offset block) const {
+    return (A*)(partial + 16ll * total * gridDim.y * slots) + block * slots + slot;
   }
 
-  template <class A>
-  DEVICE void publish(const A (&x)[V], int total) const {
-    if (!live || member) return;
-#pragma unroll
-    for (int k = 0; k < ROW_LANES; ++k) *share<A>(total, blockIdx.y, k) = x[k];
+  template <class A, int N>
+  DEVICE void publish(const A (&x)[N], int first) const {
+    if (live && !member) TOTALS(k) *share<A>(first + k, blockIdx.y) = x[k];
   }
 
-  template <class A, class Combine>
-  DEVICE void collect(A (&x)[V], int total, Combine combine, A start) const {
-    LANES(k) x[k] = start;
-#pragma unroll 4
+  template <class A, int N, class Combine>
+  DEVICE void collect(A (&x)[N], int first, Combine combine, A start) const {
+    fill(x, start);
+#pragma unroll(N <= 4 ? 4 : 1)
     for (Offset n = (gridDim.y + members - 1 - member) / members, block = member; n > 0;
          --n, block += members) {
-#pragma unroll
-      for (int k = 0; k < ROW_LANES; ++k)
-        x[k] = combine(x[k], from_other_block(share<A>(total, block, k)));
+      TOTALS(k) x[k] = combine(x[k], from_other_block(share<A>(first + k, block)));
     }
-    spread(x, combine);
+    gather(x, combine);
   }
 };
 

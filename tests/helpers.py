@@ -16,7 +16,7 @@ def assert_close(actual, expected, tol=1e-5):
 
 def record_launches(monkeypatch):
     """A list that gains the name of each generated kernel that is launched from now on."""
-    names, read, write = [], fusion.Source.launch, launch.Plan.launch
+    names, read, write = [], fusion.Source.launch, launch.Launch.__call__
 
     def launched(source, file, name, *args, **kwargs):
         names.append(name)
@@ -24,6 +24,6 @@ def record_launches(monkeypatch):
 
     monkeypatch.setattr(fusion.Source, "launch", launched)
     monkeypatch.setattr(
-        launch.Plan, "launch", lambda *args: names.append("evaluate") or write(*args)
+        launch.Launch, "__call__", lambda *args: names.append("evaluate") or write(*args)
     )
     return names

@@ -66,13 +66,13 @@ def broadcast_axes(source: Shape, result: Shape) -> Shape | None:
     return tuple(axis for axis, length in enumerate(result) if padded[axis] != length)
 
 
-def sum_to(value: Array, shape: Shape, dtype: np.dtype, keep: bool = False) -> Array:
-    """Undo broadcasting from ``shape``. ``keep`` says that a pending value is needed anyway."""
+def sum_to(value: Array, shape: Shape, dtype: np.dtype) -> Array:
+    """Undo broadcasting from ``shape``."""
     axes = broadcast_axes(shape, value.shape)
     if axes and value.dtype.kind == "c":
         value = fusion.force(value).sum(axes, keepdims=True)
     elif axes and runtime.on_device(value):
-        return fusion.reduce("sum", value, axes, dtype, shape=shape, needed=keep)
+        return fusion.reduce("sum", value, axes, dtype, shape=shape)
     elif axes:
         value = fused.total(fused.itself, value, axes=axes)
     pending = isinstance(value, fusion.Pending)

@@ -163,6 +163,7 @@ def cuSetDevice(device_id: int) -> None:
         raise ValueError(
             f"cuSetDevice: there is no GPU {device_id}; choose from 0 to {cuGetDeviceCount() - 1}"
         )
+    runtime.local.recent.clear()  # They must not be computed along with another GPU's.
     cupy.cuda.Device(device_id).use()
 
 

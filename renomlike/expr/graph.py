@@ -69,9 +69,6 @@ class Term(NamedTuple):
     uses: int = 1
 
 
-NEEDED = 1 << 20
-"""As `Term.uses`, or more: the value is about to be stored in any case."""
-
 Graph = Sequence[Any]
 """Each value once, after its operands: a `Term`, a `Stored` array, or `NUMBER`."""
 
@@ -116,6 +113,7 @@ class Affine(Move):
     Attributes:
         axes: For each axis of the operand: its start, its step, and the axis of the result that
             runs along it. The step is 0 if none does.
+        lengths: How much of each of those axes it takes.
         is_inside: Whether it takes a thin layer far from the edges.
     """
 
@@ -123,7 +121,8 @@ class Affine(Move):
         self.source, self.shape = source, shape
         self.axes = [(a, step, b) if step and shape[b] != 1 else (a, 0, 0) for a, step, b in axes]
         lengths = [shape[axis] if step else 1 for _, step, axis in self.axes]
-        self.covers = tuple(lengths) == source
+        self.lengths = tuple(lengths)
+        self.covers = self.lengths == source
         self.is_part = 2 * math.prod(lengths) <= math.prod(source)
         self.is_inside = any(
             SHORT * n <= whole and SHORT <= start < whole - n - SHORT
@@ -296,6 +295,14 @@ class Reduce:
 
     def length(self, shape: Shape) -> int:
         return _size(shape, self.axes)
+
+
+def is_long(graph: Graph, n: int) -> bool:
+    """Whether a term is a reduction that takes a loop."""
+    term = graph[n]
+    if type(term) is not Term or type(term.op) is not Reduce:
+        return False
+    return term.op.length(graph[term.operands[0]].shape) > SHORT
 
 
 def _size(shape: Shape, axes: Sequence[int]) -> int:

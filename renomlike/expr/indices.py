@@ -66,6 +66,10 @@ class Index:
         """Whether it is sure to lie in ``range(count)``."""
         return self.low >= 0 and self.high < count
 
+    def misses(self, count: int) -> bool:
+        """Whether it is sure not to."""
+        return self.high < 0 or self.low >= count
+
 
 Position = tuple[Index, ...]
 """An index for each axis of an array."""
@@ -100,6 +104,20 @@ def variables(indices: Iterable[Index]) -> set[Var]:
         for atom in index.terms:
             found |= {atom} if isinstance(atom, Var) else variables([atom.base])
     return found
+
+
+def lanes_in(position: Iterable[Index]) -> int:
+    """The range of the variable ``"lane"``, which one thread takes whole; 0 if it is not here."""
+    return max([var.high + 1 for var in variables(position) if var.name == "lane"], default=0)
+
+
+def is_number(index: Index) -> bool:
+    return index.low == index.high
+
+
+def is_fixed(index: Index) -> bool:
+    """Whether it is the same in every thread, and so known when a kernel is compiled."""
+    return all(var.name == "lane" or var.low == var.high for var in variables([index]))
 
 
 def split(index: Index, unit: int) -> tuple[Index, Index] | None:

@@ -1,274 +1,271 @@
-"""Deciding what one kernel computes: what is computed first, and what is stored on the way.
+"""Dividing a graph into kernels.
 
-A kernel walks the positions of its results. Every other value is computed where it is read, unless
-that would repeat too much work; then it is *cut*, and gets a kernel of its own beforehand. A long
-reduction is a loop that a group of threads shares. Several can stand in one kernel, one after
-another, if they belong to the same *rows* of the results.
+First the *goals* are chosen: the results, the long reductions, and the values that would be dear
+to compute wherever they are read. Then goals that walk the same shape are merged, those with the
+most memory traffic in common first. A goal is written out only if another kernel, or something
+outside the graph, reads it.
 """
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
-from ..base import layout
-from ..base.layout import Order, Shape
-from . import indices
-from .graph import (
-    NEEDED,
-    SHORT,
-    Gather,
-    Graph,
-    Move,
-    Place,
-    Reduce,
-    Spread,
-    Term,
-    broadcast,
-    orders,
-)
-from .indices import ZERO, Position, Var
-from .trace import Formula
+from ..base.layout import Order
+from .goals import Goal, dear_terms
+from .graph import Graph, Move, Term, is_long
+from .kernel import Kernel
+from .survey import LARGER, Reads, Survey
 
-# Costs are in instructions. A device runs some sixty while it writes and reads one element.
-_LOAD, _STORE, _LAUNCH = 8, 60, 3e7
-_MOST_PLACES = 12  # How often a kernel's text may hold one value.
-_LARGER = 8  # A value this many times larger than its inputs is not worth storing.
+_MOST_REDUCTIONS, _MOST_GOALS = 16, 96
+_NEIGHBOURS = 12  # With how many other readers of a value a goal is compared.
+_SMALL = 1 << 15  # Elements that take less time than a launch.
 
 
-class Access(NamedTuple):
-    """One way in which a kernel reads a value.
+class _Group:
+    """Goals that can share a kernel.
 
     Attributes:
-        count: How many times, in the whole launch.
-        covers: Whether that takes in every element, whatever the data.
+        lead: The goal whose walk the kernel makes.
+        after: The goals that must be known first, however indirectly.
     """
 
-    count: float  # type: ignore[assignment]
-    covers: bool
+    def __init__(self, goals: list[Goal], after: set[int]) -> None:
+        self.goals, self.after = sorted(goals, key=lambda goal: goal.term), after
+        self.members = {goal.term for goal in goals}
+        self.lead = max(self.goals, key=lambda goal: (goal.size, bool(goal.runs)))
+        self.width = max(goal.width for goal in goals)
+
+    def is_sound(self) -> bool:
+        lead, late = self.lead, set()  # The goals that wait for a loop to end.
+        rows = lead.size
+        for length, is_reduced in lead.runs:
+            rows //= length if is_reduced else 1
+        reductions = [goal for goal in self.goals if goal.runs]
+        if len(reductions) > _MOST_REDUCTIONS or len(self.goals) > _MOST_GOALS:
+            return False
+        for goal in self.goals:
+            is_full = goal.size == lead.size
+            fits = goal.layout == lead.layout if is_full else goal.size == rows
+            if not fits or goal.runs not in ((), lead.runs) or goal.width not in (0, self.width):
+                return False
+            if goal.is_double != lead.is_double:
+                return False
+            inside = self.members & goal.needs.keys()
+            if any(goal.needs[n] not in ((), lead.runs) for n in inside):
+                return False
+            if is_full and late & inside and not lead.has_many_rows():
+                return False
+            if goal.runs or late & inside:
+                late.add(goal.term)
+        return True
 
 
 class Schedule:
-    """The kernel for some terms of a graph.
+    """The kernels for some terms of a graph.
 
     Args:
-        graph: All that the results are made from.
-        results: Terms that broadcast to ``shape``.
-        shape: What the kernel walks.
-        loops: Whether it may hold long reductions.
+        graph: All that the results are made from, and other terms that may be wanted later.
+        results: The terms to store. The long reductions are stored too.
+        order: The results' memory order; None follows their operands.
+        flush: Whether to store as well all that is dear and has consumers outside the graph.
+            Otherwise that happens only where a kernel can do it on its way.
 
     Attributes:
-        cuts: The terms to compute first, in order. If there are any, the rest is of no use.
-        stored: Terms that others will want, each with the loop that computes all of it; 0 is none.
-        stages: For each term, the number of loops that must run before it is known.
-        reductions: The long reductions.
-        rows: The axes that those keep.
+        kernels: In the order in which to run them. Their terms are numbered as in the graph, and
+            each comes with the terms that it computes or reads.
     """
 
-    def __init__(self, graph: Graph, results: Sequence[int], shape: Shape, loops: bool) -> None:
-        self.graph, self.results, self.shape, self._loops = graph, results, shape, loops
-        self.orders = orders(graph)
-        self.sizes = [math.prod(term.shape) for term in graph]
-        self.cuts: list[int] = []
-        self.stored: dict[int, int] = {}
-        self.reductions: list[int] = []
-        self.rows: Shape = ()
-        self._axes = tuple(indices.variable(f"axis {a}", n) for a, n in enumerate(shape))
-        self._accesses: list[dict[tuple[Position, int], Access]] = [{} for _ in graph]
-        self._measure()
-        if 0 not in shape:
-            self._walk()
-            if not self.cuts:
-                self._choose_stores()
+    def __init__(
+        self, graph: Graph, results: Sequence[int], order: Order | None = None, flush: bool = False
+    ) -> None:
+        self.graph, self.survey = graph, Survey(graph)
+        for n in results if order else ():
+            self.survey.orders[n] = order
+        terms = [n for n, term in enumerate(graph) if type(term) is Term]
+        inside = Counter(j for n in terms for j in graph[n].operands)
+        self._wanted = {n for n in terms if graph[n].uses > inside[n] or not inside[n]}
+        self._roots = {*results, *(n for n in terms if is_long(graph, n))}
+        self._choose_goals({n for n in terms if inside[n] > 1} | self._wanted, flush)
 
-    def order_of(self, n: int) -> Order:
-        """The memory order that a term gets if it is stored."""
-        return self.orders[n] or layout.row_major(len(self.graph[n].shape))
+        self._groups: dict[int, _Group] = {}
+        for n in sorted(self._needed & self._goals.keys()):
+            self._groups[n] = self._alone(self._goals[n])
+        for a, b in self._pairs():
+            self._merge(self._groups[a], self._groups[b])
+        self._dissolve()
+        for n in sorted(self._goals.keys() - self._needed):
+            self._ride(self._goals[n])
+        self.kernels = self._kernels()
 
-    def is_long(self, n: int) -> bool:
-        term = self.graph[n]
-        if type(term) is not Term or type(term.op) is not Reduce:
-            return False
-        return self.sizes[term.operands[0]] > SHORT * self.sizes[n]
+    def _choose_goals(self, shared: set[int], flush: bool) -> None:
+        survey, graph = self.survey, self.graph
+        reads: dict[int, Reads] = {}
+        if flush:
+            reads = {n: survey.whole(n) for n in self._wanted}
+        self._barriers = survey.barriers(reads, self._roots)
+        dear = set(dear_terms(survey, self._barriers, shared))
+        if flush:
+            self._roots |= self._reached(self._wanted, self._barriers | dear)
+        self._needed = set(self._roots)
+        for n in reversed(range(len(graph))):
+            if n in self._needed and type(graph[n]) is Term:
+                self._needed.update(graph[n].operands)
+        # A goal that need not be computed now is left alone unless it is a plain formula.
+        optional = {n for n in dear - self._needed if self._is_plain(n, dear)}
+        self._goals: dict[int, Goal] = {}
+        for n in sorted(self._barriers | dear & self._needed | optional):
+            self._goals[n] = Goal(survey, n, self._goals)
 
-    def is_inflated(self, n: int) -> bool:
-        """Whether a term is much larger than what it is made from, as all pairs of points are."""
-        return self.sizes[n] >= _LARGER * max(sum(self.inputs[n].values()), 4096)
-
-    def inner(self, n: int) -> Shape:
-        """The lengths of the axes that a reduction keeps, and that are faster than all others."""
-        term = self.graph[n]
-        shape, lengths = self.graph[term.operands[0]].shape, []
-        for axis in reversed(self.order_of(term.operands[0])):
-            if shape[axis] > 1 and axis in term.op.axes:
-                break
-            lengths += [shape[axis]] * (shape[axis] > 1)
-        return tuple(reversed(lengths))
-
-    def has_many_rows(self, n: int) -> bool:
-        """Whether a reduction fills the device with one block to each row, or is too small to."""
-        rows, total = self.sizes[n], self.sizes[self.graph[n].operands[0]]
-        least = 8192 if math.prod(self.inner(n)) > SHORT else 128
-        return total <= 1 << 14 or (rows >= least and total <= rows << 16)
-
-    def _measure(self) -> None:
-        """For each term: the elements of each array under it, its stage, and its own cost.
-
-        That cost leaves out what is shared with other consumers, which is judged for itself.
-        """
-        self.inputs: list[dict[int, int]] = []
-        self.stages: list[int] = []
-        self._costs: list[float] = []
-        for n, term in enumerate(self.graph):
-            if type(term) is not Term:
-                self.inputs.append({n: self.sizes[n]})
-                self.stages.append(0)
-                self._costs.append(0)
-                continue
-            inputs, cost = {}, term.op.cost if type(term.op) is Formula else 0
-            for j in set(term.operands):
-                inputs |= self.inputs[j]
-                is_shared = type(self.graph[j]) is not Term or self.graph[j].uses > 1
-                is_large = self.sizes[j] * _LARGER >= self.sizes[n]
-                cost += (_LOAD if is_large else 1) if is_shared else self._costs[j]
-            if type(term.op) is Reduce:
-                cost = (cost + 1) * self.sizes[term.operands[0]] / max(self.sizes[n], 1)
-            self.inputs.append(inputs)
-            self._costs.append(cost)
-            stage = max((self.stages[j] for j in term.operands), default=0)
-            self.stages.append(stage + self.is_long(n))
-
-    def _walk(self) -> None:
-        """Follow the reads from the results down, and stop at each term that is cut."""
-        whole = Access(math.prod(self.shape), True)
-        for n in self.results:
-            self._accesses[n][broadcast(self._axes, self.graph[n].shape), 0] = whole
-        under_cuts: set[int] = set()  # Their kernels may store these, so they are judged later.
-        for n, term in reversed(list(enumerate(self.graph))):
-            if type(term) is not Term:
-                continue
-            if n in under_cuts:
-                under_cuts.update(term.operands)
-            elif self._repeats_too_much(n) or (self.is_long(n) and not self._joins_rows(n)):
-                self.cuts.insert(0, n)
-                under_cuts.update(term.operands)
-            else:
-                for (position, loop), access in self._accesses[n].items():
-                    self._read_operands(n, position, loop, access)
-
-    def _read_operands(self, n: int, position: Position, loop: int, access: Access) -> None:
-        graph, (count, covers) = self.graph, access
-        op, operands = graph[n][:2]
-        first = operands[0] if operands else 0
-        reads: list[tuple[int, Position, float, bool]] = []
-        if isinstance(op, Move):
-            reads = [(first, op.locate(position), count, covers and op.covers)]
-        elif type(op) is Place:
-            for j, place in zip(operands, op.places, strict=True):
-                share = count * math.prod(place.shape) / self.sizes[n]
-                reads += [(j, broadcast(place.invert(position)[0], graph[j].shape), share, False)]
-        elif type(op) is Reduce:
-            source, is_long = graph[first].shape, self.is_long(n)
-            loop = self.stages[n] if is_long else loop
-            along = indices.variable(f"loop {loop}" if is_long else "short", op.length(source))
-            count = self.sizes[first] if is_long else count * op.length(source)
-            position = indices.unravel(along, source, op.axes, position)
-            reads = [(first, position, count, covers and is_long)]
-        else:
-            covers = covers and type(op) is not Spread
-            reads = [(j, broadcast(position, graph[j].shape), count, covers) for j in operands]
-            if type(op) is Gather:
-                picked = indices.variable(f"id {n}", graph[first].shape[op.axis])
-                position = (*position[: op.axis], picked, *position[op.axis + 1 :])
-                reads[0] = first, broadcast(position, graph[first].shape), count, False
-        for j, position, count, covers in reads:
-            if self.sizes[j] < self.sizes[n] <= SHORT * self.sizes[j] and self.is_inflated(j):
-                count *= self.sizes[j] / self.sizes[n]  # One thread takes the whole short axis.
-            self._accesses[j].setdefault((position, loop), Access(count, covers))
-
-    def _repeats_too_much(self, n: int) -> bool:
-        accesses, size = self._accesses[n], self.sizes[n]
-        if isinstance(self.graph[n].op, Move) or not size:
-            return False
-        by_loop: dict[int, float] = {}  # A row is still in the cache when the next loop reads it.
-        for (_, loop), access in accesses.items():
-            by_loop[loop] = by_loop.get(loop, 0) + access.count
-        repeats = max(by_loop.values()) - size
-        if self.is_inflated(n):
-            widest = max(access.count for access in accesses.values())
-            if widest <= _LARGER * size:
-                return len(accesses) > 4 * _MOST_PLACES
-        if len(accesses) > _MOST_PLACES:
-            return True
-        if repeats <= size / 4 or (self.stages[n] and self._rows_of(n) is not None):
-            return False
-        allowed = _STORE * size + _LAUNCH * (len(accesses) == 1)
-        return bool(self.stages[n]) or repeats * (self._costs[n] - _LOAD - 2) > allowed
-
-    def _rows_of(self, n: int) -> Shape | None:
-        """The axes of the kernel that a term has exactly one element for, if it is read so."""
-        positions = {position for position, _ in self._accesses[n]}
-        if len(positions) > 1 or not all(access.covers for access in self._accesses[n].values()):
-            return None
-        found = indices.variables(*positions)
-        axes = tuple(a for a, i in enumerate(self._axes) if i is not ZERO and found >= set(i.terms))
-        exact = len(axes) == len(found) and _volume(found) == self.sizes[n]
-        return axes if exact else None
-
-    def _joins_rows(self, n: int) -> bool:
-        """Make a long reduction a loop of this kernel, if it can be one."""
-        rows = self._rows_of(n)
-        if rows is None or not self._loops:
-            return False
-        total = self.sizes[self.graph[n].operands[0]]
-        if self.reductions:
-            first = self.reductions[0]
-            if rows != self.rows or total != self.sizes[self.graph[first].operands[0]]:
-                return False
-            if bool(self.inner(n)) != bool(self.inner(first)):
-                return False
-        is_last = self.sizes[n] == math.prod(self.shape)
-        if not is_last and total != math.prod(self.shape):
-            return False
-        is_alone = is_last and not any(loop for _, loop in self._accesses[n])
-        if not self.has_many_rows(n) and not is_alone:
-            return False
-        self.rows = rows
-        self.reductions.append(n)
+    def _is_plain(self, n: int, dear: set[int]) -> bool:
+        """Whether all that is computed just for this term is computed once for each element."""
+        survey, reads = self.survey, {n: self.survey.whole(n)}
+        for j in reversed(range(n + 1)):
+            if j in reads and type(self.graph[j]) is Term and j not in self._needed:
+                is_once = len(reads[j]) == 1 and LARGER * survey.sizes[j] >= survey.sizes[n]
+                if not (is_once or survey.sizes[j] == 1 or survey.is_view(j)):
+                    return False
+                survey.follow(reads, j, reads[j])
         return True
 
-    def _choose_stores(self) -> None:
-        """Store a value that is wanted later if computing it again would read more."""
-        graph, inside = self.graph, [0] * len(self.graph)
-        terms = [(n, term) for n, term in enumerate(graph) if type(term) is Term]
-        for _, term in terms:
-            for j in term.operands:
-                inside[j] += 1
-        wanted = {n for n, term in terms if term.uses > inside[n] and n not in self.results}
-        reads = [{n: size * graph[n].dtype.itemsize} for n, size in enumerate(self.sizes)]
-        for n, term in terms:
-            own, read = reads[n][n], {}
-            for j in term.operands:
-                is_part = isinstance(term.op, Move | Gather) and self.sizes[n] < self.sizes[j]
-                share = self.sizes[n] / self.sizes[j] if is_part else 1
-                read |= {source: size * share for source, size in reads[j].items()}
-            is_wanted = n in wanted or (wanted and self.is_long(n) and n not in self.results)
-            is_worth = is_wanted and (term.uses >= NEEDED or sum(read.values()) > 1.6 * own)
-            loop = self._whole_in(n) if is_worth else None
-            if loop is None:
-                reads[n] = read
-            else:
-                self.stored[n] = loop
+    def _reached(self, terms: Iterable[int], ends: Iterable[int]) -> set[int]:
+        """The first of ``ends`` on each way down from the terms."""
+        return self._under(terms, ends := set(ends)) & ends
 
-    def _whole_in(self, n: int) -> int | None:
-        """A loop in which each element of a term is computed by just one thread, or one group."""
-        loops = [loop for _, loop in self._accesses[n]]
-        for (position, loop), access in self._accesses[n].items():
-            is_whole = access.covers and _volume(indices.variables(position)) == self.sizes[n]
-            is_row = self.reductions and self._rows_of(n) == self.rows
-            if is_whole and loops.count(loop) == 1 and (access.count == self.sizes[n] or is_row):
-                return loop
-        return None
+    def _under(self, terms: Iterable[int], ends: set[int]) -> set[int]:
+        found, stack = set(), list(terms)
+        while stack:
+            if (n := stack.pop()) not in found:
+                found.add(n)
+                if n not in ends and type(self.graph[n]) is Term:
+                    stack += self.graph[n].operands
+        return found
+
+    # ---- Merging ----
+
+    def _alone(self, goal: Goal) -> _Group:
+        needs = [self._groups[n] for n in goal.needs]
+        return _Group([goal], set().union(*(group.after | group.members for group in needs)))
+
+    def _pairs(self) -> list[tuple[int, int]]:
+        """The goals that have something in common; the most, and then the nearest, first."""
+        readers, common = defaultdict(list), Counter[tuple[int, int]]()
+        for n in self._groups:
+            goal = self._goals[n]
+            for j in goal.terms:
+                size = self.survey.sizes[j]
+                if j in self._goals or LARGER * size >= goal.size or goal.size <= _SMALL:
+                    readers[j].append(n)
+        for j, goals in readers.items():
+            for k, a in enumerate(goals):
+                for b in goals[k + 1 : k + 1 + _NEIGHBOURS]:
+                    common[a, b] += self.survey.sizes[j] * (2 if a == j else 1)
+        return sorted(common, key=lambda pair: (-common[pair], pair[1] - pair[0], pair))
+
+    def _merge(self, a: _Group, b: _Group) -> bool:
+        if a is b:
+            return True
+        members = a.members | b.members
+        after = (a.after | b.after) - members
+        if any(self._groups[n].after & members for n in after):
+            return False
+        merged = _Group(a.goals + b.goals, after)
+        if not merged.is_sound():
+            return False
+        self._groups.update(dict.fromkeys(members, merged))
+        for group in set(self._groups.values()):
+            if group.after & members:
+                group.after |= after | members
+        return True
+
+    def _dissolve(self) -> None:
+        """Drop the kernels that save less than they cost. Their readers compute those values."""
+        for group in sorted(set(self._groups.values()), key=lambda group: -group.lead.term):
+            if group.members.isdisjoint(self._barriers | self._roots):
+                others = [self._groups[n] for n in self._groups if n not in group.members]
+                readers = {g for g in others if any(group.members & x.terms for x in g.goals)}
+                uses = len(readers) + bool(
+                    self._reached(self._wanted, self._groups) & group.members
+                )
+                if uses < 2 or group.lead.size * max(group.width, 1) <= _SMALL:
+                    for n in group.members:
+                        del self._groups[n]
+                    self._inline(group)
+
+    def _inline(self, gone: _Group) -> None:
+        terms = set().union(*(goal.terms for goal in gone.goals))
+        needs = {n: None for goal in gone.goals for n in goal.needs if n not in gone.members}
+        for goal in self._goals.values():
+            if gone.members & goal.needs.keys():
+                goal.terms |= terms
+                goal.needs = {n: r for n, r in goal.needs.items() if n not in gone.members} | needs
+        for group in self._groups.values():
+            group.after -= gone.members
+
+    def _ride(self, goal: Goal) -> None:
+        """Compute a goal ahead of need, if a kernel has at hand twice the bytes that it takes."""
+        if not goal.needs.keys() <= self._groups.keys():
+            return
+
+        def bytes_of(n: int) -> int:
+            return self.survey.sizes[n] * self.graph[n].dtype.itemsize
+
+        stored = [j for j in goal.terms if j in goal.needs or type(self.graph[j]) is not Term]
+        alone = self._alone(goal)
+        for group in dict.fromkeys(self._groups.values()):
+            at_hand = {j for other in group.goals for j in other.terms}.intersection(stored)
+            saved = sum(bytes_of(j) * (2 if j in group.members else 1) for j in at_hand)
+            if saved >= 2 * bytes_of(goal.term) and self._merge(group, alone):
+                return
+
+    # ---- The result ----
+
+    def _in_order(self) -> Iterator[_Group]:
+        """As near to the program's order as may be, which frees memory as early as it does."""
+        left = sorted(set(self._groups.values()), key=lambda group: max(group.members))
+        done: set[int] = set()
+        while left:
+            group = next(group for group in left if group.after <= done)
+            left.remove(group)
+            done |= group.members
+            yield group
+
+    def _kernels(self) -> list[tuple[Kernel, list[int]]]:
+        goals, kernels = set(self._groups), []
+        read = self._roots | self._reached(self._wanted, goals)
+        for group in reversed(list(self._in_order())):
+            if results := sorted(group.members & read):
+                terms = self._under(results, goals - group.members)
+                read |= terms & goals
+                lead, across = group.lead, tuple(self._across(group))
+                axes = tuple(axis for axis in lead.axes if lead.shape[axis] > 1)
+                walk = lead.shape, lead.order, axes, group.width, across
+                kernels.append((Kernel(self.graph, tuple(results), *walk), sorted(terms)))
+        return kernels[::-1]
+
+    def _across(self, group: _Group) -> Iterator[int | None]:
+        for n, axis in enumerate(self.survey.across):
+            axis = self._goals[n].across if n in group.members else axis
+            yield axis if axis is not None and self.graph[n].shape[axis] == group.width else None
 
 
-def _volume(variables: set[Var]) -> int:
-    return math.prod(var.high + 1 for var in variables)
+def narrowest(graph: Graph) -> int:
+    """How many of the first terms to compute now, to leave the least between them and the rest.
+
+    It lies in the later half. The terms after it show which earlier values a loop carries on.
+    """
+    survey, last = Survey(graph), {}
+    terms = [n for n, term in enumerate(graph) if type(term) is Term]
+    for n in terms:
+        for j in graph[n].operands:
+            while type(graph[j]) is Term and isinstance(graph[j].op, Move):
+                j = graph[j].operands[0]
+            last[j] = n
+    barriers = survey.barriers({n: survey.whole(n) for n in terms if not graph[n].uses})
+    changes = [0] * (len(graph) + 1)
+    for n in last.keys() & set(terms) - barriers:
+        size = survey.sizes[n] * (LARGER if survey.inflated[n] else 1)
+        changes[n + 1] += size
+        changes[last[n] + 1] -= size
+    crossing = list(itertools.accumulate(changes))
+    choices = terms[len(terms) // 2 : len(terms) * 7 // 8] or terms[-1:]
+    return min(reversed(choices), key=lambda n: crossing[n + 1]) + 1

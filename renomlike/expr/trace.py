@@ -20,6 +20,7 @@ FUNCTIONS = frozenset(
 )
 """The other ufuncs that a lowering must know."""
 
+_COMPARISONS = "greater", "greater_equal", "less", "less_equal", "equal", "not_equal"
 _FUNCTION_COST = 12
 
 
@@ -123,6 +124,7 @@ class Formula:
         steps: What it is made from, `in_order`. The result comes last.
         used: The positions of the arguments that appear. They are its operands, in this order.
         cost: About how many instructions it takes.
+        compares: Whether it holds a comparison.
     """
 
     def __init__(self, result: Any, used: Iterable[int] | None = None) -> None:
@@ -131,6 +133,7 @@ class Formula:
         self.used = sorted({name for name in inputs if type(name) is int} if used is None else used)
         names = [step.name for step in self.steps if step.args]
         self.cost = sum(_FUNCTION_COST if name in FUNCTIONS else 1 for name in names)
+        self.compares = any(type(name) is str and name in _COMPARISONS for name in names)
         self.is_copy = len(self.steps) == len(self.used) == 1
 
     @classmethod

@@ -18,7 +18,6 @@ from renomlike.cuda.lowering import codegen
 from renomlike.cuda.lowering.body import Output
 from renomlike.cuda.runtime import binding, compiler
 from renomlike.expr.graph import NUMBER, Stored
-from renomlike.expr.schedule import Schedule
 
 from . import samples
 
@@ -46,8 +45,8 @@ def source_macros(dtype):
     layouts = [((4, 16), (16, 1)), ((16,), (1,)), ((4, 16), (1, 4)), ((), ())]
     leaves = [Stored(shape, dtype, steps) for shape, steps in layouts]
     term = "maximum({0} * {1} + {2}, {3}) * {4}", (0, 1, 2, 3, 4), (4, 16), dtype, 0
-    schedule = Schedule(codegen.parse((*leaves, NUMBER, term)), (5, 0, 1, 2), (4, 16), loops=False)
-    return codegen.reader(schedule, [Output(0, leaves[0])], (0, 1), 16).macros
+    kernel = codegen.walk((*leaves, NUMBER, term), (5, 0, 1, 2), (4, 16), (0, 1))
+    return codegen.reader(kernel, [Output(0, leaves[0])], 16).macros
 
 
 def test_every_kernel_file_has_a_sample():

@@ -41,7 +41,7 @@ def test_any_strides_and_axes(data, shape):
     value = fusion.defer("{0} * {1} + {2}", (device_a, device_b, 2.0), shape, a.dtype)
     expected = np.broadcast_to(a * b + 2, shape)
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-    total = fusion.force(fusion.reduce("sum", value, axes, a.dtype, shape=kept, needed=True))
+    total = fusion.force(fusion.reduce("sum", value, axes, a.dtype, shape=kept))
     assert_close(total.get(), expected.sum(axes, np.float64, keepdims=True))
     assert_close(fusion.force(value).get(), expected)
 

@@ -43,18 +43,18 @@ class Passes:
         if fusion.is_waiting(first):
             writer, sources = fusion.prepare(first, order)
             if not writer.is_bare:
-                writer.launch(sources)
+                writer(sources)
                 writer, sources = None, ()
         else:
             operands[0] = fusion.buffer(first, order)
         memories = *map(_MEMORY, operands + results), scratch
-        key = self, writer, *map(_ADDRESS, (*memories, *sources))
+        key = self, writer, *map(_ADDRESS, (*memories, *sources[:-1]))
         replay.run(key, self._launch, writer, sources, memories)
         return results
 
     def _launch(self, writer: Any, sources: Sequence[Any], memories: Sequence[Any]) -> None:
         if writer is not None:
-            writer.launch(sources)
+            writer(sources)
         results = memories[-1 - len(self._jobs) : -1]
         with self._handle._visiting():
             for (plan, a, b), result in zip(self._jobs, results, strict=True):

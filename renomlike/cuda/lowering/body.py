@@ -15,11 +15,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ...base import layout
 from ...base.dtypes import FLOAT32, FLOAT64
 from ...expr import indices
 from ...expr.graph import (
     NUMBER,
+    SHORT,
     Bound,
     Gather,
     Move,
@@ -30,9 +30,11 @@ from ...expr.graph import (
     Term,
     broadcast,
     flatten,
+    is_long,
 )
 from ...expr.indices import Atom, Digit, Index, Position, Var
-from ...expr.schedule import Schedule
+from ...expr.kernel import Kernel
+from ...expr.survey import in_lanes
 from ..runtime import compiler
 from . import scalars
 
@@ -68,7 +70,7 @@ class Output(NamedTuple):
 
 
 class Body:
-    """Writes the statements for the terms of a schedule.
+    """Writes the statements for the terms of a kernel.
 
     Attributes:
         levels: The statements so far.
@@ -78,19 +80,14 @@ class Body:
         packed: How many arrays are read or written whole lanes at once; ``apart``, lane by lane.
     """
 
-    def __init__(self, schedule: Schedule, outputs: Sequence[Output], lanes: int) -> None:
-        self.schedule, self.graph, self.outputs, self.lanes = (
-            schedule,
-            schedule.graph,
-            outputs,
-            lanes,
-        )
-        self.compute = compute_type(schedule, outputs)
+    def __init__(self, kernel: Kernel, outputs: Sequence[Output], lanes: int) -> None:
+        self.kernel, self.graph, self.outputs, self.lanes = kernel, kernel.graph, outputs, lanes
+        self.compute = compute_type(kernel, outputs)
+        self.numbers = [n for n, term in enumerate(self.graph) if term is NUMBER]
         arrays = [term for term in self.graph if type(term) is not Term]
         arrays += [output.stored for output in outputs]
-        self.is_narrow = (
-            max(math.prod(schedule.shape), *schedule.sizes, *map(_reach, arrays)) < 2**29
-        )
+        shapes = kernel.shape, *(term.shape for term in self.graph)
+        self.is_narrow = max([*map(math.prod, shapes), *map(_reach, arrays)]) < 2**29
         self.lane = indices.variable("lane", lanes)
         self.levels: dict[int, list[str]] = defaultdict(list)
         self.names = {"lane": Value("k_", 0, True)}
@@ -109,12 +106,11 @@ class Body:
             for j, output in enumerate(self.outputs)
         ]
         parameters = [
-            f", const double p{n}"
-            if term is NUMBER
-            else f", const {compiler.c_type(term.dtype)}* __restrict__ p{n}"
+            f", const {compiler.c_type(term.dtype)}* __restrict__ p{n}"
             for n, term in enumerate(self.graph)
-            if type(term) is not Term
+            if type(term) is not Term and term is not NUMBER
         ]
+        parameters += [", const Numbers c_"] if self.numbers else []
         whole = "int" if self.is_narrow else "long long"
         return compiler.define(
             T=self.compute,
@@ -124,6 +120,7 @@ class Body:
             **others,
         ) + (
             f"typedef {whole} Offset;\ntypedef unsigned {whole} Index;\n"
+            f"struct Numbers {{ T n[{max(len(self.numbers), 1)}]; }};\n"
             f"struct Sizes {{ Offset n[{len(self._sizes) + 1}]; }};\n"
         )
 
@@ -167,13 +164,20 @@ class Body:
     def index(self, index: Index) -> Value:
         if index not in self._known:
             atoms = list(map(self._atom, index.terms))
+            number = str if self._is_small(index) else self._factor
             parts = [
-                atom.code if n == 1 else f"{atom.code} * {self._factor(n)}"
+                atom.code if n == 1 else f"{atom.code} * {number(n)}"
                 for atom, n in zip(atoms, index.terms.values(), strict=True)
             ]
-            parts += [self.size(index.offset)] if index.offset else []
+            if index.offset:
+                parts.append(str(index.offset) if number is str else self.size(index.offset))
             self._known[index] = self.let("Offset", " + ".join(parts) or "0", atoms)
         return self._known[index]
+
+    def _is_small(self, index: Index) -> bool:
+        """Whether an index only chooses among the lanes, so belongs in the text."""
+        is_lane = self.kernel.width and index.terms and indices.is_fixed(index)
+        return bool(is_lane) and index.low >= -SHORT and index.high <= 2 * SHORT
 
     def _factor(self, n: int) -> str:
         return str(n) if n in (-1, self.lanes) else self.size(n)
@@ -188,7 +192,7 @@ class Body:
     def _digit(self, digit: Digit) -> Value:
         index, unit, count = digit
         base, high = self.index(index), index.high
-        if indices.variables([index]) <= set(self.lane.terms) and not index.offset:
+        if self._is_small(index) or (indices.is_fixed(index) and not index.offset):
             return self.let("Offset", f"{base.code} / {unit} % {count}", [base])
         if self.period and index == self.period[0]:
             _, period, column = self.period
@@ -237,7 +241,8 @@ class Body:
             if bound not in self._known:
                 index, count = bound
                 value = self.index((count % self.lanes == 0 and self._pack(index)) or index)
-                code = f"Index({value.code}) < Index({self.size(count)})"
+                length = count if self._is_small(index) else self.size(count)
+                code = f"Index({value.code}) < Index({length})"
                 self._known[bound] = self.let("bool", code, [value])
             test = self._known[bound]
             mask = self.let("bool", f"{mask.code} && {test.code}", [mask, test]) if mask else test
@@ -245,63 +250,57 @@ class Body:
 
     # ---- Values ----
 
-    def value(self, n: int, position: Position, mask: Value | None = None, loop: int = 0) -> Value:
+    def value(self, n: int, position: Position, mask: Value | None = None) -> Value:
         """A term's value at a position of anything that it broadcasts to.
 
-        Args:
-            n: The term.
-            position: Where.
-            mask: Where it is false, the position may be out of bounds and the value is not used.
-            loop: Which reduction's loop asks; 0 for none.
+        Where the mask is false, the position may be out of bounds and the value is not used.
         """
-        term = self.graph[n]
+        term, axis = self.graph[n], self.kernel.short_axis(n)
         position = broadcast(position, term.shape)
+        if mask and all(map(Index.within, position, term.shape)):
+            mask = None
+        if axis is not None and not (mask and mask.varies):
+            whole = in_lanes(position, term.shape, axis)
+            if whole is not position and position[axis].within(self.lanes):
+                code, level, _ = self.value(n, whole, mask)
+                return Value(code.replace("[k_]", f"[{position[axis].low}]"), level)
         if type(term) is not Term:
             return self._load(n, position, mask)
-        key = n, position, mask, loop
+        key = (n,) if is_long(self.graph, n) else (n, position, mask)
         if key not in self._known:
-            self._known[key] = self._compute(n, term, position, mask, loop)
-        if (
-            mask is None
-            and self.schedule.stored.get(n) == loop
-            and ("stored", n) not in self._known
-        ):
-            self._known["stored", n] = self._known[key]
-            self.store(
-                [output.term for output in self.outputs].index(n), self._known[key], position
-            )
+            self._known[key] = self._compute(n, term, position, mask)
         return self._known[key]
 
-    def _compute(self, n: int, term: Term, at: Position, mask: Value | None, loop: int) -> Value:
+    def _compute(self, n: int, term: Term, at: Position, mask: Value | None) -> Value:
         op, operands = term.op, term.operands
         if isinstance(op, Move):
-            return self.value(operands[0], op.locate(at), mask, loop)
+            return self.value(operands[0], op.locate(at), mask)
         if type(op) is Gather:
             length = self.graph[operands[0]].shape[op.axis]
             at = self._picked(
-                at, op.axis, length, self.value(operands[1], at, mask, loop), mask, operands[2]
+                at, op.axis, length, self.value(operands[1], at, mask), mask, operands[2]
             )
-            return self.value(operands[0], at, mask, loop)
+            return self.value(operands[0], at, mask)
         if type(op) is Spread:
-            value, chosen = (self.value(j, at, mask, loop) for j in operands)
+            value, chosen = (self.value(j, at, mask) for j in operands)
             here = self.index(flatten(at, term.shape, op.axes))
             code = f"{here.code} == {chosen.code} ? T({value.code}) : T(0)"
             return self.let("T", code, [here, chosen, value])
         if type(op) is Place:
-            return self._placed(term, at, mask, loop)
+            return self._placed(term, at, mask)
         if type(op) is Reduce:
-            return (
-                self.looped(n, at)
-                if self.schedule.is_long(n)
-                else self._unrolled(term, at, mask, loop)
-            )
+            return self.looped(n) if is_long(self.graph, n) else self._unrolled(term, at, mask)
         before, code, inputs = scalars.template(op)
-        values = [
-            self._load(j, broadcast(at, self.graph[j].shape), mask, row)
-            if row
-            else self.value(j, at, mask, loop)
-            for j, row in ((operands[k], row) for k, row in inputs)
-        ]
+        values = []
+        for k, row in inputs:
+            j, operand = operands[k], self.graph[operands[k]]
+            if row:
+                values.append(self._load(j, broadcast(at, operand.shape), mask, row))
+                continue
+            values.append(value := self.value(j, at, mask))
+            if op.compares and type(operand) is Term and operand.dtype.itemsize == 2:
+                # It must equal the same value where that was stored, as in ``x == x.max()``.
+                values[-1] = value._replace(code=f"{compiler.c_type(operand.dtype)}({value.code})")
         codes = [f"T({value.code})" for value in values]
         return self.let("T", code.format(*codes), values, before.format(*codes))
 
@@ -318,26 +317,26 @@ class Body:
         self.names[checked.code] = checked
         return (*at[:axis], indices.variable(checked.code, max(length, 2)), *at[axis + 1 :])
 
-    def _placed(self, term: Term, at: Position, mask: Value | None, loop: int) -> Value:
+    def _placed(self, term: Term, at: Position, mask: Value | None) -> Value:
         total = Value("T(0)")
         for j, place in zip(term.operands, term.op.places, strict=True):
             position, bounds = place.invert(at)
-            if any(index.high < 0 or index.low >= count for index, count in bounds):
+            if any(index.misses(count) for index, count in bounds):
                 continue
             here = self._holds(bounds, mask) if bounds else None
-            value = self.value(j, position, here or mask, loop)
+            value = self.value(j, position, here or mask)
             code = f"{total.code} + T({value.code})" if term.op.adds else f"T({value.code})"
             code = f"{here.code} ? {code} : {total.code}" if here else code
             total = self.let("T", code, [total, value, here] if here else [total, value])
         return total
 
-    def _unrolled(self, term: Term, at: Position, mask: Value | None, loop: int) -> Value:
+    def _unrolled(self, term: Term, at: Position, mask: Value | None) -> Value:
         (source,), op = term.operands, term.op
         values, position = [], list(at)
         for steps in np.ndindex(*(self.graph[source].shape[axis] for axis in op.axes)):
             for axis, step in zip(op.axes, steps, strict=True):
                 position[axis] = indices.literal(step)
-            values.append(self.value(source, tuple(position), mask, loop))
+            values.append(self.value(source, tuple(position), mask))
         codes = [f"T({value.code})" for value in values]
         if op.kind != "argmax":
             return self.let("T", functools.reduce(_COMBINE[op.kind].format, codes), values)
@@ -347,14 +346,14 @@ class Body:
         )
         return self.let("Offset", "place_", values, before)
 
-    def looped(self, n: int, at: Position) -> Value:
+    def looped(self, n: int) -> Value:
         """The value of a long reduction."""
         raise NotImplementedError
 
     def _load(self, n: int, position: Position, mask: Value | None, row: int = 0) -> Value:
         array = self.graph[n]
         if array is NUMBER:
-            return self.let("T", f"T(p{n})", [])
+            return Value(f"c_.n[{self.numbers.index(n)}]")
         start = array.start + row * array.pitch // array.dtype.itemsize
         address = indices.ravel(position, array.steps, start)
         if all(map(Index.within, position, array.shape)):
@@ -374,7 +373,7 @@ class Body:
         else:
             code = f"({c_type})p{n}[{where.code}]"
             value = self.let(c_type, f"{mask.code} ? {code} : 0" if mask else code, [where, *masks])
-        if self.schedule.sizes[n] * 8 >= math.prod(self.schedule.shape):
+        if math.prod(array.shape) * 8 >= math.prod(self.kernel.shape):
             self.packed += bool(pack)
             self.apart += where.varies
         self._known[key] = value
@@ -409,10 +408,6 @@ class Body:
         """The condition under which a thread stores at a level."""
         return ""
 
-    def walk(self, flat: Index, order: layout.Order) -> Position:
-        """The position that is number ``flat`` among some of the kernel's axes."""
-        return indices.unravel(flat, self.schedule.shape, order)
-
 
 def _held_as(dtype: np.dtype) -> str:
     return "long long" if dtype.kind in "iu" else "T"
@@ -422,15 +417,15 @@ def _reach(array: Stored) -> int:
     return sum(n * abs(step) for n, step in zip(array.shape, array.steps, strict=True) if n > 1)
 
 
-def compute_type(schedule: Schedule, outputs: Sequence[Output]) -> np.dtype:
-    arrays = [*schedule.graph, *(output.stored for output in outputs)]
+def compute_type(kernel: Kernel, outputs: Sequence[Output]) -> np.dtype:
+    arrays = [*kernel.graph, *(output.stored for output in outputs)]
     return FLOAT64 if any(array.dtype == FLOAT64 for array in arrays) else FLOAT32
 
 
-def widest_lanes(schedule: Schedule, outputs: Sequence[Output]) -> int:
+def widest_lanes(kernel: Kernel, outputs: Sequence[Output]) -> int:
     """How many elements of the narrowest float type make 16 bytes."""
-    if compute_type(schedule, outputs) == FLOAT64:
+    if compute_type(kernel, outputs) == FLOAT64:
         return 2
-    arrays = [term for term in schedule.graph if type(term) is not Term]
+    arrays = [term for term in kernel.graph if type(term) is not Term]
     arrays += [output.stored for output in outputs]
     return 8 if any(array.dtype.itemsize == 2 for array in arrays) else 4

@@ -16,13 +16,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...base import layout
-from ...base.layout import Order
+from ...base.layout import Order, Shape
 from ...expr import graph, indices
 from ...expr.graph import Graph
 from ...expr.indices import Position
-from ...expr.schedule import Schedule
+from ...expr.kernel import Kernel
 from . import scalars
 from .body import Body, Output, Value, widest_lanes
+
+_LIGHT = 64  # Statements up to which a kernel waits for memory and not for arithmetic.
 
 
 class Code(NamedTuple):
@@ -48,49 +50,48 @@ def parse(terms: Sequence[Any]) -> Graph:
     )
 
 
-def natural_order(schedule: Schedule) -> Order:
-    """The order of the first result that has one."""
-    for n in schedule.results:
-        if schedule.graph[n].shape == schedule.shape and schedule.orders[n]:
-            return schedule.order_of(n)
-    return layout.row_major(len(schedule.shape))
+def walk(terms: tuple, results: tuple[int, ...], shape: Shape, order: Order | None) -> Kernel:
+    """The kernel for terms that broadcast to a shape. By default it follows their order."""
+    parsed = tuple(parse(terms))
+    if order is None:
+        orders = graph.orders(parsed)
+        found = [orders[n] for n in results if parsed[n].shape == shape]
+        order = next(filter(None, found), layout.row_major(len(shape)))
+    return Kernel(parsed, results, shape, order)
 
 
 class _Flat(Body):
-    def __init__(
-        self, schedule: Schedule, outputs: Sequence[Output], order: Order, lanes: int, columns: int
-    ) -> None:
-        super().__init__(schedule, outputs, lanes)
-        self._order, count = order, math.prod(schedule.shape)
-        flat = self.variable("pack", count, Value("Offset(Index(i) / V)"), True)
-        packs = indices.variable("pack", count // lanes)
-        if columns or lanes > 1:
+    def __init__(self, kernel: Kernel, outputs: Sequence[Output], lanes: int, columns: int) -> None:
+        super().__init__(kernel, outputs, lanes)
+        count, pack = math.prod(kernel.shape), Value("Offset(Index(i) / V)")
+        flat = self.variable("pack", count, pack, not kernel.width)
+        if columns or (lanes > 1 and not kernel.width):
+            packs = indices.variable("pack", count // lanes)
             self.period = packs, columns // lanes, Value("Offset(Index(c) / V)")
-        self.position: Position = self.walk(flat, order)
+        self.position: Position = indices.unravel(flat, kernel.shape, kernel.order)
 
     def code(self, declared: str = "", assigned: str = "", stores: str = "") -> Code:
         evaluate = f"{declared} {{ {' '.join(self.levels[0])} {assigned} }}"
-        macros = self.macros(**{"EVALUATE(i, c)": evaluate, "STORE(i)": stores})
+        is_light = len(self.levels[0]) * self.lanes <= _LIGHT and self.lanes < 4
+        macros = self.macros(
+            **{"EVALUATE(i, c)": evaluate, "STORE(i)": stores}, IN_FLIGHT="4" if is_light else "1"
+        )
         columns = max(self.period[1] if self.period else 1, 1) * self.lanes
-        return Code(macros, self.sizes(), self.lanes, self._order, columns, self.compute)
+        return Code(macros, self.sizes(), self.lanes, self.kernel.order, columns, self.compute)
 
 
-def reader(
-    schedule: Schedule, outputs: Sequence[Output], order: Order, columns: int | None
-) -> Code:
+def reader(kernel: Kernel, outputs: Sequence[Output], columns: int | None) -> Code:
     """The macros for a kernel of another's making.
 
     Args:
-        schedule: Its results become ``r0``, ``r1`` and so on.
-        outputs: What ``STORE`` writes, dense in ``order``. Each names a result by its number.
-        order: The order in which the kernel walks the shape.
+        kernel: Its results become ``r0``, ``r1`` and so on.
+        outputs: What ``STORE`` writes, dense in its order. Each names a result by its number.
         columns: The kernel's row length. None follows the operands.
     """
-    count = math.prod(schedule.shape)
-    lanes = math.gcd(widest_lanes(schedule, outputs), count if columns is None else columns)
-    schedule.stored.clear()
-    body = _Flat(schedule, outputs, order, lanes, columns or 0)
-    values = [body.value(n, body.position) if count else Value("0") for n in schedule.results]
+    count = math.prod(kernel.shape)
+    lanes = math.gcd(widest_lanes(kernel, outputs), count if columns is None else columns)
+    body = _Flat(kernel, outputs, lanes, columns or 0)
+    values = [body.value(n, body.position) if count else Value("0") for n in kernel.results]
     return body.code(
         f"T {', '.join(f'r{r}[V]' for r in range(len(values)))};",
         " ".join(f"LANES(k_) r{r}[k_] = T({value.code});" for r, value in enumerate(values)),
@@ -98,13 +99,15 @@ def reader(
     )
 
 
-def writer(schedule: Schedule, outputs: Sequence[Output], order: Order) -> Code:
+def writer(kernel: Kernel, outputs: Sequence[Output]) -> Code:
     """The macros with which ``elementwise.cu`` writes the outputs."""
-    for lanes in math.gcd(widest_lanes(schedule, outputs), math.prod(schedule.shape)), 1:
-        body = _Flat(schedule, outputs, order, lanes, 0)
-        for j, output in enumerate(outputs):
-            if output.term not in schedule.stored:
-                body.store(j, body.value(output.term, body.position), body.position)
+    widest = math.gcd(widest_lanes(kernel, outputs), math.prod(kernel.shape))
+    for lanes in [kernel.width] if kernel.width else [widest, 1]:
+        body = _Flat(kernel, outputs, lanes, 0)
+        for j, (n, *_) in enumerate(outputs):
+            at = kernel.place(n, body.position, body.lane) if kernel.is_full(n) else body.position
+            target = at if outputs[j].stored.shape == kernel.graph[n].shape else body.position
+            body.store(j, body.value(n, at), target)
         if body.apart <= 2 * body.packed:  # Else neighbouring threads had better read neighbours.
             break
     return body.code()

@@ -8,6 +8,7 @@ way, so backward knows nothing of fusion. ``config.fusion = False`` evaluates ev
 
 import functools
 import math
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,28 +20,29 @@ from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Arrangement, Order, Shape
 from ...base.types import CupyArray
 from ...expr import graph, trace
-from ...expr.graph import NEEDED, SHORT, Kind, Move, Reduce
-from ...expr.schedule import Schedule
+from ...expr.graph import SHORT, Kind, Move, Reduce
+from ...expr.survey import Survey
 from . import codegen, launch
 from .launch import Source, compute, write
 from .pending import (
-    READ,
     Buffer,
     Form,
     Pending,
     array_at,
-    flatten,
     form,
     is_waiting,
     locate,
+    recent,
+    terms_of,
     viewed,
 )
 
 __all__ = ["Pending", "Source", "is_waiting", "write"]
 
-# Limits on an expression, which bound the time to compile it and the memory that it keeps alive.
-_MOST_STEPS, _MOST_DEPTH = 80, 56
-_SETTLED_FROM, _SETTLED_IF_INFLATED_FROM = 48, 240
+# Limits on what waits, which bound the time to compile a kernel and the memory that is kept alive.
+_MOST_RECENT, _MOST_DEPTH = 192, 128
+_MOST_HELD, _MOST_HELD_IF_SMALL = 5, 24  # Arrays, counted in the expression's own size.
+_SMALL = 1 << 18
 
 _INT64 = np.dtype(np.int64)
 
@@ -61,31 +63,32 @@ def defer(op: Any, operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> An
         dtype: The result's. Whatever it is, the kernel computes in at least 32 bits.
     """
     result = Pending(op, operands, shape, dtype)
-    if result.steps > _MOST_STEPS or result.depth > _MOST_DEPTH:
-        _trim(result)
-    return result if config.fusion or isinstance(op, Move) else force(result)
+    if not config.fusion:
+        return result if isinstance(op, Move) else force(result)
+    waiting = recent()
+    if result.depth > _MOST_DEPTH or not isinstance(op, Move):
+        waiting.append(weakref.ref(result))
+    if result.held > _MOST_HELD:
+        result.held = 0
+        if _holds_too_much(terms_of(result)):
+            compute((result,))
+    if len(waiting) > _MOST_RECENT or result.depth > _MOST_DEPTH:
+        launch.catch_up()
+    return result
 
 
 @functools.lru_cache(maxsize=4096)
-def _survey(terms: tuple) -> Schedule:
-    parsed = codegen.parse(terms)
-    return Schedule(parsed, (len(terms) - 1,), parsed[-1].shape, loops=True)
+def _holds_too_much(terms: tuple) -> bool:
+    graph = codegen.parse(terms)
+    size = max(math.prod(term.shape) for term in graph)
+    held = sum(math.prod(term.shape) for term in terms if type(term) is not tuple)
+    is_large = held > (_MOST_HELD if size > _SMALL else _MOST_HELD_IF_SMALL) * size
+    return is_large and not isinstance(graph[-1].op, Move)
 
 
-def _trim(value: Pending) -> None:
-    """Compute the parts that need kernels of their own, and the rest if it is still large."""
-    while True:
-        terms, nodes, _, (last,) = flatten((value,))
-        schedule = _survey(terms)
-        if not schedule.cuts:
-            break
-        launch.compute_cuts(schedule.cuts, nodes)
-    sizes = zip(terms, schedule.sizes, strict=True)
-    steps = sum(1 if type(term) is tuple else READ * (size >= value.size) for term, size in sizes)
-    is_inflated = schedule.is_inflated(last)
-    if steps >= (_SETTLED_IF_INFLATED_FROM if is_inflated else _SETTLED_FROM):
-        compute((value,))
-    value.steps = value.depth = 0 if is_inflated else steps
+@functools.lru_cache(maxsize=1024)
+def _is_inflated(terms: tuple) -> bool:
+    return Survey(codegen.parse(terms)).inflated[-1]
 
 
 def keep(values: Iterable[Any]) -> None:
@@ -122,11 +125,10 @@ def widened(value: Any) -> CupyArray:
 
 def move(value: Any, how: Move) -> Any:
     """A view of a value. It copies nothing, and computes nothing that is cheap to leave pending."""
-    is_one_of_many = how.is_part and is_waiting(value) and value.uses
-    if is_one_of_many and SHORT * math.prod(how.shape) < value.size:  # As in a loop over rows.
-        terms = flatten((value,))[0]
-        if not _survey(terms).is_inflated(len(terms) - 1):
-            force(value)
+    is_one_of_many = how.is_part and is_waiting(value) and value.uses  # As in a loop over rows.
+    is_thin = is_one_of_many and SHORT * math.prod(how.shape) < value.size
+    if is_thin and not _is_inflated(terms_of(value)):
+        force(value)
     return defer(how, (value,), how.shape, value.dtype)
 
 
@@ -148,12 +150,11 @@ def reduce(
     dtype: np.dtype,
     factor: float = 1.0,
     shape: Shape | None = None,
-    needed: bool = False,
 ) -> Any:
     """``factor`` times a reduction over axes. Only a sum's may be empty.
 
-    A pending result keeps its operand alive, so a long reduction stays pending only where that is
-    free, or where its axes stay and it is likely to be broadcast back along them.
+    A pending result keeps its operand alive, so a long reduction of finished values is computed
+    at once, unless it is over rows along which it is likely to be broadcast back.
 
     Args:
         kind: Which reduction.
@@ -162,31 +163,18 @@ def reduce(
         dtype: The result's type.
         factor: What to multiply by.
         shape: The result's, if the axes are not to stay with length 1.
-        needed: Whether a pending value is about to be stored anyway, so had better be on the way.
     """
     op, kept, is_long = _reduction(kind, value.shape, axes)
     shape = kept if shape is None else shape
     if 0 in value.shape:
         return full(shape, 0 * factor, dtype)
-    result = total = Pending(op, (value,), kept, dtype)
+    is_due = is_long and not is_waiting(value) and (shape != kept or 0 in axes)
+    result = defer(op, (value,), kept, dtype)
     if factor != 1:
-        result = Pending(np.multiply, (result, factor), kept, dtype)
-    if shape != kept:
-        result = Pending(graph.reshaped(kept, shape), (result,), shape, dtype)
-    if needed and is_waiting(value):
-        value.uses += NEEDED
-    if needed or not config.fusion or (is_long and not _may_wait(total, shape == kept)):
+        result = defer(np.multiply, (result, factor), kept, dtype)
+    if is_due and is_waiting(result):
         compute((result,))
-    elif result.steps > _MOST_STEPS or result.depth > _MOST_DEPTH:
-        _trim(result)
-    return result
-
-
-def _may_wait(total: Pending, keeps_axes: bool) -> bool:
-    terms = flatten((total,))[0]
-    schedule, last = _survey(terms), len(terms) - 1
-    is_free = sum(schedule.inputs[last].values()) <= SHORT * schedule.sizes[last]
-    return is_free or (keeps_axes and schedule.has_many_rows(last))
+    return reshape(result, shape)
 
 
 def position_of_extreme(value: Any, axes: Shape, sign: float) -> Any:
@@ -258,7 +246,7 @@ def _is_dense(stored: graph.Stored, order: Order | None) -> bool:
     return order is None or layout.fills(stored.shape, stored.steps, 1, order)
 
 
-def prepare(value: Pending, order: Order | None) -> tuple[launch.Plan, list[Any]]:
+def prepare(value: Pending, order: Order | None) -> tuple[launch.Launch, list[Any]]:
     """Make an expression a `Buffer`, but for the launch, which the caller must make next."""
     return launch.prepare((value,), order)
 
@@ -322,7 +310,7 @@ def natural_order(value: Any) -> Order:
     """The memory order that the value has, or would get if it were computed now."""
     if type(value) is Buffer:
         return value.form.order
-    return _natural_order(flatten((value,))[0])
+    return _natural_order(terms_of(value))
 
 
 @functools.lru_cache(maxsize=8192)

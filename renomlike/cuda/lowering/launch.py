@@ -1,27 +1,30 @@
 """From expressions to launches. All that depends only on a graph's structure is worked out once."""
 
+import array
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...base.layout import Order, Shape
-from ...base.types import Array
-from ...expr.graph import Stored, order_by
-from ...expr.schedule import Schedule
+from ...base.types import CupyArray
+from ...expr.graph import NUMBER, Graph, Stored, Term, order_by
+from ...expr.kernel import Kernel
+from ...expr.schedule import Schedule, narrowest
+from ...expr.survey import Reads, Survey, axes_of
 from .. import runtime
 from ..runtime import compiler, cupy
 from . import codegen, loops
-from .body import Mode, Output
-from .pending import Form, Pending, flatten, form, is_waiting, locate
+from .body import Mode, Output, compute_type
+from .pending import Form, Pending, Trace, form, is_waiting, locate, recent
 
 _THREADS = 256
 
 
 @runtime.per_device
-def arrivals() -> Array:
+def arrivals() -> CupyArray:
     """Counters for ``last_to_arrive`` in ``common.cuh``."""
     return runtime.lasting(lambda: cupy.zeros(loops.MOST_TILES, np.uint32))
 
@@ -33,100 +36,188 @@ def _grid(count: int, lanes: int, columns: int) -> Shape:
     trips = min(max(needed // (16 * runtime.multiprocessors()), 1), 4)
     if trips == 1:
         return (needed,)
-    if lanes == 1 and columns == 1:
-        return (needed // 4,)
     multiple = columns // math.gcd(columns, per_block)  # Keeps each thread in one column.
     return (compiler.blocks(needed, trips * multiple) * multiple,)
 
 
-class Plan:
-    """The launch that computes one kind of graph.
+Operands = Callable[[Sequence[Any]], list[Any]]
 
-    Args:
-        terms: The graph.
-        results: The terms to write. They get new memory unless there is a ``target``.
-        order: The memory order of that; None follows the operands.
-        target: Where the first result goes. The others are then the ids and the fault flag.
+
+def _operands(graph: Graph, terms: Sequence[int], dtype: np.dtype, sizes: np.ndarray) -> Operands:
+    """A function from a `Trace`'s arguments to a kernel's ``PARAMETERS``, given where they are."""
+    inputs = [(n, term) for n, term in zip(terms, graph, strict=True) if type(term) is not Term]
+    arrays = [n for n, term in inputs if term is not NUMBER]
+    numbers = [n for n, term in inputs if term is NUMBER]
+    packed, code = np.dtype([("n", dtype, (len(numbers),))]), dtype.char
+
+    def operands(arguments: Sequence[Any]) -> list[Any]:
+        found = [arguments[n] for n in arrays]
+        if numbers:  # Converting them here leaves them in the device's constant memory.
+            found.append(np.frombuffer(array.array(code, [arguments[n] for n in numbers]), packed))
+        found.append(sizes)
+        return found
+
+    return operands
+
+
+class Launch:
+    """A generated kernel, with its grid.
 
     Attributes:
-        cuts: The terms to compute first. If there are any, there is no launch.
-        fresh: The terms that get new memory, with its form.
-        is_bare: Whether all arguments are the memory of Buffers, so that they decide the launch.
+        is_bare: Whether all arguments but the last are the memory of Buffers, which then decide it.
     """
 
-    def __init__(
-        self,
-        terms: tuple,
-        results: tuple[int, ...],
-        order: Order | None,
-        target: tuple[Stored, Mode, int, Shape] | None = None,
-    ) -> None:
-        graph = codegen.parse(terms)
-        shape = graph[results[0]].shape if target is None else target[3]
-        schedule = Schedule(graph, results, shape, loops=target is None)
-        self.cuts = schedule.cuts
-        if self.cuts:
-            return
-        walk = codegen.natural_order(schedule) if order is None else order
-        written = [(n, walk) for n in results] if target is None else []
-        written += [(n, schedule.order_of(n)) for n in schedule.stored]
-        self.fresh = [(n, form(graph[n].shape, graph[n].dtype, own, (), 0)) for n, own in written]
-        outputs = [Output(*each) for each in self.fresh]
-        if target is not None:
-            outputs.insert(0, Output(results[0], *target[:3], *results[1:]))
-        self.is_bare = all(type(term) in (tuple, Form) for term in terms)
-        self._scratch, self._kernel = 0, None
+    def __init__(self, kernel: Kernel, outputs: tuple[Output, ...]) -> None:
+        self.compute, self._scratch, self._function = compute_type(kernel, outputs), 0, None
+        self.sizes = np.empty(0)
         self._head: tuple[Any, ...]
-        if schedule.reductions:
-            macros, self._sizes, threads, self._scratch = loops.generate(
-                schedule, outputs, walk, runtime.multiprocessors()
+        if kernel.axes:
+            macros, self.sizes, threads, self._scratch = loops.generate(
+                kernel, outputs, runtime.multiprocessors()
             )
             self._grid: Shape = threads.tiles, threads.shares
             self._block, self._head = (threads.threads,), (None, None)
-            self._kernel = compiler.get("reduce.cu", "reduce", macros)
-            self.is_bare = self.is_bare and not self._scratch
-        elif count := math.prod(shape):
-            code = codegen.writer(schedule, outputs, walk)
+            self._function = compiler.get("reduce.cu", "reduce", macros)
+        elif count := math.prod(kernel.shape) * max(kernel.width, 1):
+            code = codegen.writer(kernel, outputs)
             self._grid, self._block = _grid(count, code.lanes, code.columns), (_THREADS,)
-            self._head, self._sizes = (count, code.columns), code.sizes
-            self._kernel = compiler.get("elementwise.cu", "evaluate", code.macros)
+            self._head, self.sizes = (count, code.columns), code.sizes
+            self._function = compiler.get("elementwise.cu", "evaluate", code.macros)
+        self.is_bare = not self._scratch and all(type(x) in (Term, Form) for x in kernel.graph)
 
-    def launch(self, arguments: Sequence[Any]) -> None:
+    def __call__(self, arguments: Sequence[Any]) -> None:
         """The arguments are the outputs' memory, then the operands."""
-        if self._kernel is not None:
+        if self._function is not None:
             head = (cupy.cuda.alloc(self._scratch), arrivals()) if self._scratch else self._head
-            self._kernel(self._grid, self._block, (*head, *arguments, self._sizes))
+            self._function(self._grid, self._block, (*head, *arguments))
 
 
-_plan = functools.lru_cache(maxsize=16384)(Plan)
+_launch = functools.lru_cache(maxsize=4096)(Launch)
 
 
-def compute_cuts(cuts: Sequence[int], nodes: Sequence[Pending]) -> None:
-    for n in cuts:
-        if is_waiting(nodes[n]):
-            compute((nodes[n],))
+class _Step:
+    """One kernel of a graph, with its terms numbered afresh, so that equal kernels are found.
+
+    Attributes:
+        outputs: The terms that get new memory, with its form.
+        done: The terms that no later step needs.
+    """
+
+    def __init__(self, kernel: Kernel, terms: list[int], forms: dict[int, Form], survey: Survey):
+        own, graph = {n: k for k, n in enumerate(terms)}, []
+        for n in terms:
+            term = forms.get(n) or kernel.graph[n]
+            if type(term) is Term:
+                term = Term(term.op, tuple(own[j] for j in term.operands), term.shape, term.dtype)
+            graph.append(term)
+        self.outputs = [
+            (n, form(kernel.graph[n].shape, kernel.graph[n].dtype, survey.order_of(n), (), 0))
+            for n in kernel.results
+        ]
+        kernel = kernel._replace(
+            graph=tuple(graph),
+            results=tuple(own[n] for n in kernel.results),
+            across=tuple(kernel.across[n] for n in terms) if kernel.width else (),
+        )
+        self.launch = _launch(kernel, tuple(Output(own[n], each) for n, each in self.outputs))
+        self.operands = _operands(graph, terms, self.launch.compute, self.launch.sizes)
+        self.done = set(terms)
 
 
-def prepare(
-    values: Sequence[Any], order: Order | None, target: Any = None
-) -> tuple[Plan, list[Any]]:
+@functools.lru_cache(maxsize=4096)
+def _plan(terms: tuple, results: tuple[int, ...] | None, order: Order | None) -> list[_Step]:
+    """The kernels for some terms. Without any, those for all that is dear and wanted later."""
+    schedule = Schedule(codegen.parse(terms), results or (), order, flush=results is None)
+    steps: list[_Step] = []
+    forms: dict[int, Form] = {}
+    for kernel, own in schedule.kernels:
+        steps.append(_Step(kernel, own, forms, schedule.survey))
+        forms.update(steps[-1].outputs)
+        for earlier in steps[:-1]:
+            earlier.done.difference_update(own)
+    return steps
+
+
+def _run(steps: list[_Step], trace: Trace) -> tuple[Launch, list[Any]]:
+    """Launch all steps but the last, for which it gives the launch and its arguments."""
+    nodes, arguments, allocate = trace.nodes, trace.arguments, cupy.cuda.alloc
+    for step in steps:
+        memories = [allocate(output.nbytes) for _, output in step.outputs]
+        given = memories + step.operands(arguments)
+        for (n, output), memory in zip(step.outputs, memories, strict=True):
+            nodes[n].become(output, memory)
+            arguments[n] = memory
+        if step is not steps[-1]:
+            step.launch(given)
+            del given, memories, memory
+            for n in step.done:
+                nodes[n] = arguments[n] = None
+    return step.launch, given
+
+
+def prepare(values: Sequence[Pending], order: Order | None = None) -> tuple[Launch, list[Any]]:
     """`compute`, but for the last launch, which the caller must make next."""
-    while True:
-        terms, nodes, arguments, results = flatten(values)
-        plan = _plan(terms, results, order, target)
-        if not plan.cuts:
-            break
-        compute_cuts(plan.cuts, nodes)
-    memories = [cupy.cuda.alloc(output.nbytes) for _, output in plan.fresh]
-    for (n, output), memory in zip(plan.fresh, memories, strict=True):
-        nodes[n].become(output, memory)
-    return plan, memories + arguments
+    trace = Trace()
+    results = trace.add(values, whole=True)
+    trace.add_neighbours()
+    return _run(_plan(tuple(trace.terms), results, order), trace)
 
 
 def compute(values: Sequence[Pending], order: Order | None = None) -> None:
-    """Turn waiting expressions of one shape into Buffers, with one kernel if they allow it."""
-    plan, arguments = prepare(values, order)
-    plan.launch(arguments)
+    """Turn waiting expressions into Buffers, and with them whatever is cheapest to compute now."""
+    launch, arguments = prepare(values, order)
+    launch(arguments)
+
+
+def catch_up() -> None:
+    """Compute the older part of the recent expressions, which have grown to a kernel's size."""
+    trace, waiting = Trace(), recent()
+    trace.add([value for each in waiting if is_waiting(value := each())])
+    for node in trace.nodes:
+        if type(node) is Pending:
+            node.depth = 0
+    older = _older(tuple(trace.terms)) if trace.terms else 0
+    rest = set(map(id, trace.nodes[older:]))
+    waiting[:] = [each for each in waiting if id(each()) in rest]
+    if steps := _plan(tuple(trace.terms[:older]), None, None):
+        launch, arguments = _run(steps, trace)
+        launch(arguments)
+
+
+_older = functools.lru_cache(maxsize=1024)(lambda terms: narrowest(codegen.parse(terms)))
+
+
+@functools.lru_cache(maxsize=8192)
+def _barriers(terms: tuple, results: tuple[int, ...], shape: Shape) -> list[int]:
+    """The terms to compute before a kernel can read some others all over a shape."""
+    survey = Survey(codegen.parse(terms), short_axes=False)
+    reads: dict[int, Reads] = {}
+    for n in results:
+        survey.read(reads, n, axes_of(shape), math.prod(shape))
+    return sorted(survey.barriers(reads)) if 0 not in shape else []
+
+
+def _readable(values: Sequence[Any], plan: Callable[..., Any], shape: Shape, *key: Any) -> Any:
+    """A cached plan for a kernel that reads values, and their arguments, once it can read them."""
+    while True:
+        trace = Trace()
+        results = trace.add(values)
+        barriers, found = plan(tuple(trace.terms), results, shape, *key)
+        if not barriers:
+            return found, trace.arguments
+        compute([trace.nodes[n] for n in barriers])
+
+
+@functools.lru_cache(maxsize=4096)
+def _writer(
+    terms: tuple, results: tuple[int, ...], shape: Shape, target: Stored, mode: Mode, axis: int
+) -> tuple[list[int], Any]:
+    if barriers := _barriers(terms, results, shape):
+        return barriers, None
+    order = None if results[1:] else order_by(shape, target.steps)
+    kernel = codegen.walk(terms, results, shape, order)
+    launch = _launch(kernel, (Output(results[0], target, mode, axis, *results[1:]),))
+    return [], (launch, _operands(kernel.graph, range(len(terms)), launch.compute, launch.sizes))
 
 
 def write(target: Any, value: Any, mode: Mode = "write", ids: Any = None, axis: int = 0) -> None:
@@ -141,32 +232,28 @@ def write(target: Any, value: Any, mode: Mode = "write", ids: Any = None, axis: 
     """
     place = locate(target)
     assert place is not None
-    if ids is None:
-        values, shape = (value,), target.shape
-        order = order_by(shape, place[0].steps)
-    else:
-        values, shape, order = (value, ids, runtime.fault_flag()), value.shape, None
-    plan, arguments = prepare(values, order, (place[0], mode, axis, shape))
-    plan.launch([place[1], *arguments])
+    values = (value,) if ids is None else (value, ids, runtime.fault_flag())
+    shape = target.shape if ids is None else value.shape
+    (launch, operands), arguments = _readable(values, _writer, shape, place[0], mode, axis)
+    launch([place[1], *operands(arguments)])
 
 
 @functools.lru_cache(maxsize=8192)
 def _reader(
     terms: tuple,
     results: tuple[int, ...],
-    kept: tuple[tuple[int, np.dtype], ...],
     shape: Shape,
+    kept: tuple[tuple[int, np.dtype], ...],
     order: Order | None,
     columns: int | None,
-) -> tuple[list[int], Any, list[Form]]:
-    """The terms to compute first or else the code, and the forms of the results that are kept."""
-    schedule = Schedule(codegen.parse(terms), results, shape, loops=False)
-    if schedule.cuts:
-        return schedule.cuts, None, []
-    order = codegen.natural_order(schedule) if order is None else order
-    forms = [form(shape, dtype, order, (), 0) for _, dtype in kept]
+) -> tuple[list[int], Any]:
+    if barriers := _barriers(terms, results, shape):
+        return barriers, None
+    kernel = codegen.walk(terms, results, shape, order)
+    forms = [form(shape, dtype, kernel.order, (), 0) for _, dtype in kept]
     outputs = [Output(r, each) for (r, _), each in zip(kept, forms, strict=True)]
-    return [], codegen.reader(schedule, outputs, order, columns), forms
+    code = codegen.reader(kernel, outputs, columns)
+    return [], (code, forms, _operands(kernel.graph, range(len(terms)), code.compute, code.sizes))
 
 
 class Source:
@@ -195,12 +282,9 @@ class Source:
         self._settles = [values[position] for position in store] if store and not into else ()
         stored = into or self._settles
         kept = tuple(zip(store, [value.dtype for value in stored], strict=True)) if store else ()
-        while True:
-            terms, nodes, self._operands, results = flatten(values)
-            cuts, self.code, self._forms = _reader(terms, results, kept, shape, order, columns)
-            if not cuts:
-                break
-            compute_cuts(cuts, nodes)
+        found, arguments = _readable(values, _reader, shape, kept, order, columns)
+        self.code, self._forms, operands = found
+        self._operands = operands(arguments)
         self._targets = into or [cupy.cuda.alloc(each.nbytes) for each in self._forms]
 
     def launch(
@@ -209,7 +293,7 @@ class Source:
         """Run a kernel whose parameters are ``args``, then ``OUTPUTS PARAMETERS``."""
         kernel = _kernel(file, name, self.code.macros, macros)
         if 0 not in grid:
-            kernel(grid, block, (*args, *self._targets, *self._operands, self.code.sizes))
+            kernel(grid, block, (*args, *self._targets, *self._operands))
         for value, output, target in zip(self._settles, self._forms, self._targets, strict=False):
             if type(value) is Pending and value.array is None:
                 value.become(output, target)

@@ -1,7 +1,8 @@
 """Kernels with long reductions. ``reduce.cu`` holds their fixed parts.
 
 The threads of a *group* share the loops of one row. Statements at level ``2 * s - 1`` stand in loop
-s, and those at ``2 * s`` after it. Results that are larger than the rows take one more loop.
+s, and those at ``2 * s`` after it. A result that is larger than the rows is written in the first
+loop in which it is known.
 """
 
 import math
@@ -11,11 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...base.layout import Order
 from ...expr import graph, indices
-from ...expr.graph import SHORT
 from ...expr.indices import Position
-from ...expr.schedule import Schedule
+from ...expr.kernel import Kernel, inner_rows, without
 from ..runtime import compiler
 from .body import Body, Output, Value, widest_lanes
 
@@ -82,93 +81,102 @@ class Code(NamedTuple):
 
 
 class _Rows(Body):
-    """The lanes run along the fastest axis in memory: across the rows, or else along the loops."""
+    """The lanes take the short axis, or else the fastest: across the rows, or along the loops.
 
-    def __init__(self, schedule: Schedule, outputs: Sequence[Output]) -> None:
-        first = schedule.reductions[0]
-        source, inner = schedule.graph[first].operands[0], schedule.inner(first)
-        self.rows, self.length = (
-            schedule.sizes[first],
-            schedule.sizes[source] // schedule.sizes[first],
-        )
-        self.inner = math.prod(inner)
-        lanes = math.gcd(widest_lanes(schedule, outputs), self.inner if inner else self.length)
-        if inner and inner[-1] <= SHORT and (lanes == 1 or schedule.is_inflated(source)):
-            lanes = inner[-1]  # Then what does not depend on that axis is computed once.
-        super().__init__(schedule, outputs, lanes)
-        self.totals: dict[int, list[tuple[str, str]]] = defaultdict(list)
-        self._looped: dict[int, Value] = {}
+    Attributes:
+        totals: For each loop, the length of the array of running totals of each kind.
+    """
 
-    def step(self, loop: int) -> indices.Index:
-        return self.variable(
-            f"loop {loop}", self.length, Value(f"j{loop}_", 2 * loop - 1), self.inner == 1
-        )
+    def __init__(self, kernel: Kernel, outputs: Sequence[Output]) -> None:
+        shape, order = kernel.shape, kernel.order
+        self.rows = math.prod(without(shape, *kernel.axes))
+        self.length = math.prod(shape) // self.rows
+        self.inner = inner_rows(shape, order, kernel.axes)
+        fastest = self.inner if self.inner > 1 else self.length
+        lanes = kernel.width or math.gcd(widest_lanes(kernel, outputs), fastest)
+        super().__init__(kernel, outputs, lanes)
+        self.by_rows = lanes if self.inner > 1 and not kernel.width else 1
+        self.by_steps = 1 if self.inner > 1 or kernel.width else lanes
+        row = self.variable("row", self.rows, Value("group.slot"), self.by_rows > 1)
+        self.row = indices.unravel(row, shape, tuple(a for a in order if a not in kernel.axes))
+        self.stages = kernel.stages()
+        self.totals: dict[int, dict[str, int]] = defaultdict(dict)
+        self.passes = 0
 
-    def looped(self, n: int, at: Position) -> Value:
-        if n not in self._looped:
-            self._looped[n] = self._loop(n, at)
-        return self._looped[n]
+    def in_loop(self, n: int, loop: int) -> Position:
+        """Where a loop takes a term that has an element for each position."""
+        kernel, self.passes = self.kernel, max(self.passes, loop)
+        step = Value(f"j{loop}_", 2 * loop - 1)
+        flat = self.variable(f"loop {loop}", self.length, step, self.by_steps > 1)
+        axes = tuple(axis for axis in kernel.order if axis in kernel.axes)
+        return kernel.place(n, indices.unravel(flat, kernel.shape, axes, self.row), self.lane)
 
-    def _loop(self, n: int, at: Position) -> Value:
-        (source,), op, loop = self.graph[n].operands, self.graph[n].op, self.schedule.stages[n]
-        shape, axes = self.graph[source].shape, self.schedule.order_of(source)
-        axes = tuple(axis for axis in axes if axis in op.axes)
-        position = indices.unravel(self.step(loop), shape, axes, at)
-        code = f"T({self.value(source, position, None, loop).code})"
+    def looped(self, n: int) -> Value:
+        (source,), op, loop = self.graph[n].operands, self.graph[n].op, self.stages[n]
+        position, (c_type, combine, _) = self.in_loop(source, loop), _KINDS[op.kind]
+        code = f"T({self.value(source, position).code})"
         if op.kind == "argmax":
-            code = f"Best{{{code}, {self.index(graph.flatten(position, shape, op.axes)).code}}}"
-        name, (c_type, combine, start) = self.fresh(), _KINDS[op.kind]
-        self.levels[2 * loop - 2].append(f"{c_type} {name}[V]; LANES(k_) {name}[k_] = {start};")
-        self.levels[2 * loop - 1].append(f"LANES(k_) {name}[k_] = {combine}({name}[k_], {code});")
-        self.totals[loop].append((name, op.kind))
-        total = f"{name}[{'k_' if self.inner > 1 else 0}]" + ".place" * (op.kind == "argmax")
-        return Value(total, 2 * loop, self.inner > 1)
+            place = graph.flatten(position, self.graph[source].shape, op.axes)
+            code = f"Best{{{code}, {self.index(place).code}}}"
+        keeps_lanes = self.by_rows > 1 or self.kernel.short_axis(n) is not None
+        slot = self.totals[loop].get(op.kind, 0)
+        self.totals[loop][op.kind] = slot + (self.lanes if keeps_lanes else 1)
+        total = f"{op.kind}{loop}_[{slot}{' + k_' * keeps_lanes}]"
+        if keeps_lanes:
+            text = f"LANES(k_) {total} = {combine}({total}, {code});"
+        elif indices.lanes_in(position):
+            text = f"{{ {c_type} w_[V]; LANES(k_) w_[k_] = {code}; "
+            text += f"{total} = {combine}({total}, fold(w_, {combine})); }}"
+        else:
+            text = f"{total} = {combine}({total}, {code});"
+        self.levels[2 * loop - 1].append(text)
+        result = Value(total + ".place" * (op.kind == "argmax"), 2 * loop, keeps_lanes)
+        return self.let("Offset" if op.kind == "argmax" else "T", result.code, [result])
 
     def guard(self, level: int) -> str:
         return "if (group.live) " if level % 2 else "if (group.live && group.member == 0) "
 
-    def text(self, passes: int) -> str:
+    def text(self) -> str:
         parts = list(self.levels[0])
-        for loop in range(1, passes + 1):
+        for loop in range(1, self.passes + 1):
             inside, totals = self.levels[2 * loop - 1], self.totals[loop]
-            unroll = max(min(_floor_power(160 // max(len(inside) * self.lanes, 1)), 4), 1)
-            parts.append(
-                f'_Pragma("unroll {unroll}") SHARED_LOOP(j{loop}_) {{ {" ".join(inside)} }}'
-            )
-            parts += [f"group.gather({name}, {_KINDS[kind][1]});" for name, kind in totals]
-            if passes == 1:
+            arrays = [(f"{kind}{loop}_", n, *_KINDS[kind]) for kind, n in totals.items()]
+            parts += [
+                f"{c_type} {name}[{n}]; fill({name}, {start});"
+                for name, n, c_type, _, start in arrays
+            ]
+            unroll = min(_floor_power(160 // max(len(inside) * self.lanes, 1)), 4)
+            parts += [f'_Pragma("unroll {unroll}") SHARED_LOOP(j{loop}_) {{', *inside, "}"]
+            parts += [f"group.gather({name}, {combine});" for name, _, _, combine, _ in arrays]
+            if self.passes == 1:
+                firsts = [sum(n for _, n, *_ in arrays[:k]) for k in range(len(arrays))]
+                shared = list(zip(arrays, firsts, strict=True))
                 parts.append("if (gridDim.y > 1) {")
-                parts += [f"group.publish({name}, {k});" for k, (name, _) in enumerate(totals)]
+                parts += [f"group.publish({name}, {first});" for (name, *_), first in shared]
                 parts.append("if (!last_to_arrive(arrivals + blockIdx.x, gridDim.y)) return;")
-                for k, (name, kind) in enumerate(totals):
-                    parts.append(f"group.collect({name}, {k}, {', '.join(_KINDS[kind][1:])});")
+                for (name, _, _, combine, start), first in shared:
+                    parts.append(f"group.collect({name}, {first}, {combine}, {start});")
                 parts.append("}")
             parts += self.levels[2 * loop]
         return " ".join(parts)
 
 
-def generate(schedule: Schedule, outputs: Sequence[Output], order: Order, processors: int) -> Code:
-    """The kernel that writes the outputs, walking their shape in ``order``."""
-    body, shape = _Rows(schedule, outputs), schedule.shape
-    by_rows = body.lanes if body.inner > 1 else 1
-    row = body.variable("row", body.rows, Value("group.slot"), body.inner > 1)
-    position = body.walk(row, tuple(axis for axis in order if axis in schedule.rows))
-    passes = max(schedule.stages[n] for n in schedule.reductions)
-    if body.rows < math.prod(shape):
-        passes += 1
-        columns = tuple(axis for axis in order if axis not in schedule.rows)
-        position = indices.unravel(body.step(passes), shape, columns, position)
+def generate(kernel: Kernel, outputs: Sequence[Output], processors: int) -> Code:
+    """The code that writes the outputs."""
+    body = _Rows(kernel, outputs)
     for j, output in enumerate(outputs):
-        if output.term not in schedule.stored:
-            body.store(j, body.value(output.term, position), position)
+        n = output.term
+        if kernel.is_full(n):
+            position = body.in_loop(n, body.stages[n] + 1)
+        else:
+            position = kernel.place(n, body.row, body.lane)
+        body.store(j, body.value(n, position), position)
 
-    slots, trips = body.rows // by_rows, body.length * by_rows // body.lanes
-    geometry = divide(slots, body.inner // by_rows, trips, passes, processors)
+    slots, trips = body.rows // body.by_rows, body.length // body.by_steps
+    geometry = divide(slots, body.inner // body.by_rows, trips, body.passes, processors)
     shifts = [number.bit_length() - 1 for number in (geometry.across, geometry.members)]
     macros = body.macros(
-        GEOMETRY=", ".join(map(body.size, (slots, trips, *shifts))),
-        ROW_LANES=str(by_rows),
-        BODY=body.text(passes),
+        GEOMETRY=", ".join(map(body.size, (slots, trips, *shifts))), BODY=body.text()
     )
-    shared = len(body.totals[1]) * geometry.shares * body.rows if geometry.shares > 1 else 0
+    shared = sum(body.totals[1].values()) * geometry.shares * slots if geometry.shares > 1 else 0
     return Code(macros, body.sizes(), geometry, shared * _WIDEST_TOTAL)

@@ -6,6 +6,7 @@ of our kernels to the next stay `Buffer`s. `fusion.force` gives the array of eit
 
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +16,9 @@ from ...base import layout
 from ...base.layout import Arrangement, Order, Shape
 from ...base.types import Array
 from ...expr import graph
-from ...expr.graph import NUMBER, Move, Stored
+from ...expr.graph import NUMBER, Affine, Move, Reduce, Stored
+from .. import runtime
 from ..runtime import cupy
-
-READ = 6
-"""What an array that an expression keeps alive counts as, among its `Pending.steps`."""
 
 
 class Pending:
@@ -30,7 +29,7 @@ class Pending:
         op: An operation of `expr.graph`; or, for an elementwise one, a function to trace.
         operands: Device arrays, Pendings and Python floats.
         uses: How many expressions read it, and how many records keep it for backward.
-        steps: About how large the expression is. Its first consumer takes this over.
+        held: About how many arrays only it keeps alive. Its first consumer takes this over.
         depth: The longest way down to an array.
         anchored: Whether backward keeps the arrays that it reads anyway, so keeping it is free.
         is_loan: Whether this is a Variable's own memory, which it will `swap` out before it writes.
@@ -39,26 +38,30 @@ class Pending:
     # An expression turns into a Buffer when it is computed, so the slots of both are here.
     __slots__ = (
         *("__weakref__", "shape", "dtype", "array", "op", "operands"),
-        *("uses", "steps", "depth", "anchored", "is_loan", "form", "memory", "made"),
+        *("uses", "held", "depth", "anchored", "is_loan", "form", "memory", "made"),
     )
     form: "Form"
     memory: Any
     made: Any
 
     def __init__(self, op: Any, operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> None:
-        steps = depth = 0
+        held = depth = 0
         for x in operands:
             if type(x) is Pending and x.array is None:
-                steps += x.steps
-                x.steps = 0
+                held += x.held
+                x.held = 0
                 x.uses += 1
                 if x.depth > depth:
                     depth = x.depth
+            elif type(x) is Buffer:
+                if not (x.uses or x.is_loan):
+                    held += 1
+                    x.uses = 1
             elif type(x) is not float and x.shape == shape:
-                steps += READ
+                held += 1
         self.array: Any = None
         self.op, self.operands, self.shape, self.dtype = op, operands, shape, dtype
-        self.steps: int = steps + 1
+        self.held: int = held
         self.depth: int = depth + 1
         self.uses, self.anchored, self.is_loan = 0, False, False
 
@@ -74,8 +77,8 @@ class Pending:
     def reads(self) -> int:
         """How many arrays of its own size, or larger, computing it would read."""
         size = self.size
-        terms = flatten((self,))[0]
-        return sum(type(term) is not tuple and math.prod(term.shape) >= size for term in terms)
+        arrays = [term for term in terms_of(self) if type(term) is not tuple]
+        return sum(math.prod(term.shape) >= size for term in arrays)
 
     def _moved(self, move: Move) -> "Pending":
         return Pending(move, (self,), move.shape, self.dtype)
@@ -132,7 +135,7 @@ class Buffer(Pending):
     def __init__(self, form: Form, memory: Any = None, made: Any = None) -> None:
         self.form, self.shape, self.dtype, self.made = form, form.shape, form.dtype, made
         self.memory = cupy.cuda.alloc(form.nbytes) if memory is None else memory
-        self.is_loan = False
+        self.uses, self.is_loan = 0, False
 
     @property
     def array(self) -> Any:
@@ -202,47 +205,76 @@ def is_waiting(value: Any) -> bool:
     )
 
 
-def flatten(values: Sequence[Any]) -> tuple[tuple, list[Any], list[Any], tuple[int, ...]]:
+def recent() -> list[weakref.ref[Pending]]:
+    """The expressions that were made since one was last computed, oldest first.
+
+    A captured step has a list of its own, so that its graph holds no work from outside.
+    """
+    local = runtime.local
+    return (local.watch or local).recent
+
+
+class Trace:
     """The graph under some values.
 
-    Returns:
-        Its terms, as plain tuples that are quick to hash; the value behind each term; the kernel's
-        argument for each that is an array or a number; and where ``values`` stand.
+    Attributes:
+        terms: Plain tuples, which are quick to hash, and the layouts of arrays.
+        nodes: The value behind each term.
+        arguments: A kernel's argument for each term that is an array or a number.
     """
-    terms: list[Any] = []
-    nodes: list[Any] = []
-    arguments: list[Any] = []
-    results = _visit(values, terms, nodes, arguments, {})
-    return tuple(terms), nodes, arguments, results
 
+    __slots__ = ("_seen", "arguments", "nodes", "terms")
 
-def _visit(
-    values: Sequence[Any], terms: list, nodes: list, arguments: list, seen: dict[int, int]
-) -> tuple[int, ...]:
-    found = []
-    for value in values:
-        kind = type(value)
-        if kind is float:  # Equal numbers stay apart, so that the code does not depend on them.
-            term: Any = NUMBER
-            arguments.append(value)
-        elif id(value) in seen:
-            found.append(seen[id(value)])
-            continue
-        elif kind is Buffer:
-            term = value.form
-            arguments.append(value.memory)
-        else:
-            # A small part is an array of its own, so that a loop over rows has one plan for all.
-            is_term = kind is Pending and value.array is None
-            is_part = is_term and isinstance(value.op, Move) and value.op.is_part
-            if place := (is_part or not is_term) and locate(value):
-                term = place[0]
-                arguments.append(place[1])
+    def __init__(self) -> None:
+        self.terms: list[Any] = []
+        self.nodes: list[Any] = []
+        self.arguments: list[Any] = []
+        self._seen: dict[int, int] = {}
+
+    def add(self, values: Sequence[Any], whole: bool = False) -> tuple[int, ...]:
+        """Where the values stand. With ``whole`` they are terms even if they are views."""
+        found, seen, terms = [], self._seen, self.terms
+        for value in values:
+            kind, argument = type(value), None
+            if kind is float:  # Equal numbers stay apart, so that the code does not depend on them.
+                term: Any = NUMBER
+                argument = value
+            elif id(value) in seen:
+                found.append(seen[id(value)])
+                continue
+            elif kind is Buffer:
+                term, argument = value.form, value.memory
             else:
-                inner = _visit(value.operands, terms, nodes, arguments, seen)
-                term = value.op, inner, value.shape, value.dtype, value.uses
-        seen[id(value)] = len(terms)
-        found.append(len(terms))
-        terms.append(term)
-        nodes.append(value)
-    return tuple(found)
+                # A small part is an array of its own, so that a loop over rows has one plan.
+                is_term = kind is Pending and value.array is None
+                is_part = is_term and type(value.op) is Affine and value.op.is_part and not whole
+                if place := (is_part or not is_term) and locate(value):
+                    term, argument = place
+                else:
+                    term = value.op, self.add(value.operands), value.shape, value.dtype, value.uses
+            seen[id(value)] = count = len(terms)
+            found.append(count)
+            terms.append(term)
+            self.nodes.append(value)
+            self.arguments.append(argument)
+        return tuple(found)
+
+    def add_neighbours(self) -> None:
+        """Add the recent expressions that read something of this graph, and the reductions."""
+        seen, waiting = self._seen, recent()
+        for reference in waiting:
+            value = reference()
+            if type(value) is Pending and id(value) not in seen and value.array is None:
+                for x in value.operands:
+                    while type(x) is Pending and id(x) not in seen and isinstance(x.op, Move):
+                        x = x.operands[0]
+                    if type(value.op) is Reduce or (id(x) in seen and type(x) is not float):
+                        self.add((value,))
+                        break
+        waiting.clear()
+
+
+def terms_of(value: Any) -> tuple:
+    trace = Trace()
+    trace.add((value,))
+    return tuple(trace.terms)

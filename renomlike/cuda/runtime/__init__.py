@@ -43,6 +43,7 @@ class _Local(threading.local):
 
     def __init__(self) -> None:
         self.resources: list[Any] = []  # All that `per_device` has made for this thread.
+        self.recent: list[Any] = []  # See `pending.recent`.
 
 
 cupy: Any = _LazyCupy()

@@ -34,6 +34,7 @@ class Watch:
     def __init__(self) -> None:
         self.guards: dict[tuple[int, Any], tuple[Any, Callable[[Any], Any]]] = {}
         self.uploads: dict[bytes, str] = {}
+        self.recent: list[Any] = []  # See `pending.recent`.
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

@@ -97,7 +97,7 @@ class Linear(Product):
         dx = dw = db = None
         dy, dtype = products.spaced(dy, x.shape[-1]), dy.dtype
         if bias is not None:  # First, so that a pending dy is computed in the same pass.
-            db = arrays.sum_to(dy, bias.shape[-dy.ndim :], bias.dtype, keep=True)
+            db = arrays.sum_to(dy, bias.shape[-dy.ndim :], bias.dtype)
         if source is not None:
             dx = products.matmul(dy, w, None, dtype, "a @ b.T", False)
         if weight is not None:

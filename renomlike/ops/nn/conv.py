@@ -46,7 +46,7 @@ class _Filtering(Op):
         geometry, kernel = self._record.options["geometry"], self._record.options["kernel"]
         dx = dw = db = None
         if bias is not None:  # First, so that a pending dy is computed in the same pass.
-            db = arrays.sum_to(dy, bias.shape, bias.dtype, keep=True)
+            db = arrays.sum_to(dy, bias.shape, bias.dtype)
         dy, (forward, backward) = fusion.cast(dy, x.dtype), self._passes
         if source is not None and weight is not None:
             dx, dw = _both_gradients(backward, geometry, dy, fusion.flip(w, kernel), x)

@@ -4,15 +4,14 @@ from renomlike.cuda.lowering import codegen, loops
 from renomlike.cuda.lowering.body import Output
 from renomlike.cuda.lowering.pending import form
 from renomlike.expr.graph import Reduce
-from renomlike.expr.schedule import Schedule
+from renomlike.expr.kernel import Kernel
 
 
 def reduction(kind, axis, dtype):
     x = form((64, 64), dtype, (0, 1), (), 0)
     y = form((1, 64) if axis == 0 else (64, 1), dtype, (0, 1), (), 0)
     graph = codegen.parse((x, (Reduce(kind, (axis,)), (0,), y.shape, y.dtype, 0)))
-    schedule = Schedule(graph, (1,), y.shape, loops=True)
-    return loops.generate(schedule, [Output(1, y)], (0, 1), 132).macros
+    return loops.generate(Kernel(graph, (1,), x.shape, (0, 1), (axis,)), [Output(1, y)], 132).macros
 
 
 SAMPLES = {

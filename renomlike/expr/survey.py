@@ -1,0 +1,243 @@
+"""What can be known of a graph before it is divided into kernels: sizes, layouts and repeats.
+
+Costs are in instructions. A device runs some sixty while it writes and reads one element.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..base import layout
+from ..base.layout import Order, Shape
+from . import indices
+from .graph import (
+    SHORT,
+    Affine,
+    Gather,
+    Graph,
+    Move,
+    Place,
+    Reduce,
+    Roll,
+    Term,
+    broadcast,
+    is_long,
+    orders,
+)
+from .indices import Position
+from .trace import Formula
+
+LOAD, STORE, LAUNCH = 8, 60, 3e7
+LARGER = 8
+"""A value this many times larger than its inputs is not worth storing."""
+
+_MOST_PLACES = 12  # How often a kernel's text may hold one value.
+_SCATTERED = 4  # How much dearer a repeat is behind a gather, where it misses the cache.
+
+Reads = dict[Position, float]
+"""Where a value is read, and by how many threads."""
+
+
+class Survey:
+    """A graph, measured.
+
+    Attributes:
+        sizes: How many elements each term has.
+        orders: The memory order that each gets if it is stored, if its operands suggest one.
+        across: For each term the short axis, if any, that one thread should take whole. Then
+            ``(x, y, z)`` share what does not depend on that axis, and stacking costs nothing.
+        inflated: Whether each is much larger than its inputs, as all pairs of points are.
+    """
+
+    def __init__(self, graph: Graph, short_axes: bool = True) -> None:
+        self.graph, self.orders = graph, orders(graph)
+        self.sizes = [math.prod(term.shape) for term in graph]
+        self.inflated = list(self._inflated())
+        found = dict(self._short_axes()) if short_axes else {}
+        self.across = [_axis_in(term.shape, found.get(_squeezed(term.shape))) for term in graph]
+
+    def order_of(self, n: int) -> Order:
+        return self.orders[n] or layout.row_major(len(self.graph[n].shape))
+
+    def is_view(self, n: int) -> bool:
+        """Whether a term takes no arithmetic."""
+        while type(self.graph[n]) is Term and isinstance(self.graph[n].op, Move):
+            n = self.graph[n].operands[0]
+        return type(self.graph[n]) is not Term
+
+    def _inflated(self) -> Iterator[bool]:
+        inputs: list[dict[int, int]] = []
+        for n, (term, size) in enumerate(zip(self.graph, self.sizes, strict=True)):
+            own = {n: size}
+            if type(term) is Term and not is_long(self.graph, n) and not self._shifts(n):
+                own = {source: count for j in term.operands for source, count in inputs[j].items()}
+            inputs.append(own)
+            yield size >= LARGER * max(sum(own.values()), 4096)
+
+    def _shifts(self, n: int) -> bool:
+        """Whether a term is part of a stencil, after which a field is more than its inputs."""
+        op = self.graph[n].op
+        if type(op) is Affine:
+            return not op.covers and not op.is_part
+        return type(op) is Roll
+
+    def _short_axes(self) -> Iterator[tuple[Shape, int]]:
+        """Shapes without their ones, each with an axis that is best taken whole."""
+        for n, term in enumerate(self.graph):
+            if type(term) is Term:
+                for shape, axis in self._treated_apart(n, term):
+                    if 1 < shape[axis] <= SHORT:
+                        yield _squeezed(shape), len(_squeezed(shape[:axis]))
+
+    def _treated_apart(self, n: int, term: Term) -> Iterator[tuple[Shape, int]]:
+        op, computed = term.op, [j for j in term.operands if not self.is_view(j)]
+        if type(op) is Reduce:
+            source = term.operands[0]
+            shape, axis = self.graph[source].shape, self._fastest(source)
+            if axis is None:
+                return
+            if op.axes == (axis,):
+                yield shape, axis
+            elif axis not in op.axes and (shape[axis] % 4 or self.inflated[source]):
+                yield from ((shape, axis), (term.shape, axis))
+        elif type(op) is Formula and (axis := self._fastest(n)) is not None:
+            for j in computed:
+                is_repeated = broadcast(axes_of(term.shape), self.graph[j].shape)
+                if term.shape[axis] * self.sizes[j] == self.sizes[n] and (
+                    axes_of(term.shape)[axis] not in is_repeated
+                ):
+                    yield term.shape, axis
+        elif computed and type(op) in (Place, Affine):
+            for place in op.places if type(op) is Place else (op,):
+                cut = [a for a, n in enumerate(place.source) if place.lengths[a] < n]
+                if len(cut) == 1:
+                    yield place.source, cut[0]
+
+    def _fastest(self, n: int) -> int | None:
+        shape = self.graph[n].shape
+        return next((axis for axis in reversed(self.order_of(n)) if shape[axis] > 1), None)
+
+    # ---- Following the reads ----
+
+    def whole(self, n: int) -> Reads:
+        """Each element of a term, once."""
+        shape, axis = self.graph[n].shape, self.across[n]
+        return {axes_of(shape, axis): self.sizes[n] / (1 if axis is None else shape[axis])}
+
+    def read(self, reads: dict[int, Reads], n: int, position: Position, count: float) -> None:
+        """Note that a term is read at a position of something that it broadcasts to."""
+        shape = self.graph[n].shape
+        position = in_lanes(broadcast(position, shape), shape, self.across[n])
+        known = reads.setdefault(n, {})
+        known[position] = max(known.get(position, 0), count)
+
+    def follow(self, reads: dict[int, Reads], n: int, own: Reads) -> None:
+        """Note how a term reads its operands, given how it is read itself."""
+        op, operands = self.graph[n][:2]
+        if is_long(self.graph, n):
+            reads.setdefault(operands[0], {}).update(self.whole(operands[0]))
+            return
+        for position, count in own.items():
+            if isinstance(op, Move):
+                self.read(reads, operands[0], op.locate(position), count)
+            elif type(op) is Place:
+                self._follow_place(reads, n, position, count)
+            elif type(op) is Reduce:
+                shape, inner = self.graph[operands[0]].shape, list(position)
+                for axis in op.axes:
+                    is_lane = axis == self.across[operands[0]] and not indices.lanes_in(inner)
+                    name = "lane" if is_lane else f"short {axis}"
+                    inner[axis] = indices.variable(name, shape[axis])
+                    count *= 1 if is_lane else shape[axis]
+                self.read(reads, operands[0], tuple(inner), count)
+            else:
+                for j in operands[type(op) is Gather :]:
+                    self.read(reads, j, position, count)
+            if type(op) is Gather:
+                source = operands[0]
+                picked = indices.variable(f"id {n}", self.graph[source].shape[op.axis])
+                position = (*position[: op.axis], picked, *position[op.axis + 1 :])
+                self.read(
+                    reads, source, position, count * _SCATTERED ** (count > self.sizes[source])
+                )
+
+    def _follow_place(self, reads: dict[int, Reads], n: int, at: Position, count: float) -> None:
+        term = self.graph[n]
+        for j, place in zip(term.operands, term.op.places, strict=True):
+            position, bounds = place.invert(at)
+            if not any(index.misses(length) for index, length in bounds):
+                parts = zip(at, place.lengths, term.shape, strict=True)
+                share = math.prod(a / b for index, a, b in parts if not indices.is_fixed(index))
+                self.read(reads, j, position, count * share)
+
+    def barriers(self, reads: dict[int, Reads], roots: Iterable[int] = ()) -> set[int]:
+        """The terms that must be stored, because computing them where they are read repeats work.
+
+        Args:
+            reads: How some terms are read from outside. It gains all that follows from that.
+            roots: Terms that are stored in any case.
+        """
+        found, costs = set(roots), self._costs()
+        for n in reversed(range(len(self.graph))):
+            if type(self.graph[n]) is Term and (n in reads or n in found):
+                if n in found or is_long(self.graph, n) or self._repeats(n, reads[n], costs[n]):
+                    found.add(n)
+                    reads[n] = self.whole(n)
+                self.follow(reads, n, reads[n])
+        return found
+
+    def _costs(self) -> list[float]:
+        """For an element of each term. What has other consumers is judged for itself."""
+        costs: list[float] = []
+        for n, term in enumerate(self.graph):
+            cost: float = 0
+            if type(term) is Term:
+                cost = term.op.cost if type(term.op) is Formula else 0
+                for j in set(term.operands):
+                    operand = self.graph[j]
+                    if type(operand) is Term and operand.uses < 2 and not is_long(self.graph, j):
+                        cost += costs[j]
+                    else:
+                        cost += LOAD if self.sizes[j] * LARGER >= self.sizes[n] else 1
+                if type(term.op) is Reduce:
+                    cost = (cost + 1) * self.sizes[term.operands[0]] / max(self.sizes[n], 1)
+            costs.append(cost)
+        return costs
+
+    def _repeats(self, n: int, reads: Reads, cost: float) -> bool:
+        size = self.sizes[n]
+        if isinstance(self.graph[n].op, Move) or not size:
+            return False
+        counts = [count * (indices.lanes_in(position) or 1) for position, count in reads.items()]
+        if self.inflated[n] and max(counts) <= LARGER * size:
+            return len(reads) > 4 * _MOST_PLACES
+        if len(reads) > _MOST_PLACES:
+            return True
+        allowed = STORE * size + LAUNCH * (len(reads) == 1)
+        return (sum(counts) - size) * max(cost - LOAD - 2, 0) > allowed
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple([n for n in shape if n != 1])
+
+
+def _axis_in(shape: Shape, number: int | None) -> int | None:
+    return None if number is None else [a for a, n in enumerate(shape) if n != 1][number]
+
+
+def axes_of(shape: Shape, across: int | None = None) -> Position:
+    """A variable for each axis. Shapes that differ only by ones get the same."""
+    position, later = [], 0
+    for axis in reversed(range(len(shape))):
+        position.append(
+            indices.variable("lane" if axis == across else f"axis {later}", shape[axis])
+        )
+        later += shape[axis] != 1 and axis != across
+    return tuple(reversed(position))
+
+
+def in_lanes(position: Position, shape: Sequence[int], across: int | None) -> Position:
+    """The whole short axis in place of one of its elements, so that ``x[:, 0]`` reuses ``x``."""
+    if across is None or not indices.is_number(position[across]) or indices.lanes_in(position):
+        return position
+    lane = indices.variable("lane", shape[across])
+    return (*position[:across], lane, *position[across + 1 :])
