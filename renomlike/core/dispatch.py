@@ -35,7 +35,7 @@ PLAIN = frozenset(
 """Functions with float results that nobody differentiates. Other results are always plain."""
 
 _LIKE = frozenset({np.zeros_like, np.ones_like, np.empty_like, np.full_like})
-_WRITERS = frozenset({np.copyto, np.put, np.place, np.putmask, np.put_along_axis, np.fill_diagonal})
+WRITERS = frozenset({np.copyto, np.put, np.place, np.putmask, np.put_along_axis, np.fill_diagonal})
 
 
 rebinding = False
@@ -149,7 +149,7 @@ def call_plain(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> A
     if function in _LIKE and args:  # Of the first argument only the shape counts.
         args = (np.asarray(args[0]).view(LikeArray), *args[1:])
     out = kwargs.get("out")
-    writes = function in _WRITERS or name.endswith(".at")
+    writes = function in WRITERS or name.endswith(".at")
     if writes or out is not None:
         if trees.leaves((out, args[:1] if writes else None), Storage):
             raise ValueError(

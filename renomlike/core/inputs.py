@@ -12,6 +12,7 @@ from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 from . import arrays, modes
+from .mirrored import MirroredMask
 from .node import Node, constant
 from .storage import DetachedArray
 
@@ -37,8 +38,12 @@ def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
                 f"{name}: an argument of shape {value.shape} came from a Node by a call that drops "
                 "history, such as np.array(x, subok=True); pass the Node itself, or x.as_ndarray()"
             )
+        if on_gpu and isinstance(value, MirroredMask) and (flags := value._on_device()) is not None:
+            return fusion.cast(flags, real_of(dtype))
         if on_gpu and arrays.is_number(value):
             return fusion.cast(fusion.full((), value, real_of(dtype)), dtype)
+    if on_gpu and type(value) in (np.ndarray, MirroredMask) and value.dtype == bool:
+        return fusion.cast(runtime.upload(value), real_of(dtype))  # A quarter of the bytes.
     array = arrays.as_floats(name, value, promote(dtype, FLOAT32))
     if on_gpu:
         return fusion.cast(runtime.upload(array), array.dtype if array.dtype.kind == "c" else dtype)

@@ -10,7 +10,7 @@ import numpy as np
 from ..base import trees
 from ..base.dtypes import is_float
 from ..cuda import runtime
-from . import dispatch, modes
+from . import dispatch, mirrored, modes
 from .dispatch import (
     DIFFERENTIABLE,
     ON_DEVICE,
@@ -75,8 +75,9 @@ class Members(Shared):
                     return DIFFERENTIABLE[ufunc](*inputs)
                 except TypeError as error:
                     return _instead(error, ufunc, *inputs)
-            elif runtime.active and (mode.in_backward or runtime.local.watch is not None):
-                result = ON_DEVICE[ufunc](*inputs) if ufunc in ON_DEVICE else result
+            elif runtime.active and ufunc in ON_DEVICE:
+                may_wait = not mode.in_backward and runtime.local.watch is None
+                result = mirrored.compare(ufunc, inputs) if may_wait else ON_DEVICE[ufunc](*inputs)
         if result is not NotImplemented:
             return result
         if dispatch.recognised(ufunc):

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..base.layout import Shape
 from ..base.types import Array
+from ..cuda.lowering.fusion import keep
 
 clock = itertools.count(1)
 """Orders the graph: a node is always recorded later than its inputs."""
@@ -92,6 +93,8 @@ class Record:
 
     def free(self, now: int) -> None:
         """Let go of the inputs and of all that was saved."""
+        if self.on_gpu and self.saved:
+            keep(self.saved, -1)
         self.inputs, self.options, self.freed_at = (), NO_OPTIONS, now
         self.saved = self.extra = None
         if self.attributes:

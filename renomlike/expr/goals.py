@@ -129,6 +129,13 @@ class Goal:
             return None
         return runs_of(self.shape, set(range(len(at))) - set(kept))
 
+    def cost(self, survey: Survey) -> float:
+        """The instructions for each of its elements."""
+        terms = [n for n in self.terms - self.needs.keys() if type(survey.graph[n]) is Term]
+        formulas = [n for n in terms if type(survey.graph[n].op) is Formula]
+        total = sum(survey.graph[n].op.cost * survey.sizes[n] for n in formulas)
+        return total / max(survey.sizes[self.term], 1)
+
     def has_many_rows(self) -> bool:
         """Whether a reduction fills the device with one block to each row, or is too small to."""
         rows = math.prod(without(self.shape, *self.axes))

@@ -16,8 +16,9 @@ from .graph import Graph, Move, Term, is_long
 from .kernel import Kernel
 from .survey import LARGER, Reads, Survey
 
-_MOST_REDUCTIONS, _MOST_GOALS = 16, 96
+_MOST_REDUCTIONS, _MOST_GOALS = 32, 96
 _NEIGHBOURS = 12  # With how many other readers of a value a goal is compared.
+_CHEAP = 16  # Instructions for an element.
 _SMALL = 1 << 15  # Elements that take less time than a launch.
 
 
@@ -34,6 +35,9 @@ class _Group:
         self.members = {goal.term for goal in goals}
         self.lead = max(self.goals, key=lambda goal: (goal.size, bool(goal.runs)))
         self.width = max(goal.width for goal in goals)
+
+    def needs(self) -> set[int]:
+        return {n for goal in self.goals for n in goal.needs}
 
     def is_sound(self) -> bool:
         lead, late = self.lead, set()  # The goals that wait for a loop to end.
@@ -95,6 +99,7 @@ class Schedule:
         self._dissolve()
         for n in sorted(self._goals.keys() - self._needed):
             self._ride(self._goals[n])
+        self._recompute()
         self.kernels = self._kernels()
 
     def _choose_goals(self, shared: set[int], flush: bool) -> None:
@@ -187,34 +192,56 @@ class Schedule:
                     self._reached(self._wanted, self._groups) & group.members
                 )
                 if uses < 2 or group.lead.size * max(group.width, 1) <= _SMALL:
-                    for n in group.members:
-                        del self._groups[n]
-                    self._inline(group)
+                    self._inline(group.members)
 
-    def _inline(self, gone: _Group) -> None:
-        terms = set().union(*(goal.terms for goal in gone.goals))
-        needs = {n: None for goal in gone.goals for n in goal.needs if n not in gone.members}
-        for goal in self._goals.values():
-            if gone.members & goal.needs.keys():
-                goal.terms |= terms
-                goal.needs = {n: r for n, r in goal.needs.items() if n not in gone.members} | needs
+    def _recompute(self) -> None:
+        """Drop the cheap goals whose readers have their inputs at hand anyway."""
+        lasting = self._barriers | self._roots | self._reached(self._wanted, self._groups)
+        for n in sorted(self._groups.keys() - lasting, reverse=True):
+            goal, home = self._goals[n], self._groups[n]
+            others = set(self._groups.values()) - {home}
+            readers = [group for group in others if n in group.needs()]
+            if not readers or goal.cost(self.survey) > _CHEAP:
+                continue
+            written = lasting.union(*(group.needs() for group in others))
+            inputs = self._inputs(goal)
+            extra = sum(self._bytes(j) for j in inputs if j in home.members and j not in written)
+            for group in readers:
+                at_hand = set().union(*(other.terms for other in group.goals))
+                extra += sum(self._bytes(j) for j in inputs - at_hand)
+            if extra <= self._bytes(n) * len(readers):
+                home.goals.remove(goal)
+                home.members.remove(n)
+                self._inline({n})
+
+    def _inline(self, gone: set[int]) -> None:
+        """Let these be goals no more."""
+        for n in sorted(gone, reverse=True):
+            inlined = self._goals[n]
+            del self._groups[n]
+            for goal in self._goals.values():
+                if n in goal.needs:
+                    del goal.needs[n]
+                    goal.terms |= inlined.terms
+                    goal.needs |= dict.fromkeys(inlined.needs)
         for group in self._groups.values():
-            group.after -= gone.members
+            group.after -= gone
+
+    def _inputs(self, goal: Goal) -> set[int]:
+        return {j for j in goal.terms if j in goal.needs or type(self.graph[j]) is not Term}
+
+    def _bytes(self, n: int) -> int:
+        return self.survey.sizes[n] * self.graph[n].dtype.itemsize
 
     def _ride(self, goal: Goal) -> None:
         """Compute a goal ahead of need, if a kernel has at hand twice the bytes that it takes."""
         if not goal.needs.keys() <= self._groups.keys():
             return
-
-        def bytes_of(n: int) -> int:
-            return self.survey.sizes[n] * self.graph[n].dtype.itemsize
-
-        stored = [j for j in goal.terms if j in goal.needs or type(self.graph[j]) is not Term]
-        alone = self._alone(goal)
+        stored, alone = self._inputs(goal), self._alone(goal)
         for group in dict.fromkeys(self._groups.values()):
             at_hand = {j for other in group.goals for j in other.terms}.intersection(stored)
-            saved = sum(bytes_of(j) * (2 if j in group.members else 1) for j in at_hand)
-            if saved >= 2 * bytes_of(goal.term) and self._merge(group, alone):
+            saved = sum(self._bytes(j) * (2 if j in group.members else 1) for j in at_hand)
+            if saved >= 2 * self._bytes(goal.term) and self._merge(group, alone):
                 return
 
     # ---- The result ----

@@ -20,6 +20,9 @@ FUNCTIONS = frozenset(
 )
 """The other ufuncs that a lowering must know."""
 
+PLAIN_POWERS = frozenset(n / 2 for n in range(-16, 17))
+"""The exponents for which multiplying is as exact as ``pow``, and many times quicker."""
+
 _COMPARISONS = "greater", "greater_equal", "less", "less_equal", "equal", "not_equal"
 _FUNCTION_COST = 12
 
@@ -27,6 +30,18 @@ _FUNCTION_COST = 12
 def _remainder(a: Any, b: Any) -> Any:
     rest = np.fmod(a, b)
     return np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+def _power(x: Any, p: float) -> Any:
+    if p <= 0:
+        return 1 / _power(x, -p) if p else as_symbol(1)
+    if p % 1:  # As for pow, the signs of 0 and of infinity do not count.
+        root = np.sqrt(np.where(x == -np.inf, np.inf, x))
+        return abs(root * _power(x, p // 1) if p > 1 else root)
+    if p == 1:
+        return x
+    half = _power(x, p // 2)
+    return half * half * x if p % 2 else half * half
 
 
 def _logaddexp(a: Any, b: Any) -> Any:
@@ -73,8 +88,8 @@ class Symbol(NDArrayOperatorsMixin):
         name = ufunc.__name__
         if method != "__call__" or kwargs:
             return NotImplemented
-        if name == "power" and isinstance(args[1], int) and args[1] == 2:
-            return self * self
+        if name == "power" and type(args[1]) in (int, float) and args[1] in PLAIN_POWERS:
+            return _power(self, args[1])
         if name in _COMPOSED:
             return _COMPOSED[name](*map(as_symbol, args))
         return Symbol(name, *args) if name in ARITHMETIC or name in FUNCTIONS else NotImplemented

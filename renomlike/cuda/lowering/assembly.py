@@ -17,6 +17,7 @@ from . import fusion
 from .pending import Buffer, Pending, form
 
 _MOST_PARTS = 8  # That an expression chooses among for each element.
+_TINY = 32  # Elements, as in a vector of parameters that a formula reads one by one.
 _PICK, _SPREAD = Gather(1), Spread((1,))
 
 
@@ -30,9 +31,10 @@ def _zeros(shape: Shape, dtype: np.dtype, order: layout.Order) -> Buffer:
 @functools.lru_cache(maxsize=4096)
 def _fused(places: tuple[Affine, ...], adds: bool) -> Place | None:
     """The operation, unless the parts are many, or so placed that a loop is likely to move them."""
-    if len(places) > _MOST_PARTS or any(place.is_inside for place in places):
-        return None
-    return Place(places, adds)
+    is_tiny = places and math.prod(places[0].source) <= _TINY and len(places) <= _TINY
+    if is_tiny or (len(places) <= _MOST_PARTS and not any(place.is_inside for place in places)):
+        return Place(places, adds)
+    return None
 
 
 def place(
@@ -43,6 +45,13 @@ def place(
     if any([0 in each.shape for each in places]):
         parts = [part for part, each in zip(parts, places, strict=True) if 0 not in each.shape]
         places = tuple(each for each in places if 0 not in each.shape)
+    if adds and len(set(places)) < len(places):
+        sums: dict[Affine, Any] = {}
+        wide = promote(dtype, FLOAT32)
+        for part, each in zip(parts, places, strict=True):
+            pair = sums.get(each), part
+            sums[each] = fusion.defer(np.add, pair, each.shape, wide) if each in sums else part
+        parts, places = list(sums.values()), tuple(sums)
     if is_float(dtype) and (op := _fused(places, adds)):
         return fusion.defer(op, parts, shape, dtype)
     first = parts[0] if parts and type(parts[0]) is not float else None

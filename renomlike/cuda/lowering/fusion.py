@@ -91,11 +91,14 @@ def _is_inflated(terms: tuple) -> bool:
     return Survey(codegen.parse(terms)).inflated[-1]
 
 
-def keep(values: Iterable[Any]) -> None:
-    """Note that backward will read these, so that a kernel may store them on its way."""
+def keep(values: Iterable[Any], count: int = 1) -> None:
+    """Note that backward will read these, so that a kernel may store them on its way.
+
+    A count of -1 takes that back.
+    """
     for value in values:
         if type(value) is Pending and value.array is None:
-            value.uses += 1
+            value.uses += count
 
 
 def full(shape: Shape, number: float, dtype: np.dtype) -> Any:

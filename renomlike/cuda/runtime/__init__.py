@@ -187,10 +187,10 @@ def upload(array: np.ndarray) -> CupyArray:
     return cupy.asarray(array.copy() if kind == _PINNED else array)
 
 
-def download(array: CupyArray) -> np.ndarray:
+def download(array: CupyArray, out: np.ndarray | None = None) -> np.ndarray:
     """A host copy of a device array, once it is ready. bfloat16 arrives as float32."""
     refuse_in_capture("reads a value on the host")
-    host = array.get()
+    host = array.get(out=out)
     _raise_fault(array.device.id)
     return host.astype(np.float32) if host.dtype.name == "bfloat16" else host
 

@@ -8,6 +8,8 @@ import numpy as np
 from ...base.types import Array
 from ...core import Node, Pointwise, arrays
 from ...core.dispatch import implements
+from ...cuda import runtime
+from ...expr import trace
 from ..operands import is_complex, operand
 from .arithmetic import Holomorphic, Where
 from .masks import truth
@@ -148,12 +150,18 @@ implements(np.fabs)(Absolute.apply)
 
 
 class Power(Holomorphic):
-    @staticmethod
-    def forward(xp: Any, a: Array, p: Array) -> Array:
-        return a**p
+    """``fixed`` repeats an exponent that is to be compiled in, as products and a square root."""
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, a: Array, p: Array) -> Any:
+    def forward(xp: Any, a: Array, p: Array, fixed: float | None = None) -> Array:
+        return a ** (p if fixed is None else fixed)
+
+    @staticmethod
+    def gradients(
+        xp: Any, dy: Array, y: Array, a: Array, p: Array, fixed: float | None = None
+    ) -> Any:
+        p = p if fixed is None else fixed
+
         # The power is flat at 0**0, and wherever it is 0. There the usual formulas give 0 * inf.
         def da() -> Array:
             if type(p) is float:
@@ -172,6 +180,8 @@ def power(a: Any, p: Any) -> Node:
     quick = _QUICK_POWERS.get(p) if arrays.is_number(p) else None
     if quick is not None:
         return quick.apply(a)
+    if runtime.active and arrays.is_number(p) and p in trace.PLAIN_POWERS:
+        return Power.apply(a, p, fixed=float(p))
     # The gradient for a complex exponent takes the complex logarithm of a negative base.
     return Power.apply(operand(a) + 0j if is_complex(p) else a, p)
 
