@@ -38,6 +38,18 @@ def leaves(tree: Any, kind: Any = object, _above: tuple[int, ...] = ()) -> list[
     return [leaf for item in found[1] for leaf in leaves(item, kind, above)]
 
 
+def parts(tree: Any, _above: tuple[int, ...] = ()) -> list[Any]:
+    """The containers and the leaves, each container before its items."""
+    _, items = _branches(tree, _above) or ((), ())
+    return [tree, *(part for item in items for part in parts(item, (*_above, id(tree))))]
+
+
+def contents(tree: Any) -> tuple[list[Any], list[Any]]:
+    """The keys and the items of the outermost container. A leaf has none."""
+    keys, items = _branches(tree, ()) or ((), ())
+    return list(keys), list(items)
+
+
 def map_leaves(
     function: Callable[[Any], Any], tree: Any, kind: Any = object, _above: tuple[int, ...] = ()
 ) -> Any:

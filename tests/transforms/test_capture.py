@@ -1,6 +1,8 @@
 """A captured step gives the results of the plain one."""
 
+import collections
 import copy
+import dataclasses
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -146,6 +148,42 @@ def test_structured_arguments_and_results():
             assert result["none"] is None and float(result["sum"]) == (n + 1) * scale
 
 
+@dataclasses.dataclass
+class Report:
+    loss: object = None
+
+
+def test_writes_into_arguments_reach_the_caller():
+    @rm.capture
+    def step(batch, log, report):
+        report.loss = rm.sum(batch["x"] * batch.pop("scale"))
+        batch["doubled"], batch["same"] = batch["x"] * 2, batch["x"]
+        log.append(report.loss + 1)
+
+    for n in range(7):
+        x = np.full(2, n, float)
+        batch, log, report = {"x": x, "scale": 3}, collections.deque(), Report()
+        step(batch, log, report)
+        assert list(batch) == ["x", "doubled", "same"] and batch["x"] is batch["same"] is x
+        assert_close(batch["doubled"], 2 * x)
+        assert [float(report.loss), *map(float, log)] == [6 * n, 6 * n + 1]
+    assert step._captured.misses == 0
+
+
+@pytest.mark.parametrize("kind", [list, collections.deque])
+def test_a_log_that_is_passed_in_grows(kind):
+    log, step = kind(), rm.capture(lambda x, log: log.append(rm.sum(x)))
+    for n in range(8):
+        step(np.full(1, n, float), log)
+    assert list(map(float, log)) == list(range(8))
+
+
+def test_a_variable_that_the_step_makes_and_returns_is_new_each_time():
+    step = rm.capture(lambda x: rm.Variable(x * 2))
+    results = [step(np.full(1, n, float)) for n in range(6)]
+    assert list(map(float, results)) == list(range(0, 12, 2))
+
+
 def test_a_host_array_that_the_step_closes_over_may_change():
     offset = np.zeros(2)
     step = rm.capture(lambda x: x + offset)
@@ -280,7 +318,7 @@ def test_a_graph_outlives_the_thread_that_recorded_it():
     thread.join()
     others = [cupy.full(2**k, 7, np.uint32) for k in range(8, 22) for _ in range(2)]
     assert_close(step(x), [5000] * 4)
-    assert all(bool((array == 7).all()) for array in others)
+    assert all((array.get() == 7).all() for array in others)
 
 
 @pytest.mark.parametrize("size", [16, 1 << 17])

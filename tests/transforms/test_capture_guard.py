@@ -127,6 +127,13 @@ HOLDERS = {
         lambda h: h[0].scale,
         lambda h: setting(2)(h[0]),
     ),
+    "Node on the host": (lambda: rm.Node([1.0]), float, lambda h: h.copy_from(np.zeros(1))),
+    "reloaded": (
+        lambda: lambda: 1,
+        lambda h: h(),
+        lambda h: setattr(h, "__code__", module.__code__),
+    ),
+    "default": (lambda: lambda *, a=1: a, lambda h: h(), lambda h: item("a")(h.__kwdefaults__)),
     "bytearray": (lambda: bytearray(2), lambda h: h[0], item(0, 1)),
     "list on a layer": (on_layer, lambda h: h.scales[0], lambda h: item(0)(h.scales)),
     "layer's setting": (

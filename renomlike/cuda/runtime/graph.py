@@ -16,9 +16,7 @@ from ..lowering import fusion
 from . import cupy
 
 T = TypeVar("T")
-# What decides whether a weight is trained. Each replay reads these, so they run no Python.
-_WEIGHT_FLAGS = attrgetter("_auto_update", "_constant", "weight_decay", "_owners", "_switches")
-_MODEL_FLAGS = attrgetter("training", "prevented")
+_TRAINING_FLAGS = attrgetter("_auto_update", "auto_update", "prevent_update", "weight_decay")
 
 
 class Watch:
@@ -73,9 +71,7 @@ class Watch:
     def reads(self, node: Any) -> None:
         """Note that a Node's device data is about to be used."""
         if node._owners or node._auto_update:
-            self.guard(node, _WEIGHT_FLAGS)
-            for switches in filter(None, (*node._owners, node._switches)):
-                self.guard(switches, _MODEL_FLAGS)
+            self.guard(node, _TRAINING_FLAGS)
 
 
 class Graph(Watch):

@@ -90,8 +90,7 @@ class _Captured:
         self.misses, entry.calls = 0, entry.calls + 1
         self.credit += 1 / _REPLAYS
         if not is_check_due(entry.calls):
-            entry.fill(call.data)
-            return entry.launch()
+            return entry.replay(call)
         guard, earlier, calls = entry.guard, entry.transcript, entry.calls
         del entry, self.entries[-1]  # Its memory serves the new graph.
         return self._check(key, call, guard, earlier, calls)
@@ -145,11 +144,9 @@ class _Captured:
         return result
 
     def _record(self, key: Any, call: Call, earlier: Observed) -> Any:
-        trace = Trace()
-        recording = Recording(call, call.guard(earlier.trace), earlier.transcript, trace)
+        trace, recording = Trace(), Recording(call.guard(earlier.trace))
+        result = recording.record(call, earlier.transcript, trace)
         doubt = recording.doubt or recording.makes_anew(self._guard_names)
-        result = recording.launch()
-        recording.graph.set_free()
         if doubt is None:
             self._reason = _NEW_KEY
             self._remember(key, recording, recording.graph)
@@ -162,9 +159,8 @@ class _Captured:
     def _check(self, key: Any, call: Call, guard: Guard, earlier: Transcript, calls: int) -> Any:
         """Record the call afresh, to catch what the guard cannot see."""
         guard.renew()
-        recording = Recording(call, guard, earlier, None)
-        recording.calls, result = calls, recording.launch()
-        recording.graph.set_free()
+        recording = Recording(guard, calls)
+        result = recording.record(call, earlier, None)
         if recording.doubt is None:
             self._remember(key, recording, recording.graph)
         else:

@@ -25,14 +25,13 @@ _DIRECT_BYTES = 1 << 16  # The driver queues a copy up to this size without wait
 def describe(data: list[Any], others: list[Any], value: Any) -> Any:
     """What a graph depends on in an argument. It is appended to ``data`` or to ``others``."""
     if isinstance(value, DATA) and not isinstance(value, Variable):
-        is_node = isinstance(value, Node)
-        if is_node and value._tracked:
+        if isinstance(value, Node) and value._tracked:
             raise TypeError(
                 f"capture: an argument {value.shape} has history, which a CUDA graph cannot reach; "
                 "compute it inside the step, or pass rm.constant(node)"
             )
         data.append(value)
-        return value.shape, value.dtype, is_node
+        return value.shape, value.dtype, isinstance(value, Node)
     others.append(value)
     if type(value).__hash__ is None or hasattr(value, "shape"):  # The guard reads what is in it.
         return id(value)  # Whoever keeps this also keeps ``others``, so the id is not reused.

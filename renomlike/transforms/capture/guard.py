@@ -42,11 +42,15 @@ def _is_result(value: Any) -> bool:
     return isinstance(value, GPUValue | Record)
 
 
+def _describe(leaf: Any) -> Any:
+    return _is_result(leaf) or (type(leaf), leaf)
+
+
 def _outline(value: Any) -> Any:
     """The structure of what was computed on the device, alone or in containers; else None."""
     leaves = trees.leaves(value)
     if any(map(_is_result, leaves)) and all(_is_result(x) or isinstance(x, PLAIN) for x in leaves):
-        return trees.structure(value, lambda leaf: _is_result(leaf) or (type(leaf), leaf))
+        return trees.structure(value, _describe)
     return None
 
 
@@ -58,6 +62,10 @@ def _position(generator: Any) -> Any:
     if isinstance(generator, random.SystemRandom):
         return object()  # It has no state, so it is never known to be unused.
     return generator.getstate() if isinstance(generator, random.Random) else pickle.dumps(generator)
+
+
+def _columns(tables: dict[Any, list[Any]]) -> list[Any]:
+    return [(function, *zip(*rows, strict=True)) for function, rows in tables.items()]
 
 
 class Guard:
@@ -87,8 +95,7 @@ class Guard:
             by_access[place.access.get].append((place.owner, place.key, place.value))
         for summary in summaries:
             by_read[summary.read].append((summary.owner, summary.value))
-        self._place_columns = [(f, *zip(*rows, strict=True)) for f, rows in by_access.items()]
-        self._summary_columns = [(f, *zip(*rows, strict=True)) for f, rows in by_read.items()]
+        self._place_columns, self._summary_columns = _columns(by_access), _columns(by_read)
 
     def changed(self) -> str | None:
         """The name of something that is no longer as it was."""

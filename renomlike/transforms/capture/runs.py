@@ -5,18 +5,21 @@ from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 from ...base import trees
-from ...core import Variable
+from ...core import Node, Variable
 from ...core.interception import intercepting
 from ...cuda import runtime
+from ...cuda.gpuvalue import GPUValue
 from ...cuda.runtime.graph import Graph, Watch
-from . import boundary
+from . import boundary, edits
 from .boundary import Input, Output
 from .guard import Guard
 from .places import Place
+from .search import PLAIN
 from .tracing import Trace
 from .transcript import Transcript
 
 ADVICE = "pass a changing value to the step as an argument, in an array"
+_NEW_WEIGHTS = "the step makes new weights on each call; make them outside"
 
 
 class Call(NamedTuple):
@@ -33,20 +36,25 @@ class Call(NamedTuple):
     data: list[Any]
     others: list[Any]
 
-    def run(self, inputs: list[Input], transcript: Transcript, trace: Trace | None) -> Any:
+    def run(
+        self, inputs: list[Input], transcript: Transcript, trace: Trace | None
+    ) -> tuple[Any, list[edits.Edit]]:
         arrays = (boundary.as_argument(each.buffer) for each in inputs)
-        args, kwargs = boundary.replace_data(self.arguments, lambda _: next(arrays))
+        args, kwargs = given = boundary.replace_data(self.arguments, lambda _: next(arrays))
+        before = edits.Snapshot(given)
         with intercepting(transcript), trace.following() if trace else contextlib.nullcontext():
             result = self.step(*args, **kwargs)
-        transcript.finish(result)
+        outcome = result, list(before.edits())
+        transcript.finish(outcome)
         transcript.uploads = runtime.local.watch.uploads
         boundary.check_result(result, transcript.differentiated)
-        return result
+        return outcome
 
     def run_plainly(self, watch: Watch, transcript: Transcript, trace: Trace | None) -> Any:
-        inputs = [Input(value) for value in self.data]
+        inputs, parts = [Input(value) for value in self.data], trees.parts(self.arguments)
         with watch.watching():
-            result = self.run(inputs, transcript, trace)
+            result, written = self.run(inputs, transcript, trace)
+        edits.apply(written, parts)
         return boundary.hand_over(result, transcript.differentiated)
 
     def guard(self, trace: Trace) -> Guard:
@@ -63,39 +71,48 @@ class Observed:
 
 
 class Recording:
-    """A run as a CUDA graph, with its input and output buffers. Making one launches nothing.
-
-    Args:
-        call: What to record.
-        guard: The state around it.
-        earlier: The run that this one should be like.
-        trace: Where to note the code that runs, unless the guard is known to cover it.
+    """A run as a CUDA graph, with its input and output buffers.
 
     Attributes:
+        guard: The state around the step.
         doubt: Why a second launch might not be what a second call would do, if there is a reason.
         calls: How many calls it stands for, those of the runs that led to it included.
     """
 
-    def __init__(self, call: Call, guard: Guard, earlier: Transcript, trace: Trace | None) -> None:
-        self._inputs = [Input(value) for value in call.data]
+    def __init__(self, guard: Guard, calls: int = 2) -> None:
         self.graph, self.transcript = Graph(), Transcript()
-        self.guard, self.calls = guard, 2
+        self.guard, self.calls = guard, calls
+
+    def record(self, call: Call, earlier: Transcript, trace: Trace | None) -> Any:
+        """Record the call, launch it and return its result.
+
+        Args:
+            call: What to record.
+            earlier: The run that this one should be like.
+            trace: Where to note the code that runs, unless the guard is known to cover it.
+        """
+        self._inputs = [Input(value) for value in call.data]
         stored: list[Place] = []
+        parts = trees.parts(call.arguments)
         try:
             with self.graph.watching():
                 try:
-                    result = call.run(self._inputs, self.transcript, trace)
+                    result, written = call.run(self._inputs, self.transcript, trace)
                 finally:
                     stored = self.guard.stored()
                 self.graph.refuse_carried(trees.leaves([place.value for place in stored]))
-                self.doubt = self._find_doubt(stored, earlier, trace)
-                self._result = boundary.as_outputs(result)
+                doubt = self._find_doubt(stored, earlier, trace)
+                self.doubt = doubt or self._new_object(result, written)
+                self._result, self._edits = boundary.as_outputs((result, written))
                 self._stored = [(p.emptied(), boundary.as_outputs(p.get())) for p in stored]
         except BaseException:
             for place in stored:  # What the step left there was never computed.
                 place.put(place.value)
             raise
         self.guard.release(stored, keep_outline=True)
+        result = self._launch(parts)
+        self.graph.set_free()
+        return result
 
     def _find_doubt(
         self, stored: list[Place], earlier: Transcript, trace: Trace | None
@@ -114,24 +131,32 @@ class Recording:
             raise ValueError(f"capture: {problem}, which a CUDA graph would freeze; {ADVICE}")
         if self.guard.drew_numbers():
             return f"it draws random numbers on the host; {ADVICE}"
-        return None
+        return _NEW_WEIGHTS if self.graph.writes_own_variable() else None
+
+    def _new_object(self, result: Any, written: list[edits.Edit]) -> str | None:
+        """Something that the step hands out, but that a replay could not make again."""
+        made = [v for v in trees.leaves((result, written), Variable) if self.graph.owns(v)]
+        known = *PLAIN, Node, GPUValue, edits.Part
+        made += [leaf for leaf in trees.leaves(written) if not isinstance(leaf, known)]
+        return f"it hands out a new {type(made[0]).__name__}; make that outside" if made else None
 
     def makes_anew(self, known: Container[Any]) -> str | None:
         """What the step makes on each call, but a replay would carry on."""
         fresh = [owner for name, (owner, _) in self.graph.guards.items() if name not in known]
         if any(hasattr(owner, "_update") for owner in fresh):
             return "the step makes a new optimizer on each call; make it outside"
-        if self.graph.writes_own_variable() or any(isinstance(v, Variable) for v in fresh):
-            return "the step makes new weights on each call; make them outside"
-        return None
+        return _NEW_WEIGHTS if any(isinstance(owner, Variable) for owner in fresh) else None
 
-    def fill(self, data: list[Any]) -> None:
-        for buffer, value in zip(self._inputs, data, strict=True):
+    def replay(self, call: Call) -> Any:
+        for buffer, value in zip(self._inputs, call.data, strict=True):
             buffer.fill(value)
+        return self._launch(trees.parts(call.arguments) if self._edits else [])
 
-    def launch(self) -> Any:
+    def _launch(self, parts: list[Any]) -> Any:
         self.graph.launch()
         for place, outputs in self._stored:
             place.put(trees.map_leaves(Output.copy, outputs, Output))
+        if self._edits:
+            edits.apply(trees.map_leaves(Output.copy, self._edits, Output), parts)
         result = trees.map_leaves(Output.copy, self._result, Output)
         return boundary.hand_over(result, self.transcript.differentiated)

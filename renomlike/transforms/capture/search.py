@@ -27,6 +27,7 @@ from ...core import Node, Op, Variable
 from ...core.record import Record
 from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue
+from ...cuda.lowering.pending import Pending
 from ...layers.model import Model
 from . import places
 from .places import ABSENT, Access, Memory, Place, Summary
@@ -39,12 +40,12 @@ _LIBRARY = __name__.partition(".")[0]
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 PLAIN = bool, int, float, complex, str, bytes, np.generic, np.dtype, range, types.NoneType
-_LEAVES = *PLAIN, types.EllipsisType, types.NotImplementedType, GPUValue, Record
+_LEAVES = *PLAIN, types.EllipsisType, types.NotImplementedType, CodeType, GPUValue, Pending, Record
 _GENERATORS = np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random
 # Types written in C whose state is all in the objects that they refer to.
 _CHANGING = set, deque
 _CACHED_FUNCTION = type(functools.cache(len))
-_FIXED = (
+_FIXED: tuple[type, ...] = (
     *(tuple, frozenset, slice, functools.partial),
     *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, types.MappingProxyType),
     *(type({}.keys()), type({}.values()), type({}.items())),
@@ -126,7 +127,7 @@ class Search:
         self._seen: dict[int, Any] = {}
         self._globals: set[tuple[int, str]] = set()
         self._queue = deque(("an argument", root) for root in self.kept)
-        self._members = functools.cache(_Members)
+        self._members: Callable[[type], _Members] = functools.cache(_Members)
         # Attribute names: those in our own code, and those that others read, call or compute.
         self._our_names: set[str] = set()
         self._names: set[str] = set()
@@ -192,6 +193,8 @@ class Search:
             self._namespace(f"{value.__name__}.", places.ENTRY, space, space, self._names.__and__)
         elif issubclass(kind, Node):  # A graph points at its values, and follows them there.
             self._namespace(f"{name}.", places.ENTRY, vars(value), vars(value), self._names.__and__)
+            if value._device is None and not isinstance(value, Variable):  # Read on the host.
+                self._enter_array(name, value)
         elif issubclass(kind, _GENERATORS):
             self.generators.append(value)
         elif not runtime.is_cupy(value):
@@ -311,8 +314,9 @@ class Search:
             if id(cell) not in self._seen:
                 self._seen[id(cell)] = cell
                 self._place(name, places.CELL, cell, "cell_contents")
-        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
-        self._follow(f"a default of {function.__name__}", defaults)
+        if not _is_ours(function):  # Reloading a module in a notebook replaces these.
+            for part in "__code__", "__defaults__", "__kwdefaults__":
+                self._place(f"{function.__name__}.{part}", places.ATTRIBUTE, function, part)
         enter = self._enter_our_code if _is_ours(function) else self._enter_code
         for part in self._parts_that_ran(code):
             enter(part, function.__globals__)
