@@ -32,7 +32,7 @@ SHAPE_ONLY = frozenset(
 PLAIN = frozenset(
     {np.histogram, np.histogram_bin_edges, np.histogram2d, np.histogramdd, np.spacing}
 )
-"""Functions with float results that nobody differentiates. Other results are always plain."""
+"""Functions with float results that nobody differentiates, unless by their ``weights``."""
 
 _LIKE = frozenset({np.zeros_like, np.ones_like, np.empty_like, np.full_like})
 WRITERS = frozenset({np.copyto, np.put, np.place, np.putmask, np.put_along_axis, np.fill_diagonal})
@@ -105,6 +105,10 @@ class LikeArray(PlainArray):
     def fill(self, value: Any) -> None:
         self[...] = value
 
+    def put(self, indices: Any, values: Any, mode: Any = "raise") -> None:
+        report_assignment(values)
+        super().put(to_values(indices), to_values(values), mode)
+
     def dot(self, *args: Any, **kwargs: Any) -> Any:
         return np.dot(self, *args, **kwargs)
 
@@ -161,6 +165,7 @@ def call_plain(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> A
                 "write `a = a + node` for `a += node`, use rm.index_set, or pass node.as_ndarray()"
             )
     result = function(*map(to_values, args), **(kwargs and to_values(kwargs)))
-    if _has_floats(result) and function not in PLAIN and would_lose_gradient((args, kwargs)):
+    followed = kwargs.get("weights") if function in PLAIN else (args, kwargs)
+    if _has_floats(result) and would_lose_gradient(followed):
         raise not_differentiable(name)
     return result

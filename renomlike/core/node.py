@@ -430,6 +430,7 @@ class Node(Members):
             return self
         node = type(self)._adopt(self._host_value())
         node._device = self._device if node.dtype == self.dtype else None
+        node._record = unrecorded_after([self])
         return node
 
 

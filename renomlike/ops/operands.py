@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from ..base import trees
 from ..base.layout import Shape, row_major
 from ..base.types import Array
-from ..core import Node, constant, dispatch
+from ..core import Node, complain, constant, dispatch
 from ..core.inputs import as_constant, common_dtype, gather_lists, plain_value
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
@@ -35,6 +35,13 @@ def constant_like(name: str, model: Any, value: Any) -> Node:
 def _outline(value: Any) -> Array:
     """An array of the shape and type of nested lists, made without reading their Nodes' values."""
     return np.asarray(trees.map_leaves(np.asarray, value, Node))
+
+
+def number(name: str, value: Any) -> float:
+    """An option as a float. It takes no gradient, so history in it is reported."""
+    if isinstance(value, Node) and dispatch.would_lose_gradient(value):
+        complain(f"{name} has history but takes no gradient; pass rm.constant(node) or a number")
+    return float(dispatch.to_value(value))
 
 
 def shape_of(value: Any) -> Shape:

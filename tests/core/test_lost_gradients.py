@@ -78,6 +78,14 @@ def test_a_generator_whose_output_the_critic_freed(device, loud):
         loss.grad()
 
 
+def test_a_freed_node_is_remembered_through_a_model_that_records_nothing(device, loud):
+    x, layer = rm.Variable([[1.0]]), rm.Dense(1)
+    y = x * 2
+    y.grad()
+    with loud("detach_graph=False"):
+        (layer(y) + x).grad()
+
+
 def without_recording(y):
     with rm.no_grad():
         return y * 1
@@ -119,6 +127,14 @@ def test_a_cells_carried_state_is_quiet(device, cell):
             loss = sum(rm.sum(layer(np.ones((2, 2)))) for _ in range(2))
         assert np.any(loss.grad().get(layer.params.w))
         layer(np.ones((2, 2)))
+
+
+def test_a_sequence_layers_carried_state_is_quiet(device):
+    layer, state = rm.SequenceLstm(3), None
+    for _ in range(3):
+        with layer.train():
+            y, state = layer(np.ones((2, 4, 2)), state)
+        assert np.any(rm.sum(y).grad().get(layer.params.w0))
 
 
 # ---- Updates ----
@@ -190,6 +206,8 @@ def test_an_array_like_a_node_is_plain_but_has_renoms_methods(device, loud):
     assert_close(np.concatenate([d, x]).grad(1).get(x), [1, 1])
     with loud("index_set"):
         d.fill(x[0])
+    with loud("index_set"):
+        d.put(0, x[0])
 
 
 def test_wrapping_values_with_history(device, loud):
@@ -208,6 +226,71 @@ def test_an_integer_that_changes(loud, wrap):
     assert wrap([16777216, 1 << 40]).tolist() == [16777216, 1 << 40]
     with rm.config.using(precision=np.float64):
         assert wrap(16777217) == 16777217
+
+
+# ---- Options ----
+
+V, M = np.array([0.3, -1.2, 2.0, 0.7]), np.eye(4) - 0.3
+IMAGES = np.arange(32.0).reshape(1, 2, 4, 4) / 10
+OPTIONS = {
+    "ceiling": lambda t: rm.clipped_relu(V, t),
+    "slope": lambda t: rm.leaky_relu(V, t),
+    "alpha": lambda t: rm.Elu(t)(V),
+    "beta": lambda t: rm.swish(V, t),
+    "delta": lambda t: rm.smoothed_l1(M, 0 * M, t),
+    "label_smoothing": lambda t: rm.smce(M, [0, 1, 2, 3], label_smoothing=t),
+    "clip": lambda t: rm.clipped_mean_squared_error(M, 0 * M, clip=(-t, t)),
+    "epsilon": lambda t: rm.layer_norm(M, epsilon=t),
+    "k": lambda t: rm.lrn(IMAGES, 3, t),
+    "ratio": lambda t: rm.dropout(V, t),
+    "scale": lambda t: rm.attention(IMAGES, IMAGES, IMAGES, scale=t),
+    "bounds": lambda t: np.clip(V, -t, t),
+    "constant_values": lambda t: np.pad(rm.Node(V), 1, constant_values=t),
+    "initial": lambda t: np.sum(rm.Node(V), initial=t),
+    "ddof": lambda t: np.var(rm.Node(V), ddof=t),
+    "mean": lambda t: np.std(rm.Node(V), mean=t),
+    "aweights": lambda t: np.cov(M, aweights=t + abs(V)),
+    "dx": lambda t: np.trapezoid(rm.Node(V), dx=t),
+    "spacing": lambda t: np.gradient(V, t),
+    "prepend": lambda t: np.diff(V, prepend=t),
+    "left": lambda t: np.interp(rm.Node(V), [0, 1], [0, 1], left=t),
+    "period": lambda t: np.interp(rm.Node(V + 0.03), [0, 0.2], [0, 1], period=t),
+    "nan": lambda t: np.nan_to_num(rm.Node([np.nan, 1]), nan=t),
+    "q": lambda t: np.quantile(V, t),
+    "ord": lambda t: np.linalg.norm(rm.Node(V), t + 1),
+    "base": lambda t: np.logspace(0, 1, 3, base=t),
+    "fill_value": lambda t: np.full_like(rm.Node(V), t),
+    "default": lambda t: np.select([V > 0], [rm.Node(V)], t),
+    "weights": lambda t: np.histogram(V, 2, weights=t * V)[0],
+}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_with_history_is_differentiated_or_refused(device, float64, name):
+    def total(t):
+        y = OPTIONS[name](t)
+        return np.sum(y * np.cos(np.arange(y.size)).reshape(y.shape)) + 0 * t
+
+    t = rm.Variable(0.4)
+    try:
+        found = total(t * 1).grad().get(t)
+    except (TypeError, ValueError, rm.GradientWarning) as error:
+        assert name in str(error) or "history" in str(error)
+    else:
+        assert_close(found, (total(0.4 + 1e-6) - total(0.4 - 1e-6)) / 2e-6, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [np.matmul, np.dot, np.convolve, np.outer, np.inner, np.kron, np.vdot, np.multiply, np.append],
+)
+@pytest.mark.parametrize("swap", [False, True])
+def test_a_plain_operand_is_not_rounded_to_the_default_precision(device, product, swap):
+    with rm.config.using(precision=np.float64):
+        x = rm.Variable([1.0])
+    for plain in np.array([0.1]), [0.1]:
+        y = product(plain, x) if swap else product(x, plain)
+        assert y.dtype == np.float64 and 0.1 in y
 
 
 # ---- Operators whose left side is not ours ----

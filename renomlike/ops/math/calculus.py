@@ -160,7 +160,7 @@ def interp(
     if period is not None:
         period, left, right = abs(period), None, None
         ring = np.pad(np.argsort(to_value(knots % period)), 1, "wrap")
-        shifts = np.pad(np.zeros(len(knots)), 1, constant_values=(-period, period))
+        shifts = period * np.pad(np.zeros(len(knots)), 1, constant_values=(-1, 1))
         at, knots, heights = at % period, (knots % period)[ring] + shifts, heights[ring]
     piece = np.clip(np.searchsorted(knots, at, "right"), 1, max(len(knots) - 1, 1)) - 1
     widths = diff(knots) if len(knots) > 1 else np.ones(1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...base.types import Array
 from ...core.dispatch import implements
-from ..operands import axes_of, operand
+from ..operands import axes_of, number, operand
 from .elementwise import Length
 from .reduce import Axes, Sum, widened
 
@@ -25,7 +25,7 @@ def var(
     correction: float | None = None,
 ) -> Array:
     axes, a = axes_of("var", a, axis), widened(a)
-    lost = ddof if correction is None else correction
+    lost = number("var: ddof", ddof if correction is None else correction)
     centred = a - (np.mean(a, axes, keepdims=True, where=where) if mean is None else mean)
     if where is not True:
         count = np.sum(np.broadcast_to(operand(where), a.shape), axes, keepdims=keepdims)

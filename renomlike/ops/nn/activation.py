@@ -14,6 +14,7 @@ from ...cuda.types import Value
 from ..array.shape import reshape
 from ..math.arithmetic import times
 from ..math.extremes import amax
+from ..operands import number
 
 SELU_SCALE = 1.0507009873554805
 SELU_ALPHA = 1.6732632423543772
@@ -117,7 +118,7 @@ class clipped_relu(Ramp):
     def __new__(cls, x: Any, ceiling: float = 20.0) -> Any:
         if not ceiling > 0:
             raise ValueError(f"clipped_relu: ceiling must be above 0, not {ceiling!r}")
-        return cls.apply(x, slope=1, offset=0, low=0, high=float(ceiling))
+        return cls.apply(x, slope=1, offset=0, low=0, high=number("clipped_relu: ceiling", ceiling))
 
 
 class relu6(Ramp):

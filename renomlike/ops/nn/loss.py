@@ -12,7 +12,7 @@ from ...base.types import Array
 from ...core import Node, Pointwise
 from ..math.arithmetic import times
 from ..math.reduce import Sum
-from ..operands import shape_of
+from ..operands import number, shape_of
 from .activation import inside, sigmoid
 
 _TINY = 1e-8
@@ -143,7 +143,8 @@ def clipped_mean_squared_error(lhs: Any, rhs: Any, clip: Any = 1, reduce_sum: bo
         array([[1.]], dtype=float32)
     """
     name = "clipped_mean_squared_error"
-    bounds = [float(bound) for bound in (clip if np.ndim(clip) else (-clip, clip))]
+    given = clip if np.ndim(clip) else (-clip, clip)
+    bounds = [number(f"{name}: clip", bound) for bound in given]
     if len(bounds) != 2 or not bounds[0] <= bounds[1]:
         raise ValueError(f"{name}: clip must be a number from 0 or (low, high), not {clip!r}")
     elements = ClippedSquaredError.apply(lhs, rhs, per_sample(name, lhs, rhs), *bounds)
@@ -162,7 +163,7 @@ def smoothed_l1(lhs: Any, rhs: Any, delta: float = 1.0, reduce_sum: bool = True)
     if not delta >= 0:
         raise ValueError(f"smoothed_l1: delta must be a number from 0, not {delta!r}")
     scale = per_sample("smoothed_l1", lhs, rhs)
-    return reduced(Huber.apply(lhs, rhs, scale, float(delta)), reduce_sum)
+    return reduced(Huber.apply(lhs, rhs, scale, number("smoothed_l1: delta", delta)), reduce_sum)
 
 
 def sigmoid_cross_entropy(lhs: Any, rhs: Any, reduce_sum: bool = True) -> Node:

@@ -15,6 +15,7 @@ from ...core.interception import interceptable
 from ...cpu.pool import to_memory
 from ...cuda import runtime
 from ...cuda.kernels import places as on_gpu
+from ..operands import number
 from .norm import as_node
 from .places import Pick
 from .pool import image_shape
@@ -92,5 +93,7 @@ def roi_pool2d(
         raise ValueError(f"roi_pool2d: spatial_scale must be above 0, not {spatial_scale!r}")
     regions, x = _checked_regions(rois, shape[0]), as_node(x)
     find = on_gpu.region_maxima if runtime.active else _region_maxima
-    places = find(x._value(runtime.active), regions, bins, float(spatial_scale))
+    places = find(
+        x._value(runtime.active), regions, bins, number("roi_pool2d: spatial_scale", spatial_scale)
+    )
     return Pick.apply(x, places=places, shape=(regions.shape[0], shape[1], *bins))

@@ -18,7 +18,7 @@ from ...cuda.lowering import fusion
 from ...cuda.types import Value
 from ..ids import as_ids
 from ..math.arithmetic import times
-from ..operands import shape_of
+from ..operands import number, shape_of
 from .loss import Loss, per_sample, reduced
 from .softmax import log_softmax, shifted, softmax, weight
 
@@ -176,7 +176,7 @@ def softmax_cross_entropy(
             f"{name}: axis 1 holds one class, so the loss and its gradient are always 0; for two "
             "classes give two logits, or use sigmoid_cross_entropy"
         )
-    smoothing = float(label_smoothing)
+    smoothing = number(f"{name}: label_smoothing", label_smoothing)
     if given == shape[:1] + shape[2:]:
         labels = as_ids(name, rhs, shape[1], ignore=ignore_label)
         return LabelCrossEntropy.apply(
