@@ -36,12 +36,13 @@ def as_node(tensor):
 def both_steps(case, dtype):
     """Forward and backward in each library. Each gives its result and its gradients."""
     given = [random_tensor(x, dtype) if type(x) is tuple else x for x in case.inputs]
-    nodes = [as_node(x).copy() if torch.is_tensor(x) else ours.place(x) for x in given]
+    leaf = rm.Variable if peer.device == "cpu" else rm.Node.copy
+    nodes = [leaf(as_node(x)) if torch.is_tensor(x) else ours.place(x) for x in given]
     tensors = [x.requires_grad_() if torch.is_tensor(x) else peer.place(x) for x in given]
     leaves = [node for node in nodes if isinstance(node, rm.Node)]
     sources = [tensor for tensor in tensors if tensor.requires_grad]
-    for leaf in leaves:
-        leaf._auto_update = True  # Takes a gradient as an activation does, with no op in front.
+    for node in leaves:
+        node._auto_update = True  # Takes a gradient as an activation does, with no op in front.
     function = case.ours if case.peer else functools.partial(case.ours, np)
     reference = case.peer or functools.partial(case.ours, torch)
     if isinstance(reference, torch.nn.Module):
@@ -50,6 +51,8 @@ def both_steps(case, dtype):
     y = reference(*tensors)
     dy = random_tensor(y.shape, y.dtype)
     node_dy = as_node(dy)
+    if peer.device == "cpu":  # As inside a network, nothing can write to it, so it is not copied.
+        node_dy = +rm.Variable(node_dy)
 
     def our_step():
         y = function(*nodes)

@@ -51,7 +51,12 @@ class Context:
         _kwargs: For users' hooks.
         _results: The finished gradients, by the id of a node; ``_nodes`` keeps those ids valid.
         _handed_out: The ids of those that the user has been given, and so may have changed.
+        _seeds: The roots' gradients, which are the caller's.
+        _has_foreign: Whether a user's code has sent a gradient, whose memory it may still hold.
     """
+
+    _seeds: Sequence[Any] = ()
+    _has_foreign = False
 
     def __init__(self, create_graph: bool = False) -> None:
         self._create_graph, self._pruned = create_graph, False
@@ -80,7 +85,7 @@ class Context:
         wanted = [target._as_vertex() for target in targets or ()]
         inner, ends, self._expected = whole if targets is None else graph.leading_to(wanted, whole)
         self._pruned = len(self._expected) < len(whole.counts)
-        self._sums, mode = dict.fromkeys(self._expected), modes.current
+        self._sums, self._seeds, mode = dict.fromkeys(self._expected), gradients, modes.current
         before = mode.recording, mode.in_backward, mode.autocast
         mode.recording = mode.in_backward = self._create_graph
         mode.autocast = None
@@ -153,7 +158,7 @@ class Context:
 
     def _schedule(self, node: "Node", dy: Any) -> None:
         """Note a ``backward`` call from a user's ``_update_diff``; the loop will make it."""
-        vertex = node._as_vertex()
+        vertex, self._has_foreign = node._as_vertex(), True
         self._sums[id(vertex)] = self._fit(vertex, dy)
         self._scheduled.add(id(vertex))
 

@@ -1,12 +1,15 @@
 """The gradients that a backward pass leaves, and the update that they lead to."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..base.dtypes import FLOAT32
 from ..base.types import Array
+from ..cpu import buffers
 from ..cuda.lowering import fusion
 from . import arrays, modes
 from .backward import Context, raw_of
@@ -79,9 +82,21 @@ class Grads(Context):
 
     def _hand_out(self, key: int) -> Any:
         if key not in self._handed_out:
-            self._results[key] = self._nodes[key]._as_gradient(self._results[key])
+            if not self._is_private(gradient := self._results[key]):
+                self._results[key] = self._nodes[key]._as_gradient(gradient)
             self._handed_out.add(key)
         return self._results[key]
+
+    def _is_private(self, gradient: Any) -> bool:
+        """Whether a large host gradient was made by this pass for one node, and needs no copy."""
+        if self._has_foreign or not buffers.is_large(gradient) or not buffers.is_whole(gradient):
+            return False
+        return self._sharers[id(buffers.owner(gradient))] <= 1
+
+    @functools.cached_property
+    def _sharers(self) -> Counter[int]:
+        gradients = *self._results.values(), *(raw_of(dy, FLOAT32) for dy in self._seeds)
+        return Counter(id(buffers.owner(dy)) for dy in gradients if type(dy) is np.ndarray)
 
     @property
     def variables(self) -> dict[int, Any]:

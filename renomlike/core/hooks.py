@@ -30,7 +30,7 @@ def converting(update: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(update)
     def converted(self: "Node", context: Grads, dy: Any, **kwargs: Any) -> Any:
-        dy = self._as_gradient(context._fit(self, dy))
+        dy, context._has_foreign = self._as_gradient(context._fit(self, dy)), True
         return update(self, context, dy, **(kwargs or context._kwargs))
 
     return converted
@@ -68,7 +68,7 @@ def backward(
             f"grad: {type(node).__name__} has its own _backward_cpu, which create_graph=True "
             "cannot differentiate; write it as an rm.Op with a `gradients` formula"
         )
-    record = node._record
+    record, context._has_foreign = node._record, True
 
     def as_it_was(leaf: "Node") -> "Node":
         loan, raw = record.extra.get(id(leaf), (None, None))

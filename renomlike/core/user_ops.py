@@ -31,6 +31,15 @@ def guard(cls: Any) -> None:
         cls._has_user_hooks = True
     if not hasattr(cls._apply, "_is_guarded"):
         cls._apply = classmethod(_recording(cls._apply.__func__))
+        cls._send = _sending(cls._send)
+
+
+def _sending(send: Callable[..., None]) -> Callable[..., None]:
+    def marked(self: Node, context: Any, gradients: Any) -> None:
+        context._has_foreign = True
+        send(self, context, gradients)
+
+    return marked
 
 
 def _recording(apply: Callable[..., Any]) -> Any:

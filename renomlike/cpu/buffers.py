@@ -44,6 +44,18 @@ def is_large(value: Any) -> bool:
     return type(value) is np.ndarray and value.nbytes >= _SMALLEST
 
 
+def owner(array: np.ndarray) -> np.ndarray:
+    """The array that this one is a view of, or itself."""
+    return array.base if isinstance(array.base, np.ndarray) else array
+
+
+def is_whole(array: np.ndarray) -> bool:
+    """Whether the array is all of an allocation, by NumPy or from here, and may be written to."""
+    memory = owner(array)
+    allocated = type(memory) is np.ndarray and isinstance(memory.base, memoryview | None)
+    return allocated and memory.nbytes == array.nbytes and array.flags.writeable
+
+
 def empty(shape: Any, dtype: np.dtype) -> np.ndarray:
     """``np.empty``."""
     size = math.prod(shape) * dtype.itemsize

@@ -19,6 +19,25 @@ def test_a_plain_array_is_copied(device):
     assert_close(y.grad().get(w), [5])
 
 
+def test_large_gradients_share_no_memory():
+    held = np.ones(100_000, np.float32)
+
+    class Holding(rm.Op):
+        forward = staticmethod(lambda xp, x: x + 1)
+        gradients = staticmethod(lambda xp, dy, y, x: (lambda: held,))
+
+    a, b = rm.Variable(held), rm.Variable(held)
+    seed = a * 1
+    for function in np.add, np.multiply, lambda a, b: (a + b) * 2, lambda a, b: Holding(a) * b:
+        for wrt in None, [a, b], [a]:
+            grads = function(a, b).grad(seed, wrt=wrt)
+            for x in wrt or (a, b):
+                dx = grads.get(x)
+                assert dx.all() and grads.get(x) is dx
+                dx[...] = 0
+            assert held.all() and seed.as_ndarray().all()
+
+
 def test_intermediates_cannot_be_written(device):
     h = rm.Variable([3, 4]) * 1
     for write in (
