@@ -118,6 +118,9 @@ def test_a_zero_ends_a_product_that_would_overflow(device, n, create_graph):
 def test_a_product_may_leave_the_range_on_its_way(device):
     y, dx = value_and_gradient(np.prod, [1e30, 1e30, 1e-30, 1e-30])
     np.testing.assert_allclose([y, *dx], [1, 1e-30, 1e-30, 1e30, 1e30], rtol=1e-6)
+    with np.errstate(over="ignore", invalid="ignore"):
+        assert np.prod(rm.Node([1e30] * 20 + [0])).item() == 0
+        assert np.isnan(np.prod(rm.Node([INF, 0])).item())
     assert np.prod(rm.Node(np.resize([0.5, 2], 8192))).item() == 1
 
 

@@ -12,6 +12,7 @@ from ...base.types import Array, Thunks
 from ...core import Node, Op
 from ...core.dispatch import implements
 from ...cpu import axis as host
+from ...cuda import runtime
 from ...cuda.kernels import axis as device
 from ..operands import along, around, axes_of
 from .arithmetic import Holomorphic
@@ -68,6 +69,14 @@ def _recurrence(xp: ModuleType, a: Array, b: Array) -> Array:
     return xp.concatenate([pairs, h_even[..., -1:]], -1) if n % 2 else pairs
 
 
+def _ended(products: Array, x: Array, any_so_far: Callable[[Array], Array]) -> Array:
+    """0 where a factor is 0 and all are finite, although a partial product has overflowed."""
+    xp = runtime.module_of(x)
+    if xp is np and not np.isnan(products).any():
+        return products
+    return xp.where(any_so_far(x == 0) & ~any_so_far(~xp.isfinite(x)), 0, products)
+
+
 class Cumprod(Op):
     """Along the last axis. No gradient here divides, so each is exact at zeros too."""
 
@@ -75,7 +84,7 @@ class Cumprod(Op):
 
     @staticmethod
     def forward(xp: ModuleType, x: Array) -> Array:
-        return xp.cumprod(x, -1)
+        return _ended(xp.cumprod(x, -1), x, lambda found: xp.cumsum(found, -1) > 0)
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
@@ -91,7 +100,7 @@ class Prod(Op):
 
     @staticmethod
     def forward(xp: ModuleType, x: Array) -> Array:
-        return xp.prod(x, -1)
+        return _ended(xp.prod(x, -1), x, lambda found: found.any(-1))
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:

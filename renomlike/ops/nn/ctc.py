@@ -23,7 +23,7 @@ from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import ctc as kernel
 from ..ids import as_ids
-from ..math.arithmetic import Multiply
+from ..math.arithmetic import Multiply, where
 from ..math.masks import truth
 from ..math.reduce import widened
 from ..operands import shape_of
@@ -167,9 +167,9 @@ def ctc_loss(
     )
     # After its last frame a sample waits in its last state, whatever x holds there.
     counts = (xp.arange(frames) < heard)[..., None]
-    log_p = log_softmax(x if input_lengths is None else np.where(counts, x, 0), 2)
+    log_p = log_softmax(x if input_lengths is None else where(counts, x, 0), 2)
     emissions = np.take_along_axis(log_p, xp.where(wrong, classes, states)[:, None], 2)
-    emissions = np.where(counts, np.maximum(emissions, _NEVER), end[:, None])
+    emissions = where(counts, np.maximum(emissions, _NEVER), end[:, None])
     # Scores grow with the frames, but only their differences count; so they have 64 bits.
     score = PathSum.apply(emissions.astype(FLOAT64), skips, start, end).astype(x.dtype)
 

@@ -54,7 +54,7 @@ class Masked(Op):
 
     @classmethod
     def _oper_gpu(cls, x: Value, mask: Value, scale: float) -> Value:
-        return fusion.defer("{0} * {1} * {2}", (x, mask, scale), x.shape, x.dtype)
+        return fusion.defer(_kept, (mask, scale, x), x.shape, x.dtype)
 
     def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
         self._send(context, [self._oper_gpu(dy, **self._record.options)])

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ...base.dtypes import FLOAT64
 from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Op, Pointwise
@@ -15,6 +16,8 @@ from ...cuda.lowering import fusion
 from ...cuda.types import Value
 from ..math.reduce import axes_of, reduced_shape, summed
 from .cudnn_op import CudnnOp, FromCudnn
+
+_CUDNN_TERMS = 1 << 18  # Beyond so many its sums in 32 bits are off in the fifth digit.
 
 
 class AtLimit(Pointwise):
@@ -94,7 +97,11 @@ class Normalised(CudnnOp):
 
     @classmethod
     def _cudnn_forward(cls, handle: Handle, x: Value, axis: int) -> tuple[Value, FromCudnn]:
-        return handle.softmax_forward(kernels.below_infinity(x), axis, cls._log), FromCudnn()
+        logits = kernels.below_infinity(x)
+        if x.shape[axis] <= _CUDNN_TERMS:
+            return handle.softmax_forward(logits, axis, cls._log), FromCudnn()
+        y = handle.softmax_forward(fusion.cast(logits, FLOAT64), axis, cls._log)
+        return fusion.force(fusion.cast(y, x.dtype)), FromCudnn()
 
     @classmethod
     def _cudnn_backward(
