@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.special
 
 import renomlike as rm
 from renomlike.core import dispatch
@@ -264,7 +265,8 @@ def test_what_numpy_derives_behind_our_back_is_marked():
 
 
 def test_every_function_in_the_table_has_a_row(monkeypatch, float64):
-    unused = set(dispatch.DIFFERENTIABLE)
+    # SciPy's ufuncs enter the table as they are used, and have a test of their own.
+    unused = {f for f in dispatch.DIFFERENTIABLE if f not in vars(scipy.special._ufuncs).values()}
     assert len(unused) > 120
 
     def spy(function, ours):

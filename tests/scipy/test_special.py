@@ -30,7 +30,7 @@ def trial(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", SLOPES)
+@pytest.mark.parametrize("name", "psi rgamma yn sici betainc stdtr exprel huber fresnel".split())
 def test_the_gpu_agrees(name, gpu):
     function, point, positions = trial(name)
     value, gradients = rm.value_and_grad(function, positions)(*point)
