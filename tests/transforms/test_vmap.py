@@ -74,6 +74,12 @@ def test_mapped_indices_and_truth_values(fun, device, float64):
     assert_all_close(rm.vmap(fun)(X, IDS), looped(fun, map(rm.Node, X), IDS))
 
 
+@pytest.mark.parametrize("count", [np.sum, np.mean, np.cumsum, lambda x: x.sum(0)])
+def test_counts_keep_numpys_types(count):
+    found = rm.vmap(lambda x: count(x > 0) * np.pi)(X)
+    assert_close(found, np.stack([count(x > 0) * np.pi for x in X]), 1e-15)
+
+
 def test_axes_follow_the_nesting(device):
     def fun(given, scale):
         return {"product": given["x"] @ given["w"] * scale, "same": given["w"]}

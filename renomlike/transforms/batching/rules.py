@@ -137,6 +137,16 @@ def _shifted(axes: int | Shape) -> Any:
     return tuple(map(_shifted, axes)) if isinstance(axes, tuple) else axes + (axes >= 0)
 
 
+def _count(x: Array, axes: Shape, keepdims: bool, factor: float = 1) -> Array:
+    total = x.sum(axes, keepdims=keepdims)
+    return total if factor == 1 else total * factor
+
+
+# Ops work in floats, but mapped integers and booleans must give what NumPy gives.
+_OF_INTEGERS: dict[type, Callable[..., Array]] = {Sum: _count, Cumsum: np.cumsum}
+_KEEPING_TYPES = Move, BroadcastTo, Concatenate, Stack, Sort, Extreme
+
+
 @batches(Sum, Extreme, Sort, Cumsum, Cumprod, Prod, Normalised, logsumexp, Cast, Stack)
 @batches(Roll, Reshape, Transpose, BroadcastTo, Concatenate, Slice, Unslice, AddSlices, Assign)
 def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
@@ -156,9 +166,9 @@ def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
     if op is BroadcastTo:
         shown = [level.show(x, len(options["shape"]))]
     options = {name: changes[name](v) if name in changes else v for name, v in options.items()}
-    if _is_plain(shown) and issubclass(
-        op, Move | BroadcastTo | Concatenate | Stack | Sort | Extreme
-    ):
+    if _is_plain(shown) and op in _OF_INTEGERS:
+        return _OF_INTEGERS[op](*shown, **options)
+    if _is_plain(shown) and issubclass(op, _KEEPING_TYPES):
         return op.forward(np, *shown, **options)
     return op.apply(*shown, **options)
 
