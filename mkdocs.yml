@@ -45,6 +45,7 @@ nav:
       - normalization.md
       - sequences.md
       - attention.md
+      - pretrained.md
       - custom-ops.md
   - Training:
       - optimizers.md

@@ -9,6 +9,8 @@ from collections import defaultdict
 import renomlike as rm
 from renomlike import compat, scipy
 from renomlike.cuda.cudnn import Handle
+from renomlike.models.decoder import Decoder
+from renomlike.models.pretrained import Pretrained
 
 # Each page's title, and the modules whose names it holds. The first match wins.
 PAGES = {
@@ -25,10 +27,12 @@ PAGES = {
     "transforms": ("Transforms", ("transforms",)),
     "scipy": ("renomlike.scipy", ("scipy",)),
     "training": ("Training and data", ("training", "data", "io.checkpoint")),
-    "exchange": ("Exchange", ("io", "models")),
+    "exchange": ("Exchange", ("io",)),
+    "pretrained": ("Pretrained models", ("models",)),
     "tools": ("Tools", ("tools",)),
     "cuda": ("The GPU", ("cuda",)),
 }
+HANDED_OUT = Handle, Pretrained, Decoder  # Classes that users get, but never call.
 CONSTANTS = {
     "rm.BATCH_NORMALIZE_FEATUREMAP": ("layers", 'For `BatchNormalize`: `mode="feature"`.'),
     "rm.BATCH_NORMALIZE_ELEMENTWISE": ("layers", 'For `BatchNormalize`: `mode="activation"`.'),
@@ -50,7 +54,8 @@ def public_names():
     for module in (scipy.integrate, scipy.linalg, scipy.signal, scipy.special):
         for name in set(module.__all__) & vars(module).keys():
             found[getattr(module, name)].append(f"{module.__name__.split('.')[-1]}.{name}")
-    return {**found, compat.install: ["renomlike.compat.install"], Handle: ["Handle"]}
+    found |= {kind: [kind.__name__] for kind in HANDED_OUT}
+    return {**found, compat.install: ["renomlike.compat.install"]}
 
 
 def _signature(value):
@@ -114,7 +119,7 @@ def pages():
         page = next(page for page, (_, modules) in PAGES.items() if home.startswith(modules))
         name, *aliases = sorted(names, key=lambda name: not name.endswith(value.__name__))
         note = f"Also {', '.join(f'`{alias}`' for alias in aliases)}.\n\n" if aliases else ""
-        texts[page] += _entry(f"## `{name}`", value is not Handle and name, value, note)
+        texts[page] += _entry(f"## `{name}`", value not in HANDED_OUT and name, value, note)
         for label, member, is_property in _members(value, public) if inspect.isclass(value) else ():
             heading = f"### `{value.__name__}.{label}`"
             texts[page] += _entry(heading, not is_property and label, member)

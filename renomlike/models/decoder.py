@@ -18,6 +18,7 @@ from ..layers.embedding import Lookup
 from ..layers.model import Model
 from ..ops.linalg.matmul import linear
 from ..ops.nn.attention import KVCache
+from ..ops.nn.norm import as_node
 from . import generation
 from .pretrained import Pretrained, write_json
 from .source import Config, Source
@@ -49,7 +50,7 @@ def untied_head(source: Source, name: str, table: Lookup) -> Dense | None:
     ):
         return None
     source.config["tie_word_embeddings"] = False
-    return source.dense(name, *w.shape, bias=False)
+    return source.dense(name, w.shape[0], w.shape[1], bias=False)
 
 
 class Decoder(Pretrained):
@@ -123,8 +124,8 @@ class Decoder(Pretrained):
             positions = for_all_layers(plain(positions))
         x = self._embed(ids, positions)
         context = Context(key_mask(seen), positions, self._frequencies(positions))
-        for block, held in zip(self.blocks, cache or [None] * len(self.blocks), strict=True):
-            x = block(x, context, held)
+        for number, block in enumerate(self.blocks):
+            x = block(x, context, cache and cache[number])
         if self.task == "classification":
             x = self._last_tokens(x, ids, seen)
         x = self.norm(x[:, -1:] if last_only and steps > 1 else x)
@@ -134,10 +135,13 @@ class Decoder(Pretrained):
 
     def _last_tokens(self, x: Node, ids: ArrayLike, seen: np.ndarray | None) -> Node:
         """Each sample's state at its last token that neither its id nor the mask calls padding."""
-        pad = self.config.get("pad_token_id")
-        factors = [np.arange(x.shape[1]), plain(ids) != (-1 if pad is None else pad), seen]
-        places = math.prod(arrays.to_device(f, runtime.active) for f in factors if f is not None)
-        return np.take_along_axis(x, for_all_layers(places.max(1)[:, None, None]), 1)[:, 0]
+        pad, places = self.config.get("pad_token_id"), np.arange(x.shape[1])
+        places = arrays.to_device(places, runtime.active)
+        for is_real in plain(ids) != (-1 if pad is None else pad), seen:
+            if is_real is not None:
+                places = places * arrays.to_device(is_real, runtime.active)
+        last: Any = for_all_layers(places.max(1)[:, None, None])
+        return as_node(np.take_along_axis(x, last, 1)[:, 0])
 
     def generate(
         self, ids: Any, mask: ArrayLike | None = None, *, seed: int | None = None, **settings: Any

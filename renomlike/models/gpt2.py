@@ -8,7 +8,7 @@ from ..core import Node
 from ..layers.dropout import Dropout
 from .decoder import Decoder, token_table
 from .pretrained import Head
-from .source import Source
+from .source import Source, unsupported
 from .transformer import ACTIVATIONS, Block, FeedForward, SelfAttention
 
 _ALIASES = {
@@ -50,6 +50,8 @@ class GPT2(Decoder):
         config = source.config
         config |= {own: config[other] for other, own in _ALIASES.items() if other in config}
         width, heads = config["n_embd"], config["n_head"]
+        if width % heads:
+            raise unsupported("n_head", heads, f"it must divide n_embd, {width}")
         self._most_positions = config["n_positions"]
         inner = config["n_inner"] or 4 * width
         activation = source.choose("activation_function", ACTIVATIONS)

@@ -36,6 +36,8 @@ _OTHER_NAMES = {
     "LLaMAForCausalLM": "LlamaForCausalLM",
 }
 _WITH_CLASSES = "classification", "token-classification"
+_MAY_BE_OFF = "num_key_value_heads", "sliding_window", "max_window_layers"
+_PAIRS = "image_size", "patch_size"
 _NAME = "from_pretrained"
 _GENERATION, _INDEX = "generation_config.json", "model.safetensors.index.json"
 
@@ -78,6 +80,12 @@ def _family(config: Config) -> type[Pretrained]:
             f"the weights are loaded into the usual {kind}",
             UserWarning,
         )
+    for setting, usual in FAMILIES[kind].defaults.items():
+        value = config.get(setting, usual)
+        if type(usual) is int and setting not in _MAY_BE_OFF:
+            sizes = value if isinstance(value, list) and setting in _PAIRS else [value]
+            if not all(map(is_count, sizes)):
+                raise unsupported(setting, value, "it must be a whole number from 1")
     return FAMILIES[kind]
 
 

@@ -21,7 +21,7 @@ class Rope:
         given = config.get("rope_scaling") or config.get("rope_parameters") or {}
         if any(isinstance(value, dict) for value in given.values()):
             raise unsupported("rope_parameters", given, "all layers must have the same")
-        self._given = {key: value for key, value in given.items() if value is not None}
+        self._given: Config = {key: value for key, value in given.items() if value is not None}
         self._kind = self._given.get("rope_type", self._given.get("type", "default"))
         if self._kind not in _KINDS:
             raise unsupported("rope_type", self._kind, f"the choices are {', '.join(_KINDS)}")
@@ -29,10 +29,10 @@ class Rope:
         if share not in (None, 1):
             raise unsupported("partial_rotary_factor", share)
         self._depth, self._longest = depth, config["max_position_embeddings"]
-        self._base = self._given.get("rope_theta", config.get("rope_theta", 10000.0))
+        self._base: float = self._given.get("rope_theta", config.get("rope_theta", 10000.0))
         key = "original_max_position_embeddings"
-        self._trained = config.get(key) or self._given.get(key, self._longest)
-        self._factor = self._given.get("factor", self._longest / self._trained)
+        self._trained: int = config.get(key) or self._given.get(key, self._longest)
+        self._factor: float = self._given.get("factor", self._longest / self._trained)
         self.varies = self._kind in ("dynamic", "longrope")
         self.gain = self._gain()
         try:

@@ -175,6 +175,7 @@ def test_loading_draws_nothing_and_holds_one_copy(tmp_path):
         (rope("spiral"), "rope_type.*spiral"),
         (rope("llama3"), "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"num_attention_heads": 0}, "num_attention_heads.*whole number"),
         ({"num_hidden_layers": 3}, r"lacks the weight model\.layers\.2\."),
         ({"num_hidden_layers": 1}, r"no place.*layers\.1\."),
         ({"intermediate_size": 8}, r"gate_proj\.weight is \(24, 32\).*\(8, 32\)"),
