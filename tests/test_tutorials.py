@@ -12,6 +12,7 @@ FOLDER = ROOT / "tutorials"
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
 MOST_BYTES = 250_000
 MOST_LINES = 40
+USES_HUB = os.environ.get("RENOMLIKE_HUB") == "1"
 every_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -53,6 +54,8 @@ def test_is_committed_small_and_with_outputs(path):
 def test_runs(path, device, tmp_path):
     nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
     pytest.importorskip("ipykernel")
+    if "rm.from_pretrained" in path.read_text(encoding="utf-8") and not USES_HUB:
+        pytest.skip("needs RENOMLIKE_HUB=1")
     paths = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     environment.pop("MPLBACKEND", None)

@@ -9,12 +9,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..base.dtypes import FLOAT32
 from ..core import Node, Variable, modes
 from ..cuda import runtime
 from ..layers.attention import MultiHeadAttention
 from ..layers.dense import Dense
 from ..layers.model import Model
+from ..ops.array.shape import reshape
 from ..ops.linalg.matmul import linear
 from ..ops.nn.attention import is_count
 from ..ops.nn.norm import as_node
@@ -44,18 +44,18 @@ class Adapter(Model):
         self.scales = Variable(scales, auto_update=False)
         self.freeze("scales")
 
-    def _factors(self, dtype: np.dtype) -> tuple[Node, Node]:
-        a, b = self.params["a"], self.params["b"] * self.scales
-        if dtype.itemsize == 2:  # Or a 16-bit model would go on in 32 bits.
-            a, b = a.astype(dtype), b.astype(dtype)
-        return a, b.reshape(a.shape[1], -1)
+    def _scaled_b(self) -> Node:
+        return reshape(self.params["b"] * self.scales, (self.params["a"].shape[1], -1))
 
     def forward(self, x: Node) -> Node:
-        a, b = self._factors(x.dtype)
-        return linear(linear(x if self.inference else drop(x, self.dropout), a), b)
+        x = x if self.inference or not self.dropout else drop(x, self.dropout)
+        # Or a 16-bit model would go on in 32 bits.
+        low = x.dtype.type.__name__ if x.itemsize == 2 else modes.current.autocast
+        with modes.using(autocast=low):
+            return linear(linear(x, self.params["a"]), self._scaled_b())
 
     def added_to(self, matrix: Node) -> Node:
-        return (matrix + linear(*self._factors(FLOAT32))).astype(matrix.dtype)
+        return (matrix + linear(self.params["a"], self._scaled_b())).astype(matrix.dtype)
 
 
 class LoRADense(Dense):

@@ -101,6 +101,14 @@ def test_generating_in_training_changes_no_mode(tmp_path):
     assert not any(layer.inference for layer in model.iter_models())
 
 
+@pytest.mark.gpu
+def test_the_gpu_replays_the_step(gpu, model, monkeypatch):
+    calls, forward = [], type(rm.add_lora(model)).forward
+    monkeypatch.setattr(type(model), "forward", lambda *a, **k: calls.append(1) or forward(*a, **k))
+    model.generate(PROMPTS, max_new_tokens=20)
+    assert len(calls) == 3  # The prompts, a plain step, and the recorded one.
+
+
 def test_hooks_and_layers_of_ones_own_see_every_step(device, model):
     expected, seen = model.generate(PROMPTS[0], max_new_tokens=8).tolist(), []
     stream = model.stream(PROMPTS[0], max_new_tokens=8)
