@@ -50,6 +50,14 @@ def test_transformers_layers_each_get_their_own_factors(device, tmp_path):
     assert np.linalg.matrix_rank(np.concatenate(list(changes.values())[:2]), 1e-5) == 4
 
 
+def test_a_tied_head_gets_no_gradient(device):
+    table, x = rm.Lookup(4, 9).freeze(), rm.Variable(np.ones((2, 4)))
+    head = table.params.w.T
+    grads = rm.sum(x @ head).grad()
+    assert grads.get(head, None) is None
+    assert_close(grads.get(x), np.ones((2, 9)) @ table.params.w.as_ndarray())
+
+
 def test_a_new_head_is_trained_whole(tmp_path):
     saved(tmp_path, "BertForMaskedLM")
     model = rm.add_lora(rm.from_pretrained(tmp_path, classes=3), targets="blocks.1.*.qkv")

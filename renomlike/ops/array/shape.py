@@ -13,7 +13,7 @@ from ...base import layout
 from ...base.dtypes import bfloat16, is_float
 from ...base.layout import Order, Shape
 from ...base.types import Array
-from ...core import Node, Op, arrays, modes
+from ...core import Node, Op, Variable, arrays, modes
 from ...core.dispatch import implements
 from ...core.grads import Grads
 from ...core.inputs import common_dtype
@@ -61,6 +61,8 @@ class Move(Rearranging):
     @classmethod
     def _apply(cls, inputs: tuple, options: dict[str, Any]) -> Any:
         result, source = super()._apply(inputs, options), inputs[0]
+        if type(source) is Variable and source._constant:  # A frozen w.T takes no gradient either.
+            result._constant = True
         # A model's output is real on the host, for other libraries to read. So are its parts.
         if runtime.active and isinstance(source, Op) and not source._is_placeholder:
             at_work = modes.current.in_model or runtime.local.watch is not None
