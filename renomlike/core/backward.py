@@ -102,6 +102,7 @@ class Context:
                     if (total := self._total(vertex)) is not None:
                         self._keep(target, total)
         finally:
+            runtime.backward_passes += 1
             mode.recording, mode.in_backward, mode.autocast = before
             self._visiting, self._pruned, self._sums = None, False, {}
 

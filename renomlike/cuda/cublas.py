@@ -83,6 +83,16 @@ class Matrices(NamedTuple):
     number: int
     dtype: np.dtype
 
+    def cut(self, axis: int, start: int, stop: int) -> tuple["Matrices", int]:
+        """A part along an axis of the (number, rows, columns) of NumPy, and its offset in bytes."""
+        if axis == 0:
+            part, step = self._replace(number=stop - start), self.apart
+        elif (axis == 2) != self.transposed:
+            part, step = self._replace(rows=stop - start), 1
+        else:
+            part, step = self._replace(columns=stop - start), self.leading
+        return part, start * step * self.dtype.itemsize
+
 
 @runtime.per_device
 def _handle() -> int:
@@ -113,16 +123,17 @@ def _layout(x: Matrices) -> int:
 class Plan:
     """Descriptors and an algorithm for ``out = a @ b``, with a bias for each column if ``biased``.
 
-    The algorithm is chosen in the first run.
+    With ``adds`` it adds to ``out``. The algorithm is chosen in the first run.
     """
 
-    def __init__(self, a: Matrices, b: Matrices, out: Matrices, biased: bool) -> None:
+    def __init__(self, a: Matrices, b: Matrices, out: Matrices, biased: bool, adds: bool) -> None:
         wide, tf32 = a.dtype.itemsize == 8, a.dtype.itemsize == 4 and config.tf32
         single = api.CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 else api.CUBLAS_COMPUTE_32F
         types = (api.CUBLAS_COMPUTE_64F, api.CUDA_R_64F) if wide else (single, api.CUDA_R_32F)
         self._handle, self._matrices, self._biased = _handle(), (a, b, out), biased
         self._operation = api.create("cublasLtMatmulDescCreate", *types)
-        self._one, self._zero = one_and_zero(a.dtype)
+        self._one, zero = one_and_zero(a.dtype)
+        self._adds, self._beta = adds, self._one if adds else zero
         # In column-major terms out = a @ b reads out' = b' @ a', so b comes first.
         self._layouts = list(map(_layout, (b, a, out)))
         self._set(api.CUBLASLT_MATMUL_DESC_TRANSA, ctypes.c_int32(b.transposed))
@@ -138,8 +149,8 @@ class Plan:
         _set(api.cublasLtMatmulDescSetAttribute, self._operation, attribute, value)
 
     def run(self, a: int, b: int, bias: int, out: int) -> None:
-        """Launch on these addresses, which are multiples of 16. That of a missing bias is 0."""
-        if bias and bias != self._bias.value:
+        """Launch on these addresses, which are multiples of 16."""
+        if self._biased and bias != self._bias.value:
             self._bias.value = bias
             api.cublasLtMatmulDescSetAttribute(*self._bias_setting)
         if self._algorithm is None:
@@ -150,7 +161,7 @@ class Plan:
         size, (first, second, result) = algorithm.workspace, self._layouts
         workspace = cupy.cuda.alloc(size) if size else None
         api.cublasLtMatmul(
-            self._handle, self._operation, self._one, b, first, a, second, self._zero,
+            self._handle, self._operation, self._one, b, first, a, second, self._beta,
             out, result, out, result, ctypes.addressof(algorithm),
             None if workspace is None else workspace.ptr, size, runtime.stream(),
         )  # fmt: skip
@@ -160,7 +171,7 @@ class Plan:
         if not candidates:
             raise self._unsupported()
         name = autotune.recall(problem)
-        if name is None and autotune.enabled():
+        if name is None and autotune.enabled() and not self._adds:  # Trials would add up.
             name = autotune.fastest(problem, candidates, launch)
         # The winner for a similar product is taken only if cuBLAS offers it for this one too.
         return candidates[name if name in candidates else next(iter(candidates))]

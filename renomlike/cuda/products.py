@@ -5,6 +5,7 @@ layouts, and from then on needs only their addresses.
 """
 
 import functools
+import itertools
 import math
 from typing import Literal, NamedTuple
 
@@ -28,6 +29,7 @@ from .types import Value
 # the rows out must win back a launch and a copy.
 _LEAST_SPACED_WORK = 1 << 30
 _LEAST_USES_OF_A_VALUE = 128
+_SPLITS = True
 _PITCH = 128  # Bytes.
 _MOST_MATRICES = 65528  # A multiple of 8, so that every part is aligned.
 
@@ -139,23 +141,18 @@ def _as_sum(product: Product, a: Value, b: Value, sizes: _Sizes, dtype: np.dtype
     return fusion.reduce("sum", terms, (len(batch) + 1,), dtype, shape=result)
 
 
-def _in_parts(a: Value, b: Value, dtype: np.dtype, product: Product, sizes: _Sizes) -> Value:
-    """The product of more matrices than one launch takes."""
-    count, stacks = math.prod(sizes.batch), []
-    for x in a, b:
-        x = fusion.move(x, graph.repeated(x.shape, sizes.batch + x.shape[-2:]))
-        stacks.append(fusion.force(fusion.reshape(x, (count, *x.shape[-2:]))))
-    out = runtime.empty((count, sizes.m, sizes.n), dtype, layout.row_major(3))
-    for start in range(0, count, _MOST_MATRICES):
-        part = slice(start, start + _MOST_MATRICES)
-        fusion.write(out[part], matmul(stacks[0][part], stacks[1][part], None, dtype, product))
-    return out.reshape(sizes.result)
+_Part = tuple[cublas.Plan, int, int, int, int]
+"""A launch, and its offsets in a, b, the bias and the result."""
+
+
+def _spans(length: int, main: int) -> list[tuple[int, int]]:
+    return [(start, min(start + main, length)) for start in range(0, length, main)]
 
 
 def _plan(
     product: Product, a: Matrices, b: Matrices, sizes: _Sizes, dtype: np.dtype, biased: bool
-) -> tuple[cublas.Plan, Form]:
-    """The launch, and the form of its result, whose rows may be longer than they need be."""
+) -> tuple[list[_Part], Form]:
+    """The launches, and the form of the result, whose rows may be longer than they need be."""
     batch, m, k, n, shape = sizes
     output = form(shape, dtype, layout.row_major(len(shape)), (), 0)
     if not batch and _needs_spacing(n, a.dtype, m * n, k):
@@ -166,11 +163,37 @@ def _plan(
         for x, swap in zip((a, b), _TRANSPOSED[product], strict=True)
     )
     out = Matrices(False, n, m, width, m * width if batch else 0, a.number, dtype)
-    return cublas.Plan(a, b, out, biased), output
+    # The odd end of a row that is spaced out gets a launch of its own.
+    is_aligned = not batch and all(x.leading * x.dtype.itemsize % 16 == 0 for x in (a, b, out))
+    along_memory = a.transposed, b.transposed or not a.transposed, True
+    spans = [
+        _spans(
+            x,
+            x - x % 8
+            if _SPLITS and is_aligned and along and _needs_spacing(x, a.dtype, x, m * k * n // x)
+            else x,
+        )
+        for x, along in zip((m, k, n), along_memory, strict=True)
+    ]
+    parts = []
+    for stack, rows, inner, columns in itertools.product(_spans(a.number, _MOST_MATRICES), *spans):
+        cuts = (a, stack, rows, inner), (b, stack, inner, columns), (out, stack, rows, columns)
+        (left, at_a), (right, at_b), (result, at_out) = itertools.starmap(_cut, cuts)
+        launch = cublas.Plan(left, right, result, biased and not inner[0], inner[0] > 0)
+        parts.append((launch, at_a, at_b, columns[0] * dtype.itemsize, at_out))
+    return parts, output
+
+
+def _cut(matrices: Matrices, *spans: tuple[int, int]) -> tuple[Matrices, int]:
+    offset = 0
+    for axis, span in enumerate(spans):
+        matrices, more = matrices.cut(axis, *span)
+        offset += more
+    return matrices, offset
 
 
 @runtime.per_device
-def _plans() -> dict[tuple, tuple[cublas.Plan, Form]]:
+def _plans() -> dict[tuple, tuple[list[_Part], Form]]:
     return {}
 
 
@@ -206,8 +229,6 @@ def matmul(
         return fusion.full(shape, 0, dtype)
     if is_short:
         return _as_sum(product, a, b, sizes, dtype)
-    if batch and math.prod(batch) > _MOST_MATRICES:
-        return _in_parts(a, b, dtype, product, sizes)
     if not batch and m * k * n >= _LEAST_SPACED_WORK:
         a, b = spaced(a, n), spaced(b, m)
 
@@ -215,8 +236,11 @@ def matmul(
     key = product, left, right, shape, dtype, bias is None, config.snapshot()
     if (known := _plans().get(key)) is None:
         known = _plans()[key] = _plan(product, left, right, sizes, dtype, bias is not None)
+    row = 0
     if bias is not None:
         bias = fusion.buffer(fusion.cast(bias, dtype), layout.row_major(bias.ndim))
+        row = bias.memory.ptr
     out = Buffer(known[1])
-    known[0].run(first.ptr, second.ptr, 0 if bias is None else bias.memory.ptr, out.memory.ptr)
+    for launch, at_a, at_b, at_row, at_out in known[0]:
+        launch.run(first.ptr + at_a, second.ptr + at_b, row + at_row, out.memory.ptr + at_out)
     return out if out.shape == shape else out[..., :n]

@@ -9,8 +9,8 @@ import pytest
 
 import renomlike as rm
 from renomlike.cuda import cublas, products
-from renomlike.cuda.cudnn import backend, batch_norm, lrn, pooling, softmax
-from renomlike.cuda.runtime import autotune, cache, compiler
+from renomlike.cuda.cudnn import attention, backend, batch_norm, lrn, pooling, softmax
+from renomlike.cuda.runtime import autotune, cache, compiler, habits
 from renomlike.cuda.runtime.binding import LibraryError, Refused
 from renomlike.ops.nn import cudnn_op
 
@@ -41,7 +41,10 @@ def forget(monkeypatch):
     monkeypatch.setitem(vars(rm.cuda.cudnn_handler()), "_methods", {})
     cudnn_op._choices().clear()
     products._plans().clear()
+    attention._plans().clear()
+    habits._problems().clear()
     journal = cache.Journal(cache.folder() / "test")
+    monkeypatch.setattr(autotune, "_folder", cache.folder)
     monkeypatch.setattr(autotune, "_winners", lambda: journal)
 
 
@@ -111,7 +114,7 @@ def test_a_refusal_falls_back_and_any_other_error_is_raised(fresh, monkeypatch, 
 @pytest.mark.parametrize("family", list(FAMILIES)[2:])
 @pytest.mark.parametrize("winner", ["cudnn", "ours"])
 def test_the_timing_decides(fresh, monkeypatch, family, winner):
-    def seconds(run, candidate, repeats, host):
+    def seconds(run, candidate, best):
         run(candidate)
         return 1.0 if ("_cudnn" in candidate[0].__name__) == (winner == "cudnn") else 2.0
 
@@ -155,6 +158,76 @@ def test_another_process_or_batch_size_neither_searches_nor_compiles(fresh, monk
     assert calls == ([], [])
     step(27)
     assert not calls[0] and compiler._module.cache_info().misses == compiled
+
+
+def attend(steps):
+    """Checks both passes in bfloat16 against the CPU."""
+    qkv, found = randn(3, 2, 2, steps, 64), []
+    for active in True, False:
+        with rm.cuda.use_cuda(active), rm.autocast("bfloat16"):
+            y = rm.attention(*(source := rm.Variable(qkv)), causal=True)
+            found.append([y.as_ndarray(), rm.to_value(rm.sum(y * y).grad().get(source))])
+    for actual, expected in zip(*found, strict=True):
+        assert_close(actual, expected, 3e-2)
+
+
+@on_gpu
+def test_attention_compiles_for_its_first_length_and_keeps_that_on_disk(fresh, monkeypatch):
+    pytest.importorskip("cudnn")
+    built = spy(monkeypatch, attention, "_describe")
+    for steps in 128, 40, 77:
+        attend(steps)
+    assert len(built) == len(attention._plans()) == 2
+    forget(monkeypatch)
+    attend(128)
+    assert len(built) == 2 == sum(plan[0] is not None for plan in attention._plans().values())
+
+
+@on_gpu
+@pytest.mark.parametrize("timed", [False, True])
+def test_depthwise_engines_compile_for_one_shape_and_are_kept_on_disk(fresh, monkeypatch, timed):
+    rm.config.set(autotune=timed)
+    w, calls = randn(32, 1, 3, 3), spy(monkeypatch, cache, "save")
+
+    def step(samples):
+        x, found = randn(samples, 32, 20, 20), []
+        for active in True, False:
+            with rm.cuda.use_cuda(active), rm.autocast("bfloat16"):
+                y = rm.conv(*(inputs := [rm.Variable(x), rm.Variable(w)]), None, 1, 1, 1, 32)
+                found.append([y.as_ndarray(), *map(rm.to_value, map(y.grad(x).get, inputs))])
+        for actual, expected in zip(*found, strict=True):
+            assert_close(actual, expected, 3e-2)
+
+    step(8)
+    compiled = len(calls)
+    step(7)
+    forget(monkeypatch)
+    step(8)
+    assert len(calls) == compiled <= 3
+
+
+def test_a_later_shape_is_compiled_for_once_it_is_a_habit(monkeypatch):
+    problems = {}
+    monkeypatch.setattr(habits, "_problems", lambda: problems)
+
+    def step(shape):
+        answers = {habits.is_worth_compiling("attention", shape, 1e-3) for _ in range(12)}
+        rm.sum(rm.Variable([1.0])).grad()
+        return all(answers)
+
+    assert habits.is_worth_compiling("attention", 100, 0)
+    assert [step(shape) for shape in (1, 2, 1, 2, 1, 3, 3, 3)] == [False] * 7 + [True]
+    answers = [habits.is_worth_compiling("attention", 4, 0.06) for _ in range(5)]
+    assert answers == [False] * 4 + [True]
+
+
+def test_a_saved_plan_that_is_damaged_or_cannot_be_written_is_missing(tmp_path):
+    path = tmp_path / "new" / "plan"
+    cache.save(path, b"a b\0")
+    assert cache.load(path) == b"a b\0"
+    path.write_bytes(path.read_bytes()[:-1])
+    cache.save(path / "below a file", b"c")
+    assert cache.load(path) is cache.load(path / "below a file") is None
 
 
 @on_gpu

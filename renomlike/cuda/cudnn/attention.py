@@ -1,24 +1,29 @@
 """cuDNN's fused attention, through NVIDIA's frontend package, called like `kernels.attention`.
 
-`forward` and `backward` return False, having done nothing, for a problem that cuDNN refuses.
+`forward` and `backward` return False, having done nothing, for a problem that cuDNN refuses, or
+whose shape is not worth compiling for yet.
 """
 
 import contextlib
 import functools
 import importlib
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from ... import config
 from ...base import layout
+from ...base.types import Memory
 from ...base.weighting import Weighting
 from .. import runtime
-from ..kernels.attention import Memory, Place, Problem
+from ..kernels import attention as fused
+from ..kernels.attention import Place, Problem
 from ..lowering.pending import Buffer, Pending
-from ..runtime import cupy
+from ..runtime import autotune, cache, cupy, habits
 
 _MOST_PLANS = 256
+_LOSS = 2e-14  # About how many seconds more our kernel takes for a score, per unit of depth.
 _LARGEST = 2**31 - 1
 _FORWARD = "q", "k", "v", "o", "stats"
 _BACKWARD = *_FORWARD, "dO", "dQ", "dK", "dV"
@@ -76,17 +81,20 @@ def _tensors(names: Sequence[str], problem: Problem) -> dict[str, tuple[Place, s
     return dict(zip(names, (q, k, v, y, (sums, "float32"), y, *gradients), strict=False))
 
 
+def _new_graph(**types: Any) -> Any:
+    # The compiled class, because its Python wrapper adds to the host time of every call.
+    return _frontend()._pybind_module.backend_graph(handle=_handle().backend_handle, **types)
+
+
 def _describe(tensors: dict[str, tuple[Place, str]], how: Weighting) -> Any:
     """The frontend's graph. Each array's id is its position, from 1."""
     cudnn = _frontend()
     kinds = cudnn.data_type
     types = {"float16": kinds.HALF, "bfloat16": kinds.BFLOAT16, "float32": kinds.FLOAT}
-    # The compiled class, because its Python wrapper adds to the host time of every call.
-    graph = cudnn._pybind_module.backend_graph(
+    graph = _new_graph(
         io_data_type=types[tensors["q"][1]],
         intermediate_data_type=kinds.FLOAT,
         compute_data_type=kinds.FLOAT,
-        handle=_handle().backend_handle,
     )
     specs: dict[str, dict[str, Any]] = {
         name: {
@@ -112,11 +120,17 @@ def _describe(tensors: dict[str, tuple[Place, str]], how: Weighting) -> Any:
     return graph
 
 
-def _build(tensors: dict[str, tuple[Place, str]], how: Weighting) -> tuple[Any, int]:
-    """The graph, or None if it is refused, and its bytes of workspace."""
+def _build(tensors: dict[str, tuple[Place, str]], how: Weighting) -> Any:
+    """The graph, or None if it is refused."""
     cudnn = _frontend()
     if any(place.shape[0] * place.strides[0] > _LARGEST for place, _ in tensors.values()):
-        return None, 0
+        return None
+    file = autotune.plan_file(cudnn.__version__, tensors, how.scale, how.causal)
+    if saved := cache.load(file):
+        with contextlib.suppress(RuntimeError, cudnn.cudnnGraphNotSupportedError):
+            graph = _new_graph()
+            graph.deserialize(_handle().backend_handle, list(saved))
+            return graph
     try:
         graph = _describe(tensors, how)
         graph.validate()
@@ -124,23 +138,33 @@ def _build(tensors: dict[str, tuple[Place, str]], how: Weighting) -> tuple[Any, 
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         graph.check_support()
         graph.build_plans()
+        cache.save(file, bytes(graph.serialize()))
     except cudnn.cudnnGraphNotSupportedError:
-        return None, 0
+        return None
     except RuntimeError as error:
         warnings.warn(f"attention: running without cuDNN, which failed: {error}", stacklevel=2)
-        return None, 0
-    return graph, graph.get_workspace_size()
+        return None
+    return graph
+
+
+def _is_worth_a_plan(problem: Problem, how: Weighting, arrays: int) -> bool:
+    if len(_plans()) >= _MOST_PLANS:  # A captured graph may point into any of them: keep all.
+        return False
+    kind = "attention", problem.scores[1], problem.depth, problem.dtype, how.causal, arrays
+    loss = _LOSS * math.prod(problem.scores) * problem.depth
+    return habits.is_worth_compiling(kind, problem.places, loss) or not fused.accepts(problem)
 
 
 def _run(names: Sequence[str], problem: Problem, how: Weighting, *memory: Memory) -> bool:
     plans, key = _plans(), (problem.places, problem.dtype, len(names), how.scale, how.causal)
     plan = plans.get(key)
     if plan is None:
-        if len(plans) >= _MOST_PLANS:  # A captured graph may point into any of them: keep all.
+        if not _is_worth_a_plan(problem, how, len(names)):
             return False
         tensors = _tensors(names, problem)
         offsets = [place.offset * problem.dtype.itemsize for place, _ in tensors.values()]
-        plan = plans[key] = *runtime.lasting(lambda: _build(tensors, how)), offsets
+        graph = runtime.lasting(lambda: _build(tensors, how))
+        plan = plans[key] = graph, 0 if graph is None else graph.get_workspace_size(), offsets
     graph, size, offsets = plan
     if graph is None or size > config.workspace_limit:
         return False

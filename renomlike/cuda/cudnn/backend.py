@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from ... import config
 from ...base import layout
 from ...base.geometry import Geometry, Result
 from ...base.layout import Shape
+from .. import runtime
 from ..lowering import fusion
 from ..lowering.pending import Buffer, Form, form
-from ..runtime import cupy
-from ..runtime.binding import Binding, Refused
+from ..runtime import autotune, cache, cupy
+from ..runtime.binding import Binding, LibraryError, Refused
 from ..types import Value
 from .library import check_size, data_type
 
@@ -49,6 +51,7 @@ api = Binding(
         "CUDNN_TYPE_NUMERICAL_NOTE": 11,
         "CUDNN_TYPE_BACKEND_DESCRIPTOR": 15,
         "CUDNN_TYPE_BEHAVIOR_NOTE": 19,
+        "CUDNN_TYPE_CHAR": 24,
         "CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR": 1,
         "CUDNN_BACKEND_ENGINE_DESCRIPTOR": 2,
         "CUDNN_BACKEND_ENGINECFG_DESCRIPTOR": 3,
@@ -76,6 +79,7 @@ api = Binding(
         "CUDNN_ATTR_EXECUTION_PLAN_HANDLE": 400,
         "CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG": 401,
         "CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE": 402,
+        "CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION": 405,
         "CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE": 600,
         "CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE": 601,
         "CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA": 700,
@@ -171,6 +175,14 @@ class Descriptor:
         elements = (_ELEMENTS.get(kind, ctypes.c_int) * most)()
         return elements[: self._read(name, kind, elements)]
 
+    def text(self, name: str) -> bytes:
+        characters = ctypes.create_string_buffer(self._read(name, "CHAR", None))
+        self._read(name, "CHAR", characters)
+        return characters.raw
+
+    def set_text(self, name: str, text: bytes) -> None:
+        api.cudnnBackendSetAttribute(*self._codes(name, "CHAR"), len(text), text)
+
     def children(self, name: str, kind: str, count: int | None = None) -> list["Descriptor"]:
         """An attribute made of descriptors, which the caller must create for cuDNN to fill."""
         count = self._read(name, "BACKEND_DESCRIPTOR", None) if count is None else count
@@ -183,6 +195,34 @@ class Descriptor:
         return children[: self._read(name, "BACKEND_DESCRIPTOR", pointers)]
 
 
+def _execution_plan(handle: int, engine: Descriptor, file: Path | None) -> Descriptor:
+    """``file`` keeps it from one process to the next, for an engine that compiles."""
+    plan = Descriptor("EXECUTION_PLAN")
+    plan.set("HANDLE", "HANDLE", handle)
+    if file and (saved := cache.load(file)):
+        try:
+            plan.set_text("JSON_REPRESENTATION", saved)
+            return plan.finalize()
+        except LibraryError:
+            return _execution_plan(handle, engine, None)
+    plan.link("ENGINE_CONFIG", engine)
+    runtime.lasting(plan.finalize)
+    if file:
+        with contextlib.suppress(Refused):
+            cache.save(file, plan.text("JSON_REPRESENTATION"))
+    return plan
+
+
+def _name(configured: Descriptor) -> str:
+    """The engine's number and the settings of its knobs, for `named_plan`."""
+    (engine,) = configured.children("ENGINE", "ENGINE", 1)
+    words = ["engine", *map(str, engine.get("GLOBAL_INDEX", "INT64"))]
+    for knob in configured.children("KNOB_CHOICES", "KNOB_CHOICE", _MOST_KNOBS):
+        (kind,), (value,) = knob.get("KNOB_TYPE", "KNOB_TYPE"), knob.get("KNOB_VALUE", "INT64")
+        words.append(f"{kind}={value}")
+    return " ".join(words)
+
+
 class Plan:
     """One engine's way to run one pass; a `Method`.
 
@@ -191,12 +231,11 @@ class Plan:
         output: The layout of its result.
     """
 
-    def __init__(self, handle: int, engine: Descriptor, result: Result, output: Form) -> None:
-        self._engine = engine
-        self._plan = plan = Descriptor("EXECUTION_PLAN")
-        plan.set("HANDLE", "HANDLE", handle)
-        plan.link("ENGINE_CONFIG", engine)
-        (self.workspace,) = plan.finalize().get("WORKSPACE_SIZE", "INT64")
+    def __init__(
+        self, handle: int, engine: Descriptor, result: Result, output: Form, file: Path | None
+    ) -> None:
+        self._engine, self._plan = engine, _execution_plan(handle, engine, file)
+        (self.workspace,) = self._plan.get("WORKSPACE_SIZE", "INT64")
         self.output = output
         self._handle, self._ids = handle, (ctypes.c_int64 * 3)(*_IDS[result])
         self._packs: dict[tuple[int, ...], Any] = {}
@@ -204,13 +243,7 @@ class Plan:
 
     @property
     def name(self) -> str:
-        """The engine's number and the settings of its knobs, for `named_plan`."""
-        (engine,) = self._engine.children("ENGINE", "ENGINE", 1)
-        words = ["engine", *map(str, engine.get("GLOBAL_INDEX", "INT64"))]
-        for knob in self._engine.children("KNOB_CHOICES", "KNOB_CHOICE", _MOST_KNOBS):
-            (kind,), (value,) = knob.get("KNOB_TYPE", "KNOB_TYPE"), knob.get("KNOB_VALUE", "INT64")
-            words.append(f"{kind}={value}")
-        return " ".join(words)
+        return _name(self._engine)
 
     def __call__(self, a: Value, b: Value) -> Value:
         order = self.output.order
@@ -310,11 +343,13 @@ def _is_allowed(suggestion: Descriptor, dtype: np.dtype) -> bool:
     if dtype.itemsize == 4 and config.tf32 is False:
         unwanted.add(api.CUDNN_NUMERICAL_NOTE_TENSOR_CORE)
     (engine,) = suggestion.children("ENGINE", "ENGINE", 1)
-    if not unwanted.isdisjoint(engine.get("NUMERICAL_NOTE", "NUMERICAL_NOTE", _MOST_NOTES)):
-        return False
-    # An engine that compiles its kernel takes about a second for each shape.
+    return unwanted.isdisjoint(engine.get("NUMERICAL_NOTE", "NUMERICAL_NOTE", _MOST_NOTES))
+
+
+def _compiles(configured: Descriptor) -> bool:
+    (engine,) = configured.children("ENGINE", "ENGINE", 1)
     behaviour = engine.get("BEHAVIOR_NOTE", "BEHAVIOR_NOTE", _MOST_NOTES)
-    return api.CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION not in behaviour
+    return api.CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION in behaviour
 
 
 def _plan(
@@ -322,19 +357,30 @@ def _plan(
 ) -> Plan:
     output = form(getattr(geometry, result), dtype, layout.channels_last(len(geometry.x)), (), 0)
     if _is_allowed(engine, dtype):
-        plan = Plan(handle, engine, result, output)
+        key = result, geometry, dtype.name
+        file = autotune.plan_file(*key, _name(engine)) if _compiles(engine) else None
+        plan = Plan(handle, engine, result, output, file)
         if plan.workspace <= config.workspace_limit:
             return plan
     raise Refused("convolution: the settings rule this engine out")
 
 
-def plans(handle: int, result: Result, geometry: Geometry, dtype: np.dtype) -> Iterator[Plan]:
-    """The plans that the settings allow, cuDNN's favourite first."""
+def plans(
+    handle: int, result: Result, geometry: Geometry, dtype: np.dtype, may_compile: bool = False
+) -> Iterator[Plan]:
+    """The plans that the settings allow, cuDNN's favourite first.
+
+    An engine that compiles its kernel takes up to a second for each shape, so one is tried at most.
+    """
     graph = _graph(handle, result, geometry, dtype)
     for mode in (api.CUDNN_HEUR_MODE_A, api.CUDNN_HEUR_MODE_FALLBACK):
         for suggestion in _suggestions(graph, mode):
-            with contextlib.suppress(Refused):  # Heuristics also suggest engines that decline.
-                yield _plan(handle, suggestion, result, geometry, dtype)
+            compiles = _compiles(suggestion)
+            if may_compile or not compiles:
+                with contextlib.suppress(Refused):  # Heuristics also suggest engines that decline.
+                    plan = _plan(handle, suggestion, result, geometry, dtype)
+                    may_compile = may_compile and not compiles
+                    yield plan
 
 
 def named_plan(handle: int, result: Result, geometry: Geometry, dtype: np.dtype, name: str) -> Plan:

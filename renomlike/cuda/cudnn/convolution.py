@@ -15,7 +15,7 @@ from ...base.geometry import Geometry, Result
 from ...base.layout import Shape
 from ..conv import depthwise, direct, methods, staged
 from ..lowering import fusion
-from ..runtime import autotune, cupy
+from ..runtime import autotune, cupy, habits
 from ..runtime.binding import Refused
 from ..types import Method, Value
 from . import backend
@@ -24,6 +24,8 @@ from .passes import Passes
 
 _PLANS_TIMED = 16
 _INNER_PLANS_TIMED = 8
+_GROUPED_PLANS_TIMED = 4  # The later ones take a hundred times as long.
+_LOSS = 2e-12  # About how many seconds more an element of y takes without a compiled engine.
 _MODEST_WORKSPACE = 64 << 20
 _WORTH_RIVALS = 1 << 16  # Elements of y. Our own methods each cost a compilation to try.
 
@@ -86,23 +88,28 @@ class ConvolutionCalls(BaseHandle):
 
     def _convolve(self, result: Result, geometry: Geometry, a: Value, b: Value) -> Value:
         """One pass, possibly pending, on operands of one type. A gradient of w may be wider."""
-        key = result, geometry, a.dtype, config.snapshot()
-        method = self._methods.get(key)
+        key: tuple = result, geometry, a.dtype, config.snapshot()
+        method, compiled = self._methods.get(key), False
+        if method is None and geometry.groups > 1:  # cuDNN's best engines for groups compile.
+            kind = result, geometry.w, *geometry[3:], a.dtype
+            compiled = habits.is_worth_compiling(kind, geometry.x, _LOSS * geometry.sizes[2])
+            key = key if compiled else (*key, "for now")
+            method = self._methods.get(key)
         if method is not None:
             return method(a, b)[0] if type(method) is Passes else method(a, b)
         try:
-            value, self._methods[key] = self._first_call(result, geometry, a, b)
+            value, self._methods[key] = self._first_call(result, geometry, a, b, compiled)
         except Refused as refusal:
             self._methods[key] = functools.partial(_refuse, str(refusal))
             raise
         return value
 
     def _first_call(
-        self, result: Result, geometry: Geometry, a: Value, b: Value
+        self, result: Result, geometry: Geometry, a: Value, b: Value, compiled: bool
     ) -> tuple[Value, Passes | Method]:
         """A pass by the first choice that works, and what to call for it from now on."""
         plan: backend.Plan | staged.Staged | None
-        for method in self._choices(result, geometry, a, b):
+        for method in self._choices(result, geometry, a, b, compiled):
             with contextlib.suppress(Refused):  # An engine may decline when it is run.
                 if isinstance(method, backend.Plan):
                     value, plan = method(a, b), method
@@ -126,30 +133,35 @@ class ConvolutionCalls(BaseHandle):
         operands, (a, b) = (dy, w, x), (2, 0) if result == "x" else (0, 2)
         dx = self._convolve(result, geometry, dy, w)
         dw = self._convolve("w", geometry, operands[a], operands[b])
-        first, second = self._methods[result, *settings], self._methods["w", *settings]
-        if type(first) is type(second) is Passes:
+        first, second = (self._methods.get((each, *settings)) for each in (result, "w"))
+        if type(first) is Passes and type(second) is Passes:
             self._methods[result, "w", settings] = first.followed_by(second, a, b)
         return dx, dw
 
-    def _choices(self, result: Result, geometry: Geometry, a: Value, b: Value) -> Iterator[Method]:
+    def _choices(
+        self, result: Result, geometry: Geometry, a: Value, b: Value, compiled: bool
+    ) -> Iterator[Method]:
         """Methods to try in turn: the one that timing found, then cuDNN's own order."""
-        lengths = autotune.bucket(geometry.x[0], *geometry.x[2:])
-        problem = "convolution", result, lengths, geometry.w, *geometry[3:], a.dtype.name
+        lengths, dtype = autotune.bucket(geometry.x[0], *geometry.x[2:]), a.dtype
+        problem = "convolution", result, lengths, geometry.w, *geometry[3:], dtype.name, compiled
+        count = _PLANS_TIMED if geometry.groups == 1 else _GROUPED_PLANS_TIMED
         if (name := autotune.recall(problem)) is not None:
             with contextlib.suppress(Refused):
-                yield self._named(result, geometry, a.dtype, name)
-        elif autotune.enabled() and (timed := self._plans(result, geometry, a.dtype, _PLANS_TIMED)):
+                yield self._named(result, geometry, dtype, name)
+        elif autotune.enabled() and (
+            timed := self._plans(result, geometry, dtype, count, compiled)
+        ):
             if config.fusion and geometry.sizes[2] >= _WORTH_RIVALS:
-                timed |= self._rivals(result, geometry, a.dtype)
+                timed |= self._rivals(result, geometry, dtype)
             yield timed[autotune.fastest(problem, timed, lambda method: method(a, b))]
-        yield from backend.plans(self.pointer, result, geometry, a.dtype)
+        yield from backend.plans(self.pointer, result, geometry, dtype, compiled)
 
     def _plans(
-        self, result: Result, geometry: Geometry, dtype: np.dtype, count: int
+        self, result: Result, geometry: Geometry, dtype: np.dtype, count: int, compiled: bool
     ) -> dict[str, Method]:
         """The first plans whose workspace is no larger than the tensors, to keep the peak low."""
         limit = max(sum(geometry.sizes) * dtype.itemsize, _MODEST_WORKSPACE)
-        found = backend.plans(self.pointer, result, geometry, dtype)
+        found = backend.plans(self.pointer, result, geometry, dtype, compiled)
         plans = list(itertools.islice((plan for plan in found if plan.workspace <= limit), count))
         # With the largest block in the pool first, the others are cut from it instead of added.
         with contextlib.suppress(MemoryError):
@@ -160,7 +172,7 @@ class ConvolutionCalls(BaseHandle):
         """Our methods by name. That of a recast has its inner method's after a slash."""
         rivals = _own_methods(result, geometry, dtype)
         for outer, recast in _recasts(geometry, dtype).items():
-            inner = self._plans(result, recast.inner, dtype, _INNER_PLANS_TIMED)
+            inner = self._plans(result, recast.inner, dtype, _INNER_PLANS_TIMED, False)
             if recast.inner.is_pointwise:
                 inner["products"] = methods.by_products(result, recast.inner)
             for name, method in inner.items():

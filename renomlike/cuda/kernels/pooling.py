@@ -133,8 +133,11 @@ def lrn_plan(
 
 def lrn(x: Value, *dy: Value, n: int, k: float, a: float, b: float) -> Value | None:
     """LRN, or with dy its gradient; None if it reaches too far."""
-    source, channels, count = read(x, *dy), x.shape[1], math.prod(x.shape)
-    plan = lrn_plan(n // 2, bool(dy), channels, source.code.lanes, x.dtype) if count else None
+    channels, count = x.shape[1], x.size
+    if not count:
+        return x
+    source = read(x, *dy)
+    plan = lrn_plan(n // 2, bool(dy), channels, source.code.lanes, x.dtype)
     if plan is None:
         return None
     result, grid = Buffer(_image_form(x.shape, x.dtype)), (compiler.blocks(count, plan[1]),)

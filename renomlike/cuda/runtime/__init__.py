@@ -50,6 +50,7 @@ cupy: Any = _LazyCupy()
 local = _Local()
 active = False  # Whether ops run on the GPU. `switch` sets it.
 epoch = 0
+backward_passes = 0  # Tells one training step from the next.
 _fault_flags: dict[int, CupyArray] = {}
 
 

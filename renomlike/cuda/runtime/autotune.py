@@ -4,9 +4,11 @@ A problem is a tuple of plain values, in which lengths that vary, like the batch
 `bucket`ed. Winners are remembered by name, on disk.
 """
 
-import hashlib
+import contextlib
+import math
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TypeVar
 
 from ... import config
@@ -15,8 +17,11 @@ from . import cache, compiler, cupy, timing
 from .binding import Refused
 
 T = TypeVar("T")
-_DELAY_CYCLES = 400_000
-_REPEATS = 3
+_CYCLES_A_SECOND = 2e9
+_FIRST_LEAD, _LONGEST_LEAD = 2e-4, 5e-3
+_SAMPLES = 3
+_BRIEF = 5e-5  # Work below this is repeated, to be well above the resolution of events.
+_HOST_SHARE = 0.05  # Launching mostly overlaps the device's work, and under capture it is free.
 _MARGIN = 0.98  # A later candidate must be clearly faster to displace the library's favourite.
 
 
@@ -36,8 +41,8 @@ def enabled() -> bool:
 
 
 @runtime.per_device
-def _winners() -> cache.Journal:
-    """The file for this card, these libraries and these kernels of ours."""
+def _folder() -> Path:
+    """The folder for this card and these libraries."""
     card = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())
     versions = (
         card["name"],
@@ -45,10 +50,19 @@ def _winners() -> cache.Journal:
         cupy.cuda.runtime.driverGetVersion(),
         runtime.load_library("cudnn").cudnnGetVersion(),
         runtime.load_library("cublasLt").cublasLtGetVersion(),
-        [path.read_bytes() for path in sorted(compiler.folder().glob("*.cu*"))],
     )
-    digest = hashlib.blake2b(repr(versions).encode(), digest_size=8).hexdigest()
-    return cache.Journal(cache.folder() / "timings" / f"{digest}.txt")
+    return cache.folder() / cache.digest(versions)
+
+
+def plan_file(*key: object) -> Path:
+    """Where to keep a plan that cuDNN compiled."""
+    return _folder() / f"{cache.digest(key)}.plan"
+
+
+@runtime.per_device
+def _winners() -> cache.Journal:
+    sources = [path.read_bytes() for path in sorted(compiler.folder().glob("*.cu*"))]
+    return cache.Journal(_folder() / f"timings-{cache.digest(sources)}.txt")
 
 
 def _key(problem: tuple) -> str:
@@ -60,36 +74,38 @@ def recall(problem: tuple) -> str | None:
     return _winners().get(_key(problem)) if _wanted() else None
 
 
-def _seconds(run: Callable[[T], object], candidate: T, repeats: int, host: bool) -> float:
-    compiler.get("delay.cu", "delay", compiler.define(T="float", V=1))((1,), (1,), (_DELAY_CYCLES,))
-    start, began = timing.mark(), time.perf_counter()
-    for _ in range(repeats):
-        run(candidate)
-    launching = time.perf_counter() - began if host else 0
-    return max(timing.seconds_between(start, timing.mark()), launching) / repeats
+def _seconds(run: Callable[[T], object], candidate: T, best: float) -> float:
+    """The least of a few timings, since whatever else the machine does only ever adds to one."""
+    delay = compiler.get("delay.cu", "delay", compiler.define(T="float", V=1))
+    run(candidate)  # The first run loads the code.
+    device, host, repeats = math.inf, math.inf, 1
+    for _ in range(_SAMPLES):
+        # The device is held back until all is queued, so that it never waits for the host.
+        lead = 2 * repeats * min(host, _LONGEST_LEAD) if host < math.inf else _FIRST_LEAD
+        delay((1,), (1,), (int(lead * _CYCLES_A_SECOND),))
+        start, began = timing.mark(), time.perf_counter()
+        for _ in range(repeats):
+            run(candidate)
+        host = min(host, (time.perf_counter() - began) / repeats)
+        device = min(device, timing.seconds_between(start, timing.mark()) / repeats)
+        if device > 2 * best + host:
+            break
+        repeats = 3 if device < _BRIEF else 1
+    return device + _HOST_SHARE * host
 
 
-def fastest(
-    problem: tuple, candidates: Mapping[str, T], run: Callable[[T], object], host: bool = False
-) -> str:
+def fastest(problem: tuple, candidates: Mapping[str, T], run: Callable[[T], object]) -> str:
     """The name of the candidate that ``run`` finishes soonest with.
 
     Args:
         problem: What to remember it under.
         candidates: By name, the favourite first. Those that are refused or do not fit lose.
         run: Launches one.
-        host: Whether the time that launching takes counts too.
     """
-    best, least = next(iter(candidates)), float("inf")
+    best, least = next(iter(candidates)), math.inf
     for name, candidate in candidates.items() if len(candidates) > 1 else ():
-        try:
-            run(candidate)  # The first run loads the code.
-            seconds = _seconds(run, candidate, 1, host)
-            if seconds < 1.5 * least + 1e-5:
-                seconds = min(seconds, _seconds(run, candidate, _REPEATS, host))
-        except (Refused, MemoryError):
-            continue
-        if seconds < least * _MARGIN:
-            best, least = name, seconds
+        with contextlib.suppress(Refused, MemoryError):
+            if (seconds := _seconds(run, candidate, least)) < least * _MARGIN:
+                best, least = name, seconds
     _winners().put(_key(problem), best)
     return best

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import hashlib
 import os
 import shutil
 import tempfile
@@ -38,6 +39,27 @@ class Journal:
             with self._path.open("ab") as file:
                 # The line break comes first, so that a torn line cannot spoil this one.
                 file.write(b"\n%s %s" % (_checksum(entry), entry))
+
+
+def digest(value: object) -> str:
+    """A file name for a value whose ``repr`` is the same in every process."""
+    return hashlib.blake2b(repr(value).encode(), digest_size=12).hexdigest()
+
+
+def load(path: Path) -> bytes | None:
+    """What `save` wrote, unless it is missing or damaged."""
+    with contextlib.suppress(OSError):
+        checksum, _, content = path.read_bytes().partition(b" ")
+        if checksum == _checksum(content):
+            return content
+    return None
+
+
+def save(path: Path, content: bytes) -> None:
+    """Writers that meet can only spoil the checksum."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"%s %s" % (_checksum(content), content))
 
 
 def _checksum(entry: bytes) -> bytes:

@@ -90,4 +90,4 @@ class CudnnOp(Op):
                 "cudnn": (cls._cudnn_forward, cls._cudnn_backward, handle),
                 "ours": (cls._own_forward, cls._own_backward),
             }
-            return autotune.fastest(problem, candidates, trial, host=True)
+            return autotune.fastest(problem, candidates, trial)

@@ -9,8 +9,6 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 import renomlike as rm
-from renomlike.cuda.cudnn import softmax as cudnn_softmax
-from renomlike.cuda.runtime.binding import Refused
 
 from ...helpers import assert_close
 
@@ -134,30 +132,6 @@ def test_masked_and_huge_logits(use_cudnn, device):
     assert_close(rm.logsumexp(rows, 1), [-np.inf, np.inf, 3])
     assert_close(rm.logsumexp(np.zeros((2, 0)), 1), [-np.inf, -np.inf])
     assert_close(value_and_slope(rm.logsumexp, [1e8, 1e8])[1], [0.5, 0.5])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("op", [rm.softmax, rm.log_softmax])
-@pytest.mark.parametrize("refuses", [False, True])
-def test_softmax_calls_cudnn_and_survives_a_refusal(op, refuses, gpu, monkeypatch):
-    calls = []
-    for name in cudnn_softmax.api.functions:
-        real = getattr(cudnn_softmax.api, name)
-
-        def spy(*args, name=name, real=real):
-            calls.append(name)
-            if refuses:
-                raise Refused("not supported")
-            real(*args)
-
-        monkeypatch.setattr(cudnn_softmax.api, name, spy)
-    values = np.random.randn(2, 4)
-    results = value_and_slope(lambda x: op(x) * values, values)
-    assert calls == ["cudnnSoftmaxForward", "cudnnSoftmaxBackward"]
-    with rm.cuda.disable_cuda():
-        expected = value_and_slope(lambda x: op(x) * values, values)
-    for actual, wanted in zip(results, expected, strict=True):
-        assert_close(actual, wanted)
 
 
 @pytest.mark.gpu

@@ -62,6 +62,7 @@ def calls(monkeypatch):
 
         return call
 
+    monkeypatch.setattr(cudnn.habits, "is_worth_compiling", lambda *args: True)
     for label, module in (("ours", fused), ("cudnn", cudnn)):
         for name in ("forward", "backward"):
             monkeypatch.setattr(module, name, spy(label, getattr(module, name)))

@@ -205,9 +205,8 @@ def test_timing_the_candidates_leaves_the_right_result(gpu, monkeypatch, w):
 def test_our_own_methods_are_replayed_on_new_values(gpu, monkeypatch, op, stride, rival):
     """A product, and a recast onto cuDNN and onto a product, each made to win the timing."""
 
-    def choose(self, result, geometry, a, b):
+    def choose(self, result, geometry, a, b, compiled):
         method = list(self._rivals(result, geometry, a.dtype).values())[rival]
-        method(a, b)
         yield method
 
     monkeypatch.setattr(convolution.ConvolutionCalls, "_choices", choose)
