@@ -34,8 +34,13 @@ def leaves(tree: Any, kind: Any = object, _above: tuple[int, ...] = ()) -> list[
     found = _branches(tree, _above)
     if found is None:
         return [tree] if isinstance(tree, kind) else []
-    above = *_above, id(tree)
-    return [leaf for item in found[1] for leaf in leaves(item, kind, above)]
+    chosen = []
+    for item in found[1]:
+        if _can_branch(type(item)):
+            chosen += leaves(item, kind, (*_above, id(tree)))
+        elif isinstance(item, kind):
+            chosen.append(item)
+    return chosen
 
 
 def parts(tree: Any, _above: tuple[int, ...] = ()) -> list[Any]:

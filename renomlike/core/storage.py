@@ -118,7 +118,7 @@ class Storage(_Fields):
             self._device, self._is_placeholder = value, True
             if runtime.local.watch is not None:
                 runtime.local.watch.made(self)
-        elif record.inputs and modes.current.strict and not modes.current.real_values:
+        elif record.inputs and modes.current.strict:
             self = _placeholder(value.shape, value.dtype).view(cls)
             self._host, self._is_placeholder = value, True
         else:

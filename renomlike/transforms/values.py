@@ -12,6 +12,7 @@ from ..base.dtypes import is_float
 from ..base.types import Array
 from ..core import Node, constant, graph, modes
 from ..core.inputs import as_constant, plain_value
+from ..core.interception import Interceptor, Run, intercepting
 from ..core.strictness import GradientError
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
@@ -75,9 +76,23 @@ def as_results(tree: Any, keep_history: bool) -> Any:
 def _holds_nan(tree: Any) -> bool:
     for leaf in map(beneath, trees.leaves(tree, np.ndarray | np.generic | float)):
         values = leaf._host if isinstance(leaf, Node) else np.asarray(leaf)
-        if values is not None and values.dtype.kind in "fc" and np.isnan(values).any():
+        if values is not None and values.dtype.kind in "fc" and np.isnan(values.min(initial=0)):
             return True
     return False
+
+
+class _Revealing(Interceptor):
+    """Gives each result its values in host memory, in place of the NaN placeholder."""
+
+    def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Run) -> Any:
+        return trees.map_leaves(self._revealed, run(), Node)
+
+    @staticmethod
+    def _revealed(node: Node) -> Node:
+        if beneath(node) is not node:
+            return node
+        with modes.using(strict=False):
+            return node._as_vertex()._with_value(node.as_ndarray())
 
 
 @contextlib.contextmanager
@@ -98,7 +113,7 @@ def without_losses(name: str, run: Callable[[], tuple[Any, Any]]) -> Any:
         outcome = run()
     if modes.current.real_values or runtime.local.watch is not None or not _holds_nan(outcome):
         return outcome[0]
-    with modes.using(real_values=True):
+    with modes.using(real_values=True), intercepting(_Revealing()):
         if _holds_nan(run()):
             return outcome[0]
     raise GradientError(

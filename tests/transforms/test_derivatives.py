@@ -215,7 +215,7 @@ def test_inside_a_captured_step(gpu):
     for x in RNG.standard_normal((6, 3)).astype(np.float32):
         for found, each in zip(step(x), transforms, strict=True):
             assert_close(found, each(x), 1e-5)
-    assert step.replays
+    assert step._captured.misses == 0
 
 
 def assigns(x):
