@@ -94,7 +94,12 @@ class Machine:
         command = f'pip install -e "{self.folder}' if self.folder else 'pip install "renomlike'
         if not self.has_gpu:
             return f'{command}[cuda13]", or else {command}[cuda12]"'
-        return f'{command}[cuda{self.best_cuda()}]"' + f" {_OLD_CUDNN}" * self._is_old
+        cuda, torch = self.best_cuda(), self.packages.get("torch")
+        if self._is_old:
+            return f'{command}[cuda{cuda}]" {_OLD_CUDNN}'
+        # Naming PyTorch makes pip keep the versions that it pins.
+        suits = torch and _RIVALS[1][cuda] in self.packages
+        return f'{command}[cuda{cuda}]"' + f" torch=={torch}" * bool(suits)
 
     def reinstall(self) -> str:
         """Both rivals must go, since removing one takes files of the other."""
@@ -229,7 +234,7 @@ def survey(thorough: bool = False) -> Machine:
         try:
             machine.libraries[name] = load()
         except Exception as error:  # A broken install can fail in any way.
-            machine.libraries[name] = " ".join(str(error).split())[:300]
+            machine.libraries[name] = " ".join(str(error.__cause__ or error).split())[:300]
             if name == "CuPy":
                 break
         if name == "CuPy":

@@ -46,7 +46,7 @@ def test_a_sound_machine_has_no_problem(sound):
         (
             machine(12, packages=BOTH, cuBLASLt=Library((13, 1), 13, "/cu13")),
             r"CuPy for CUDA 12.*cuBLASLt for CUDA 13 \(/cu13\).*uninstall -y cupy-cuda12x "
-            r'nvidia-cudnn-cu12 nvidia-cudnn-cu13; pip install "renomlike\[cuda13\]"',
+            r'nvidia-cudnn-cu12 nvidia-cudnn-cu13; pip install "renomlike\[cuda13\]" torch==1$',
         ),
     ],
 )
