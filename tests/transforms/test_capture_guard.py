@@ -308,6 +308,7 @@ class Experiment:
         loss.grad().update(self.opt)
 
 
+@np.errstate(over="raise")
 def test_an_ordinary_step_leaves_its_guard_alone_and_little_is_watched():
     run = Experiment()
     guard = guard_of(run.step)

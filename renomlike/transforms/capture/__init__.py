@@ -19,6 +19,7 @@ from ...cuda import has_cuda, runtime
 from ...cuda.runtime import cupy
 from ...cuda.runtime.graph import Watch
 from . import boundary
+from .boundary import DATA
 from .guard import Guard
 from .runs import ADVICE, Call, Observed, Recording
 from .tracing import Trace
@@ -68,10 +69,11 @@ class _Captured:
 
     def __call__(self, arguments: tuple[tuple, dict[str, Any]]) -> Any:
         call, mode = Call(self.step, arguments, [], []), modes.current
+        args, kwargs = arguments
+        describe = functools.partial(boundary.describe, call.data, call.others)
         signature = (
-            trees.structure(
-                arguments, functools.partial(boundary.describe, call.data, call.others)
-            ),
+            [describe(x) if isinstance(x, DATA) else trees.structure(x, describe) for x in args],
+            trees.structure(kwargs, describe) if kwargs else None,
             (config.snapshot(), mode.autocast, mode.recording, mode.strict),
             cupy.cuda.runtime.getDevice(),
         )

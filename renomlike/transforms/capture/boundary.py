@@ -25,13 +25,16 @@ _DIRECT_BYTES = 1 << 16  # The driver queues a copy up to this size without wait
 def describe(data: list[Any], others: list[Any], value: Any) -> Any:
     """What a graph depends on in an argument. It is appended to ``data`` or to ``others``."""
     if isinstance(value, DATA) and not isinstance(value, Variable):
-        if isinstance(value, Node) and value._tracked:
+        data.append(value)
+        if not isinstance(value, Node):
+            array = value._array if isinstance(value, GPUValue) else value
+            return array.shape, array.dtype, False
+        if value._tracked:
             raise TypeError(
                 f"capture: an argument {value.shape} has history, which a CUDA graph cannot reach; "
                 "compute it inside the step, or pass rm.constant(node)"
             )
-        data.append(value)
-        return value.shape, value.dtype, isinstance(value, Node)
+        return value.shape, value.dtype, True
     others.append(value)
     if type(value).__hash__ is None or hasattr(value, "shape"):  # The guard reads what is in it.
         return id(value)  # Whoever keeps this also keeps ``others``, so the id is not reused.
@@ -99,7 +102,7 @@ class Output:
         """A private copy, which the next launch will not overwrite."""
         array = self._allocate()
         if array.size:
-            copy_into(array, self._array)
+            array.data.copy_from_device_async(self._array.data, array.nbytes)
         return Node._adopt(array) if self._is_node else GPUValue._wrap(array)
 
 

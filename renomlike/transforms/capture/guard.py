@@ -3,16 +3,15 @@
 import operator
 import pickle
 import random
-from collections import defaultdict
 from collections.abc import Iterable
-from itertools import repeat
+from functools import partial
 from typing import Any
 
 from ...base import trees
 from ...core import Node, Variable
 from ...core.record import Record
 from ...cuda.gpuvalue import GPUValue
-from .places import ABSENT, Place, Summary
+from .places import GONE, Place, Summary
 from .search import PLAIN, Search
 from .tracing import Trace
 
@@ -29,7 +28,7 @@ def _same(a: Any, b: Any) -> bool:
 def _first_changed(watched: Iterable[Place | Summary]) -> str | None:
     for each in watched:
         if isinstance(each, Summary):
-            if each.read(each.owner) != each.value:
+            if each.read() != each.value:
                 return each.name
         elif not _same(each.get(), each.value):
             return each.name
@@ -64,10 +63,6 @@ def _position(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else pickle.dumps(generator)
 
 
-def _columns(tables: dict[Any, list[Any]]) -> list[Any]:
-    return [(function, *zip(*rows, strict=True)) for function, rows in tables.items()]
-
-
 class Guard:
     """The state that a step can reach, as it is now.
 
@@ -85,30 +80,30 @@ class Guard:
         self.unreadable = next(iter(search.unreadable), None)
         self._positions = [(each, _position(each)) for each in search.generators]
         self._released: list[Place] = []
+        self._found = search.summaries
         self._watch(search.places, search.summaries)
 
     def _watch(self, places: list[Place], summaries: list[Summary]) -> None:
-        """Sort them into columns, so that checking runs no Python for each one."""
+        """Put them in columns, so that checking runs no Python for each one."""
         self._places, self._summaries = places, summaries
-        by_access, by_read = defaultdict(list), defaultdict(list)
-        for place in places:
-            by_access[place.access.get].append((place.owner, place.key, place.value))
-        for summary in summaries:
-            by_read[summary.read].append((summary.owner, summary.value))
-        self._place_columns, self._summary_columns = _columns(by_access), _columns(by_read)
+        self._place_columns = [p.read for p in places], [p.value for p in places]
+        self._summary_columns = [s.read for s in summaries], [s.value for s in summaries]
 
     def changed(self) -> str | None:
         """The name of something that is no longer as it was."""
-        for read, owners, values in self._summary_columns:
-            if tuple(map(read, owners)) != values:
-                return _first_changed(self._summaries)
-        for get, owners, keys, values in self._place_columns:
-            if not all(map(operator.is_, map(get, owners, keys, repeat(ABSENT)), values)):
-                if name := _first_changed(self._places):
-                    return name
-                # Equal values took their places. Knowing those keeps the next check quick.
-                self._watch([p._replace(value=p.get()) for p in self._places], self._summaries)
-                break
+        reads, values = self._summary_columns
+        if list(map(operator.call, reads)) != values:
+            return _first_changed(self._summaries)
+        reads, values = self._place_columns
+        try:
+            if all(map(operator.is_, map(operator.call, reads), values)):
+                return None
+        except GONE:
+            pass
+        if name := _first_changed(self._places):
+            return name
+        # Equal values took their places. Knowing those keeps the next check quick.
+        self._watch([p._replace(value=p.get()) for p in self._places], self._summaries)
         return None
 
     def changed_besides(self, places: Iterable[Place]) -> str | None:
@@ -137,7 +132,7 @@ class Guard:
         held = [place for place in places if _outline(place.value) is not None]
         ids, self._released = set(map(id, held)), [place.emptied() for place in held]
         outlines = [
-            Summary(place.name, _outline_at, place.emptied(), _outline(place.value))
+            Summary(place.name, partial(_outline_at, place.emptied()), _outline(place.value))
             for place in (held if keep_outline else ())
         ]
         self._watch([p for p in self._places if id(p) not in ids], self._summaries + outlines)
@@ -147,6 +142,5 @@ class Guard:
         self._positions = [(each, _position(each)) for each, _ in self._positions]
         if self._released:
             places = [place._replace(value=place.get()) for place in self._released]
-            summaries = [each for each in self._summaries if each.read is not _outline_at]
             self._released = []
-            self._watch(self._places + places, summaries)
+            self._watch(self._places + places, self._found)

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from types import CellType
 from typing import Any, NamedTuple
 
@@ -10,55 +11,55 @@ import numpy as np
 
 ABSENT: Any = object()
 
-
-class Access(NamedTuple):
-    """``get(owner, key, ABSENT)`` and ``put(owner, key, value)`` for one kind of place."""
-
-    get: Callable[[Any, Any, Any], Any]
-    put: Callable[[Any, Any, Any], None]
+Access = tuple[Callable[[], Any], Callable[[Any], object]]
+"""A function that reads a place and one that writes it. Reading runs no Python, to be quick."""
 
 
-def _list_item(items: list, index: int, default: Any) -> Any:
-    return items[index] if index < len(items) else default
+def entry(mapping: dict, key: Any) -> Access:
+    return partial(dict.get, mapping, key, ABSENT), partial(dict.__setitem__, mapping, key)
 
 
-def _cell_contents(cell: CellType, _: str, default: Any) -> Any:
+def item(items: list, index: int) -> Access:
+    return partial(list.__getitem__, items, index), partial(list.__setitem__, items, index)
+
+
+def attribute(owner: object, name: str) -> Access:
+    return partial(getattr, owner, name, ABSENT), partial(object.__setattr__, owner, name)
+
+
+def class_attribute(kind: type, name: str) -> Access:
+    return partial(vars(kind).get, name, ABSENT), partial(setattr, kind, name)
+
+
+def cell(variable: CellType) -> Access:
+    return attribute(variable, "cell_contents")
+
+
+def context(variable: ContextVar) -> Access:
+    return partial(variable.get, ABSENT), variable.set
+
+
+GONE = IndexError, ValueError
+"""What reading raises for an item past the end of its list, and for an unbound variable."""
+
+
+def value_at(read: Callable[[], Any]) -> Any:
     try:
-        return cell.cell_contents
-    except ValueError:  # The variable is not bound yet.
-        return default
-
-
-def _context_value(variable: ContextVar, _: None, default: Any) -> Any:
-    return variable.get(default)
-
-
-def _class_attribute(kind: type, name: str, default: Any) -> Any:
-    return kind.__dict__.get(name, default)
-
-
-ENTRY = Access(dict.get, dict.__setitem__)
-ITEM = Access(_list_item, list.__setitem__)
-ATTRIBUTE = Access(getattr, object.__setattr__)
-CLASS_ATTRIBUTE = Access(_class_attribute, setattr)
-CELL = Access(_cell_contents, setattr)
-CONTEXT = Access(_context_value, lambda variable, _, value: variable.set(value))
+        return read()
+    except GONE:
+        return ABSENT
 
 
 class Place(NamedTuple):
     """A place, with what to call it in a message and the value that it had when it was found."""
 
     name: str
-    access: Access
-    owner: Any
-    key: Any
+    read: Callable[[], Any]
+    put: Callable[[Any], object]
     value: Any
 
     def get(self) -> Any:
-        return self.access.get(self.owner, self.key, ABSENT)
-
-    def put(self, value: Any) -> None:
-        self.access.put(self.owner, self.key, value)
+        return value_at(self.read)
 
     def emptied(self) -> "Place":
         """The same place, without keeping its old value alive."""
@@ -66,11 +67,10 @@ class Place(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """State that is in no place, such as a length: ``read(owner)`` gave ``value``."""
+    """State that is in no place, such as a length: ``read()`` gave ``value``."""
 
     name: str
-    read: Callable[[Any], Any]
-    owner: Any
+    read: Callable[[], Any]
     value: Any
 
 

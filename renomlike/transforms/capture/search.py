@@ -8,6 +8,7 @@ A class of ours whose state a replay keeps up to date by itself, or which holds 
 ``_guarded_in_capture``. Of the attributes that only our own code reads, just those are followed.
 """
 
+import datetime
 import functools
 import gc
 import operator
@@ -30,7 +31,7 @@ from ...cuda.gpuvalue import GPUValue
 from ...cuda.lowering.pending import Pending
 from ...layers.model import Model
 from . import places
-from .places import ABSENT, Access, Memory, Place, Summary
+from .places import ABSENT, Access, Memory, Place, Summary, value_at
 from .tracing import Trace, names_in
 
 _MOST_ITEMS = 20_000  # In one container. Reading them takes about a millisecond.
@@ -40,7 +41,9 @@ _LIBRARY = __name__.partition(".")[0]
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 PLAIN = bool, int, float, complex, str, bytes, np.generic, np.dtype, range, types.NoneType
-_LEAVES = *PLAIN, types.EllipsisType, types.NotImplementedType, CodeType, GPUValue, Pending, Record
+_CAPSULE = type(datetime.datetime_CAPI)  # As np.errstate keeps its settings in.
+_CONSTANTS = types.EllipsisType, types.NotImplementedType, CodeType, _CAPSULE
+_LEAVES = *PLAIN, *_CONSTANTS, GPUValue, Pending, Record
 _GENERATORS = np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random
 # Types written in C whose state is all in the objects that they refer to.
 _CHANGING = set, deque
@@ -160,24 +163,29 @@ class Search:
         self.kept += values
         self._follow(name, values)
 
-    def _place(self, name: str, access: Access, owner: Any, key: Any) -> None:
-        self.places.append(Place(name, access, owner, key, access.get(owner, key, ABSENT)))
+    def _place(self, name: str, access: Access) -> None:
+        self.places.append(Place(name, *access, value_at(access[0])))
         self._queue.append((name, self.places[-1].value))
 
     def _summary(self, name: str, read: Callable[[Any], Any], owner: Any) -> None:
-        self.summaries.append(Summary(name, read, owner, read(owner)))
+        self.summaries.append(Summary(name, functools.partial(read, owner), read(owner)))
 
     def _namespace(
-        self, prefix: str, access: Access, owner: Any, keys: Iterable[str], named: Callable
+        self,
+        prefix: str,
+        access: Callable[..., Access],
+        owner: Any,
+        keys: Iterable[str],
+        named: Callable[[set[str]], set[str]],
     ) -> None:
         """Add a place for each key as soon as ``named(keys)`` includes it, or it may be called."""
         left = {key for key in keys if type(key) is str} - _METADATA
 
         def scan() -> None:
-            called = {k for k in left & self._called if _may_be_called(access.get(owner, k, None))}
+            called = {k for k in left & self._called if _may_be_called(access(owner, k)[0]())}
             for key in sorted(named(left) | called):
                 left.remove(key)
-                self._place(prefix + key, access, owner, key)
+                self._place(prefix + key, access(owner, key))
 
         if left:
             self._scans.append(scan)
@@ -190,9 +198,9 @@ class Search:
             self._enter_class(value)
         elif issubclass(kind, ModuleType):
             space = vars(value)
-            self._namespace(f"{value.__name__}.", places.ENTRY, space, space, self._names.__and__)
+            self._namespace(f"{value.__name__}.", places.entry, space, space, self._names.__and__)
         elif issubclass(kind, Node):  # A graph points at its values, and follows them there.
-            self._namespace(f"{name}.", places.ENTRY, vars(value), vars(value), self._names.__and__)
+            self._namespace(f"{name}.", places.entry, vars(value), vars(value), self._names.__and__)
             if value._device is None and not isinstance(value, Variable):  # Read on the host.
                 self._enter_array(name, value)
         elif issubclass(kind, _GENERATORS):
@@ -221,7 +229,7 @@ class Search:
             self._summary(name, places.is_alive, value)
             self._follow(name, [value()])
         elif base is ContextVar:
-            self.places.append(Place(name, places.CONTEXT, value, None, value.get(ABSENT)))
+            self._place(name, places.context(value))
         elif issubclass(base, (np.ndarray, bytearray, memoryview)):
             self._enter_array(name, value)
         elif base in (operator.attrgetter, operator.methodcaller):
@@ -238,11 +246,11 @@ class Search:
             self._follow(name, items)
             for key in dict.keys(items):
                 label = key if isinstance(key, str | int) else "..."
-                self._place(f"{name}[{label}]", places.ENTRY, items, key)
+                self._place(f"{name}[{label}]", places.entry(items, key))
         elif isinstance(items, list):
             self._summary(f"len({name})", len, items)
             for index in range(len(items)):
-                self._place(f"{name}[{index}]", places.ITEM, items, index)
+                self._place(f"{name}[{index}]", places.item(items, index))
         else:
             self._summary(name, places.referents, items)
             self._keep(name, gc.get_referents(items))
@@ -252,7 +260,9 @@ class Search:
         if values.nbytes > _MOST_BYTES:
             self.unreadable.append(f"{name}, an array that is too large to check on each call")
             return
-        self.summaries.append(Summary(name, Memory, array, Memory(array, keep=True)))
+        self.summaries.append(
+            Summary(name, functools.partial(Memory, array), Memory(array, keep=True))
+        )
         if values.dtype == object:
             self._follow(name, [tuple(values.flat)])
 
@@ -271,10 +281,10 @@ class Search:
             built = (k for k in keys if k.startswith(affixes) or k.endswith(affixes))
             return {*ours, *(keys & self._names), *(keys & held), *(built if affixes else ())}
 
-        self._namespace(prefix, places.ENTRY, space, space, named)
+        self._namespace(prefix, places.entry, space, space, named)
         if kind.__flags__ & _IMMUTABLE_TYPE:
             return
-        self._namespace(prefix, places.ATTRIBUTE, value, members.slots, named)
+        self._namespace(prefix, places.attribute, value, members.slots, named)
         if guarded is None:
             self._summary(f"the number of attributes of {name}", len, space)
             self._follow(name, [kind])
@@ -282,9 +292,9 @@ class Search:
         # Such an object is known by what it showed to the step: `opt.steps`, say.
         getters = members.getters.items()
         read = [k for k, f in getters if self._trace.ran(getattr(f, "__code__", ABSENT))]
-        self._namespace(prefix, places.ATTRIBUTE, value, read, self._names.__and__)
+        self._namespace(prefix, places.attribute, value, read, self._names.__and__)
         absent = members.defaults - space.keys()
-        self._namespace(prefix, places.ENTRY, space, absent, self._names.__and__)
+        self._namespace(prefix, places.entry, space, absent, self._names.__and__)
 
     def _enter_class(self, kind: type) -> None:
         if kind.__flags__ & _IMMUTABLE_TYPE or kind in Op.__mro__:
@@ -303,7 +313,7 @@ class Search:
             return keys & self._names | keys & self._our_names | keys & ran
 
         keys = vars(kind).keys() - ours
-        self._namespace(f"{kind.__name__}.", places.CLASS_ATTRIBUTE, kind, keys, named)
+        self._namespace(f"{kind.__name__}.", places.class_attribute, kind, keys, named)
 
     def _enter_function(self, function: FunctionType) -> None:
         code = function.__code__
@@ -313,10 +323,10 @@ class Search:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self._seen:
                 self._seen[id(cell)] = cell
-                self._place(name, places.CELL, cell, "cell_contents")
+                self._place(name, places.cell(cell))
         if not _is_ours(function):  # Reloading a module in a notebook replaces these.
             for part in "__code__", "__defaults__", "__kwdefaults__":
-                self._place(f"{function.__name__}.{part}", places.ATTRIBUTE, function, part)
+                self._place(f"{function.__name__}.{part}", places.attribute(function, part))
         enter = self._enter_our_code if _is_ours(function) else self._enter_code
         for part in self._parts_that_ran(code):
             enter(part, function.__globals__)
@@ -356,4 +366,4 @@ class Search:
         for variable in sorted(variables & space.keys()):
             if (id(space), variable) not in self._globals:
                 self._globals.add((id(space), variable))
-                self._place(variable, places.ENTRY, space, variable)
+                self._place(variable, places.entry(space, variable))
