@@ -9,7 +9,8 @@ import numpy as np
 
 from . import cupy
 
-OPTIONS = ("--std=c++17",)
+# CUDA 12 takes a generic lambda for host code unless it is told otherwise.
+OPTIONS = "--std=c++17", "--device-as-default-execution-space"
 
 _C_TYPES = {
     "float64": "double",

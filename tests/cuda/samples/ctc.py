@@ -1,1 +1,1 @@
-SAMPLES = {"ctc.cu": ["#define T double\n"]}
+SAMPLES = {"ctc.cu": ["#define T double\n#define V 1\n"]}
