@@ -25,7 +25,7 @@ Formula = Callable[..., Any]
 
 SMALL = 1024  # Elements in each operand, below which planning takes longer than NumPy does.
 _FEW_TERMS = 64  # So many can be added in 32 bits.
-_SHORT, _LONG = 8, 64  # Lengths of the innermost loop.
+_SHORT, _LONG = 13, 64  # Lengths of the innermost loop.
 _QUICK_IN_NUMPY = {"add", "subtract", "multiply", "divide", "negative", "square", "absolute"}
 _EXACT_IN_NUMPY = {"exp", "expm1", "log", "log1p", "tanh", "sqrt"}
 

@@ -31,6 +31,18 @@ def available(size: int) -> bool:
     return size >= _WORTHWHILE and config.use_numba and _numba() is not None
 
 
+@functools.cache
+def _pipeline() -> type:
+    """Numba's compiler, told that no array which a loop writes overlaps another argument."""
+    usual = importlib.import_module("numba.core.compiler").Compiler
+
+    def start(self: Any, *args: Any) -> None:
+        usual.__init__(self, *args)
+        self.state.flags.noalias = True  # Or each short row would begin with a test for it.
+
+    return type("Pipeline", (usual,), {"__init__": start})
+
+
 def build(loop: Function, *signature: str) -> Function:
     """The loop as machine code, cached on disk. Serial: threads would fight with BLAS's."""
     numba = importlib.import_module("numba")
@@ -38,7 +50,7 @@ def build(loop: Function, *signature: str) -> Function:
     for name, typed, freedoms in _unregistered[:]:
         overload(name, {"error_model": "numpy", "fastmath": freedoms}, strict=False)(typed)
     _unregistered.clear()
-    options = {"nogil": True, "error_model": "numpy"}
+    options = {"nogil": True, "error_model": "numpy", "pipeline_class": _pipeline()}
     try:
         return numba.njit(*signature, cache=True, **options)(loop)
     except RuntimeError:  # There is no folder in which a cache could be written.

@@ -15,6 +15,12 @@ def times(xp: Any, factor: Array, x: Array) -> Array:
     return factor * xp.where((factor == 0) & (abs(x) == math.inf), 0, x)
 
 
+def inside(op: type[Pointwise], xp: Any, *inputs: Array) -> Array:
+    """One elementwise op in another's formula, which may be given arrays, symbols or Nodes."""
+    recorded = any(isinstance(x, Node) for x in inputs)
+    return op.apply(*inputs) if recorded else op.forward(xp, *inputs)
+
+
 class Holomorphic(Pointwise):
     """An op whose formulas hold for complex numbers too. They must not compare sizes."""
 

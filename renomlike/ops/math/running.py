@@ -15,7 +15,7 @@ from ...cpu import axis as host
 from ...cuda import runtime
 from ...cuda.kernels import axis as device
 from ..operands import along, around, axes_of
-from .arithmetic import Holomorphic
+from .arithmetic import Holomorphic, inside
 from .extremes import to_last_axis
 from .reduce import Axes, reduced_shape
 
@@ -47,7 +47,7 @@ class Joined(Holomorphic):
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
-        return (lambda: Joined.on(dy, b)), (lambda: Joined.on(dy, a))
+        return (lambda: inside(Joined, xp, dy, b)), (lambda: inside(Joined, xp, dy, a))
 
 
 def _delayed(xp: ModuleType, products: Array) -> Array:

@@ -12,7 +12,7 @@ from ...cpu.fused import masked
 from ...cuda.lowering import fusion
 from ...cuda.types import Value
 from ..array.shape import reshape
-from ..math.arithmetic import times
+from ..math.arithmetic import inside, times
 from ..math.extremes import amax
 from ..operands import number
 
@@ -29,11 +29,6 @@ def bounded(xp: Any, x: Array, limit: float) -> Array:
         if isinstance(x, Node)
         else xp.minimum(xp.maximum(x, -limit), limit)
     )
-
-
-def inside(op: Any, xp: Any, x: Array) -> Array:
-    """One elementwise op in another's formula, where x may be an array, a symbol or a Node."""
-    return op.apply(x) if isinstance(x, Node) else op.forward(xp, x)
 
 
 class relu(Pointwise):

@@ -9,7 +9,8 @@ import numpy as np
 from ...base.types import Array
 from ...core import Pointwise
 from ...expr.trace import Symbol
-from .activation import bounded, inside, sigmoid
+from ..math.arithmetic import inside
+from .activation import bounded, sigmoid
 
 TANH_SLOPE = math.sqrt(2 / math.pi)
 TANH_CUBIC = 0.044715

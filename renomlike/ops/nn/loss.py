@@ -10,10 +10,10 @@ import numpy as np
 from ...base.layout import row_major
 from ...base.types import Array
 from ...core import Node, Pointwise
-from ..math.arithmetic import times
+from ..math.arithmetic import inside, times
 from ..math.reduce import Sum
 from ..operands import number, shape_of
-from .activation import inside, sigmoid
+from .activation import sigmoid
 
 _TINY = 1e-8
 
