@@ -14,6 +14,7 @@ from ...base.types import CupyArray
 from .. import runtime
 from ..conv.patches import channels_last, new_image
 from ..lowering import fusion
+from ..lowering.pending import Buffer
 from ..runtime import compiler, cupy
 from ..types import Value
 from . import pooling
@@ -93,11 +94,10 @@ def resample(image: Value, bands: Callable[[np.dtype], list[tuple[CupyArray, Cup
     arguments: list[Any] = []
     for (first, weights), length in zip(bands(source.code.compute), shape[2:], strict=True):
         arguments += first, weights, weights.shape[1], length, len(first)
-    y = new_image((*shape[:2], *arguments[4::5]), image.dtype)
+    y = Buffer(pooling.image_form((*shape[:2], *arguments[4::5]), image.dtype))
     packs = y.size // source.code.lanes
     grid = (compiler.blocks(packs, _THREADS),)
     macros = resample_macros(len(shape) - 2, y.dtype, packs >= 2**31)
-    source.launch(
-        "resample.cu", "resample", grid, (_THREADS,), y, packs, shape[1], *arguments, macros=macros
-    )
+    arguments[:0] = y.memory, packs, shape[1]
+    source.launch("resample.cu", "resample", grid, (_THREADS,), *arguments, macros=macros)
     return y

@@ -22,7 +22,7 @@ _MOST_REPEATS = 4
 
 
 @functools.lru_cache(maxsize=4096)
-def _image_form(shape: Shape, dtype: np.dtype) -> Form:
+def image_form(shape: Shape, dtype: np.dtype) -> Form:
     return form(shape, dtype, layout.channels_last(len(shape)), (), 0)
 
 
@@ -66,7 +66,7 @@ def pooling_plan(
         IMAGE=", ".join(f"int(in{a})" for a in axes),
         POOLED=", ".join(f"int(to{a})" for a in axes),
     )
-    result = _image_form(shape if adjoint else (*shape[:2], *pooled), dtype)
+    result = image_form(shape if adjoint else (*shape[:2], *pooled), dtype)
     taps = (shape[0], *pooled, shape[1]), tap_type(window.kernel), layout.row_major(len(shape))
     return macros, (*shape, *pooled), count, result, form(*taps, (), 0)
 
@@ -140,7 +140,7 @@ def lrn(x: Value, *dy: Value, n: int, k: float, a: float, b: float) -> Value | N
     plan = lrn_plan(n // 2, bool(dy), channels, source.code.lanes, x.dtype)
     if plan is None:
         return None
-    result, grid = Buffer(_image_form(x.shape, x.dtype)), (compiler.blocks(count, plan[1]),)
+    result, grid = Buffer(image_form(x.shape, x.dtype)), (compiler.blocks(count, plan[1]),)
     arguments = result.memory, count, channels, k, a, b
     source.launch("lrn.cu", "lrn", grid, (_THREADS,), *arguments, macros=plan[0])
     return result

@@ -4,7 +4,6 @@ A problem is a tuple of plain values, in which lengths that vary, like the batch
 `bucket`ed. Winners are remembered by name, on disk.
 """
 
-import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -102,10 +101,17 @@ def fastest(problem: tuple, candidates: Mapping[str, T], run: Callable[[T], obje
         candidates: By name, the favourite first. Those that are refused or do not fit lose.
         run: Launches one.
     """
-    best, least = next(iter(candidates)), math.inf
+    best, least, all_fit = next(iter(candidates)), math.inf, True
     for name, candidate in candidates.items() if len(candidates) > 1 else ():
-        with contextlib.suppress(Refused, MemoryError):
-            if (seconds := _seconds(run, candidate, least)) < least * _MARGIN:
-                best, least = name, seconds
-    _winners().put(_key(problem), best)
+        try:
+            seconds = _seconds(run, candidate, least)
+        except Refused:
+            continue
+        except MemoryError:
+            all_fit = False
+            continue
+        if seconds < least * _MARGIN:
+            best, least = name, seconds
+    if all_fit:  # Another process may have more room.
+        _winners().put(_key(problem), best)
     return best

@@ -17,12 +17,14 @@ from ...cuda import runtime
 from ...cuda.cudnn import attention as cudnn
 from ...cuda.kernels import attention as fused
 from ...cuda.kernels.attention import STEPS_FIRST, Problem
+from ...cuda.kernels.softmax import softmax_gradient
 from ...cuda.lowering import fusion
 from ...cuda.lowering.pending import Buffer
 from ...cuda.runtime import cupy
 from ...cuda.types import Value
 from ..array.shape import Concatenate
 from ..linalg.matmul import MatMul
+from .softmax import softmax
 
 
 def split_heads(x: Array, heads: int) -> Array:
@@ -73,6 +75,8 @@ class AttentionWeights(Op):
 
 
 def _score_gradient(dy: Array, weights: Array) -> Array:
+    if runtime.is_cupy(dy):
+        return fusion.force(softmax_gradient(weights, dy, 3, False))
     return (dy - (dy * weights).sum(-1, keepdims=True)) * weights
 
 
@@ -86,18 +90,19 @@ class _Formula:
         xp = cupy if runtime.active else np
         how = self.how = how.moved(lambda array: arrays.to_device(array, runtime.active))
         self.scores, self.shared = (*q.shape[:3], k.shape[2]), k.shape[1]
-        seen = how.seen(xp, self.scores)
-        seen = self._stacked(
-            xp.broadcast_to(xp.ones((), bool) if seen is None else seen, self.scores)
-        )
-        self.q = Blanked.on(self._stacked(q), keep=seen.any(3, keepdims=True))
-        self.k, self.v = (
-            Blanked.on(x, keep=seen.swapaxes(2, 3).any(3, keepdims=True)) for x in (k, v)
-        )
-        scores = MatMul.on(self.q, self.k.swapaxes(2, 3)) * how.scale
+        seen: Any = how.seen(xp, self.scores)
+        self.q, self.k, self.v = self._stacked(q), k, v
+        if seen is not None or bias is not None or 0 in self.scores:
+            seen = xp.ones((), bool) if seen is None else seen
+            seen = self._stacked(xp.broadcast_to(seen, self.scores))
+            self.q = Blanked.on(self.q, keep=seen.any(3)[..., None])
+            self.k, self.v = (Blanked.on(x, keep=seen.any(2)[..., None]) for x in (k, v))
+        scores = MatMul.on(self.q * how.scale, self.k.swapaxes(2, 3))
         if bias is not None:
             scores = self._stacked(self._unstacked(scores) + bias)
-        self.weights = AttentionWeights.on(scores, seen=seen)
+        self.weights = (
+            softmax.on(scores, axis=3) if seen is None else AttentionWeights.on(scores, seen=seen)
+        )
         self.kept = self._stacked(how.kept(xp, self.scores)) if how.dropout else None
 
     def _stacked(self, x: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from ...base.types import Array
 from ...base.window import per_axis
 from ...core import Node, Op
+from ...core.grads import Grads
 from ...cpu.pool import from_memory, to_memory
 from ...cuda import runtime
 from ...cuda.kernels import places
@@ -76,6 +77,11 @@ def _device_band(resizing: Resizing, dtype: np.dtype) -> tuple[Array, Array]:
     return bands[key]
 
 
+@functools.lru_cache(maxsize=1024)
+def _adjoints(resizings: tuple[Resizing, ...]) -> tuple[Resizing, ...]:
+    return tuple(each._replace(adjoint=not each.adjoint) for each in resizings)
+
+
 class Resize(Op):
     """With one `Resizing` for each spatial axis, of which at least one changes the length."""
 
@@ -90,8 +96,10 @@ class Resize(Op):
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, resizings: tuple[Resizing, ...]) -> Any:
-        transposed = tuple(Resizing(*each[:-1], not each.adjoint) for each in resizings)
-        return (lambda: Resize.on(dy, resizings=transposed),)
+        return (lambda: Resize.on(dy, resizings=_adjoints(resizings)),)
+
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
+        self._send(context, [self._oper_gpu(dy, _adjoints(self._record.options["resizings"]))])
 
     @classmethod
     def _oper_gpu(cls, x: Value, resizings: tuple[Resizing, ...]) -> Value:
