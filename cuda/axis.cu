@@ -3,6 +3,8 @@
 
 typedef long long Long;
 
+#define TILE 2048
+
 DEVICE Long thread_number() { return Long(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 // Ids in range(size), from indices that may be floats, negative or wrong.
@@ -42,19 +44,71 @@ extern "C" __global__ void last_writers(const Long m, const Long* ids, const Lon
   if (j < m) atomicMax(sources + ids[j], n + j);
 }
 
+// Whole numbers in the order of `precedes`.
+DEVICE unsigned rank_of(float x) {
+  const unsigned bits = __float_as_uint(x == 0 ? 0 : x);
+  return x != x ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
+}
+DEVICE unsigned long long rank_of(double x) {
+  const unsigned long long bits = __double_as_longlong(x == 0 ? 0 : x);
+  return x != x ? ~0ull : bits >> 63 ? ~bits : bits | 1ull << 63;
+}
+
+struct alignas(8) Key {
+  decltype(rank_of(T())) rank;
+  unsigned place;  // It breaks ties, which makes the sort stable.
+};
+
+// Sorts `count` runs of `width`, a power of two, by Batcher's bitonic network. A block takes TILE
+// places. Those past the end of a line sort last.
+extern "C" __global__ void sort_runs(const Long count, const S* x, Long* ids, const Long n,
+                                     const Long after, const Long width) {
+  __shared__ Key keys[TILE];
+  const int length = int(width), bits = __popc(length - 1);
+  const Long in_line = (n + width - 1) >> bits;
+  // Where a slot's element lies, or -1, and the number of the first element of its run.
+  const auto locate = [&](int slot, Long& first) {
+    const Long run = (Long(blockIdx.x) * TILE + slot) >> bits;
+    const Long line = in_line == 1 ? run : run / in_line, block = after == 1 ? line : line / after;
+    first = (run - line * in_line) << bits;
+    const Long j = first + (slot & length - 1);
+    return run < count && j < n ? (block * n + j) * after + line - block * after : -1;
+  };
+  Long first;
+  for (int slot = threadIdx.x; slot < TILE; slot += blockDim.x) {
+    const Long at = locate(slot, first);
+    keys[slot] = {rank_of(at < 0 ? T_NAN : T(x[at])), unsigned(slot & length - 1)};
+  }
+  for (int span = 2; span <= length; span *= 2) {
+    for (int gap = span / 2; gap > 0; gap /= 2) {
+      __syncthreads();
+      const int partner = gap == span / 2 ? span - 1 : gap;
+      for (int pair = threadIdx.x; pair < TILE / 2; pair += blockDim.x) {
+        const int low = 2 * pair - (pair & gap - 1), high = low ^ partner;
+        const Key a = keys[low], b = keys[high];
+        if (b.rank < a.rank || (b.rank == a.rank && b.place < a.place)) keys[low] = b, keys[high] = a;
+      }
+    }
+  }
+  __syncthreads();
+  for (int slot = threadIdx.x; slot < TILE; slot += blockDim.x) {
+    const Long at = locate(slot, first);
+    if (at >= 0) ids[at] = first + keys[slot].place;
+  }
+}
+
 // One pass of a stable merge sort: each id finds its rank in the neighbouring run of `width`.
-// The first pass has no `from`.
 extern "C" __global__ void merge(const Long count, const S* x, const Long* from, Long* to,
                                  const Long n, const Long after, const Long width) {
   const Long i = thread_number();
   if (i >= count) return;
   const Long j = i / after % n, start = i - j * after, run = j / width;
-  const Long id = from ? from[i] : j, first = (run ^ 1) * width;
+  const Long id = from[i], first = (run ^ 1) * width;
   const T mine = T(x[start + id * after]);
   Long low = first, high = first + width < n ? first + width : n;
   while (low < high) {
     const Long middle = (low + high) / 2;
-    const T other = T(x[start + (from ? from[start + middle * after] : middle) * after]);
+    const T other = T(x[start + from[start + middle * after] * after]);
     if (run & 1 ? !precedes(mine, other) : precedes(other, mine))
       low = middle + 1;
     else
@@ -63,25 +117,38 @@ extern "C" __global__ void merge(const Long count, const S* x, const Long* from,
   to[start + (j - (run & 1) * width + low - first) * after] = id;
 }
 
-// The kernel below has blocks of (columns, rows) threads, at most 256 and both powers of two.
-#define TILE                                                                  \
-  const Long tiles = (after + blockDim.x - 1) / blockDim.x;                   \
-  const Long block = blockIdx.x / tiles;                                      \
-  const Long column = blockIdx.x % tiles * blockDim.x + threadIdx.x;          \
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x
-
-// Each thread adds up one stretch of a column, then goes over it again from the total before it.
-extern "C" __global__ void running_sums(const S* x, T* sums, const Long n, const Long after) {
-  __shared__ T totals[256];
-  TILE;
-  const Long length = (n + blockDim.y - 1) / blockDim.y, first = threadIdx.y * length;
-  const Long end = column >= after ? 0 : first + length < n ? first + length : n;
-  const Long start = block * n * after + column;
-  T sum = 0;
-  for (Long j = first; j < end; ++j) sum += T(x[start + j * after]);
-  totals[thread] = sum;
-  __syncthreads();
-  sum = 0;
-  for (int earlier = threadIdx.x; earlier < thread; earlier += blockDim.x) sum += totals[earlier];
-  for (Long j = first; j < end; ++j) sums[start + j * after] = sum += T(x[start + j * after]);
+// Running sums within stretches of `length`, each from the total in `before` of the stretches before
+// it. Without `sums` it only writes the stretches' `totals`. In a warp, `across` neighbours take
+// neighbouring columns and `members` such sets take neighbouring steps; both are powers of two.
+extern "C" __global__ void running_sums(const Long count, const S* x, const Long by_block,
+                                        const Long by_row, const Long by_column, const Long n,
+                                        const Long after, const Long length, const Long across,
+                                        const Long members, const T* before, T* sums, T* totals) {
+  const int wide = int(across), deep = int(members), lane = threadIdx.x % 32;
+  const int member = lane / wide % deep, last = lane + (deep - 1 - member) * wide;
+  const Long tiles = (after + across - 1) / across, stretches = (n + length - 1) / length;
+  const Long team = thread_number() >> __popc(wide * deep - 1), piece = team / tiles;
+  const Long column = (team - piece * tiles) * wide + (lane & wide - 1);
+  const Long block = piece / stretches, first = (piece - block * stretches) * length;
+  const bool live = thread_number() < count && column < after;
+  const Long end = !live ? 0 : first + length < n ? first + length : n;
+  x += block * by_block + column * by_column;
+  T carry = live && before && first ? before[(piece - 1) * after + column] : T(0);
+  for (Long j = first + member; j < first + member + length; j += 4 * deep) {
+    T values[4];
+#pragma unroll
+    for (int u = 0; u < 4; ++u) values[u] = j + u * deep < end ? T(x[(j + u * deep) * by_row]) : T(0);
+#pragma unroll
+    for (int u = 0; u < 4; ++u) {
+      T sum = values[u];
+      for (int back = 1; back < deep; back *= 2) {
+        const T earlier = __shfl_up_sync(0xffffffffu, sum, back * wide);
+        if (member >= back) sum += earlier;
+      }
+      sum += carry;
+      if (sums && j + u * deep < end) sums[(block * n + j + u * deep) * after + column] = sum;
+      carry = deep > 1 ? __shfl_sync(0xffffffffu, sum, last) : sum;
+    }
+  }
+  if (totals && live && member == 0) totals[piece * after + column] = carry;
 }

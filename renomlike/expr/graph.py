@@ -92,11 +92,12 @@ class Move:
         shape: The result's.
         covers: Whether every element of the operand appears.
         is_part: Whether half of them do, at most.
+        is_thin: Whether only a small share does.
     """
 
     source: Shape
     shape: Shape
-    covers, is_part = True, False
+    covers, is_part, is_thin = True, False, False
 
     def locate(self, position: Position) -> Position:
         """Where the operand is read."""
@@ -124,6 +125,7 @@ class Affine(Move):
         self.lengths = tuple(lengths)
         self.covers = self.lengths == source
         self.is_part = 2 * math.prod(lengths) <= math.prod(source)
+        self.is_thin = self.is_part and SHORT * math.prod(shape) < math.prod(source)
         self.is_inside = any(
             SHORT * n <= whole and SHORT <= start < whole - n - SHORT
             for (start, _, _), n, whole in zip(self.axes, lengths, source, strict=True)

@@ -185,6 +185,9 @@ def unravel(flat: Index, shape: Shape, axes: Order, into: Sequence[Index] = ()) 
     """The position number ``flat`` among ``axes``, slowest first. Other axes are as in ``into``."""
     position, unit = list(into) or [ZERO] * len(shape), 1
     for axis in reversed(axes):
-        position[axis] = digit(flat, unit, shape[axis])
-        unit *= shape[axis]
+        if shape[axis] > 1:
+            position[axis] = digit(flat, unit, shape[axis])
+            unit *= shape[axis]
+        else:
+            position[axis] = ZERO
     return tuple(position)

@@ -17,6 +17,8 @@ from ..lowering import assembly, fusion
 from ..runtime import compiler, cupy
 
 _THREADS = 256
+_SORTED_TILE = 2048  # As in the source.
+_BUSY_THREADS = 1 << 18
 _INT64 = np.dtype(np.int64)
 
 
@@ -66,19 +68,16 @@ def last_writers(ids: Array, n: int) -> Array:
 
 def sorting_ids(x: Array, view: Shape) -> Array:
     """A stable ``argsort(x.reshape(view), 1)``."""
-    x, ids, width = fusion.dense(x), None, 1
-    while ids is None or width < view[1]:
+    (before, n, after), x, ids = view, fusion.dense(x), cupy.empty(view, _INT64)
+    width = min(_power_of_two(n), _SORTED_TILE)
+    if runs := before * after * compiler.blocks(n, width):
+        grid = (compiler.blocks(runs * width, _SORTED_TILE),)
+        _kernel("sort_runs", x.dtype)(grid, (2 * _THREADS,), (runs, x, ids, n, after, width))
+    while width < n:
         merged = cupy.empty(view, _INT64)
-        _each(_kernel("merge", x.dtype), x.size, x, ids, merged, *view[1:], width)
+        _each(_kernel("merge", x.dtype), x.size, x, ids, merged, n, after, width)
         ids, width = merged, 2 * width
     return ids
-
-
-def _tiles(before: int, rows: int, after: int) -> tuple[int, Shape]:
-    """The number of blocks, and their shape."""
-    across = min(32, _power_of_two(after))
-    down = min(_THREADS // across, _power_of_two(rows))
-    return before * compiler.blocks(after, across), (across, down)
 
 
 def extreme_ids(x: Array, view: Shape, sign: float) -> Array:
@@ -88,8 +87,23 @@ def extreme_ids(x: Array, view: Shape, sign: float) -> Array:
 
 def running_sums(x: Array, view: Shape) -> Array:
     """``cumsum(x.reshape(view), 1)`` in the shape of x, in at least 32 bits."""
-    sums = cupy.empty(x.shape, promote(x.dtype, FLOAT32))
-    if x.size:
-        blocks, block = _tiles(*view)
-        _kernel("running_sums", x.dtype)((blocks,), block, (fusion.dense(x), sums, *view[1:]))
+    sums, (before, n, after) = cupy.empty(x.shape, promote(x.dtype, FLOAT32)), view
+    if not x.size:
+        return sums
+    x = fusion.force(fusion.reshape(x, view))
+    across = min(32, _power_of_two(after))
+    members = min(32 // across, _power_of_two(compiler.blocks(n, 4)))
+    threads = before * compiler.blocks(after, across) * across * members
+    # With too few lines to fill the device, each is cut into stretches whose totals come first.
+    wanted = _BUSY_THREADS // threads if 4 * threads < _BUSY_THREADS else 1
+    length = min(max(compiler.blocks(n, max(wanted, 1)), 32 * members), n)
+    stretches, earlier = compiler.blocks(n, length), None
+    steps = [stride // x.itemsize for stride in x.strides]
+    launch = functools.partial(_each, _kernel("running_sums", x.dtype), threads * stretches, x)
+    sizes = *steps, n, after, length, across, members
+    if stretches > 1:
+        totals = cupy.empty((before, stretches, after), sums.dtype)
+        launch(*sizes, None, None, totals)
+        earlier = running_sums(totals, totals.shape)
+    launch(*sizes, earlier, sums, None)
     return sums

@@ -7,6 +7,7 @@ known, so that nothing is computed in a loop that it does not depend on.
 Lengths, strides and offsets are not written into the text. They arrive in one argument, ``Sizes``.
 """
 
+import array
 import functools
 import math
 from collections import defaultdict
@@ -124,10 +125,11 @@ class Body:
             f"struct Sizes {{ Offset n[{len(self._sizes) + 1}]; }};\n"
         )
 
-    def sizes(self) -> np.ndarray:
+    def sizes(self) -> array.array:
         """The kernel's last argument."""
-        numbers = np.array([*self._sizes, 0]).astype(np.int32 if self.is_narrow else np.int64)
-        return numbers.view([("n", numbers.dtype, numbers.shape)])
+        if self.is_narrow:
+            return array.array("I", [number % 2**32 for number in (*self._sizes, 0)])
+        return array.array("q", [*self._sizes, 0])
 
     def size(self, number: int) -> str:
         self._sizes.append(number)
@@ -351,18 +353,18 @@ class Body:
         raise NotImplementedError
 
     def _load(self, n: int, position: Position, mask: Value | None, row: int = 0) -> Value:
-        array = self.graph[n]
-        if array is NUMBER:
+        stored = self.graph[n]
+        if stored is NUMBER:
             return Value(f"c_.n[{self.numbers.index(n)}]")
-        start = array.start + row * array.pitch // array.dtype.itemsize
-        address = indices.ravel(position, array.steps, start)
-        if all(map(Index.within, position, array.shape)):
+        start = stored.start + row * stored.pitch // stored.dtype.itemsize
+        address = indices.ravel(position, stored.steps, start)
+        if all(map(Index.within, position, stored.shape)):
             mask = None
         key = "load", n, address, mask
         if key in self._known:
             return self._known[key]
-        c_type, masks = _held_as(array.dtype), [mask] if mask else []
-        pack = self._pack(address) if array.aligned and not (mask and mask.varies) else None
+        c_type, masks = _held_as(stored.dtype), [mask] if mask else []
+        pack = self._pack(address) if stored.aligned and not (mask and mask.varies) else None
         where = self.index(pack or address)
         if pack:
             name, level = self.fresh(), max(value.level for value in [where, *masks])
@@ -373,7 +375,7 @@ class Body:
         else:
             code = f"({c_type})p{n}[{where.code}]"
             value = self.let(c_type, f"{mask.code} ? {code} : 0" if mask else code, [where, *masks])
-        if math.prod(array.shape) * 8 >= math.prod(self.kernel.shape):
+        if math.prod(stored.shape) * 8 >= math.prod(self.kernel.shape):
             self.packed += bool(pack)
             self.apart += where.varies
         self._known[key] = value
@@ -381,25 +383,25 @@ class Body:
 
     def store(self, j: int, value: Value, position: Position) -> None:
         """Write an element of output j."""
-        _, array, mode, axis, ids, fault = self.outputs[j]
+        _, stored, mode, axis, ids, fault = self.outputs[j]
         if ids is not None:
             given = self.value(ids, position)
-            position = self._picked(position, axis, array.shape[axis], given, None, fault)
-        address = indices.ravel(position, array.steps, array.start)
-        pack = self._pack(address) if array.aligned else None
+            position = self._picked(position, axis, stored.shape[axis], given, None, fault)
+        address = indices.ravel(position, stored.steps, stored.start)
+        pack = self._pack(address) if stored.aligned else None
         where = self.index(pack or address)
-        target, stored = f"out{j} + {where.code}", compiler.c_type(array.dtype)
+        target, c_type = f"out{j} + {where.code}", compiler.c_type(stored.dtype)
         if pack:
             function = {"write": "store", "add": "add_to", "add atomically": "add_atomically"}[mode]
-            text = f"{_held_as(array.dtype)} w_[V]; LANES(k_) w_[k_] = {value.code}; "
+            text = f"{_held_as(stored.dtype)} w_[V]; LANES(k_) w_[k_] = {value.code}; "
             text += f"{function}({target}, w_);"
         elif mode == "add atomically":
-            text = f"LANES(k_) atomicAdd({target}, {stored}({value.code}));"
+            text = f"LANES(k_) atomicAdd({target}, {c_type}({value.code}));"
         else:
             old = f"T(*({target})) + " if mode == "add" else ""
             text = (
                 "LANES(k_) " * (where.varies or value.varies)
-                + f"*({target}) = ({stored})({old}{value.code});"
+                + f"*({target}) = ({c_type})({old}{value.code});"
             )
         level = max(value.level, where.level)
         self.levels[level].append(f"{self.guard(level)}{{ {text} }}")
@@ -413,13 +415,13 @@ def _held_as(dtype: np.dtype) -> str:
     return "long long" if dtype.kind in "iu" else "T"
 
 
-def _reach(array: Stored) -> int:
-    return sum(n * abs(step) for n, step in zip(array.shape, array.steps, strict=True) if n > 1)
+def _reach(stored: Stored) -> int:
+    return sum(n * abs(step) for n, step in zip(stored.shape, stored.steps, strict=True) if n > 1)
 
 
 def compute_type(kernel: Kernel, outputs: Sequence[Output]) -> np.dtype:
     arrays = [*kernel.graph, *(output.stored for output in outputs)]
-    return FLOAT64 if any(array.dtype == FLOAT64 for array in arrays) else FLOAT32
+    return FLOAT64 if any(stored.dtype == FLOAT64 for stored in arrays) else FLOAT32
 
 
 def widest_lanes(kernel: Kernel, outputs: Sequence[Output]) -> int:
@@ -428,4 +430,4 @@ def widest_lanes(kernel: Kernel, outputs: Sequence[Output]) -> int:
         return 2
     arrays = [term for term in kernel.graph if type(term) is not Term]
     arrays += [output.stored for output in outputs]
-    return 8 if any(array.dtype.itemsize == 2 for array in arrays) else 4
+    return 8 if any(stored.dtype.itemsize == 2 for stored in arrays) else 4

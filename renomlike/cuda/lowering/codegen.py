@@ -9,6 +9,7 @@ It ends its parameter list with ``OUTPUTS PARAMETERS`` and may use:
 - ``STORE(i)``, which writes the results that were asked to be kept.
 """
 
+import array
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ class Code(NamedTuple):
     """Generated macros, and what the launch needs to know about them."""
 
     macros: str
-    sizes: np.ndarray  # The last argument.
+    sizes: array.array  # The last argument.
     lanes: int
     order: Order
     columns: int

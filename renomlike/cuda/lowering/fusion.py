@@ -8,9 +8,9 @@ way, so backward knows nothing of fusion. ``config.fusion = False`` evaluates ev
 
 import functools
 import math
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from ...base.types import CupyArray
 from ...expr import graph, trace
 from ...expr.graph import SHORT, Kind, Move, Reduce
 from ...expr.survey import Survey
+from .. import runtime
 from . import codegen, launch
 from .launch import Source, compute, write
 from .pending import (
@@ -32,7 +33,6 @@ from .pending import (
     form,
     is_waiting,
     locate,
-    recent,
     terms_of,
     viewed,
 )
@@ -56,18 +56,18 @@ def defer(op: Any, operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> An
     """The result of an operation, pending.
 
     Args:
-        op: An operation of `expr.graph`, or a function of symbols for operands that broadcast to
-            ``shape``. That is traced once, so it must be the same object each time.
+        op: An operation of `expr.graph` that is no `Move`, or a function of symbols for operands
+            that broadcast to ``shape``. That is traced once, so must be the same object each time.
         operands: Device arrays, Pendings and Python floats.
         shape: The result's.
         dtype: The result's. Whatever it is, the kernel computes in at least 32 bits.
     """
     result = Pending(op, operands, shape, dtype)
     if not config.fusion:
-        return result if isinstance(op, Move) else force(result)
-    waiting = recent()
-    if result.depth > _MOST_DEPTH or not isinstance(op, Move):
-        waiting.append(weakref.ref(result))
+        return force(result)
+    local = runtime.local
+    waiting = (local.watch or local).recent  # `recent`, without the call.
+    waiting.append(ref(result))
     if result.held > _MOST_HELD:
         result.held = 0
         if _holds_too_much(terms_of(result)):
@@ -82,8 +82,7 @@ def _holds_too_much(terms: tuple) -> bool:
     graph = codegen.parse(terms)
     size = max(math.prod(term.shape) for term in graph)
     held = sum(math.prod(term.shape) for term in terms if type(term) is not tuple)
-    is_large = held > (_MOST_HELD if size > _SMALL else _MOST_HELD_IF_SMALL) * size
-    return is_large and not isinstance(graph[-1].op, Move)
+    return held > (_MOST_HELD if size > _SMALL else _MOST_HELD_IF_SMALL) * size
 
 
 @functools.lru_cache(maxsize=1024)
@@ -128,11 +127,12 @@ def widened(value: Any) -> CupyArray:
 
 def move(value: Any, how: Move) -> Any:
     """A view of a value. It copies nothing, and computes nothing that is cheap to leave pending."""
-    is_one_of_many = how.is_part and is_waiting(value) and value.uses  # As in a loop over rows.
-    is_thin = is_one_of_many and SHORT * math.prod(how.shape) < value.size
-    if is_thin and not _is_inflated(terms_of(value)):
-        force(value)
-    return defer(how, (value,), how.shape, value.dtype)
+    if how.is_thin and is_waiting(value) and value.uses and not _is_inflated(terms_of(value)):
+        force(value)  # It is one part of many, as in a loop over rows.
+    view = Pending(how, (value,), how.shape, value.dtype)
+    if view.depth > _MOST_DEPTH + SHORT:  # A chain of nothing but views.
+        compute((view,))
+    return view
 
 
 def reshape(value: Any, shape: Shape) -> Any:

@@ -43,18 +43,18 @@ def _grid(count: int, lanes: int, columns: int) -> Shape:
 Operands = Callable[[Sequence[Any]], list[Any]]
 
 
-def _operands(graph: Graph, terms: Sequence[int], dtype: np.dtype, sizes: np.ndarray) -> Operands:
-    """A function from a `Trace`'s arguments to a kernel's ``PARAMETERS``, given where they are."""
+def _operands(graph: Graph, terms: Sequence[int], dtype: np.dtype, sizes: array.array) -> Operands:
+    """A function from a `Trace`'s nodes to a kernel's ``PARAMETERS``, given where its terms are."""
     inputs = [(n, term) for n, term in zip(terms, graph, strict=True) if type(term) is not Term]
     arrays = [n for n, term in inputs if term is not NUMBER]
     numbers = [n for n, term in inputs if term is NUMBER]
-    packed, code = np.dtype([("n", dtype, (len(numbers),))]), dtype.char
+    code, last = dtype.char, compiler.by_value(sizes)
 
-    def operands(arguments: Sequence[Any]) -> list[Any]:
-        found = [arguments[n] for n in arrays]
-        if numbers:  # Converting them here leaves them in the device's constant memory.
-            found.append(np.frombuffer(array.array(code, [arguments[n] for n in numbers]), packed))
-        found.append(sizes)
+    def operands(nodes: Sequence[Any]) -> list[Any]:
+        found = [nodes[n].memory for n in arrays]
+        if numbers:  # Converted here, they stay in the device's constant memory.
+            found.append(compiler.by_value(array.array(code, [nodes[n] for n in numbers])))
+        found.append(last)
         return found
 
     return operands
@@ -69,7 +69,7 @@ class Launch:
 
     def __init__(self, kernel: Kernel, outputs: tuple[Output, ...]) -> None:
         self.compute, self._scratch, self._function = compute_type(kernel, outputs), 0, None
-        self.sizes = np.empty(0)
+        self.sizes = array.array("I", [0])
         self._head: tuple[Any, ...]
         if kernel.axes:
             macros, self.sizes, threads, self._scratch = loops.generate(
@@ -114,6 +114,7 @@ class _Step:
             (n, form(kernel.graph[n].shape, kernel.graph[n].dtype, survey.order_of(n), (), 0))
             for n in kernel.results
         ]
+        self.bytes = [output.nbytes for _, output in self.outputs]
         kernel = kernel._replace(
             graph=tuple(graph),
             results=tuple(own[n] for n in kernel.results),
@@ -138,29 +139,28 @@ def _plan(terms: tuple, results: tuple[int, ...] | None, order: Order | None) ->
     return steps
 
 
-def _run(steps: list[_Step], trace: Trace) -> tuple[Launch, list[Any]]:
+def _run(steps: list[_Step], nodes: list[Any]) -> tuple[Launch, list[Any]]:
     """Launch all steps but the last, for which it gives the launch and its arguments."""
-    nodes, arguments, allocate = trace.nodes, trace.arguments, cupy.cuda.alloc
+    allocate, last = cupy.cuda.alloc, steps[-1]
     for step in steps:
-        memories = [allocate(output.nbytes) for _, output in step.outputs]
-        given = memories + step.operands(arguments)
-        for (n, output), memory in zip(step.outputs, memories, strict=True):
+        arguments = [*map(allocate, step.bytes), *step.operands(nodes)]
+        for (n, output), memory in zip(step.outputs, arguments, strict=False):
             nodes[n].become(output, memory)
-            arguments[n] = memory
-        if step is not steps[-1]:
-            step.launch(given)
-            del given, memories, memory
+        if step is not last:
+            step.launch(arguments)
+            del arguments, memory
             for n in step.done:
-                nodes[n] = arguments[n] = None
-    return step.launch, given
+                nodes[n] = None
+    return last.launch, arguments
 
 
 def prepare(values: Sequence[Pending], order: Order | None = None) -> tuple[Launch, list[Any]]:
     """`compute`, but for the last launch, which the caller must make next."""
-    trace = Trace()
-    results = trace.add(values, whole=True)
-    trace.add_neighbours()
-    return _run(_plan(tuple(trace.terms), results, order), trace)
+    trace, waiting = Trace(), recent()
+    results = trace.add(values, True)
+    trace.add_neighbours(waiting)
+    waiting.clear()
+    return _run(_plan(tuple(trace.terms), results, order), trace.nodes)
 
 
 def compute(values: Sequence[Pending], order: Order | None = None) -> None:
@@ -172,7 +172,10 @@ def compute(values: Sequence[Pending], order: Order | None = None) -> None:
 def catch_up() -> None:
     """Compute the older part of the recent expressions, which have grown to a kernel's size."""
     trace, waiting = Trace(), recent()
-    trace.add([value for each in waiting if is_waiting(value := each())])
+    for each in waiting:
+        if is_waiting(value := each()):
+            trace.add((value,))
+    value = None
     for node in trace.nodes:
         if type(node) is Pending:
             node.depth = 0
@@ -180,7 +183,7 @@ def catch_up() -> None:
     rest = set(map(id, trace.nodes[older:]))
     waiting[:] = [each for each in waiting if id(each()) in rest]
     if steps := _plan(tuple(trace.terms[:older]), None, None):
-        launch, arguments = _run(steps, trace)
+        launch, arguments = _run(steps, trace.nodes)
         launch(arguments)
 
 
@@ -198,13 +201,13 @@ def _barriers(terms: tuple, results: tuple[int, ...], shape: Shape) -> list[int]
 
 
 def _readable(values: Sequence[Any], plan: Callable[..., Any], shape: Shape, *key: Any) -> Any:
-    """A cached plan for a kernel that reads values, and their arguments, once it can read them."""
+    """A cached plan for a kernel that reads values, and their nodes, once it can read them."""
     while True:
         trace = Trace()
         results = trace.add(values)
         barriers, found = plan(tuple(trace.terms), results, shape, *key)
         if not barriers:
-            return found, trace.arguments
+            return found, trace.nodes
         compute([trace.nodes[n] for n in barriers])
 
 
@@ -234,8 +237,8 @@ def write(target: Any, value: Any, mode: Mode = "write", ids: Any = None, axis: 
     assert place is not None
     values = (value,) if ids is None else (value, ids, runtime.fault_flag())
     shape = target.shape if ids is None else value.shape
-    (launch, operands), arguments = _readable(values, _writer, shape, place[0], mode, axis)
-    launch([place[1], *operands(arguments)])
+    (launch, operands), nodes = _readable(values, _writer, shape, place[0], mode, axis)
+    launch([place[1], *operands(nodes)])
 
 
 @functools.lru_cache(maxsize=8192)
@@ -282,9 +285,9 @@ class Source:
         self._settles = [values[position] for position in store] if store and not into else ()
         stored = into or self._settles
         kept = tuple(zip(store, [value.dtype for value in stored], strict=True)) if store else ()
-        found, arguments = _readable(values, _reader, shape, kept, order, columns)
+        found, nodes = _readable(values, _reader, shape, kept, order, columns)
         self.code, self._forms, operands = found
-        self._operands = operands(arguments)
+        self._operands = operands(nodes)
         self._targets = into or [cupy.cuda.alloc(each.nbytes) for each in self._forms]
 
     def launch(

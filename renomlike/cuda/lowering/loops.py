@@ -5,12 +5,11 @@ s, and those at ``2 * s`` after it. A result that is larger than the rows is wri
 loop in which it is known.
 """
 
+import array
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from ...expr import graph, indices
 from ...expr.indices import Position
@@ -75,7 +74,7 @@ def divide(slots: int, side_by_side: int, trips: int, passes: int, processors: i
 
 class Code(NamedTuple):
     macros: str
-    sizes: np.ndarray
+    sizes: array.array
     geometry: Geometry
     scratch: int  # Bytes for the blocks' shares.
 

@@ -8,7 +8,7 @@ import functools
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -214,64 +214,69 @@ def recent() -> list[weakref.ref[Pending]]:
     return (local.watch or local).recent
 
 
+class _Address(NamedTuple):
+    """Stands for an array or a view, as a `Buffer` would."""
+
+    memory: Any
+
+
 class Trace:
     """The graph under some values.
 
     Attributes:
         terms: Plain tuples, which are quick to hash, and the layouts of arrays.
-        nodes: The value behind each term.
-        arguments: A kernel's argument for each term that is an array or a number.
+        nodes: For each term its expression, its number, or something with its ``memory``.
     """
 
-    __slots__ = ("_seen", "arguments", "nodes", "terms")
+    __slots__ = ("_seen", "nodes", "terms")
 
     def __init__(self) -> None:
         self.terms: list[Any] = []
         self.nodes: list[Any] = []
-        self.arguments: list[Any] = []
         self._seen: dict[int, int] = {}
 
     def add(self, values: Sequence[Any], whole: bool = False) -> tuple[int, ...]:
         """Where the values stand. With ``whole`` they are terms even if they are views."""
-        found, seen, terms = [], self._seen, self.terms
+        found: tuple[int, ...] = ()
+        seen, terms = self._seen, self.terms
         for value in values:
-            kind, argument = type(value), None
-            if kind is float:  # Equal numbers stay apart, so that the code does not depend on them.
-                term: Any = NUMBER
-                argument = value
-            elif id(value) in seen:
-                found.append(seen[id(value)])
+            if (kind := type(value)) is float:  # Equal ones stay apart, so that no code needs them.
+                found += (len(terms),)
+                terms.append(NUMBER)
+                self.nodes.append(value)
                 continue
-            elif kind is Buffer:
-                term, argument = value.form, value.memory
-            else:
+            if (key := id(value)) in seen:
+                found += (seen[key],)
+                continue
+            if kind is Buffer:
+                term = value.form
+            elif (
+                kind is not Pending
+                or value.array is not None
                 # A small part is an array of its own, so that a loop over rows has one plan.
-                is_term = kind is Pending and value.array is None
-                is_part = is_term and type(value.op) is Affine and value.op.is_part and not whole
-                if place := (is_part or not is_term) and locate(value):
-                    term, argument = place
-                else:
-                    term = value.op, self.add(value.operands), value.shape, value.dtype, value.uses
-            seen[id(value)] = count = len(terms)
-            found.append(count)
+                or (type(value.op) is Affine and value.op.is_part and not whole)
+            ) and (place := locate(value)):
+                term, value = place[0], _Address(place[1])
+            else:
+                term = value.op, self.add(value.operands), value.shape, value.dtype, value.uses
+            seen[key] = count = len(terms)
+            found += (count,)
             terms.append(term)
             self.nodes.append(value)
-            self.arguments.append(argument)
-        return tuple(found)
+        return found
 
-    def add_neighbours(self) -> None:
-        """Add the recent expressions that read something of this graph, and the reductions."""
-        seen, waiting = self._seen, recent()
+    def add_neighbours(self, waiting: list[weakref.ref[Pending]]) -> None:
+        """Add those expressions that read something of this graph, and the reductions."""
+        seen = self._seen
         for reference in waiting:
             value = reference()
             if type(value) is Pending and id(value) not in seen and value.array is None:
                 for x in value.operands:
                     while type(x) is Pending and id(x) not in seen and isinstance(x.op, Move):
                         x = x.operands[0]
-                    if type(value.op) is Reduce or (id(x) in seen and type(x) is not float):
+                    if id(x) in seen or type(value.op) is Reduce:
                         self.add((value,))
                         break
-        waiting.clear()
 
 
 def terms_of(value: Any) -> tuple:

@@ -1,5 +1,6 @@
 """Compiling the CUDA sources, once each, with NVRTC."""
 
+import array
 import functools
 import re
 from pathlib import Path
@@ -75,6 +76,18 @@ def get(file: str, name: str, macros: str) -> Any:
     elements that a thread handles at once.
     """
     return _module(file, macros).get_function(name)
+
+
+@functools.cache
+def _struct() -> type:
+    return type("Struct", (cupy.cuda.function.CPointer,), {"__slots__": ("values",)})
+
+
+def by_value(values: array.array) -> Any:
+    """A kernel's argument for a struct of numbers. A NumPy array would take microseconds more."""
+    argument = _struct()(values.buffer_info()[0])
+    argument.values = values
+    return argument
 
 
 def blocks(count: int, per_block: int) -> int:

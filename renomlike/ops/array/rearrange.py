@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
 from ...core import Node, dispatch
 from ...core.dispatch import implements
@@ -112,10 +112,12 @@ def tile(A: Any, reps: Any) -> Node:
 def roll(a: Any, shift: Any, axis: Any = None) -> Node:
     if axis is None:
         return reshape(roll(ravel(a), shift, 0), a.shape)
-    axes = normalize_axis_tuple(axis, a.ndim, "roll", allow_duplicate=True)
     shifts = [0] * a.ndim
-    for steps, each in np.broadcast(dispatch.to_value(shift), axes):
-        shifts[each] += int(steps)
+    is_single = type(shift) is type(axis) is int
+    for steps, each in (
+        [(shift, axis)] if is_single else np.broadcast(dispatch.to_value(shift), axis)
+    ):
+        shifts[normalize_axis_index(each, len(shifts), "roll")] += int(steps)
     return Roll.apply(a, shifts=tuple(shifts))
 
 

@@ -55,14 +55,11 @@ class Extreme(Op):
 class Sort(Op):
     """Equal elements keep their order, which decides whose gradient is whose."""
 
-    reads, dtypes = ("x",), "any"
+    reads, dtypes, _lazy = ("x",), "any", True
 
     @staticmethod
     def forward(xp: Any, x: Array, axis: int) -> Array:
-        if xp is np:
-            return np.sort(x, axis)
-        x, view = fusion.dense(x), around(x.shape, axis, axis + 1)
-        return assembly.gather(x, device.sorting_ids(x, view), view, x.shape)
+        return np.sort(x, axis)
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, axis: int) -> Any:
@@ -72,6 +69,16 @@ class Sort(Op):
         else:
             ids = np.argsort(values.reshape(view), 1, stable=True)
         return (lambda: Scatter.on(dy, ids=ids, view=view, shape=x.shape),)
+
+    @classmethod
+    def _oper_gpu(cls, x: Array, axis: int) -> tuple[Array, Array]:
+        x, view = fusion.dense(x), around(x.shape, axis, axis + 1)
+        ids = device.sorting_ids(x, view)
+        return assembly.gather(x, ids, view, x.shape), ids
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        ids = self._record.extra
+        self._send(context, [device.scatter(dy, ids, ids.shape, dy.shape)])
 
 
 def to_last_axis(x: Any, axes: Shape) -> Node:

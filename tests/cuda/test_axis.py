@@ -1,0 +1,32 @@
+"""Sorting and running sums, at the sizes where their kernels divide the work differently."""
+
+import numpy as np
+import pytest
+
+import renomlike as rm
+
+from ..helpers import assert_close
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+
+
+@pytest.mark.parametrize(
+    "shape", [(70, 3, 1), (5, 333, 1), (1, 40_000, 1), (2, 900, 3), (3, 70, 41)]
+)
+def test_running_sums(shape):
+    x, dy = rm.Variable(np.random.randn(*shape)), np.random.randn(*shape)
+    y = np.cumsum(x, 1)
+    assert_close(y, np.cumsum(x.as_ndarray(), 1, np.float64))
+    assert_close(y.grad(dy).get(x), np.cumsum(dy[:, ::-1], 1)[:, ::-1])
+
+
+@pytest.mark.parametrize("precision", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(9, 1, 2), (700, 3, 1), (3, 333, 2), (2, 4500, 1)])
+def test_sorting_is_stable_and_puts_nan_last(shape, precision):
+    rm.config.set(precision=precision)
+    values = np.random.choice([-np.inf, -2, -0.5, -0.0, 0, 1e-40, 3, np.inf, np.nan], shape)
+    x, dy = rm.Variable(values), np.random.randn(*shape)
+    y, expected = np.sort(x, 1), np.empty(shape)
+    np.testing.assert_array_equal(y.as_ndarray(), np.sort(x.as_ndarray(), 1))
+    np.put_along_axis(expected, np.argsort(values, 1, stable=True), dy, 1)
+    assert_close(y.grad(dy).get(x), expected)
