@@ -4,19 +4,16 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..base import trees
 from ..base.dtypes import promote, real_of
-from ..base.types import Array
 from ..cuda.lowering.fusion import force
 from ..cuda.runtime import cupy
 from . import arrays
 
 if TYPE_CHECKING:
-    from .grads import Grads
     from .op import Op
 
 UNFUSED = object()
-"""The ``extra`` of a record that `forward` ran, so that `backward` runs it too."""
+"""The ``extra`` of a record that `forward` ran, so that backward runs its plain formula too."""
 
 
 def among(values: Sequence[Any]) -> bool:
@@ -43,8 +40,3 @@ def forward(op: type["Op"], values: Sequence[Any], options: dict[str, Any]) -> t
     y = op.forward(cupy, *values, **options)
     is_truth = not isinstance(y, list) and y.dtype.kind == "b"
     return y.astype(real_of(dtype)) if is_truth else y, UNFUSED
-
-
-def backward(node: Any, context: "Grads", dy: Array) -> None:
-    values = trees.map_leaves(force, [arrays.moved(dy, True), *node._saved()])
-    node._send(context, node.gradients(cupy, *values, **node._record.options))

@@ -17,7 +17,7 @@ DIFFERENTIABLE: dict[Any, Callable[..., Any]] = {}
 """Our version of each NumPy ufunc and function. Ops fill it as they are defined."""
 
 ON_DEVICE: dict[Any, Callable[..., Any]] = {}
-"""The comparisons and logical ufuncs, in versions that do not wait for the GPU."""
+"""The comparisons and logical ufuncs, in versions for the GPU. They may give NotImplemented."""
 
 RECOGNISERS: list[Callable[[np.ufunc], None]] = []
 """Each may enter a ufunc of a library that we do not import, when it is first called on a Node."""

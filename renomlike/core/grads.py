@@ -1,20 +1,18 @@
-"""The gradients that a backward pass leaves, and the update that they lead to."""
+"""The gradients that a backward pass leaves."""
 
 import functools
 from collections import Counter
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from ..base.dtypes import FLOAT32
 from ..base.types import Array
 from ..cpu import buffers
-from ..cuda.lowering import fusion
 from . import arrays, modes
 from .backward import Context, raw_of
 from .storage import Storage
-from .strictness import complain
 
 if TYPE_CHECKING:
     from .node import Node
@@ -34,6 +32,8 @@ class Grads(Context):
         >>> w
         Variable([0.8, 1.6], dtype=float32)
     """
+
+    _descend: ClassVar[Callable[["Grads", Any, Iterable[Any]], None]]  # The optimizers give it.
 
     @property
     def _refcounts(self) -> Counter[int]:
@@ -132,29 +132,6 @@ class Grads(Context):
         else:
             self._keep(node, arrays.copy(Grads()._fit(node, diff)))
 
-    def _updatable(self, models: Iterable[Any] = ()) -> list[Any]:
-        nodes = [node for node in self._auto_updates if not node.prevent_update]
-        if not models:
-            return nodes
-        chosen = {id(node) for model in models for node in model._own_parameters().values()}
-        return [node for node in nodes if id(node) in chosen]
-
-    def _report_idle(self, models: list[Any]) -> None:
-        """Complain of an update that misses its aim. One that is prevented does not."""
-        reached = set(map(id, self._auto_updates))
-        chosen = {id(node) for model in models for node in model._own_parameters().values()}
-        within = [reached.intersection(map(id, model.parameters().values())) for model in models]
-        if any(nodes and chosen.isdisjoint(nodes) for nodes in within):
-            complain(
-                "update: models= takes a model's own params and not its children's, so one that it "
-                "names does not move; pass models=model.iter_models()"
-            )
-        elif not (any(within) if models else reached):
-            complain(
-                "update: no gradient reached a Variable that it may change, so nothing moves; "
-                "compute the loss inside `with model.train():` and outside rm.no_grad()"
-            )
-
     def update(self, opt: Any = None, models: Iterable[Any] = ()) -> None:
         """Subtract ``opt(gradient, node)``, in place, from each Variable that was reached.
 
@@ -162,33 +139,4 @@ class Grads(Context):
             opt: An optimizer, or any such function. Without one the gradient itself is subtracted.
             models: Update only these models' own ``params``, not those of their children.
         """
-        if isinstance(opt, type) or not (opt is None or callable(opt) or hasattr(opt, "_update")):
-            raise TypeError(
-                f"update: opt is {opt!r}; pass an optimizer such as rm.Sgd(lr=0.1), or a function"
-            )
-        models = [models] if hasattr(models, "params") else list(models or ())
-        nodes = self._updatable(models)
-        if models or not nodes:
-            self._report_idle(models)
-        if any([node.dtype.kind == "c" for node in nodes]):
-            return self._conjugated(nodes)._apply(opt, nodes)
-        self._apply(opt, nodes)
-
-    def _conjugated(self, nodes: list[Any]) -> "Grads":
-        """For a complex Variable, the way uphill is the conjugate of its gradient."""
-        twin = Grads()
-        for node in nodes:
-            gradient = self._raw(node)
-            twin._keep(node, fusion.force(gradient).conj() if node.dtype.kind == "c" else gradient)
-        return twin
-
-    def _apply(self, opt: Any, nodes: list[Any]) -> None:
-        with modes.no_grad():
-            if hasattr(opt, "_update"):
-                untouched = not (self._handed_out or self._create_graph)
-                raw = map(self._results.get, map(id, nodes)) if untouched else map(self._raw, nodes)
-                opt._update(nodes, list(raw))
-                return
-            steps = [self._raw(n) if opt is None else opt(self.get(n), n) for n in nodes]
-            for node, step in zip(nodes, steps, strict=True):
-                node._subtract(Grads()._fit(node, step))
+        self._descend(opt, models)

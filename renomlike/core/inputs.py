@@ -12,7 +12,6 @@ from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 from . import arrays, modes
-from .mirrored import MirroredMask
 from .node import Node, constant
 from .storage import DetachedArray
 
@@ -38,11 +37,15 @@ def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
                 f"{name}: an argument of shape {value.shape} came from a Node by a call that drops "
                 "history, such as np.array(x, subok=True); pass the Node itself, or x.as_ndarray()"
             )
-        if on_gpu and isinstance(value, MirroredMask) and (flags := value._on_device()) is not None:
+        if (
+            on_gpu
+            and hasattr(value, "_device_copy")
+            and (flags := value._device_copy()) is not None
+        ):
             return fusion.cast(flags, real_of(dtype))
         if on_gpu and arrays.is_number(value):
             return fusion.cast(fusion.full((), value, real_of(dtype)), dtype)
-    if on_gpu and type(value) in (np.ndarray, MirroredMask) and value.dtype == bool:
+    if on_gpu and isinstance(value, np.ndarray) and value.dtype == bool and not np.ma.isMA(value):
         return fusion.cast(runtime.upload(value), real_of(dtype))  # A quarter of the bytes.
     array = arrays.as_floats(name, value, promote(dtype, FLOAT32))
     if on_gpu:

@@ -10,7 +10,7 @@ import numpy as np
 from ..base import trees
 from ..base.dtypes import is_float
 from ..cuda import runtime
-from . import dispatch, mirrored, modes
+from . import dispatch, modes
 from .dispatch import (
     DIFFERENTIABLE,
     ON_DEVICE,
@@ -76,8 +76,7 @@ class Members(Shared):
                 except TypeError as error:
                     return _instead(error, ufunc, *inputs)
             elif runtime.active and ufunc in ON_DEVICE:
-                may_wait = not mode.in_backward and runtime.local.watch is None
-                result = mirrored.compare(ufunc, inputs) if may_wait else ON_DEVICE[ufunc](*inputs)
+                result = ON_DEVICE[ufunc](*inputs)
         if result is not NotImplemented:
             return result
         if dispatch.recognised(ufunc):

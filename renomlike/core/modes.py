@@ -15,7 +15,7 @@ class _Modes(threading.local):
     recording = True
     autocast: str | None = None
     strict = False
-    real_values = False  # A transform is running its function again, with no NaN placeholders.
+    real_values = False  # A transform is running its function again, to see where NaN came from.
     in_hook = False  # Inside a user's ReNom-style hook, where NumPy calls give plain arrays.
     in_model = False
     in_backward = False  # Inside a backward pass that is being recorded.

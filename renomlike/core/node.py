@@ -242,12 +242,14 @@ class Node(Members):
                 dy = np.asarray(dy) if type(dy) in HOST_TYPES else arrays.moved(dy, False)
             self._backward_cpu(context, dy)
         elif record.extra is complex_ops.UNFUSED:
-            complex_ops.backward(self, context, dy)
+            self._backward_unfused(context, arrays.moved(dy, True))
         else:
             dy = dy if isinstance(dy, fusion.Pending) else arrays.moved(dy, True)
             self._backward_gpu(context, dy if self._lazy else fusion.force(dy))
 
     _propagate = backward  # The library's own, even if a user overrides `backward`.
+
+    _backward_unfused = _backward_gpu
 
     def _backward_recorded(self, context: Grads, dy: Any) -> None:
         """The backward pass on Nodes, for ``create_graph``."""
@@ -302,11 +304,12 @@ class Node(Members):
                     "pass one of that shape, or reduce with rm.sum first"
                 )
             return arrays.one(self.dtype, self._record.on_gpu)
-        if math.prod(np.shape(initial)) == 1 and np.ndim(initial) > self.ndim:
+        shape = initial.shape if hasattr(initial, "shape") else np.shape(initial)
+        if len(shape) > self.ndim and math.prod(shape) == 1:
             initial = initial.reshape(()) if hasattr(initial, "reshape") else np.squeeze(initial)
-        if arrays.broadcast_axes(np.shape(initial), self.shape) is None:
+        elif arrays.broadcast_axes(shape, self._memory.shape) is None:
             raise ValueError(
-                f"grad: initial has shape {np.shape(initial)} but the node has {self.shape}; "
+                f"grad: initial has shape {shape} but the node has {self.shape}; "
                 "give one value per element, or a single number"
             )
         if isinstance(initial, Node) and create_graph:
@@ -409,20 +412,6 @@ class Node(Members):
         self._overwrite(fusion.force(raw_of(other, self.dtype)))
 
     set_gpu = copy_from
-
-    def _subtract(self, step: Array) -> None:
-        """``self -= step``, in place, on the active device."""
-        step = arrays.to_device(step, runtime.active)
-        if runtime.active and self.dtype.kind == "c":
-            self._overwrite(fusion.force(self._device_value()) - fusion.force(step))
-        elif runtime.active:
-            operands = self._device_value(), step
-            difference = fusion.defer(np.subtract, operands, self.shape, self.dtype)
-            self._overwrite(fusion.force(difference))
-        else:
-            host = self._begin_host_write()
-            host -= step
-            self._end_host_write()
 
     def _real_on_host(self) -> "Node":
         """An equal node without history whose host memory other libraries can read."""

@@ -14,10 +14,11 @@ from numpy import ndarray  # Quicker to look up than np.ndarray.
 from ..base import trees
 from ..base.dtypes import FLOAT32
 from ..base.types import Array
+from ..cpu import buffers
 from ..cuda import runtime
 from ..cuda.lowering.fusion import Pending, force, keep
 from ..cuda.runtime import cupy
-from . import arrays, complex_ops, dispatch, modes, user_ops
+from . import arrays, complex_ops, dispatch, modes
 from .grads import Grads
 from .inputs import common_dtype, gather_lists, holds_nodes, plain_value
 from .interception import intercepted
@@ -30,6 +31,9 @@ _SMALL = 256  # Elements up to which a copy is quicker than a loan.
 _SHARED = 1 << 18  # Bytes from which a view of a Variable is a loan too.
 _NUMBERS, _NO_ARRAYS = (float, int), (float, type(None))
 _is_none = functools.partial(operator.is_, None)
+
+GUARDS: list[Callable[[type], None]] = []
+"""Each is given the classes that users derive from `Op`."""
 
 
 class Op(Node):
@@ -91,8 +95,8 @@ class Op(Node):
             for name in set(cls.reads) - set(names):
                 raise ValueError(f"{cls.__name__}: reads names {name!r}, but gradients has {names}")
             cls._read = frozenset(map(names.index, cls.reads))
-        if not modes.current.built_in:
-            user_ops.guard(cls)
+        for guard in () if modes.current.built_in else GUARDS:
+            guard(cls)
 
     def __new__(cls, *inputs: Any, **options: Any) -> Any:
         return cls.apply(*inputs, **options)
@@ -211,8 +215,7 @@ class Op(Node):
             else:
                 value, vertex, shared = cls._plain(x, inputs, dtype), None, False
                 if type(value) not in _NO_ARRAYS:
-                    typed, sheds = True, sheds or value.size > _SMALL
-                    shared = not on_gpu and (value is x or value.base is not None)
+                    typed, shared = True, not on_gpu
             if shared and value.size <= _SMALL:
                 value = value.copy("K")
             elif shared:
@@ -270,9 +273,12 @@ class Op(Node):
                 saved[position] = unsaved(value.shape, value.dtype)
         for position in changeable:
             x, value = inputs[position], saved[position + 1]
-            if type(value) is not Unsaved:
-                saved[position + 1] = x._loan(value) if isinstance(x, Node) else value.copy("K")
-                record.borrows = True
+            if type(value) is Unsaved:
+                continue
+            if isinstance(x, Node):
+                saved[position + 1], record.borrows = x._loan(value), True
+            else:
+                saved[position + 1] = buffers.snapshot(x, value)
         if record.on_gpu:
             keep(saved)
 
@@ -340,6 +346,8 @@ class Op(Node):
         several = self._record.results is not None
         values = trees.map_leaves(force, values) if several else list(map(force, values))
         self._send(context, self.gradients(cupy, *values, **self._record.options))
+
+    _backward_unfused = _backward_gpu
 
     def _backward_recorded(self, context: Grads, dy: Any) -> None:
         self._send(context, self.gradients(np, dy, *self._as_nodes(), **self._record.options))

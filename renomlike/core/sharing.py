@@ -9,7 +9,7 @@ from .dispatch import to_value, would_lose_gradient
 from .storage import Storage
 
 
-class Shared(Storage):
+class Shared(sharing.SharedValue, Storage):
     """DLPack and the CUDA array interface. ``ndarray``'s own would lend the NaN placeholder."""
 
     def _shares_device_memory(self) -> bool:
@@ -30,18 +30,8 @@ class Shared(Storage):
             return fusion.force(self._device_value()).__dlpack_device__()
         return sharing.HOST
 
-    def __dlpack__(
-        self,
-        *,
-        stream: Any = None,
-        max_version: Any = None,
-        dl_device: Any = None,
-        copy: Any = None,
-    ) -> Any:
-        return sharing.capsule(self._to_share(BufferError), stream, max_version, dl_device, copy)
-
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if not self._shares_device_memory():
             raise AttributeError("this Node's values are on the host; call to_gpu() first")
-        return sharing.cuda_interface(self, self._to_share(TypeError))
+        return super().__cuda_array_interface__

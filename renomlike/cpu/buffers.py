@@ -15,11 +15,13 @@ import numpy as np
 from ..base import layout
 
 _SMALLEST = 1 << 18
+_LEAST_REUSED = 1 << 13
 _MOST_KEPT = 1 << 28
 _LINE = 64
 _CACHED = 1 << 18
 
 _free: dict[int, list[memoryview]] = {}
+_snapshots: weakref.WeakValueDictionary[tuple, np.ndarray] = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -97,3 +99,20 @@ def in_blocks(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
     rows = max(_CACHED // max(arrays[0][:1].nbytes, 1), 1)
     for start in range(0, len(arrays[0]), rows):
         yield [array[start : start + rows] for array in arrays]
+
+
+def snapshot(source: object, values: np.ndarray) -> np.ndarray:
+    """A private copy of a caller's array, given the ``values`` that it was converted to.
+
+    A copy that is still alive and equal serves again, so a loop of ``plain @ x`` keeps one matrix.
+    """
+    if not isinstance(source, np.ndarray) or values.nbytes < _LEAST_REUSED:
+        return values.copy("K") if values is source or values.base is not None else values
+    key = source.ctypes.data, source.shape, source.strides, values.dtype
+    copy = _snapshots.get(key)
+    if copy is None or copy.flat[0] != values.flat[0] or not np.array_equal(copy, values):
+        copy = values
+        if np.may_share_memory(source, values):
+            np.copyto(copy := empty_like(values), values)
+        _snapshots[key] = copy
+    return copy

@@ -51,9 +51,14 @@ def cuda_interface(owner: Any, array: Array) -> dict[str, Any]:
 
 
 class SharedValue:
-    """The two protocols for a `GPUValue`."""
+    """The two protocols, for a `GPUValue` or a Node."""
 
+    __slots__ = ()
     _array: Array
+
+    def _to_share(self, error: type[Exception]) -> Array:
+        """The array to lend. A refusal is raised as the protocol's own kind of error."""
+        return self._array
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._array.__dlpack_device__()
@@ -66,8 +71,8 @@ class SharedValue:
         dl_device: Any = None,
         copy: Any = None,
     ) -> Any:
-        return capsule(self._array, stream, max_version, dl_device, copy)
+        return capsule(self._to_share(BufferError), stream, max_version, dl_device, copy)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return cuda_interface(self, self._array)
+        return cuda_interface(self, self._to_share(TypeError))

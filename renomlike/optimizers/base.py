@@ -14,7 +14,7 @@ from ..core import Grads, Node, Variable
 from ..cuda import runtime
 from ..layers import undo
 from ..layers.parametrized import positive
-from . import checks, device, host, real_parts
+from . import checks, descent, device, host, real_parts
 from .groups import Group
 from .state import NodeMap
 
@@ -103,8 +103,7 @@ class Optimizer:
             steps = [self(node._as_gradient(gradient), node) for node, gradient in pairs]
             if any(step is None for step in steps):
                 raise TypeError(f"update: {type(self).__name__} gave None; return the step")
-            for node, step in zip(nodes, list(map(Grads()._fit, nodes, steps)), strict=True):
-                node._subtract(step)
+            descent.subtract(nodes, steps)
 
     def _norm(self, nodes: Sequence[Node], gradients: Sequence[Array]) -> float:
         norm = engine().norm(self, nodes, gradients, 2.0)

@@ -90,9 +90,6 @@ def test_strict_changes_no_gradient_of_any_order(device):
         np.testing.assert_allclose(rm.to_value(np.sum(first).grad().get(x)), [6, 12])
 
 
-def test_real_values_outlast_a_nested_strict():
-    with modes.using(real_values=True), rm.strict(), rm.strict():
-        y = rm.Variable(1.0) * 2
-        assert np.asarray(y) == 2
-        with pytest.raises(ValueError, match="float"):
-            float(y)
+def test_a_transform_names_the_unseen_way_out_under_a_nested_strict():
+    with pytest.raises(ValueError, match=r"np\.asarray"):
+        rm.grad(rm.strict()(lambda x: x * np.asarray(x * 2)))(1.0)

@@ -236,3 +236,15 @@ def test_views_that_are_gone_leave_nothing_behind():
         for _ in range(100):
             np.ones(400) @ w.T
     assert len(w._loans) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_plain_matrix_in_a_loop_is_kept_once_for_each_of_its_values(dtype):
+    matrix, x = np.eye(100, dtype=dtype), rm.Variable(np.ones(100))
+    ys = [x]
+    for step in range(6):
+        matrix[-1, -1] = 1 + step // 3
+        ys.append(matrix @ ys[-1])
+    matrix[:] = 0
+    assert len({id(y._record.saved[2]) for y in ys[1:]}) == 2
+    assert_close(np.sum(ys[-1]).grad().get(x), [1] * 99 + [8])

@@ -13,6 +13,7 @@ from ...core import Node, Pointwise, arrays, dispatch, modes
 from ...core.interception import interceptable
 from ...cuda import runtime
 from ..operands import operand
+from . import mirrored
 
 _TESTS = "greater greater_equal less less_equal equal not_equal isnan isinf isfinite signbit"
 _LOGIC = "logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor invert"
@@ -47,5 +48,10 @@ def to_bool(value: Any) -> Any:
     return value._host_value() != 0 if isinstance(value, Mask) else value
 
 
+def _compare(test: np.ufunc, *inputs: Any) -> Any:
+    may_wait = not modes.current.in_backward and runtime.local.watch is None
+    return mirrored.compare(test, inputs) if may_wait else truth(test, *inputs)
+
+
 for _test in map(vars(np).__getitem__, f"{_TESTS} {_LOGIC}".split()):
-    dispatch.ON_DEVICE[_test] = functools.partial(truth, _test)
+    dispatch.ON_DEVICE[_test] = functools.partial(_compare, _test)

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..base import trees
-from ..cuda import runtime
-from ..cuda.lowering import fusion
-from ..cuda.runtime import cupy
-from . import dispatch, modes
-from .storage import Storage
+from ...base import trees
+from ...core import dispatch, modes
+from ...core.storage import Storage
+from ...cuda import runtime
+from ...cuda.lowering import fusion
+from ...cuda.runtime import cupy
 
 _LEAST = 1 << 16  # Elements. Fewer take less time on the host than a launch does.
 _BOOL = np.dtype(bool)
@@ -32,7 +32,7 @@ class MirroredMask(np.ndarray):
         if isinstance(source, MirroredMask) and np.may_share_memory(_plain(self), _plain(source)):
             self._origin = source
 
-    def _on_device(self) -> Any:
+    def _device_copy(self) -> Any:
         """The device copy, if it may be used now. A captured step must follow the host's values."""
         usable = self._device is not None and runtime.active and runtime.local.watch is None
         is_here = usable and self._device.device.id == cupy.cuda.runtime.getDevice()
@@ -99,7 +99,7 @@ def _on_host(function: Any, args: Any, kwargs: dict[str, Any], writes_first: boo
 def _operand(value: Any, test: np.ufunc, inputs: Sequence[Any]) -> Any:
     """What the device compares, or None unless that gives just what NumPy would."""
     if isinstance(value, MirroredMask):
-        return value._on_device()
+        return value._device_copy()
     if test in _BITWISE:
         return None
     if isinstance(value, Storage):

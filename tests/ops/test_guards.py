@@ -5,8 +5,8 @@ import pytest
 
 import renomlike as rm
 
+from ..core.programs import Product
 from ..helpers import assert_close
-from .programs import Product
 
 
 def op(forward, gradient=lambda dy, x, **options: dy, base=rm.Op):

@@ -11,15 +11,16 @@ import numpy as np
 
 from ..base import trees
 from ..base.types import Array
+from ..core import Node, arrays, dispatch
+from ..core.inputs import gather_lists
+from ..core.op import GUARDS
+from ..core.record import by_name
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
-from . import arrays, dispatch
-from .inputs import gather_lists
-from .node import Node
-from .record import by_name
 
 
-def guard(cls: Any) -> None:
+@GUARDS.append
+def _guard(cls: Any) -> None:
     """Wrap the formulas that a user's `Op` defines, and the way it is called."""
     for name, wrap in ("forward", _forward), ("gradients", _gradients):
         member = vars(cls).get(name)
