@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..base.types import Array
 from ..base.weighting import Causal
 from ..core import Node, Variable
 from ..ops.linalg.matmul import linear
@@ -16,8 +17,9 @@ from ..ops.nn.attention import (
     packed_attention,
 )
 from ..ops.nn.attention_ops import merge_heads, split_heads
+from ..ops.nn.norm import as_node
 from ..ops.nn.random import checked_ratio
-from ..ops.nn.rotary import rotary
+from ..ops.nn.rotary import geometric_frequencies, rotary
 from .parametrized import GLOROT, Parametrized, Shape, positive
 
 
@@ -137,33 +139,34 @@ class MultiHeadAttention(Parametrized):
             "mask": mask,
             "dropout": 0.0 if self.inference else self._dropout,
             "window": self._window,
+            "bias": bias,
+            "cache": cache,
         }
-        if memory is cache is self._rotary is None and w.shape[1] == 3 * width:
-            y = packed_attention(linear(x, w, b), heads=heads, bias=bias, **options)
+        base, depth = self._rotary, width // heads
+        frequencies = None if base is None else geometric_frequencies(base, depth)
+        steps = np.shape(x if memory is None else memory)[1:2]
+        positions = None if cache is None or base is None else cache.length + np.arange(*steps)
+        if memory is None:
+            options |= {"frequencies": frequencies, "positions": positions}
+            y = packed_attention(linear(x, w, b), heads=(heads, self._kv_heads or heads), **options)
         else:
             q, k, v = self._project(x, memory, w, b)
-            if self._rotary is not None:
-                positions = None if cache is None else cache.length + np.arange(k.shape[2])
-                q, k = (rotary(part, positions, base=self._rotary) for part in (q, k))
-            y = merge_heads(attention(q, k, v, bias=bias, cache=cache, **options))
+            if frequencies is not None:
+                q, k = (rotary(part, positions, frequencies=frequencies) for part in (q, k))
+            y = as_node(merge_heads(attention(q, k, v, **options)))
         return linear(y, self._matrix("wo"), params.get("bo"))
 
     def _matrix(self, name: str) -> Node:
         """w or wo, as it acts."""
         return self.params[name]
 
-    def _project(
-        self, x: ArrayLike, memory: ArrayLike | None, w: Node, b: Node | None
-    ) -> list[Node]:
-        """q, k and v, cut into heads."""
+    def _project(self, x: ArrayLike, memory: ArrayLike, w: Node, b: Node | None) -> list[Array]:
+        """q from x, and k and v from the memory, cut into heads."""
+        self._check("memory", np.shape(memory), np.shape(x))
         width, columns = w.shape
         edges = [0, width, (width + columns) // 2, columns]
-        if memory is None:
-            parts = np.split(linear(x, w, b), edges[1:3], axis=2)
-        else:
-            self._check("memory", np.shape(memory), np.shape(x))
-            parts = [
-                linear(source, w[:, start:stop], None if b is None else b[:, start:stop])
-                for source, start, stop in zip((x, memory, memory), edges, edges[1:], strict=False)
-            ]
+        parts = [
+            linear(source, w[:, start:stop], None if b is None else b[:, start:stop])
+            for source, start, stop in zip((x, memory, memory), edges, edges[1:], strict=False)
+        ]
         return [split_heads(part, part.shape[2] * self._heads // width) for part in parts]

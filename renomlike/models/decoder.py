@@ -119,7 +119,7 @@ class Decoder(Pretrained):
         if positions is None:
             check_length(self, steps, self._most_positions)
             start = 0 if cache is None else cache[0].length
-            positions = for_all_layers(plain(start + np.arange(steps)))
+            positions = for_all_layers(plain(start + np.arange(steps)[None]))
         elif not isinstance(positions, GPUValue) and runtime.active:
             positions = for_all_layers(plain(positions))
         x = self._embed(ids, positions)

@@ -14,7 +14,7 @@ from ..cuda import runtime
 from ..layers.attention import MultiHeadAttention
 from ..layers.dense import Dense
 from ..layers.model import Model
-from ..ops.array.shape import reshape
+from ..ops.linalg.low_rank import AddLowRank, stacked
 from ..ops.linalg.matmul import linear
 from ..ops.nn.attention import is_count
 from ..ops.nn.norm import as_node
@@ -44,18 +44,14 @@ class Adapter(Model):
         self.scales = Variable(scales, auto_update=False)
         self.freeze("scales")
 
-    def _scaled_b(self) -> Node:
-        return reshape(self.params["b"] * self.scales, (self.params["a"].shape[1], -1))
-
-    def forward(self, x: Node) -> Node:
+    def forward(self, y: Node, x: Node) -> Node:
+        """y, which is ``x @ matrix``, with the correction."""
         x = x if self.inference or not self.dropout else drop(x, self.dropout)
-        # Or a 16-bit model would go on in 32 bits.
-        low = x.dtype.type.__name__ if x.itemsize == 2 else modes.current.autocast
-        with modes.using(autocast=low):
-            return linear(linear(x, self.params["a"]), self._scaled_b())
+        return AddLowRank.apply(y, x, self.params["a"], self.params["b"], self.scales)
 
     def added_to(self, matrix: Node) -> Node:
-        return (matrix + linear(self.params["a"], self._scaled_b())).astype(matrix.dtype)
+        change = linear(self.params["a"], stacked(self.params["b"], self.scales))
+        return as_node(matrix + change).astype(matrix.dtype)
 
 
 class LoRADense(Dense):
@@ -64,7 +60,8 @@ class LoRADense(Dense):
     lora: dict[str, Adapter]
 
     def forward(self, x: ArrayLike) -> Node:
-        return super().forward(x) + self.lora["w"](as_node(x))
+        x = as_node(x)
+        return self.lora["w"](super().forward(x), x)
 
 
 class LoRAAttention(MultiHeadAttention):

@@ -16,11 +16,9 @@ from ..layers.dense import Dense
 from ..layers.model import Model
 from ..ops.math.elementwise import tanh
 from ..ops.nn.activation import leaky_relu, mish, relu, relu6, sigmoid, swish
-from ..ops.nn.attention import KVCache, attention
-from ..ops.nn.attention_ops import merge_heads, split_heads
+from ..ops.nn.attention import KVCache, packed_attention
 from ..ops.nn.gelu import gelu
 from ..ops.nn.random import dropout
-from ..ops.nn.rotary import rotary
 from ..ops.operands import raw, shape_of
 
 Activation = Callable[[Node], Node]
@@ -119,14 +117,11 @@ class SelfAttention(Model):
     window: int | None = None
 
     def forward(self, x: Node, context: Context, cache: KVCache | None) -> Node:
-        qkv = qk = split_heads(self.qkv(x), self.heads + 2 * self.kv_heads)
-        end = self.heads + self.kv_heads
-        if context.frequencies is not None:
-            qk = rotary(qkv[:, :end], context.positions, frequencies=context.frequencies)
-        y = attention(
-            qk[:, : self.heads],
-            qk[:, self.heads : end],
-            qkv[:, end:],
+        y = packed_attention(
+            self.qkv(x),
+            heads=(self.heads, self.kv_heads),
+            frequencies=context.frequencies,
+            positions=context.positions,
             causal=self.causal,
             mask=context.mask,
             scale=self.scale,
@@ -134,7 +129,7 @@ class SelfAttention(Model):
             window=self.window,
             cache=cache,
         )
-        return self.out(merge_heads(y))
+        return self.out(y)
 
 
 @dataclass(eq=False, repr=False)

@@ -107,7 +107,8 @@ def faults_in_16_bits(case, arrays, position):
 
 @every_case
 def test_a_large_mean_with_a_small_spread(case, device):
-    if case.name != "attention_multi_head_lengths":  # Its scores would be in the millions.
+    # In these the first input gives both queries and keys, so the scores would be in the millions.
+    if case.name not in ("attention_multi_head_lengths", "attention_packed_rotary"):
         arrays = changed(sample(case), 0, lambda x: x + 1000)
         assert [*rounding_faults(case, arrays, "float32", floor=1e-3)] == []
 

@@ -100,12 +100,15 @@ def separate(layouts: tuple[tuple[Shape, Shape], ...], dtype: np.dtype) -> Probl
 
 
 @functools.lru_cache(maxsize=1024)
-def packed(shape: Shape, heads: int, dtype: np.dtype) -> Problem:
-    """For q, k and v side by side in (N, T, 3 * width), and a result of (N, T, width)."""
+def packed(shape: Shape, heads: int, shared: int, dtype: np.dtype) -> Problem:
+    """For q, k and v side by side in (N, T, row), and a result of (N, T, heads * depth)."""
     samples, steps, row = shape
-    depth = row // (3 * heads)
-    part = (samples, heads, steps, depth), (steps * row, depth, row, 1)
-    return Problem([Place(*part, i * heads * depth) for i in range(3)], dtype, shape)
+    depth = row // (heads + 2 * shared)
+    places = [
+        Place((samples, count, steps, depth), (steps * row, depth, row, 1), first * depth)
+        for count, first in [(heads, 0), (shared, heads), (shared, heads + shared)]
+    ]
+    return Problem(places, dtype, shape)
 
 
 def checked_lengths(given: CupyArray, most: int) -> CupyArray:

@@ -11,6 +11,7 @@ from .. import runtime
 from ..lowering import fusion
 from ..lowering.pending import Buffer, form
 from ..runtime import compiler, cupy
+from ..types import Value
 from . import sums
 from .attention import STEPS_FIRST, steps_of, struct
 
@@ -30,28 +31,36 @@ def _tables() -> dict[tuple[tuple[float, ...], np.dtype], CupyArray]:
 
 
 def rotate(
-    x: CupyArray,
+    x: Value,
     positions: CupyArray,
     frequencies: tuple[float, ...],
     interleaved: bool,
+    packed: tuple[int, int] | None,
     direction: float,
 ) -> Buffer:
-    """`rotary` of x in any layout, by dense positions (1 or N, T) times ``direction``."""
-    samples, heads, steps, depth = x.shape
-    y = Buffer(form(x.shape, x.dtype, STEPS_FIRST, (), 0))
+    """`rotary` of x in any layout, by dense positions (1 or N, T). `Turn` explains the rest."""
+    if packed is None:
+        array, y = fusion.force(x), Buffer(form(x.shape, x.dtype, STEPS_FIRST, (), 0))
+        (samples, heads, steps, depth), turned = x.shape, x.shape[1]
+        source, strides = array.data, steps_of(array)
+    else:
+        dense = fusion.buffer(x, (0, 1, 2))
+        (samples, steps, row), (turned, heads) = x.shape, packed
+        source, depth, y = dense.memory, row // heads, Buffer(dense.form)
+        strides = [steps * row, depth, row, 1]
     if x.size:
         tables, key = _tables(), (frequencies, promote(x.dtype, FLOAT32))
         if (table := tables.get(key)) is None:
             table = tables[key] = runtime.lasting(lambda: runtime.upload(np.array(*key)))
         apart = steps if positions.shape[0] > 1 else 0
-        sizes = struct(*steps_of(x), apart, heads, steps, depth, len(frequencies), interleaved)
+        sizes = struct(*strides, apart, heads, turned, steps, depth, len(frequencies), interleaved)
         across = 32 if depth <= 64 else 64
         down = _BLOCK[0] * _BLOCK[1] // across
         shares = compiler.blocks(heads, down) if samples * steps < runtime.multiprocessors() else 1
         _kernel("rotary.cu", "rotate", x.dtype, positions.dtype)(
             (samples * steps, shares),
             (across, down),
-            (x, positions, table, y.memory, sizes, direction),
+            (source, positions, table, y.memory, sizes, direction),
         )
     return y
 

@@ -15,7 +15,7 @@ from ...base.layout import Shape
 from ...core import Pointwise
 from ...ops.array import gather, index
 from ...ops.array import shape as moves
-from ...ops.linalg import matmul
+from ...ops.linalg import low_rank, matmul
 from ...ops.math.convolve import Slide
 from ...ops.math.extremes import Extreme
 from ...ops.math.reduce import Sum
@@ -63,6 +63,10 @@ def _gelu(graph: Graph, shape: Shape, x: Any, approximate: bool) -> Any:
 def _linear(graph: Graph, shape: Shape, x: Any, w: Any, b: Any) -> Any:
     y = graph.add("MatMul", x, w)
     return y if b is None else y + graph.reshape(b, shape[-1:])
+
+
+def _add_low_rank(graph: Graph, shape: Shape, y: Any, x: Any, a: Any, b: Any, scales: Any) -> Any:
+    return y + graph.add("MatMul", graph.add("MatMul", x, a), low_rank.stacked(b, scales))
 
 
 def _reduce(graph: Graph, name: str, x: Any, axes: Shape, keepdims: bool) -> Value:
@@ -175,6 +179,7 @@ _CONVERTERS: dict[type, Callable[..., Any]] = {
     Slide: _slide,
     matmul.MatMul: _operator("MatMul"),
     matmul.Linear: _linear,
+    low_rank.AddLowRank: _add_low_rank,
     moves.Reshape: lambda graph, result, x, shape: graph.reshape(x, result),
     moves.Transpose: lambda graph, _, x, axes: graph.transpose(x, *axes),
     moves.BroadcastTo: lambda graph, result, x, shape: graph.add("Expand", x, result),

@@ -1,13 +1,15 @@
 """Converters for recurrent layers and attention."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 
 from ...base.layout import Shape
 from ...base.weighting import Weighting
+from ...ops.nn.attention_ops import Heads
 from ...ops.nn.cells import split_bias
-from ...ops.nn.rotary import Rotate, pair_columns
+from ...ops.nn.rotary import Rotate, Turn, pair_columns
 from .graph import BOOL, FLOAT, Graph, Unsupported, Value
 
 # The operator, and our gate blocks in its order.
@@ -75,11 +77,16 @@ def recurrence(
     return [graph.transpose(x, 1, 0, 2), *states]
 
 
-def _attend(graph: Graph, qkv: list[Any], bias: Any, shape: Shape, how: Weighting) -> Value:
+def _attend(
+    graph: Graph, qkv: list[Any], bias: Any, shape: Shape, heads: Heads, how: Weighting
+) -> Value:
     """Attention whose scores have this shape."""
     if how.dropout:
         raise Unsupported("its dropout")
     q, k, v = qkv
+    if heads[0] != heads[1]:
+        shared = np.arange(heads[0]) // (heads[0] // heads[1])
+        k, v = (graph.add("Gather", x, shared, axis=1) for x in (k, v))
     scores = graph.add("MatMul", q, graph.transpose(k, 0, 1, 3, 2)) * how.scale
     scores = scores if bias is None else scores + bias
     traced = isinstance(how.mask, Value)
@@ -98,32 +105,30 @@ def _attend(graph: Graph, qkv: list[Any], bias: Any, shape: Shape, how: Weightin
 
 
 def attention(
-    graph: Graph, shape: Shape, q: Any, k: Any, v: Any, bias: Any, heads: int, how: Weighting
+    graph: Graph, shape: Shape, q: Any, k: Any, v: Any, bias: Any, heads: Heads, how: Weighting
 ) -> Value:
-    scores = *shape[:3], k.shape[2]
-    if k.shape[1] != heads:
-        shared = np.arange(heads) // (heads // k.shape[1])
-        k, v = (graph.add("Gather", x, shared, axis=1) for x in (k, v))
-    return _attend(graph, [q, k, v], bias, scores, how)
+    return _attend(graph, [q, k, v], bias, (*shape[:3], k.shape[2]), heads, how)
 
 
 def packed_attention(
-    graph: Graph, shape: Shape, x: Value, bias: Any, heads: int, how: Weighting
+    graph: Graph, shape: Shape, x: Value, bias: Any, heads: Heads, how: Weighting
 ) -> Value:
-    samples, steps, width = shape
-    parts = graph.reshape(x, (samples, steps, 3 * heads, width // heads))
-    qkv = graph.split(graph.transpose(parts, *_SWAP_MIDDLE), 3, 1)
-    y = _attend(graph, qkv, bias, (samples, heads, steps, steps), how)
+    (samples, steps, width), edges = shape, np.cumsum([0, *heads, heads[1]]).tolist()
+    parts = graph.reshape(x, (samples, steps, edges[-1], width // heads[0]))
+    parts = graph.transpose(parts, *_SWAP_MIDDLE)
+    qkv = [graph.slice(parts, {1: slice(*ends)}) for ends in itertools.pairwise(edges)]
+    y = _attend(graph, qkv, bias, (samples, heads[0], steps, steps), heads, how)
     return graph.reshape(graph.transpose(y, *_SWAP_MIDDLE), shape)
 
 
-def rotate(graph: Graph, shape: Shape, x: Value, **options: Any) -> Value:
+def rotate(graph: Graph, shape: Shape, x: Value, positions: np.ndarray, turn: Turn) -> Value:
     """Each column mixes with its partner, by factors that the op gives for unit inputs."""
-    first, second = pair_columns(len(options["frequencies"]), options["interleaved"])
-    columns, partners = np.arange(shape[3]), np.arange(shape[3])
-    partners[first], partners[second] = columns[second], columns[first]
-    leads = partners >= columns
-    size = len(options["positions"]), 1, *shape[2:]
-    a, b = (Rotate.on(np.ones(size, np.float32) * unit, **options) for unit in (leads, ~leads))
-    partner = graph.add("Gather", x, partners, axis=3)
+    first, second = pair_columns(len(turn.frequencies), turn.interleaved)
+    columns = np.arange(shape[-1]).reshape(turn.packed[1] if turn.packed else 1, -1)
+    partners = columns.copy()
+    partners[:, first], partners[:, second] = columns[:, second], columns[:, first]
+    leads = (partners >= columns).ravel()
+    ones = np.ones((len(positions), *[1] * (len(shape) - 3), *shape[-2:]), np.float32)
+    a, b = (Rotate.on(ones * unit, positions=positions, turn=turn) for unit in (leads, ~leads))
+    partner = graph.add("Gather", x, partners.ravel(), axis=-1)
     return x * np.where(leads, a, b) + partner * np.where(leads, b, a)

@@ -21,9 +21,10 @@ from ...cuda.lowering import fusion
 from ..array.shape import reshape
 from ..ids import as_ids
 from ..operands import shape_of
-from .attention_ops import Attention, PackedAttention
+from .attention_ops import Attention, Heads, PackedAttention, merge_heads, unpack
 from .norm import as_node
 from .random import checked_ratio
+from .rotary import rotary_packed
 
 
 def is_count(value: object) -> bool:
@@ -194,12 +195,27 @@ def weighting(
 
 @interceptable
 def packed_attention(
-    qkv: Node, *, heads: int, bias: ArrayLike | None = None, **options: Any
+    qkv: Node,
+    *,
+    heads: Heads,
+    frequencies: tuple[float, ...] | None = None,
+    positions: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    cache: KVCache | None = None,
+    **options: Any,
 ) -> Node:
-    """`attention` from one projection (N, T, 3 * width) to (N, T, width)."""
+    """`attention` from one projection, which has the heads of q, k and v side by side.
+
+    With ``frequencies``, `rotary` turns the queries and the keys first.
+    """
+    if frequencies is not None:
+        qkv = rotary_packed(qkv, heads, positions, frequencies)
+    if cache is not None:
+        y = attention(*unpack(qkv, heads), bias=bias, cache=cache, **options)
+        return as_node(merge_heads(y))
     samples, steps, width = qkv.shape
-    scores = samples, heads, steps, steps
-    how = weighting(scores, width // (3 * heads), **options)
+    scores = samples, heads[0], steps, steps
+    how = weighting(scores, width // (heads[0] + 2 * heads[1]), **options)
     return PackedAttention.apply(qkv, as_bias(bias, scores), heads=heads, how=how)
 
 
@@ -267,4 +283,4 @@ def attention(
             )
         k, v, held = cache._append(as_node(k), as_node(v))
         how = how._replace(lengths=held, causal=how.causal and "end")
-    return Attention.apply(q, k, v, bias, heads=a[1], how=how)
+    return Attention.apply(q, k, v, bias, heads=(a[1], b[1]), how=how)

@@ -26,11 +26,20 @@ from ..array.shape import Concatenate
 from ..linalg.matmul import MatMul
 from .softmax import softmax
 
+Heads = tuple[int, int]
+"""How many the queries have, and how many the keys and the values each have."""
+
 
 def split_heads(x: Array, heads: int) -> Array:
     """(N, T, heads * D) as (N, heads, T, D)."""
     samples, steps, width = x.shape
     return x.reshape(samples, steps, heads, width // heads).transpose(STEPS_FIRST)
+
+
+def unpack(qkv: Array, heads: Heads) -> tuple[Array, Array, Array]:
+    """Views of q, k and v, from their heads side by side in (N, T, width)."""
+    parts, end = split_heads(qkv, heads[0] + 2 * heads[1]), sum(heads)
+    return parts[:, : heads[0]], parts[:, heads[0] : end], parts[:, end:]
 
 
 def merge_heads(x: Array) -> Array:
@@ -151,7 +160,7 @@ class Attention(Op):
     dtypes, _lazy = "autocast", True
 
     @staticmethod
-    def _split(inputs: Sequence[Array], heads: int) -> Sequence[Array]:
+    def _split(inputs: Sequence[Array], heads: Heads) -> Sequence[Array]:
         """Views of the inputs before the bias as q, k and v."""
         return inputs
 
@@ -161,7 +170,7 @@ class Attention(Op):
         return parts
 
     @staticmethod
-    def _heads(y: Array, heads: int) -> Array:
+    def _heads(y: Array, heads: Heads) -> Array:
         """A view of the result, or of its gradient, as (N, heads, T, D)."""
         return y
 
@@ -171,29 +180,29 @@ class Attention(Op):
         return y
 
     @staticmethod
-    def _lay_out(inputs: Sequence[Value], heads: int) -> tuple[Sequence[Memory], Problem]:
+    def _lay_out(inputs: Sequence[Value], heads: Heads) -> tuple[Sequence[Memory], Problem]:
         """For the kernels: the memory that holds q, k and v, and where these lie in it."""
         memory, layouts = zip(*map(_located, inputs), strict=True)
         return memory, fused.separate(layouts, inputs[0].dtype)
 
     @classmethod
-    def _operands(cls, inputs: Sequence[Array], heads: int) -> tuple[Array, Array, Array, Array]:
+    def _operands(cls, inputs: Sequence[Array], heads: Heads) -> tuple[Array, Array, Array, Array]:
         q, k, v = cls._split(inputs[:-1], heads)
         return q, k, v, inputs[-1]
 
     @classmethod
-    def forward(cls, xp: Any, *inputs: Array, heads: int, how: Weighting) -> Array:
+    def forward(cls, xp: Any, *inputs: Array, heads: Heads, how: Weighting) -> Array:
         return cls._merge(_Formula(*cls._operands(inputs, heads), how).result())
 
     @classmethod
     def gradients(
-        cls, xp: Any, dy: Array, y: Array | None, *inputs: Array, heads: int, how: Weighting
+        cls, xp: Any, dy: Array, y: Array | None, *inputs: Array, heads: Heads, how: Weighting
     ) -> Any:
         found = _Formula(*cls._operands(inputs, heads), how).gradients(cls._heads(dy, heads))
         return *cls._join(found[:3]), found[3]
 
     @classmethod
-    def _oper_cpu(cls, *inputs: Array, heads: int, how: Weighting) -> Any:
+    def _oper_cpu(cls, *inputs: Array, heads: Heads, how: Weighting) -> Any:
         y, weights = Blocks(*cls._operands(inputs, heads), how).forward()
         return cls._merge(y), weights
 
@@ -205,7 +214,7 @@ class Attention(Op):
         self._send(context, [*self._join(found[:3]), *found[3:]])
 
     @classmethod
-    def _oper_gpu(cls, *inputs: Value, heads: int, how: Weighting) -> Any:
+    def _oper_gpu(cls, *inputs: Value, heads: Heads, how: Weighting) -> Any:
         (qkv, problem), bias = cls._lay_out(inputs[:-1], heads), inputs[-1]
         y, log_sums = Buffer(problem.result), Buffer(problem.sums)
         in_cudnn = bias is None and cudnn.accepts(problem, how)
@@ -228,7 +237,7 @@ class Attention(Op):
         self._send(context, gradients)
 
     def _fused_gradients(
-        self, dy: Value, of_bias: bool, heads: int, how: Weighting
+        self, dy: Value, of_bias: bool, heads: Heads, how: Weighting
     ) -> Sequence[Value | None] | None:
         y, *inputs, bias = self._saved()
         qkv, problem = self._lay_out(inputs, heads)
@@ -252,28 +261,25 @@ def _widened(inputs: Sequence[Value]) -> list[CupyArray]:
 
 
 class PackedAttention(Attention):
-    """From one projection (N, T, 3 * width) to (N, T, width), with no copy on the GPU."""
+    """From the one projection that `unpack` takes to (N, T, heads * D), with no copy on the GPU."""
 
     @staticmethod
-    def _split(inputs: Sequence[Array], heads: int) -> Sequence[Array]:
-        samples, steps, width = inputs[0].shape
-        parts = inputs[0].reshape(samples, steps, 3, heads, width // (3 * heads))
-        parts = parts.transpose(2, 0, 3, 1, 4)
-        return parts[0], parts[1], parts[2]
+    def _split(inputs: Sequence[Array], heads: Heads) -> Sequence[Array]:
+        return unpack(inputs[0], heads)
 
     @staticmethod
     def _join(parts: Sequence[Array]) -> Sequence[Array]:
         return [Concatenate.on(*map(merge_heads, parts), axis=2)]
 
     @staticmethod
-    def _heads(y: Array, heads: int) -> Array:
-        return split_heads(y, heads)
+    def _heads(y: Array, heads: Heads) -> Array:
+        return split_heads(y, heads[0])
 
     @staticmethod
     def _merge(y: Array) -> Array:
         return merge_heads(y)
 
     @staticmethod
-    def _lay_out(inputs: Sequence[Value], heads: int) -> tuple[Sequence[Memory], Problem]:
+    def _lay_out(inputs: Sequence[Value], heads: Heads) -> tuple[Sequence[Memory], Problem]:
         x = fusion.buffer(inputs[0], (0, 1, 2))
-        return [x.memory] * 3, fused.packed(x.shape, heads, x.dtype)
+        return [x.memory] * 3, fused.packed(x.shape, *heads, x.dtype)

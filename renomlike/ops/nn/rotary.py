@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,45 +15,53 @@ from ...core.interception import interceptable
 from ...cuda import runtime
 from ...cuda.kernels import decoding
 from ...cuda.runtime import cupy
+from ...cuda.types import Value
 from ..ids import as_ids
 from ..operands import shape_of
+from .attention_ops import Heads, split_heads
 
 _FARTHEST = 2**31
 
 
-class Rotate(Op):
-    """Turns pairs of columns by ``direction * position * frequency``. Its adjoint turns back."""
+class Turn(NamedTuple):
+    """How `Rotate` turns pairs of columns: by ``direction * position * frequency``.
 
-    reads, dtypes = (), "any"
+    Attributes:
+        packed: For x that has its heads side by side, (N, T, width): how many of them are turned,
+            and how many there are. Otherwise x is (N, heads, T, D).
+    """
+
+    frequencies: tuple[float, ...]
+    interleaved: bool = False
+    packed: tuple[int, int] | None = None
+    direction: float = 1.0
+
+
+class Rotate(Op):
+    """Rotary positions. Its adjoint turns back."""
+
+    reads, dtypes, _lazy = (), "any", True
 
     @staticmethod
-    def forward(
-        xp: Any,
-        x: Array,
-        positions: Array,
-        frequencies: tuple[float, ...],
-        interleaved: bool,
-        direction: float = 1.0,
-    ) -> Array:
-        positions = arrays.to_device(positions, xp is not np)
-        if xp is not np:
-            return decoding.rotate(x, positions, frequencies, interleaved, direction)
-        dtype, pairs = np.float64 if x.itemsize == 8 else np.float32, len(frequencies)
-        angles = (direction * positions).astype(dtype)[:, None, :, None] * np.array(
-            frequencies, dtype
-        )
+    def forward(xp: Any, x: Array, positions: Array, turn: Turn) -> Array:
+        dtype = np.float64 if x.itemsize == 8 else np.float32
+        y = x.copy("C" if turn.packed else "K")
+        steps = (turn.direction * arrays.to_device(positions, False)).astype(dtype)
+        angles = steps[:, None, :, None] * np.array(turn.frequencies, dtype)
         cos, sin = np.cos(angles), np.sin(angles)
-        first, second = pair_columns(pairs, interleaved)
-        a, b, y = x[..., first], x[..., second], np.empty_like(x)
-        y[..., first], y[..., second] = a * cos - b * sin, b * cos + a * sin
-        y[..., 2 * pairs :] = x[..., 2 * pairs :]
+        heads = split_heads(y, turn.packed[1])[:, : turn.packed[0]] if turn.packed else y
+        a, b = (heads[..., part] for part in pair_columns(len(turn.frequencies), turn.interleaved))
+        a[...], b[...] = a * cos - b * sin, b * cos + a * sin
         return y
 
+    @classmethod
+    def _oper_gpu(cls, x: Value, positions: Array, turn: Turn) -> Value:
+        return decoding.rotate(x, arrays.to_device(positions, True), *turn)
+
     @staticmethod
-    def gradients(
-        xp: Any, dy: Array, y: Array, x: Array, direction: float = 1.0, **same: Any
-    ) -> Any:
-        return (lambda: Rotate.on(dy, direction=-direction, **same),)
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, positions: Array, turn: Turn) -> Any:
+        back = turn._replace(direction=-turn.direction)
+        return (lambda: Rotate.on(dy, positions=positions, turn=back),)
 
 
 def pair_columns(pairs: int, interleaved: bool) -> tuple[slice, slice]:
@@ -63,8 +71,16 @@ def pair_columns(pairs: int, interleaved: bool) -> tuple[slice, slice]:
     return slice(0, pairs), slice(pairs, 2 * pairs)
 
 
-@functools.cache
 def geometric_frequencies(base: float, depth: int) -> tuple[float, ...]:
+    if not (isinstance(base, Real) and 0 < base < math.inf):
+        raise ValueError(f"rotary: base must be a finite number above 0, not {base!r}")
+    if depth % 2:
+        raise ValueError(f"rotary: the heads have {depth} columns but need pairs; make that even")
+    return _powers(float(base), depth)
+
+
+@functools.cache
+def _powers(base: float, depth: int) -> tuple[float, ...]:
     return tuple((base ** -(np.arange(0, depth, 2) / depth)).tolist())
 
 
@@ -101,9 +117,7 @@ def rotary(
             "x[:, None]"
         )
     if frequencies is None:
-        if not (isinstance(base, Real) and 0 < base < math.inf):
-            raise ValueError(f"rotary: base must be a finite number above 0, not {base!r}")
-        frequencies = geometric_frequencies(float(base), shape[3])
+        frequencies = geometric_frequencies(base, shape[3])
     elif type(frequencies) is not tuple:
         if dispatch.would_lose_gradient(frequencies):
             raise TypeError("rotary: frequencies has history but takes no gradient; pass an array")
@@ -113,14 +127,26 @@ def rotary(
             f"rotary: got {len(frequencies)} frequencies, but x is {shape} and has only "
             f"{shape[3] // 2} pairs of columns; give one for each pair to turn"
         )
+    turn = Turn(frequencies, bool(interleaved))
+    return Rotate.apply(x, positions=_as_positions(positions, shape[0], shape[2]), turn=turn)
+
+
+def rotary_packed(
+    qkv: Node, heads: Heads, positions: ArrayLike | None, frequencies: tuple[float, ...]
+) -> Node:
+    """`rotary` of the queries and the keys among heads that lie side by side."""
+    turn = Turn(frequencies, packed=(sum(heads), heads[0] + 2 * heads[1]))
+    return Rotate.apply(qkv, positions=_as_positions(positions, *qkv.shape[:2]), turn=turn)
+
+
+def _as_positions(positions: ArrayLike | None, samples: int, steps: int) -> Array:
+    """(1, T) or (N, T), on the active device."""
     if positions is None:
-        ids = (cupy if runtime.active else np).arange(shape[2])
-    elif shape_of(positions) in ((shape[2],), (1, shape[2]), shape[:3:2]):
-        ids = as_ids("rotary: positions", positions, _FARTHEST, -_FARTHEST)
-    else:
+        return (cupy if runtime.active else np).arange(steps)[None]
+    if shape_of(positions) not in ((steps,), (1, steps), (samples, steps)):
         raise ValueError(
-            f"rotary: positions is {shape_of(positions)} but x is {shape}; give one for each step, "
-            f"as {shape[2:3]} or {shape[:3:2]}"
+            f"rotary: positions is {shape_of(positions)} but x has {samples} samples of {steps} "
+            f"steps; give one for each step, as {(steps,)} or {(samples, steps)}"
         )
-    ids = ids if ids.ndim == 2 else ids[None]
-    return Rotate.apply(x, positions=ids, frequencies=frequencies, interleaved=bool(interleaved))
+    ids = as_ids("rotary: positions", positions, _FARTHEST, -_FARTHEST)
+    return ids if ids.ndim == 2 else ids[None]

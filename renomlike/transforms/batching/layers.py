@@ -7,6 +7,7 @@ import numpy as np
 from ...base.geometry import Geometry
 from ...base.layout import Shape
 from ...base.types import Array
+from ...ops.linalg.low_rank import AddLowRank
 from ...ops.nn.attention import attention, packed_attention
 from ...ops.nn.attention_ops import AttentionWeights, Blanked
 from ...ops.nn.batch_norm import FixedNorm
@@ -53,6 +54,13 @@ def _norm(level: Level, op: Any, x: Array, w: Array, b: Array, **options: Any) -
     return level.unfold(op.apply(level.fold(x), w, b, **options), len(x))
 
 
+@batches(AddLowRank)
+def _add_low_rank(level: Level, op: Any, y: Array, x: Array, *factors: Array) -> Any:
+    if any(map(level.holds, factors)):
+        return level.show(op.forward(np, y, x, *factors))
+    return op.apply(level.stack(y), level.stack(x), *factors)
+
+
 @batches(softmax_cross_entropy)
 def _cross_entropy(
     level: Level, _: Any, lhs: Any, rhs: Any, reduce_sum: bool = True, **options: Any
@@ -85,8 +93,8 @@ def _per_sample(level: Level, x: Any, samples: int, ndim: int) -> Any:
 @batches(attention, packed_attention)
 def _attention(level: Level, function: Any, *inputs: Any, **options: Any) -> Any:
     samples = shape_of(inputs[0])[0]
-    for name in options.keys() & {"mask", "bias"}:
-        options[name] = _per_sample(level, options[name], samples, 4)
+    for name in options.keys() & {"mask", "bias", "positions"}:
+        options[name] = _per_sample(level, options[name], samples, 2 if name == "positions" else 4)
     if options.get("lengths") is not None:
         options["lengths"] = level.fold(options["lengths"])
     return level.unfold(function(*map(level.fold, inputs), **options), samples)

@@ -1,12 +1,15 @@
 import numpy as np
 
 import renomlike as rm
+from renomlike.ops.linalg.low_rank import AddLowRank
+from renomlike.ops.nn.attention import packed_attention
 
 from . import Case
 
 MASK = np.array([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [0, 1, 1, 0, 1]], bool)
 CROSS = [(2, 2, 3, 8), (2, 2, 5, 8), (2, 2, 5, 8)]
 GROUPED = [(2, 4, 3, 8), (2, 2, 5, 8), (2, 2, 5, 4)]
+SCALES = np.array([[[2, 2, 2, 0, 0]], [[0, 0, 0, 0.5, 0.5]]])
 POSITIONS = np.array([[0, 1], [7, 3]])
 
 
@@ -68,6 +71,21 @@ def layer_reference(x, w, b, memory=None, **options):
     return y.swapaxes(1, 2).reshape(x.shape)[..., ::-1]
 
 
+def packed(qkv):
+    options = {"frequencies": (1.0, 0.3), "positions": POSITIONS, "causal": True}
+    return packed_attention(rm.reshape(qkv, np.shape(qkv)), heads=(4, 2), **options)
+
+
+def packed_reference(qkv):
+    q, k, v = np.split(qkv.reshape(2, 2, 8, -1).swapaxes(1, 2), [4, 6], 1)
+    y = reference(*(turned(x, POSITIONS, (1.0, 0.3)) for x in (q, k)), v, causal=True)
+    return y.swapaxes(1, 2).reshape(2, 2, -1)
+
+
+def low_rank_reference(y, x, a, b):
+    return y + np.concatenate([2 * x @ a[:, :2] @ b[:, :3], 0.5 * x @ a[:, 2:] @ b[:, 3:]], -1)
+
+
 def small(rng, shape):
     return 0.4 * rng.standard_normal(shape)
 
@@ -125,6 +143,13 @@ CASES = [
         lambda x: turned(x, [np.arange(3)], [1.0, 0.3], interleaved=True),
         [(0, 1, 3, 4), (2, 2, 3, 6)],
         "rotary_interleaved_in_part",
+    ),
+    Case(packed, packed_reference, [(2, 2, 64)], "attention_packed_rotary"),
+    Case(
+        lambda *inputs: AddLowRank(*inputs, SCALES),
+        low_rank_reference,
+        [[(2, 3, 5), (2, 3, 6), (6, 4), (2, 5)]],
+        "add_low_rank",
     ),
     Case(
         layer,
