@@ -13,6 +13,7 @@ from .. import config
 from ..base import trees
 from ..base.dtypes import FLOAT32, complex_of, promote
 from ..base.types import Array
+from ..cpu import fused
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
@@ -324,7 +325,7 @@ class Node(Members):
         """This node's gradient as users get it: sharing nothing that they could write to."""
         if isinstance(value, Node):
             return value
-        return Node._adopt(value) if runtime.on_device(value) else np.array(value)
+        return Node._adopt(value) if runtime.on_device(value) else fused.copy(value)
 
     def _fit_recorded(self, dy: Any) -> "Node":
         """`Grads._fit` in differentiable ops."""

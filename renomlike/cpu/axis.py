@@ -14,7 +14,7 @@ _FEW_COLLISIONS = 1024  # So many values can be added in one place in 32 bits.
 
 
 def _compiles(x: np.ndarray) -> bool:
-    return x.dtype.kind == "f" and jit.available(x.size)
+    return x.dtype.char in "fd" and jit.available(x.size)
 
 
 @jit.compiled
@@ -80,3 +80,28 @@ def scatter(values: np.ndarray, ids: np.ndarray, view: Shape) -> np.ndarray:
         places = (np.arange(before)[:, None, None] * n + ids) * after + np.arange(after)
         np.add.at(sums.reshape(-1), places.ravel(), terms.astype(sums.dtype, copy=False).ravel())
     return sums.astype(values.dtype, copy=False)
+
+
+@jit.compiled
+def _band_loop(x: np.ndarray, first: np.ndarray, weights: np.ndarray, y: np.ndarray) -> None:
+    before, m, after = y.shape
+    for b in range(before):
+        for j in range(m):
+            for k in range(weights.shape[1]):
+                weight, i = weights[j, k], np.uint64(first[j] + k)
+                if weight != 0:
+                    for a in range(after):
+                        y[b, j, a] += weight * x[b, i, a]
+
+
+def times_band(x: np.ndarray, first: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """``y[:, j] = sum(weights[j, k] * x[:, first[j] + k])``. A weight of 0 reads nothing."""
+    y = buffers.zeros((len(x), len(first), x.shape[2]), x.dtype)
+    if _compiles(y):
+        _band_loop(x, first, weights, y)
+        return y
+    for offset, column in enumerate(weights.T):
+        term = np.take(x, first + offset, 1, mode="clip")
+        term[:, column == 0] = 0
+        y += term * column[:, None]
+    return y

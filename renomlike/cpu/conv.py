@@ -13,8 +13,9 @@ from ..base import layout
 from ..base.geometry import Geometry
 from ..base.types import Array
 from ..base.window import Window
-from . import buffers
-from .pool import from_memory, to_memory
+from . import buffers, depthwise
+from .matmul import matmul_into
+from .pool import from_memory, to_dense_memory
 
 _BLOCK_BYTES = 4 << 20
 _FEW_CHANNELS = 3
@@ -22,18 +23,18 @@ _FEW_CHANNELS = 3
 
 def channels_last(image: Array) -> Array:
     """The image itself if its memory is channels-last, else such a copy."""
-    return from_memory(np.ascontiguousarray(to_memory(image)))
+    return from_memory(to_dense_memory(image))
 
 
 def _rows(image: Array, groups: int) -> Array:
     """(groups, pixels, channels of a group); a view if the image is channels-last."""
-    memory = np.ascontiguousarray(to_memory(image))
+    memory = to_dense_memory(image)
     return memory.reshape(-1, groups, image.shape[1] // groups).swapaxes(0, 1)
 
 
 def _filters(w: Array, groups: int) -> Array:
     """(groups, outputs of a group, patch)."""
-    return np.ascontiguousarray(to_memory(w)).reshape(groups, len(w) // groups, -1)
+    return to_dense_memory(w).reshape(groups, len(w) // groups, -1)
 
 
 def _new(shape: layout.Shape, dtype: np.dtype, zero: bool = False) -> Array:
@@ -66,6 +67,7 @@ def _patches(x: Array, geometry: Geometry) -> Iterator[tuple[slice, Array]]:
 
     # Copies are quick only in long runs: along the channels or, if those are few, along a line.
     planar = channels <= _FEW_CHANNELS
+    x = x if planar else channels_last(x)
     shape = (samples, geometry.x[1], *geometry.reach)
     padded = buffers.zeros(shape, x.dtype) if planar else _new(shape, x.dtype, zero=True)
     sample, channel, *steps = padded.strides
@@ -116,6 +118,12 @@ def correlate(
     x: Array, geometry: Geometry, w: Array = None, dy: Array = None, b: Array = None
 ) -> tuple[Array, Array]:
     """y if ``w`` is given, and the gradient of w if ``dy`` is. x is unfolded once for both."""
+    if depthwise.applies(geometry, x.dtype):
+        x = channels_last(x)
+        y = None if w is None else depthwise.convolve("y", geometry, x=x, w=w)
+        if b is not None:
+            _add_bias(to_dense_memory(y), b)
+        return y, None if dy is None else depthwise.convolve("w", geometry, x=x, y=dy)
     groups, empty = geometry.groups, 0 in geometry.sizes
     y = None if w is None else _new(geometry.y, x.dtype, zero=empty)
     dw = None if dy is None else _new(geometry.w, x.dtype, zero=True)
@@ -127,7 +135,7 @@ def correlate(
         dy_rows, sums = _rows(dy, groups).swapaxes(1, 2), _filters(dw, groups)
     for pixels, matrix in _patches(x, geometry):
         if w is not None:
-            np.matmul(matrix, filters, out=y_rows[:, pixels])
+            matmul_into(y_rows[:, pixels], matrix, filters)
         if b is not None:
             _add_bias(y_rows[:, pixels].swapaxes(0, 1), b)
         if dy is not None and sums.shape[1] < sums.shape[2]:  # BLAS is faster for a tall result.
@@ -173,8 +181,10 @@ def _turned(w: Array, groups: int) -> Array:
 
 def transpose(dy: Array, w: Array, geometry: Geometry, x: Array = None) -> tuple[Array, Array]:
     """The gradient of x, and that of w if ``x`` is given."""
-    if max(geometry.stride) > 1 or geometry.y[1] > 4 * geometry.x[1] or 0 in geometry.sizes:
-        return _scatter(dy, w, geometry), None if x is None else correlate(x, geometry, dy=dy)[1]
+    thin = depthwise.applies(geometry, dy.dtype)
+    if thin or max(geometry.stride) > 1 or geometry.y[1] > 4 * geometry.x[1] or 0 in geometry.sizes:
+        dx = depthwise.convolve("x", geometry, w=w, y=dy) if thin else _scatter(dy, w, geometry)
+        return dx, None if x is None else correlate(x, geometry, dy=dy)[1]
     # With no stride this is a correlation of dy, whose patches serve both gradients.
     turned = _turned(w, geometry.groups)
     axes = zip(geometry.kernel, geometry.dilation, geometry.padding, strict=True)

@@ -18,15 +18,16 @@ from .. import config
 from ..base import layout
 from ..base.dtypes import FLOAT32, FLOAT64
 from ..base.layout import Order, Shape
-from . import buffers, jit, loops, terms
+from . import buffers, copies, jit, loops, terms
 
 Operand = np.ndarray | float | None
 Formula = Callable[..., Any]
 
 SMALL = 1024  # Elements in each operand, below which planning takes longer than NumPy does.
 _FEW_TERMS = 64  # So many can be added in 32 bits.
-_SHORT, _LONG = 13, 64  # Lengths of the innermost loop.
+_SHORT, _LONG, _LONGER = 13, 64, 512  # Lengths of the innermost loop.
 _QUICK_IN_NUMPY = {"add", "subtract", "multiply", "divide", "negative", "square", "absolute"}
+_QUICK_IN_NUMPY |= {"positive"}
 _EXACT_IN_NUMPY = {"exp", "expm1", "log", "log1p", "tanh", "sqrt"}
 
 
@@ -69,13 +70,17 @@ class _Plan(NamedTuple):
         return [result.reshape(self.memory).transpose(self.axes) for result in results]
 
 
+def _flat_copy(x: np.ndarray, order: Order) -> np.ndarray:
+    return copies.row_major(x.transpose(order)).ravel()
+
+
 def _reading(x: _Layout, order: Order, fastest: int) -> tuple[Shape, Callable[[Any], Any]]:
     """The steps by which the loops walk an operand, and how it becomes a flat array."""
     steps, size = x.steps(len(order)), x.dtype.itemsize
     shape = (1,) * (len(order) - len(x.shape)) + x.shape
     if steps[fastest] not in (0, 1) or min(steps) < 0 or any(s % size for s in x.strides):
         copied = _Layout(shape, layout.dense_strides(shape, order, size), x.dtype)
-        return copied.steps(len(order)), lambda array: array.reshape(shape).transpose(order).ravel()
+        return copied.steps(len(order)), lambda array: _flat_copy(array.reshape(shape), order)
     if layout.order_of(x.shape, x.strides, size) is not None:
         return steps, lambda array: array.ravel("K")
     span = 1 + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
@@ -134,6 +139,8 @@ def _plan(
     rows = [shape, result.steps(len(shape)), *(steps for steps, _ in reads)]
     table = _merged([[row[axis] for row in rows] for axis in walked])
     length = int(table[0, -1])
+    if fold == "max" and not body.steps and length >= _LONGER:
+        return None
     if fold is None and len(body.steps) <= 1:
         quick = _EXACT_IN_NUMPY | (_QUICK_IN_NUMPY if length >= _LONG else set())
         if quick.issuperset(body.steps):
@@ -215,6 +222,11 @@ def masked(keep: np.ndarray, x: np.ndarray) -> np.ndarray:
 
 def itself(x: np.ndarray) -> np.ndarray:
     return x
+
+
+def copy(x: np.ndarray) -> np.ndarray:
+    """``np.array``, which is slow where it repeats an element along a short axis."""
+    return evaluate(np.positive, x) if buffers.is_large(x) and x.dtype.char in "fd" else np.array(x)
 
 
 def _add_up(x: np.ndarray, axes: Shape, factor: float) -> np.ndarray:

@@ -54,7 +54,7 @@ class Nest(NamedTuple):
 # Before the innermost loop, in it and after it, for a result y, a value v and a running value r.
 _STORES = {
     (None, True): ("", "{y}[at + i] = {v}", ""),
-    ("sum", True): ("", "{y}[at + i] += {v}", ""),
+    ("sum", True): ("", "{y}[at + i] = scalars.add_in_any_order({y}[at + i], {v})", ""),
     ("max", True): ("", "{y}[at + i] = scalars.maximum({y}[at + i], {v})", ""),
     ("sum", False): ("{r} = 0.0", "{r} = scalars.add_in_any_order({r}, {v})", "{y}[at] += {r} * k"),
     ("max", False): (

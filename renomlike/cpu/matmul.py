@@ -7,6 +7,8 @@ import numpy as np
 from . import buffers, fused
 
 _FEW_ROWS = 32
+_NARROW = 80  # Columns.
+_READ_IN_PLACE = 10**6  # Multiplications, up to which OpenBLAS copies nothing.
 _VECTORS, _CACHED = 4, range(1 << 20, 1 << 24)  # Rows of a, and bytes of b.
 
 
@@ -22,4 +24,22 @@ def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return (a[:, None] @ b)[:, 0]
     if len(a) <= _FEW_ROWS < b.shape[1] and b.flags.f_contiguous:  # BLAS repacks b faster so.
         return np.ascontiguousarray((b.T @ a.T).T)
-    return np.matmul(a, b, out=buffers.empty((len(a), b.shape[1]), np.result_type(a, b)))
+    return matmul_into(buffers.empty((len(a), b.shape[1]), np.result_type(a, b)), a, b)
+
+
+def matmul_into(out: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """``np.matmul`` of matrices, or of equal stacks of them.
+
+    BLAS copies a large a before it multiplies, which takes as long as the product if b is narrow.
+    So then a goes in blocks of rows that are small enough to be read in place.
+    """
+    *stack, m, k = a.shape
+    n = b.shape[-1]
+    rows = min(_READ_IN_PLACE // max(k * n, 1), 512) // 8 * 8
+    if not 1 < n <= min(4 * rows, _NARROW) or m < 8 * rows or a.strides[-1] != a.itemsize:
+        return np.matmul(a, b, out=out)
+    whole, b = m - m % rows, np.ascontiguousarray(b)
+    blocks = [x[..., :whole, :].reshape(*stack, whole // rows, rows, -1) for x in (a, out)]
+    np.matmul(blocks[0], b[..., None, :, :], out=blocks[1])
+    np.matmul(a[..., whole:, :], b, out=out[..., whole:, :])
+    return out

@@ -12,13 +12,18 @@ import numpy as np
 
 from ..base.layout import Shape, channels_last, inverse
 from ..base.window import Window, tap_type
-from . import buffers, jit
+from . import buffers, copies, jit
 from .fused import masked
 
 
 def to_memory(image: Any) -> Any:
     """(N, C, ...) seen as (N, ..., C)."""
     return image.transpose(channels_last(image.ndim))
+
+
+def to_dense_memory(image: np.ndarray) -> np.ndarray:
+    """`to_memory`, and row-major: a copy unless the image is channels-last."""
+    return copies.row_major(to_memory(image))
 
 
 def from_memory(memory: Any) -> Any:
@@ -158,7 +163,7 @@ def _max_by_taps(y: Any, taps: Any, x: Any, first: Any, meetings: list[Any]) -> 
 
 def maximum(image: np.ndarray, window: Window, pooled: Shape) -> tuple[np.ndarray, np.ndarray]:
     """The maxima and their taps. The first of equal values wins, and NaN beats all."""
-    x = np.ascontiguousarray(to_memory(image))
+    x = to_dense_memory(image)
     shape = (len(x), *pooled, x.shape[-1])
     y, taps = buffers.empty(shape, x.dtype), np.empty(shape, tap_type(window.kernel))
     if _compiles(x, window):
@@ -176,7 +181,7 @@ def maximum(image: np.ndarray, window: Window, pooled: Shape) -> tuple[np.ndarra
 
 def gather(image: np.ndarray, window: Window, pooled: Shape, taps: Any = None) -> np.ndarray:
     """Each window's value at its tap or, without taps, its average."""
-    x = np.ascontiguousarray(to_memory(image))
+    x = to_dense_memory(image)
     y = buffers.zeros((len(x), *pooled, x.shape[-1]), x.dtype)
     for tap, windows, pixels in _meetings(window, image.shape[2:], pooled):
         y[windows] += x[pixels] if taps is None else masked(taps[windows] == tap, x[pixels])
@@ -187,7 +192,7 @@ def gather(image: np.ndarray, window: Window, pooled: Shape, taps: Any = None) -
 
 def spread(values: np.ndarray, window: Window, size: Shape, taps: Any = None) -> np.ndarray:
     """The adjoint of `gather`."""
-    dy = np.ascontiguousarray(to_memory(values))
+    dy = to_dense_memory(values)
     dx = buffers.empty((len(dy), *size, dy.shape[-1]), dy.dtype)
     covered = tuple(m * k for m, k in zip(values.shape[2:], window.kernel, strict=True))
     tiles = window.kernel == window.stride and covered == size and not any(window.padding)

@@ -18,6 +18,7 @@ _CODE = {
     "minimum": "scalars.minimum({}, {})",
     "where": "scalars.where({} != 0, T({}), T({}))",
     "negative": "-{}",
+    "positive": "{}",
     "invert": "not {}",
     "square": "{0} * {0}",
 }

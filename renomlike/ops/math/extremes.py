@@ -11,6 +11,7 @@ from ...base.types import Array
 from ...core import Node, Op
 from ...core.dispatch import implements
 from ...core.grads import Grads
+from ...cpu import fused
 from ...cuda import runtime
 from ...cuda.kernels import axis as device
 from ...cuda.lowering import assembly, fusion
@@ -28,7 +29,10 @@ class Extreme(Op):
 
     @staticmethod
     def forward(xp: Any, x: Array, axes: Shape, shape: Shape, sign: float) -> Array:
-        return (np.maximum if sign > 0 else np.minimum).reduce(x, axes).reshape(shape)
+        if x.size < fused.SMALL or x.dtype.char not in "fd":
+            return (np.maximum if sign > 0 else np.minimum).reduce(x, axes).reshape(shape)
+        signed = fused.itself if sign > 0 else np.negative
+        return signed(fused.peak(signed, x, axes=axes)).reshape(shape)
 
     @staticmethod
     def gradients(

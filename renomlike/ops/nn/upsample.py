@@ -11,10 +11,12 @@ from ...base.types import Array
 from ...base.window import per_axis
 from ...core import Node, Op
 from ...core.grads import Grads
-from ...cpu.pool import from_memory, to_memory
+from ...cpu.axis import times_band
+from ...cpu.pool import from_memory, to_dense_memory
 from ...cuda import runtime
 from ...cuda.kernels import places
 from ...cuda.types import Value
+from ..operands import around
 from .norm import as_node
 from .pool import image_shape
 
@@ -54,14 +56,9 @@ def _band(resizing: Resizing) -> tuple[np.ndarray, np.ndarray]:
 
 def along_axis(x: np.ndarray, axis: int, resizing: Resizing) -> np.ndarray:
     """A host image, resized along one axis."""
-    (first, weights), x = _band(resizing), to_memory(x)
-    y = np.zeros((*x.shape[: axis - 1], len(first), *x.shape[axis:]), x.dtype)
-    for offset, column in enumerate(weights.astype(x.dtype).T):
-        term = np.take(x, first + offset, axis - 1, mode="clip")
-        term[(slice(None),) * (axis - 1) + (column == 0,)] = 0  # 0 * inf would be NaN.
-        term *= column.reshape(-1, *[1] * (x.ndim - axis))
-        y += term
-    return from_memory(y)
+    (first, weights), x = _band(resizing), to_dense_memory(x)
+    y = times_band(x.reshape(around(x.shape, axis - 1, axis)), first, weights.astype(x.dtype))
+    return from_memory(y.reshape(*x.shape[: axis - 1], len(first), *x.shape[axis:]))
 
 
 @runtime.per_device

@@ -1,0 +1,95 @@
+"""Convolution in which each output channel reads one input channel, as one compiled loop.
+
+Its matrices would be too thin for BLAS. All three passes add products of *runs*: the pixels of a
+line of y for which one tap of the kernel lies inside x.
+"""
+
+import functools
+import math
+
+import numpy as np
+
+from ..base.dtypes import FLOAT64
+from ..base.geometry import Geometry, Result
+from . import buffers, fused, jit
+from .pool import from_memory, to_dense_memory
+
+_SPAN = 512  # Elements that the innermost loop should cover, if neighbouring pixels can be joined.
+
+
+def applies(geometry: Geometry, dtype: np.dtype) -> bool:
+    thin = geometry.w[1] == 1 < geometry.groups and 0 not in geometry.sizes
+    return thin and dtype.char in "fd" and jit.available(geometry.sizes[2])
+
+
+@functools.lru_cache(maxsize=256)
+def _runs(geometry: Geometry) -> np.ndarray:
+    """For each run of a sample: its first pixel in x, its tap, its first in y, and its length."""
+    size, places = np.array(geometry.x[2:]), geometry.y[2:]
+    lines, taps = (
+        np.indices(shape).reshape(geometry.rank, -1).T
+        for shape in ((*places[:-1], 1), geometry.kernel)
+    )
+    at = lines[:, None] * geometry.stride + taps * geometry.dilation - geometry.padding
+    step = geometry.stride[-1]
+    first = np.maximum(-(at[..., -1] // step), 0)
+    length = np.minimum((size[-1] - 1 - at[..., -1]) // step + 1, places[-1]) - first
+    at[..., -1] += first * step
+    line, tap = kept = np.nonzero((length > 0) & ((at >= 0) & (at < size)).all(-1))
+    in_x = np.ravel_multi_index(tuple(at[kept].T), geometry.x[2:])
+    return np.stack([in_x, tap, line * places[-1] + first[kept], length[kept]], 1)
+
+
+@jit.compiled
+def _loop(
+    sums: np.ndarray,
+    a: np.ndarray,
+    b: np.ndarray,
+    runs: np.ndarray,
+    steps: np.ndarray,
+    sizes: tuple,
+) -> None:
+    """``steps`` has each array's step to the next sample, start of a run, and pixel."""
+    samples, joined, channels = sizes
+    for n in range(samples):
+        for run in range(len(runs)):
+            for p in range(0, runs[run, 3], joined):
+                to = np.uint64(n * steps[0, 0] + runs[run, 0] * steps[1, 0] + p * steps[2, 0])
+                i = np.uint64(n * steps[0, 1] + runs[run, 1] * steps[1, 1] + p * steps[2, 1])
+                j = np.uint64(n * steps[0, 2] + runs[run, 2] * steps[1, 2] + p * steps[2, 2])
+                for c in range(np.uint64(min(joined, runs[run, 3] - p) * channels)):
+                    sums[to + c] += a[i + c] * b[j + c]
+
+
+def convolve(result: Result, geometry: Geometry, **given: np.ndarray) -> np.ndarray:
+    """One of x, w and y from the other two."""
+    (samples, channels, *places), step = geometry.y, geometry.stride[-1]
+    copies, taps = channels // geometry.groups, math.prod(geometry.kernel)
+    joined = min(max(_SPAN // channels, 1), places[-1]) if step == 1 else 1
+    shapes = {
+        "x": (samples, *geometry.x[2:], channels),
+        "w": (taps, joined, channels),
+        "y": (samples, *places, channels),
+    }
+
+    def memory(name: str, value: np.ndarray) -> np.ndarray:
+        if name == "w":
+            return np.tile(value.reshape(channels, taps).T, joined)
+        value = to_dense_memory(value)
+        return value.repeat(copies, -1) if name == "x" and copies > 1 else value
+
+    dtype = next(iter(given.values())).dtype
+    sums = buffers.zeros(shapes[result], FLOAT64 if result == "w" else dtype)
+    steps = channels * np.array(
+        [[math.prod(geometry.x[2:]), 0, math.prod(places)], [1, joined, 1], [step, 0, 1]]
+    )
+    roles = ["xwy".index(name) for name in (result, *given)]
+    arrays = [memory(name, value).ravel() for name, value in given.items()]
+    tables = _runs(geometry).take([*roles, 3], 1), steps.take(roles, 1)
+    _loop(sums.reshape(-1), *arrays, *tables, (samples, joined, channels))
+    if result == "w":
+        return sums.sum(1).T.reshape(geometry.w).astype(dtype)
+    if result == "x" and copies > 1:
+        sums = sums.reshape(*shapes["x"][:-1], geometry.groups, copies)
+        sums = fused.total(fused.itself, sums, axes=(sums.ndim - 1,))[..., 0]
+    return from_memory(sums)

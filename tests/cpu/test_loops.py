@@ -1,0 +1,54 @@
+"""The loops that are written out, and the ways round BLAS, give what plain NumPy gives."""
+
+import functools
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import renomlike as rm
+from renomlike.cpu import copies, jit, matmul
+
+from ..helpers import assert_close
+from ..ops.cases.conv import slow_conv
+from ..ops.nn.test_conv import check_bilinear, problems
+
+pytest.importorskip("numba")
+randn = np.random.standard_normal
+
+
+@settings(max_examples=40)
+@given(problems(), st.integers(1, 2))
+def test_depthwise_convolution(float64, monkeypatch, problem, multiplier):
+    monkeypatch.setattr(jit, "_WORTHWHILE", 1)
+    (samples, _, *size), (_, _, *kernel), how = problem
+    room = np.add(size, np.multiply(2, how["padding"]))
+    assume(np.all(room > np.multiply(how["dilation"], np.subtract(kernel, 1))))
+    ops = (functools.partial(f, **how | {"groups": 3}) for f in (rm.conv, slow_conv))
+    check_bilinear(*ops, randn((samples, 3, *size)), randn((3 * multiplier, 1, *kernel)))
+
+
+@given(st.permutations(range(4)), st.sampled_from([1, 2, -1]))
+def test_row_major_copies(order, step):
+    x = randn((3, 37, 21, 34))[..., ::step].transpose(order)
+    y = copies.row_major(x)
+    assert y.flags.c_contiguous and np.array_equal(y, x)
+
+
+@pytest.mark.parametrize("stack", [(), (2,)])
+@pytest.mark.parametrize(("m", "k", "n"), [(4099, 64, 3), (4096, 9, 80), (1001, 300, 40)])
+def test_a_narrow_product_in_blocks(stack, m, k, n):
+    a, b = randn((*stack, m, k + 1))[..., 1:], randn((*stack, k, n))
+    out = np.full((m, *stack, n), np.nan).swapaxes(0, -2)
+    assert_close(matmul.matmul_into(out, a, b), a @ b, 1e-12)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_upsampling(mode):
+    x, dy, results = rm.Variable(randn((2, 9, 20, 15))), randn((2, 9, 40, 30)), []
+    for use_numba in True, False:
+        rm.config.set(use_numba=use_numba)
+        y = rm.upsample(x, 2, mode=mode)
+        results.append(np.append(y.as_ndarray(), y.grad(dy).get(x)))
+    assert_close(*results, 1e-6)
