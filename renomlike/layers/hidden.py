@@ -42,7 +42,7 @@ def find(root: tree.Branch) -> list[tuple[str, tree.Branch | Variable]]:
     entries = tree.entries(root)
     found: list[tuple[str, tree.Branch | Variable]] = []
     held = {id(model) for _, model, _ in entries}
-    known = {id(slot.node) for slot in weights.slots(root)}
+    known = {id(slot.node) for slot in weights.slots(entries[0][1])}
     seen = held | known
     queue = deque(
         (tree.dotted((*path[1:], name)), value, 0)
