@@ -5,6 +5,7 @@ While a `LossScaler` exists, a layer keeps its statistics as they were at its la
 
 import weakref
 from collections.abc import Iterable
+from itertools import chain
 
 from ..core import Node, Variable
 from ..cuda import runtime
@@ -24,13 +25,19 @@ def keep(weight: Node, statistics: tuple[Variable, ...]) -> None:
         _kept[key] = weakref.ref(weight, lambda _: _kept.pop(key, None)), pairs
 
 
-def kept_for(weights: Iterable[Node]) -> dict[int, Pairs]:
+def _kept_for(weights: Iterable[Node]) -> dict[int, Pairs]:
     return {id(w): _kept[id(w)][1] for w in weights if id(w) in _kept} if _kept else {}
+
+
+def moved_with(reached: Iterable[Node]) -> dict[int, Pairs]:
+    """What a batch may have moved, given what its gradient reached. None reaches a frozen w."""
+    frozen = [w for held, _ in list(_kept.values()) if (w := held()) is not None and w._constant]
+    return _kept_for(chain(reached, frozen))
 
 
 def forget(weights: Iterable[Node]) -> None:
     """Accept the statistics of these weights' layers as they are."""
-    for key in kept_for(weights):
+    for key in _kept_for(weights):
         (_, before), *_ = _kept.pop(key)[1]
         if before._in_graph:
             runtime.invalidate_graphs()

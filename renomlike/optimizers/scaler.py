@@ -185,7 +185,7 @@ class ScaledLoss:
             initial = GPUValue._wrap(scale) if on_gpu else scale
             grads = self._loss.grad(initial, detach_graph, DECAY_LATER, **kwargs)
             nodes = list(grads._nodes.values())
-            self._scaler._moved |= undo.kept_for(nodes)
+            self._scaler._moved |= undo.moved_with(nodes)
             gradients = [real_parts.split(arrays.to_device(grads._raw(n), on_gpu)) for n in nodes]
             if on_gpu:
                 inverse = fusion.force(fusion.defer("T(1) / {0}", (scale,), (), FLOAT64))

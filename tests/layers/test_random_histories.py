@@ -100,7 +100,9 @@ def build(plan, sized=True):
         uses.append(Use(number, kind, route, name[1:]))
         return layer
 
-    return make(plan, (), ""), uses
+    model = make(plan, (), "")
+    layers.clear()  # `make` is in a cycle, and an optimizer must see these weights go.
+    return model, uses
 
 
 @dataclass

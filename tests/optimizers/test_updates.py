@@ -104,6 +104,18 @@ def test_nor_when_it_is_captured_or_accumulated(device, accumulate):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_nor_when_the_norms_own_weights_are_frozen(device):
+    model = rm.Sequential([rm.Dense(2), rm.BatchNormalize(momentum=0.5)])
+    scaler, x = rm.LossScaler(rm.Sgd(0)), np.random.randn(4, 2)
+    batch_mean = np.mean(model[0](x), 0, keepdims=True)
+    model(x), model.freeze("l1.*")
+    for batch in x, x * np.nan, x:
+        with model.train():
+            scaler.scale(rm.sum(model(batch))).grad().update(scaler)
+    assert_close(model[1]._mov_mean, 0.75 * batch_mean)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_statistics_from_elsewhere_are_not_taken_back(device):
     norm, scaler = rm.BatchNormalize(momentum=0.5), rm.LossScaler(rm.Sgd(0.0))
     step = scaled_step(norm, scaler)
