@@ -184,7 +184,7 @@ class Context:
         """Hold a piece back. Filling a whole array for each would make a loop of them quadratic."""
         held = self._pieces.setdefault(id(vertex), [])
         held.append(piece)
-        if _LEAST_HELD <= len(held) * piece.values.size >= _MOST_HELD * vertex.size:
+        if len(held) * piece.values.size >= max(_LEAST_HELD, piece.room, _MOST_HELD * vertex.size):
             self._total(vertex)
 
     def _total(self, vertex: Any) -> Any:
@@ -197,7 +197,7 @@ class Context:
                     piece
                 )
             for (join, _), pieces in kinds.items():
-                _, values, places = zip(*pieces, strict=True)
+                _, values, places, _ = zip(*pieces, strict=True)
                 vertex._accumulate(self, join(values, places, vertex.shape))
         return self._sums.get(key)
 

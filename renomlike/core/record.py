@@ -112,15 +112,17 @@ NO_RECORD = unrecorded(0)
 
 
 class Piece(NamedTuple):
-    """A gradient that is zero outside one place. An array's pieces are added up in one buffer.
+    """Part of a gradient that is cheaper to add up with others, as one that is mostly zero is.
 
     Attributes:
         join: ``join(values, places, shape)`` is the sum of several pieces. It also runs on Nodes.
+        room: How many elements of such pieces may wait, if that is more than is usual.
     """
 
     join: Callable[[Sequence[Array], Sequence[Any], Shape], Array]
     values: Array
     place: Any
+    room: int = 0
 
 
 class Attrs:

@@ -14,6 +14,7 @@ from ..cuda import runtime
 from ..cuda.lowering import fusion
 from ..ops.linalg.matmul import Linear, linear
 from ..ops.nn.cells import Cell, Gates, GruCell, LstmCell, RnnCell, TreeCell, split_bias
+from ..ops.operands import shape_of
 from .model import Model
 from .parametrized import GLOROT, Parametrized, Shape, size
 
@@ -71,7 +72,7 @@ class Recurrent(Parametrized):
 
     def _param(self, name: str, rows: int, blocks: int) -> Any:
         """A weight, checked because users can assign any; None for a bias that is left out."""
-        weight, shape = self.params.get(name), (rows, blocks * self._output_size)
+        weight, shape = self._params.get(name), (rows, blocks * self._output_size)
         if weight is None and name[0] == "b":
             return None
         if weight is None or not (
@@ -85,8 +86,12 @@ class Recurrent(Parametrized):
         return weight
 
     def _weights(self, inputs: int, suffix: str = "") -> list[Any]:
-        rows = {"w": inputs, self._recurrent_name: self._output_size, "b": 1}
-        return [self._param(name + suffix, n, self._cell.gates) for name, n in rows.items()]
+        param, gates = self._param, self._cell.gates
+        return [
+            param("w" + suffix, inputs, gates),
+            param(self._recurrent_name + suffix, self._output_size, gates),
+            param("b" + suffix, 1, gates),
+        ]
 
     def _zeros(self, like: Node) -> Node:
         shape, dtype = (like.shape[0], self._output_size), like.dtype
@@ -133,7 +138,7 @@ class StepCell(Recurrent):
         return []
 
     def forward(self, x: Any) -> Node:
-        shape, cell = np.shape(x), self._cell
+        shape, cell = shape_of(x), self._cell
         self._check(shape)
         w, wr, b = self._weights(shape[1])
         b, inner = split_bias(b)

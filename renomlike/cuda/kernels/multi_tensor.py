@@ -75,18 +75,18 @@ class Settings:
 
     def __init__(self, count: int) -> None:
         batches = compiler.blocks(count, _ROWS_AT_ONCE)
-        self._staged = np.zeros(batches, [("rows", FLOAT64, (_ROWS_AT_ONCE, ROW))])
+        self._staged = np.zeros((batches, _ROWS_AT_ONCE * ROW))
         self.array = runtime.lasting(lambda: cupy.empty((batches, _ROWS_AT_ONCE, ROW), FLOAT64))
         self._rows: Any = None
 
     def refresh(self, rows: Sequence[tuple[float, ...]]) -> None:
         if rows == self._rows:
             return
-        staged = self._staged["rows"].reshape(-1, ROW)
+        staged = self._staged.reshape(-1, ROW)
         staged[: len(rows), : len(rows[0])] = rows
         kernel = _kernel("set_rows", FLOAT64, _CAPACITIES[0])
         for batch in range(len(self._staged)):
-            arguments = self._staged[batch : batch + 1], self.array, batch
+            arguments = compiler.by_value(self._staged[batch]), self.array, batch
             kernel((1,), (_ROWS_AT_ONCE * ROW,), arguments)
         self._rows = rows
 
@@ -155,8 +155,9 @@ class _Launch:
     def __init__(self, tensors: Sequence[Tensor], positions: list[int], capacity: int) -> None:
         self.positions, self.capacity = positions, capacity
         self.dtype = tensors[positions[0]].dtype
-        self.table = np.zeros(1, _table_type(capacity))
-        columns = {name: self.table[name][0] for name in self.table.dtype.names or ()}
+        table = np.zeros(1, _table_type(capacity))
+        columns = {name: table[name][0] for name in table.dtype.names or ()}
+        self.table = compiler.by_value(table)
         columns["first_block"][:] = np.iinfo(np.uint32).max
         self.blocks = 0
         for j, position in enumerate(positions):

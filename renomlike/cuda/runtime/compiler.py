@@ -83,9 +83,10 @@ def _struct() -> type:
     return type("Struct", (cupy.cuda.function.CPointer,), {"__slots__": ("values",)})
 
 
-def by_value(values: array.array) -> Any:
-    """A kernel's argument for a struct of numbers. A NumPy array would take microseconds more."""
-    argument = _struct()(values.buffer_info()[0])
+def by_value(values: array.array | np.ndarray) -> Any:
+    """A kernel's argument for a struct of numbers. CuPy would take microseconds over an array."""
+    address = values.buffer_info()[0] if isinstance(values, array.array) else values.ctypes.data
+    argument = _struct()(address)
     argument.values = values
     return argument
 

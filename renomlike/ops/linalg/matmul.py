@@ -17,6 +17,7 @@ from ...cuda.types import Value
 from ..array.shape import Reshape, reshape
 from ..math.arithmetic import Multiply
 from ..operands import operand, shape_of
+from . import reuse
 
 
 def _t(matrices: Array) -> Array:
@@ -91,10 +92,18 @@ class Linear(Product):
     def _oper_gpu(cls, x: Value, w: Value, b: Value | None) -> Value:
         return products.matmul(x, w, b, None, "a @ b", False)
 
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        y, x, w, b = self._saved()
+        gradients = self.gradients(np, dy, y, x, w, b)
+        waiting = reuse.pieces(context, x, dy, *context._wanted(self)[1:])
+        self._send(context, gradients if waiting is None else (gradients[0], *waiting))
+
     def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
         _, x, w, _ = self._saved()
         source, weight, bias = context._wanted(self)
         dx = dw = db = None
+        if waiting := reuse.pieces(context, x, dy, weight, bias):
+            (dw, db), weight, bias = waiting, None, None
         dy, dtype = products.spaced(dy, x.shape[-1]), dy.dtype
         if bias is not None:  # First, so that a pending dy is computed in the same pass.
             db = arrays.sum_to(dy, bias.shape[-dy.ndim :], bias.dtype)

@@ -1,6 +1,6 @@
 import numpy as np
 
-from renomlike.cuda.kernels import blocks
+from renomlike.cuda.kernels import blocks, rows
 from renomlike.cuda.runtime import compiler
 
 SAMPLES = {
@@ -11,5 +11,6 @@ SAMPLES = {
         compiler.define(T="float", V=1, S="BFloat16", W="float"),
         compiler.define(T="float", V=1, S="Half", W="Half"),
     ],
+    "stack_rows.cu": [rows.macros(2), rows.macros(8)],
     "step_mask.cu": [compiler.define(T="float", V=1, L=kind) for kind in ("long long", "Half")],
 }
