@@ -188,7 +188,7 @@ class ScaledLoss:
             self._scaler._moved |= undo.moved_with(nodes)
             gradients = [real_parts.split(arrays.to_device(grads._raw(n), on_gpu)) for n in nodes]
             if on_gpu:
-                inverse = fusion.force(fusion.defer("T(1) / {0}", (scale,), (), FLOAT64))
+                inverse = fusion.force(fusion.defer(np.reciprocal, (scale,), (), FLOAT64))
                 gradients = multi_tensor.scaled(gradients, inverse)
             else:
                 gradients = [np.asarray(g / scale, g.dtype) for g in gradients]

@@ -18,6 +18,10 @@ from .notes import Notes
 _NAN, _INFINITY = "NaN", "infinity"
 
 
+def _unless_finite(x: Any) -> Any:
+    return np.where(np.isfinite(x), 0, abs(x))
+
+
 def _fault_in(value: Any) -> str | None:
     """NaN if the value holds any, else infinity if it holds any."""
     if isinstance(value, list | tuple):
@@ -28,9 +32,7 @@ def _fault_in(value: Any) -> str | None:
     if runtime.on_device(array) and array.ndim and array.size:
         runtime.refuse_in_capture("runs inside rm.debug_nan")
         # This sum is NaN, infinite or 0, and reading a pending value leaves it pending.
-        faults = fusion.defer(
-            "isfinite({0}) ? T(0) : fabs({0})", (array,), array.shape, array.dtype
-        )
+        faults = fusion.defer(_unless_finite, (array,), array.shape, array.dtype)
         array = sums.sum_axes(faults, tuple(range(array.ndim)), FLOAT32)
     if runtime.on_device(array):
         array = runtime.download(fusion.force(array))

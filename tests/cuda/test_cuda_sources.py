@@ -44,7 +44,11 @@ def source_macros(dtype):
     """An expression with every kind of operand: flat, per column, strided, single and a number."""
     layouts = [((4, 16), (16, 1)), ((16,), (1,)), ((4, 16), (1, 4)), ((), ())]
     leaves = [Stored(shape, dtype, steps) for shape, steps in layouts]
-    term = "maximum({0} * {1} + {2}, {3}) * {4}", (0, 1, 2, 3, 4), (4, 16), dtype, 0
+
+    def formula(x, w, b, low, scale):
+        return np.maximum(x * w + b, low) * scale
+
+    term = formula, (0, 1, 2, 3, 4), (4, 16), dtype, 0
     kernel = codegen.walk((*leaves, NUMBER, term), (5, 0, 1, 2), (4, 16), (0, 1))
     return codegen.reader(kernel, [Output(0, leaves[0])], 16).macros
 

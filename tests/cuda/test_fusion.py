@@ -38,7 +38,7 @@ def views(draw, shape):
 def test_any_strides_and_axes(data, shape):
     (a, device_a), (b, device_b) = data.draw(views(shape)), data.draw(views(shape))
     axes = tuple(sorted(data.draw(st.sets(st.integers(0, len(shape) - 1), min_size=1))))
-    value = fusion.defer("{0} * {1} + {2}", (device_a, device_b, 2.0), shape, a.dtype)
+    value = fusion.defer(lambda x, y, z: x * y + z, (device_a, device_b, 2.0), shape, a.dtype)
     expected = np.broadcast_to(a * b + 2, shape)
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
     total = fusion.force(fusion.reduce("sum", value, axes, a.dtype, shape=kept))

@@ -162,4 +162,4 @@ def both_gradients(
 
 
 def _sum(a: Value, b: Value) -> Value:
-    return fusion.defer("{0} + {1}", (a, b), a.shape, a.dtype)
+    return fusion.defer(np.add, (a, b), a.shape, a.dtype)

@@ -13,6 +13,7 @@ from ... import config
 from ...base import layout
 from ...base.geometry import matrix
 from ...base.layout import Order, Shape
+from ...expr.trace import Symbol
 from ..lowering import fusion
 from ..lowering.fusion import Source
 from ..lowering.pending import Buffer, Form, Pending, form
@@ -21,6 +22,24 @@ from ..types import Value
 from . import sums
 
 BACKWARD = compiler.define(BACKWARD=1)
+
+
+def _inverse_root(variance: Symbol, epsilon: Symbol) -> Symbol:
+    return 1 / np.sqrt(variance + epsilon)
+
+
+def _normalized(x: Symbol, saved: Symbol) -> Symbol:
+    mean, scale, bias = saved[0], saved[2], saved[3]
+    return (x - mean) * scale + bias
+
+
+def _past_statistics(dy: Symbol, saved: Symbol) -> Symbol:
+    return dy * saved[2]
+
+
+def _through_statistics(x: Symbol, saved: Symbol, sums: Symbol, dy: Symbol) -> Symbol:
+    mean, slope, offset = saved[0], sums[2], sums[3]
+    return (x - mean) * slope + offset + _past_statistics(dy, saved)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -59,7 +78,7 @@ def measure(
 
 def given(w: Value, b: Value, mean: Value, variance: Value, epsilon: float) -> Buffer:
     """The rows of `measure`, from known statistics."""
-    inverse = Pending("T(1) / sqrt({0} + {1})", (variance, epsilon), w.shape, w.dtype)
+    inverse = Pending(_inverse_root, (variance, epsilon), w.shape, w.dtype)
     return scaled(w, b, mean, inverse)
 
 
@@ -67,7 +86,7 @@ def scaled(w: Value, b: Value, mean: Value, inverse: Value) -> Buffer:
     """The same from the mean and 1 / std."""
     row, four = _forms(w.shape, w.dtype)
     saved = Buffer(four)
-    scale = Pending("{0} * {1}", (w, inverse), w.shape, w.dtype)
+    scale = Pending(np.multiply, (w, inverse), w.shape, w.dtype)
     into = [Buffer(row, saved.memory + j * row.pitch).array for j in range(4)]
     values = mean, inverse, scale, 0.0 if b is None else b
     Source(values, w.shape, row.order, store=range(4), into=into).write(w.size)
@@ -76,7 +95,7 @@ def scaled(w: Value, b: Value, mean: Value, inverse: Value) -> Buffer:
 
 def normalized(x: Value, saved: Buffer) -> Value:
     """The result, pending."""
-    y = fusion.defer("({0} - {1}_0) * {1}_2 + {1}_3", (x, saved), x.shape, x.dtype)
+    y = fusion.defer(_normalized, (x, saved), x.shape, x.dtype)
     if type(y) is Pending:
         y.anchored = y.reads == 1
     return y
@@ -118,9 +137,8 @@ def from_sums(
     """The gradients, from four rows: dw, db, and the slope and the offset of dx."""
     # Not `defer`, which would count x twice where dy reads it too, and so write dy out.
     if batch:
-        code = "({0} - {1}_0) * {2}_2 + {2}_3 + {3} * {1}_2"
-        dx = Pending(code, (x, saved, out, dy), x.shape, x.dtype)
+        dx = Pending(_through_statistics, (x, saved, out, dy), x.shape, x.dtype)
     else:
-        dx = Pending("{0} * {1}_2", (dy, saved), x.shape, x.dtype)
+        dx = Pending(_past_statistics, (dy, saved), x.shape, x.dtype)
     dw, db = Buffer(weight, out.memory), Buffer(weight, out.memory + out.form.pitch)
     return dx if config.fusion else fusion.force(dx), dw, db

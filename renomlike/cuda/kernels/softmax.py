@@ -9,6 +9,7 @@ import numpy as np
 from ...base import layout
 from ...base.dtypes import FLOAT32, FLOAT64, promote
 from ...base.layout import Shape
+from ...expr.trace import Symbol
 from .. import runtime
 from ..lowering import fusion
 from ..lowering.fusion import Source
@@ -45,8 +46,8 @@ def _along_lines(mode: str, axes: Shape, shape: Shape, x: Value, *dy: Value) -> 
     return result
 
 
-def softmax(x: Value, axis: int, log: bool) -> Value:
-    return _along_lines("LOG_SOFTMAX" if log else "SOFTMAX", (axis,), x.shape, x)
+def softmax(x: Value, axes: Shape, log: bool) -> Value:
+    return _along_lines("LOG_SOFTMAX" if log else "SOFTMAX", axes, x.shape, x)
 
 
 def softmax_gradient(y: Value, dy: Value, axis: int, log: bool) -> Value:
@@ -56,12 +57,7 @@ def softmax_gradient(y: Value, dy: Value, axis: int, log: bool) -> Value:
 def below_infinity(x: Value) -> Value:
     """For cuDNN, which gives NaN for a logit of +inf: the largest number has the same limit."""
     largest = float(np.nextafter(*np.array([np.inf, 0], x.dtype)))
-    return fusion.defer("minimum({0}, {1})", (x, largest), x.shape, x.dtype)
-
-
-def unless_ignored(y: Value, dy: Value) -> Value:
-    """For cuDNN: y without the NaN of a wholly masked row on which nothing depends."""
-    return fusion.defer("({1} == 0 && {0} != {0} ? T(0) : {0})", (y, dy), y.shape, y.dtype)
+    return fusion.defer(np.minimum, (x, largest), x.shape, x.dtype)
 
 
 def logsumexp(x: Value, axes: Shape) -> Value:
@@ -127,12 +123,18 @@ def cross_entropy(
     )
     if losses is None:
         return fusion.cast(total, loss_dtype), saved
-    return fusion.defer("{0} * {1}", (losses, saved.scale), losses.shape, loss_dtype), saved
+    return fusion.defer(np.multiply, (losses, saved.scale), losses.shape, loss_dtype), saved
 
 
 @runtime.per_device
 def _class_numbers() -> dict[tuple[Shape, np.dtype], Value]:
     return {}
+
+
+def _error(*operands: Symbol) -> Symbol:
+    x, shift, log_sum, label, scale, dy, number, right, wrong = operands
+    share = np.exp(np.where(x == shift, 0, x - shift) - log_sum)
+    return np.where(label < 0, 0, scale * dy * (share - np.where(label == number, right, wrong)))
 
 
 def cross_entropy_gradient(x: Value, dy: Value, saved: Saved, smoothing: float) -> Value:
@@ -144,10 +146,5 @@ def cross_entropy_gradient(x: Value, dy: Value, saved: Saved, smoothing: float) 
         cache[key] = fusion.buffer(numbers, layout.row_major(len(shape)))
     if dy.shape:
         dy = fusion.dense(dy).reshape(saved.targets.shape)
-    return fusion.defer(
-        "({3} < 0 ? T(0) : {4} * {5} * "
-        "(exp(({0} == {1} ? T(0) : {0} - {1}) - {2}) - ({3} == {6} ? {7} : {8})))",
-        (x, *saved, dy, cache[key], 1 - smoothing + smoothing / classes, smoothing / classes),
-        x.shape,
-        x.dtype,
-    )
+    targets = 1 - smoothing + smoothing / classes, smoothing / classes
+    return fusion.defer(_error, (x, *saved, dy, cache[key], *targets), x.shape, x.dtype)

@@ -22,7 +22,6 @@ from ...expr import graph, indices
 from ...expr.graph import Graph
 from ...expr.indices import Position
 from ...expr.kernel import Kernel
-from . import scalars
 from .body import Body, Output, Value, widest_lanes
 
 _LIGHT = 64  # Statements up to which a kernel waits for memory and not for arithmetic.
@@ -41,14 +40,7 @@ class Code(NamedTuple):
 
 def parse(terms: Sequence[Any]) -> Graph:
     """The graph for the terms from `pending.flatten`."""
-    return graph.typed(
-        [
-            (scalars.from_c(term[0], len(term[1])), *term[1:])
-            if type(term) is tuple and type(term[0]) is str
-            else term
-            for term in terms
-        ]
-    )
+    return graph.typed(terms)
 
 
 def walk(terms: tuple, results: tuple[int, ...], shape: Shape, order: Order | None) -> Kernel:

@@ -2,12 +2,11 @@
 
 import functools
 import math
-import re
 from typing import Any
 
 import numpy as np
 
-from ...expr.trace import Formula, Symbol, as_symbol, symbols
+from ...expr.trace import Formula, as_symbol
 from ..runtime import compiler
 
 _INFIX = {
@@ -43,29 +42,11 @@ _TEMPLATES = {
 }
 
 
-class _Text(str):
-    """An operation that is given as C, over ``{0}``, ``{1}`` and so on."""
-
-
-@functools.cache
-def from_c(code: str, count: int) -> Formula:
-    """A C expression over ``count`` operands ``{0}``, ``{1}``..., or their rows ``{0}_0``..."""
-    operands, args = symbols(count), []
-
-    def argument(match: re.Match[str]) -> str:
-        operand = operands[int(match[1])]
-        args.append(operand if match[2] is None else operand[int(match[2])])
-        return f"{{{len(args) - 1}}}"
-
-    code = re.sub(r"\{(\d+)\}(?:_(\d+))?", argument, code)
-    return Formula(Symbol(_Text(f"T({code})"), *args), range(count))
-
-
 def _operation(name: Any, args: list[str]) -> str:
     if isinstance(name, np.dtype):
         return f"T({compiler.c_type(name)}({args[0]}))"
-    if isinstance(name, _Text) or name in _TEMPLATES:
-        return _TEMPLATES.get(name, name).format(*args)
+    if name in _TEMPLATES:
+        return _TEMPLATES[name].format(*args)
     return f"T({_RENAMED.get(name, name)}({', '.join(args)}))"
 
 

@@ -39,7 +39,7 @@ class _Filtering(Op):
         cls, x: Value, w: Value, b: Value, geometry: Geometry, kernel: Arrangement
     ) -> Value:
         y = _convolve(cls._passes[0], geometry, x, fusion.flip(w, kernel))
-        return y if b is None else fusion.defer("{0} + {1}", (y, b), y.shape, y.dtype)
+        return y if b is None else fusion.defer(np.add, (y, b), y.shape, y.dtype)
 
     def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
         (source, weight, bias), (_, x, w, _) = context._wanted(self), self._saved()

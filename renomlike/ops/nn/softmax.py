@@ -9,12 +9,14 @@ from ...base.dtypes import FLOAT64
 from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Op, Pointwise
+from ...core.grads import Grads
 from ...cpu import fused
 from ...cuda.cudnn import Handle
 from ...cuda.kernels import softmax as kernels
 from ...cuda.lowering import fusion
 from ...cuda.types import Value
 from ..math.reduce import axes_of, reduced_shape, summed
+from ..operands import shape_of
 from .cudnn_op import CudnnOp, FromCudnn
 
 _CUDNN_TERMS = 1 << 18  # Beyond so many its sums in 32 bits are off in the fifth digit.
@@ -87,7 +89,7 @@ class Normalised(CudnnOp):
     _log: ClassVar[bool]
 
     def __new__(cls, x: Any, axis: int = 1) -> Any:
-        shape = np.shape(x)
+        shape = shape_of(x)
         if not (isinstance(axis, int | np.integer) and -len(shape) <= axis < len(shape)):
             raise ValueError(
                 f"{cls.__name__}: x is {shape}, which has no axis {axis!r}; the default axis is 1, "
@@ -107,11 +109,12 @@ class Normalised(CudnnOp):
     def _cudnn_backward(
         cls, handle: Handle, dy: Value, kept: FromCudnn, y: Value, x: Value, axis: int
     ) -> list[Value]:
-        return [handle.softmax_backward(kernels.unless_ignored(y, dy), dy, axis, cls._log)]
+        y = fusion.defer(_unless_ignored, (y, dy), y.shape, y.dtype)
+        return [handle.softmax_backward(y, dy, axis, cls._log)]
 
     @classmethod
     def _own_forward(cls, x: Value, axis: int) -> tuple[Value, None]:
-        return kernels.softmax(x, axis, cls._log), None
+        return kernels.softmax(x, (axis,), cls._log), None
 
     @classmethod
     def _own_backward(cls, dy: Value, kept: object, y: Value, x: Value, axis: int) -> list[Value]:
@@ -194,8 +197,13 @@ class logsumexp(Op):
 
     @classmethod
     def _oper_gpu(cls, x: Value, axes: Shape, keepdims: bool) -> Value:
-        y = kernels.logsumexp(x, axes)
-        return y if keepdims else fusion.force(y).reshape(reduced_shape(x.shape, axes, False))
+        return fusion.reshape(kernels.logsumexp(x, axes), reduced_shape(x.shape, axes, keepdims))
+
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
+        (y, x), axes = self._saved(), self._record.options["axes"]
+        dy, y = (fusion.reshape(each, reduced_shape(x.shape, axes)) for each in (dy, y))
+        shares = kernels.softmax(AtLimit._oper_gpu(x, y), axes, False)
+        self._send(context, [Weighted._oper_gpu(dy, shares)])
 
 
 def _softmax_over(x: Array, axes: Shape) -> Array:
