@@ -49,11 +49,13 @@ def copy(value: Array) -> Array:
 
 def add(a: Array, b: Array) -> Array:
     """``a + b`` for equal shapes and types, never in place: two inputs may share one gradient."""
-    if not runtime.on_device(a):
-        return a + to_device(b, False)
+    if type(a) is not fusion.Pending or type(b) is not fusion.Pending:
+        if not runtime.on_device(a):
+            return a + to_device(b, False)
+        b = to_device(b, True)
     if a.dtype.kind == "c":
-        return fusion.force(a) + fusion.force(to_device(b, True))
-    return fusion.defer(np.add, (a, to_device(b, True)), a.shape, a.dtype)
+        return fusion.force(a) + fusion.force(b)
+    return fusion.defer(np.add, (a, b), a.shape, a.dtype)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -21,6 +21,7 @@ from .node import Node
 from .op import Op
 
 _NOT_SMALL = object()  # As ``extra``: backward need not look at the sizes again.
+_SAME = object()  # As a gradient's formula: it is dy.
 _cache: Any = functools.cache
 _broadcast = functools.lru_cache(maxsize=4096)(np.broadcast_shapes)
 
@@ -113,24 +114,32 @@ class Pointwise(Op):
                 continue
             if dtype is None:
                 shape, dtype = value.shape, value.dtype
-            elif value.dtype is not dtype or value.shape != shape:
-                shape, dtype = cls._shape(values), promote(dtype, value.dtype)
+                continue
+            if value.dtype is not dtype:
+                dtype = promote(dtype, value.dtype)
+            if value.shape != shape:
+                try:
+                    shape = _broadcast(shape, value.shape)
+                except ValueError:
+                    cls._shape(values)
         return fusion.defer(formula, formula.select(values), shape, dtype)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         dy = dy if isinstance(dy, fusion.Pending) else raw_of(dy, self.dtype)
-        inputs, values = context._wanted(self), [dy, *self._saved()]
-        formulas = _gradient_formulas(type(self), len(inputs), **self._record.options)
-        gradients: list[Any] = []
-        for formula, vertex in zip(formulas, inputs, strict=False):
-            if vertex is None or formula is None:
-                gradients.append(None)
-            elif formula.is_copy and formula.used == [0]:
-                gradients.append(dy)
+        record, shape = self._record, dy.shape
+        inputs, values = context._wanted(self), (dy, *record.saved)
+        for position, formula in _gradient_formulas(type(self), len(inputs), **record.options):
+            if (vertex := inputs[position]) is None:
+                continue
+            if formula is None:
+                self._refuse_gradient_of(vertex, position)
+            elif formula is _SAME:
+                vertex._update_diff(context, dy)
             else:
-                dtype = vertex.dtype if vertex.shape == dy.shape else dy.dtype
-                gradients.append(fusion.defer(formula, formula.select(values), dy.shape, dtype))
-        self._send(context, gradients)
+                like = vertex._memory
+                dtype = like.dtype if like.shape == shape else dy.dtype
+                dx = fusion.defer(formula, formula.select(values), shape, dtype)
+                vertex._update_diff(context, dx)
 
 
 @_cache
@@ -155,6 +164,12 @@ def _forward_formula(op: Any, count: int, **options: Any) -> trace.Formula:
 
 
 @_cache
-def _gradient_formulas(op: Any, count: int, **options: Any) -> list[trace.Formula | None]:
-    thunks = op.gradients(np, *trace.symbols(count + 2), **options)
-    return [thunk and trace.Formula(thunk()) for thunk in thunks]
+def _gradient_formulas(op: Any, count: int, **options: Any) -> list[tuple[int, Any]]:
+    """Each input's position, and a formula over dy, y and the inputs; or `_SAME`, or None."""
+    symbols = trace.symbols(count + 2)
+    thunks = itertools.chain(op.gradients(np, *symbols, **options), itertools.repeat(None))
+    results = [thunk and thunk() for thunk in itertools.islice(thunks, count)]
+    formulas = [
+        dx if dx is None else _SAME if dx is symbols[0] else trace.Formula(dx) for dx in results
+    ]
+    return list(enumerate(formulas))

@@ -260,21 +260,21 @@ class Roll(Move):
 rolled = functools.lru_cache(maxsize=4096)(Roll)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Gather:
     """``take_along_axis(x, ids, axis)``. The third operand is where a bad id is reported."""
 
     axis: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Spread:
     """Zeros, with each value at its id: a row-major position among axes in which it is alone."""
 
     axes: Shape
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Place:
     """Zeros, with each operand written or added where its `Affine` would read it from."""
 
@@ -285,7 +285,7 @@ class Place:
 Kind = Literal["sum", "product", "max", "min", "argmax"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reduce:
     """A reduction over axes, which stay with length 1.
 

@@ -1,6 +1,7 @@
 """Elementwise NumPy formulas as graphs, made by running them on symbols."""
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -132,12 +133,20 @@ def in_order(results: Iterable[Symbol]) -> list[Symbol]:
     return list(found.values())
 
 
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """``itemgetter``, but it gives a sequence however few the positions are."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
 class Formula:
     """A traced result, as a function of only the arguments that it uses.
 
     Attributes:
         steps: What it is made from, `in_order`. The result comes last.
         used: The positions of the arguments that appear. They are its operands, in this order.
+        select: A function that gives those from among all the arguments.
         cost: About how many instructions it takes.
         compares: Whether it holds a comparison.
     """
@@ -149,13 +158,9 @@ class Formula:
         names = [step.name for step in self.steps if step.args]
         self.cost = sum(_FUNCTION_COST if name in FUNCTIONS else 1 for name in names)
         self.compares = any(type(name) is str and name in _COMPARISONS for name in names)
-        self.is_copy = len(self.steps) == len(self.used) == 1
+        self.select = picker(self.used)
 
     @classmethod
     def of(cls, function: Callable[..., Any], count: int) -> "Formula":
         """Trace a function of ``count`` arrays, all of which are its operands."""
         return cls(function(*symbols(count)), range(count))
-
-    def select(self, arguments: Sequence[Any]) -> list[Any]:
-        """Its operands, from among all the arguments."""
-        return [*map(arguments.__getitem__, self.used)]

@@ -63,7 +63,7 @@ class Plan:
         self._distinct = sorted(set(firsts))
         self._sources = list(map(self._distinct.index, firsts))
         self._widths = tuple(len(results[j]) for j in self._distinct)
-        self._formulas = [trace.Formula(block) for j in self._distinct for block in results[j]]
+        self._formulas = tuple(trace.Formula(block) for j in self._distinct for block in results[j])
 
     def run(self, arguments: Sequence[Value], dtypes: Sequence[np.dtype]) -> list[Value]:
         """The results, in ``dtypes``. The first argument sets N and O; the others broadcast."""
@@ -75,11 +75,7 @@ class Plan:
             for width, dtype in zip(self._widths, types, strict=True)
         ]
         if rows:
-            values = [
-                fusion.Pending(formula, formula.select(operands), shape, types[0])
-                for formula in self._formulas
-            ]
-            source = fusion.Source(values, shape, _ROWS, columns)
+            source = fusion.Source(operands, shape, _ROWS, columns, formulas=self._formulas)
             grid = (compiler.blocks(rows * columns, _THREADS * source.code.lanes),)
             given = rows * columns, columns, *[target.memory for target in targets]
             extra = macros(self._widths, types)

@@ -18,7 +18,7 @@ from .pending import Buffer, Pending, form
 
 _MOST_PARTS = 8  # That an expression chooses among for each element.
 _TINY = 32  # Elements, as in a vector of parameters that a formula reads one by one.
-_PICK, _SPREAD = Gather(1), Spread((1,))
+_PICK, _spread = Gather(1), functools.cache(Spread)
 
 
 def _zeros(shape: Shape, dtype: np.dtype, order: layout.Order) -> Buffer:
@@ -81,7 +81,7 @@ def scatter(values: Any, ids: Any, view: Shape, shape: Shape) -> Any:
     """The adjoint of `gather`: zeros with the values added, in no fixed order and in 32 bits."""
     dtype, values = values.dtype, fusion.reshape(values, (view[0], ids.shape[1], view[2]))
     if ids.shape[1] == 1:
-        return fusion.reshape(fusion.defer(_SPREAD, (values, ids), view, dtype), shape)
+        return fusion.reshape(spread(values, ids, (1,), view), shape)
     sums = _zeros(shape, promote(dtype, FLOAT32), layout.row_major(len(shape)))
     fusion.write(fusion.reshape(sums, view), values, "add atomically", ids, 1)
     return fusion.cast(sums, dtype)
@@ -89,4 +89,4 @@ def scatter(values: Any, ids: Any, view: Shape, shape: Shape) -> Any:
 
 def spread(values: Any, ids: Any, axes: Shape, shape: Shape) -> Any:
     """Zeros, with each value at its row-major position among ``axes``, along which it is alone."""
-    return fusion.defer(Spread(axes), (values, ids), shape, values.dtype)
+    return fusion.defer(_spread(axes), (values, ids), shape, values.dtype)

@@ -3,22 +3,25 @@
 import array
 import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ...base.dtypes import FLOAT32
 from ...base.layout import Order, Shape
 from ...base.types import CupyArray
-from ...expr.graph import NUMBER, Graph, Stored, Term, order_by
+from ...expr.graph import NUMBER, Graph, Move, Stored, Term, order_by
 from ...expr.kernel import Kernel
 from ...expr.schedule import Schedule, narrowest
 from ...expr.survey import Reads, Survey, axes_of
+from ...expr.trace import Formula, picker
 from .. import runtime
 from ..runtime import compiler, cupy
 from . import codegen, loops
 from .body import Mode, Output, compute_type
-from .pending import Form, Pending, Trace, form, is_waiting, locate, recent
+from .pending import Form, Pending, Trace, form, locate, recent
 
 _THREADS = 256
 
@@ -40,24 +43,23 @@ def _grid(count: int, lanes: int, columns: int) -> Shape:
     return (compiler.blocks(needed, trips * multiple) * multiple,)
 
 
-Operands = Callable[[Sequence[Any]], list[Any]]
+Operands = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 def _operands(graph: Graph, terms: Sequence[int], dtype: np.dtype, sizes: array.array) -> Operands:
     """A function from a `Trace`'s nodes to a kernel's ``PARAMETERS``, given where its terms are."""
     inputs = [(n, term) for n, term in zip(terms, graph, strict=True) if type(term) is not Term]
-    arrays = [n for n, term in inputs if term is not NUMBER]
-    numbers = [n for n, term in inputs if term is NUMBER]
+    arrays = picker([n for n, term in inputs if term is not NUMBER])
+    numbers = picker([n for n, term in inputs if term is NUMBER])
     code, last = dtype.char, compiler.by_value(sizes)
-
-    def operands(nodes: Sequence[Any]) -> list[Any]:
-        found = [nodes[n].memory for n in arrays]
-        if numbers:  # Converted here, they stay in the device's constant memory.
-            found.append(compiler.by_value(array.array(code, [nodes[n] for n in numbers])))
-        found.append(last)
-        return found
-
-    return operands
+    if NUMBER not in graph:
+        return lambda nodes: (*arrays(nodes), last)
+    # Converted here, the numbers stay in the device's constant memory.
+    return lambda nodes: (
+        *arrays(nodes),
+        compiler.by_value(array.array(code, numbers(nodes))),
+        last,
+    )
 
 
 class Launch:
@@ -114,7 +116,6 @@ class _Step:
             (n, form(kernel.graph[n].shape, kernel.graph[n].dtype, survey.order_of(n), (), 0))
             for n in kernel.results
         ]
-        self.bytes = [output.nbytes for _, output in self.outputs]
         kernel = kernel._replace(
             graph=tuple(graph),
             results=tuple(own[n] for n in kernel.results),
@@ -143,9 +144,12 @@ def _run(steps: list[_Step], nodes: list[Any]) -> tuple[Launch, list[Any]]:
     """Launch all steps but the last, for which it gives the launch and its arguments."""
     allocate, last = cupy.cuda.alloc, steps[-1]
     for step in steps:
-        arguments = [*map(allocate, step.bytes), *step.operands(nodes)]
-        for (n, output), memory in zip(step.outputs, arguments, strict=False):
+        arguments = []
+        for n, output in step.outputs:
+            arguments.append(memory := allocate(output.nbytes))
             nodes[n].become(output, memory)
+            nodes[n] = memory
+        arguments += step.operands(nodes)
         if step is not last:
             step.launch(arguments)
             del arguments, memory
@@ -172,22 +176,23 @@ def compute(values: Sequence[Pending], order: Order | None = None) -> None:
 def catch_up() -> None:
     """Compute the older part of the recent expressions, which have grown to a kernel's size."""
     trace, waiting = Trace(), recent()
-    for each in waiting:
-        if is_waiting(value := each()):
-            trace.add((value,))
-    value = None
-    for node in trace.nodes:
-        if type(node) is Pending:
-            node.depth = 0
-    older = _older(tuple(trace.terms)) if trace.terms else 0
-    rest = set(map(id, trace.nodes[older:]))
-    waiting[:] = [each for each in waiting if id(each()) in rest]
-    if steps := _plan(tuple(trace.terms[:older]), None, None):
-        launch, arguments = _run(steps, trace.nodes)
+    trace.add([value for each in waiting if type(value := each()) is Pending])
+    nodes, (steps, expressions, later) = trace.nodes, _older(tuple(trace.terms))
+    for n in expressions:
+        nodes[n].depth = 0
+    waiting[:] = map(weakref.ref, later(nodes))
+    if steps:
+        launch, arguments = _run(steps, nodes)
         launch(arguments)
 
 
-_older = functools.lru_cache(maxsize=1024)(lambda terms: narrowest(codegen.parse(terms)))
+@functools.lru_cache(maxsize=1024)
+def _older(terms: tuple) -> tuple[list[_Step], list[int], Operands]:
+    """The kernels for the older terms, where all expressions are, and which of them stay recent."""
+    count = narrowest(codegen.parse(terms)) if terms else 0
+    expressions = [n for n, term in enumerate(terms) if type(term) is tuple]
+    later = [n for n in expressions if n >= count and not isinstance(terms[n][0], Move)]
+    return _plan(terms[:count], None, None), expressions, picker(later)
 
 
 @functools.lru_cache(maxsize=8192)
@@ -249,7 +254,11 @@ def _reader(
     kept: tuple[tuple[int, np.dtype], ...],
     order: Order | None,
     columns: int | None,
+    formulas: tuple[Formula, ...],
 ) -> tuple[list[int], Any]:
+    if formulas:
+        made = [(each, tuple(each.select(results)), shape, FLOAT32) for each in formulas]
+        terms, results = (*terms, *made), tuple(range(len(terms), len(terms) + len(made)))
     if barriers := _barriers(terms, results, shape):
         return barriers, None
     kernel = codegen.walk(terms, results, shape, order)
@@ -269,6 +278,7 @@ class Source:
         columns: Its row length, which ``V`` will divide. None follows the operands.
         store: Positions of the waiting values that ``STORE`` writes out, which settles them.
         into: Arrays to store to, dense in ``order``, in place of new ones.
+        formulas: Functions of the values, which then become ``r0``, ``r1``... in their place.
     """
 
     code: codegen.Code
@@ -281,14 +291,17 @@ class Source:
         columns: int | None = None,
         store: Sequence[int] = (),
         into: Sequence[Any] | None = None,
+        formulas: tuple[Formula, ...] = (),
     ) -> None:
-        self._settles = [values[position] for position in store] if store and not into else ()
-        stored = into or self._settles
-        kept = tuple(zip(store, [value.dtype for value in stored], strict=True)) if store else ()
-        found, nodes = _readable(values, _reader, shape, kept, order, columns)
+        self._settles: Sequence[Any] = ()
+        kept: tuple[tuple[int, np.dtype], ...] = ()
+        if store:
+            self._settles = () if into else [values[position] for position in store]
+            kept = tuple(zip(store, [x.dtype for x in into or self._settles], strict=True))
+        found, nodes = _readable(values, _reader, shape, kept, order, columns, formulas)
         self.code, self._forms, operands = found
         self._operands = operands(nodes)
-        self._targets = into or [cupy.cuda.alloc(each.nbytes) for each in self._forms]
+        self._targets = into or (store and [cupy.cuda.alloc(each.nbytes) for each in self._forms])
 
     def launch(
         self, file: str, name: str, grid: Shape, block: Shape, *args: Any, macros: str = ""
@@ -297,9 +310,9 @@ class Source:
         kernel = _kernel(file, name, self.code.macros, macros)
         if 0 not in grid:
             kernel(grid, block, (*args, *self._targets, *self._operands))
-        for value, output, target in zip(self._settles, self._forms, self._targets, strict=False):
+        for j, value in enumerate(self._settles):
             if type(value) is Pending and value.array is None:
-                value.become(output, target)
+                value.become(self._forms[j], self._targets[j])
 
     def write(self, count: int, macros: str = "") -> None:
         """Do nothing but store."""

@@ -7,8 +7,8 @@ of our kernels to the next stay `Buffer`s. `fusion.force` gives the array of eit
 import functools
 import math
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -48,9 +48,10 @@ class Pending:
         held = depth = 0
         for x in operands:
             if type(x) is Pending and x.array is None:
-                held += x.held
-                x.held = 0
                 x.uses += 1
+                if x.held:
+                    held += x.held
+                    x.held = 0
                 if x.depth > depth:
                     depth = x.depth
             elif type(x) is Buffer:
@@ -60,10 +61,12 @@ class Pending:
             elif type(x) is not float and x.shape == shape:
                 held += 1
         self.array: Any = None
-        self.op, self.operands, self.shape, self.dtype = op, operands, shape, dtype
+        self.op, self.operands = op, operands  # Longer lists of targets would build a tuple.
+        self.shape, self.dtype = shape, dtype
         self.held: int = held
         self.depth: int = depth + 1
-        self.uses, self.anchored, self.is_loan = 0, False, False
+        self.uses = 0
+        self.anchored = self.is_loan = False
 
     @property
     def ndim(self) -> int:
@@ -97,7 +100,8 @@ class Pending:
     def become(self, form: "Form", memory: Any) -> None:
         """Be a `Buffer` from now on, and let go of the operands."""
         self.__class__ = Buffer
-        self.form, self.memory, self.made, self.operands = form, memory, None, ()
+        self.form, self.memory = form, memory
+        self.made, self.operands = None, ()
 
 
 class Form(Stored):
@@ -133,7 +137,8 @@ class Buffer(Pending):
     __slots__ = ()
 
     def __init__(self, form: Form, memory: Any = None, made: Any = None) -> None:
-        self.form, self.shape, self.dtype, self.made = form, form.shape, form.dtype, made
+        self.form, self.made = form, made
+        self.shape, self.dtype = form.shape, form.dtype
         self.memory = cupy.cuda.alloc(form.nbytes) if memory is None else memory
         self.uses, self.is_loan = 0, False
 
@@ -214,18 +219,12 @@ def recent() -> list[weakref.ref[Pending]]:
     return (local.watch or local).recent
 
 
-class _Address(NamedTuple):
-    """Stands for an array or a view, as a `Buffer` would."""
-
-    memory: Any
-
-
 class Trace:
     """The graph under some values.
 
     Attributes:
         terms: Plain tuples, which are quick to hash, and the layouts of arrays.
-        nodes: For each term its expression, its number, or something with its ``memory``.
+        nodes: For each term its expression, its number or its memory.
     """
 
     __slots__ = ("_seen", "nodes", "terms")
@@ -235,42 +234,39 @@ class Trace:
         self.nodes: list[Any] = []
         self._seen: dict[int, int] = {}
 
-    def add(self, values: Sequence[Any], whole: bool = False) -> tuple[int, ...]:
+    def add(self, values: Iterable[Any], whole: bool = False) -> tuple[int, ...]:
         """Where the values stand. With ``whole`` they are terms even if they are views."""
-        found: tuple[int, ...] = ()
-        seen, terms = self._seen, self.terms
+        found, seen = [], self._seen
         for value in values:
-            if (kind := type(value)) is float:  # Equal ones stay apart, so that no code needs them.
-                found += (len(terms),)
-                terms.append(NUMBER)
-                self.nodes.append(value)
-                continue
             if (key := id(value)) in seen:
-                found += (seen[key],)
+                found.append(seen[key])
                 continue
-            if kind is Buffer:
-                term = value.form
-            elif (
-                kind is not Pending
-                or value.array is not None
+            kind, terms = type(value), self.terms
+            if kind is Pending and value.array is None:
+                op = value.op
                 # A small part is an array of its own, so that a loop over rows has one plan.
-                or (type(value.op) is Affine and value.op.is_part and not whole)
-            ) and (place := locate(value)):
-                term, value = place[0], _Address(place[1])
+                if type(op) is Affine and op.is_part and not whole and (place := locate(value)):
+                    term, value = place
+                else:
+                    term = op, self.add(value.operands), value.shape, value.dtype, value.uses
+            elif kind is Buffer:
+                term, value = value.form, value.memory
+            elif kind is float:  # Equal ones stay apart, so that no code needs them to be.
+                term, key = NUMBER, 0
             else:
-                term = value.op, self.add(value.operands), value.shape, value.dtype, value.uses
+                term, value = locate(value)
             seen[key] = count = len(terms)
-            found += (count,)
+            found.append(count)
             terms.append(term)
             self.nodes.append(value)
-        return found
+        return tuple(found)
 
     def add_neighbours(self, waiting: list[weakref.ref[Pending]]) -> None:
         """Add those expressions that read something of this graph, and the reductions."""
         seen = self._seen
         for reference in waiting:
             value = reference()
-            if type(value) is Pending and id(value) not in seen and value.array is None:
+            if type(value) is Pending and id(value) not in seen:
                 for x in value.operands:
                     while type(x) is Pending and id(x) not in seen and isinstance(x.op, Move):
                         x = x.operands[0]

@@ -3,8 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -21,6 +21,10 @@ from ...cuda import runtime
 from ...cuda.lowering import assembly, fusion
 from ...expr import graph
 from ..operands import along, operand, shape_of
+
+
+def _cached(function: Callable[..., graph.Move]) -> Any:
+    return staticmethod(functools.lru_cache(maxsize=4096)(function))
 
 
 def as_shape(shape: Any) -> Shape:
@@ -70,6 +74,17 @@ class Move(Rearranging):
         return result
 
 
+class Permute(Move):
+    """A `Move` that takes each element once, so that its gradient is the opposite move."""
+
+    _opposite: ClassVar[Callable[..., graph.Move]]  # From the shapes of x and y, and the options.
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        record = self._record
+        how = self._opposite(record.saved[1].shape, dy.shape, *record.options.values())
+        self._send(context, (fusion.move(dy, how),))
+
+
 class Join(Rearranging):
     """An op that puts its inputs' elements into one array. 16-bit inputs stay so."""
 
@@ -78,7 +93,9 @@ class Join(Rearranging):
         return common_dtype(inputs) if on_gpu else super()._dtype_for(inputs, on_gpu)
 
 
-class Reshape(Move):
+class Reshape(Permute):
+    _opposite = staticmethod(lambda x, y, shape: graph.reshaped(y, x))
+
     @staticmethod
     def forward(xp: Any, x: Array, shape: Shape) -> Array:
         try:
@@ -101,7 +118,9 @@ class Reshape(Move):
             return cls.forward(np, np.broadcast_to(0, x.shape), shape)  # For its message.
 
 
-class Transpose(Move):
+class Transpose(Permute):
+    _opposite = _cached(lambda x, y, axes: graph.transposed(y, layout.inverse(axes)))
+
     @staticmethod
     def forward(xp: Any, x: Array, axes: Shape) -> Array:
         return x.transpose(axes)
@@ -115,10 +134,11 @@ class Transpose(Move):
         return fusion.move(x, graph.transposed(x.shape, axes))
 
 
-class Roll(Move):
+class Roll(Permute):
     """``np.roll`` with a shift for each axis."""
 
     views = False
+    _opposite = _cached(lambda x, y, shifts: graph.rolled(y, tuple(-n for n in shifts)))
 
     @staticmethod
     def forward(xp: Any, x: Array, shifts: Shape) -> Array:
