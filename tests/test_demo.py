@@ -8,6 +8,8 @@ import pytest
 import renomlike as rm
 from renomlike import demo
 
+BOMB = gzip.compress(bytes(4 << 20))
+
 
 def write_idx(path, array):
     data = (
@@ -49,6 +51,9 @@ def test_idx_files(folder, capsys):
     "name, damage, message",
     [
         ("train-images-idx3-ubyte.gz", lambda data: data[:-9], "damaged"),
+        # It is refused for its size before the damage at its end is reached.
+        ("train-images-idx3-ubyte.gz", lambda data: data + BOMB[:-9], "holds more"),
+        ("t10k-images-idx3-ubyte", lambda data: data[:4] + b"\xff" * 99, "holds 87"),
         ("t10k-images-idx3-ubyte", lambda data: data[:-1], "declares shape"),
         ("t10k-images-idx3-ubyte", lambda data: b"<html>" + data, "not an IDX file"),
         ("t10k-labels-idx1-ubyte", lambda data: data[:7] + b"\x01\x00", "64 t10k images but 1"),

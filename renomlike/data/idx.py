@@ -1,6 +1,7 @@
 """The IDX files in which MNIST and Fashion-MNIST are published."""
 
 import gzip
+import io
 import math
 import os
 import struct
@@ -10,25 +11,34 @@ from pathlib import Path
 import numpy as np
 
 Images = tuple[np.ndarray, np.ndarray]
+_PIECE = 1 << 20
+
+
+def _parse(file: io.BufferedIOBase, path: Path, ndim: int) -> np.ndarray:
+    header = file.read(4 + 4 * ndim)
+    if len(header) < 4 + 4 * ndim or header[:4] != bytes([0, 0, 8, ndim]):
+        raise ValueError(f"read_mnist: {path} is not an IDX file of bytes with {ndim} dimensions")
+    shape = struct.unpack(f">{ndim}I", header[4:])
+    size, data = math.prod(shape), bytearray()
+    # In pieces, so that neither the header nor the packed data alone decides how much is held.
+    while len(data) <= size and (piece := file.read(_PIECE)):
+        data += piece
+    if len(data) != size or not size:
+        held = "more" if len(data) > size else len(data)
+        raise ValueError(
+            f"read_mnist: {path} declares shape {shape} but holds {held} values; fetch it again"
+        )
+    return np.frombuffer(data, np.uint8).reshape(shape)
 
 
 def _read_idx(path: Path, ndim: int) -> np.ndarray:
-    data = path.read_bytes()
-    if data.startswith(b"\x1f\x8b"):
+    with open(path, "rb") as file:
+        if not file.peek(2).startswith(b"\x1f\x8b"):
+            return _parse(file, path, ndim)
         try:
-            data = gzip.decompress(data)
+            return _parse(gzip.GzipFile(fileobj=file), path, ndim)
         except (EOFError, OSError, zlib.error) as error:
             raise ValueError(f"read_mnist: {path} is damaged ({error}); fetch it again") from None
-    start = 4 + 4 * ndim
-    if len(data) < start or data[:4] != bytes([0, 0, 8, ndim]):
-        raise ValueError(f"read_mnist: {path} is not an IDX file of bytes with {ndim} dimensions")
-    shape = struct.unpack(f">{ndim}I", data[4:start])
-    if len(data) - start != math.prod(shape) or 0 in shape:
-        raise ValueError(
-            f"read_mnist: {path} declares shape {shape} but holds {len(data) - start} values; "
-            "fetch it again"
-        )
-    return np.frombuffer(data, np.uint8, offset=start).reshape(shape)
 
 
 def _find(folder: Path, split: str, kind: str, ndim: int) -> np.ndarray:

@@ -115,8 +115,8 @@ class _Statistic:
 class BatchNormalize(Parametrized):
     """``w * (x - mean) / sqrt(var + epsilon) + b``, with the batch's mean and biased variance.
 
-    x is (N, C, ...), with N above 1 unless ``inference`` is set; then the running statistics are
-    used. They start at 0 and, whenever a graph is recorded, become
+    x is (N, C, ...), with more than one value for each statistic unless ``inference`` is set; then
+    the running statistics are used. They start at 0 and, whenever a graph is recorded, become
     ``(1 - momentum) * old + momentum * batch``, with the unbiased variance.
 
     Args:
@@ -214,10 +214,11 @@ class BatchNormalize(Parametrized):
             mean, variance = self._statistics(inputs)
             mean._constant = variance._constant = True
             return FixedNorm.apply(x, w, b, mean, variance, epsilon=epsilon)
-        if shape[0] == 1:
+        if shape == w.shape:
             raise ValueError(
                 f"BatchNormalize: x is {shape}, but batch statistics need more than one sample; "
-                "use a larger batch, or set_models(inference=True) to predict"
+                "use a larger batch, leave out a short last one with drop_last=True, or "
+                "set_models(inference=True) to predict"
             )
         mode, running = modes.current, None
         tracked = getattr(w, "_tracked", False) or dispatch.would_lose_gradient(inputs)

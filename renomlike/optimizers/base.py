@@ -10,7 +10,7 @@ import numpy as np
 
 from ..base.types import Array
 from ..base.warnings import warn
-from ..core import Grads, Node, Variable
+from ..core import Grads, Node, Variable, no_grad
 from ..cuda import runtime
 from ..layers import undo
 from ..layers.parametrized import positive
@@ -309,6 +309,31 @@ class RuleOptimizer(Optimizer):
         self._steps = self._batches = 0
 
     # ---- Updating ----
+
+    def flush(self) -> None:
+        """Update now with the mean of the gradients that ``accumulate`` holds back, if any.
+
+        Example:
+            >>> w, opt = rm.Variable([1.0]), rm.Sgd(lr=0.25, momentum=0, accumulate=4)
+            >>> rm.sum(w * w).grad().update(opt)
+            >>> opt.flush()
+            >>> w
+            Variable([0.5], dtype=float32)
+        """
+        self._flush(None)
+
+    def _flush(self, scaler: Any) -> None:
+        runtime.refuse_in_capture("flushes an optimizer")
+        if not self._batches:
+            return
+        # One last batch that stands in for all the missing ones, each the mean of the others.
+        factor = self._accumulate * (self._accumulate / self._batches - 1)
+        held = [(node, state) for node, state in self._sums.items() if state.reached]
+        nodes = [real_parts.original(node) for node, _ in held]
+        sums = [state.first(node) * factor for node, state in held]
+        self._batches = self._accumulate - 1
+        with no_grad():
+            self._update(nodes, list(map(real_parts.join, sums, nodes)), scaler)
 
     def _get_cpu(self, dy: Any, node: Node) -> Any:
         return host.step(self, node, self._single_gradient(dy, node))

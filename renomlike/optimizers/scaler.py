@@ -113,6 +113,12 @@ class LossScaler:
             raise TypeError(f"LossScaler.scale: needs the loss Node, not {type(loss).__name__}")
         return ScaledLoss(self, loss)
 
+    def flush(self) -> None:
+        """The ``flush`` of a built-in optimizer, skipped like any update if it overflowed."""
+        if isinstance(self.optimizer, RuleOptimizer):
+            self._state_on(runtime.active)
+            self.optimizer._flush(self)
+
     def _read(self) -> np.ndarray:
         return arrays.to_device(self._state, False)
 

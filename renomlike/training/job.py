@@ -15,7 +15,18 @@ from ..cuda.runtime import nccl
 
 _SIZE_VARIABLES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"
 _LAUNCH_VARIABLES = *_SIZE_VARIABLES, "PMI_RANK", "PMIX_RANK"
+_PIECE = 1 << 30  # Elements in one message. Before version 4, MPI counts them in 32 bits.
 _LAST_WORDS = 0.2  # Seconds for mpiexec to pass on the traceback before it kills everything.
+
+
+def _started_by_srun() -> int:
+    """How many tasks. A batch script is task 0 and has SLURM_NTASKS too, but it runs alone."""
+    tasks = os.environ.get("SLURM_NTASKS", 1) if int(os.environ.get("SLURM_PROCID", 0)) else 1
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", tasks))
+
+
+def _pieces(flat: Array) -> list[Array]:
+    return [flat[start : start + _PIECE] for start in range(0, flat.size, _PIECE)]
 
 
 class Job:
@@ -28,6 +39,12 @@ class Job:
         self._out_of_step = False
         if "mpi4py.MPI" in sys.modules or os.environ.keys() & _LAUNCH_VARIABLES:
             self._join()
+        if self.size == 1 and (tasks := _started_by_srun()) > 1:
+            raise RuntimeError(
+                f"DataParallel: srun started {tasks} tasks, but MPI sees only this one, so each "
+                "would train alone; use srun --mpi=pmix or --mpi=pmi2, whichever your MPI library "
+                "speaks, or mpiexec"
+            )
 
     def _join(self) -> None:
         try:
@@ -92,7 +109,8 @@ class Job:
     def broadcast(self, array: Array) -> None:
         """Overwrite a dense host array with rank 0's."""
         if self._world is not None:
-            self._world.Bcast(array.reshape(-1).view("u1"))
+            for piece in _pieces(array.reshape(-1).view("u1")):
+                self._world.Bcast(piece)
 
     def sum(self, array: Array) -> None:
         """Replace a dense array, on either device, by the sum of every rank's."""
@@ -100,7 +118,8 @@ class Job:
             self._nccl = self._nccl or self._connect()
             self._nccl.sum(array)
         elif self._world is not None:
-            self._world.Allreduce(self._mpi.IN_PLACE, array)
+            for piece in _pieces(array.reshape(-1)):
+                self._world.Allreduce(self._mpi.IN_PLACE, piece)
 
     def own_gpu(self) -> int | None:
         """The GPU that this rank must move to, if any."""

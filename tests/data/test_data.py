@@ -226,5 +226,5 @@ def test_text_and_dates_in_a_table_do_not_become_numbers():
     names = pandas.Series(["007", "010"])
     assert rm.NdarrayDistributor(names, np.arange(2)).x.tolist() == ["007", "010"]
     table = pandas.DataFrame({"size": [1.0, 2.0], "day": pandas.Timestamp("2020-01-01")})
-    with pytest.raises(TypeError, match="real numbers"):
+    with pytest.raises(TypeError, match="needs numbers"):
         rm.Dense(1)(rm.NdarrayDistributor(table, np.arange(2)).x)

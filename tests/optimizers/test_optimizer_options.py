@@ -98,6 +98,25 @@ def test_accumulating_updates_what_any_batch_reached_and_no_more(device):
     assert_close(np.concatenate([a, b]), [-1, -3.5])
 
 
+@pytest.mark.parametrize("scaled", [False, True])
+def test_flush_applies_the_mean_of_a_remainder_once(device, scaled):
+    w, opt = rm.Variable([0.0]), rm.Sgd(1, 0, accumulate=4)
+    updater = rm.LossScaler(opt) if scaled else opt
+    for gradients in [1.0, 2.0, 6.0], [], [4.0] * 5:
+        for gradient in gradients:
+            push(updater, w, gradient)
+        updater.flush()
+    assert_close(w, [-11])
+    assert opt.steps == 3
+
+
+def test_flush_reaches_complex_variables():
+    w, opt = rm.Variable([1 + 2j]), rm.Sgd(0.25, 0, accumulate=3)
+    rm.sum(np.abs(w) ** 2).grad().update(opt)
+    opt.flush()
+    assert_close(w, [0.5 + 1j])
+
+
 def test_scaled_gradients_are_the_true_ones(device):
     w, scaler = rm.Variable([2.0, 0.0], weight_decay=0.5), rm.LossScaler(rm.Sgd(1, 0))
     assert_close(scaler.scale(rm.sum(w * [2.0, 4.0])).grad().get(w), [3, 4], 0)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import renomlike as rm
+from renomlike.training import job
 
 X = np.random.default_rng(0).standard_normal((23, 1, 4, 3))
 LABELS = np.arange(23) % 3
@@ -55,6 +56,7 @@ def step(model):
 
 def trains(folder):
     rm.config.set(precision=np.float64)
+    job._PIECE = 7  # Stands for the most that a message can hold.
     model, results = train(small().rank, True)
     model.save(folder / f"saved-by-{model.rank}.h5")
     results["sees_file"] = (folder / "saved-by-0.h5").exists()

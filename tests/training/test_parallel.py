@@ -156,6 +156,25 @@ def test_mpiexec_without_mpi4py_says_what_to_install(monkeypatch):
         Job()
 
 
+@pytest.mark.parametrize(
+    ("variables", "refused"),
+    [
+        ({"NTASKS": 4, "PROCID": 0, "STEP_NUM_TASKS": 4}, True),
+        ({"NTASKS": 4, "PROCID": 3}, True),
+        ({"NTASKS": 4, "PROCID": 0}, False),  # The batch script itself.
+        ({"NTASKS": 4, "PROCID": 0, "STEP_NUM_TASKS": 1}, False),
+    ],
+)
+def test_tasks_of_srun_that_mpi_cannot_see_are_refused(monkeypatch, variables, refused):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    if refused:
+        with pytest.raises(RuntimeError, match="srun started 4 tasks.*--mpi=pmix"):
+            Job()
+    else:
+        assert Job().size == 1
+
+
 def test_each_local_rank_takes_its_own_gpu(monkeypatch):
     for name, value in {"has_cuda": True, "cuGetDeviceCount": 4, "cuGetDevice": 0}.items():
         monkeypatch.setattr(rm.cuda.switch, name, lambda value=value: value)
