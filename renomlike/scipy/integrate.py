@@ -31,6 +31,7 @@ from ._plain import has_nodes
 
 __all__ = ["odeint"]
 _TOLERANCE = 1.49012e-8  # SciPy's default.
+_FEW_STEPS = 20
 _MOST_STEPS = 100_000  # Between two times. The forward pass has shown that there is a solution.
 
 
@@ -51,7 +52,8 @@ class _System:
     info: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def on_host(self, p: Array, y: Array, t: float) -> Array:
-        return dispatch.to_value(self.slope(as_array("odeint", y), t, as_array("odeint", p)))
+        """The slope from plain arrays, on which the function runs as quickly as under SciPy."""
+        return dispatch.to_value(self.slope(y.copy(), t, p.copy()))
 
     def tolerances(self) -> dict[str, float]:
         given = {name: self.options.get(name) for name in ("rtol", "atol")}
@@ -133,6 +135,13 @@ class Adjoint(Op):
         return (lambda: dy0()[:n]), dt, (lambda: dp()[: len(p)]), (lambda: path[:, n:])
 
 
+def _solution(*problem: Any, **options: Any) -> Any:
+    path = scipy_module("integrate").solve_ivp(*problem, **options)
+    if not path.success:
+        raise ValueError(f"odeint: there is no gradient, as the solver failed: {path.message}")
+    return path
+
+
 def _adjoint(system: _System, y0: Array, t: Array, p: Array, weights: Array) -> Array:
     n, integrate = len(y0), scipy_module("integrate")
     state, scale = np.zeros(n + len(p)), np.abs(weights[1:]).max(initial=0)
@@ -141,7 +150,7 @@ def _adjoint(system: _System, y0: Array, t: Array, p: Array, weights: Array) -> 
     if scale == 0 or t[0] == t[-1]:
         return np.concatenate([weights.sum(0), state[n:]])
     longest, tolerances = system.options.get("hmax", 0.0), system.tolerances()
-    path = integrate.solve_ivp(
+    path = _solution(
         lambda t, y: system.on_host(p, y, t),
         t[[0, -1]],
         y0,
@@ -150,22 +159,28 @@ def _adjoint(system: _System, y0: Array, t: Array, p: Array, weights: Array) -> 
         max_step=longest or np.abs(np.diff(t)).max(),
         **tolerances,
     )
-    if not path.success:
-        raise ValueError(f"odeint: there is no gradient, as the solver failed: {path.message}")
 
     @functools.lru_cache(maxsize=1)  # The solver corrects each step at one time.
     def pullback_at(t: float) -> Callable[[Array], tuple[Array, Array]]:
         return vjp(lambda y, p: system.slope(y, t, p), path.sol(t), p)[1]
 
-    def slope(state: Array, t: float) -> Array:
+    def slope(t: float, state: Array) -> Array:
         return -np.concatenate(pullback_at(t)(state[:n]))
 
-    # Nothing depends on the parameters' gradients, so a band is all that a stiff solver needs.
-    options = {"ml": n - 1, "mu": n - 1, "hmax": longest, "mxstep": _MOST_STEPS, **tolerances}
+    def solved(state: Array, span: Array) -> Array:
+        steps = np.count_nonzero((path.t > span.min()) & (path.t < span.max()))
+        if path.njev or steps > _FEW_STEPS:
+            # Nothing depends on the parameters' gradients, so a stiff solver needs only a band.
+            how = {"ml": n - 1, "mu": n - 1, "hmax": longest, "mxstep": _MOST_STEPS, **tolerances}
+            return integrate.odeint(slope, state, span, tcrit=span[1:], tfirst=True, **how)[1]
+        # LSODA would spend most of its calls on starting, which a Runge-Kutta method need not.
+        how = {"first_step": np.ptp(span), "max_step": longest or np.inf, **tolerances}
+        return _solution(slope, span, state, "DOP853" if steps > 1 else "RK45", **how).y[:, -1]
+
     for i in range(len(t) - 1, 0, -1):
         state[:n] += weights[i] / scale  # The tolerances are for values near 1.
         if t[i] != t[i - 1] and state[:n].any():
-            state = integrate.odeint(slope, state, t[[i, i - 1]], tcrit=[t[i - 1]], **options)[1]
+            state = solved(state, t[[i, i - 1]])
     return state * scale + np.pad(weights[0], (0, len(p)))
 
 
