@@ -174,12 +174,16 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple:
 def transposed(call: Pullback) -> Pullback:
     """The pullback of a pullback, which is linear: it takes tangents forwards through the call."""
     outputs = trees.leaves(call.outputs, np.ndarray)
-    zeros = [
-        as_constant(arrays.zeros(y.shape, y.dtype, runtime.active)) if is_inexact(y.dtype) else None
-        for y in outputs
-    ]
-    with np.errstate(all="ignore"):  # Nothing reads the values that the zeros lead to.
-        return Pullback(call.name, call, (zeros,), has_aux=False)
+    rng = np.random.default_rng(0) if call.checks_gradients() else None
+
+    def point(y: Array) -> Array:
+        if rng is None:
+            return as_constant(arrays.zeros(y.shape, y.dtype, runtime.active))
+        return as_array(call.name, rng.standard_normal(y.shape)).astype(y.dtype)
+
+    anywhere = [point(y) if is_inexact(y.dtype) else None for y in outputs]
+    with np.errstate(all="ignore"):  # Nothing reads the values that this point leads to.
+        return Pullback(call.name, call, (anywhere,), has_aux=False)
 
 
 def jvp(

@@ -124,6 +124,10 @@ class Pullback:
         """Whether the backward pass can run on Nodes, which an op with a user's hooks cannot."""
         return all(vertex._record.attributes is None for vertex in self._vertices)
 
+    def checks_gradients(self) -> bool:
+        """Whether an op refuses some gradients, which zeros would not reveal."""
+        return any(getattr(vertex, "_checks_gradient", False) for vertex in self._vertices)
+
     def rows_at_once(self, most_elements: int) -> int:
         """How many cotangents can be mapped over, if no gradient is to exceed this size."""
         largest = max([1, *(vertex.size for vertex in self._vertices)])

@@ -81,7 +81,7 @@ class Cholesky(MatrixOp):
 class Qr(MatrixOp):
     """For matrices that are not wide."""
 
-    reads = ("y",)
+    reads, _checks_gradient = ("y",), True
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, mode: str) -> Results:
@@ -134,7 +134,7 @@ class Eig(MatrixOp):
 
 
 class Svd(MatrixOp):
-    reads = ("y",)
+    reads, _checks_gradient = ("y",), True
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, full: bool) -> Results:

@@ -27,5 +27,16 @@ def test_a_singular_matrix(device):
 
 @pytest.mark.parametrize("basis", [lambda a: linalg.svd(a).U, lambda a: linalg.qr(a, "complete").Q])
 def test_a_loss_that_depends_on_how_the_basis_is_completed_is_refused(basis, device):
-    with pytest.raises(rm.GradientWarning, match="complete the basis"):
-        rm.grad(lambda a: basis(a)[0, -1])(np.random.randn(4, 2))
+    def forwards(function):
+        return lambda a: rm.jvp(function, (a,), (a[::-1],))[1]
+
+    def projector(a):
+        rest = basis(a)[:, 2:]
+        return rest @ rest.T
+
+    a = np.random.randn(4, 2)
+    for transform in rm.grad, forwards:
+        with pytest.raises(rm.GradientWarning, match="complete the basis"):
+            transform(lambda a: basis(a)[0, -1])(a)
+    slope = (projector(a + 1e-6 * a[::-1]) - projector(a - 1e-6 * a[::-1])) / 2e-6
+    assert_close(forwards(projector)(a), slope, 1e-6)
