@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..base import trees
+from ..base.warnings import warn
 from ..core import Node, to_value
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
@@ -15,6 +16,12 @@ from ..cuda.runtime.prefetch import Download
 
 Metric = Callable[[Any, Any], Any]
 _MOST_BEHIND = 8  # Steps. It bounds the pinned memory, and how late a bad loss is noticed.
+
+
+def _may_be_classes_last(output: np.ndarray, target: np.ndarray) -> bool:
+    if target.shape == output.shape:
+        return np.allclose(target.sum(-1), 1) and not np.allclose(target.sum(1), 1)
+    return target.shape == output.shape[:-1] == (len(output), *output.shape[2:])
 
 
 class Accuracy:
@@ -38,6 +45,12 @@ class Accuracy:
                 'pass metrics={"accuracy": lambda y, t: np.mean((y > threshold) == t)}'
             )
         chosen = output.argmax(1)
+        if output.ndim > 2 and _may_be_classes_last(output, target):
+            warn(
+                f"accuracy: it takes the classes of {output.shape} to lie on axis 1, but the "
+                "target also fits the last axis; if they lie there, pass a metric of your own, "
+                'such as {"accuracy": lambda y, t: np.mean(y.argmax(-1) == t)}'
+            )
         if target.shape == output.shape:
             target = np.where(target.any(1), target.argmax(1), -1)  # A row of zeros is ignored.
         elif target.shape not in (chosen.shape, (len(chosen), 1, *chosen.shape[1:])):
