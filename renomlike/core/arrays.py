@@ -12,6 +12,7 @@ from ..cpu import fused
 from ..cuda import runtime
 from ..cuda.lowering import fusion
 from ..cuda.runtime import cupy
+from ..cuda.types import Value
 from ..expr import graph
 
 _NUMBERS = float, int, np.floating, np.integer, np.bool_
@@ -68,7 +69,7 @@ def broadcast_axes(source: Shape, result: Shape) -> Shape | None:
     return tuple(axis for axis, length in enumerate(result) if padded[axis] != length)
 
 
-def sum_to(value: Array, shape: Shape, dtype: np.dtype) -> Array:
+def sum_to(value: Value, shape: Shape, dtype: np.dtype) -> Array:
     """Undo broadcasting from ``shape``."""
     axes = broadcast_axes(shape, value.shape)
     if axes and value.dtype.kind == "c":
@@ -76,9 +77,11 @@ def sum_to(value: Array, shape: Shape, dtype: np.dtype) -> Array:
     elif axes and runtime.on_device(value):
         return fusion.reduce("sum", value, axes, dtype, shape=shape)
     elif axes:
-        value = fused.total(fused.itself, value, axes=axes)
-    pending = isinstance(value, fusion.Pending)
-    value = fusion.reshape(value, shape) if pending else value.reshape(shape)
+        value = fused.total(fused.itself, fusion.force(value), axes=axes)
+    if isinstance(value, fusion.Pending):
+        value = fusion.reshape(value, shape)
+    else:
+        value = value.reshape(shape)
     return value if value.dtype is dtype else cast(value, dtype)
 
 

@@ -5,6 +5,7 @@ Everything here cross-correlates. Matrices come in stacks, one per group.
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -115,23 +116,27 @@ def bias_gradient(dy: Array) -> Array:
 
 
 def correlate(
-    x: Array, geometry: Geometry, w: Array = None, dy: Array = None, b: Array = None
-) -> tuple[Array, Array]:
-    """y if ``w`` is given, and the gradient of w if ``dy`` is. x is unfolded once for both."""
+    x: Array,
+    geometry: Geometry,
+    w: Array | None = None,
+    dy: Array | None = None,
+    b: Array | None = None,
+) -> tuple[Any, Any]:
+    """y if ``w`` is given, and the gradient of w if ``dy`` is; else None. x is unfolded once."""
     if depthwise.applies(geometry, x.dtype):
         x = channels_last(x)
         y = None if w is None else depthwise.convolve("y", geometry, x=x, w=w)
-        if b is not None:
+        if y is not None and b is not None:
             _add_bias(to_dense_memory(y), b)
         return y, None if dy is None else depthwise.convolve("w", geometry, x=x, y=dy)
     groups, empty = geometry.groups, 0 in geometry.sizes
     y = None if w is None else _new(geometry.y, x.dtype, zero=empty)
     dw = None if dy is None else _new(geometry.w, x.dtype, zero=True)
     if empty:
-        return (y if b is None else y + b), dw
-    if w is not None:
+        return (y if y is None or b is None else y + b), dw
+    if w is not None and y is not None:
         filters, y_rows = _filters(w, groups).swapaxes(1, 2), _rows(y, groups)
-    if dy is not None:
+    if dy is not None and dw is not None:
         dy_rows, sums = _rows(dy, groups).swapaxes(1, 2), _filters(dw, groups)
     for pixels, matrix in _patches(x, geometry):
         if w is not None:
@@ -179,7 +184,7 @@ def _turned(w: Array, groups: int) -> Array:
     return stack.swapaxes(1, 2).reshape(groups * w.shape[1], len(w) // groups, *w.shape[2:])
 
 
-def transpose(dy: Array, w: Array, geometry: Geometry, x: Array = None) -> tuple[Array, Array]:
+def transpose(dy: Array, w: Array, geometry: Geometry, x: Array | None = None) -> tuple[Array, Any]:
     """The gradient of x, and that of w if ``x`` is given."""
     thin = depthwise.applies(geometry, dy.dtype)
     if thin or max(geometry.stride) > 1 or geometry.y[1] > 4 * geometry.x[1] or 0 in geometry.sizes:

@@ -185,12 +185,12 @@ def widened(x: Any) -> Any:
 
 
 def _planned(
-    formula: Formula, operands: Sequence[Operand], *how: Any
-) -> tuple[_Plan | None, Sequence[Operand]]:
+    formula: Formula, operands: tuple[Operand, ...], *how: Any
+) -> tuple[_Plan | None, tuple[Operand, ...]]:
     if is_small(operands):
         return None, operands
-    operands = list(map(widened, operands))
-    layouts = [
+    operands = tuple(map(widened, operands))
+    layouts: list[Any] = [
         (x.shape, x.strides, x.dtype) if type(x) is np.ndarray else None if x is None else type(x)
         for x in operands
     ]

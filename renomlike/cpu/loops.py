@@ -8,7 +8,7 @@ compiled in, so that the loop is vectorised.
 import functools
 import hashlib
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -75,7 +75,8 @@ def _place(row: int, access: Access, depth: int) -> str:
 
 def source(nest: Nest, name: str) -> str:
     body, depth = nest.body, nest.depth
-    before, inside, after = [f"at = {_place(1, nest.result, depth)}"], [], []
+    before, inside = [f"at = {_place(1, nest.result, depth)}"], []
+    after: list[str] = []
     for row, (n, access) in enumerate(zip(body.used, nest.operands, strict=True), 2):
         if access.dtype is None:
             before.append(f"v{n} = x{n}")
@@ -106,7 +107,7 @@ def compiled(nest: Nest) -> jit.Function:
     """The loop, as a function of the table, a factor for sums, the results and the operands."""
     # Numba's cache on disk knows a function by its file and its name.
     name = f"loop_{hashlib.sha256(repr(nest).encode()).hexdigest()[:24]}"
-    names = {"np": np, "scalars": scalars, "T": np.dtype(nest.dtype).type}
+    names: dict[str, Any] = {"np": np, "scalars": scalars, "T": np.dtype(nest.dtype).type}
     names |= {"inf": math.inf, "nan": math.nan, "__name__": __name__}
     exec(compile(source(nest, name), __file__, "exec"), names)
     results = [f"{nest.result.dtype}[::1]"] * len(nest.body.results)

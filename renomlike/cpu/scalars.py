@@ -15,7 +15,7 @@ _LN2_LOW = -2.1219444005469058e-4
 
 
 @inlined()
-def where(condition: bool, a: float, b: float) -> float:
+def where(condition: bool | np.bool_, a: float, b: float) -> float:
     return a if condition else b
 
 

@@ -255,8 +255,8 @@ class Model(Branch):
         if not switches.truncating:  # A child may refer back to its parent.
             switches.truncating = True
             try:
-                for layer in tree.nearest_with_own(self, Model.truncate):
-                    layer.truncate()
+                for _, child in tree.children(self):
+                    child.truncate()
             finally:
                 switches.truncating = False
 

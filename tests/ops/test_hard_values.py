@@ -103,6 +103,12 @@ def test_equal_values_normalise_to_zero(backend, shape):
     assert not rm.to_value(rm.BatchNormalize()(x.reshape(-1, 1))).any()
 
 
+def test_equal_products_cancel(backend):
+    x = rm.Node(np.random.randn(5000))
+    y = x.copy()
+    assert not rm.to_value(np.sqrt(x * x - y * y)).any()
+
+
 # ---- Products ----
 
 

@@ -15,6 +15,7 @@ from ...base.types import Array
 from .. import runtime
 from ..lowering import assembly, fusion
 from ..runtime import compiler, cupy
+from ..types import Value
 
 _THREADS = 256
 _SORTED_TILE = 2048  # As in the source.
@@ -46,7 +47,7 @@ def checked(indices: Array, size: int) -> Array:
     return ids
 
 
-def scatter(values: Array, ids: Array, view: Shape, shape: Shape) -> Array:
+def scatter(values: Value, ids: Array, view: Shape, shape: Shape) -> Array:
     """`assembly.scatter`, in a fixed order if the configuration asks for that."""
     if not (config.deterministic and ids.shape[1] > 1 and values.size):
         return assembly.scatter(values, ids, view, shape)

@@ -4,6 +4,7 @@ Every such pick is ``take_along_axis`` on the middle axis of a (before, n, after
 that broadcast to (before, m, after).
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,23 +74,22 @@ def _join_gathers(values: Sequence[Array], places: Sequence[tuple], shape: Shape
     alike: dict[tuple, list[tuple[Array, Array]]] = {}
     for dy, (ids, view) in zip(values, places, strict=True):
         alike.setdefault((view, ids.shape[::2], type(ids)), []).append((dy, ids))
-    total = None
+    sums = []
     for (view, *_), picks in alike.items():
         dy, ids = picks[0]
         if len(picks) > 1:
             parts = [Reshape.on(dy, shape=(view[0], ids.shape[1], view[2])) for dy, ids in picks]
             dy = Concatenate.on(*parts, axis=1)
             ids = Concatenate.on(*[ids for _, ids in picks], axis=1)
-        dx = Scatter.on(dy, ids=ids, view=view, shape=shape)
-        total = dx if total is None else Add.on(total, dx)
-    return total
+        sums.append(Scatter.on(dy, ids=ids, view=view, shape=shape))
+    return functools.reduce(Add.on, sums)
 
 
 def gather(x: Any, ids: Array, view: Shape, shape: Shape) -> Node:
     return Gather.apply(x, ids=arrays.to_device(ids, runtime.active), view=view, shape=shape)
 
 
-def _on_device(indices: Any) -> Array:
+def _on_device(indices: Any) -> Array | None:
     """The device values of indices that are to be read there; else None."""
     if not runtime.active:
         return None

@@ -11,6 +11,7 @@ from ...base.types import Array
 from ...core import Node, Op, arrays
 from ...core.dispatch import implements
 from ...core.grads import Grads
+from ...core.record import Piece
 from ...cpu import matmul as host
 from ...cuda import products
 from ...cuda.types import Value
@@ -101,7 +102,9 @@ class Linear(Product):
     def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
         _, x, w, _ = self._saved()
         source, weight, bias = context._wanted(self)
-        dx = dw = db = None
+        dx: Value | None = None
+        dw: Value | Piece | None = None
+        db: Value | Piece | None = None
         if waiting := reuse.pieces(context, x, dy, weight, bias):
             (dw, db), weight, bias = waiting, None, None
         dy, dtype = products.spaced(dy, x.shape[-1]), dy.dtype
@@ -140,7 +143,7 @@ def matmul(a: Any, b: Any) -> Node:
         return reshape(MatMul.apply(a.reshape(1, left[0]), b), right[:-2] + right[-1:])
     if len(left) == 2 and math.prod(left) > sum(left) * right[-1]:
         # As one product, so that the gradient of a large matrix is not made once for each of b's.
-        return _t(Linear.apply(_t(b), a.T, None))
+        return Linear.apply(_t(b), a.T, None).swapaxes(-1, -2)
     if any(m != n and 1 not in (m, n) for m, n in zip(left[-3::-1], right[-3::-1], strict=False)):
         raise _mismatch("matmul", a, b, "the leading axes must be equal or have length 1")
     return MatMul.apply(a, b)

@@ -10,7 +10,7 @@ from ...core import Node, Pointwise
 from ...core.dispatch import implements
 
 
-def times(xp: Any, factor: Array, x: Array) -> Array:
+def times(xp: Any, factor: Array | float, x: Array) -> Array:
     """``factor * x`` in a forward formula, but 0 where a factor of 0 meets an infinite x."""
     return factor * xp.where((factor == 0) & (abs(x) == math.inf), 0, x)
 

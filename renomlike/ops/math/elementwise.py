@@ -158,7 +158,7 @@ class Power(Holomorphic):
 
     @staticmethod
     def gradients(
-        xp: Any, dy: Array, y: Array, a: Array, p: Array, fixed: float | None = None
+        xp: Any, dy: Array, y: Array, a: Array, p: Array | float, fixed: float | None = None
     ) -> Any:
         p = p if fixed is None else fixed
 

@@ -100,7 +100,7 @@ class Prod(Op):
 
     @staticmethod
     def forward(xp: ModuleType, x: Array) -> Array:
-        return _ended(xp.prod(x, -1), x, lambda found: found.any(-1))
+        return _ended(xp.prod(x, -1), x, lambda found: xp.any(found, -1))
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:

@@ -207,11 +207,11 @@ class elu(Pointwise):
         return cls.apply(x, alpha)
 
     @staticmethod
-    def forward(xp: Any, x: Array, alpha: Array) -> Array:
+    def forward(xp: Any, x: Array, alpha: Array | float) -> Array:
         return xp.where(x > 0, x, alpha * xp.expm1(xp.minimum(x, 0)))
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, alpha: Array) -> Any:
+    def gradients(xp: Any, dy: Array, y: Array, x: Array, alpha: Array | float) -> Any:
         return (
             lambda: xp.where(x > 0, dy, dy * alpha * xp.exp(_negative_part(xp, x))),
             lambda: dy * xp.expm1(_negative_part(xp, x)),

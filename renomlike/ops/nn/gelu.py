@@ -51,8 +51,10 @@ class NormalCdf(Pointwise):
         offset, scale, coefficients = _tail_fit(x.dtype)
         t = 1 / (abs(x) + _SHIFT)
         u = t * scale + offset
-        tail = functools.reduce(lambda value, c: value * u + c, coefficients) * t
-        return abs((x > 0) - tail * xp.exp(x * x * -0.5))
+        tail: Array | float = coefficients[0]
+        for coefficient in coefficients[1:]:
+            tail = tail * u + coefficient
+        return abs((x > 0) - tail * t * xp.exp(x * x * -0.5))
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:

@@ -144,9 +144,9 @@ def sample_gaussian(mean: Any, log_variance: Any) -> Node:
             "reshape one so that they broadcast"
         ) from None
     dtype = promote(common_dtype((mean, log_variance)), FLOAT32)
-    noise = as_constant(
+    noise: Any = (
         random.normal(shape, dtype)
         if runtime.active
         else np.asarray(np.random.standard_normal(shape), dtype)
     )
-    return Reparameterized.apply(mean, log_variance, noise)
+    return Reparameterized.apply(mean, log_variance, as_constant(noise))
