@@ -74,6 +74,8 @@ def birth(nodes: Sequence["Node"]) -> int:
 def leading_to(targets: Sequence["Node"], whole: Subgraph) -> Subgraph:
     """The part of a subgraph that lies on a way to a target."""
     kept = set(map(id, targets))
+    if kept.issuperset(map(id, whole.ends)):  # Then every way leads to one.
+        return Subgraph(whole.inner.copy(), whole.ends.copy(), whole.counts.copy())
     inner, ends, counts = [], [], whole.counts.copy()
     for vertex in whole.inner:
         for source in vertex._record.inputs:

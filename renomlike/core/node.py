@@ -98,6 +98,8 @@ class Node(Members):
                 Storage.__array_finalize__(self, source)
 
             cls.__array_finalize__ = finalize  # type: ignore[method-assign]
+        if theirs is not Storage.__array_finalize__ or cls.__basicsize__ != Node.__basicsize__:
+            cls._made_as = cls
 
     def __new__(cls, value: Any) -> Self:
         if cls is Node and dispatch.would_lose_gradient(value):
@@ -147,8 +149,8 @@ class Node(Members):
         return self if self._vertex is None else self._vertex
 
     def _make_vertex(self) -> "Node":
-        self._vertex = twin = self._blank(self._memory.shape, self._memory.dtype)
-        twin._record, twin._origin = self._record, weakref.ref(self)
+        self._vertex = twin = self._blank(self._memory, self._record)
+        twin._origin = weakref.ref(self)
         return twin
 
     def _with_value(self, value: Array) -> "Node":

@@ -27,7 +27,7 @@ from .record import NO_OPTIONS, NO_RECORD, Options, Record, Results, Unsaved, un
 from .variable import Variable
 
 _LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.
-_SMALL = 256  # Elements up to which a copy is quicker than a loan.
+_SMALL = 2048  # Elements up to which a copy is quicker than a loan.
 _SHARED = 1 << 18  # Bytes from which a view of a Variable is a loan too.
 _NUMBERS, _NO_ARRAYS = (float, int), (float, type(None))
 _is_none = functools.partial(operator.is_, None)
@@ -201,13 +201,14 @@ class Op(Node):
                         tracked = True
                     elif record.freed_at:
                         stale = True
-                shared = not record.time or record.lender is not None
                 if dtype is not None and x._memory.dtype != dtype:
                     value, sheds, shared = cls._cast(x, len(values), dtype, on_gpu), True, False
                 elif on_gpu:
                     value, shared = x._lend(x._device_value()), False
-                elif (value := x._host) is None:
-                    value = x._host_value()
+                else:
+                    shared = not record.time or record.lender is not None
+                    if (value := x._host) is None:
+                        value = x._host_value()
             elif type(x) in _NUMBERS and cls._takes_numbers:
                 value, vertex, shared = float(x), None, False
             elif x is not None and type(x) is not ndarray and holds_nodes(x):
@@ -216,10 +217,11 @@ class Op(Node):
                 value, vertex, shared = cls._plain(x, inputs, dtype), None, False
                 if type(value) not in _NO_ARRAYS:
                     typed, shared = True, not on_gpu
-            if shared and value.size <= _SMALL:
-                value = value.copy("K")
-            elif shared:
-                changeable += (len(values),)
+            if shared:
+                if value.size <= _SMALL:
+                    value = value.copy("K")
+                else:
+                    changeable += (len(values),)
             values.append(value)
             vertices.append(vertex)
         if not typed:
@@ -259,7 +261,12 @@ class Op(Node):
             node._make_vertex()
         if extra is not None and cls._shows_extra:
             node._extra = extra
-        return node if lender is None else lender._share(node)
+        node = node if lender is None else lender._share(node)
+        return node if tracked else node._unrecorded_from(inputs[0])
+
+    def _unrecorded_from(self, first: Any) -> Node:
+        """What to return for a result without history, given the first input."""
+        return self
 
     @classmethod
     def _trim(cls, record: Record, inputs: tuple, changeable: tuple[int, ...] = ()) -> None:
@@ -333,8 +340,7 @@ class Op(Node):
         results = []
         for position, value in enumerate(y):
             if (vertex := record.results[position]()) is None:
-                vertex = self._blank(value.shape, value.dtype)
-                vertex._record, record.results[position] = record, weakref.ref(vertex)
+                record.results[position] = weakref.ref(vertex := self._blank(value, record))
             results.append(_rejoined(vertex, value))
         return [results, *inputs]
 

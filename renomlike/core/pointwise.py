@@ -71,7 +71,7 @@ class Pointwise(Op):
                 if type(x) is ndarray and (x.size >= SMALL or x.itemsize == 2):
                     break
             else:
-                return cls.forward(np, *values, **options)
+                return cls.forward(np, *values, **options) if options else cls.forward(np, *values)
             if cls._compiles:
                 y = fused.evaluate(_host_forward(cls, **options), *values)
             else:

@@ -2,12 +2,12 @@
 
 import functools
 import weakref
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from ..base import layout
-from ..base.types import Array
+from ..base.types import Array, Shaped
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
@@ -78,11 +78,14 @@ class Storage(_Fields):
     _is_placeholder: bool
     _unlocked = False  # Whether `setflags` has made the host memory writable.
     _tracked: Any = False
+    # An instance gets its class last, which spares `__array_finalize__` and keeps Python's caches
+    # from meeting every op's class. A subclass with a layout or a finalizer of its own cannot.
+    _made_as: ClassVar[Any] = _Fields
 
     def __array_finalize__(self, source: Any) -> None:
         self._host = self._device = self._vertex = self._origin = None
         self._record, self._is_placeholder = NO_RECORD, False
-        if type(source) is _PLAIN:  # As all of our own are.
+        if type(source) is _PLAIN:
             self._memory = source
         elif source is None:
             self._memory = _placeholder(self.shape, self.dtype)
@@ -105,27 +108,33 @@ class Storage(_Fields):
             runtime.local.watch.made(self)
 
     @classmethod
-    def _blank(cls, shape: layout.Shape, dtype: np.dtype) -> Self:
-        self = _placeholder(shape, dtype).view(cls)
-        self._is_placeholder = True
+    def _blank(cls, like: Shaped, record: Record = NO_RECORD) -> Self:
+        """An instance of that shape and type which has no values."""
+        memory = _placeholder(like.shape, like.dtype)
+        self = memory.view(cls._made_as)
+        self._memory, self._record, self._is_placeholder = memory, record, True
+        self._host = self._device = self._vertex = self._origin = None
+        self.__class__ = cls
         return self
 
     @classmethod
     def _adopt(cls, value: Array, record: Record = NO_RECORD) -> Self:
         """An instance that takes over a raw value, which nobody else may change."""
         if not isinstance(value, _PLAIN):
-            self = _placeholder(value.shape, value.dtype).view(cls)
-            self._device, self._is_placeholder = value, True
+            self = cls._blank(value, record)
+            self._device = value
             if runtime.local.watch is not None:
                 runtime.local.watch.made(self)
         elif record.inputs and modes.current.strict:
-            self = _placeholder(value.shape, value.dtype).view(cls)
-            self._host, self._is_placeholder = value, True
-        else:
-            self = value.view(cls)
+            self = cls._blank(value, record)
             self._host = value
+        else:
+            self = value.view(cls._made_as)
+            self._memory = self._host = value
+            self._record, self._is_placeholder = record, False
+            self._device = self._vertex = self._origin = None
             set_flags(self, False)
-        self._record = record
+            self.__class__ = cls
         return self
 
     def _host_value(self) -> np.ndarray:
@@ -178,13 +187,15 @@ class Storage(_Fields):
         known = self._loans.get(id(value))
         box = known and known()
         if box is None:
-            box = self._box(value)
-            self._note_loan(id(value), box)
+            self._note_loan(id(value), box := self._box(value))
         return box
 
     def _note_loan(self, key: int, holder: Any) -> None:
-        alive = {key: known for key, known in self._loans.items() if known() is not None}
-        self._loans = alive | {key: weakref.ref(holder)}
+        loans = {key: weakref.ref(holder)}
+        for other, known in self._loans.items():
+            if known() is not None:
+                loans.setdefault(other, known)
+        self._loans = loans
 
     def _share(self, view: Self) -> Self:
         """Let a Node be a view of this one's host memory, until this one is written to."""

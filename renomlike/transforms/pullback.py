@@ -41,17 +41,18 @@ class Pullback:
         self.name, self._levels = name, active_levels()
         self._leaves: list[Node] = []
         self._targets: list[Node] = []
-        recording, self._start = modes.current.recording, next(clock)
+        recording, start = modes.current.recording, next(clock)
         try:
             with modes.using(recording=True, strict=True), contextlib.ExitStack() as stand_ins:
                 given = [self._given(x, stand_ins) for x in trees.leaves(primals)]
                 self.inputs = trees.unflatten(primals, [nodes for _, nodes in given])
+                self._since = next(clock)  # Backward stops at the targets.
                 result = fun(*trees.unflatten(primals, [argument for argument, _ in given]))
                 self.outputs, self.aux = self._split(result, has_aux)
                 self._roots = [self._beneath(y) for y in trees.leaves(self.outputs, np.ndarray)]
                 self._whole = self._behind()
             ends = self._whole.ends
-            self.nested = recording and has_history((ends, self.aux), self._start, self._leaves)
+            self.nested = recording and has_history((ends, self.aux), start, self._leaves)
         finally:
             for leaf in self._leaves:  # From here on they are constants.
                 leaf._auto_update = False
@@ -114,7 +115,7 @@ class Pullback:
 
     def _behind(self) -> graph.Subgraph:
         roots = [root._as_vertex() for root in self._roots if isinstance(root, Node)]
-        return graph.behind(roots, self._start)
+        return graph.behind(roots, self._since)
 
     @functools.cached_property
     def _vertices(self) -> list[Node]:

@@ -62,16 +62,14 @@ class Move(Rearranging):
 
     dtypes, views = "any", True
 
-    @classmethod
-    def _apply(cls, inputs: tuple, options: dict[str, Any]) -> Any:
-        result, source = super()._apply(inputs, options), inputs[0]
-        if type(source) is Variable and source._constant:  # A frozen w.T takes no gradient either.
-            result._constant = True
+    def _unrecorded_from(self, first: Any) -> Node:
+        if type(first) is Variable and first._constant:  # A frozen w.T takes no gradient either.
+            self._constant = True
         # A model's output is real on the host, for other libraries to read. So are its parts.
-        if runtime.active and isinstance(source, Op) and not source._is_placeholder:
+        if runtime.active and isinstance(first, Op) and not first._is_placeholder:
             at_work = modes.current.in_model or runtime.local.watch is not None
-            return result if at_work or result._tracked else result._real_on_host()
-        return result
+            return self if at_work else self._real_on_host()
+        return self
 
 
 class Permute(Move):
