@@ -65,22 +65,27 @@ struct Head {
                    rules.bias.key, float(scale), float(boost), DROPS ? *seed : 0u,                \
                    unsigned((sample * p.heads + h) * p.queries), unsigned(rules.threshold)}
 
-// Stages two tiles of the same rows. The weight 0 of a hidden row would pass on a NaN in `summed`,
-// so such a NaN is moved to `scored`: it then spoils only scores, which can be hidden.
-DEVICE void stage_both(const Matrix& summed, Tile summed_tile, const Matrix& scored,
-                       Tile scored_tile, int first) {
-  __syncthreads();
-  stage(scored, first, scored_tile);
-  if (!__syncthreads_or(stage(summed, first, summed_tile))) return;
-  if (threadIdx.x < TILE && cleanse(summed_tile[threadIdx.x]))
-    scored_tile[threadIdx.x][0] = STORED(T_NAN);
+// Receives two tiles of the same rows. The weight 0 of a hidden row would pass on a NaN in
+// `summed`, so such a NaN is moved to `scored`: it then spoils only scores, which can be hidden.
+DEVICE void receive_both(Tile summed, Tile scored) {
+  receive(scored);
+  if (!__syncthreads_or(receive(summed))) return;
+  if (threadIdx.x < TILE && cleanse(summed[threadIdx.x])) scored[threadIdx.x][0] = STORED(T_NAN);
   __syncthreads();
 }
 
+// Two tiles take turns: one is fetched while the other is worked on.
+#define TILES(name) __shared__ __align__(16) STORED name[2][TILE][PITCH]
+#define FETCH_KEYS(start, turn)                                               \
+  if (start < end) {                                                          \
+    fetch(MATRIX(k, k, shared_head, end, depth), start, k_tiles[turn]);       \
+    fetch(MATRIX(v, v, shared_head, end, value_depth), start, v_tiles[turn]); \
+  }
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     forward(INPUTS, STORED* y_data, float* log_sums, CALL) {
-  __shared__ __align__(16) STORED k_tile[TILE][PITCH];
-  __shared__ __align__(16) STORED v_tile[TILE][PITCH];
+  TILES(k_tiles);
+  TILES(v_tiles);
   LOCATE(p.heads, p.queries, true);  // Late queries have the most work, so they start first.
   const auto head = HEAD(false, own_head);
   const Sight& sight = head.sight;
@@ -91,9 +96,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   float top[2] = {-T_INFINITY, -T_INFINITY}, total[2] = {};
 
   const int end = sight.end_key(block_first, OWNED);
-  for (int start = sight.first_key(block_first); start < end; start += TILE) {
-    stage_both(MATRIX(v, v, shared_head, sight.length, value_depth), v_tile,
-               MATRIX(k, k, shared_head, sight.length, depth), k_tile, start);
+  FETCH_KEYS(sight.first_key(block_first), 0);
+  for (int start = sight.first_key(block_first), turn = 0; start < end; start += TILE) {
+    const Tile k_tile = k_tiles[turn], v_tile = v_tiles[turn];
+    receive_both(v_tile, k_tile);
+    turn ^= 1;
+    FETCH_KEYS(start + TILE, turn);
 #pragma unroll 1
     for (int at = 0; at < TILE && start + at < sight.end_key(first, 16); at += STEP) {
       Scores s;
@@ -131,8 +139,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 extern "C" __global__ void __launch_bounds__(THREADS)
     backward_queries(INPUTS, STORED* y_data, STORED* dy_data, STORED* dq_data, float* dbias,
                      const float* log_sums, float* means, CALL) {
-  __shared__ __align__(16) STORED k_tile[TILE][PITCH];
-  __shared__ __align__(16) STORED v_tile[TILE][PITCH];
+  TILES(k_tiles);
+  TILES(v_tiles);
   LOCATE(p.heads, p.queries, true);
   const auto head = HEAD(false, own_head);
   const Sight& sight = head.sight;
@@ -151,9 +159,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
 
   const int end = sight.end_key(block_first, OWNED);
-  for (int start = sight.first_key(block_first); start < end; start += TILE) {
-    stage_both(MATRIX(k, k, shared_head, sight.length, depth), k_tile,
-               MATRIX(v, v, shared_head, sight.length, value_depth), v_tile, start);
+  FETCH_KEYS(sight.first_key(block_first), 0);
+  for (int start = sight.first_key(block_first), turn = 0; start < end; start += TILE) {
+    const Tile k_tile = k_tiles[turn], v_tile = v_tiles[turn];
+    receive_both(k_tile, v_tile);
+    turn ^= 1;
+    FETCH_KEYS(start + TILE, turn);
 #pragma unroll 1
     for (int at = 0; at < TILE && start + at < sight.end_key(first, 16); at += STEP) {
       Scores s, ds;
@@ -180,10 +191,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 extern "C" __global__ void __launch_bounds__(THREADS)
     backward_keys(INPUTS, STORED* dy_data, STORED* dk_data, STORED* dv_data,
                   const float* log_sums, const float* means, CALL) {
-  __shared__ __align__(16) STORED q_tile[TILE][PITCH];
-  __shared__ __align__(16) STORED dy_tile[TILE][PITCH];
-  __shared__ float shift[TILE];
-  __shared__ float mean[TILE];
+  TILES(q_tiles);
+  TILES(dy_tiles);
+  __shared__ float shifts[2][TILE];
+  __shared__ float row_means[2][TILE];
   LOCATE(p.heads / p.group, p.keys, false);
   const int length = SIGHT(sample, 0).length;
   Factor k, v;
@@ -191,25 +202,32 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   read_factor(MATRIX(k, k, own_head, length, depth), first, k);
   read_factor(MATRIX(v, v, own_head, length, value_depth), first, v);
 
-  for (int h = own_head * int(p.group); h < (own_head + 1) * int(p.group); ++h) {
+  for (int h = own_head * int(p.group), turn = 0; h < (own_head + 1) * int(p.group); ++h) {
     const auto head = HEAD(true, h);
     const Sight& sight = head.sight;
     const long long rows_before = (sample * p.heads + h) * p.queries;
     const int end = sight.end_query(block_first, OWNED);
+    float next_sum, next_mean;
+    const auto fetch_queries = [&](int start) {
+      if (start >= end) return;
+      fetch(MATRIX(q, q, h, end, depth), start, q_tiles[turn]);
+      fetch(MATRIX(dy, y, h, end, value_depth), start, dy_tiles[turn]);
+      const int row = start + threadIdx.x % TILE;
+      next_sum = row < end ? log_sums[rows_before + row] : T_INFINITY;
+      next_mean = row < end ? means[rows_before + row] : 0.0f;
+    };
+    fetch_queries(sight.first_query(block_first));
     for (int start = sight.first_query(block_first); start < end; start += TILE) {
-      __syncthreads();
-      if (threadIdx.x < TILE) {
-        const int row = start + threadIdx.x;
-        shift[threadIdx.x] = row < end ? log_sums[rows_before + row] * LOG2_E : T_INFINITY;
-        mean[threadIdx.x] = row < end ? means[rows_before + row] : 0.0f;
-      }
-      const bool spoilt = stage(MATRIX(q, q, h, end, depth), start, q_tile) |
-                          stage(MATRIX(dy, y, h, end, value_depth), start, dy_tile);
-      if (__syncthreads_or(spoilt)) {  // As in stage_both.
+      const Tile q_tile = q_tiles[turn], dy_tile = dy_tiles[turn];
+      float *const shift = shifts[turn], *const mean = row_means[turn];
+      if (threadIdx.x < TILE) shift[threadIdx.x] = next_sum * LOG2_E, mean[threadIdx.x] = next_mean;
+      if (__syncthreads_or(receive(q_tile) | receive(dy_tile))) {  // As in receive_both.
         if (threadIdx.x < TILE && (cleanse(q_tile[threadIdx.x]) | cleanse(dy_tile[threadIdx.x])))
           shift[threadIdx.x] = T_NAN;
         __syncthreads();
       }
+      turn ^= 1;
+      fetch_queries(start + TILE);
 #pragma unroll 1
       for (int at = 0; at < TILE && start + at < sight.end_query(first, 16); at += STEP) {
         if (start + at + STEP <= sight.first_query(first)) continue;

@@ -2,14 +2,15 @@
 // registers and meets the rows of another, a tile at a time, in shared memory.
 //
 // The host defines STORED, the arrays' type, and BITS, its size; WIDTH, the depth of a head rounded
-// up to a multiple of 32; and EXACT, which asks for float32 accuracy from three TF32 products. T is
-// float and V is 4.
+// up to a multiple of 32; PIECE, the values of a row that are aligned and can be copied as one; and
+// EXACT, which asks for float32 accuracy from three TF32 products. T is float and V is 4.
 
 constexpr int THREADS = 128;
-constexpr int OWNED = THREADS / 32 * 16;              // Rows that a block keeps in registers.
-constexpr int TILE = WIDTH * BITS <= 2048 ? 64 : 32;  // Rows that it stages at once.
-constexpr int STEP = 32;                              // Rows of a tile that a warp scores at once.
-constexpr int PITCH = WIDTH + 128 / BITS;             // Free of bank conflicts for both products.
+constexpr int OWNED = THREADS / 32 * 16;  // Rows that a block keeps in registers.
+// Rows that it stages at once. Four tiles must fit in 48 KiB: two in use and two on their way.
+constexpr int TILE = WIDTH * BITS <= 1024 ? 64 : WIDTH * BITS <= 2048 ? 32 : 16;
+constexpr int STEP = TILE < 32 ? TILE : 32;  // Rows of a tile that a warp scores at once.
+constexpr int PITCH = WIDTH + 128 / BITS;    // Free of bank conflicts for both products.
 constexpr int RUN = BITS / 8, RUNS = WIDTH / 4 / RUN;
 
 typedef STORED (*Tile)[PITCH];
@@ -95,23 +96,51 @@ DEVICE void write_rows(const Matrix& to, int first, const Rows& from) {
   }
 }
 
-// The whole block copies TILE rows into shared memory. True if this thread met a NaN or an
-// infinity: adding 1 to their exponent, which is all ones, carries into the sign.
-DEVICE bool stage(const Matrix& from, int first, Tile tile) {
-  constexpr int ACROSS = WIDTH / 4, COUNT = TILE * ACROSS / THREADS;
+// Calls visit(row, column) for this thread's pieces of a tile.
+template <class Visit>
+DEVICE void each_piece(Visit visit) {
+  constexpr unsigned ACROSS = WIDTH / PIECE;
+  EACH(i, TILE * ACROSS / THREADS) {
+    if (THREADS % ACROSS == 0) {  // The compiler then sees that all lie in one column.
+      visit(i * (THREADS / ACROSS) + threadIdx.x / ACROSS, threadIdx.x % ACROSS * PIECE);
+    } else {
+      visit((i * THREADS + threadIdx.x) / ACROSS, (i * THREADS + threadIdx.x) % ACROSS * PIECE);
+    }
+  }
+}
+
+#if PIECE * BITS == 128
+#define COPY_PIECE "cp.async.cg.shared.global [%0], [%1], 16, %2;"
+#else
+#define COPY_PIECE "cp.async.ca.shared.global [%0], [%1], 8, %2;"
+#endif
+
+// The whole block starts to copy TILE rows into shared memory, and does not wait for them.
+DEVICE void fetch(const Matrix& from, int first, Tile tile) {
+  each_piece([&](int row, int column) {
+    const bool inside = from.holds(first + row, column);
+    asm volatile(COPY_PIECE ::"r"(unsigned(__cvta_generic_to_shared(&tile[row][column]))),
+                 "l"(__cvta_generic_to_global(inside ? from.at(first + row, column) : from.data)),
+                 "r"(inside ? PIECE * BITS / 8 : 0)
+                 : "memory");
+  });
+}
+
+// Waits for this thread's pieces and prepares them for the tensor cores. True if it met a NaN or
+// an infinity: adding 1 to their exponent, which is all ones, carries into the sign.
+DEVICE bool receive(Tile tile) {
   constexpr unsigned SIGNS = BITS == 16 ? 0x80008000u : 0x80000000u;
-  Run<4> x[COUNT];
-  EACH(i, COUNT) {  // All loads come first, so that they are in flight together.
-    const int at = i * THREADS + threadIdx.x;
-    x[i] = read<4>(from, first + at / ACROSS, at % ACROSS * 4);
-  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
   unsigned carries = 0;
-  EACH(i, COUNT) {
-    const int at = i * THREADS + threadIdx.x;
-    EACH(k, BITS / 8) carries |= (x[i].word[k] & EXPONENTS) + (SIGNS - EXPONENTS);
-    EACH(k, 4) x[i].lane[k] = rounded(x[i].lane[k]);
-    *reinterpret_cast<Run<4>*>(&tile[at / ACROSS][at % ACROSS * 4]) = x[i];
-  }
+  each_piece([&](int row, int column) {
+    Run<PIECE>& staged = *reinterpret_cast<Run<PIECE>*>(&tile[row][column]);
+    Run<PIECE> x = staged;
+    EACH(k, PIECE * BITS / 32) carries |= (x.word[k] & EXPONENTS) + (SIGNS - EXPONENTS);
+    if (BITS == 32 && !EXACT) {
+      EACH(k, PIECE) x.lane[k] = rounded(x.lane[k]);
+      staged = x;
+    }
+  });
   return carries & SIGNS;
 }
 

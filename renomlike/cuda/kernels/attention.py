@@ -138,7 +138,7 @@ def accepts(problem: Problem) -> bool:
 
 @functools.cache
 def _kernel(
-    name: str, dtype: np.dtype, depth: int, tf32: bool | None, biased: bool, drops: bool
+    name: str, dtype: np.dtype, depth: int, unit: int, tf32: bool | None, biased: bool, drops: bool
 ) -> Any:
     macros = compiler.define(
         T="float",
@@ -146,6 +146,7 @@ def _kernel(
         STORED=dtype,
         BITS=8 * dtype.itemsize,
         WIDTH=compiler.blocks(depth, 32) * 32,
+        PIECE=math.gcd(unit, 16 // dtype.itemsize),
         EXACT=int(dtype.itemsize == 4 and not tf32),
         BIASED=int(biased),
         DROPS=int(drops),
@@ -169,8 +170,9 @@ def _launch(
     bias: CupyArray | None,
     *arrays: Memory,
 ) -> None:
-    variant = problem.dtype, problem.depth, config.tf32, bias is not None, how.dropout > 0
-    _kernel(name, *variant)(grid, (_THREADS,), (*arrays, *_call(problem, how, bias)))
+    sizes = problem.dtype, problem.depth, problem.depth_unit
+    kernel = _kernel(name, *sizes, config.tf32, bias is not None, how.dropout > 0)
+    kernel(grid, (_THREADS,), (*arrays, *_call(problem, how, bias)))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,7 +3,7 @@ def defined(**macros):
 
 
 def tiles(stored, width, exact=0, extras=0):
-    sizes = {"BITS": 32 if stored == "float" else 16, "WIDTH": width}
+    sizes = {"BITS": 32 if stored == "float" else 16, "WIDTH": width, "PIECE": 4}
     return defined(T="float", V=4, STORED=stored, EXACT=exact, BIASED=extras, DROPS=extras, **sizes)
 
 
