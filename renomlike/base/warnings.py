@@ -26,10 +26,14 @@ class GradientWarning(UserWarning):
     """
 
 
+def user_frame() -> tuple[FrameType, int]:
+    """The innermost frame outside the library, and its depth, with the caller's as 1."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PASSED_OVER):
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the innermost line outside the library. Python shows a text once for each line."""
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PASSED_OVER):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(message, category, stacklevel=user_frame()[1])

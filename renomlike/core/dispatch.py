@@ -17,7 +17,10 @@ DIFFERENTIABLE: dict[Any, Callable[..., Any]] = {}
 """Our version of each NumPy ufunc and function. Ops fill it as they are defined."""
 
 ON_DEVICE: dict[Any, Callable[..., Any]] = {}
-"""The comparisons and logical ufuncs, in versions for the GPU. They may give NotImplemented."""
+"""Calls that give plain values, in versions for the GPU. They may give NotImplemented.
+
+Those that are not ufuncs are used only in a captured step.
+"""
 
 RECOGNISERS: list[Callable[[np.ufunc], None]] = []
 """Each may enter a ufunc of a library that we do not import, when it is first called on a Node."""

@@ -99,6 +99,10 @@ class Members(Shared):
             if result is not NotImplemented:
                 return result
             detail = _listed(kwargs) or " with these arguments"
+        elif runtime.local.watch is not None and function in ON_DEVICE:
+            result = _attempt(ON_DEVICE[function], args, kwargs)
+            if result is not NotImplemented:
+                return result
         module = function.__module__.replace("numpy", "np", 1)
         return call_plain(f"{module}.{function.__name__}{detail}", function, args, kwargs)
 

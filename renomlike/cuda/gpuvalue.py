@@ -1,5 +1,6 @@
 """Device arrays outside the graph."""
 
+from collections.abc import Callable
 from numbers import Number
 from typing import Any
 
@@ -7,11 +8,19 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .. import config
+from ..base import trees
 from ..base.types import Array
 from . import products, runtime
 from .lowering import fusion
 from .runtime import cupy
 from .sharing import SharedValue
+
+_IN_CAPTURE = frozenset(
+    {np.concatenate, np.stack, np.hstack, np.vstack, np.where, np.clip, np.roll, np.flip, np.tile}
+    | {np.expand_dims, np.squeeze, np.broadcast_to, np.reshape, np.transpose, np.swapaxes}
+    | {np.cumsum, np.diff, np.zeros_like, np.ones_like, np.full_like}
+)
+"""Functions that a captured step, which cannot wait for a host copy, runs on the device."""
 
 
 def _raw(value: Any) -> Any:
@@ -21,6 +30,16 @@ def _raw(value: Any) -> Any:
     if type(value) is np.ndarray and value.dtype.kind in "biu":
         return runtime.upload(value)
     return get_gpu(value)._array if isinstance(value, GPUValue | np.ndarray) else value
+
+
+def _as_in_numpy(name: str) -> Callable[..., "GPUValue"]:
+    """A method that a captured step may expect of the integer array that it was called with."""
+
+    def method(self: "GPUValue", *args: Any, **kwargs: Any) -> "GPUValue":
+        return self._wrap(getattr(self._array, name)(*args, **kwargs))
+
+    method.__name__, method.__doc__ = name, f"A new GPUValue, as from ``ndarray.{name}``."
+    return method
 
 
 class GPUValue(SharedValue, NDArrayOperatorsMixin):
@@ -98,6 +117,8 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
     nbytes = property(lambda self: self._array.nbytes, doc="The size in bytes.")
     device_id = property(lambda self: self._array.device.id, doc="The GPU that holds it.")
     T = property(lambda self: self._view(self._array.T), doc="A view with the axes reversed.")
+    sum, mean, max, min = map(_as_in_numpy, ("sum", "mean", "max", "min"))
+    any, all, flatten = map(_as_in_numpy, ("any", "all", "flatten"))
 
     def new_array(self) -> np.ndarray:
         """A copy on the host."""
@@ -123,6 +144,10 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         """A writable copy."""
         return self._wrap(self._array.copy())
 
+    def astype(self, dtype: Any) -> "GPUValue":
+        """A writable copy with another element type."""
+        return self._wrap(self._array.astype(dtype))
+
     def empty_like_me(self) -> "GPUValue":
         """An uninitialised array of the same shape and type."""
         return self._wrap(cupy.empty(self.shape, self.dtype))
@@ -138,6 +163,10 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
     def reshape(self, *shape: Any) -> "GPUValue":
         """The same elements in another shape, sharing memory where the layout allows."""
         return self._view(self._array.reshape(*shape))
+
+    def ravel(self) -> "GPUValue":
+        """`reshape` to one axis."""
+        return self.reshape(-1)
 
     def transpose(self, *axis: Any) -> "GPUValue":
         """A view with the axes permuted."""
@@ -181,6 +210,17 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         out[...] = result
         return out
 
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if any(hasattr(kind, "get_gpu") for kind in types):
+            return NotImplemented
+        if runtime.local.watch is None or function not in _IN_CAPTURE:
+            return function._implementation(*args, **kwargs)
+        if function is np.where and len(args) == 1:
+            runtime.refuse_in_capture("asks where a mask is true")
+        args, kwargs = trees.map_leaves(_raw, (args, kwargs), (GPUValue, np.ndarray))
+        result = getattr(cupy, function.__name__)(*args, **kwargs)
+        return self._view(result) if result.data.mem is self._array.data.mem else self._wrap(result)
+
     def __getitem__(self, index: Any) -> "GPUValue":
         return self._view(self._array[_raw(index)])
 
@@ -198,6 +238,12 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
 
     def __float__(self) -> float:
         return float(self.new_array().item())
+
+    def __int__(self) -> int:
+        return int(self.new_array().item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.new_array().item(), spec) if spec else str(self)
 
     def __bool__(self) -> bool:
         return bool(self.new_array())

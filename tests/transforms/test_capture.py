@@ -3,6 +3,8 @@
 import collections
 import copy
 import dataclasses
+import math
+import pickle
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +13,7 @@ import numpy as np
 import pytest
 
 import renomlike as rm
+from renomlike.base import trees
 from renomlike.cuda.runtime import compiler, cupy
 
 from ..helpers import assert_close
@@ -333,3 +336,80 @@ def test_a_pinned_buffer_may_be_refilled_as_soon_as_the_call_returns(wrap, size)
         results.append(step(buffer))
         buffer[:] = -1
     assert [float(result) for result in results] == list(range(8))
+
+
+def energy(w, x):
+    return np.sum(np.tanh(x @ w) ** 2)
+
+
+LIKE_NUMPY = {
+    "grad": lambda x, t: rm.value_and_grad(energy)(x, x),
+    "jvp": lambda x, t: rm.jvp(np.tanh, (x,), (x,)),
+    "hessian": lambda x, t: rm.hessian(energy)(x[0], x),
+    "vmap": lambda x, t: rm.vmap(rm.grad(energy), in_axes=(None, 0))(x, x),
+    "accuracy": lambda x, t: (np.mean(x.argmax(1) == t), np.argmin(x, axis=0), t.max()),
+    "masked mean": lambda x, t: np.sum(x[0] * (t != 0).astype(np.float32)) / (t != 0).sum(),
+    "any": lambda x, t: ((x > 1).any(1) * 1.0, np.all(x > -1, axis=0) * 1.0, np.any(t > 2)),
+    "ids": lambda x, t: x[np.concatenate([np.zeros(1, int), np.where(t > 1, 0, t)[:-1]])],
+    "positions": lambda x, t: x * np.expand_dims(np.cumsum(np.clip(t, 0, 1)), 1),
+}
+
+
+@pytest.mark.parametrize("name", LIKE_NUMPY)
+def test_transforms_and_integer_arguments_act_as_on_numpy_arrays(name):
+    step = rm.capture(LIKE_NUMPY[name])
+    for _ in range(5):
+        x, t = np.random.randn(4, 4).astype(np.float32), np.random.permutation([0, 1, 2, 2])
+        with rm.cuda.use_cuda(False):
+            expected = LIKE_NUMPY[name](x, t)
+        for pair in zip(trees.leaves(step(x, t)), trees.leaves(expected), strict=True):
+            assert_close(*pair)
+    assert step._captured.misses == 0
+
+
+def test_numbers_and_names_select_the_graph():
+    step = rm.capture(lambda x, zero, names: x * math.copysign(len(names[0]), zero))
+    names = np.array(["ab"])
+    for zero, names[0] in [(0.0, "ab")] * 3 + [(-0.0, "ab")] * 3 + [(-0.0, "a")] * 3:
+        assert float(step(np.ones(1), zero, names)) == math.copysign(len(names[0]), zero)
+    assert step._captured.misses == 0
+
+
+@pytest.mark.parametrize("step", [lambda x: x + np.asarray(x), lambda x: np.eye(2).dot(x)])
+def test_reading_an_arguments_host_memory_is_named(step):
+    with pytest.warns(RuntimeWarning, match=r"NaN throughout.*np.asarray"):
+        rm.capture(step)(np.ones(2))
+
+
+class Agent(rm.Model):
+    def __init__(self):
+        self.layer = rm.Dense(2, (2,))
+        self.act, self.fast = rm.capture(self.forward), rm.capture(self.layer)
+
+    def forward(self, x):
+        return self.layer(x)
+
+    @rm.capture
+    def twice(self, x):
+        return 2 * self.layer(x)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_captured_method_uses_the_copys_weights(clone):
+    agent, x = Agent(), np.ones((1, 2))
+    for _ in range(3):
+        agent.act(x)
+    twin = clone(agent)
+    twin.layer.params.w.copy_from(np.full((2, 2), 3.0))
+    for each in [agent, twin] * 3:
+        for result in each.act(x), each.fast(x), each.twice(x) / 2:
+            assert_close(result, each.layer(x))
+
+
+def test_a_captured_function_inside_another_is_guarded():
+    scale = [1.0]
+    inner = rm.capture(lambda x: x * scale[0])
+    outer = rm.capture(lambda x: inner(x) + 1)
+    for scale[0] in [1.0] * 4 + [2.0] * 3:
+        assert float(outer(np.ones(1))) == scale[0] + 1
+    assert outer._captured.misses == 0

@@ -60,6 +60,11 @@ class Plain:
         return self.scale * number
 
 
+class Wrapped:
+    scale = 1.0
+    __mul__ = functools.partialmethod(lambda self, number: self.scale * number)
+
+
 def setting(value):
     return lambda holder: setattr(holder, "scale", value)
 
@@ -95,6 +100,7 @@ HOLDERS = {
         setting(int),
     ),
     "operator": (Plain, lambda h: h * 2, setting(2.0)),
+    "wrapped operator": (Wrapped, lambda h: h * 2, setting(2.0)),
     "module": (module, lambda h: h.scale, setting(2.0)),
     "arguments": (lambda: argparse.Namespace(scale=1.0), lambda h: h.scale, setting(2.0)),
     "type of a number": (Slotted, lambda h: h.scale, setting(1)),

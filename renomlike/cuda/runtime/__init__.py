@@ -4,17 +4,16 @@ import ctypes
 import functools
 import importlib.util
 import math
-import os
 import sys
 import threading
 from collections.abc import Callable, Hashable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ...base.layout import Order, Shape, dense_strides
 from ...base.types import CupyArray
+from ...base.warnings import user_frame
 from . import cache
 
 T = TypeVar("T")
@@ -24,7 +23,6 @@ FOR_BFLOAT16 = (
     'bfloat16 needs compute capability 8.0, so on an older card use rm.autocast("float16") with '
     "rm.LossScaler"
 )
-_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 
 
 class _LazyCupy:
@@ -130,10 +128,7 @@ def load_library(name: str) -> ctypes.CDLL:
 
 def user_line() -> str:
     """``file:line`` of the innermost caller outside this library and NumPy."""
-    frame = sys._getframe(1)
-    ours = (_PACKAGE, os.path.dirname(np.__file__) + os.sep)
-    while frame.f_back and frame.f_code.co_filename.startswith(ours):
-        frame = frame.f_back
+    frame, _ = user_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 

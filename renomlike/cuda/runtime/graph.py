@@ -11,12 +11,28 @@ import numpy as np
 
 from ...base.dtypes import is_float
 from ...base.types import Array
+from ...base.warnings import warn
 from .. import runtime
 from ..lowering import fusion
 from . import cupy
 
 T = TypeVar("T")
 _TRAINING_FLAGS = attrgetter("_auto_update", "auto_update", "prevent_update", "weight_decay")
+
+
+def _only_nan(values: np.ndarray) -> bool:
+    return bool(values.size and np.isnan(values).all())
+
+
+def check_host_array(array: np.ndarray) -> None:
+    """Warn of one that seems to be made from the host memory of a Node on the device."""
+    if array.size > 1 and array.dtype.kind in "fc" and _only_nan(array[array != 0]):
+        warn(
+            f"capture: a host array {array.shape} is NaN throughout. A step's arrays are on the "
+            "GPU, where np.asarray(x), plain.dot(x) and SciPy cannot read them; use NumPy's "
+            "functions or rm.sparse_matmul, or do that outside the step",
+            RuntimeWarning,
+        )
 
 
 class Watch:
@@ -54,6 +70,7 @@ class Watch:
         self.guards[id(owner), read] = owner, read
 
     def constant(self, array: np.ndarray) -> Array:
+        check_host_array(array)
         digest = hashlib.sha256(array.tobytes()).digest()
         self.uploads[digest] = f"{runtime.user_line()} uses a host array {array.shape}"
         return self.outside(lambda: runtime.upload(array))

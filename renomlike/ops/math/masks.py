@@ -53,5 +53,14 @@ def _compare(test: np.ufunc, *inputs: Any) -> Any:
     return mirrored.compare(test, inputs) if may_wait else truth(test, *inputs)
 
 
+def _any(a: Node, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return np.sum(a != 0, axis, keepdims=keepdims) > 0
+
+
+def _all(a: Node, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return ~_any(a == 0, axis, keepdims=keepdims)
+
+
+dispatch.ON_DEVICE.update({np.any: _any, np.all: _all})
 for _test in map(vars(np).__getitem__, f"{_TESTS} {_LOGIC}".split()):
     dispatch.ON_DEVICE[_test] = functools.partial(_compare, _test)

@@ -6,10 +6,13 @@ watches it. The next call is recorded (`runs`). If it changed none of that state
 `transcript` equals the first, later calls only fill the inputs and launch the graph.
 """
 
+import contextlib
 import functools
+import pkgutil
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from types import FunctionType, MethodType
+from typing import Any, TypeVar, cast
 
 from ... import config
 from ...base import trees
@@ -49,8 +52,6 @@ class _Captured:
         misses: How many calls in a row could not use a graph.
         credit: How many attempts at a graph it can afford.
     """
-
-    _guarded_in_capture = ()
 
     def __init__(self, step: Callable[..., Any], max_graphs: int) -> None:
         self.step, self.max_graphs = step, max_graphs
@@ -195,6 +196,35 @@ class _Captured:
         del self.entries[: -self.max_graphs]
 
 
+class _Function:
+    """What `capture` returns. A copy or a pickle takes the step along, but not the graphs."""
+
+    __wrapped__: Callable[..., Any]
+    _guarded_in_capture = ("__wrapped__",)
+
+    def __init__(self, step: Callable[..., Any], max_graphs: int) -> None:
+        functools.update_wrapper(self, step, updated=())
+        self._captured = _Captured(step, max_graphs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Interceptors, such as the profiler, need to see the ops run.
+        if not runtime.active or runtime.local.watch or modes.current.interceptors:
+            return self.__wrapped__(*args, **kwargs)
+        with self._captured.lock:
+            return self._captured((args, kwargs))
+
+    def __get__(self, owner: object, kind: type | None = None) -> Callable[..., Any]:
+        return self if owner is None else MethodType(self, owner)
+
+    def __reduce__(self) -> Any:
+        step = self.__wrapped__
+        if isinstance(step, FunctionType):
+            with contextlib.suppress(AttributeError, ImportError, ValueError):
+                if pkgutil.resolve_name(f"{step.__module__}:{step.__qualname__}") is self:
+                    return step.__qualname__  # It has taken the step's name, as a decorator.
+        return capture, (step, self._captured.max_graphs)
+
+
 def capture(step: F, max_graphs: int = 8) -> F:
     """Make a function replay as one CUDA graph, which removes nearly all of its host time.
 
@@ -229,17 +259,4 @@ def capture(step: F, max_graphs: int = 8) -> F:
         raise TypeError(f"capture: step must be a function, not {type(step).__name__}")
     if not (isinstance(max_graphs, int) and max_graphs >= 1):
         raise ValueError(f"capture: max_graphs must be a whole number from 1, not {max_graphs!r}")
-    if not has_cuda():
-        return step
-    captured = _Captured(step, max_graphs)
-
-    @functools.wraps(step, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
-        # Interceptors, such as the profiler, need to see the ops run.
-        if not runtime.active or runtime.local.watch or modes.current.interceptors:
-            return step(*args, **kwargs)
-        with captured.lock:
-            return captured((args, kwargs))
-
-    call._captured = captured  # type: ignore[attr-defined]
-    return call  # type: ignore[return-value]
+    return cast(F, _Function(step, max_graphs)) if has_cuda() else step

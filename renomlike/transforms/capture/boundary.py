@@ -16,15 +16,22 @@ from ...core.inputs import as_constant
 from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.lowering import fusion
-from ...cuda.runtime.graph import copy_into
+from ...cuda.runtime.graph import check_host_array, copy_into
 
 DATA = np.ndarray, np.floating, GPUValue
 _DIRECT_BYTES = 1 << 16  # The driver queues a copy up to this size without waiting.
 
 
+def is_data(value: Any) -> bool:
+    """Whether it goes through a buffer. Arrays of names, dates or objects stay on the host."""
+    if isinstance(value, Node):
+        return not isinstance(value, Variable)
+    return isinstance(value, DATA) and value.dtype.kind not in "OUSTMm"
+
+
 def describe(data: list[Any], others: list[Any], value: Any) -> Any:
     """What a graph depends on in an argument. It is appended to ``data`` or to ``others``."""
-    if isinstance(value, DATA) and not isinstance(value, Variable):
+    if is_data(value):
         data.append(value)
         if not isinstance(value, Node):
             array = value._array if isinstance(value, GPUValue) else value
@@ -38,11 +45,11 @@ def describe(data: list[Any], others: list[Any], value: Any) -> Any:
     others.append(value)
     if type(value).__hash__ is None or hasattr(value, "shape"):  # The guard reads what is in it.
         return id(value)  # Whoever keeps this also keeps ``others``, so the id is not reused.
-    return type(value), value
+    return type(value), repr(value) if isinstance(value, float | complex) else value  # -0.0, NaN
 
 
 def replace_data(tree: Any, replace: Callable[[Any], Any]) -> Any:
-    return trees.map_leaves(lambda x: x if isinstance(x, Variable) else replace(x), tree, DATA)
+    return trees.map_leaves(lambda x: replace(x) if is_data(x) else x, tree, DATA)
 
 
 def _on_host(value: Any) -> np.ndarray:
@@ -117,6 +124,8 @@ def check_result(result: Any, differentiated: bool) -> None:
                 f"capture: the step returns a {type(leaf).__name__}, which a replay cannot "
                 "refresh; return Nodes or GPUValues, alone or in lists, tuples and dicts"
             )
+        if type(leaf) is np.ndarray:
+            check_host_array(leaf)
         if isinstance(leaf, Node) and leaf._record.inputs and not differentiated:
             raise TypeError(
                 "capture: the step returns a Node with history, which a replay cannot keep; call "

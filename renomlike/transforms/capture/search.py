@@ -89,6 +89,12 @@ def _function_in(member: Any) -> FunctionType | None:
     return _function_in(vars(member).get("__wrapped__")) or member
 
 
+def _is_hidden_special(name: str, member: Any) -> bool:
+    is_native = isinstance(member, types.GetSetDescriptorType | types.MemberDescriptorType)
+    is_special = name.startswith("__") and name.endswith("__") and not is_native
+    return is_special and _function_in(member) is None and _may_be_called(member)
+
+
 class _Members:
     """What a class defines or inherits.
 
@@ -309,8 +315,11 @@ class Search:
             self._follow(kind.__name__, [methods[key] for key in ours & ran])
         self.idle += [methods[key].__code__ for key in methods.keys() - ours - ran]
 
+        # Python calls special methods without naming them, and a decorator may hide their code.
+        hidden = {key for key, member in vars(kind).items() if _is_hidden_special(key, member)}
+
         def named(keys: set[str]) -> set[str]:
-            return keys & self._names | keys & self._our_names | keys & ran
+            return keys & self._names | keys & self._our_names | keys & (ran | hidden)
 
         keys = vars(kind).keys() - ours
         self._namespace(f"{kind.__name__}.", places.class_attribute, kind, keys, named)
