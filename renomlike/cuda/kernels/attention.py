@@ -17,9 +17,12 @@ from ...base.dtypes import FLOAT32
 from ...base.layout import Shape
 from ...base.types import CupyArray, Memory
 from ...base.weighting import Weighting
+from ...expr.graph import Stored
 from .. import runtime
-from ..lowering.pending import Buffer, Pending, form
+from ..lowering import fusion
+from ..lowering.pending import Buffer, Form, Pending, form, locate
 from ..runtime import compiler, cupy
+from ..types import Value
 from . import sums
 
 STEPS_FIRST = (0, 2, 1, 3)  # In this order, joining the heads again moves nothing.
@@ -93,10 +96,26 @@ class Problem:
 
 
 @functools.lru_cache(maxsize=1024)
-def separate(layouts: tuple[tuple[Shape, Shape], ...], dtype: np.dtype) -> Problem:
-    """For q, k and v with these shapes and strides, and a result of (N, heads, T, depth)."""
-    places = [Place(s, tuple(n // dtype.itemsize for n in strides)) for s, strides in layouts]
-    return Problem(places, dtype, None)
+def _is_readable(x: Stored) -> bool:
+    *outer, inner = x.steps
+    is_dense = type(x) is Form and x.order[3] == 3
+    is_aligned = x.aligned and math.gcd(*outer) * x.dtype.itemsize % 16 == 0
+    return inner == 1 and min(outer) > 0 and (is_dense or is_aligned)
+
+
+def located(x: Value) -> tuple[Stored, Memory]:
+    """The layout and address of q, k or v; those of a copy if the kernels cannot read it there."""
+    place = locate(x)
+    if place and _is_readable(place[0]):
+        return place
+    copy = fusion.buffer(x, STEPS_FIRST)
+    return copy.form, copy.memory
+
+
+@functools.lru_cache(maxsize=1024)
+def separate(*qkv: Stored) -> Problem:
+    """For q, k and v in these layouts, and a result of (N, heads, T, depth)."""
+    return Problem([Place(x.shape, x.steps) for x in qkv], qkv[0].dtype, None)
 
 
 @functools.lru_cache(maxsize=1024)

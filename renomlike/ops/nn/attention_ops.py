@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from ... import config
-from ...base.layout import Shape
 from ...base.types import Array, CupyArray, Memory
 from ...base.weighting import Weighting
 from ...core import Op, arrays
@@ -139,17 +138,6 @@ class _Formula:
         ]
 
 
-def _located(x: Value) -> tuple[Memory, tuple[Shape, Shape]]:
-    """The memory, shape and strides of x; those of a copy if the kernels cannot read it there."""
-    if type(x) is Buffer and x.form.order[3] == 3 and not x.form.flipped:
-        return x.memory, (x.shape, x.form.strides)
-    x = fusion.force(x)
-    *outer, inner = x.strides
-    if inner != x.itemsize or min(outer) <= 0 or math.gcd(x.data.ptr, *outer) % 16:
-        x = fusion.dense(x, STEPS_FIRST)
-    return x.data, (x.shape, x.strides)
-
-
 def _in_float32(bias: Value | None) -> Value | None:
     return None if bias is None else fusion.dense(fusion.widened(bias))
 
@@ -182,8 +170,8 @@ class Attention(Op):
     @staticmethod
     def _lay_out(inputs: Sequence[Value], heads: Heads) -> tuple[Sequence[Memory], Problem]:
         """For the kernels: the memory that holds q, k and v, and where these lie in it."""
-        memory, layouts = zip(*map(_located, inputs), strict=True)
-        return memory, fused.separate(layouts, inputs[0].dtype)
+        layouts, memory = zip(*map(fused.located, inputs), strict=True)
+        return memory, fused.separate(*layouts)
 
     @classmethod
     def _operands(cls, inputs: Sequence[Array], heads: Heads) -> tuple[Array, Array, Array, Array]:
