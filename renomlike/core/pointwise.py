@@ -11,7 +11,6 @@ from ..base.dtypes import FLOAT16, FLOAT32, promote
 from ..base.layout import Shape
 from ..base.types import Array
 from ..cpu import fused
-from ..cpu.fused import SMALL
 from ..cuda.lowering import fusion
 from ..expr import trace
 from . import modes
@@ -48,6 +47,7 @@ class Pointwise(Op):
     _lazy = True
     _takes_numbers = _needs_all = True
     _compiles: ClassVar[bool] = False  # Not a user's formula, which may read anything on the CPU.
+    _large: ClassVar[int] = 8192  # Elements from which a compiled loop makes up for its planning.
 
     def __init_subclass__(cls, ufunc: np.ufunc | None = None) -> None:
         super().__init_subclass__(ufunc)
@@ -67,8 +67,8 @@ class Pointwise(Op):
     @classmethod
     def _oper_cpu(cls, *values: Any, **options: Any) -> Any:
         try:
-            for x in values:  # `fused.is_small`, without the call.
-                if type(x) is ndarray and (x.size >= SMALL or x.itemsize == 2):
+            for x in values:
+                if type(x) is ndarray and (x.size >= cls._large or x.itemsize == 2):
                     break
             else:
                 return cls.forward(np, *values, **options) if options else cls.forward(np, *values)

@@ -42,7 +42,7 @@ def _density(xp: Any, x: Array) -> Array:
 
 
 class NormalCdf(Pointwise):
-    reads = ("x",)
+    reads, _large = ("x",), 1024
 
     @staticmethod
     def forward(xp: Any, x: Array) -> Array:
@@ -78,7 +78,7 @@ class gelu(Pointwise):
         0.8413
     """
 
-    reads = ("x",)
+    reads, _large = ("x",), 1024
 
     def __new__(cls, x: Any, approximate: bool = False) -> Any:
         if not isinstance(approximate, bool | np.bool_):
