@@ -153,6 +153,8 @@ def call_plain(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> A
     if function in SHAPE_ONLY:
         args, kwargs = trees.map_leaves(np.asarray, (args, kwargs), Storage)
         return function(*args, **kwargs)
+    if function is np.zeros_like and len(args) == 1 and not kwargs and args[0]._device is not None:
+        return np.zeros(args[0].shape, args[0].dtype).view(LikeArray)  # It touches no memory.
     if function in _LIKE and args:  # Of the first argument only the shape counts.
         args = (np.asarray(args[0]).view(LikeArray), *args[1:])
     out = kwargs.get("out")

@@ -15,6 +15,8 @@ from . import arrays, modes
 from .node import Node, constant
 from .storage import DetachedArray
 
+_WORTH_READING = 1 << 12  # Elements.
+
 
 def common_dtype(inputs: tuple) -> np.dtype:
     """The type that holds all the Nodes. Plain values have no say, so they promote nothing."""
@@ -45,12 +47,23 @@ def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
             return fusion.cast(flags, real_of(dtype))
         if on_gpu and arrays.is_number(value):
             return fusion.cast(fusion.full((), value, real_of(dtype)), dtype)
-    if on_gpu and isinstance(value, np.ndarray) and value.dtype == bool and not np.ma.isMA(value):
-        return fusion.cast(runtime.upload(value), real_of(dtype))  # A quarter of the bytes.
+    if on_gpu and isinstance(value, np.ndarray) and not np.ma.isMA(value):
+        if value.size >= _WORTH_READING and _is_zero(value):
+            return fusion.full(value.shape, 0, real_of(dtype))
+        if value.dtype == bool:
+            return fusion.cast(runtime.upload(value), real_of(dtype))  # A quarter of the bytes.
     array = arrays.as_floats(name, value, promote(dtype, FLOAT32))
     if on_gpu:
         return fusion.cast(runtime.upload(array), array.dtype if array.dtype.kind == "c" else dtype)
     return array
+
+
+def _is_zero(array: np.ndarray) -> bool:
+    """Whether floats hold no set bit, as from ``np.zeros``. To look is quicker than to upload."""
+    if array.dtype.kind != "f" or not array.flags.c_contiguous:
+        return False
+    data = np.asarray(array).reshape(-1).view(np.uint8)
+    return not (data[: 1 << 12].any() or data.max())
 
 
 def holds_nodes(value: Any) -> bool:

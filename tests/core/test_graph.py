@@ -93,10 +93,11 @@ def test_intermediates_that_the_user_holds_have_gradients(device, size):
     assert len(grads.variables) == 3  # With the root; the intermediates that nobody holds are gone.
 
 
-def test_values_that_backward_does_not_read_are_freed_at_once():
+@pytest.mark.parametrize("use", [lambda h: h + 1, lambda h: 2 * h - h, lambda h: h / 1])
+def test_values_that_backward_does_not_read_are_freed_at_once(use):
     x = rm.Variable(np.ones(20_000))
     h = x + 1
-    memory, y = weakref.ref(h._host), rm.sum(h + 1)
+    memory, y = weakref.ref(h._host), rm.sum(use(h))
     del h
     assert memory() is None
     assert_close(y.grad().get(x), np.ones(20_000))

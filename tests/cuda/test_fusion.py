@@ -136,3 +136,13 @@ def test_replayed_convolutions_follow_new_values():
     with rm.config.using(precision=np.float64):
         assert_close(train(True), train(False), 1e-9)
     assert any(replay._replays().graphs.values())
+
+
+def test_host_zeros_are_not_uploaded_unless_they_were_written_to(monkeypatch):
+    x = rm.Node(np.ones((64, 80))).to_gpu()
+    zeros, upload, uploads = np.zeros_like(x), runtime.upload, []
+    monkeypatch.setattr(runtime, "upload", lambda array: uploads.append(array) or upload(array))
+    assert_close(zeros + x, np.ones(x.shape))
+    assert not uploads
+    zeros[-1, -1] = 2
+    assert_close(zeros + x, np.asarray(zeros) + 1)

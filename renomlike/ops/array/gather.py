@@ -25,7 +25,7 @@ from ...cuda.kernels import axis as device
 from ...cuda.lowering import assembly
 from ..math.arithmetic import Add
 from ..operands import around, operand
-from .shape import Concatenate, Move, Rearranging, Reshape
+from .shape import Concatenate, Move, Rearranging, Reshape, broadcast_to, reshape
 
 
 class Gather(Move):
@@ -169,7 +169,13 @@ def _picks(function: Any, a: Any, argument: Any, axis: int | None) -> Node:
 
 @implements(np.repeat)
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Node:
-    return _picks(np.repeat, np.atleast_1d(operand(a)), repeats, axis)
+    a = np.ravel(operand(a)) if axis is None else np.atleast_1d(operand(a))
+    if not isinstance(repeats, int | np.integer) or repeats < 0:
+        return _picks(np.repeat, a, repeats, axis)
+    axis = normalize_axis_index(axis or 0, a.ndim, "repeat")
+    before, n, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
+    copies = broadcast_to(reshape(a, (*before, n, 1, *after)), (*before, n, int(repeats), *after))
+    return reshape(copies, (*before, n * int(repeats), *after))
 
 
 @implements(np.delete)

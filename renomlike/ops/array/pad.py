@@ -47,6 +47,22 @@ def _odd_margin(x: Array, axis: int, width: int, mode: str, option: Any) -> Arra
     return margin[along(axis, slice(margin.shape[axis] - width, None))]
 
 
+def _with_copies(x: Array, axis: int, before: int, after: int, mode: Any) -> Array:
+    """Padded with its own elements: by slices, which fuse, unless a margin is wider than x."""
+    n, skipped = x.shape[axis], int(mode == "reflect")
+    if max(before, after) > n - skipped:
+        return take(x, np.pad(np.arange(n), (before, after), mode), axis)
+    if mode == "wrap":
+        margins = [x[along(axis, part)] for part in (slice(n - before, n), slice(after))]
+    elif mode == "edge":
+        edges = (x[along(axis, slice(1))], before), (x[along(axis, slice(n - 1, n))], after)
+        margins = [_margin(x, axis, width, mode, edge) for edge, width in edges]
+    else:
+        parts = slice(skipped, skipped + before), slice(n - skipped - after, n - skipped)
+        margins = [np.flip(x[along(axis, part)], axis) for part in parts]
+    return np.concatenate([margins[0], x, margins[1]], axis)
+
+
 @implements(np.pad)
 def pad(array: Array, pad_width: ArrayLike | dict, mode: Any = "constant", **options: Any) -> Array:
     if isinstance(pad_width, dict):
@@ -68,7 +84,7 @@ def pad(array: Array, pad_width: ArrayLike | dict, mode: Any = "constant", **opt
     given = np.broadcast_to(operand(default if option is None else option), (array.ndim, 2))
     for axis, (before, after) in enumerate(pairs):
         if copies and (before or after):
-            array = take(array, np.pad(np.arange(array.shape[axis]), (before, after), mode), axis)
+            array = _with_copies(array, axis, before, after, mode)
         elif before or after:
             margin = _odd_margin if odd else _margin
             first = margin(array, axis, before, mode, given[axis, 0])

@@ -193,8 +193,8 @@ def cross(
     if a.shape[-1] == b.shape[-1] == 2:
         return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
     a, b = (x if x.shape[-1] == 3 else np.insert(x, 2, 0, -1) for x in (a, b))
-    second, third = (..., [1, 2, 0]), (..., [2, 0, 1])
-    return np.moveaxis(a[second] * b[third] - a[third] * b[second], -1, axisc)
+    turned = a * np.roll(b, -1, -1) - np.roll(a, -1, -1) * b
+    return np.moveaxis(np.roll(turned, -1, -1), -1, axisc)
 
 
 implements(np.linalg.cross)(lambda x1, x2, *, axis=-1: cross(x1, x2, axis=axis))

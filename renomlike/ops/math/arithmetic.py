@@ -1,6 +1,7 @@
 """Python's operators, and choosing between values."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,10 @@ class Multiply(Holomorphic, ufunc=np.multiply):
     def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
         return (lambda: dy * b), (lambda: dy * a)
 
+    @classmethod
+    def _unread(cls, count: int, constants: tuple[int, ...]) -> Iterable[int]:
+        return 0, *(3 - position for position in constants)  # Only the other's gradient reads one.
+
 
 class Divide(Holomorphic, ufunc=np.divide):
     reads = ("a", "b")
@@ -73,6 +78,10 @@ class Divide(Holomorphic, ufunc=np.divide):
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
         return (lambda: dy / b), (lambda: -(dy / b) * (a / b))
+
+    @classmethod
+    def _unread(cls, count: int, constants: tuple[int, ...]) -> Iterable[int]:
+        return (0, 1) if 2 in constants else (0,)
 
 
 class Negative(Holomorphic, ufunc=np.negative):
