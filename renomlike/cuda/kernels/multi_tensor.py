@@ -265,4 +265,4 @@ def _through_cast(value: CupyArray) -> CupyArray:
         ready = getattr(source, "shape", None) == value.shape and not fusion.is_waiting(source)
         if ready and is_float(source.dtype) and source.dtype.itemsize < value.dtype.itemsize:
             return source
-    return fusion.settle(value) if fusion.is_waiting(value) else value
+    return fusion.settle(value) if type(value) is Pending and value.array is None else value
