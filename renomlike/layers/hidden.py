@@ -4,7 +4,7 @@ import dis
 import gc
 from collections import deque
 from itertools import islice
-from types import FunctionType, ModuleType
+from types import FunctionType, MemberDescriptorType, ModuleType
 
 from ..core import Grads, Node, Variable
 from . import tree, weights
@@ -37,8 +37,19 @@ def _referents(value: object, held: set[int]) -> list[object]:
     return [] if held.intersection(map(id, found)) else found
 
 
+def _attributes(model: tree.Branch) -> dict[str, object]:
+    """A model's attributes, with its slots and what its classes hold for it."""
+    declared = {
+        name: getattr(model, name, None)
+        for kind in type(model).__mro__
+        for name, value in vars(kind).items()
+        if isinstance(value, tree.Branch | Variable | MemberDescriptorType)
+    }
+    return {"forward": getattr(type(model), "forward", None)} | declared | vars(model)
+
+
 def find(root: tree.Branch) -> list[tuple[str, tree.Branch | Variable]]:
-    """Layers and trained Variables in plain objects and functions, each with its attribute."""
+    """Layers and trained Variables in objects, classes and functions, each with its attribute."""
     entries = tree.entries(root)
     found: list[tuple[str, tree.Branch | Variable]] = []
     held = {id(model) for _, model, _ in entries}
@@ -47,7 +58,7 @@ def find(root: tree.Branch) -> list[tuple[str, tree.Branch | Variable]]:
     queue = deque(
         (tree.dotted((*path[1:], name)), value, 0)
         for path, model, _ in entries
-        for name, value in vars(model).items()
+        for name, value in _attributes(model).items()
     )
     most = len(seen) + len(queue) + _MOST_OBJECTS
     while queue and len(seen) < most:

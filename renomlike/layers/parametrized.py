@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.warnings import warn
 from ..core import Node, Variable, dispatch
 from .initializers import GlorotNormal
 from .model import Model
@@ -83,6 +84,13 @@ class Parametrized(Model):
             else:
                 self._check_sizes()
                 self.weight_initiallize(tuple(lengths))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        stray = name[0] != "_" and self._built_in and not hasattr(type(self), name)
+        if stray and f"_{name}" in vars(self):
+            kind = type(self).__name__
+            warn(f"{kind}: assigning {name} changes nothing; give it to {kind}(...) instead")
+        super().__setattr__(name, value)
 
     def weight_initiallize(self, input_size: Shape) -> None:
         """Fill ``params`` for samples of this shape. The name is spelt as in ReNom."""

@@ -185,6 +185,23 @@ def test_a_save_names_the_weights_that_it_misses(tmp_path):
         model.save(tmp_path / "f"), model[0].save(tmp_path / "f")
 
 
+def test_so_it_does_for_those_of_a_class_a_slot_or_a_closure(tmp_path):
+    gain = rm.Variable(1.0)
+
+    class Scaled(rm.Model):
+        __slots__ = ("offset",)
+        shared = rm.Variable(2.0)
+
+        def forward(self, x):
+            return x * gain * self.shared + self.offset
+
+    model = Scaled()
+    model.offset = rm.Variable(3.0)
+    with pytest.warns(UserWarning, match="reaches a Variable that is not saved") as caught:
+        model.save(tmp_path / "f")
+    assert {str(w.message).split()[1] for w in caught} == {"forward", "offset", "shared"}
+
+
 def test_layers_that_are_outside_on_purpose_are_quiet():
     class Calls(rm.Model):
         def __init__(self, function):
@@ -234,6 +251,13 @@ def test_a_layers_rate_can_be_assigned(device):
     model[0].dropout_ratio, model[1].momentum = 0, 0.5
     step(model)
     assert_close(model[1]._mov_mean, X.mean(0, keepdims=True) / 2)
+
+
+def test_assigning_another_of_its_arguments_is_loud():
+    with pytest.warns(UserWarning, match="Conv2d: assigning stride changes nothing"):
+        rm.Conv2d().stride = 2
+    with warnings.catch_warnings(action="error"):
+        rm.Conv2d().label = type("Mine", (rm.Conv2d,), {})().stride = 2
 
 
 @pytest.mark.parametrize("recorded", [False, True])
