@@ -28,7 +28,7 @@ def _fault_in(value: Any) -> str | None:
         return min(filter(None, map(_fault_in, value)), key=(_NAN, _INFINITY).index, default=None)
     if not (hasattr(value, "dtype") or isinstance(value, float)):  # A hook's other arguments.
         return None
-    array = raw_of(value, FLOAT64)
+    array: Any = raw_of(value, FLOAT64)
     if runtime.on_device(array) and array.ndim and array.size:
         runtime.refuse_in_capture("runs inside rm.debug_nan")
         # This sum is NaN, infinite or 0, and reading a pending value leaves it pending.

@@ -9,7 +9,7 @@ import numpy as np
 from ...base import layout
 from ...base.dtypes import FLOAT32, FLOAT64, promote
 from ...base.layout import Shape
-from ...expr.trace import Symbol
+from ...base.types import Array
 from .. import runtime
 from ..lowering import fusion
 from ..lowering.fusion import Source
@@ -131,7 +131,7 @@ def _class_numbers() -> dict[tuple[Shape, np.dtype], Value]:
     return {}
 
 
-def _error(*operands: Symbol) -> Symbol:
+def _error(*operands: Array) -> Array:
     x, shift, log_sum, label, scale, dy, number, right, wrong = operands
     share = np.exp(np.where(x == shift, 0, x - shift) - log_sum)
     return np.where(label < 0, 0, scale * dy * (share - np.where(label == number, right, wrong)))
