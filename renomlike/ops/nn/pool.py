@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ...base.layout import Shape
-from ...base.types import Array
 from ...base.window import Window
-from ...core import Node, Pointwise
+from ...core import Node
 from ...core.interception import interceptable
 from ..array.shape import reshape
+from ..math.elementwise import Length
 from ..math.reduce import mean
 from ..operands import shape_of
 from .norm import as_node
@@ -48,20 +48,6 @@ def _checked_shape(name: str, shape: Shape, rank: int | None) -> Shape:
     if 0 in shape[2:]:
         raise ValueError(f"{name}: x is {shape}, which has no pixels; pass a larger image")
     return shape
-
-
-class Root(Pointwise):
-    """A square root whose gradient at 0 is 0."""
-
-    reads = ("y",)
-
-    @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
-        return xp.sqrt(x)
-
-    @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
-        return (lambda: dy * (y != 0) / (2 * y + (y == 0)),)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
@@ -102,7 +88,7 @@ def pool(
         x = as_node(x)
         x = x.astype(np.float32) if x.itemsize == 2 else x  # Squares overflow in 16 bits.
         squares = AveragePool.apply(x * x, call=Pooling("average", window, shape, pooled))
-        return Root(squares * math.prod(window.kernel))
+        return Length.apply(squares * math.prod(window.kernel))
     call = Pooling(mode, window, shape, pooled)
     y = (MaxPool if mode == "max" else AveragePool).apply(x, call=call)
     y._pooling = call
