@@ -26,6 +26,7 @@ Formula = Callable[..., Any]
 SMALL = 1024  # Elements in each operand, below which planning takes longer than NumPy does.
 _FEW_TERMS = 64  # So many can be added in 32 bits.
 _SHORT, _LONG, _LONGER = 13, 64, 512  # Lengths of the innermost loop.
+_BUFFERED = 8192  # NumPy copies shorter ones to a buffer first, which halves its speed.
 _QUICK_IN_NUMPY = {"add", "subtract", "multiply", "divide", "negative", "square", "absolute"}
 _QUICK_IN_NUMPY |= {"positive"}
 _EXACT_IN_NUMPY = {"exp", "expm1", "log", "log1p", "tanh", "sqrt"}
@@ -142,7 +143,8 @@ def _plan(
     if fold == "max" and not body.steps and length >= _LONGER:
         return None
     if fold is None and len(body.steps) <= 1:
-        quick = _EXACT_IN_NUMPY | (_QUICK_IN_NUMPY if length >= _LONG else set())
+        least = _LONG if math.prod(shape) < 16 * _BUFFERED else _BUFFERED
+        quick = _EXACT_IN_NUMPY | (_QUICK_IN_NUMPY if length >= least else set())
         if quick.issuperset(body.steps):
             return None
 
