@@ -9,7 +9,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .. import config
 from ..base import trees
-from ..base.types import Array
+from ..base.types import Array, CupyArray
 from . import products, runtime
 from .lowering import fusion
 from .runtime import cupy
@@ -83,7 +83,7 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
             self._array = uploaded.copy() if runtime.capturing() else uploaded
 
     @property
-    def _array(self) -> Array:
+    def _array(self) -> CupyArray:
         """The CuPy array: the one way in."""
         if runtime.local.watch is not None:
             runtime.local.watch.uses(self)

@@ -73,7 +73,7 @@ def forward(op: type, y: Any, inputs: Sequence[Any], options: dict[str, Any]) ->
 
 def backward(node: Any) -> Cost:
     """``dy`` and the saved values are read once, and each gradient is written once."""
-    op, record = type(node), node._record
+    op, record = node.__class__, node._record
     if record.saved is None:
         return Cost(0, _bytes([node, *record.edges]))
     (y, *inputs), options = record.saved, record.options

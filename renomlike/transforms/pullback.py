@@ -71,7 +71,7 @@ class Pullback:
 
     def _fresh(self, value: Any) -> Node:
         """A new vertex, so that other ways to the same value do not count."""
-        x = as_array(self.name, value)
+        x: Any = as_array(self.name, value)
         if not is_inexact(x.dtype):
             raise TypeError(
                 f"{self.name}: cannot differentiate with respect to {x.dtype} values; pass floats, "

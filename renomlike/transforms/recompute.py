@@ -37,7 +37,7 @@ def _sample(node: Node) -> Any:
 def _watch_for_writes(leaf: Node) -> Callable[[], bool]:
     """A test of whether the leaf still has the values that it has now."""
     raw = leaf._value_at_hand()
-    box = leaf._lend(raw)
+    box: Any = leaf._lend(raw)
     return (lambda: leaf._device is raw) if box is raw else (lambda: box.array is raw)
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ...base.dtypes import is_float
-from ...base.types import Array
+from ...base.types import Array, CupyArray
 from ...base.warnings import warn
 from .. import runtime
 from ..lowering import fusion
@@ -219,7 +219,7 @@ class Graph(Watch):
         self._inside.clear()
 
 
-def copy_into(target: Array, source: Array) -> None:
+def copy_into(target: CupyArray, source: Array) -> None:
     """``target[...] = source`` for a dense target, with as little host time as can be."""
     if fusion.is_waiting(source):
         fusion.assign(target, source)

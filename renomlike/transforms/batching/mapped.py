@@ -59,7 +59,8 @@ class Mapped(Node):
         if self._varying:
             self._device_value()
         values = self._values._host_value() if isinstance(self._values, Node) else self._values
-        return values[(*[0] * len(self._levels), ...)]
+        first: tuple[Any, ...] = *[0] * len(self._levels), ...
+        return values[first]
 
     def _device_value(self) -> NoReturn:
         raise MappedRead(

@@ -117,7 +117,7 @@ def vmap(
             for i, (x, axis) in enumerate(zip(given, axes, strict=True))
             if axis is not None and x is not None
         }
-        sizes = {len(batch) for batch in batches.values()} | {axis_size} - {None}
+        sizes = {n for n in (*map(len, batches.values()), axis_size) if n is not None}
         if len(sizes) != 1:
             raise ValueError(
                 f"vmap: the mapped axes have the lengths {[len(x) for x in batches.values()]}; "

@@ -337,8 +337,8 @@ class Search:
             for part in "__code__", "__defaults__", "__kwdefaults__":
                 self._place(f"{function.__name__}.{part}", places.attribute(function, part))
         enter = self._enter_our_code if _is_ours(function) else self._enter_code
-        for part in self._parts_that_ran(code):
-            enter(part, function.__globals__)
+        for each in self._parts_that_ran(code):
+            enter(each, function.__globals__)
 
     def _parts_that_ran(self, code: CodeType) -> Iterator[CodeType]:
         """The code, and the functions and comprehensions inside it."""
