@@ -64,6 +64,7 @@ class Decoder(Pretrained):
     blocks: list[Block]
     norm: Model
     generation_config: Config
+    _usual_positions: int  # What it was made for. Only learnt positions cannot go on from there.
     _most_positions: float = math.inf
     _captures = True  # Whether a step of decoding does without reading the device.
 
@@ -157,9 +158,10 @@ class Decoder(Pretrained):
             **settings: Replace those of ``generation_config``, under transformers' names:
                 ``max_new_tokens`` (20 by default), ``max_length``, ``min_new_tokens``,
                 ``min_length``, ``do_sample``, ``temperature``, ``top_k`` (50), ``top_p``,
-                ``min_p``, ``repetition_penalty``, ``suppress_tokens``, ``eos_token_id`` (one stop
-                token, several, or None) and ``pad_token_id``. Giving one of the four that shape
-                sampling turns it on, and a temperature of 0 turns it off.
+                ``min_p``, ``repetition_penalty``, ``no_repeat_ngram_size``, ``suppress_tokens``,
+                ``begin_suppress_tokens``, ``eos_token_id`` (one stop token, several, or None) and
+                ``pad_token_id``. Giving one of the four that shape sampling turns it on, and a
+                temperature of 0 turns it off.
 
         Returns:
             The ids as they were given, followed by the new ones up to and with a stop token. In a

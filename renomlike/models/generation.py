@@ -30,15 +30,16 @@ Step = Callable[..., Any]
 
 _NEW_TOKENS = 20
 _STEPS_AHEAD = 8  # What the GPU decodes between two looks for stop tokens, each of which stalls it.
+_COUNTS = "max_new_tokens max_length min_new_tokens min_length no_repeat_ngram_size".split()
 _SAMPLING = [field.name for field in fields(Sampler)]
 # transformers' other settings that change the text, with the values that turn them off.
 _NOT_IMPLEMENTED = {
     **dict.fromkeys("num_beams num_beam_groups num_return_sequences typical_p".split(), 1),
     **dict.fromkeys("guidance_scale encoder_repetition_penalty".split(), 1),
-    **dict.fromkeys("no_repeat_ngram_size encoder_no_repeat_ngram_size penalty_alpha".split(), 0),
+    **dict.fromkeys("encoder_no_repeat_ngram_size penalty_alpha".split(), 0),
     **dict.fromkeys("epsilon_cutoff eta_cutoff token_healing".split(), 0),
     **dict.fromkeys(
-        "bad_words_ids begin_suppress_tokens constraints dola_layers force_words_ids max_time "
+        "bad_words_ids constraints dola_layers force_words_ids max_time "
         "exponential_decay_length_penalty forced_bos_token_id forced_eos_token_id sequence_bias "
         "stop_strings top_h watermarking_config".split(),
         [],
@@ -52,7 +53,7 @@ class Settings:
 
     max_new_tokens: int | None = None
     max_length: int | None = None
-    min_new_tokens: int = 0
+    min_new_tokens: int | None = None
     min_length: int = 0
     do_sample: bool = False
     temperature: float = 1.0
@@ -60,12 +61,14 @@ class Settings:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
     suppress_tokens: ArrayLike = ()
+    begin_suppress_tokens: ArrayLike = ()
     eos_token_id: ArrayLike = ()
     pad_token_id: int | None = None
 
     def __post_init__(self) -> None:
-        for name in "max_new_tokens", "max_length", "min_new_tokens", "min_length":
+        for name in _COUNTS:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, Integral) and int(value) >= 0):
                 raise ValueError(f"generate: {name} must be a whole number from 0, not {value!r}")
@@ -78,7 +81,10 @@ class Settings:
         """A model's own settings, with those of one call in their place."""
         names = [field.name for field in fields(cls)]
         for name in given.keys() - KEYS:
-            raise TypeError(f"generate: there is no setting {name!r}; use {', '.join(names)}")
+            raise TypeError(
+                f"generate: there is no setting {name!r}; use mask, seed, {', '.join(names)}. For "
+                "each token as it comes, call stream"
+            )
         implied: Config = {"max_new_tokens": None} if "max_length" in given else {}
         if any(given.get(name) is not None for name in _SAMPLING):
             implied["do_sample"] = True
@@ -129,7 +135,8 @@ class Run:
         sampling = {name: getattr(settings, name) for name in _SAMPLING}
         self.sampler = Sampler(**sampling) if settings.do_sample else Sampler(temperature=0)
         self.stops = _token_ids("eos_token_id", settings.eos_token_id).ravel()
-        self.least = max(settings.min_new_tokens, settings.min_length - self.longest)
+        least = settings.min_new_tokens
+        self.least = settings.min_length - self.longest if least is None else least
         if settings.max_new_tokens is not None:
             self.count = settings.max_new_tokens
         elif settings.max_length is not None:
@@ -140,7 +147,8 @@ class Run:
                     f"{settings.max_length}; pass max_new_tokens"
                 )
         else:
-            self.count = int(max(min(_NEW_TOKENS, model._most_positions - self.longest), 1))
+            room = model._usual_positions - self.longest
+            self.count = min(_NEW_TOKENS, room) if room > 0 else _NEW_TOKENS
         check_length(model, self.longest + self.count - 1, model._most_positions)
 
     def _read_prompts(self, ids: Any, mask: ArrayLike | None) -> None:
@@ -194,32 +202,48 @@ class Run:
 class _Chooser:
     """From logits (N, 1, vocabulary) to the next ids, all on the active device."""
 
-    def __init__(self, run: Run, prompts: np.ndarray) -> None:
-        vocabulary = np.arange(run.model.config["vocab_size"])
-        suppressed = _token_ids("suppress_tokens", run.settings.suppress_tokens).ravel()
-        self.sampler, self.penalty = run.sampler, run.settings.repetition_penalty
-        self.waits = self.classes = self.occurred = None
-        if suppressed.size or (run.stops.size and run.least > 0):
-            waits = np.where(np.isin(vocabulary, run.stops), run.least, 0)
-            waits[np.isin(vocabulary, suppressed)] = run.count
-            self.waits = arrays.to_device(waits, runtime.active)  # The step that each may come at.
-        if self.penalty != 1:
-            occurred = np.array([np.isin(vocabulary, row) for row in prompts])
-            self.occurred = arrays.to_device(occurred, runtime.active)
-            self.classes = arrays.to_device(vocabulary, runtime.active)
+    def __init__(self, run: Run) -> None:
+        settings, self.sampler = run.settings, run.sampler
+        self.penalty, self.ngram = settings.repetition_penalty, settings.no_repeat_ngram_size
+        self.classes = run.model.config["vocab_size"]
+        waits = np.zeros(self.classes, int)  # The first step that each token may come at.
+        for tokens, wait in [
+            (_token_ids("begin_suppress_tokens", settings.begin_suppress_tokens), 1),
+            (run.stops, run.least),
+            (_token_ids("suppress_tokens", settings.suppress_tokens), run.count),
+        ]:
+            waits = np.maximum(waits, wait * np.isin(np.arange(self.classes), tokens))
+        self.waits = arrays.to_device(waits, runtime.active) if waits.any() else None
+        self.texts = None  # At the right edge, after -1s, so that every step has the same shapes.
+        if self.penalty != 1 or self.ngram:
+            size = max(run.longest + run.count, self.ngram)
+            texts = [np.pad(row, (size - len(row), 0), constant_values=-1) for row in run.prompts]
+            self.texts = arrays.to_device(np.array(texts), runtime.active)
+
+    def _repeats(self, texts: Array, n: int) -> Array:
+        """(N, 1, vocabulary): which tokens would end a run of n that a text already has."""
+        xp, (samples, size) = runtime.module_of(texts), texts.shape
+        ends = texts[:, n - 1 :]
+        for back in range(1, n):
+            ends = xp.where(texts[:, n - 1 - back : -back] == texts[:, size - back, None], ends, -1)
+        found = xp.zeros((samples, self.classes + 1), bool)  # -1 goes to the last column.
+        found[xp.arange(samples)[:, None], ends] = xp.ones(ends.shape, bool)
+        return found[:, None, :-1]
 
     def __call__(self, logits: Array, draws: Array, number: Array) -> Array:
-        xp, penalty, occurred = runtime.module_of(logits), self.penalty, self.occurred
-        if occurred is not None or self.waits is not None:
+        xp, penalty, texts = runtime.module_of(logits), self.penalty, self.texts
+        if texts is not None or self.waits is not None:
             logits = fusion.force(arrays.cast(logits, promote(logits.dtype, FLOAT32)))
-        if occurred is not None:
+        if texts is not None and penalty != 1:
             lowered = xp.where(logits < 0, logits * penalty, logits / penalty)
-            logits = xp.where(occurred[:, None], lowered, logits)
+            logits = xp.where(self._repeats(texts, 1), lowered, logits)
+        if texts is not None and self.ngram:
+            logits = xp.where(self._repeats(texts, self.ngram), -math.inf, logits)
         if self.waits is not None:
             logits = xp.where(number < self.waits, -math.inf, logits)
         chosen = self.sampler.pick(logits, draws)
-        if occurred is not None:
-            xp.logical_or(occurred, self.classes == chosen, out=occurred)
+        if texts is not None:
+            texts[:, :-1], texts[:, -1:] = texts[:, 1:].copy(), chosen
         return chosen
 
 
@@ -239,7 +263,7 @@ def _steps(run: Run) -> Iterator[Array | GPUValue]:
     positions = np.maximum(np.arange(run.longest) - padding, 0)
     ids = np.array([prompt[i] for prompt, i in zip(run.prompts, positions, strict=True)])
     mask = for_all_layers(np.arange(size) >= padding) if padding.any() else None
-    cache, choose = model.new_cache(size), _Chooser(run, ids)
+    cache, choose = model.new_cache(size), _Chooser(run)
 
     def step(ids: ArrayLike, positions: ArrayLike, *for_choice: ArrayLike) -> Any:
         with modes.no_grad(), modes.using(in_model=True), model._inferring(True):

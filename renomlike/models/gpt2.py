@@ -52,7 +52,7 @@ class GPT2(Decoder):
         width, heads = config["n_embd"], config["n_head"]
         if width % heads:
             raise unsupported("n_head", heads, f"it must divide n_embd, {width}")
-        self._most_positions = config["n_positions"]
+        self._most_positions = self._usual_positions = config["n_positions"]
         inner = config["n_inner"] or 4 * width
         activation = source.choose("activation_function", ACTIVATIONS)
         scale = (width // heads) ** -0.5 if config["scale_attn_weights"] else 1.0

@@ -57,6 +57,7 @@ class Llama(Decoder):
         norm = functools.partial(source.rms_norm, width=width, epsilon=config["rms_norm_eps"])
         self._rope = Rope(config, depth)
         self._captures = not self._rope.varies
+        self._usual_positions = config["max_position_embeddings"]
 
         def block(i: int) -> Block:
             at = f"layers.{i}"

@@ -35,7 +35,7 @@ _OTHER_NAMES = {
     "GPT2DoubleHeadsModel": "GPT2LMHeadModel",
     "LLaMAForCausalLM": "LlamaForCausalLM",
 }
-_WITH_CLASSES = "classification", "token-classification"
+_WITH_CLASSES = "classification", "token-classification", "question-answering"
 _MAY_BE_OFF = "num_key_value_heads", "sliding_window", "max_window_layers"
 _PAIRS = "image_size", "patch_size"
 _NAME = "from_pretrained"
@@ -44,9 +44,9 @@ _GENERATION, _INDEX = "generation_config.json", "model.safetensors.index.json"
 
 def _folder(source: str | os.PathLike[str], revision: str | None, *files: str) -> Path:
     """A local folder as it is, or the one into which these files of a hub's model are fetched."""
-    if os.path.isdir(source):
-        return Path(source)
-    if os.path.exists(source):
+    if (local := Path(source).expanduser()).is_dir():
+        return local
+    if local.exists():
         raise ValueError(f"{_NAME}: {source} is a file; pass the folder that holds config.json")
     if not isinstance(source, str) or os.path.isabs(source) or source.startswith((".", "~")):
         raise FileNotFoundError(f"{_NAME}: there is no folder {source}")
@@ -110,6 +110,10 @@ def _task(family: type[Pretrained], config: Config, task: str | None, classes: i
         raise ValueError(
             f"{_NAME}: got classes={classes!r} and the task {task!r}; give a whole number from 1, "
             f"and one of {_WITH_CLASSES}"
+        )
+    if task == "question-answering" and classes not in (None, 2):
+        raise ValueError(
+            f"{_NAME}: an answer has a start and an end; give classes=2, not {classes}"
         )
     return task
 

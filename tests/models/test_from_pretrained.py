@@ -102,6 +102,16 @@ def test_a_new_head_trains_and_loads_in_transformers(device, tmp_path, architect
     assert_close(model(x), output(peer, x), 1e-4)
 
 
+def test_a_new_head_for_answers(tmp_path):
+    saved(tmp_path, "BertForMaskedLM")
+    model, x = rm.from_pretrained(tmp_path, task="question-answering", classes=2), inputs("Bert")
+    model.save_pretrained(tmp_path)
+    peer = pytest.importorskip("transformers").BertForQuestionAnswering.from_pretrained(tmp_path)
+    assert_close(model(x), output(peer, x), 1e-4)
+    with pytest.raises(ValueError, match="classes=2, not 3"):
+        rm.from_pretrained(tmp_path, task="question-answering", classes=3)
+
+
 def test_token_types_tell_two_texts_apart(tmp_path):
     peer, x, types = saved(tmp_path, "BertModel"), inputs("Bert"), 1 * PADDED
     ours = rm.from_pretrained(tmp_path)(x, token_types=types)

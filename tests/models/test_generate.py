@@ -61,6 +61,9 @@ def test_frequencies_that_change_with_the_length(device, tmp_path):
         {"repetition_penalty": 1.8, "max_new_tokens": 25},
         {"eos_token_id": list(range(10, 22)), "pad_token_id": 0, "max_length": 30},
         {"eos_token_id": list(range(25)), "min_new_tokens": 5, "suppress_tokens": [30, 31, 32, 33]},
+        {"eos_token_id": list(range(25)), "min_new_tokens": 1, "min_length": 15},
+        {"no_repeat_ngram_size": 2, "repetition_penalty": 0.5, "max_new_tokens": 25},
+        {"begin_suppress_tokens": list(range(45)), "no_repeat_ngram_size": 1},
         {"do_sample": True, "top_k": 1, "temperature": 0.7, "top_p": 0.9},
     ],
 )
@@ -68,8 +71,21 @@ def test_it_follows_the_models_own_settings(device, tmp_path, settings):
     peer = saved(tmp_path, "Qwen2ForCausalLM")
     edit_json(tmp_path / "generation_config.json", **settings)
     model = rm.from_pretrained(tmp_path)
-    for prompt in PROMPTS:
-        assert model.generate(prompt).tolist() == theirs(peer, prompt, **settings)
+    expected = [theirs(peer, prompt, **settings) for prompt in PROMPTS]
+    assert [model.generate(prompt).tolist() for prompt in PROMPTS] == expected
+    if not settings.keys() & {"max_length", "min_length"}:  # Those count from the longest prompt.
+        assert [row.tolist() for row in model.generate(PROMPTS)] == expected
+
+
+@pytest.mark.parametrize("architecture", ["GPT2LMHeadModel", "LlamaForCausalLM"])
+def test_what_the_files_leave_out_is_as_in_transformers(tmp_path, architecture):
+    kind = type(saved(tmp_path, architecture))
+    (tmp_path / "generation_config.json").unlink()
+    edit_json(tmp_path / "config.json", "eos_token_id")
+    peer, model = kind.from_pretrained(tmp_path), rm.from_pretrained(tmp_path)
+    assert model.generation_config.get("eos_token_id") == peer.generation_config.eos_token_id
+    prompt = PROMPTS[0] * 5  # Fewer than 20 positions are left.
+    assert model.generate(prompt).tolist() == theirs(peer, prompt)
 
 
 def test_rows_stop_one_by_one(device, model):
