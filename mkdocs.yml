@@ -57,6 +57,7 @@ nav:
   - Speed:
       - gpu.md
       - capture.md
+      - fusion.md
       - performance.md
       - recompute.md
       - several-gpus.md

@@ -152,3 +152,35 @@ extern "C" __global__ void running_sums(const Long count, const S* x, const Long
   }
   if (totals && live && member == 0) totals[piece * after + column] = carry;
 }
+
+// The product of two partial products: 0 if one is 0, even if the other has overflowed.
+DEVICE T joined(T a, T b) { return (isinf(a) && b == 0) || (isinf(b) && a == 0) ? T(0) : a * b; }
+
+// Running products along rows of n, each shared by `members` threads, a power of two up to 32.
+// Given them as y, and dy, it gives the gradient instead: y[t - 1] * h[t], where
+// h[t] = x[t + 1] * h[t + 1] + dy[t].
+extern "C" __global__ void running_products(const Long count, const T* x, const T* y, const T* dy,
+                                            T* out, const Long n, const Long members) {
+  const int deep = int(members), member = threadIdx.x & deep - 1, last = threadIdx.x % 32 | deep - 1;
+  const Long start = (thread_number() >> __popc(deep - 1)) * n;
+  // A stretch is the map h -> a * h + b. Forwards, b only says whether all factors are finite.
+  T a_before = 1, b_before = 0;
+  for (Long j = member; j < n + member; j += deep) {
+    const bool live = thread_number() < count && j < n;
+    const Long at = start + (dy ? n - 1 - j : j);
+    T a = !live || (dy && !j) ? T(1) : x[dy ? at + 1 : at], b = live && dy ? dy[at] : a - a;
+    const auto follow = [&](T a_earlier, T b_earlier) {
+      b += dy ? joined(a, b_earlier) : b_earlier;
+      a = joined(a, a_earlier);
+    };
+    for (int back = 1; back < deep; back *= 2) {
+      const T a_earlier = __shfl_up_sync(0xffffffffu, a, back);
+      const T b_earlier = __shfl_up_sync(0xffffffffu, b, back);
+      if (member >= back) follow(a_earlier, b_earlier);
+    }
+    follow(a_before, b_before);
+    if (live) out[at] = dy ? joined(at > start ? y[at - 1] : T(1), b) : a == 0 && b != b ? b : a;
+    a_before = __shfl_sync(0xffffffffu, a, last);
+    b_before = __shfl_sync(0xffffffffu, b, last);
+  }
+}

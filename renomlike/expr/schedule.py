@@ -40,8 +40,8 @@ class _Group:
         return {n for goal in self.goals for n in goal.needs}
 
     def is_sound(self) -> bool:
-        lead, late = self.lead, set()  # The goals that wait for a loop to end.
-        rows = lead.size
+        late: set[int] = set()  # The goals that wait for a loop to end.
+        lead, rows = self.lead, self.lead.size
         for length, is_reduced in lead.runs:
             rows //= length if is_reduced else 1
         reductions = [goal for goal in self.goals if goal.runs]

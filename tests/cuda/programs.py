@@ -7,14 +7,14 @@ import renomlike as rm
 LENGTHS = 1, 2, 3, 4, 5, 8, 12, 17, 32, 40
 
 
-def _slice(rng, n):
+def random_slice(rng, n):
     start = int(rng.integers(n))
     forwards = slice(start, None, int(rng.choice([1, 1, 2, 3])))
     options = slice(None), forwards, slice(start, None, -1), slice(start + 1), start
     return options[rng.integers(len(options))]
 
 
-def _other_shape(rng, size):
+def other_shape(rng, size):
     shape = []
     while size > 1 and len(shape) < 3:
         shape.append(int(rng.choice([n for n in range(1, size + 1) if size % n == 0])))
@@ -27,7 +27,7 @@ def _step(rng, x, earlier):
     axes = tuple(a for a in range(x.ndim) if a == axis or rng.random() < 0.3)
     alike = [y for y in earlier if y.shape == x.shape]
     other, n = alike[rng.integers(len(alike))], x.shape[axis]
-    index = tuple(_slice(rng, length) for length in x.shape)
+    index = tuple(random_slice(rng, length) for length in x.shape)
     whole, ids = (slice(None),) * axis, rng.integers(n, size=rng.choice(LENGTHS))
     reduce = (np.sum, np.mean, np.max, np.min)[rng.integers(4)]
     steps = (
@@ -35,7 +35,7 @@ def _step(rng, x, earlier):
         lambda: np.tanh(x * other + x),
         lambda: x[index],
         lambda: x.transpose(rng.permutation(x.ndim)),
-        lambda: x.reshape(_other_shape(rng, x.size)),
+        lambda: x.reshape(other_shape(rng, x.size)),
         lambda: np.roll(x, int(rng.integers(-9, 9)), axis) - other,
         lambda: np.pad(x, rng.integers(5, size=(x.ndim, 2))),
         lambda: np.concatenate([x, other * 2, x[(*whole, slice(1))]], axis),

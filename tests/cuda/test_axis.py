@@ -30,3 +30,19 @@ def test_sorting_is_stable_and_puts_nan_last(shape, precision):
     np.testing.assert_array_equal(y.as_ndarray(), np.sort(x.as_ndarray(), 1))
     np.put_along_axis(expected, np.argsort(values, 1, stable=True), dy, 1)
     assert_close(y.grad(dy).get(x), expected)
+
+
+@pytest.mark.parametrize("shape", [(300, 1), (70, 5), (3, 77), (1, 4100)])
+def test_running_products(shape, float64):
+    values, dy = np.exp(0.1 * np.random.randn(*shape)), np.random.randn(*shape)
+    values[::2, shape[1] // 2] = 0
+
+    def results():
+        x = rm.Variable(values)
+        y = np.cumprod(x, 1)
+        return y, y.grad(dy).get(x)
+
+    with rm.cuda.disable_cuda():
+        expected = results()
+    for value, reference in zip(results(), expected, strict=True):
+        assert_close(value, reference, 1e-10)

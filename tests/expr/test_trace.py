@@ -37,7 +37,7 @@ def test_every_ufunc_that_traces_compiles(dtype):
 
 def test_a_formula_keeps_only_the_arguments_that_it_uses():
     formula = trace.Formula(trace.symbols(3)[2] * 2)
-    assert formula.select("abc") == ["c"]
+    assert formula.select(["a", "b", "c"]) == ["c"]
 
 
 def test_a_formula_cannot_branch():

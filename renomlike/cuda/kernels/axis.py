@@ -4,6 +4,7 @@ Ids are int64 device arrays that broadcast to (before, m, after) and lie in ``ra
 """
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from ... import config
 from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import Array, CupyArray
 from .. import runtime
 from ..lowering import assembly, fusion
 from ..runtime import compiler, cupy
@@ -20,6 +21,7 @@ from ..types import Value
 _THREADS = 256
 _SORTED_TILE = 2048  # As in the source.
 _BUSY_THREADS = 1 << 18
+_LONGEST_ROW = 4096
 _INT64 = np.dtype(np.int64)
 
 
@@ -108,3 +110,18 @@ def running_sums(x: Array, view: Shape) -> Array:
         earlier = running_sums(totals, totals.shape)
     launch(*sizes, earlier, sums, None)
     return sums
+
+
+def has_short_rows(shape: Shape) -> bool:
+    """Whether `running_products`, which gives a row to one warp, keeps the device busy."""
+    return shape[-1] <= _LONGEST_ROW or 32 * math.prod(shape[:-1]) >= _BUSY_THREADS // 8
+
+
+def running_products(x: Value, *y_and_dy: Value) -> CupyArray:
+    """``cumprod(x, -1)`` in float64; or, given that and its gradient, the gradient of x."""
+    out, n = cupy.empty(x.shape, x.dtype), x.shape[-1]
+    members = min(32, _power_of_two(compiler.blocks(n, 2)))
+    given = [*map(fusion.dense, y_and_dy)] or (None, None)
+    kernel = _kernel("running_products", x.dtype)
+    _each(kernel, x.size // n * members, fusion.dense(x), *given, out, n, members)
+    return out

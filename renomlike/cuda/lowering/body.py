@@ -1,16 +1,7 @@
-"""The statements of a generated kernel: indices, loads, formulas and stores.
+"""The terms of a generated kernel as statements: loads, formulas and stores."""
 
-A thread handles ``V`` neighbouring elements, its *lanes*. A value that differs between them is an
-array, and any other a scalar. Each statement stands at the lowest *level* at which its inputs are
-known, so that nothing is computed in a loop that it does not depend on.
-
-Lengths, strides and offsets are not written into the text. They arrive in one argument, ``Sizes``.
-"""
-
-import array
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -20,8 +11,6 @@ from ...base.dtypes import FLOAT32, FLOAT64
 from ...expr import indices
 from ...expr.graph import (
     NUMBER,
-    SHORT,
-    Bound,
     Gather,
     Move,
     Place,
@@ -33,27 +22,19 @@ from ...expr.graph import (
     flatten,
     is_long,
 )
-from ...expr.indices import Atom, Digit, Index, Position, Var
+from ...expr.indices import Index, Position
 from ...expr.kernel import Kernel
 from ...expr.survey import in_lanes
 from ..runtime import compiler
 from . import scalars
+from .statements import Statements, Value
 
-_LONGEST_PERIOD = 4096
 _COMBINE = {
     "sum": "{} + {}",
     "product": "times({}, {})",
     "max": "maximum({}, {})",
     "min": "minimum({}, {})",
 }
-
-
-class Value(NamedTuple):
-    """A C expression, the level at which it is known, and whether it differs between the lanes."""
-
-    code: str
-    level: int = 0
-    varies: bool = False
 
 
 Mode = Literal["write", "add", "add atomically"]
@@ -70,35 +51,23 @@ class Output(NamedTuple):
     fault: int = 0
 
 
-class Body:
+class Body(Statements):
     """Writes the statements for the terms of a kernel.
 
     Attributes:
-        levels: The statements so far.
-        names: The C for each variable.
-        period: A variable, a number, and the C for the one modulo the other, which is cheaper. A
-            number of 0 is yet to be chosen.
         packed: How many arrays are read or written whole lanes at once; ``apart``, lane by lane.
     """
 
     def __init__(self, kernel: Kernel, outputs: Sequence[Output], lanes: int) -> None:
-        self.kernel, self.graph, self.outputs, self.lanes = kernel, kernel.graph, outputs, lanes
+        self.kernel, self.graph, self.outputs = kernel, kernel.graph, outputs
         self.compute = compute_type(kernel, outputs)
         self.numbers = [n for n, term in enumerate(self.graph) if term is NUMBER]
         arrays = [term for term in self.graph if type(term) is not Term]
         arrays += [output.stored for output in outputs]
         shapes = kernel.shape, *(term.shape for term in self.graph)
-        self.is_narrow = max([*map(math.prod, shapes), *map(_reach, arrays)]) < 2**29
-        self.lane = indices.variable("lane", lanes)
-        self.levels: dict[int, list[str]] = defaultdict(list)
-        self.names = {"lane": Value("k_", 0, True)}
-        self.period: tuple[Index, int, Value] | None = None
+        largest = max([*map(math.prod, shapes), *map(_reach, arrays)])
+        super().__init__(lanes, largest < 2**29, kernel.width > 0)
         self.packed = self.apart = 0
-        self._sizes: list[int] = []
-        self._known: dict[object, Value] = {}
-        self._count = 0
-
-    # ---- The text ----
 
     def macros(self, **others: str) -> str:
         """What the kernel's file needs: these, and the types and parameters."""
@@ -124,133 +93,6 @@ class Body:
             f"struct Numbers {{ T n[{max(len(self.numbers), 1)}]; }};\n"
             f"struct Sizes {{ Offset n[{len(self._sizes) + 1}]; }};\n"
         )
-
-    def sizes(self) -> array.array:
-        """The kernel's last argument."""
-        if self.is_narrow:
-            return array.array("I", [number % 2**32 for number in (*self._sizes, 0)])
-        return array.array("q", [*self._sizes, 0])
-
-    def size(self, number: int) -> str:
-        self._sizes.append(number)
-        return f"z_.n[{len(self._sizes) - 1}]"
-
-    def fresh(self) -> str:
-        self._count += 1
-        return f"v{self._count}_"
-
-    def let(self, c_type: str, code: str, inputs: Sequence[Value], before: str = "") -> Value:
-        """Name an expression of some values. ``before`` are statements that it needs."""
-        if (known := self._known.get(before + code)) is not None:
-            return known
-        name, level = self.fresh(), max([value.level for value in inputs], default=0)
-        if any(value.varies for value in inputs):
-            value = Value(f"{name}[k_]", level, True)
-            text = f"{c_type} {name}[V]; LANES(k_) {{ {before}{value.code} = {code}; }}"
-        else:
-            value, text = Value(name, level), f"{c_type} {name}; {{ {before}{name} = {code}; }}"
-        self.levels[level].append(text)
-        self._known[before + code] = value
-        return value
-
-    # ---- Indices ----
-
-    def variable(self, name: str, count: int, value: Value, in_lanes: bool) -> Index:
-        """A number in ``range(count)``, of which ``value`` counts whole lanes if ``in_lanes``."""
-        self.names[name] = value
-        if not in_lanes:
-            return indices.variable(name, count)
-        packs = indices.variable(name, count // self.lanes)
-        return indices.combine([(packs, self.lanes), (self.lane, 1)])
-
-    def index(self, index: Index) -> Value:
-        if index not in self._known:
-            atoms = list(map(self._atom, index.terms))
-            number = str if self._is_small(index) else self._factor
-            parts = [
-                atom.code if n == 1 else f"{atom.code} * {number(n)}"
-                for atom, n in zip(atoms, index.terms.values(), strict=True)
-            ]
-            if index.offset:
-                parts.append(str(index.offset) if number is str else self.size(index.offset))
-            self._known[index] = self.let("Offset", " + ".join(parts) or "0", atoms)
-        return self._known[index]
-
-    def _is_small(self, index: Index) -> bool:
-        """Whether an index only chooses among the lanes, so belongs in the text."""
-        is_lane = self.kernel.width and index.terms and indices.is_fixed(index)
-        return bool(is_lane) and index.low >= -SHORT and index.high <= 2 * SHORT
-
-    def _factor(self, n: int) -> str:
-        return str(n) if n in (-1, self.lanes) else self.size(n)
-
-    def _atom(self, atom: Atom) -> Value:
-        if isinstance(atom, Var):
-            return Value(atom.name) if atom.low == atom.high else self.names[atom.name]
-        if atom not in self._known:
-            self._known[atom] = self._digit(atom)
-        return self._known[atom]
-
-    def _digit(self, digit: Digit) -> Value:
-        index, unit, count = digit
-        base, high = self.index(index), index.high
-        if self._is_small(index) or (indices.is_fixed(index) and not index.offset):
-            return self.let("Offset", f"{base.code} / {unit} % {count}", [base])
-        if self.period and index == self.period[0]:
-            _, period, column = self.period
-            if not period and unit == 1 and count * self.lanes <= _LONGEST_PERIOD:
-                self.period = index, (period := count), column
-            if period and period % (unit * count) == 0:
-                base, high = column, period - 1
-        value, high = self._quotient(base, unit), high // unit
-        if high < count:
-            return value
-        code, length = value.code, self.size(count)
-        if high < 2 * count:
-            return self.let("Offset", f"{code} - ({code} < {length} ? 0 : {length})", [value])
-        return self.let(
-            "Offset", f"{code} - {self._quotient(value, count).code} * {length}", [value]
-        )
-
-    def _quotient(self, value: Value, divisor: int) -> Value:
-        if divisor == 1:
-            return value
-        if (value, divisor) not in self._known:
-            code = value.code
-            if self.is_narrow:  # Granlund and Montgomery's multiplication and shift.
-                shift = (divisor - 1).bit_length()
-                magic = self.size(((1 << shift) - divisor << 32) // divisor + 1)
-                code = f"(__umulhi({code}, {magic}) + {code}) >> {self.size(shift)}"
-            else:
-                code = f"{code} / {self.size(divisor)}"
-            self._known[value, divisor] = self.let("Offset", code, [value])
-        return self._known[value, divisor]
-
-    def _pack(self, index: Index) -> Index | None:
-        """The first lane's index, if it is a multiple of ``V`` and the others' follow it."""
-        if self.lanes == 1 or self.lanes & self.lanes - 1:
-            return None
-        parts = indices.split(index, self.lanes)
-        if parts is None or parts[1] != self.lane:
-            return None
-        is_steady = indices.variables([parts[0]]).isdisjoint(self.lane.terms)
-        is_steady = is_steady and not any(self._atom(atom).varies for atom in parts[0].terms)
-        return parts[0].scaled(self.lanes) if is_steady else None
-
-    def _holds(self, bounds: Sequence[Bound], mask: Value | None) -> Value | None:
-        """Whether, beside the mask, all of these hold."""
-        for bound in bounds:
-            if bound not in self._known:
-                index, count = bound
-                value = self.index((count % self.lanes == 0 and self._pack(index)) or index)
-                length = count if self._is_small(index) else self.size(count)
-                code = f"Index({value.code}) < Index({length})"
-                self._known[bound] = self.let("bool", code, [value])
-            test = self._known[bound]
-            mask = self.let("bool", f"{mask.code} && {test.code}", [mask, test]) if mask else test
-        return mask
-
-    # ---- Values ----
 
     def value(self, n: int, position: Position, mask: Value | None = None) -> Value:
         """A term's value at a position of anything that it broadcasts to.
@@ -325,7 +167,7 @@ class Body:
             position, bounds = place.invert(at)
             if any(index.misses(count) for index, count in bounds):
                 continue
-            here = self._holds(bounds, mask) if bounds else None
+            here = self.holds(bounds, mask) if bounds else None
             value = self.value(j, position, here or mask)
             code = f"{total.code} + T({value.code})" if term.op.adds else f"T({value.code})"
             code = f"{here.code} ? {code} : {total.code}" if here else code
@@ -364,7 +206,7 @@ class Body:
         if key in self._known:
             return self._known[key]
         c_type, masks = _held_as(stored.dtype), [mask] if mask else []
-        pack = self._pack(address) if stored.aligned and not (mask and mask.varies) else None
+        pack = self.pack(address) if stored.aligned and not (mask and mask.varies) else None
         where = self.index(pack or address)
         if pack:
             name, level = self.fresh(), max(value.level for value in [where, *masks])
@@ -388,7 +230,7 @@ class Body:
             given = self.value(ids, position)
             position = self._picked(position, axis, stored.shape[axis], given, None, fault)
         address = indices.ravel(position, stored.steps, stored.start)
-        pack = self._pack(address) if stored.aligned else None
+        pack = self.pack(address) if stored.aligned else None
         where = self.index(pack or address)
         target, c_type = f"out{j} + {where.code}", compiler.c_type(stored.dtype)
         if pack:

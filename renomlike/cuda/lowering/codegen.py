@@ -12,17 +12,17 @@ It ends its parameter list with ``OUTPUTS PARAMETERS`` and may use:
 import array
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ...base import layout
 from ...base.layout import Order, Shape
 from ...expr import graph, indices
-from ...expr.graph import Graph
 from ...expr.indices import Position
 from ...expr.kernel import Kernel
-from .body import Body, Output, Value, widest_lanes
+from .body import Body, Output, widest_lanes
+from .statements import Value
 
 _LIGHT = 64  # Statements up to which a kernel waits for memory and not for arithmetic.
 
@@ -38,14 +38,9 @@ class Code(NamedTuple):
     compute: np.dtype
 
 
-def parse(terms: Sequence[Any]) -> Graph:
-    """The graph for the terms from `pending.flatten`."""
-    return graph.typed(terms)
-
-
 def walk(terms: tuple, results: tuple[int, ...], shape: Shape, order: Order | None) -> Kernel:
     """The kernel for terms that broadcast to a shape. By default it follows their order."""
-    parsed = tuple(parse(terms))
+    parsed = tuple(graph.typed(terms))
     if order is None:
         orders = graph.orders(parsed)
         found = [orders[n] for n in results if parsed[n].shape == shape]

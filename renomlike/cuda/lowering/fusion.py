@@ -20,10 +20,10 @@ from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Arrangement, Order, Shape
 from ...base.types import CupyArray
 from ...expr import graph, trace
-from ...expr.graph import SHORT, Kind, Move, Reduce
+from ...expr.graph import SHORT, Kind, Move, Reduce, typed
 from ...expr.survey import Survey
 from .. import runtime
-from . import codegen, launch
+from . import launch
 from .launch import Source, compute, write
 from .pending import (
     Buffer,
@@ -79,7 +79,7 @@ def defer(op: Any, operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> An
 
 @functools.lru_cache(maxsize=4096)
 def _holds_too_much(terms: tuple) -> bool:
-    graph = codegen.parse(terms)
+    graph = typed(terms)
     size = max(math.prod(term.shape) for term in graph)
     held = sum(math.prod(term.shape) for term in terms if type(term) is not tuple)
     return held > (_MOST_HELD if size > _SMALL else _MOST_HELD_IF_SMALL) * size
@@ -87,7 +87,7 @@ def _holds_too_much(terms: tuple) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_inflated(terms: tuple) -> bool:
-    return Survey(codegen.parse(terms)).inflated[-1]
+    return Survey(typed(terms)).inflated[-1]
 
 
 def keep(values: Iterable[Any], count: int = 1) -> None:
@@ -318,5 +318,5 @@ def natural_order(value: Any) -> Order:
 
 @functools.lru_cache(maxsize=8192)
 def _natural_order(terms: tuple) -> Order:
-    parsed = codegen.parse(terms)
+    parsed = typed(terms)
     return graph.orders(parsed)[-1] or layout.row_major(len(parsed[-1].shape))

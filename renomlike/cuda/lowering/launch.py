@@ -12,7 +12,7 @@ import numpy as np
 from ...base.dtypes import FLOAT32
 from ...base.layout import Order, Shape
 from ...base.types import CupyArray
-from ...expr.graph import NUMBER, Graph, Move, Stored, Term, order_by
+from ...expr.graph import NUMBER, Graph, Move, Stored, Term, order_by, typed
 from ...expr.kernel import Kernel
 from ...expr.schedule import Schedule, narrowest
 from ...expr.survey import Reads, Survey, axes_of
@@ -129,7 +129,7 @@ class _Step:
 @functools.lru_cache(maxsize=4096)
 def _plan(terms: tuple, results: tuple[int, ...] | None, order: Order | None) -> list[_Step]:
     """The kernels for some terms. Without any, those for all that is dear and wanted later."""
-    schedule = Schedule(codegen.parse(terms), results or (), order, flush=results is None)
+    schedule = Schedule(typed(terms), results or (), order, flush=results is None)
     steps: list[_Step] = []
     forms: dict[int, Form] = {}
     for kernel, own in schedule.kernels:
@@ -189,7 +189,7 @@ def catch_up() -> None:
 @functools.lru_cache(maxsize=1024)
 def _older(terms: tuple) -> tuple[list[_Step], list[int], Operands]:
     """The kernels for the older terms, where all expressions are, and which of them stay recent."""
-    count = narrowest(codegen.parse(terms)) if terms else 0
+    count = narrowest(typed(terms)) if terms else 0
     expressions = [n for n, term in enumerate(terms) if type(term) is tuple]
     later = [n for n in expressions if n >= count and not isinstance(terms[n][0], Move)]
     return _plan(terms[:count], None, None), expressions, picker(later)
@@ -198,7 +198,7 @@ def _older(terms: tuple) -> tuple[list[_Step], list[int], Operands]:
 @functools.lru_cache(maxsize=8192)
 def _barriers(terms: tuple, results: tuple[int, ...], shape: Shape) -> list[int]:
     """The terms to compute before a kernel can read some others all over a shape."""
-    survey = Survey(codegen.parse(terms), short_axes=False)
+    survey = Survey(typed(terms), short_axes=False)
     reads: dict[int, Reads] = {}
     for n in results:
         survey.read(reads, n, axes_of(shape), math.prod(shape))

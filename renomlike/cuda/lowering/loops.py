@@ -15,7 +15,8 @@ from ...expr import graph, indices
 from ...expr.indices import Position
 from ...expr.kernel import Kernel, inner_rows, without
 from ..runtime import compiler
-from .body import Body, Output, Value, widest_lanes
+from .body import Body, Output, widest_lanes
+from .statements import Value
 
 _LEAST_THREADS, _MOST_THREADS = 256, 512
 _THREADS_PER_PROCESSOR = 2048

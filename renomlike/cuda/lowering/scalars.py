@@ -75,7 +75,9 @@ def template(formula: Formula) -> tuple[str, str, list[tuple[int, int]]]:
         operand and its row.
     """
     args = [id(arg) for step in formula.steps for arg in step.args]
-    statements, inputs, codes = "", [], {}
+    statements = ""
+    inputs: list[tuple[int, int]] = []
+    codes: dict[int, str] = {}
     for step in formula.steps:
         if step.args:
             code = _operation(step.name, [codes[id(arg)] for arg in step.args])

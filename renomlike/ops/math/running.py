@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -11,6 +12,7 @@ from ...base.dtypes import FLOAT64, promote
 from ...base.types import Array, Thunks
 from ...core import Node, Op
 from ...core.dispatch import implements
+from ...core.grads import Grads
 from ...cpu import axis as host
 from ...cuda import runtime
 from ...cuda.kernels import axis as device
@@ -91,6 +93,18 @@ class Cumprod(Op):
         with np.errstate(over="ignore"):
             after = _recurrence(xp, _delayed(xp, x[..., ::-1]), dy[..., ::-1])[..., ::-1]
         return (lambda: Joined.on(_delayed(xp, y), after),)
+
+    @classmethod
+    def _oper_gpu(cls, x: Array) -> Array:
+        return (
+            device.running_products(x) if device.has_short_rows(x.shape) else super()._oper_gpu(x)
+        )
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+        if not device.has_short_rows(dy.shape):
+            return super()._backward_gpu(context, dy, **kwargs)
+        y, x = self._saved()
+        return self._send(context, [device.running_products(x, y, dy)])
 
 
 class Prod(Op):

@@ -1,16 +1,16 @@
 import numpy as np
 
-from renomlike.cuda.lowering import codegen, loops
+from renomlike.cuda.lowering import loops
 from renomlike.cuda.lowering.body import Output
 from renomlike.cuda.lowering.pending import form
-from renomlike.expr.graph import Reduce
+from renomlike.expr.graph import Reduce, typed
 from renomlike.expr.kernel import Kernel
 
 
 def reduction(kind, axis, dtype):
     x = form((64, 64), dtype, (0, 1), (), 0)
     y = form((1, 64) if axis == 0 else (64, 1), dtype, (0, 1), (), 0)
-    graph = codegen.parse((x, (Reduce(kind, (axis,)), (0,), y.shape, y.dtype, 0)))
+    graph = typed((x, (Reduce(kind, (axis,)), (0,), y.shape, y.dtype, 0)))
     return loops.generate(Kernel(graph, (1,), x.shape, (0, 1), (axis,)), [Output(1, y)], 132).macros
 
 

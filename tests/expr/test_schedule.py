@@ -1,0 +1,105 @@
+"""How graphs are divided into kernels, and that their text does not depend on their sizes."""
+
+import numpy as np
+import pytest
+
+from renomlike.base.layout import row_major
+from renomlike.cuda.lowering import codegen, loops
+from renomlike.cuda.lowering.body import Output
+from renomlike.cuda.lowering.pending import Buffer, Pending, Trace, form
+from renomlike.expr import graph
+from renomlike.expr.schedule import Schedule
+
+FLOAT32 = np.dtype(np.float32)
+
+
+def dense(shape):
+    return form(shape, FLOAT32, row_major(len(shape)), (), 0)
+
+
+def array(*shape):
+    return Buffer(dense(shape), memory=0)
+
+
+def each(function, *operands):
+    return Pending(function, operands, np.broadcast_shapes(*(x.shape for x in operands)), FLOAT32)
+
+
+def reduced(kind, x, axis):
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    return Pending(graph.Reduce(kind, (axis,)), (x,), shape, FLOAT32)
+
+
+def kernels(*results):
+    trace = Trace()
+    positions = trace.add(results, True)
+    return [kernel for kernel, _ in Schedule(graph.typed(trace.terms), positions).kernels]
+
+
+def written(*results):
+    """For each kernel, the shapes that it writes."""
+    return [[each.graph[n].shape for n in each.results] for each in kernels(*results)]
+
+
+def softmax(x):
+    e = each(np.exp, each(np.subtract, x, reduced("max", x, 1)))
+    return each(np.divide, e, reduced("sum", e, 1))
+
+
+def forces(x):
+    apart = each(np.subtract, x[None, :], x[:, None])
+    squared = reduced("sum", each(np.square, apart), 2)
+    return reduced("sum", each(np.divide, apart, each(np.sqrt, squared)), 1)
+
+
+def smoothed(u):
+    near = [Pending(graph.rolled(u.shape, s), (u,), u.shape, FLOAT32) for s in ((1, 0), (0, 1))]
+    return each(np.tanh, each(np.add, u, each(np.add, *near)))
+
+
+def test_a_softmax_over_many_rows_is_one_kernel_and_over_few_is_spread_out():
+    assert len(kernels(softmax(array(4096, 1000)))) == 1
+    assert written(softmax(array(2, 10**6))) == [[(2, 1)], [(2, 1)], [(2, 10**6)]]
+
+
+def test_all_pairs_are_never_stored():
+    assert written(forces(array(4096, 3))) == [[(4096, 1, 3)]]
+
+
+def test_sums_of_one_array_share_a_pass():
+    x = array(100_000, 64)
+    assert written(reduced("sum", x, 0), reduced("sum", each(np.square, x), 0)) == [[(1, 64)] * 2]
+
+
+def test_a_loop_of_stencils_is_cut_before_its_work_multiplies():
+    u = array(2048, 2048)
+    for _ in range(6):
+        u = smoothed(u)
+    assert written(u) == [[u.shape]] * 3
+
+
+def test_a_dear_row_is_not_computed_again_for_each_column():
+    row = array(1, 4096)
+    for _ in range(4):
+        row = each(np.sin, row)
+    assert written(each(np.multiply, array(4096, 4096), row)) == [[(1, 4096)], [(4096, 4096)]]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda n: softmax(array(n, n)),
+        lambda n: forces(array(n, 3)),
+        lambda n: smoothed(array(n, n)),
+    ],
+)
+def test_a_new_size_needs_no_new_code(program):
+    texts = set()
+    for n in 1001, 1003, 1237, 2999:
+        (kernel,) = kernels(program(n))
+        outputs = [Output(j, dense(kernel.graph[j].shape)) for j in kernel.results]
+        code = (
+            loops.generate(kernel, outputs, 132) if kernel.axes else codegen.writer(kernel, outputs)
+        )
+        texts.add(code.macros)
+    assert len(texts) == 1
