@@ -88,7 +88,7 @@ def install() -> None:
 
     Call it before the first such import. Calling it again does nothing. ``renom.__version__`` is
     that of the ReNom release whose interface is provided. From then on ``plain += node`` binds the
-    name to a new Node if the Node has history, as in ReNom, and is no longer an error.
+    name to a new Node and leaves the array alone, as in ReNom.
 
     Example:
         >>> from renomlike import compat

@@ -268,8 +268,9 @@ def _takes(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> b
 
 def _ufunc_with_options(ufunc: np.ufunc, method: str, inputs: tuple, kwargs: dict) -> Any:
     kwargs = {key: value for key, value in kwargs.items() if key not in _ABOUT_MEMORY}
-    if dispatch.rebinding and ufunc in _OPERATORS.values() and _adds_history(inputs, kwargs):
-        return ufunc(*inputs)
+    if dispatch.rebinding and ufunc in _OPERATORS.values() and _rebinds(inputs, kwargs):
+        result = ufunc(*inputs)  # `a[ids] += node` goes on to read its host memory.
+        return result._real_on_host() if getattr(result, "_tracked", True) is False else result
     ours = DIFFERENTIABLE.get(ufunc)
     if ours is None or method == "at":
         return NotImplemented
@@ -279,11 +280,13 @@ def _ufunc_with_options(ufunc: np.ufunc, method: str, inputs: tuple, kwargs: dic
     return _attempt(ours if ufunc is np.vecdot else lambda *args: ours(*args), inputs, kwargs)
 
 
-def _adds_history(inputs: tuple, kwargs: dict[str, Any]) -> bool:
-    """Whether a ufunc's arguments are those of ``plain += node``, for a Node with history."""
+def _rebinds(inputs: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether a ufunc's arguments are those of ``plain += node``, which is to give a new Node."""
     (plain,) = kwargs["out"] if kwargs.keys() == {"out"} else (None,)
-    if plain is not inputs[0] or isinstance(plain, Storage) or not would_lose_gradient(inputs):
+    if plain is not inputs[0] or isinstance(plain, Storage):
         return False
+    if not would_lose_gradient(inputs):  # What `np.zeros_like(node)` gave must stay writable.
+        return type(plain) is np.ndarray
     if isinstance(plain.base, np.ndarray) and plain.size < plain.base.size:  # `a[i] += node`
         dispatch.report_assignment(inputs)
     return True

@@ -311,8 +311,11 @@ def test_in_place_operators_rebind_for_renoms_programs(device, loud, monkeypatch
     in_place, op = getattr(operator, f"i{name}"), getattr(operator, name)
     x, plain = rm.Variable([1.0, 2.0]), np.full(2, 3.0)
     assert_close(in_place(plain, x).grad(1).get(x), op(plain, x).grad(1).get(x))
+    assert_close(in_place(plain, rm.Node([1, 2])).as_ndarray(), op(3, np.array([1, 2])))
     assert plain.tolist() == [3, 3]
-    assert in_place(plain, rm.Node([1, 2])) is plain
+    plain[[1, 0]] = in_place(plain[[1, 0]], rm.Node([1, 2]) * 2)
+    assert_close(plain, op(3, np.array([4, 2])))
+    assert in_place(like := np.ones_like(x), rm.Node([1, 2])) is like
     with loud("index_set"):
         in_place(np.ones((2, 2))[0], x)
 
