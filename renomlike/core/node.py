@@ -410,9 +410,10 @@ class Node(Members):
                 f"copy_from: the source is {np.shape(other)} but the node is {self.shape}; "
                 "reshape the source"
             )
-        if np.iscomplexobj(other) and self.dtype.kind != "c":
+        values = raw_of(other, self.dtype)
+        if values.dtype.kind == "c" and self.dtype.kind != "c":
             raise TypeError("copy_from: the source is complex but the node is real; pass its .real")
-        self._overwrite(fusion.force(raw_of(other, self.dtype)))
+        self._overwrite(fusion.force(values))
 
     set_gpu = copy_from
 

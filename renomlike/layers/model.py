@@ -255,8 +255,8 @@ class Model(Branch):
         if not switches.truncating:  # A child may refer back to its parent.
             switches.truncating = True
             try:
-                for _, child in tree.children(self):
-                    child.truncate()
+                for layer in tree.nearest_with_own(self, Model.truncate):
+                    layer.truncate()
             finally:
                 switches.truncating = False
 

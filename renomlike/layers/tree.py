@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from itertools import chain, compress
 from typing import Any, Self
 
@@ -232,6 +232,21 @@ def entries(root: Branch, afresh: bool = False) -> list[tuple[Path, Any, Members
 
 def models(root: Branch) -> list[Any]:
     return [root, *survey(root).descendants]
+
+
+def nearest_with_own(root: Branch, method: Callable[..., object]) -> Iterator[Any]:
+    """The descendants that override this method, but for those that only such a one holds."""
+    found = survey(root)
+    unseen = {id(model): members for _, model, members in found.entries}
+    waiting = [found.members]
+    for members in waiting:
+        for _, member in members:
+            if (inside := unseen.pop(id(member), None)) is None:
+                continue
+            if getattr(getattr(member, method.__name__), "__func__", None) is method:
+                waiting.append(inside)
+            else:
+                yield member
 
 
 def other_names(root: Branch) -> list[tuple[str, str]]:

@@ -11,6 +11,7 @@ import numpy as np
 from ..base.types import Array
 from ..base.warnings import warn
 from ..core import Grads, Node, Variable, no_grad
+from ..core.dispatch import LikeArray
 from ..cuda import runtime
 from ..layers import undo
 from ..layers.parametrized import positive
@@ -87,7 +88,7 @@ class Optimizer:
         """Update the nodes, given raw gradients. With a scaler, skip if any is not finite."""
         if scaler is None:
             undo.forget(nodes)
-        if any([node.dtype.kind == "c" for node in nodes]):
+        if real_parts.any_complex(nodes):
             real_parts.update(nodes, gradients, functools.partial(self._update_real, scaler=scaler))
         else:
             self._update_real(nodes, gradients, scaler)
@@ -336,7 +337,9 @@ class RuleOptimizer(Optimizer):
             self._update(nodes, list(map(real_parts.join, sums, nodes)), scaler)
 
     def _get_cpu(self, dy: Any, node: Node) -> Any:
-        return host.step(self, node, self._single_gradient(dy, node))
+        step = host.step(self, node, self._single_gradient(dy, node))
+        # ReNom's programs that pass a Node call ``as_ndarray`` on the step.
+        return step.view(LikeArray) if isinstance(dy, Node) else step
 
     def _get_gpu(self, dy: Any, node: Node) -> Any:
         return Node._adopt(device.step(self, node, self._single_gradient(dy, node)))
@@ -399,7 +402,7 @@ class RuleOptimizer(Optimizer):
                     self._advance()
                     return
                 gradients = [self._sums.get(node).first(node) for node in nodes]
-            plain = all([isinstance(node, Variable) for node in nodes])
+            plain = all(issubclass(kind, Variable) for kind in set(map(type, nodes)))
             if plain and not self._overrides_hooks():
                 engine().update(self, nodes, gradients, summed, scaler)
             else:

@@ -9,6 +9,7 @@ from ..base.types import Array
 from ..core import Grads, Node, arrays, complain, no_grad
 from ..cuda import runtime
 from ..cuda.lowering import fusion
+from . import real_parts
 
 
 def updatable(grads: Grads) -> list[Node]:
@@ -37,7 +38,10 @@ def _chosen(grads: Grads, models: list[Any]) -> list[Node]:
     if nodes and not models:
         return nodes
     reached = set(map(id, grads._auto_updates))
-    own = {id(node) for model in models for node in model._own_parameters().values()}
+    own = {id(node) for model in models for node in model.params.values()}
+    if reached and reached <= own:
+        return nodes
+    own.update(id(node) for model in models for node in model._own_parameters().values())
     within = [reached.intersection(map(id, model.parameters().values())) for model in models]
     if any(found and own.isdisjoint(found) for found in within):
         complain(
@@ -64,7 +68,9 @@ def descend(grads: Grads, opt: Any, models: Iterable[Any]) -> None:
         )
     nodes = _chosen(grads, [models] if hasattr(models, "params") else list(models or ()))
     with no_grad():
-        gradients = [_uphill(node, grads._raw(node)) for node in nodes]
+        gradients = list(map(grads._raw, nodes))
+        if real_parts.any_complex(nodes):
+            gradients = list(map(_uphill, nodes, gradients))
         if hasattr(opt, "_update"):
             opt._update(nodes, gradients)
         elif opt is None:

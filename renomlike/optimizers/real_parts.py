@@ -1,5 +1,6 @@
 """Complex Variables, which optimizers see as real ones with a last axis of two parts."""
 
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -12,6 +13,10 @@ from .state import NodeMap
 
 _stand_ins = NodeMap()
 _originals = NodeMap()
+
+
+def any_complex(nodes: Sequence[Node]) -> bool:
+    return "c" in map(operator.attrgetter("dtype.kind"), nodes)
 
 
 def split(values: Array) -> Array:

@@ -138,6 +138,7 @@ def test_calling_returns_the_step_and_leaves_the_node(device):
     w, opt, state = rm.Variable(np.ones((2, 3))), rm.Adam(), [0.0, 0.0]
     for t, G in enumerate(np.random.randn(3, 2, 3), 1):
         assert_close(opt(G, w) * 1000, _adam(G, state, t) * 1000)
+    assert_close(opt(rm.Node(G), w).as_ndarray() * 1000, _adam(G, state, 4) * 1000)
     assert_close(w, np.ones((2, 3)), 0)
 
 
