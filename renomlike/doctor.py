@@ -9,7 +9,7 @@ import numpy as np
 
 import renomlike as rm
 
-from .cuda.machine import Library, Machine, Problem, dotted, survey
+from .cuda.machine import PIP, Library, Machine, Problem, dotted, survey
 
 
 def facts(machine: Machine) -> Iterator[tuple[str, str]]:
@@ -49,7 +49,7 @@ def main() -> int:
     try:
         try_convolution(on_gpu=not problems)
     except Exception as error:
-        remedy = "pip install --force-reinstall numpy" if problems else machine.reinstall()
+        remedy = f"{PIP} install --force-reinstall numpy" if problems else machine.reinstall()
         problems.append(Problem(f"a convolution on the {device} fails ({error!r})", remedy))
         failed = True
     else:

@@ -14,6 +14,8 @@ from .runtime import cupy
 
 Version = tuple[int, ...]
 
+# The pip on the path may be another environment's, as it is after `make demo`.
+PIP = (f'"{sys.executable}"' if " " in sys.executable else sys.executable) + " -m pip"
 _OLDEST_CARD = 6, 0
 _OLDEST_CARD_OF_NEW_LIBRARIES = 7, 5  # Those of CUDA 13, and cuDNN from 9.11.
 _OLD_CUDNN = '"nvidia-cudnn-cu12<9.11"'
@@ -91,7 +93,7 @@ class Machine:
         return 12 if only_12 else 13
 
     def _install(self) -> str:
-        command = f'pip install -e "{self.folder}' if self.folder else 'pip install "renomlike'
+        command = f"{PIP} install " + (f'-e "{self.folder}' if self.folder else '"renomlike')
         if not self.has_gpu:
             return f'{command}[cuda13]", or else {command}[cuda12]"'
         cuda, torch = self.best_cuda(), self.packages.get("torch")
@@ -104,7 +106,7 @@ class Machine:
     def reinstall(self) -> str:
         """Both rivals must go, since removing one takes files of the other."""
         names = [name for row in _RIVALS for name in row.values() if name in self.packages]
-        return f"pip uninstall -y {' '.join(names)}; " * bool(names) + self._install()
+        return f"{PIP} uninstall -y {' '.join(names)}; " * bool(names) + self._install()
 
     def problems(self) -> list[Problem]:
         """All that keeps the GPU from being used."""
@@ -133,7 +135,7 @@ class Machine:
             yield Problem(f"CuPy cannot be imported ({failed['CuPy']})", self.reinstall())
         elif failed and pathfinder and _parse(pathfinder) < (1, 7):
             cause = f"cuda-pathfinder {pathfinder} cannot find {' or '.join(failed)}"
-            yield Problem(cause, 'pip install "cuda-pathfinder>=1.7"')
+            yield Problem(cause, f'{PIP} install "cuda-pathfinder>=1.7"')
         else:
             for name, error in failed.items():
                 yield Problem(f"{name} cannot be loaded ({error})", self.reinstall())
@@ -148,7 +150,7 @@ class Machine:
             yield Problem(f"{_describe(self.cards[0])}, too old for CUDA 13", self.reinstall())
         elif self._is_old and cudnn and cudnn.version >= (9, 11):
             cause = f"{_describe(self.cards[0])}, too old for cuDNN {dotted(cudnn.version)}"
-            yield Problem(cause, f"pip install {_OLD_CUDNN}")
+            yield Problem(cause, f"{PIP} install {_OLD_CUDNN}")
         elif cudnn and cudnn.version[0] != 9:
             yield Problem(f"{cudnn.path} is cuDNN {dotted(cudnn.version)}, not 9", self._install())
         elif self.cards and not self.usable and not failed:

@@ -48,6 +48,15 @@ def has_cuda() -> bool:
     return _obstacle() is None
 
 
+def has_bfloat16() -> bool:
+    """Whether there is a GPU that computes in bfloat16, which needs compute capability 8.0.
+
+    Example:
+        >>> low = "bfloat16" if rm.cuda.has_bfloat16() else "float16"
+    """
+    return has_cuda() and runtime.has_bfloat16()
+
+
 def is_cuda_active() -> bool:
     """Whether ops now run on the GPU: it is switched on, available and not disabled.
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from renomlike.cuda.machine import Card, Library, Machine
+from renomlike.cuda.machine import PIP, Card, Library, Machine
 
 ROOT = Path(__file__).parents[2]
 H100, V100, K80 = Card("H100", (9, 0)), Card("V100", (7, 0)), Card("K80", (3, 7))
@@ -46,7 +46,7 @@ def test_a_sound_machine_has_no_problem(sound):
         (
             machine(12, packages=BOTH, cuBLASLt=Library((13, 1), 13, "/cu13")),
             r"CuPy for CUDA 12.*cuBLASLt for CUDA 13 \(/cu13\).*uninstall -y cupy-cuda12x "
-            r'nvidia-cudnn-cu12 nvidia-cudnn-cu13; pip install "renomlike\[cuda13\]" torch==1$',
+            r'nvidia-cudnn-cu12 nvidia-cudnn-cu13; .*pip install "renomlike\[cuda13\]" torch==1$',
         ),
     ],
 )
@@ -58,7 +58,8 @@ def test_a_problem_is_named_with_its_remedy(faulty, expected):
 def test_a_checkout_that_is_not_installed_is_named_by_its_folder():
     faulty = machine(CuPy="no module")
     faulty.folder = Path("clone")
-    assert faulty.problems()[0].remedy == 'pip install -e "clone[cuda13]"'
+    assert faulty.problems()[0].remedy == f'{PIP} install -e "clone[cuda13]"'
+    assert sys.executable in PIP
 
 
 def test_wheels_that_own_the_same_files_are_named():
