@@ -15,7 +15,7 @@ from ..base.geometry import Geometry
 from ..base.types import Array
 from ..base.window import Window
 from . import buffers, depthwise
-from .matmul import matmul_into
+from .matmul import matmul, matmul_into
 from .pool import from_memory, to_dense_memory
 
 _BLOCK_BYTES = 4 << 20
@@ -112,7 +112,7 @@ def bias_gradient(dy: Array) -> Array:
     if not dy.size:
         return np.zeros(dy.shape[1], dy.dtype)
     (rows,) = _rows(dy, 1)
-    return np.ones(len(rows), dy.dtype) @ rows
+    return matmul(np.ones((1, len(rows)), dy.dtype), rows)[0]
 
 
 def correlate(
@@ -144,9 +144,9 @@ def correlate(
         if b is not None:
             _add_bias(y_rows[:, pixels].swapaxes(0, 1), b)
         if dy is not None and sums.shape[1] < sums.shape[2]:  # BLAS is faster for a tall result.
-            sums += (matrix.swapaxes(1, 2) @ dy_rows[:, :, pixels].swapaxes(1, 2)).swapaxes(1, 2)
+            sums += matmul(matrix.mT, dy_rows[:, :, pixels].mT).mT
         elif dy is not None:
-            sums += dy_rows[:, :, pixels] @ matrix
+            sums += matmul(dy_rows[:, :, pixels], matrix)
     return y, dw
 
 

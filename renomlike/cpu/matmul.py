@@ -9,6 +9,7 @@ from . import buffers, fused
 _FEW_ROWS = 32
 _NARROW = 80  # Columns.
 _READ_IN_PLACE = 10**6  # Multiplications, up to which OpenBLAS copies nothing.
+_LONG, _RUN = 8192, 1024  # Terms of a sum.
 _VECTORS, _CACHED = 4, range(1 << 20, 1 << 24)  # Rows of a, and bytes of b.
 
 
@@ -18,6 +19,8 @@ def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return a @ b
     if a.shape[-1] == 1 and a.dtype.kind == b.dtype.kind == "f":
         return fused.evaluate(operator.mul, a, b)  # NumPy gives BLAS no outer product.
+    if a.shape[-1] >= _LONG and min(a.shape[-2], b.shape[-1]) <= _NARROW:
+        return _in_runs(a, b)
     if a.ndim > 2 or b.ndim > 2:
         return a @ b
     if 1 < len(a) <= _VECTORS and b.nbytes in _CACHED:  # Rereading b is quicker than repacking it.
@@ -25,6 +28,17 @@ def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if len(a) <= _FEW_ROWS < b.shape[1] and b.flags.f_contiguous:  # BLAS repacks b faster so.
         return np.ascontiguousarray((b.T @ a.T).T)
     return matmul_into(buffers.empty((len(a), b.shape[1]), np.result_type(a, b)), a, b)
+
+
+def _in_runs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Long sums as short ones that are added in 64 bits. BLAS would add term after term."""
+    (*_, m, k), n = a.shape, b.shape[-1]
+    run = min(max(_READ_IN_PLACE // max(m * n, 1), 8 * min(m, n)), _RUN)
+    runs, whole = k // run, k - k % run
+    left = a[..., :whole].reshape(*a.shape[:-1], runs, run).swapaxes(-2, -3)
+    parts = left @ b[..., :whole, :].reshape(*b.shape[:-2], runs, run, n)
+    parts[..., 0, :, :] += a[..., whole:] @ b[..., whole:, :]
+    return fused.total(fused.itself, parts, axes=(parts.ndim - 3,))[..., 0, :, :]
 
 
 def matmul_into(out: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -77,6 +77,24 @@ def test_long_softmax_and_running_sums(backend, axis):
     assert_close(np.take(np.cumsum(x, axis), -1, axis), values.sum(0, np.float64), 1e-5)
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [lambda: rm.Dense(1), lambda: rm.Dense(3), lambda: rm.Conv1d(2, 1), lambda: rm.Conv1d(1, 3)],
+)
+def test_a_weights_gradient_over_a_million_rows(layer):
+    layer, x = layer(), np.full((2**20, 1, 3), 0.1, np.float32)
+    with layer.train():
+        y = layer(x if isinstance(layer, rm.Conv1d) else x[:, 0])
+    grads, rows = y.grad(np.full(y.shape, 0.7)), y.size // y.shape[1]
+    np.testing.assert_allclose(grads.get(layer.params.w), 0.07 * rows, 2e-5)
+    np.testing.assert_allclose(grads.get(layer.params.b), 0.7 * rows, 2e-5)
+
+
+def test_many_equal_values_sort_in_16_bits():
+    x = np.tile(np.random.randn(12).astype(np.float16), 7280)
+    assert np.array_equal(np.sort(rm.Node(x).astype(np.float16)), np.sort(x.astype(np.float32)))
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize(
     "spread",

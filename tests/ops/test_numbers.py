@@ -14,7 +14,7 @@ import pytest
 import renomlike as rm
 from renomlike.core.interception import Interceptor, intercepting
 
-from .cases import Case
+from .cases import Case, as_tuple
 from .test_ops import CASES, every_case, noise, on_cpu, run, variables
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -182,3 +182,30 @@ def test_elementwise_ops_at_zero_and_infinity(device, float64):
         for position, value in itertools.product(range(len(arrays)), APPROACHES):
             faults += limit_faults(case, arrays, position, value)
     assert faults == []
+
+
+# ---- Many terms ----
+
+TOUCHY = "attention_all_masks", "np.sets"  # Its scores grow too; rounding makes values equal.
+
+
+def tiled_run(case, arrays, dtype):
+    """Column-major inputs, and a gradient that repeats as they do, so that roundings pile up."""
+    inputs = variables([x.T.copy() for x in arrays])
+    outputs = as_tuple(case.op(*(x.T.astype(dtype) for x in inputs)))
+    grads = sum(np.sum((y.astype(rm.config.precision) + 0.3) ** 2) for y in outputs).grad()
+    return flat([outputs, [grads.get(x, np.zeros(x.shape)) for x in inputs]])
+
+
+@every_case
+def test_many_terms_in_another_memory_order(case):
+    if case.large_inputs is None or case.name in TOUCHY:
+        pytest.skip("this row has no large form that is well conditioned")
+    rm.config.set(use_numba=False)  # Compiling takes long, and tests/cpu ties the two together.
+    arrays = [x.astype(np.float16).astype(np.float64) for x in case.large_inputs]
+    with rm.config.using(precision=np.float64):
+        expected = tiled_run(case, arrays, np.float64)
+    for dtype, tolerance in ("float32", 1e-4), ("float16", 1e-2):
+        for actual, exact in zip(tiled_run(case, arrays, dtype), expected, strict=True):
+            if (largest := abs(exact).max(initial=1)) < TYPES[dtype][1]:
+                assert abs(actual - exact).max(initial=0) < tolerance * largest

@@ -63,7 +63,8 @@ class Sort(Op):
 
     @staticmethod
     def forward(xp: Any, x: Array, axis: int) -> Array:
-        return np.sort(x, axis)
+        # With AVX-512, NumPy can sort float16 wrongly.
+        return np.sort(fused.widened(x), axis).astype(x.dtype, copy=False)
 
     @staticmethod
     def gradients(xp: Any, dy: Array, y: Array, x: Array, axis: int) -> Any:

@@ -13,7 +13,7 @@ from ...base.types import Array
 from ...core.dispatch import DIFFERENTIABLE, implements, to_value
 from ..operands import axes_of, operand
 from .extremes import to_last_axis
-from .reduce import reduced_shape
+from .reduce import reduced_shape, widened
 
 _TOTALS: dict[np.ufunc, Callable[..., Any]] = {
     np.add: np.sum,
@@ -24,6 +24,10 @@ _TOTALS: dict[np.ufunc, Callable[..., Any]] = {
 _RUNNING: dict[np.ufunc, Callable[..., Any]] = {np.add: np.cumsum, np.multiply: np.cumprod}
 # These may be grouped in any way, so they take log(n) rounds instead of n.
 _ASSOCIATIVE = {*_TOTALS, np.fmax, np.fmin, np.hypot, np.logaddexp, np.logaddexp2}
+
+
+def _narrowed(result: Array, a: Array) -> Array:
+    return result.astype(a.dtype) if a.dtype.itemsize == 2 else result
 
 
 @implements(np.ufunc.outer)
@@ -42,23 +46,23 @@ def reduce(
     axes = axes_of(name, a, axis)
     if options or a.size == 0 or (len(axes) > 1 and ufunc not in _ASSOCIATIVE):
         return NotImplemented
-    rows: Array = np.moveaxis(to_last_axis(a, axes), -1, 0)
+    rows: Array = np.moveaxis(to_last_axis(widened(a), axes), -1, 0)
     while ufunc in _ASSOCIATIVE and (half := len(rows) // 2):
         rows = np.concatenate([ufunc(rows[:half], rows[-half:]), rows[half:-half]])
     total = functools.reduce(ufunc, rows if initial is None else [initial, *rows])
-    return total.reshape(reduced_shape(a.shape, axes, keepdims))
+    return _narrowed(total, a).reshape(reduced_shape(a.shape, axes, keepdims))
 
 
 @implements(np.ufunc.accumulate)
 def accumulate(ufunc: np.ufunc, a: Array, axis: int = 0) -> Array:
     if ufunc in _RUNNING:
         return _RUNNING[ufunc](a, axis)
-    rows, run = np.moveaxis(a, axis, 0), 1
+    rows, run = np.moveaxis(widened(a), axis, 0), 1
     if ufunc not in _ASSOCIATIVE and len(rows):
-        return np.stack(list(itertools.accumulate(rows, ufunc)), axis)
+        return _narrowed(np.stack(list(itertools.accumulate(rows, ufunc)), axis), a)
     while run < len(rows):  # Each round doubles the run that an element is the total of.
         rows, run = np.concatenate([rows[:run], ufunc(rows[:-run], rows[run:])]), 2 * run
-    return np.moveaxis(rows, 0, axis)
+    return _narrowed(np.moveaxis(rows, 0, axis), a)
 
 
 @implements(np.ufunc.reduceat)

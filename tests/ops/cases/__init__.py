@@ -39,6 +39,7 @@ class Case:
         twice: Whether ``create_graph`` works. If not, it must raise.
         captures: Whether a step that uses the op can be captured.
         limits: Whether an infinite input must give the limit. If not, NaN will do too.
+        grows: Whether its inputs may be made large. Those of a polynomial would take minutes.
     """
 
     op: Callable
@@ -50,6 +51,7 @@ class Case:
     twice: bool = True
     captures: bool = True
     limits: bool = False
+    grows: bool = True
 
     def __post_init__(self):
         self.name = self.name or self.op.__name__
@@ -66,7 +68,9 @@ class Case:
     @functools.cached_property
     def large_inputs(self):
         """A call's arrays, repeated along axes that the op lets grow; None if it has none."""
-        for arrays in sorted(self.inputs(), key=lambda arrays: -arrays[0].size):
+        for arrays in sorted(
+            self.inputs() if self.grows else (), key=lambda arrays: -arrays[0].size
+        ):
             axes = [(i, axis) for i, array in enumerate(arrays) for axis in range(array.ndim)]
             lengths = sorted({n for array in arrays for n in array.shape if n})
             equal = [[(i, a) for i, a in axes if arrays[i].shape[a] == n] for n in lengths]

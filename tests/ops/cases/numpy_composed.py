@@ -117,6 +117,7 @@ CASES = [
         ],
         [[(4,), (2,)]],
         draw=positive,
+        grows=False,
     ),
     row(
         "np.polyfit",
@@ -125,7 +126,7 @@ CASES = [
         draw=inside,
         captures=False,
     ),
-    same("np.roots", parts(zeros_and_back), [(4,)], **ON_HOST),
+    same("np.roots", parts(zeros_and_back), [(4,)], grows=False, **ON_HOST),
     same(
         "np.emath",
         parts(
