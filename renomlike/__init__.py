@@ -22,6 +22,7 @@ from .core import (
 )
 from .cuda import GPUValue, get_gpu, has_cuda, is_cuda_active, set_cuda_active
 from .data.augment import RandomCrop, RandomFlip, RandomShift
+from .data.collate import PadCollate
 from .data.distributor import GPUDistributor, NdarrayDistributor, TimeSeriesDistributor
 from .data.fashion import fashion_mnist
 from .data.idx import read_mnist
@@ -198,9 +199,11 @@ from .tools.picture import draw_graph
 from .tools.profiler import profile
 from .tools.replay import ReplayBuffer
 from .tools.searchers import BayesSearcher, GridSearcher, RandomSearcher
+from .training.callbacks import Callback, ReduceOnPlateau
 from .training.events import DEFAULT_EVENTS
 from .training.history import EarlyStopping, History
 from .training.parallel import DataParallel
+from .training.tensorboard import TensorBoard
 from .training.trainer import Trainer
 from .transforms.batching import vmap
 from .transforms.capture import capture

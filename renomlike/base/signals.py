@@ -5,13 +5,15 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
+ENDING = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+"""What Ctrl-C, a scheduler and a closed terminal send."""
+
 
 @contextlib.contextmanager
 def deferred() -> Iterator[Callable[[], None]]:
-    """Run Python's handlers of Ctrl-C and SIGTERM only when the result is called, or at the end."""
-    numbers = (signal.SIGINT, signal.SIGTERM)
+    """Run the handlers of the `ENDING` signals only when the result is called, or at the end."""
     in_main_thread = threading.current_thread() is threading.main_thread()
-    found = {number: signal.getsignal(number) for number in numbers if in_main_thread}
+    found = {number: signal.getsignal(number) for number in ENDING if in_main_thread}
     handlers = {int(number): handler for number, handler in found.items() if callable(handler)}
     pending: list[int] = []
 

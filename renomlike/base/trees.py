@@ -71,13 +71,16 @@ def map_leaves(
         return dict(zip(keys, items, strict=True))
     if type(tree) is list:
         return items
-    if all(map(operator.is_, items, old)):
-        return tree
+    return tree if all(map(operator.is_, items, old)) else rebuilt(tree, items)
+
+
+def rebuilt(tree: Any, items: list[Any]) -> Any:
+    """A container like the outermost one, with these items."""
     if isinstance(tree, tuple):
         return getattr(tree, "_make", type(tree))(items)
     twin = copy.copy(tree)
     store: Any = operator.setitem if isinstance(tree, (dict, *SEQUENCES)) else object.__setattr__
-    for key, item in zip(keys, items, strict=True):
+    for key, item in zip(contents(tree)[0], items, strict=True):
         store(twin, key, item)
     return twin
 

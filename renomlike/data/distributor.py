@@ -3,9 +3,7 @@
 import copy
 import functools
 import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from numbers import Integral
 from typing import Any, Self
@@ -13,42 +11,35 @@ from typing import Any, Self
 import numpy as np
 
 from .. import config
+from ..base import trees
 from ..cuda import runtime
 from ..layers.parametrized import positive
+from .batches import map_columns
 from .prefetch import prefetch
-from .sources import Pair, Source, take
+from .sources import Collate, Pair, Source, digest
+from .workers import in_processes, on_thread
 
 Transform = Callable[[np.ndarray, np.ndarray, np.random.Generator], Pair]
-_AHEAD = 2
-
-
-def _in_background(load: Callable[[int], Pair], numbers: Iterable[int]) -> Iterator[Pair]:
-    """``map(load, numbers)`` on a thread that ends with the iterator."""
-    worker = ThreadPoolExecutor(1, "renomlike-batches")
-    queued: deque[Future[Pair]] = deque()
-    try:
-        for number in numbers:
-            queued.append(worker.submit(load, number))
-            if len(queued) > _AHEAD:
-                yield queued.popleft().result()
-        while queued:
-            yield queued.popleft().result()
-    finally:
-        worker.shutdown(cancel_futures=True)
+Transforms = Transform | Sequence[Transform] | None
 
 
 class NdarrayDistributor:
     """Inputs and targets, served in batches.
 
-    ``data[i]`` is a pair and ``data[a:b]`` is a distributor. Slices, splits and folds share the
+    ``data[i]`` is an item and ``data[a:b]`` is a distributor. Slices, splits and folds share the
     data and the transform; only the rows of a batch are ever copied.
 
     Args:
-        x: An array, memory-mapped or not, a pandas object, or anything with ``len`` and ``[i]``.
-        y: The same, for the targets. Without it each ``x[i]`` must be a pair.
+        x: An array, memory-mapped or not, a pandas object, anything with ``len`` and ``[i]``, or a
+            tuple or dict of these. Rows may be tuples and dicts too. A batch is nested alike, and
+            each array in it keeps its type.
+        y: The same, for the targets. Without it each ``x[i]`` is a whole item, such as a pair.
         transform: ``transform(x, y, rng)``, which returns the batch's new ``(x, y)``, or a list of
             such functions. It runs in the background, and repeats from the seed if it draws only
             from ``rng``.
+        collate: Makes a batch from a list of items, as a `PadCollate` does. By default they are
+            stacked.
+        workers: How many processes read, collate and transform the batches.
 
     Example:
         >>> data = rm.NdarrayDistributor(np.ones((10, 3)), np.arange(10))
@@ -57,10 +48,19 @@ class NdarrayDistributor:
         ([4, 3], 3)
     """
 
+    _workers = 0
+
     def __init__(
-        self, x: Any, y: Any = None, transform: Transform | Sequence[Transform] | None = None
+        self,
+        x: Any,
+        y: Any = None,
+        transform: Transforms = None,
+        *,
+        collate: Collate | None = None,
+        workers: int = 0,
     ) -> None:
-        self._source = Source(type(self).__name__, x, y)
+        self._source = Source(type(self).__name__, x, y, collate)
+        self._workers = positive(self, "workers", workers, 0)
         self._rows: np.ndarray | None = None  # None stands for all, in order.
         self._set_transform(transform)
 
@@ -73,14 +73,14 @@ class NdarrayDistributor:
                 f"them, not {transform!r}"
             )
 
-    def with_transform(self, transform: Transform | Sequence[Transform] | None) -> Self:
+    def with_transform(self, transform: Transforms) -> Self:
         """The same rows with another transform, or with none."""
         other = copy.copy(self)
         other._set_transform(transform)
         return other
 
     def __len__(self) -> int:
-        return len(self._source.x if self._rows is None else self._rows)
+        return self._source.x.length if self._rows is None else len(self._rows)
 
     def _positions(self) -> np.ndarray:
         return np.arange(len(self)) if self._rows is None else self._rows
@@ -99,69 +99,106 @@ class NdarrayDistributor:
         if not -len(self) <= int(index) < len(self):
             raise IndexError(f"{type(self).__name__}: there is no row {index} among {len(self)}")
         row = int(index) % len(self)
-        x, y = self._source.take(np.array([row if self._rows is None else self._rows[row]]))
-        return x[0], y[0]
+        row = row if self._rows is None else int(self._rows[row])
+        if self._source.collate is not None:
+            return self._source.item(row)
+        return map_columns(lambda column: column[0], self._source.take(np.array([row])))
 
     @property
-    def x(self) -> np.ndarray:
+    def x(self) -> Any:
         """All inputs, untransformed: the array itself if it is whole, or else a copy."""
         return self._column(0)
 
     @property
-    def y(self) -> np.ndarray:
+    def y(self) -> Any:
         """All targets, like `x`."""
         return self._column(1)
 
-    def _column(self, index: int) -> np.ndarray:
-        if self._source.y is None:
-            return self.data()[index]
-        data = (self._source.x, self._source.y)[index]
-        whole = self._rows is None and isinstance(data, np.ndarray)
-        return data if whole else take(data, self._positions())
+    def _column(self, index: int) -> Any:
+        if self._source.y is None or self._source.collate is not None:
+            return self._as_pair(self.data(), "x and y need")[index]
+        side = self._source.sides[index]
+        whole = self._rows is None and all(isinstance(a, np.ndarray) for a in side.arrays)
+        return side.map(lambda array: array) if whole else side.take(self._positions(), (index,))
 
-    def data(self) -> Pair:
-        """``(x, y)``."""
-        return self._source.take(self._positions()) if self._source.y is None else (self.x, self.y)
+    def _as_pair(self, batch: Any, need: str) -> tuple[Any, Any]:
+        if not (isinstance(batch, tuple | list) and len(batch) == 2):
+            raise TypeError(
+                f"{type(self).__name__}: {need} items (x, y), but a batch is a "
+                f"{type(batch).__name__}, not a pair; return pairs, or pass the targets as y"
+            )
+        return batch[0], batch[1]
+
+    def data(self) -> Any:
+        """All rows as one batch, untransformed: usually ``(x, y)``."""
+        if self._source.y is None or self._source.collate is not None:
+            return self._source.take(self._positions())
+        return self.x, self.y
 
     def batch(
-        self, batch_size: int, shuffle: bool = True, steps: int | None = None
+        self,
+        batch_size: int,
+        shuffle: bool = True,
+        steps: int | None = None,
+        *,
+        drop_last: bool = False,
     ) -> Iterator[Any]:
-        """Yield ``(x, y)`` for one pass over the rows. The last batch may be short.
+        """Yield ``(x, y)``, or batches nested as the items are, for one pass over the rows.
 
         Args:
-            batch_size: Rows per batch.
+            batch_size: Rows per batch. The last batch may be short.
             shuffle: Use a new order, from one call of ``np.random.permutation``.
             steps: Yield this many batches, going round the same order again if need be.
+            drop_last: Leave out a short batch.
         """
-        return self._batches(batch_size, shuffle, steps, 0)
+        return self._batches(batch_size, shuffle, steps, drop_last)
 
-    def _batches(self, size: int, shuffle: bool, steps: int | None, first: int) -> Iterator[Any]:
+    def _batches(
+        self,
+        size: int,
+        shuffle: bool,
+        steps: int | None = None,
+        drop_last: bool = False,
+        first: int = 0,
+        epoch: int | None = None,
+    ) -> Iterator[Any]:
         """`batch`, from batch number ``first`` on. All of its global random draws happen now."""
         size = positive(self, "batch_size", size)
-        count = -(-len(self) // size)
+        count = len(self) // size if drop_last else -(-len(self) // size)
         steps = count if steps is None else steps and positive(self, "steps", steps)
         if steps and not count:
             raise ValueError(f"{type(self).__name__}: has no rows for {steps} steps; add data")
-        order = self._order(shuffle)
-        seed = int(np.random.randint(2**31)) if self._transforms else 0
+        if not self._transforms and self._source.collate is None:
+            for side in self._source.sides:
+                side.require_numbers(type(self).__name__)
+        order, numbers, seed = self._order(shuffle), range(first, steps), 0
+        if self._transforms or (self._workers and not shuffle and epoch is None):
+            seed = int(np.random.randint(2**31))
+        elif self._workers:  # Without a draw, so that the rest of the run is as without workers.
+            seed = digest([order, epoch])
         load = functools.partial(self._load, order, size, count, seed)
+        if self._workers:
+            return in_processes(load, numbers, self._workers, seed)
         if self._transforms or not self._source.in_memory:
-            return _in_background(load, range(first, steps))
-        return (load(number) for number in range(first, steps))
+            return on_thread(load, numbers)
+        return (load(number) for number in numbers)
 
-    def _load(self, order: np.ndarray, size: int, count: int, seed: int, number: int) -> Pair:
+    def _load(self, order: np.ndarray, size: int, count: int, seed: int, number: int) -> Any:
         start = number % count * size
-        pair = self._source.take(order[start : start + size])
+        batch = self._source.take(order[start : start + size])
         if self._transforms:
-            rng = np.random.default_rng([seed, number])
+            rng, batch = (
+                np.random.default_rng([seed, number]),
+                self._as_pair(batch, "transforms need"),
+            )
             for transform in self._transforms:
-                pair = transform(*pair, rng)
-                if not (isinstance(pair, tuple) and len(pair) == 2):
+                batch = transform(*batch, rng)
+                if not (isinstance(batch, tuple) and len(batch) == 2):
                     raise TypeError(
                         f"{type(self).__name__}: the transform {transform!r} returned a "
-                        f"{type(pair).__name__}; return the tuple (x, y)"
+                        f"{type(batch).__name__}; return the tuple (x, y)"
                     )
-        return pair
+        return batch
 
     def split(self, ratio: float = 0.8, shuffle: bool = True) -> Iterator[Self]:
         """Yield a distributor of ``int(len * ratio)`` rows, then one of all the others."""
@@ -203,10 +240,8 @@ class TimeSeriesDistributor(NdarrayDistributor):
         5
     """
 
-    def __init__(
-        self, x: Any, y: Any = None, transform: Transform | Sequence[Transform] | None = None
-    ) -> None:
-        super().__init__(x, y, transform)
+    def __init__(self, x: Any, y: Any = None, transform: Transforms = None, **options: Any) -> None:
+        super().__init__(x, y, transform, **options)
         if len(self) and len(shape := (len(self), *np.shape(self[0][0]))) != 3:
             raise ValueError(
                 f"TimeSeriesDistributor: x is {shape} but must be (N, T, features); "
@@ -223,22 +258,22 @@ class GPUDistributor(NdarrayDistributor):
         ...         x, y = next(rm.GPUDistributor(np.ones((5, 2)), np.ones((5, 1))).batch(4))
     """
 
-    def __init__(
-        self, x: Any, y: Any = None, transform: Transform | Sequence[Transform] | None = None
-    ) -> None:
+    def __init__(self, x: Any, y: Any = None, transform: Transforms = None, **options: Any) -> None:
         if not runtime.active:
             raise ValueError(
                 "GPUDistributor: CUDA is not active; call set_cuda_active(True) first, or use "
                 "NdarrayDistributor with rm.prefetch, which serves both devices"
             )
-        super().__init__(x, y, transform)
+        super().__init__(x, y, transform, **options)
 
-    def _batches(self, size: int, shuffle: bool, steps: int | None, first: int) -> Iterator[Any]:
-        return _as_device_nodes(super()._batches(size, shuffle, steps, first))
+    def _batches(self, *args: Any, **options: Any) -> Iterator[Any]:
+        return _as_device_nodes(super()._batches(*args, **options))
+
+
+def _as_floats(array: np.ndarray) -> np.ndarray:
+    return np.asarray(array, config.precision)
 
 
 def _as_device_nodes(batches: Any) -> Iterator[Any]:
     with closing(batches):
-        yield from prefetch(
-            tuple(np.asarray(array, config.precision) for array in pair) for pair in batches
-        )
+        yield from prefetch(trees.map_leaves(_as_floats, batch, np.ndarray) for batch in batches)

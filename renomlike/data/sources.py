@@ -1,86 +1,196 @@
 """Reading rows out of arrays, tables and data sets."""
 
 import datetime
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
+from ..base import trees
 from ..core import to_value
+from .collate import stack
 
 Pair = tuple[np.ndarray, np.ndarray]
+Collate = Callable[[list[Any]], Any]
 _NO_NUMBERS = str, bytes, datetime.date, datetime.timedelta
+_MOST_INPUTS = 4  # Two longer tuples of one length are taken for rows, as zip(*pairs) gives them.
+_SAMPLED = 64
 
 
-def column(owner: str, name: str, data: Any) -> Any:
-    """The data as something that is indexed by position. Arrays are not copied."""
-    if hasattr(data, "iloc"):  # A pandas object, whose [] goes by label.
-        array = data.to_numpy()
-        # Text, such as file names for a transform to load, stays text even if it is all digits,
-        # and dates are not numbers either.
-        if array.dtype != object or any(isinstance(item, _NO_NUMBERS) for item in array.flat):
-            return array
-        try:
-            return data.to_numpy(float, na_value=np.nan)
-        except (TypeError, ValueError):
-            return array
+def is_indexable(data: Any) -> bool:
     try:
         len(data)
-        indexable = hasattr(data, "__getitem__") and not isinstance(data, str | bytes | Mapping)
     except TypeError:
-        indexable = False
-    if not indexable:
-        raise TypeError(
-            f"{owner}: {name} is a {type(data).__name__} with no rows to index; pass an array, a "
-            "pandas object, or anything with __len__ and __getitem__ by position"
-        )
-    return to_value(data)
+        return False
+    return hasattr(data, "__getitem__") and not isinstance(data, str | bytes | Mapping)
 
 
-def _stack(items: Sequence[Any], rows: np.ndarray) -> np.ndarray:
-    arrays = [np.asarray(to_value(item)) for item in items]
-    for array, row in zip(arrays, rows, strict=True):
-        if array.shape != arrays[0].shape:
+def _from_pandas(data: Any) -> np.ndarray:
+    array = data.to_numpy()
+    # Text, such as file names for a transform to load, stays text even if it is all digits,
+    # and dates are not numbers either.
+    if array.dtype != object or any(isinstance(item, _NO_NUMBERS) for item in array.flat):
+        return array
+    try:
+        return data.to_numpy(float, na_value=np.nan)
+    except (TypeError, ValueError):
+        return array
+
+
+def _lengths(data: Any) -> set[int | None]:
+    """The lengths of the arrays in tuples and dicts; None for anything else."""
+    if isinstance(data, tuple | Mapping):
+        parts = data.values() if isinstance(data, Mapping) else data
+        return set().union(*map(_lengths, parts))
+    return {len(data) if is_indexable(data) else None}
+
+
+def _count_rows(x: Any, y: Any) -> int | None:
+    """How many rows there are. A tuple may hold the rows, or several arrays of them."""
+    given = [data for data in (x, y) if data is not None]
+    if all(isinstance(data, tuple) for data in given) and len(set(map(len, given))) == 1:
+        inner = _lengths(tuple(given))
+        count = inner.pop() if len(inner) == 1 else None
+        is_columns = count is not None and len(x) <= _MOST_INPUTS and len(x) < count
+        return count if is_columns else len(x)
+    readings = [
+        _lengths(data) | ({len(data)} if isinstance(data, tuple) else set()) for data in given
+    ]
+    return max(filter(None, set.intersection(*readings)), default=None)
+
+
+class Columns:
+    """One array or data set, or several of one length in tuples and dicts, read by position.
+
+    Attributes:
+        arrays: Those arrays and data sets. Arrays are not copied.
+        text: The names of the columns of data frames that hold no numbers.
+    """
+
+    def __init__(self, owner: str, name: str, data: Any, rows: int | None = None) -> None:
+        self.arrays: list[Any] = []
+        self.text: list[Any] = []
+        self._form = self._take_in(owner, name, data, rows or _count_rows(data, None))
+        if len(lengths := {len(array) for array in self.arrays}) != 1:
             raise ValueError(
-                f"batch: row {rows[0]} is {arrays[0].shape} but row {row} is {array.shape}; "
-                "pad or crop the rows to one shape"
+                f"{owner}: the arrays in {name} have {sorted(lengths)} rows; give one or more, "
+                "all of one length"
             )
-    return np.stack(arrays) if arrays else np.empty(0)
+        self.length = lengths.pop()
+
+    def _take_in(self, owner: str, name: str, data: Any, rows: int | None) -> Any:
+        """The form of ``data``, with each array's number in its place."""
+        data = dict(data) if isinstance(data, Mapping) else data
+        holds_arrays = isinstance(data, tuple) and len(data) != rows and None not in _lengths(data)
+        if isinstance(data, dict) or (holds_arrays and data):
+            named = zip(*trees.contents(data), strict=True)
+            parts = [self._take_in(owner, f"{name}[{key!r}]", part, rows) for key, part in named]
+            return trees.rebuilt(data, parts)
+        if not is_indexable(data):
+            raise TypeError(
+                f"{owner}: {name} is a {type(data).__name__} with no rows to index; pass an array, "
+                "a pandas object, or anything with __len__ and __getitem__ by position"
+            )
+        # The [] of a pandas object goes by label.
+        array = _from_pandas(data) if hasattr(data, "iloc") else to_value(data)
+        if hasattr(data, "iloc") and array.ndim == 2 and array.dtype.kind not in "biufc":
+            self.text += [key for key, one in data.items() if _from_pandas(one).dtype.kind in "OMm"]
+        self.arrays.append(array)
+        return len(self.arrays) - 1
+
+    def map(self, function: Callable[[Any], Any]) -> Any:
+        return trees.map_leaves(lambda number: function(self.arrays[number]), self._form)
+
+    def item(self, row: int) -> Any:
+        return self.map(lambda array: _read(array, row))
+
+    def take(self, rows: np.ndarray, place: tuple[int, ...] = (0,)) -> Any:
+        """New arrays of some rows. ``place`` is that of these columns in an item."""
+
+        def of(array: Any) -> Any:
+            if isinstance(array, np.ndarray):
+                return np.asarray(array[rows]) if isinstance(array, np.memmap) else array[rows]
+            return stack([_read(array, row) for row in rows.tolist()], rows.tolist(), place)
+
+        return self.map(of)
+
+    def require_numbers(self, owner: str) -> None:
+        if self.text:
+            raise TypeError(
+                f"{owner}: the columns {self.text} hold text, categories or dates, not numbers; "
+                "encode them, as pandas.get_dummies does, drop them, or convert them in a transform"
+            )
 
 
-def take(data: Any, rows: np.ndarray) -> np.ndarray:
-    """A new array of some rows of a `column`."""
-    if isinstance(data, np.ndarray):
-        return np.asarray(data[rows]) if isinstance(data, np.memmap) else data[rows]
-    return _stack([data[row] for row in rows.tolist()], rows)
+def _read(data: Any, row: int) -> Any:
+    try:
+        return data[row]
+    except Exception as error:
+        error.add_note(f"It was raised by row {row} of the {type(data).__name__}.")
+        raise
+
+
+def _sample(data: Any, rows: np.ndarray) -> list[Any]:
+    """What tells these rows from others, without running a data set's code."""
+    if isinstance(data, np.ndarray | list | tuple):
+        return [data[row] for row in rows.tolist()]
+    indices = getattr(data, "indices", None)  # PyTorch's Subset has them.
+    return _sample(indices, rows) if isinstance(indices, Sequence) else []
+
+
+def digest(values: Any) -> int:
+    """A checksum of the numbers and the text in nested values."""
+    total = 0
+    for leaf in trees.leaves(values, np.ndarray | np.generic | Number | str):
+        array = np.asarray(to_value(leaf))
+        total += digest(array.tolist()) if array.dtype == object and array.ndim else 0
+        total = zlib.crc32(b"" if array.dtype == object else array.tobytes(), total % 2**32)
+    return total
 
 
 class Source:
-    """Inputs with their targets: two columns, or one of pairs if ``y`` is None."""
+    """Inputs with their targets or, if ``y`` is None, items that hold both."""
 
-    def __init__(self, owner: str, x: Any, y: Any) -> None:
-        self.owner = owner
-        self.x = column(owner, "x", x)
-        self.y: Any = None if y is None else column(owner, "y", y)
-        if y is None and isinstance(self.x, np.ndarray):
+    def __init__(self, owner: str, x: Any, y: Any, collate: Collate | None) -> None:
+        if not (collate is None or callable(collate)) or isinstance(collate, type):
             raise TypeError(
-                f"{owner}: got an array {self.x.shape} and no y; pass the targets, or x again"
+                f"{owner}: collate must be a function of a list of items, such as "
+                f"rm.PadCollate(), not {collate!r}"
             )
-        if self.y is not None and len(self.x) != len(self.y):
-            advice = "give each a target"
-            if isinstance(x, tuple):
-                advice = "a tuple counts as rows, so join several inputs into one array"
-            raise ValueError(f"{owner}: x has {len(self.x)} rows but y has {len(self.y)}; {advice}")
-        self.in_memory = type(self.x) is type(self.y) is np.ndarray
+        if y is None and (isinstance(x, np.ndarray) or hasattr(x, "iloc")) and collate is None:
+            raise TypeError(
+                f"{owner}: got an array {x.shape} and no y; pass the targets, or x again"
+            )
+        rows = _count_rows(x, y)
+        self.x = Columns(owner, "x", x, rows)
+        self.y = None if y is None else Columns(owner, "y", y, rows)
+        if self.y is not None and self.x.length != self.y.length:
+            raise ValueError(
+                f"{owner}: x has {self.x.length} rows but y has {self.y.length}; give each a target"
+            )
+        self.collate = collate
+        self.sides = [self.x] if self.y is None else [self.x, self.y]
+        self._arrays = [array for side in self.sides for array in side.arrays]
+        self.in_memory = collate is None and all(type(a) is np.ndarray for a in self._arrays)
 
-    def take(self, rows: np.ndarray) -> Pair:
-        if self.y is not None:
-            return take(self.x, rows), take(self.y, rows)
-        pairs = [self.x[row] for row in rows.tolist()]
-        for pair, row in zip(pairs, rows, strict=True):
-            if not (isinstance(pair, tuple | list) and len(pair) == 2):
-                raise TypeError(
-                    f"{self.owner}: item {row} is a {type(pair).__name__}, not a pair (x, y); "
-                    "return pairs from the data set, or pass the targets as y"
-                )
-        return _stack([x for x, _ in pairs], rows), _stack([y for _, y in pairs], rows)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "sides" not in state:  # Older pickles hold the bare arrays.
+            state = vars(Source(state["owner"], state["x"], state["y"], None))
+        vars(self).update(state)
+
+    def item(self, row: int) -> Any:
+        return self.x.item(row) if self.y is None else (self.x.item(row), self.y.item(row))
+
+    def take(self, rows: np.ndarray) -> Any:
+        if self.collate is not None:
+            return self.collate([self.item(row) for row in rows.tolist()])
+        if self.y is None:
+            return self.x.take(rows, ()) if len(rows) else (np.empty(0), np.empty(0))
+        return self.x.take(rows), self.y.take(rows, (1,))
+
+    def fingerprint(self, rows: np.ndarray) -> int:
+        """A checksum of which rows these are, and of the values in some of them."""
+        some = rows[:: max(1, len(rows) // _SAMPLED)]
+        return digest([rows.astype(np.int64), [_sample(array, some) for array in self._arrays]])

@@ -168,3 +168,8 @@ class Parametrized(Model):
                 "such as rm.HeNormal(), or a function of the shape"
             )
         return Variable(self._initializer(shape), weight_decay=self._weight_decay)
+
+
+def is_built(model: Model) -> bool:
+    """Whether no layer in the tree has yet to make its weights."""
+    return all(layer.params for layer in model.iter_models() if isinstance(layer, Parametrized))

@@ -1,80 +1,93 @@
-"""One pass over a distributor, which a resumed run or another rank can repeat."""
+"""One pass over the data, which a resumed run or another rank can repeat."""
 
 import contextlib
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
-from ..data.distributor import NdarrayDistributor
+from ..data import randomness
+from ..data.batches import as_numpy
 from ..data.prefetch import prefetch
-from .parallel import DataParallel
+from ..data.sources import digest
+from .feed import Feed, count_rows, split
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
 
 
-def random_state() -> Any:
-    return np.random.get_state(legacy=False)
+class Batch(NamedTuple):
+    """This rank's part of a batch. A spare rank has a stand-in row, and ``rows`` is 0."""
+
+    x: Any
+    y: Any
+    rows: int
+    share: float
+
+
+def _loaded(
+    trainer: "Trainer",
+    feed: Feed,
+    training: bool,
+    start: randomness.State | None,
+    opened: Callable[[int], None] | None,
+) -> Generator[Any, None, None]:
+    shuffle, drop_last = training and trainer.shuffle, training and trainer.drop_last
+    first, size = trainer.nth if training else 0, trainer.batch_size or 0
+    with contextlib.ExitStack() as cleanup:
+        with contextlib.nullcontext() if start is None else randomness.aside(start, feed.given):
+            source: Any
+            if feed.distributor is not None:
+                epoch = trainer.epoch if training else -1
+                source = feed.distributor._batches(size, shuffle, None, drop_last, first, epoch)
+            else:
+                source = feed.open(shuffle)
+            if hasattr(source, "close") and source is not feed.given:
+                cleanup.callback(source.close)  # A traceback would keep its threads alive.
+            loaded: Iterator[Any] = map(as_numpy, source)
+            if feed.distributor is None:
+                loaded = (each for each in loaded if not drop_last or count_rows(each) >= size)
+                # A generator draws its order when it is first asked for a batch.
+                opening = list(itertools.islice(loaded, 1))
+                if opened is not None:
+                    opened(digest(opening))
+                loaded = itertools.chain(opening, loaded)
+                del opening
+                for _ in itertools.islice(loaded, first):
+                    pass  # Later batches draw from the present state, as in an unbroken run.
+        yield from loaded
 
 
 @contextlib.contextmanager
-def _drawing_from(state: Any) -> Iterator[None]:
-    own = random_state()
-    np.random.set_state(state)
-    try:
-        yield
-    finally:
-        np.random.set_state(own)
-
-
-class Batches:
-    """Inside ``with``, yields ``(x, y, (rows, share))``: this rank's rows, and their share of all.
+def batches(
+    trainer: "Trainer",
+    feed: Feed,
+    training: bool = False,
+    start: randomness.State | None = None,
+    opened: Callable[[int], None] | None = None,
+) -> Iterator[Iterator[Batch]]:
+    """This rank's batches: for training those from ``trainer.nth`` on, and else all, in order.
 
     Args:
-        data: Anything with a method ``batch(batch_size, shuffle)``.
-        size: Rows per batch, over all ranks.
-        shuffle: Passed on to ``data``.
-        parallel: The ranks to share each batch among, if any.
-        ahead: Whether to `prefetch`.
-        first: How many batches to skip.
-        state: NumPy's random state to draw the order from, in place of the present one.
+        trainer: Whose settings to follow.
+        feed: The data.
+        training: Whether this is an epoch, and not a pass for scoring.
+        start: The random state to draw the order from, in place of the present one.
+        opened: Is given a checksum of the first batch, if the order is not ours.
     """
+    parallel = trainer._parallel
 
-    def __init__(
-        self,
-        data: Any,
-        size: int,
-        shuffle: bool,
-        parallel: DataParallel | None,
-        ahead: bool,
-        first: int = 0,
-        state: Any = None,
-    ) -> None:
-        self._parallel, self._ahead = parallel, ahead
-        with contextlib.nullcontext() if state is None else _drawing_from(state):
-            if getattr(data.batch, "__func__", None) is NdarrayDistributor.batch:
-                self._source = self._pairs = data._batches(size, shuffle, None, first)
-            else:  # A generator draws its order when it is first asked for a batch.
-                self._source = iter(data.batch(size, shuffle))
-                started = [] if first else list(itertools.islice(self._source, 1))
-                for _ in itertools.islice(self._source, first):
-                    pass  # Later batches draw from the present state, as in an unbroken run.
-                self._pairs = itertools.chain(started, self._source)
+    def part(batch: Any) -> tuple[Any, int, int]:
+        total = count_rows(batch)
+        if parallel is None or parallel.size == 1:
+            return batch, total, total
+        if isinstance(batch, tuple | list):
+            batch = parallel.shard(*batch) if len(batch) > 1 else (parallel.shard(*batch),)
+            return batch, parallel._rows, total
+        return parallel.shard(batch), parallel._rows, total
 
-    def _part(self, pair: Any) -> tuple[Any, Any, tuple[int, float]]:
-        x, y = pair
-        total = len(x[0] if isinstance(x, tuple) else x)
-        if self._parallel is None:
-            return x, y, (total, 1.0)
-        x, y = self._parallel.shard(x, y)
-        rows = self._parallel._rows
-        return x, y, (rows, rows / total)
-
-    def __enter__(self) -> Iterator[Any]:
-        parts = map(self._part, self._pairs)
-        self._parts = prefetch(parts) if self._ahead else parts
-        return self._parts
-
-    def __exit__(self, *error: object) -> None:
-        for iterator in (self._parts, self._source):  # A traceback would keep their threads alive.
-            if hasattr(iterator, "close"):
-                iterator.close()
+    with contextlib.ExitStack() as cleanup:
+        loaded = _loaded(trainer, feed, training, start, opened)
+        parts: Any = map(part, cleanup.enter_context(contextlib.closing(loaded)))
+        if trainer.prefetch:
+            parts = cleanup.enter_context(contextlib.closing(prefetch(parts)))  # type: ignore[type-var]
+        yield (Batch(*split(trainer.model, each), n, n / max(total, 1)) for each, n, total in parts)

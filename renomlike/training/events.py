@@ -101,9 +101,7 @@ def default_event_start(trainer: Any) -> None:
 
 def default_event_start_epoch(trainer: Any) -> None:
     """Open the bar."""
-    data = trainer.train_distributor
-    total = -(-len(data) // trainer.batch_size) if hasattr(data, "__len__") else None
-    trainer._progress.open(_title(trainer), trainer.nth, total)
+    trainer._progress.open(_title(trainer), trainer.nth, trainer._feed().count(trainer.drop_last))
 
 
 def default_event_updated(trainer: Any) -> None:

@@ -1,31 +1,49 @@
 """A Trainer's passes in inference mode: scoring a data set, and predicting."""
 
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..base import trees
 from ..core import modes, to_value
 from ..data import sources
+from ..data.batches import as_numpy
 from ..data.distributor import NdarrayDistributor
-from .checks import check_data
-from .epoch import Batches
+from . import epoch, feed
+from .epoch import Batch
+from .feed import Feed
 from .meter import Meter
 
+if TYPE_CHECKING:
+    from .trainer import Trainer
 
-def measure(trainer: Any, data: Any) -> Meter:
-    """This rank's part of the loss and the metrics."""
-    check_data("test", data)
-    meter = Meter(trainer._metrics)
-    with (
-        Batches(data, trainer.batch_size, False, trainer._parallel, trainer.prefetch) as batches,
-        trainer.model._inferring(True),
-        modes.no_grad(),
-        trainer._precision(),
-    ):
-        for nth, (x, y, (rows, share)) in enumerate(batches):
-            with modes.using(in_model=True):  # Leaves the output on the GPU.
-                output = trainer.model(x)
-            meter.add(nth, trainer.loss_func(output, y), output, y, rows, share)
+
+@contextlib.contextmanager
+def inferring(trainer: "Trainer") -> Iterator[None]:
+    with trainer.model._inferring(True), modes.no_grad(), trainer._precision():
+        yield
+
+
+def score(trainer: "Trainer", batch: Batch) -> tuple[Any, ...]:
+    """The arguments of `Meter.add`, but for the batch's number."""
+    with modes.using(in_model=True):  # Leaves the output on the GPU.
+        output = feed.run(trainer.model, batch.x)
+    return *trainer._loss(output, batch.y, batch.share), output, batch.y, batch.rows
+
+
+def measure(trainer: "Trainer", data: Any, between: Callable[[], None] | None) -> Meter:
+    """This rank's part of the loss and the metrics. ``between`` is called after each batch."""
+    meter, nth = Meter(trainer._metrics), -1
+    with epoch.batches(trainer, Feed("test", data, trainer.batch_size)) as batches:
+        with inferring(trainer):
+            for nth, batch in enumerate(batches):
+                meter.add(nth, *score(trainer, batch))
+                if between is not None:
+                    between()
+        if nth < 0:
+            raise ValueError("Trainer: the test data gave no batch; an iterator serves only once")
     return meter
 
 
@@ -40,21 +58,39 @@ def _each(function: Any, outputs: list[Any]) -> Any:
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:
-    if np.ndim(parts[0]) == 0 or len({np.shape(part)[1:] for part in parts}) > 1:
+    other = next((part for part in parts if np.shape(part)[1:] != np.shape(parts[0])[1:]), None)
+    if np.ndim(parts[0]) == 0 or other is not None:
         raise ValueError(
             f"Trainer.test: an output is {np.shape(parts[0])} in the first batch and "
-            f"{np.shape(parts[-1])} in the last; return one row per sample, on axis 0"
+            f"{np.shape(parts[-1] if other is None else other)} in a later one; return one row "
+            "per sample, on axis 0, all of one shape"
         )
     return np.concatenate(parts)
 
 
-def predict(trainer: Any, data: Any) -> Any:
-    is_distributor = isinstance(data, NdarrayDistributor)
-    data = data if is_distributor else sources.column("Trainer.test", "data", data)
-    positions, outputs = np.arange(len(data)), []
-    with trainer.model._inferring(True), modes.no_grad(), trainer._precision():
-        for start in range(0, max(len(data), 1), trainer.batch_size):
-            rows = positions[start : start + trainer.batch_size]
-            x = data[rows].x if is_distributor else sources.take(data, rows)
-            outputs.append(_each(lambda parts: to_value(parts[0]), [trainer.model(x)]))
+def _inputs(trainer: "Trainer", data: Any) -> Iterator[Any]:
+    """The inputs of each batch. Rows that are not a distributor's hold inputs alone."""
+    size, take = trainer.batch_size, None
+    if isinstance(data, NdarrayDistributor):
+        length = len(data)
+        take = lambda rows: feed.split(trainer.model, data[rows].data())[0]  # noqa: E731
+    elif (isinstance(data, dict) or sources.is_indexable(data)) and not feed.holds_batches(data):
+        columns = sources.Columns("Trainer.test", "data", data)
+        columns.require_numbers("Trainer.test")
+        length, take = columns.length, columns.take
+    if take is None:
+        for batch in Feed("test", data, size).open(False):
+            yield feed.split(trainer.model, as_numpy(batch))[0]
+        return
+    positions, size = np.arange(length), size or max(length, 1)
+    for start in range(0, max(length, 1), size):
+        yield take(positions[start : start + size])
+
+
+def predict(trainer: "Trainer", data: Any) -> Any:
+    with inferring(trainer):
+        results = (feed.run(trainer.model, x) for x in _inputs(trainer, data))
+        outputs = [trees.map_leaves(to_value, result) for result in results]
+    if not outputs:
+        raise ValueError("Trainer.test: the data gave no batch; an iterator serves only once")
     return _each(_joined, outputs)

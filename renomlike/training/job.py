@@ -6,6 +6,7 @@ import importlib
 import os
 import platform
 import sys
+import threading
 import time
 from typing import Any
 
@@ -16,6 +17,8 @@ from ..cuda.runtime import nccl
 _SIZE_VARIABLES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"
 _LAUNCH_VARIABLES = *_SIZE_VARIABLES, "PMI_RANK", "PMIX_RANK"
 _PIECE = 1 << 30  # Elements in one message. Before version 4, MPI counts them in 32 bits.
+_FAILURE, _END = "a failure", "the end of the program"
+_PATIENCE = 120  # Seconds that a rank that has failed waits for the others.
 _LAST_WORDS = 0.2  # Seconds for mpiexec to pass on the traceback before it kills everything.
 
 
@@ -27,6 +30,10 @@ def _started_by_srun() -> int:
 
 def _pieces(flat: Array) -> list[Array]:
     return [flat[start : start + _PIECE] for start in range(0, flat.size, _PIECE)]
+
+
+class OtherRankFailed(RuntimeError):
+    """Another rank has called `Job.give_up`."""
 
 
 class Job:
@@ -89,7 +96,7 @@ class Job:
             return
         if self._out_of_step:
             self._abort()
-        self._world.allgather(("the end of the program", None))
+        self._world.allgather((_END, None))
 
     def meet(self, place: str, value: Any = None) -> list[Any]:
         """Every rank's value. It checks that they are in step, so it precedes all other traffic."""
@@ -97,6 +104,9 @@ class Job:
         if self._world is None:
             return [value]
         places, values = zip(*self._world.allgather((place, value)), strict=True)
+        if _FAILURE in places:
+            rank = places.index(_FAILURE)
+            raise OtherRankFailed(f"DataParallel: rank {rank} failed with {values[rank]}")
         for rank, other in enumerate(places):
             if other != place:
                 self._out_of_step = True
@@ -105,6 +115,20 @@ class Job:
                     "all ranks must make the same calls in the same order"
                 )
         return list(values)
+
+    def give_up(self, error: BaseException) -> bool:
+        """Make the others' next `meet` raise. True if all are then in step, and can still save."""
+        if isinstance(error, OtherRankFailed) or self._out_of_step:
+            return not self._out_of_step
+        # They may be inside an exchange that this rank has left, and never come.
+        watchdog = threading.Timer(_PATIENCE, self._fail, (type(error), error, error.__traceback__))
+        watchdog.start()
+        try:
+            answers = self._world.allgather((_FAILURE, repr(error)))
+        finally:
+            watchdog.cancel()
+        self._out_of_step = any(place == _END for place, _ in answers)
+        return not self._out_of_step
 
     def broadcast(self, array: Array) -> None:
         """Overwrite a dense host array with rank 0's."""

@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,14 @@ import numpy as np
 from ..base import trees
 from ..base.dtypes import FLOAT32, promote
 from ..base.types import Array
-from ..core import Grads, Node, arrays, to_value
+from ..core import Grads, Node, Variable, arrays, to_value
 from ..core.interception import Interceptor, intercepting
 from ..cuda import runtime, switch
 from ..cuda.lowering import fusion
-from ..layers.batch_norm import BatchNormalize
+from ..data import batches
+from ..layers import weights
 from ..layers.model import Model
-from ..layers.parametrized import Parametrized, positive
+from ..layers.parametrized import is_built, positive
 from .job import current_job
 
 _ALIGNMENT = 4  # Elements, so that each gradient in a bucket starts on 16 bytes.
@@ -28,6 +29,11 @@ _ALIGNMENT = 4  # Elements, so that each gradient in a bucket starts on 16 bytes
 
 def _outline(parameters: dict[str, Node]) -> list[Any]:
     return [(name, node.shape, node.dtype.char) for name, node in parameters.items()]
+
+
+def _saved_arrays(layer: Model) -> dict[str, Any]:
+    saved = layer._serialized().items()
+    return {k: v for k, v in saved if isinstance(v, np.ndarray) and not isinstance(v, Variable)}
 
 
 def _buckets(nodes: Sequence[Node], limit: int) -> Iterator[list[Node]]:
@@ -155,21 +161,35 @@ class DataParallel:
     # ---- Weights ----
 
     def broadcast(self) -> None:
-        """Give every rank the parameters of rank 0."""
+        """Give every rank the parameters and the other state of rank 0."""
         self._share(self.wrapped.parameters())
+        found = weights.slots(self.wrapped)
+        self._share_state({slot.name: slot.node for slot in found if not slot.is_parameter})
 
     def _parameters(self) -> dict[str, Node]:
         """What is averaged. A Variable that ``forward`` stores in an attribute may be its data."""
-        weights = self.wrapped.parameters().items()
-        return {name: node for name, node in weights if node._owners or id(node) in self._shared}
+        found = self.wrapped.parameters().items()
+        return {name: node for name, node in found if node._owners or id(node) in self._shared}
 
-    def _share_statistics(self) -> None:
-        """Give every rank the running statistics of rank 0, which are the ones that are saved."""
-        layers = [each for each in self.wrapped.iter_models() if isinstance(each, BatchNormalize)]
-        values = self.once(lambda: [(layer._mov_mean, layer._mov_std) for layer in layers])
+    def _share_state(self, more: Mapping[str, Node] | None = None) -> None:
+        """Give every rank rank 0's running statistics and saved arrays, and these Nodes' values."""
+        if self.size == 1:
+            return
+        nodes = {**weights.statistics(self.wrapped), **(more or {})}
+        layers = dict(self.wrapped._walk())
+        values, attributes = self.once(
+            lambda: (
+                {name: node.as_ndarray() for name, node in nodes.items()},
+                {path: _saved_arrays(layer) for path, layer in layers.items()},
+            )
+        )
         if self.rank:
-            for layer, pair in zip(layers, values, strict=True):
-                layer._mov_mean, layer._mov_std = pair
+            for path in attributes.keys() & layers.keys():
+                for name, value in attributes[path].items():
+                    setattr(layers[path], name, value)
+            for name, node in nodes.items():
+                if name in values and values[name].shape == node.shape:  # Else it is a batch's.
+                    node.copy_from(values[name])
 
     def _share(self, parameters: dict[str, Node]) -> None:
         self._require_same("broadcast()", parameters)
@@ -205,8 +225,7 @@ class DataParallel:
             yield
             return
         self._share_new()
-        models = self.wrapped.iter_models()
-        built = self._stepped and all(m.params for m in models if isinstance(m, Parametrized))
+        built = self._stepped and is_built(self.wrapped)
         self._inside = True
         try:
             with contextlib.nullcontext() if built else intercepting(_FirstUse(self)):
@@ -221,11 +240,13 @@ class DataParallel:
     def shard(self, *batch: Any) -> Any:
         """This rank's rows of each array of a batch, which is the same on every rank.
 
+        The arrays may be in tuples and dicts.
+
         The parts differ by at most one row, and `average` and `mean` weight them accordingly. If
         there are more ranks than rows, the spare ones get the first row with a weight of 0, so that
         no model has to cope with an empty batch.
         """
-        lengths = [len(array) for array in batch]
+        lengths = [length for part in batch for length in batches.lengths(part)]
         if len(set(lengths)) != 1 or lengths[0] == 0:
             raise ValueError(
                 f"DataParallel: shard got arrays of lengths {lengths}; give one or more, all with "
@@ -235,16 +256,17 @@ class DataParallel:
         start = self.rank * each + min(self.rank, extra)
         self._rows = each + (self.rank < extra)
         rows = slice(start, start + self._rows) if self._rows else slice(1)
-        return tuple(array[rows] for array in batch) if len(batch) > 1 else batch[0][rows]
+        parts = tuple(batches.map_columns(lambda column: column[rows], part) for part in batch)
+        return parts if len(batch) > 1 else parts[0]
 
     def _weight(self, rows: int | None) -> int:
         return self._rows if rows is None else positive(self, "rows", rows, 0)
 
     @staticmethod
-    def _total(weights: Sequence[int]) -> int:
-        if not any(weights):
+    def _total(counts: Sequence[int]) -> int:
+        if not any(counts):
             raise ValueError("DataParallel: every rank has 0 rows, so there is nothing to average")
-        return sum(weights)
+        return sum(counts)
 
     def average(self, grads: Grads, rows: int | None = None) -> Grads:
         """Turn the gradients of this rank's mean loss into those of the whole batch's, in place.
@@ -269,10 +291,10 @@ class DataParallel:
         reached = bytes([rows > 0 and id(node) in grads._results for node in nodes])
         digest = hashlib.blake2b(repr(_outline(parameters)).encode(), digest_size=8).digest()
         place = f"average() on the {'GPU' if runtime.active else 'CPU'}"
-        digests, weights, flags = zip(*self._job.meet(place, (digest, rows, reached)), strict=True)
+        digests, counts, flags = zip(*self._job.meet(place, (digest, rows, reached)), strict=True)
         if len(set(digests)) > 1:
             self._require_same(place, parameters)
-        factor, self._stepped = rows / self._total(weights), True
+        factor, self._stepped = rows / self._total(counts), True
         wanted = [node for node, *marks in zip(nodes, *flags, strict=True) if any(marks)]
         for bucket in _buckets(wanted, self._bucket_bytes):
             self._sum_bucket(grads, bucket, factor)

@@ -167,7 +167,7 @@ def test_crop_and_shift_reach_every_window(transform, size, padding):
         (lambda: rm.NdarrayDistributor([1, 2], [1]), ValueError, "2 rows but y has 1"),
         (lambda: rm.NdarrayDistributor(iter([1]), [1]), TypeError, "no rows to index"),
         (lambda: rm.NdarrayDistributor(np.ones((3, 2))), TypeError, "no y"),
-        (lambda: rm.NdarrayDistributor([1, 2])[0], TypeError, "not a pair"),
+        (lambda: rm.NdarrayDistributor([1, 2]).y, TypeError, "not a pair"),
         (lambda: rm.NdarrayDistributor([[1], [1, 2]], [0, 1]).x, ValueError, r"row 1 is \(2,\)"),
         (lambda: rm.TimeSeriesDistributor(np.ones((3, 2)), [0] * 3), ValueError, r"\(3, 2\)"),
         (lambda: rm.GPUDistributor([1], [1]), ValueError, "not active"),

@@ -66,10 +66,10 @@ def test_equals_a_loop_written_by_hand(device):
             grads = loss.grad()
             clip(grads)
             grads.update(twin.optimizer)
-            losses.append(float(loss))
+            losses.append(float(loss) * len(x))
             right += np.sum(output.as_ndarray().argmax(1) == y)
-        tests = [float(rm.smce(model(X[part]), Y[part])) for part in (slice(8), slice(8, 10))]
-        expected.append([np.mean(losses), right / 22, np.mean(tests), (8 * 8 + 2 * 2) / 10])
+        test = float(rm.smce(model(X[:10]), Y[:10]))
+        expected.append([sum(losses) / 22, right / 22, test, (8 * 8 + 2 * 2) / 10])
     names = "train_loss", "train_accuracy", "test_loss", "test_rows"
     assert_close(np.transpose([history[name] for name in names]), expected)
     assert_close(weights(trainer), weights(twin))
@@ -414,7 +414,7 @@ def test_test_takes_a_distributor_and_joins_nested_outputs():
         (lambda: make().evaluate(X), "has no batch"),
         (lambda: make().evaluate(DATA[:0]), "no rows"),
         (lambda: make(metrics={"hit": lambda y, t: y.argmax(1) == t}).evaluate(DATA), "'hit' gave"),
-        (lambda: rm.NdarrayDistributor((X, X), Y), "several inputs"),
+        (lambda: rm.NdarrayDistributor((X, X[1:]), Y), "21, 22"),
     ],
 )
 def test_a_wrong_argument_is_named(call, message):

@@ -1,0 +1,54 @@
+"""Telling the optimizer's settings that a user changed before a resume from those saved."""
+
+from numbers import Real
+from typing import Any
+
+from ..base.warnings import warn
+from ..io import optimizer_state
+from ..optimizers.base import RuleOptimizer
+
+Settings = dict[str, float | None]
+
+
+def _places(given: Any) -> dict[str, tuple[dict[str, Any], str, Any]]:
+    """For each setting the dict that holds it, its key there, and its value."""
+    opt = optimizer_state.unwrap("Trainer: checkpoint", given)[0]
+    if not isinstance(opt, RuleOptimizer):
+        return {key.lstrip("_"): (vars(opt), key, value) for key, value in vars(opt).items()}
+    names = optimizer_state._settings(opt)
+    found = {name: (vars(opt), f"_{name}", getattr(opt, f"_{name}")) for name in names}
+    for number, group in enumerate(opt._groups, 1):
+        own = group.settings
+        found |= {f"group {number}'s {key}": (own, key, value) for key, value in own.items()}
+    return found
+
+
+def of(optimizer: Any) -> Settings:
+    places = {} if optimizer is None else _places(optimizer)
+    return {name: p[2] for name, p in places.items() if isinstance(p[2], Real | None)}  # type: ignore[misc]
+
+
+def reconcile(optimizer: Any, asked: Settings, began: Settings, override: bool) -> Settings:
+    """Use, or warn of, the settings that are asked for now but were not when the run began.
+
+    Returns:
+        What the run counts as having begun with from here on.
+    """
+    saved = of(optimizer)
+    changed = [
+        name
+        for name, value in asked.items()
+        if name in saved and value != saved[name] and value != began.get(name, saved[name])
+    ]
+    if override:
+        for name in changed:
+            holder, key, _ = _places(optimizer)[name]
+            holder[key] = asked[name]
+        return asked
+    if changed:
+        listed = ", ".join(f"{name} = {saved[name]} and not {asked[name]}" for name in changed)
+        warn(
+            f"Trainer: the run goes on with its saved {listed}; to use the new values, pass "
+            "override_settings=True to train()"
+        )
+    return saved | began
