@@ -37,6 +37,11 @@ def _counted(labels: Any, ignore: int | None) -> float:
     return np.count_nonzero(values != ignore) / max(values.size, 1)
 
 
+def sole(terms: list[Term]) -> Term | None:
+    """The term that accuracy can be read from, if there is just one."""
+    return terms[0] if len(terms) == 1 and terms[0].chosen is not None else None
+
+
 def weight(terms: list[Term], rows: int) -> float:
     """How much a batch's loss counts: by its labels if it has any, and else by its rows."""
     sizes = [t.size * _counted(t.labels, t.ignore) if t.shrinks else t.size for t in terms]
@@ -44,8 +49,8 @@ def weight(terms: list[Term], rows: int) -> float:
 
 
 class _Watcher(Interceptor):
-    def __init__(self, job: Job | None, share: float, accuracy: bool) -> None:
-        self._job, self._share, self._accuracy = job, share, accuracy
+    def __init__(self, job: Job | None, share: float, accuracy: bool, output: Any) -> None:
+        self._job, self._share, self._accuracy, self._output = job, share, accuracy, output
         self.terms: list[Term] = []
 
     def call(self, function: Any, args: tuple, kwargs: dict[str, Any], run: Run) -> Any:
@@ -61,8 +66,10 @@ class _Watcher(Interceptor):
             own = size * _counted(labels, ignore) if self._share else 0.0
             size, shrinks = self._share * sum(self._job.meet("a loss with labels", own)), False
             result = result * (own / size if size else 0.0)
-        chosen = argmax(logits, 1) if self._accuracy else None
-        needed = shrinks or self._accuracy
+        # If (N, T, V) is passed on as it is and T equals V, the loss may have the wrong axis too.
+        doubtful = logits is self._output and logits.ndim > 2 and len(set(logits.shape[1:])) == 1
+        chosen = argmax(logits, 1) if self._accuracy and not doubtful else None
+        needed = shrinks or chosen is not None
         self.terms.append(Term(size, shrinks, labels if needed else None, ignore, chosen))
         return result
 
@@ -85,6 +92,6 @@ def watched(
         share: This rank's share of the batch's rows.
         accuracy: Whether to note the predicted classes.
     """
-    watcher = _Watcher(job, share, accuracy)
+    watcher = _Watcher(job, share, accuracy, output)
     with intercepting(watcher):
         return loss_func(output, target), watcher.terms

@@ -11,7 +11,7 @@ from ..core import Node
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.runtime.prefetch import Download
-from .losses import Term, weight
+from .losses import Term, sole, weight
 from .metrics import Accuracy, Metric, hits, total_and_count
 
 _MOST_BEHIND = 8  # Steps. It bounds the pinned memory, and how late a bad loss is noticed.
@@ -47,7 +47,7 @@ class Meter:
             values.append(value._array if isinstance(value, GPUValue) else value)
             return _Place(len(values) - 1)
 
-        needed = any(len(terms) != 1 or type(m) is not Accuracy for m in self._metrics.values())
+        needed = any(not sole(terms) or type(m) is not Accuracy for m in self._metrics.values())
         wanted = loss, terms, (output, y) if needed else None
         places = trees.map_leaves(note, wanted, np.ndarray | GPUValue)
         self._waiting.append((Download(values), places, nth, rows))
@@ -66,8 +66,8 @@ class Meter:
         for totals, (name, metric) in zip(self.totals[1:], self._metrics.items(), strict=True):
             if type(metric) is not Accuracy:
                 totals += total_and_count(name, metric(*pair), rows)
-            elif len(terms) == 1:
-                totals += hits(terms[0].chosen, terms[0].labels, terms[0].ignore)
+            elif term := sole(terms):
+                totals += hits(term.chosen, term.labels, term.ignore)
             else:
                 totals += metric(*pair, terms[0].ignore if terms else None)
 

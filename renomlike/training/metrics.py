@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.warnings import warn
 from ..core import to_value
 
 Metric = Callable[[Any, Any], Any]
@@ -47,17 +48,23 @@ class Accuracy:
                 'pass metrics={"accuracy": lambda y, t: np.mean((y > threshold) == t)}'
             )
         axes = [axis for axis in axes if output.shape[axis] > 1]
-        if len(axes) != 1:
+        advice = 'pass a metric such as {"accuracy": lambda y, t: np.mean(y.argmax(-1) == t)}'
+        if not axes and output.shape != target.shape:
             raise ValueError(
-                f"accuracy: the output is {output.shape} and the target {target.shape}, so the "
-                f"classes could be on {'either' if axes else 'neither'} of axis 1 and the last; "
-                "pass a function such as lambda y, t: np.mean(y.argmax(-1) == t)"
+                f"accuracy: the output is {output.shape} but the target is {target.shape}, which "
+                f"fits classes neither on axis 1 nor on the last; {advice}"
             )
-        chosen = output.argmax(axes[0])
+        if len(axes) > 1:
+            warn(
+                f"accuracy: it takes the classes of {output.shape} to lie on axis 1, but the "
+                f"target also fits the last axis; if they lie there, {advice}"
+            )
+        axis = min(axes, default=1)
+        chosen = output.argmax(axis)
         if target.shape != output.shape:
-            target = np.where(target < output.shape[axes[0]], target, -np.ones((), int))
+            target = np.where(target < output.shape[axis], target, -np.ones((), int))
             target = target.reshape(chosen.shape)
-        return hits(chosen, target, ignore, axes[0])
+        return hits(chosen, target, ignore, axis)
 
 
 def total_and_count(name: str, score: Any, rows: int) -> tuple[float, float]:

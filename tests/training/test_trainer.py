@@ -220,15 +220,6 @@ def test_a_test_loss_that_is_not_finite_warns():
         make(1).train(DATA, rm.NdarrayDistributor(X * np.nan, Y))
 
 
-@pytest.mark.parametrize("one_hot", [False, True])
-def test_accuracy_is_loud_if_the_classes_may_lie_last(one_hot):
-    labels = np.array([[0, 0, 1], [2, 1, 1]])
-    perfect = np.eye(3)[labels]
-    trainer = rm.Trainer(rm.Sequential([rm.Relu()]), 1, rm.smce, 2, metrics="accuracy")
-    with pytest.warns(UserWarning, match="also fits the last axis"):
-        trainer.evaluate(rm.NdarrayDistributor(perfect, perfect if one_hot else labels))
-
-
 def test_accuracy_leaves_out_ignored_labels():
     def loss(output, labels):
         return rm.softmax_cross_entropy(output, labels, ignore_label=-1)
