@@ -321,6 +321,7 @@ def test_fast_settings_agree_and_no_step_reads_the_device(gpu, monkeypatch, auto
     expected, reads = make(metrics="accuracy").train(DATA, DATA), []
     monkeypatch.setattr(runtime, "download", counted)
     trainer = make(metrics="accuracy", capture=True, prefetch=True, autocast=autocast)
+    trainer.events.updated = lambda t: t.steps == 1 and reads.clear()  # The trial's, before it.
     history = trainer.train(DATA, DATA)
     assert all(array is runtime.fault_flag() for array in reads) and len(reads) <= 3 * 3
     for name in ("train_loss", "test_loss"):
