@@ -46,7 +46,8 @@ class Blocks:
         if 0 in self.scores:
             return
         rows = min(queries, _QUERIES)
-        matrices = max(_SCORES // (group * rows * keys), 1)
+        filled = keys if how.lengths is None else int(how.lengths.max(initial=1))
+        matrices = max(_SCORES // (group * rows * filled), 1)
         across, down = min(matrices * group, heads), max(matrices * group // heads, 1)
         starts = range(0, samples, down), range(0, heads, across), range(0, queries, rows)
         for n, h, t in itertools.product(*starts):

@@ -151,8 +151,7 @@ class Bert(Pretrained):
         context = Context(key_mask(None if mask is None else checked_mask("Bert", mask, shape)))
         types = self.types([0] if token_types is None else token_types)
         x = self.dropout(self.norm(self.tokens(ids) + types + self.positions(np.arange(shape[1]))))
-        for block in self.blocks:
-            x = block(x, context)
+        x = self._through(self.blocks, x, context)
         if self.task == "fill-mask":
             x = self.transform_norm(self.blocks[0].mlp.activation(self.transform(x)))
             if self.head is None:

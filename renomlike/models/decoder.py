@@ -125,8 +125,11 @@ class Decoder(Pretrained):
             positions = for_all_layers(plain(positions))
         x = self._embed(ids, positions)
         context = Context(key_mask(seen), positions, self._frequencies(positions))
-        for number, block in enumerate(self.blocks):
-            x = block(x, context, cache and cache[number])
+        if cache is None:
+            x = self._through(self.blocks, x, context)
+        else:
+            for block, held in zip(self.blocks, cache, strict=True):
+                x = block(x, context, held)
         if self.task == "classification":
             x = self._last_tokens(x, ids, seen)
         x = self.norm(x[:, -1:] if last_only and steps > 1 else x)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from ..base.dtypes import FLOAT32, promote
 from ..base.types import Array
-from ..core import arrays, modes
+from ..core import Node, arrays, modes
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
@@ -21,7 +21,7 @@ from ..ops.operands import raw
 from ..transforms.capture import capture
 from ..transforms.capture.unguarded import Unguarded
 from .source import Config
-from .transformer import check_length, checked_mask, for_all_layers, plain
+from .transformer import check_length, checked_mask, for_all_layers, is_ragged, plain
 
 if TYPE_CHECKING:
     from .decoder import Decoder
@@ -105,8 +105,8 @@ KEYS = {field.name for field in fields(Settings)} | _NOT_IMPLEMENTED.keys()
 
 
 def _token_ids(name: str, value: ArrayLike) -> np.ndarray:
-    ids = np.asarray(value)
-    if ids.size and ids.dtype.kind not in "iu":
+    ids = value.as_ndarray() if isinstance(value, Node) else np.asarray(value)
+    if ids.dtype.kind not in "iuf" or (ids % 1).any():
         raise TypeError(
             f"generate: {name} must be whole numbers, not {ids.dtype}; a tokenizer's "
             "encode(text).ids gives them"
@@ -129,11 +129,14 @@ class Run:
                 'task="text-generation"'
             )
         self.model, self.settings = model, Settings.of(model.generation_config, given)
-        self.random = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
         self._read_prompts(ids, mask)
         settings, self.longest = self.settings, max(map(len, self.prompts))
         sampling = {name: getattr(settings, name) for name in _SAMPLING}
         self.sampler = Sampler(**sampling) if settings.do_sample else Sampler(temperature=0)
+        if not (seed is None or (isinstance(seed, Integral) and seed >= 0)):
+            raise ValueError(f"generate: seed must be a whole number from 0 or None, not {seed!r}")
+        is_open = seed is None and self.sampler.temperature > 0
+        self.random = np.random.default_rng(np.random.randint(2**31) if is_open else seed)
         self.stops = _token_ids("eos_token_id", settings.eos_token_id).ravel()
         least = settings.min_new_tokens
         self.least = settings.min_length - self.longest if least is None else least
@@ -154,7 +157,7 @@ class Run:
     def _read_prompts(self, ids: Any, mask: ArrayLike | None) -> None:
         """Set ``prompts``, without padding; and ``given``, the ids as one array if they are one."""
         self.given = None
-        if isinstance(ids, list | tuple) and len({np.shape(row) for row in ids}) > 1:
+        if is_ragged(ids):
             if mask is not None:
                 raise ValueError("generate: prompts of unequal length take no mask; leave it out")
             self.prompts = [_token_ids("ids", row) for row in ids]

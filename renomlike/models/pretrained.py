@@ -3,14 +3,17 @@
 import functools
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+from ..core import Node
 from ..io import atomic, safetensors
 from ..io.safetensors import Entry
 from ..layers.dense import Dense
 from ..layers.model import Model
+from ..transforms.recompute import recompute
 from .source import Config, Source, Stored, weights_of
 
 HEAD_NAMES = ("lm_head.", "score.", "classifier.", "cls.", "qa_outputs.")
@@ -45,6 +48,7 @@ class Pretrained(Model):
         task: Which head it has, such as ``"classification"``.
         head: The layer that gives the logits. It is None for ``"features"``, and where that layer
             is the table of tokens.
+        recompute: Set it to run each block under `recompute`, which trades time for memory.
     """
 
     family: ClassVar[str]  # How its classes' names begin in transformers.
@@ -55,6 +59,7 @@ class Pretrained(Model):
     spare: ClassVar[str] = r"position_ids$"  # Tensors that some checkpoints have and nothing needs.
 
     head: Dense | None = None
+    recompute = False
 
     def __init__(self, source: Source, task: str, new_head: bool) -> None:
         self.config, self.task = source.config, task
@@ -67,6 +72,11 @@ class Pretrained(Model):
     def _build(self, source: Source, for_head: Source) -> None:
         """Make the layers."""
         raise NotImplementedError
+
+    def _through(self, blocks: Iterable[Model], x: Node, *context: object) -> Node:
+        for block in blocks:
+            x = recompute(block, x, *context) if self.recompute else block(x, *context)
+        return x
 
     @classmethod
     def stored_name(cls, name: str) -> str:

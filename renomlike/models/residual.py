@@ -9,6 +9,7 @@ from ..layers.model import Model
 from ..layers.sequential import Sequential
 from ..ops.nn.activation import relu
 from ..ops.nn.pool import global_average_pool, max_pool2d
+from ..ops.operands import shape_of
 from .pretrained import Head, Pretrained
 from .source import Config, Source
 from .transformer import ACTIVATIONS, Activation
@@ -117,8 +118,9 @@ class ResNet(Pretrained):
     def _build(self, source: Source, for_head: Source) -> None:
         config = source.config
         width, self.activation = config["embedding_size"], source.choose("hidden_act", ACTIVATIONS)
-        self.stem = _normed_conv(source, "embedder.embedder", config["num_channels"], width, 7, 2)
-        self.stages = Sequential([])
+        self._channels = config["num_channels"]
+        self.stem = _normed_conv(source, "embedder.embedder", self._channels, width, 7, 2)
+        self.stages: list[Model] = []
         for stage, (outputs, depth) in enumerate(
             zip(config["hidden_sizes"], config["depths"], strict=True)
         ):
@@ -137,5 +139,12 @@ class ResNet(Pretrained):
 
     def forward(self, images: ArrayLike) -> Node:
         """The logits of images (N, C, H, W), or the last stage's feature maps."""
-        x = self.stages(max_pool2d(self.activation(self.stem(images)), 3, stride=2, padding=1))
+        shape, channels = shape_of(images), self._channels
+        if len(shape) != 4 or shape[1] != channels:
+            raise ValueError(
+                f"ResNet: the images are {shape} but must be a batch (N, {channels}, H, W); put "
+                "the channels first, and for one image pass image[None]"
+            )
+        x = max_pool2d(self.activation(self.stem(images)), 3, stride=2, padding=1)
+        x = self._through(self.stages, x)
         return x if self.head is None else self.head(global_average_pool(x))

@@ -29,9 +29,9 @@ class Rope:
         if share not in (None, 1):
             raise unsupported("partial_rotary_factor", share)
         self._depth, self._longest = depth, config["max_position_embeddings"]
-        self._base: float = self._given.get("rope_theta", config.get("rope_theta", 10000.0))
+        self._base: float = self._given.get("rope_theta") or config.get("rope_theta") or 10000.0
         key = "original_max_position_embeddings"
-        self._trained: int = config.get(key) or self._given.get(key, self._longest)
+        self._trained: int = config.get(key) or self._given.get(key) or self._longest
         self._factor: float = self._given.get("factor", self._longest / self._trained)
         self.varies = self._kind in ("dynamic", "longrope")
         self.gain = self._gain()

@@ -14,7 +14,7 @@ from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..layers.dense import Dense
 from ..layers.model import Model
-from ..ops.math.elementwise import tanh
+from ..ops.math.elementwise import square, tanh
 from ..ops.nn.activation import leaky_relu, mish, relu, relu6, sigmoid, swish
 from ..ops.nn.attention import KVCache, packed_attention
 from ..ops.nn.gelu import gelu
@@ -25,7 +25,7 @@ Activation = Callable[[Node], Node]
 
 
 def _squared_relu(x: Node) -> Node:
-    return relu(x) ** 2
+    return square(relu(x))
 
 
 _TANH_GELUS = "gelu_new gelu_fast gelu_accurate gelu_pytorch_tanh gelu_python_tanh".split()
@@ -60,12 +60,19 @@ def for_all_layers(array: Array) -> Array | GPUValue:
     return GPUValue._wrap(array, read_only=True) if runtime.active else array
 
 
+def is_ragged(ids: object) -> bool:
+    return isinstance(ids, list | tuple) and len({np.shape(row) for row in ids}) > 1
+
+
 def token_shape(model: Model, ids: ArrayLike) -> tuple[int, int]:
+    name = type(model).__name__
+    if is_ragged(ids):
+        raise ValueError(f"{name}: the rows of ids differ in length; pad them, and pass mask=")
     shape = shape_of(ids)
     if len(shape) != 2 or shape[1] == 0:
         raise ValueError(
-            f"{type(model).__name__}: ids is {shape} but must be (N, tokens) with at least one "
-            "token; for one text pass [ids]"
+            f"{name}: ids is {shape} but must be (N, tokens) with at least one token; for one text "
+            "pass [tokenizer.encode(text).ids]"
         )
     return shape[0], shape[1]
 
@@ -166,5 +173,7 @@ class Block(Model):
 
     def _residual(self, x: Node, norm: Model, branch: Model, *args: object) -> Node:
         change = branch(x if self.norm_last else norm(x), *args)
-        x = x + (change if self.inference else dropout(change, self.dropout))
+        if not self.inference:
+            change = dropout(change, self.dropout)
+        x = x + change
         return norm(x) if self.norm_last else x

@@ -78,7 +78,5 @@ class ViT(Pretrained):
         (_, steps, width), first = self.params.positions.shape, self.params.first
         patches = self.patches(images).transpose(0, 2, 3, 1).reshape(shape[0], steps - 1, width)
         x = np.concatenate([np.broadcast_to(first, (shape[0], 1, width)), patches], 1)
-        x = self.dropout(x + self.params.positions)
-        for block in self.blocks:
-            x = block(x, Context())
+        x = self._through(self.blocks, self.dropout(x + self.params.positions), Context())
         return self.norm(x) if self.head is None else self.head(self.norm(x[:, 0]))

@@ -208,11 +208,39 @@ def test_no_code_is_run_and_nothing_is_unpickled(tmp_path):
         rm.from_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("architecture", ["ViTModel", "ResNetModel"])
+def test_images_in_another_layout_are_named(tmp_path, architecture):
+    saved(tmp_path, architecture)
+    for shape in (3, 8, 8), (1, 8, 8, 3):
+        with pytest.raises(ValueError, match="channels first"):
+            rm.from_pretrained(tmp_path)(np.zeros(shape))
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    ["GPT2LMHeadModel", "Qwen2ForCausalLM", "BertForMaskedLM", "ViTForImageClassification"],
+)
+def test_a_step_on_all_weights_is_pytorchs(device, tmp_path, architecture):
+    torch = pytest.importorskip("torch")
+    peer, x = saved(tmp_path, architecture), inputs(architecture)
+    model = rm.from_pretrained(tmp_path)
+    with model.train():
+        loss = rm.mean(model(x) ** 2)
+    loss.grad().update(rm.Sgd(0.5, 0))
+    model.save_pretrained(tmp_path / "new")
+    (peer(torch.tensor(x))[0] ** 2).mean().backward()
+    torch.optim.SGD(peer.parameters(), 0.5).step()
+    ours = type(peer).from_pretrained(tmp_path / "new").state_dict()
+    for name, tensor in peer.state_dict().items():
+        assert_close(ours[name].numpy(), tensor.numpy(), 1e-4)
+
+
 def test_bad_inputs_are_named(tmp_path):
     saved(tmp_path, "GPT2LMHeadModel")
     model, x = rm.from_pretrained(tmp_path), inputs("GPT2")
     for call, message in [
         (lambda: model(x[0]), r"ids is \(12,\)"),
+        (lambda: model([[1, 2], [3]]), "differ in length; pad"),
         (lambda: model(x, mask=PADDED[:1]), r"mask is \(1, 12\)"),
         (lambda: model(x, mask=PADDED - 1), "0 for padding"),
         (lambda: model(np.tile(x, 4)), "48 tokens.*40 positions"),

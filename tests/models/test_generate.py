@@ -49,6 +49,10 @@ def test_greedy_text_is_the_same_however_a_batch_is_padded(
         assert result.tolist() == np.c_[ids, [row[-9:] for row in expected]].tolist()
 
 
+def test_ids_may_be_floats_as_a_node_holds_them(model):
+    assert model.generate(rm.Node(PROMPTS[0])).tolist() == model.generate(PROMPTS[0]).tolist()
+
+
 def test_frequencies_that_change_with_the_length(device, tmp_path):
     peer = saved(tmp_path, "LlamaForCausalLM", rope_parameters=DYNAMIC, max_position_embeddings=8)
     ours = rm.from_pretrained(tmp_path).generate(PROMPTS[0], max_new_tokens=20)
@@ -104,6 +108,7 @@ def test_a_seed_repeats_a_sample_and_leaves_numpy_alone(device, model):
     a, b, c = (
         model.generate(PROMPTS[0], temperature=1.5, seed=seed).tolist() for seed in (1, 1, 2)
     )
+    model.generate(PROMPTS[0], max_new_tokens=1)  # Nor does a greedy choice draw anything.
     assert a == b != c and np.random.rand() == np.random.RandomState(0).rand()
 
 
@@ -151,6 +156,8 @@ def test_what_cannot_be_done_is_named(model):
     for ids, settings, message in [
         ([[1], []], {}, "at least one"),
         ("text", {}, "whole numbers"),
+        ([1.5], {}, "whole numbers"),
+        ([1], {"seed": -1}, "seed"),
         ([1], {"max_tokens": 3}, "max_tokens"),
         ([1], {"max_new_tokens": -1}, "max_new_tokens"),
         ([1, 2], {"max_length": 2}, "no room"),

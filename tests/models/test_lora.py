@@ -1,6 +1,7 @@
 """Adapters: training them alone, and merging them."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -73,6 +74,28 @@ def test_a_16_bit_model_stays_in_16_bits(gpu, tmp_path):
     tuned = model(x)
     assert tuned.dtype.name == "bfloat16"
     assert_close(rm.merge_lora(model)(x), tuned, 0.06)
+
+
+def test_a_copy_with_adapters_is_a_model_of_its_own(tmp_path):
+    peer, x = saved(tmp_path, "LlamaForCausalLM"), inputs("Llama")
+    model = rm.add_lora(rm.from_pretrained(tmp_path))
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert len(train(twin, x)) == 16
+        rm.merge_lora(twin).save_pretrained(tmp_path / "twin")
+        assert_close(rm.from_pretrained(tmp_path / "twin")(x), twin(x))
+    assert_close(model(x), output(peer, x), 1e-4)
+
+
+def test_blocks_can_be_recomputed(device, tmp_path):
+    saved(tmp_path, "LlamaForCausalLM")
+    plain, x = rm.add_lora(rm.from_pretrained(tmp_path)), inputs("Llama")
+    model, runs = copy.deepcopy(plain), []
+    model.recompute = True
+    for block in model.blocks:
+        block.mlp.activation = lambda h: runs.append(1) or rm.swish(h)
+    assert train(model, x, 2) == train(plain, x, 2) and len(runs) == 2 * 2 * 2
+    assert_close(model(x), plain(x), 1e-4)
+    assert model.generate(x[0]).tolist() == plain.generate(x[0]).tolist()
 
 
 def own_model():
