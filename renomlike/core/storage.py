@@ -173,7 +173,7 @@ class Storage(_Fields):
         return self._value(self._device is not None and (runtime.active or self._host is None))
 
     def _cast_on_device(self, dtype: np.dtype) -> Array:
-        return fusion.cast(self._lend(self._device_value()), dtype)
+        return fusion.shared_cast(self._lend(self._device_value()), dtype)
 
     def _lend(self, value: Array) -> Array:
         """What a graph should hold, so that a later write to this array does not reach it."""

@@ -146,3 +146,13 @@ def test_host_zeros_are_not_uploaded_unless_they_were_written_to(monkeypatch):
     assert not uploads
     zeros[-1, -1] = 2
     assert_close(zeros + x, np.asarray(zeros) + 1)
+
+
+def test_products_of_one_input_share_its_16_bit_copy(monkeypatch):
+    x, weights = rm.Node(np.ones((8, 16))), [rm.Variable(np.eye(16) * n) for n in (1, 2, 3)]
+    with rm.autocast("float16"):
+        warm = [x @ w for w in weights]
+        launches, h = record_launches(monkeypatch), x + x
+        results = [h @ w for w in weights]
+    assert len(launches) == 1
+    assert_close(sum(results), 2 * sum(warm))

@@ -33,6 +33,7 @@ from .pending import (
     form,
     is_waiting,
     locate,
+    recent,
     terms_of,
     viewed,
 )
@@ -118,6 +119,20 @@ def cast(value: Any, dtype: np.dtype) -> Any:
         return (force(value) if value.dtype.kind == "c" else widened(value)).astype(dtype)
     exact = dtype.itemsize > value.dtype.itemsize
     return defer(COPY if exact else _rounding(dtype), (value,), value.shape, dtype)
+
+
+def shared_cast(value: Any, dtype: np.dtype) -> Any:
+    """`cast` for readers that never write, so that q, k and v keep one copy of their input."""
+    if not isinstance(value, Pending) or value.is_loan or "c" in (dtype.kind, value.dtype.kind):
+        return cast(value, dtype)
+    scope, known = getattr(value, "last_cast", (None, lambda: None))
+    result = known()
+    # A captured step must neither read a cast from outside nor leave its own to others.
+    if result is None or scope is not recent() or result.dtype != dtype:
+        result = cast(value, dtype)
+        if isinstance(result, Pending):
+            value.last_cast = recent(), ref(result)
+    return result
 
 
 def widened(value: Any) -> CupyArray:

@@ -38,8 +38,9 @@ class Pending:
     # An expression turns into a Buffer when it is computed, so the slots of both are here.
     __slots__ = (
         *("__weakref__", "shape", "dtype", "array", "op", "operands"),
-        *("uses", "held", "depth", "anchored", "is_loan", "form", "memory", "made"),
+        *("uses", "held", "depth", "anchored", "is_loan", "last_cast", "form", "memory", "made"),
     )
+    last_cast: tuple[object, weakref.ref["Pending"]]  # Set only by `fusion.shared_cast`.
     form: "Form"
     memory: Any
     made: Any
