@@ -94,8 +94,7 @@ class Schedule:
         self._groups: dict[int, _Group] = {}
         for n in sorted(self._needed & self._goals.keys()):
             self._groups[n] = self._alone(self._goals[n])
-        for a, b in self._pairs():
-            self._merge(self._groups[a], self._groups[b])
+        self._merge_all(self._pairs())
         self._dissolve()
         for n in sorted(self._goals.keys() - self._needed):
             self._ride(self._goals[n])
@@ -165,6 +164,17 @@ class Schedule:
                 for b in goals[k + 1 : k + 1 + _NEIGHBOURS]:
                     common[a, b] += self.survey.sizes[j] * (2 if a == j else 1)
         return sorted(common, key=lambda pair: (-common[pair], pair[1] - pair[0], pair))
+
+    def _merge_all(self, pairs: list[tuple[int, int]]) -> None:
+        """A pair that cannot merge may do so once one of them holds what lies between them."""
+        tried: set[tuple[_Group, _Group]] = set()
+        count = -1
+        while count < len(tried):
+            count = len(tried)
+            for a, b in pairs:
+                if (groups := (self._groups[a], self._groups[b])) not in tried:
+                    tried.add(groups)
+                    self._merge(*groups)
 
     def _merge(self, a: _Group, b: _Group) -> bool:
         if a is b:

@@ -62,6 +62,12 @@ def test_a_softmax_over_many_rows_is_one_kernel_and_over_few_is_spread_out():
     assert written(softmax(array(2, 10**6))) == [[(2, 1)], [(2, 1)], [(2, 10**6)]]
 
 
+def test_a_norm_is_one_kernel_even_if_its_scale_is_worth_storing():
+    x = array(8192, 2048)
+    scale = each(np.sqrt, each(np.tanh, reduced("sum", each(np.square, x), 1)))
+    assert len(kernels(each(np.divide, x, scale))) == 1
+
+
 def test_all_pairs_are_never_stored():
     assert written(forces(array(4096, 3))) == [[(4096, 1, 3)]]
 
