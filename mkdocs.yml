@@ -36,6 +36,7 @@ nav:
   - Basics:
       - concepts.md
       - numpy.md
+      - gradients.md
       - transforms.md
       - scipy.md
       - from-renom.md

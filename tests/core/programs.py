@@ -266,12 +266,36 @@ class Program:
         if not how:
             self.freed |= history
 
-    def second_order(self, length):
-        """Compare the derivative of a slope with the difference of two slopes."""
-        start, steps = list(self.values), []
+    def function(self, length, without):
+        """Random ops, as a function that takes new Nodes for the Variables and gives a loss."""
+        steps = []
         while len(steps) < length:
             self.log.append("op")
-            steps += filter(None, [self.op([name for name in OPS if name != "renom_op"])])
+            steps += filter(None, [self.op([name for name in OPS if name not in without])])
+
+        def loss(*inputs):
+            nodes = list(inputs)
+            for name, k, places in steps:
+                nodes.append(OPS[name](*[nodes[place] for place in places], k))
+            return sum(np.sum(np.sin(node) * pattern(node)) for node in nodes)
+
+        return loss
+
+    def captured(self, length):
+        """Compare a captured loss and its gradients with plain ones, on new values each time."""
+        loss = self.function(length, without=("renom_op", "users_op", "eigh"))
+        both = rm.value_and_grad(loss, tuple(range(len(self.variables))))
+        step = rm.capture(both)
+        for _ in range(6):
+            values = [self.rng.standard_normal(d.shape) for _, d in self.variables]
+            (found, slopes), (expected, plain) = step(*values), both(*values)
+            for pair in zip((found, *slopes), (expected, *plain), strict=True):
+                assert_close(*pair, 1e-9)
+        assert step._captured.misses == 0
+
+    def second_order(self, length):
+        """Compare the derivative of a slope with the difference of two slopes."""
+        start, loss = list(self.values), self.function(length, without=("renom_op",))
 
         def along(grads, inputs):
             pairs = zip(inputs, self.variables, strict=True)
@@ -279,11 +303,7 @@ class Program:
 
         def slope(side, **how):
             inputs = [rm.Variable(value.plain[side]) for value in start]
-            nodes = list(inputs)
-            for name, k, places in steps:
-                nodes.append(OPS[name](*[nodes[place] for place in places], k))
-            loss = sum(np.sum(np.sin(node) * pattern(node)) for node in nodes)
-            return along(loss.grad(**how), inputs), inputs
+            return along(loss(*inputs).grad(**how), inputs), inputs
 
         first, inputs = slope(0, create_graph=True)
         expected = (float(slope(1)[0]) - float(slope(2)[0])) / (2 * STEP)

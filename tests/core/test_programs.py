@@ -57,3 +57,14 @@ def test_programs_on_large_arrays(for_programs):
 
 def test_second_derivatives(for_programs):
     for_programs(lambda program: program.second_order(6), COUNT)
+
+
+@pytest.mark.parametrize("device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+def test_captured_equals_eager(for_programs):
+    for_programs(lambda program: program.captured(6), COUNT)
+
+
+@pytest.mark.parametrize("device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+def test_programs_without_fusion(for_programs):
+    with rm.config.using(fusion=False):
+        for_programs(lambda program: program.run(25), COUNT)

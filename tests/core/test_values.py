@@ -3,6 +3,7 @@
 import collections
 import copy
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -248,3 +249,24 @@ def test_a_plain_matrix_in_a_loop_is_kept_once_for_each_of_its_values(dtype):
     matrix[:] = 0
     assert len({id(y._record.saved[2]) for y in ys[1:]}) == 2
     assert_close(np.sum(ys[-1]).grad().get(x), [1] * 99 + [8])
+
+
+def test_a_convolution_of_vectors_takes_memory_for_their_lengths_only():
+    signal, kernel = rm.Variable(np.ones(4000)), rm.Variable(np.ones(1000))
+    with rm.config.using(use_numba=False):
+        np.convolve(signal, kernel).sum().grad()  # The first call sets things up.
+        tracemalloc.start()
+        grads = np.convolve(signal, kernel).sum().grad()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 50 * signal.nbytes
+    assert_close(grads.get(kernel), np.full(1000, 4000))
+
+
+def test_a_subclass_may_have_slots(device):
+    class Tagged(rm.Variable):
+        __slots__ = ("tag",)
+
+    w = Tagged([2.0])
+    w.tag = "mine"
+    assert_close((w * w).grad().get(w), [4])
