@@ -1,6 +1,7 @@
 """Finding the layers and Variables in a model's attributes, lists, tuples and dicts."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from itertools import chain, compress
@@ -29,50 +30,70 @@ def dotted(keys: Keys) -> str:
 
 
 class _Level:
-    """What a search saw at one depth of containers, as lists that are quick to compare."""
+    """What a search saw at one depth of the ``holders``, as lists that are quick to compare."""
 
-    def __init__(
-        self, dicts: list[dict], rows: list[Container], data: Data, seen: set[int]
-    ) -> None:
+    def __init__(self, found: Containers, holders: set[int], seen: set[int]) -> None:
         def role(value: object) -> str:
-            if not isinstance(value, Container):
-                return "member" if isinstance(value, Branch | Variable) else ""
-            if type(value) is Params:
-                return ""
-            if data.has(value):
-                return "data"
-            if not _is_new(value, seen):
-                return "member"
-            return "dict" if isinstance(value, dict) else "row"
+            if isinstance(value, Container) and id(value) in holders and _is_new(value, seen):
+                return "dict" if isinstance(value, dict) else "row"
+            return "member" if isinstance(value, Branch | Variable) else ""
 
-        values = _values(dicts, rows)
+        values = _values(*found)
         roles = list(map(role, values))
-        self._members, self._data, self._dicts, self._rows = (
+        self._members, self._dicts, self._rows = (
             [k for k, each in enumerate(roles) if each == wanted]
-            for wanted in ("member", "data", "dict", "row")
+            for wanted in ("member", "dict", "row")
         )
-        self._outline = _outline(dicts, rows, values)
-        self._ids = [id(values[k]) for k in self._members]
+        self._is_other = [not each for each in roles]
+        self._outline, self._contents = _outline(*found), self._describe(values)
 
-    def below(self, dicts: list[dict], rows: list[Container], data: Data) -> Containers | None:
-        """The containers one deeper, or None if a search of these could now find something else."""
-        values = _values(dicts, rows)
+    def _describe(self, values: list[Any]) -> list[object]:
         pick = values.__getitem__
-        if (
-            _outline(dicts, rows, values) == self._outline
-            and [*map(id, map(pick, self._members))] == self._ids
-            and all(map(data.has, map(pick, self._data)))
-        ):
-            return [*map(pick, self._dicts)], [*map(pick, self._rows)]
-        return None
+        return [*map(id, map(pick, self._members)), *map(type, map(pick, self._dicts + self._rows))]
+
+    def below(self, found: Containers, others: list[Any]) -> Containers | None:
+        """The holders one deeper, or None if these have changed. The rest goes to ``others``."""
+        values = _values(*found)
+        if _outline(*found) != self._outline or self._describe(values) != self._contents:
+            return None
+        others += compress(values, self._is_other)
+        return [*map(values.__getitem__, self._dicts)], [*map(values.__getitem__, self._rows)]
 
 
 def _values(dicts: list[dict], rows: list[Container]) -> list[Any]:
     return [*chain(*map(dict.values, dicts), *rows)]
 
 
-def _outline(dicts: list[dict], rows: list[Container], values: list[Any]) -> list[Any]:
-    return [*map(len, dicts + rows), *map(type, values), *chain(*dicts)]
+def _outline(dicts: list[dict], rows: list[Container]) -> list[Any]:
+    return [*map(len, dicts + rows), *chain(*dicts)]
+
+
+def _holders(everything: list[tuple[Path, Any, Members]]) -> set[int]:
+    """The ids of the containers that lead to a member."""
+    found = set()
+    for _, model, members in everything:
+        for keys, _ in members:
+            container = vars(model)
+            for key in keys[:-1]:
+                container = container[key]
+                found.add(id(container))
+    return found
+
+
+def _count_plain(values: list[Any], data: Data, seen: set[int]) -> float:
+    """The number of values at all depths, but for `data`; infinity if a member is among them."""
+    count = len(values)
+    while kinds := set(filter(_is_notable, set(map(type, values)))):
+        if not all([issubclass(kind, Container) for kind in kinds]):
+            return math.inf
+        containers, values = compress(values, map(kinds.__contains__, map(type, values))), []
+        for each in containers:
+            if type(each) is tuple and id(each) not in data:  # Most are a layer's sizes.
+                values += each
+            elif not data.has(each) and _is_new(each, seen):
+                values += values_of(each)
+        count += len(values)
+    return count
 
 
 def _is_new(container: Container, seen: set[int]) -> bool:
@@ -114,20 +135,31 @@ class Survey:
         self._data, self._levels = Data(), []
         for _, model, _ in everything:
             self._data.update(model._params._data)
-        found = self._top(root)
+        found, holders = self._top(root), _holders(everything)
         seen: set[int] = set()
         while any(found):
-            self._levels.append(_Level(*found, self._data, seen))
-            found = self._levels[-1].below(*found, self._data) or ([], [])
+            self._levels.append(_Level(found, holders, seen))
+            found = self._levels[-1].below(found, []) or ([], [])
+        # A log may grow without a new search, until it is large enough to be set aside as `Data`.
+        self._most_others = self._count_others(root) + _LARGE
 
     def _top(self, root: "Branch") -> Containers:
-        return [model.__dict__ for model in (root, *self.descendants)], []
+        return [root.__dict__, *map(vars, self.descendants)], []
+
+    def _count_others(self, root: "Branch") -> float:
+        """The number of values that are no members; infinity if the members have changed."""
+        found = self._top(root)
+        others: list[Any] = []
+        holders: set[int] = set()
+        for level in self._levels:
+            if (below := level.below(found, others)) is None:
+                return math.inf
+            found = below
+            holders.update(map(id, chain(*found)))
+        return _count_plain(others, self._data, holders)
 
     def is_true_of(self, root: "Branch") -> bool:
-        found: Containers | None = self._top(root)
-        for level in self._levels:
-            found = found and level.below(*found, self._data)
-        return found is not None
+        return self._count_others(root) < self._most_others
 
 
 class _NewParams:

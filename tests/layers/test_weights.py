@@ -12,6 +12,8 @@ import weakref
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import renomlike as rm
 from renomlike.layers import tree, weights
@@ -299,6 +301,36 @@ def test_a_vocabulary_is_searched_once(monkeypatch):
     model.log.append(1.0)
     step(model), model.truncate(), model.parameters(), model.set_models(inference=True)
     assert len(seen) < 500
+
+
+def test_logs_and_states_cause_no_new_search(net):
+    net.log, net.state, net.twice = [], None, [net.scales]
+    found = tree.survey(net)
+    net.log.append({"loss": 1.0})
+    net.state = (rm.Node(1), rm.Node(2))
+    assert tree.survey(net) is found
+    net.log[0]["gain"] = rm.Variable(1.0)
+    assert "log.0.gain" in net.parameters()
+
+
+@given(st.lists(st.tuples(*[st.integers(0, 99)] * 3), max_size=12))
+def test_what_is_kept_equals_a_new_search(edits):
+    model = rm.Model()
+    model.a, model.b = [rm.Dense(1), {}], None
+    containers = [vars(model), model.a, model.a[1]]
+    for where, key, what in edits:
+        tree.survey(model)
+        target, other = containers[where % len(containers)], containers[1:][what % 2 - 1]
+        value = [None, rm.Variable(1.0), rm.Dense(1), [], {}, other, (other,), other.copy()][
+            what % 8
+        ]
+        containers += [value] if isinstance(value, list | dict) else []
+        if isinstance(target, dict):
+            target["abc"[key % 3]] = value
+        else:
+            target[key % 3 : key % 3 + 1] = [value]
+        kept, new = (tree.survey(model, afresh).members for afresh in (False, True))
+        assert {id(member) for _, member in kept} == {id(member) for _, member in new}
 
 
 def test_a_layer_among_the_data_is_still_found(tmp_path):
