@@ -141,6 +141,9 @@ class LossScaler:
     def _update(self, nodes: Sequence[Node], gradients: Sequence[Array]) -> None:
         guard(self, LossScaler._settings)
         self._state_on(runtime.active)
+        if not nodes:  # There is no step to skip, so what the batch did stands.
+            for now, before in self._take_moved():
+                before.copy_from(now)
         self.optimizer._update(nodes, gradients, self)
 
     def _adjust_on_host(self, norm: float) -> bool:

@@ -119,7 +119,10 @@ def test_nor_when_the_norms_own_weights_are_frozen(device):
 def test_statistics_from_elsewhere_are_not_taken_back(device):
     norm, scaler = rm.BatchNormalize(momentum=0.5), rm.LossScaler(rm.Sgd(0.0))
     step = scaled_step(norm, scaler)
-    step(*batch())
+    with norm.prevent_update():
+        step(*batch())
+    step(*batch(np.inf))
+    assert norm._mov_mean.item() == 1
     with norm.train():
         rm.sum(norm(batch()[0])).grad().update(rm.Sgd(0.0))
     step(*batch(np.inf))
