@@ -6,15 +6,17 @@ import functools
 import operator
 from collections import UserList, deque
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, cast
 
 SEQUENCES = list, tuple, deque, UserList
 
 
-@functools.lru_cache(maxsize=1024)
-def _can_branch(kind: type) -> bool:
-    is_data = dataclasses.is_dataclass(kind) and not issubclass(kind, Callable)  # Not a model.
+def _is_container(kind: type) -> bool:
+    is_data = dataclasses.is_dataclass(kind) and "__call__" not in dir(kind)  # Not a model.
     return is_data or issubclass(kind, (dict, *SEQUENCES))
+
+
+_can_branch: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_container)
 
 
 def _branches(tree: Any, above: tuple[int, ...]) -> tuple[Iterable[Any], Iterable[Any]] | None:
@@ -113,5 +115,5 @@ def structure(
     found = _branches(tree, _above)
     if found is None:
         return describe(tree)
-    above = *_above, id(tree)
-    return type(tree), tuple(found[0]), *[structure(item, describe, above) for item in found[1]]
+    above, kind = (*_above, id(tree)), cast(Hashable, type(tree))
+    return kind, tuple(found[0]), *[structure(item, describe, above) for item in found[1]]

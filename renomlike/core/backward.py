@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -153,7 +154,7 @@ class Context:
 
     def _visit(self, node: "Node", dy: Any) -> None:
         # A user's own `backward` has run already if it led to `_schedule`.
-        step = node._propagate if id(node) in self._scheduled else node.backward
+        step: Any = node._propagate if id(node) in self._scheduled else node.backward
         self._scheduled.discard(id(node))
         intercepted("backward", functools.partial(step, self, dy, **self._kwargs), node, dy, self)
 
@@ -184,18 +185,17 @@ class Context:
         """Hold a piece back. Filling a whole array for each would make a loop of them quadratic."""
         held = self._pieces.setdefault(id(vertex), [])
         held.append(piece)
-        if len(held) * piece.values.size >= max(_LEAST_HELD, piece.room, _MOST_HELD * vertex.size):
+        size = len(held) * piece.values.size
+        if size >= _LEAST_HELD and size >= max(piece.room, _MOST_HELD * vertex.size):
             self._total(vertex)
 
     def _total(self, vertex: Any) -> Any:
         """The sum of all that the vertex has received, or None."""
         key = id(vertex)
         if key in self._pieces:
-            kinds: dict[tuple, list[Piece]] = {}
+            kinds: dict[tuple, list[Piece]] = defaultdict(list)
             for piece in self._pieces.pop(key):
-                kinds.setdefault((piece.join, isinstance(piece.values, np.ndarray)), []).append(
-                    piece
-                )
+                kinds[piece.join, isinstance(piece.values, np.ndarray)].append(piece)
             for (join, _), pieces in kinds.items():
                 _, values, places, _ = zip(*pieces, strict=True)
                 vertex._accumulate(self, join(values, places, vertex.shape))

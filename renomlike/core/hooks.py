@@ -38,7 +38,8 @@ def converting(update: Callable[..., Any]) -> Callable[..., Any]:
 
 def protect(attributes: dict[str, Any], arguments: Any) -> dict[int, Any]:
     """Copy the arrays that the caller could still change. Gives the loans taken from leaves."""
-    given, loans = trees.leaves(arguments, _ARRAYS), {}
+    given = trees.leaves(arguments, _ARRAYS)
+    loans: dict[int, Any] = {}
 
     def keep(value: Any) -> Any:
         if isinstance(value, Storage):

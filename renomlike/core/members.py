@@ -92,9 +92,7 @@ class Members(Shared):
         ours, detail = DIFFERENTIABLE.get(function), ""
         if ours is not None and not modes.current.in_hook:
             result = _attempt(ours, args, kwargs)
-            if (
-                result is NotImplemented and len(args) > 2
-            ):  # Ours take ``dtype`` and ``out`` by name.
+            if result is NotImplemented and len(args) > 2:  # Ours take ``dtype`` by name.
                 result = _attempt(ours, args[:2], _by_name(function, args) | kwargs)
             if result is not NotImplemented:
                 return result
@@ -304,12 +302,9 @@ def _route_operator(name: str, ufunc: np.ufunc) -> None:
         except TypeError as error:
             return _instead(error, ufunc, self, other)
 
-    def reflected(self: Members, other: Any) -> Any:
-        return forward(other, self)
-
     _install(f"__i{name}__", forward)  # ``+=`` rebinds the name to a new Node.
     _install(f"__{name}__", forward)
-    _install(f"__r{name}__", reflected)
+    _install(f"__r{name}__", lambda self, other: forward(other, self))
 
 
 def _route_function(name: str) -> None:

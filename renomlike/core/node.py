@@ -345,7 +345,7 @@ class Node(Members):
         """A finished gradient of this node, with its weight decay."""
         recorded = isinstance(dy, Node)  # Then the decay is too, even outside ``train()``.
         value = self._with_value(arrays.copy(self._value_at_hand())) if recorded else self
-        step = rate * (np.conj(value) if self.dtype.kind == "c" else value)
+        step: Any = rate * (np.conj(value) if self.dtype.kind == "c" else value)
         return dy + step if recorded else fusion.force(arrays.add(dy, step._value_at_hand()))
 
     # ---- Copying and writing ----

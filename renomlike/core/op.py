@@ -18,6 +18,7 @@ from ..cpu import buffers
 from ..cuda import runtime
 from ..cuda.lowering.fusion import Pending, force, keep
 from ..cuda.runtime import cupy
+from ..cuda.types import Value
 from . import arrays, complex_ops, dispatch, modes
 from .grads import Grads
 from .inputs import common_dtype, gather_lists, holds_nodes, plain_value
@@ -163,7 +164,7 @@ class Op(Node):
         return FLOAT32 if dtype.itemsize == 2 else dtype
 
     @classmethod
-    def _cast(cls, x: Node, position: int, dtype: np.dtype, on_gpu: bool) -> Array:
+    def _cast(cls, x: Node, position: int, dtype: np.dtype, on_gpu: bool) -> Value:
         return x._cast_on_device(dtype) if on_gpu else x._host_value().astype(dtype)
 
     @classmethod
@@ -187,6 +188,8 @@ class Op(Node):
         vertices: list[Node | None] = []
         changeable: tuple[int, ...] = ()  # The large host values that the caller can write to.
         tracked = typed = stale = False
+        value: Any
+        y: Any
         for x in inputs:
             if isinstance(x, Node):
                 typed, record, vertex = True, x._record, x._vertex
@@ -256,7 +259,7 @@ class Op(Node):
             record, apart = unrecorded_after(vertices) if stale else NO_RECORD, False
         if several:
             return cls._adopt_several(y, record)
-        node = cls._adopt(y, record)
+        node: Any = cls._adopt(y, record)
         if apart and not cls._has_user_hooks:
             node._make_vertex()
         if extra is not None and cls._shows_extra:
@@ -369,11 +372,13 @@ def _no_input(op: type, given: str) -> TypeError:
     )
 
 
-@functools.lru_cache(maxsize=4096)
-def unread_by(op: type[Op], *is_constant: bool) -> tuple[int, ...]:
+def _unread_by(op: type[Op], *is_constant: bool) -> tuple[int, ...]:
     """`Op._unread`, given for each input whether it takes no gradient."""
     constants = tuple(itertools.compress(itertools.count(1), is_constant))
     return tuple(op._unread(len(is_constant) + 1, constants))
+
+
+unread_by: Callable[..., tuple[int, ...]] = functools.lru_cache(maxsize=4096)(_unread_by)
 
 
 def _unshared(view: Array, source: Any, on_gpu: bool) -> tuple[Array, Node | None]:

@@ -12,6 +12,7 @@ from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 from ..cuda.lowering.fusion import Pending
+from ..cuda.types import Value
 from . import arrays, modes
 from .record import NO_RECORD, Record, unrecorded
 
@@ -172,10 +173,10 @@ class Storage(_Fields):
         """The values from wherever they are; from the active device if they are on both."""
         return self._value(self._device is not None and (runtime.active or self._host is None))
 
-    def _cast_on_device(self, dtype: np.dtype) -> Array:
+    def _cast_on_device(self, dtype: np.dtype) -> Value:
         return fusion.shared_cast(self._lend(self._device_value()), dtype)
 
-    def _lend(self, value: Array) -> Array:
+    def _lend(self, value: Array) -> Value:
         """What a graph should hold, so that a later write to this array does not reach it."""
         return self._loan(value) if value is self._host else value
 
@@ -185,8 +186,7 @@ class Storage(_Fields):
         if self._record.lender is not None:
             return self._record.lender._loan(value)
         known = self._loans.get(id(value))
-        box = known and known()
-        if box is None:
+        if known is None or (box := known()) is None:
             self._note_loan(id(value), box := self._box(value))
         return box
 

@@ -9,10 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from ..base import layout
-from ..base.types import Array
+from ..base.types import Array, CupyArray
 from ..cuda import runtime
 from ..cuda.lowering import fusion
 from ..cuda.lowering.pending import Buffer, Form, Pending, form
+from ..cuda.types import Value
 from . import arrays
 from .dispatch import would_lose_gradient
 from .node import Node, report_wrapping
@@ -39,7 +40,7 @@ class Variable(Node):
     # The device array never moves, because captured graphs point at it. Under autocast there is
     # also a 16-bit copy in the same arrangement, which every write keeps up to date.
     _arrangement: layout.Arrangement | None = None
-    _low: Array = None
+    _low: CupyArray = None
     _in_graph = False  # Whether a captured graph has pointed at it.
     _host_memory: Any = None
     _buffers: dict[np.dtype, tuple[Form, Any, Array]] = {}  # What `_box` worked out last.
@@ -128,7 +129,7 @@ class Variable(Node):
         loan.is_loan = True
         return loan
 
-    def _cast_on_device(self, dtype: np.dtype) -> Array:
+    def _cast_on_device(self, dtype: np.dtype) -> Value:
         array = self._device_value()
         if dtype.itemsize != 2:
             return fusion.cast(self._loan(array), dtype)
