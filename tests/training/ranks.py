@@ -1,7 +1,9 @@
-"""Programs for test_parallel.py to start under mpiexec: ``ranks.py FOLDER FUNCTION``."""
+"""Programs for tests to start, alone or under mpiexec: ``ranks.py FOLDER FUNCTION``."""
 
 import os
+import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +77,108 @@ def scores_what_it_saves(folder):
     alone = trainer()
     alone.model.load(folder / "run.h5")
     np.testing.assert_allclose(history["test_loss"], alone.evaluate(data)["loss"], rtol=1e-5)
+
+
+def agrees_with_one_process(folder):
+    shares_all_state()
+    scores_what_it_saves(folder)
+    weighs_ignored_labels()
+
+
+def weighs_ignored_labels():
+    """Two heads that ignore different labels, a term over the rows, and a spare rank."""
+
+    def loss(y, t):
+        heads = rm.smce(y[:, :3], t["a"], ignore_label=0) + rm.smce(y, t["b"], ignore_label=-1)
+        return heads + rm.mse(y, np.zeros(y.shape))
+
+    def trained(loss, num_gpu, **options):
+        rm.set_renom_seed(0)
+        trainer = rm.Trainer(rm.Dense(4), 2, loss, 11, rm.Sgd(), num_gpu=num_gpu, **options)
+        scores = trainer.train(data, data).last()
+        return [*scores.values(), *trainer.model.params.w.as_ndarray().flat]
+
+    def one_head(y, t):
+        return rm.smce(y, t["b"], ignore_label=-1)
+
+    rm.config.set(precision=np.float64)
+    targets = {"a": LABELS, "b": np.where(np.arange(23) % 4, -1, LABELS)}
+    data = rm.NdarrayDistributor(X.reshape(23, -1), targets)
+    for each, options in (loss, {}), (one_head, {"metrics": "accuracy"}):
+        np.testing.assert_allclose(trained(each, 2, **options), trained(each, 1, **options), 1e-9)
+
+
+def shares_all_state():
+    model = rm.Sequential([rm.BatchNormalize(input_size=2)])
+    model.fixed = rm.Variable(np.random.rand(2), auto_update=False)
+    model.SERIALIZED, model.table = ("table",), np.random.rand(2)
+    model[0]._mov_mean = np.random.rand(1, 2)
+    parallel = rm.DataParallel(model)
+    for value in model.fixed, model.table, model[0]._mov_mean:
+        np.testing.assert_array_equal(value, parallel.once(np.array, value))
+
+
+ROWS = rm.NdarrayDistributor(X.reshape(23, -1), LABELS, workers=2)
+
+
+def dropping(seed, **options):
+    rm.set_renom_seed(seed)
+    model = rm.Sequential([rm.Dense(8), rm.Tanh(), rm.Dropout(0.3), rm.Dense(3)])
+    return rm.Trainer(model, 3, rm.smce, 8, rm.Adam(0.05), progress=False, **options)
+
+
+def waits_for_a_signal(folder):
+    def wait(trainer):
+        if trainer.steps == 4 and model.rank == 0:
+            (folder / "waiting").touch()
+            while not trainer._interrupts.received:
+                time.sleep(0.01)
+
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+    model = small()
+    trainer = dropping(1, checkpoint=folder / "run.h5", num_gpu=model.size)
+    trainer.events.backward = wait
+    trainer.train(ROWS)
+    (folder / "finished").touch()
+
+
+def waits_for_data(folder):
+    def stream():
+        yield from ROWS[:16].batch(8)
+        (folder / "waiting").touch()
+        time.sleep(600)
+
+    dropping(1, checkpoint=folder / "run.h5").train(stream)
+
+
+def stops_and_resumes(folder):
+    """One rank alone gets a signal, or fails at one of several places."""
+    rank, data = small().rank, rm.NdarrayDistributor(*ROWS.data())
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    whole = dropping(1 + rank, num_gpu=2)
+    whole.train(data, data)
+    for culprit, event, at, saved, stop in [
+        (1, "loss", 4, 5, lambda: signal.raise_signal(signal.SIGINT)),
+        (1, "backward", 4, 4, lambda: 1 / 0),
+        (0, "updated", 5, 5, lambda: 1 / 0),
+        (1, "end_epoch", 6, 6, lambda: 1 / 0),
+    ]:
+
+        def handler(trainer, due=(culprit, at), stop=stop, event=event):
+            rm.DEFAULT_EVENTS.get(event, id)(trainer)
+            if (rank, trainer.steps) == due:
+                stop()
+
+        path = folder / f"{event}.h5"
+        broken = dropping(1 + rank, num_gpu=2, checkpoint=path)
+        setattr(broken.events, event, handler)
+        with np.testing.assert_raises((KeyboardInterrupt, ZeroDivisionError, RuntimeError)):
+            broken.train(data, data)
+        assert broken.steps == saved
+        assert rm.load_checkpoint(path, broken.model)["trainer"]["place"]["steps"] == saved
+        resumed = dropping(9, num_gpu=2)
+        assert resumed.train(data, data, resume=path) == whole.history
+        np.testing.assert_array_equal(resumed.model[0].params.w, whole.model[0].params.w)
 
 
 def raises(folder):

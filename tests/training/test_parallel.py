@@ -83,8 +83,8 @@ def test_a_failing_rank_ends_the_job(program, message, tmp_path):
 
 
 @needs_mpi
-def test_ranks_score_with_the_statistics_that_are_saved(tmp_path):
-    status, output = launch(2, ranks.scores_what_it_saves, tmp_path)
+def test_ranks_share_their_state_and_weigh_labels_as_one_process_does(tmp_path):
+    status, output = launch(2, ranks.agrees_with_one_process, tmp_path)
     assert status == 0, output
 
 
