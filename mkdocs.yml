@@ -50,6 +50,7 @@ nav:
       - custom-ops.md
   - Training:
       - optimizers.md
+      - data.md
       - training.md
       - saving.md
       - exchange.md

@@ -12,6 +12,8 @@ from ..data import batches, sources
 from ..data.distributor import NdarrayDistributor
 from ..layers.model import Model
 
+_CONTAINERS = tuple, list, Mapping
+
 
 def _cuts_batches(data: Any) -> bool:
     """Whether it has ``batch(size, shuffle)``. Other libraries have ``batch(size, drop_last)``."""
@@ -20,11 +22,11 @@ def _cuts_batches(data: Any) -> bool:
     return not any(name.startswith("drop") for name in list(_parameters(data.batch))[1:2])
 
 
-def holds_batches(data: Any) -> bool:
+def _holds_batches(data: Any) -> bool:
     """Whether this is a list whose first item has rows: matrices, and all parts of one length."""
-    if not (isinstance(data, list | tuple) and data and trees.contents(data[0])[0]):
+    if not (isinstance(data, list | tuple) and data and isinstance(data[0], _CONTAINERS)):
         return False
-    shapes = [getattr(leaf, "shape", ()) for leaf in trees.leaves(data[0])]
+    shapes = [getattr(leaf, "shape", ()) for leaf in trees.leaves(batches.as_numpy(data[0]))]
     return all(shapes) and len({s[0] for s in shapes}) == 1 and max(map(len, shapes)) > 1
 
 
@@ -53,7 +55,7 @@ class Feed:
                     f"Trainer: the {name} data is a {type(given).__name__}, which has no batch() "
                     "and holds neither items nor batches; pass rm.NdarrayDistributor(x, y)"
                 )
-            if has_rows and size is not None and not holds_batches(given):
+            if has_rows and size is not None and not _holds_batches(given):
                 self.distributor, self.cuts = NdarrayDistributor(given), True
         if self.cuts and size is None:
             raise ValueError(f"Trainer: the {name} data is to be cut, so give a batch_size")

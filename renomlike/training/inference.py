@@ -1,7 +1,7 @@
 """A Trainer's passes in inference mode: scoring a data set, and predicting."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -70,21 +70,20 @@ def _joined(parts: list[np.ndarray]) -> np.ndarray:
 
 def _inputs(trainer: "Trainer", data: Any) -> Iterator[Any]:
     """The inputs of each batch. Rows that are not a distributor's hold inputs alone."""
-    size, take = trainer.batch_size, None
     if isinstance(data, NdarrayDistributor):
-        length = len(data)
-        take = lambda rows: feed.split(trainer.model, data[rows].data())[0]  # noqa: E731
-    elif (isinstance(data, dict) or sources.is_indexable(data)) and not feed.holds_batches(data):
+        for rows in _cut(len(data), trainer.batch_size):
+            yield feed.split(trainer.model, data[rows].data())[0]
+    elif isinstance(data, Mapping) or sources.is_indexable(data):
         columns = sources.Columns("Trainer.test", "data", data)
         columns.require_numbers("Trainer.test")
-        length, take = columns.length, columns.take
-    if take is None:
-        for batch in Feed("test", data, size).open(False):
+        yield from map(columns.take, _cut(columns.length, trainer.batch_size))
+    else:
+        for batch in Feed("test", data, trainer.batch_size).open(False):
             yield feed.split(trainer.model, as_numpy(batch))[0]
-        return
-    positions, size = np.arange(length), size or max(length, 1)
-    for start in range(0, max(length, 1), size):
-        yield take(positions[start : start + size])
+
+
+def _cut(length: int, size: int | None) -> list[np.ndarray]:
+    return np.split(np.arange(length), range(size, length, size) if size else [])
 
 
 def predict(trainer: "Trainer", data: Any) -> Any:
