@@ -30,6 +30,7 @@ from .types import Value
 _LEAST_SPACED_WORK = 1 << 30
 _LEAST_USES_OF_A_VALUE = 128
 _SPLITS = True
+_POINTS = 1024  # Rows from which a product with a tiny matrix is fused, as in a rotation.
 _PITCH = 128  # Bytes.
 _MOST_MATRICES = 65528  # A multiple of 8, so that every part is aligned.
 
@@ -221,7 +222,7 @@ def matmul(
     dtype = common if dtype is None else dtype
     sizes = batch, m, k, n, shape = _sizes(product, a.shape, b.shape, stacked)
     is_empty = k == 0 or 0 in shape
-    is_short = k == 1 or (bool(batch) and max(m, k, n) <= SHORT)
+    is_short = k == 1 or (max(k, n) <= SHORT and (m >= _POINTS or bool(batch)))
     if bias is not None and (is_empty or is_short or not dtype == common != FLOAT64):
         y = matmul(a, b, None, dtype, product, stacked)
         return fusion.defer(np.add, (y, fusion.reshape(bias, (n,))), shape, dtype)

@@ -19,8 +19,8 @@ from . import indices
 from .indices import ZERO, Index, Position
 from .trace import Formula
 
-SHORT = 8
-"""The longest reduction that is unrolled in its consumer."""
+SHORT = 9
+"""The longest reduction that is unrolled in its consumer: a 3 x 3 neighbourhood."""
 
 Bound = tuple[Index, int]
 """The condition that an index lies in ``range`` of a number."""

@@ -32,6 +32,7 @@ LARGER = 8
 
 _MOST_PLACES = 12  # How often a kernel's text may hold one value.
 _SCATTERED = 4  # How much dearer a repeat is behind a gather, where it misses the cache.
+_PER_THREAD = 16  # Elements, for all of which a scalar is computed once.
 
 Reads = dict[Position, float]
 """Where a value is read, and by how many threads."""
@@ -213,7 +214,8 @@ class Survey:
         if len(reads) > _MOST_PLACES:
             return True
         allowed = STORE * size + LAUNCH * (len(reads) == 1)
-        return (sum(counts) - size) * max(cost - LOAD - 2, 0) > allowed
+        repeats = sum(counts) / _PER_THREAD if size == 1 else sum(counts) - size
+        return repeats * max(cost - LOAD - 2, 0) > allowed
 
 
 def _squeezed(shape: Shape) -> Shape:

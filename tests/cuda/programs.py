@@ -4,7 +4,7 @@ import numpy as np
 
 import renomlike as rm
 
-LENGTHS = 1, 2, 3, 4, 5, 8, 12, 17, 32, 40
+LENGTHS = 1, 2, 3, 4, 5, 9, 12, 17, 32, 40
 
 
 def random_slice(rng, n):
@@ -39,6 +39,8 @@ def _step(rng, x, earlier):
         lambda: np.roll(x, int(rng.integers(-9, 9)), axis) - other,
         lambda: np.pad(x, rng.integers(5, size=(x.ndim, 2))),
         lambda: np.concatenate([x, other * 2, x[(*whole, slice(1))]], axis),
+        lambda: np.pad(x, 1, ("edge", "wrap", "reflect")[rng.integers(3)]),
+        lambda: np.repeat(x, 2, axis),
         lambda: np.take(x, ids, axis),
         lambda: rm.index_add(other, (*whole, ids), np.cos(np.take(x, ids[::-1], axis))),
         lambda: rm.index_set(x, index, other[index] * 3),

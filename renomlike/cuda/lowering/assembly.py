@@ -11,12 +11,11 @@ from ...base import layout
 from ...base.dtypes import FLOAT32, is_float, promote
 from ...base.layout import Shape
 from ...expr import graph
-from ...expr.graph import Affine, Gather, Place, Spread
+from ...expr.graph import SHORT, Affine, Gather, Place, Spread
 from .. import runtime
 from . import fusion
 from .pending import Buffer, Pending, form
 
-_MOST_PARTS = 8  # That an expression chooses among for each element.
 _TINY = 32  # Elements, as in a vector of parameters that a formula reads one by one.
 _PICK, _spread = Gather(1), functools.cache(Spread)
 
@@ -32,7 +31,7 @@ def _zeros(shape: Shape, dtype: np.dtype, order: layout.Order) -> Buffer:
 def _fused(places: tuple[Affine, ...], adds: bool) -> Place | None:
     """The operation, unless the parts are many, or so placed that a loop is likely to move them."""
     is_tiny = places and math.prod(places[0].source) <= _TINY and len(places) <= _TINY
-    if is_tiny or (len(places) <= _MOST_PARTS and not any(place.is_inside for place in places)):
+    if is_tiny or (len(places) <= SHORT and not any(place.is_inside for place in places)):
         return Place(places, adds)
     return None
 
