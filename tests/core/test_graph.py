@@ -199,7 +199,7 @@ def test_options_cannot_change_once_recorded():
         rm.sum(rm.Variable([1.0]))._record.options["keepdims"] = True
 
 
-@pytest.mark.parametrize("size", [1, 256, 257, 20_000])
+@pytest.mark.parametrize("size", [1, 2048, 2049, 20_000])
 def test_a_wrong_reads_fails_at_every_size(size):
     class Square(rm.Pointwise):
         reads = ()

@@ -100,7 +100,7 @@ def test_a_users_formula_is_run_afresh_on_each_call():
 
 @pytest.mark.parametrize("function", [rm.gelu, rm.swish])
 def test_activations_agree_with_numpy(function):
-    x, results = rm.Variable(np.r_[SPECIAL, 4 * np.random.randn(5000)]), []
+    x, results = rm.Variable(np.r_[SPECIAL, 4 * np.random.randn(10_000)]), []
     for use_numba in (True, False):
         rm.config.set(use_numba=use_numba)
         y = function(x)
