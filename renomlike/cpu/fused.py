@@ -2,8 +2,8 @@
 
 A formula is a function of arrays, numbers and None, written with NumPy's operators and ufuncs. It
 is traced once, so it has to be the same object on each call and to depend on nothing else. Large
-arrays go through one compiled loop, and the rest through NumPy. Either way 16-bit values are
-computed in 32 bits, and long sums in 64.
+arrays go through one compiled loop or, without Numba, through NumPy in blocks. Either way 16-bit
+values are computed in 32 bits, and long sums in 64.
 """
 
 import functools
@@ -18,13 +18,13 @@ from .. import config
 from ..base import layout
 from ..base.dtypes import FLOAT32, FLOAT64
 from ..base.layout import Order, Shape
-from . import buffers, copies, jit, loops, terms
+from . import blocks, buffers, copies, jit, loops, terms
+from .blocks import FEW_TERMS, Blocks, add_up, count
 
 Operand = np.ndarray | float | None
 Formula = Callable[..., Any]
 
 SMALL = 1024  # Elements in each operand, below which planning takes longer than NumPy does.
-_FEW_TERMS = 64  # So many can be added in 32 bits.
 _SHORT, _LONG, _LONGER = 13, 64, 512  # Lengths of the innermost loop.
 _BUFFERED = 8192  # NumPy copies shorter ones to a buffer first, which halves its speed.
 _QUICK_IN_NUMPY = {"add", "subtract", "multiply", "divide", "negative", "square", "absolute"}
@@ -60,15 +60,21 @@ class _Plan(NamedTuple):
     memory: Shape
     axes: Order
 
-    def run(self, operands: Sequence[Operand], start: float | None, factor: float = 1.0) -> list:
-        dtype = np.dtype(self.nest.result.dtype)
-        results = [buffers.empty([math.prod(self.memory)], dtype) for _ in self.nest.body.results]
-        if start is not None:
-            for result in results:
-                result.fill(start)
+    def run(self, operands: Sequence[Operand], factor: float) -> list[np.ndarray]:
+        nest, dtype = self.nest, np.dtype(self.nest.result.dtype)
+        results = [buffers.empty([math.prod(self.memory)], dtype) for _ in nest.body.results]
+        for result in results if nest.fold else ():
+            result.fill(0 if nest.fold == "sum" else -np.inf)
         flat = [flatten(operands[position]) for position, flatten in self.flatteners]
         self.loop(self.table, factor, *results, *flat)
+        if nest.fold == "sum":
+            late = nest.result.moves and factor != 1
+            results = [(y * factor if late else y).astype(nest.dtype, copy=False) for y in results]
         return [result.reshape(self.memory).transpose(self.axes) for result in results]
+
+    @property
+    def body(self) -> terms.Body:
+        return self.nest.body
 
 
 def _flat_copy(x: np.ndarray, order: Order) -> np.ndarray:
@@ -116,9 +122,9 @@ _trace = functools.cache(terms.trace)
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    formula: Formula, layouts: tuple, fold: loops.Fold, axes: Shape, scaled: bool
-) -> _Plan | None:
-    """None if NumPy is to do the work."""
+    formula: Formula, layouts: tuple, fold: loops.Fold, axes: Shape, scaled: bool, use_numba: bool
+) -> _Plan | Blocks | None:
+    """None if the formula is simply to be called."""
     given = {i: _Layout(*each) for i, each in enumerate(layouts) if type(each) is tuple}
     dtype = np.result_type(*(x.dtype for x in given.values()))
     if dtype not in (FLOAT32, FLOAT64):
@@ -129,9 +135,11 @@ def _plan(
     if any(i not in given and layouts[i] is not float for i in body.used):
         return None
     shape = np.broadcast_shapes(*(x.shape for x in given.values()))
-    if not jit.available(math.prod(shape)):
-        return None
     order = _memory_order(shape, arrays)
+    if not (use_numba and jit.available(math.prod(shape))):
+        has_temporaries = fold == "sum" or (fold is None and len(body.steps) > 1)
+        worthwhile = has_temporaries and math.prod(shape) >= 6 * blocks.ELEMENTS
+        return Blocks(formula, body, shape, order, dtype, axes) if worthwhile else None
     walked = [axis for axis in order if shape[axis] > 1]
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
     result = _Layout(kept, layout.dense_strides(kept, order, dtype.itemsize), dtype)
@@ -155,7 +163,7 @@ def _plan(
 
     # A run of the innermost loop is added up in 64 bits anyway.
     runs = count(shape, axes) // (1 if table[1, -1] else length)
-    wide = fold == "sum" and (runs > _FEW_TERMS or (scaled and runs > 1))
+    wide = fold == "sum" and (runs > FEW_TERMS or (scaled and runs > 1))
     nest = loops.Nest(
         body,
         dtype.name,
@@ -188,7 +196,7 @@ def widened(x: Any) -> Any:
 
 def _planned(
     formula: Formula, operands: tuple[Operand, ...], *how: Any
-) -> tuple[_Plan | None, tuple[Operand, ...]]:
+) -> tuple[_Plan | Blocks | None, tuple[Operand, ...]]:
     if is_small(operands):
         return None, operands
     operands = tuple(map(widened, operands))
@@ -197,7 +205,7 @@ def _planned(
         for x in operands
     ]
     buffers.calm_allocator()
-    return _plan(formula, tuple(layouts), *how) if config.use_numba else None, operands
+    return _plan(formula, tuple(layouts), *how, config.use_numba), operands
 
 
 def evaluate(formula: Formula, *operands: Operand) -> Any:
@@ -205,14 +213,8 @@ def evaluate(formula: Formula, *operands: Operand) -> Any:
     plan, operands = _planned(formula, operands, None, (), False)
     if plan is None:
         return formula(*operands)
-    results = plan.run(operands, None)
-    return tuple(results) if plan.nest.body.several else results[0]
-
-
-@functools.lru_cache(maxsize=4096)
-def count(shape: Shape, axes: Shape) -> int:
-    """How many elements a reduction over these axes combines."""
-    return math.prod(shape[axis] for axis in axes)
+    results = plan.run(operands, 1.0)
+    return tuple(results) if plan.body.several else results[0]
 
 
 def masked(keep: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -231,28 +233,16 @@ def copy(x: np.ndarray) -> np.ndarray:
     return evaluate(np.positive, x) if buffers.is_large(x) and x.dtype.char in "fd" else np.array(x)
 
 
-def _add_up(x: np.ndarray, axes: Shape, factor: float) -> np.ndarray:
-    # NumPy adds in pairs only along the axis that is fastest in memory, and elsewhere one term
-    # after another. A mean is rounded once, so that the mean of equal values is that value.
-    in_pairs = len(axes) == x.ndim and x.flags.forc
-    if factor == 1 and (in_pairs or count(x.shape, axes) <= _FEW_TERMS):
-        return np.add.reduce(x, axes, keepdims=True)
-    sums = np.add.reduce(x, axes, np.promote_types(x.dtype, FLOAT64), keepdims=True)
-    return (sums if factor == 1 else sums * factor).astype(x.dtype, copy=False)
-
-
 def total(formula: Formula, *operands: Operand, axes: Shape, factor: float = 1.0) -> Any:
     """``factor`` times the sum of the formula's values, or of each of several. The axes stay."""
     plan, operands = _planned(formula, operands, "sum", axes, factor != 1)
     if plan is None:
         values = formula(*operands)
         if type(values) is tuple:
-            return tuple(_add_up(each, axes, factor) for each in values)
-        return _add_up(values, axes, factor)
-    late = plan.nest.result.moves and factor != 1
-    sums = plan.run(operands, 0, factor)
-    sums = [(s * factor if late else s).astype(plan.nest.dtype, copy=False) for s in sums]
-    return tuple(sums) if plan.nest.body.several else sums[0]
+            return tuple(add_up(each, axes, factor) for each in values)
+        return add_up(values, axes, factor)
+    sums = plan.run(operands, factor)
+    return tuple(sums) if plan.body.several else sums[0]
 
 
 def peak(formula: Formula, *operands: Operand, axes: Shape) -> np.ndarray:
@@ -260,4 +250,4 @@ def peak(formula: Formula, *operands: Operand, axes: Shape) -> np.ndarray:
     plan, operands = _planned(formula, operands, "max", axes, False)
     if plan is None:
         return np.maximum.reduce(formula(*operands), axes, keepdims=True, initial=-np.inf)
-    return plan.run(operands, -np.inf)[0]
+    return plan.run(operands, 1.0)[0]

@@ -53,6 +53,9 @@ def trace(formula: Callable[..., Any], given: Sequence[bool], dtype: np.dtype) -
     used, steps = set(), []
 
     def name_of(term: Any) -> str:
+        if isinstance(term, complex):
+            steps.append("complex")
+            return ""
         if not isinstance(term, Term):
             return f"T({float(term)!r})"
         if term.name == "input":

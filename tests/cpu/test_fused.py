@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import renomlike as rm
-from renomlike.cpu import fused, jit
+from renomlike.cpu import blocks, fused, jit
 
 from ..helpers import assert_close
 
@@ -66,9 +66,12 @@ def blend(a, b, c):
     return a * b + c
 
 
+@pytest.mark.parametrize("use_numba", [True, False])
 @settings(max_examples=40)
 @given(st.data(), st.sampled_from([(3, 35, 40), (9, 8, 6, 10), (1400, 1, 3)]))
-def test_any_layout_and_any_axes(monkeypatch, data, shape):
+def test_any_layout_and_any_axes(monkeypatch, use_numba, data, shape):
+    rm.config.set(use_numba=use_numba)
+    monkeypatch.setattr(blocks, "ELEMENTS", data.draw(st.sampled_from([7, 100, 1000])))
     monkeypatch.setattr(jit, "build", lambda loop, signature: loop)  # Python checks each index.
     a, b = data.draw(operands(shape)), np.broadcast_to(data.draw(operands(shape)), shape)
     axes = tuple(sorted(data.draw(st.sets(st.integers(0, len(shape) - 1)))))
@@ -85,6 +88,11 @@ def test_a_maximum_keeps_nan(axis):
     np.testing.assert_array_equal(
         fused.peak(fused.itself, x, axes=(axis,)), x.max(axis, keepdims=True)
     )
+
+
+def test_a_complex_constant_is_left_to_numpy():
+    x = rm.Node(np.ones(200_000))
+    assert (rm.to_value(x + 1j * x) == 1 + 1j).all()
 
 
 def test_a_users_formula_is_run_afresh_on_each_call():

@@ -35,10 +35,10 @@ def normalized(
 
 
 def _projections(
-    dy: Array, x: Array, mean: Array | None, inverse: Array, w: Array | None
+    dy: Array, x: Array, mean: Array | None, inverse: Array | None, w: Array | None
 ) -> tuple[Array, Array]:
     g = affine(dy, w, None)
-    return g, g * (_centred(x, mean) * inverse)
+    return g, g * affine(_centred(x, mean), inverse, None)
 
 
 def _input_gradient(
@@ -81,21 +81,32 @@ class Moments:
 
     def normalized(self, x: Array, w: Array | None, b: Array | None) -> Array:
         """``w * (x - mean) / sqrt(variance + epsilon) + b``."""
+        if w is not None and self._is_shared(w, x):
+            return fused.evaluate(normalized, x, self.mean, self._inverse * w, None, b)
         return fused.evaluate(normalized, x, self.mean, self._inverse, w, b)
+
+    def _is_shared(self, w: Array, x: Array) -> bool:
+        """Whether w is the same for all the terms of a mean."""
+        repeated = arrays.broadcast_axes(w.shape, x.shape) or ()
+        return all(axis in repeated or x.shape[axis] == 1 for axis in self._axes)
 
     def gradients(self, dy: Array, x: Array, w: Array | None) -> Thunks:
         """Those of `normalized` for x, w and b."""
         given, share = (dy, x, self.mean, self._inverse), 1 / self.count
-        repeated = () if w is None else arrays.broadcast_axes(w.shape, x.shape) or ()
+
+        def along_axes(w: Array | None) -> tuple[Array, Array]:
+            plain, weighted = summed(_projections, dy, x, self.mean, None, w, axes=self._axes)
+            return plain, weighted * self._inverse
+
         if w is None:
-            db, dw = dy, dy
-            sums = summed(_projections, *given, None, axes=self._axes)
-        elif all(axis in repeated or x.shape[axis] == 1 for axis in self._axes):
-            db, dw = summed(_projections, *given, None, axes=self._axes)
-            sums = db * w, dw * w  # w is the same for all terms, so one pass serves the three.
+            db, dw, sums = dy, dy, along_axes(None)
+        elif self._is_shared(w, x):
+            db, dw = along_axes(None)
+            sums = db * w, dw * w  # So one pass serves the three.
         else:
+            repeated = arrays.broadcast_axes(w.shape, x.shape) or ()
             db, dw = summed(_projections, *given, None, axes=repeated)
-            sums = summed(_projections, *given, w, axes=self._axes)
+            sums = along_axes(w)
 
         def dx() -> Array:
             offset = None if self.mean is None else self._pooled(sums[0] * share)
