@@ -32,6 +32,8 @@ _CODES = {"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64"} | {
     if (kind, bits) != ("float", 8)
 }
 _PICKLES = ".pt", ".pth", ".bin", ".ckpt", ".bin.index.json"
+# An open file keeps all that was read from it in memory, and each opening parses its whole header.
+_MOST_READ = 1 << 23
 
 
 def _refuse_pickle(path: pathlib.Path) -> BadFile:
@@ -99,6 +101,8 @@ class Tensors(Mapping[str, np.ndarray]):
         self._files: dict[str, pathlib.Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.metadata: dict[str, str] = {}
+        self._opened: tuple[pathlib.Path, Any] | None = None
+        self._read = 0
         os.stat(path)  # A missing file is the usual FileNotFoundError.
         start = pathlib.Path(os.fsdecode(path))
         start = _in_folder(start) if start.is_dir() else start
@@ -113,8 +117,9 @@ class Tensors(Mapping[str, np.ndarray]):
     @contextlib.contextmanager
     def _open(self, path: pathlib.Path) -> Iterator[Any]:
         try:
-            with self._library.safe_open(path, framework="numpy") as file:
-                yield file
+            if self._opened is None or self._opened[0] != path:
+                self._opened, self._read = (path, self._library.safe_open(path, "numpy")), 0
+            yield self._opened[1]
         except self._library.SafetensorError as error:
             if _is_pickle(path):
                 raise _refuse_pickle(path) from None
@@ -135,9 +140,12 @@ class Tensors(Mapping[str, np.ndarray]):
                 self._files[key], self.shapes[key] = path, tuple(entry.get_shape())
 
     def __getitem__(self, key: str) -> np.ndarray:
-        # A file that stayed open would keep all that was read from it in memory a second time.
         with self._open(self._files[key]) as file:
-            return file.get_tensor(key)
+            array = file.get_tensor(key)
+        self._read += array.nbytes
+        if self._read > _MOST_READ:
+            self._opened = None
+        return array
 
     def __contains__(self, key: object) -> bool:
         return key in self._files

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
+from itertools import accumulate
 
 from . import tree
 from .tree import Branch
@@ -55,19 +56,21 @@ class Part:
         self.strict, self.report = strict, Report()
         self.known: list[str] = []
         self.is_whole = strict and only is None and not self.skip
-        self._other_names = tree.other_names(model) if model is not None and (only or skip) else []
+        self._other_names = tree.other_names(model) if model is not None and (only or skip) else {}
 
     def _matches(self, name: str, patterns: Sequence[str]) -> bool:
         """Whether a pattern fits a dotted name, or a layer above it by any of that one's names."""
-        spellings, unused = [name], self._other_names
+        spellings, used = [name], set()
         for each in spellings:
             if any(
                 each == p or fnmatchcase(each, p) or fnmatchcase(each, f"{p}.*") for p in patterns
             ):
                 return True
-            above = [pair for pair in unused if f"{each}.".startswith(f"{pair[0]}.")]
-            unused = [pair for pair in unused if pair not in above]
-            spellings += [other + each.removeprefix(first) for first, other in above]
+            for first in accumulate(each.split("."), "{}.{}".format):
+                if first not in used:
+                    used.add(first)
+                    rest = each.removeprefix(first)
+                    spellings += [other + rest for other in self._other_names.get(first, ())]
         return False
 
     def check(self, action: str, names: Sequence[str]) -> None:

@@ -281,14 +281,14 @@ def nearest_with_own(root: Branch, method: Callable[..., object]) -> Iterator[An
                 yield member
 
 
-def other_names(root: Branch) -> list[tuple[str, str]]:
-    """The first dotted name of each layer that is held in several places, with each other."""
+def other_names(root: Branch) -> dict[str, list[str]]:
+    """By the first dotted name of each layer that is held in several places, its other ones."""
     found = entries(root)
     paths = {id(model): path for path, model, _ in found}
-    pairs = []
+    names: dict[str, list[str]] = {}
     for path, _, members in found:
         for keys, member in members:
             first, other = paths.get(id(member)), (*path, dotted(keys))
             if first is not None and first not in (other, path[: len(first)]):  # No parent.
-                pairs.append((dotted(first[1:]), dotted(other[1:])))
-    return pairs
+                names.setdefault(dotted(first[1:]), []).append(dotted(other[1:]))
+    return names

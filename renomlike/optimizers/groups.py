@@ -33,8 +33,16 @@ class Group:
     def __contains__(self, node: Node) -> bool:
         answer = self._answers.get(node)
         if answer is None:
-            answer = self._answers[node] = any(_holds(member, node) for member in self.members)
+            answer = self._answers[node] = any(self._holds(each, node) for each in self.members)
         return answer
+
+    def _holds(self, member: Any, node: Node) -> bool:
+        if not isinstance(member, Model):
+            return member is node if isinstance(member, Node) else bool(member(node))
+        for held in member.parameters().values():  # One search of a model answers for them all.
+            if self._answers.get(held) is None:
+                self._answers[held] = True
+        return self._answers.get(node) is not None
 
     def __reduce__(self) -> Any:
         return Group, (self.members, self.settings)
@@ -42,9 +50,3 @@ class Group:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
         originals = [member for member in self.members if may_stay(member, memo)]
         return Group(originals + copy.deepcopy(self.members, memo), dict(self.settings))
-
-
-def _holds(member: Any, node: Node) -> bool:
-    if isinstance(member, Model):
-        return any(node is held for held in member.parameters().values())
-    return member is node if isinstance(member, Node) else bool(member(node))
