@@ -73,10 +73,13 @@ struct Sight {
     return !mask || (query < queries && mask[query * query_step + key * key_step]);
   }
 
-  // Whether every query of a rectangle sees every key of it.
+  // Whether every query of a rectangle surely sees every key of it. The whole warp must call it,
+  // with at most 32 columns.
   DEVICE bool sees_all(int query, int rows, int key, int columns) const {
     const int least = query + lead - (key + columns - 1), most = query + rows - 1 + lead - key;
-    return !mask && key + columns <= length && (!causal || (least >= 0 && most < window));
+    if (key + columns > length || (causal && (least < 0 || most >= window))) return false;
+    if (!mask || query_step) return !mask;
+    return __all_sync(0xffffffffu, mask[(key + threadIdx.x % columns) * key_step]);  // Padding.
   }
 };
 

@@ -20,6 +20,7 @@ MASKS = {
     "lengths": {"lengths": [0, 67], "causal": True},
     "end": {"causal": "end"},
     "window": {"causal": "end", "lengths": [75, 50], "window": 20},
+    "padding": {"mask": np.arange(75) >= [[[[0]]], [[[19]]]]},
     "mask": {"mask": np.random.default_rng(0).random((2, 1, 1, 75)) < [[[[0.5]]], [[[0.02]]]]},
 }
 
