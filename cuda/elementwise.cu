@@ -25,6 +25,9 @@ DEVICE void add_atomically(Stored* to, const T (&x)[V]) {
 
 extern "C" __global__ void __launch_bounds__(256)
     evaluate(const long long count, const long long columns OUTPUTS PARAMETERS) {
+#ifdef POINTERS  // The same work on many sets of arrays, one to each row of the grid.
+  POINTERS
+#endif
   Index i = (Index(blockIdx.x) * blockDim.x + threadIdx.x) * V;
   const Index step = Index(gridDim.x) * blockDim.x * V, column = i % Index(columns);
 #if IN_FLIGHT > 1  // Narrow loads fill the bus only if several are in flight.

@@ -156,3 +156,29 @@ def test_products_of_one_input_share_its_16_bit_copy(monkeypatch):
         results = [h @ w for w in weights]
     assert len(launches) == 1
     assert_close(sum(results), 2 * sum(warm))
+
+
+def test_a_trajectory_is_stacked_in_a_few_launches(monkeypatch):
+    forces = rm.Variable(np.random.randn(6, 40, 10))
+
+    def results():
+        states = [forces[:, 0]]
+        for t in range(1, 40):
+            states.append(0.9 * states[-1] + forces[:, t])
+        path = np.stack(states[::-1], -1)
+        return path, (path * path).sum().grad().get(forces)
+
+    with rm.cuda.disable_cuda():
+        expected = results()
+    launches = record_launches(monkeypatch)
+    for value, reference in zip(results(), expected, strict=True):
+        assert_close(value, reference)
+    assert len(launches) < 20
+
+
+def test_more_parts_than_one_launch_takes():
+    def reverse(x):
+        return np.concatenate([2 * part for part in np.split(x, [1, 4, *range(6, 900, 2)])[::-1]])
+
+    x = np.random.randn(900, 4)
+    assert_close(reverse(rm.Node(x)), reverse(x))

@@ -1,6 +1,7 @@
 """Arrays that are picked from others or put together from them: gathers, scatters, joins, pads."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,9 +14,11 @@ from ...base.layout import Shape
 from ...expr import graph
 from ...expr.graph import SHORT, Affine, Gather, Place, Spread
 from .. import runtime
-from . import fusion
-from .pending import Buffer, Pending, form
+from . import fusion, launch
+from .pending import Buffer, Pending, form, is_waiting, terms_of
 
+_TOGETHER = 24  # Parts that are computed at once.
+_FEW_TERMS = 12  # That a part may repeat.
 _TINY = 32  # Elements, as in a vector of parameters that a formula reads one by one.
 _PICK, _spread = Gather(1), functools.cache(Spread)
 
@@ -56,14 +59,50 @@ def place(
     first = parts[0] if parts and type(parts[0]) is not float else None
     alike = first is not None and first.ndim == len(shape)
     order = fusion.natural_order(first) if alike else layout.row_major(len(shape))
-    if adds or sum(math.prod(each.shape) for each in places) < math.prod(shape):
+    are_apart = len(places) > SHORT and _are_apart(places)
+    adds = adds and not are_apart
+    if adds or sum([math.prod(each.shape) for each in places]) < math.prod(shape):
         result = _zeros(shape, promote(dtype, FLOAT32) if adds else dtype, order)
     else:
         result = Buffer(form(shape, dtype, order, (), 0))
+    if len(places) > SHORT:
+        _compute_shared(parts)
+    if are_apart:
+        launch.write_each(result, places, parts)
+        return result
     for part, each in zip(parts, places, strict=True):
         target = Pending(each, (result,), each.shape, result.dtype)
         fusion.write(target, part, "add" if adds else "write")
     return fusion.cast(result, dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _are_apart(places: tuple[Affine, ...]) -> bool:
+    """Whether the places follow each other along some axis."""
+    for axis in range(len(places[0].source)):
+        ends = [(*each.axes[axis][:2], each.lengths[axis] - 1) for each in places]
+        spans = sorted(sorted((start, start + step * n)) for start, step, n in ends)
+        if all(a[1] < b[0] for a, b in itertools.pairwise(spans)):
+            return True
+    return False
+
+
+def _is_shared(terms: tuple) -> bool:
+    """Whether something outside an expression reads a part of it."""
+    inner = [graph.Term(*term) for term in terms if type(term) is tuple]
+    reads = sum(type(terms[j]) is tuple for term in inner for j in term.operands)
+    return sum(term.uses for term in inner) > reads
+
+
+def _compute_shared(parts: Sequence[Any]) -> None:
+    """Compute together the parts that build on each other, as the states of a loop do.
+
+    Written one by one, each would repeat the work of those before it, in a kernel of its own.
+    """
+    for k, part in enumerate(parts):
+        terms = terms_of(part) if is_waiting(part) else ()
+        if len(terms) > _FEW_TERMS and _is_shared(terms):
+            launch.compute(list(dict.fromkeys(filter(is_waiting, parts[k : k + _TOGETHER]))))
 
 
 def gather(x: Any, ids: Any, view: Shape, shape: Shape) -> Any:

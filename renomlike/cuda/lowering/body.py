@@ -29,6 +29,9 @@ from ..runtime import compiler
 from . import scalars
 from .statements import Statements, Value
 
+TABLE = 384
+"""How many pointers one argument holds. All arguments must fit in 4 KB."""
+
 _COMBINE = {
     "sum": "{} + {}",
     "product": "times({}, {})",
@@ -69,29 +72,40 @@ class Body(Statements):
         super().__init__(lanes, largest < 2**29, kernel.width > 0)
         self.packed = self.apart = 0
 
-    def macros(self, **others: str) -> str:
-        """What the kernel's file needs: these, and the types and parameters."""
+    def macros(self, tabled: bool = False, **others: str) -> str:
+        """What the kernel's file needs: these, and the types and parameters.
+
+        If ``tabled``, one argument holds the pointers, a set for each ``blockIdx.y``.
+        """
         outputs = [
-            f", {compiler.c_type(output.stored.dtype)}* __restrict__ out{j}"
+            f"{compiler.c_type(output.stored.dtype)}* __restrict__ out{j}"
             for j, output in enumerate(self.outputs)
         ]
         parameters = [
-            f", const {compiler.c_type(term.dtype)}* __restrict__ p{n}"
+            f"const {compiler.c_type(term.dtype)}* __restrict__ p{n}"
             for n, term in enumerate(self.graph)
             if type(term) is not Term and term is not NUMBER
         ]
-        parameters += [", const Numbers c_"] if self.numbers else []
+        if tabled:
+            pointers, outputs, parameters = outputs + parameters, ["const Table t_"], []
+            others["POINTERS"] = " ".join(
+                f"{each} = ({each.split('*')[0]}*)t_.p[blockIdx.y * {len(pointers)} + {k}];"
+                for k, each in enumerate(pointers)
+            )
+        parameters += ["const Numbers c_"] * bool(self.numbers) + ["const Sizes z_"]
         whole = "int" if self.is_narrow else "long long"
         return compiler.define(
             T=self.compute,
             V=self.lanes,
-            OUTPUTS="".join(outputs),
-            PARAMETERS="".join(parameters) + ", const Sizes z_",
+            OUTPUTS="".join(f", {each}" for each in outputs),
+            PARAMETERS="".join(f", {each}" for each in parameters),
             **others,
         ) + (
             f"typedef {whole} Offset;\ntypedef unsigned {whole} Index;\n"
             f"struct Numbers {{ T n[{max(len(self.numbers), 1)}]; }};\n"
             f"struct Sizes {{ Offset n[{len(self._sizes) + 1}]; }};\n"
+            + f"struct Table {{ void* p[{TABLE}]; }};\n"
+            * tabled
         )
 
     def value(self, n: int, position: Position, mask: Value | None = None) -> Value:

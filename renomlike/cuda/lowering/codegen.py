@@ -58,11 +58,15 @@ class _Flat(Body):
             self.period = packs, columns // lanes, Value("Offset(Index(c) / V)")
         self.position: Position = indices.unravel(flat, kernel.shape, kernel.order)
 
-    def code(self, declared: str = "", assigned: str = "", stores: str = "") -> Code:
+    def code(
+        self, declared: str = "", assigned: str = "", stores: str = "", tabled: bool = False
+    ) -> Code:
         evaluate = f"{declared} {{ {' '.join(self.levels[0])} {assigned} }}"
         is_light = len(self.levels[0]) * self.lanes <= _LIGHT and self.lanes < 4
         macros = self.macros(
-            **{"EVALUATE(i, c)": evaluate, "STORE(i)": stores}, IN_FLIGHT="4" if is_light else "1"
+            tabled,
+            **{"EVALUATE(i, c)": evaluate, "STORE(i)": stores},
+            IN_FLIGHT="4" if is_light else "1",
         )
         columns = max(self.period[1] if self.period else 1, 1) * self.lanes
         return Code(macros, self.sizes(), self.lanes, self.kernel.order, columns, self.compute)
@@ -87,7 +91,7 @@ def reader(kernel: Kernel, outputs: Sequence[Output], columns: int | None) -> Co
     )
 
 
-def writer(kernel: Kernel, outputs: Sequence[Output]) -> Code:
+def writer(kernel: Kernel, outputs: Sequence[Output], tabled: bool = False) -> Code:
     """The macros with which ``elementwise.cu`` writes the outputs."""
     widest = math.gcd(widest_lanes(kernel, outputs), math.prod(kernel.shape))
     for lanes in [kernel.width] if kernel.width else [widest, 1]:
@@ -98,4 +102,4 @@ def writer(kernel: Kernel, outputs: Sequence[Output]) -> Code:
             body.store(j, body.value(n, at), target)
         if body.apart <= 2 * body.packed:  # Else neighbouring threads had better read neighbours.
             break
-    return body.code()
+    return body.code(tabled=tabled)

@@ -12,7 +12,7 @@ import numpy as np
 from ...base.dtypes import FLOAT32
 from ...base.layout import Order, Shape
 from ...base.types import CupyArray
-from ...expr.graph import NUMBER, Graph, Move, Stored, Term, order_by, typed
+from ...expr.graph import NUMBER, Affine, Graph, Move, Stored, Term, order_by, typed
 from ...expr.kernel import Kernel
 from ...expr.schedule import Schedule, narrowest
 from ...expr.survey import Reads, Survey, axes_of
@@ -20,8 +20,8 @@ from ...expr.trace import Formula, picker
 from .. import runtime
 from ..runtime import compiler, cupy
 from . import codegen, loops
-from .body import Mode, Output, compute_type
-from .pending import Form, Pending, Trace, form, locate, recent
+from .body import TABLE, Mode, Output, compute_type
+from .pending import Buffer, Form, Pending, Trace, form, locate, recent, viewed
 
 _THREADS = 256
 
@@ -66,11 +66,13 @@ class Launch:
     """A generated kernel, with its grid.
 
     Attributes:
+        pointers: How many of its arguments are memory. They come first.
         is_bare: Whether all arguments but the last are the memory of Buffers, which then decide it.
     """
 
-    def __init__(self, kernel: Kernel, outputs: tuple[Output, ...]) -> None:
-        self.compute, self._scratch, self._function = compute_type(kernel, outputs), 0, None
+    def __init__(self, kernel: Kernel, outputs: tuple[Output, ...], tabled: bool = False) -> None:
+        self.compute, self._scratch = compute_type(kernel, outputs), 0
+        self._function: Any = None
         self.sizes = array.array("I", [0])
         self._head: tuple[Any, ...]
         if kernel.axes:
@@ -81,10 +83,13 @@ class Launch:
             self._block, self._head = (threads.threads,), (None, None)
             self._function = compiler.get("reduce.cu", "reduce", macros)
         elif count := math.prod(kernel.shape) * max(kernel.width, 1):
-            code = codegen.writer(kernel, outputs)
+            code = codegen.writer(kernel, outputs, tabled)
             self._grid, self._block = _grid(count, code.lanes, code.columns), (_THREADS,)
             self._head, self.sizes = (count, code.columns), code.sizes
             self._function = compiler.get("elementwise.cu", "evaluate", code.macros)
+        self.pointers = len(outputs) + sum(
+            type(x) is not Term and x is not NUMBER for x in kernel.graph
+        )
         self.is_bare = not self._scratch and all(type(x) in (Term, Form) for x in kernel.graph)
 
     def __call__(self, arguments: Sequence[Any]) -> None:
@@ -92,6 +97,16 @@ class Launch:
         if self._function is not None:
             head = (cupy.cuda.alloc(self._scratch), arrivals()) if self._scratch else self._head
             self._function(self._grid, self._block, (*head, *arguments))
+
+    def for_each(self, sets: Sequence[Sequence[Any]]) -> None:
+        """Call a ``tabled`` kernel with sets of arguments that differ only in their memory."""
+        count = self.pointers
+        for start in range(0, len(sets), TABLE // count):
+            some = sets[start : start + TABLE // count]
+            table = array.array("Q", [memory.ptr for each in some for memory in each[:count]])
+            table.frombytes(bytes(8 * (TABLE - len(table))))
+            arguments = *self._head, compiler.by_value(table), *some[0][count:]
+            self._function((*self._grid, len(some)), self._block, arguments)
 
 
 _launch = functools.lru_cache(maxsize=4096)(Launch)
@@ -218,13 +233,19 @@ def _readable(values: Sequence[Any], plan: Callable[..., Any], shape: Shape, *ke
 
 @functools.lru_cache(maxsize=4096)
 def _writer(
-    terms: tuple, results: tuple[int, ...], shape: Shape, target: Stored, mode: Mode, axis: int
+    terms: tuple,
+    results: tuple[int, ...],
+    shape: Shape,
+    target: Stored,
+    mode: Mode,
+    axis: int,
+    tabled: bool = False,
 ) -> tuple[list[int], Any]:
     if barriers := _barriers(terms, results, shape):
         return barriers, None
     order = None if results[1:] else order_by(shape, target.steps)
     kernel = codegen.walk(terms, results, shape, order)
-    launch = _launch(kernel, (Output(results[0], target, mode, axis, *results[1:]),))
+    launch = _launch(kernel, (Output(results[0], target, mode, axis, *results[1:]),), tabled)
     return [], (launch, _operands(kernel.graph, range(len(terms)), launch.compute, launch.sizes))
 
 
@@ -244,6 +265,22 @@ def write(target: Any, value: Any, mode: Mode = "write", ids: Any = None, axis: 
     shape = target.shape if ids is None else value.shape
     (launch, operands), nodes = _readable(values, _writer, shape, place[0], mode, axis)
     launch([place[1], *operands(nodes)])
+
+
+def write_each(target: Buffer, places: Sequence[Affine], values: Sequence[Any]) -> None:
+    """`write` values to places that do not overlap, with one launch for all that are alike."""
+    alike: dict[tuple[Launch, bytes], list[Any]] = {}
+    for place, value in zip(places, values, strict=True):
+        view = viewed(target.form, place)
+        assert view is not None
+        (launch, operands), nodes = _readable(
+            (value,), _writer, place.shape, view[0], "write", 0, True
+        )
+        arguments = target.memory + view[1], *operands(nodes)
+        numbers = arguments[launch.pointers].values.tobytes()
+        alike.setdefault((launch, numbers), []).append(arguments)
+    for (launch, _), sets in alike.items():
+        launch.for_each(sets)
 
 
 @functools.lru_cache(maxsize=8192)

@@ -1,9 +1,9 @@
 import numpy as np
 
-from renomlike.cuda.lowering import loops
+from renomlike.cuda.lowering import codegen, loops
 from renomlike.cuda.lowering.body import Output
 from renomlike.cuda.lowering.pending import form
-from renomlike.expr.graph import Reduce, typed
+from renomlike.expr.graph import NUMBER, Reduce, typed
 from renomlike.expr.kernel import Kernel
 
 
@@ -14,8 +14,14 @@ def reduction(kind, axis, dtype):
     return loops.generate(Kernel(graph, (1,), x.shape, (0, 1), (axis,)), [Output(1, y)], 132).macros
 
 
+def many_sums():
+    x = form((64,), np.dtype("f4"), (0,), (), 0)
+    graph = typed((x, NUMBER, (np.add, (0, 1), x.shape, x.dtype, 0)))
+    return codegen.writer(Kernel(graph, (2,), x.shape, (0,)), [Output(2, x)], tabled=True).macros
+
+
 SAMPLES = {
     "delay.cu": ["#define T float\n#define V 1\n"],
-    "elementwise.cu": [""],
+    "elementwise.cu": ["", many_sums()],
     "reduce.cu": [reduction("sum", 0, np.dtype("f4")), reduction("argmax", 1, np.dtype("f8"))],
 }
