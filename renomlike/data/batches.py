@@ -1,5 +1,6 @@
-"""The rows of a batch, which may be arrays in tuples, lists and dicts."""
+"""The rows of a batch, which may be arrays in tuples and dicts. A list holds rows."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,14 +19,8 @@ def _length(value: Any) -> int | None:
 
 def _parts(value: Any) -> list[Any]:
     """The items of a container, unless it is a sequence with one item for each row."""
-    items = trees.contents(value)[1]
-    if not isinstance(value, trees.SEQUENCES):
-        return items
-    if isinstance(value, tuple):
-        return items if any(map(columns, items)) else []
-    arrays = trees.leaves(value)
-    are_arrays = all(hasattr(array, "shape") for array in arrays)
-    return items if are_arrays and len(set(map(_length, arrays)) - {None}) == 1 else []
+    items = [] if isinstance(value, list) else trees.contents(value)[1]
+    return [] if isinstance(value, trees.SEQUENCES) and not any(map(columns, items)) else items
 
 
 def columns(batch: Any) -> list[Any]:
@@ -46,13 +41,17 @@ def lengths(batch: Any) -> list[int]:
     return [_length(column) or 0 for column in columns(batch)]
 
 
-def _plain(leaf: Any) -> Any:
-    if isinstance(leaf, Mapping):
-        return as_numpy(dict(leaf))
-    is_ours = isinstance(leaf, np.ndarray | np.generic | GPUValue) or runtime.is_cupy(leaf)
-    return np.asarray(leaf) if hasattr(leaf, "__dlpack__") and not is_ours else leaf
-
-
 def as_numpy(batch: Any) -> Any:
     """The batch with other libraries' tensors as arrays of the same type, and mappings as dicts."""
-    return trees.map_leaves(_plain, batch)
+    if isinstance(batch, np.ndarray | np.generic | GPUValue) or runtime.is_cupy(batch):
+        return batch
+    if hasattr(batch, "__dlpack__"):
+        return np.asarray(batch)
+    if isinstance(batch, Mapping) and not isinstance(batch, dict):
+        batch = dict(batch)
+    old = trees.contents(batch)[1]
+    new = tuple(map(as_numpy, old))
+    if all(map(operator.is_, new, old)):
+        return batch
+    was_tuple = isinstance(batch, list) and len(set(lengths(new))) == 1  # DataLoader makes lists.
+    return new if was_tuple else trees.rebuilt(batch, list(new))

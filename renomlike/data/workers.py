@@ -49,8 +49,8 @@ def _portable(error: BaseException) -> BaseException:
 def _work(load: Load, numbers: range, seed: int, reader: Connection, writer: Connection) -> None:
     reader.close()  # So that writing fails once the parent is gone.
     gc.freeze()  # The parent's garbage may own GPU memory, which is not ours to free.
-    for number in ENDING:  # They reach the whole process group, and the parent has yet to save.
-        signal.signal(number, signal.SIG_IGN)
+    for ending in ENDING:  # They reach the whole process group, and the parent has yet to save.
+        signal.signal(ending, signal.SIG_IGN)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # Its pool of threads does not survive a fork.
     with contextlib.suppress(BrokenPipeError):

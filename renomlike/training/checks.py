@@ -1,11 +1,15 @@
 """What a Trainer refuses before it starts, so that no work is lost to a wrong argument."""
 
 import os
+import warnings
 from os.path import realpath
 from typing import TYPE_CHECKING
 
 from ..io import optimizer_state
 from ..io.atomic import FilePath
+from ..io.packing import Packer
+from ..layers import saving
+from ..layers.parts import Part
 from .callbacks import Callback
 from .events import INSIDE_STEP
 from .feed import Feed
@@ -75,6 +79,16 @@ def _check_data(trainer: "Trainer") -> None:
         )
 
 
+def _check_contents(trainer: "Trainer") -> None:
+    """Refuse what a checkpoint could not hold. No weight is read."""
+    if trainer.optimizer is not None:
+        optimizer_state.unwrap("Trainer: checkpoint", trainer._updater)
+    for callback in trainer.callbacks:
+        Packer({}).pack(callback._serialized(), type(callback).__name__)
+    with warnings.catch_warnings(action="ignore"):  # The save itself gives them.
+        saving.to_tree(saving.Layout(trainer.model), Part(trainer.model))
+
+
 def require_score(trainer: "Trainer", watcher: str, name: str) -> None:
     parts = ["train"] if trainer.test_distributor is None else ["train", "test"]
     names = [f"{part}_{score}" for part in parts for score in ("loss", *trainer._metrics)]
@@ -92,8 +106,7 @@ def check_run(trainer: "Trainer", resume: bool | FilePath) -> None:
         raise ValueError("Trainer: resume=True needs a file; pass checkpoint=, or resume=path")
     if trainer.checkpoint is not None:
         _require_writable("checkpoint", trainer.checkpoint)
-        if trainer.optimizer is not None:
-            optimizer_state.unwrap("Trainer: checkpoint", trainer._updater)
+        _check_contents(trainer)
     if rule := trainer.early_stopping:
         require_score(trainer, "early stopping", rule.monitor)
         if rule.save_best:

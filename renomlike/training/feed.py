@@ -26,7 +26,7 @@ def _holds_batches(data: Any) -> bool:
     """Whether this is a list whose first item has rows: matrices, and all parts of one length."""
     if not (isinstance(data, list | tuple) and data and isinstance(data[0], _CONTAINERS)):
         return False
-    shapes = [getattr(leaf, "shape", ()) for leaf in trees.leaves(batches.as_numpy(data[0]))]
+    shapes: list[Any] = [getattr(leaf, "shape", ()) for leaf in trees.leaves(batches.as_numpy(data[0]))]
     return all(shapes) and len({s[0] for s in shapes}) == 1 and max(map(len, shapes)) > 1
 
 
@@ -102,14 +102,14 @@ def _parameters(function: Callable[..., Any]) -> dict[str, bool]:
 
 
 @functools.lru_cache(maxsize=256)
-def _inputs_of(kind: type[Model]) -> dict[str, bool]:
-    return dict(list(_parameters(kind.forward).items())[1:])
+def _inputs_of(forward: Callable[..., Any]) -> dict[str, bool]:
+    return dict(list(_parameters(forward).items())[1:])
 
 
 def split(model: Model, batch: Any) -> tuple[Any, Any]:
     """A batch's inputs and its targets."""
     if isinstance(batch, dict):
-        names = _inputs_of(type(model))
+        names = _inputs_of(type(model).forward)
         if next(iter(names), None) not in batch:
             return batch, batch
         others = [value for key, value in batch.items() if key not in names]
@@ -129,10 +129,10 @@ def count_rows(batch: Any) -> int:
 
 def run(model: Model, x: Any) -> Any:
     """Call the model, with a tuple or a dict as several arguments if ``forward`` asks for that."""
-    if isinstance(x, tuple | list) and sum(_inputs_of(type(model)).values()) > 1:
+    if isinstance(x, tuple | list) and sum(_inputs_of(type(model).forward).values()) > 1:
         return model(*x)
     if isinstance(x, dict):
-        names = list(_inputs_of(type(model)))
+        names = list(_inputs_of(type(model).forward))
         if names and names[0] in x and (len(names) > 1 or len(x) == 1):
             return model(x[names[0]], **{key: x[key] for key in x if key != names[0]})
     return model(x)

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from typing import Any, Self, TypeVar
 
@@ -72,13 +73,16 @@ class Interrupts:
                 self._waiting = False
             yield item
 
-    def __exit__(self, error: Any, *details: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         previous, self._previous = self._previous, {}
         for number, handler in previous.items():
             if signal.getsignal(number) == self._handle:  # The program may have set another.
                 signal.signal(number, handler)
         kills = previous.get(self.received) is signal.SIG_DFL
-        if self.received and (error is None or (kills and error is SystemExit)):
-            with contextlib.suppress(AttributeError, OSError, ValueError):
+        if kills:
+            with contextlib.suppress(AttributeError, OSError, ValueError):  # The terminal is gone.
+                if error is not None and not isinstance(error, SystemExit):
+                    traceback.print_exception(error)
                 sys.stdout.flush()
+        if kills or (self.received and error is None):
             signal.raise_signal(self.received)

@@ -69,7 +69,7 @@ class Meter:
             elif term := sole(terms):
                 totals += hits(term.chosen, term.labels, term.ignore)
             else:
-                totals += metric(*pair, terms[0].ignore if terms else None)
+                totals += metric(pair[0], pair[1], terms[0].ignore if terms else None)
 
     def settle(self) -> None:
         """Wait for the batches that are still on their way."""

@@ -62,6 +62,7 @@ def run(trainer: "Trainer", data: Feed, first: Batch) -> None:
     with _trying(trainer, "to score the first test batch"), inference.inferring(trainer):
         if as_given and not is_built(model):
             feed.run(model, first.x)  # The training data decides the weights' shapes.
+        model.truncate()  # As a handler may do after each batch.
         with epoch.batches(trainer, test) as batches:
             for batch in itertools.islice(batches, 1):
                 loss, *rest = inference.score(trainer, batch)

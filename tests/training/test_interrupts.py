@@ -198,6 +198,23 @@ def test_scoring_that_cannot_work_fails_before_the_first_step(test, options, pat
     assert trainer.steps == 0 and not trainer.model.parameters()
 
 
+def test_what_no_file_can_hold_is_refused_before_the_first_step(tmp_path):
+    callback = rm.Callback()
+    first, second = (make(checkpoint=tmp_path / "run.h5", callbacks=c) for c in ([callback], []))
+    for trainer, holder in (first, callback), (second, second.model):
+        holder.SERIALIZED, holder.odd = ("odd",), object()
+        with pytest.raises(TypeError, match="odd"):
+            trainer.train(DATA)
+        assert trainer.steps == 0
+
+
+def test_the_trial_does_not_carry_a_state_that_a_handler_would_drop():
+    model = rm.Sequential([rm.Lstm(3)])
+    trainer = rm.Trainer(model, 1, rm.smce, 8, rm.Sgd())
+    trainer.events.updated = lambda _: model.truncate()
+    assert len(trainer.train(DATA, DATA[:5])["test_loss"]) == 1
+
+
 def test_that_trial_leaves_no_trace():
     def first_epoch(test):
         rm.set_renom_seed(0)

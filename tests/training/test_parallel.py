@@ -124,6 +124,13 @@ def test_it_stands_in_for_the_model():
         copy.deepcopy(model)
 
 
+def test_shard_takes_nested_arrays_and_lists_of_rows():
+    model = ranks.small()
+    model.rank, model.size = 1, 2
+    x, rows = model.shard({"a": (np.arange(3), None), "b": ("x", "y", "z")}, list(np.eye(3, 4)))
+    assert x == {"a": ([2], None), "b": ("z",)} and np.array_equal(rows, [[0, 0, 1, 0]])
+
+
 def test_weights_made_behind_its_back_are_an_error():
     model = rm.DataParallel(rm.Dense(2))
     with model.wrapped.train():
