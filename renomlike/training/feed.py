@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from ..base import trees
 from ..data import batches, sources
+from ..data.collate import stack
 from ..data.distributor import NdarrayDistributor
 from ..layers.model import Model
 
@@ -26,8 +28,17 @@ def _holds_batches(data: Any) -> bool:
     """Whether this is a list whose first item has rows: matrices, and all parts of one length."""
     if not (isinstance(data, list | tuple) and data and isinstance(data[0], _CONTAINERS)):
         return False
-    shapes: list[Any] = [getattr(leaf, "shape", ()) for leaf in trees.leaves(batches.as_numpy(data[0]))]
+    shapes: list[Any] = [
+        getattr(leaf, "shape", ()) for leaf in trees.leaves(batches.as_numpy(data[0]))
+    ]
     return all(shapes) and len({s[0] for s in shapes}) == 1 and max(map(len, shapes)) > 1
+
+
+def _stacked(items: Iterator[Any], size: int) -> Iterator[Any]:
+    for start in itertools.count(0, size):
+        if not (some := list(itertools.islice(items, size))):
+            return
+        yield stack(some, range(start, start + len(some)))
 
 
 class Feed:
@@ -36,7 +47,7 @@ class Feed:
     Attributes:
         given: The user's object.
         distributor: What cuts it, if that is ours, and so can start at any batch.
-        cuts: Whether the batch size and the order are the Trainer's.
+        cuts: Whether the batch size is the Trainer's.
     """
 
     def __init__(self, name: str, given: Any, size: int | None) -> None:
@@ -46,7 +57,11 @@ class Feed:
         is_pair = isinstance(given, tuple) and any(hasattr(part, "shape") for part in given)
         has_rows = isinstance(given, Mapping) or sources.is_indexable(given)
         self.cuts = _cuts_batches(given)
-        if getattr(getattr(given, "batch", None), "__func__", None) is NdarrayDistributor.batch:
+        # PyTorch's and Hugging Face's streams of items have no other mark in common.
+        self._streams = any(kind.__name__ == "IterableDataset" for kind in type(given).__mro__)
+        if self._streams:
+            self.cuts = size is not None
+        elif getattr(getattr(given, "batch", None), "__func__", None) is NdarrayDistributor.batch:
             self.distributor = given
         elif not self.cuts:
             usable = has_rows or isinstance(given, Iterable) or callable(given)
@@ -82,6 +97,8 @@ class Feed:
 
     def open(self, shuffle: bool) -> Iterator[Any]:
         """One pass over data that has no `distributor`."""
+        if self.cuts and self._streams:
+            return _stacked(iter(self.given), self._size or 1)
         if self.cuts:
             return iter(self.given.batch(self._size, shuffle))
         is_factory = callable(self.given) and not isinstance(self.given, Iterable)

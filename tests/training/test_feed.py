@@ -26,9 +26,21 @@ class Items:
         raise AssertionError("This is another library's method.")
 
 
+class IterableDataset:
+    def __iter__(self):
+        return zip(X, Y, strict=True)
+
+
 @pytest.mark.parametrize(
     "data",
-    [Items(), list(zip(X, Y, strict=True)), BATCHES, lambda: iter(BATCHES), {"x": X, "label": Y}],
+    [
+        Items(),
+        IterableDataset(),
+        list(zip(X, Y, strict=True)),
+        BATCHES,
+        lambda: iter(BATCHES),
+        {"x": X, "label": Y},
+    ],
 )
 def test_every_kind_of_data_trains_alike(data):
     plain, other = make(shuffle=False), make(shuffle=False)
