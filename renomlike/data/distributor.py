@@ -48,7 +48,7 @@ class NdarrayDistributor:
         ([4, 3], 3)
     """
 
-    _workers = 0
+    _workers, _threaded = 0, True
 
     def __init__(
         self,
@@ -179,7 +179,7 @@ class NdarrayDistributor:
         load = functools.partial(self._load, order, size, count, seed)
         if self._workers:
             return in_processes(load, numbers, self._workers, seed)
-        if self._transforms or not self._source.in_memory:
+        if self._threaded and (self._transforms or not self._source.in_memory):
             return on_thread(load, numbers)
         return (load(number) for number in numbers)
 

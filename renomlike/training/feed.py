@@ -41,6 +41,12 @@ def _stacked(items: Iterator[Any], size: int) -> Iterator[Any]:
         yield stack(some, range(start, start + len(some)))
 
 
+class _Items(NdarrayDistributor):
+    """Reads between the steps, so that a data set may draw from the global generators."""
+
+    _threaded = False
+
+
 class Feed:
     """A data set to be cut into batches, or something that gives batches already.
 
@@ -71,7 +77,7 @@ class Feed:
                     "and holds neither items nor batches; pass rm.NdarrayDistributor(x, y)"
                 )
             if has_rows and size is not None and not _holds_batches(given):
-                self.distributor, self.cuts = NdarrayDistributor(given), True
+                self.distributor, self.cuts = _Items(given), True
         if self.cuts and size is None:
             raise ValueError(f"Trainer: the {name} data is to be cut, so give a batch_size")
         if self.length == 0:

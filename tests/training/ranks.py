@@ -134,7 +134,6 @@ def waits_for_a_signal(folder):
             while not trainer._interrupts.received:
                 time.sleep(0.01)
 
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     model = small()
     trainer = dropping(1, checkpoint=folder / "run.h5", num_gpu=model.size)
     trainer.events.backward = wait
@@ -148,6 +147,7 @@ def waits_for_data(folder):
         (folder / "waiting").touch()
         time.sleep(600)
 
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     dropping(1, checkpoint=folder / "run.h5").train(stream)
 
 

@@ -122,6 +122,9 @@ class TestResuming:
 
         assert_resumes_exactly(tmp_path / "run.h5", build)
 
+    def test_a_data_set_that_draws_at_random(self, tmp_path):
+        assert_resumes_exactly(tmp_path / "run.h5", lambda seed: random.seed(seed) or Noisy())
+
     def test_a_generator_that_uses_pythons_random(self, tmp_path):
         def batches():
             for x, y in random.sample(BATCHES, 3):

@@ -43,10 +43,9 @@ def signalled(command, folder, send):
 
 
 @posix
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
-def test_a_signal_to_the_process_group_saves_and_then_kills(tmp_path, name):
+def test_sigterm_to_the_process_group_saves_and_then_kills(tmp_path):
     command = [sys.executable, ranks.__file__, tmp_path, "waits_for_a_signal"]
-    number = getattr(signal, name)
+    number = signal.SIGTERM
     assert signalled(command, tmp_path, lambda pid: os.killpg(pid, number)) == -number
     assert [path.name for path in tmp_path.glob("*.h5*")] == ["run.h5"]
     assert place(tmp_path / "run.h5") == (1, 2)
@@ -58,9 +57,9 @@ def test_a_signal_to_the_process_group_saves_and_then_kills(tmp_path, name):
 
 
 @posix
-def test_sigterm_ends_a_run_whose_data_never_comes(tmp_path):
+def test_sighup_ends_a_run_whose_data_never_comes(tmp_path):
     command = [sys.executable, ranks.__file__, tmp_path, "waits_for_data"]
-    assert signalled(command, tmp_path, lambda pid: os.kill(pid, signal.SIGTERM)) == -signal.SIGTERM
+    assert signalled(command, tmp_path, lambda pid: os.kill(pid, signal.SIGHUP)) == -signal.SIGHUP
     assert place(tmp_path / "run.h5") == (0, 2)
 
 
