@@ -10,7 +10,8 @@ from ..base.warnings import warn
 from ..core import Node
 from ..layers.parametrized import positive
 from ..optimizers import checks, rules
-from ..optimizers.base import Optimizer, RuleOptimizer
+from ..optimizers.base import Optimizer
+from ..optimizers.rule_optimizer import RuleOptimizer
 from ..optimizers.scaler import LossScaler
 from ..optimizers.state import NodeMap
 from .hdf5 import BadFile

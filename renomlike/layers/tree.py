@@ -144,7 +144,7 @@ class Survey:
         self._most_others = self._count_others(root) + _LARGE
 
     def _top(self, root: "Branch") -> Containers:
-        return [root.__dict__, *map(vars, self.descendants)], []
+        return [model.__dict__ for model in (root, *self.descendants)], []
 
     def _count_others(self, root: "Branch") -> float:
         """The number of values that are no members; infinity if the members have changed."""

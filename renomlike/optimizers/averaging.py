@@ -8,7 +8,7 @@ from ..cuda import runtime
 from ..layers import weights
 from ..layers.model import Model
 from . import checks, formulas
-from .base import RuleOptimizer
+from .rule_optimizer import RuleOptimizer
 
 
 class _Pull(RuleOptimizer):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from . import formulas
-from .base import RuleOptimizer
+from .rule_optimizer import RuleOptimizer
 
 
 def _log(decay: float) -> float:

@@ -21,7 +21,8 @@ from ..expr.trace import Symbol
 from ..layers import undo
 from ..layers.parametrized import positive
 from . import checks, formulas, real_parts
-from .base import Optimizer, RuleOptimizer, guard
+from .base import Optimizer, guard
+from .rule_optimizer import RuleOptimizer
 
 
 @functools.cache

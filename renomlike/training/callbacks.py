@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..io import optimizer_state
 from ..layers.parametrized import positive
-from ..optimizers.base import RuleOptimizer
+from ..optimizers.rule_optimizer import RuleOptimizer
 from .events import NAMES
 from .history import EarlyStopping
 

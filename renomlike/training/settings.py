@@ -5,7 +5,7 @@ from typing import Any
 
 from ..base.warnings import warn
 from ..io import optimizer_state
-from ..optimizers.base import RuleOptimizer
+from ..optimizers.rule_optimizer import RuleOptimizer
 
 Settings = dict[str, float | None]
 

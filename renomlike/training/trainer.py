@@ -13,7 +13,7 @@ from ..data import randomness
 from ..io.atomic import FilePath
 from ..layers.model import Model
 from ..layers.parametrized import positive
-from ..optimizers.base import RuleOptimizer
+from ..optimizers.rule_optimizer import RuleOptimizer
 from ..optimizers.scaler import LossScaler
 from ..transforms.capture import capture as captured
 from . import checks, epoch, feed, inference, losses, rollback, trial

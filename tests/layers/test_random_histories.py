@@ -177,8 +177,8 @@ class History:
         for use in self.uses:
             for weight in WEIGHTS[use.kind]:
                 values[use.key(weight)] = use.node(model, weight).as_ndarray().astype(float)
-            for letter, name in ("m", "_mov_mean"), ("v", "_mov_std"):
-                if np.any(value := getattr(use.layer(model), name, 0)):
+            if np.any(getattr(layer := use.layer(model), "_mov_std", 0)):  # A mean may be just 0.
+                for letter, value in ("m", layer._mov_mean), ("v", layer._mov_std):
                     values[use.key(letter)] = value.as_ndarray().astype(float)
         return values
 
