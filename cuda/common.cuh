@@ -60,6 +60,16 @@ DEVICE bool precedes(T a, T b) { return a < b || (b != b && a == a); }  // NaN s
 // A product that is rounded before anything is added to it, so that x * x - x * x is 0.
 DEVICE T times(T a, T b) { return sizeof(T) == 4 ? T(__fmul_rn(a, b)) : T(__dmul_rn(a, b)); }
 
+// sin and cos. From this angle on CUDA reduces it by a long routine, which inlined at every use
+// doubles the time to compile.
+#define FAR_ANGLE(x) (sizeof(T) == 4 && fabs(x) >= T(105615))
+template <class X>
+__device__ __noinline__ X far_wave(X x, bool is_sine) {
+  return is_sine ? sin(x) : cos(x);
+}
+DEVICE T sin_of(T x) { return FAR_ANGLE(x) ? far_wave(x, true) : sin(x); }
+DEVICE T cos_of(T x) { return FAR_ANGLE(x) ? far_wave(x, false) : cos(x); }
+
 // Summing distances from a typical value keeps a one-pass variance from cancelling. The median of
 // three is typical even if one of them is an outlier.
 DEVICE T typical(T a, T b, T c) { return maximum(minimum(a, b), minimum(maximum(a, b), c)); }

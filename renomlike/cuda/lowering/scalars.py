@@ -30,6 +30,8 @@ _TESTS = "isnan", "isinf", "isfinite", "signbit"  # C promises only that true is
 _RENAMED = {
     "multiply": "times",
     "absolute": "fabs",
+    "sin": "sin_of",
+    "cos": "cos_of",
     "float_power": "pow",
     "power": "pow",
     **{f"arc{name}": f"a{name}" for name in "sin cos tan sinh cosh tanh tan2".split()},
