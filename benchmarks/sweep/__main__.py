@@ -59,7 +59,8 @@ def both_steps(case, dtype):
         if peer.device == "cuda":
             y.get_gpu()  # A pending result that nothing reads is never computed.
         gradients = y.grad(node_dy)
-        results = [y, *map(gradients.get, leaves)]
+        # As an earlier op would get them. Neither library then copies one that is only a view.
+        results = [y, *map(gradients._raw if peer.device == "cpu" else gradients.get, leaves)]
         if peer.device == "cuda":
             for result in results:
                 result.get_gpu()

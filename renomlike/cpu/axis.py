@@ -51,6 +51,21 @@ def running_sums(x: np.ndarray, axis: int) -> np.ndarray:
     return np.flip(y.transpose(layout.inverse(order)), flipped)
 
 
+def _places(ids: np.ndarray, view: Shape) -> np.ndarray:
+    """Where the ids lie in the flat array. NumPy indexes quickly only in one dimension."""
+    before, n, after = view
+    return (np.arange(before)[:, None, None] * n + ids) * after + np.arange(after)
+
+
+def gather(x: np.ndarray, ids: np.ndarray, view: Shape) -> np.ndarray:
+    """``take_along_axis`` on the middle axis, for ids that have been checked."""
+    if ids.shape[0] == ids.shape[2] == 1:
+        return x.reshape(view).take(ids.ravel(), 1)
+    if x.flags.c_contiguous:
+        return x.take(_places(ids, view))
+    return np.take_along_axis(x.reshape(view), ids, 1)
+
+
 @jit.compiled
 def _scatter_loop(values: np.ndarray, ids: np.ndarray, sums: np.ndarray) -> None:
     before, m, after = values.shape
@@ -70,15 +85,15 @@ def scatter(values: np.ndarray, ids: np.ndarray, view: Shape) -> np.ndarray:
 
     The ids have been checked, and broadcast to (before, m, after), as which the values are seen.
     """
-    (before, n, after), m = view, ids.shape[1]
+    (before, _, after), m = view, ids.shape[1]
     crowded = m > _FEW_COLLISIONS and np.bincount(ids.ravel()).max(initial=0) > _FEW_COLLISIONS
     sums = buffers.zeros(view, promote(values.dtype, FLOAT64 if crowded else FLOAT32))
     terms = np.ascontiguousarray(widened(values)).reshape(before, m, after)
     if _compiles(terms):
         _scatter_loop(terms, np.broadcast_to(ids, terms.shape), sums)
-    else:  # ufunc.at is quick only in one dimension and one type.
-        places = (np.arange(before)[:, None, None] * n + ids) * after + np.arange(after)
-        np.add.at(sums.reshape(-1), places.ravel(), terms.astype(sums.dtype, copy=False).ravel())
+    else:  # ufunc.at is quick only in one type.
+        places = _places(ids, view).ravel()
+        np.add.at(sums.reshape(-1), places, terms.astype(sums.dtype, copy=False).ravel())
     return sums.astype(values.dtype, copy=False)
 
 

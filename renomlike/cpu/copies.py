@@ -1,25 +1,61 @@
-"""Row-major copies of host arrays, in tiles that fit the cache."""
+"""Row-major copies of host arrays. NumPy moves transposed memory one element at a time."""
 
+import importlib
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 
 from ..base import layout
 from . import buffers, jit
 
-_TILE = 32
+_SIDE = 8  # Of a square that is transposed in the registers.
+_BAND = 64  # Rows, so many that whole cache lines are written.
+
+
+@jit.emitted
+def _transpose_square(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    """From a source to a target, each a tuple of an array, a start and the step of a row."""
+    ir, half = importlib.import_module("llvmlite.ir"), _SIDE // 2
+
+    def rows(position: int) -> list[Any]:
+        kind = signature.args[position][0]
+        array, start, step = (builder.extract_value(args[position], k) for k in range(3))
+        data = context.make_array(kind)(context, builder, array).data
+        row = ir.VectorType(context.get_data_type(kind.dtype), _SIDE).as_pointer()
+        places = [builder.add(start, builder.mul(step, step.type(k))) for k in range(_SIDE)]
+        return [builder.bitcast(builder.gep(data, [place]), row) for place in places]
+
+    vectors = [builder.load(row, align=1) for row in rows(0)]
+    lanes = ir.VectorType(ir.IntType(32), _SIDE)
+    riffles = [lanes([h + k // 2 + k % 2 * _SIDE for k in range(_SIDE)]) for h in (0, half)]
+    for _ in range(3):  # Three perfect shuffles of 64 elements transpose them.
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [builder.shuffle_vector(a, b, riffle) for a, b in pairs for riffle in riffles]
+    for vector, row in zip(vectors, rows(1), strict=True):
+        builder.store(vector, row, align=1)
 
 
 @jit.compiled
 def _transpose_loop(x: np.ndarray, y: np.ndarray) -> None:
-    count, rows, columns = x.shape
-    for n in range(count):
-        for top in range(0, rows, _TILE):
-            for left in range(0, columns, _TILE):
-                for j in range(np.uint64(left), np.uint64(min(left + _TILE, columns))):
-                    for i in range(np.uint64(top), np.uint64(min(top + _TILE, rows))):
-                        y[n, j, i] = x[n, i, j]
+    """The last square in each direction is moved back to fit, and so overlaps its neighbour."""
+    _, rows, columns = x.shape
+    for start in range(0, x.size, rows * columns):
+        for band in range(0, rows, _BAND):
+            for left in range(0, columns, _SIDE):
+                for top in range(band, min(band + _BAND, rows), _SIDE):
+                    i, j = min(top, rows - _SIDE), min(left, columns - _SIDE)
+                    source, target = start + i * columns + j, start + j * rows + i
+                    _transpose_square((x, source, columns), (y, target, rows))
+
+
+@jit.compiled
+def _thin_loop(x: np.ndarray, y: np.ndarray) -> None:
+    for n in range(len(x)):
+        for i in range(x.shape[1]):
+            for j in range(x.shape[2]):
+                y[n, j, i] = x[n, i, j]
 
 
 def row_major(x: np.ndarray) -> np.ndarray:
@@ -32,7 +68,8 @@ def row_major(x: np.ndarray) -> np.ndarray:
             memory = x.transpose(axes[:i] + axes[j:] + axes[i:j])
             if memory.flags.c_contiguous:  # x is a stack of transposed matrices.
                 rows, columns = math.prod(x.shape[j:]), math.prod(x.shape[i:j])
-                _transpose_loop(memory.reshape(-1, rows, columns), y.reshape(-1, columns, rows))
+                loop = _transpose_loop if min(rows, columns) >= _SIDE else _thin_loop
+                loop(memory.reshape(-1, rows, columns), y.reshape(-1, columns, rows))
                 return y
     y[...] = x
     return y

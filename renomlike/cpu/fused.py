@@ -28,7 +28,6 @@ SMALL = 1024  # Elements in each operand, below which planning takes longer than
 _SHORT, _LONG, _LONGER = 13, 64, 512  # Lengths of the innermost loop.
 _BUFFERED = 8192  # NumPy copies shorter ones to a buffer first, which halves its speed.
 _QUICK_IN_NUMPY = {"add", "subtract", "multiply", "divide", "negative", "square", "absolute"}
-_QUICK_IN_NUMPY |= {"positive"}
 _EXACT_IN_NUMPY = {"exp", "expm1", "log", "log1p", "tanh", "sqrt"}
 
 
@@ -229,8 +228,9 @@ def itself(x: np.ndarray) -> np.ndarray:
 
 
 def copy(x: np.ndarray) -> np.ndarray:
-    """``np.array``, which is slow where it repeats an element along a short axis."""
-    return evaluate(np.positive, x) if buffers.is_large(x) and x.dtype.char in "fd" else np.array(x)
+    """``np.array``, which is slow over short rows."""
+    compiles = buffers.is_large(x) and x.dtype.char in "fd" and jit.available(x.size)
+    return evaluate(np.positive, x) if compiles else np.array(x)
 
 
 def total(formula: Formula, *operands: Operand, axes: Shape, factor: float = 1.0) -> Any:

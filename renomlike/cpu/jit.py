@@ -15,7 +15,7 @@ _WORTHWHILE = 4096  # Elements. Smaller work does not repay loading the compiler
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
-_unregistered: list[tuple[Function, Function, set[str]]] = []
+_unregistered: list[Callable[[Any], object]] = []  # Each is to be given `numba.extending`.
 
 
 @functools.cache
@@ -46,9 +46,8 @@ def _pipeline() -> type:
 def build(loop: Function, *signature: str) -> Function:
     """The loop as machine code, cached on disk. Serial: threads would fight with BLAS's."""
     numba = importlib.import_module("numba")
-    overload = importlib.import_module("numba.extending").overload
-    for name, typed, freedoms in _unregistered[:]:
-        overload(name, {"error_model": "numpy", "fastmath": freedoms}, strict=False)(typed)
+    for register in _unregistered[:]:
+        register(importlib.import_module("numba.extending"))
     _unregistered.clear()
     options = {"nogil": True, "error_model": "numpy", "pipeline_class": _pipeline()}
     try:
@@ -63,13 +62,16 @@ def compiled(loop: Function) -> Function:
     return functools.wraps(loop)(lambda *args: built()(*args))
 
 
+def _overload(name: Function, typed: Function, freedoms: set[str]) -> None:
+    options = {"error_model": "numpy", "fastmath": freedoms}
+    _unregistered.append(lambda extending: extending.overload(name, options, strict=False)(typed))
+
+
 def inlined(*freedoms: str) -> Callable[[F], F]:
     """Let loops call this function. The freedoms are LLVM's fast-math flags, for it alone."""
 
     def register(function: F) -> F:
-        _unregistered.append(
-            (function, functools.wraps(function)(lambda *_: function), {*freedoms})
-        )
+        _overload(function, functools.wraps(function)(lambda *_: function), {*freedoms})
         return function
 
     return register
@@ -77,5 +79,17 @@ def inlined(*freedoms: str) -> Callable[[F], F]:
 
 def per_type(make: Callable[[np.dtype], Function]) -> Function:
     """Let loops call, as ``make(x)``, the function that ``make(dtype)`` gives for x's type."""
-    _unregistered.append((make, lambda x: make(np.dtype(x.name)), {"contract"}))
+    _overload(make, lambda x: make(np.dtype(x.name)), {"contract"})
     return make
+
+
+def emitted(emit: Function) -> Function:
+    """Let loops call, as ``emit(a, b)``, the LLVM instructions that it writes. It gives None."""
+
+    def register(extending: Any) -> None:
+        types = importlib.import_module("numba").types
+        extending.type_callable(emit)(lambda context: lambda a, b: types.void)
+        extending.lower_builtin(emit, types.Any, types.Any)(emit)
+
+    _unregistered.append(register)
+    return emit

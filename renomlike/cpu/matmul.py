@@ -9,6 +9,7 @@ from . import buffers, fused
 _FEW_ROWS = 32
 _NARROW = 80  # Columns.
 _READ_IN_PLACE = 10**6  # Multiplications, up to which OpenBLAS copies nothing.
+_RECYCLED = 1 << 19  # Elements of a result. The allocator reuses smaller ones sooner than we do.
 _LONG, _RUN = 8192, 1024  # Terms of a sum.
 _VECTORS, _CACHED = 4, range(1 << 20, 1 << 24)  # Rows of a, and bytes of b.
 
@@ -27,6 +28,8 @@ def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return (a[:, None] @ b)[:, 0]
     if len(a) <= _FEW_ROWS < b.shape[1] and b.flags.f_contiguous:  # BLAS repacks b faster so.
         return np.ascontiguousarray((b.T @ a.T).T)
+    if b.shape[1] > _NARROW and len(a) * b.shape[1] < _RECYCLED:
+        return a @ b
     return matmul_into(buffers.empty((len(a), b.shape[1]), np.result_type(a, b)), a, b)
 
 

@@ -29,9 +29,9 @@ def test_depthwise_convolution(float64, monkeypatch, problem, multiplier):
     check_bilinear(*ops, randn((samples, 3, *size)), randn((3 * multiplier, 1, *kernel)))
 
 
-@given(st.permutations(range(4)), st.sampled_from([1, 2, -1]))
-def test_row_major_copies(order, step):
-    x = randn((3, 37, 21, 34))[..., ::step].transpose(order)
+@given(st.permutations(range(4)), st.sampled_from([1, 1, 2, -1]), st.sampled_from("fd"))
+def test_row_major_copies(order, step, dtype):
+    x = randn((3, 37, 21, 68)).astype(dtype)[..., ::step].transpose(order)
     y = copies.row_major(x)
     assert y.flags.c_contiguous and np.array_equal(y, x)
 

@@ -33,10 +33,7 @@ class Gather(Move):
 
     @staticmethod
     def forward(xp: Any, x: Array, ids: Array, view: Shape, shape: Shape) -> Array:
-        ids = arrays.to_device(ids, False)
-        if ids.shape[0] == ids.shape[2] == 1:
-            return x.reshape(view).take(ids.ravel(), 1).reshape(shape)
-        return np.take_along_axis(x.reshape(view), ids, 1).reshape(shape)
+        return host.gather(x, arrays.to_device(ids, False), view).reshape(shape)
 
     @staticmethod
     def gradients(
