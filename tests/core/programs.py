@@ -283,7 +283,7 @@ class Program:
 
     def captured(self, length):
         """Compare a captured loss and its gradients with plain ones, on new values each time."""
-        loss = self.function(length, without=("renom_op", "users_op", "eigh"))
+        loss = self.function(length, without=("renom_op", "eigh"))
         both = rm.value_and_grad(loss, tuple(range(len(self.variables))))
         step = rm.capture(both)
         for _ in range(6):

@@ -342,7 +342,18 @@ def energy(w, x):
     return np.sum(np.tanh(x @ w) ** 2)
 
 
+class Ramp(rm.Op):
+    @staticmethod
+    def forward(xp, x):
+        return xp.where(x > 0, xp.sin(x), xp.zeros_like(x))
+
+    @staticmethod
+    def gradients(xp, dy, y, x):
+        return (lambda: dy * xp.where(x > 0, xp.cos(x), xp.zeros_like(x)),)
+
+
 LIKE_NUMPY = {
+    "own op": lambda x, t: rm.value_and_grad(lambda x: np.sum(Ramp(x)))(x),
     "grad": lambda x, t: rm.value_and_grad(energy)(x, x),
     "jvp": lambda x, t: rm.jvp(np.tanh, (x,), (x,)),
     "hessian": lambda x, t: rm.hessian(energy)(x[0], x),

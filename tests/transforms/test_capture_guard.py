@@ -6,6 +6,7 @@ import collections
 import contextlib
 import contextvars
 import cProfile
+import ctypes
 import dataclasses
 import enum
 import functools
@@ -85,6 +86,12 @@ def module():
     return made
 
 
+def matched(holder):
+    match holder:
+        case Slotted(first):
+            return first
+
+
 def numbered():
     return types.SimpleNamespace(rate0=1.0, rate1=1.0)
 
@@ -103,6 +110,14 @@ HOLDERS = {
     "wrapped operator": (Wrapped, lambda h: h * 2, setting(2.0)),
     "module": (module, lambda h: h.scale, setting(2.0)),
     "arguments": (lambda: argparse.Namespace(scale=1.0), lambda h: h.scale, setting(2.0)),
+    "new attribute": (types.SimpleNamespace, lambda h: getattr(h, "scale", 1), setting(2.0)),
+    "new on a class": (lambda: type("Made", (), {}), lambda h: hasattr(h, "scale"), setting(2.0)),
+    "new in a module": (lambda: types.ModuleType("m"), lambda h: hasattr(h, "scale"), setting(2)),
+    "new on an optimizer": (rm.Sgd, lambda h: getattr(h, "scale", 1), setting(2.0)),
+    "deleted": (Slotted, lambda h: hasattr(h, "scale"), lambda h: delattr(h, "scale")),
+    "pattern": (Slotted, matched, setting(2.0)),
+    "new class": (Plain, lambda h: h * 2, lambda h: setattr(h, "__class__", Wrapped)),
+    "new dict": (Plain, lambda h: h.scale, lambda h: setattr(h, "__dict__", {"scale": 2.0})),
     "type of a number": (Slotted, lambda h: h.scale, setting(1)),
     "sign of zero": (lambda: Slotted(0.0), lambda h: h.scale, setting(-0.0)),
     "getattr": (Slotted, lambda h, name="scale": getattr(h, name), setting(2.0)),
@@ -239,6 +254,7 @@ def test_where_a_package_lies_makes_no_difference(folder, tmp_path, monkeypatch)
         (itertools.count(), next),
         (iter([1, 2]), next),
         ((n for n in (1, 2)), next),
+        (ctypes.c_double(), lambda h: h.value),
         (io.StringIO(), lambda h: h.write("a")),
         (array.array("d", [1]), lambda h: h[0]),
         (dict.fromkeys(range(100_000)), lambda h: h[7]),
@@ -249,6 +265,13 @@ def test_where_a_package_lies_makes_no_difference(folder, tmp_path, monkeypatch)
 )
 def test_what_cannot_be_read_is_reported(holder, read):
     assert guard_of(lambda: read(holder)).unreadable
+
+
+def test_state_behind_a_compiled_property_is_not_passed_over():
+    series = pytest.importorskip("pandas").Series([1.0])
+    guard = guard_of(lambda: series[0])
+    series[0] = 2.0
+    assert guard.unreadable or guard.changed()
 
 
 @pytest.mark.parametrize(

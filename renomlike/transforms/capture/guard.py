@@ -11,8 +11,9 @@ from ...base import trees
 from ...core import Node, Variable
 from ...core.record import Record
 from ...cuda.gpuvalue import GPUValue
+from .classes import PLAIN
 from .places import GONE, Place, Summary
-from .search import PLAIN, Search
+from .search import Search
 from .tracing import Trace
 
 

@@ -79,6 +79,10 @@ def referents(container: object) -> list[int]:
     return list(map(id, gc.get_referents(container)))
 
 
+def id_of_dict(owner: object) -> int:
+    return id(object.__getattribute__(owner, "__dict__"))
+
+
 def is_alive(reference: Callable[[], object]) -> bool:
     return reference() is not None
 

@@ -12,9 +12,9 @@ from ...cuda.gpuvalue import GPUValue
 from ...cuda.runtime.graph import Graph, Watch
 from . import boundary, edits
 from .boundary import Input, Output
+from .classes import PLAIN
 from .guard import Guard
 from .places import Place
-from .search import PLAIN
 from .tracing import Trace
 from .transcript import Transcript
 

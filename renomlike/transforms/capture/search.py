@@ -2,7 +2,7 @@
 
 The search starts from the step and its arguments. It enters a function only if the step ran it,
 and follows the variables and attributes that such functions mention, and every item of a container.
-All code is treated alike, whoever wrote it, except that this library's own globals are left out.
+All code is treated alike, whoever wrote it, except for the globals of this library and CuPy.
 
 A class of ours whose state a replay keeps up to date by itself, or which holds caches, has a tuple
 ``_guarded_in_capture``. Of the attributes that only our own code reads, just those are followed.
@@ -31,16 +31,24 @@ from ...cuda.gpuvalue import GPUValue
 from ...cuda.lowering.pending import Pending
 from ...layers.model import Model
 from . import places
+from .classes import (
+    PLAIN,
+    Members,
+    function_in,
+    has_hidden_state,
+    is_hidden_special,
+    is_native,
+    is_ours,
+    may_be_called,
+    native_base,
+)
 from .places import ABSENT, Access, Memory, Place, Summary, value_at
 from .tracing import Trace, names_in
 
 _MOST_ITEMS = 20_000  # In one container. Reading them takes about a millisecond.
 _MOST_BYTES = 1 << 26  # In one array.
 _METADATA = {*functools.WRAPPER_ASSIGNMENTS, "__dict__", "__class__", "__annotations__"}
-_LIBRARY = __name__.partition(".")[0]
-_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
-PLAIN = bool, int, float, complex, str, bytes, np.generic, np.dtype, range, types.NoneType
 _CAPSULE = type(datetime.datetime_CAPI)  # As np.errstate keeps its settings in.
 _CONSTANTS = types.EllipsisType, types.NotImplementedType, CodeType, _CAPSULE
 _LEAVES = *PLAIN, *_CONSTANTS, GPUValue, Pending, Record
@@ -53,64 +61,6 @@ _FIXED: tuple[type, ...] = (
     *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, types.MappingProxyType),
     *(type({}.keys()), type({}.values()), type({}.items())),
 )
-
-
-def _is_ours(function: FunctionType) -> bool:
-    return str(function.__globals__.get("__package__")).partition(".")[0] == _LIBRARY
-
-
-def _native_base(kind: type) -> type:
-    """The nearest class that is written in C. Python's own add only a dict or slots to it."""
-    return next(
-        base
-        for base in kind.__mro__
-        if base.__flags__ & _IMMUTABLE_TYPE
-        or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
-    )
-
-
-def _has_hidden_state(value: Any, base: type) -> bool:
-    """Compiled functions and descriptors have none, and what hashes by value cannot change."""
-    is_code = callable(value) or hasattr(base, "__get__")
-    return not is_code and base.__hash__ in (None, object.__hash__)
-
-
-def _may_be_called(value: Any) -> bool:
-    """So ``model.train()`` does not lead to a data set that some object keeps as ``train``."""
-    return callable(value) or hasattr(type(value), "__get__")
-
-
-def _function_in(member: Any) -> FunctionType | None:
-    """The function behind a member of a class. Wrappers are looked through."""
-    if isinstance(member, staticmethod | classmethod | property):
-        member = member.fget if isinstance(member, property) else member.__func__
-    if type(member) is not FunctionType:
-        return None
-    return _function_in(vars(member).get("__wrapped__")) or member
-
-
-def _is_hidden_special(name: str, member: Any) -> bool:
-    is_native = isinstance(member, types.GetSetDescriptorType | types.MemberDescriptorType)
-    is_special = name.startswith("__") and name.endswith("__") and not is_native
-    return is_special and _function_in(member) is None and _may_be_called(member)
-
-
-class _Members:
-    """What a class defines or inherits.
-
-    Attributes:
-        is_ours: Whether it is, or derives from, a class of this library.
-        defaults: The names of its plain values, which an instance may come to override.
-    """
-
-    def __init__(self, kind: type) -> None:
-        members = {name: each for base in kind.__mro__[::-1] for name, each in vars(base).items()}
-        self.is_ours = any(str(b.__module__).partition(".")[0] == _LIBRARY for b in kind.__mro__)
-        self.guarded = members.get("_guarded_in_capture")
-        self.has_dict = "__dict__" in members
-        self.slots = [k for k, each in members.items() if type(each) is types.MemberDescriptorType]
-        self.getters = {k: each.fget for k, each in members.items() if type(each) is property}
-        self.defaults = {k for k, each in members.items() if isinstance(each, PLAIN)}
 
 
 class Search:
@@ -134,9 +84,10 @@ class Search:
         self.kept = list(roots)
         self._trace = trace
         self._seen: dict[int, Any] = {}
+        self._weakly_held: set[int] = set()
         self._globals: set[tuple[int, str]] = set()
         self._queue = deque(("an argument", root) for root in self.kept)
-        self._members: Callable[[type], _Members] = functools.cache(_Members)
+        self._members: Callable[[type], Members] = functools.cache(Members)
         # Attribute names: those in our own code, and those that others read, call or compute.
         self._our_names: set[str] = set()
         self._names: set[str] = set()
@@ -144,6 +95,7 @@ class Search:
         self._strings: set[str] = set()
         self._affixes: set[str] = set()
         self._computes_names = False
+        self._extensible: list[tuple[str, dict[str, Any]]] = []
         # Each takes the names known so far. More of them turn up as functions are entered.
         self._scans: list[Callable[[], None]] = []
         while self._queue:
@@ -152,6 +104,7 @@ class Search:
             for scan in self._scans:
                 scan()
         self._scans.clear()
+        self._watch_absent_names()
 
     def _drain(self) -> None:
         while self._queue:
@@ -161,6 +114,13 @@ class Search:
             elif not issubclass(type(value), _LEAVES) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._enter(name, value)
+
+    def _watch_absent_names(self) -> None:
+        """For objects that gain attributes freely, watch only for those that the step mentions."""
+        mentioned = frozenset(self._names | self._called) - _METADATA
+        for name, space in self._extensible:
+            read = len if "" in self._affixes else mentioned.difference(space).isdisjoint
+            self._summary(f"the set of attributes of {name}", read, space)
 
     def _follow(self, name: str, values: Iterable[Any]) -> None:
         self._queue.extend((name, value) for value in values)
@@ -188,7 +148,7 @@ class Search:
         left = {key for key in keys if type(key) is str} - _METADATA
 
         def scan() -> None:
-            called = {k for k in left & self._called if _may_be_called(access(owner, k)[0]())}
+            called = {k for k in left & self._called if may_be_called(access(owner, k)[0]())}
             for key in sorted(named(left) | called):
                 left.remove(key)
                 self._place(prefix + key, access(owner, key))
@@ -204,6 +164,7 @@ class Search:
             self._enter_class(value)
         elif issubclass(kind, ModuleType):
             space = vars(value)
+            self._summary(f"the number of attributes of {value.__name__}", len, space)
             self._namespace(f"{value.__name__}.", places.entry, space, space, self._names.__and__)
         elif issubclass(kind, Node):  # A graph points at its values, and follows them there.
             self._namespace(f"{name}.", places.entry, vars(value), vars(value), self._names.__and__)
@@ -213,7 +174,7 @@ class Search:
             self.generators.append(value)
         elif not runtime.is_cupy(value):
             self._enter_attributes(name, value)
-            self._enter_native(name, value, _native_base(kind))
+            self._enter_native(name, value, native_base(kind))
 
     def _enter_native(self, name: str, value: Any, base: type) -> None:
         """The state that lies in the part of an object that is written in C."""
@@ -233,6 +194,7 @@ class Search:
             self._keep(name, [part for part in parts if unbounded or type(part) is not dict])
         elif issubclass(base, weakref.ref):
             self._summary(name, places.is_alive, value)
+            self._weakly_held.add(id(value()))
             self._follow(name, [value()])
         elif base is ContextVar:
             self._place(name, places.context(value))
@@ -241,7 +203,7 @@ class Search:
         elif base in (operator.attrgetter, operator.methodcaller):
             self._computes_names = True
             self._follow(name, gc.get_referents(value))
-        elif _has_hidden_state(value, base):
+        elif has_hidden_state(value, base):
             self.unreadable.append(f"{name}, an object of type {type(value).__name__}")
 
     def _enter_container(self, name: str, items: Any) -> None:
@@ -275,48 +237,54 @@ class Search:
     def _enter_attributes(self, name: str, value: Any) -> None:
         kind, members = type(value), self._members(type(value))
         guarded = members.guarded
-        prefix = f"{name}." if kind.__flags__ & _IMMUTABLE_TYPE else f"{kind.__name__}."
+        prefix = f"{name}." if is_native(kind) else f"{kind.__name__}."
         space = object.__getattribute__(value, "__dict__") if members.has_dict else {}
         held = set(guarded or ())
         if isinstance(value, Model):  # Our own code finds these without naming them.
             held |= {key for key, item in space.items() if isinstance(item, Model | Variable)}
 
         def named(keys: set[str]) -> set[str]:
+            if any(key in self._names or key in self._called for key in members.compiled):
+                return set(keys)
             ours = keys & self._our_names if members.is_ours and guarded is None else ()
             affixes = tuple(self._affixes)
             built = (k for k in keys if k.startswith(affixes) or k.endswith(affixes))
             return {*ours, *(keys & self._names), *(keys & held), *(built if affixes else ())}
 
         self._namespace(prefix, places.entry, space, space, named)
-        if kind.__flags__ & _IMMUTABLE_TYPE:
+        if kind is types.SimpleNamespace or (members.has_dict and guarded is not None):
+            self._extensible.append((name, space))
+        if is_native(kind):
             return
         self._namespace(prefix, places.attribute, value, members.slots, named)
         if guarded is None:
             self._summary(f"the number of attributes of {name}", len, space)
             self._follow(name, [kind])
+            if not (members.is_ours or id(value) in self._weakly_held):  # Both can be assigned.
+                self._summary(f"the class of {name}", type, value)
+                if members.has_dict:
+                    self._summary(f"the attributes of {name}", places.id_of_dict, value)
             return
         # Such an object is known by what it showed to the step: `opt.steps`, say.
         getters = members.getters.items()
         read = [k for k, f in getters if self._trace.ran(getattr(f, "__code__", ABSENT))]
         self._namespace(prefix, places.attribute, value, read, self._names.__and__)
-        absent = members.defaults - space.keys()
-        self._namespace(prefix, places.entry, space, absent, self._names.__and__)
 
     def _enter_class(self, kind: type) -> None:
-        if kind.__flags__ & _IMMUTABLE_TYPE or kind in Op.__mro__:
+        if is_native(kind) or kind in Op.__mro__:
             return
         if self._members(kind).guarded is not None:
             return
+        self._summary(f"the number of attributes of {kind.__name__}", len, vars(kind))
         self._follow(kind.__name__, [*kind.__bases__, type(kind)])
-        methods = {key: f for key, member in vars(kind).items() if (f := _function_in(member))}
-        ours = {key for key, method in methods.items() if _is_ours(method)}
+        methods = {key: f for key, member in vars(kind).items() if (f := function_in(member))}
+        ours = {key for key, method in methods.items() if is_ours(method)}
         ran = {key for key, method in methods.items() if self._trace.ran(method.__code__)}
         if not issubclass(kind, Node):  # An op is given all that it reads.
             self._follow(kind.__name__, [methods[key] for key in ours & ran])
         self.idle += [methods[key].__code__ for key in methods.keys() - ours - ran]
 
-        # Python calls special methods without naming them, and a decorator may hide their code.
-        hidden = {key for key, member in vars(kind).items() if _is_hidden_special(key, member)}
+        hidden = {key for key, member in vars(kind).items() if is_hidden_special(key, member)}
 
         def named(keys: set[str]) -> set[str]:
             return keys & self._names | keys & self._our_names | keys & (ran | hidden)
@@ -333,10 +301,10 @@ class Search:
             if id(cell) not in self._seen:
                 self._seen[id(cell)] = cell
                 self._place(name, places.cell(cell))
-        if not _is_ours(function):  # Reloading a module in a notebook replaces these.
+        if not is_ours(function):  # Reloading a module in a notebook replaces these.
             for part in "__code__", "__defaults__", "__kwdefaults__":
                 self._place(f"{function.__name__}.{part}", places.attribute(function, part))
-        enter = self._enter_our_code if _is_ours(function) else self._enter_code
+        enter = self._enter_our_code if is_ours(function) else self._enter_code
         for each in self._parts_that_ran(code):
             enter(each, function.__globals__)
 

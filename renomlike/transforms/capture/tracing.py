@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 _EFFECTS = {print, input, open, os.open, os.stat, os.write, os.urandom}
 _EFFECTS |= {time.time, time.time_ns, time.monotonic, time.perf_counter, time.process_time}
 _EFFECT_IDS = frozenset(map(id, _EFFECTS))
-_BY_STRING = frozenset({"getattr", "attrgetter", "methodcaller", "__getattribute__"})
+_BY_STRING = frozenset({"getattr", "hasattr", "attrgetter", "methodcaller", "__getattribute__"})
 _WHOLESALE = frozenset({"vars", "dir", "globals", "__dict__"})
 _FORMAT_FIELD = re.compile(r"%\d*[a-z]|\{.*?\}")
 
@@ -82,9 +82,13 @@ def names_in(code: CodeType) -> Names:
     attributes: set[str] = set()
     methods: set[str] = set()
     modules: set[str] = set()
+    computes_names = not _BY_STRING.isdisjoint(code.co_names)
     for instruction in dis.get_instructions(code):
         if instruction.opname == "IMPORT_NAME":
             modules.add(instruction.argval)
+        elif instruction.opname == "MATCH_CLASS":
+            attributes.add("__match_args__")
+            computes_names = True
         elif instruction.opname == "LOAD_METHOD" or (
             instruction.opname == "LOAD_ATTR" and "NULL|self" in instruction.argrepr  # From 3.12.
         ):
@@ -100,6 +104,6 @@ def names_in(code: CodeType) -> Names:
         frozenset(methods),
         frozenset(modules),
         frozenset(filter(str.isidentifier, pieces)),
-        not _BY_STRING.isdisjoint(code.co_names),
+        computes_names,
         not _WHOLESALE.isdisjoint(code.co_names),
     )

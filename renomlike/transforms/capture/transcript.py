@@ -8,7 +8,7 @@ from ...base import trees
 from ...core import Grads, Node
 from ...core.interception import Interceptor, Run
 from ...cuda import runtime
-from .search import PLAIN
+from .classes import PLAIN
 
 
 class _Line(NamedTuple):

@@ -1,0 +1,87 @@
+"""What the search needs to know of a class: where its state lies, and whose code reads it."""
+
+import types
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+PLAIN = bool, int, float, complex, str, bytes, np.generic, np.dtype, range, types.NoneType
+_LIBRARY = __name__.partition(".")[0]
+_STANDARD = "builtins", "collections", "_collections", "functools"
+_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+
+
+def is_native(kind: type) -> bool:
+    """Whether a class is written in C."""
+    return bool(kind.__flags__ & _IMMUTABLE)
+
+
+def is_ours(function: FunctionType) -> bool:
+    """CuPy's count too, as its globals are caches of kernels. Its random seeds are on the host."""
+    package = str(function.__globals__.get("__package__"))
+    return package.partition(".")[0] in (_LIBRARY, "cupy", "cupyx") and package != "cupy.random"
+
+
+def native_base(kind: type) -> type:
+    """The nearest class that is written in C. Python's own add only a dict or slots to it."""
+    return next(
+        base
+        for base in kind.__mro__
+        if is_native(base) or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+    )
+
+
+def has_hidden_state(value: Any, base: type) -> bool:
+    """Compiled functions and descriptors have none, and what hashes by value cannot change."""
+    if callable(value) or hasattr(base, "__get__"):
+        return False
+    try:
+        return base.__hash__(value) == object.__hash__(value)  # type: ignore[call-arg]
+    except TypeError:
+        return True
+
+
+def may_be_called(value: Any) -> bool:
+    """So ``model.train()`` does not lead to a data set that some object keeps as ``train``."""
+    return callable(value) or hasattr(type(value), "__get__")
+
+
+def function_in(member: Any) -> FunctionType | None:
+    """The function behind a member of a class. Wrappers are looked through."""
+    if isinstance(member, staticmethod | classmethod | property):
+        member = member.fget if isinstance(member, property) else member.__func__
+    if type(member) is not FunctionType:
+        return None
+    return function_in(vars(member).get("__wrapped__")) or member
+
+
+def is_hidden_special(name: str, member: Any) -> bool:
+    """Whether it is a special method, which Python calls unnamed, inside a decorator's object."""
+    is_field = isinstance(member, types.GetSetDescriptorType | types.MemberDescriptorType)
+    is_special = name.startswith("__") and name.endswith("__") and not is_field
+    return is_special and function_in(member) is None and may_be_called(member)
+
+
+def _is_compiled(member: Any) -> bool:
+    """Whether it is a method or a property from an extension module, such as Cython makes."""
+    kind = type(member)
+    return hasattr(kind, "__get__") and native_base(kind).__module__ not in _STANDARD
+
+
+class Members:
+    """What a class defines or inherits.
+
+    Attributes:
+        is_ours: Whether it is, or derives from, a class of this library.
+        compiled: The names of the members that could read any attribute unseen.
+    """
+
+    def __init__(self, kind: type) -> None:
+        members = {name: each for base in kind.__mro__[::-1] for name, each in vars(base).items()}
+        self.is_ours = any(str(b.__module__).partition(".")[0] == _LIBRARY for b in kind.__mro__)
+        self.guarded = members.get("_guarded_in_capture")
+        self.has_dict = "__dict__" in members
+        self.slots = [k for k, each in members.items() if type(each) is types.MemberDescriptorType]
+        self.getters = {k: each.fget for k, each in members.items() if type(each) is property}
+        self.compiled = {k for k, each in members.items() if _is_compiled(each)}
