@@ -29,6 +29,7 @@ def options():
     parser.add_argument("--compile", action="store_true", help="add torch.compile: takes minutes")
     parser.add_argument("--warm", action="store_true", help="fill renomlike's disk caches first")
     parser.add_argument("--against", help="also time the renomlike in this folder")
+    parser.add_argument("--together", type=int, default=7, help="how many workloads are loaded")
     parser.add_argument("--jobs", type=int, default=1, help="how many first steps run at once")
     parser.add_argument("--profiles", type=Path, help="a folder for per-kernel profiles")
     parser.add_argument("--json", type=Path, help="save the figures here")
@@ -55,13 +56,11 @@ def side_by_side(stage, function, items, jobs):
         list(pool.map(function, items))
 
 
-def main():
-    arguments = options()
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")
-    rows = {name: start(name, arguments) for name in arguments.workloads}
+def time_together(names, arguments, results, save):
+    """Fill in the results of workloads whose processes share the card."""
+    rows = {name: start(name, arguments) for name in names}
     everyone = [process for sides in rows.values() for process in sides.values()]
-    results = {name: {side: p.figures for side, p in sides.items()} for name, sides in rows.items()}
-    saved = {"hardware": hardware(), "results": results}
+    results |= {name: {side: p.figures for side, p in rows[name].items()} for name in names}
 
     def warm(name):
         process = Process("ours", name, arguments.precision or WORKLOADS[name].precision)
@@ -72,8 +71,7 @@ def main():
         profile = arguments.profiles and str(arguments.profiles / f"{name}-{side}.txt")
         wanted = side == "ours" or side == "compiled"
         results[name].setdefault(side, {}).update(process.ask("graph", profile if wanted else None))
-        if arguments.json:
-            arguments.json.write_text(json.dumps(saved, indent=1) + "\n")
+        save()
 
     def measure(name):
         eager = [process for side, process in rows[name].items() if side != "jitted"]
@@ -82,19 +80,34 @@ def main():
             process.record("peak")
         for side, process in rows[name].items():
             graph(name, side, process)
+            if side != "peer":
+                process.close()
 
     try:
         if arguments.warm:
-            side_by_side("Filling the caches", warm, rows, 2 * arguments.jobs)
+            side_by_side("Filling the caches", warm, rows, os.cpu_count())
         side_by_side("Loading", Process.load, everyone, 1)
         side_by_side("First steps", lambda p: p.record("begin"), everyone, arguments.jobs)
         side_by_side("Timing", measure, rows, 1)
         if arguments.compile:
             peers = {name: sides["peer"] for name, sides in rows.items() if name not in UNTRACED}
-            side_by_side("Compiling", lambda p: p.ask("compile"), peers.values(), os.cpu_count())
+            side_by_side("Compiling", lambda p: p.ask("compile"), peers.values(), len(names))
             side_by_side("Timing", lambda name: graph(name, "compiled", peers[name]), peers, 1)
     finally:
         side_by_side("Done", Process.close, everyone, len(everyone))
+
+
+def main():
+    arguments, results = options(), {}
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")
+    saved = {"hardware": hardware(), "results": results}
+
+    def save():
+        if arguments.json:
+            arguments.json.write_text(json.dumps(saved, indent=1) + "\n")
+
+    for first in range(0, len(arguments.workloads), arguments.together):
+        time_together(arguments.workloads[first:][: arguments.together], arguments, results, save)
 
     print(saved["hardware"], gpu_table(results), sep="\n")
     failed = [
