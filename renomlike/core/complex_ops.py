@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..base.dtypes import promote, real_of
 from ..cuda.lowering.fusion import force
-from ..cuda.runtime import cupy
 from . import arrays
 
 if TYPE_CHECKING:
@@ -37,6 +36,6 @@ def forward(op: type["Op"], values: Sequence[Any], options: dict[str, Any]) -> t
         y = real.astype(dtype)
         y.imag[...] = imag
         return y, UNFUSED
-    y = op.forward(cupy, *values, **options)
+    y = op._oper_complex(*values, **options)
     is_truth = not isinstance(y, list) and y.dtype.kind == "b"
     return y.astype(real_of(dtype)) if is_truth else y, UNFUSED

@@ -245,14 +245,14 @@ class Node(Members):
                 dy = np.asarray(dy) if type(dy) in HOST_TYPES else arrays.moved(dy, False)
             self._backward_cpu(context, dy)
         elif record.extra is complex_ops.UNFUSED:
-            self._backward_unfused(context, arrays.moved(dy, True))
+            self._backward_complex(context, arrays.moved(dy, True))
         else:
             dy = dy if isinstance(dy, fusion.Pending) else arrays.moved(dy, True)
             self._backward_gpu(context, dy if self._lazy else fusion.force(dy))
 
     _propagate = backward  # The library's own, even if a user overrides `backward`.
 
-    _backward_unfused = _backward_gpu
+    _backward_complex = _backward_gpu
 
     def _backward_recorded(self, context: Grads, dy: Any) -> None:
         """The backward pass on Nodes, for ``create_graph``."""

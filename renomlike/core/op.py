@@ -156,6 +156,11 @@ class Op(Node):
         return cls.forward(cupy, *map(force, inputs), **options)
 
     @classmethod
+    def _oper_complex(cls, *inputs: Any, **options: Any) -> Any:
+        """Our kernels know only real numbers, so complex ones get the hook that they override."""
+        return vars(Op)["_oper_gpu"].__func__(cls, *inputs, **options)
+
+    @classmethod
     def _dtype_for(cls, inputs: tuple, on_gpu: bool) -> np.dtype:
         dtype = common_dtype(inputs)
         if cls.dtypes == "autocast" and on_gpu:
@@ -356,7 +361,8 @@ class Op(Node):
         values = trees.map_leaves(force, values) if several else list(map(force, values))
         self._send(context, self.gradients(cupy, *values, **self._record.options))
 
-    _backward_unfused = _backward_gpu
+    def _backward_complex(self, context: Grads, dy: Array) -> None:
+        Op._backward_gpu(self, context, dy)
 
     def _backward_recorded(self, context: Grads, dy: Any) -> None:
         self._send(context, self.gradients(np, dy, *self._as_nodes(), **self._record.options))

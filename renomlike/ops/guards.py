@@ -30,6 +30,8 @@ def _guard(cls: Any) -> None:
             setattr(cls, name, kind(functools.wraps(formula)(wrap(cls, formula))))
     if vars(cls).keys() & {"_backward_cpu", "_backward_gpu"}:
         cls._has_user_hooks = True
+    if "_oper_gpu" in vars(cls):
+        cls._oper_complex = vars(cls)["_oper_gpu"]
     if not hasattr(cls._apply, "_is_guarded"):
         cls._apply = classmethod(_recording(cls._apply.__func__))
         cls._send = _sending(cls._send)

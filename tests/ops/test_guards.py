@@ -77,3 +77,21 @@ def test_a_stand_in_for_an_overwritten_leaf_is_not_taken_for_a_vertex_that_is_go
     w.copy_from([7.0])
     grads = y.grad()
     assert (grads.get(x), grads.get(w)) == (3, 2)
+
+
+@pytest.mark.gpu
+def test_a_users_gpu_hook_also_runs_on_complex_numbers(gpu):
+    class Double(rm.Op):
+        allows_complex = True
+
+        @classmethod
+        def _oper_gpu(cls, x):
+            return 2 * x
+
+        @staticmethod
+        def gradients(xp, dy, y, x):
+            return (lambda: 2 * dy,)
+
+    z = rm.Variable([1j])
+    assert_close(Double(z).imag, [2])
+    assert_close(Double(z).real.grad().get(z).real, [2])
