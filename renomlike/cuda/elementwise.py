@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import config
 from ..base.dtypes import is_float, promote
+from ..expr.trace import Symbol
 from . import runtime
 from .gpuvalue import GPUValue, get_gpu
 from .lowering import fusion
@@ -72,7 +73,6 @@ def elementwise(arguments: str, code: str, preamble: str = "") -> Callable[..., 
             f"{arguments!r}"
         )
     definition = _definition(names, code, preamble)
-    call = f"user::element_({', '.join(f'{{{position}}}' for position in range(len(names)))})"
 
     def kernel(*values: Any) -> Any:
         if not runtime.active:
@@ -83,7 +83,7 @@ def elementwise(arguments: str, code: str, preamble: str = "") -> Callable[..., 
             )
         operands = list(map(_operand, names, values))
         try:
-            result = _evaluate(call, operands, definition)
+            result = _evaluate(operands, definition)
         except cupy.cuda.compiler.CompileException as error:
             raise ValueError(
                 f"elementwise: the code does not compile:\n{code}\nThe compiler says:\n{error}"
@@ -94,7 +94,11 @@ def elementwise(arguments: str, code: str, preamble: str = "") -> Callable[..., 
     return kernel
 
 
-def _evaluate(call: str, operands: list[Any], definition: str) -> Any:
+def _element(*arguments: Symbol) -> Symbol:
+    return Symbol("user::element_", *arguments)
+
+
+def _evaluate(operands: list[Any], definition: str) -> Any:
     arrays = [operand for operand in operands if type(operand) is not float]
     shapes = [array.shape for array in arrays]
     try:
@@ -106,6 +110,6 @@ def _evaluate(call: str, operands: list[Any], definition: str) -> Any:
         ) from None
     floats = [array.dtype for array in arrays if is_float(array.dtype)]
     dtype = functools.reduce(promote, floats) if floats else np.dtype(config.precision)
-    result = fusion.Pending(call, operands, shape, dtype)
+    result = fusion.Pending(_element, operands, shape, dtype)
     fusion.Source([result], shape, store=[0]).write(result.size, definition)
     return result.array
