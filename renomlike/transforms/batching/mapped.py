@@ -62,6 +62,9 @@ class Mapped(Node):
         first: tuple[Any, ...] = *[0] * len(self._levels), ...
         return values[first]
 
+    def _real_on_host(self) -> Node:
+        return self  # No one array could stand for all the examples.
+
     def _device_value(self) -> NoReturn:
         raise MappedRead(
             f"vmap: this {self.dtype} array of shape {self.shape} has other values for each "
