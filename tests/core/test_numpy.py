@@ -277,7 +277,7 @@ def test_every_function_in_the_table_has_a_row(monkeypatch, float64):
     for case in all_cases():
         for arrays in case.inputs():
             case.op(*map(rm.Variable, arrays))
-    assert unused == set()
+    assert unused <= {vars(np).get("trapz")}  # Older NumPys' other name for trapezoid.
 
 
 @pytest.mark.skipif(not hasattr(np, "matvec"), reason="the page lists functions of NumPy 2.2")

@@ -83,7 +83,8 @@ def test_every_name_is_classed():
         for name in module.__all__
         if name in vars(module) and callable(getattr(module, name))
     }
-    assert sorted(function.__name__ for function in public & dispatched - known) == []
+    unclassed = {function.__name__ for function in public & dispatched - known}
+    assert unclassed <= {"in1d"}  # Older NumPys' deprecated form of isin.
 
 
 def test_plain_values(device):

@@ -32,7 +32,8 @@ def standardize(x, axes, epsilon=1e-5):
 def batch_norm(mode, layout=lambda x: x, inference=False):
     def op(x, w, b=None):
         layer = with_params(rm.BatchNormalize(mode=mode), w=w, b=b)
-        layer._mov_mean, layer._mov_std, layer.inference = 0.5, 2, inference
+        layer._mov_mean, layer._mov_std = np.full(w.shape, 0.5), np.full(w.shape, 2)
+        layer.inference = inference
         return layer(layout(x))
 
     return op
