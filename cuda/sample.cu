@@ -1,7 +1,7 @@
 // Draws one class from each row of logits, of type STORED, with one block for each row. Nothing is
 // sorted: the cuts of top-k and top-p are found by bisection over the logits' bits, as floats.
 
-constexpr int THREADS = 1024;
+constexpr int THREADS = 1024, KEPT = 4;
 
 // Whole numbers in the order of the floats.
 DEVICE unsigned rank_of(float x) {
@@ -9,18 +9,26 @@ DEVICE unsigned rank_of(float x) {
   return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-// The highest rank from which upwards the logits' measures add up to `wanted`.
+// The highest rank from which upwards the logits' measures add up to `wanted`. `best` has the
+// largest of this thread's logits, falling. Most cuts leave so few that those settle each bit.
 template <class Measure>
-DEVICE unsigned cut(const STORED* logits, int classes, float wanted, Measure measure) {
+DEVICE unsigned cut(const STORED* logits, int classes, const float (&best)[KEPT], float wanted,
+                    Measure measure) {
   unsigned found = 0;
   for (unsigned bit = 0x80000000u; bit; bit >>= 1) {
+    const auto share = [&](float x) { return rank_of(x) >= (found | bit) ? measure(x) : 0.0f; };
     float sum = 0;
+#pragma unroll
+    for (int k = 0; k < KEPT; ++k) sum += share(best[k]);
+    if (block_reduce(sum, Plus()) < wanted) {
+      if (share(best[KEPT - 1]) > 0) {
+        sum = 0;
 #pragma unroll 8
-    for (int i = threadIdx.x; i < classes; i += THREADS) {
-      const float x = float(logits[i]);
-      if (rank_of(x) >= (found | bit)) sum += measure(x);
+        for (int i = threadIdx.x; i < classes; i += THREADS) sum += share(float(logits[i]));
+      }
+      if (block_reduce(sum, Plus()) < wanted) continue;
     }
-    if (block_reduce(sum, Plus()) >= wanted) found |= bit;
+    found |= bit;
   }
   return found;
 }
@@ -33,9 +41,20 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   __shared__ float sums[THREADS];
   const int classes = int(count);
   logits += blockIdx.x * count;
-  float top = -T_INFINITY;
-  for (int i = threadIdx.x; i < classes; i += THREADS) top = maximum(T(top), T(float(logits[i])));
-  top = block_reduce(top, Larger());
+  float best[KEPT];
+#pragma unroll
+  for (int k = 0; k < KEPT; ++k) best[k] = -T_INFINITY;
+#pragma unroll 8
+  for (int i = threadIdx.x; i < classes; i += THREADS) {
+    float x = float(logits[i]);
+#pragma unroll
+    for (int k = 0; k < KEPT; ++k) {
+      const float lower = fminf(best[k], x);
+      best[k] = maximum(T(best[k]), T(x));
+      x = lower;
+    }
+  }
+  const float top = block_reduce(best[0], Larger());
 
   const float sharpness = float(1 / temperature);
   unsigned least = 0;
@@ -44,11 +63,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const float w = x == top ? 1.0f : expf((x - top) * sharpness);
     return rank_of(x) >= least && w >= lightest ? w : 0.0f;
   };
-  if (top_k < count) least = cut(logits, classes, float(top_k), [](float) { return 1.0f; });
+  if (top_k < count) least = cut(logits, classes, best, float(top_k), [](float) { return 1.0f; });
   if (top_p < 1) {
     float sum = 0;
     for (int i = threadIdx.x; i < classes; i += THREADS) sum += weight(float(logits[i]));
-    least = max(least, cut(logits, classes, float(top_p) * block_reduce(sum, Plus()), weight));
+    const float wanted = float(top_p) * block_reduce(sum, Plus());
+    least = max(least, cut(logits, classes, best, wanted, weight));
   }
   lightest = float(min_p);
 

@@ -71,8 +71,9 @@ def test_a_16_bit_model_stays_in_16_bits(gpu, tmp_path):
     saved(tmp_path, "LlamaForCausalLM")
     model, x = rm.add_lora(rm.from_pretrained(tmp_path, "bfloat16")), inputs("Llama")
     assert len(train(model, x)) == 16
+    with model.train():  # Inference hands its result over in float32.
+        assert model(x).dtype.name == "bfloat16"
     tuned = model(x)
-    assert tuned.dtype.name == "bfloat16"
     assert_close(rm.merge_lora(model)(x), tuned, 0.06)
 
 

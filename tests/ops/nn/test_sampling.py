@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import renomlike as rm
+from renomlike.cuda import runtime
+from renomlike.ops.nn.sampling import Sampler
 
 from ...helpers import assert_close
 
@@ -56,6 +58,18 @@ def test_a_captured_step_draws_anew_from_a_large_vocabulary(device):
     drawn, best, allowed = map(np.array, zip(*(step(logits) for _ in range(40)), strict=True))
     assert (best == logits.argmax(1)).all() and (allowed == np.argsort(-logits)[:, :4]).all()
     assert [set(row) for row in drawn.T] == [set(row) for row in allowed[0]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "cuts", [{"top_k": 50}, {"top_k": 7000}, {"top_p": 0.9}, {"top_k": 20, "top_p": 0.8}]
+)
+def test_the_gpu_cuts_where_the_cpu_does(gpu, cuts):
+    logits = np.random.randn(3, 9000).astype(np.float32) * np.float32([[0.1], [3], [1]])
+    logits[2, 5::1024] += 5  # The best ones all fall to one thread.
+    sampler, draws = Sampler(**cuts), np.float32([0.3, 0.6, 0.9])
+    found = sampler.pick(runtime.upload(logits), runtime.upload(draws))
+    assert found.tolist() == sampler.pick(logits, draws).tolist()
 
 
 @pytest.mark.parametrize("options", [{"temperature": -1}, {"top_k": 1.5}, {"top_p": 2}])
