@@ -73,10 +73,10 @@ def both_steps(case, dtype):
     return our_step, peer_step
 
 
-def difference(our_step, peer_step):
-    """The largest relative distance between the two libraries' results."""
+def difference(our_step, peer_step, count):
+    """The largest relative distance between the two libraries' first ``count`` results."""
     distances = []
-    for a, b in zip(our_step(), peer_step(), strict=False):
+    for a, b in zip(our_step()[:count], peer_step(), strict=False):
         a, b = torch.tensor(np.asarray(rm.to_value(a), np.float32)), b.detach().float().cpu()
         distances.append(float((a - b).norm() / b.norm()))
     return max(distances)
@@ -99,7 +99,8 @@ def measure(name, arguments):
         try:
             steps = both_steps(case, torch.bfloat16 if low else torch.float32)
             if arguments.check and case.name != "dropout":
-                distance = difference(*steps)
+                # 16 bits make ties, whose gradient we give to the first and PyTorch shares out.
+                distance = difference(*steps, 1 if low and case.name[:4] == "max(" else None)
                 if not distance < (0.1 if low else 0.01):
                     print(*label, f"differs by {distance:.2g}", file=sys.stderr)
             a, b = in_turns(steps, wait, count=3, seconds=0.005)

@@ -99,7 +99,7 @@ class Odeint(Op):
             weights = xp.concatenate([dy[:1] - both()[: len(y0)], dy[1:]])
             states, times, parameters = (as_array("odeint", x) for x in (y, t, p))
             slopes = [system.slope(*each, parameters) for each in zip(states, times, strict=True)]
-            stack = np.stack(slopes)
+            stack = as_array("odeint", np.stack(slopes))
             return (weights * (stack if isinstance(dy, Node) else raw(stack))).sum(1)
 
         return (lambda: both()[: len(y0)]), dt, (lambda: both()[len(y0) :])
