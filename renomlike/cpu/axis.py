@@ -8,7 +8,7 @@ from ..base import layout
 from ..base.dtypes import FLOAT32, FLOAT64, promote
 from ..base.layout import Shape
 from . import buffers, jit
-from .fused import widened
+from .fused import SMALL, widened
 
 _FEW_COLLISIONS = 1024  # So many values can be added in one place in 32 bits.
 
@@ -49,6 +49,19 @@ def running_sums(x: np.ndarray, axis: int) -> np.ndarray:
     y = buffers.empty(memory.shape, x.dtype)
     _running_loop(memory.reshape(view), y.reshape(view), bool(flipped))
     return np.flip(y.transpose(layout.inverse(order)), flipped)
+
+
+def sorting_ids(x: np.ndarray, view: Shape) -> np.ndarray:
+    """A stable ``argsort`` along the middle axis."""
+    x = widened(x).reshape(view)
+    if x.dtype != FLOAT32 or x.size < SMALL or view[1] >> 32:
+        return np.argsort(x, 1, stable=True)
+    # NumPy sorts integers far sooner. Each of these has a float's rank in front of its place.
+    bits, largest = (x + 0).view(np.int32), np.iinfo(np.int32).max  # Adding 0 makes -0 into 0.
+    ranks = np.where(np.isnan(x), largest, bits ^ (bits >> 31 & largest))
+    keys = ranks.astype(np.int64) << 32 | np.arange(view[1])[:, None]
+    keys.sort(1)
+    return keys & 0xFFFFFFFF
 
 
 def _places(ids: np.ndarray, view: Shape) -> np.ndarray:

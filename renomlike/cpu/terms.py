@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from ..expr.trace import COMPOSED
+
 _INFIX = """
     add + subtract - multiply * divide / greater > greater_equal >= less < less_equal <= equal ==
     not_equal != bitwise_and & bitwise_or |
@@ -37,7 +39,12 @@ class Term(NDArrayOperatorsMixin):
         self.name, self.args, self.dtype = name, args, dtype
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        return Term(ufunc.__name__, args, self.dtype)
+        name = ufunc.__name__
+        return (
+            COMPOSED[name](*args)
+            if name in COMPOSED and name not in _CODE
+            else Term(name, args, self.dtype)
+        )
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function is np.clip:

@@ -33,15 +33,16 @@ def _remainder(a: Any, b: Any) -> Any:
     return np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
 
-def _power(x: Any, p: float) -> Any:
+def multiplied_out(x: Any, p: float) -> Any:
+    """``x ** p`` for one of `PLAIN_POWERS`."""
     if p <= 0:
-        return 1 / _power(x, -p) if p else as_symbol(1)
+        return 1 / multiplied_out(x, -p) if p else as_symbol(1)
     if p % 1:  # As for pow, the signs of 0 and of infinity do not count.
         root = np.sqrt(np.where(x == -np.inf, np.inf, x))
-        return abs(root * _power(x, p // 1) if p > 1 else root)
+        return abs(root * multiplied_out(x, p // 1) if p > 1 else root)
     if p == 1:
         return x
-    half = _power(x, p // 2)
+    half = multiplied_out(x, p // 2)
     return half * half * x if p % 2 else half * half
 
 
@@ -49,7 +50,7 @@ def _logaddexp(a: Any, b: Any) -> Any:
     return np.maximum(a, b) + np.log1p(np.exp(np.where(a == b, 0, -abs(a - b))))
 
 
-_COMPOSED: dict[str, Callable[..., Any]] = {
+COMPOSED: dict[str, Callable[..., Any]] = {
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     "logical_xor": lambda a, b: (a != 0) != (b != 0),
@@ -57,6 +58,7 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "floor_divide": lambda a, b: np.where(b == 0, a / b, np.rint((a - a % b) / b)),
     "logaddexp": _logaddexp,
 }
+"""The ufuncs that are written with others."""
 
 
 class Symbol(NDArrayOperatorsMixin):
@@ -90,9 +92,9 @@ class Symbol(NDArrayOperatorsMixin):
         if method != "__call__" or kwargs:
             return NotImplemented
         if name == "power" and type(args[1]) in (int, float) and args[1] in PLAIN_POWERS:
-            return _power(self, args[1])
-        if name in _COMPOSED:
-            return _COMPOSED[name](*map(as_symbol, args))
+            return multiplied_out(self, args[1])
+        if name in COMPOSED:
+            return COMPOSED[name](*map(as_symbol, args))
         return Symbol(name, *args) if name in ARITHMETIC or name in FUNCTIONS else NotImplemented
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -106,7 +106,7 @@ def test_a_users_formula_is_run_afresh_on_each_call():
     assert [Scaled(np.ones(10_000)).as_ndarray()[0] for _ in range(2)] == [3, 4]
 
 
-@pytest.mark.parametrize("function", [rm.gelu, rm.swish])
+@pytest.mark.parametrize("function", [rm.gelu, rm.swish, lambda x: np.logaddexp(x, -x * x)])
 def test_activations_agree_with_numpy(function):
     x, results = rm.Variable(np.r_[SPECIAL, 4 * np.random.randn(10_000)]), []
     for use_numba in (True, False):

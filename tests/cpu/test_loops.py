@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import renomlike as rm
-from renomlike.cpu import copies, jit, matmul
+from renomlike.cpu import axis, copies, jit, matmul
 
 from ..helpers import assert_close
 from ..ops.cases.conv import slow_conv
@@ -42,6 +42,13 @@ def test_a_narrow_product_in_blocks(stack, m, k, n):
     a, b = randn((*stack, m, k + 1))[..., 1:], randn((*stack, k, n))
     out = np.full((m, *stack, n), np.nan).swapaxes(0, -2)
     assert_close(matmul.matmul_into(out, a, b), a @ b, 1e-12)
+
+
+@pytest.mark.parametrize("view", [(1, 3000, 1), (30, 100, 1), (5, 100, 6)], ids=str)
+def test_sorting_is_stable(view):
+    values = [0, -0.0, 1, -1, 1e-40, -1e-40, np.inf, -np.inf, np.nan, -np.nan, *randn(20)]
+    x = np.random.choice(np.float32(values), view)
+    assert np.array_equal(axis.sorting_ids(x, view), np.argsort(x, 1, stable=True))
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])

@@ -149,12 +149,18 @@ Length = unary(
 implements(np.fabs)(Absolute.apply)
 
 
+def _raised(a: Array, p: Any) -> Array:
+    """``a ** p``. NumPy takes 30 times as long for a negative base, which a whole p allows."""
+    whole = type(p) is float and p in trace.PLAIN_POWERS and p % 1 == 0 and abs(p) > 1
+    return trace.multiplied_out(a, p) if whole and type(a) is np.ndarray else a**p
+
+
 class Power(Holomorphic):
     """``fixed`` repeats an exponent that is to be compiled in, as products and a square root."""
 
     @staticmethod
     def forward(xp: Any, a: Array, p: Array, fixed: float | None = None) -> Array:
-        return a ** (p if fixed is None else fixed)
+        return _raised(a, p if fixed is None else fixed)
 
     @staticmethod
     def gradients(
@@ -165,7 +171,7 @@ class Power(Holomorphic):
         # The power is flat at 0**0, and wherever it is 0. There the usual formulas give 0 * inf.
         def da() -> Array:
             if type(p) is float:
-                return dy * p * a ** (p - 1 if p else 0)
+                return dy * p * _raised(a, p - 1 if p else 0)
             factor = xp.where(xp.isinf(p) & (y == 0), 0, p)
             return dy * factor * a ** (p - 1 + (p == 0) * (a == 0))
 

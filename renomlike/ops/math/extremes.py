@@ -11,6 +11,7 @@ from ...base.types import Array
 from ...core import Node, Op
 from ...core.dispatch import implements
 from ...core.grads import Grads
+from ...cpu import axis as host
 from ...cpu import fused
 from ...cuda import runtime
 from ...cuda.kernels import axis as device
@@ -72,7 +73,7 @@ class Sort(Op):
         if runtime.on_device(values):
             ids = device.sorting_ids(values, view)
         else:
-            ids = np.argsort(values.reshape(view), 1, stable=True)
+            ids = host.sorting_ids(values, view)
         return (lambda: Scatter.on(dy, ids=ids, view=view, shape=x.shape),)
 
     @classmethod
