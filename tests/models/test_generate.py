@@ -32,6 +32,7 @@ def model(tmp_path):
         ("GPT2LMHeadModel", {}),
         ("LlamaForCausalLM", {}),
         ("MistralForCausalLM", {"sliding_window": 4}),
+        ("MistralForCausalLM", {"sliding_window": 4, "head_dim": 6}),  # No kernel has this depth.
     ],
 )
 def test_greedy_text_is_the_same_however_a_batch_is_padded(

@@ -75,6 +75,30 @@ def test_a_16_bit_model_stays_in_16_bits(gpu, tmp_path):
         assert model(x).dtype.name == "bfloat16"
     tuned = model(x)
     assert_close(rm.merge_lora(model)(x), tuned, 0.06)
+    text = model.generate(x[:, :3], max_new_tokens=6)
+    logits = model(text[:, :-1]).as_ndarray()[:, 2:]
+    assert_close(np.take_along_axis(logits, text[:, 3:, None], 2)[..., 0], logits.max(2), 0.06)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "BertForMaskedLM"])
+def test_a_captured_fine_tune_follows_new_batches(gpu, tmp_path, architecture):
+    saved(tmp_path, architecture, pad_token_id=0)
+    plain = rm.add_lora(rm.from_pretrained(tmp_path, classes=3))
+    masks = np.arange(12) < np.random.randint(4, 12, (6, 2, 1))
+    batches = [(inputs(architecture) * m, 1 * m, np.random.randint(3, size=2)) for m in masks]
+    losses = []
+    for model, wrap in (copy.deepcopy(plain), rm.capture), (plain, lambda step: step):
+
+        def step(ids, mask, labels, model=model, opt=rm.Sgd(0.02)):  # noqa: B008
+            with model.train():
+                loss = rm.softmax_cross_entropy(model(ids, mask), labels)
+            loss.grad().update(opt)
+            return loss
+
+        run = wrap(step)
+        losses.append([run(*batch).item() for batch in batches])
+    assert_close(np.array(losses[0]), np.array(losses[1]), 1e-4)
 
 
 def test_a_copy_with_adapters_is_a_model_of_its_own(tmp_path):
