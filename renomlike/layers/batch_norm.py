@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import config
-from ..base.dtypes import promote
+from ..base.dtypes import FLOAT32, promote
 from ..core import Node, Variable, arrays, dispatch, modes
 from ..cuda import runtime
 from ..ops.nn.batch_norm import BatchNorm, FixedNorm
@@ -65,7 +65,7 @@ class _Running:
         return any(variable._host_value().any() for variable in self.variables.values())
 
     def replace(self, name: str, values: np.ndarray) -> None:
-        if name in self.variables:
+        if name in self.variables and self.variables[name].ndim:  # No op has seen a bare number.
             runtime.invalidate_graphs()
         self.variables[name], self._pair = Variable._adopt(values), ()
 
@@ -195,6 +195,10 @@ class BatchNormalize(Parametrized):
 
     def _running_statistics(self) -> dict[str, Variable]:
         return self._running.variables
+
+    def _cast_statistics(self, dtype: np.dtype) -> None:
+        if self.params and self._running.variables:
+            self._running.pair(self.params["w"].shape, promote(dtype, FLOAT32))
 
     def _statistics(self, inputs: tuple) -> tuple[Variable, ...]:
         return self._running.pair(inputs[1].shape, BatchNorm._dtype_for(inputs, False))

@@ -106,6 +106,9 @@ class Model(Branch):
         """The Variables behind the ``SERIALIZED`` attributes that a forward pass moves."""
         return {}
 
+    def _cast_statistics(self, dtype: np.dtype) -> None:
+        """Give those Variables the type that suits weights of this one."""
+
     def _may_hold(self, name: str, shape: Shape, new_shape: Shape) -> bool:
         """Whether a weight that has this shape may be replaced by one of the new shape."""
         return shape == new_shape
@@ -339,6 +342,8 @@ class Model(Branch):
         if not found:
             raise ValueError("astype: the model has no weights yet; call it on a batch first")
         weights.cast(found, target)
+        for model in tree.models(self):
+            model._cast_statistics(target)
         return self
 
     def copy_params(self, src: "Model") -> None:

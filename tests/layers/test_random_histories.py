@@ -253,6 +253,9 @@ class History:
         ):
             self.model.astype(dtype)
             expected.values |= {k: expected.values[k].astype(dtype).astype(float) for k in weights}
+            wide = "float64" if dtype == "float64" else "float32"
+            for key in expected.values.keys() - weights:  # Statistics keep at least 32 bits.
+                expected.values[key] = expected.values[key].astype(wide).astype(float)
             if dtype != expected.dtype:
                 expected.dtype, expected.velocities = dtype, {}
 
@@ -281,14 +284,12 @@ class History:
         with rm.config.using(precision=np.dtype(self.expected.dtype).type):
             self.transfer(self.model, model := self.fresh())
         self.model, self.expected.frozen, self.expected.velocities = model, set(), {}
-        return 1e-7  # Statistics take the weights' type.
 
     def do_resume(self):
         rm.save_checkpoint(self.path, self.model, self.opt)
         self.model, self.opt = self.fresh(), self.optimizer()
         with rm.config.using(precision=np.dtype(self.expected.dtype).type):
             rm.load_checkpoint(self.path, self.model, self.opt)
-        return 1e-7
 
     def do_overwrite(self):
         """With all or part of another model's values. The freezing and the optimizer stay."""
