@@ -44,14 +44,14 @@ extern "C" __global__ void last_writers(const Long m, const Long* ids, const Lon
   if (j < m) atomicMax(sources + ids[j], n + j);
 }
 
-// Whole numbers in the order of `precedes`.
+// Whole numbers in NumPy's order, with NaN last. Comparing floats would take tiny ones for 0.
 DEVICE unsigned rank_of(float x) {
-  const unsigned bits = __float_as_uint(x == 0 ? 0 : x);
-  return x != x ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
+  const unsigned bits = __float_as_uint(x);
+  return x != x ? ~0u : bits > 1u << 31 ? ~bits : bits | 1u << 31;
 }
 DEVICE unsigned long long rank_of(double x) {
-  const unsigned long long bits = __double_as_longlong(x == 0 ? 0 : x);
-  return x != x ? ~0ull : bits >> 63 ? ~bits : bits | 1ull << 63;
+  const unsigned long long bits = __double_as_longlong(x);
+  return x != x ? ~0ull : bits > 1ull << 63 ? ~bits : bits | 1ull << 63;
 }
 
 struct alignas(8) Key {
@@ -104,12 +104,12 @@ extern "C" __global__ void merge(const Long count, const S* x, const Long* from,
   if (i >= count) return;
   const Long j = i / after % n, start = i - j * after, run = j / width;
   const Long id = from[i], first = (run ^ 1) * width;
-  const T mine = T(x[start + id * after]);
+  const auto mine = rank_of(T(x[start + id * after]));
   Long low = first, high = first + width < n ? first + width : n;
   while (low < high) {
     const Long middle = (low + high) / 2;
-    const T other = T(x[start + from[start + middle * after] * after]);
-    if (run & 1 ? !precedes(mine, other) : precedes(other, mine))
+    const auto other = rank_of(T(x[start + from[start + middle * after] * after]));
+    if (run & 1 ? other <= mine : other < mine)
       low = middle + 1;
     else
       high = middle;

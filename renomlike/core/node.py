@@ -248,7 +248,7 @@ class Node(Members):
             self._backward_complex(context, arrays.moved(dy, True))
         else:
             dy = dy if isinstance(dy, fusion.Pending) else arrays.moved(dy, True)
-            self._backward_gpu(context, dy if self._lazy else fusion.force(dy))
+            self._backward_gpu(context, dy if self._lazy else fusion.filled(dy))
 
     _propagate = backward  # The library's own, even if a user overrides `backward`.
 

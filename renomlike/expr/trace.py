@@ -33,6 +33,12 @@ def _remainder(a: Any, b: Any) -> Any:
     return np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
 
+def _floor_divide(a: Any, b: Any) -> Any:
+    rest = np.fmod(a, b)
+    quotient = np.rint((a - rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0)))
+    return np.where(b == 0, a / b, quotient)
+
+
 def multiplied_out(x: Any, p: float) -> Any:
     """``x ** p`` for one of `PLAIN_POWERS`."""
     if p <= 0:
@@ -55,7 +61,7 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda x: 1 / x,
     "logical_xor": lambda a, b: (a != 0) != (b != 0),
     "remainder": _remainder,
-    "floor_divide": lambda a, b: np.where(b == 0, a / b, np.rint((a - a % b) / b)),
+    "floor_divide": _floor_divide,
     "logaddexp": _logaddexp,
 }
 """The ufuncs that are written with others."""

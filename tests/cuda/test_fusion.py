@@ -182,3 +182,38 @@ def test_more_parts_than_one_launch_takes():
 
     x = np.random.randn(900, 4)
     assert_close(reverse(rm.Node(x)), reverse(x))
+
+
+@pytest.mark.parametrize("granted", [1, 2])
+def test_running_out_of_memory_leaves_expressions_computable(granted, monkeypatch):
+    x = rm.Node(np.ones((20_000, 4))).to_gpu()
+    first, second = (2 * x).sum(0), (x * x).sum(0)
+    allocate, left = runtime.cupy.cuda.alloc, iter(range(granted))
+
+    def scarce(size):
+        if next(left, None) is None:
+            raise MemoryError
+        return allocate(size)
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(runtime.cupy.cuda, "alloc", scarce)
+        first.get_gpu()
+    assert_close(first, [40_000] * 4)
+    assert_close(second, [20_000] * 4)
+
+
+def test_a_waiting_result_of_an_updated_weight_spoils_no_other():
+    w = rm.Variable([1.0, 2.0])
+    waiting = [w[::-1] * 2]
+    w.copy_from(np.zeros(2))
+    assert_close(rm.Node([3.0]) + 1, [4])
+    assert_close(waiting[0], [4, 2])
+
+
+def test_a_large_16_bit_sum_with_a_transpose():
+    a, b = np.random.randint(-50, 50, (127_314, 78)), np.random.randint(-50, 50, (78, 127_314))
+    x, w = rm.Node(a).astype("bfloat16"), rm.Variable(b)
+    low = w.astype("bfloat16")
+    y = x + low.T
+    np.testing.assert_array_equal(y.as_ndarray(), a + b.T)
+    np.testing.assert_array_equal(y.grad(x).get(low).as_ndarray(), a.T)

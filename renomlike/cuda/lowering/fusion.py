@@ -227,6 +227,12 @@ def force(value: Any) -> Any:
     return value.array
 
 
+def filled(value: Any) -> Any:
+    """`force` for code that may take a pointer to it: a broadcast view is written out."""
+    array = force(value)
+    return copy(array) if array is not value and 0 in array.strides else array
+
+
 def settle(value: Pending, order: Order | None = None) -> Pending:
     """A waiting expression as a `Buffer`, which it becomes unless it is a view of one."""
     if isinstance(value.op, Move) and (place := _view(value, order, False)):

@@ -66,21 +66,22 @@ class Launch:
     """A generated kernel, with its grid.
 
     Attributes:
+        scratch: The bytes in which the blocks of a reduction leave their shares.
         pointers: How many of its arguments are memory. They come first.
         is_bare: Whether all arguments but the last are the memory of Buffers, which then decide it.
     """
 
     def __init__(self, kernel: Kernel, outputs: tuple[Output, ...], tabled: bool = False) -> None:
-        self.compute, self._scratch = compute_type(kernel, outputs), 0
+        self.compute, self.scratch = compute_type(kernel, outputs), 0
         self._function: Any = None
         self.sizes = array.array("I", [0])
         self._head: tuple[Any, ...]
         if kernel.axes:
-            macros, self.sizes, threads, self._scratch = loops.generate(
+            macros, self.sizes, threads, self.scratch = loops.generate(
                 kernel, outputs, runtime.multiprocessors()
             )
             self._grid: Shape = threads.tiles, threads.shares
-            self._block, self._head = (threads.threads,), (None, None)
+            self._block, self._head = (threads.threads,), () if self.scratch else (None, None)
             self._function = compiler.get("reduce.cu", "reduce", macros)
         elif count := math.prod(kernel.shape) * max(kernel.width, 1):
             code = codegen.writer(kernel, outputs, tabled)
@@ -90,13 +91,12 @@ class Launch:
         self.pointers = len(outputs) + sum(
             type(x) is not Term and x is not NUMBER for x in kernel.graph
         )
-        self.is_bare = not self._scratch and all(type(x) in (Term, Form) for x in kernel.graph)
+        self.is_bare = not self.scratch and all(type(x) in (Term, Form) for x in kernel.graph)
 
     def __call__(self, arguments: Sequence[Any]) -> None:
-        """The arguments are the outputs' memory, then the operands."""
+        """The arguments are any scratch and `arrivals`, the outputs' memory, and the operands."""
         if self._function is not None:
-            head = (cupy.cuda.alloc(self._scratch), arrivals()) if self._scratch else self._head
-            self._function(self._grid, self._block, (*head, *arguments))
+            self._function(self._grid, self._block, (*self._head, *arguments))
 
     def for_each(self, sets: Sequence[Sequence[Any]]) -> None:
         """Call a ``tabled`` kernel with sets of arguments that differ only in their memory."""
@@ -131,6 +131,7 @@ class _Step:
             (n, form(kernel.graph[n].shape, kernel.graph[n].dtype, survey.order_of(n), (), 0))
             for n in kernel.results
         ]
+        self.bytes = [output.nbytes for _, output in self.outputs]
         kernel = kernel._replace(
             graph=tuple(graph),
             results=tuple(own[n] for n in kernel.results),
@@ -159,15 +160,16 @@ def _run(steps: list[_Step], nodes: list[Any]) -> tuple[Launch, list[Any]]:
     """Launch all steps but the last, for which it gives the launch and its arguments."""
     allocate, last = cupy.cuda.alloc, steps[-1]
     for step in steps:
-        arguments = []
-        for n, output in step.outputs:
-            arguments.append(memory := allocate(output.nbytes))
+        # All memory comes first, so that running out of it leaves the expressions as they were.
+        arguments = [*map(allocate, step.bytes)]
+        scratch = step.launch.scratch and (allocate(step.launch.scratch), arrivals())
+        for (n, output), memory in zip(step.outputs, arguments, strict=False):
             nodes[n].become(output, memory)
             nodes[n] = memory
-        arguments += step.operands(nodes)
+        arguments = [*(scratch or ()), *arguments, *step.operands(nodes)]
         if step is not last:
             step.launch(arguments)
-            del arguments, memory
+            del arguments, memory, scratch
             for n in step.done:
                 nodes[n] = None
     return last.launch, arguments
@@ -175,10 +177,9 @@ def _run(steps: list[_Step], nodes: list[Any]) -> tuple[Launch, list[Any]]:
 
 def prepare(values: Sequence[Pending], order: Order | None = None) -> tuple[Launch, list[Any]]:
     """`compute`, but for the last launch, which the caller must make next."""
-    trace, waiting = Trace(), recent()
+    trace = Trace()
     results = trace.add(values, True)
-    trace.add_neighbours(waiting)
-    waiting.clear()
+    trace.add_neighbours(recent())
     return _run(_plan(tuple(trace.terms), results, order), trace.nodes)
 
 
@@ -191,11 +192,14 @@ def compute(values: Sequence[Pending], order: Order | None = None) -> None:
 def catch_up() -> None:
     """Compute the older part of the recent expressions, which have grown to a kernel's size."""
     trace, waiting = Trace(), recent()
-    trace.add([value for each in waiting if type(value := each()) is Pending])
+    values = [value for each in waiting if type(value := each()) is Pending]
+    waiting.clear()
+    trace.add(values)
+    del values  # The trace lets go of each as soon as it is done.
     nodes, (steps, expressions, later) = trace.nodes, _older(tuple(trace.terms))
     for n in expressions:
         nodes[n].depth = 0
-    waiting[:] = map(weakref.ref, later(nodes))
+    waiting += map(weakref.ref, later(nodes))
     if steps:
         launch, arguments = _run(steps, nodes)
         launch(arguments)

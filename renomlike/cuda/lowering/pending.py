@@ -41,6 +41,8 @@ class Pending:
         *("uses", "held", "depth", "anchored", "is_loan", "last_cast", "form", "memory", "made"),
     )
     last_cast: tuple[object, weakref.ref["Pending"]]  # Set only by `fusion.shared_cast`.
+    uses: int
+    is_loan: bool
     form: "Form"
     memory: Any
     made: Any
@@ -96,6 +98,7 @@ class Pending:
     def swap(self, array: Array) -> None:
         """Be a box around this array from now on."""
         self.__class__, self.memory, self.made = Pending, None, None
+        self.op, self.operands, self.anchored = None, (), False
         self.array, self.is_loan = array, False
 
     def become(self, form: "Form", memory: Any) -> None:
@@ -175,11 +178,8 @@ def viewed(stored: Stored, move: Move) -> tuple[Stored, int] | None:
     found = move.strided(stored.steps)
     if found is None:
         return None
-    shape, dtype, offset = (
-        move.shape,
-        stored.dtype,
-        (stored.start + found[1]) * stored.dtype.itemsize,
-    )
+    shape, dtype = move.shape, stored.dtype
+    offset = 0 if 0 in shape else (stored.start + found[1]) * dtype.itemsize
     strides = tuple(step * dtype.itemsize for step in found[0])
     aligned, order = stored.aligned and offset % 16 == 0, graph.order_by(shape, found[0])
     if aligned and order is not None and layout.fills(shape, strides, dtype.itemsize, order):
@@ -237,6 +237,7 @@ class Trace:
 
     def add(self, values: Iterable[Any], whole: bool = False) -> tuple[int, ...]:
         """Where the values stand. With ``whole`` they are terms even if they are views."""
+        term: Any
         found, seen = [], self._seen
         for value in values:
             if (key := id(value)) in seen:
@@ -255,7 +256,7 @@ class Trace:
             elif kind is float:  # Equal ones stay apart, so that no code needs them to be.
                 term, key = NUMBER, 0
             else:
-                term, value = locate(value)
+                term, value = locate(value)  # type: ignore[misc]
             seen[key] = count = len(terms)
             found.append(count)
             terms.append(term)
@@ -263,9 +264,13 @@ class Trace:
         return tuple(found)
 
     def add_neighbours(self, waiting: list[weakref.ref[Pending]]) -> None:
-        """Add those expressions that read something of this graph, and the reductions."""
-        seen = self._seen
-        for reference in waiting:
+        """Add those expressions that read something of this graph, and the reductions.
+
+        It empties the list.
+        """
+        seen, references = self._seen, waiting.copy()
+        waiting.clear()  # First, so that one that cannot be computed fails no later result.
+        for reference in references:
             value = reference()
             if type(value) is Pending and id(value) not in seen:
                 for x in value.operands:

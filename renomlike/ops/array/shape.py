@@ -90,7 +90,7 @@ class Join(Rearranging):
     def _dtype_for(cls, inputs: tuple, on_gpu: bool) -> np.dtype:
         return common_dtype(inputs) if on_gpu else super()._dtype_for(inputs, on_gpu)
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Any, **kwargs: Any) -> None:
         if len(self._record.inputs) > graph.SHORT and fusion.is_waiting(dy):
             dy = fusion.settle(dy)  # Or each part would be another expression, with its own plan.
         super()._backward_gpu(context, dy)

@@ -78,7 +78,7 @@ class Sort(Op):
 
     @classmethod
     def _oper_gpu(cls, x: Array, axis: int) -> tuple[Array, Array]:
-        x, view = fusion.dense(x), around(x.shape, axis, axis + 1)
+        view = around(x.shape, axis, axis + 1)
         ids = device.sorting_ids(x, view)
         return assembly.gather(x, ids, view, x.shape), ids
 

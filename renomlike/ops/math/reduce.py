@@ -14,6 +14,7 @@ from ...core.dispatch import implements
 from ...core.grads import Grads
 from ...cpu import fused
 from ...cuda.lowering import fusion
+from ...expr import graph
 from ..operands import axes_of, operand, shape_of
 from .arithmetic import Where
 
@@ -64,8 +65,10 @@ class Sum(Op):
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
         x, options = self._record.inputs[0], self._record.options
         share = fusion.reshape(dy, reduced_shape(x.shape, options["axes"]))
-        operands = share, options.get("factor", 1.0)
-        self._send(context, [fusion.defer(np.multiply, operands, x.shape, x.dtype)])
+        if (factor := options.get("factor", 1.0)) != 1:
+            share = fusion.defer(np.multiply, (share, factor), share.shape, share.dtype)
+        share = fusion.cast(share, x.dtype)
+        self._send(context, [fusion.move(share, graph.repeated(share.shape, x.shape))])
 
 
 def summed(formula: fused.Formula, *operands: Any, axes: Shape, factor: float = 1.0) -> Any:
