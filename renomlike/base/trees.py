@@ -68,7 +68,12 @@ def map_leaves(
     if found is None:
         return function(tree) if isinstance(tree, kind) else tree
     (keys, old), above = found, (*_above, id(tree))
-    items = [map_leaves(function, item, kind, above) for item in old]
+    items = []
+    for item in old:
+        if _can_branch(type(item)):
+            items.append(map_leaves(function, item, kind, above))
+        else:
+            items.append(function(item) if isinstance(item, kind) else item)
     if type(tree) is dict:
         return dict(zip(keys, items, strict=True))
     if type(tree) is list:

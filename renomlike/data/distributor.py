@@ -30,9 +30,9 @@ class NdarrayDistributor:
     data and the transform; only the rows of a batch are ever copied.
 
     Args:
-        x: An array, memory-mapped or not, a pandas object, anything with ``len`` and ``[i]``, or a
-            tuple or dict of these. Rows may be tuples and dicts too. A batch is nested alike, and
-            each array in it keeps its type.
+        x: An array, memory-mapped or sparse too, a pandas object, anything with ``len`` and
+            ``[i]``, or a tuple or dict of these. Rows may be tuples and dicts too. A batch is
+            nested alike, and each array in it is dense and keeps its type.
         y: The same, for the targets. Without it each ``x[i]`` is a whole item, such as a pair.
         transform: ``transform(x, y, rng)``, which returns the batch's new ``(x, y)``, or a list of
             such functions. It runs in the background, and repeats from the seed if it draws only

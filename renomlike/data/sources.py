@@ -19,6 +19,15 @@ _MOST_INPUTS = 4  # Two longer tuples of one length are taken for rows, as zip(*
 _SAMPLED = 64
 
 
+def is_sparse(data: Any) -> bool:
+    return hasattr(data, "tocsr")
+
+
+def is_array(data: Any) -> bool:
+    """Whether it is one block of numbers, whose rows cannot be whole items."""
+    return isinstance(data, np.ndarray) or hasattr(data, "iloc") or is_sparse(data)
+
+
 def is_indexable(data: Any) -> bool:
     try:
         len(data)
@@ -39,11 +48,27 @@ def _from_pandas(data: Any) -> np.ndarray:
         return array
 
 
+class _SparseRows:
+    """A matrix of ``scipy.sparse``, whose rows are made dense as they are read."""
+
+    def __init__(self, matrix: Any) -> None:
+        self._matrix = matrix.tocsr()
+
+    def __len__(self) -> int:
+        return int(self._matrix.shape[0])
+
+    def __getitem__(self, rows: int | np.ndarray) -> np.ndarray:
+        dense = self._matrix[np.atleast_1d(rows)].toarray()
+        return dense if np.ndim(rows) else dense[0]
+
+
 def _lengths(data: Any) -> set[int | None]:
     """The lengths of the arrays in tuples and dicts; None for anything else."""
     if isinstance(data, tuple | Mapping):
         parts = data.values() if isinstance(data, Mapping) else data
         return set().union(*map(_lengths, parts))
+    if is_sparse(data):
+        return {data.shape[0]}
     return {len(data) if is_indexable(data) else None}
 
 
@@ -88,6 +113,7 @@ class Columns:
             named = zip(*trees.contents(data), strict=True)
             parts = [self._take_in(owner, f"{name}[{key!r}]", part, rows) for key, part in named]
             return trees.rebuilt(data, parts)
+        data = _SparseRows(data) if is_sparse(data) else data
         if not is_indexable(data):
             raise TypeError(
                 f"{owner}: {name} is a {type(data).__name__} with no rows to index; pass an array, "
@@ -110,7 +136,7 @@ class Columns:
         """New arrays of some rows. ``place`` is that of these columns in an item."""
 
         def of(array: Any) -> Any:
-            if isinstance(array, np.ndarray):
+            if isinstance(array, np.ndarray | _SparseRows):
                 return np.asarray(array[rows]) if isinstance(array, np.memmap) else array[rows]
             return stack([_read(array, row) for row in rows.tolist()], rows.tolist(), place)
 
@@ -134,7 +160,7 @@ def _read(data: Any, row: int) -> Any:
 
 def _sample(data: Any, rows: np.ndarray) -> list[Any]:
     """What tells these rows from others, without running a data set's code."""
-    if isinstance(data, np.ndarray | list | tuple):
+    if isinstance(data, np.ndarray | _SparseRows | list | tuple):
         return [data[row] for row in rows.tolist()]
     indices = getattr(data, "indices", None)  # PyTorch's Subset has them.
     return _sample(indices, rows) if isinstance(indices, Sequence) else []
@@ -159,7 +185,7 @@ class Source:
                 f"{owner}: collate must be a function of a list of items, such as "
                 f"rm.PadCollate(), not {collate!r}"
             )
-        if y is None and (isinstance(x, np.ndarray) or hasattr(x, "iloc")) and collate is None:
+        if y is None and is_array(x) and collate is None:
             raise TypeError(
                 f"{owner}: got an array {x.shape} and no y; pass the targets, or x again"
             )

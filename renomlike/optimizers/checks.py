@@ -1,7 +1,7 @@
 """The range of each numeric setting."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, ValuesView
 from typing import Any
 
 _Range = tuple[str, Callable[[float], bool]]
@@ -30,8 +30,14 @@ def number(owner: Any, name: str, value: Any) -> float:
         result = float(None if isinstance(value, str | bytes) else value)  # type: ignore[arg-type]
     except (TypeError, ValueError):
         hint = "; pass a schedule as schedule=" if callable(value) and name == "lr" else ""
+        shown = repr(value)
+        if name == "lr" and (
+            isinstance(value, dict | list | ValuesView) or hasattr(value, "params")
+        ):
+            shown = f"a {type(value).__name__}"
+            hint = "; an optimizer takes no parameters: loss.grad().update(opt) finds them"
         raise TypeError(
-            f"{type(owner).__name__}: {name} must be {wanted}, not {value!r}{hint}"
+            f"{type(owner).__name__}: {name} must be {wanted}, not {shown}{hint}"
         ) from None
     if not allows(result):
         raise ValueError(f"{type(owner).__name__}: {name} must be {wanted}, not {value!r}")

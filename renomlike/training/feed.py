@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from ..base import trees
 from ..data import batches, sources
 from ..data.collate import stack
@@ -59,7 +57,7 @@ class Feed:
     def __init__(self, name: str, given: Any, size: int | None) -> None:
         self.given, self._size = given, size
         self.distributor: NdarrayDistributor | None = None
-        is_array = isinstance(given, np.ndarray) or hasattr(given, "iloc")
+        is_array = sources.is_array(given)
         is_pair = isinstance(given, tuple) and any(hasattr(part, "shape") for part in given)
         has_rows = isinstance(given, Mapping) or sources.is_indexable(given)
         self.cuts = _cuts_batches(given)

@@ -73,7 +73,7 @@ def _inputs(trainer: "Trainer", data: Any) -> Iterator[Any]:
     if isinstance(data, NdarrayDistributor):
         for rows in _cut(len(data), trainer.batch_size):
             yield feed.split(trainer.model, data[rows].data())[0]
-    elif isinstance(data, Mapping) or sources.is_indexable(data):
+    elif isinstance(data, Mapping) or sources.is_indexable(data) or sources.is_sparse(data):
         columns = sources.Columns("Trainer.test", "data", data)
         columns.require_numbers("Trainer.test")
         yield from map(columns.take, _cut(columns.length, trainer.batch_size))

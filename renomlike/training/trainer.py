@@ -330,7 +330,7 @@ class Trainer:
                 f"Trainer: the loss, a {type(loss).__name__} {np.shape(loss)}, must be one number "
                 "with a path back to the weights; reduce it with rm.mean, and keep to ops on Nodes"
             )
-        if not runtime.active and not np.isfinite(to_value(loss)).all():
+        if not runtime.active and not np.isfinite(to_value(loss).item()):
             raise self._not_finite(self.nth, float(loss), "The weights were not updated with it")
         grads = (updater.scale(loss) if isinstance(updater, LossScaler) else loss).grad()
         self.grads = [grads if parallel is None else parallel.average(grads, rows)]

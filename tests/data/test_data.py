@@ -70,7 +70,7 @@ def test_kfold(overlap):
     assert (len({y for _, test in folds for y in test.y}) < 10) == overlap
 
 
-@pytest.mark.parametrize("kind", ["memmap", "pandas", "list", "pairs", "node", "hdf5"])
+@pytest.mark.parametrize("kind", ["memmap", "pandas", "list", "pairs", "node", "hdf5", "sparse"])
 def test_sources(kind, tmp_path, request):
     x, y = numbered(7).data()
     if kind == "memmap":
@@ -79,6 +79,8 @@ def test_sources(kind, tmp_path, request):
     elif kind == "pandas":
         pandas = pytest.importorskip("pandas")
         x, y = pandas.DataFrame(x, index=y[::-1]), pandas.Series(y, index=y + 5, dtype="Int64")
+    elif kind == "sparse":
+        x = pytest.importorskip("scipy.sparse").coo_matrix(x)
     elif kind == "hdf5":
         file = pytest.importorskip("h5py").File(tmp_path / "x.h5", "w")
         request.addfinalizer(file.close)
@@ -228,3 +230,18 @@ def test_text_and_dates_in_a_table_do_not_become_numbers():
     table = pandas.DataFrame({"size": [1.0, 2.0], "day": pandas.Timestamp("2020-01-01")})
     with pytest.raises(TypeError, match="needs numbers"):
         rm.Dense(1)(rm.NdarrayDistributor(table, np.arange(2)).x)
+
+
+@pytest.mark.parametrize("form", ["csr_matrix", "csc_array"])
+def test_sparse_inputs_train_and_predict_as_dense_ones_do(form):
+    x, y = np.eye(9)[:, :5], np.arange(9) % 2
+    sparse = getattr(pytest.importorskip("scipy.sparse"), form)(x)
+
+    def predictions(x):
+        rm.set_renom_seed(0)
+        trainer = rm.Trainer(rm.Dense(2), 2, rm.smce, 4, rm.Sgd(), progress=False)
+        trainer.train(*rm.NdarrayDistributor(x, y).split(0.7))
+        return trainer.test(x)
+
+    assert np.array_equal(predictions(sparse), predictions(x))
+    assert_close(rm.NdarrayDistributor((sparse, x), y)[2:].x[0], x[2:])

@@ -281,6 +281,7 @@ def test_a_subclass_with_hooks_keeps_the_options(device):
         (lambda: rm.Adam(b=1), ValueError, "below 1"),
         (lambda: rm.Adam(clip_norm=0), ValueError, "clip_norm"),
         (lambda: rm.Adam(accumulate=0.5), ValueError, "accumulate"),
+        (lambda: rm.Adam(rm.Dense(1, (2,)).parameters()), TypeError, "takes no parameters"),
         (lambda: rm.Adam(schedule=3), TypeError, "schedule"),
         (lambda: rm.ClampedSgd(minimum=2, maximum=1), ValueError, "minimum"),
         (lambda: rm.Adam().add_group(rm.Dense(1), rate=1), TypeError, "'rate'"),
