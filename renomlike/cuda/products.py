@@ -29,7 +29,6 @@ from .types import Value
 # the rows out must win back a launch and a copy.
 _LEAST_SPACED_WORK = 1 << 30
 _LEAST_USES_OF_A_VALUE = 128
-_SPLITS = True
 _POINTS = 1024  # Rows from which a product with a tiny matrix is fused, as in a rotation.
 _PITCH = 128  # Bytes.
 _MOST_MATRICES = 65528  # A multiple of 8, so that every part is aligned.
@@ -101,18 +100,20 @@ def transposed(matrices: Value) -> Value:
 
 def spaced(value: Value, uses: int) -> Value:
     """An operand, or a copy with aligned rows if that pays; `_needs_spacing` explains ``uses``."""
-    if value.size * uses < _LEAST_SPACED_WORK:
+    shape = value.shape
+    is_even = shape[-1] % 8 == 0 and (len(shape) != 2 or shape[0] % 8 == 0)
+    if is_even or math.prod(shape) * uses < _LEAST_SPACED_WORK:
         return value
     if is_column_major(value):
         rows = transposed(value)
         return value if (copy := spaced(rows, uses)) is rows else transposed(copy)
     place = locate(value)
     found = place and _matrices(place[0], ())
-    pitch = found.leading if found else value.shape[-1]
+    pitch = found.leading if found else shape[-1]
     fits = not found or value.size * value.dtype.itemsize <= config.workspace_limit
     if not (fits and _needs_spacing(pitch, value.dtype, value.size, uses)):
         return value
-    copy = Buffer(_spaced_form(value.shape, value.dtype))[..., : value.shape[-1]]
+    copy = Buffer(_spaced_form(shape, value.dtype))[..., : shape[-1]]
     fusion.write(copy, value)
     return copy
 
@@ -164,18 +165,14 @@ def _plan(
         for x, swap in zip((a, b), _TRANSPOSED[product], strict=True)
     )
     out = Matrices(False, n, m, width, m * width if batch else 0, a.number, dtype)
-    # The odd end of a row that is spaced out gets a launch of its own.
+    # The fast kernels also want whole 16 bytes along memory, so an odd end gets its own launch.
     is_aligned = not batch and all(x.leading * x.dtype.itemsize % 16 == 0 for x in (a, b, out))
     along_memory = a.transposed, b.transposed or not a.transposed, True
-    spans = [
-        _spans(
-            x,
-            x - x % 8
-            if _SPLITS and is_aligned and along and _needs_spacing(x, a.dtype, x, m * k * n // x)
-            else x,
-        )
-        for x, along in zip((m, k, n), along_memory, strict=True)
-    ]
+    spans = []
+    for length, along in zip((m, k, n), along_memory, strict=True):
+        uses = m * k * n // length
+        is_odd = is_aligned and along and _needs_spacing(length, a.dtype, length, uses)
+        spans.append(_spans(length, length - length % 8 if is_odd else length))
     parts = []
     for stack, rows, inner, columns in itertools.product(_spans(a.number, _MOST_MATRICES), *spans):
         cuts = (a, stack, rows, inner), (b, stack, inner, columns), (out, stack, rows, columns)
@@ -230,7 +227,7 @@ def matmul(
         return fusion.full(shape, 0, dtype)
     if is_short:
         return _as_sum(product, a, b, sizes, dtype)
-    if not batch and m * k * n >= _LEAST_SPACED_WORK:
+    if not batch and (m % 8 or k % 8 or n % 8):
         a, b = spaced(a, n), spaced(b, m)
 
     (left, first), (right, second) = _readable(a, batch), _readable(b, batch)

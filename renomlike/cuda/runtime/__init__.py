@@ -213,7 +213,11 @@ def _raise_fault(device: Hashable) -> None:
 
 
 def out_of_memory(where: str, error: MemoryError) -> MemoryError:
-    return MemoryError(
-        f"{where}: out of GPU memory ({error}). The weights are intact; try a smaller batch, "
+    """The error to raise in place of CuPy's, or of one that an op inside this one raised."""
+    reason = vars(error).get("reason", str(error))
+    explained = MemoryError(
+        f"{where}: out of GPU memory ({reason}). The weights are intact; try a smaller batch, "
         "rm.autocast or rm.recompute"
     )
+    vars(explained)["reason"] = reason
+    return explained

@@ -206,8 +206,8 @@ def test_batch_norm_and_relu_take_two_launches_each_way(gpu, monkeypatch):
     y = rm.relu(train_on(layer, x))
     y.get_gpu()
     assert launches == ["batch_statistics", "evaluate"]
-    y.grad(dy)
-    assert launches[launches.index("batch_gradients") :][:2] == ["batch_gradients", "evaluate"]
+    y.grad(dy).get(x).get_gpu()
+    assert launches[launches.index("batch_gradients") :] == ["batch_gradients", "evaluate"]
 
 
 @pytest.mark.gpu

@@ -225,6 +225,17 @@ def test_bias_and_relu_are_read_without_being_written(gpu, op):
         assert_close(dx, both_ways(lambda x: op(rm.relu(x + bias)), image, 1)[1])
 
 
+@pytest.mark.parametrize("use_cudnn", [True, False])
+def test_a_padded_average_of_stride_one_is_its_own_adjoint(device, use_cudnn):
+    rm.config.set(use_cudnn=use_cudnn)
+    image = np.random.randn(2, 8, 5, 7)
+    y, dx = both_ways(lambda x: rm.average_pool2d(channels_last(x), 3, 1, 1), image, image)
+    padded = np.pad(image, [(0, 0), (0, 0), (1, 1), (1, 1)])
+    expected = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3)).mean((4, 5))
+    assert_close(y, expected)
+    assert_close(dx, expected)
+
+
 @pytest.mark.parametrize("channels, n", [(5, 5), (192, 5), (20, 11), (6, 1), (7, 7)])
 def test_lrn_across_warp_and_pack_boundaries(device, channels, n):
     image = np.random.randn(2, channels, 5, 4)
