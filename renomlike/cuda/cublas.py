@@ -123,7 +123,7 @@ def _layout(x: Matrices) -> int:
 class Plan:
     """Descriptors and an algorithm for ``out = a @ b``, with a bias for each column if ``biased``.
 
-    With ``adds`` it adds to ``out``. The algorithm is chosen in the first run.
+    With ``adds`` it adds to ``out``. All addresses are multiples of 16.
     """
 
     def __init__(self, a: Matrices, b: Matrices, out: Matrices, biased: bool, adds: bool) -> None:
@@ -143,38 +143,43 @@ class Plan:
         self._bias = ctypes.c_void_p()
         attribute, place = api.CUBLASLT_MATMUL_DESC_BIAS_POINTER, ctypes.addressof(self._bias)
         self._bias_setting = self._operation, attribute, place, ctypes.sizeof(self._bias)
-        self._algorithm: _Algorithm | None = None
+        self._algorithm = _Algorithm()
 
     def _set(self, attribute: int, value: Any) -> None:
         _set(api.cublasLtMatmulDescSetAttribute, self._operation, attribute, value)
 
-    def run(self, a: int, b: int, bias: int, out: int) -> None:
-        """Launch on these addresses, which are multiples of 16."""
-        if self._biased and bias != self._bias.value:
-            self._bias.value = bias
-            api.cublasLtMatmulDescSetAttribute(*self._bias_setting)
-        if self._algorithm is None:
-            self._algorithm = self._choose(functools.partial(self._launch, a, b, out))
-        self._launch(a, b, out, self._algorithm)
-
-    def _launch(self, a: int, b: int, out: int, algorithm: _Algorithm) -> None:
-        size, (first, second, result) = algorithm.workspace, self._layouts
-        workspace = cupy.cuda.alloc(size) if size else None
+    def run(self, a: int, b: int, bias: int, out: int, scratch: int) -> None:
+        """Launch the algorithm from `choose`. It allocates nothing."""
+        self._point_at(bias)
+        algorithm, (first, second, result) = self._algorithm, self._layouts
         api.cublasLtMatmul(
             self._handle, self._operation, self._one, b, first, a, second, self._beta,
             out, result, out, result, ctypes.addressof(algorithm),
-            None if workspace is None else workspace.ptr, size, runtime.stream(),
+            scratch, algorithm.workspace, runtime.stream(),
         )  # fmt: skip
 
-    def _choose(self, launch: Callable[[_Algorithm], None]) -> _Algorithm:
+    def _point_at(self, bias: int) -> None:
+        if self._biased and bias != self._bias.value:
+            self._bias.value = bias
+            api.cublasLtMatmulDescSetAttribute(*self._bias_setting)
+
+    def choose(self, a: int, b: int, bias: int, out: int) -> int:
+        """Choose the algorithm, perhaps by trials, and give its scratch memory in bytes."""
+
+        def trial(algorithm: _Algorithm) -> None:
+            self._algorithm, scratch = algorithm, cupy.cuda.alloc(algorithm.workspace)
+            self.run(a, b, bias, out, scratch.ptr)
+
+        self._point_at(bias)
         candidates, problem = self._candidates(), self._problem()
         if not candidates:
             raise self._unsupported()
         name = autotune.recall(problem)
         if name is None and autotune.enabled() and not self._adds:  # Trials would add up.
-            name = autotune.fastest(problem, candidates, launch)
+            name = autotune.fastest(problem, candidates, trial)
         # The winner for a similar product is taken only if cuBLAS offers it for this one too.
-        return candidates[name if name in candidates else next(iter(candidates))]
+        self._algorithm = candidates[name if name in candidates else next(iter(candidates))]
+        return self._algorithm.workspace
 
     def _candidates(self) -> dict[str, _Algorithm]:
         wishes = api.create("cublasLtMatmulPreferenceCreate")

@@ -7,6 +7,8 @@ layouts, and from then on needs only their addresses.
 import functools
 import itertools
 import math
+import operator
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -22,7 +24,7 @@ from . import cublas, runtime
 from .cublas import Matrices
 from .lowering import fusion
 from .lowering.pending import Buffer, Form, form, locate
-from .runtime import compiler
+from .runtime import compiler, cupy, replay
 from .types import Value
 
 # Tensor cores are several times slower on rows that do not start at multiples of 16 bytes. Spacing
@@ -30,6 +32,7 @@ from .types import Value
 _LEAST_SPACED_WORK = 1 << 30
 _LEAST_USES_OF_A_VALUE = 128
 _POINTS = 1024  # Rows from which a product with a tiny matrix is fused, as in a rotation.
+_MOST_REPLAYED_WORK = 1 << 35  # A larger product keeps the device busy while the host goes on.
 _PITCH = 128  # Bytes.
 _MOST_MATRICES = 65528  # A multiple of 8, so that every part is aligned.
 
@@ -118,11 +121,11 @@ def spaced(value: Value, uses: int) -> Value:
     return copy
 
 
-def _readable(value: Value, batch: Shape) -> tuple[Matrices, Memory]:
+def _readable(value: Value, batch: Shape) -> tuple[Stored, Memory]:
     """The operand where cuBLAS can read it. A view that has to be copied stays so for backward."""
     place = locate(value)
-    if place and (found := _matrices(place[0], batch)):
-        return found, place[1]
+    if place and _matrices(place[0], batch):
+        return place
     if not place and not batch and value.ndim == 2:
         return _readable(fusion.settle(value), batch)
     if batch and 1 < math.prod(value.shape[:-2]) < math.prod(batch):
@@ -143,28 +146,15 @@ def _as_sum(product: Product, a: Value, b: Value, sizes: _Sizes, dtype: np.dtype
     return fusion.reduce("sum", terms, (len(batch) + 1,), dtype, shape=result)
 
 
-_Part = tuple[cublas.Plan, int, int, int, int]
-"""A launch, and its offsets in a, b, the bias and the result."""
-
-
 def _spans(length: int, main: int) -> list[tuple[int, int]]:
     return [(start, min(start + main, length)) for start in range(0, length, main)]
 
 
-def _plan(
-    product: Product, a: Matrices, b: Matrices, sizes: _Sizes, dtype: np.dtype, biased: bool
-) -> tuple[list[_Part], Form]:
-    """The launches, and the form of the result, whose rows may be longer than they need be."""
-    batch, m, k, n, shape = sizes
-    output = form(shape, dtype, layout.row_major(len(shape)), (), 0)
-    if not batch and _needs_spacing(n, a.dtype, m * n, k):
-        output = _spaced_form(shape, dtype)
-    width = output.shape[-1]
-    a, b = (
-        x._replace(transposed=x.transposed != swap)
-        for x, swap in zip((a, b), _TRANSPOSED[product], strict=True)
-    )
-    out = Matrices(False, n, m, width, m * width if batch else 0, a.number, dtype)
+def _launches(
+    a: Matrices, b: Matrices, out: Matrices, sizes: _Sizes, biased: bool
+) -> Iterator[tuple[cublas.Plan, int, int, int, int]]:
+    """Each launch, with its offsets in a, b, the bias and the result."""
+    batch, m, k, n, _ = sizes
     # The fast kernels also want whole 16 bytes along memory, so an odd end gets its own launch.
     is_aligned = not batch and all(x.leading * x.dtype.itemsize % 16 == 0 for x in (a, b, out))
     along_memory = a.transposed, b.transposed or not a.transposed, True
@@ -173,13 +163,11 @@ def _plan(
         uses = m * k * n // length
         is_odd = is_aligned and along and _needs_spacing(length, a.dtype, length, uses)
         spans.append(_spans(length, length - length % 8 if is_odd else length))
-    parts = []
     for stack, rows, inner, columns in itertools.product(_spans(a.number, _MOST_MATRICES), *spans):
         cuts = (a, stack, rows, inner), (b, stack, inner, columns), (out, stack, rows, columns)
         (left, at_a), (right, at_b), (result, at_out) = itertools.starmap(_cut, cuts)
         launch = cublas.Plan(left, right, result, biased and not inner[0], inner[0] > 0)
-        parts.append((launch, at_a, at_b, columns[0] * dtype.itemsize, at_out))
-    return parts, output
+        yield launch, at_a, at_b, columns[0] * out.dtype.itemsize, at_out
 
 
 def _cut(matrices: Matrices, *spans: tuple[int, int]) -> tuple[Matrices, int]:
@@ -190,8 +178,52 @@ def _cut(matrices: Matrices, *spans: tuple[int, int]) -> tuple[Matrices, int]:
     return matrices, offset
 
 
+class _Plan:
+    """A product of operands in given layouts. Its result's rows may be longer than they need be."""
+
+    def __init__(
+        self, product: Product, a: Stored, b: Stored, sizes: _Sizes, dtype: np.dtype, biased: bool
+    ) -> None:
+        batch, m, k, n, self._shape = sizes
+        self._output = form(self._shape, dtype, layout.row_major(len(self._shape)), (), 0)
+        if not batch and _needs_spacing(n, a.dtype, m * n, k):
+            self._output = _spaced_form(self._shape, dtype)
+        left, right = (
+            x._replace(transposed=x.transposed != swap)
+            for stored, swap in zip((a, b), _TRANSPOSED[product], strict=True)
+            if (x := _matrices(stored, batch))
+        )
+        width = self._output.shape[-1]
+        out = Matrices(False, n, m, width, m * width if batch else 0, left.number, dtype)
+        self._parts = list(_launches(left, right, out, sizes, biased))
+        self._is_brief = left.number * m * k * n <= _MOST_REPLAYED_WORK
+        self._workspace: int | None = None
+
+    def __call__(self, a: Memory, b: Memory, bias: Value | None) -> Value:
+        out, row = Buffer(self._output), 0
+        if bias is not None:
+            bias = fusion.buffer(fusion.cast(bias, out.dtype), layout.row_major(len(bias.shape)))
+            row = bias.memory.ptr
+        if self._workspace is None:
+            self._workspace = max(
+                part.choose(*map(operator.add, (a.ptr, b.ptr, row, out.memory.ptr), offsets))
+                for part, *offsets in self._parts
+            )
+        scratch = cupy.cuda.alloc(self._workspace)
+        addresses = a.ptr, b.ptr, row, out.memory.ptr, scratch.ptr
+        if self._is_brief:
+            replay.run((self, addresses), self._launch, *addresses)
+        else:
+            self._launch(*addresses)
+        return out if out.shape == self._shape else out[..., : self._shape[-1]]
+
+    def _launch(self, a: int, b: int, bias: int, out: int, scratch: int) -> None:
+        for part, at_a, at_b, at_bias, at_out in self._parts:
+            part.run(a + at_a, b + at_b, bias + at_bias, out + at_out, scratch)
+
+
 @runtime.per_device
-def _plans() -> dict[tuple, tuple[list[_Part], Form]]:
+def _plans() -> dict[tuple, _Plan]:
     return {}
 
 
@@ -213,6 +245,11 @@ def matmul(
         product: Which operand, if any, is to be transposed.
         stacked: Whether leading axes broadcast. If not, they count as rows.
     """
+    plans, settings = _plans(), (product, stacked, dtype, bias is None, config.snapshot())
+    first, second = locate(a), locate(b)
+    if first and second and (plan := plans.get((first[0], second[0], settings))):
+        return plan(first[1], second[1], bias)
+
     if (common := a.dtype) != b.dtype:
         common = promote(common, b.dtype)
         a, b = fusion.cast(a, common), fusion.cast(b, common)
@@ -229,16 +266,8 @@ def matmul(
         return _as_sum(product, a, b, sizes, dtype)
     if not batch and (m % 8 or k % 8 or n % 8):
         a, b = spaced(a, n), spaced(b, m)
-
-    (left, first), (right, second) = _readable(a, batch), _readable(b, batch)
-    key = product, left, right, shape, dtype, bias is None, config.snapshot()
-    if (known := _plans().get(key)) is None:
-        known = _plans()[key] = _plan(product, left, right, sizes, dtype, bias is not None)
-    row = 0
-    if bias is not None:
-        bias = fusion.buffer(fusion.cast(bias, dtype), layout.row_major(bias.ndim))
-        row = bias.memory.ptr
-    out = Buffer(known[1])
-    for launch, at_a, at_b, at_row, at_out in known[0]:
-        launch.run(first.ptr + at_a, second.ptr + at_b, row + at_row, out.memory.ptr + at_out)
-    return out if out.shape == shape else out[..., :n]
+    first, second = _readable(a, batch), _readable(b, batch)
+    key = first[0], second[0], settings
+    if (plan := plans.get(key)) is None:
+        plan = plans[key] = _Plan(product, first[0], second[0], sizes, dtype, bias is not None)
+    return plan(first[1], second[1], bias)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from ..base.warnings import warn
 from . import machine, runtime
-from .runtime import cupy
+from .runtime import cupy, replay
 
 _wanted = False
 _disabled = False
@@ -141,6 +141,7 @@ def release_mem_pool() -> None:
         >>> rm.cuda.release_mem_pool()
     """
     if "cuda" in vars(cupy) and has_cuda():
+        replay.forget()
         cupy.get_default_memory_pool().free_all_blocks()
 
 

@@ -20,6 +20,7 @@ from ..ops.nn.attention_ops import merge_heads, split_heads
 from ..ops.nn.norm import as_node
 from ..ops.nn.random import checked_ratio
 from ..ops.nn.rotary import geometric_frequencies, rotary
+from ..ops.operands import shape_of
 from .parametrized import GLOROT, Parametrized, Shape, positive
 
 
@@ -129,7 +130,7 @@ class MultiHeadAttention(Parametrized):
         bias: ArrayLike | None = None,
         cache: KVCache | None = None,
     ) -> Node:
-        params, heads, shape = self.params, self._heads, np.shape(x)
+        params, heads, shape = self.params, self._heads, shape_of(x)
         w, b = self._matrix("w"), params.get("b")
         width = w.shape[0]
         self._check("x", shape, (*shape[:2], width))
@@ -144,7 +145,7 @@ class MultiHeadAttention(Parametrized):
         }
         base, depth = self._rotary, width // heads
         frequencies = None if base is None else geometric_frequencies(base, depth)
-        steps = np.shape(x if memory is None else memory)[1:2]
+        steps = shape_of(x if memory is None else memory)[1:2]
         positions = None if cache is None or base is None else cache.length + np.arange(*steps)
         if memory is None:
             options |= {"frequencies": frequencies, "positions": positions}
@@ -162,7 +163,7 @@ class MultiHeadAttention(Parametrized):
 
     def _project(self, x: ArrayLike, memory: ArrayLike, w: Node, b: Node | None) -> list[Array]:
         """q from x, and k and v from the memory, cut into heads."""
-        self._check("memory", np.shape(memory), np.shape(x))
+        self._check("memory", shape_of(memory), shape_of(x))
         width, columns = w.shape
         edges = [0, width, (width + columns) // 2, columns]
         parts = [

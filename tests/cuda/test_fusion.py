@@ -132,7 +132,7 @@ def test_replayed_convolutions_follow_new_values():
                 losses.append(float(loss))
         return losses
 
-    replay._replays().graphs.clear()
+    replay.forget()
     with rm.config.using(precision=np.float64):
         assert_close(train(True), train(False), 1e-9)
     assert any(replay._replays().graphs.values())

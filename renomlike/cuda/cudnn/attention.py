@@ -8,9 +8,10 @@ import contextlib
 import functools
 import importlib
 import math
+import operator
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ... import config
 from ...base import layout
@@ -20,11 +21,12 @@ from .. import runtime
 from ..kernels import attention as fused
 from ..kernels.attention import Place, Problem
 from ..lowering.pending import Buffer, Pending
-from ..runtime import autotune, cache, cupy, habits
+from ..runtime import autotune, cache, cupy, habits, replay
 
 _MOST_PLANS = 256
 _LOSS = 2e-14  # About how many seconds more our kernel takes for a score, per unit of depth.
 _LARGEST = 2**31 - 1
+_ADDRESS = operator.attrgetter("ptr")
 _FORWARD = "q", "k", "v", "o", "stats"
 _BACKWARD = *_FORWARD, "dO", "dQ", "dK", "dV"
 
@@ -152,11 +154,24 @@ def _is_worth_a_plan(problem: Problem, how: Weighting, arrays: int) -> bool:
         return False
     kind = "attention", problem.scores[1], problem.depth, problem.dtype, how.causal, arrays
     loss = _LOSS * math.prod(problem.scores) * problem.depth
-    return habits.is_worth_compiling(kind, problem.places, loss) or not fused.accepts(problem)
+    return habits.is_worth_compiling(kind, problem.name, loss) or not fused.accepts(problem)
+
+
+class _Plan(NamedTuple):
+    """``graph`` is None if cuDNN refused. ``offsets`` are those of the arrays in their memory."""
+
+    graph: Any
+    workspace: int
+    offsets: list[int]
+
+    def execute(self, addresses: Sequence[int], scratch: int) -> None:
+        handle, pointers = _handle(), map(operator.add, addresses, self.offsets)
+        _frontend().set_stream(handle, runtime.stream())
+        self.graph._execute(dict(enumerate(pointers, 1)), scratch, handle.backend_handle)
 
 
 def _run(names: Sequence[str], problem: Problem, how: Weighting, *memory: Memory) -> bool:
-    plans, key = _plans(), (problem.places, problem.dtype, len(names), how.scale, how.causal)
+    plans, key = _plans(), (problem.name, len(names), how.scale, how.causal)
     plan = plans.get(key)
     if plan is None:
         if not _is_worth_a_plan(problem, how, len(names)):
@@ -164,14 +179,12 @@ def _run(names: Sequence[str], problem: Problem, how: Weighting, *memory: Memory
         tensors = _tensors(names, problem)
         offsets = [place.offset * problem.dtype.itemsize for place, _ in tensors.values()]
         graph = runtime.lasting(lambda: _build(tensors, how))
-        plan = plans[key] = graph, 0 if graph is None else graph.get_workspace_size(), offsets
-    graph, size, offsets = plan
-    if graph is None or size > config.workspace_limit:
+        size = 0 if graph is None else graph.get_workspace_size()
+        plan = plans[key] = _Plan(graph, size, offsets)
+    if plan.graph is None or plan.workspace > config.workspace_limit:
         return False
-    handle, workspace = _handle(), cupy.cuda.alloc(max(size, 16))
-    _frontend().set_stream(handle, runtime.stream())
-    pointers = {i + 1: start.ptr + offsets[i] for i, start in enumerate(memory)}
-    graph._execute(pointers, workspace.ptr, handle.backend_handle)
+    addresses, scratch = tuple(map(_ADDRESS, memory)), cupy.cuda.alloc(max(plan.workspace, 16))
+    replay.run((plan.graph, addresses, scratch.ptr), plan.execute, addresses, scratch.ptr)
     return True
 
 
@@ -192,4 +205,4 @@ def backward(
     out: Sequence[Buffer],
 ) -> bool:
     """Fill ``out`` with the gradients of q, k and v."""
-    return _run(_BACKWARD, problem, how, *qkv, *(x.memory for x in (y, log_sums, dy, *out)))
+    return _run(_BACKWARD, problem, how, *qkv, *[x.memory for x in (y, log_sums, dy, *out)])

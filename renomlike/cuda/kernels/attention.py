@@ -64,6 +64,7 @@ class Problem:
 
     Attributes:
         places: Those of q, k, v, the result, dq, dk and dv.
+        name: Those and the type, as a key that is quick to look up.
         result: The form of the result's buffer.
         gradients: Those of the inputs' gradients.
         sums: That of one float32 for each query.
@@ -84,6 +85,7 @@ class Problem:
                 form(shape, dtype, (0, 1, 2), (), 0)
                 for shape in ((samples, queries, heads * value_depth), packed)
             )
+        self.name = repr((self.places, dtype))
         self.dtype, self.scores = dtype, (samples, heads, queries, keys)
         self.sums = form((*y[:3], 1), FLOAT32, layout.row_major(4), (), 0)
         self.depth, self.depth_unit = max(depth, value_depth), math.gcd(depth, value_depth)

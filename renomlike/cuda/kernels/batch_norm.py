@@ -97,7 +97,7 @@ def normalized(x: Value, saved: Buffer) -> Value:
     """The result, pending."""
     y = fusion.defer(_normalized, (x, saved), x.shape, x.dtype)
     if type(y) is Pending:
-        y.anchored = y.reads == 1
+        y.anchored = not fusion.is_waiting(x) or x.reads == 1
     return y
 
 

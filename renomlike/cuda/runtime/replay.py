@@ -1,4 +1,4 @@
-"""Replaying a library call that makes several launches, outside `capture`, as a CUDA graph.
+"""Replaying a library call, outside `capture`, as a CUDA graph, which takes less host time.
 
 What such a call launches depends on its arguments alone, and from one training step to the next
 the memory pool hands out the same addresses. So a call is recorded when its arguments come up a
@@ -18,7 +18,7 @@ from ...base.types import CupyArray
 from .. import runtime
 from . import compiler, cupy
 
-_MOST_CALLS = 1024
+_MOST_CALLS = 4096
 _PRICE = 4  # How many replays pay for one recording.
 _FULL_CREDIT = 128 * _PRICE
 
@@ -42,6 +42,7 @@ class _Replays:
         self.graphs: dict[Hashable, Any] = {}  # None for a call seen once.
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self.credit = float(_FULL_CREDIT)  # Stops recording where addresses keep changing.
+        self.is_inside = False  # A convolution's call may make a product's, which is part of it.
 
     def record(self, call: Callable[..., None], *args: Any) -> Any:
         with self.stream:
@@ -71,6 +72,13 @@ class _Replays:
 _replays = runtime.per_device(_Replays)
 
 
+def forget() -> None:
+    """Drop this thread's graphs, whose addresses will not come up again."""
+    replays = _replays()
+    replays.graphs.clear()
+    replays.credit = _FULL_CREDIT
+
+
 def run(key: Hashable, call: Callable[..., None], *args: Any) -> None:
     """Do ``call(*args)``, which launches on the current stream and allocates nothing.
 
@@ -79,8 +87,13 @@ def run(key: Hashable, call: Callable[..., None], *args: Any) -> None:
     if not config.fusion or runtime.local.watch is not None:
         return call(*args)
     replays = _replays()
-    graph = replays.graphs.get(key)
-    if graph is None:
+    if replays.is_inside:
+        return call(*args)
+    if (graph := replays.graphs.get(key)) is not None:
+        replays.credit += 1
+        return graph.launch()
+    replays.is_inside = True
+    try:
         return replays.miss(key, call, *args)
-    replays.credit += 1
-    return graph.launch()
+    finally:
+        replays.is_inside = False

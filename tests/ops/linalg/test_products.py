@@ -3,6 +3,7 @@ import pytest
 
 import renomlike as rm
 from renomlike.cuda import cublas, products, runtime
+from renomlike.cuda.runtime import replay
 
 from ...helpers import assert_close
 
@@ -44,6 +45,17 @@ def test_odd_rows_are_spaced_out_for_the_tensor_cores(sizes, tied, low, pitches)
     with rm.config.using(tf32=True), rm.autocast(low):
         dense_step(*sizes, tied)
     assert pitches and not any(pitch % 16 for pitch in pitches)
+
+
+@pytest.mark.parametrize("sizes", [(8, 16, 24), (5, 69, 65)])
+def test_repeated_products_are_replayed_on_new_values(sizes, pitches):
+    replay.forget()
+    with rm.config.using(tf32=True):
+        for _ in range(8):
+            dense_step(*sizes)
+    assert any(replay._replays().graphs.values())
+    rm.cuda.release_mem_pool()
+    assert not replay._replays().graphs
 
 
 def test_no_spacing_without_tensor_cores(pitches):

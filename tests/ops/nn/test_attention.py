@@ -10,6 +10,7 @@ import renomlike as rm
 from renomlike.cpu import attention as blocks
 from renomlike.cuda.cudnn import attention as cudnn
 from renomlike.cuda.kernels import attention as fused
+from renomlike.cuda.runtime import replay
 
 from ...helpers import assert_close
 from ..cases.attention import reference
@@ -91,6 +92,15 @@ def test_16_bits_run_on_cudnn(gpu, calls, dtype, masks):
     with rm.autocast(dtype):
         assert_matches_cpu(draw(70, 75, 64, 64, 4, 2), 2e-2, **MASKS[masks])
     assert calls == ["cudnn", "cudnn"]
+
+
+@pytest.mark.gpu
+def test_repeated_calls_of_cudnn_are_replayed_on_new_values(gpu, calls):
+    replay.forget()
+    with rm.autocast("bfloat16"):
+        for _ in range(8):
+            assert_matches_cpu(draw(70, 75, 64, 64, 4, 2), 2e-2, causal=True)
+    assert set(calls) == {"cudnn"} and any(replay._replays().graphs.values())
 
 
 @pytest.mark.gpu

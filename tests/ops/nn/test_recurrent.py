@@ -53,7 +53,7 @@ def differentiate(layer, x, state=None, lengths=None):
 def cudnn_runs(gpu, monkeypatch):
     """The backward passes that went through cuDNN."""
     calls, real = [], rnn.api.cudnnRNNBackwardWeights_v8
-    replay._replays().graphs.clear()
+    replay.forget()
     monkeypatch.setattr(rnn.api, "cudnnRNNBackwardWeights_v8", lambda *a: calls.append(real(*a)))
     return calls
 
