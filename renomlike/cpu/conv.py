@@ -14,7 +14,7 @@ from ..base import layout
 from ..base.geometry import Geometry
 from ..base.types import Array
 from ..base.window import Window
-from . import buffers, depthwise
+from . import buffers, depthwise, jit
 from .matmul import matmul, matmul_into
 from .pool import from_memory, to_dense_memory
 
@@ -55,38 +55,55 @@ def _overlap(geometry: Geometry) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
     return tuple(in_x), tuple(in_padded)
 
 
+def _by_group(image: Array, groups: int) -> Array:
+    """(N, C, ...) seen as (groups, N, ..., channels of a group)."""
+    return np.moveaxis(image.reshape(len(image), groups, -1, *image.shape[2:]), (1, 2), (0, -1))
+
+
+def _padded(geometry: Geometry, samples: int, dtype: np.dtype, planar: bool) -> Array:
+    """Zeros for some padded samples, as `_by_group` sees them. Each group lies apart in memory."""
+    stack, channels = (geometry.groups, samples), geometry.w[1]
+    if planar:
+        return np.moveaxis(buffers.zeros((*stack, channels, *geometry.reach), dtype), 2, -1)
+    return buffers.zeros((*stack, *geometry.reach, channels), dtype)
+
+
+def _windows(padded: Array, geometry: Geometry) -> Array:
+    """A view of shape (groups, N, *pixels of y, *kernel, channels of a group)."""
+    group, sample, *steps, channel = padded.strides
+    return as_strided(
+        padded,
+        (*padded.shape[:2], *geometry.y[2:], *geometry.kernel, padded.shape[-1]),
+        (
+            *(group, sample),
+            *(step * s for step, s in zip(steps, geometry.stride, strict=True)),
+            *(step * d for step, d in zip(steps, geometry.dilation, strict=True)),
+            channel,
+        ),
+    )
+
+
 def _patches(x: Array, geometry: Geometry) -> Iterator[tuple[slice, Array]]:
     """Runs of y's pixels, each with its (groups, pixels, patch) matrix, valid until the next."""
     groups, rank, channels = geometry.groups, geometry.rank, geometry.w[1]
     if geometry.is_pointwise:
         yield slice(None), _rows(x, groups)
         return
-    height, *rest = places = geometry.y[2:]
+    height, *rest = geometry.y[2:]
     line, patch = math.prod(rest), math.prod(geometry.w[1:])
     lines = max(_BLOCK_BYTES // (line * patch * groups * x.itemsize), 1)
     samples, lines = min(max(lines // height, 1), len(x)), min(lines, height)
 
     # Copies are quick only in long runs: along the channels or, if those are few, along a line.
     planar = channels <= _FEW_CHANNELS
-    x = x if planar else channels_last(x)
-    shape = (samples, geometry.x[1], *geometry.reach)
-    padded = buffers.zeros(shape, x.dtype) if planar else _new(shape, x.dtype, zero=True)
-    sample, channel, *steps = padded.strides
-    windows = as_strided(
-        padded,
-        (groups, samples, *places, *geometry.kernel, channels),
-        (
-            *(channel * channels, sample),
-            *(step * s for step, s in zip(steps, geometry.stride, strict=True)),
-            *(step * d for step, d in zip(steps, geometry.dilation, strict=True)),
-            channel,
-        ),
-    )
+    source = _by_group(x if planar else channels_last(x), groups)
+    padded = _padded(geometry, samples, x.dtype, planar)
+    windows = _windows(padded, geometry)
     buffer = buffers.empty([groups * samples * lines * line * patch], x.dtype)
     in_x, in_padded = _overlap(geometry)
     for first in range(0, len(x), samples):
         count = min(samples, len(x) - first)
-        padded[:count, :, *in_padded] = x[first : first + count, :, *in_x]
+        padded[:, :count, *in_padded] = source[:, first : first + count, *in_x]
         for top in range(0, height, lines):
             block = windows[:, :count, top : top + lines]
             if planar:
@@ -136,6 +153,7 @@ def correlate(
         return (y if y is None or b is None else y + b), dw
     if w is not None and y is not None:
         filters, y_rows = _filters(w, groups).swapaxes(1, 2), _rows(y, groups)
+        filters = filters.copy() if groups > 1 else filters  # BLAS does not repack small ones.
     if dy is not None and dw is not None:
         dy_rows, sums = _rows(dy, groups).swapaxes(1, 2), _filters(dw, groups)
     for pixels, matrix in _patches(x, geometry):
@@ -150,6 +168,29 @@ def correlate(
     return y, dw
 
 
+@jit.compiled
+def _fold_loop(patches: Array, starts: Array, offsets: Array, sums: Array) -> None:
+    for pixel in range(len(starts)):
+        for run in range(len(offsets)):
+            at = np.uint64(starts[pixel] + offsets[run])
+            for i in range(np.uint64(patches.shape[2])):
+                sums[at + i] += patches[pixel, run, i]
+
+
+def _fold(patches: Array, padded: Array, geometry: Geometry) -> None:
+    """Add row-major patches into their windows of a row-major `_padded`."""
+    windows, cut = _windows(padded, geometry), geometry.rank + 2
+    run = -2 if geometry.dilation[-1] == 1 else -1  # The axes from here on are dense in both.
+
+    def places(axes: slice) -> Array:
+        grids = np.indices(windows.shape[axes], sparse=True)
+        steps = (step // padded.itemsize for step in windows.strides[axes])
+        return np.ravel(sum(grid * step for grid, step in zip(grids, steps, strict=True)))
+
+    starts, offsets = places(slice(cut)), places(slice(cut, run))
+    _fold_loop(patches.reshape(len(starts), len(offsets), -1), starts, offsets, padded.reshape(-1))
+
+
 def _scatter(dy: Array, w: Array, geometry: Geometry) -> Array:
     """The gradient of x, by adding up the gradients of its patches (col2im)."""
     groups, channels, places = geometry.groups, geometry.w[1], geometry.y[2:]
@@ -161,20 +202,19 @@ def _scatter(dy: Array, w: Array, geometry: Geometry) -> Array:
     in_x, in_padded = _overlap(geometry)
     window = Window(geometry.kernel, geometry.stride, geometry.padding, geometry.dilation)
     planar = channels <= _FEW_CHANNELS
+    compiles = not planar and dy.dtype.char in "fd" and jit.available(dx.size)
     for first in range(0, len(dy), samples):
         count = min(samples, len(dy) - first)
         block = rows[:, first * pixels : (first + count) * pixels]
-        shape = (count, geometry.x[1], *geometry.reach)
-        padded = buffers.zeros(shape, dy.dtype) if planar else _new(shape, dy.dtype, zero=True)
-        if planar:
-            patches = (filters.swapaxes(1, 2) @ block.swapaxes(1, 2)).swapaxes(1, 2)
+        padded = _padded(geometry, count, dy.dtype, planar)
+        patches = (filters.mT @ block.mT).mT if planar else block @ filters
+        if compiles:
+            _fold(patches, padded, geometry)
         else:
-            patches = block @ filters
-        patches = patches.reshape(groups, count, *places, -1, channels)
-        target = np.moveaxis(padded.reshape(count, groups, channels, *shape[2:]), (1, 2), (0, -1))
-        for tap, (_, met) in enumerate(window.taps(places)):
-            target[:, :, *met] += patches[..., tap, :]
-        dx[first : first + count, :, *in_x] = padded[:, :, *in_padded]
+            patches = patches.reshape(groups, count, *places, -1, channels)
+            for tap, (_, met) in enumerate(window.taps(places)):
+                padded[:, :, *met] += patches[..., tap, :]
+        _by_group(dx, groups)[:, first : first + count, *in_x] = padded[:, :, *in_padded]
     return dx
 
 

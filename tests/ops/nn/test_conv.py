@@ -11,6 +11,7 @@ import renomlike as rm
 from renomlike.base import layout
 from renomlike.base.dtypes import FLOAT32, bfloat16
 from renomlike.cpu import conv as conv_cpu
+from renomlike.cpu import jit
 from renomlike.cuda import runtime
 from renomlike.cuda.conv import direct, methods
 from renomlike.cuda.cudnn import backend, convolution
@@ -54,8 +55,9 @@ def problems(draw):
 
 
 @settings(max_examples=80)
-@given(problems(), st.sampled_from([1, 2000, 1 << 22]))
-def test_random_windows_in_blocks_of_any_size(float64, monkeypatch, problem, block):
+@given(problems(), st.sampled_from([1, 2000, 1 << 22]), st.booleans())
+def test_random_windows_in_blocks_of_any_size(float64, monkeypatch, problem, block, compiles):
+    monkeypatch.setattr(jit, "_WORTHWHILE", 1 if compiles else 4096)
     monkeypatch.setattr(conv_cpu, "_BLOCK_BYTES", block)
     x, w, how = problem
     room = np.add(x[2:], np.multiply(2, how["padding"]))
