@@ -97,7 +97,7 @@ class Members(Shared):
             if result is not NotImplemented:
                 return result
             detail = _listed(kwargs) or " with these arguments"
-        elif runtime.local.watch is not None and function in ON_DEVICE:
+        if runtime.local.watch is not None and function in ON_DEVICE:
             result = _attempt(ON_DEVICE[function], args, kwargs)
             if result is not NotImplemented:
                 return result

@@ -1,6 +1,5 @@
 """Device arrays outside the graph."""
 
-from collections.abc import Callable
 from numbers import Number
 from typing import Any
 
@@ -30,16 +29,6 @@ def _raw(value: Any) -> Any:
     if type(value) is np.ndarray and value.dtype.kind in "biu":
         return runtime.upload(value)
     return get_gpu(value)._array if isinstance(value, GPUValue | np.ndarray) else value
-
-
-def _as_in_numpy(name: str) -> Callable[..., "GPUValue"]:
-    """A method that a captured step may expect of the integer array that it was called with."""
-
-    def method(self: "GPUValue", *args: Any, **kwargs: Any) -> "GPUValue":
-        return self._wrap(getattr(self._array, name)(*args, **kwargs))
-
-    method.__name__, method.__doc__ = name, f"A new GPUValue, as from ``ndarray.{name}``."
-    return method
 
 
 class GPUValue(SharedValue, NDArrayOperatorsMixin):
@@ -117,8 +106,6 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
     nbytes = property(lambda self: self._array.nbytes, doc="The size in bytes.")
     device_id = property(lambda self: self._array.device.id, doc="The GPU that holds it.")
     T = property(lambda self: self._view(self._array.T), doc="A view with the axes reversed.")
-    sum, mean, max, min = map(_as_in_numpy, ("sum", "mean", "max", "min"))
-    any, all, flatten = map(_as_in_numpy, ("any", "all", "flatten"))
 
     def new_array(self) -> np.ndarray:
         """A copy on the host."""
@@ -164,6 +151,10 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         """The same elements in another shape, sharing memory where the layout allows."""
         return self._view(self._array.reshape(*shape))
 
+    def flatten(self) -> "GPUValue":
+        """A writable copy with one axis."""
+        return self._wrap(self._array.flatten())
+
     def ravel(self) -> "GPUValue":
         """`reshape` to one axis."""
         return self.reshape(-1)
@@ -196,6 +187,30 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
     def sigmoid(self) -> "GPUValue":
         """The logistic function."""
         return (self * 0.5).tanh() * 0.5 + 0.5
+
+    def sum(self, axis: Any = None, **options: Any) -> "GPUValue":
+        """The sum, as from ``np.sum``."""
+        return self._wrap(self._array.sum(axis, **options))
+
+    def mean(self, axis: Any = None, **options: Any) -> "GPUValue":
+        """The mean, as from ``np.mean``."""
+        return self._wrap(self._array.mean(axis, **options))
+
+    def max(self, axis: Any = None, **options: Any) -> "GPUValue":
+        """The largest, as from ``np.max``."""
+        return self._wrap(self._array.max(axis, **options))
+
+    def min(self, axis: Any = None, **options: Any) -> "GPUValue":
+        """The smallest, as from ``np.min``."""
+        return self._wrap(self._array.min(axis, **options))
+
+    def any(self, axis: Any = None, **options: Any) -> "GPUValue":
+        """Whether any is true, as from ``np.any``."""
+        return self._wrap(self._array.any(axis, **options))
+
+    def all(self, axis: Any = None, **options: Any) -> "GPUValue":
+        """Whether all are true, as from ``np.all``."""
+        return self._wrap(self._array.all(axis, **options))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         # A Node among the operands takes over, so that its gradient is not lost.

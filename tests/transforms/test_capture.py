@@ -342,6 +342,12 @@ def energy(w, x):
     return np.sum(np.tanh(x @ w) ** 2)
 
 
+def interpolated(x):
+    where = np.clip(x[0] + 1.5, 0, 2.9)
+    cell = np.floor(where).astype(int)
+    return np.sum(x[cell] + (where - cell) * (x[cell + 1] - x[cell]) * cell.astype(bool))
+
+
 class Ramp(rm.Op):
     @staticmethod
     def forward(xp, x):
@@ -362,6 +368,7 @@ LIKE_NUMPY = {
     "masked mean": lambda x, t: np.sum(x[0] * (t != 0).astype(np.float32)) / (t != 0).sum(),
     "any": lambda x, t: ((x > 1).any(1) * 1.0, np.all(x > -1, axis=0) * 1.0, np.any(t > 2)),
     "ids": lambda x, t: x[np.concatenate([np.zeros(1, int), np.where(t > 1, 0, t)[:-1]])],
+    "cells": lambda x, t: rm.grad(interpolated)(x),
     "positions": lambda x, t: x * np.expand_dims(np.cumsum(np.clip(t, 0, 1)), 1),
 }
 

@@ -61,6 +61,13 @@ def _all(a: Node, axis: Any = None, *, keepdims: bool = False) -> Any:
     return ~_any(a == 0, axis, keepdims=keepdims)
 
 
-dispatch.ON_DEVICE.update({np.any: _any, np.all: _all})
+def _astype(x: Node, dtype: Any, *, copy: bool = True) -> Any:
+    kind = np.dtype(dtype).kind
+    if kind in "iu":
+        return x.get_gpu().astype(dtype)
+    return x != 0 if kind == "b" else NotImplemented
+
+
+dispatch.ON_DEVICE.update({np.any: _any, np.all: _all, np.astype: _astype})
 for _test in map(vars(np).__getitem__, f"{_TESTS} {_LOGIC}".split()):
     dispatch.ON_DEVICE[_test] = functools.partial(_compare, _test)
