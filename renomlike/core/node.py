@@ -231,8 +231,13 @@ class Node(Members):
 
     _accumulate = _update_diff  # The library's own, for `Grads.add`, even if a user overrides it.
 
-    def backward(self, context: Grads, dy: Any, **kwargs: Any) -> None:
+    def backward(self, context: Any = None, dy: Any = None, **kwargs: Any) -> None:
         """Pass the summed gradient on to this node's inputs, when its turn comes."""
+        if dy is None:
+            raise TypeError(
+                "backward: this is a hook, which needs a context and a gradient; to train, call "
+                "loss.grad().update(opt), or loss.grad().get(w) for a gradient"
+            )
         record = self._record
         if context._visiting is not self:
             context._schedule(self, dy)

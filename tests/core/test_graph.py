@@ -378,3 +378,10 @@ def test_contributions_are_counted_under_the_nodes_that_the_user_holds(device):
     grads = y.grad()
     for counts in (grads._refcounts, grads._backwards):
         assert [counts[id(node)] for node in (x, h, y)] == [1, 2, 1]
+
+
+def test_pytorchs_backward_names_our_way():
+    loss = rm.Variable(1.0) * 2
+    for arguments in (), (np.ones(()),):
+        with pytest.raises(TypeError, match=r"loss\.grad\(\)\.update"):
+            loss.backward(*arguments)
