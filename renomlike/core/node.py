@@ -75,6 +75,7 @@ class Node(Members):
     weight_decay: float | None = None
     _auto_update = False
     _owners: tuple[Any, ...] = ()  # The switches of the models whose params hold this node.
+    _successor: Any = None  # What a model's ``astype`` has put in its place.
     _switches: Any = None  # Its own, if a model holds it outside ``params``.
     _constant = False
     # A large result stands in the graph as a twin without values, its vertex, so that its memory

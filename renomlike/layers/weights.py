@@ -193,7 +193,13 @@ def cast(found: list[Slot], dtype: np.dtype) -> None:
         node = tied[0].node
         target = complex_of(dtype) if node.dtype.kind == "c" else dtype
         if node.dtype != target:
-            replace(tied, {key: twin(node, node._host_value().astype(target))})
+            node._successor = twin(node, node._host_value().astype(target))
+            replace(tied, {key: node._successor})
+
+
+def latest(node: Node) -> Node:
+    """What `cast` has put in this Node's place, or the Node itself."""
+    return node if node._successor is None else latest(node._successor)
 
 
 def paired(action: str, ours: "Model", theirs: "Model") -> dict[Path, "Model"]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..core import Node
 from ..layers.model import Model
+from ..layers.weights import latest
 from .state import NodeMap, may_stay
 
 
@@ -33,8 +34,12 @@ class Group:
     def __contains__(self, node: Node) -> bool:
         answer = self._answers.get(node)
         if answer is None:
-            answer = self._answers[node] = any(self._holds(each, node) for each in self.members)
+            answer = self._answers[node] = any(self._holds(each, node) for each in self._current())
         return answer
+
+    def _current(self) -> list[Any]:
+        """The members, which follow a model's weights through ``astype``."""
+        return [latest(each) if isinstance(each, Node) else each for each in self.members]
 
     def _holds(self, member: Any, node: Node) -> bool:
         if not isinstance(member, Model):
@@ -45,8 +50,9 @@ class Group:
         return self._answers.get(node) is not None
 
     def __reduce__(self) -> Any:
-        return Group, (self.members, self.settings)
+        return Group, (self._current(), self.settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
-        originals = [member for member in self.members if may_stay(member, memo)]
-        return Group(originals + copy.deepcopy(self.members, memo), dict(self.settings))
+        members = self._current()
+        originals = [member for member in members if may_stay(member, memo)]
+        return Group(originals + copy.deepcopy(members, memo), dict(self.settings))

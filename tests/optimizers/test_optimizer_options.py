@@ -234,3 +234,13 @@ def test_captured_steps_that_accumulate_for_different_variables(gpu):
     for step in [step_b] * 2 + [step_a] * 8 + [step_b, step_a] * 4:
         step()
     assert_close(np.concatenate([a, b]), [-12, -6])
+
+
+def test_a_group_of_variables_follows_them_through_astype():
+    model, opt = rm.Dense(1, (1,), initializer=np.zeros), rm.Sgd(lr=1.0, momentum=0)
+    opt.add_group(model.params.b, lr=0.25)
+    model.astype("float16").astype("float64")
+    with model.train():
+        loss = rm.sum(model(np.ones((1, 1))))
+    loss.grad().update(opt)
+    assert (model.params.w.item(), model.params.b.item()) == (-1.0, -0.25)
