@@ -1,7 +1,7 @@
 // Attention that never writes out its weights. Forward keeps each query's log-sum-exp, from which
 // backward recomputes them: once for dq and once for dk and dv, so that none needs atomics.
 //
-// Besides what attention_tiles.cuh needs, the host defines BIASED and DROPS, each 0 or 1.
+// Besides what attention_tiles.cuh needs, the host defines MASKED, BIASED and DROPS, each 0 or 1.
 #include "attention.cuh"
 #include "attention_tiles.cuh"
 
@@ -61,8 +61,9 @@ struct Head {
 };
 
 #define HEAD(transposed, h)                                                                       \
-  Head<transposed>{SIGHT(sample, h), bias + rules.bias.of(sample, h, 0, 0), rules.bias.query,     \
-                   rules.bias.key, float(scale), float(boost), DROPS ? *seed : 0u,                \
+  Head<transposed>{Sight(p, rules, lengths, MASKED ? mask : nullptr, sample, h),                  \
+                   bias + rules.bias.of(sample, h, 0, 0), rules.bias.query, rules.bias.key,       \
+                   float(scale), float(boost), DROPS ? *seed : 0u,                                \
                    unsigned((sample * p.heads + h) * p.queries), unsigned(rules.threshold)}
 
 // Receives two tiles of the same rows. The weight 0 of a hidden row would pass on a NaN in
@@ -82,7 +83,7 @@ DEVICE void receive_both(Tile summed, Tile scored) {
     fetch(MATRIX(v, v, shared_head, end, value_depth), start, v_tiles[turn]); \
   }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     forward(INPUTS, STORED* y_data, float* log_sums, CALL) {
   TILES(k_tiles);
   TILES(v_tiles);
@@ -136,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
 // Also writes `means`, each query's weighted mean of the gradient of its weights, which is dy . y;
 // and adds to `dbias`, which may be null.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     backward_queries(INPUTS, STORED* y_data, STORED* dy_data, STORED* dq_data, float* dbias,
                      const float* log_sums, float* means, CALL) {
   TILES(k_tiles);
@@ -188,7 +189,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 // A block owns keys, and goes through the queries of all heads that share them.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     backward_keys(INPUTS, STORED* dy_data, STORED* dk_data, STORED* dv_data,
                   const float* log_sums, const float* means, CALL) {
   TILES(q_tiles);

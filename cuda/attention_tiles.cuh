@@ -9,8 +9,9 @@ constexpr int THREADS = 128;
 constexpr int OWNED = THREADS / 32 * 16;  // Rows that a block keeps in registers.
 // Rows that it stages at once. Four tiles must fit in 48 KiB: two in use and two on their way.
 constexpr int TILE = WIDTH * BITS <= 1024 ? 64 : WIDTH * BITS <= 2048 ? 32 : 16;
-constexpr int STEP = TILE < 32 ? TILE : 32;  // Rows of a tile that a warp scores at once.
-constexpr int PITCH = WIDTH + 128 / BITS;    // Free of bank conflicts for both products.
+constexpr int STEP = WIDTH > 64 ? 16 : 32;  // Rows of a tile that a warp scores at once.
+constexpr int PITCH = WIDTH + 128 / BITS;   // Free of bank conflicts for both products.
+constexpr int RESIDENT = BITS == 16 && WIDTH <= 64 ? 3 : 1;  // Blocks to leave registers for.
 constexpr int RUN = BITS / 8, RUNS = WIDTH / 4 / RUN;
 
 typedef STORED (*Tile)[PITCH];

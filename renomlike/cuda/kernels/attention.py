@@ -159,8 +159,9 @@ def accepts(problem: Problem) -> bool:
 
 @functools.cache
 def _kernel(
-    name: str, dtype: np.dtype, depth: int, unit: int, tf32: bool | None, biased: bool, drops: bool
+    name: str, dtype: np.dtype, depth: int, unit: int, tf32: bool | None, *options: bool
 ) -> Any:
+    masked, biased, drops = map(int, options)
     macros = compiler.define(
         T="float",
         V=4,
@@ -169,8 +170,9 @@ def _kernel(
         WIDTH=compiler.blocks(depth, 32) * 32,
         PIECE=math.gcd(unit, 16 // dtype.itemsize),
         EXACT=int(dtype.itemsize == 4 and not tf32),
-        BIASED=int(biased),
-        DROPS=int(drops),
+        MASKED=masked,
+        BIASED=biased,
+        DROPS=drops,
     )
     return compiler.get("attention.cu", name, macros)
 
@@ -192,7 +194,8 @@ def _launch(
     *arrays: Memory,
 ) -> None:
     sizes = problem.dtype, problem.depth, problem.depth_unit
-    kernel = _kernel(name, *sizes, config.tf32, bias is not None, how.dropout > 0)
+    options = how.mask is not None, bias is not None, how.dropout > 0
+    kernel = _kernel(name, *sizes, config.tf32, *options)
     kernel(grid, (_THREADS,), (*arrays, *_call(problem, how, bias)))
 
 

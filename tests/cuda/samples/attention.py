@@ -4,7 +4,8 @@ def defined(**macros):
 
 def tiles(stored, width, exact=0, extras=0):
     sizes = {"BITS": 32 if stored == "float" else 16, "WIDTH": width, "PIECE": 4}
-    return defined(T="float", V=4, STORED=stored, EXACT=exact, BIASED=extras, DROPS=extras, **sizes)
+    options = dict.fromkeys(("MASKED", "BIASED", "DROPS"), extras)
+    return defined(T="float", V=4, STORED=stored, EXACT=exact, **options, **sizes)
 
 
 SAMPLES = {
