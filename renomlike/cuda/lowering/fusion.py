@@ -73,9 +73,20 @@ def defer(op: Any, operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> An
         result.held = 0
         if _holds_too_much(terms_of(result)):
             compute((result,))
+    if result.depth > _MOST_DEPTH and type(result) is Pending:  # Operands may be done by now.
+        result.depth = _depth(terms_of(result))
     if len(waiting) > _MOST_RECENT or result.depth > _MOST_DEPTH:
         launch.catch_up()
     return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _depth(terms: tuple) -> int:
+    depths: list[int] = []
+    for term in terms:
+        below = [depths[j] + 1 for j in term[1]] if type(term) is tuple else ()
+        depths.append(max(below, default=0))
+    return depths[-1]
 
 
 @functools.lru_cache(maxsize=4096)
