@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import renomlike as rm
 from renomlike.cuda import runtime
-from renomlike.cuda.lowering import fusion
+from renomlike.cuda.lowering import assembly, fusion
 from renomlike.cuda.runtime import replay
 
 from ..helpers import assert_close, record_launches
@@ -217,3 +217,11 @@ def test_a_large_16_bit_sum_with_a_transpose():
     y = x + low.T
     np.testing.assert_array_equal(y.as_ndarray(), a + b.T)
     np.testing.assert_array_equal(y.grad(x).get(low).as_ndarray(), a.T)
+
+
+def test_a_scatter_in_strips(monkeypatch):
+    monkeypatch.setattr(assembly, "_CACHED", 2000)
+    x, (source, target) = np.random.randn(10, 96), np.random.randint(0, 10, (2, 50))
+    expected = np.zeros(x.shape)
+    np.add.at(expected, target, 2 * x[source])
+    assert_close(rm.index_add(np.zeros(x.shape), target, 2 * rm.Node(x)[source]), expected)

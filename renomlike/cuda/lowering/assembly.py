@@ -19,6 +19,7 @@ from .pending import Buffer, Pending, form, is_waiting, terms_of
 
 _TOGETHER = 24  # Parts that are computed at once.
 _FEW_TERMS = 12  # That a part may repeat.
+_LINE, _CACHED = 128, 16 << 20  # Bytes: of a cache line, and of a target that stays in the cache.
 _TINY = 32  # Elements, as in a vector of parameters that a formula reads one by one.
 _PICK, _spread = Gather(1), functools.cache(Spread)
 
@@ -115,13 +116,32 @@ def gather(x: Any, ids: Any, view: Shape, shape: Shape) -> Any:
     return fusion.reshape(picked, shape)
 
 
+def _outgrows_cache(view: Shape, ids: Shape, itemsize: int) -> bool:
+    """Whether rows that are each hit often stay in the cache only if a strip is done at a time."""
+    _, n, after = view
+    is_reused = ids[2] == 1 and ids[1] >= 4 * n
+    fits = n * _LINE <= _CACHED < n * after * itemsize
+    return is_reused and fits and after * itemsize % _LINE == 0
+
+
+def _in_strips(x: Any, width: int) -> Any:
+    """A (before, n, after) value as (strips, before, n, width)."""
+    x = fusion.reshape(x, (*x.shape[:2], x.shape[2] // width, width))
+    return fusion.move(x, graph.transposed(x.shape, (2, 0, 1, 3)))
+
+
 def scatter(values: Any, ids: Any, view: Shape, shape: Shape) -> Any:
     """The adjoint of `gather`: zeros with the values added, in no fixed order and in 32 bits."""
     dtype, values = values.dtype, fusion.reshape(values, (view[0], ids.shape[1], view[2]))
     if ids.shape[1] == 1:
         return fusion.reshape(spread(values, ids, (1,), view), shape)
     sums = _zeros(shape, promote(dtype, FLOAT32), layout.row_major(len(shape)))
-    fusion.write(fusion.reshape(sums, view), values, "add atomically", ids, 1)
+    target, axis = fusion.reshape(sums, view), 1
+    if _outgrows_cache(view, ids.shape, sums.dtype.itemsize):
+        width = _LINE // sums.dtype.itemsize
+        target, values, axis = _in_strips(target, width), _in_strips(values, width), 2
+        ids = fusion.reshape(ids, (1, *ids.shape))
+    fusion.write(target, values, "add atomically", ids, axis)
     return fusion.cast(sums, dtype)
 
 

@@ -33,10 +33,10 @@ def arrivals() -> CupyArray:
 
 
 @functools.lru_cache(maxsize=4096)
-def _grid(count: int, lanes: int, columns: int) -> Shape:
+def _grid(count: int, lanes: int, columns: int, most_trips: int = 4) -> Shape:
     per_block = _THREADS * lanes
     needed = compiler.blocks(count, per_block)
-    trips = min(max(needed // (16 * runtime.multiprocessors()), 1), 4)
+    trips = min(max(needed // (16 * runtime.multiprocessors()), 1), most_trips)
     if trips == 1:
         return (needed,)
     multiple = columns // math.gcd(columns, per_block)  # Keeps each thread in one column.
@@ -85,7 +85,8 @@ class Launch:
             self._function = compiler.get("reduce.cu", "reduce", macros)
         elif count := math.prod(kernel.shape) * max(kernel.width, 1):
             code = codegen.writer(kernel, outputs, tabled)
-            self._grid, self._block = _grid(count, code.lanes, code.columns), (_THREADS,)
+            trips = 4 if outputs[0].ids is None else 1  # A scatter's strips must come in turn.
+            self._grid, self._block = _grid(count, code.lanes, code.columns, trips), (_THREADS,)
             self._head, self.sizes = (count, code.columns), code.sizes
             self._function = compiler.get("elementwise.cu", "evaluate", code.macros)
         self.pointers = len(outputs) + sum(
