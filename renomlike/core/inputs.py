@@ -37,7 +37,8 @@ def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
         if isinstance(value, DetachedArray) and modes.current.recording:
             raise TypeError(
                 f"{name}: an argument of shape {value.shape} came from a Node by a call that drops "
-                "history, such as np.array(x, subok=True); pass the Node itself, or x.as_ndarray()"
+                "history, such as np.array(x, subok=True) or np.c_ of mixed types; pass the Node "
+                "itself, join with np.column_stack or np.hstack, or leave with x.as_ndarray()"
             )
         if (
             on_gpu

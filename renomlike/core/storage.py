@@ -45,6 +45,13 @@ class PlainArray(_Fields):
 class DetachedArray(PlainArray):
     """The same from a Node with history. It computes like any array, but ops refuse it."""
 
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        result = super().__array_function__(function, types, args, kwargs)
+        # These two drop subclasses. `np.c_` joins what it has cast, and so depends on this.
+        if function in (np.concatenate, np.where) and type(result) is _PLAIN:
+            return result.view(DetachedArray)
+        return result
+
 
 @functools.lru_cache(maxsize=4096)
 def _placeholder(shape: layout.Shape, dtype: np.dtype) -> np.ndarray:

@@ -96,6 +96,21 @@ def test_weights_are_not_copied_when_no_graph_is_alive(device, monkeypatch):
     assert not np.array_equal(model.params.w.as_ndarray(), before)
 
 
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda x: np.c_[x, np.ones(2)],
+        lambda x: np.r_[np.ones(2), x],
+        lambda x: np.where([True, False], np.array(x, subok=True), 0),
+    ],
+)
+def test_a_join_that_drops_history_is_refused_by_the_next_op(join):
+    x = rm.Variable([1.0, 2.0])
+    with pytest.raises(TypeError, match="column_stack"):
+        join(x * 2) * x[0]
+    assert_close(join(rm.constant(x)) * x[0], join(x.as_ndarray()))
+
+
 def test_strays_are_refused():
     x = rm.Variable([1.0, 2.0])
     stray = np.array(x * 2, subok=True) + 1
