@@ -4,6 +4,7 @@ import functools
 
 from numpy.typing import ArrayLike
 
+from ..ops.nn.attention import is_count
 from .decoder import Decoder, token_table
 from .pretrained import Head
 from .rope import Rope
@@ -52,6 +53,10 @@ class Llama(Decoder):
         heads = config["num_attention_heads"]
         shared = config["num_key_value_heads"] or heads
         depth = config.get("head_dim") or width // heads
+        if not is_count(shared) or heads % shared:
+            raise unsupported("num_key_value_heads", shared, f"it must divide the {heads} heads")
+        if not is_count(depth) or depth % 2:
+            raise unsupported("head_dim", depth, "rotary positions need an even number")
         activation = source.choose("hidden_act", ACTIVATIONS)
         qkv_bias, out_bias, mlp_bias = self._biases(config)
         norm = functools.partial(source.rms_norm, width=width, epsilon=config["rms_norm_eps"])

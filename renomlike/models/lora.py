@@ -132,8 +132,8 @@ def add_lora(
 ) -> M:
     """Freeze a model, and give its matrices adapters to train instead. It returns the model.
 
-    A matrix w then acts as ``w + alpha / rank * a @ b``, which starts out equal to w. Adapters have
-    at least 32 bits, whatever the model has. The classifier of a pretrained model stays trainable.
+    A matrix w then acts as ``w + alpha / rank * a @ b``, which starts out equal to w.
+    A pretrained model's classifier stays trainable. All that is trained has at least 32 bits.
 
     Args:
         model: Any model whose weights exist.
@@ -180,6 +180,8 @@ def add_lora(
     model.freeze()
     for layer in whole:
         layer.unfreeze()
+        if layer.params["w"].itemsize == 2:  # Small steps would be rounded away.
+            layer.astype(np.float32)
     for layer in {id(each.layer): each.layer for each in chosen}.values():
         layer.__class__, matrices = _ADAPTED[type(layer)]
         runs = [each.columns for each in chosen if each.layer is layer]

@@ -19,8 +19,8 @@ class Rope:
 
     def __init__(self, config: Config, depth: int) -> None:
         given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        if any(isinstance(value, dict) for value in given.values()):
-            raise unsupported("rope_parameters", given, "all layers must have the same")
+        if not isinstance(given, dict) or any(isinstance(each, dict) for each in given.values()):
+            raise unsupported("rope_parameters", given, "it must be one dict for all layers")
         self._given: Config = {key: value for key, value in given.items() if value is not None}
         self._kind = self._given.get("rope_type", self._given.get("type", "default"))
         if self._kind not in _KINDS:
@@ -33,6 +33,9 @@ class Rope:
         key = "original_max_position_embeddings"
         self._trained: int = config.get(key) or self._given.get(key) or self._longest
         self._factor: float = self._given.get("factor", self._longest / self._trained)
+        for name, number in ("rope_theta", self._base), ("factor", self._factor):
+            if not (isinstance(number, int | float) and 0 < number < math.inf):
+                raise unsupported(name, number, "it must be a number above 0")
         self.varies = self._kind in ("dynamic", "longrope")
         self.gain = self._gain()
         try:

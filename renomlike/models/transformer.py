@@ -1,7 +1,7 @@
 """The block that GPT-2, Llama, BERT and ViT are stacks of."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -66,6 +66,11 @@ def is_ragged(ids: object) -> bool:
 
 def token_shape(model: Model, ids: ArrayLike) -> tuple[int, int]:
     name = type(model).__name__
+    if isinstance(ids, Mapping):
+        raise TypeError(
+            f'{name}: ids is a dict of {list(ids)}; pass model(batch["input_ids"], mask=batch['
+            '"attention_mask"]), and for Trainer give those two the keys "ids" and "mask"'
+        )
     if is_ragged(ids):
         raise ValueError(f"{name}: the rows of ids differ in length; pad them, and pass mask=")
     shape = shape_of(ids)

@@ -150,8 +150,11 @@ def count_rows(batch: Any) -> int:
 
 def run(model: Model, x: Any) -> Any:
     """Call the model, with a tuple or a dict as several arguments if ``forward`` asks for that."""
-    if isinstance(x, tuple | list) and sum(_inputs_of(type(model).forward).values()) > 1:
-        return model(*x)
+    if isinstance(x, tuple | list):
+        required = _inputs_of(type(model).forward).values()
+        # The library's own models never take a tuple for their first argument.
+        if sum(required) > 1 or (model._built_in and 1 < len(x) <= len(required)):
+            return model(*x)
     if isinstance(x, dict):
         names = list(_inputs_of(type(model).forward))
         if names and names[0] in x and (len(names) > 1 or len(x) == 1):

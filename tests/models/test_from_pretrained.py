@@ -185,6 +185,10 @@ def test_loading_draws_nothing_and_holds_one_copy(tmp_path):
         (rope("spiral"), "rope_type.*spiral"),
         (rope("llama3"), "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        (rope("linear", factor=0), "factor to 0"),
+        ({"rope_scaling": "linear"}, "rope_parameters"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"head_dim": 7}, "head_dim"),
         ({"num_attention_heads": 0}, "num_attention_heads.*whole number"),
         ({"num_hidden_layers": 3}, r"lacks the weight model\.layers\.2\."),
         ({"num_hidden_layers": 1}, r"no place.*layers\.1\."),
@@ -248,6 +252,8 @@ def test_bad_inputs_are_named(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+    with pytest.raises(TypeError, match='the keys "ids" and "mask"'):
+        model({"input_ids": x})
     model.head = rm.Dense(3, (32,))
     with pytest.raises(ValueError, match="no place for head.b"):
         model.save_pretrained(tmp_path)

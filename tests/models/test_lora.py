@@ -123,6 +123,26 @@ def test_blocks_can_be_recomputed(device, tmp_path):
     assert model.generate(x[0]).tolist() == plain.generate(x[0]).tolist()
 
 
+def test_a_16_bit_classifier_takes_small_steps(device, tmp_path):
+    saved(tmp_path, "BertForSequenceClassification")
+    model = rm.add_lora(rm.from_pretrained(tmp_path, "bfloat16"))
+    before = model.head.params.w.as_ndarray()
+    with model.train():
+        loss = rm.softmax_cross_entropy(model(inputs("Bert")), [0, 0])
+    loss.grad().update(rm.Adam(1e-5))
+    assert (model.head.params.w.as_ndarray() != before).all()
+
+
+def test_trainer_passes_the_mask_on(tmp_path):
+    peer = saved(tmp_path, "BertForSequenceClassification")
+    model, x, y = rm.add_lora(rm.from_pretrained(tmp_path)), inputs("Bert"), np.array([0, 1])
+    mask = np.arange(12) < [[3], [7]]
+    expected = rm.softmax_cross_entropy(output(peer, x, mask), y).item()
+    trainer = rm.Trainer(model, 1, rm.softmax_cross_entropy, 2, rm.Sgd(1e-9), events={})
+    for batch in (x, mask, y), {"ids": x, "mask": mask, "label": y}:
+        assert trainer.evaluate([batch])["loss"] == pytest.approx(expected, rel=1e-4)
+
+
 def own_model():
     return rm.Sequential([rm.Dense(8, (4,)), rm.MultiHeadAttention(2, input_size=8)])
 
