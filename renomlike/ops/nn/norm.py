@@ -52,7 +52,7 @@ class Normalization(Op):
     _lazy = True
 
     @classmethod
-    def _cast(cls, x: Node, position: int, dtype: np.dtype, on_gpu: bool) -> Array:
+    def _cast(cls, x: Node, position: int, dtype: np.dtype, on_gpu: bool) -> Value:
         if on_gpu and not position and dtype == FLOAT32:
             return x._lend(x._device_value())
         return super()._cast(x, position, dtype, on_gpu)
@@ -113,7 +113,7 @@ class RowNorm(Standardization):
         return Moments(x, (x.ndim - 1,), epsilon, centre)
 
     @classmethod
-    def _cast(cls, x: Node, position: int, dtype: np.dtype, on_gpu: bool) -> Array:
+    def _cast(cls, x: Node, position: int, dtype: np.dtype, on_gpu: bool) -> Value:
         return super()._cast(x, 0, dtype, on_gpu)  # The kernels read 16-bit weights too.
 
     @classmethod
