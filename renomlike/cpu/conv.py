@@ -14,7 +14,7 @@ from ..base import layout
 from ..base.geometry import Geometry
 from ..base.types import Array
 from ..base.window import Window
-from . import buffers, depthwise, jit
+from . import buffers, copies, depthwise, jit
 from .matmul import matmul, matmul_into
 from .pool import from_memory, to_dense_memory
 
@@ -148,24 +148,28 @@ def correlate(
         return y, None if dy is None else depthwise.convolve("w", geometry, x=x, y=dy)
     groups, empty = geometry.groups, 0 in geometry.sizes
     y = None if w is None else _new(geometry.y, x.dtype, zero=empty)
-    dw = None if dy is None else _new(geometry.w, x.dtype, zero=True)
     if empty:
+        dw = None if dy is None else np.zeros(geometry.w, x.dtype)
         return (y if y is None or b is None else y + b), dw
     if w is not None and y is not None:
-        filters, y_rows = _filters(w, groups).swapaxes(1, 2), _rows(y, groups)
+        filters, y_rows = _filters(w, groups).mT, _rows(y, groups)
         filters = filters.copy() if groups > 1 else filters  # BLAS does not repack small ones.
-    if dy is not None and dw is not None:
-        dy_rows, sums = _rows(dy, groups).swapaxes(1, 2), _filters(dw, groups)
+    dy_rows = None if dy is None else _rows(dy, groups)
+    tall = geometry.w[0] // groups < math.prod(geometry.w[1:])  # BLAS is faster for such a result.
+    sums: Any = None
     for pixels, matrix in _patches(x, geometry):
         if w is not None:
             matmul_into(y_rows[:, pixels], matrix, filters)
         if b is not None:
             _add_bias(y_rows[:, pixels].swapaxes(0, 1), b)
-        if dy is not None and sums.shape[1] < sums.shape[2]:  # BLAS is faster for a tall result.
-            sums += matmul(matrix.mT, dy_rows[:, :, pixels].mT).mT
-        elif dy is not None:
-            sums += matmul(dy_rows[:, :, pixels], matrix)
-    return y, dw
+        if dy_rows is not None:
+            left, right = (matrix, dy_rows[:, pixels]) if tall else (dy_rows[:, pixels], matrix)
+            part = matmul(left.mT, right)
+            sums = part if sums is None else np.add(sums, part, out=sums)
+    if sums is None:
+        return y, None
+    memory = copies.row_major(sums.mT if tall else sums)
+    return y, from_memory(memory.reshape(geometry.w[0], *geometry.kernel, geometry.w[1]))
 
 
 @jit.compiled

@@ -14,6 +14,7 @@ from ...base.window import Window, per_axis
 from ...core import Node, Op, arrays
 from ...core.grads import Grads
 from ...cpu import conv as conv_cpu
+from ...cpu import copies
 from ...cuda import runtime
 from ...cuda.conv import methods
 from ...cuda.cudnn import Handle, with_fallback
@@ -60,7 +61,7 @@ class _Filtering(Op):
     def _send_on_cpu(self, context: Grads, dx: Array | None, dw: Array | None, dy: Array) -> None:
         gradients = (
             dx,
-            lambda: np.ascontiguousarray(self._record.options["kernel"].flip(dw)),
+            lambda: copies.row_major(self._record.options["kernel"].flip(dw)),
             lambda: conv_cpu.bias_gradient(dy).reshape(self._record.inputs[2].shape),
         )
         self._send(context, gradients)
