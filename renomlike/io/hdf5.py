@@ -126,7 +126,8 @@ def _read(file: BinaryIO, only: tuple[str, ...], handle_signals: Callable[[], No
     import h5py
 
     try:
-        with h5py.File(file, "r") as root:
+        # Every dataset stays open until the end, and each would fill a cache of its own.
+        with h5py.File(file, "r", rdcc_nbytes=0) as root:
             _check_version(root)
             found = _Survey(h5py, file, root).group(root, 0, only)
             return {name: _values(item, handle_signals) for name, item in found.items()}

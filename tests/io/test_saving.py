@@ -461,3 +461,19 @@ def test_fifty_kills_during_saves_lose_nothing(tmp_path):
     command = [sys.executable, "-c", _KILLER, str(tmp_path / "run.h5")]
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert result.stdout == "50\n", result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_loading_holds_the_weights_once(tmp_path):
+    """HDF5's own memory counts too, which tracemalloc would not see."""
+    rm.Sequential([rm.Dense(1000, (1000,)) for _ in range(10)]).save(tmp_path / "m")
+    script = (
+        "import re, sys, h5py, renomlike as rm\n"
+        "peak = lambda: int(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])\n"
+        "before = peak()\n"
+        "rm.Sequential([rm.Dense(1000) for _ in range(10)]).load(sys.argv[1])\n"
+        "print(peak() - before)"
+    )
+    root = Path(rm.__file__).parents[1]
+    rise = subprocess.check_output([sys.executable, "-c", script, tmp_path / "m"], cwd=root)
+    assert int(rise) < 1.5 * 40_000  # Kilobytes.
