@@ -6,6 +6,7 @@ again. Here a block is kept, up to a limit, once the last view of its array has 
 
 import functools
 import math
+import operator
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -36,7 +37,8 @@ def calm_allocator() -> None:
 
 def _give_back(block: memoryview) -> None:
     # This runs wherever an array dies, so it takes no lock: each step here is atomic.
-    if len(block) + sum(size * len(blocks) for size, blocks in _free.copy().items()) > _MOST_KEPT:
+    free = _free.copy()
+    if len(block) + sum(map(operator.mul, free, map(len, free.values()))) > _MOST_KEPT:
         _free.clear()
     _free.setdefault(len(block), []).append(block)
 

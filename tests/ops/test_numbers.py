@@ -175,6 +175,13 @@ def test_zeros_and_infinities(case, device, float64):
     assert [fault for x in values for fault in limit_faults(case, sample(case), 0, x)] == []
 
 
+@every_case
+def test_zeros_in_the_other_inputs(case, float64):
+    arrays = sample(case)
+    others = () if case.name == "np.two_results" else range(1, len(arrays))  # divmod by 0 is NaN.
+    assert [fault for i in others for fault in limit_faults(case, arrays, i, 0)] == []
+
+
 def test_elementwise_ops_at_zero_and_infinity(device, float64):
     faults = []
     for case in elementwise_cases():

@@ -79,8 +79,16 @@ def _ended(products: Array, x: Array, any_so_far: Callable[[Array], Array]) -> A
     return xp.where(any_so_far(x == 0) & ~any_so_far(~xp.isfinite(x)), 0, products)
 
 
+def _divisible(products: Array) -> bool:
+    """Whether these are host values so far from 0 and infinity that a factor can be divided out."""
+    if type(products) is not np.ndarray or not products.size:
+        return False
+    sizes = abs(products)
+    return bool(sizes.min() > 1e-100 and sizes.max() < 1e100)
+
+
 class Cumprod(Op):
-    """Along the last axis. No gradient here divides, so each is exact at zeros too."""
+    """Along the last axis. The gradient is exact at zeros too."""
 
     allows_complex = True
 
@@ -90,6 +98,8 @@ class Cumprod(Op):
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
+        if _divisible(y):
+            return (lambda: Cumsum.on((dy * y)[..., ::-1], axis=y.ndim - 1)[..., ::-1] / x,)
         with np.errstate(over="ignore"):
             after = _recurrence(xp, _delayed(xp, x[..., ::-1]), dy[..., ::-1])[..., ::-1]
         return (lambda: Joined.on(_delayed(xp, y), after),)
@@ -110,7 +120,7 @@ class Cumprod(Op):
 class Prod(Op):
     """Over the last axis."""
 
-    reads, allows_complex = ("x",), True
+    allows_complex = True
 
     @staticmethod
     def forward(xp: ModuleType, x: Array) -> Array:
@@ -118,6 +128,8 @@ class Prod(Op):
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
+        if _divisible(y):
+            return (lambda: (dy * y)[..., None] / x,)
         with np.errstate(over="ignore", invalid="ignore"):
             before, after = (_delayed(xp, Cumprod.on(run)) for run in (x, x[..., ::-1]))
         return (lambda: Joined.on(Joined.on(before, after[..., ::-1]), dy[..., None]),)
