@@ -187,7 +187,7 @@ def _fold(patches: Array, padded: Array, geometry: Geometry) -> None:
     run = -2 if geometry.dilation[-1] == 1 else -1  # The axes from here on are dense in both.
 
     def places(axes: slice) -> Array:
-        grids = np.indices(windows.shape[axes], sparse=True)
+        grids: tuple[Array, ...] = np.indices(windows.shape[axes], sparse=True)
         steps = (step // padded.itemsize for step in windows.strides[axes])
         return np.ravel(sum(grid * step for grid, step in zip(grids, steps, strict=True)))
 

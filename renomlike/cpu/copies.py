@@ -63,7 +63,7 @@ def row_major(x: np.ndarray) -> np.ndarray:
     if x.flags.c_contiguous or not buffers.is_large(x):
         return np.ascontiguousarray(x)
     y, axes = buffers.empty(x.shape, x.dtype), layout.row_major(x.ndim)
-    flipped = [axis for axis in axes if x.strides[axis] < 0]
+    flipped = tuple(axis for axis in axes if x.strides[axis] < 0)
     if flipped and abs(x.strides[-1]) > x.itemsize:  # Transpose first, and then flip long runs.
         x = np.flip(row_major(np.flip(x, flipped)), flipped)
     if x.dtype.char in "fd" and jit.available(x.size):
