@@ -20,6 +20,7 @@ import os
 import random
 import sys
 import sysconfig
+import threading
 import time
 import types
 import weakref
@@ -90,6 +91,11 @@ def matched(holder):
     match holder:
         case Slotted(first):
             return first
+
+
+def holding(lock):
+    with lock:
+        pass
 
 
 def numbered():
@@ -259,6 +265,8 @@ def test_where_a_package_lies_makes_no_difference(folder, tmp_path, monkeypatch)
         (array.array("d", [1]), lambda h: h[0]),
         (dict.fromkeys(range(100_000)), lambda h: h[7]),
         (np.zeros(1 << 27, np.uint8), lambda h: h[7]),
+        (threading.Lock(), lambda h: h.locked()),
+        (threading.RLock(), holding),
         (None, lambda h: print()),
         (None, lambda h: time.perf_counter()),
     ],

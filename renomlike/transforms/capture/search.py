@@ -43,7 +43,7 @@ from .classes import (
     native_base,
 )
 from .places import ABSENT, Access, Memory, Place, Summary, value_at
-from .tracing import Trace, names_in
+from .tracing import LOCKS, Trace, names_in
 
 _MOST_ITEMS = 20_000  # In one container. Reading them takes about a millisecond.
 _MOST_BYTES = 1 << 26  # In one array.
@@ -51,7 +51,7 @@ _METADATA = {*functools.WRAPPER_ASSIGNMENTS, "__dict__", "__class__", "__annotat
 
 _CAPSULE = type(datetime.datetime_CAPI)  # As np.errstate keeps its settings in.
 _CONSTANTS = types.EllipsisType, types.NotImplementedType, CodeType, _CAPSULE
-_LEAVES = *PLAIN, *_CONSTANTS, GPUValue, Pending, Record
+_LEAVES = *PLAIN, *_CONSTANTS, *LOCKS, GPUValue, Pending, Record
 _GENERATORS = np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random
 # Types written in C whose state is all in the objects that they refer to.
 _CHANGING = set, deque

@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 _EFFECTS = {print, input, open, os.open, os.stat, os.write, os.urandom}
 _EFFECTS |= {time.time, time.time_ns, time.monotonic, time.perf_counter, time.process_time}
 _EFFECT_IDS = frozenset(map(id, _EFFECTS))
+LOCKS = type(threading.Lock()), type(threading.RLock())  # One counts only if the step takes it.
 _BY_STRING = frozenset({"getattr", "hasattr", "attrgetter", "methodcaller", "__getattribute__"})
 _WHOLESALE = frozenset({"vars", "dir", "globals", "__dict__"})
 _FORMAT_FIELD = re.compile(r"%\d*[a-z]|\{.*?\}")
@@ -38,6 +40,8 @@ class Trace:
                 entered[id(code)] = code
             elif event == "c_call" and id(function) in _EFFECT_IDS:
                 effects[id(frame.f_code)] = function.__name__
+            elif event == "c_call" and type(function.__self__) in LOCKS:
+                effects[id(frame.f_code)] = "Lock.acquire"
 
         before: Any = sys.getprofile()
         sys.setprofile(note)
