@@ -136,7 +136,7 @@ def _plan(
     shape = np.broadcast_shapes(*(x.shape for x in given.values()))
     order = _memory_order(shape, arrays)
     if not (use_numba and jit.available(math.prod(shape))):
-        has_temporaries = fold == "sum" or (fold is None and len(body.steps) > 1)
+        has_temporaries = fold == "sum" or (fold is None and len(body.steps) > 2)
         worthwhile = has_temporaries and math.prod(shape) >= 6 * blocks.ELEMENTS
         return Blocks(formula, body, shape, order, dtype, axes) if worthwhile else None
     walked = [axis for axis in order if shape[axis] > 1]
