@@ -25,7 +25,7 @@ Operand = np.ndarray | float | None
 Formula = Callable[..., Any]
 
 SMALL = 1024  # Elements in each operand, below which planning takes longer than NumPy does.
-_SHORT, _LONG, _LONGER = 13, 64, 512  # Lengths of the innermost loop.
+_SHORT, _LONG, _LONGER = 9, 64, 512  # Lengths of the innermost loop. LLVM interleaves up to 8.
 _BUFFERED = 8192  # NumPy copies shorter ones to a buffer first, which halves its speed.
 _QUICK_IN_NUMPY = {"add", "subtract", "multiply", "divide", "negative", "square", "absolute"}
 _EXACT_IN_NUMPY = {"exp", "expm1", "log", "log1p", "tanh", "sqrt"}
