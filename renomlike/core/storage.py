@@ -55,13 +55,18 @@ class DetachedArray(PlainArray):
 
 @functools.lru_cache(maxsize=4096)
 def _placeholder(shape: layout.Shape, dtype: np.dtype) -> np.ndarray:
-    return np.broadcast_to(np.array(np.nan, dtype), shape)
+    return np.broadcast_to(np.array(np.nan, dtype.type), shape)
 
 
 def _only_adds_axes(view: np.ndarray, source: "Storage") -> bool:
-    """Whether ``ndmin`` made the view, as in ``np.c_``, of a Node that is more than its memory."""
-    extra = view.ndim - source.ndim if source._tracked or source._is_placeholder else 0
-    if extra <= 0 or view.shape != (1,) * extra + source.shape:
+    """Whether the view is one that ``np.c_`` makes, of a Node that is more than its memory.
+
+    It adds axes by ``ndmin``, or none but swaps the dtype for an equal one, as after unpickling.
+    """
+    if not (source._tracked or source._is_placeholder):
+        return False
+    extra = view.ndim - source.ndim
+    if view.shape != (1,) * extra + source.shape or (not extra and view.dtype is source.dtype):
         return False
     return np.asarray(view)[(0,) * extra + (...,)].__array_interface__ == (
         np.asarray(source).__array_interface__

@@ -111,6 +111,12 @@ def test_a_join_that_drops_history_is_refused_by_the_next_op(join):
     assert_close(join(rm.constant(x)) * x[0], join(x.as_ndarray()))
 
 
+def test_an_unpickled_variable_is_joined_with_its_history(device):
+    x = pickle.loads(pickle.dumps(rm.Variable([[1.0, 2.0]])))
+    joined = np.sum(np.r_[x, 2 * x]) + np.sum(np.c_[x[0], x.T])
+    assert_close(joined.grad().get(x), [[5.0, 5.0]])
+
+
 def test_strays_are_refused():
     x = rm.Variable([1.0, 2.0])
     stray = np.array(x * 2, subok=True) + 1
