@@ -56,60 +56,66 @@ def side_by_side(stage, function, items, jobs):
         list(pool.map(function, items))
 
 
-def time_together(names, arguments, results, save):
-    """Fill in the results of workloads whose processes share the card."""
-    rows = {name: start(name, arguments) for name in names}
-    everyone = [process for sides in rows.values() for process in sides.values()]
-    results |= {name: {side: p.figures for side, p in rows[name].items()} for name in names}
+class Benchmark:
+    """The stages of a run, and the figures so far."""
 
-    def warm(name):
-        process = Process("ours", name, arguments.precision or WORKLOADS[name].precision)
-        results[name]["cold"] = process.ask("begin")
+    def __init__(self, arguments):
+        self.arguments, self.hardware = arguments, hardware()
+        self.results = {name: {} for name in arguments.workloads}
+        self.peers = {}  # Those that wait to be compiled.
+
+    def warm(self, name):
+        process = Process("ours", name, self.arguments.precision or WORKLOADS[name].precision)
+        self.results[name]["cold"] = process.ask("begin")
         process.close()
 
-    def graph(name, side, process):
-        profile = arguments.profiles and str(arguments.profiles / f"{name}-{side}.txt")
-        wanted = side == "ours" or side == "compiled"
-        results[name].setdefault(side, {}).update(process.ask("graph", profile if wanted else None))
-        save()
+    def graph(self, name, side, process):
+        folder = self.arguments.profiles if side in ("ours", "compiled") else None
+        figures = process.ask("graph", folder and str(folder / f"{name}-{side}.txt"))
+        self.results[name].setdefault(side, {}).update(figures)
+        if self.arguments.json:
+            saved = {"hardware": self.hardware, "results": self.results}
+            self.arguments.json.write_text(json.dumps(saved, indent=1) + "\n")
 
-    def measure(name):
-        eager = [process for side, process in rows[name].items() if side != "jitted"]
+    def measure(self, name, sides):
+        self.results[name] |= {side: process.figures for side, process in sides.items()}
+        eager = [process for side, process in sides.items() if side != "jitted"]
         time_eager(eager)
         for process in eager:
             process.record("peak")
-        for side, process in rows[name].items():
-            graph(name, side, process)
-            if side != "peer":
-                process.close()
+        for side, process in sides.items():
+            self.graph(name, side, process)
 
-    try:
-        if arguments.warm:
-            side_by_side("Filling the caches", warm, rows, os.cpu_count())
+    def time_together(self, names):
+        rows = {name: start(name, self.arguments) for name in names}
+        everyone = [process for sides in rows.values() for process in sides.values()]
         side_by_side("Loading", Process.load, everyone, 1)
-        side_by_side("First steps", lambda p: p.record("begin"), everyone, arguments.jobs)
-        side_by_side("Timing", measure, rows, 1)
-        if arguments.compile:
-            peers = {name: sides["peer"] for name, sides in rows.items() if name not in UNTRACED}
-            side_by_side("Compiling", lambda p: p.ask("compile"), peers.values(), len(names))
-            side_by_side("Timing", lambda name: graph(name, "compiled", peers[name]), peers, 1)
-    finally:
-        side_by_side("Done", Process.close, everyone, len(everyone))
+        side_by_side("First steps", lambda p: p.record("begin"), everyone, self.arguments.jobs)
+        side_by_side("Timing", lambda name: self.measure(name, rows[name]), rows, 1)
+        if self.arguments.compile:
+            self.peers |= {name: rows[name]["peer"] for name in names if name not in UNTRACED}
+        side_by_side("Closing", Process.close, {*everyone} - {*self.peers.values()}, len(everyone))
+
+    def time_compiled(self):
+        peers = self.peers
+        side_by_side("Compiling", lambda p: p.ask("compile"), peers.values(), os.cpu_count())
+        side_by_side("Timing", lambda name: self.graph(name, "compiled", peers[name]), peers, 1)
+        side_by_side("Closing", Process.close, peers.values(), os.cpu_count())
 
 
 def main():
-    arguments, results = options(), {}
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")
-    saved = {"hardware": hardware(), "results": results}
+    arguments = options()
+    benchmark, names = Benchmark(arguments), arguments.workloads
+    if arguments.warm:
+        side_by_side("Filling the caches", benchmark.warm, names, os.cpu_count())
+    for first in range(0, len(names), arguments.together):
+        benchmark.time_together(names[first : first + arguments.together])
+    if arguments.compile:
+        benchmark.time_compiled()
 
-    def save():
-        if arguments.json:
-            arguments.json.write_text(json.dumps(saved, indent=1) + "\n")
-
-    for first in range(0, len(arguments.workloads), arguments.together):
-        time_together(arguments.workloads[first:][: arguments.together], arguments, results, save)
-
-    print(saved["hardware"], gpu_table(results), sep="\n")
+    results = benchmark.results
+    print(benchmark.hardware, gpu_table(results), sep="\n")
     failed = [
         f"{name} {side}"
         for name, sides in results.items()
