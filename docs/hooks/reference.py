@@ -59,7 +59,7 @@ def public_names():
 
 
 def _signature(value):
-    """Without annotations, which are mostly ``Any``. An op is called with its formula's inputs."""
+    """Without annotations, to keep it short. An op is called with its formula's inputs."""
     is_op = inspect.isclass(value) and issubclass(value, rm.Op) and hasattr(value, "forward")
     if is_op and value.__new__ is rm.Op.__new__:
         value = value.forward

@@ -1,4 +1,4 @@
-"""The kinds of array."""
+"""The kinds of array, and of the arguments that describe one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -17,6 +17,12 @@ Memory: TypeAlias = Any
 Thunks: TypeAlias = Sequence[Callable[[], Array] | None]
 """What a gradient formula returns: for each input, a function that gives its gradient."""
 
+Sizes: TypeAlias = int | Sequence[int]
+"""One length, or one for each axis."""
+
+Axes: TypeAlias = int | tuple[int, ...] | None
+"""One axis or several. None stands for all."""
+
 
 class Shaped(Protocol):
     """Anything with a shape and a type: an array, or device values that are still pending."""
@@ -26,4 +32,4 @@ class Shaped(Protocol):
     @property
     def ndim(self) -> int: ...
     @property
-    def dtype(self) -> np.dtype[Any]: ...
+    def dtype(self) -> np.dtype: ...

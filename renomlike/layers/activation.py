@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from ..base.layout import Shape
 from ..core import Node, Variable
 from ..ops.math.elementwise import tanh
 from ..ops.nn import activation
 from ..ops.nn.gelu import gelu
 from ..ops.nn.softmax import log_softmax, softmax
-from .parametrized import Parametrized, Shape
+from .parametrized import Parametrized
 
 
 class Relu:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..base.layout import Shape
 from ..base.types import Array
 from ..base.weighting import Causal
 from ..core import Node, Variable
@@ -21,7 +22,7 @@ from ..ops.nn.norm import as_node
 from ..ops.nn.random import checked_ratio
 from ..ops.nn.rotary import geometric_frequencies, rotary
 from ..ops.operands import shape_of
-from .parametrized import GLOROT, Parametrized, Shape, positive
+from .parametrized import GLOROT, Parametrized, positive
 
 
 class MultiHeadAttention(Parametrized):

@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import config
 from ..base.dtypes import FLOAT32, promote
+from ..base.layout import Shape
 from ..core import Node, Variable, arrays, dispatch, modes
 from ..cuda import runtime
 from ..ops.nn.batch_norm import BatchNorm, FixedNorm
@@ -16,7 +17,7 @@ from ..ops.nn.moments import affine
 from ..ops.nn.norm import as_node, checked_epsilon
 from ..ops.operands import shape_of
 from . import undo
-from .parametrized import GLOROT, Parametrized, Shape
+from .parametrized import GLOROT, Parametrized
 
 BATCH_NORMALIZE_FEATUREMAP = 1
 """The ``mode`` of `BatchNormalize` with one statistic per channel; the same as ``"feature"``."""

@@ -5,11 +5,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..base.layout import Shape
 from ..base.window import per_axis
 from ..core import Node, Variable
 from ..ops.nn.conv import conv, deconv
 from .initializers import Gaussian
-from .parametrized import GLOROT, Parametrized, Shape, positive, size
+from .parametrized import GLOROT, Parametrized, positive, size
 
 Initializer = Callable[[Shape], Any]
 GAUSSIAN = Gaussian()

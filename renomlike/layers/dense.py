@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ..base.layout import Shape
 from ..core import Node, Variable
 from ..ops.array.shape import flatten
 from ..ops.linalg.matmul import linear
-from .parametrized import GLOROT, Parametrized, Shape, size
+from .parametrized import GLOROT, Parametrized, size
 
 
 class Dense(Parametrized):

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..base.layout import Shape
 from ..core import Node
 from ..ops.nn.lookup import embedding, lookup
-from .parametrized import GLOROT, Parametrized, Shape, positive
+from .parametrized import GLOROT, Parametrized, positive
 
 
 class Lookup(Parametrized):

@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from .. import config
-
-Shape = tuple[int, ...]
+from ..base.layout import Shape
 
 
 def _kernel_size(shape: Shape) -> int:

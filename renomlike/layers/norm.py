@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from ..base.layout import Shape
 from ..core import Node, Variable
 from ..ops.linalg.matmul import linear
 from ..ops.math.reduce import sum
 from ..ops.nn import norm
 from ..ops.operands import shape_of
 from .initializers import Constant
-from .parametrized import GLOROT, Parametrized, Shape, positive, size
+from .parametrized import GLOROT, Parametrized, positive, size
 
 _ONES = Constant(1.0)
 

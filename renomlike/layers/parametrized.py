@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from ..base.layout import Shape
 from ..base.warnings import warn
 from ..core import Node, Variable, dispatch
 from .initializers import GlorotNormal
 from .model import Model
 
-Shape = tuple[int, ...]
 GLOROT = GlorotNormal()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.layout import Shape
 from ..core import Node, Variable
 from ..core.inputs import as_constant
 from ..core.record import Attrs
@@ -16,7 +17,7 @@ from ..ops.linalg.matmul import Linear, linear
 from ..ops.nn.cells import Cell, Gates, GruCell, LstmCell, RnnCell, TreeCell, split_bias
 from ..ops.operands import shape_of
 from .model import Model
-from .parametrized import GLOROT, Parametrized, Shape, size
+from .parametrized import GLOROT, Parametrized, size
 
 _ACTIVATIONS = ("tanh", "sigmoid", "relu", "leaky_relu")
 

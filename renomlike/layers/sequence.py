@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from ..base.layout import Shape
 from ..core import Node
 from ..core.inputs import as_constant
 from ..ops.array.shape import concatenate
 from ..ops.nn.cells import GruCell, LstmCell
 from ..ops.nn.random import checked_ratio, dropout
 from ..ops.nn.recurrent import Stack, recurrence, steps_of
-from .parametrized import GLOROT, Shape, positive
+from .parametrized import GLOROT, positive
 from .recurrent import Lstm, Recurrent, rnn_cell
 
 

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..base.types import Array
+from ..base.types import Array, Axes
 from ..core import Node, constant
 from ..ops.external import scipy_module
 from ..ops.math.masks import truth
-from ..ops.math.reduce import Axes
 from ..ops.operands import operand
 from ..ops.special.op import SLOPES
 from ._plain import instead_of

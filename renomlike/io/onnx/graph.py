@@ -101,6 +101,10 @@ class Value(NDArrayOperatorsMixin):
         raise Unsupported("a branch on a value")
 
 
+Operand = Value | np.ndarray
+"""An input of an operator: what depends on the model's inputs, or a constant."""
+
+
 class Graph:
     """The operators in order.
 

@@ -9,10 +9,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
 from ...base import trees
-from ...base.types import Array
+from ...base.types import Array, Axes
 from ...core import Node
 from ...core.dispatch import implements, to_value, to_values
-from ..math.reduce import Axes
 from ..operands import operand
 from .index import index_add, index_set
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ...base.types import Array
+from ...base.types import Array, Axes
 from ...core.dispatch import implements
 from ..math.elementwise import Length
 from ..math.masks import truth
-from ..math.reduce import Axes, reduced_shape, widened
+from ..math.reduce import reduced_shape, widened
 from ..operands import axes_of
 from .matrices import matrices
 

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import ArrayLike
 
-from ...base.types import Array
+from ...base.types import Array, Axes
 from ...core.dispatch import implements, to_value
 from ..array.gather import take
 from ..operands import along, operand
 from .masks import truth
-from .reduce import Axes, widened
+from .reduce import widened
 
 _LATER, _EARLIER = slice(1, None), slice(None, -1)
 

@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...base.types import Array
+from ...base.types import Array, Axes
 from ...core.dispatch import DIFFERENTIABLE, implements
 from ..operands import operand
 from .complex import conj
 from .elementwise import Length
 from .masks import truth
-from .reduce import Axes
 
 
 def _enter_filled(skipping: Any, plain: Any, neutral: int) -> None:

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import Array, Axes
 from ...core import Node, constant
 from ...core.dispatch import implements, to_value, to_values, would_lose_gradient
 from ...cuda import runtime
 from ..operands import axes_of, operand
 from .extremes import to_last_axis
 from .masks import truth
-from .reduce import Axes, reduced_shape
+from .reduce import reduced_shape
 
 
 def _ranked(name: str, a: Array, axis: Axes, keepdims: bool) -> tuple[Array, Shape]:

@@ -18,8 +18,6 @@ from ...expr import graph
 from ..operands import axes_of, operand, shape_of
 from .arithmetic import Where
 
-Axes = int | tuple[int, ...] | None
-
 _SMALL = 4096  # Elements, which take less time to write than np.broadcast_to takes to view.
 
 

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT64, promote
-from ...base.types import Array, Thunks
+from ...base.types import Array, Axes, Thunks
 from ...core import Node, Op
 from ...core.dispatch import implements
 from ...core.grads import Grads
@@ -19,7 +19,7 @@ from ...cuda.kernels import axis as device
 from ..operands import along, around, axes_of
 from .arithmetic import Holomorphic, inside
 from .extremes import to_last_axis
-from .reduce import Axes, reduced_shape
+from .reduce import reduced_shape
 
 
 class Cumsum(Op):

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ...base.types import Array
+from ...base.types import Array, Axes
 from ...core.dispatch import implements
 from ..operands import axes_of, number, operand
 from .elementwise import Length
-from .reduce import Axes, Sum, widened
+from .reduce import Sum, widened
 
 
 @implements(np.var)
