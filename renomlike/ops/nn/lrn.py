@@ -2,7 +2,7 @@
 
 import math
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 from ...base.types import Array
 from ...core import Node, Op
@@ -57,7 +57,7 @@ class lrn(CudnnOp):
 
     reads, dtypes = ("x",), "any"
 
-    def __new__(cls, x: Any, n: int = 5, k: float = 2, a: float = 1e-4, b: float = 0.75) -> Node:  # type: ignore[misc]
+    def __new__(cls, x: Any, n: int = 5, k: float = 2, a: float = 1e-4, b: float = 0.75) -> Self:
         check_settings("lrn", n, k, a, b)
         return cls.apply(x, n=int(n), k=float(k), a=float(a), b=float(b))
 
