@@ -34,7 +34,7 @@ fusion: bool = True
 use_numba: bool = True
 
 
-def _float_type(name: str, value: Any) -> Any:
+def _float_type(name: str, value: object) -> Any:
     for choice in (np.float32, np.float64):
         if value is not None and np.dtype(choice) == value:
             return choice
@@ -44,13 +44,13 @@ def _float_type(name: str, value: Any) -> Any:
     )
 
 
-def _flag(name: str, value: Any) -> bool:
+def _flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"config: {name} must be True or False, not {value!r}")
     return bool(value)
 
 
-def _byte_count(name: str, value: Any) -> int:
+def _byte_count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 0:
         raise ValueError(f"config: {name} must be a whole number of bytes from 0, not {value!r}")
     return int(value)
@@ -83,7 +83,7 @@ def snapshot() -> tuple[Any, ...]:
     return precision, tf32, autotune, deterministic, workspace_limit, use_cudnn, fusion
 
 
-def set(**settings: Any) -> None:
+def set(**settings: object) -> None:
     """Change settings until further notice. If one is refused, none is changed.
 
     Example:
@@ -95,7 +95,7 @@ def set(**settings: Any) -> None:
 
 
 @contextmanager
-def using(**settings: Any) -> Iterator[None]:
+def using(**settings: object) -> Iterator[None]:
     """Change settings inside a ``with`` block.
 
     Example:

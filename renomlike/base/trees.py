@@ -31,7 +31,7 @@ def _branches(tree: Any, above: tuple[int, ...]) -> tuple[Iterable[Any], Iterabl
     return names, [getattr(tree, name) for name in names]
 
 
-def leaves(tree: Any, kind: Any = object, _above: tuple[int, ...] = ()) -> list[Any]:
+def leaves(tree: object, kind: Any = object, _above: tuple[int, ...] = ()) -> list[Any]:
     """The leaves of a kind, in order."""
     found = _branches(tree, _above)
     if found is None:
@@ -45,20 +45,20 @@ def leaves(tree: Any, kind: Any = object, _above: tuple[int, ...] = ()) -> list[
     return chosen
 
 
-def parts(tree: Any, _above: tuple[int, ...] = ()) -> list[Any]:
+def parts(tree: object, _above: tuple[int, ...] = ()) -> list[Any]:
     """The containers and the leaves, each container before its items."""
     _, items = _branches(tree, _above) or ((), ())
     return [tree, *(part for item in items for part in parts(item, (*_above, id(tree))))]
 
 
-def contents(tree: Any) -> tuple[list[Any], list[Any]]:
+def contents(tree: object) -> tuple[list[Any], list[Any]]:
     """The keys and the items of the outermost container. A leaf has none."""
     keys, items = _branches(tree, ()) or ((), ())
     return list(keys), list(items)
 
 
 def map_leaves(
-    function: Callable[[Any], Any], tree: Any, kind: Any = object, _above: tuple[int, ...] = ()
+    function: Callable[[Any], Any], tree: object, kind: Any = object, _above: tuple[int, ...] = ()
 ) -> Any:
     """The tree with ``function`` applied to each leaf of a kind, in the order of `leaves`.
 
@@ -81,7 +81,7 @@ def map_leaves(
     return tree if all(map(operator.is_, items, old)) else rebuilt(tree, items)
 
 
-def rebuilt(tree: Any, items: list[Any]) -> Any:
+def rebuilt(tree: object, items: list[Any]) -> Any:
     """A container like the outermost one, with these items."""
     if isinstance(tree, tuple):
         return getattr(tree, "_make", type(tree))(items)
@@ -92,13 +92,13 @@ def rebuilt(tree: Any, items: list[Any]) -> Any:
     return twin
 
 
-def unflatten(like: Any, new_leaves: Iterable[Any], kind: Any = object) -> Any:
+def unflatten(like: object, new_leaves: Iterable[Any], kind: Any = object) -> Any:
     """A tree of the same structure, with these in place of its leaves of a kind."""
     remaining = iter(new_leaves)
     return map_leaves(lambda _: next(remaining), like, kind)
 
 
-def along(name: str, outline: Any, tree: Any) -> list[Any]:
+def along(name: str, outline: object, tree: object) -> list[Any]:
     """For each leaf of the tree, what stands in its place in ``outline``, or above that place."""
     mine, theirs = _branches(outline, ()), _branches(tree, ())
     if mine is None or theirs is None:
@@ -114,7 +114,9 @@ def along(name: str, outline: Any, tree: Any) -> list[Any]:
 
 
 def structure(
-    tree: Any, describe: Callable[[Any], Hashable] = lambda leaf: None, _above: tuple[int, ...] = ()
+    tree: object,
+    describe: Callable[[Any], Hashable] = lambda leaf: None,
+    _above: tuple[int, ...] = (),
 ) -> Hashable:
     """A value that is equal for trees of equal containers and keys, and leaves described alike."""
     found = _branches(tree, _above)

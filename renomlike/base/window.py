@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .layout import Shape
+from .types import Sizes
 
 
 def per_axis(name: str, what: str, value: Any, rank: int, least: int = 1) -> Shape:
@@ -86,7 +87,13 @@ class Window(NamedTuple):
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _checked(
-    name: str, rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any, cover_all: bool
+    name: str,
+    rank: int,
+    kernel: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    cover_all: bool,
 ) -> Window:
     return Window(
         per_axis(name, "the kernel size", kernel, rank),

@@ -2,7 +2,10 @@
 
 from typing import Any, TypeVar
 
+from numpy.typing import ArrayLike
+
 from .. import cuda
+from ..base.types import Sizes
 from ..core import Grads, Node
 from ..layers.conv_utils import out_size, tuplize
 
@@ -18,13 +21,18 @@ class pool_base(Node):
     """
 
     def __new__(
-        cls, x: Node, filter: Any = 3, stride: Any = 1, padding: Any = 0, ceil_mode: bool = False
+        cls,
+        x: Node,
+        filter: Sizes = 3,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
     ) -> Any:
         window = tuplize(filter), tuplize(stride), tuplize(padding)
         size = out_size(x.shape[2:], *window, ceil_mode=ceil_mode).tolist()
         return cls.calc_value(x, x.shape[1:], (x.shape[1], *size), *window)
 
-    def _backward_gpu(self, context: Grads, dy: Any, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: ArrayLike, **kwargs: object) -> None:
         x = self.attrs._x
         if isinstance(x, Node):
             dx = cuda.get_gpu(x).empty_like_me()

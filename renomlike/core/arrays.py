@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..base.dtypes import FLOAT32, complex_of
 from ..base.layout import Shape
@@ -113,11 +114,11 @@ def one(dtype: np.dtype, on_gpu: bool) -> Array:
     return ones[dtype]
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     return isinstance(value, _NUMBERS)
 
 
-def as_floats(name: str, value: Any, dtype: Any) -> np.ndarray:
+def as_floats(name: str, value: object, dtype: DTypeLike) -> np.ndarray:
     """Host data as a plain array of a float type, or its complex one. It may share memory."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise TypeError(f"{name}: got a masked array, whose mask would be lost; use .filled(value)")

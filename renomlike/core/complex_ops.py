@@ -23,7 +23,9 @@ def among(values: Sequence[Any]) -> bool:
     return False
 
 
-def forward(op: type["Op"], values: Sequence[Any], options: dict[str, Any]) -> tuple[Any, object]:
+def forward(
+    op: type["Op"], values: Sequence[Any], options: dict[str, object]
+) -> tuple[Any, object]:
     """Refuse the inputs, or run the op's formula on the GPU."""
     if not op.allows_complex:
         raise TypeError(

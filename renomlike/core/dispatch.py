@@ -1,7 +1,7 @@
 """Which NumPy calls differentiate, and what happens to all the others."""
 
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self, SupportsIndex, TypeVar
 
 import numpy as np
 
@@ -78,16 +78,16 @@ def to_value(x: Any) -> Any:
     return view
 
 
-def to_values(tree: Any) -> Any:
+def to_values(tree: object) -> Any:
     """`to_value` of each Node in nested arguments."""
     return trees.map_leaves(to_value, tree, Storage)
 
 
-def would_lose_gradient(value: Any) -> bool:
+def would_lose_gradient(value: object) -> bool:
     return modes.current.recording and any(node._tracked for node in trees.leaves(value, Storage))
 
 
-def report_assignment(value: Any) -> None:
+def report_assignment(value: object) -> None:
     if would_lose_gradient(value):
         complain(
             "assignment: the values have history, which an array that is written to cannot keep; "
@@ -101,11 +101,11 @@ class LikeArray(PlainArray):
     It also has the methods that ReNom's programs call on it. Computing with it gives plain arrays.
     """
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: Any, value: object) -> None:
         report_assignment(value)
         super().__setitem__(to_values(index), to_values(value))
 
-    def fill(self, value: Any) -> None:
+    def fill(self, value: object) -> None:
         self[...] = value
 
     def put(self, indices: Any, values: Any, mode: Any = "raise") -> None:
@@ -121,7 +121,7 @@ class LikeArray(PlainArray):
     def __repr__(self) -> str:
         return repr(np.asarray(self))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return np.asarray(self).__reduce_ex__(protocol)
 
     def as_ndarray(self) -> np.ndarray:
@@ -140,7 +140,7 @@ def not_differentiable(name: str) -> TypeError:
     )
 
 
-def _has_floats(value: Any) -> bool:
+def _has_floats(value: object) -> bool:
     for array in trees.leaves(value, (np.ndarray, np.generic, float)):
         if isinstance(array, float) or array.dtype.kind in "fcO":
             return True
@@ -148,7 +148,7 @@ def _has_floats(value: Any) -> bool:
 
 
 @interceptable
-def call_plain(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_plain(name: str, function: Any, args: Any, kwargs: dict[str, object]) -> Any:
     """Compute on the plain values, unless that would lose a gradient."""
     if function in SHAPE_ONLY:
         args, kwargs = trees.map_leaves(np.asarray, (args, kwargs), Storage)

@@ -105,7 +105,7 @@ class Grads(Context):
             self._hand_out(key)
         return self._results
 
-    def get(self, node: Any, default: Any = _REQUIRED) -> Any:
+    def get(self, node: Any, default: object = _REQUIRED) -> Any:
         """The gradient of a Variable, or of any other node in the graph that you still hold.
 
         It is a plain array on the CPU, and a Node on the GPU or under ``create_graph``.

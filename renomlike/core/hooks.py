@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _ARRAYS = np.ndarray | GPUValue
 
 
-def call(hook: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call(hook: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     with modes.using(recording=False, in_hook=True, interceptors=()):
         return hook(*args, **kwargs)
 
@@ -29,7 +29,7 @@ def converting(update: Callable[..., Any]) -> Callable[..., Any]:
     """A user's ``_update_diff``, given each gradient as `Grads.get` would give it."""
 
     @functools.wraps(update)
-    def converted(self: "Node", context: Grads, dy: Any, **kwargs: Any) -> Any:
+    def converted(self: "Node", context: Grads, dy: Any, **kwargs: object) -> Any:
         dy, context._has_foreign = self._as_gradient(context._fit(self, dy)), True
         return update(self, context, dy, **(kwargs or context._kwargs))
 
@@ -61,7 +61,7 @@ def protect(attributes: dict[str, Any], arguments: Any) -> dict[int, Any]:
 
 
 def backward(
-    node: "Node", attributes: dict[str, Any], context: Grads, dy: Any, **kwargs: Any
+    node: "Node", attributes: dict[str, Any], context: Grads, dy: Any, **kwargs: object
 ) -> None:
     """Call the node's backward hook, with leaves that were overwritten since as they were."""
     if context._create_graph:

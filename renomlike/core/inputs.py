@@ -67,7 +67,7 @@ def _is_zero(array: np.ndarray) -> bool:
     return not (data[: 1 << 12].any() or data.max())
 
 
-def holds_nodes(value: Any) -> bool:
+def holds_nodes(value: object) -> bool:
     """Whether this is a sequence with a Node in it, at any depth."""
     return isinstance(value, trees.SEQUENCES) and bool(trees.leaves(value, Node))
 

@@ -18,11 +18,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Interceptor:
     """Is given every op of this thread inside ``with intercepting(interceptor)``."""
 
-    def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Run) -> Any:
+    def forward(self, op: type, inputs: tuple, options: dict[str, object], run: Run) -> Any:
         """Return ``run()``: a Node, a tuple of them, or for a ReNom-style op a bare array."""
         return run()
 
-    def call(self, function: Any, args: tuple, kwargs: dict[str, Any], run: Run) -> Any:
+    def call(self, function: Any, args: tuple, kwargs: dict[str, object], run: Run) -> Any:
         """Return ``run()``, the result of a function that is `interceptable`."""
         return run()
 
@@ -35,7 +35,7 @@ class Interceptor:
         return run()
 
 
-def intercepted(event: str, run: Run, *details: Any) -> Any:
+def intercepted(event: str, run: Run, *details: object) -> Any:
     """``run()``, inside each interceptor's method for the event; the latest is outermost."""
     for interceptor in modes.current.interceptors:
         run = functools.partial(getattr(interceptor, event), *details, run)
@@ -46,7 +46,7 @@ def interceptable(function: F) -> F:
     """Mark a function that reads its arguments' values or draws at random before any op runs."""
 
     @functools.wraps(function)
-    def seen(*args: Any, **kwargs: Any) -> Any:
+    def seen(*args: object, **kwargs: object) -> Any:
         if not modes.current.interceptors:
             return function(*args, **kwargs)
         run = functools.partial(function, *args, **kwargs)

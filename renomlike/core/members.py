@@ -2,10 +2,11 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..base import trees
 from ..base.dtypes import is_float
@@ -64,7 +65,7 @@ FIXED = "shape dtype strides".split()
 class Members(Shared):
     """Sends NumPy's operators, methods and functions through the table."""
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: object) -> Any:
         mode, result = modes.current, NotImplemented
         # ReNom's hooks expect Nodes from operators and plain arrays from other ufuncs.
         if not mode.in_hook or ufunc in _OPERATORS.values():
@@ -86,7 +87,9 @@ class Members(Shared):
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         return call_plain(name + _listed(kwargs), function, inputs, kwargs)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Any, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+    ) -> Any:
         if function in _ATTRIBUTES and len(args) + len(kwargs) == 1:
             return getattr(self, _ATTRIBUTES[function])
         ours, detail = DIFFERENTIABLE.get(function), ""
@@ -110,7 +113,7 @@ class Members(Shared):
     def __iter__(self) -> Iterator[Any]:
         return (self[row] for row in range(len(self)))
 
-    def __contains__(self, value: Any) -> bool:
+    def __contains__(self, value: object) -> bool:
         return to_value(value) in self._host_value()
 
     def __neg__(self) -> Any:
@@ -193,10 +196,10 @@ class Members(Shared):
     def flatten(self, order: Any = "C") -> Any:
         return np.ravel(self, order)
 
-    def compress(self, condition: Any, axis: Any = None) -> Any:
+    def compress(self, condition: Any, axis: int | None = None) -> Any:
         return np.compress(condition, self, axis)
 
-    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
+    def astype(self, dtype: DTypeLike, *args: object, **kwargs: object) -> Any:
         """A Node of another float or complex type; for other types a plain array."""
         return np.astype(self, dtype)
 
@@ -206,7 +209,7 @@ class Members(Shared):
         return self.to_cpu()
 
 
-def _listed(kwargs: dict[str, Any]) -> str:
+def _listed(kwargs: dict[str, object]) -> str:
     return f" with {', '.join(f'{key}=' for key in kwargs)}" if kwargs else ""
 
 
@@ -221,7 +224,7 @@ def _by_name(function: Any, args: tuple) -> dict[str, Any]:
     return dict(zip(names[2:], args[2:], strict=False))
 
 
-def _only_numpy_takes(args: Any) -> bool:
+def _only_numpy_takes(args: Sequence[object]) -> bool:
     """Whether a masked or complex array is among the arguments, and no history."""
     foreign = np.ma.MaskedArray | complex
     return not would_lose_gradient(args) and any(
@@ -237,7 +240,9 @@ def _instead(error: TypeError, ufunc: np.ufunc, *inputs: Any) -> Any:
     return ufunc(*to_values(inputs))
 
 
-def _attempt(implementation: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def _attempt(
+    implementation: Callable[..., Any], args: Sequence[object], kwargs: dict[str, Any]
+) -> Any:
     """Call our version; NotImplemented if it does not take these arguments."""
     if kwargs:
         kwargs = {k: v for k, v in kwargs.items() if v is not _NO_EFFECT.get(k, np._NoValue)}  # type: ignore[attr-defined]
@@ -256,7 +261,7 @@ def _attempt(implementation: Callable[..., Any], args: Any, kwargs: dict[str, An
         raise
 
 
-def _takes(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+def _takes(function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]) -> bool:
     try:
         inspect.signature(function).bind(*args, **kwargs)
     except TypeError:
@@ -296,7 +301,7 @@ def _install(name: str, member: Callable[..., Any]) -> None:
 
 
 def _route_operator(name: str, ufunc: np.ufunc) -> None:
-    def forward(self: Members, other: Any) -> Any:
+    def forward(self: Members, other: object) -> Any:
         try:
             return DIFFERENTIABLE[ufunc](self, other)
         except TypeError as error:
@@ -311,7 +316,7 @@ def _route_function(name: str) -> None:
     function = getattr(np, name)
     is_ufunc = isinstance(function, np.ufunc)
 
-    def member(self: Members, *args: Any, **kwargs: Any) -> Any:
+    def member(self: Members, *args: object, **kwargs: object) -> Any:
         if is_ufunc or function not in DIFFERENTIABLE:
             return function(self, *args, **kwargs)
         return self.__array_function__(function, (), (self, *args), kwargs)
@@ -320,7 +325,7 @@ def _route_function(name: str) -> None:
 
 
 def _route(name: str) -> None:
-    def member(self: Members, *args: Any, **kwargs: Any) -> Any:
+    def member(self: Members, *args: object, **kwargs: object) -> Any:
         if name in ("item", "tolist"):
             refuse_if_strict(f"node.{name}()", self._tracked)
         if name in PLAIN_VALUED:
@@ -343,7 +348,7 @@ def _route_attribute(name: str) -> None:
     def fetch(self: Members) -> Any:
         return getattr(to_value(self), name)
 
-    def refuse(self: Members, value: Any) -> None:
+    def refuse(self: Members, value: object) -> None:
         raise _in_place(f"assigning to Node.{name}")
 
     getter = fetch if name in RAW_MEMORY else getattr(np.ndarray, name).__get__

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..base.dtypes import bfloat16
 from ..cuda import runtime
@@ -28,7 +29,7 @@ current = _Modes()
 
 
 @contextmanager
-def using(**settings: Any) -> Iterator[None]:
+def using(**settings: object) -> Iterator[None]:
     before = {name: getattr(current, name) for name in settings}
     vars(current).update(settings)
     try:
@@ -50,7 +51,7 @@ def no_grad() -> AbstractContextManager[None]:
     return using(recording=False)
 
 
-def autocast(dtype: Any = "bfloat16") -> AbstractContextManager[None]:
+def autocast(dtype: DTypeLike | None = "bfloat16") -> AbstractContextManager[None]:
     """Run matrix products, convolutions and attention on the GPU in 16 bits.
 
     Weights, their gradients, statistics and losses stay in float32. Only the forward pass needs

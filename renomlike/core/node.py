@@ -4,7 +4,7 @@ import functools
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 import numpy as np
 from numpy import ndarray  # Quicker to look up than np.ndarray.
@@ -102,12 +102,12 @@ class Node(Members):
         if theirs is not Storage.__array_finalize__ or cls.__basicsize__ != Node.__basicsize__:
             cls._made_as = cls
 
-    def __new__(cls, value: Any) -> Self:
+    def __new__(cls, value: object) -> Self:
         if cls is Node and dispatch.would_lose_gradient(value):
             report_wrapping("Node")
         return cls._create_node(value)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         # Python calls this after a user's __new__, which has filled attrs by then.
         if "attrs" in vars(self) and not self._record.time:
             self._record_attrs((args, kwargs))
@@ -118,7 +118,7 @@ class Node(Members):
         return Attrs(self._record)
 
     @classmethod
-    def _create_node(cls, value: Any) -> Self:
+    def _create_node(cls, value: object) -> Self:
         """An instance of this class with a copy of the value and empty ``attrs``."""
         return cls._adopt(copy_of(cls.__name__, value, config.precision))
 
@@ -191,27 +191,27 @@ class Node(Members):
     # ---- The op protocol ----
 
     @classmethod
-    def calc_value(cls, *args: Any, **kwargs: Any) -> Any:
+    def calc_value(cls, *args: object, **kwargs: object) -> Any:
         """Call ``_oper_gpu`` if CUDA is active, else ``_oper_cpu``."""
         hook = cls._oper_gpu if runtime.active else cls._oper_cpu
         run = functools.partial(hooks.call, hook, *args, **kwargs)
         return intercepted("forward", run, cls, args, kwargs)
 
     @classmethod
-    def _oper_cpu(cls, *args: Any, **kwargs: Any) -> Any:
+    def _oper_cpu(cls, *args: object, **kwargs: object) -> Any:
         raise _missing(cls, "_oper_cpu")
 
     @classmethod
-    def _oper_gpu(cls, *args: Any, **kwargs: Any) -> Any:
+    def _oper_gpu(cls, *args: object, **kwargs: object) -> Any:
         raise _missing(cls, "_oper_gpu")
 
-    def _backward_cpu(self, context: Grads, dy: Any, **kwargs: Any) -> None:
+    def _backward_cpu(self, context: Grads, dy: Any, **kwargs: object) -> None:
         raise _missing(type(self), "_backward_cpu")
 
-    def _backward_gpu(self, context: Grads, dy: Any, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Any, **kwargs: object) -> None:
         raise _missing(type(self), "_backward_gpu")
 
-    def _update_diff(self, context: Grads, dy: Any, **kwargs: Any) -> None:
+    def _update_diff(self, context: Grads, dy: Any, **kwargs: object) -> None:
         """Add ``dy`` to this node's gradient."""
         key, like, sums = id(self), self._memory, context._sums
         try:
@@ -232,7 +232,7 @@ class Node(Members):
 
     _accumulate = _update_diff  # The library's own, for `Grads.add`, even if a user overrides it.
 
-    def backward(self, context: Any = None, dy: Any = None, **kwargs: Any) -> None:
+    def backward(self, context: Any = None, dy: Any = None, **kwargs: object) -> None:
         """Pass the summed gradient on to this node's inputs, when its turn comes."""
         if dy is None:
             raise TypeError(
@@ -273,7 +273,7 @@ class Node(Members):
         weight_decay: float | None = None,
         create_graph: bool = False,
         wrt: Any = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Grads:
         """Backpropagate from this node.
 
@@ -356,7 +356,7 @@ class Node(Members):
 
     # ---- Copying and writing ----
 
-    def copy(self, order: Any = None) -> "Node":
+    def copy(self, order: str | None = None) -> "Node":
         """A copy without history. It is real on the host if this node is."""
         refuse_if_strict("node.copy()", self._tracked)
         real = not (self._is_placeholder or self._host is None) and runtime.local.watch is None
@@ -368,13 +368,13 @@ class Node(Members):
     def _repr_html_(self) -> str:
         return display.node_html(self)
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> Any:
         return self.copy()
 
     def __reduce__(self) -> Any:
         return Node._adopt, (self.as_ndarray(),)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self.__reduce__()
 
     def _require_leaf(self, name: str) -> None:
@@ -447,7 +447,7 @@ def _missing(op: type, hook: str) -> TypeError:
 
 
 @interceptable
-def constant(value: Any) -> Node:
+def constant(value: object) -> Node:
     """A Node with no history that never gets a gradient, so that backward spends nothing on it.
 
     Use it to stop a gradient, or for input data that you keep on the GPU.

@@ -99,16 +99,16 @@ class Op(Node):
         for guard in () if modes.current.built_in else GUARDS:
             guard(cls)
 
-    def __new__(cls, *inputs: Any, **options: Any) -> Any:
+    def __new__(cls, *inputs: Any, **options: object) -> Any:
         return cls.apply(*inputs, **options)
 
-    def __init__(self, *inputs: Any, **options: Any) -> None:
+    def __init__(self, *inputs: Any, **options: object) -> None:
         pass
 
     # ---- Forward ----
 
     @classmethod
-    def apply(cls, *inputs: Any, **options: Any) -> Any:
+    def apply(cls, *inputs: Any, **options: object) -> Any:
         """Run the op and, if an input is being differentiated, record it."""
         try:
             if not modes.current.interceptors:
@@ -121,7 +121,7 @@ class Op(Node):
             raise
 
     @classmethod
-    def on(cls, *inputs: Any, **options: Any) -> Any:
+    def on(cls, *inputs: Any, **options: object) -> Any:
         """The op inside another's formula: raw values give a raw value, and Nodes a Node.
 
         The value stays pending if the first input is, and the op is lazy.
@@ -143,20 +143,20 @@ class Op(Node):
         return tuple(map(force, y)) if type(y) is Results else force(y)
 
     @staticmethod
-    def validate(*inputs: Any, **options: Any) -> None:
+    def validate(*inputs: Any, **options: object) -> None:
         """Raise if the inputs' shapes or the options are wrong. It runs on either device."""
 
     @classmethod
-    def _oper_cpu(cls, *inputs: Any, **options: Any) -> Any:
+    def _oper_cpu(cls, *inputs: Any, **options: object) -> Any:
         """The result or `Results`, or a tuple of that and something extra to keep for backward."""
         return cls.forward(np, *inputs, **options)
 
     @classmethod
-    def _oper_gpu(cls, *inputs: Any, **options: Any) -> Any:
+    def _oper_gpu(cls, *inputs: Any, **options: object) -> Any:
         return cls.forward(cupy, *map(force, inputs), **options)
 
     @classmethod
-    def _oper_complex(cls, *inputs: Any, **options: Any) -> Any:
+    def _oper_complex(cls, *inputs: Any, **options: object) -> Any:
         """Our kernels know only real numbers, so complex ones get the hook that they override."""
         return vars(Op)["_oper_gpu"].__func__(cls, *inputs, **options)
 
@@ -185,7 +185,7 @@ class Op(Node):
         return plain_value(cls.__name__, x, dtype, runtime.active)
 
     @classmethod
-    def _apply(cls, inputs: tuple, options: dict[str, Any]) -> Any:
+    def _apply(cls, inputs: tuple, options: dict[str, object]) -> Any:
         """Unwrap the inputs, run the forward hook, wrap its result, and record the call."""
         on_gpu = sheds = runtime.active  # Whether only the record might keep a large value alive.
         dtype = None if cls.dtypes == "any" else cls._dtype_for(inputs, on_gpu)
@@ -352,10 +352,10 @@ class Op(Node):
             results.append(_rejoined(vertex, value))
         return [results, *inputs]
 
-    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         self._send(context, self.gradients(np, dy, *self._saved(), **self._record.options))
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         values = [getattr(dy, "_array", dy), *self._saved()]
         several = self._record.results is not None
         values = trees.map_leaves(force, values) if several else list(map(force, values))

@@ -65,7 +65,7 @@ class Pointwise(Op):
             ) from None
 
     @classmethod
-    def _oper_cpu(cls, *values: Any, **options: Any) -> Any:
+    def _oper_cpu(cls, *values: Any, **options: object) -> Any:
         try:
             for x in values:
                 if type(x) is ndarray and (x.size >= cls._large or x.itemsize == 2):
@@ -82,7 +82,7 @@ class Pointwise(Op):
         dtypes = {value.dtype for value in values if type(value) is not float}
         return y.astype(FLOAT16) if dtypes == {FLOAT16} else y, _NOT_SMALL
 
-    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         record = self._record
         values, options = self._saved() if record.borrows else record.saved, record.options
         if record.extra is not _NOT_SMALL:
@@ -105,7 +105,7 @@ class Pointwise(Op):
         self._send(context, self.gradients(np, *values, **self._record.options))
 
     @classmethod
-    def _oper_gpu(cls, *values: Any, **options: Any) -> Any:
+    def _oper_gpu(cls, *values: Any, **options: object) -> Any:
         formula = _forward_formula(cls, len(values), **options)
         shape: Any = None
         dtype: Any = None
@@ -124,7 +124,7 @@ class Pointwise(Op):
                     cls._shape(values)
         return fusion.defer(formula, formula.select(values), shape, dtype)
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         dy = dy if isinstance(dy, fusion.Pending) else raw_of(dy, self.dtype)
         record, shape = self._record, dy.shape
         inputs, values = context._wanted(self), (dy, *record.saved)
@@ -143,12 +143,14 @@ class Pointwise(Op):
 
 
 @_cache
-def _host_forward(op: type[Pointwise], **options: Any) -> fused.Formula:
+def _host_forward(op: type[Pointwise], **options: object) -> fused.Formula:
     return functools.partial(op.forward, np, **options)
 
 
 @_cache
-def _host_gradients(op: type[Pointwise], wanted: tuple[bool, ...], **options: Any) -> fused.Formula:
+def _host_gradients(
+    op: type[Pointwise], wanted: tuple[bool, ...], **options: object
+) -> fused.Formula:
     """One formula for the wanted gradients, so that they share a pass."""
 
     def formula(*values: fused.Operand) -> tuple:
@@ -159,12 +161,12 @@ def _host_gradients(op: type[Pointwise], wanted: tuple[bool, ...], **options: An
 
 
 @_cache
-def _forward_formula(op: Any, count: int, **options: Any) -> trace.Formula:
+def _forward_formula(op: Any, count: int, **options: object) -> trace.Formula:
     return trace.Formula(op.forward(np, *trace.symbols(count), **options))
 
 
 @_cache
-def _gradient_formulas(op: Any, count: int, **options: Any) -> list[tuple[int, Any]]:
+def _gradient_formulas(op: Any, count: int, **options: object) -> list[tuple[int, Any]]:
     """Each input's position, and a formula over dy, y and the inputs; or `_SAME`, or None."""
     symbols = trace.symbols(count + 2)
     thunks = itertools.chain(op.gradients(np, *symbols, **options), itertools.repeat(None))

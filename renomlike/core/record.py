@@ -18,7 +18,7 @@ clock = itertools.count(1)
 class Options(dict[str, Any]):
     """A dict that cannot change. ``**`` unpacks it much faster than a ``MappingProxyType``."""
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+    def _refuse(self, *args: object, **kwargs: object) -> Any:
         raise TypeError("an op's options cannot change once it is recorded")
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
@@ -145,7 +145,7 @@ class Attrs:
         inputs = self._record.inputs if self._record.attributes is None else ()
         return {name: x for name, x in by_name(inputs).items() if x is not None} | vars(self)
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: object = None) -> Any:
         """The value stored under ``name``, else ``default``."""
         return self._named().get(name, default)
 

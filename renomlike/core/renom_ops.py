@@ -20,7 +20,7 @@ class UnaryOp(Node):
         2.0
     """
 
-    def __new__(cls, arg: Any, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, arg: Any, *args: object, **kwargs: object) -> Self:
         node = cls._create_node(cls.calc_value(arg, *args, **kwargs))
         vars(node.attrs).update(_arg=arg)
         return node
@@ -38,7 +38,7 @@ class BinOp(Node):
         1.5
     """
 
-    def __new__(cls, lhs: Any, rhs: Any, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, lhs: Any, rhs: Any, *args: object, **kwargs: object) -> Self:
         node = cls._create_node(cls.calc_value(lhs, rhs, *args, **kwargs))
         vars(node.attrs).update(_lhs=lhs, _rhs=rhs)
         return node

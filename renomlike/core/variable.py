@@ -46,7 +46,7 @@ class Variable(Node):
     _buffers: dict[np.dtype, tuple[Form, Any, Array]] = {}  # What `_box` worked out last.
 
     def __new__(
-        cls, value: Any, auto_update: bool = True, weight_decay: float | None = None
+        cls, value: object, auto_update: bool = True, weight_decay: float | None = None
     ) -> Self:
         rate: Any = 0 if weight_decay is None else weight_decay
         if not (isinstance(rate, Real) and 0 <= float(rate) < math.inf):
@@ -189,11 +189,11 @@ class Variable(Node):
         own = {name: value for name, value in vars(self).items() if not hasattr(Variable, name)}
         return own | {n: getattr(self, n) for n in ("_auto_update", "_constant", "weight_decay")}
 
-    def copy(self, order: Any = None) -> Self:
+    def copy(self, order: str | None = None) -> Self:
         """An independent Variable with the same values and settings, owned by no model."""
         return _restore(type(self), self.as_ndarray(), self._settings())
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         twin = memo[id(self)] = self.copy()
         _configure(twin, copy.deepcopy(self._settings(), memo))
         return twin

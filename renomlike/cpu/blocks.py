@@ -10,6 +10,7 @@ import numpy as np
 from ..base import layout
 from ..base.dtypes import FLOAT64
 from ..base.layout import Order, Shape
+from ..base.types import Array
 from . import buffers
 from .terms import Body
 
@@ -80,7 +81,7 @@ class Blocks(NamedTuple):
         ys = [(y * factor).astype(self.dtype) for y in ys] if shared else ys
         return [y.transpose(layout.inverse(self.order)) for y in ys]
 
-    def _transposed(self, x: Any) -> Any:
+    def _transposed(self, x: Any) -> Array:
         if type(x) is not np.ndarray:
             return x
         return x.reshape((1,) * (len(self.shape) - x.ndim) + x.shape).transpose(self.order)

@@ -43,7 +43,7 @@ def _give_back(block: memoryview) -> None:
     _free.setdefault(len(block), []).append(block)
 
 
-def is_large(value: Any) -> bool:
+def is_large(value: object) -> bool:
     """Whether this is a plain host array of a size that is recycled."""
     return type(value) is np.ndarray and value.nbytes >= _SMALLEST
 

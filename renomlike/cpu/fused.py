@@ -194,7 +194,7 @@ def widened(x: Any) -> Any:
 
 
 def _planned(
-    formula: Formula, operands: tuple[Operand, ...], *how: Any
+    formula: Formula, operands: tuple[Operand, ...], *how: object
 ) -> tuple[_Plan | Blocks | None, tuple[Operand, ...]]:
     if is_small(operands):
         return None, operands

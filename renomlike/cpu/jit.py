@@ -36,7 +36,7 @@ def _pipeline() -> type:
     """Numba's compiler, told that no array which a loop writes overlaps another argument."""
     usual = importlib.import_module("numba.core.compiler").Compiler
 
-    def start(self: Any, *args: Any) -> None:
+    def start(self: Any, *args: object) -> None:
         usual.__init__(self, *args)
         self.state.flags.noalias = True  # Or each short row would begin with a test for it.
 

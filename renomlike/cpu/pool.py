@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from ..base.layout import Shape, channels_last, inverse
+from ..base.types import Array
 from ..base.window import Window, tap_type
 from . import buffers, copies, jit
 from .fused import masked
 
 
-def to_memory(image: Any) -> Any:
+def to_memory(image: np.ndarray) -> Array:
     """(N, C, ...) seen as (N, ..., C)."""
     return image.transpose(channels_last(image.ndim))
 
@@ -26,7 +27,7 @@ def to_dense_memory(image: np.ndarray) -> np.ndarray:
     return copies.row_major(to_memory(image))
 
 
-def from_memory(memory: Any) -> Any:
+def from_memory(memory: np.ndarray) -> Array:
     """(N, ..., C) seen as (N, C, ...)."""
     return memory.transpose(inverse(channels_last(memory.ndim)))
 
@@ -52,7 +53,7 @@ def _meetings(window: Window, size: Shape, pooled: Shape) -> list[Any]:
     ]
 
 
-def _first_taps(window: Window, pooled: Shape) -> Any:
+def _first_taps(window: Window, pooled: Shape) -> Array:
     """Each window's first tap that is not padding."""
     starts = zip(np.indices(pooled, sparse=True), window.stride, window.padding, strict=True)
     offsets = tuple(np.maximum(p - at * s, 0) for at, s, p in starts)
@@ -72,7 +73,9 @@ def _in_3d(window: Window, *arrays: np.ndarray) -> list[Any]:
 
 
 @jit.compiled
-def _max_loop(x: Any, y: Any, taps: Any, kernel: Any, stride: Any, padding: Any) -> None:
+def _max_loop(
+    x: np.ndarray, y: np.ndarray, taps: np.ndarray, kernel: Any, stride: Any, padding: Any
+) -> None:
     _, depth, height, width, channels = x.shape
     pixels, best, winner = x.reshape(-1), y.reshape(-1), taps.reshape(-1)
     for place, (n, d, h, w) in enumerate(np.ndindex(y.shape[:4])):
@@ -95,7 +98,7 @@ def _max_loop(x: Any, y: Any, taps: Any, kernel: Any, stride: Any, padding: Any)
 
 
 @jit.compiled
-def _halve_loop(x: Any, y: Any, taps: Any) -> None:
+def _halve_loop(x: np.ndarray, y: np.ndarray, taps: np.ndarray) -> None:
     """`_max_loop` for the usual 2 x 2 window with stride 2, whose values all fit in registers."""
     _, height, width, channels = x.shape
     pixels, best, winner = x.reshape(-1), y.reshape(-1), taps.reshape(-1)
@@ -115,7 +118,9 @@ def _halve_loop(x: Any, y: Any, taps: Any) -> None:
 
 
 @jit.compiled
-def _spread_loop(dx: Any, dy: Any, taps: Any, kernel: Any, stride: Any, padding: Any) -> None:
+def _spread_loop(
+    dx: np.ndarray, dy: np.ndarray, taps: np.ndarray, kernel: Any, stride: Any, padding: Any
+) -> None:
     _, depth, height, width, channels = dx.shape
     offsets = np.empty(kernel[0] * kernel[1] * kernel[2], np.int64)
     for tap, (i, j, k) in enumerate(np.ndindex(kernel)):
@@ -131,7 +136,7 @@ def _spread_loop(dx: Any, dy: Any, taps: Any, kernel: Any, stride: Any, padding:
 
 
 @jit.compiled
-def _tile_loop(dx: Any, dy: Any, taps: Any, kernel: Any) -> None:
+def _tile_loop(dx: np.ndarray, dy: np.ndarray, taps: np.ndarray, kernel: Any) -> None:
     """`_spread_loop` where the windows tile the image: each pixel is written once."""
     _, depth, height, width, channels = dx.shape
     pixels, values, winner = dx.reshape(-1), dy.reshape(-1), taps.reshape(-1)
@@ -149,7 +154,9 @@ def _tile_loop(dx: Any, dy: Any, taps: Any, kernel: Any) -> None:
                         pixels[np.uint64(start + c)] = value if winner[at] == tap else zero
 
 
-def _max_by_taps(y: Any, taps: Any, x: Any, first: Any, meetings: list[Any]) -> None:
+def _max_by_taps(
+    y: np.ndarray, taps: np.ndarray, x: np.ndarray, first: Any, meetings: list[Any]
+) -> None:
     y[...], taps[...] = -np.inf, first
     for tap, windows, pixels in meetings:
         values, best, winner = np.ascontiguousarray(x[pixels]), y[windows], taps[windows]

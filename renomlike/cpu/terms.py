@@ -1,6 +1,6 @@
 """Turning an elementwise NumPy formula into lines of Python on single numbers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +38,7 @@ class Term(NDArrayOperatorsMixin):
     def __init__(self, name: str, args: Sequence[Any], dtype: np.dtype) -> None:
         self.name, self.args, self.dtype = name, args, dtype
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> Any:
         name = ufunc.__name__
         return (
             COMPOSED[name](*args)
@@ -46,7 +46,9 @@ class Term(NDArrayOperatorsMixin):
             else Term(name, args, self.dtype)
         )
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Any, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+    ) -> Any:
         if function is np.clip:
             return np.minimum(np.maximum(args[0], args[1]), args[2])
         return Term(function.__name__, args, self.dtype)

@@ -145,7 +145,7 @@ class Plan:
         self._bias_setting = self._operation, attribute, place, ctypes.sizeof(self._bias)
         self._algorithm = _Algorithm()
 
-    def _set(self, attribute: int, value: Any) -> None:
+    def _set(self, attribute: int, value: object) -> None:
         _set(api.cublasLtMatmulDescSetAttribute, self._operation, attribute, value)
 
     def run(self, a: int, b: int, bias: int, out: int, scratch: int) -> None:

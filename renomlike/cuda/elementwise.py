@@ -34,7 +34,7 @@ def _definition(names: list[str], code: str, preamble: str) -> str:
     )
 
 
-def _operand(name: str, value: Any) -> Any:
+def _operand(name: str, value: object) -> Any:
     if isinstance(value, Real | np.bool_):
         return float(value)
     if not (runtime.is_cupy(value) or isinstance(value, GPUValue | np.ndarray)):

@@ -1,14 +1,16 @@
 """Device arrays outside the graph."""
 
+from collections.abc import Iterable
 from numbers import Number
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
 
 from .. import config
 from ..base import trees
-from ..base.types import Array, CupyArray
+from ..base.types import Array, Axes, CupyArray, Sizes
 from . import products, runtime
 from .lowering import fusion
 from .runtime import cupy
@@ -22,7 +24,7 @@ _IN_CAPTURE = frozenset(
 """Functions that a captured step, which cannot wait for a host copy, runs on the device."""
 
 
-def _raw(value: Any) -> Any:
+def _raw(value: object) -> Any:
     """Device data for an operand or an index. Integer and boolean arrays keep their type."""
     if isinstance(value, tuple):
         return tuple(map(_raw, value))
@@ -51,7 +53,11 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
     _read_only = False
 
     def __init__(
-        self, array: Any = None, shape: Any = None, ptr: Any = None, dtype: Any = None
+        self,
+        array: Any = None,
+        shape: Sizes | None = None,
+        ptr: Any = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         if not runtime.active:
             raise ValueError("GPUValue: CUDA is not active; call set_cuda_active(True) first")
@@ -131,7 +137,7 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         """A writable copy."""
         return self._wrap(self._array.copy())
 
-    def astype(self, dtype: Any) -> "GPUValue":
+    def astype(self, dtype: DTypeLike) -> "GPUValue":
         """A writable copy with another element type."""
         return self._wrap(self._array.astype(dtype))
 
@@ -188,27 +194,27 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         """The logistic function."""
         return (self * 0.5).tanh() * 0.5 + 0.5
 
-    def sum(self, axis: Any = None, **options: Any) -> "GPUValue":
+    def sum(self, axis: Axes = None, **options: object) -> "GPUValue":
         """The sum, as from ``np.sum``."""
         return self._wrap(self._array.sum(axis, **options))
 
-    def mean(self, axis: Any = None, **options: Any) -> "GPUValue":
+    def mean(self, axis: Axes = None, **options: object) -> "GPUValue":
         """The mean, as from ``np.mean``."""
         return self._wrap(self._array.mean(axis, **options))
 
-    def max(self, axis: Any = None, **options: Any) -> "GPUValue":
+    def max(self, axis: Axes = None, **options: object) -> "GPUValue":
         """The largest, as from ``np.max``."""
         return self._wrap(self._array.max(axis, **options))
 
-    def min(self, axis: Any = None, **options: Any) -> "GPUValue":
+    def min(self, axis: Axes = None, **options: object) -> "GPUValue":
         """The smallest, as from ``np.min``."""
         return self._wrap(self._array.min(axis, **options))
 
-    def any(self, axis: Any = None, **options: Any) -> "GPUValue":
+    def any(self, axis: Axes = None, **options: object) -> "GPUValue":
         """Whether any is true, as from ``np.any``."""
         return self._wrap(self._array.any(axis, **options))
 
-    def all(self, axis: Any = None, **options: Any) -> "GPUValue":
+    def all(self, axis: Axes = None, **options: object) -> "GPUValue":
         """Whether all are true, as from ``np.all``."""
         return self._wrap(self._array.all(axis, **options))
 
@@ -225,7 +231,9 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         out[...] = result
         return out
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Any, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+    ) -> Any:
         if any(hasattr(kind, "get_gpu") for kind in types):
             return NotImplemented
         if runtime.local.watch is None or function not in _IN_CAPTURE:
@@ -248,7 +256,7 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
     def __iter__(self) -> Any:
         return (self[row] for row in range(len(self)))
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self.new_array(), dtype)
 
     def __float__(self) -> float:

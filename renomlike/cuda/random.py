@@ -66,7 +66,7 @@ class Generator:
             self._state = runtime.lasting(lambda: runtime.upload(start))
         return self._state
 
-    def _fill(self, name: str, result: Buffer, compute: np.dtype, *args: Any) -> Buffer:
+    def _fill(self, name: str, result: Buffer, compute: np.dtype, *args: object) -> Buffer:
         count = result.size
         if count:
             blocks = min(compiler.blocks(count, 4 * _THREADS), 8 * runtime.multiprocessors())

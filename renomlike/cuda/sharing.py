@@ -38,7 +38,7 @@ def capsule(
     return array.__dlpack__(stream=None if wanted == HOST else stream, max_version=max_version)
 
 
-def cuda_interface(owner: Any, array: Array) -> dict[str, Any]:
+def cuda_interface(owner: object, array: Array) -> dict[str, Any]:
     """The ``__cuda_array_interface__`` of an object that holds this device array."""
     # The consumer keeps only the owner alive, which may later let go of its array.
     lent = vars(owner).setdefault("_lent", {})

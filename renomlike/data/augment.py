@@ -8,7 +8,7 @@ import numpy as np
 from .sources import Pair
 
 
-def _pair(owner: Any, name: str, value: Any, least: int) -> tuple[int, int]:
+def _pair(owner: object, name: str, value: object, least: int) -> tuple[int, int]:
     pair = tuple(value) if isinstance(value, tuple | list) else (value, value)
     if len(pair) != 2 or not all(isinstance(n, Integral) and int(n) >= least for n in pair):
         raise ValueError(
@@ -18,7 +18,7 @@ def _pair(owner: Any, name: str, value: Any, least: int) -> tuple[int, int]:
     return int(pair[0]), int(pair[1])
 
 
-def _images(owner: Any, x: Any) -> np.ndarray:
+def _images(owner: object, x: Any) -> np.ndarray:
     if np.ndim(x) != 4:
         raise ValueError(
             f"{type(owner).__name__}: x is {np.shape(x)} but must be (N, C, H, W); "

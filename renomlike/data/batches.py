@@ -11,13 +11,13 @@ from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 
 
-def _length(value: Any) -> int | None:
+def _length(value: object) -> int | None:
     if hasattr(value, "shape"):
         return value.shape[0] if len(value.shape) else None
     return len(value) if hasattr(value, "__len__") and not isinstance(value, str | bytes) else None
 
 
-def _parts(value: Any) -> list[Any]:
+def _parts(value: object) -> list[Any]:
     """The items of a container, unless it is a sequence with one item for each row."""
     items = [] if isinstance(value, list) else trees.contents(value)[1]
     return [] if isinstance(value, trees.SEQUENCES) and not any(map(columns, items)) else items

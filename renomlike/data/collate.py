@@ -105,7 +105,7 @@ class PadCollate:
         self._check_names(self._fill, items[0], ())
         return _collate(items, self._join)
 
-    def _check_names(self, fill: Any, item: Any, place: Place) -> None:
+    def _check_names(self, fill: Any, item: object, place: Place) -> None:
         item = dict(item) if isinstance(item, Mapping) else item
         parts = dict(zip(*trees.contents(item), strict=True))
         for key, inner in zip(*trees.contents(fill), strict=True):

@@ -93,7 +93,7 @@ class Symbol(NDArrayOperatorsMixin):
         """One part of an argument that is stored as several rows."""
         return Symbol((self.name, row))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> Any:
         name = ufunc.__name__
         if method != "__call__" or kwargs:
             return NotImplemented
@@ -103,7 +103,9 @@ class Symbol(NDArrayOperatorsMixin):
             return COMPOSED[name](*map(as_symbol, args))
         return Symbol(name, *args) if name in ARITHMETIC or name in FUNCTIONS else NotImplemented
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Any, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+    ) -> Any:
         if function is np.where:
             return Symbol("where", *args)
         if function is np.clip:

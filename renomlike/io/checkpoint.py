@@ -56,7 +56,7 @@ def _freeze(model: Model, names: set[str]) -> None:
         runtime.invalidate_graphs()
 
 
-def save_checkpoint(path: FilePath, model: Model, optimizer: Any = None, **extra: Any) -> None:
+def save_checkpoint(path: FilePath, model: Model, optimizer: Any = None, **extra: object) -> None:
     """Save all that is needed to resume training: what `Model.save` stores, and more.
 
     It adds the optimizer's state and settings, the schedule's position, the loss scale, what is

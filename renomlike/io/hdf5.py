@@ -36,7 +36,7 @@ class _Output:
         self._file = file
         self._error: BaseException | None = None
 
-    def _attempt(self, method: str, *args: Any) -> Any:
+    def _attempt(self, method: str, *args: object) -> Any:
         if self._error is None:
             try:
                 return getattr(self._file, method)(*args)

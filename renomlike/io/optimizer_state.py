@@ -22,7 +22,7 @@ _OPTIONS = "clip_norm", "accumulate", "stochastic_rounding"
 _SAVED_APART = "_states _sums _groups _schedule _steps _batches _known_rows _updating".split()
 
 
-def unwrap(action: str, given: Any) -> tuple[Optimizer, LossScaler | None]:
+def unwrap(action: str, given: object) -> tuple[Optimizer, LossScaler | None]:
     """The optimizer behind wrappers, which hold it as ``optimizer``, and its scaler if any."""
     inner, scaler = given, None
     while hasattr(inner, "optimizer") and not isinstance(inner, RuleOptimizer):
@@ -80,7 +80,7 @@ def _states(states: NodeMap, names: dict[int, str]) -> dict[str, Any]:
     return found
 
 
-def describe(given: Any, names: dict[int, str]) -> dict[str, Any]:
+def describe(given: object, names: dict[int, str]) -> dict[str, Any]:
     """All that an optimizer remembers, given the names of the model's nodes by ``id``."""
     opt, scaler = unwrap("save_checkpoint", given)
     saved: dict[str, Any] = {
@@ -109,7 +109,7 @@ def _require_same(what: str, theirs: Any, ours: Any) -> None:
         )
 
 
-def prepare(given: Any, saved: dict[str, Any], nodes: dict[str, Node]) -> list[Commit]:
+def prepare(given: object, saved: dict[str, Any], nodes: dict[str, Node]) -> list[Commit]:
     """Check what `describe` gave against an optimizer, and return the work of restoring it."""
     opt, scaler = unwrap("load_checkpoint", given)
     _require_same("the optimizer", saved["kind"], _kind(opt))

@@ -38,7 +38,7 @@ class Packer:
         self.arrays[key] = leaf
         return {tag: key}
 
-    def pack(self, value: Any, where: str) -> Any:
+    def pack(self, value: object, where: str) -> Any:
         if isinstance(value, np.str_):
             return str(value)
         if isinstance(value, Later):

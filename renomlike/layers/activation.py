@@ -3,8 +3,10 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.layout import Shape
+from ..base.types import Sizes
 from ..core import Node, Variable
 from ..ops.math.elementwise import tanh
 from ..ops.nn import activation
@@ -21,7 +23,7 @@ class Relu:
         (2, 4)
     """
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return activation.relu(x)
 
 
@@ -33,7 +35,7 @@ class Relu6:
         (2, 4)
     """
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return activation.relu6(x)
 
 
@@ -48,7 +50,7 @@ class ClippedRelu:
     def __init__(self, ceiling: float = 20.0) -> None:
         self._ceiling = ceiling
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return activation.clipped_relu(x, self._ceiling)
 
 
@@ -63,7 +65,7 @@ class LeakyRelu:
     def __init__(self, slope: float = 0.01) -> None:
         self._slope = slope
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return activation.leaky_relu(x, self._slope)
 
 
@@ -78,7 +80,7 @@ class Elu:
     def __init__(self, alpha: float = 0.01) -> None:
         self._alpha = alpha
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return activation.elu(x, self._alpha)
 
 
@@ -90,7 +92,7 @@ class Selu:
         (2, 4)
     """
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return activation.selu(x)
 
 
@@ -105,7 +107,7 @@ class Gelu:
     def __init__(self, approximate: bool = False) -> None:
         self._approximate = approximate
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return gelu(x, self._approximate)
 
 
@@ -117,7 +119,7 @@ class Sigmoid:
         (2, 4)
     """
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return activation.sigmoid(x)
 
 
@@ -129,7 +131,7 @@ class HardSigmoid:
         (2, 4)
     """
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return activation.hard_sigmoid(x)
 
 
@@ -141,7 +143,7 @@ class Tanh:
         (2, 4)
     """
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return tanh(x)
 
 
@@ -153,7 +155,7 @@ class Hard_Tanh:
         (2, 4)
     """
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return activation.hard_tanh(x)
 
 
@@ -165,7 +167,7 @@ class Softplus:
         (2, 4)
     """
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return activation.softplus(x)
 
 
@@ -177,7 +179,7 @@ class Softsign:
         (2, 4)
     """
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return activation.softsign(x)
 
 
@@ -192,7 +194,7 @@ class Swish:
     def __init__(self, beta: float = 1.0) -> None:
         self._beta = beta
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return activation.swish(x, self._beta)
 
 
@@ -204,7 +206,7 @@ class Mish:
         (2, 4)
     """
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return activation.mish(x)
 
 
@@ -219,7 +221,7 @@ class Softmax:
     def __init__(self, axis: int = 1) -> None:
         self._axis = axis
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return softmax(x, self._axis)
 
 
@@ -234,7 +236,7 @@ class LogSoftmax:
     def __init__(self, axis: int = 1) -> None:
         self._axis = axis
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return log_softmax(x, self._axis)
 
 
@@ -269,7 +271,9 @@ class PRelu(Parametrized):
 
     _transforms_weights = True
 
-    def __init__(self, slope: float = 0.25, shared: bool = False, input_size: Any = None) -> None:
+    def __init__(
+        self, slope: float = 0.25, shared: bool = False, input_size: Sizes | None = None
+    ) -> None:
         self._slope = float(slope)
         self._shared = shared
         super().__init__(input_size)
@@ -277,5 +281,5 @@ class PRelu(Parametrized):
     def weight_initiallize(self, input_size: Shape) -> None:
         self.params = {"w": Variable(np.full(1 if self._shared else input_size[0], self._slope))}
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         return activation.prelu(x, self.params["w"])

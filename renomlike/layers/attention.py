@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base.layout import Shape
-from ..base.types import Array
+from ..base.types import Array, Sizes
 from ..base.weighting import Causal
 from ..core import Node, Variable
 from ..ops.linalg.matmul import linear
@@ -66,9 +66,9 @@ class MultiHeadAttention(Parametrized):
         self,
         heads: int,
         causal: Causal = False,
-        input_size: Any = None,
+        input_size: Sizes | None = None,
         ignore_bias: bool = False,
-        initializer: Callable[[Shape], Any] = GLOROT,
+        initializer: Callable[[Shape], ArrayLike] = GLOROT,
         weight_decay: float | None = 0,
         *,
         kv_heads: int | None = None,

@@ -22,11 +22,11 @@ _KINDS = {
 _TEXT = "text "  # Before a kind: the leaf holds UTF-8.
 
 
-def on_host(value: Any) -> np.ndarray:
+def on_host(value: object) -> np.ndarray:
     return value.new_array() if isinstance(value, GPUValue) else np.asarray(to_value(value))
 
 
-def plain(value: Any) -> np.ndarray:
+def plain(value: object) -> np.ndarray:
     """Values on the host. 16-bit floats widen, without loss, to a type that any reader knows."""
     array = on_host(value)
     return array.astype(np.float32) if array.itemsize == 2 and is_float(array.dtype) else array
@@ -43,7 +43,7 @@ def lists_variables(value: object) -> bool:
     return isinstance(value, list | tuple) and bool(trees.leaves(value, Variable))
 
 
-def to_leaf(where: str, value: Any) -> tuple[Leaf, str | None]:
+def to_leaf(where: str, value: object) -> tuple[Leaf, str | None]:
     if value is None:
         return np.array(0), "None"
     if isinstance(value, str) and "\0" not in value:

@@ -6,10 +6,12 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .. import config
 from ..base.dtypes import FLOAT32, promote
 from ..base.layout import Shape
+from ..base.types import Sizes
 from ..core import Node, Variable, arrays, dispatch, modes
 from ..cuda import runtime
 from ..ops.nn.batch_norm import BatchNorm, FixedNorm
@@ -96,7 +98,7 @@ class _Statistic:
             return 0
         return Node._adopt(variable.as_ndarray()) if variable.ndim else float(variable)
 
-    def __set__(self, layer: Any, value: Any) -> None:
+    def __set__(self, layer: Any, value: object) -> None:
         values = arrays.as_floats(self._name, dispatch.to_value(value), np.float64)
         undo.forget(layer.params.values())
         if layer.params:
@@ -153,12 +155,12 @@ class BatchNormalize(Parametrized):
 
     def __init__(
         self,
-        input_size: Any = None,
+        input_size: Sizes | None = None,
         momentum: float = 0.99,
         mode: str | int = "activation",
         epsilon: float = 1e-5,
         ignore_bias: bool = False,
-        initializer: Callable[[Shape], Any] = GLOROT,
+        initializer: Callable[[Shape], ArrayLike] = GLOROT,
         weight_decay: float | None = 0,
     ) -> None:
         self._mode = _MODES.get(mode) if isinstance(mode, str) else mode
@@ -204,7 +206,7 @@ class BatchNormalize(Parametrized):
     def _statistics(self, inputs: tuple) -> tuple[Variable, ...]:
         return self._running.pair(inputs[1].shape, BatchNorm._dtype_for(inputs, False))
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         shape, params = shape_of(x), self.params
         inputs = x, w, b = x, params["w"], params.get("b")
         if len(shape) < 2 or w.shape != _weight_shape(int(self._mode), shape[1:]):

@@ -54,7 +54,7 @@ class Hook:
         self.remove()
 
 
-def call(model: "Model", args: Arguments, kwargs: dict[str, Any]) -> Any:
+def call(model: "Model", args: Arguments, kwargs: dict[str, object]) -> Any:
     """Call a model from outside any other."""
     mode, params = modes.current, model._params
     outermost.ids = frozenset() if params._survey is None else params._survey.ids
@@ -72,7 +72,7 @@ def call(model: "Model", args: Arguments, kwargs: dict[str, Any]) -> Any:
     return _real(result) if runtime.active and not in_model else result
 
 
-def call_inside(layer: "Model", args: Arguments, kwargs: dict[str, Any]) -> Any:
+def call_inside(layer: "Model", args: Arguments, kwargs: dict[str, object]) -> Any:
     """Call a layer from inside a model, when that takes more than its ``forward``."""
     assert outermost.call is not None
     root, *given = outermost.call
@@ -83,7 +83,7 @@ def call_inside(layer: "Model", args: Arguments, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def _run(model: "Model", args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _run(model: "Model", args: Arguments, kwargs: dict[str, object]) -> Any:
     params, mode = model._params, modes.current
     if params._lost:
         params._complain_of_lost()
@@ -97,14 +97,14 @@ def _run(model: "Model", args: Arguments, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def _on_own_device(model: "Model", args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _on_own_device(model: "Model", args: Arguments, kwargs: dict[str, object]) -> Any:
     if model._device_id is None:
         return model.forward(*args, **kwargs)
     with switch.use_device(model._device_id):
         return model.forward(*args, **kwargs)
 
 
-def _real(result: Any) -> Any:
+def _real(result: object) -> Any:
     if runtime.local.watch is not None:
         return result
     return trees.map_leaves(lambda n: n if n._tracked else n._real_on_host(), result, Node)

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.layout import Shape
+from ..base.types import Sizes
 from ..base.window import per_axis
 from ..core import Node, Variable
 from ..ops.nn.conv import conv, deconv
@@ -32,7 +34,7 @@ class _Layer(Parametrized):
         window: tuple[Any, Any, Any, Any],
         groups: int,
         flip: bool,
-        input_size: Any,
+        input_size: Sizes | None,
         ignore_bias: bool,
         initializer: Initializer,
         weight_decay: float | None,
@@ -48,7 +50,7 @@ class _Layer(Parametrized):
         self._initializer, self._weight_decay = initializer, weight_decay
         super().__init__(input_size)
 
-    def _checked(self, name: str, value: Any) -> Any:
+    def _checked(self, name: str, value: object) -> Any:
         """One number per axis; a single number stays so while the rank is unknown."""
         rank = self._rank or (len(list(value)) if np.iterable(value) else 1)
         values = per_axis(type(self).__name__, name, value, rank, int(name != "padding"))
@@ -86,7 +88,7 @@ class _Layer(Parametrized):
 class _Convolution(_Layer):
     _cover_all = False
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         params, window = self.params, (self._stride, self._padding, self._dilation, self._groups)
         return conv(
             x, params["w"], params.get("b"), *window, cover_all=self._cover_all, flip=self._flip
@@ -100,7 +102,7 @@ class _Deconvolution(_Layer):
         self._per_group("the number of input channels", inputs)
         return inputs, self._per_group("channel", self._channel)
 
-    def forward(self, x: Any, output_size: Any = None) -> Node:
+    def forward(self, x: ArrayLike, output_size: Sizes | None = None) -> Node:
         params, window = self.params, (self._stride, self._padding, self._dilation, self._groups)
         wanted = self._output_size if output_size is None else output_size
         return deconv(x, params["w"], params.get("b"), *window, output_size=wanted, flip=self._flip)
@@ -135,11 +137,11 @@ class Conv2d(_Convolution):
     def __init__(
         self,
         channel: int = 32,
-        filter: Any = 3,
-        padding: Any = 0,
-        stride: Any = 1,
-        dilation: Any = 1,
-        input_size: Any = None,
+        filter: Sizes = 3,
+        padding: Sizes = 0,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+        input_size: Sizes | None = None,
         ignore_bias: bool = False,
         initializer: Initializer = GLOROT,
         weight_decay: float | None = 0,
@@ -164,10 +166,10 @@ class GroupConv2d(Conv2d):
     def __init__(
         self,
         channel: int = 32,
-        filter: Any = 3,
-        padding: Any = 0,
-        stride: Any = 1,
-        dilation: Any = 1,
+        filter: Sizes = 3,
+        padding: Sizes = 0,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
         groups: int = 1,
         *args: Any,
         **kwargs: Any,
@@ -189,15 +191,15 @@ class ConvNd(_Convolution):
     def __init__(
         self,
         channel: int = 2,
-        filter: Any = 3,
-        padding: Any = 0,
-        stride: Any = 1,
-        input_size: Any = None,
+        filter: Sizes = 3,
+        padding: Sizes = 0,
+        stride: Sizes = 1,
+        input_size: Sizes | None = None,
         ignore_bias: bool = False,
         initializer: Initializer = GAUSSIAN,
         weight_decay: float | None = 0,
         *,
-        dilation: Any = 1,
+        dilation: Sizes = 1,
         groups: int = 1,
         cover_all: bool = False,
         flip: bool = False,
@@ -247,17 +249,17 @@ class Deconv2d(_Deconvolution):
     def __init__(
         self,
         channel: int = 1,
-        filter: Any = 3,
-        padding: Any = 0,
-        stride: Any = 1,
-        dilation: Any = 1,
-        input_size: Any = None,
+        filter: Sizes = 3,
+        padding: Sizes = 0,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+        input_size: Sizes | None = None,
         ignore_bias: bool = False,
         initializer: Initializer = GLOROT,
         weight_decay: float | None = 0,
         *,
         groups: int = 1,
-        output_size: Any = None,
+        output_size: Sizes | None = None,
         flip: bool = True,
     ) -> None:
         self._output_size = output_size
@@ -280,17 +282,17 @@ class DeconvNd(_Deconvolution):
     def __init__(
         self,
         channel: int = 2,
-        filter: Any = 3,
-        padding: Any = 0,
-        stride: Any = 1,
-        input_size: Any = None,
+        filter: Sizes = 3,
+        padding: Sizes = 0,
+        stride: Sizes = 1,
+        input_size: Sizes | None = None,
         ignore_bias: bool = False,
         initializer: Initializer = GAUSSIAN,
         weight_decay: float | None = 0,
         *,
-        dilation: Any = 1,
+        dilation: Sizes = 1,
         groups: int = 1,
-        output_size: Any = None,
+        output_size: Sizes | None = None,
         flip: bool = True,
     ) -> None:
         self._output_size = output_size

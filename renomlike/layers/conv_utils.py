@@ -3,12 +3,14 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from ..base.types import Sizes
 from ..base.window import Window, per_axis
 from ..core import to_value
 
 
-def tuplize(value: Any) -> tuple:
+def tuplize(value: object) -> tuple:
     """A tuple as it is, and anything else as a pair.
 
     Example:
@@ -46,7 +48,7 @@ def _dilation(d: Any, size: Any) -> Any:
     return 1 if len(size) != 2 and np.all(np.equal(d, 1)) else d
 
 
-def _with_axes(name: str, value: Any, ndim: int, axes: str) -> np.ndarray:
+def _with_axes(name: str, value: object, ndim: int, axes: str) -> np.ndarray:
     array = np.asarray(to_value(value))
     if array.ndim != ndim:
         raise ValueError(f"{name}: got shape {array.shape}; reshape it to {axes}")
@@ -54,12 +56,12 @@ def _with_axes(name: str, value: Any, ndim: int, axes: str) -> np.ndarray:
 
 
 def im2col(
-    img: Any,
-    size: Any,
-    kernel: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any = (1, 1),
+    img: ArrayLike,
+    size: Sizes,
+    kernel: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes = (1, 1),
     padWith: float = 0.0,
 ) -> np.ndarray:
     """The patches of (N, C, H, W), as (N, C, kh, kw, *size) with both kernel axes reversed.
@@ -81,7 +83,9 @@ def im2col(
     return col
 
 
-def col2im(col: Any, size: Any, stride: Any, padding: Any, dilation: Any = (1, 1)) -> np.ndarray:
+def col2im(
+    col: ArrayLike, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = (1, 1)
+) -> np.ndarray:
     """The adjoint of `im2col`: overlapping patches add. ``size`` is that of the image.
 
     Example:

@@ -1,11 +1,12 @@
 """The fully connected layer."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.layout import Shape
+from ..base.types import Sizes
 from ..core import Node, Variable
 from ..ops.array.shape import flatten
 from ..ops.linalg.matmul import linear
@@ -32,9 +33,9 @@ class Dense(Parametrized):
     def __init__(
         self,
         output_size: int,
-        input_size: Any = None,
+        input_size: Sizes | None = None,
         ignore_bias: bool = False,
-        initializer: Callable[[Shape], Any] = GLOROT,
+        initializer: Callable[[Shape], ArrayLike] = GLOROT,
         weight_decay: float | None = 0,
     ) -> None:
         self._output_size = size(self, "output_size", output_size)
@@ -48,7 +49,7 @@ class Dense(Parametrized):
         if not self._ignore_bias:
             self.params.b = Variable(np.zeros((1, self._output_size)))
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         params = self.params
         return linear(x, params["w"], params.get("b"))
 
@@ -61,5 +62,5 @@ class Flatten:
         (2, 12)
     """
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return flatten(x)

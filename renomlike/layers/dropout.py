@@ -1,6 +1,6 @@
 """Dropout as layers, which follow their model's ``inference``."""
 
-from typing import Any
+from numpy.typing import ArrayLike
 
 from ..core import Node
 from ..ops.nn.random import checked_ratio, dropout, spatial_dropout
@@ -29,7 +29,7 @@ class Dropout(Model):
     def dropout_ratio(self, value: float) -> None:
         self._dropout_ratio = checked_ratio(type(self).__name__, value)
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         return dropout(x, self._dropout_ratio, self.inference)
 
 
@@ -41,5 +41,5 @@ class SpatialDropout(Dropout):
         (2, 3, 4, 4)
     """
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         return spatial_dropout(x, self._dropout_ratio, self.inference)

@@ -1,9 +1,11 @@
 """Tables of learnt vectors."""
 
 from collections.abc import Callable
-from typing import Any
+
+from numpy.typing import ArrayLike
 
 from ..base.layout import Shape
+from ..base.types import Sizes
 from ..core import Node
 from ..ops.nn.lookup import embedding, lookup
 from .parametrized import GLOROT, Parametrized, positive
@@ -28,8 +30,8 @@ class Lookup(Parametrized):
     def __init__(
         self,
         output_size: int,
-        input_size: Any,
-        initializer: Callable[[Shape], Any] = GLOROT,
+        input_size: Sizes | None,
+        initializer: Callable[[Shape], ArrayLike] = GLOROT,
         weight_decay: float | None = None,
     ) -> None:
         if isinstance(input_size, tuple | list) and len(input_size) == 1:
@@ -46,7 +48,7 @@ class Lookup(Parametrized):
     def _build(self, shape: Shape) -> None:
         self.weight_initiallize((self._input_size,))
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         return lookup(x, self.params["w"])
 
 
@@ -58,5 +60,5 @@ class Embedding(Lookup):
         (2, 8)
     """
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         return embedding(x, self.params["w"])

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from ..core import Node
 from ..ops.nn import loss
 from ..ops.nn.softmax_loss import softmax_cross_entropy
@@ -15,7 +17,7 @@ class MeanSquaredError:
         2.0
     """
 
-    def __call__(self, lhs: Any, rhs: Any, reduce_sum: bool = True) -> Node:
+    def __call__(self, lhs: ArrayLike, rhs: ArrayLike, reduce_sum: bool = True) -> Node:
         return loss.mean_squared_error(lhs, rhs, reduce_sum)
 
 
@@ -27,7 +29,7 @@ class SigmoidCrossEntropy:
         200.0
     """
 
-    def __call__(self, lhs: Any, rhs: Any, reduce_sum: bool = True) -> Node:
+    def __call__(self, lhs: ArrayLike, rhs: ArrayLike, reduce_sum: bool = True) -> Node:
         return loss.sigmoid_cross_entropy(lhs, rhs, reduce_sum)
 
 
@@ -39,7 +41,7 @@ class CrossEntropy:
         0.0
     """
 
-    def __call__(self, lhs: Any, rhs: Any, reduce_sum: bool = True) -> Node:
+    def __call__(self, lhs: ArrayLike, rhs: ArrayLike, reduce_sum: bool = True) -> Node:
         return loss.cross_entropy(lhs, rhs, reduce_sum)
 
 
@@ -55,7 +57,7 @@ class SoftmaxCrossEntropy:
         self._label_smoothing = label_smoothing
         self._ignore_label = ignore_label
 
-    def __call__(self, lhs: Any, rhs: Any, reduce_sum: bool = True) -> Node:
+    def __call__(self, lhs: ArrayLike, rhs: ArrayLike, reduce_sum: bool = True) -> Node:
         return softmax_cross_entropy(
             lhs,
             rhs,
@@ -77,7 +79,7 @@ class ClippedMeanSquaredError:
         self._clip = clip
         self._reduce_sum = reduce_sum
 
-    def __call__(self, lhs: Any, rhs: Any) -> Node:
+    def __call__(self, lhs: ArrayLike, rhs: ArrayLike) -> Node:
         return loss.clipped_mean_squared_error(lhs, rhs, self._clip, self._reduce_sum)
 
 
@@ -93,5 +95,5 @@ class SmoothedL1:
         self._delta = delta
         self._reduce_sum = reduce_sum
 
-    def __call__(self, lhs: Any, rhs: Any) -> Node:
+    def __call__(self, lhs: ArrayLike, rhs: ArrayLike) -> Node:
         return loss.smoothed_l1(lhs, rhs, self._delta, self._reduce_sum)

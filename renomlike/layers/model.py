@@ -49,18 +49,18 @@ class Model(Branch):
     _built_in = False
     _device_id: int | None = None
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         cls._built_in = modes.current.built_in
 
     def __init__(self) -> None:
         pass
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         """The computation. Call the model itself, not this."""
         raise TypeError(f"{type(self).__name__} cannot be called; define forward(self, x)")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if id(self) in outermost.ids:
             params = self._params
             if not (params._hooks or params._lost or modes.current.interceptors):
@@ -133,7 +133,7 @@ class Model(Branch):
         """``(path, params, serialized)`` for each model, with paths like ``("root", "l0")``."""
         return [(path, dict(model.params), model._serialized()) for path, model in self._walk()]
 
-    def summary(self, *inputs: Any, **options: Any) -> Summary:
+    def summary(self, *inputs: Any, **options: object) -> Summary:
         """A table of the layers, their parameters' shapes and their counts. Print it.
 
         Given a batch of inputs, it also shows each layer's output shape and sizes the weights that
@@ -242,7 +242,7 @@ class Model(Branch):
     def auto_update(self, flag: bool) -> None:
         self.params._switches.training = bool(flag)
 
-    def set_models(self, **attributes: Any) -> None:
+    def set_models(self, **attributes: object) -> None:
         """Set attributes throughout the tree, as in ``set_models(inference=True)``."""
         for model in self.iter_models():
             for name, value in attributes.items():

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.layout import Shape
+from ..base.types import Sizes
 from ..core import Node, Variable
 from ..ops.linalg.matmul import linear
 from ..ops.math.reduce import sum
@@ -36,7 +38,7 @@ class LayerNorm(Parametrized):
     def __init__(
         self,
         epsilon: float = 1e-5,
-        input_size: Any = None,
+        input_size: Sizes | None = None,
         ignore_bias: bool = False,
         weight_decay: float | None = None,
     ) -> None:
@@ -50,7 +52,7 @@ class LayerNorm(Parametrized):
         if not self._ignore_bias:
             self.params.b = Variable(np.zeros(input_size[-1]))
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         params = self.params
         return norm.layer_norm(x, params["w"], params.get("b"), self._epsilon)
 
@@ -71,7 +73,10 @@ class RMSNorm(Parametrized):
     SERIALIZED = ("_epsilon",)
 
     def __init__(
-        self, epsilon: float = 1e-5, input_size: Any = None, weight_decay: float | None = None
+        self,
+        epsilon: float = 1e-5,
+        input_size: Sizes | None = None,
+        weight_decay: float | None = None,
     ) -> None:
         self._epsilon = norm.checked_epsilon(type(self).__name__, epsilon)
         self._weight_decay = weight_decay
@@ -80,7 +85,7 @@ class RMSNorm(Parametrized):
     def weight_initiallize(self, input_size: Shape) -> None:
         self.params = {"w": Variable(np.ones(input_size[-1]), weight_decay=self._weight_decay)}
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         return norm.rms_norm(x, self.params["w"], self._epsilon)
 
 
@@ -107,7 +112,7 @@ class LayerNormalize(Parametrized):
             "bias": Variable(np.full(input_size, self._bias)),
         }
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         gain, shape = self.params["gain"], shape_of(x)
         if shape[1:] != gain.shape:
             raise ValueError(
@@ -136,7 +141,7 @@ class GroupNormalize(Parametrized):
 
     def __init__(
         self,
-        input_size: Any = None,
+        input_size: Sizes | None = None,
         epsilon: float = 1e-5,
         initializer: Callable[[Shape], Any] | None = None,
         group: int = 32,
@@ -152,7 +157,7 @@ class GroupNormalize(Parametrized):
         shape = (1, input_size[0], *[1] * (len(input_size) - 1))
         self.params = {"w": self._weight(*shape), "b": Variable(np.zeros(shape))}
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         params = self.params
         return norm.group_normalize(x, params["w"], params["b"], int(self._group), self._epsilon)
 
@@ -180,8 +185,8 @@ class WeightNormalize(Parametrized):
         self,
         units: int,
         gain: float = 0.1,
-        initializer: Callable[[Shape], Any] = GLOROT,
-        input_size: Any = None,
+        initializer: Callable[[Shape], ArrayLike] = GLOROT,
+        input_size: Sizes | None = None,
         weight_decay: float | None = 0,
     ) -> None:
         self._units = size(self, "units", units)
@@ -197,7 +202,7 @@ class WeightNormalize(Parametrized):
             "bias": Variable(np.ones((1, self._units))),
         }
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         w, gain, bias = (self.params[name] for name in ("w", "gain", "bias"))
         return linear(x, w * (gain / np.sqrt(sum(w * w))), bias)
 
@@ -216,7 +221,7 @@ class L2Norm(Parametrized):
     """
 
     def __init__(
-        self, scale: float = 20, input_size: Any = None, weight_decay: float | None = 0
+        self, scale: float = 20, input_size: Sizes | None = None, weight_decay: float | None = 0
     ) -> None:
         self._scale = scale
         self._weight_decay = weight_decay
@@ -226,5 +231,5 @@ class L2Norm(Parametrized):
         w = np.full((input_size[0], *[1] * (len(input_size) - 1)), self._scale)
         self.params = {"w": Variable(w, weight_decay=self._weight_decay)}
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         return norm.l2_norm(x, self.params["w"])

@@ -8,8 +8,10 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.layout import Shape
+from ..base.types import Sizes
 from ..base.warnings import warn
 from ..core import Node, Variable, dispatch
 from .initializers import GlorotNormal
@@ -35,7 +37,7 @@ def unbuilt() -> Iterator[None]:
         _building.deferred = before
 
 
-def positive(layer: Any, name: str, value: Any, least: int = 1) -> int:
+def positive(layer: Any, name: str, value: object, least: int = 1) -> int:
     """An object's argument that must be a whole number from ``least``."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(
@@ -44,7 +46,7 @@ def positive(layer: Any, name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-def size(layer: object, name: str, value: Any) -> Any:
+def size(layer: object, name: str, value: object) -> Any:
     """`positive`, but None passes: ReNom programs leave a size open and assign it later."""
     return value if value is None else positive(layer, name, value)
 
@@ -76,7 +78,7 @@ class Parametrized(Model):
     _transforms_weights = False
     _sample: Shape | None = None  # The ``input_size`` of a layer that was left `unbuilt`.
 
-    def __init__(self, input_size: Any = None) -> None:
+    def __init__(self, input_size: Sizes | None = None) -> None:
         if input_size is not None:
             lengths: Any = [input_size] if isinstance(input_size, Integral) else input_size
             if _building.deferred:
@@ -85,7 +87,7 @@ class Parametrized(Model):
                 self._check_sizes()
                 self.weight_initiallize(tuple(lengths))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         stray = name[0] != "_" and self._built_in and not hasattr(type(self), name)
         if stray and f"_{name}" in vars(self):
             kind = type(self).__name__
@@ -96,7 +98,7 @@ class Parametrized(Model):
         """Fill ``params`` for samples of this shape. The name is spelt as in ReNom."""
         raise TypeError(f"{type(self).__name__} has no weights; define weight_initiallize")
 
-    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, x: ArrayLike, *args: object, **kwargs: object) -> Any:
         if not self._params:
             self._check_sizes()
             self._build(np.shape(x))
@@ -104,7 +106,7 @@ class Parametrized(Model):
             return self._call_outside_training(x, *args, **kwargs)
         return super().__call__(x, *args, **kwargs) if args or kwargs else super().__call__(x)
 
-    def _call_outside_training(self, *args: Any, **kwargs: Any) -> Any:
+    def _call_outside_training(self, *args: object, **kwargs: object) -> Any:
         if not dispatch.would_lose_gradient([*args, *kwargs.values()]):
             return super().__call__(*args, **kwargs)
         with Model.train(self):

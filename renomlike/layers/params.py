@@ -143,12 +143,12 @@ class Params(dict[str, Any]):
             self._complain_of_lost()
         return node
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         (object.__setattr__ if name in Params.__slots__ else Params.__setitem__)(self, name, value)
 
     __delattr__ = __delitem__
 
-    def update(self, items: Any = (), **more: Any) -> None:
+    def update(self, items: Any = (), **more: object) -> None:
         items = dict(items, **more)
         for name, node in items.items():
             _check(name, node)
@@ -164,7 +164,7 @@ class Params(dict[str, Any]):
             self[name] = node
         return self[name]
 
-    def pop(self, name: str, *default: Any) -> Any:
+    def pop(self, name: str, *default: object) -> Any:
         if name not in self:
             return super().pop(name, *default)
         node = self[name]

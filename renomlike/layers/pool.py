@@ -1,7 +1,10 @@
 """Pooling layers and LRN. They hold settings only, so they are plain callables, not Models."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from numpy.typing import ArrayLike
+
+from ..base.types import Sizes
 from ..base.window import Window
 from ..core import Node
 from ..ops.nn.lrn import check_settings, lrn
@@ -21,17 +24,17 @@ class _Pool(Settings):
     _rank: ClassVar[int | None] = None
 
     def __init__(
-        self, kernel: Any = 3, padding: Any = 0, stride: Any = 1, ceil_mode: bool = False
+        self, kernel: Sizes = 3, padding: Sizes = 0, stride: Sizes = 1, ceil_mode: bool = False
     ) -> None:
         lengths = [len(n) for n in (kernel, padding, stride) if hasattr(n, "__len__")]
         Window.of(type(self).__name__, self._rank or max([1, *lengths]), kernel, stride, padding)
         self._kernel, self._padding, self._stride = kernel, padding, stride
         self._ceil_mode = ceil_mode
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return self.forward(x)
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         sizes = self._kernel, self._stride, self._padding, self._ceil_mode
         return pool(type(self).__name__, self._mode, self._rank, x, *sizes)
 
@@ -40,7 +43,7 @@ class _Pool2d(_Pool):
     _rank = 2
 
     def __init__(
-        self, filter: Any = 3, padding: Any = 0, stride: Any = 1, ceil_mode: bool = False
+        self, filter: Sizes = 3, padding: Sizes = 0, stride: Sizes = 1, ceil_mode: bool = False
     ) -> None:
         super().__init__(filter, padding, stride, ceil_mode)
 
@@ -163,7 +166,7 @@ class ChannelPool(Settings):
         self._kernel, self._padding, self._stride = kernel, padding, stride
         self._ceil_mode, self._mode = ceil_mode, mode
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return channel_pool(
             x, self._kernel, self._stride, self._padding, self._ceil_mode, self._mode
         )
@@ -177,7 +180,7 @@ class GlobalAveragePool(Settings):
         (2, 3)
     """
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return global_average_pool(x)
 
 
@@ -193,5 +196,5 @@ class Lrn(Settings):
         check_settings("Lrn", n, k, a, b)
         self._n, self._k, self._a, self._b = n, k, a, b
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return lrn(x, self._n, self._k, self._a, self._b)

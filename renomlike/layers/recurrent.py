@@ -6,8 +6,10 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.layout import Shape
+from ..base.types import Sizes
 from ..core import Node, Variable
 from ..core.inputs import as_constant
 from ..core.record import Attrs
@@ -42,9 +44,9 @@ class Recurrent(Parametrized):
     def __init__(
         self,
         output_size: int,
-        input_size: Any = None,
+        input_size: Sizes | None = None,
         ignore_bias: bool = False,
-        initializer: Callable[[Shape], Any] = GLOROT,
+        initializer: Callable[[Shape], ArrayLike] = GLOROT,
         weight_decay: float | None = 0,
     ) -> None:
         self._output_size = size(self, "output_size", output_size)
@@ -138,7 +140,7 @@ class StepCell(Recurrent):
     def _peepholes(self) -> list[Any]:
         return []
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         shape, cell = shape_of(x), self._cell
         self._check(shape)
         w, wr, b = self._weights(shape[1])
@@ -180,9 +182,9 @@ class Rnn(StepCell):
     def __init__(
         self,
         output_size: int,
-        input_size: Any = None,
+        input_size: Sizes | None = None,
         ignore_bias: bool = False,
-        initializer: Callable[[Shape], Any] = GLOROT,
+        initializer: Callable[[Shape], ArrayLike] = GLOROT,
         weight_decay: float | None = 0,
         *,
         activation: str = "tanh",
@@ -271,11 +273,11 @@ class TreeLstm(Recurrent):
         if not self._ignore_bias:
             self.params["b"] = self._new_bias()
 
-    def __call__(self, left: Any, right: Any) -> Any:
+    def __call__(self, left: ArrayLike, right: ArrayLike) -> Node:
         call = Model.__call__ if self.auto_update else Parametrized._call_outside_training
         return call(self, left, right)
 
-    def forward(self, left: Any, right: Any) -> tuple[Node, ...]:
+    def forward(self, left: ArrayLike, right: ArrayLike) -> tuple[Node, ...]:
         children = [child if isinstance(child, tuple) else (child,) for child in (left, right)]
         shapes, first = [list(map(np.shape, child)) for child in children], np.shape(children[0][0])
         allowed = [first], [first, (*first[:1], self._output_size)]

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.layout import Shape
+from ..base.types import Sizes
 from ..core import Node
 from ..core.inputs import as_constant
 from ..ops.array.shape import concatenate
@@ -38,9 +40,9 @@ class SequenceLayer(Recurrent):
         bidirectional: bool = False,
         *,
         dropout_ratio: float = 0.0,
-        input_size: Any = None,
+        input_size: Sizes | None = None,
         ignore_bias: bool = False,
-        initializer: Callable[[Shape], Any] = GLOROT,
+        initializer: Callable[[Shape], ArrayLike] = GLOROT,
         weight_decay: float | None = 0,
     ) -> None:
         self._num_layers = positive(self, "num_layers", num_layers)
@@ -79,7 +81,9 @@ class SequenceLayer(Recurrent):
             )
         return [as_constant(x._value_at_hand()) if _is_freed(x) else x for x in parts]
 
-    def forward(self, x: Any, state: Any = None, lengths: Any = None) -> tuple[Node, Any]:
+    def forward(
+        self, x: ArrayLike, state: Any = None, lengths: ArrayLike | None = None
+    ) -> tuple[Node, Any]:
         shape = np.shape(x)
         _check_sequences(self, shape)
         weights = [w for part in self._parts(shape[2]) for w in self._weights(*part)]
@@ -180,7 +184,7 @@ class ChainedLSTM(Lstm):
     def _check(self, shape: Shape) -> None:
         _check_sequences(self, shape)
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         shape = np.shape(x)
         self._check(shape)
         _, h, _ = recurrence(Stack(self._cell, 1, None), x, (), self._weights(shape[2]))

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from ..core import Node
 from .model import Model
 
@@ -46,7 +48,7 @@ class Sequential(Model):
         setattr(self, f"l{len(self._layers)}", layer)
         self._layers.append(layer)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: ArrayLike) -> Any:
         for layer in self._layers:
             x = layer(x)
         return x
@@ -58,7 +60,7 @@ class Sequential(Model):
         position = range(len(self._layers))[operator.index(index)]
         setattr(self, f"l{position}", layer)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         layers = vars(self).get("_layers", ())
         if re.fullmatch(r"l(0|[1-9]\d*)", name) and (position := int(name[1:])) < len(layers):
             _check(position, value)

@@ -58,7 +58,7 @@ class _Watched:
     def __init__(self, layer: Callable[..., Any], outputs: "_Outputs") -> None:
         self.__name__, self.layer, self.outputs = _kind(layer), layer, outputs
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self.outputs.model(self, args, lambda: self.layer(*args, **kwargs))
 
 
@@ -71,7 +71,7 @@ class _Outputs(Interceptor):
         self.shapes.setdefault(id(model), [node.shape for node in trees.leaves([result], Node)])
         return result
 
-    def watch(self, root: Any, inputs: tuple, options: dict[str, Any]) -> None:
+    def watch(self, root: Any, inputs: tuple, options: dict[str, object]) -> None:
         for chain in filter(None, map(_chain, root.iter_models())):
             chain[:] = [layer if _is_model(layer) else _Watched(layer, self) for layer in chain]
         root.truncate()  # An earlier call's state may be of another batch size.

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from numpy.typing import ArrayLike
+
+from ..base.types import Sizes
 from ..core import Node
 from ..ops.nn.roi import roi_pool2d
 from ..ops.nn.unpool import unpool
@@ -20,7 +23,7 @@ class MaxUnPoolNd(Settings):
 
     _rank: int | None = None
 
-    def __call__(self, x: Any, prev_pool: Node) -> Node:
+    def __call__(self, x: ArrayLike, prev_pool: Node) -> Node:
         return unpool(type(self).__name__, "max", self._rank, x, prev_pool)
 
 
@@ -47,7 +50,7 @@ class AverageUnPoolNd(Settings):
 
     _rank: int | None = None
 
-    def __call__(self, x: Any, prev_pool: Node | None = None) -> Node:
+    def __call__(self, x: ArrayLike, prev_pool: Node | None = None) -> Node:
         return unpool(type(self).__name__, "average", self._rank, x, prev_pool)
 
 
@@ -74,13 +77,13 @@ class Upsample(Settings):
     def __init__(
         self,
         scale: Any = None,
-        size: Any = None,
+        size: Sizes | None = None,
         mode: str = "nearest",
         align_corners: bool = False,
     ) -> None:
         self._scale, self._size, self._mode, self._align_corners = scale, size, mode, align_corners
 
-    def __call__(self, x: Any) -> Node:
+    def __call__(self, x: ArrayLike) -> Node:
         return upsample(x, self._scale, self._size, self._mode, self._align_corners)
 
 
@@ -95,5 +98,5 @@ class RoiPool2d(Settings):
     def __init__(self, outh: int = 7, outw: int = 7, spatial_scale: float = 1 / 16) -> None:
         self._outh, self._outw, self._spatial_scale = outh, outw, spatial_scale
 
-    def __call__(self, x: Any, rois: Any) -> Node:
+    def __call__(self, x: ArrayLike, rois: ArrayLike) -> Node:
         return roi_pool2d(x, rois, self._outh, self._outw, self._spatial_scale)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..base import trees
-from ..base.types import Array
+from ..base.types import Array, Thunks
 from ..core import Node, arrays, dispatch
 from ..core.inputs import gather_lists
 from ..core.op import GUARDS
@@ -97,7 +97,7 @@ class _Shield:
                 copies.append((value, lent[position]))
         return lent, functools.partial(self._run, copies)
 
-    def _run(self, copies: list[Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, copies: list[Any], work: Any, /, *args: object, **kwargs: object) -> Any:
         result = work(*args, **kwargs)
         if copies and runtime.local.watch is None:
             if any(_bytes(original) != _bytes(copy) for original, copy in copies):
@@ -107,7 +107,7 @@ class _Shield:
         return result
 
 
-def _is_raw(value: Any) -> bool:
+def _is_raw(value: object) -> bool:
     return type(value) is np.ndarray or runtime.is_cupy(value)
 
 
@@ -124,7 +124,7 @@ def _overlap(a: Any, b: Any) -> bool:
 def _forward(cls: Any, formula: Callable[..., Any]) -> Callable[..., Any]:
     shield = _Shield(cls, "forward")
 
-    def forward(*values: Any, **options: Any) -> Any:
+    def forward(*values: Any, **options: object) -> Any:
         lent, run = shield.lend(values)
         y = run(formula, *lent, **options)
         # A result that is a view of a weight would change with it.
@@ -136,7 +136,7 @@ def _forward(cls: Any, formula: Callable[..., Any]) -> Callable[..., Any]:
 def _gradients(cls: Any, formula: Callable[..., Any]) -> Callable[..., Any]:
     shield = _Shield(cls, "gradients")
 
-    def gradients(*values: Any, **options: Any) -> Any:
+    def gradients(*values: Any, **options: object) -> Thunks:
         lent, run = shield.lend(values)
         thunks = run(formula, *lent, **options)
         return [functools.partial(run, thunk) if callable(thunk) else thunk for thunk in thunks]

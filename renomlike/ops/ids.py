@@ -1,8 +1,7 @@
 """Whole numbers that select things: labels, ids and indices. They take no gradient."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.types import Array
 from ..core import Node, Variable
@@ -11,7 +10,9 @@ from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 
 
-def as_ids(name: str, ids: Any, size: int, least: int = 0, ignore: int | None = None) -> Array:
+def as_ids(
+    name: str, ids: ArrayLike, size: int, least: int = 0, ignore: int | None = None
+) -> Array:
     """A private row-major copy of ``ids`` on the active device, to pass to an op as an option.
 
     Host ids are checked here, to lie in ``range(least, size)`` or equal ``ignore``, and become

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import ArrayLike
 
 from ..base import trees
 from ..base.layout import Shape, row_major
-from ..base.types import Array
+from ..base.types import Array, Axes
 from ..core import Node, complain, constant, dispatch
 from ..core.inputs import as_constant, common_dtype, gather_lists, plain_value
 from ..cuda import runtime
@@ -17,7 +18,7 @@ from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 
 
-def operand(value: Any) -> Any:
+def operand(value: object) -> Any:
     """A Node, or a plain array if there is no Node in the value. NumPy code can take either."""
     if isinstance(value, np.ndarray):
         return value
@@ -26,29 +27,29 @@ def operand(value: Any) -> Any:
     return np.asanyarray(gather_lists([value])[0])
 
 
-def constant_like(name: str, model: Any, value: Any) -> Node:
+def constant_like(name: str, model: Any, value: object) -> Node:
     """A plain value as a constant with the type of ``model``, as an op would take it beside it."""
     plain = plain_value(name, value, common_dtype((model,)), runtime.active)
     return as_constant(plain if runtime.active else plain.copy(order="K"))
 
 
-def _outline(value: Any) -> Array:
+def _outline(value: object) -> Array:
     """An array of the shape and type of nested lists, made without reading their Nodes' values."""
     return np.asarray(trees.map_leaves(np.asarray, value, Node))
 
 
-def number(name: str, value: Any) -> float:
+def number(name: str, value: object) -> float:
     """An option as a float. It takes no gradient, so history in it is reported."""
     if isinstance(value, Node) and dispatch.would_lose_gradient(value):
         complain(f"{name} has history but takes no gradient; pass rm.constant(node) or a number")
     return float(dispatch.to_value(value))
 
 
-def shape_of(value: Any) -> Shape:
+def shape_of(value: object) -> Shape:
     return (value if hasattr(value, "shape") else _outline(value)).shape
 
 
-def is_complex(value: Any) -> bool:
+def is_complex(value: object) -> bool:
     return (value if hasattr(value, "dtype") else _outline(value)).dtype.kind == "c"
 
 
@@ -57,7 +58,7 @@ def raw(value: Any) -> Array:
     return fusion.force(value._value(runtime.active)) if isinstance(value, Node) else value
 
 
-def axes_of(name: str, x: Any, axis: Any) -> Shape:
+def axes_of(name: str, x: ArrayLike, axis: Axes) -> Shape:
     """``axis`` as a sorted tuple of axes from 0; None means all."""
     if axis is None:
         return row_major(len(shape_of(x)))
@@ -89,7 +90,7 @@ def along(axis: int, index: Any) -> tuple:
 def reuse_numpy(*functions: Any) -> None:
     """Enter functions of one array that NumPy writes in terms of calls which differentiate."""
 
-    def run(function: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(function: Any, *args: object, **kwargs: object) -> Any:
         result = np.ndarray.__array_function__(np.empty(0), function, (np.ndarray,), args, kwargs)
         parts = result if isinstance(result, list | tuple) else [result]
         return result if all(isinstance(part, Node) for part in parts) else NotImplemented

@@ -23,7 +23,7 @@ from .operands import operand
 class _Segments:
     """Which segment each row of an array belongs to, checked once and on the active device."""
 
-    def __init__(self, name: str, data: ArrayLike, ids: Any, count: int | None) -> None:
+    def __init__(self, name: str, data: ArrayLike, ids: ArrayLike, count: int | None) -> None:
         rows = operand(data)
         self.data = rows if isinstance(rows, Node) else constant(rows)
         if np.ndim(ids) != 1 or np.shape(ids) != rows.shape[:1]:

@@ -70,7 +70,7 @@ class MovingAverage(Model):
     def decay(self, value: float) -> None:
         self._pull.kept = checks.number(self, "decay", value)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         return self.model(*args, **kwargs)
 
     def update(self, model: Model) -> None:

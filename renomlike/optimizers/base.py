@@ -15,13 +15,13 @@ def engine() -> Any:
     return device if runtime.active else host
 
 
-def guard(owner: Any, structure: Callable[[Any], Any]) -> None:
+def guard(owner: object, structure: Callable[[Any], Any]) -> None:
     """Have a captured step recorded again when ``structure(owner)`` changes."""
     if runtime.local.watch is not None:
         runtime.local.watch.guard(owner, structure)
 
 
-def without_plans(owner: Any) -> dict[str, Any]:
+def without_plans(owner: object) -> dict[str, Any]:
     """The attributes to copy or pickle: all but the cached launches, which hold addresses."""
     return {name: value for name, value in vars(owner).items() if name != "_plans"}
 
@@ -46,13 +46,13 @@ class Optimizer:
     _guarded_in_capture = ()  # Each replay reads the settings again.
     __getstate__ = without_plans
 
-    def __call__(self, dy: Any, node: Node) -> Any:
+    def __call__(self, dy: Array, node: Node) -> Any:
         return self._get_gpu(dy, node) if runtime.active else self._get_cpu(dy, node)
 
-    def _get_cpu(self, dy: Any, node: Node) -> Any:
+    def _get_cpu(self, dy: Array, node: Node) -> Any:
         raise TypeError(f"{type(self).__name__} has no step for the CPU; define _get_cpu(dy, node)")
 
-    def _get_gpu(self, dy: Any, node: Node) -> Any:
+    def _get_gpu(self, dy: Array, node: Node) -> Any:
         raise TypeError(f"{type(self).__name__} has no step for the GPU; define _get_gpu(dy, node)")
 
     @functools.cached_property

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, ValuesView
-from typing import Any
 
 _Range = tuple[str, Callable[[float], bool]]
 _FROM_ZERO: _Range = "a finite number from 0", lambda x: 0 <= x < math.inf
@@ -21,7 +20,7 @@ _RANGES: dict[str, _Range] = {
 }
 
 
-def number(owner: Any, name: str, value: Any) -> float:
+def number(owner: object, name: str, value: object) -> float:
     """The setting as a float. A clipping limit of None is infinity."""
     if value is None and name.startswith("clip_"):
         return math.inf

@@ -38,7 +38,9 @@ class _Plan:
         self._references = [weakref.ref(node, self.dead.append) for node in nodes]
 
 
-def _plan(owner: Any, job: str, nodes: Sequence[Node], describe: Callable[[Any], Tensor]) -> _Plan:
+def _plan(
+    owner: object, job: str, nodes: Sequence[Node], describe: Callable[[Any], Tensor]
+) -> _Plan:
     plans = vars(owner).setdefault("_plans", {})
     key = (job, *map(id, nodes))
     plan = plans.get(key)
@@ -148,7 +150,7 @@ def accumulate(opt: Any, nodes: Sequence[Node], gradients: Sequence[Array], shar
     tensors.launch("accumulate", "", factor, share)
 
 
-def norm(owner: Any, nodes: Sequence[Node], gradients: Sequence[Array], order: float) -> Array:
+def norm(owner: object, nodes: Sequence[Node], gradients: Sequence[Array], order: float) -> Array:
     tensors = _plan(owner, "norm", nodes, _bare).tensors
     factor, _alive = tensors.bind(gradients)
     return tensors.norm(factor, order)

@@ -9,64 +9,66 @@ from typing import Any
 
 import numpy as np
 
+from ..base.types import Array
+
 Values = tuple[Any, ...]
 Rule = Callable[[Any, Values, Values], tuple[Any, Values]]
 ALL_EXTRAS = (True, True, True, True)
 
 
-def sgd(g: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
+def sgd(g: Array, state: Values, coefficients: Values) -> tuple[Array, Values]:
     lr, momentum, of_velocity, of_gradient = coefficients
     push = lr * g
     v = momentum * state[0] + push
     return of_velocity * v + of_gradient * push, (v,)
 
 
-def clamped_sgd(g: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
+def clamped_sgd(g: Array, state: Values, coefficients: Values) -> tuple[Array, Values]:
     step, state = sgd(g, state, coefficients[:4])
     return np.minimum(np.maximum(step, coefficients[4]), coefficients[5]), state
 
 
-def adagrad(g: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
+def adagrad(g: Array, state: Values, coefficients: Values) -> tuple[Array, Values]:
     lr, epsilon = coefficients
     r = state[0] + g * g
     return lr * g / (np.sqrt(r) + epsilon), (r,)
 
 
-def rmsprop(g: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
+def rmsprop(g: Array, state: Values, coefficients: Values) -> tuple[Array, Values]:
     lr, old, new, epsilon, momentum = coefficients
     r = old * state[0] + new * g * g
     v = momentum * state[1] + g / (np.sqrt(r) + epsilon)
     return lr * v, (r, v)
 
 
-def adadelta(g: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
+def adadelta(g: Array, state: Values, coefficients: Values) -> tuple[Array, Values]:
     lr, old, new, epsilon = coefficients
     r = old * state[0] + new * g * g
     step = g * np.sqrt((state[1] + epsilon) / (r + epsilon))
     return lr * step, (r, old * state[1] + new * step * step)
 
 
-def adam(g: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
+def adam(g: Array, state: Values, coefficients: Values) -> tuple[Array, Values]:
     rate, epsilon, old_m, new_m, old_r, new_r = coefficients
     m = old_m * state[0] + new_m * g
     r = old_r * state[1] + new_r * g * g
     return rate * m / (np.sqrt(r) + epsilon), (m, r)
 
 
-def adamax(g: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
+def adamax(g: Array, state: Values, coefficients: Values) -> tuple[Array, Values]:
     rate, epsilon, old_m, new_m, old_u = coefficients
     m = old_m * state[0] + new_m * g
     u = np.maximum(old_u * state[1], np.abs(g))
     return rate * m / (u + epsilon), (m, u)
 
 
-def pull(g: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
+def pull(g: Array, state: Values, coefficients: Values) -> tuple[Array, Values]:
     return -coefficients[0] * g, ()
 
 
 def descend(
     rule: Rule, w: Any, g: Any, state: Values, coefficients: Values, extras: Values, used: Values
-) -> tuple[Any, Values]:
+) -> tuple[Array, Values]:
     """A rule with clipping and weight decay round it. ``used`` spares NumPy the idle parts."""
     factor, limit, coupled_decay, decoupled_decay = extras
     if used[0]:
@@ -84,17 +86,17 @@ def descend(
 def loop(rule: Rule, slots: int, used: Values) -> Callable[..., None]:
     """The update of flat arrays, for Numba, whose disk cache notices changes to this file only."""
 
-    def no_slot(w: Any, g: Any, coefficients: Values, extras: Values) -> None:
+    def no_slot(w: Array, g: Array, coefficients: Values, extras: Values) -> None:
         for i in range(w.size):
             w[i] -= descend(rule, w[i], g[i], (), coefficients, extras, used)[0]
 
-    def one_slot(w: Any, g: Any, a: Any, coefficients: Values, extras: Values) -> None:
+    def one_slot(w: Array, g: Array, a: Any, coefficients: Values, extras: Values) -> None:
         for i in range(w.size):
             step, state = descend(rule, w[i], g[i], (a[i],), coefficients, extras, used)
             w[i] -= step
             a[i] = state[0]
 
-    def two_slots(w: Any, g: Any, a: Any, b: Any, coefficients: Values, extras: Values) -> None:
+    def two_slots(w: Array, g: Array, a: Any, b: Any, coefficients: Values, extras: Values) -> None:
         for i in range(w.size):
             step, state = descend(rule, w[i], g[i], (a[i], b[i]), coefficients, extras, used)
             w[i] -= step

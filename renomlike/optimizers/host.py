@@ -148,7 +148,7 @@ def accumulate(opt: Any, nodes: Sequence[Node], gradients: Sequence[Array], shar
             total += share * _flat(gradient, total.dtype)
 
 
-def norm(owner: Any, nodes: Sequence[Node], gradients: Sequence[Array], order: float) -> float:
+def norm(owner: object, nodes: Sequence[Node], gradients: Sequence[Array], order: float) -> float:
     values = [np.ravel(arrays.to_device(g, False), "K") for g in gradients]
     if order == math.inf:
         return float(np.max([float(np.abs(g).max(initial=0)) for g in values], initial=0))

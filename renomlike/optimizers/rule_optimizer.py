@@ -105,7 +105,7 @@ class RuleOptimizer(Optimizer):
             return getattr(self, f"_{name}")
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name[0] != "_" and not hasattr(type(self), name):
             if name in self._public() and (isinstance(value, Real) or not self._overrides_hooks()):
                 self._check_setting(name, value)
@@ -118,7 +118,7 @@ class RuleOptimizer(Optimizer):
                 )
         object.__setattr__(self, name, value)
 
-    def _check_setting(self, name: str, value: Any) -> None:
+    def _check_setting(self, name: str, value: object) -> None:
         if name == "accumulate":
             positive(self, name, value)
         elif name != "schedule":
@@ -253,15 +253,15 @@ class RuleOptimizer(Optimizer):
         with no_grad():
             self._update(nodes, list(map(real_parts.join, sums, nodes)), scaler)
 
-    def _get_cpu(self, dy: Any, node: Node) -> Any:
+    def _get_cpu(self, dy: Array, node: Node) -> Any:
         step = host.step(self, node, self._single_gradient(dy, node))
         # ReNom's programs that pass a Node call ``as_ndarray`` on the step.
         return step.view(LikeArray) if isinstance(dy, Node) else step
 
-    def _get_gpu(self, dy: Any, node: Node) -> Any:
+    def _get_gpu(self, dy: Array, node: Node) -> Any:
         return Node._adopt(device.step(self, node, self._single_gradient(dy, node)))
 
-    def _single_gradient(self, dy: Any, node: Node) -> Array:
+    def _single_gradient(self, dy: Array, node: Node) -> Array:
         name = type(self).__name__
         if not isinstance(node, Node):
             raise TypeError(f"{name}: node must be a Variable, not {type(node).__name__}")

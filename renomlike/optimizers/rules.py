@@ -75,7 +75,7 @@ class ClampedSgd(Sgd):
         momentum: float = 0.4,
         minimum: float = -1e4,
         maximum: float = 1e4,
-        **options: Any,
+        **options: object,
     ) -> None:
         self._minimum, self._maximum = minimum, maximum
         super().__init__(lr, momentum, True, **options)
@@ -221,7 +221,7 @@ class AdamW(Adam):
         b: float = 0.9,
         epsilon: float = 1e-8,
         weight_decay: float = 0.01,
-        **options: Any,
+        **options: object,
     ) -> None:
         super().__init__(lr, g, b, epsilon, weight_decay=weight_decay, **options)
 

@@ -92,7 +92,7 @@ class LossScaler:
             return getattr(self.optimizer, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if self._is_setting(name):
             setattr(self.optimizer, name, value)
         else:

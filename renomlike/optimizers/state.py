@@ -20,7 +20,7 @@ def arrangement_of(node: Node) -> layout.Arrangement:
     return getattr(node, "_arrangement", None) or layout.Arrangement(layout.row_major(node.ndim))
 
 
-def may_stay(value: Any, memo: dict[Any, Any]) -> bool:
+def may_stay(value: object, memo: dict[Any, Any]) -> bool:
     """In a deep copy, whether nothing but an optimizer has asked for a copy of the value so far.
 
     Its model may be copied later or not at all, so the new optimizer must serve both.
@@ -124,7 +124,7 @@ class NodeMap:
     def __setitem__(self, node: Node, value: Any) -> None:
         key, owner = id(node), weakref.ref(self)
 
-        def forget(_: Any) -> None:
+        def forget(_: object) -> None:
             if (nodes := owner()) is not None:
                 nodes._entries.pop(key, None)
 

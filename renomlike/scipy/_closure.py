@@ -44,7 +44,7 @@ class Closure(Interceptor):
         with intercepting(self):
             return self.swapped(function())
 
-    def swapped(self, tree: Any) -> Any:
+    def swapped(self, tree: object) -> Any:
         return trees.map_leaves(self._stand_in, tree, Node)
 
     def _is_outside(self, node: Node) -> bool:
@@ -66,7 +66,7 @@ class Closure(Interceptor):
             "that it did not use in the forward pass; pass what it depends on in args"
         )
 
-    def call(self, function: Any, args: tuple, kwargs: dict[str, Any], run: Run) -> Any:
+    def call(self, function: Any, args: tuple, kwargs: dict[str, object], run: Run) -> Any:
         if all(self._stand_in(x) is x for x in trees.leaves((args, kwargs), Node)):
             return run()
         if isinstance(function, type) and not issubclass(function, Op):
@@ -77,7 +77,7 @@ class Closure(Interceptor):
         args, kwargs = self.swapped((args, kwargs))
         return getattr(function, "apply", function)(*args, **kwargs)
 
-    def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Run) -> Any:
+    def forward(self, op: type, inputs: tuple, options: dict[str, object], run: Run) -> Any:
         return self.call(op, inputs, options, run)
 
     def model(self, model: Model, args: tuple, run: Run) -> Any:

@@ -135,7 +135,7 @@ class Adjoint(Op):
         return (lambda: dy0()[:n]), dt, (lambda: dp()[: len(p)]), (lambda: path[:, n:])
 
 
-def _solution(*problem: Any, **options: Any) -> Any:
+def _solution(*problem: Any, **options: object) -> Any:
     path = scipy_module("integrate").solve_ivp(*problem, **options)
     if not path.success:
         raise ValueError(f"odeint: there is no gradient, as the solver failed: {path.message}")
@@ -184,7 +184,7 @@ def _adjoint(system: _System, y0: Array, t: Array, p: Array, weights: Array) -> 
     return state * scale + np.pad(weights[0], (0, len(p)))
 
 
-def _system(function: Callable[..., Any], closure: Closure, options: dict[str, Any]) -> _System:
+def _system(function: Callable[..., Any], closure: Closure, options: dict[str, object]) -> _System:
     """The user's function, with all the Nodes that it uses cut from one vector."""
     shapes = [node.shape for node in closure.nodes]
     edges = list(itertools.accumulate((node.size for node in closure.nodes), initial=0))
@@ -219,8 +219,8 @@ def odeint(
     y0: ArrayLike,
     t: ArrayLike,
     args: tuple = (),
-    *more: Any,
-    **options: Any,
+    *more: object,
+    **options: object,
 ) -> Any:
     """The solution of ``dy/dt = func(y, t, *args)`` at the times t, of shape (len(t), len(y0)).
 

@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 
-def _each(xp: ModuleType, name: str, *stacks: Array, first: tuple = (), **options: Any) -> Array:
+def _each(xp: ModuleType, name: str, *stacks: Array, first: tuple = (), **options: object) -> Array:
     """SciPy's function of one matrix from each stack. The result is shaped like the last."""
     runtime.refuse_in_capture(f"calls scipy.linalg.{name}")
     dtype = np.result_type(*(x.dtype for x in stacks))

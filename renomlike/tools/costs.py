@@ -23,7 +23,7 @@ class Cost(NamedTuple):
     bytes: int = 0
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     return math.prod(getattr(value, "shape", (0,)))
 
 
@@ -60,7 +60,7 @@ def _chain_flops(op: type, y: Any, inputs: Sequence[Any]) -> int:
     return 0
 
 
-def forward(op: type, y: Any, inputs: Sequence[Any], options: dict[str, Any]) -> Cost:
+def forward(op: type, y: Any, inputs: Sequence[Any], options: dict[str, object]) -> Cost:
     """Each input is read once and the result is written once. A view moves nothing."""
     y = y[0] if type(y) is tuple else y
     flops = (

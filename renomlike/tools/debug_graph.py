@@ -95,7 +95,7 @@ def SET_MODEL_GRAPH(use: bool) -> None:
     modes.current.interceptors = (*others, lasting.marks) if use else others
 
 
-def BUILD_MODEL_GRAPH(model: Model, value: Any) -> Any:
+def BUILD_MODEL_GRAPH(model: Model, value: object) -> Any:
     """A picture, as from `draw_graph`, of ``model(value)`` with its ops grouped by layer.
 
     It runs a copy, so the model does not change.

@@ -18,7 +18,7 @@ _MOST_ELEMENTS = 256
 _SHOWN = 5
 
 
-def _as_checked(value: Any) -> np.ndarray | None:
+def _as_checked(value: object) -> np.ndarray | None:
     """A float64 copy of an input that is to be checked, else None."""
     if not isinstance(value, np.ndarray | GPUValue | list):
         return None

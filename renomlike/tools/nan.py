@@ -22,7 +22,7 @@ def _unless_finite(x: Any) -> Any:
     return np.where(np.isfinite(x), 0, abs(x))
 
 
-def _fault_in(value: Any) -> str | None:
+def _fault_in(value: object) -> str | None:
     """NaN if the value holds any, else infinity if it holds any."""
     if isinstance(value, list | tuple):
         return min(filter(None, map(_fault_in, value)), key=(_NAN, _INFINITY).index, default=None)
@@ -76,7 +76,7 @@ class _Watch(Interceptor):
             message += f". The latest infinity came from {self.infinity}"
         raise FloatingPointError(message if faults else f"{message} from finite values")
 
-    def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Any) -> Any:
+    def forward(self, op: type, inputs: tuple, options: dict[str, object], run: Any) -> Any:
         y = run()
         place = runtime.user_line(), " > ".join(self.layers)
         self.places.add(y, place)

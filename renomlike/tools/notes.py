@@ -15,7 +15,7 @@ class Notes:
     def __init__(self) -> None:
         self._notes: OrderedDict[int, Any] = OrderedDict()
 
-    def add(self, result: Any, note: Any) -> None:
+    def add(self, result: object, note: Any) -> None:
         """File a note on what `Interceptor.forward` is about to return."""
         result = result[0] if type(result) is tuple else result
         moment = result._record.time if isinstance(result, Node) else 0

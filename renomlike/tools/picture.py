@@ -33,7 +33,7 @@ class LayerMarks(Interceptor):
         finally:
             self._open.pop()
 
-    def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Any) -> Any:
+    def forward(self, op: type, inputs: tuple, options: dict[str, object], run: Any) -> Any:
         y = run()
         self.notes.add(y, self._open[-1] if self._open and self._open[-1][1] else None)
         return y
@@ -73,7 +73,7 @@ def _picture_type() -> Any:
         def __repr__(self) -> str:
             return repr(self.listing)
 
-        def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        def _repr_mimebundle_(self, *args: object, **kwargs: object) -> dict[str, Any]:
             try:
                 return super()._repr_mimebundle_(*args, **kwargs)
             except graphviz.ExecutableNotFound:

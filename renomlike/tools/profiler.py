@@ -130,7 +130,7 @@ class _Timer(Interceptor):
             self._charge(entry, outer, timing.seconds_between(start, end))
         self.unread.clear()
 
-    def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Any) -> Any:
+    def forward(self, op: type, inputs: tuple, options: dict[str, object], run: Any) -> Any:
         entry, y = self._timed(op, "forward", runtime.active, run)
         cost = costs.forward(op, y, inputs, options)
         # An op with a kernel of its own may still leave its last step, such as a bias, pending.

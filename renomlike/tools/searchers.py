@@ -57,7 +57,7 @@ class Searcher:
         self._tried.add(point)
         return self._values(point)
 
-    def set_result(self, result: Any) -> None:
+    def set_result(self, result: object) -> None:
         """Record the score of the latest suggestion. Lower is better, and NaN is worst."""
         if self._current is None:
             raise ValueError(

@@ -98,7 +98,7 @@ class Job:
             self._abort()
         self._world.allgather((_END, None))
 
-    def meet(self, place: str, value: Any = None) -> list[Any]:
+    def meet(self, place: str, value: object = None) -> list[Any]:
         """Every rank's value. It checks that they are in step, so it precedes all other traffic."""
         runtime.refuse_in_capture("talks to the other ranks")
         if self._world is None:

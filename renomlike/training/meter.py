@@ -39,7 +39,7 @@ class Meter:
         """Count a batch, or this process's rows of one, as soon as its values arrive."""
         values: list[Any] = []
 
-        def note(value: Any) -> _Place:
+        def note(value: object) -> _Place:
             if isinstance(value, Node):
                 value = value._value(value._host is None)
             elif isinstance(value, np.ndarray):

@@ -64,7 +64,7 @@ class _FirstUse(Interceptor):
     def __init__(self, owner: "DataParallel") -> None:
         self.owner = owner
 
-    def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Any) -> Any:
+    def forward(self, op: type, inputs: tuple, options: dict[str, object], run: Any) -> Any:
         if any(
             node._owners and id(node) not in self.owner._shared
             for node in trees.leaves(inputs, Node)
@@ -132,7 +132,7 @@ class DataParallel:
             raise AttributeError(name)
         return getattr(self.wrapped, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in DataParallel._OWN:
             object.__setattr__(self, name, value)
         else:
@@ -144,7 +144,7 @@ class DataParallel:
     def __reduce__(self) -> Any:
         raise TypeError("DataParallel belongs to its job; copy or pickle its `wrapped` model")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         with self._sharing():
             return self.wrapped(*args, **kwargs)
 
@@ -315,13 +315,13 @@ class DataParallel:
         for node, part in zip(nodes, parts, strict=True):
             grads._keep(node, arrays.cast(part, node.dtype))
 
-    def mean(self, value: Any, rows: int | None = None) -> Any:
+    def mean(self, value: object, rows: int | None = None) -> Any:
         """The mean of a number or array over the ranks, weighted as in `average`."""
         mine = self._weight(rows), np.asarray(to_value(value), np.float64)
         everyone = self._job.meet("mean()", mine)
         total = self._total([weight for weight, _ in everyone])
         return sum(weight / total * each for weight, each in everyone if weight)
 
-    def once(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def once(self, function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         """Call a function on rank 0 alone. Every rank waits for its result, which is pickled."""
         return self._job.meet("once()", None if self.rank else function(*args, **kwargs))[0]

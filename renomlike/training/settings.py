@@ -10,7 +10,7 @@ from ..optimizers.rule_optimizer import RuleOptimizer
 Settings = dict[str, float | None]
 
 
-def _places(given: Any) -> dict[str, tuple[dict[str, Any], str, Any]]:
+def _places(given: object) -> dict[str, tuple[dict[str, Any], str, Any]]:
     """For each setting the dict that holds it, its key there, and its value."""
     opt = optimizer_state.unwrap("Trainer: checkpoint", given)[0]
     if not isinstance(opt, RuleOptimizer):

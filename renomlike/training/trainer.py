@@ -190,7 +190,7 @@ class Trainer:
     def _job(self) -> Job | None:
         return self._parallel._job if self._parallel is not None and self.num_gpu > 1 else None
 
-    def _gather(self, value: Any) -> list[Any]:
+    def _gather(self, value: object) -> list[Any]:
         return [value] if self._job is None else self._job.meet("Trainer", value)
 
     def _once(self, function: Callable[[], Any]) -> Any:
@@ -340,7 +340,7 @@ class Trainer:
         self._update(self.grads[0].update, updater)
         return self.outputs[0], loss, terms
 
-    def _update(self, change: Callable[..., None], *arguments: Any) -> None:
+    def _update(self, change: Callable[..., None], *arguments: object) -> None:
         self._interrupts.locked = self._files.torn = True
         change(*arguments)
         self._files.torn = False

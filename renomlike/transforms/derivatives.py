@@ -20,7 +20,7 @@ Argnums = int | Sequence[int]
 
 
 def chosen(
-    name: str, fun: Function, argnums: Argnums, args: tuple, kwargs: dict[str, Any]
+    name: str, fun: Function, argnums: Argnums, args: tuple, kwargs: dict[str, object]
 ) -> tuple[Function, tuple]:
     """A function of one argument, which stands for those that ``argnums`` names, and its value."""
     one = isinstance(argnums, int | np.integer)
@@ -83,7 +83,7 @@ def _value_and_grad(
         return ((y, aux) if has_aux else y, gradients), None
 
     @functools.wraps(fun, updated=())
-    def transformed(*args: Any, **kwargs: Any) -> Any:
+    def transformed(*args: object, **kwargs: object) -> Any:
         return without_losses(name, lambda: run(args, kwargs))
 
     return transformed
@@ -120,7 +120,7 @@ def value_and_grad(
     return _value_and_grad("value_and_grad", fun, argnums, has_aux, holomorphic)
 
 
-def _matched(name: str, what: str, given: Any, like: Any) -> list[Array]:
+def _matched(name: str, what: str, given: object, like: object) -> list[Array]:
     """One array for each array in ``like``, of its shape and at least its type."""
     matched = []
     for value, model in zip(

@@ -111,7 +111,7 @@ def _jacobian(
         return (matrix, aux) if has_aux else matrix, y
 
     @functools.wraps(fun, updated=())
-    def transformed(*args: Any, **kwargs: Any) -> Any:
+    def transformed(*args: object, **kwargs: object) -> Any:
         return without_losses(name, lambda: run(args, kwargs))
 
     return transformed

@@ -69,7 +69,7 @@ class Pullback:
         stand_ins.enter_context(standing_in(x, nodes))
         return x, nodes
 
-    def _fresh(self, value: Any) -> Node:
+    def _fresh(self, value: object) -> Node:
         """A new vertex, so that other ways to the same value do not count."""
         x: Any = as_array(self.name, value)
         if not is_inexact(x.dtype):
@@ -110,7 +110,7 @@ class Pullback:
             x = level.hide(x, varies)
         return x
 
-    def results(self, tree: Any) -> Any:
+    def results(self, tree: object) -> Any:
         return as_results(tree, self.nested)
 
     def _behind(self) -> graph.Subgraph:

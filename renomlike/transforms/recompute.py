@@ -25,7 +25,7 @@ _DIFFERS = (
 )
 
 
-def _made_since(start: int, result: Any) -> list[Node]:
+def _made_since(start: int, result: object) -> list[Node]:
     return [n for n in trees.leaves(result, Node) if n._record.inputs and n._record.time > start]
 
 
@@ -147,7 +147,7 @@ class Recomputed(Node):
 
     _lazy = True
 
-    def _backward_cpu(self, context: Grads, dy: list[Any], **kwargs: Any) -> None:
+    def _backward_cpu(self, context: Grads, dy: list[Any], **kwargs: object) -> None:
         outputs, start = self._record.extra.run_again()
         outputs = [output._as_vertex() for output in outputs]
         inner, ends, counts = graph.behind(outputs, start)

@@ -52,7 +52,7 @@ def beneath(node: Array) -> Array:
     return getattr(node, "_values", node)
 
 
-def has_history(tree: Any, since: int, own: Any = ()) -> bool:
+def has_history(tree: object, since: int, own: Any = ()) -> bool:
     """Whether its Nodes depend on anything that is being differentiated, other than ``own``."""
     nodes = trees.leaves([beneath(node) for node in trees.leaves(tree, Node)], Node)
     _, ends, _ = graph.behind([node._as_vertex() for node in nodes], since)
@@ -60,7 +60,7 @@ def has_history(tree: Any, since: int, own: Any = ()) -> bool:
     return modes.current.recording and any(end._tracked and id(end) not in mine for end in ends)
 
 
-def as_results(tree: Any, keep_history: bool) -> Any:
+def as_results(tree: object, keep_history: bool) -> Any:
     """Nodes if they have history to keep, are mapped, or are being captured; else plain arrays."""
 
     def result(node: Node) -> Array:
@@ -73,7 +73,7 @@ def as_results(tree: Any, keep_history: bool) -> Any:
     return trees.map_leaves(result, tree, Node)
 
 
-def _holds_nan(tree: Any) -> bool:
+def _holds_nan(tree: object) -> bool:
     for leaf in map(beneath, trees.leaves(tree, np.ndarray | np.generic | float)):
         values = leaf._host if isinstance(leaf, Node) else np.asarray(leaf)
         if values is not None and values.dtype.kind in "fc" and np.isnan(values.min(initial=0)):
@@ -84,7 +84,7 @@ def _holds_nan(tree: Any) -> bool:
 class _Revealing(Interceptor):
     """Gives each result its values in host memory, in place of the NaN placeholder."""
 
-    def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Run) -> Any:
+    def forward(self, op: type, inputs: tuple, options: dict[str, object], run: Run) -> Any:
         return trees.map_leaves(self._revealed, run(), Node)
 
     @staticmethod

@@ -87,7 +87,7 @@ def listed(values: Shape) -> str:
     return ", ".join(map(str, values))
 
 
-def window_macros(patches: Patches, **more: Any) -> str:
+def window_macros(patches: Patches, **more: object) -> str:
     """What ``patches.cuh`` needs."""
     small = max(math.prod(patches.shape), math.prod(patches.image)) < 2**31
     lengths = range(2 * len(patches.kernel))

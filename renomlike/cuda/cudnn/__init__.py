@@ -1,7 +1,7 @@
 """cuDNN, behind one handle with a method per call."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ... import config
 from .. import runtime, switch
@@ -37,7 +37,9 @@ def cudnn_handler() -> Handle:
     return _handle()
 
 
-def with_fallback(by_cudnn: Callable[..., T], own: Callable[..., T], *args: Any, **how: Any) -> T:
+def with_fallback(
+    by_cudnn: Callable[..., T], own: Callable[..., T], *args: object, **how: object
+) -> T:
     """``by_cudnn(handle, ...)``; or ``own(...)`` if cuDNN refuses the case or is switched off.
 
     Any other error of cuDNN's is raised.

@@ -83,7 +83,7 @@ def _tensors(names: Sequence[str], problem: Problem) -> dict[str, tuple[Place, s
     return dict(zip(names, (q, k, v, y, (sums, "float32"), y, *gradients), strict=False))
 
 
-def _new_graph(**types: Any) -> Any:
+def _new_graph(**types: object) -> Any:
     # The compiled class, because its Python wrapper adds to the host time of every call.
     return _frontend()._pybind_module.backend_graph(handle=_handle().backend_handle, **types)
 

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -83,14 +83,14 @@ def public(method: Callable[..., Any]) -> Callable[..., Any]:
     Given any of those, it returns GPUValues.
     """
 
-    def unwrap(value: Any) -> Any:
+    def unwrap(value: object) -> Any:
         return get_gpu(value)._array if isinstance(value, GPUValue | np.ndarray) else value
 
-    def wrap(value: Any) -> Any:
+    def wrap(value: object) -> Any:
         return None if value is None else GPUValue._wrap(fusion.force(value))
 
     @functools.wraps(method)
-    def call(self: Any, first: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self: Any, first: Any, *args: object, **kwargs: object) -> Any:
         if not isinstance(first, GPUValue | np.ndarray):
             return method(self, first, *args, **kwargs)
         keywords = {name: unwrap(value) for name, value in kwargs.items()}
@@ -126,7 +126,7 @@ class BaseHandle:
         finally:
             self._use(before)
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Self:
         self._use(runtime.stream())
         return self
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...base import layout
 from ...base.layout import Order, Shape
-from ...base.types import CupyArray
+from ...base.types import CupyArray, Sizes
 from .. import runtime
 from ..lowering import fusion
 from ..runtime.binding import Binding, Refused, one_and_zero
@@ -77,7 +77,7 @@ class PoolingCalls(BaseHandle):
 
     @public
     def pooling_forward(
-        self, x: Value, kernel: Any, stride: Any = 1, padding: Any = 0, mode: str = "max"
+        self, x: Value, kernel: Sizes, stride: Sizes = 1, padding: Sizes = 0, mode: str = "max"
     ) -> Value:
         """Pool (N, C, ...) over its 1 to 3 spatial axes.
 
@@ -100,9 +100,9 @@ class PoolingCalls(BaseHandle):
         x: Value,
         y: Value,
         dy: Value,
-        kernel: Any,
-        stride: Any = 1,
-        padding: Any = 0,
+        kernel: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
         mode: str = "max",
     ) -> Value:
         """The gradient of ``x``, where ``y`` came from `pooling_forward` with these arguments.

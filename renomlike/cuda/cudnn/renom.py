@@ -8,9 +8,11 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ...base.dtypes import FLOAT32, is_float, promote
 from ...base.layout import Shape
+from ...base.types import Sizes
 from ..gpuvalue import GPUValue, get_gpu
 from ..runtime import cupy
 from . import Handle
@@ -26,7 +28,9 @@ class ConvolutionDescriptor:
         ((2, 2), (1, 1), 1)
     """
 
-    def __init__(self, padding: Any, stride: Any, dilation: Any = 1, precision: Any = None) -> None:
+    def __init__(
+        self, padding: Sizes, stride: Sizes, dilation: Any = 1, precision: Any = None
+    ) -> None:
         if precision is None:
             dilation, precision = 1, dilation
         self.window = stride, padding, dilation
@@ -36,14 +40,14 @@ class ConvolutionDescriptor:
 class FilterDescriptor:
     """The shape, (O, C, ...), and the type of a convolution's w."""
 
-    def __init__(self, shape: Shape, precision: Any) -> None:
+    def __init__(self, shape: Shape, precision: DTypeLike) -> None:
         self.shape, self.dtype = tuple(shape), _float_type("FilterDescriptor", precision)
 
 
 class PoolingDescriptor:
     """A pooling window. ``pool_mode`` is 0 for the maximum and 1 for the average."""
 
-    def __init__(self, kernel: Any, padding: Any, stride: Any, pool_mode: int) -> None:
+    def __init__(self, kernel: Sizes, padding: Sizes, stride: Sizes, pool_mode: int) -> None:
         sizes = [
             tuple(map(int, n)) if np.iterable(n) else int(n) for n in (kernel, stride, padding)
         ]
@@ -64,7 +68,7 @@ createFilterDescriptor = FilterDescriptor
 createPoolingDescriptor = PoolingDescriptor
 
 
-def _float_type(name: str, precision: Any) -> np.dtype:
+def _float_type(name: str, precision: DTypeLike) -> np.dtype:
     if not isinstance(precision, type | str | np.dtype) or not is_float(np.dtype(precision)):
         raise TypeError(f"{name}: precision is {precision!r}; pass a float type, like rm.precision")
     return np.dtype(precision)

@@ -14,6 +14,7 @@ from ...base.layout import Shape
 from ...expr import graph
 from ...expr.graph import SHORT, Affine, Gather, Place, Spread
 from .. import runtime
+from ..types import Value
 from . import fusion, launch
 from .pending import Buffer, Pending, form, is_waiting, terms_of
 
@@ -41,7 +42,11 @@ def _fused(places: tuple[Affine, ...], adds: bool) -> Place | None:
 
 
 def place(
-    shape: Shape, dtype: np.dtype, parts: Sequence[Any], where: Sequence[tuple], adds: bool = False
+    shape: Shape,
+    dtype: np.dtype,
+    parts: Sequence[Value],
+    where: Sequence[tuple],
+    adds: bool = False,
 ) -> Any:
     """Zeros, with each part written or added at its basic index, in turn."""
     places = tuple([graph.sliced(shape, index) for index in where])
@@ -95,7 +100,7 @@ def _is_shared(terms: tuple) -> bool:
     return sum(term.uses for term in inner) > reads
 
 
-def _compute_shared(parts: Sequence[Any]) -> None:
+def _compute_shared(parts: Sequence[Value]) -> None:
     """Compute together the parts that build on each other, as the states of a loop do.
 
     Written one by one, each would repeat the work of those before it, in a kernel of its own.
@@ -124,13 +129,13 @@ def _outgrows_cache(view: Shape, ids: Shape, itemsize: int) -> bool:
     return is_reused and fits and after * itemsize % _LINE == 0
 
 
-def _in_strips(x: Any, width: int) -> Any:
+def _in_strips(x: Value, width: int) -> Value:
     """A (before, n, after) value as (strips, before, n, width)."""
     x = fusion.reshape(x, (*x.shape[:2], x.shape[2] // width, width))
     return fusion.move(x, graph.transposed(x.shape, (2, 0, 1, 3)))
 
 
-def scatter(values: Any, ids: Any, view: Shape, shape: Shape) -> Any:
+def scatter(values: Any, ids: Value, view: Shape, shape: Shape) -> Any:
     """The adjoint of `gather`: zeros with the values added, in no fixed order and in 32 bits."""
     dtype, values = values.dtype, fusion.reshape(values, (view[0], ids.shape[1], view[2]))
     if ids.shape[1] == 1:
@@ -145,6 +150,6 @@ def scatter(values: Any, ids: Any, view: Shape, shape: Shape) -> Any:
     return fusion.cast(sums, dtype)
 
 
-def spread(values: Any, ids: Any, axes: Shape, shape: Shape) -> Any:
+def spread(values: Any, ids: Value | None, axes: Shape, shape: Shape) -> Value:
     """Zeros, with each value at its row-major position among ``axes``, along which it is alone."""
     return fusion.defer(_spread(axes), (values, ids), shape, values.dtype)

@@ -23,6 +23,7 @@ from ...expr import graph, trace
 from ...expr.graph import SHORT, Kind, Move, Reduce, typed
 from ...expr.survey import Survey
 from .. import runtime
+from ..types import Value
 from . import launch
 from .launch import Source, compute, write
 from .pending import (
@@ -132,7 +133,7 @@ def cast(value: Any, dtype: np.dtype) -> Any:
     return defer(COPY if exact else _rounding(dtype), (value,), value.shape, dtype)
 
 
-def shared_cast(value: Any, dtype: np.dtype) -> Any:
+def shared_cast(value: Value, dtype: np.dtype) -> Value:
     """`cast` for readers that never write, so that q, k and v keep one copy of their input."""
     if not isinstance(value, Pending) or value.is_loan or "c" in (dtype.kind, value.dtype.kind):
         return cast(value, dtype)
@@ -146,12 +147,12 @@ def shared_cast(value: Any, dtype: np.dtype) -> Any:
     return result
 
 
-def widened(value: Any) -> CupyArray:
+def widened(value: Value) -> CupyArray:
     """The value as an array of at least float32."""
     return force(cast(value, promote(value.dtype, FLOAT32)))
 
 
-def move(value: Any, how: Move) -> Any:
+def move(value: Value, how: Move) -> Any:
     """A view of a value. It copies nothing, and computes nothing that is cheap to leave pending."""
     if how.is_thin and is_waiting(value) and value.uses and not _is_inflated(terms_of(value)):
         force(value)  # It is one part of many, as in a loop over rows.
@@ -161,7 +162,7 @@ def move(value: Any, how: Move) -> Any:
     return view
 
 
-def reshape(value: Any, shape: Shape) -> Any:
+def reshape(value: Value, shape: Shape) -> Any:
     return value if value.shape == shape else move(value, graph.reshaped(value.shape, shape))
 
 
@@ -174,7 +175,7 @@ def _reduction(kind: Kind, shape: Shape, axes: Shape) -> tuple[Reduce, Shape, bo
 
 def reduce(
     kind: Kind,
-    value: Any,
+    value: Value,
     axes: Shape,
     dtype: np.dtype,
     factor: float = 1.0,
@@ -206,13 +207,13 @@ def reduce(
     return reshape(result, shape)
 
 
-def position_of_extreme(value: Any, axes: Shape, sign: float) -> Any:
+def position_of_extreme(value: Value, axes: Shape, sign: float) -> Value:
     """``argmax(sign * value)`` over axes, which stay with length 1."""
     value = value if sign > 0 else defer(np.negative, (value,), value.shape, value.dtype)
     return reduce("argmax", value, axes, _INT64)
 
 
-def twin(value: Any, made: dict[int, Pending] | None = None) -> Any:
+def twin(value: Value, made: dict[int, Pending] | None = None) -> Any:
     """A copy of an expression, which can be computed without settling any part of the original."""
     if type(value) is not Pending or value.array is not None:
         return value
@@ -227,7 +228,7 @@ def twin(value: Any, made: dict[int, Pending] | None = None) -> Any:
 # ---- Getting their values ----
 
 
-def force(value: Any) -> Any:
+def force(value: Value) -> Any:
     """The array behind a `Pending`. Anything else is returned as it is."""
     if not isinstance(value, Pending):
         return value
@@ -238,7 +239,7 @@ def force(value: Any) -> Any:
     return value.array
 
 
-def filled(value: Any) -> Any:
+def filled(value: Value) -> Any:
     """`force` for code that may take a pointer to it: a broadcast view is written out."""
     array = force(value)
     return copy(array) if array is not value and 0 in array.strides else array
@@ -286,7 +287,7 @@ def prepare(value: Pending, order: Order | None) -> tuple[launch.Launch, list[An
     return launch.prepare((value,), order)
 
 
-def copy(value: Any, order: Order | None = None) -> CupyArray:
+def copy(value: Value, order: Order | None = None) -> CupyArray:
     """A new dense array with the same values; by default in the same order."""
     if value.dtype.kind == "c":
         return force(value).copy()
@@ -295,7 +296,7 @@ def copy(value: Any, order: Order | None = None) -> CupyArray:
     return result.array
 
 
-def dense(value: Any, order: Order | None = None) -> CupyArray:
+def dense(value: Value, order: Order | None = None) -> CupyArray:
     """The value as an aligned array that fills its memory in ``order``, by default row-major."""
     if order is None:
         order = layout.row_major(value.ndim)
@@ -309,7 +310,7 @@ def dense(value: Any, order: Order | None = None) -> CupyArray:
     )
 
 
-def buffer(value: Any, order: Order) -> Pending:
+def buffer(value: Value, order: Order) -> Pending:
     """`dense` for a value that goes straight to a kernel, as a `Buffer`."""
     if type(value) is Buffer and value.form.order == order and not value.form.flipped:
         return value
@@ -319,7 +320,7 @@ def buffer(value: Any, order: Order) -> Pending:
     return Buffer(form(array.shape, array.dtype, order, (), 0), array.data, array)
 
 
-def flip(value: Any, arrangement: Arrangement) -> Any:
+def flip(value: Value, arrangement: Arrangement) -> Any:
     """`Arrangement.flip` for any value. The result shares its memory."""
     if not arrangement.flipped:
         return value
@@ -341,7 +342,7 @@ def assign(target: Any, value: Any) -> None:
         write(target, value)
 
 
-def natural_order(value: Any) -> Order:
+def natural_order(value: Value) -> Order:
     """The memory order that the value has, or would get if it were computed now."""
     if type(value) is Buffer:
         return value.form.order

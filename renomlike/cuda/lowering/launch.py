@@ -19,6 +19,7 @@ from ...expr.survey import Reads, Survey, axes_of
 from ...expr.trace import Formula, picker
 from .. import runtime
 from ..runtime import compiler, cupy
+from ..types import Value
 from . import codegen, loops
 from .body import TABLE, Mode, Output, compute_type
 from .pending import Buffer, Form, Pending, Trace, form, locate, recent, viewed
@@ -225,7 +226,7 @@ def _barriers(terms: tuple, results: tuple[int, ...], shape: Shape) -> list[int]
     return sorted(survey.barriers(reads)) if 0 not in shape else []
 
 
-def _readable(values: Sequence[Any], plan: Callable[..., Any], shape: Shape, *key: Any) -> Any:
+def _readable(values: Sequence[Value], plan: Callable[..., Any], shape: Shape, *key: object) -> Any:
     """A cached plan for a kernel that reads values, and their nodes, once it can read them."""
     while True:
         trace = Trace()
@@ -254,7 +255,9 @@ def _writer(
     return [], (launch, _operands(kernel.graph, range(len(terms)), launch.compute, launch.sizes))
 
 
-def write(target: Any, value: Any, mode: Mode = "write", ids: Any = None, axis: int = 0) -> None:
+def write(
+    target: Value, value: Value, mode: Mode = "write", ids: Value = None, axis: int = 0
+) -> None:
     """Write or add a value into an array, or a strided view of one, that it does not read.
 
     Args:
@@ -272,7 +275,7 @@ def write(target: Any, value: Any, mode: Mode = "write", ids: Any = None, axis: 
     launch([place[1], *operands(nodes)])
 
 
-def write_each(target: Buffer, places: Sequence[Affine], values: Sequence[Any]) -> None:
+def write_each(target: Buffer, places: Sequence[Affine], values: Sequence[Value]) -> None:
     """`write` values to places that do not overlap, with one launch for all that are alike."""
     alike: dict[tuple[Launch, bytes], list[Any]] = {}
     for place, value in zip(places, values, strict=True):
@@ -327,7 +330,7 @@ class Source:
 
     def __init__(
         self,
-        values: Sequence[Any],
+        values: Sequence[Value],
         shape: Shape,
         order: Order | None = None,
         columns: int | None = None,
@@ -346,7 +349,7 @@ class Source:
         self._targets = into or (store and [cupy.cuda.alloc(each.nbytes) for each in self._forms])
 
     def launch(
-        self, file: str, name: str, grid: Shape, block: Shape, *args: Any, macros: str = ""
+        self, file: str, name: str, grid: Shape, block: Shape, *args: object, macros: str = ""
     ) -> None:
         """Run a kernel whose parameters are ``args``, then ``OUTPUTS PARAMETERS``."""
         kernel = _kernel(file, name, self.code.macros, macros)

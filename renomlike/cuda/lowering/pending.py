@@ -202,7 +202,7 @@ def locate(value: Any) -> tuple[Stored, Any] | None:
     return graph.stored(value.shape, value.dtype, value.strides, not memory.ptr & 15), memory
 
 
-def is_waiting(value: Any) -> bool:
+def is_waiting(value: object) -> bool:
     """Whether this is an expression that takes a kernel to compute."""
     return (
         type(value) is Pending
@@ -281,7 +281,7 @@ class Trace:
                         break
 
 
-def terms_of(value: Any) -> tuple:
+def terms_of(value: object) -> tuple:
     trace = Trace()
     trace.add((value,))
     return tuple(trace.terms)

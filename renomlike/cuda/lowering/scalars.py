@@ -8,6 +8,7 @@ import numpy as np
 
 from ...expr.trace import Formula, as_symbol
 from ..runtime import compiler
+from ..types import Value
 
 _INFIX = {
     "add": "+",
@@ -60,7 +61,7 @@ def _constant(number: float) -> str:
     return f"T({number!r})"
 
 
-def code_of(value: Any) -> str:
+def code_of(value: Value) -> str:
     """One C expression for a number, or for a Symbol whose inputs are labelled with C."""
     symbol = as_symbol(value)
     if symbol.args:

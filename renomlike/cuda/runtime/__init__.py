@@ -7,9 +7,11 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Hashable
+from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ...base.layout import Order, Shape, dense_strides
 from ...base.types import CupyArray
@@ -58,12 +60,12 @@ def invalidate_graphs() -> None:
     epoch += 1
 
 
-def on_device(value: Any) -> bool:
+def on_device(value: object) -> bool:
     """Whether a raw value is device data."""
     return not isinstance(value, _ON_HOST)
 
 
-def is_cupy(value: Any) -> bool:
+def is_cupy(value: object) -> bool:
     """Whether this is a CuPy array, without importing CuPy to find out."""
     return sys.modules.get("cupy") is not None and isinstance(value, cupy.ndarray)
 
@@ -73,7 +75,7 @@ def is_borrowed(array: CupyArray) -> bool:
     return not isinstance(array.data.mem, cupy.cuda.memory.PooledMemory)
 
 
-def module_of(value: CupyArray) -> Any:
+def module_of(value: CupyArray) -> ModuleType:
     """``xp`` for a raw array or a Node."""
     return cupy if on_device(value) else np
 
@@ -164,7 +166,7 @@ def empty(shape: Shape, dtype: Any, order: Order) -> CupyArray:
 
 
 @functools.lru_cache(maxsize=8192)
-def maker(shape: Shape, dtype: Any, order: Order) -> Callable[[], CupyArray]:
+def maker(shape: Shape, dtype: DTypeLike, order: Order) -> Callable[[], CupyArray]:
     """A function that gives `empty` device arrays of one kind, with the least host time."""
     dtype, array, allocate = np.dtype(dtype), cupy.ndarray, cupy.cuda.alloc
     size, strides = math.prod(shape) * dtype.itemsize, dense_strides(shape, order, dtype.itemsize)

@@ -59,7 +59,7 @@ class Binding:
         function = getattr(runtime.load_library(self.library), name)
         function.argtypes = [_TYPES[letter] for letter in self.functions[name]]
 
-        def call(*args: Any) -> None:
+        def call(*args: object) -> None:
             status = function(*args)
             if status:
                 error = Refused if status in _REFUSALS[self.library] else LibraryError
@@ -74,7 +74,7 @@ class Binding:
         describe.restype = ctypes.c_char_p
         return describe(status).decode()
 
-    def create(self, name: str, *args: Any) -> int:
+    def create(self, name: str, *args: object) -> int:
         """Call a function whose first argument receives a new handle, and return the handle."""
         handle = ctypes.c_void_p()
         getattr(self, name)(ctypes.byref(handle), *args)

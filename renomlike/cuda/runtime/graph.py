@@ -75,7 +75,7 @@ class Watch:
         self.uploads[digest] = f"{runtime.user_line()} uses a host array {array.shape}"
         return self.outside(lambda: runtime.upload(array))
 
-    def uses(self, value: Any) -> None:
+    def uses(self, value: object) -> None:
         """Note that a GPUValue's data is about to be used."""
 
     def made(self, node: Any) -> None:
@@ -160,7 +160,7 @@ class Graph(Watch):
         """Hold on to something whose memory the graph points at."""
         self._kept.append(owner)
 
-    def uses(self, value: Any) -> None:
+    def uses(self, value: object) -> None:
         if id(value) not in self._used:
             self._used[id(value)] = runtime.user_line()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+from types import ModuleType
 from typing import Any
 
 from ...base.types import CupyArray
@@ -9,7 +10,7 @@ from .. import runtime
 from . import cupy
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     with contextlib.suppress(RuntimeError):  # CuPy opens it by bare name, which misses the wheel.
         runtime.load_library("nccl")
     try:

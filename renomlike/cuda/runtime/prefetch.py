@@ -4,6 +4,7 @@ from collections import deque
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ...base.dtypes import FLOAT32, is_float, promote
 from ...base.types import CupyArray
@@ -14,7 +15,7 @@ from . import cupy
 _MOST_IN_FLIGHT = 3  # Bounds the pinned memory when the host runs ahead of the device.
 
 
-def _pinned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def _pinned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     count = int(np.prod(shape))
     memory = cupy.cuda.alloc_pinned_memory(max(count, 1) * np.dtype(dtype).itemsize)
     return np.frombuffer(memory, dtype, count).reshape(shape)
@@ -35,7 +36,7 @@ class Uploader:
         self._group: list[tuple[np.ndarray, CupyArray]] = []
         self._in_flight: deque[tuple[Any, Any]] = deque()
 
-    def send(self, array: np.ndarray, dtype: Any) -> CupyArray:
+    def send(self, array: np.ndarray, dtype: DTypeLike) -> CupyArray:
         """The device array that will hold the values, which are read at once."""
         source = _pinned(array.shape, dtype)
         source[...] = array

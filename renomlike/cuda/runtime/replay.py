@@ -44,7 +44,7 @@ class _Replays:
         self.credit = float(_FULL_CREDIT)  # Stops recording where addresses keep changing.
         self.is_inside = False  # A convolution's call may make a product's, which is part of it.
 
-    def record(self, call: Callable[..., None], *args: Any) -> Any:
+    def record(self, call: Callable[..., None], *args: object) -> Any:
         with self.stream:
             self.stream.begin_capture()
             try:
@@ -79,7 +79,7 @@ def forget() -> None:
     replays.credit = _FULL_CREDIT
 
 
-def run(key: Hashable, call: Callable[..., None], *args: Any) -> None:
+def run(key: Hashable, call: Callable[..., None], *args: object) -> None:
     """Do ``call(*args)``, which launches on the current stream and allocates nothing.
 
     ``key`` must decide all that it does, so it includes every address.

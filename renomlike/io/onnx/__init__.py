@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from itertools import islice, zip_longest
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from ...base.packages import require
 from ...core import to_value
 from ...layers.model import Model
 from .. import atomic
-from .graph import Graph
+from .graph import Graph, Operand
 from .trace import at_inference, trace
 from .writer import Writer, require_same
 
@@ -20,7 +19,7 @@ _BATCH_SIZES = (2, 3, 5)
 _IDS_AT_EACH_END, _MOST_PROBES = 128, 16
 
 
-def _examples(x: Any, free_batch: bool) -> list[np.ndarray]:
+def _examples(x: Operand, free_batch: bool) -> list[np.ndarray]:
     examples = [np.asarray(to_value(each)) for each in (x if isinstance(x, tuple) else (x,))]
     if not examples or any(each.dtype.kind not in "fiub" for each in examples):
         raise TypeError("export_onnx: x must be an array of numbers, or a tuple of such arrays")
@@ -88,7 +87,7 @@ def _at_several_sizes(model: Model, examples: list[np.ndarray], own: Graph) -> d
 
 def export_onnx(
     model: Model,
-    x: Any,
+    x: Operand,
     path: str | os.PathLike[str],
     *,
     free_batch: bool = True,

@@ -1,5 +1,6 @@
 """One run of a model as a list of ONNX operators, with that run's shapes."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,7 +76,7 @@ class Value(NDArrayOperatorsMixin):
     def __init__(self, graph: "Graph", name: str, kind: int = FLOAT) -> None:
         self.graph, self.name, self.kind = graph, name, kind
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> Any:
         name, graph = ufunc.__name__, self.graph
         if method == "__call__" and not kwargs:
             if name in _COMPOSED:
@@ -90,7 +91,9 @@ class Value(NDArrayOperatorsMixin):
                     return graph.add(operators[name], *inputs, kind=gives)
         raise Unsupported(f"np.{name}")
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Any, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+    ) -> Any:
         if function is np.where:
             return self.graph.add("Where", *map(self.graph.cast, args, (BOOL, FLOAT, FLOAT)))
         if function is np.clip:
@@ -121,7 +124,7 @@ class Graph:
         self.table_rows: int | None = None
 
     def add_several(
-        self, operator: str, count: int, *inputs: Any, kind: int = FLOAT, **attributes: Any
+        self, operator: str, count: int, *inputs: Any, kind: int = FLOAT, **attributes: object
     ) -> list[Value]:
         """Append an operator with ``count`` results. A list or tuple is an int64 constant."""
         names = [f"{operator}_{len(self.steps)}_{k}" for k in range(count)]
@@ -129,7 +132,7 @@ class Graph:
         self.steps.append(Step(operator, operands, names, attributes, self.origin))
         return [Value(self, name, kind) for name in names]
 
-    def add(self, operator: str, *inputs: Any, kind: int = FLOAT, **attributes: Any) -> Value:
+    def add(self, operator: str, *inputs: Any, kind: int = FLOAT, **attributes: object) -> Value:
         return self.add_several(operator, 1, *inputs, kind=kind, **attributes)[0]
 
     def cast(self, x: Any, kind: int) -> Any:

@@ -5,19 +5,25 @@ from typing import Any
 
 import numpy as np
 
+from ...base.geometry import Geometry
 from ...base.layout import Arrangement, Shape
 from ...base.window import Window
 from ...ops.nn.moments import affine
 from ...ops.nn.upsample import Resizing, along_axis
-from .graph import Graph, Unsupported, Value
+from .graph import Graph, Operand, Unsupported, Value
 
 
-def _window(geometry: Any) -> Window:
+def _window(geometry: Geometry) -> Window:
     return Window(geometry.w[2:], geometry.stride, geometry.padding, geometry.dilation)
 
 
 def _filter(
-    graph: Graph, name: str, inputs: tuple, geometry: Any, kernel: Arrangement, **attributes: Any
+    graph: Graph,
+    name: str,
+    inputs: tuple,
+    geometry: Geometry,
+    kernel: Arrangement,
+    **attributes: Any,
 ) -> Value:
     """ONNX correlates, so a kernel that we flip is stored flipped."""
     x, w, b = inputs
@@ -38,13 +44,15 @@ def _filter(
     )
 
 
-def convolve(graph: Graph, shape: Shape, *inputs: Any, geometry: Any, kernel: Arrangement) -> Value:
+def convolve(
+    graph: Graph, shape: Shape, *inputs: Any, geometry: Geometry, kernel: Arrangement
+) -> Value:
     pads = geometry.padding + _window(geometry).end_padding(geometry.x[2:], shape[2:])
     return _filter(graph, "Conv", inputs, geometry, kernel, pads=pads)
 
 
 def deconvolve(
-    graph: Graph, shape: Shape, *inputs: Any, geometry: Any, kernel: Arrangement
+    graph: Graph, shape: Shape, *inputs: Any, geometry: Geometry, kernel: Arrangement
 ) -> Value:
     usual = _window(geometry).input_size(geometry.y[2:])
     cuts = [p + n - m for p, n, m in zip(geometry.padding, usual, shape[2:], strict=True)]
@@ -86,7 +94,7 @@ def _resize_axis(graph: Graph, shape: Shape, x: Value, axis: int, resizing: Resi
     return graph.transpose(graph.add("MatMul", graph.transpose(x, *order), matrix), *order)
 
 
-def lrn(graph: Graph, shape: Shape, x: Value, n: int, k: float, a: float, b: float) -> Any:
+def lrn(graph: Graph, shape: Shape, x: Value, n: int, k: float, a: float, b: float) -> Operand:
     if a == 0 or b == 0:
         return x * k**-b
     size = n // 2 * 2 + 1
@@ -97,7 +105,7 @@ def lrn(graph: Graph, shape: Shape, x: Value, n: int, k: float, a: float, b: flo
 
 def fixed_norm(
     graph: Graph, shape: Shape, x: Any, w: Any, b: Any, mean: Any, variance: Any, epsilon: float
-) -> Any:
+) -> Operand:
     if math.prod(w.shape[2:]) > 1:
         return affine(x - mean, w / np.sqrt(variance + epsilon), b)
     b = np.zeros(w.shape, np.float32) if b is None else b
@@ -107,7 +115,7 @@ def fixed_norm(
 
 def group_norm(
     graph: Graph, shape: Shape, x: Any, w: Any, b: Any, groups: int, epsilon: float
-) -> Any:
+) -> Operand:
     grouped = shape[0], groups, math.prod(shape[1:]) // groups
     rows = row_norm(graph, grouped, graph.reshape(x, grouped), None, None, epsilon, True)
     return affine(graph.reshape(rows, shape), w, b)
@@ -115,7 +123,7 @@ def group_norm(
 
 def row_norm(
     graph: Graph, shape: Shape, x: Any, w: Any, b: Any, epsilon: float, centre: bool
-) -> Any:
+) -> Operand:
     if not centre:
         return affine(x / np.sqrt(graph.add("ReduceMean", x * x, [-1]) + epsilon), w, b)
     w = np.ones(shape[-1], np.float32) if w is None else w

@@ -1,10 +1,11 @@
 """Boolean inputs, which the model must see as booleans although only Nodes are traced."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ...base import trees
 from ...core import Node
@@ -32,13 +33,15 @@ class Mask(np.ndarray):
         mask.traced = node
         return mask
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: object) -> Any:
         if ufunc in _LOGIC and method == "__call__" and not kwargs and _is_logic(ufunc, inputs):
             numbers = [x if isinstance(x, Node) else np.asarray(x, float) for x in as_nodes(inputs)]
             return _like_mask(_LOGIC[ufunc](*numbers))
         return getattr(ufunc, method)(*as_nodes(inputs), **as_nodes(kwargs))
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Any, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+    ) -> Any:
         result = function(*as_nodes(args), **as_nodes(kwargs))
         if not isinstance(result, Node) or trees.leaves((args, kwargs), Node):
             return result
@@ -46,7 +49,7 @@ class Mask(np.ndarray):
         is_boolean = function(*plain_args, **plain_kwargs).dtype == bool
         return Mask.of(result) if is_boolean else result
 
-    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def astype(self, dtype: DTypeLike | None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         if self.traced is None:
             return np.asarray(self).astype(dtype, *args, **kwargs)
         return self if np.dtype(dtype) == bool else self.traced
@@ -81,12 +84,12 @@ def _is_logic(ufunc: np.ufunc, inputs: tuple) -> bool:
     )
 
 
-def as_arrays(tree: Any) -> Any:
+def as_arrays(tree: object) -> Any:
     """The tree with each `Mask` replaced by its plain booleans."""
     return trees.map_leaves(np.asarray, tree, Mask)
 
 
-def as_nodes(tree: Any) -> Any:
+def as_nodes(tree: object) -> Any:
     """The tree with each `Mask` replaced by its Node."""
     return trees.map_leaves(lambda m: np.asarray(m) if m.traced is None else m.traced, tree, Mask)
 

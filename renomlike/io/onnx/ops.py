@@ -30,7 +30,7 @@ from ...ops.nn.random import Masked, Reparameterized
 from ...ops.nn.recurrent import Recurrence
 from ...ops.nn.upsample import Resize
 from . import layers, sequences
-from .graph import FLOAT, INT64, Graph, Unsupported, Value
+from .graph import FLOAT, INT64, Graph, Operand, Unsupported, Value
 
 TRAINING_ONLY = {
     Masked: "dropout is random, so use the rm.Dropout layer or pass inference=self.inference",
@@ -44,55 +44,59 @@ def _operator(name: str) -> Callable[..., Value]:
     return lambda graph, shape, *inputs, **options: graph.add(name, *inputs, **options)
 
 
-def _formula(op: Any, graph: Graph, shape: Shape, *inputs: Any, **options: Any) -> Any:
+def _formula(op: Any, graph: Graph, shape: Shape, *inputs: Any, **options: object) -> Any:
     return op.forward(np, *inputs, **options)
 
 
-def _sigmoid(graph: Graph, shape: Shape, x: Any) -> Any:
+def _sigmoid(graph: Graph, shape: Shape, x: Operand) -> Operand:
     # onnxruntime's own is 0 below -18 and has few digits near there, which a logarithm shows.
     small = np.exp(-abs(x))
     return np.where(x < 0, small, 1) / (1 + small)
 
 
-def _gelu(graph: Graph, shape: Shape, x: Any, approximate: bool) -> Any:
+def _gelu(graph: Graph, shape: Shape, x: Any, approximate: bool) -> Operand:
     if approximate:
         return gelu.forward(np, x, approximate)
     return x * (graph.add("Erf", x / math.sqrt(2)) + 1) * 0.5
 
 
-def _linear(graph: Graph, shape: Shape, x: Any, w: Any, b: Any) -> Any:
+def _linear(graph: Graph, shape: Shape, x: Operand, w: Operand, b: Operand | None) -> Operand:
     y = graph.add("MatMul", x, w)
     return y if b is None else y + graph.reshape(b, shape[-1:])
 
 
-def _add_low_rank(graph: Graph, shape: Shape, y: Any, x: Any, a: Any, b: Any, scales: Any) -> Any:
+def _add_low_rank(
+    graph: Graph, shape: Shape, y: Any, x: Any, a: Any, b: Any, scales: Any
+) -> Operand:
     return y + graph.add("MatMul", graph.add("MatMul", x, a), low_rank.stacked(b, scales))
 
 
-def _reduce(graph: Graph, name: str, x: Any, axes: Shape, keepdims: bool) -> Value:
+def _reduce(graph: Graph, name: str, x: Operand, axes: Shape, keepdims: bool) -> Value:
     return graph.add(f"Reduce{name}", x, axes, keepdims=int(keepdims), noop_with_empty_axes=1)
 
 
 def _sum(
-    graph: Graph, shape: Shape, x: Any, axes: Shape, keepdims: bool, factor: float = 1.0
-) -> Any:
+    graph: Graph, shape: Shape, x: Operand, axes: Shape, keepdims: bool, factor: float = 1.0
+) -> Operand:
     is_mean = math.isclose(factor * math.prod(x.shape[axis] for axis in axes), 1)
     y = _reduce(graph, "Mean" if is_mean else "Sum", x, axes, keepdims)
     return y if is_mean or factor == 1 else y * factor
 
 
-def _extreme(graph: Graph, result: Shape, x: Any, axes: Shape, shape: Shape, sign: float) -> Any:
+def _extreme(
+    graph: Graph, result: Shape, x: Operand, axes: Shape, shape: Shape, sign: float
+) -> Operand:
     return graph.reshape(_reduce(graph, "Max" if sign > 0 else "Min", x, axes, True), shape)
 
 
-def _cumprod(graph: Graph, shape: Shape, x: Any) -> Any:
+def _cumprod(graph: Graph, shape: Shape, x: Operand) -> Operand:
     for run in (2**k for k in range((shape[-1] - 1).bit_length())):
         done, late, early = (graph.slice(x, {-1: part}) for part in np.s_[:run, run:, :-run])
         x = graph.add("Concat", done, late * early, axis=-1)
     return x
 
 
-def _slide(graph: Graph, shape: Shape, a: Any, v: Any) -> Any:
+def _slide(graph: Graph, shape: Shape, a: Operand, v: Operand) -> Operand:
     return graph.reshape(graph.add("Conv", *(graph.reshape(x, (1, 1, -1)) for x in (a, v))), shape)
 
 
@@ -111,7 +115,7 @@ def _by_axis(index: Any, ndim: int) -> dict[int, Any]:
     return {axis: part for axis, part in enumerate(parts) if part != slice(None)}
 
 
-def _slice(graph: Graph, shape: Shape, x: Any, index: Any) -> Any:
+def _slice(graph: Graph, shape: Shape, x: Operand, index: Any) -> Operand:
     # No length is written down, because one that is clamped to the batch size is not linear in it.
     parts = _by_axis(index, len(x.shape))
     for axis, part in parts.items():  # ONNX would move such a start to 0, where NumPy gives none.
@@ -130,7 +134,7 @@ def _stack(graph: Graph, _: Shape, *parts: Any, axis: int) -> Value:
     return graph.add("Concat", *[graph.add("Unsqueeze", x, (axis,)) for x in parts], axis=axis)
 
 
-def _roll(graph: Graph, shape: Shape, x: Any, shifts: Shape) -> Any:
+def _roll(graph: Graph, shape: Shape, x: Operand, shifts: Shape) -> Operand:
     for axis, shift in enumerate(shifts):
         if shift:
             cut = -shift if abs(shift) <= shape[axis] else -shift % max(shape[axis], 1)
@@ -139,7 +143,7 @@ def _roll(graph: Graph, shape: Shape, x: Any, shifts: Shape) -> Any:
     return x
 
 
-def _unslice(graph: Graph, result: Shape, values: Any, index: Any, shape: Shape) -> Any:
+def _unslice(graph: Graph, result: Shape, values: Any, index: Any, shape: Shape) -> Operand:
     pads = np.zeros((2, len(shape)), np.int64)
     for axis, part in _by_axis(index, len(shape)).items():
         if not isinstance(part, slice) or part.step not in (None, 1):
@@ -150,7 +154,9 @@ def _unslice(graph: Graph, result: Shape, values: Any, index: Any, shape: Shape)
     return graph.add("Pad", graph.reshape(values, block), pads.ravel())
 
 
-def _gather(graph: Graph, result: Shape, x: Any, ids: Any, view: Shape, shape: Shape) -> Any:
+def _gather(
+    graph: Graph, result: Shape, x: Operand, ids: Operand, view: Shape, shape: Shape
+) -> Operand:
     x, ids = graph.reshape(x, view), graph.cast(ids, INT64)
     if ids.shape[0] == ids.shape[2] == 1:
         return graph.reshape(graph.add("Gather", x, ids.ravel(), axis=1), shape)
@@ -158,7 +164,7 @@ def _gather(graph: Graph, result: Shape, x: Any, ids: Any, view: Shape, shape: S
     return graph.reshape(graph.add("GatherElements", x, ids, axis=1), shape)
 
 
-def _lookup(graph: Graph, shape: Shape, w: Any, ids: Any) -> Any:
+def _lookup(graph: Graph, shape: Shape, w: Operand, ids: Operand) -> Operand:
     if isinstance(ids, Value):
         graph.table_rows = min(graph.table_rows or w.shape[0], w.shape[0])
     return graph.add("Gather", w, graph.reshape(graph.cast(ids, INT64), shape[:-1]), axis=0)

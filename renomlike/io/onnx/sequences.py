@@ -10,7 +10,7 @@ from ...base.weighting import Weighting
 from ...ops.nn.attention_ops import Heads
 from ...ops.nn.cells import split_bias
 from ...ops.nn.rotary import Rotate, Turn, pair_columns
-from .graph import BOOL, FLOAT, Graph, Unsupported, Value
+from .graph import BOOL, FLOAT, Graph, Operand, Unsupported, Value
 
 # The operator, and our gate blocks in its order.
 _CELLS = {"lstm": ("LSTM", [2, 3, 1, 0]), "gru": ("GRU", [0, 1, 2])}
@@ -44,7 +44,14 @@ def _layer_weights(weights: tuple, order: list[int]) -> list[np.ndarray]:
 
 
 def recurrence(
-    graph: Graph, shape: Shape, x: Any, h: Any, c: Any, *weights: Any, stack: Any, recorded: bool
+    graph: Graph,
+    shape: Shape,
+    x: Operand,
+    h: Operand,
+    c: Operand,
+    *weights: Any,
+    stack: Any,
+    recorded: bool,
 ) -> list[Value]:
     if stack.steps is not None:
         raise Unsupported("its per-sample lengths")
@@ -78,7 +85,7 @@ def recurrence(
 
 
 def _attend(
-    graph: Graph, qkv: list[Any], bias: Any, shape: Shape, heads: Heads, how: Weighting
+    graph: Graph, qkv: list[Any], bias: Operand | None, shape: Shape, heads: Heads, how: Weighting
 ) -> Value:
     """Attention whose scores have this shape."""
     if how.dropout:
@@ -105,13 +112,20 @@ def _attend(
 
 
 def attention(
-    graph: Graph, shape: Shape, q: Any, k: Any, v: Any, bias: Any, heads: Heads, how: Weighting
+    graph: Graph,
+    shape: Shape,
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    bias: Operand | None,
+    heads: Heads,
+    how: Weighting,
 ) -> Value:
     return _attend(graph, [q, k, v], bias, (*shape[:3], k.shape[2]), heads, how)
 
 
 def packed_attention(
-    graph: Graph, shape: Shape, x: Value, bias: Any, heads: Heads, how: Weighting
+    graph: Graph, shape: Shape, x: Value, bias: Operand | None, heads: Heads, how: Weighting
 ) -> Value:
     (samples, steps, width), edges = shape, np.cumsum([0, *heads, heads[1]]).tolist()
     parts = graph.reshape(x, (samples, steps, edges[-1], width // heads[0]))

@@ -55,7 +55,7 @@ class _Tracer(Interceptor):
             )
         return type(node)._host_value(node)
 
-    def operand(self, given: Any) -> Any:
+    def operand(self, given: object) -> Any:
         """A `Value`, a constant array, or None."""
         if id(given) in self._followed:
             return self._followed[id(given)][1]
@@ -64,7 +64,7 @@ class _Tracer(Interceptor):
         array = given._host_value() if isinstance(given, Node) else np.array(to_value(given))
         return np.asarray(array, np.float32)
 
-    def forward(self, op: Any, inputs: tuple, options: dict[str, Any], run: Any) -> Any:
+    def forward(self, op: Any, inputs: tuple, options: dict[str, object], run: Any) -> Any:
         if self._inside_op:
             return run()
         inputs, traced = as_nodes((inputs, options))
@@ -108,7 +108,7 @@ def _names(stem: str, count: int) -> list[str]:
     return [stem] if count == 1 else [f"{stem}_{k}" for k in range(count)]
 
 
-def _outputs(result: Any) -> list[Node]:
+def _outputs(result: object) -> list[Node]:
     for leaf in trees.leaves(result):
         if not isinstance(leaf, Node):
             raise TypeError(

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
 from ...base import trees
-from ...base.types import Array, Axes
+from ...base.types import Array, Axes, Sizes
 from ...core import Node
 from ...core.dispatch import implements, to_value, to_values
 from ..operands import operand
@@ -37,7 +37,7 @@ def choose(a: Array, choices: Sequence[ArrayLike], *, mode: Any = "raise") -> Ar
 
 
 @implements(sliding_window_view)
-def windows(x: Array, window_shape: Any, axis: Axes = None, *, subok: bool = False) -> Array:
+def windows(x: Array, window_shape: Sizes, axis: Axes = None, *, subok: bool = False) -> Array:
     return _by_numbering(lambda numbers: sliding_window_view(numbers, window_shape, axis), x)
 
 
@@ -58,7 +58,7 @@ def block(arrays: Any) -> Array:
 
 
 @implements(np.full_like)
-def full_like(a: Array, fill_value: ArrayLike, *, shape: Any = None) -> Array:
+def full_like(a: Array, fill_value: ArrayLike, *, shape: Sizes | None = None) -> Array:
     if not trees.leaves(fill_value, Node):
         return NotImplemented
     return np.broadcast_to(operand(fill_value).astype(a.dtype), a.shape if shape is None else shape)
@@ -73,7 +73,9 @@ def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0)
 
 
 @implements(np.piecewise)
-def piecewise(x: ArrayLike, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: Any) -> Array:
+def piecewise(
+    x: ArrayLike, condlist: Any, funclist: Sequence[Any], *args: object, **kw: object
+) -> Array:
     values, count = operand(x), len(funclist)
     # NumPy settles which piece holds where; 0 is for none.
     pieces = np.piecewise(np.zeros(values.shape, int), to_values(condlist), range(1, count + 1))
@@ -86,7 +88,9 @@ def piecewise(x: ArrayLike, condlist: Any, funclist: Sequence[Any], *args: Any, 
 
 
 @implements(np.apply_along_axis)
-def apply_along_axis(func1d: Callable, axis: int, arr: Array, *args: Any, **kwargs: Any) -> Array:
+def apply_along_axis(
+    func1d: Callable, axis: int, arr: Array, *args: object, **kwargs: object
+) -> Array:
     axis = normalize_axis_index(axis, arr.ndim, "apply_along_axis")
     rows = np.moveaxis(arr, axis, -1)
     places = np.ndindex(rows.shape[:-1])

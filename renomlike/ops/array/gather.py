@@ -6,14 +6,16 @@ that broadcast to (before, m, after).
 
 import functools
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import ArrayLike
 
 from ...base import trees
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import Array, Sizes, Thunks
 from ...core import Node, arrays, dispatch
 from ...core.dispatch import implements
 from ...core.interception import interceptable
@@ -32,12 +34,12 @@ class Gather(Move):
     views, _by_parts = False, True
 
     @staticmethod
-    def forward(xp: Any, x: Array, ids: Array, view: Shape, shape: Shape) -> Array:
+    def forward(xp: ModuleType, x: Array, ids: Array, view: Shape, shape: Shape) -> Array:
         return host.gather(x, arrays.to_device(ids, False), view).reshape(shape)
 
     @staticmethod
     def gradients(
-        xp: Any, dy: Array, y: Array, x: Array, ids: Array, view: Shape, shape: Shape
+        xp: ModuleType, dy: Array, y: Array, x: Array, ids: Array, view: Shape, shape: Shape
     ) -> Any:
         return (Piece(_join_gathers, dy, (ids, view)),)
 
@@ -52,13 +54,13 @@ class Scatter(Rearranging):
     dtypes, _by_parts = "any", True
 
     @staticmethod
-    def forward(xp: Any, values: Array, ids: Array, view: Shape, shape: Shape) -> Array:
+    def forward(xp: ModuleType, values: Array, ids: Array, view: Shape, shape: Shape) -> Array:
         return host.scatter(values, arrays.to_device(ids, False), view).reshape(shape)
 
     @staticmethod
     def gradients(
-        xp: Any, dy: Array, y: Array, values: Array, ids: Array, view: Shape, shape: Shape
-    ) -> Any:
+        xp: ModuleType, dy: Array, y: Array, values: Array, ids: Array, view: Shape, shape: Shape
+    ) -> Thunks:
         return (lambda: Gather.on(dy, ids=ids, view=view, shape=values.shape),)
 
     @classmethod
@@ -97,7 +99,7 @@ def _on_device(indices: Any) -> Array | None:
     return array if runtime.is_cupy(array) else None
 
 
-def checked_ids(name: str, indices: Any, size: int) -> Array:
+def checked_ids(name: str, indices: ArrayLike, size: int) -> Array:
     """A private int64 copy of the indices, counted from 0, on the device where they are."""
     given = _on_device(indices)
     if given is not None:
@@ -125,7 +127,7 @@ def checked_ids(name: str, indices: Any, size: int) -> Array:
 
 @implements(np.take)
 @interceptable
-def take(a: Any, indices: Any, axis: int | None = None, *, mode: Any = "raise") -> Any:
+def take(a: ArrayLike, indices: ArrayLike, axis: int | None = None, *, mode: Any = "raise") -> Any:
     a = operand(a) if axis is not None else np.ravel(operand(a))
     axis = normalize_axis_index(axis or 0, a.ndim, "take")
     if mode != "raise":
@@ -139,7 +141,7 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: Any = "raise") 
 
 @implements(np.take_along_axis)
 @interceptable
-def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Node:
+def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Node:
     arr = operand(arr) if axis is not None else np.ravel(operand(arr))
     axis = normalize_axis_index(axis or 0, arr.ndim, "take_along_axis")
     ids = checked_ids("take_along_axis", indices, arr.shape[axis])
@@ -165,7 +167,7 @@ def _picks(function: Any, a: Any, argument: Any, axis: int | None) -> Node:
 
 
 @implements(np.repeat)
-def repeat(a: Any, repeats: Any, axis: int | None = None) -> Node:
+def repeat(a: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Node:
     a = np.ravel(operand(a)) if axis is None else np.atleast_1d(operand(a))
     if not isinstance(repeats, int | np.integer) or repeats < 0:
         return _picks(np.repeat, a, repeats, axis)
@@ -176,20 +178,20 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Node:
 
 
 @implements(np.delete)
-def delete(arr: Any, obj: Any, axis: int | None = None) -> Node:
+def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Node:
     return _picks(np.delete, operand(arr), obj, axis)
 
 
 @implements(np.compress)
-def compress(condition: Any, a: Any, axis: int | None = None) -> Node:
+def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = None) -> Node:
     return _picks(lambda ids, kept: ids.compress(kept), operand(a), condition, axis)
 
 
 @implements(np.extract)
-def extract(condition: Any, arr: Any) -> Node:
+def extract(condition: ArrayLike, arr: ArrayLike) -> Node:
     return compress(np.ravel(dispatch.to_value(condition)), arr)
 
 
 @implements(np.resize)
-def resize(a: Any, new_shape: Any) -> Any:
+def resize(a: Array, new_shape: Sizes) -> Array:
     return _picks(np.resize, a, new_shape, None) if a.size else NotImplemented

@@ -2,15 +2,16 @@
 
 import operator
 from collections.abc import Sequence
-from types import EllipsisType, NoneType
+from types import EllipsisType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base import layout, trees
 from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import Array, Thunks
 from ...core import Node, arrays, dispatch
 from ...core.interception import interceptable
 from ...core.record import Piece
@@ -43,11 +44,11 @@ class Slice(Move):
     """``x[index]`` for a tuple of ints, slices, None and Ellipsis."""
 
     @staticmethod
-    def forward(xp: Any, x: Array, index: tuple) -> Array:
+    def forward(xp: ModuleType, x: Array, index: tuple) -> Array:
         return x[index]
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, index: tuple) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, index: tuple) -> Any:
         return (Piece(_join_slices, dy, index),)
 
     @classmethod
@@ -61,13 +62,15 @@ class Unslice(Rearranging):
     dtypes = "any"
 
     @staticmethod
-    def forward(xp: Any, values: Array, index: tuple, shape: Shape) -> Array:
+    def forward(xp: ModuleType, values: Array, index: tuple, shape: Shape) -> Array:
         y = _zeros_for(xp, values, shape, values.dtype)
         assign(y, index, values)
         return y
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, values: Array, index: tuple, shape: Shape) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, values: Array, index: tuple, shape: Shape
+    ) -> Thunks:
         return (lambda: dy[index],)
 
     @classmethod
@@ -79,7 +82,7 @@ class AddSlices(Join):
     """Zeros of a shape, with each input added at its own basic index."""
 
     @staticmethod
-    def forward(xp: Any, *parts: Array, places: tuple, shape: Shape) -> Array:
+    def forward(xp: ModuleType, *parts: Array, places: tuple, shape: Shape) -> Array:
         dtype = parts[0].dtype
         y = _zeros_for(xp, parts[0], shape, promote(dtype, FLOAT32))
         for part, place in zip(parts, places, strict=True):
@@ -87,7 +90,9 @@ class AddSlices(Join):
         return arrays.cast(y, dtype)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, *parts: Array, places: tuple, shape: Shape) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, *parts: Array, places: tuple, shape: Shape
+    ) -> Thunks:
         return [lambda place=place: dy[place] for place in places]
 
     @classmethod
@@ -101,7 +106,7 @@ def _join_slices(values: Sequence[Array], places: Sequence[tuple], shape: Shape)
     return AddSlices.on(*values, places=tuple(places), shape=shape)
 
 
-def _zeros_for(xp: Any, values: Array, shape: Shape, dtype: np.dtype) -> Array:
+def _zeros_for(xp: ModuleType, values: Array, shape: Shape, dtype: np.dtype) -> Array:
     """Zeros that lie in memory as the values do."""
     if len(shape) < 3 or values.ndim != len(shape):
         return xp.zeros(shape, dtype)
@@ -113,13 +118,15 @@ class Assign(Join):
     """A copy of x with the values at a basic index. None stands for zeros."""
 
     @staticmethod
-    def forward(xp: Any, x: Array, values: Array, index: tuple) -> Array:
+    def forward(xp: ModuleType, x: Array, values: Array, index: tuple) -> Array:
         y = arrays.copy(np.asarray(x) if xp is np else x)
         assign(y, index, values)
         return y
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, values: Array, index: tuple) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, x: Array, values: Array, index: tuple
+    ) -> Thunks:
         return (lambda: Assign.on(dy, None, index=index)), (lambda: dy[index])
 
     @classmethod
@@ -278,7 +285,7 @@ def getitem(x: Any, index: Any) -> Node:
     return gather(selection.arranged(x), selection.ids, selection.view, selection.shape)
 
 
-def _covering_mask(x: Any, index: Any, values: Any) -> Any:
+def _covering_mask(x: Array, index: Any, values: Any) -> Any:
     """The index as a condition for `Where`, if it is one mask and all get the same value."""
     if _is_mask(index) and np.ndim(values) == 0 and index.shape == x.shape[: index.ndim]:
         return index.reshape(index.shape + (1,) * (x.ndim - index.ndim))
@@ -286,7 +293,7 @@ def _covering_mask(x: Any, index: Any, values: Any) -> Any:
 
 
 @interceptable
-def index_set(x: Any, index: Any, values: Any) -> Node:
+def index_set(x: ArrayLike, index: Any, values: Any) -> Node:
     """A copy of ``x`` after ``x[index] = values``. Of repeated indices the last one counts.
 
     Args:
@@ -325,7 +332,7 @@ def _last_writers(ids: Array, n: int) -> Array:
 
 
 @interceptable
-def index_add(x: Any, index: Any, values: Any) -> Node:
+def index_add(x: ArrayLike, index: Any, values: Any) -> Node:
     """A copy of ``x`` after ``np.add.at(x, index, values)``: repeated indices add up.
 
     Args:

@@ -64,7 +64,9 @@ def _with_copies(x: Array, axis: int, before: int, after: int, mode: Any) -> Arr
 
 
 @implements(np.pad)
-def pad(array: Array, pad_width: ArrayLike | dict, mode: Any = "constant", **options: Any) -> Array:
+def pad(
+    array: Array, pad_width: ArrayLike | dict, mode: Any = "constant", **options: object
+) -> Array:
     if isinstance(pad_width, dict):
         by_axis = {range(array.ndim)[axis]: width for axis, width in pad_width.items()}
         pad_width = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(array.ndim)]

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import ArrayLike
 
+from ...base.types import Array, Axes, Sizes
 from ...core import Node, dispatch
 from ...core.dispatch import implements
 from ..operands import operand, reuse_numpy
@@ -25,7 +27,7 @@ def ravel(a: Any, order: str = "C") -> Node:
 
 
 @implements(np.squeeze)
-def squeeze(a: Any, axis: Any = None) -> Node:
+def squeeze(a: Array, axis: Axes = None) -> Node:
     return reshape(a, np.broadcast_to(0, a.shape).squeeze(axis).shape)
 
 
@@ -36,12 +38,12 @@ def copy(a: Any, order: str = "K", subok: bool = False) -> Any:
 
 
 def _enter_at_least(function: Any) -> None:
-    def one(a: Any) -> Any:
+    def one(a: Array) -> Any:
         shape = function(np.broadcast_to(0, a.shape)).shape
         return a if shape == a.shape else a.reshape(shape)
 
     @implements(function)
-    def at_least(*arys: Any) -> Any:
+    def at_least(*arys: ArrayLike) -> Any:
         results = tuple(one(operand(a)) for a in arys)
         return results[0] if len(results) == 1 else results
 
@@ -51,14 +53,14 @@ for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
 
 
 @implements(np.broadcast_arrays)
-def broadcast_arrays(*args: Any, subok: bool = False) -> tuple:
+def broadcast_arrays(*args: object, subok: bool = False) -> tuple:
     parts = list(map(operand, args))
     shape = np.broadcast_shapes(*(part.shape for part in parts))
     return tuple(part if part.shape == shape else np.broadcast_to(part, shape) for part in parts)
 
 
 @implements(np.meshgrid)
-def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     lines = [np.ravel(operand(x)) for x in xi]
     grids = np.meshgrid(*(np.empty(x.size) for x in lines), sparse=True, indexing=indexing)  # type: ignore[call-overload]
     shaped = tuple(x.reshape(grid.shape) for x, grid in zip(lines, grids, strict=True))
@@ -90,7 +92,7 @@ def column_stack(tup: Sequence[Any]) -> Node:
 
 
 @implements(np.append)
-def append(arr: Any, values: Any, axis: int | None = None) -> Node:
+def append(arr: ArrayLike, values: Any, axis: int | None = None) -> Node:
     return concatenate([arr, values], axis)
 
 
@@ -98,7 +100,7 @@ def append(arr: Any, values: Any, axis: int | None = None) -> Node:
 
 
 @implements(np.tile)
-def tile(A: Any, reps: Any) -> Node:
+def tile(A: ArrayLike, reps: Sizes) -> Node:
     a, counts = operand(A), as_shape(reps)
     ndim = max(a.ndim, len(counts))
     shape, counts = ((1,) * (ndim - len(s)) + s for s in (a.shape, counts))
@@ -109,7 +111,7 @@ def tile(A: Any, reps: Any) -> Node:
 
 
 @implements(np.roll)
-def roll(a: Any, shift: Any, axis: Any = None) -> Node:
+def roll(a: Array, shift: Sizes, axis: Axes = None) -> Node:
     if axis is None:
         return reshape(roll(ravel(a), shift, 0), a.shape)
     shifts = [0] * a.ndim
@@ -132,7 +134,7 @@ def _diagonal(rows: int, columns: int, offset: int) -> slice:
 
 
 @implements(np.diagonal)
-def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     axes = [normalize_axis_index(axis, a.ndim, "diagonal") for axis in (axis1, axis2)]
     a = np.moveaxis(a, axes, (-2, -1))
     *stack, rows, columns = a.shape
@@ -140,7 +142,7 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
 
 
 @implements(np.trace)
-def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
+def trace(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
     return diagonal(a, offset, axis1, axis2).sum(-1)
 
 
@@ -149,19 +151,19 @@ implements(np.linalg.trace)(lambda x, *, offset=0: trace(x, offset, -2, -1))
 
 
 @implements(np.diagflat)
-def diagflat(v: Any, k: int = 0) -> Node:
+def diagflat(v: Array, k: int = 0) -> Node:
     n = v.size + abs(k)
     return reshape(Unslice.apply(ravel(v), index=(_diagonal(n, n, k),), shape=(n * n,)), (n, n))
 
 
 @implements(np.diag)
-def diag(v: Any, k: int = 0) -> Any:
+def diag(v: Array, k: int = 0) -> Array:
     if v.ndim not in (1, 2):
         raise ValueError(f"diag: got shape {v.shape}; give a vector or a matrix, or use diagonal")
     return diagflat(v, k) if v.ndim == 1 else diagonal(v, k)
 
 
-def _lower(m: Any, k: int) -> np.ndarray:
+def _lower(m: Array, k: int) -> np.ndarray:
     return np.tri(m.shape[-min(m.ndim, 2)], m.shape[-1], k, bool)
 
 

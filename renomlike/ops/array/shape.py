@@ -4,15 +4,17 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import ArrayLike, DTypeLike
 
 from ...base import layout
 from ...base.dtypes import bfloat16, is_float
 from ...base.layout import Order, Shape
-from ...base.types import Array
+from ...base.types import Array, Sizes, Thunks
 from ...core import Node, Op, Variable, arrays, modes
 from ...core.dispatch import implements
 from ...core.grads import Grads
@@ -27,7 +29,7 @@ def _cached(function: Callable[..., graph.Move]) -> Any:
     return staticmethod(functools.lru_cache(maxsize=4096)(function))
 
 
-def as_shape(shape: Any) -> Shape:
+def as_shape(shape: Sizes) -> Shape:
     return (int(shape),) if isinstance(shape, (int, np.integer)) else tuple(shape)
 
 
@@ -53,7 +55,7 @@ class Rearranging(Op):
         cls.reads = ()
         super().__init_subclass__()
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         self._send(context, self.gradients(None, dy, *self._saved(), **self._record.options))
 
 
@@ -77,7 +79,7 @@ class Permute(Move):
 
     _opposite: ClassVar[Callable[..., graph.Move]]  # From the shapes of x and y, and the options.
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         record = self._record
         how = self._opposite(record.saved[1].shape, dy.shape, *record.options.values())
         self._send(context, (fusion.move(dy, how),))
@@ -90,7 +92,7 @@ class Join(Rearranging):
     def _dtype_for(cls, inputs: tuple, on_gpu: bool) -> np.dtype:
         return common_dtype(inputs) if on_gpu else super()._dtype_for(inputs, on_gpu)
 
-    def _backward_gpu(self, context: Grads, dy: Any, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Any, **kwargs: object) -> None:
         if len(self._record.inputs) > graph.SHORT and fusion.is_waiting(dy):
             dy = fusion.settle(dy)  # Or each part would be another expression, with its own plan.
         super()._backward_gpu(context, dy)
@@ -100,7 +102,7 @@ class Reshape(Permute):
     _opposite = staticmethod(lambda x, y, shape: graph.reshaped(y, x))
 
     @staticmethod
-    def forward(xp: Any, x: Array, shape: Shape) -> Array:
+    def forward(xp: ModuleType, x: Array, shape: Shape) -> Array:
         try:
             return x.reshape(shape)
         except ValueError:
@@ -110,7 +112,7 @@ class Reshape(Permute):
             ) from None
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, shape: Shape) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, shape: Shape) -> Thunks:
         return (lambda: Reshape.on(dy, shape=x.shape),)
 
     @classmethod
@@ -125,11 +127,11 @@ class Transpose(Permute):
     _opposite = _cached(lambda x, y, axes: graph.transposed(y, layout.inverse(axes)))
 
     @staticmethod
-    def forward(xp: Any, x: Array, axes: Shape) -> Array:
+    def forward(xp: ModuleType, x: Array, axes: Shape) -> Array:
         return x.transpose(axes)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, axes: Shape) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axes: Shape) -> Thunks:
         return (lambda: dy.transpose(layout.inverse(axes)),)
 
     @classmethod
@@ -144,11 +146,11 @@ class Roll(Permute):
     _opposite = _cached(lambda x, y, shifts: graph.rolled(y, tuple(-n for n in shifts)))
 
     @staticmethod
-    def forward(xp: Any, x: Array, shifts: Shape) -> Array:
+    def forward(xp: ModuleType, x: Array, shifts: Shape) -> Array:
         return xp.roll(x, shifts, tuple(range(x.ndim)))
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, shifts: Shape) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, shifts: Shape) -> Thunks:
         return (lambda: Roll.on(dy, shifts=tuple([-shift for shift in shifts])),)
 
     @classmethod
@@ -168,11 +170,11 @@ class BroadcastTo(Rearranging):
             )
 
     @staticmethod
-    def forward(xp: Any, x: Array, shape: Shape) -> Array:
+    def forward(xp: ModuleType, x: Array, shape: Shape) -> Array:
         return xp.broadcast_to(x, shape)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, shape: Shape) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, shape: Shape) -> Thunks:
         return (lambda: dy,)
 
     @classmethod
@@ -184,11 +186,11 @@ class Cast(Rearranging):
     dtypes = "any"
 
     @staticmethod
-    def forward(xp: Any, x: Array, dtype: np.dtype) -> Array:
+    def forward(xp: ModuleType, x: Array, dtype: np.dtype) -> Array:
         return x.astype(dtype)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, dtype: np.dtype) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, dtype: np.dtype) -> Thunks:
         return (lambda: dy,)
 
     @classmethod
@@ -210,7 +212,7 @@ class Concatenate(Join):
             )
 
     @staticmethod
-    def forward(xp: Any, *parts: Array, axis: int) -> Array:
+    def forward(xp: ModuleType, *parts: Array, axis: int) -> Array:
         if xp is np:
             return np.concatenate(parts, axis)
         # CuPy's own sends a table of pointers from the host, which a captured step cannot.
@@ -222,7 +224,7 @@ class Concatenate(Join):
         return y
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, *parts: Array, axis: int) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, *parts: Array, axis: int) -> Thunks:
         return [lambda place=place: dy[place] for place in _places(parts, axis)]
 
     @classmethod
@@ -247,11 +249,11 @@ class Stack(Join):
             raise ValueError(f"stack: the shapes {shapes} differ; use concatenate, or pad them")
 
     @staticmethod
-    def forward(xp: Any, *parts: Array, axis: int) -> Array:
+    def forward(xp: ModuleType, *parts: Array, axis: int) -> Array:
         return np.array(parts) if xp is np and axis == 0 else xp.stack(parts, axis)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, *parts: Array, axis: int) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, *parts: Array, axis: int) -> Thunks:
         return [lambda i=i: dy[along(axis, i)] for i in range(len(parts))]
 
     @classmethod
@@ -261,7 +263,7 @@ class Stack(Join):
         return assembly.place(shape, first.dtype, parts, places)
 
 
-def reshape(array: Any, shape: Any) -> Node:
+def reshape(array: ArrayLike, shape: Sizes) -> Node:
     """The same elements, in row-major order, in another shape. One length may be -1.
 
     Example:
@@ -280,7 +282,7 @@ def _reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) 
     return reshape(a.T, as_shape(shape)[::-1]).T
 
 
-def flatten(x: Any) -> Node:
+def flatten(x: ArrayLike) -> Node:
     """Reshape (N, ...) to (N, features).
 
     Example:
@@ -297,7 +299,7 @@ _counted = functools.lru_cache(maxsize=1024)(normalize_axis_tuple)
 
 
 @implements(np.transpose)
-def transpose(a: Any, axes: Any = None) -> Node:
+def transpose(a: ArrayLike, axes: Any = None) -> Node:
     ndim = len(shape_of(a))
     order = layout.row_major(ndim)[::-1] if axes is None else _counted(as_shape(axes), ndim)
     if len(order) != ndim:
@@ -306,7 +308,7 @@ def transpose(a: Any, axes: Any = None) -> Node:
 
 
 @implements(np.swapaxes)
-def swapaxes(a: Any, axis1: int, axis2: int) -> Node:
+def swapaxes(a: ArrayLike, axis1: int, axis2: int) -> Node:
     order = list(range(len(shape_of(a))))
     i, j = (normalize_axis_index(axis, len(order), "swapaxes") for axis in (axis1, axis2))
     order[i], order[j] = j, i
@@ -314,12 +316,12 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Node:
 
 
 @implements(np.broadcast_to)
-def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Node:
+def broadcast_to(array: ArrayLike, shape: Sizes, subok: bool = False) -> Node:
     return BroadcastTo.apply(array, shape=as_shape(shape))
 
 
 @implements(np.astype)
-def astype(x: Any, dtype: Any, *, copy: bool = True, device: str | None = None) -> Any:
+def astype(x: Array, dtype: DTypeLike, *, copy: bool = True, device: str | None = None) -> Array:
     dtype = bfloat16() if dtype == "bfloat16" else np.dtype(dtype)
     if dtype.kind == "c":
         return Cast.apply(x if x.dtype.kind == "c" else x + 0j, dtype=dtype)

@@ -1,6 +1,7 @@
 """A low-rank correction to a product, as one op: composed, it is bound by host time."""
 
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -34,12 +35,12 @@ class AddLowRank(Op):
         return 0, 1
 
     @staticmethod
-    def forward(xp: Any, y: Array, x: Array, a: Array, b: Array, scales: Array) -> Array:
+    def forward(xp: ModuleType, y: Array, x: Array, a: Array, b: Array, scales: Array) -> Array:
         return y + Linear.on(Linear.on(x, a, None), stacked(b, scales), None)
 
     @staticmethod
     def gradients(
-        xp: Any, dz: Array, z: Array, y: Array, x: Array, a: Array, b: Array, scales: Array
+        xp: ModuleType, dz: Array, z: Array, y: Array, x: Array, a: Array, b: Array, scales: Array
     ) -> Any:
         dh = Linear.on(dz, stacked(b, scales).T, None)
 
@@ -57,7 +58,7 @@ class AddLowRank(Op):
         change = products.matmul(h, right, stacked=False)
         return fusion.defer(np.add, (y, change), y.shape, y.dtype), (h, right)
 
-    def _backward_gpu(self, context: Grads, dz: Value, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dz: Value, **kwargs: object) -> None:
         (*_, x, a, b, scales), (h, right) = self._saved(), self._record.extra
         dh = products.matmul(dz, right, None, None, "a @ b.T", False)
         wide = promote(b.dtype, FLOAT32)

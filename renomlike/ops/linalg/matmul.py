@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from types import ModuleType
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT32
-from ...base.types import Array
+from ...base.types import Array, Thunks
 from ...core import Node, Op, arrays
 from ...core.dispatch import implements
 from ...core.grads import Grads
@@ -51,18 +52,18 @@ class MatMul(Product):
     """Stacks of matrices, whose leading axes broadcast."""
 
     @staticmethod
-    def forward(xp: Any, a: Array, b: Array) -> Array:
+    def forward(xp: ModuleType, a: Array, b: Array) -> Array:
         return host.matmul(a, b) if xp is np else _complex_on_device(a, b)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
         return (lambda: MatMul.on(dy, _t(b))), (lambda: MatMul.on(_t(a), dy))
 
     @classmethod
     def _oper_gpu(cls, a: Value, b: Value) -> Value:
         return products.matmul(a, b)
 
-    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
         _, a, b = self._saved()
         gradients = (
             lambda: products.matmul(dy, b, product="a @ b.T"),
@@ -75,14 +76,14 @@ class Linear(Product):
     """``x @ w + b`` for x of any leading shape, as one product. ``b`` may be None."""
 
     @staticmethod
-    def forward(xp: Any, x: Array, w: Array, b: Array) -> Array:
+    def forward(xp: ModuleType, x: Array, w: Array, b: Array) -> Array:
         y = host.matmul(_rows(x), w) if xp is np else _complex_on_device(_rows(x), w)
         if b is not None:
             y += b.reshape(-1)
         return y if x.ndim == 2 else y.reshape(*x.shape[:-1], w.shape[1])
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, w: Array, b: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, w: Array, b: Array) -> Thunks:
         return (
             lambda: Linear.on(dy, w.T, None),
             lambda: MatMul.on(_rows(x).T, _rows(dy)),
@@ -93,13 +94,13 @@ class Linear(Product):
     def _oper_gpu(cls, x: Value, w: Value, b: Value | None) -> Value:
         return products.matmul(x, w, b, None, "a @ b", False)
 
-    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         y, x, w, b = self._saved()
         gradients = self.gradients(np, dy, y, x, w, b)
         waiting = reuse.pieces(context, x, dy, *context._wanted(self)[1:])
         self._send(context, gradients if waiting is None else (gradients[0], *waiting))
 
-    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
         _, x, w, _ = self._saved()
         source, weight, bias = context._wanted(self)
         dx: Value | None = None
@@ -121,12 +122,12 @@ class Linear(Product):
         self._send(context, (dx, dw, db))
 
 
-def _mismatch(name: str, a: Any, b: Any, advice: str) -> ValueError:
+def _mismatch(name: str, a: ArrayLike, b: ArrayLike, advice: str) -> ValueError:
     return ValueError(f"{name}: cannot multiply {np.shape(a)} by {np.shape(b)}; {advice}")
 
 
 @implements(np.matmul)
-def matmul(a: Any, b: Any) -> Node:
+def matmul(a: ArrayLike, b: ArrayLike) -> Node:
     left, right = shape_of(a), shape_of(b)
     if not left or not right:
         raise _mismatch("matmul", a, b, "use * to multiply by a number")
@@ -149,7 +150,7 @@ def matmul(a: Any, b: Any) -> Node:
     return MatMul.apply(a, b)
 
 
-def dot(lhs: Any, rhs: Any) -> Node:
+def dot(lhs: ArrayLike, rhs: ArrayLike) -> Node:
     """The matrix product; for other ranks, what ``np.dot`` gives.
 
     Example:
@@ -171,7 +172,7 @@ def dot(lhs: Any, rhs: Any) -> Node:
 implements(np.dot)(lambda a, b: dot(a, b))
 
 
-def linear(x: Any, w: Any, b: Any = None) -> Node:
+def linear(x: ArrayLike, w: ArrayLike, b: ArrayLike | None = None) -> Node:
     """``x @ w + b``, with x (..., I), w (I, O), and b (O,) or (1, O).
 
     Example:

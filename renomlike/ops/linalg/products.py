@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import ArrayLike
 
+from ...base.types import Array
 from ...core import Node
 from ...core.dispatch import implements
 from ..math.complex import conj
@@ -118,7 +120,7 @@ def einsum(*operands: Any, optimize: Any = False, order: str = "K", casting: str
 
 
 @implements(np.tensordot, np.linalg.tensordot)
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Node:
+def tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> Node:
     a, b = operand(a), operand(b)
     pair: Any = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     left, right = (normalize_axis_tuple(pair[i], x.ndim, "tensordot") for i, x in enumerate((a, b)))
@@ -135,28 +137,28 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Node:
 
 
 @implements(np.inner)
-def inner(a: Any, b: Any) -> Node:
+def inner(a: ArrayLike, b: ArrayLike) -> Node:
     a, b = operand(a), operand(b)
     return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
 
 
 @implements(np.outer)
-def outer(a: Any, b: Any) -> Any:
+def outer(a: ArrayLike, b: ArrayLike) -> Array:
     return np.ravel(operand(a))[:, None] * np.ravel(operand(b))
 
 
 @implements(np.linalg.outer)
-def _outer_of_vectors(x1: Any, x2: Any) -> Any:
+def _outer_of_vectors(x1: ArrayLike, x2: ArrayLike) -> Array:
     return outer(x1, x2) if np.ndim(x1) == np.ndim(x2) == 1 else NotImplemented
 
 
 @implements(np.vdot)
-def vdot(a: Any, b: Any) -> Node:
+def vdot(a: ArrayLike, b: ArrayLike) -> Node:
     return vecdot(np.ravel(operand(a)), np.ravel(operand(b)))
 
 
 @implements(np.vecdot, np.linalg.vecdot)
-def vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Node:
+def vecdot(x1: ArrayLike, x2: ArrayLike, *, axis: int = -1) -> Node:
     a, b = (np.moveaxis(operand(x), axis, -1) for x in (x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(
@@ -173,7 +175,7 @@ if hasattr(np, "matvec"):  # From NumPy 2.2.
 
 
 @implements(np.kron)
-def kron(a: Any, b: Any) -> Node:
+def kron(a: ArrayLike, b: ArrayLike) -> Node:
     a, b = operand(a), operand(b)
     ndim = max(a.ndim, b.ndim)
     left, right = ((1,) * (ndim - x.ndim) + x.shape for x in (a, b))
@@ -184,8 +186,13 @@ def kron(a: Any, b: Any) -> Node:
 
 @implements(np.cross)
 def cross(
-    a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: Any = None
-) -> Any:
+    a: ArrayLike,
+    b: ArrayLike,
+    axisa: int = -1,
+    axisb: int = -1,
+    axisc: int = -1,
+    axis: int | None = None,
+) -> Array:
     if axis is not None:
         axisa = axisb = axisc = axis
     a, b = np.moveaxis(operand(a), axisa, -1), np.moveaxis(operand(b), axisb, -1)

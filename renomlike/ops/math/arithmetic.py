@@ -2,21 +2,22 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from types import ModuleType
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ...base.types import Array
+from ...base.types import Array, Thunks
 from ...core import Node, Pointwise
 from ...core.dispatch import implements
 
 
-def times(xp: Any, factor: Array | float, x: Array) -> Array:
+def times(xp: ModuleType, factor: Array | float, x: Array) -> Array:
     """``factor * x`` in a forward formula, but 0 where a factor of 0 meets an infinite x."""
     return factor * xp.where((factor == 0) & (abs(x) == math.inf), 0, x)
 
 
-def inside(op: type[Pointwise], xp: Any, *inputs: Array) -> Array:
+def inside(op: type[Pointwise], xp: ModuleType, *inputs: Array) -> Array:
     """One elementwise op in another's formula, which may be given arrays, symbols or Nodes."""
     recorded = any(isinstance(x, Node) for x in inputs)
     return op.apply(*inputs) if recorded else op.forward(xp, *inputs)
@@ -32,11 +33,11 @@ class Add(Holomorphic, ufunc=np.add):
     reads = ()
 
     @staticmethod
-    def forward(xp: Any, a: Array, b: Array) -> Array:
+    def forward(xp: ModuleType, a: Array, b: Array) -> Array:
         return a + b
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
         return (lambda: dy), (lambda: dy)
 
 
@@ -44,11 +45,11 @@ class Subtract(Holomorphic, ufunc=np.subtract):
     reads = ()
 
     @staticmethod
-    def forward(xp: Any, a: Array, b: Array) -> Array:
+    def forward(xp: ModuleType, a: Array, b: Array) -> Array:
         return a - b
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
         return (lambda: dy), (lambda: -dy)
 
 
@@ -56,11 +57,11 @@ class Multiply(Holomorphic, ufunc=np.multiply):
     reads = ("a", "b")
 
     @staticmethod
-    def forward(xp: Any, a: Array, b: Array) -> Array:
+    def forward(xp: ModuleType, a: Array, b: Array) -> Array:
         return a * b
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
         return (lambda: dy * b), (lambda: dy * a)
 
     @classmethod
@@ -72,11 +73,11 @@ class Divide(Holomorphic, ufunc=np.divide):
     reads = ("a", "b")
 
     @staticmethod
-    def forward(xp: Any, a: Array, b: Array) -> Array:
+    def forward(xp: ModuleType, a: Array, b: Array) -> Array:
         return a / b
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
         return (lambda: dy / b), (lambda: -(dy / b) * (a / b))
 
     @classmethod
@@ -88,11 +89,11 @@ class Negative(Holomorphic, ufunc=np.negative):
     reads = ()
 
     @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
+    def forward(xp: ModuleType, x: Array) -> Array:
         return -x
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: -dy,)
 
 
@@ -100,11 +101,11 @@ class Positive(Holomorphic, ufunc=np.positive):
     reads = ()
 
     @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
+    def forward(xp: ModuleType, x: Array) -> Array:
         return +x
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: dy,)
 
 
@@ -112,12 +113,14 @@ class Where(Pointwise):
     reads, allows_complex = ("condition",), True
 
     @staticmethod
-    def forward(xp: Any, condition: Array, a: Array, b: Array) -> Array:
+    def forward(xp: ModuleType, condition: Array, a: Array, b: Array) -> Array:
         y = xp.where(condition, a, b)
         return y.astype(condition.dtype) if type(a) is type(b) is float else y
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, condition: Array, a: Array, b: Array) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, condition: Array, a: Array, b: Array
+    ) -> Thunks:
         return (
             lambda: xp.zeros_like(dy),
             lambda: xp.where(condition, dy, 0),
@@ -126,7 +129,7 @@ class Where(Pointwise):
 
 
 @implements(np.where)
-def where(condition: Any, a: Any, b: Any) -> Node:
+def where(condition: ArrayLike, a: ArrayLike, b: ArrayLike) -> Node:
     """``a`` where the condition holds and ``b`` elsewhere. All three broadcast.
 
     Example:

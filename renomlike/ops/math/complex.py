@@ -88,13 +88,13 @@ def _if_complex(function: Any, ours: Callable[..., Any]) -> None:
 
     @implements(function)
     @functools.wraps(if_real, assigned=())
-    def either(*args: Any, **kwargs: Any) -> Any:
+    def either(*args: object, **kwargs: object) -> Any:
         first = args[0] if args else kwargs.get("a", kwargs.get("x"))
         return (ours if is_complex(first) else if_real)(*args, **kwargs)
 
 
 def _by_parts(function: Callable[..., Array]) -> Callable[..., Array]:
-    def ours(z: Node, *args: Any, **kwargs: Any) -> Array:
+    def ours(z: Node, *args: object, **kwargs: object) -> Array:
         return function(z.real, *args, **kwargs) + 1j * function(z.imag, *args, **kwargs)
 
     return ours

@@ -1,11 +1,13 @@
 """Powers, logarithms and limits, element by element."""
 
 import math
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ...base.types import Array
+from ...base.types import Array, Thunks
 from ...core import Node, Pointwise, arrays
 from ...core.dispatch import implements
 from ...cuda import runtime
@@ -22,7 +24,7 @@ def unary(name: str, function: Any, slope: Any, reads: str = "x", real: bool = F
     ``real`` says that the slope does not hold for complex numbers.
     """
 
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: dy * slope(y if reads == "y" else x),)
 
     members = {
@@ -46,11 +48,11 @@ class sqrt(Holomorphic, ufunc=np.sqrt):
     reads = ("y",)
 
     @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
+    def forward(xp: ModuleType, x: Array) -> Array:
         return xp.sqrt(x)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: 0.5 * dy / y,)
 
 
@@ -65,11 +67,11 @@ class square(Holomorphic, ufunc=np.square):
     reads = ("x",)
 
     @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
+    def forward(xp: ModuleType, x: Array) -> Array:
         return x * x
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: 2 * dy * x,)
 
 
@@ -84,11 +86,11 @@ class exp(Holomorphic, ufunc=np.exp):
     reads = ("y",)
 
     @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
+    def forward(xp: ModuleType, x: Array) -> Array:
         return xp.exp(x)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: dy * y,)
 
 
@@ -103,11 +105,11 @@ class log(Holomorphic, ufunc=np.log):
     reads = ("x",)
 
     @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
+    def forward(xp: ModuleType, x: Array) -> Array:
         return xp.log(x)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: dy / x,)
 
 
@@ -122,11 +124,11 @@ class tanh(Holomorphic, ufunc=np.tanh):
     reads = ("y",)
 
     @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
+    def forward(xp: ModuleType, x: Array) -> Array:
         return xp.tanh(x)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: dy * (1 - y * y),)
 
 
@@ -159,13 +161,13 @@ class Power(Holomorphic):
     """``fixed`` repeats an exponent that is to be compiled in, as products and a square root."""
 
     @staticmethod
-    def forward(xp: Any, a: Array, p: Array, fixed: float | None = None) -> Array:
+    def forward(xp: ModuleType, a: Array, p: Array, fixed: float | None = None) -> Array:
         return _raised(a, p if fixed is None else fixed)
 
     @staticmethod
     def gradients(
-        xp: Any, dy: Array, y: Array, a: Array, p: Array | float, fixed: float | None = None
-    ) -> Any:
+        xp: ModuleType, dy: Array, y: Array, a: Array, p: Array | float, fixed: float | None = None
+    ) -> Thunks:
         p = p if fixed is None else fixed
 
         # The power is flat at 0**0, and wherever it is 0. There the usual formulas give 0 * inf.
@@ -198,11 +200,13 @@ class Choice(Pointwise):
     reads, allows_complex = ("a", "b"), True
 
     @staticmethod
-    def forward(xp: Any, a: Array, b: Array, rule: np.ufunc) -> Array:
+    def forward(xp: ModuleType, a: Array, b: Array, rule: np.ufunc) -> Array:
         return rule(a, b)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array, rule: np.ufunc) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, a: Array, b: Array, rule: np.ufunc
+    ) -> Thunks:
         def share(other: Array) -> Array:
             return xp.where(a == b, 0.5 * dy, xp.where(rule(a, b) == other, 0, dy))
 
@@ -219,11 +223,11 @@ class Clip(Pointwise):
     reads = ("x", "low", "high")
 
     @staticmethod
-    def forward(xp: Any, x: Array, low: Array, high: Array) -> Array:
+    def forward(xp: ModuleType, x: Array, low: Array, high: Array) -> Array:
         return xp.minimum(xp.maximum(x, low), high)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, low: Array, high: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, low: Array, high: Array) -> Thunks:
         return (
             lambda: xp.where((x < low) | (x > high), 0, dy),
             lambda: xp.where((x < low) & (low <= high), dy, 0),
@@ -232,7 +236,9 @@ class Clip(Pointwise):
 
 
 @implements(np.clip)
-def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Node:
+def clip(
+    a: ArrayLike, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Node:
     low = next(bound for bound in (a_min, min, -math.inf) if bound is not None)
     high = next(bound for bound in (a_max, max, math.inf) if bound is not None)
     return Clip.apply(a, low, high)
@@ -242,11 +248,11 @@ class LogAddExp(Pointwise, ufunc=np.logaddexp):
     reads = ("a", "b")
 
     @staticmethod
-    def forward(xp: Any, a: Array, b: Array) -> Array:
+    def forward(xp: ModuleType, a: Array, b: Array) -> Array:
         return xp.logaddexp(a, b)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
         def share(mine: Array, other: Array) -> Array:
             with np.errstate(invalid="ignore"):
                 behind = xp.where(xp.isinf(a) & (a == b), 0, other - mine)
@@ -256,25 +262,25 @@ class LogAddExp(Pointwise, ufunc=np.logaddexp):
 
 
 @implements(np.logaddexp2)
-def logaddexp2(a: Any, b: Any) -> Node:
+def logaddexp2(a: ArrayLike, b: ArrayLike) -> Node:
     return np.logaddexp(operand(a) * _LN2, operand(b) * _LN2) / _LN2
 
 
 @implements(np.ldexp)
-def ldexp(x: Any, exponent: Any) -> Node:
+def ldexp(x: ArrayLike, exponent: ArrayLike) -> Node:
     return operand(x) * np.exp2(operand(exponent) * 1.0)
 
 
 @implements(np.copysign)
-def copysign(a: Any, b: Any) -> Node:
+def copysign(a: ArrayLike, b: ArrayLike) -> Node:
     size = np.abs(operand(a))
     return Where.apply(truth(np.signbit, b), -size, size)
 
 
 @implements(np.nan_to_num)
 def nan_to_num(
-    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
-) -> Any:
+    x: Array, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Array:
     if not copy:
         return NotImplemented
     largest = float(np.finfo(x.dtype).max) if x.dtype.kind == "f" else _BFLOAT16_MAX

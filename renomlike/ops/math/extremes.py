@@ -1,13 +1,15 @@
 """The largest and smallest elements, and sorting."""
 
 import math
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import ArrayLike
 
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import Array, Axes, Thunks
 from ...core import Node, Op
 from ...core.dispatch import implements
 from ...core.grads import Grads
@@ -29,7 +31,7 @@ class Extreme(Op):
     reads, dtypes, _lazy = ("x",), "any", True
 
     @staticmethod
-    def forward(xp: Any, x: Array, axes: Shape, shape: Shape, sign: float) -> Array:
+    def forward(xp: ModuleType, x: Array, axes: Shape, shape: Shape, sign: float) -> Array:
         if x.size < fused.SMALL or x.dtype.char not in "fd":
             return (np.maximum if sign > 0 else np.minimum).reduce(x, axes).reshape(shape)
         signed = fused.itself if sign > 0 else np.negative
@@ -37,8 +39,8 @@ class Extreme(Op):
 
     @staticmethod
     def gradients(
-        xp: Any, dy: Array, y: Array, x: Array, axes: Shape, shape: Shape, sign: float
-    ) -> Any:
+        xp: ModuleType, dy: Array, y: Array, x: Array, axes: Shape, shape: Shape, sign: float
+    ) -> Thunks:
         values, view = raw(x), around(x.shape, axes[0], axes[-1] + 1)
         if runtime.on_device(values):
             ids = device.extreme_ids(values, view, sign)
@@ -50,7 +52,7 @@ class Extreme(Op):
     def _oper_gpu(cls, x: Array, axes: Shape, shape: Shape, sign: float) -> Array:
         return fusion.reduce("max" if sign > 0 else "min", x, axes, x.dtype, shape=shape)
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         x, options = self._saved()[1], self._record.options
         ids = fusion.position_of_extreme(x, options["axes"], options["sign"])
         dx = assembly.spread(fusion.reshape(dy, ids.shape), ids, options["axes"], x.shape)
@@ -63,12 +65,12 @@ class Sort(Op):
     reads, dtypes, _lazy = ("x",), "any", True
 
     @staticmethod
-    def forward(xp: Any, x: Array, axis: int) -> Array:
+    def forward(xp: ModuleType, x: Array, axis: int) -> Array:
         # With AVX-512, NumPy can sort float16 wrongly.
         return np.sort(fused.widened(x), axis).astype(x.dtype, copy=False)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, axis: int) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axis: int) -> Thunks:
         values, view = raw(x), around(x.shape, axis, axis + 1)
         if runtime.on_device(values):
             ids = device.sorting_ids(values, view)
@@ -82,12 +84,12 @@ class Sort(Op):
         ids = device.sorting_ids(x, view)
         return assembly.gather(x, ids, view, x.shape), ids
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         ids = self._record.extra
         self._send(context, [device.scatter(dy, ids, ids.shape, dy.shape)])
 
 
-def to_last_axis(x: Any, axes: Shape) -> Node:
+def to_last_axis(x: ArrayLike, axes: Shape) -> Node:
     """These axes merged into one, which comes last."""
     shape = shape_of(x)
     kept = [axis for axis in range(len(shape)) if axis not in axes]
@@ -95,7 +97,7 @@ def to_last_axis(x: Any, axes: Shape) -> Node:
     return reshape(transpose(x, (*kept, *axes)), merged)
 
 
-def _filled_axes(name: str, x: Any, axis: Any) -> Shape:
+def _filled_axes(name: str, x: ArrayLike, axis: Axes) -> Shape:
     axes, shape = axes_of(name, x, axis), shape_of(x)
     if any(shape[a] == 0 for a in axes):
         raise ValueError(
@@ -104,7 +106,7 @@ def _filled_axes(name: str, x: Any, axis: Any) -> Shape:
     return axes
 
 
-def _extreme(name: str, x: Any, axis: Any, keepdims: bool, sign: float) -> Node:
+def _extreme(name: str, x: ArrayLike, axis: Axes, keepdims: bool, sign: float) -> Node:
     axes = _filled_axes(name, x, axis)
     shape = reduced_shape(shape_of(x), axes, keepdims)
     if is_complex(x):
@@ -115,7 +117,7 @@ def _extreme(name: str, x: Any, axis: Any, keepdims: bool, sign: float) -> Node:
     return Extreme.apply(x, axes=axes, shape=shape, sign=sign)
 
 
-def amax(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
+def amax(arg: ArrayLike, axis: Axes = None, keepdims: bool = False) -> Node:
     """The largest element over an axis, a tuple of axes, or all. The first one gets the gradient.
 
     Example:
@@ -125,7 +127,7 @@ def amax(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
     return _extreme("max", arg, axis, keepdims, 1.0)
 
 
-def amin(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
+def amin(arg: ArrayLike, axis: Axes = None, keepdims: bool = False) -> Node:
     """The smallest element over an axis, a tuple of axes, or all. The first one gets the gradient.
 
     Example:
@@ -138,8 +140,8 @@ def amin(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
 def _enter_extreme(ours: Any, pairwise: Any, worst: float, skipping_nan: Any, *plain: Any) -> None:
     @implements(*plain)
     def extreme(
-        a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
-    ) -> Any:
+        a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Array:
         if initial is None:  # NumPy refuses a mask without it.
             return ours(a, axis, keepdims) if where is True else NotImplemented
         a = a if where is True else np.where(where, a, worst)
@@ -148,7 +150,9 @@ def _enter_extreme(ours: Any, pairwise: Any, worst: float, skipping_nan: Any, *p
         return pairwise(ours(a, axis, keepdims), initial)
 
     @implements(skipping_nan)
-    def of_numbers(a: Any, axis: Any = None, *, keepdims: bool = False, **limits: Any) -> Any:
+    def of_numbers(
+        a: ArrayLike, axis: Axes = None, *, keepdims: bool = False, **limits: Any
+    ) -> Array:
         missing = truth(np.isnan, a)
         best = plain[0](np.where(missing, worst, a), axis, keepdims=keepdims, **limits)
         if limits.get("initial") is not None:
@@ -161,12 +165,12 @@ _enter_extreme(amin, np.minimum, math.inf, np.nanmin, np.min, np.amin)
 
 
 @implements(np.ptp)
-def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def ptp(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
     return amax(a, axis, keepdims) - amin(a, axis, keepdims)
 
 
 @implements(np.sort)
-def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
+def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
     a = np.ravel(a) if axis is None else a
     if is_complex(a):  # By the real parts, and then by the imaginary ones.
         return np.take_along_axis(a, np.argsort(a, axis or 0), axis or 0)

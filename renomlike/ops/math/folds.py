@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
-from ...base.types import Array
+from ...base.types import Array, Axes
 from ...core.dispatch import DIFFERENTIABLE, implements, to_value
 from ..operands import axes_of, operand
 from .extremes import to_last_axis
@@ -38,7 +38,7 @@ def outer(ufunc: np.ufunc, a: ArrayLike, b: ArrayLike) -> Array:
 
 @implements(np.ufunc.reduce)
 def reduce(
-    ufunc: np.ufunc, a: Array, axis: Any = 0, keepdims: bool = False, **options: Any
+    ufunc: np.ufunc, a: Array, axis: Axes = 0, keepdims: bool = False, **options: Any
 ) -> Array:
     if ufunc in _TOTALS:
         return DIFFERENTIABLE[_TOTALS[ufunc]](a, axis, keepdims=keepdims, **options)

@@ -5,10 +5,13 @@ backward pass and a captured step must not wait, so there it gives a `Mask`.
 """
 
 import functools
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from ...base.types import Array, Axes
 from ...core import Node, Pointwise, arrays, dispatch, modes
 from ...core.interception import interceptable
 from ...cuda import runtime
@@ -25,10 +28,10 @@ class Mask(Pointwise):
     _constant = allows_complex = True
 
     @staticmethod
-    def forward(xp: Any, *inputs: Any, test: np.ufunc) -> Any:
+    def forward(xp: ModuleType, *inputs: Any, test: np.ufunc) -> Any:
         return test(*inputs)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: object) -> Any:
         if ufunc.__name__ in _LOGIC.split() and method == "__call__" and not kwargs:
             return truth(ufunc, *inputs)
         return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
@@ -43,7 +46,7 @@ def truth(test: np.ufunc, *inputs: Any) -> Any:
         return Mask(*[x if arrays.is_number(x) else operand(x) for x in inputs], test=test)
 
 
-def to_bool(value: Any) -> Any:
+def to_bool(value: object) -> Any:
     """A `Mask` as a boolean host array. Anything else passes through."""
     return value._host_value() != 0 if isinstance(value, Mask) else value
 
@@ -53,15 +56,15 @@ def _compare(test: np.ufunc, *inputs: Any) -> Any:
     return mirrored.compare(test, inputs) if may_wait else truth(test, *inputs)
 
 
-def _any(a: Node, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _any(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Array:
     return np.sum(a != 0, axis, keepdims=keepdims) > 0
 
 
-def _all(a: Node, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _all(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Array:
     return ~_any(a == 0, axis, keepdims=keepdims)
 
 
-def _astype(x: Node, dtype: Any, *, copy: bool = True) -> Any:
+def _astype(x: Node, dtype: DTypeLike, *, copy: bool = True) -> Any:
     kind = np.dtype(dtype).kind
     if kind in "iu":
         return x.get_gpu().astype(dtype)

@@ -1,8 +1,8 @@
 """Large comparisons of Nodes on the GPU, which give boolean host arrays with a device copy."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class MirroredMask(np.ndarray):
         self._device = None
         np.ndarray.setflags(self, write=True)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: object) -> Any:
         if any(isinstance(value, Storage) for value in inputs):
             return NotImplemented
         is_test = method == "__call__" and not kwargs and ufunc in dispatch.ON_DEVICE
@@ -52,7 +52,9 @@ class MirroredMask(np.ndarray):
             return result
         return _on_host(getattr(ufunc, method), inputs, kwargs, method == "at")
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Any, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+    ) -> Any:
         if any(issubclass(kind, Storage) for kind in types):
             return NotImplemented
         return _on_host(function, args, kwargs, function in dispatch.WRITERS)
@@ -69,12 +71,12 @@ class MirroredMask(np.ndarray):
     def __repr__(self) -> str:
         return repr(_plain(self))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return _plain(self).copy().__reduce_ex__(protocol)
 
 
 def _unlocking(name: str) -> Callable[..., Any]:
-    def method(self: MirroredMask, *args: Any, **kwargs: Any) -> Any:
+    def method(self: MirroredMask, *args: object, **kwargs: object) -> Any:
         self._unlock()
         return getattr(np.ndarray, name)(self, *args, **kwargs)
 
@@ -89,7 +91,7 @@ def _plain(mask: MirroredMask) -> np.ndarray:
     return np.asarray(mask)
 
 
-def _on_host(function: Any, args: Any, kwargs: dict[str, Any], writes_first: bool) -> Any:
+def _on_host(function: Any, args: Any, kwargs: dict[str, object], writes_first: bool) -> Any:
     for target in trees.leaves((kwargs.get("out"), args[:writes_first]), MirroredMask):
         target._unlock()
     args, kwargs = trees.map_leaves(_plain, (args, kwargs), MirroredMask)

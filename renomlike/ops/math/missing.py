@@ -15,7 +15,7 @@ from .masks import truth
 
 def _enter_filled(skipping: Any, plain: Any, neutral: int) -> None:
     @implements(skipping)
-    def ours(a: Array, axis: Axes = None, **options: Any) -> Array:
+    def ours(a: Array, axis: Axes = None, **options: object) -> Array:
         return DIFFERENTIABLE[plain](np.where(truth(np.isnan, a), neutral, a), axis, **options)
 
 

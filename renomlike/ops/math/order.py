@@ -134,7 +134,7 @@ def _picked_from(pool: Array, chosen: Array) -> Array:
     return pool[order[np.searchsorted(to_value(pool), chosen, sorter=order)]]
 
 
-def _of_sets(function: Callable[..., Any], inputs: int, *args: Any, **kwargs: Any) -> Any:
+def _of_sets(function: Callable[..., Any], inputs: int, *args: object, **kwargs: object) -> Any:
     if len(args) < inputs:
         return NotImplemented
     sets = list(map(operand, args[:inputs]))

@@ -2,13 +2,15 @@
 
 import functools
 import math
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Shape, row_major
-from ...base.types import Array
+from ...base.types import Array, Axes, Thunks
 from ...core import Node, Op
 from ...core.dispatch import implements
 from ...core.grads import Grads
@@ -33,7 +35,9 @@ class Sum(Op):
     allows_complex = True
 
     @staticmethod
-    def forward(xp: Any, x: Array, axes: Shape, keepdims: bool, factor: float = 1.0) -> Array:
+    def forward(
+        xp: ModuleType, x: Array, axes: Shape, keepdims: bool, factor: float = 1.0
+    ) -> Array:
         if xp is not np:
             return x.sum(axes, keepdims=keepdims) * factor
         total = fused.total(fused.itself, x, axes=axes, factor=factor)
@@ -41,8 +45,14 @@ class Sum(Op):
 
     @staticmethod
     def gradients(
-        xp: Any, dy: Array, y: Array, x: Array, axes: Shape, keepdims: bool, factor: float = 1.0
-    ) -> Any:
+        xp: ModuleType,
+        dy: Array,
+        y: Array,
+        x: Array,
+        axes: Shape,
+        keepdims: bool,
+        factor: float = 1.0,
+    ) -> Thunks:
         share = (dy if factor == 1 else dy * factor).reshape(reduced_shape(x.shape, axes))
         return (lambda: xp.broadcast_to(share, x.shape),)
 
@@ -51,7 +61,7 @@ class Sum(Op):
         dtype = promote(x.dtype, FLOAT32)
         return fusion.reduce("sum", x, axes, dtype, factor, reduced_shape(x.shape, axes, keepdims))
 
-    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         x, options = self._record.inputs[0], self._record.options
         if x.size > _SMALL:
             return super()._backward_cpu(context, dy, **kwargs)
@@ -60,7 +70,7 @@ class Sum(Op):
         dx[...] = share if factor == 1 else share * factor
         return self._send(context, [dx])
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         x, options = self._record.inputs[0], self._record.options
         share = fusion.reshape(dy, reduced_shape(x.shape, options["axes"]))
         if (factor := options.get("factor", 1.0)) != 1:
@@ -83,7 +93,7 @@ def widened(x: Array) -> Array:
     return x.astype(FLOAT32) if x.dtype.itemsize == 2 else x
 
 
-def sum(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
+def sum(arg: ArrayLike, axis: Axes = None, keepdims: bool = False) -> Node:
     """The sum over an axis or a tuple of axes; by default over all.
 
     Example:
@@ -93,7 +103,7 @@ def sum(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
     return Sum.apply(arg, axes=axes_of("sum", arg, axis), keepdims=keepdims)
 
 
-def mean(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
+def mean(arg: ArrayLike, axis: Axes = None, keepdims: bool = False) -> Node:
     """The mean over an axis or a tuple of axes; by default over all.
 
     Example:
@@ -107,7 +117,12 @@ def mean(arg: Any, axis: Any = None, keepdims: bool = False) -> Node:
 
 @implements(np.sum)
 def _sum(
-    a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+    a: ArrayLike,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
 ) -> Node:
     if axis is None and initial is None and where is True and isinstance(a, Node):
         return Sum.apply(a, axes=row_major(a.ndim), keepdims=keepdims)
@@ -116,7 +131,7 @@ def _sum(
 
 
 @implements(np.mean)
-def _mean(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Node:
+def _mean(a: Array, axis: Axes = None, *, keepdims: bool = False, where: Any = True) -> Node:
     if where is True:
         return mean(a, axis, keepdims)
     count = np.sum(np.broadcast_to(operand(where), a.shape), axis, keepdims=keepdims)

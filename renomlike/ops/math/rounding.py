@@ -1,10 +1,12 @@
 """Rounding and remainders. Their gradients ignore the jumps."""
 
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ...base.types import Array
+from ...base.types import Array, Thunks
 from ...core import Node, Pointwise
 from ...core.dispatch import implements
 from ..operands import operand
@@ -17,11 +19,11 @@ class Steps(Pointwise):
     reads = ()
 
     @staticmethod
-    def forward(xp: Any, *inputs: Array, rule: np.ufunc) -> Array:
+    def forward(xp: ModuleType, *inputs: Array, rule: np.ufunc) -> Array:
         return rule(*inputs)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, *inputs: Array, rule: np.ufunc) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, *inputs: Array, rule: np.ufunc) -> Thunks:
         return [lambda: xp.zeros_like(dy)] * len(inputs)
 
 
@@ -29,11 +31,13 @@ class Remainder(Pointwise):
     """``a - n * b`` for the whole number n that the rule chooses."""
 
     @staticmethod
-    def forward(xp: Any, a: Array, b: Array, rule: np.ufunc) -> Array:
+    def forward(xp: ModuleType, a: Array, b: Array, rule: np.ufunc) -> Array:
         return rule(a, b)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array, rule: np.ufunc) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, a: Array, b: Array, rule: np.ufunc
+    ) -> Thunks:
         return (lambda: dy), (lambda: dy * xp.rint((y - a) / b))
 
 
@@ -62,6 +66,6 @@ def frexp(x: Node) -> tuple[Array, Array]:
 
 
 @implements(np.heaviside)
-def heaviside(x: Any, at_zero: Any) -> Node:
+def heaviside(x: ArrayLike, at_zero: Any) -> Node:
     x = operand(x)
     return np.where(truth(np.equal, x, 0), operand(at_zero), (np.sign(x) + 1) / 2)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -110,7 +109,7 @@ class Cumprod(Op):
             device.running_products(x) if device.has_short_rows(x.shape) else super()._oper_gpu(x)
         )
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         if not device.has_short_rows(dy.shape):
             return super()._backward_gpu(context, dy, **kwargs)
         y, x = self._saved()

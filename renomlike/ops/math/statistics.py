@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base.types import Array, Axes
 from ...core.dispatch import implements
@@ -44,7 +45,12 @@ def std(*args: Any, **kwargs: Any) -> Array:
 
 @implements(np.average)
 def average(
-    a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
+    a: ArrayLike,
+    axis: Axes = None,
+    weights: ArrayLike | None = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
 ) -> Any:
     a = widened(operand(a))
     weights = np.ones(a.shape) if weights is None and returned else weights

@@ -1,11 +1,12 @@
 """Circular and hyperbolic functions, and their inverses."""
 
 import math
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from ...base.types import Array
+from ...base.types import Array, Thunks
 from ...core import Pointwise
 from ...core.dispatch import implements
 from .elementwise import unary
@@ -33,7 +34,7 @@ implements(np.deg2rad, np.radians)(lambda x: x * (math.pi / 180))
 implements(np.rad2deg, np.degrees)(lambda x: x * (180 / math.pi))
 
 
-def _cosine(xp: Any, side: Array, length: Array) -> Array:
+def _cosine(xp: ModuleType, side: Array, length: Array) -> Array:
     """``side / length``, with its limit for an infinite side, and 0 at the origin."""
     infinite = xp.isinf(side)
     return xp.where(infinite, xp.sign(side), side) / xp.where(infinite | (length == 0), 1, length)
@@ -43,11 +44,11 @@ class Hypot(Pointwise, ufunc=np.hypot):
     """At the origin the gradient is 0."""
 
     @staticmethod
-    def forward(xp: Any, a: Array, b: Array) -> Array:
+    def forward(xp: ModuleType, a: Array, b: Array) -> Array:
         return xp.hypot(a, b)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
         return (lambda: dy * _cosine(xp, a, y)), (lambda: dy * _cosine(xp, b, y))
 
 
@@ -57,11 +58,11 @@ class Arctan2(Pointwise, ufunc=np.arctan2):
     reads = ("a", "b")
 
     @staticmethod
-    def forward(xp: Any, a: Array, b: Array) -> Array:
+    def forward(xp: ModuleType, a: Array, b: Array) -> Array:
         return xp.arctan2(a, b)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
         length = xp.hypot(a, b)
         rate = dy / (length + (length == 0))
         return (lambda: rate * _cosine(xp, b, length)), (lambda: -rate * _cosine(xp, a, length))
@@ -71,7 +72,7 @@ _SINC_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(6)
 
 
 @implements(np.sinc)
-def sinc(x: Any) -> Any:
+def sinc(x: Any) -> Array:
     # Near 0 the derivatives of the quotient cancel, so a series takes over.
     angle = math.pi * x
     near = truth(np.less, abs(angle), 0.3)

@@ -1,11 +1,13 @@
 """Activation functions that work element by element."""
 
-from typing import Any
+from types import ModuleType
+from typing import Any, Self
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import ArrayLike
 
-from ...base.types import Array
+from ...base.types import Array, Thunks
 from ...core import Node, Pointwise
 from ...core.grads import Grads
 from ...cpu.fused import masked
@@ -22,7 +24,7 @@ SATURATED = 800.0
 """Beyond this a sigmoid is exactly 0 or 1, in 64 bits too."""
 
 
-def bounded(xp: Any, x: Array, limit: float) -> Array:
+def bounded(xp: ModuleType, x: Array, limit: float) -> Array:
     """x within ``±limit``, for a formula that is flat beyond, where it would meet ``0 * inf``."""
     return (
         xp.clip(x, -limit, limit)
@@ -42,11 +44,11 @@ class relu(Pointwise):
     reads = ("y",)
 
     @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
+    def forward(xp: ModuleType, x: Array) -> Array:
         return xp.maximum(x, 0)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: masked(y > 0, dy),)
 
     @classmethod
@@ -55,7 +57,7 @@ class relu(Pointwise):
         y = super()._oper_gpu(x)
         return y, x if fusion.is_waiting(x) and x.anchored else None
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         if fusion.is_waiting(self._record.extra):
             self._record.saved[0] = self._record.extra  # It is positive where y is.
         super()._backward_gpu(context, dy)
@@ -72,12 +74,12 @@ class sigmoid(Pointwise):
     reads = ("y",)
 
     @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
+    def forward(xp: ModuleType, x: Array) -> Array:
         with np.errstate(over="ignore"):  # An infinite denominator gives the right limit.
             return 1 / (1 + xp.exp(-x))
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: dy * y * (1 - y),)
 
 
@@ -87,13 +89,22 @@ class Ramp(Pointwise):
     reads = ("x",)
 
     @staticmethod
-    def forward(xp: Any, x: Array, slope: float, offset: float, low: float, high: float) -> Array:
+    def forward(
+        xp: ModuleType, x: Array, slope: float, offset: float, low: float, high: float
+    ) -> Array:
         return xp.clip(_line(x, slope, offset), low, high)
 
     @staticmethod
     def gradients(
-        xp: Any, dy: Array, y: Array, x: Array, slope: float, offset: float, low: float, high: float
-    ) -> Any:
+        xp: ModuleType,
+        dy: Array,
+        y: Array,
+        x: Array,
+        slope: float,
+        offset: float,
+        low: float,
+        high: float,
+    ) -> Thunks:
         line = _line(x, slope, offset)
         return (lambda: masked((line > low) & (line < high), _line(dy, slope, 0)),)
 
@@ -110,7 +121,7 @@ class clipped_relu(Ramp):
         clipped_relu([0., 2., 3.], dtype=float32)
     """
 
-    def __new__(cls, x: Any, ceiling: float = 20.0) -> Any:
+    def __new__(cls, x: ArrayLike, ceiling: float = 20.0) -> Self:
         if not ceiling > 0:
             raise ValueError(f"clipped_relu: ceiling must be above 0, not {ceiling!r}")
         return cls.apply(x, slope=1, offset=0, low=0, high=number("clipped_relu: ceiling", ceiling))
@@ -124,7 +135,7 @@ class relu6(Ramp):
         relu6([0., 2., 6.], dtype=float32)
     """
 
-    def __new__(cls, x: Any) -> Any:
+    def __new__(cls, x: ArrayLike) -> Self:
         return cls.apply(x, slope=1, offset=0, low=0, high=6)
 
 
@@ -136,7 +147,7 @@ class hard_sigmoid(Ramp):
         hard_sigmoid([0. , 0.5, 1. ], dtype=float32)
     """
 
-    def __new__(cls, x: Any) -> Any:
+    def __new__(cls, x: ArrayLike) -> Self:
         return cls.apply(x, slope=0.2, offset=0.5, low=0, high=1)
 
 
@@ -148,7 +159,7 @@ class hard_tanh(Ramp):
         hard_tanh([0.5, 1. ], dtype=float32)
     """
 
-    def __new__(cls, x: Any) -> Any:
+    def __new__(cls, x: ArrayLike) -> Self:
         return cls.apply(x, slope=1, offset=0, low=-1, high=1)
 
 
@@ -162,23 +173,23 @@ class leaky_relu(Pointwise):
 
     reads = ("x", "slope")
 
-    def __new__(cls, x: Any, slope: Any = 0.01) -> Any:
+    def __new__(cls, x: ArrayLike, slope: Any = 0.01) -> Self:
         return cls.apply(x, slope)
 
     @staticmethod
-    def forward(xp: Any, x: Array, slope: Array) -> Array:
+    def forward(xp: ModuleType, x: Array, slope: Array) -> Array:
         return xp.where(x > 0, x, times(xp, slope, x))
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, slope: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, slope: Array) -> Thunks:
         return (lambda: xp.where(x > 0, dy, slope * dy)), (lambda: dy * _negative_part(xp, x))
 
 
-def _negative_part(xp: Any, x: Array) -> Array:
+def _negative_part(xp: ModuleType, x: Array) -> Array:
     return xp.where(x > 0, 0, x)
 
 
-def prelu(x: Any, w: Any) -> Node:
+def prelu(x: ArrayLike, w: ArrayLike) -> Node:
     """`leaky_relu` with learnt slopes: x is (N, C, ...), and w is (C,) or a single number.
 
     Example:
@@ -203,15 +214,15 @@ class elu(Pointwise):
 
     reads = ("x", "alpha")
 
-    def __new__(cls, x: Any, alpha: Any = 0.01) -> Any:
+    def __new__(cls, x: ArrayLike, alpha: Any = 0.01) -> Self:
         return cls.apply(x, alpha)
 
     @staticmethod
-    def forward(xp: Any, x: Array, alpha: Array | float) -> Array:
+    def forward(xp: ModuleType, x: Array, alpha: Array | float) -> Array:
         return xp.where(x > 0, x, alpha * xp.expm1(xp.minimum(x, 0)))
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, alpha: Array | float) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, alpha: Array | float) -> Thunks:
         return (
             lambda: xp.where(x > 0, dy, dy * alpha * xp.exp(_negative_part(xp, x))),
             lambda: dy * xp.expm1(_negative_part(xp, x)),
@@ -229,11 +240,11 @@ class selu(Pointwise):
     reads = ("x",)
 
     @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
+    def forward(xp: ModuleType, x: Array) -> Array:
         return SELU_SCALE * elu.forward(xp, x, SELU_ALPHA)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return elu.gradients(xp, SELU_SCALE * dy, y, x, SELU_ALPHA)[:1]
 
 
@@ -248,11 +259,11 @@ class softplus(Pointwise):
     reads = ("x",)
 
     @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
+    def forward(xp: ModuleType, x: Array) -> Array:
         return xp.maximum(x, 0) + xp.log1p(xp.exp(-abs(x)))
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: dy * inside(sigmoid, xp, x),)
 
 
@@ -267,12 +278,12 @@ class softsign(Pointwise):
     reads = ("x",)
 
     @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
+    def forward(xp: ModuleType, x: Array) -> Array:
         x = bounded(xp, x, 1e30)
         return x / (1 + abs(x))
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         denominator = 1 + abs(x)
         return (lambda: dy / denominator / denominator,)
 
@@ -287,15 +298,15 @@ class swish(Pointwise):
 
     reads = ("x", "beta")
 
-    def __new__(cls, x: Any, beta: Any = 1.0) -> Any:
+    def __new__(cls, x: ArrayLike, beta: Any = 1.0) -> Self:
         return cls.apply(x, beta)
 
     @staticmethod
-    def forward(xp: Any, x: Array, beta: Array) -> Array:
+    def forward(xp: ModuleType, x: Array, beta: Array) -> Array:
         return times(xp, sigmoid.forward(xp, beta * x), x)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, beta: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, beta: Array) -> Thunks:
         z = bounded(xp, beta * x, SATURATED)
         gate = inside(sigmoid, xp, z)
         bend = gate * (1 - gate)
@@ -316,11 +327,11 @@ class mish(Pointwise):
     reads = ("x",)
 
     @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
+    def forward(xp: ModuleType, x: Array) -> Array:
         return xp.maximum(x, -SATURATED) * xp.tanh(softplus.forward(xp, x))
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         x = bounded(xp, x, SATURATED)
         gate = xp.tanh(inside(softplus, xp, x))
         return (lambda: dy * (gate + x * (1 - gate * gate) * inside(sigmoid, xp, x)),)

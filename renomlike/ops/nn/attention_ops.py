@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -53,11 +54,11 @@ class Blanked(Op):
     reads = ()
 
     @staticmethod
-    def forward(xp: Any, x: Array, keep: Array) -> Array:
+    def forward(xp: ModuleType, x: Array, keep: Array) -> Array:
         return xp.where(keep, x, 0)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, keep: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, keep: Array) -> Any:
         return (lambda: Blanked.on(dy, keep=keep),)
 
 
@@ -67,7 +68,7 @@ class AttentionWeights(Op):
     reads = ("y",)
 
     @staticmethod
-    def forward(xp: Any, scores: Array, seen: Array) -> Array:
+    def forward(xp: ModuleType, scores: Array, seen: Array) -> Array:
         y = xp.where(seen, scores, -math.inf)
         if y.size == 0:
             return y
@@ -78,7 +79,7 @@ class AttentionWeights(Op):
         return y
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, scores: Array, seen: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, scores: Array, seen: Array) -> Any:
         return (lambda: _score_gradient(dy, y),)
 
 
@@ -179,12 +180,18 @@ class Attention(Op):
         return q, k, v, inputs[-1]
 
     @classmethod
-    def forward(cls, xp: Any, *inputs: Array, heads: Heads, how: Weighting) -> Array:
+    def forward(cls, xp: ModuleType, *inputs: Array, heads: Heads, how: Weighting) -> Array:
         return cls._merge(_Formula(*cls._operands(inputs, heads), how).result())
 
     @classmethod
     def gradients(
-        cls, xp: Any, dy: Array, y: Array | None, *inputs: Array, heads: Heads, how: Weighting
+        cls,
+        xp: ModuleType,
+        dy: Array,
+        y: Array | None,
+        *inputs: Array,
+        heads: Heads,
+        how: Weighting,
     ) -> Any:
         found = _Formula(*cls._operands(inputs, heads), how).gradients(cls._heads(dy, heads))
         return *cls._join(found[:3]), found[3]
@@ -194,7 +201,7 @@ class Attention(Op):
         y, weights = Blocks(*cls._operands(inputs, heads), how).forward()
         return cls._merge(y), weights
 
-    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         (y, *inputs), options = self._saved(), self._record.options
         y, dy = (self._heads(x, options["heads"]) for x in (y, dy))
         blocks = Blocks(*self._operands(inputs, options["heads"]), options["how"])
@@ -215,7 +222,7 @@ class Attention(Op):
         wide = cls.forward(cupy, *_widened(inputs), heads=heads, how=how)
         return fusion.cast(wide, problem.dtype), None
 
-    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
         gradients, options = None, self._record.options
         if self._record.extra is not None:
             gradients = self._fused_gradients(dy, context._wanted(self)[-1] is not None, **options)

@@ -1,9 +1,10 @@
 """Batch norm. The shape of w says which axes the statistics are taken over."""
 
+from types import ModuleType
 from typing import Any
 
 from ...base.geometry import matrix
-from ...base.types import Array
+from ...base.types import Array, Thunks
 from ...core import Variable
 from ...cpu import fused
 from ...cuda.cudnn import Handle
@@ -19,7 +20,7 @@ Running = tuple[Variable, ...] | None
 
 class _ByColumn(Normalization, CudnnOp):
     @staticmethod
-    def _settings(inputs: tuple, options: dict[str, Any]) -> tuple:
+    def _settings(inputs: tuple, options: dict[str, object]) -> tuple:
         return inputs[1].shape
 
 
@@ -64,7 +65,7 @@ class BatchNorm(_ByColumn, Standardization):
         x: Value,
         w: Value,
         b: Value,
-        **how: Any,
+        **how: object,
     ) -> tuple[Value, ...]:
         return handle.batch_norm_backward(dy, x, w, *kept, how["epsilon"])
 
@@ -77,7 +78,7 @@ class BatchNorm(_ByColumn, Standardization):
 
     @staticmethod
     def _own_backward(
-        dy: Value, kept: Any, y: Value, x: Value, w: Value, b: Value, **how: Any
+        dy: Value, kept: Any, y: Value, x: Value, w: Value, b: Value, **how: object
     ) -> tuple[Value, ...]:
         saved = kernels.scaled(w, None, *kept) if type(kept) is FromCudnn else kept
         return kernels.gradients(dy, x, saved, True)
@@ -94,13 +95,13 @@ class FixedNorm(_ByColumn):
 
     @staticmethod
     def forward(
-        xp: Any, x: Array, w: Array, b: Array, mean: Array, variance: Array, epsilon: float
+        xp: ModuleType, x: Array, w: Array, b: Array, mean: Array, variance: Array, epsilon: float
     ) -> Array:
         return fused.evaluate(normalized, x, mean, w / xp.sqrt(variance + epsilon), None, b)
 
     @staticmethod
     def gradients(
-        xp: Any,
+        xp: ModuleType,
         dy: Array,
         y: Array,
         x: Array,
@@ -109,7 +110,7 @@ class FixedNorm(_ByColumn):
         mean: Array,
         variance: Array,
         epsilon: float,
-    ) -> Any:
+    ) -> Thunks:
         inverse = 1 / xp.sqrt(variance + epsilon)
         return (lambda: dy * (w * inverse)), (lambda: dy * (x - mean) * inverse), (lambda: dy)
 

@@ -7,9 +7,11 @@ argument is a list of (N, O) blocks: ``z`` those of the input's product, ``r`` o
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT32, promote
 from ...base.types import Array
@@ -25,7 +27,7 @@ from ..array.shape import Concatenate
 Blocks = list[Any]
 
 
-def _sigmoid(x: Any) -> Any:
+def _sigmoid(x: Any) -> Array:
     return 0.5 * np.tanh(0.5 * x) + 0.5  # Unlike exp, tanh cannot overflow.
 
 
@@ -122,7 +124,7 @@ class TreeCell(Cell):
     states, gates = 2, 5
 
     @staticmethod
-    def _gates(z: Blocks, r: Blocks, left: Any, right: Any) -> Blocks:
+    def _gates(z: Blocks, r: Blocks, left: ArrayLike, right: ArrayLike) -> Blocks:
         g, *rest = (a + b for a, b in zip(z, r, strict=True))
         g, (fl, fr, i, o) = np.tanh(g), map(_sigmoid, rest)
         return [g, fl, fr, i, o, fl * left + fr * right + i * g]
@@ -212,7 +214,7 @@ class Gates(Op):
     reads, dtypes, _lazy = ("inputs",), "any", True
 
     @staticmethod
-    def forward(xp: Any, *inputs: Array, cell: Cell) -> Results:
+    def forward(xp: ModuleType, *inputs: Array, cell: Cell) -> Results:
         return Results(cell.step(*map(_split, inputs, _counts(cell, inputs))))
 
     @staticmethod
@@ -234,11 +236,11 @@ class Gates(Op):
         dtypes = dtype, promote(dtype, FLOAT32)
         return Results(_forward_plan(cell, _counts(cell, inputs)).run(inputs, dtypes))
 
-    def _backward_gpu(self, context: Grads, dy: Blocks, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Blocks, **kwargs: object) -> None:
         self._send(context, _device_gradients(dy, self._saved()[1:], **self._record.options))
 
 
-def split_bias(b: Any) -> tuple[Any, Any]:
+def split_bias(b: Array | None) -> tuple[Any, Any]:
     """The biases of the input's product and of the recurrent one. Either may be None."""
     return (b, None) if b is None or b.shape[0] == 1 else (b[:1], b[1:])
 

@@ -2,14 +2,16 @@
 
 import functools
 from numbers import Integral
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base import layout
 from ...base.geometry import Geometry, Result
 from ...base.layout import Arrangement, Shape
-from ...base.types import Array
+from ...base.types import Array, Sizes, Thunks
 from ...base.window import Window, per_axis
 from ...core import Node, Op, arrays
 from ...core.grads import Grads
@@ -42,7 +44,7 @@ class _Filtering(Op):
         y = _convolve(cls._passes[0], geometry, x, fusion.flip(w, kernel))
         return y if b is None else fusion.defer(np.add, (y, b), y.shape, y.dtype)
 
-    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
         (source, weight, bias), (_, x, w, _) = context._wanted(self), self._saved()
         geometry, kernel = self._record.options["geometry"], self._record.options["kernel"]
         dx = dw = db = None
@@ -72,19 +74,21 @@ class Convolve(_Filtering):
 
     @staticmethod
     def forward(
-        xp: Any, x: Array, w: Array, b: Array, geometry: Geometry, kernel: Arrangement
+        xp: ModuleType, x: Array, w: Array, b: Array, geometry: Geometry, kernel: Arrangement
     ) -> Array:
         return conv_cpu.correlate(x, geometry, kernel.flip(w), b=b)[0]
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, w: Array, b: Array, **how: Any) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, x: Array, w: Array, b: Array, **how: object
+    ) -> Thunks:
         return (
             lambda: Deconvolve.on(dy, w, None, **how),
             lambda: FilterGradient.on(x, dy, **how),
             lambda: dy,
         )
 
-    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         (_, x, w, _), (source, weight, _) = self._saved(), context._wanted(self)
         geometry, w = self._record.options["geometry"], self._record.options["kernel"].flip(w)
         dy, dx, dw = conv_cpu.channels_last(dy), None, None
@@ -102,7 +106,7 @@ class Deconvolve(_Filtering):
 
     @staticmethod
     def forward(
-        xp: Any, x: Array, w: Array, b: Array, geometry: Geometry, kernel: Arrangement
+        xp: ModuleType, x: Array, w: Array, b: Array, geometry: Geometry, kernel: Arrangement
     ) -> Array:
         y, _ = conv_cpu.transpose(x, kernel.flip(w), geometry)
         if b is not None:
@@ -110,14 +114,16 @@ class Deconvolve(_Filtering):
         return y
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, w: Array, b: Array, **how: Any) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, x: Array, w: Array, b: Array, **how: object
+    ) -> Thunks:
         return (
             lambda: Convolve.on(dy, w, None, **how),
             lambda: FilterGradient.on(dy, x, **how),
             lambda: dy,
         )
 
-    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         (_, x, w, _), (source, weight, _) = self._saved(), context._wanted(self)
         w = None if source is None else self._record.options["kernel"].flip(w)
         dx, dw = conv_cpu.correlate(
@@ -132,14 +138,16 @@ class FilterGradient(Op):
     reads, dtypes = ("x", "g"), "autocast"
 
     @staticmethod
-    def forward(xp: Any, x: Array, g: Array, geometry: Geometry, kernel: Arrangement) -> Array:
+    def forward(
+        xp: ModuleType, x: Array, g: Array, geometry: Geometry, kernel: Arrangement
+    ) -> Array:
         if xp is np:
             return kernel.flip(conv_cpu.correlate(x, geometry, dy=g)[1])
         dw = _convolve("w", geometry, x, g)
         return fusion.cast(fusion.flip(dw, kernel), x.dtype)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, g: Array, **how: Any) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, g: Array, **how: object) -> Thunks:
         return (lambda: Deconvolve.on(g, dy, None, **how)), (
             lambda: Convolve.on(x, dy, None, **how)
         )
@@ -174,7 +182,7 @@ def _conv_geometry(name: str, x: Shape, w: Shape, groups: int, *window: Any) -> 
 
 
 def _deconv_geometry(
-    name: str, y: Shape, w: Shape, groups: int, size: Any, *window: Any
+    name: str, y: Shape, w: Shape, groups: int, size: Sizes, *window: Any
 ) -> Geometry:
     _check_ranks(name, y, w, groups)
     _check_channels(name, y, w, w[0])
@@ -208,7 +216,7 @@ def _options(op: Any, x: Shape, w: Shape, b: Shape | None, flip: bool, *how: Any
     return {"geometry": geometry, "kernel": Arrangement(layout.channels_last(len(w)), flipped)}
 
 
-def _apply(op: Any, x: Any, w: Any, b: Any, *how: Any) -> Node:
+def _apply(op: Any, x: Any, w: Any, b: Any, *how: object) -> Node:
     try:
         options = _options(op, x.shape, w.shape, None if b is None else b.shape, *how)
     except (AttributeError, TypeError):  # Lists have no shape, and cannot be keys.
@@ -222,12 +230,12 @@ def _apply(op: Any, x: Any, w: Any, b: Any, *how: Any) -> Node:
 
 
 def conv(
-    x: Any,
-    w: Any,
-    b: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    x: ArrayLike,
+    w: ArrayLike,
+    b: ArrayLike | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
     groups: int = 1,
     *,
     cover_all: bool = False,
@@ -258,15 +266,15 @@ def conv(
 
 
 def deconv(
-    x: Any,
-    w: Any,
-    b: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    x: ArrayLike,
+    w: ArrayLike,
+    b: ArrayLike | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
     groups: int = 1,
     *,
-    output_size: Any = None,
+    output_size: Sizes | None = None,
     flip: bool = False,
 ) -> Node:
     """Transposed convolution: the adjoint of `conv` with the same arguments, plus ``b``.

@@ -43,12 +43,12 @@ class CudnnOp(Op):
     _own_backward: ClassVar[Callable[..., Sequence[Value]]]
 
     @classmethod
-    def _oper_gpu(cls, *inputs: Any, **options: Any) -> Any:
+    def _oper_gpu(cls, *inputs: Any, **options: object) -> Any:
         if config.use_cudnn and config.fusion and cls._ours_is_faster(inputs, options):
             return cls._own_forward(*inputs, **options)
         return with_fallback(cls._cudnn_forward, cls._own_forward, *inputs, **options)
 
-    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
         kept, options = self._record.extra, self._record.options
         values = raw_of(dy, self.dtype), kept, *self._saved()
         if type(kept) is FromCudnn:
@@ -58,12 +58,12 @@ class CudnnOp(Op):
         self._send(context, gradients)
 
     @staticmethod
-    def _settings(inputs: tuple, options: dict[str, Any]) -> tuple:
+    def _settings(inputs: tuple, options: dict[str, object]) -> tuple:
         """What the passes' speed depends on, apart from the first input."""
         return tuple(options.values())
 
     @classmethod
-    def _ours_is_faster(cls, inputs: tuple, options: dict[str, Any]) -> bool:
+    def _ours_is_faster(cls, inputs: tuple, options: dict[str, object]) -> bool:
         x, choices = inputs[0], _choices()
         kind = cls._settings(inputs, options), fusion.natural_order(x), fusion.is_waiting(x)
         key = cls, x.shape, x.dtype, kind, config.snapshot()
@@ -76,7 +76,7 @@ class CudnnOp(Op):
         return choices[key]
 
     @classmethod
-    def _time(cls, problem: tuple, inputs: tuple, options: dict[str, Any]) -> str:
+    def _time(cls, problem: tuple, inputs: tuple, options: dict[str, object]) -> str:
         """Time both pairs with their neighbours: what x still waits for, and a reader of y."""
 
         def trial(passes: tuple[Any, ...]) -> None:

@@ -2,11 +2,13 @@
 
 import functools
 import math
-from typing import Any
+from types import ModuleType
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ...base.types import Array
+from ...base.types import Array, Thunks
 from ...core import Pointwise
 from ...expr.trace import Symbol
 from ..math.arithmetic import inside
@@ -37,7 +39,7 @@ def _tail_fit(dtype: np.dtype) -> tuple[float, float, list[float]]:
     return float(offset), float(scale), np.polynomial.chebyshev.cheb2poly(fit.coef)[::-1].tolist()
 
 
-def _density(xp: Any, x: Array) -> Array:
+def _density(xp: ModuleType, x: Array) -> Array:
     return xp.exp(x * x * -0.5) * _PEAK
 
 
@@ -45,7 +47,7 @@ class NormalCdf(Pointwise):
     reads, _large = ("x",), 1024
 
     @staticmethod
-    def forward(xp: Any, x: Array) -> Array:
+    def forward(xp: ModuleType, x: Array) -> Array:
         if isinstance(x, Symbol):
             return 0.5 + 0.5 * (x * math.sqrt(0.5)).call("erf")
         offset, scale, coefficients = _tail_fit(x.dtype)
@@ -57,11 +59,11 @@ class NormalCdf(Pointwise):
         return abs((x > 0) - tail * t * xp.exp(x * x * -0.5))
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: dy * _density(xp, x),)
 
 
-def _tanh_gate(xp: Any, x: Array) -> Array:
+def _tanh_gate(xp: ModuleType, x: Array) -> Array:
     """``(1 + tanh(u)) / 2``, which is ``sigmoid(2 u)``."""
     return inside(sigmoid, xp, 2 * TANH_SLOPE * x * (1 + TANH_CUBIC * x * x))
 
@@ -80,18 +82,18 @@ class gelu(Pointwise):
 
     reads, _large = ("x",), 1024
 
-    def __new__(cls, x: Any, approximate: bool = False) -> Any:
+    def __new__(cls, x: ArrayLike, approximate: bool = False) -> Self:
         if not isinstance(approximate, bool | np.bool_):
             raise TypeError(f"gelu: approximate must be True or False, not {approximate!r}")
         return cls.apply(x, approximate=bool(approximate))
 
     @staticmethod
-    def forward(xp: Any, x: Array, approximate: bool) -> Array:
+    def forward(xp: ModuleType, x: Array, approximate: bool) -> Array:
         gate = (_tanh_gate if approximate else NormalCdf.forward)(xp, bounded(xp, x, _FLAT))
         return xp.maximum(x, -_FLAT) * gate
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, approximate: bool) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, approximate: bool) -> Thunks:
         x = bounded(xp, x, _FLAT)
         if not approximate:
             return (lambda: dy * (inside(NormalCdf, xp, x) + x * _density(xp, x)),)

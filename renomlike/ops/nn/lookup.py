@@ -1,11 +1,13 @@
 """Picking by id: rows of an embedding table, or one item of each row."""
 
-from typing import Any
+from types import ModuleType
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import Array, Thunks
 from ...core import Node, Op
 from ...core.grads import Grads
 from ...core.interception import interceptable
@@ -35,11 +37,13 @@ class GatherRows(Op):
     reads, dtypes, _lazy = (), "any", True
 
     @staticmethod
-    def forward(xp: Any, table: Array, ids: Array, step: int = 0) -> Array:
+    def forward(xp: ModuleType, table: Array, ids: Array, step: int = 0) -> Array:
         return table.take(_rows(ids, step), 0)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, table: Array, ids: Array, step: int = 0) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, table: Array, ids: Array, step: int = 0
+    ) -> Thunks:
         return (lambda: ScatterRows.on(dy, ids=ids, rows=table.shape[0], step=step),)
 
     @classmethod
@@ -47,7 +51,7 @@ class GatherRows(Op):
         along, view = _as_axis(ids, table.shape[0], table.shape[1], step)
         return assembly.gather(table, along, view, (*ids.shape, view[2]))
 
-    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
         rows = self._record.inputs[0].shape[0]
         self._send(context, [ScatterRows._oper_gpu(dy, rows=rows, **self._record.options)])
 
@@ -58,15 +62,15 @@ class ScatterRows(Op):
     reads, dtypes, _lazy = (), "any", True
 
     @staticmethod
-    def forward(xp: Any, values: Array, ids: Array, rows: int, step: int = 0) -> Array:
+    def forward(xp: ModuleType, values: Array, ids: Array, rows: int, step: int = 0) -> Array:
         return host.scatter(
             values, _rows(ids, step).reshape(1, -1, 1), (1, rows, values.shape[-1])
         )[0]
 
     @staticmethod
     def gradients(
-        xp: Any, dy: Array, y: Array, values: Array, ids: Array, rows: int, step: int = 0
-    ) -> Any:
+        xp: ModuleType, dy: Array, y: Array, values: Array, ids: Array, rows: int, step: int = 0
+    ) -> Thunks:
         return (lambda: GatherRows.on(dy, ids=ids, step=step),)
 
     @classmethod
@@ -86,7 +90,7 @@ class lookup(GatherRows):
         (1, 3, 5)
     """
 
-    def __new__(cls, ids: Any, w: Any) -> Any:
+    def __new__(cls, ids: ArrayLike, w: ArrayLike) -> Self:
         return cls.apply(w, ids=ids)
 
     @classmethod
@@ -98,7 +102,7 @@ class lookup(GatherRows):
         return super()._apply(inputs, {"ids": cls._ids(options["ids"], shape[0])})
 
     @classmethod
-    def _ids(cls, ids: Any, size: int) -> Array:
+    def _ids(cls, ids: ArrayLike, size: int) -> Array:
         return as_ids(cls.__name__, ids, size)
 
 
@@ -110,7 +114,7 @@ class embedding(lookup):
         (2, 5)
     """
 
-    def __new__(cls, x: Any, w: Any) -> Any:
+    def __new__(cls, x: ArrayLike, w: ArrayLike) -> Self:
         if shape_of(x)[1:] != (1,):
             raise ValueError(
                 f"embedding: x is {shape_of(x)} but must be (N, 1); for ids of any shape use "
@@ -119,12 +123,12 @@ class embedding(lookup):
         return cls.apply(w, ids=x)
 
     @classmethod
-    def _ids(cls, ids: Any, size: int) -> Array:
+    def _ids(cls, ids: ArrayLike, size: int) -> Array:
         return super()._ids(ids, size).ravel()
 
 
 @interceptable
-def select_item(x: Any, ids: Any) -> Node:
+def select_item(x: ArrayLike, ids: ArrayLike) -> Node:
     """One item of each row: x (N, C) and ids (N,) give ``x[i, ids[i]]``, (N,).
 
     More leading axes work too: x (..., C) takes ids (...).

@@ -3,12 +3,14 @@
 Each element's formula stays pending on the GPU, so that it is computed inside the sum's kernel.
 """
 
+from types import ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base.layout import row_major
-from ...base.types import Array
+from ...base.types import Array, Thunks
 from ...core import Node, Pointwise
 from ..math.arithmetic import inside, times
 from ..math.reduce import Sum
@@ -18,7 +20,7 @@ from .activation import sigmoid
 _TINY = 1e-8
 
 
-def per_sample(name: str, lhs: Any, rhs: Any) -> float:
+def per_sample(name: str, lhs: ArrayLike, rhs: ArrayLike) -> float:
     """1 / N, once the shapes are known to be equal: broadcasting them would hide a mistake."""
     shape, other = shape_of(lhs), shape_of(rhs)
     if shape != other:
@@ -45,11 +47,11 @@ class SquaredError(Loss):
     reads = ("x", "t")
 
     @staticmethod
-    def forward(xp: Any, x: Array, t: Array, scale: float) -> Array:
+    def forward(xp: ModuleType, x: Array, t: Array, scale: float) -> Array:
         return xp.square(x - t) * (scale / 2)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, t: Array, scale: float) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, t: Array, scale: float) -> Thunks:
         dx = (x - t) * dy * scale
         return (lambda: dx), (lambda: -dx)
 
@@ -58,13 +60,20 @@ class ClippedSquaredError(Loss):
     reads = ("x", "t")
 
     @staticmethod
-    def forward(xp: Any, x: Array, t: Array, scale: float, low: float, high: float) -> Array:
+    def forward(xp: ModuleType, x: Array, t: Array, scale: float, low: float, high: float) -> Array:
         return SquaredError.forward(xp, x, t, scale)
 
     @staticmethod
     def gradients(
-        xp: Any, dy: Array, y: Array, x: Array, t: Array, scale: float, low: float, high: float
-    ) -> Any:
+        xp: ModuleType,
+        dy: Array,
+        y: Array,
+        x: Array,
+        t: Array,
+        scale: float,
+        low: float,
+        high: float,
+    ) -> Thunks:
         dx = xp.clip((x - t) * dy, low, high) * scale
         return (lambda: dx), (lambda: -dx)
 
@@ -73,15 +82,15 @@ class Huber(Loss):
     reads = ("x", "t")
 
     @staticmethod
-    def forward(xp: Any, x: Array, t: Array, scale: float, delta: float) -> Array:
+    def forward(xp: ModuleType, x: Array, t: Array, scale: float, delta: float) -> Array:
         distance = abs(x - t)
         near = xp.minimum(distance, delta)
         return near * (distance - near / 2) * scale
 
     @staticmethod
     def gradients(
-        xp: Any, dy: Array, y: Array, x: Array, t: Array, scale: float, delta: float
-    ) -> Any:
+        xp: ModuleType, dy: Array, y: Array, x: Array, t: Array, scale: float, delta: float
+    ) -> Thunks:
         dx = xp.clip(x - t, -delta, delta) * dy * scale
         return (lambda: dx), (lambda: -dx)
 
@@ -90,12 +99,12 @@ class LogisticLoss(Loss):
     reads = ("x", "t")
 
     @staticmethod
-    def forward(xp: Any, x: Array, t: Array, scale: float) -> Array:
+    def forward(xp: ModuleType, x: Array, t: Array, scale: float) -> Array:
         # softplus(x) - t x, with the large terms cancelled before they are formed.
         return (times(xp, (x > 0) - t, x) + xp.log1p(xp.exp(-abs(x)))) * scale
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, t: Array, scale: float) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, t: Array, scale: float) -> Thunks:
         return (lambda: (inside(sigmoid, xp, x) - t) * dy * scale), (lambda: x * dy * -scale)
 
 
@@ -103,16 +112,16 @@ class LogLoss(Loss):
     reads = ("x", "t")
 
     @staticmethod
-    def forward(xp: Any, x: Array, t: Array) -> Array:
+    def forward(xp: ModuleType, x: Array, t: Array) -> Array:
         return -t * xp.log(xp.where(t == 0, 1, x) + _TINY)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, t: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, t: Array) -> Thunks:
         hidden = (t == 0) & (x != x)
         return (lambda: -dy * t / xp.where(hidden, 1, x + _TINY)), (lambda: -dy * xp.log(x + _TINY))
 
 
-def mean_squared_error(lhs: Any, rhs: Any, reduce_sum: bool = True) -> Node:
+def mean_squared_error(lhs: ArrayLike, rhs: ArrayLike, reduce_sum: bool = True) -> Node:
     """``sum((lhs - rhs)²) / (2 N)``, where N is the batch size. **Note the 2.** Also ``mse``.
 
     Args:
@@ -128,7 +137,9 @@ def mean_squared_error(lhs: Any, rhs: Any, reduce_sum: bool = True) -> Node:
     return reduced(SquaredError.apply(lhs, rhs, scale), reduce_sum)
 
 
-def clipped_mean_squared_error(lhs: Any, rhs: Any, clip: Any = 1, reduce_sum: bool = True) -> Node:
+def clipped_mean_squared_error(
+    lhs: ArrayLike, rhs: ArrayLike, clip: Any = 1, reduce_sum: bool = True
+) -> Node:
     """`mean_squared_error`, but with the gradient ``clip((lhs - rhs) dy) / N``. Also ``cmse``.
 
     Args:
@@ -151,7 +162,9 @@ def clipped_mean_squared_error(lhs: Any, rhs: Any, clip: Any = 1, reduce_sum: bo
     return reduced(elements, reduce_sum)
 
 
-def smoothed_l1(lhs: Any, rhs: Any, delta: float = 1.0, reduce_sum: bool = True) -> Node:
+def smoothed_l1(
+    lhs: ArrayLike, rhs: ArrayLike, delta: float = 1.0, reduce_sum: bool = True
+) -> Node:
     """Huber's loss: the sum of ``d² / 2`` if ``d < delta``, else ``delta (d - delta / 2)``, over N.
 
     d is ``abs(lhs - rhs)``. The other arguments are those of `mean_squared_error`.
@@ -166,7 +179,7 @@ def smoothed_l1(lhs: Any, rhs: Any, delta: float = 1.0, reduce_sum: bool = True)
     return reduced(Huber.apply(lhs, rhs, scale, number("smoothed_l1: delta", delta)), reduce_sum)
 
 
-def sigmoid_cross_entropy(lhs: Any, rhs: Any, reduce_sum: bool = True) -> Node:
+def sigmoid_cross_entropy(lhs: ArrayLike, rhs: ArrayLike, reduce_sum: bool = True) -> Node:
     """``-sum(t log σ(x) + (1 - t) log(1 - σ(x))) / N``, for logits x and targets t. Also ``sgce``.
 
     The arguments are those of `mean_squared_error`.
@@ -179,7 +192,7 @@ def sigmoid_cross_entropy(lhs: Any, rhs: Any, reduce_sum: bool = True) -> Node:
     return reduced(LogisticLoss.apply(lhs, rhs, scale), reduce_sum)
 
 
-def cross_entropy(lhs: Any, rhs: Any, reduce_sum: bool = True) -> Node:
+def cross_entropy(lhs: ArrayLike, rhs: ArrayLike, reduce_sum: bool = True) -> Node:
     """``-sum(t log(x + 1e-8))``, for probabilities x and targets t. **It is not divided by N.**
 
     The arguments are those of `mean_squared_error`. For logits use `softmax_cross_entropy`.

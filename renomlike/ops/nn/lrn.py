@@ -2,10 +2,13 @@
 
 import math
 from numbers import Integral, Real
+from types import ModuleType
 from typing import Any, Self
 
+from numpy.typing import ArrayLike
+
 from ...base.types import Array
-from ...core import Node, Op
+from ...core import Op
 from ...cuda.cudnn import Handle
 from ...cuda.kernels import pooling
 from ...cuda.lowering import fusion
@@ -21,7 +24,7 @@ class SumAround(Op):
     reads = ()
 
     @staticmethod
-    def forward(xp: Any, x: Array, reach: int) -> Array:
+    def forward(xp: ModuleType, x: Array, reach: int) -> Array:
         total = x.copy(order="K")
         for shift in range(1, min(reach + 1, x.shape[1])):
             total[:, shift:] += x[:, :-shift]
@@ -29,7 +32,7 @@ class SumAround(Op):
         return total
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, reach: int) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, reach: int) -> Any:
         return (lambda: SumAround.on(dy, reach=reach),)
 
 
@@ -37,7 +40,7 @@ def _base(x: Array, n: int, k: float, a: float) -> Array:
     return k + a * SumAround.on(x * x, reach=n // 2)
 
 
-def check_settings(name: str, n: Any, k: Any, a: Any, b: Any) -> None:
+def check_settings(name: str, n: Any, k: float, a: float, b: float) -> None:
     if not isinstance(n, (int, Integral)) or int(n) < 1:
         raise ValueError(f"{name}: n must be a whole number of channels from 1, not {n!r}")
     for what, value in (("k", k), ("a", a), ("b", b)):
@@ -57,23 +60,25 @@ class lrn(CudnnOp):
 
     reads, dtypes = ("x",), "any"
 
-    def __new__(cls, x: Any, n: int = 5, k: float = 2, a: float = 1e-4, b: float = 0.75) -> Self:
+    def __new__(
+        cls, x: ArrayLike, n: int = 5, k: float = 2, a: float = 1e-4, b: float = 0.75
+    ) -> Self:
         check_settings("lrn", n, k, a, b)
         return cls.apply(x, n=int(n), k=float(k), a=float(a), b=float(b))
 
     @staticmethod
-    def validate(x: Array, **settings: Any) -> None:
+    def validate(x: Array, **settings: object) -> None:
         if x.ndim < 2:
             raise ValueError(f"lrn: x is {x.shape} but must be (N, C, ...); reshape it")
 
     @staticmethod
-    def forward(xp: Any, x: Array, n: int, k: float, a: float, b: float) -> Array:
+    def forward(xp: ModuleType, x: Array, n: int, k: float, a: float, b: float) -> Array:
         wide = widened(x)
         return (wide * _base(wide, n, k, a) ** -b).astype(x.dtype, copy=False)
 
     @staticmethod
     def gradients(
-        xp: Any, dy: Array, y: Array, x: Array, n: int, k: float, a: float, b: float
+        xp: ModuleType, dy: Array, y: Array, x: Array, n: int, k: float, a: float, b: float
     ) -> Any:
         x = widened(x)
         base = _base(x, n, k, a)
@@ -81,13 +86,13 @@ class lrn(CudnnOp):
         return (lambda: direct - 2 * a * b * x * SumAround.on(direct * x / base, reach=n // 2),)
 
     @staticmethod
-    def _cudnn_forward(handle: Handle, x: Value, **settings: Any) -> tuple[Value, FromCudnn]:
+    def _cudnn_forward(handle: Handle, x: Value, **settings: object) -> tuple[Value, FromCudnn]:
         y = handle.lrn_forward(x, **settings)
         return y, FromCudnn([y])
 
     @staticmethod
     def _cudnn_backward(
-        handle: Handle, dy: Value, kept: FromCudnn, y: Value, x: Value, **settings: Any
+        handle: Handle, dy: Value, kept: FromCudnn, y: Value, x: Value, **settings: object
     ) -> list[Value]:
         return [handle.lrn_backward(x, *kept, dy, **settings)]
 

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable
 from numbers import Integral, Real
+from types import ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT32
 from ...base.layout import Shape
-from ...base.types import Array, Shaped
+from ...base.types import Array, Shaped, Thunks
 from ...core import Node, Op, dispatch, modes
 from ...core.grads import Grads
 from ...cuda import runtime
@@ -37,7 +39,7 @@ def checked_epsilon(name: str, epsilon: Any) -> float:
     return epsilon
 
 
-def as_node(x: Any) -> Node:
+def as_node(x: ArrayLike) -> Node:
     """A Node of any input, so that a formula of several ops converts and uploads it once."""
     if isinstance(x, Node):
         return x
@@ -70,21 +72,21 @@ class Standardization(Normalization):
     _moments: ClassVar[Callable[..., Moments]]
 
     @classmethod
-    def forward(cls, xp: Any, x: Array, w: Array, b: Array, **options: Any) -> Array:
+    def forward(cls, xp: ModuleType, x: Array, w: Array, b: Array, **options: object) -> Array:
         return cls._moments(x, w, **options).normalized(x, w, b)
 
     @classmethod
     def gradients(
-        cls, xp: Any, dy: Array, y: Array, x: Array, w: Array, b: Array, **options: Any
-    ) -> Any:
+        cls, xp: ModuleType, dy: Array, y: Array, x: Array, w: Array, b: Array, **options: object
+    ) -> Thunks:
         return cls._moments(x, w, **options).gradients(dy, x, w)
 
     @classmethod
-    def _oper_cpu(cls, x: Array, w: Array, b: Array, **options: Any) -> tuple[Array, Moments]:
+    def _oper_cpu(cls, x: Array, w: Array, b: Array, **options: object) -> tuple[Array, Moments]:
         moments = cls._moments(x, w, **options)
         return moments.normalized(x, w, b), moments
 
-    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         _, x, w, _ = self._saved()
         self._send(context, self._record.extra.gradients(dy, x, w))
 
@@ -100,7 +102,7 @@ class GroupNorm(Standardization):
     def _oper_gpu(cls, x: Value, w: Value, b: Value, groups: int, epsilon: float) -> Any:
         return group_norm.forward(x, w, b, groups, epsilon)
 
-    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
         x, groups = self._saved()[1], self._record.options["groups"]
         self._send(context, group_norm.backward(dy, x, self._record.extra, groups))
 
@@ -120,7 +122,7 @@ class RowNorm(Standardization):
     def _oper_gpu(cls, x: Value, w: Value, b: Value, epsilon: float, centre: bool) -> Any:
         return kernels.forward(x, w, b, epsilon, centre, _result_type(x))
 
-    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
         _, x, w, _ = self._saved()
         source, *weights = context._wanted(self)
         # The gradient that came down a residual connection is added in the same pass.
@@ -156,7 +158,9 @@ def _narrowed(y: Any, dtype: np.dtype) -> Node:
     return Cast.apply(y, dtype=dtype) if dtype.itemsize == 2 and y.dtype == FLOAT32 else y
 
 
-def layer_norm(x: Any, w: Any = None, b: Any = None, epsilon: float = 1e-5) -> Node:
+def layer_norm(
+    x: ArrayLike, w: ArrayLike | None = None, b: ArrayLike | None = None, epsilon: float = 1e-5
+) -> Node:
     """``w * (x - mean) / sqrt(var + epsilon) + b`` over the last axis, with the biased variance.
 
     x is (..., D); w and b are (D,) or None. Under `autocast` the result has the 16-bit type.
@@ -169,7 +173,7 @@ def layer_norm(x: Any, w: Any = None, b: Any = None, epsilon: float = 1e-5) -> N
     return _row_norm("layer_norm", x, w, b, epsilon, True)
 
 
-def rms_norm(x: Any, w: Any = None, epsilon: float = 1e-5) -> Node:
+def rms_norm(x: ArrayLike, w: ArrayLike | None = None, epsilon: float = 1e-5) -> Node:
     """``w * x / sqrt(mean(x**2) + epsilon)`` over the last axis.
 
     x is (..., D); w is (D,) or None. Under `autocast` the result has the 16-bit type.
@@ -190,7 +194,7 @@ def layer_normalize(x: Any, gain: Any, bias: Any) -> Node:
     return _narrowed(affine(centred / (deviation + RENOM_EPSILON), gain, bias), x.dtype)
 
 
-def _check_channels(name: str, shape: Shape, leading: Shape, **weights: Any) -> None:
+def _check_channels(name: str, shape: Shape, leading: Shape, **weights: ArrayLike) -> None:
     if len(shape) < 2:
         raise ValueError(f"{name}: x is {shape} but must be (N, C, ...); add the missing axes")
     wanted = (*leading, shape[1], *[1] * (len(shape) - 2))

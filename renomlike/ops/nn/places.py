@@ -4,12 +4,12 @@
 row-major pixel number within its group, or -1 for none.
 """
 
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import Array, Thunks
 from ...core import Op, arrays
 from ...cpu.pool import from_memory, to_memory
 from ...cuda.kernels import places as on_gpu
@@ -22,7 +22,7 @@ class Pick(Op):
     reads, _lazy = (), True
 
     @staticmethod
-    def forward(xp: Any, x: Array, places: Array, shape: Shape) -> Array:
+    def forward(xp: ModuleType, x: Array, places: Array, shape: Shape) -> Array:
         places, values = arrays.to_device(places, False), np.zeros(places.shape, x.dtype)
         if places.size:
             pixels = to_memory(x).reshape(len(places), -1, shape[1])
@@ -30,7 +30,9 @@ class Pick(Op):
         return from_memory(values.reshape(shape[0], *shape[2:], shape[1]))
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, places: Array, shape: Shape) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, x: Array, places: Array, shape: Shape
+    ) -> Thunks:
         return (lambda: Place.on(dy, places=places, shape=x.shape),)
 
     @classmethod
@@ -44,7 +46,7 @@ class Place(Op):
     reads, _lazy = (), True
 
     @staticmethod
-    def forward(xp: Any, x: Array, places: Array, shape: Shape) -> Array:
+    def forward(xp: ModuleType, x: Array, places: Array, shape: Shape) -> Array:
         places = arrays.to_device(places, False)
         image = np.zeros((shape[0], *shape[2:], shape[1]), x.dtype)
         if places.size:
@@ -55,7 +57,9 @@ class Place(Op):
         return from_memory(image)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, places: Array, shape: Shape) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, x: Array, places: Array, shape: Shape
+    ) -> Thunks:
         return (lambda: Pick.on(dy, places=places, shape=x.shape),)
 
     @classmethod

@@ -6,8 +6,10 @@ import threading
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base.layout import Shape
+from ...base.types import Sizes
 from ...base.window import Window
 from ...core import Node
 from ...core.interception import interceptable
@@ -36,7 +38,7 @@ class _Recent(threading.local):
 recent = _Recent()
 
 
-def image_shape(name: str, x: Any, rank: int | None = None) -> Shape:
+def image_shape(name: str, x: ArrayLike, rank: int | None = None) -> Shape:
     """The shape of ``x``, checked to have ``rank`` spatial axes, or any number from 1."""
     return _checked_shape(name, shape_of(x), rank)
 
@@ -71,10 +73,10 @@ def pool(
     name: str,
     mode: str,
     rank: int | None,
-    x: Any,
-    kernel: Any,
-    stride: Any,
-    padding: Any,
+    x: ArrayLike,
+    kernel: Sizes,
+    stride: Sizes,
+    padding: Sizes,
     ceil_mode: bool,
 ) -> Node:
     """Any pooling; ``name`` is the function or layer to blame."""
@@ -98,7 +100,7 @@ def pool(
 
 
 def max_poolnd(
-    x: Any, kernel: Any = 3, stride: Any = 1, padding: Any = 0, ceil_mode: bool = False
+    x: ArrayLike, kernel: Sizes = 3, stride: Sizes = 1, padding: Sizes = 0, ceil_mode: bool = False
 ) -> Node:
     """The maximum of each window, over any number of spatial axes.
 
@@ -120,7 +122,7 @@ def max_poolnd(
 
 
 def average_poolnd(
-    x: Any, kernel: Any = 3, stride: Any = 1, padding: Any = 0, ceil_mode: bool = False
+    x: ArrayLike, kernel: Sizes = 3, stride: Sizes = 1, padding: Sizes = 0, ceil_mode: bool = False
 ) -> Node:
     """The sum of each window over its full size: padding counts as zeros.
 
@@ -134,7 +136,7 @@ def average_poolnd(
 
 
 def l2_poolnd(
-    x: Any, kernel: Any = 3, stride: Any = 1, padding: Any = 0, ceil_mode: bool = False
+    x: ArrayLike, kernel: Sizes = 3, stride: Sizes = 1, padding: Sizes = 0, ceil_mode: bool = False
 ) -> Node:
     """``sqrt(sum(x**2))`` over each window. A window of zeros passes no gradient.
 
@@ -148,7 +150,7 @@ def l2_poolnd(
 
 
 def max_pool2d(
-    x: Any, filter: Any = 3, stride: Any = 1, padding: Any = 0, ceil_mode: bool = False
+    x: ArrayLike, filter: Sizes = 3, stride: Sizes = 1, padding: Sizes = 0, ceil_mode: bool = False
 ) -> Node:
     """`max_poolnd` of (N, C, H, W). `MaxPool2d` takes stride and padding in the other order.
 
@@ -160,7 +162,7 @@ def max_pool2d(
 
 
 def average_pool2d(
-    x: Any, filter: Any = 3, stride: Any = 1, padding: Any = 0, ceil_mode: bool = False
+    x: ArrayLike, filter: Sizes = 3, stride: Sizes = 1, padding: Sizes = 0, ceil_mode: bool = False
 ) -> Node:
     """`average_poolnd` of (N, C, H, W).
 
@@ -172,7 +174,7 @@ def average_pool2d(
 
 
 def channel_pool(
-    x: Any,
+    x: ArrayLike,
     kernel: int = 3,
     stride: int = 1,
     padding: int = 0,
@@ -198,7 +200,7 @@ def channel_pool(
     return reshape(y.transpose(0, 2, 1), (shape[0], y.shape[2], *shape[2:]))
 
 
-def global_average_pool(x: Any) -> Node:
+def global_average_pool(x: ArrayLike) -> Node:
     """The mean over all spatial axes: (N, C, ...) gives (N, C).
 
     Example:

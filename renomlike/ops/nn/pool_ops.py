@@ -1,9 +1,10 @@
 """The pooling ops, for any number of spatial axes. Each one's gradient is another of them."""
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import Array, Thunks
 from ...base.window import Window
 from ...core import Node, Op, arrays
 from ...core.grads import Grads
@@ -56,12 +57,12 @@ class Pool(CudnnOp):
         return node
 
     @staticmethod
-    def forward(xp: Any, x: Array, call: Pooling) -> Any:
+    def forward(xp: ModuleType, x: Array, call: Pooling) -> Any:
         if call.mode == "average":
             return pool_cpu.gather(x, call.window, call.pooled[2:])
         return pool_cpu.maximum(x, call.window, call.pooled[2:])
 
-    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         call = self._record.options["call"]
         self._send(context, [Unpool.on(dy, call=call, taps=call.taps(self._record.extra))])
 
@@ -113,13 +114,13 @@ class Unpool(Op):
     reads, dtypes, _lazy = (), "any", True
 
     @staticmethod
-    def forward(xp: Any, dy: Array, call: Pooling, taps: Array | None) -> Array:
+    def forward(xp: ModuleType, dy: Array, call: Pooling, taps: Array | None) -> Array:
         return pool_cpu.spread(dy, call.window, call.shape[2:], _moved(taps, False))
 
     @staticmethod
     def gradients(
-        xp: Any, dx: Array, y: Array, dy: Array, call: Pooling, taps: Array | None
-    ) -> Any:
+        xp: ModuleType, dx: Array, y: Array, dy: Array, call: Pooling, taps: Array | None
+    ) -> Thunks:
         if taps is None:
             return (lambda: AveragePool.on(dx, call=call),)
         return (lambda: Select.on(dx, call=call, taps=taps),)
@@ -135,11 +136,13 @@ class Select(Op):
     reads, dtypes, _lazy = (), "any", True
 
     @staticmethod
-    def forward(xp: Any, x: Array, call: Pooling, taps: Array) -> Array:
+    def forward(xp: ModuleType, x: Array, call: Pooling, taps: Array) -> Array:
         return pool_cpu.gather(x, call.window, call.pooled[2:], _moved(taps, False))
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, call: Pooling, taps: Array) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, x: Array, call: Pooling, taps: Array
+    ) -> Thunks:
         return (lambda: Unpool.on(dy, call=call, taps=taps),)
 
     @classmethod

@@ -1,14 +1,16 @@
 """Ops that draw random numbers: from ``np.random`` on the CPU, from our generator on the GPU."""
 
 from numbers import Integral, Real
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base import layout
 from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import Array, Thunks
 from ...core import Node, Op, Pointwise
 from ...core.grads import Grads
 from ...core.inputs import as_constant, common_dtype
@@ -45,18 +47,20 @@ class Masked(Op):
     reads, dtypes, _lazy = (), "any", True
 
     @staticmethod
-    def forward(xp: Any, x: Array, mask: Array, scale: float) -> Array:
+    def forward(xp: ModuleType, x: Array, mask: Array, scale: float) -> Array:
         return fused.evaluate(_kept, mask, scale, x).astype(x.dtype, copy=False)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, mask: Array, scale: float) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, x: Array, mask: Array, scale: float
+    ) -> Thunks:
         return (lambda: Masked.on(dy, mask=mask, scale=scale),)
 
     @classmethod
     def _oper_gpu(cls, x: Value, mask: Value, scale: float) -> Value:
         return fusion.defer(_kept, (mask, scale, x), x.shape, x.dtype)
 
-    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
         self._send(context, [self._oper_gpu(dy, **self._record.options)])
 
 
@@ -114,19 +118,19 @@ class Reparameterized(Pointwise):
     reads = ("log_variance", "noise")
 
     @staticmethod
-    def forward(xp: Any, mean: Array, log_variance: Array, noise: Array) -> Array:
+    def forward(xp: ModuleType, mean: Array, log_variance: Array, noise: Array) -> Array:
         return mean + xp.exp(log_variance / 2) * noise
 
     @staticmethod
     def gradients(
-        xp: Any, dy: Array, y: Array, mean: Array, log_variance: Array, noise: Array
-    ) -> Any:
+        xp: ModuleType, dy: Array, y: Array, mean: Array, log_variance: Array, noise: Array
+    ) -> Thunks:
         scaled = dy * xp.exp(log_variance / 2)
         return (lambda: dy), (lambda: scaled * noise / 2), (lambda: scaled)
 
 
 @interceptable
-def sample_gaussian(mean: Any, log_variance: Any) -> Node:
+def sample_gaussian(mean: ArrayLike, log_variance: ArrayLike) -> Node:
     """``mean + exp(log_variance / 2) * noise``, for standard normal noise. The two broadcast.
 
     Both get gradients, as a variational autoencoder needs.

@@ -1,9 +1,11 @@
 """Whole sequences through stacked recurrent layers: on cuDNN, or step by step through the cells."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT32
 from ...base.types import Array
@@ -110,7 +112,7 @@ class Stack(NamedTuple):
         return join([dzs[t] for t in sorted(dzs)], 0), join(drs[::-1], 0), dstate
 
 
-def _stacked(parts: Sequence[Any]) -> Any:
+def _stacked(parts: Sequence[Any]) -> Array:
     return Reshape.on(join(list(parts), 0), shape=(len(parts), *parts[0].shape))
 
 
@@ -153,7 +155,7 @@ class Recurrence(Op):
     reads, dtypes, _lazy = ("inputs",), "autocast", True
 
     @staticmethod
-    def forward(xp: Any, *inputs: Array | Value, stack: Stack, recorded: bool) -> Any:
+    def forward(xp: ModuleType, *inputs: Array | Value, stack: Stack, recorded: bool) -> Any:
         x, h, c, *weights = _plain(inputs)
         # The tape must not share memory with an input, which may be a Variable.
         x = x.transpose(1, 0, 2)
@@ -166,7 +168,7 @@ class Recurrence(Op):
 
     @staticmethod
     def gradients(
-        xp: Any, dys: list[Any], y: Any, *inputs: Any, stack: Stack, tape: Any = None, **_: Any
+        xp: Any, dys: list[Any], y: Any, *inputs: Any, stack: Stack, tape: Any = None, **_: object
     ) -> list[Any]:
         (dy, *dfinals), weights, count = _plain(dys), _plain(inputs[3:]), stack.cell.states
         batch = dy.shape[0]
@@ -191,7 +193,7 @@ class Recurrence(Op):
         y = self._record.saved[0][0]
         return [arrays.zeros(y.shape, y.dtype, self._record.on_gpu), *dys[1:]]
 
-    def _backward_cpu(self, context: Grads, dy: list[Any], **kwargs: Any) -> None:
+    def _backward_cpu(self, context: Grads, dy: list[Any], **kwargs: object) -> None:
         (_, *inputs), dys, tape = self._saved(), self._with_dy(dy), self._record.extra
         if isinstance(tape, rnn.Run):
             return self._send(context, tape.backward((*inputs[:3], inputs[3:]), *dys))
@@ -207,7 +209,7 @@ class Recurrence(Op):
         super()._backward_recorded(context, [first, *rest])
 
 
-def steps_of(name: str, lengths: Any, batch: int, steps: int) -> Steps | None:
+def steps_of(name: str, lengths: ArrayLike | None, batch: int, steps: int) -> Steps | None:
     """Checked lengths, or None if every step counts. Those on the device are checked there."""
     if lengths is None:
         return None
@@ -231,7 +233,7 @@ def steps_of(name: str, lengths: Any, batch: int, steps: int) -> Steps | None:
     return Steps(arrays.to_device(mask, runtime.active), tuple(map(int, given)))
 
 
-def recurrence(stack: Stack, x: Any, state: Sequence[Any], weights: Sequence[Any]) -> Any:
+def recurrence(stack: Stack, x: ArrayLike, state: Sequence[Any], weights: Sequence[Any]) -> Any:
     """y, which is zero beyond each sample's length, and the last states. Shapes must be right."""
     h, c = (*state, None, None)[:2]
     tracked = any(isinstance(value, Node) and value._tracked for value in (x, h, c, *weights))

@@ -2,12 +2,13 @@
 
 import math
 from numbers import Real
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT64
 from ...base.layout import Shape
+from ...base.types import Array
 from ...base.window import per_axis
 from ...core import Node, dispatch
 from ...core.backward import raw_of
@@ -45,7 +46,7 @@ def _region_maxima(x: np.ndarray, regions: np.ndarray, bins: Shape, scale: float
     return places.reshape(1, len(regions) * math.prod(bins), channels)
 
 
-def _checked_regions(rois: Any, samples: int) -> Any:
+def _checked_regions(rois: ArrayLike, samples: int) -> Array:
     """The rows on the active device. Those already there are checked by the kernel."""
     shape = np.shape(rois)
     if len(shape) != 2 or shape[1] != 5:
@@ -69,7 +70,7 @@ def _checked_regions(rois: Any, samples: int) -> Any:
 
 @interceptable
 def roi_pool2d(
-    x: Any, rois: Any, outh: int = 7, outw: int = 7, spatial_scale: float = 1 / 16
+    x: ArrayLike, rois: ArrayLike, outh: int = 7, outw: int = 7, spatial_scale: float = 1 / 16
 ) -> Node:
     """Cut each region into ``outh`` by ``outw`` bins, and take each bin's maximum.
 

@@ -4,12 +4,13 @@ import functools
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...base.types import Array
+from ...base.types import Array, Thunks
 from ...core import Node, Op, arrays, dispatch
 from ...core.interception import interceptable
 from ...cuda import runtime
@@ -43,7 +44,7 @@ class Rotate(Op):
     reads, dtypes, _lazy = (), "any", True
 
     @staticmethod
-    def forward(xp: Any, x: Array, positions: Array, turn: Turn) -> Array:
+    def forward(xp: ModuleType, x: Array, positions: Array, turn: Turn) -> Array:
         dtype = np.float64 if x.itemsize == 8 else np.float32
         y = x.copy("C" if turn.packed else "K")
         steps = (turn.direction * arrays.to_device(positions, False)).astype(dtype)
@@ -59,7 +60,9 @@ class Rotate(Op):
         return decoding.rotate(x, arrays.to_device(positions, True), *turn)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, positions: Array, turn: Turn) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, x: Array, positions: Array, turn: Turn
+    ) -> Thunks:
         back = turn._replace(direction=-turn.direction)
         return (lambda: Rotate.on(dy, positions=positions, turn=back),)
 

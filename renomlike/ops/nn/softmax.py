@@ -1,13 +1,15 @@
 """Softmax, its logarithm and its normaliser."""
 
 import math
-from typing import Any, ClassVar
+from types import ModuleType
+from typing import ClassVar, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT64
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import Array, Axes, Thunks
 from ...core import Op, Pointwise
 from ...core.grads import Grads
 from ...cpu import fused
@@ -28,11 +30,11 @@ class AtLimit(Pointwise):
     reads = ("top",)
 
     @staticmethod
-    def forward(xp: Any, x: Array, top: Array) -> Array:
+    def forward(xp: ModuleType, x: Array, top: Array) -> Array:
         return xp.where(xp.isinf(top), xp.where(x == top, 0, xp.minimum(x, -math.inf)), x)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, top: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, top: Array) -> Thunks:
         return (lambda: xp.where(xp.isinf(top), 0, dy)), (lambda: xp.zeros_like(dy))
 
 
@@ -75,11 +77,11 @@ class Weighted(Pointwise):
     reads = ("a", "b")
 
     @staticmethod
-    def forward(xp: Any, a: Array, b: Array) -> Array:
+    def forward(xp: ModuleType, a: Array, b: Array) -> Array:
         return _weighted(a, b)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, a: Array, b: Array) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
         return (lambda: dy * _unless_ignored(b, a)), (lambda: dy * a)
 
 
@@ -88,7 +90,7 @@ class Normalised(CudnnOp):
 
     _log: ClassVar[bool]
 
-    def __new__(cls, x: Any, axis: int = 1) -> Any:
+    def __new__(cls, x: ArrayLike, axis: int = 1) -> Self:
         shape = shape_of(x)
         if not (isinstance(axis, int | np.integer) and -len(shape) <= axis < len(shape)):
             raise ValueError(
@@ -132,14 +134,14 @@ class softmax(Normalised):
     reads, _log = ("y",), False
 
     @staticmethod
-    def forward(xp: Any, x: Array, axis: int) -> Array:
+    def forward(xp: ModuleType, x: Array, axis: int) -> Array:
         y = fused.evaluate(weight, *shifted(x, (axis,)))
         if y.size:
             y = fused.evaluate(np.multiply, 1 / fused.total(fused.itself, y, axes=(axis,)), y)
         return y
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, axis: int) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axis: int) -> Thunks:
         total = summed(_weighted, dy, y, axes=(axis,))
         return (lambda: fused.evaluate(_softmax_gradient, total, dy, y),)
 
@@ -155,7 +157,7 @@ class log_softmax(Normalised):
     reads, _log = ("y",), True
 
     @staticmethod
-    def forward(xp: Any, x: Array, axis: int) -> Array:
+    def forward(xp: ModuleType, x: Array, axis: int) -> Array:
         if not x.size:
             return x.copy()
         x, top = shifted(x, (axis,))
@@ -163,7 +165,7 @@ class log_softmax(Normalised):
         return fused.evaluate(_log_share, x, top, log_total)
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, axis: int) -> Any:
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axis: int) -> Thunks:
         total = summed(fused.itself, dy, axes=(axis,))
         return (lambda: fused.evaluate(_log_softmax_gradient, total, dy, y),)
 
@@ -178,11 +180,11 @@ class logsumexp(Op):
 
     reads, _lazy = ("y", "x"), True
 
-    def __new__(cls, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    def __new__(cls, x: ArrayLike, axis: Axes = None, keepdims: bool = False) -> Self:
         return cls.apply(x, axes=axes_of("logsumexp", x, axis), keepdims=keepdims)
 
     @staticmethod
-    def forward(xp: Any, x: Array, axes: Shape, keepdims: bool) -> Array:
+    def forward(xp: ModuleType, x: Array, axes: Shape, keepdims: bool) -> Array:
         top = fused.peak(fused.itself, x, axes=axes)
         shift = np.where(np.isinf(top), 0, top)
         with np.errstate(divide="ignore", over="ignore"):  # Infinities give the right limits.
@@ -190,7 +192,9 @@ class logsumexp(Op):
         return y.reshape(reduced_shape(x.shape, axes, keepdims))
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, axes: Shape, keepdims: bool) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, x: Array, axes: Shape, keepdims: bool
+    ) -> Thunks:
         # exp(x - y) would lose the digits that rounding a large y drops.
         dy, y = (each.reshape(reduced_shape(x.shape, axes)) for each in (dy, y))
         return (lambda: Weighted.on(dy, _softmax_over(AtLimit.on(x, y), axes)),)
@@ -199,7 +203,7 @@ class logsumexp(Op):
     def _oper_gpu(cls, x: Value, axes: Shape, keepdims: bool) -> Value:
         return fusion.reshape(kernels.logsumexp(x, axes), reduced_shape(x.shape, axes, keepdims))
 
-    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
         (y, x), axes = self._saved(), self._record.options["axes"]
         dy, y = (fusion.reshape(each, reduced_shape(x.shape, axes)) for each in (dy, y))
         shares = kernels.softmax(AtLimit._oper_gpu(x, y), axes, False)

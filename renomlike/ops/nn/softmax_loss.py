@@ -1,13 +1,15 @@
 """Softmax cross entropy, with target distributions or with class labels."""
 
 import functools
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Shape
-from ...base.types import Array
+from ...base.types import Array, Thunks
 from ...core import Node, Op, complain
 from ...core.grads import Grads
 from ...core.interception import interceptable
@@ -29,11 +31,13 @@ class Surprise(Loss):
     reads = ("log_p", "t")
 
     @staticmethod
-    def forward(xp: Any, log_p: Array, t: Array, scale: float) -> Array:
+    def forward(xp: ModuleType, log_p: Array, t: Array, scale: float) -> Array:
         return xp.where(t == 0, 0, log_p) * t * -scale
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, log_p: Array, t: Array, scale: float) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, log_p: Array, t: Array, scale: float
+    ) -> Thunks:
         return (lambda: t * dy * -scale), (lambda: log_p * dy * -scale)
 
 
@@ -62,7 +66,7 @@ class LabelCrossEntropy(Op):
 
     @staticmethod
     def gradients(
-        xp: Any,
+        xp: ModuleType,
         dy: Array,
         y: Array,
         x: Array,
@@ -70,7 +74,7 @@ class LabelCrossEntropy(Op):
         smoothing: float,
         ignore: int | None,
         reduce_sum: bool,
-    ) -> Any:
+    ) -> Thunks:
         # Only create_graph comes here: the two devices' own paths reuse their forward pass.
         classes = x.shape[1]
         numbers = runtime.module_of(labels).arange(classes).reshape(-1, *[1] * (x.ndim - 2))
@@ -107,7 +111,7 @@ class LabelCrossEntropy(Op):
             weights,
         )
 
-    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: Any) -> None:
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         shares, totals, places, weights = self._record.extra
         smoothing, scale = self._record.options["smoothing"], dy * weights
         by_row = scale[:, None] if scale.ndim else scale
@@ -129,7 +133,7 @@ class LabelCrossEntropy(Op):
             return fusion.full(() if reduce_sum else labels.shape, 0, dtype)
         return kernel.cross_entropy(x, labels, smoothing, ignore, reduce_sum)
 
-    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
         x = dx = self._saved()[1]
         if x.size:
             dx = kernel.cross_entropy_gradient(
@@ -140,8 +144,8 @@ class LabelCrossEntropy(Op):
 
 @interceptable
 def softmax_cross_entropy(
-    lhs: Any,
-    rhs: Any,
+    lhs: ArrayLike,
+    rhs: ArrayLike,
     reduce_sum: bool = True,
     *,
     label_smoothing: float = 0.0,

@@ -4,7 +4,9 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from ...base.types import Sizes
 from ...base.window import per_axis
 from ...core import Node, arrays
 from ...cpu.pool import from_memory, to_memory
@@ -36,7 +38,7 @@ def _made_by(name: str, mode: str, pooled: Any) -> tuple[Pooling, Any]:
     return call, call.taps(pooled._record.extra if pooled._extra is None else pooled._extra)
 
 
-def _nearest_average(name: str, x: Any, shape: tuple) -> Pooling:
+def _nearest_average(name: str, x: ArrayLike, shape: tuple) -> Pooling:
     nodes = [x] if isinstance(x, Node) else []
     seen: set[int] = set()
     for node in nodes:
@@ -54,7 +56,7 @@ def _nearest_average(name: str, x: Any, shape: tuple) -> Pooling:
     return recent.averages[shape]
 
 
-def unpool(name: str, mode: str, rank: int | None, x: Any, prev_pool: Any) -> Node:
+def unpool(name: str, mode: str, rank: int | None, x: ArrayLike, prev_pool: Any) -> Node:
     """Either unpooling; ``name`` is the function or layer to blame."""
     shape = image_shape(name, x, rank)
     if mode == "average" and prev_pool is None:
@@ -66,7 +68,7 @@ def unpool(name: str, mode: str, rank: int | None, x: Any, prev_pool: Any) -> No
     return Unpool.apply(x, call=call, taps=taps)
 
 
-def max_unpoolnd(x: Any, prev_pool: Node) -> Node:
+def max_unpoolnd(x: ArrayLike, prev_pool: Node) -> Node:
     """Put each value where a max pooling found its maximum, and zeros elsewhere. Overlaps add.
 
     ``prev_pool`` is that pooling's result, with or without history. x has the same shape, and the
@@ -80,7 +82,7 @@ def max_unpoolnd(x: Any, prev_pool: Node) -> Node:
     return unpool("max_unpoolnd", "max", None, x, prev_pool)
 
 
-def average_unpoolnd(x: Any, prev_pool: Node | None = None) -> Node:
+def average_unpoolnd(x: ArrayLike, prev_pool: Node | None = None) -> Node:
     """Share each value evenly over its window of an average pooling. Overlaps add.
 
     ``prev_pool`` is that pooling's result, and has x's shape. By default it is the nearest such
@@ -93,7 +95,7 @@ def average_unpoolnd(x: Any, prev_pool: Node | None = None) -> Node:
     return unpool("average_unpoolnd", "average", None, x, prev_pool)
 
 
-def max_unpool2d(x: Any, prev_pool: Node) -> Node:
+def max_unpool2d(x: ArrayLike, prev_pool: Node) -> Node:
     """`max_unpoolnd` of (N, C, H, W).
 
     Example:
@@ -104,7 +106,7 @@ def max_unpool2d(x: Any, prev_pool: Node) -> Node:
     return unpool("max_unpool2d", "max", 2, x, prev_pool)
 
 
-def average_unpool2d(x: Any, prev_pool: Node | None = None) -> Node:
+def average_unpool2d(x: ArrayLike, prev_pool: Node | None = None) -> Node:
     """`average_unpoolnd` of (N, C, H, W).
 
     Example:
@@ -135,7 +137,7 @@ def pool_indices(pooled: Node) -> Any:
     return GPUValue._wrap(indices, read_only=True) if runtime.active else indices
 
 
-def unpool_by_indices(x: Any, indices: Any, size: Any) -> Node:
+def unpool_by_indices(x: ArrayLike, indices: ArrayLike, size: Sizes) -> Node:
     """Put each value at its stored pixel of an image of zeros. Repeated pixels add.
 
     Args:

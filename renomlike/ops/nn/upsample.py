@@ -3,11 +3,13 @@
 import functools
 import math
 from numbers import Real
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ...base.types import Array
+from ...base.types import Array, Sizes, Thunks
 from ...base.window import per_axis
 from ...core import Node, Op
 from ...core.grads import Grads
@@ -85,17 +87,19 @@ class Resize(Op):
     reads, dtypes, _lazy = (), "any", True
 
     @staticmethod
-    def forward(xp: Any, x: Array, resizings: tuple[Resizing, ...]) -> Array:
+    def forward(xp: ModuleType, x: Array, resizings: tuple[Resizing, ...]) -> Array:
         for axis, resizing in reversed(list(enumerate(resizings, 2))):
             if resizing.size != resizing.new_size:
                 x = along_axis(x, axis, resizing)
         return x
 
     @staticmethod
-    def gradients(xp: Any, dy: Array, y: Array, x: Array, resizings: tuple[Resizing, ...]) -> Any:
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, x: Array, resizings: tuple[Resizing, ...]
+    ) -> Thunks:
         return (lambda: Resize.on(dy, resizings=_adjoints(resizings)),)
 
-    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: Any) -> None:
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
         self._send(context, [self._oper_gpu(dy, _adjoints(self._record.options["resizings"]))])
 
     @classmethod
@@ -115,7 +119,11 @@ def _scaled(size: tuple, scale: Any) -> list[int]:
 
 
 def upsample(
-    x: Any, scale: Any = None, size: Any = None, mode: str = "nearest", align_corners: bool = False
+    x: ArrayLike,
+    scale: Any = None,
+    size: Sizes | None = None,
+    mode: str = "nearest",
+    align_corners: bool = False,
 ) -> Node:
     """Resize the spatial axes of (N, C, ...). It can shrink them too, without smoothing.
 

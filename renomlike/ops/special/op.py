@@ -48,7 +48,7 @@ class Special(Op):
         return y if y.dtype.kind == "c" else y.astype(dtype, copy=False)
 
     @staticmethod
-    def gradients(xp: ModuleType, dy: Any, y: Any, *inputs: Array, name: str) -> Thunks:
+    def gradients(xp: ModuleType, dy: Array, y: Array, *inputs: Array, name: str) -> Thunks:
         def gradient(slope: Slope) -> Array:
             if not isinstance(dy, list):
                 return dy * slope(y, *inputs)

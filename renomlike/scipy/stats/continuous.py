@@ -47,7 +47,7 @@ def _continuous(
     """
     low, high = support
 
-    def evaluate(method: str, bind: Formula, *args: Any, **kwargs: Any) -> Array:
+    def evaluate(method: str, bind: Formula, *args: object, **kwargs: object) -> Array:
         x, *parameters, loc, scale = map(operand, bind(*args, **kwargs))
         valid = all_of(below(0, each) for each in (scale, *(() if signed else parameters)))
         if method == "ppf":

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -32,7 +31,7 @@ def _discrete(
     """From ``formula(k, *shapes)`` for k within ``support(*shapes)``, which has both its ends."""
     bind = binder(name, ["k", *shapes.split()], loc=0)
 
-    def evaluate(method: str, *args: Any, **kwargs: Any) -> Array:
+    def evaluate(method: str, *args: object, **kwargs: object) -> Array:
         given, *parameters, loc = map(operand, bind(*args, **kwargs))
         given = given - loc
         k = np.floor(constant(given) if isinstance(given, Node) else given)

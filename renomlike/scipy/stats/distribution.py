@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base.types import Array
 from ...core.dispatch import call_plain, not_differentiable, to_values, would_lose_gradient
@@ -43,7 +44,7 @@ class Distribution:
     def __repr__(self) -> str:
         return f"renomlike.scipy.stats.{self.name}"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "Frozen":
+    def __call__(self, *args: object, **kwargs: object) -> "Frozen":
         return Frozen(self, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -51,7 +52,7 @@ class Distribution:
             raise AttributeError(name)
         theirs = getattr(getattr(scipy_module("stats"), self.name), name)
 
-        def method(*args: Any, **kwargs: Any) -> Any:
+        def method(*args: object, **kwargs: object) -> Any:
             if name in self.methods and has_nodes(args, kwargs):
                 return self.methods[name](*args, **kwargs)
             return call_plain(f"stats.{self.name}.{name}", theirs, args, kwargs)
@@ -62,7 +63,7 @@ class Distribution:
 class Frozen:
     """A distribution with its parameters."""
 
-    def __init__(self, family: Distribution, args: tuple, kwargs: dict[str, Any]) -> None:
+    def __init__(self, family: Distribution, args: tuple, kwargs: dict[str, object]) -> None:
         self._family, self._args, self._kwargs = family, args, kwargs
 
     @functools.cached_property
@@ -108,7 +109,7 @@ def binder(name: str, required: Iterable[str], **defaults: float) -> Callable[..
     optional = [parameter(key, default=value) for key, value in defaults.items()]
     signature = inspect.Signature([*map(parameter, required), *optional])
 
-    def bind(*args: Any, **kwargs: Any) -> tuple:
+    def bind(*args: object, **kwargs: object) -> tuple:
         try:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -119,7 +120,7 @@ def binder(name: str, required: Iterable[str], **defaults: float) -> Callable[..
     return bind
 
 
-def below(a: Any, b: Any) -> Array:
+def below(a: ArrayLike, b: ArrayLike) -> Array:
     return truth(np.less, a, b)
 
 
@@ -131,7 +132,7 @@ def all_of(conditions: Iterable[Array]) -> Array:
     return functools.reduce(operator.and_, conditions)
 
 
-def where(condition: Array, a: Any, b: Any) -> Any:
+def where(condition: Array, a: ArrayLike, b: ArrayLike) -> Any:
     """``np.where``, which costs nothing if the condition is known on the host and always false."""
     is_known = not has_nodes(condition) and np.shape(condition) in ((), np.shape(b))
     return b if is_known and not np.any(condition) else np.where(condition, a, b)

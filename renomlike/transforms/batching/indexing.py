@@ -58,7 +58,7 @@ def _is_mapped(level: Level, index: Any) -> bool:
 
 
 @batches(getitem)
-def _getitem(level: Level, _: Any, x: Array, index: Any) -> Any:
+def _getitem(level: Level, _: object, x: Array, index: Any) -> Any:
     if not _is_mapped(level, index):
         return None
     shared = not level.holds(x)
@@ -77,7 +77,9 @@ def _update(level: Level, function: Any, x: Any, index: Any, values: Any) -> Any
 
 
 @batches(take)
-def _take(level: Level, _: Any, a: Any, indices: Any, axis: Any = None, **options: Any) -> Any:
+def _take(
+    level: Level, _: object, a: Any, indices: Any, axis: Any = None, **options: object
+) -> Any:
     if not level.holds(indices):
         return None
     if options:
@@ -87,14 +89,14 @@ def _take(level: Level, _: Any, a: Any, indices: Any, axis: Any = None, **option
 
 
 @batches(take_along_axis)
-def _take_along_axis(level: Level, _: Any, arr: Any, indices: Any, axis: Any = -1) -> Any:
+def _take_along_axis(level: Level, _: object, arr: Any, indices: Any, axis: Any = -1) -> Any:
     arr = np.ravel(operand(arr)) if axis is None else arr
     axis = normalize_axis_index(axis or 0, len(shape_of(arr)), "take_along_axis")
     return np.take_along_axis(level.stack(arr), level.stack(indices), axis + 1)
 
 
 @batches(select_item)
-def _select_item(level: Level, _: Any, x: Any, ids: Any) -> Any:
+def _select_item(level: Level, _: object, x: Any, ids: Any) -> Any:
     return select_item(level.stack(x), level.stack(ids))
 
 

@@ -29,24 +29,24 @@ RANDOM = dropout, spatial_dropout, sample_gaussian
 
 
 @batches(dropout, Masked)
-def _on_whole(level: Level, op: Any, x: Array, *args: Any, **options: Any) -> Any:
+def _on_whole(level: Level, op: Any, x: Array, *args: object, **options: object) -> Any:
     return run(op, level.stack(x), *args, **options)
 
 
 @batches(sample_gaussian)
-def _sample(level: Level, _: Any, mean: Any, log_variance: Any) -> Any:
+def _sample(level: Level, _: object, mean: Any, log_variance: Any) -> Any:
     return sample_gaussian(*map(level.stack, np.broadcast_arrays(mean, log_variance)))
 
 
 @batches(pool, spatial_dropout, lrn, SumAround, Resize)
-def _folded(level: Level, op: Any, *args: Any, **options: Any) -> Any:
+def _folded(level: Level, op: Any, *args: Any, **options: object) -> Any:
     (first,) = (x.shape[0] for x in args if level.holds(x))
     joined = run(op, *[level.fold(x) if level.holds(x) else x for x in args], **options)
     return level.unfold(joined, first)
 
 
 @batches(RowNorm, GroupNorm)
-def _norm(level: Level, op: Any, x: Array, w: Array, b: Array, **options: Any) -> Any:
+def _norm(level: Level, op: Any, x: Array, w: Array, b: Array, **options: object) -> Any:
     if level.holds(w) or level.holds(b):
         return level.show(affine(op.apply(x, None, None, **options), w, b))
     if op is RowNorm:
@@ -63,7 +63,7 @@ def _add_low_rank(level: Level, op: Any, y: Array, x: Array, *factors: Array) ->
 
 @batches(softmax_cross_entropy)
 def _cross_entropy(
-    level: Level, _: Any, lhs: Any, rhs: Any, reduce_sum: bool = True, **options: Any
+    level: Level, _: object, lhs: Any, rhs: Any, reduce_sum: bool = True, **options: Any
 ) -> Any:
     shape = shape_of(lhs)
     if len(shape) < 2 or shape_of(rhs) != shape[:1] + shape[2:]:
@@ -91,7 +91,7 @@ def _per_sample(level: Level, x: Any, samples: int, ndim: int) -> Any:
 
 
 @batches(attention, packed_attention)
-def _attention(level: Level, function: Any, *inputs: Any, **options: Any) -> Any:
+def _attention(level: Level, function: Any, *inputs: Any, **options: object) -> Any:
     samples = shape_of(inputs[0])[0]
     for name in options.keys() & {"mask", "bias", "positions"}:
         options[name] = _per_sample(level, options[name], samples, 2 if name == "positions" else 4)
@@ -101,14 +101,14 @@ def _attention(level: Level, function: Any, *inputs: Any, **options: Any) -> Any
 
 
 @batches(rotary)
-def _rotary(level: Level, _: Any, x: Any, positions: Any = None, **options: Any) -> Any:
+def _rotary(level: Level, _: object, x: Any, positions: Any = None, **options: Any) -> Any:
     samples = shape_of(x)[0]
     y = rotary(level.fold(x), _per_sample(level, positions, samples, 2), **options)
     return level.unfold(y, samples)
 
 
 @batches(Gates)
-def _gates(level: Level, _: Any, *inputs: Array, cell: Cell) -> Any:
+def _gates(level: Level, _: object, *inputs: Array, cell: Cell) -> Any:
     samples = len(inputs[0])
     rows = [level.fold(np.broadcast_to(x, (samples, x.shape[1]))) for x in inputs]
     states = Gates.apply(*rows, cell=cell)
@@ -116,7 +116,9 @@ def _gates(level: Level, _: Any, *inputs: Array, cell: Cell) -> Any:
 
 
 @batches(FixedNorm)
-def _fixed_norm(level: Level, _: Any, x: Array, w: Array, b: Array, *fixed: Any, **how: Any) -> Any:
+def _fixed_norm(
+    level: Level, _: object, x: Array, w: Array, b: Array, *fixed: object, **how: object
+) -> Any:
     if not level.holds(w) and not level.holds(b):
         return _folded(level, FixedNorm, x, w, b, *fixed, **how)
     neutral = np.ones(w.shape, w.dtype), np.zeros(w.shape, w.dtype)
@@ -132,7 +134,7 @@ def _scaled(shape: Shape, axis: int, factor: int) -> Shape:
 
 
 @batches(*_ROLES)
-def _convolution(level: Level, op: Any, *inputs: Any, geometry: Geometry, **options: Any) -> Any:
+def _convolution(level: Level, op: Any, *inputs: Any, geometry: Geometry, **options: object) -> Any:
     """Shared weights see a larger batch. With weights of its own, each example is a group."""
     roles, size = _ROLES[op], level.size
     grouped = op is FilterGradient or level.holds(inputs[1])

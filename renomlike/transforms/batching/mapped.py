@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -72,16 +73,18 @@ class Mapped(Node):
             "np.where, and return what you want to see"
         )
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Any, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+    ) -> Any:
         run = functools.partial(super().__array_function__, function, types, args, kwargs)
         return intercepted("call", run, function, args, kwargs)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: object) -> Any:
         run = functools.partial(super().__array_ufunc__, ufunc, method, *inputs, **kwargs)
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         return intercepted("call", run, function, inputs, kwargs)
 
-    def grad(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def grad(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("vmap: node.grad() would mix the examples; use rm.grad inside rm.vmap")
 
     def __repr__(self) -> str:

@@ -52,15 +52,15 @@ def rule_for(op: Any) -> Rule:
     return _on_stacks if hasattr(op, "_core_ndims") else looped
 
 
-def _by_its_parts(level: Level, function: Any, /, *args: Any, **kwargs: Any) -> None:
+def _by_its_parts(level: Level, function: Any, /, *args: object, **kwargs: object) -> None:
     """A function with no rule of its own is made of ops that have theirs."""
 
 
-def run(op: Any, /, *inputs: Any, **options: Any) -> Any:
+def run(op: Any, /, *inputs: Any, **options: object) -> Any:
     return (op.apply if isinstance(op, type) and issubclass(op, Op) else op)(*inputs, **options)
 
 
-def looped(level: Level, op: Any, /, *inputs: Any, **options: Any) -> Any:
+def looped(level: Level, op: Any, /, *inputs: Any, **options: object) -> Any:
     shown = [(x, level.show(x)) for x in trees.leaves((inputs, options))]
     results = []
     for i in range(level.size):
@@ -86,7 +86,7 @@ def _is_plain(inputs: Any) -> bool:
 
 
 @batches(Pointwise)
-def _elementwise(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
+def _elementwise(level: Level, op: Any, *inputs: Any, **options: object) -> Any:
     ndim = _ndim(inputs)
     shown = [level.show(x, ndim) for x in inputs]
     if _is_plain(shown):
@@ -99,18 +99,18 @@ def _elementwise(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
 
 
 @batches(truth)
-def _truth(level: Level, _: Any, test: np.ufunc, *inputs: Any) -> Any:
+def _truth(level: Level, _: object, test: np.ufunc, *inputs: Any) -> Any:
     ndim = _ndim(inputs)
     return truth(test, *[level.show(x, ndim) for x in inputs])
 
 
 @batches(constant)
-def _constant(level: Level, _: Any, value: Any) -> Any:
+def _constant(level: Level, _: object, value: object) -> Any:
     return constant(level.show(operand(value)))
 
 
 @batches(dispatch.call_plain)
-def _plain(level: Level, _: Any, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+def _plain(level: Level, _: object, name: str, function: Any, args: Any, kwargs: Any) -> Any:
     """The NumPy calls that give plain values."""
     if function in dispatch.SHAPE_ONLY or function in (np.zeros_like, np.ones_like, np.empty_like):
         return None
@@ -173,7 +173,7 @@ def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
     return op.apply(*shown, **options)
 
 
-def _on_stacks(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
+def _on_stacks(level: Level, op: Any, *inputs: Any, **options: object) -> Any:
     """The ops that work on the last axes, and broadcast those before them."""
     cores = dict(enumerate(op._core_ndims))
     extra = max(len(shape_of(x)) - cores[i] for i, x in enumerate(inputs))
@@ -181,13 +181,13 @@ def _on_stacks(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
 
 
 @batches(MatMul)
-def _matmul(level: Level, _: Any, a: Array, b: Array) -> Any:
+def _matmul(level: Level, _: object, a: Array, b: Array) -> Any:
     ndim = _ndim((a, b))
     return level.show(a, ndim) @ level.show(b, ndim)
 
 
 @batches(Linear)
-def _linear(level: Level, _: Any, x: Array, w: Array, b: Array | None) -> Any:
+def _linear(level: Level, _: object, x: Array, w: Array, b: Array | None) -> Any:
     if not level.holds(w) and not level.holds(b):
         return Linear.apply(level.show(x), w, b)
     y = level.rows(operand(x)) @ level.show(w)

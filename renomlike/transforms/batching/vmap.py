@@ -28,7 +28,7 @@ class _Batcher(Interceptor):
     def __init__(self, level: Level) -> None:
         self.level = level
 
-    def call(self, function: Any, args: tuple, kwargs: dict[str, Any], run: Run) -> Any:
+    def call(self, function: Any, args: tuple, kwargs: dict[str, object], run: Run) -> Any:
         level = self.level
         mine = [x for x in trees.leaves((args, kwargs), Mapped) if level.holds(x)]
         if not mine:
@@ -42,7 +42,7 @@ class _Batcher(Interceptor):
         varying = any(map(level.varies, mine)) or function in layers.RANDOM
         return trees.map_leaves(lambda each: level.hide(as_array("vmap", each), varying), batch)
 
-    def forward(self, op: Any, inputs: tuple, options: dict[str, Any], run: Run) -> Any:
+    def forward(self, op: Any, inputs: tuple, options: dict[str, object], run: Run) -> Any:
         if trees.leaves([x for x in inputs if isinstance(x, trees.SEQUENCES)], Mapped):
             inputs = gather_lists(inputs)
         return self.call(op, inputs, options, run)
@@ -60,7 +60,7 @@ def mapping(size: int) -> Iterator[Level]:
         yield level
 
 
-def _axes(what: str, axes: Any, tree: Any) -> list[Any]:
+def _axes(what: str, axes: Any, tree: object) -> list[Any]:
     found = trees.along(f"vmap: {what}", axes, tree)
     if not all(isinstance(axis, int | np.integer | None) for axis in found):
         raise TypeError(f"vmap: {what} is {axes!r}; give ints or None, nested as the values are")
@@ -136,7 +136,7 @@ def vmap(
         return as_results(y, has_history(y, start)), None
 
     @functools.wraps(fun, updated=())
-    def batched(*args: Any, **kwargs: Any) -> Any:
+    def batched(*args: object, **kwargs: object) -> Any:
         return without_losses("vmap", lambda: run((args, kwargs)))
 
     return batched
