@@ -225,6 +225,7 @@ class RuleOptimizer(Optimizer):
         for _, state in (*self._states.items(), *self._sums.items()):
             state.clear()
         self._steps = self._batches = 0
+        self._sums.kept = ()
 
     # ---- Updating ----
 
@@ -290,6 +291,7 @@ class RuleOptimizer(Optimizer):
             return
         self._steps, self._batches = self._steps + 1, 0
         if "_sums" in vars(self):
+            self._sums.kept = ()
             for _, state in self._sums.items():
                 state.reached = False
 
@@ -333,16 +335,17 @@ class RuleOptimizer(Optimizer):
         """Add to the sums, and return every node that has one."""
         self._rows()
         engine().accumulate(self, nodes, gradients, 1 / self._accumulate)
-        states = [self._sums.get(node) for node in nodes]
+        states, here = [self._sums.get(node) for node in nodes], set(map(id, nodes))
+        earlier = [n for n, state in self._sums.items() if state.reached and id(n) not in here]
+        summed = [*nodes, *earlier]
 
         def mark() -> None:
+            self._sums.kept = summed  # Or the clipped norm would depend on who else holds one.
             for state in states:
                 state.reached = True
 
         runtime.each_step(mark)
-        here = set(map(id, nodes))
-        earlier = [n for n, state in self._sums.items() if state.reached and id(n) not in here]
-        return [*nodes, *earlier]
+        return summed
 
     def _update_by_hooks(
         self, nodes: Sequence[Node], gradients: Sequence[Array], summed: bool, scaler: Any

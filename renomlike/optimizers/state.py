@@ -3,7 +3,7 @@
 import copy
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -111,6 +111,8 @@ class State:
 
 class NodeMap:
     """A value for each Node, which lives as long as that very object."""
+
+    kept: Sequence[Node] = ()  # Those that must not die yet.
 
     def __init__(self, items: Any = ()) -> None:
         self._entries: dict[int, tuple[weakref.ref, Any]] = {}

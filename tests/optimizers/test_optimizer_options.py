@@ -1,5 +1,7 @@
 """Groups, schedules, clipping, accumulation, loss scaling and 16-bit weights, also captured."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -244,3 +246,14 @@ def test_a_group_of_variables_follows_them_through_astype():
         loss = rm.sum(model(np.ones((1, 1))))
     loss.grad().update(opt)
     assert (model.params.w.item(), model.params.b.item()) == (-1.0, -0.25)
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_an_accumulated_gradient_counts_in_the_norm_whoever_holds_its_variable(held):
+    opt = rm.Sgd(1.0, momentum=0, accumulate=2, clip_norm=1.0)
+    w, others = rm.Variable([0.0]), [rm.Variable([0.0])]
+    rm.sum(3 * w + 8 * others[0]).grad().update(opt)
+    other = weakref.ref(others[0] if held else others.pop())
+    rm.sum(3 * w).grad().update(opt)
+    assert w.item() == pytest.approx(-3 / 5)
+    assert (other() is not None) == held
