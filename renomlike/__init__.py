@@ -154,7 +154,7 @@ from .ops.nn.loss import (
 )
 from .ops.nn.lrn import lrn
 from .ops.nn.norm import group_normalize, l2_norm, layer_norm, rms_norm
-from .ops.nn.pool import (
+from .ops.nn.pooling.pool import (
     average_pool2d,
     average_poolnd,
     channel_pool,
@@ -163,13 +163,8 @@ from .ops.nn.pool import (
     max_pool2d,
     max_poolnd,
 )
-from .ops.nn.random import dropout, sample_gaussian, set_renom_seed, spatial_dropout
-from .ops.nn.roi import roi_pool2d
-from .ops.nn.rotary import rotary
-from .ops.nn.sampling import argmax, sample, top_k
-from .ops.nn.softmax import log_softmax, logsumexp, softmax
-from .ops.nn.softmax_loss import smce, softmax_cross_entropy
-from .ops.nn.unpool import (
+from .ops.nn.pooling.roi import roi_pool2d
+from .ops.nn.pooling.unpool import (
     average_unpool2d,
     average_unpoolnd,
     max_unpool2d,
@@ -177,6 +172,11 @@ from .ops.nn.unpool import (
     pool_indices,
     unpool_by_indices,
 )
+from .ops.nn.random import dropout, sample_gaussian, set_renom_seed, spatial_dropout
+from .ops.nn.rotary import rotary
+from .ops.nn.sampling import argmax, sample, top_k
+from .ops.nn.softmax import log_softmax, logsumexp, softmax
+from .ops.nn.softmax_loss import smce, softmax_cross_entropy
 from .ops.nn.upsample import upsample
 from .ops.segments import segment_max, segment_mean, segment_softmax, segment_sum
 from .ops.sparse import sparse_matmul

@@ -13,9 +13,11 @@ _MOVED = {
     ("ops", "ops.array"): "gather index rearrange shape",
     ("ops", "ops.linalg"): "matmul products",
     ("ops", "ops.nn"): """
-        activation attention batch_norm cells conv gelu lookup loss lrn norm pool pool_ops random
-        recurrent roi softmax softmax_loss unpool upsample
+        activation attention batch_norm cells conv gelu lookup loss lrn norm random recurrent
+        softmax softmax_loss upsample
     """,
+    ("ops", "ops.nn.pooling"): "pool pool_ops roi unpool",
+    ("layers", "layers.model"): "loading params saving summary tree",
     ("training", "transforms"): "capture recompute",
     ("training", "io"): "checkpoint",
     ("training", "data"): "augment distributor prefetch sources",

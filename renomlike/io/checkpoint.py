@@ -9,9 +9,8 @@ import numpy as np
 
 from ..core import Node, Variable
 from ..cuda import random, runtime
-from ..layers import loading, saving
-from ..layers.model import Model
-from ..layers.parts import Part
+from ..layers.model import Model, loading, saving
+from ..layers.model.parts import Part
 from ..optimizers import real_parts
 from . import hdf5, optimizer_state, packing
 from .atomic import FilePath

@@ -9,7 +9,7 @@ from .. import config
 from ..core import Node
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
-from ..layers.attributes import plain
+from ..layers.model.attributes import plain
 from .hdf5 import BadFile, Tree
 
 

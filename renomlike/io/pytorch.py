@@ -10,16 +10,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..core import Node
-from ..layers import attributes, saving
 from ..layers.batch_norm import BatchNormalize
-from ..layers.loading import Loading, reporting
-from ..layers.model import Model
+from ..layers.model import Model, attributes, saving
+from ..layers.model.loading import Loading, reporting
+from ..layers.model.parts import Names, Part, Report
+from ..layers.model.saving import ATTRIBUTE, public_name
+from ..layers.model.tree import members_of
+from ..layers.model.weights import LOOSE, float_type
 from ..layers.parametrized import Parametrized
-from ..layers.parts import Names, Part, Report
-from ..layers.saving import ATTRIBUTE, public_name
 from ..layers.sequential import Sequential
-from ..layers.tree import members_of
-from ..layers.weights import LOOSE, float_type
 from .atomic import FilePath
 from .hdf5 import BadFile, Tree
 from .pytorch_layers import Rule, Shapes, rules

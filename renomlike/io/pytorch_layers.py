@@ -13,9 +13,9 @@ from ..layers.batch_norm import BATCH_NORMALIZE_FEATUREMAP, BatchNormalize
 from ..layers.dense import Dense
 from ..layers.embedding import Lookup
 from ..layers.model import Model
+from ..layers.model.saving import ATTRIBUTE
 from ..layers.norm import GroupNormalize, LayerNorm, RMSNorm
 from ..layers.recurrent import Gru, Lstm, PeepholeLstm, Recurrent, Rnn
-from ..layers.saving import ATTRIBUTE
 from ..layers.sequence import ChainedLSTM, SequenceLayer
 from .hdf5 import BadFile
 

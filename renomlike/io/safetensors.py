@@ -14,11 +14,10 @@ import numpy as np
 from ..base.dtypes import bfloat16
 from ..base.packages import require
 from ..core import Node
-from ..layers import attributes, saving
-from ..layers.loading import Loading, reporting
-from ..layers.model import Model
-from ..layers.parts import Names, Part
-from ..layers.weights import LOOSE
+from ..layers.model import Model, attributes, saving
+from ..layers.model.loading import Loading, reporting
+from ..layers.model.parts import Names, Part
+from ..layers.model.weights import LOOSE
 from . import atomic
 from .atomic import FilePath
 from .hdf5 import BadFile, Leaf, Tree

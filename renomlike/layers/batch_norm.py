@@ -18,7 +18,7 @@ from ..ops.nn.batch_norm import BatchNorm, FixedNorm
 from ..ops.nn.moments import affine
 from ..ops.nn.norm import as_node, checked_epsilon
 from ..ops.operands import shape_of
-from . import undo
+from .model import undo
 from .parametrized import GLOROT, Parametrized
 
 BATCH_NORMALIZE_FEATUREMAP = 1

@@ -8,7 +8,7 @@ from ..base.types import Sizes
 from ..base.window import Window
 from ..core import Node
 from ..ops.nn.lrn import check_settings, lrn
-from ..ops.nn.pool import channel_pool, global_average_pool, pool
+from ..ops.nn.pooling.pool import channel_pool, global_average_pool, pool
 
 
 class Settings:

@@ -6,8 +6,8 @@ from numpy.typing import ArrayLike
 
 from ..base.types import Sizes
 from ..core import Node
-from ..ops.nn.roi import roi_pool2d
-from ..ops.nn.unpool import unpool
+from ..ops.nn.pooling.roi import roi_pool2d
+from ..ops.nn.pooling.unpool import unpool
 from ..ops.nn.upsample import upsample
 from .pool import Settings
 

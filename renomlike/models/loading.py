@@ -14,8 +14,8 @@ from ..base.layout import Shape
 from ..base.warnings import warn
 from ..io.hdf5 import BadFile
 from ..io.safetensors import Tensors
-from ..layers.loading import reporting
-from ..layers.weights import float_type
+from ..layers.model.loading import reporting
+from ..layers.model.weights import float_type
 from ..ops.nn.attention import is_count
 from . import hub
 from .bert import Bert

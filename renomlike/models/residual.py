@@ -8,7 +8,7 @@ from ..io.safetensors import Entry
 from ..layers.model import Model
 from ..layers.sequential import Sequential
 from ..ops.nn.activation import relu
-from ..ops.nn.pool import global_average_pool, max_pool2d
+from ..ops.nn.pooling.pool import global_average_pool, max_pool2d
 from ..ops.operands import shape_of
 from .pretrained import Head, Pretrained
 from .source import Config, Source

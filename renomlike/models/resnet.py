@@ -15,7 +15,7 @@ from ..layers.model import Model
 from ..layers.parametrized import positive
 from ..layers.sequential import Sequential
 from ..ops.nn.activation import relu
-from ..ops.nn.pool import global_average_pool, max_pool2d
+from ..ops.nn.pooling.pool import global_average_pool, max_pool2d
 from . import hub
 
 _FILE = "model.safetensors"

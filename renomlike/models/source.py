@@ -16,9 +16,9 @@ from ..layers.conv import Conv2d
 from ..layers.dense import Dense
 from ..layers.embedding import Lookup
 from ..layers.model import Model
+from ..layers.model.weights import statistics
 from ..layers.norm import LayerNorm, RMSNorm
 from ..layers.parametrized import unbuilt
-from ..layers.weights import statistics
 
 Config = dict[str, Any]
 Read = Callable[[str, Shape], np.ndarray]

@@ -5,8 +5,7 @@ from typing import Any
 
 from ..base.dtypes import FLOAT32
 from ..cuda import runtime
-from ..layers import weights
-from ..layers.model import Model
+from ..layers.model import Model, weights
 from . import checks, formulas
 from .rule_optimizer import RuleOptimizer
 

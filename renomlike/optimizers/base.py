@@ -7,7 +7,7 @@ from typing import Any
 from ..base.types import Array
 from ..core import Node
 from ..cuda import runtime
-from ..layers import undo
+from ..layers.model import undo
 from . import descent, device, host, real_parts
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..core import Node
 from ..layers.model import Model
-from ..layers.weights import latest
+from ..layers.model.weights import latest
 from .state import NodeMap, may_stay
 
 

@@ -18,7 +18,7 @@ from ..cuda.lowering import fusion
 from ..cuda.lowering.scalars import code_of
 from ..cuda.runtime import compiler
 from ..expr.trace import Symbol
-from ..layers import undo
+from ..layers.model import undo
 from ..layers.parametrized import positive
 from . import checks, formulas, real_parts
 from .base import Optimizer, guard

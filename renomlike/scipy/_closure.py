@@ -9,7 +9,7 @@ from ..core import Node, Op, Variable
 from ..core.interception import Interceptor, Run, intercepting
 from ..core.record import clock
 from ..layers.model import Model
-from ..layers.weights import standing_in
+from ..layers.model.weights import standing_in
 from ..transforms.batching.mapped import Mapped
 from ..transforms.batching.vmap import active_levels
 

@@ -12,7 +12,7 @@ from ..ops.array.shape import Cast
 from ..ops.linalg.matmul import Linear, MatMul
 from ..ops.math.reduce import Sum
 from ..ops.nn import attention_ops, conv
-from ..ops.nn.pool_ops import Pool
+from ..ops.nn.pooling.pool_ops import Pool
 from ..ops.nn.recurrent import Recurrence
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..base import trees
 from ..core import Node, Variable, modes
 from ..layers.model import Model
-from ..layers.summary import stand_in
+from ..layers.model.summary import stand_in
 from .picture import MOST_NODES, LayerMarks, draw, lasting
 
 _older: Any = None  # The Nodes from before `DEBUG_GRAPH_INIT`, by id; None while it is off.

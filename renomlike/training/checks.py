@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from ..io import optimizer_state
 from ..io.atomic import FilePath
 from ..io.packing import Packer
-from ..layers import saving
-from ..layers.parts import Part
+from ..layers.model import saving
+from ..layers.model.parts import Part
 from .callbacks import Callback
 from .events import INSIDE_STEP
 from .feed import Feed

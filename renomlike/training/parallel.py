@@ -19,8 +19,7 @@ from ..core.interception import Interceptor, intercepting
 from ..cuda import runtime, switch
 from ..cuda.lowering import fusion
 from ..data import batches
-from ..layers import weights
-from ..layers.model import Model
+from ..layers.model import Model, weights
 from ..layers.parametrized import is_built, positive
 from .job import current_job
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..cuda import random, runtime
-from ..layers import weights
-from ..layers.model import Model
+from ..layers.model import Model, weights
 
 
 @contextlib.contextmanager

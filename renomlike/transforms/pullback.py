@@ -14,7 +14,7 @@ from ..core.inputs import as_constant
 from ..core.record import clock
 from ..cuda import runtime
 from ..layers.model import Model
-from ..layers.weights import standing_in
+from ..layers.model.weights import standing_in
 from .batching.mapped import Mapped
 from .batching.vmap import active_levels
 from .values import as_array, as_results, has_history, is_inexact

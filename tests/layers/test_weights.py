@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import renomlike as rm
-from renomlike.layers import tree, weights
+from renomlike.layers.model import tree, weights
 
 from ..helpers import assert_close
 

@@ -25,7 +25,7 @@ from ...ops.nn.cells import Gates
 from ...ops.nn.gelu import gelu
 from ...ops.nn.lrn import lrn
 from ...ops.nn.norm import GroupNorm, RowNorm
-from ...ops.nn.pool_ops import AveragePool, MaxPool
+from ...ops.nn.pooling.pool_ops import AveragePool, MaxPool
 from ...ops.nn.random import Masked, Reparameterized
 from ...ops.nn.recurrent import Recurrence
 from ...ops.nn.upsample import Resize

@@ -20,7 +20,7 @@ from ...cuda.kernels import places
 from ...cuda.types import Value
 from ..operands import around
 from .norm import as_node
-from .pool import image_shape
+from .pooling.pool import image_shape
 
 
 class Resizing(NamedTuple):

@@ -15,7 +15,7 @@ from ...ops.nn.cells import Cell, Gates
 from ...ops.nn.conv import Convolve, Deconvolve, FilterGradient
 from ...ops.nn.lrn import SumAround, lrn
 from ...ops.nn.norm import GroupNorm, RowNorm, affine
-from ...ops.nn.pool import pool
+from ...ops.nn.pooling.pool import pool
 from ...ops.nn.random import Masked, dropout, sample_gaussian, spatial_dropout
 from ...ops.nn.rotary import rotary
 from ...ops.nn.softmax_loss import softmax_cross_entropy

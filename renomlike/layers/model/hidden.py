@@ -6,7 +6,7 @@ from collections import deque
 from itertools import islice
 from types import FunctionType, MemberDescriptorType, ModuleType
 
-from ..core import Grads, Node, Variable
+from ...core import Grads, Node, Variable
 from . import tree, weights
 from .params import Params
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ..base import trees
-from ..base.dtypes import is_float
-from ..core import Node, Variable, to_value
-from ..cuda.gpuvalue import GPUValue
-from ..io.hdf5 import BadFile, Leaf
+from ...base import trees
+from ...base.dtypes import is_float
+from ...core import Node, Variable, to_value
+from ...cuda.gpuvalue import GPUValue
+from ...io.hdf5 import BadFile, Leaf
 
 VARIABLE, NODE = "renom.Variable", "renom.Node"
 _KINDS = {

@@ -8,12 +8,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ..base.layout import Shape
-from ..core import Node, Variable, modes
-from ..core.grads import Grads
-from ..cuda import runtime, switch
-from ..io import hdf5
-from ..io.atomic import FilePath
+from ...base.layout import Shape
+from ...core import Node, Variable, modes
+from ...core.grads import Grads
+from ...cuda import runtime, switch
+from ...io import hdf5
+from ...io.atomic import FilePath
 from . import calls, loading, saving, tree, weights
 from .calls import Hook, outermost
 from .parts import Names, Part, Report

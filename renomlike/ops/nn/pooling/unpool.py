@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...base.types import Sizes
-from ...base.window import per_axis
-from ...core import Node, arrays
-from ...cpu.pool import from_memory, to_memory
-from ...cuda import runtime
-from ...cuda.gpuvalue import GPUValue
-from ...cuda.lowering import fusion
-from ..ids import as_ids
+from ....base.types import Sizes
+from ....base.window import per_axis
+from ....core import Node, arrays
+from ....cpu.pool import from_memory, to_memory
+from ....cuda import runtime
+from ....cuda.gpuvalue import GPUValue
+from ....cuda.lowering import fusion
+from ...ids import as_ids
 from .places import Place
 from .pool import image_shape, recent
 from .pool_ops import Pool, Pooling, Unpool

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Iterable
 from itertools import chain
 
-from ..core import Node, Variable
-from ..cuda import runtime
+from ...core import Node, Variable
+from ...cuda import runtime
 
 Pairs = list[tuple[Variable, Variable]]
 """Each running statistic, and its value at the last update."""

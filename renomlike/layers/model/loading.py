@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import config
-from ..base.warnings import warn
-from ..core import Node, Variable
-from ..cuda import runtime
-from ..io.atomic import FilePath
-from ..io.hdf5 import BadFile, Leaf, Tree
+from ... import config
+from ...base.warnings import warn
+from ...core import Node, Variable
+from ...cuda import runtime
+from ...io.atomic import FilePath
+from ...io.hdf5 import BadFile, Leaf, Tree
 from . import attributes, saving, weights
 from .attributes import NODE, VARIABLE, numbers
 from .parts import Part
@@ -23,7 +23,7 @@ from .tree import Branch, dotted, members_of
 from .weights import LOOSE
 
 if TYPE_CHECKING:
-    from .model import Model
+    from . import Model
 
 _ABSENT = object()
 _NEVER_DECAYED = "b", "bias", "gain"

@@ -6,18 +6,18 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...base.dtypes import FLOAT64
-from ...base.layout import Shape
-from ...base.types import Array
-from ...base.window import per_axis
-from ...core import Node, dispatch
-from ...core.backward import raw_of
-from ...core.interception import interceptable
-from ...cpu.pool import to_memory
-from ...cuda import runtime
-from ...cuda.kernels import places as on_gpu
-from ..operands import number
-from .norm import as_node
+from ....base.dtypes import FLOAT64
+from ....base.layout import Shape
+from ....base.types import Array
+from ....base.window import per_axis
+from ....core import Node, dispatch
+from ....core.backward import raw_of
+from ....core.interception import interceptable
+from ....cpu.pool import to_memory
+from ....cuda import runtime
+from ....cuda.kernels import places as on_gpu
+from ...operands import number
+from ..norm import as_node
 from .places import Pick
 from .pool import image_shape
 

@@ -4,7 +4,7 @@ import threading
 from contextlib import ContextDecorator
 from typing import Any, Generic, TypeVar
 
-from ..core import Variable
+from ...core import Variable
 from .params import Mode, Params, Switches, complain_of_result, is_result
 from .tree import Branch, survey
 

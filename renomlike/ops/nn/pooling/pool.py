@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...base.layout import Shape
-from ...base.types import Sizes
-from ...base.window import Window
-from ...core import Node
-from ...core.interception import interceptable
-from ..array.shape import reshape
-from ..math.elementwise import Length
-from ..math.reduce import mean
-from ..operands import shape_of
-from .norm import as_node
+from ....base.layout import Shape
+from ....base.types import Sizes
+from ....base.window import Window
+from ....core import Node
+from ....core.interception import interceptable
+from ...array.shape import reshape
+from ...math.elementwise import Length
+from ...math.reduce import mean
+from ...operands import shape_of
+from ..norm import as_node
 from .pool_ops import AveragePool, MaxPool, Pooling
 
 _MOST_REMEMBERED = 256

@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from ..core import Node, Variable, complain, modes
-from ..cuda import runtime
+from ...core import Node, Variable, complain, modes
+from ...cuda import runtime
 
 if TYPE_CHECKING:
     from .tree import Survey

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base import trees
-from ..base.layout import Shape
-from ..base.tables import Table
-from ..core import Node, modes
-from ..core.interception import Interceptor, intercepting
+from ...base import trees
+from ...base.layout import Shape
+from ...base.tables import Table
+from ...core import Node, modes
+from ...core.interception import Interceptor, intercepting
 from . import tree
 
 

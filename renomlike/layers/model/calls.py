@@ -5,16 +5,16 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-from ..base import trees
-from ..core import Node, complain, modes
-from ..core.interception import intercepted
-from ..cuda import runtime, switch
+from ...base import trees
+from ...core import Node, complain, modes
+from ...core.interception import intercepted
+from ...cuda import runtime, switch
 from . import hidden, tree, weights
 from .switches import being_trained, take_in_new_members
 from .tree import Branch
 
 if TYPE_CHECKING:
-    from .model import Model
+    from . import Model
 
 Arguments = tuple[Any, ...]
 

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..base.warnings import warn
-from ..core import Node, Variable
-from ..cuda import runtime
-from ..io import hdf5
-from ..io.atomic import FilePath
-from ..io.hdf5 import BadFile, Tree
+from ...base.warnings import warn
+from ...core import Node, Variable
+from ...cuda import runtime
+from ...io import hdf5
+from ...io.atomic import FilePath
+from ...io.hdf5 import BadFile, Tree
 from . import attributes, hidden, weights
 from .attributes import NODE, VARIABLE
 from .parts import Part
@@ -22,7 +22,7 @@ from .tree import Path, dotted
 from .weights import LOOSE
 
 if TYPE_CHECKING:
-    from .model import Model
+    from . import Model
 
 ATTRIBUTE = "__dict__."
 KIND = "._kind"

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..base.dtypes import bfloat16, complex_of
-from ..core import Node, Variable
-from ..cuda import runtime
+from ...base.dtypes import bfloat16, complex_of
+from ...core import Node, Variable
+from ...cuda import runtime
 from . import tree, undo
 from .parts import Part
 from .tree import Keys, Members, Path, dotted
 
 if TYPE_CHECKING:
-    from .model import Model
+    from . import Model
 
 LOOSE = "__variable__."
 """What tells a Variable in an attribute from an item of ``params`` with the same name."""

@@ -3,17 +3,17 @@
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ...base.layout import Shape
-from ...base.types import Array, Thunks
-from ...base.window import Window
-from ...core import Node, Op, arrays
-from ...core.grads import Grads
-from ...cpu import pool as pool_cpu
-from ...cuda.cudnn import Handle
-from ...cuda.kernels import pooling
-from ...cuda.runtime.binding import Refused
-from ...cuda.types import Value
-from .cudnn_op import CudnnOp, FromCudnn
+from ....base.layout import Shape
+from ....base.types import Array, Thunks
+from ....base.window import Window
+from ....core import Node, Op, arrays
+from ....core.grads import Grads
+from ....cpu import pool as pool_cpu
+from ....cuda.cudnn import Handle
+from ....cuda.kernels import pooling
+from ....cuda.runtime.binding import Refused
+from ....cuda.types import Value
+from ..cudnn_op import CudnnOp, FromCudnn
 
 
 class Pooling(NamedTuple):

@@ -8,12 +8,12 @@ from types import ModuleType
 
 import numpy as np
 
-from ...base.layout import Shape
-from ...base.types import Array, Thunks
-from ...core import Op, arrays
-from ...cpu.pool import from_memory, to_memory
-from ...cuda.kernels import places as on_gpu
-from ...cuda.types import Value
+from ....base.layout import Shape
+from ....base.types import Array, Thunks
+from ....core import Op, arrays
+from ....cpu.pool import from_memory, to_memory
+from ....cuda.kernels import places as on_gpu
+from ....cuda.types import Value
 
 
 class Pick(Op):

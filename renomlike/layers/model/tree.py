@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from itertools import chain, compress
 from typing import Any, Self
 
-from ..core import Variable
+from ...core import Variable
 from .params import Container, Data, Params, values_of
 
 Path = tuple[str, ...]

@@ -1,0 +1,1 @@
+"""Pooling, and the ops that undo it."""
