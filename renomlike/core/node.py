@@ -11,14 +11,14 @@ from numpy import ndarray  # Quicker to look up than np.ndarray.
 
 from .. import config
 from ..base import trees
-from ..base.dtypes import FLOAT32, complex_of, promote
+from ..base.dtypes import FLOAT32, promote
 from ..base.types import Array
 from ..cpu import fused
 from ..cuda import runtime
-from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 from . import arrays, complex_ops, dispatch, display, graph, hooks, modes
 from .backward import HOST_TYPES, raw_of
+from .copies import copy_of
 from .grads import Grads
 from .interception import interceptable, intercepted
 from .members import Members
@@ -27,26 +27,6 @@ from .storage import Storage, set_flags
 from .strictness import complain, refuse_if_strict
 
 DECAY_LATER: Any = object()  # As ``weight_decay``: the caller will call `Grads._decay` itself.
-
-
-def copy_of(name: str, value: Any, dtype: Any) -> Array:
-    """A private raw copy of an array, number, Node or GPUValue, on the device where it is."""
-    if isinstance(value, Storage | GPUValue) or runtime.is_cupy(value):
-        dtype = complex_of(np.dtype(dtype)) if value.dtype.kind == "c" else np.dtype(dtype)
-        return arrays.copy(arrays.cast(raw_of(value, value.dtype), dtype))
-    value = np.asanyarray(dispatch.to_values(value))
-    floats = arrays.as_floats(name, value, dtype).copy(order="K")
-    if value.dtype.kind in "iu" and _changes(value, floats):
-        complain(
-            f"{name}: {floats.dtype} cannot hold these integers exactly; keep ids in an int array, "
-            "set precision=np.float64, or convert them to floats first"
-        )
-    return floats
-
-
-def _changes(integers: np.ndarray, floats: np.ndarray) -> bool:
-    with np.errstate(invalid="ignore"):  # The largest ones round to beyond their type.
-        return bool((floats.astype(integers.dtype) != integers).any())
 
 
 def report_wrapping(name: str) -> None:

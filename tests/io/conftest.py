@@ -1,5 +1,13 @@
 import pytest
 
+from .networks import network, trained
+
+
+@pytest.fixture
+def path(tmp_path):
+    trained(network()).save(tmp_path / "model.h5")
+    return tmp_path / "model.h5"
+
 
 @pytest.fixture
 def safetensors():

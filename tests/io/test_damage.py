@@ -10,7 +10,7 @@ import pytest
 import renomlike as rm
 from renomlike.io import hdf5
 
-from .test_saving import network, snapshot, trained
+from .networks import network, snapshot, trained
 
 
 def test_zeroed_or_flipped_bytes_are_refused_or_harmless(tmp_path):

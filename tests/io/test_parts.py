@@ -5,7 +5,7 @@ import pytest
 
 import renomlike as rm
 
-from .test_saving import X, snapshot, trained
+from .networks import X, snapshot, trained
 
 BODY = "body.l0.w body.l0.b body.l1.w body.l1.b".split()
 
