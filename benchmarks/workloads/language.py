@@ -98,3 +98,55 @@ def llama(nn, new, width=768, heads=12, steps=512):
 
     table, blocks = nn.lookup(new.normal(32_000, width)), [Block() for _ in range(6)]
     return new.classifier(table, *blocks, Norm(), rows, new.dense(width, 32_000, 1, False))
+
+
+def sentence_pairs(rng, n):
+    source, target = rng.integers(0, 16_000, (2, n, 100))
+    padding = -1e4 * (np.arange(100) >= rng.integers(50, 101, (n, 1, 1)))
+    return source, padding, target, rng.integers(0, 16_000, n * 100)
+
+
+@workload(sentence_pairs, 96, precision="bfloat16", late=True)
+def translator(nn, new, words=16_000, width=512, heads=8, steps=100):
+    """An encoder and a decoder, with attention written out: learned biases, and masks."""
+    future = nn.constant(np.triu(np.full((steps, steps), -1e4, np.float32), 1))
+
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.bias = nn.layer_norm(width), new.parameter(heads, steps, steps)
+            self.q, self.k, self.v, self.o = (new.dense(width, width, 0.5) for _ in "qkvo")
+
+        def forward(self, x, mask, memory=None):
+            h = self.norm(x)
+            memory = h if memory is None else memory
+            q, k, v = (
+                each.reshape(len(x), steps, heads, -1).swapaxes(1, 2)
+                for each in (self.q(h), self.k(memory), self.v(memory))
+            )
+            weights = nn.softmax(q @ k.swapaxes(2, 3) / 8 + self.bias + mask, -1)
+            return x + self.o((weights @ v).swapaxes(1, 2).reshape(x.shape))
+
+    def feed():
+        return nn.chain(nn.layer_norm(width), new.perceptron(width, 4 * width, width))
+
+    class Translator(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.head = nn.lookup(new.normal(words, width)), new.dense(width, words, 1)
+            self.attend = nn.several([Attention() for _ in range(9)])
+            self.feed = nn.several([feed() for _ in range(6)])
+            self.encoded, self.decoded = nn.layer_norm(width), nn.layer_norm(width)
+
+        def forward(self, source, padding, target, labels):
+            x, y, padding = self.table(source), self.table(target), padding[:, None]
+            for n in range(3):
+                x = self.attend[n](x, padding)
+                x = x + self.feed[n](x)
+            memory = self.encoded(x)
+            for n in range(3, 6):
+                y = self.attend[n + 3](self.attend[n](y, future), padding, memory)
+                y = y + self.feed[n](y)
+            return nn.cross_entropy(self.head(rows(self.decoded(y))), labels)
+
+    return Translator()

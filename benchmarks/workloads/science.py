@@ -1,5 +1,6 @@
 """Plain NumPy programs. Each gives its loss function and the values that it fits."""
 
+import functools
 import math
 
 import numpy as np
@@ -59,14 +60,15 @@ def burgers(nn, new):
     return nn.program(loss, **weights, **biases)
 
 
+def _log_sum_exp(xp, x):
+    top = xp.amax(x, -1, keepdims=True)
+    return top + xp.log(xp.exp(x - top).sum(-1, keepdims=True))
+
+
 @workload(lambda rng, n: (rng.standard_normal((n, 16)),), 200_000, plain=True)
 def mixture(nn, new, parts=32):
     """The likelihood of a mixture of Gaussians."""
-    xp = nn.xp
-
-    def log_sum_exp(x):
-        top = xp.amax(x, -1, keepdims=True)
-        return top + xp.log(xp.exp(x - top).sum(-1, keepdims=True))
+    xp, log_sum_exp = nn.xp, functools.partial(_log_sum_exp, nn.xp)
 
     def loss(p, x):
         z = (x[:, None] - p["means"]) * xp.exp(-p["spreads"])
@@ -75,3 +77,42 @@ def mixture(nn, new, parts=32):
 
     means, spreads = new.normal(parts, 16), new.normal(parts, 16, scale=0.1)
     return nn.program(loss, means=means, spreads=spreads, shares=new.normal(parts))
+
+
+@workload(lambda rng, n: (rng.standard_normal((40, n, 1)),), 4096, plain=True, late=True)
+def hidden_markov(nn, new, states=48):
+    """The forward algorithm over 40 observations, in logarithms."""
+    xp, log_sum_exp = nn.xp, functools.partial(_log_sum_exp, nn.xp)
+
+    def loss(p, series):
+        moves = (p["moves"] - log_sum_exp(p["moves"])).T
+        seen = -0.5 * ((series - p["means"]) * xp.exp(-p["spreads"])) ** 2 - p["spreads"]
+        belief = seen[0]
+        for t in range(1, len(series)):
+            belief = log_sum_exp(belief[:, None] + moves)[..., 0] + seen[t]
+        return -log_sum_exp(belief).mean()
+
+    means, spreads = new.normal(states), new.normal(states, scale=0.1)
+    return nn.program(loss, moves=new.normal(states, states), means=means, spreads=spreads)
+
+
+@workload(lambda rng, n: tuple(rng.uniform(size=(3, n, 3))), 4096, plain=True, late=True)
+def radiance(nn, new, samples=64):
+    """A radiance field: a 4 x 128 network of Fourier features, rendered along rays."""
+    xp, widths = nn.xp, [60, *[128] * 4, 4]
+    depths = nn.constant(np.linspace(0, 1, samples, dtype=np.float32)[:, None])
+    octaves = nn.constant(2 ** np.arange(10, dtype=np.float32))
+
+    def loss(p, origins, directions, pixels):
+        angles = (origins[:, None] + depths * directions[:, None])[..., None] * octaves
+        x = xp.concatenate([xp.sin(angles), xp.cos(angles)], -1).reshape(len(pixels), samples, -1)
+        for i in range(4):
+            x = xp.clip(x @ p[f"w{i}"] + p[f"b{i}"], 0, None)
+        x = x @ p["w4"] + p["b4"]
+        colours, thickness = 1 / (1 + xp.exp(-x[..., :3])), xp.log1p(xp.exp(x[..., 3])) / samples
+        shares = xp.exp(thickness - xp.cumsum(thickness, 1)) * (1 - xp.exp(-thickness))
+        return (((shares[..., None] * colours).sum(1) - pixels) ** 2).mean()
+
+    weights = {f"w{i}": new.weight(widths[i + 1], widths[i]).T.copy() for i in range(5)}
+    biases = {f"b{i}": new.normal(widths[i + 1], scale=0.1) for i in range(5)}
+    return nn.program(loss, **weights, **biases)

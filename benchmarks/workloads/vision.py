@@ -140,3 +140,29 @@ def vit_small(nn, new, width=384):
     blocks = [new.transformer_block(width, 6, causal=False) for _ in range(12)]
     head = (lambda x: x[:, 0]), nn.layer_norm(width), new.dense(width, 1000, gain=0.5)
     return new.classifier(Patches(), *blocks, *head)
+
+
+@workload(IMAGENET, 64, precision="bfloat16", late=True)
+def regnet(nn, new, group=16):
+    """RegNetY-800MF: grouped convolutions, and gates that squeeze and excite."""
+
+    class Block(nn.Module):
+        def __init__(self, inputs, width):
+            super().__init__()
+            stride = 1 if inputs == width else 2
+            grouped = new.conv_norm(width, width, 3, stride, groups=width // group)
+            self.body = nn.chain(*new.conv_norm(inputs, width, 1), nn.relu, *grouped, nn.relu)
+            squeeze = new.perceptron(width, inputs // 4, width)
+            self.gate = nn.chain(nn.global_average, squeeze, nn.sigmoid)
+            self.last = nn.chain(*new.conv_norm(width, width, 1))
+            self.skip = nn.chain(*new.conv_norm(inputs, width, 1, 2)) if stride == 2 else None
+
+        def forward(self, x):
+            h = self.body(x)
+            h = self.last(h * self.gate(h)[:, :, None, None])
+            return nn.relu(h + (x if self.skip is None else self.skip(x)))
+
+    widths = [32, 64, *[144] * 3, *[320] * 8, *[784] * 2]
+    blocks = [Block(*pair) for pair in zip(widths, widths[1:], strict=False)]
+    head = nn.global_average, new.dense(784, 1000, gain=0.5)
+    return new.classifier(*new.conv_norm(3, 32, 3, 2), nn.relu, *blocks, *head)
