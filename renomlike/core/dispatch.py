@@ -148,7 +148,7 @@ def _has_floats(value: object) -> bool:
 
 
 @interceptable
-def call_plain(name: str, function: Any, args: Any, kwargs: dict[str, object]) -> Any:
+def call_plain(name: str, function: Callable, args: Any, kwargs: dict[str, object]) -> Any:
     """Compute on the plain values, unless that would lose a gradient."""
     if function in SHAPE_ONLY:
         args, kwargs = trees.map_leaves(np.asarray, (args, kwargs), Storage)

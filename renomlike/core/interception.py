@@ -22,7 +22,7 @@ class Interceptor:
         """Return ``run()``: a Node, a tuple of them, or for a ReNom-style op a bare array."""
         return run()
 
-    def call(self, function: Any, args: tuple, kwargs: dict[str, object], run: Run) -> Any:
+    def call(self, function: Callable, args: tuple, kwargs: dict[str, object], run: Run) -> Any:
         """Return ``run()``, the result of a function that is `interceptable`."""
         return run()
 

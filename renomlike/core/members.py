@@ -88,7 +88,7 @@ class Members(Shared):
         return call_plain(name + _listed(kwargs), function, inputs, kwargs)
 
     def __array_function__(
-        self, function: Any, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+        self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
     ) -> Any:
         if function in _ATTRIBUTES and len(args) + len(kwargs) == 1:
             return getattr(self, _ATTRIBUTES[function])
@@ -213,7 +213,7 @@ def _listed(kwargs: dict[str, object]) -> str:
     return f" with {', '.join(f'{key}=' for key in kwargs)}" if kwargs else ""
 
 
-def _by_name(function: Any, args: tuple) -> dict[str, Any]:
+def _by_name(function: Callable, args: tuple) -> dict[str, Any]:
     """The arguments after the first two, under NumPy's names for them."""
     try:
         parameters = inspect.signature(function).parameters.values()

@@ -351,7 +351,7 @@ class Node(Members):
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
         return self.copy()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple:
         return Node._adopt, (self.as_ndarray(),)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:

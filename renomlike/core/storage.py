@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -37,7 +37,7 @@ class PlainArray(_Fields):
     """What a Node without history becomes when NumPy makes an array from it behind our back."""
 
     def __array_function__(
-        self, function: Any, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+        self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
     ) -> Any:
         # NumPy asks from left to right, and ndarray's answer would drop a Node's history.
         if any(issubclass(kind, Storage) for kind in types):
@@ -49,7 +49,7 @@ class DetachedArray(PlainArray):
     """The same from a Node with history. It computes like any array, but ops refuse it."""
 
     def __array_function__(
-        self, function: Any, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+        self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
     ) -> Any:
         result = super().__array_function__(function, types, args, kwargs)
         # These two drop subclasses. `np.c_` joins what it has cast, and so depends on this.

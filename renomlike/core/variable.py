@@ -198,7 +198,7 @@ class Variable(Node):
         _configure(twin, copy.deepcopy(self._settings(), memo))
         return twin
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple:
         # The settings come second, as they may refer back to this Variable.
         made: Any = type(self), self.as_ndarray(), {}
         return _restore, made, self._settings(), None, None, _configure

@@ -86,7 +86,7 @@ def per_type(make: Callable[[np.dtype], Function]) -> Function:
 def emitted(emit: Function) -> Function:
     """Let loops call, as ``emit(a, b)``, the LLVM instructions that it writes. It gives None."""
 
-    def register(extending: Any) -> None:
+    def register(extending: ModuleType) -> None:
         types = importlib.import_module("numba").types
         extending.type_callable(emit)(lambda context: lambda a, b: types.void)
         extending.lower_builtin(emit, types.Any, types.Any)(emit)

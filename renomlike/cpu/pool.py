@@ -74,7 +74,7 @@ def _in_3d(window: Window, *arrays: np.ndarray) -> list[Any]:
 
 @jit.compiled
 def _max_loop(
-    x: np.ndarray, y: np.ndarray, taps: np.ndarray, kernel: Any, stride: Any, padding: Any
+    x: np.ndarray, y: np.ndarray, taps: np.ndarray, kernel: Shape, stride: Shape, padding: Shape
 ) -> None:
     _, depth, height, width, channels = x.shape
     pixels, best, winner = x.reshape(-1), y.reshape(-1), taps.reshape(-1)
@@ -119,7 +119,7 @@ def _halve_loop(x: np.ndarray, y: np.ndarray, taps: np.ndarray) -> None:
 
 @jit.compiled
 def _spread_loop(
-    dx: np.ndarray, dy: np.ndarray, taps: np.ndarray, kernel: Any, stride: Any, padding: Any
+    dx: np.ndarray, dy: np.ndarray, taps: np.ndarray, kernel: Shape, stride: Shape, padding: Shape
 ) -> None:
     _, depth, height, width, channels = dx.shape
     offsets = np.empty(kernel[0] * kernel[1] * kernel[2], np.int64)
@@ -136,7 +136,7 @@ def _spread_loop(
 
 
 @jit.compiled
-def _tile_loop(dx: np.ndarray, dy: np.ndarray, taps: np.ndarray, kernel: Any) -> None:
+def _tile_loop(dx: np.ndarray, dy: np.ndarray, taps: np.ndarray, kernel: Shape) -> None:
     """`_spread_loop` where the windows tile the image: each pixel is written once."""
     _, depth, height, width, channels = dx.shape
     pixels, values, winner = dx.reshape(-1), dy.reshape(-1), taps.reshape(-1)
@@ -186,7 +186,9 @@ def maximum(image: np.ndarray, window: Window, pooled: Shape) -> tuple[np.ndarra
     return from_memory(y), taps
 
 
-def gather(image: np.ndarray, window: Window, pooled: Shape, taps: Any = None) -> np.ndarray:
+def gather(
+    image: np.ndarray, window: Window, pooled: Shape, taps: np.ndarray | None = None
+) -> np.ndarray:
     """Each window's value at its tap or, without taps, its average."""
     x = to_dense_memory(image)
     y = buffers.zeros((len(x), *pooled, x.shape[-1]), x.dtype)
@@ -197,7 +199,9 @@ def gather(image: np.ndarray, window: Window, pooled: Shape, taps: Any = None) -
     return from_memory(y)
 
 
-def spread(values: np.ndarray, window: Window, size: Shape, taps: Any = None) -> np.ndarray:
+def spread(
+    values: np.ndarray, window: Window, size: Shape, taps: np.ndarray | None = None
+) -> np.ndarray:
     """The adjoint of `gather`."""
     dy = to_dense_memory(values)
     dx = buffers.empty((len(dy), *size, dy.shape[-1]), dy.dtype)

@@ -47,7 +47,7 @@ class Term(NDArrayOperatorsMixin):
         )
 
     def __array_function__(
-        self, function: Any, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+        self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
     ) -> Any:
         if function is np.clip:
             return np.minimum(np.maximum(args[0], args[1]), args[2])

@@ -17,7 +17,11 @@ def _runs_backwards(array: Array) -> bool:
 
 
 def capsule(
-    array: Array, stream: Any, max_version: Any, dl_device: Any, copy: bool | None
+    array: Array,
+    stream: int | None,
+    max_version: tuple[int, int] | None,
+    dl_device: tuple[int, int] | None,
+    copy: bool | None,
 ) -> object:
     """What ``__dlpack__`` returns for a host or device array that others should not write to."""
     device = HOST if isinstance(array, np.ndarray) else tuple(array.__dlpack_device__())
@@ -66,10 +70,10 @@ class SharedValue:
     def __dlpack__(
         self,
         *,
-        stream: Any = None,
-        max_version: Any = None,
-        dl_device: Any = None,
-        copy: Any = None,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
     ) -> Any:
         return capsule(self._to_share(BufferError), stream, max_version, dl_device, copy)
 

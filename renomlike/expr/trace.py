@@ -104,7 +104,7 @@ class Symbol(NDArrayOperatorsMixin):
         return Symbol(name, *args) if name in ARITHMETIC or name in FUNCTIONS else NotImplemented
 
     def __array_function__(
-        self, function: Any, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+        self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
     ) -> Any:
         if function is np.where:
             return Symbol("where", *args)

@@ -7,6 +7,7 @@ import stat
 import struct
 import zlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
@@ -157,7 +158,7 @@ def _check_version(root: Any) -> None:
 class _Survey:
     """Finds the datasets, and refuses all that could reach outside the file or outgrow it."""
 
-    def __init__(self, h5py: Any, file: BinaryIO, root: Any) -> None:
+    def __init__(self, h5py: ModuleType, file: BinaryIO, root: Any) -> None:
         self._h5py, self._file = h5py, file
         self._size = self._unclaimed = os.fstat(file.fileno()).st_size
         self._seen: set[int] = set()

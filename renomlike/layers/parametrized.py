@@ -37,7 +37,7 @@ def unbuilt() -> Iterator[None]:
         _building.deferred = before
 
 
-def positive(layer: Any, name: str, value: object, least: int = 1) -> int:
+def positive(layer: object, name: str, value: object, least: int = 1) -> int:
     """An object's argument that must be a whole number from ``least``."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(

@@ -24,7 +24,7 @@ from .parametrized import GLOROT, Parametrized, size
 _ACTIVATIONS = ("tanh", "sigmoid", "relu", "leaky_relu")
 
 
-def rnn_cell(layer: Any, activation: str, slope: Any) -> RnnCell:
+def rnn_cell(layer: object, activation: str, slope: Any) -> RnnCell:
     name = type(layer).__name__
     if not (isinstance(activation, str) and activation in _ACTIVATIONS):
         raise ValueError(f"{name}: activation must be one of {_ACTIVATIONS}, not {activation!r}")

@@ -22,7 +22,7 @@ def _is_freed(x: object) -> bool:
     return isinstance(x, Node) and x._record.freed_at > 0
 
 
-def _check_sequences(layer: Any, shape: Shape) -> None:
+def _check_sequences(layer: object, shape: Shape) -> None:
     if len(shape) != 3 or shape[1] == 0:
         raise ValueError(
             f"{type(layer).__name__}: x is {shape} but must be (N, T, I) with at least one step; "

@@ -11,7 +11,7 @@ from ..core import Node
 from .model import Model
 
 
-def _check(position: int, layer: Any) -> None:
+def _check(position: int, layer: object) -> None:
     if not callable(layer) or (isinstance(layer, type) and not issubclass(layer, Node)):
         raise TypeError(
             f"Sequential: layer {position} is {layer!r}; pass an instance such as rm.Relu(), or a "

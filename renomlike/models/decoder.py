@@ -148,7 +148,12 @@ class Decoder(Pretrained):
         return as_node(np.take_along_axis(x, last, 1)[:, 0])
 
     def generate(
-        self, ids: Any, mask: ArrayLike | None = None, *, seed: int | None = None, **settings: Any
+        self,
+        ids: ArrayLike,
+        mask: ArrayLike | None = None,
+        *,
+        seed: int | None = None,
+        **settings: object,
     ) -> np.ndarray | list[np.ndarray]:
         """Continue prompts, and return each with its new ids after it.
 
@@ -174,7 +179,12 @@ class Decoder(Pretrained):
         return generation.Run(self, ids, mask, seed, settings).finish()
 
     def stream(
-        self, ids: Any, mask: ArrayLike | None = None, *, seed: int | None = None, **settings: Any
+        self,
+        ids: ArrayLike,
+        mask: ArrayLike | None = None,
+        *,
+        seed: int | None = None,
+        **settings: object,
     ) -> Iterator[int | np.ndarray]:
         """`generate`, yielding each new id as soon as it is known: an int, or (N,) for a batch."""
         return generation.Run(self, ids, mask, seed, settings).stream()

@@ -121,7 +121,12 @@ class Run:
     """
 
     def __init__(
-        self, model: "Decoder", ids: Any, mask: ArrayLike | None, seed: int | None, given: Config
+        self,
+        model: "Decoder",
+        ids: ArrayLike,
+        mask: ArrayLike | None,
+        seed: int | None,
+        given: Config,
     ) -> None:
         if model.task != "text-generation":
             raise TypeError(

@@ -2,7 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
+
+from numpy.typing import ArrayLike
 
 from ..core import Node
 from ..io.pytorch import load_pytorch
@@ -40,7 +42,7 @@ class _Block(Model):
             [_conv(inputs, outputs, 1, stride), _norm(outputs)] if stride > 1 else []
         )
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         h = relu(self.bn1(self.conv1(x)))
         return relu(self.bn2(self.conv2(h)) + self.downsample(x))
 
@@ -99,10 +101,10 @@ class ResNet18(Model):
         model.set_models(inference=True)
         return model
 
-    def features(self, x: Any) -> Node:
+    def features(self, x: ArrayLike) -> Node:
         """What ``fc`` is given: (N, 512)."""
         h = max_pool2d(relu(self.bn1(self.conv1(x))), 3, stride=2, padding=1)
         return global_average_pool(self.layer4(self.layer3(self.layer2(self.layer1(h)))))
 
-    def forward(self, x: Any) -> Node:
+    def forward(self, x: ArrayLike) -> Node:
         return self.fc(self.features(x))

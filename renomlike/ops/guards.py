@@ -12,6 +12,7 @@ import numpy as np
 from ..base import trees
 from ..base.types import Array, Thunks
 from ..core import Node, arrays, dispatch
+from ..core.grads import Grads
 from ..core.inputs import gather_lists
 from ..core.op import GUARDS
 from ..core.record import by_name
@@ -38,7 +39,7 @@ def _guard(cls: Any) -> None:
 
 
 def _sending(send: Callable[..., None]) -> Callable[..., None]:
-    def marked(self: Node, context: Any, gradients: Any) -> None:
+    def marked(self: Node, context: Grads, gradients: Any) -> None:
         context._has_foreign = True
         send(self, context, gradients)
 
@@ -97,7 +98,7 @@ class _Shield:
                 copies.append((value, lent[position]))
         return lent, functools.partial(self._run, copies)
 
-    def _run(self, copies: list[Any], work: Any, /, *args: object, **kwargs: object) -> Any:
+    def _run(self, copies: list[Any], work: Callable, /, *args: object, **kwargs: object) -> Any:
         result = work(*args, **kwargs)
         if copies and runtime.local.watch is None:
             if any(_bytes(original) != _bytes(copy) for original, copy in copies):

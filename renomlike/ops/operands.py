@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,7 @@ def along(axis: int, index: Any) -> tuple:
 def reuse_numpy(*functions: Any) -> None:
     """Enter functions of one array that NumPy writes in terms of calls which differentiate."""
 
-    def run(function: Any, *args: object, **kwargs: object) -> Any:
+    def run(function: Callable, *args: object, **kwargs: object) -> Any:
         result = np.ndarray.__array_function__(np.empty(0), function, (np.ndarray,), args, kwargs)
         parts = result if isinstance(result, list | tuple) else [result]
         return result if all(isinstance(part, Node) for part in parts) else NotImplemented

@@ -2,13 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..base.types import Array
 from ..core import Node
 from ..cuda import runtime
 from ..layers.model import undo
 from . import descent, device, host, real_parts
+
+if TYPE_CHECKING:
+    from .scaler import LossScaler
 
 
 def engine() -> Any:
@@ -66,7 +69,7 @@ class Optimizer:
             self._params = {}
 
     def _update(
-        self, nodes: Sequence[Node], gradients: Sequence[Array], scaler: Any = None
+        self, nodes: Sequence[Node], gradients: Sequence[Array], scaler: "LossScaler | None" = None
     ) -> None:
         """Update the nodes, given raw gradients. With a scaler, skip if any is not finite."""
         if scaler is None:
@@ -76,7 +79,9 @@ class Optimizer:
         else:
             self._update_real(nodes, gradients, scaler)
 
-    def _update_real(self, nodes: Sequence[Node], gradients: Sequence[Array], scaler: Any) -> None:
+    def _update_real(
+        self, nodes: Sequence[Node], gradients: Sequence[Array], scaler: "LossScaler | None"
+    ) -> None:
         if runtime.local.watch is not None:
             raise ValueError(
                 f"capture: {type(self).__name__} computes its steps in Python, which a CUDA graph "

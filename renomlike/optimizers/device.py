@@ -4,7 +4,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..base.types import Array
 from ..core import Node, Variable
@@ -17,6 +17,9 @@ from ..cuda.runtime import compiler, cupy
 from ..expr.trace import Symbol
 from . import formulas
 from .state import arrangement_of
+
+if TYPE_CHECKING:
+    from .rule_optimizer import RuleOptimizer
 
 _MOST_PLANS = 16
 
@@ -77,7 +80,7 @@ def rule_macros(kind: Any, count: int, step_only: bool, stochastic: bool) -> str
     )
 
 
-def _settings(opt: Any, plan: _Plan) -> Settings:
+def _settings(opt: "RuleOptimizer", plan: _Plan) -> Settings:
     # All host work of a replay comes before its launch, so each captured update has its own.
     if runtime.capturing():
         name = f"a setting of {type(opt).__name__}"
@@ -141,7 +144,9 @@ def step(opt: Any, node: Node, gradient: Array) -> Array:
     return result
 
 
-def accumulate(opt: Any, nodes: Sequence[Node], gradients: Sequence[Array], share: float) -> None:
+def accumulate(
+    opt: "RuleOptimizer", nodes: Sequence[Node], gradients: Sequence[Array], share: float
+) -> None:
     def describe(node: Node) -> Tensor:
         return _bare(node)._replace(state=opt._sums.state(node, 1).on_device(node).memory)
 

@@ -49,10 +49,10 @@ class Group:
                 self._answers[held] = True
         return self._answers.get(node) is not None
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple:
         return Group, (self._current(), self.settings)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Group":
         members = self._current()
         originals = [member for member in members if may_stay(member, memo)]
         return Group(originals + copy.deepcopy(members, memo), dict(self.settings))

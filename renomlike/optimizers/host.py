@@ -4,7 +4,7 @@ import functools
 import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,10 @@ from ..cpu import jit
 from . import formulas
 from .formulas import Values
 from .state import State
+
+if TYPE_CHECKING:
+    from .rule_optimizer import RuleOptimizer
+    from .scaler import LossScaler
 
 _BLOCK = 32768  # Elements at a time, so that a rule's temporaries stay in the cache.
 _FLUSH_EVERY = 32
@@ -35,7 +39,9 @@ def _flat(value: Array, dtype: np.dtype) -> np.ndarray:
     return np.ascontiguousarray(arrays.to_device(value, False), dtype).reshape(-1)
 
 
-def _numbers(opt: Any, row: Values, state: State, factor: float) -> tuple[Values, Values, Values]:
+def _numbers(
+    opt: "RuleOptimizer", row: Values, state: State, factor: float
+) -> tuple[Values, Values, Values]:
     """The last three arguments of `formulas.descend` for a state's next update."""
     extras = factor, *row[2:5]
     used = factor != 1, extras[1] < math.inf, extras[2] != 0, extras[3] != 0
@@ -85,7 +91,11 @@ def _round_stochastically(x: np.ndarray, dtype: np.dtype, count: int) -> np.ndar
 
 
 def update(
-    opt: Any, nodes: Sequence[Any], gradients: Sequence[Array], summed: bool, scaler: Any
+    opt: "RuleOptimizer",
+    nodes: Sequence[Any],
+    gradients: Sequence[Array],
+    summed: bool,
+    scaler: "LossScaler | None",
 ) -> None:
     rows = opt._rows()
     states = [opt._states.state(node, opt._slots) for node in nodes]
@@ -113,7 +123,7 @@ def update(
 
 
 def _update_one(
-    opt: Any, node: Any, g: np.ndarray, state: State, numbers: Values, compiled: bool
+    opt: "RuleOptimizer", node: Any, g: np.ndarray, state: State, numbers: Values, compiled: bool
 ) -> None:
     stored = node._begin_host_write()
     w = _flat(stored, state.dtype)
@@ -130,7 +140,7 @@ def _update_one(
     node._end_host_write()
 
 
-def step(opt: Any, node: Node, gradient: Array) -> np.ndarray:
+def step(opt: "RuleOptimizer", node: Node, gradient: Array) -> np.ndarray:
     row, state = opt._rows(due=True)[opt._group_of(node)], opt._states.state(node, opt._slots)
     slots = state.on_host()
     w, g = _flat(node._host_value(), state.dtype), _flat(gradient, state.dtype)
@@ -141,7 +151,9 @@ def step(opt: Any, node: Node, gradient: Array) -> np.ndarray:
     return result.reshape(node.shape)
 
 
-def accumulate(opt: Any, nodes: Sequence[Node], gradients: Sequence[Array], share: float) -> None:
+def accumulate(
+    opt: "RuleOptimizer", nodes: Sequence[Node], gradients: Sequence[Array], share: float
+) -> None:
     for node, gradient in zip(nodes, gradients, strict=True):
         total = opt._sums.state(node, 1).on_host()[0]
         with np.errstate(invalid="ignore"):  # A LossScaler expects infinities.

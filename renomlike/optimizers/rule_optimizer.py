@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from . import checks, device, host, real_parts
 from .base import Optimizer, engine, guard
 from .groups import Group
 from .state import NodeMap
+
+if TYPE_CHECKING:
+    from .scaler import LossScaler
 
 _HOOKS = "__call__", "_get_cpu", "_get_gpu"
 _OPTIONS = "schedule", "clip_norm", "accumulate", "stochastic_rounding"
@@ -241,7 +244,7 @@ class RuleOptimizer(Optimizer):
         """
         self._flush(None)
 
-    def _flush(self, scaler: Any) -> None:
+    def _flush(self, scaler: "LossScaler | None") -> None:
         runtime.refuse_in_capture("flushes an optimizer")
         if not self._batches:
             return
@@ -307,7 +310,9 @@ class RuleOptimizer(Optimizer):
 
         return rewind
 
-    def _update_real(self, nodes: Sequence[Node], gradients: Sequence[Array], scaler: Any) -> None:
+    def _update_real(
+        self, nodes: Sequence[Node], gradients: Sequence[Array], scaler: "LossScaler | None"
+    ) -> None:
         guard(self, RuleOptimizer._structure)
         if runtime.capturing():
             runtime.local.watch.on_failure.append(self._rewinder())
@@ -348,7 +353,11 @@ class RuleOptimizer(Optimizer):
         return summed
 
     def _update_by_hooks(
-        self, nodes: Sequence[Node], gradients: Sequence[Array], summed: bool, scaler: Any
+        self,
+        nodes: Sequence[Node],
+        gradients: Sequence[Array],
+        summed: bool,
+        scaler: "LossScaler | None",
     ) -> None:
         threshold = checks.number(self, "clip_norm", self._clip_norm)
         if threshold < math.inf:

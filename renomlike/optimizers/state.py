@@ -144,10 +144,10 @@ class NodeMap:
             state = self[node] = State(node, slots)
         return state
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple:
         return NodeMap, (list(self.items()),)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "NodeMap":
+    def __deepcopy__(self, memo: dict[int, object]) -> "NodeMap":
         result = NodeMap()
         for node, value in self.items():
             if may_stay(node, memo):

@@ -66,7 +66,7 @@ class Closure(Interceptor):
             "that it did not use in the forward pass; pass what it depends on in args"
         )
 
-    def call(self, function: Any, args: tuple, kwargs: dict[str, object], run: Run) -> Any:
+    def call(self, function: Callable, args: tuple, kwargs: dict[str, object], run: Run) -> Any:
         if all(self._stand_in(x) is x for x in trees.leaves((args, kwargs), Node)):
             return run()
         if isinstance(function, type) and not issubclass(function, Op):

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..base.dtypes import FLOAT32, FLOAT64
+from ..core import Node
 from ..core.backward import raw_of
-from ..core.interception import Interceptor, intercepting
+from ..core.grads import Grads
+from ..core.interception import Interceptor, Run, intercepting
 from ..cuda import runtime
 from ..cuda.kernels import sums
 from ..cuda.lowering import fusion
@@ -52,7 +54,7 @@ class _Watch(Interceptor):
         self.layers: list[str] = []
         self.infinity: str | None = None  # The latest op to make one from finite values.
 
-    def model(self, model: Any, args: tuple, run: Any) -> Any:
+    def model(self, model: Any, args: tuple, run: Run) -> Any:
         self.layers.append(type(model).__name__)
         try:
             return run()
@@ -76,7 +78,7 @@ class _Watch(Interceptor):
             message += f". The latest infinity came from {self.infinity}"
         raise FloatingPointError(message if faults else f"{message} from finite values")
 
-    def forward(self, op: type, inputs: tuple, options: dict[str, object], run: Any) -> Any:
+    def forward(self, op: type, inputs: tuple, options: dict[str, object], run: Run) -> Any:
         y = run()
         place = runtime.user_line(), " > ".join(self.layers)
         self.places.add(y, place)
@@ -88,7 +90,7 @@ class _Watch(Interceptor):
             self._judge(fault, _called(op, place), given)
         return y
 
-    def backward(self, node: Any, dy: Any, grads: Any, run: Any) -> None:
+    def backward(self, node: Node, dy: Any, grads: Grads, run: Run) -> None:
         run()
         for edge in node._record.edges:
             if edge._tracked and (fault := _fault_in(grads._sums.get(id(edge)))):

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..base.tables import Table
 from ..core import Node, Variable
-from ..core.interception import Interceptor
+from ..core.interception import Interceptor, Run
 from ..layers.model import Model
 from .notes import Notes
 
@@ -23,7 +23,7 @@ class LayerMarks(Interceptor):
         self._open: list[tuple[int, str]] = []
         self._paths: dict[int, str] = {}
 
-    def model(self, model: Any, args: tuple, run: Any) -> Any:
+    def model(self, model: Any, args: tuple, run: Run) -> Any:
         if not self._open:
             self._paths = {id(each): ".".join(path[1:]) for path, each in model._walk()}
         path, kind = self._paths.get(id(model)), type(model).__name__
@@ -33,7 +33,7 @@ class LayerMarks(Interceptor):
         finally:
             self._open.pop()
 
-    def forward(self, op: type, inputs: tuple, options: dict[str, object], run: Any) -> Any:
+    def forward(self, op: type, inputs: tuple, options: dict[str, object], run: Run) -> Any:
         y = run()
         self.notes.add(y, self._open[-1] if self._open and self._open[-1][1] else None)
         return y

@@ -8,7 +8,9 @@ from typing import Any
 
 from .. import config
 from ..base.tables import Table
-from ..core.interception import Interceptor, intercepting
+from ..core import Node
+from ..core.grads import Grads
+from ..core.interception import Interceptor, Run, intercepting
 from ..cuda import runtime
 from ..cuda.lowering import fusion
 from ..cuda.runtime import timing
@@ -130,14 +132,14 @@ class _Timer(Interceptor):
             self._charge(entry, outer, timing.seconds_between(start, end))
         self.unread.clear()
 
-    def forward(self, op: type, inputs: tuple, options: dict[str, object], run: Any) -> Any:
+    def forward(self, op: type, inputs: tuple, options: dict[str, object], run: Run) -> Any:
         entry, y = self._timed(op, "forward", runtime.active, run)
         cost = costs.forward(op, y, inputs, options)
         # An op with a kernel of its own may still leave its last step, such as a bias, pending.
         self._count(entry, cost, costs.is_elementwise(op) and fusion.is_waiting(y._device))
         return y
 
-    def backward(self, node: Any, dy: Any, grads: Any, run: Any) -> None:
+    def backward(self, node: Node, dy: Any, grads: Grads, run: Run) -> None:
         op, on_gpu = type(node), node._record.on_gpu
         # Under create_graph the work is done, and counted, by forward ops.
         cost = costs.Cost() if grads._create_graph else costs.backward(node)

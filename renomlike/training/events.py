@@ -3,7 +3,10 @@
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
 
 Handler = Callable[[Any], Any]
 INSIDE_STEP = "forward", "loss", "backward", "grad"
@@ -90,28 +93,28 @@ class Progress:
             print(f"{title}  {_describe(scores)}", flush=True)
 
 
-def _title(trainer: Any) -> str:
+def _title(trainer: "Trainer") -> str:
     return f"epoch {trainer.epoch + 1}/{trainer.num_epoch}"
 
 
-def default_event_start(trainer: Any) -> None:
+def default_event_start(trainer: "Trainer") -> None:
     """Remove any bar that is left over."""
     trainer._progress.close()
 
 
-def default_event_start_epoch(trainer: Any) -> None:
+def default_event_start_epoch(trainer: "Trainer") -> None:
     """Open the bar."""
     trainer._progress.open(_title(trainer), trainer.nth, trainer._feed().count(trainer.drop_last))
 
 
-def default_event_updated(trainer: Any) -> None:
+def default_event_updated(trainer: "Trainer") -> None:
     """Advance the bar, with the scores that have reached the host."""
     if not trainer._progress.is_open:  # The epoch was resumed, or has another start_epoch.
         default_event_start_epoch(trainer)
     trainer._progress.advance(trainer._meter.scores)
 
 
-def default_event_end_epoch(trainer: Any) -> None:
+def default_event_end_epoch(trainer: "Trainer") -> None:
     """Score the test set, append the losses to their lists and print the epoch's line."""
     trainer._score_test_set()
     scores = trainer.history.last()

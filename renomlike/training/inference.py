@@ -47,7 +47,7 @@ def measure(trainer: "Trainer", data: Any, between: Callable[[], None] | None) -
     return meter
 
 
-def _each(function: Any, outputs: list[Any]) -> Any:
+def _each(function: Callable, outputs: list[Any]) -> Any:
     """``function`` of the values that lie at one place in each output, in the outputs' form."""
     first = outputs[0]
     if isinstance(first, dict):

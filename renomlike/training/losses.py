@@ -53,7 +53,7 @@ class _Watcher(Interceptor):
         self._job, self._share, self._accuracy, self._output = job, share, accuracy, output
         self.terms: list[Term] = []
 
-    def call(self, function: Any, args: tuple, kwargs: dict[str, Any], run: Run) -> Any:
+    def call(self, function: Callable, args: tuple, kwargs: dict[str, Any], run: Run) -> Any:
         result = run()
         if function is not softmax_cross_entropy or modes.current.interceptors[-1] is not self:
             return result  # Inside vmap, say, the arguments are not a batch's.

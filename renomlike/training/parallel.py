@@ -15,7 +15,7 @@ from ..base import trees
 from ..base.dtypes import FLOAT32, promote
 from ..base.types import Array
 from ..core import Grads, Node, Variable, arrays, to_value
-from ..core.interception import Interceptor, intercepting
+from ..core.interception import Interceptor, Run, intercepting
 from ..cuda import runtime, switch
 from ..cuda.lowering import fusion
 from ..data import batches
@@ -63,7 +63,7 @@ class _FirstUse(Interceptor):
     def __init__(self, owner: "DataParallel") -> None:
         self.owner = owner
 
-    def forward(self, op: type, inputs: tuple, options: dict[str, object], run: Any) -> Any:
+    def forward(self, op: type, inputs: tuple, options: dict[str, object], run: Run) -> Any:
         if any(
             node._owners and id(node) not in self.owner._shared
             for node in trees.leaves(inputs, Node)
@@ -140,7 +140,7 @@ class DataParallel:
     def __getitem__(self, index: Any) -> Any:
         return self.wrapped[index]  # type: ignore[index]
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple:
         raise TypeError("DataParallel belongs to its job; copy or pickle its `wrapped` model")
 
     def __call__(self, *args: object, **kwargs: object) -> Any:

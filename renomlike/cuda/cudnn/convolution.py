@@ -13,6 +13,7 @@ from ... import config
 from ...base import layout
 from ...base.geometry import Geometry, Result
 from ...base.layout import Shape
+from ...base.types import Sizes
 from ..conv import depthwise, direct, methods, staged
 from ..lowering import fusion
 from ..runtime import autotune, cupy, habits
@@ -39,7 +40,7 @@ class ConvolutionCalls(BaseHandle):
 
     @public
     def convolution_forward(
-        self, x: Value, w: Value, stride: Any = 1, padding: Any = 0, dilation: Any = 1
+        self, x: Value, w: Value, stride: Sizes = 1, padding: Sizes = 0, dilation: Sizes = 1
     ) -> Value:
         """y, from x and w."""
         return self._checked("y", x, w, _geometry(x.shape, w.shape, stride, padding, dilation))
@@ -50,9 +51,9 @@ class ConvolutionCalls(BaseHandle):
         dy: Value,
         w: Value,
         x_shape: Shape,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
     ) -> Value:
         """The gradient of an x of this shape; also the forward pass of a deconvolution."""
         return self._checked("x", dy, w, _geometry(x_shape, w.shape, stride, padding, dilation))
@@ -63,9 +64,9 @@ class ConvolutionCalls(BaseHandle):
         x: Value,
         dy: Value,
         w_shape: Shape,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
     ) -> Value:
         """The gradient of a w of this shape."""
         return self._checked("w", x, dy, _geometry(x.shape, w_shape, stride, padding, dilation))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 from ...base import layout
 from ...base.dtypes import FLOAT32, promote
@@ -39,7 +39,7 @@ def _descriptor(n: int, k: float, a: float, b: float) -> int:
 class LrnCalls(BaseHandle):
     """The handle's LRN methods. The settings mean what they do in `lrn`."""
 
-    def _lrn(self, call: Any, descriptor: int, *inputs: Value) -> Value:
+    def _lrn(self, call: Callable, descriptor: int, *inputs: Value) -> Value:
         shape, dtype = inputs[-1].shape, inputs[-1].dtype
         if len(shape) < 2 or any(value.shape != shape for value in inputs):
             raise ValueError(

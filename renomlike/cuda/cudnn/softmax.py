@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -46,7 +46,7 @@ class SoftmaxCalls(BaseHandle):
             raise ValueError(f"softmax_backward: y is {y.shape} but dy is {dy.shape}; reshape dy")
         return self._softmax(api.cudnnSoftmaxBackward, [y, fusion.cast(dy, y.dtype)], axis, log)
 
-    def _softmax(self, function: Any, inputs: list[Value], axis: int, log: bool) -> Value:
+    def _softmax(self, function: Callable, inputs: list[Value], axis: int, log: bool) -> Value:
         first = inputs[0]
         order = fusion.natural_order(first)
         descriptor = _descriptor(first.shape, order, axis, first.dtype)

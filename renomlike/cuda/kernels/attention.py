@@ -6,7 +6,7 @@ cached `Problem` that says where the heads lie in them.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -160,7 +160,7 @@ def accepts(problem: Problem) -> bool:
 @functools.cache
 def _kernel(
     name: str, dtype: np.dtype, depth: int, unit: int, tf32: bool | None, *options: bool
-) -> Any:
+) -> Callable:
     masked, biased, drops = map(int, options)
     macros = compiler.define(
         T="float",

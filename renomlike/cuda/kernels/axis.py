@@ -5,6 +5,7 @@ Ids are int64 device arrays that broadcast to (before, m, after) and lie in ``ra
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,12 @@ _INT64 = np.dtype(np.int64)
 
 
 @functools.cache
-def _kernel(name: str, stored: np.dtype, given: np.dtype = _INT64) -> Any:
+def _kernel(name: str, stored: np.dtype, given: np.dtype = _INT64) -> Callable:
     macros = compiler.define(T=promote(stored, FLOAT32), V=1, S=stored, I=given)
     return compiler.get("axis.cu", name, macros)
 
 
-def _each(kernel: Any, count: int, *args: Any) -> None:
+def _each(kernel: Any, count: int, *args: object) -> None:
     if count:
         kernel((compiler.blocks(count, _THREADS),), (_THREADS,), (count, *args))
 

@@ -1,7 +1,7 @@
 """The small kernels round attention in a language model: positions, the cache and sampling."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -20,7 +20,7 @@ _SAMPLING_THREADS = 1024
 
 
 @functools.cache
-def _kernel(file: str, name: str, stored: np.dtype, ids: np.dtype = FLOAT32) -> Any:
+def _kernel(file: str, name: str, stored: np.dtype, ids: np.dtype = FLOAT32) -> Callable:
     macros = compiler.define(T=promote(stored, FLOAT32), V=1, STORED=stored, ID=ids)
     return compiler.get(file, name, macros)
 

@@ -1,6 +1,7 @@
 """Group norm as two launches each way. Its elementwise halves are those of batch norm."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def _layout(shape: Shape, order: Order, dtype: np.dtype) -> tuple[lines.Lines, F
 
 
 @functools.cache
-def _joiner(name: str, dtype: np.dtype, macros: str) -> Any:
+def _joiner(name: str, dtype: np.dtype, macros: str) -> Callable:
     return compiler.get("group_norm.cu", name, compiler.define(T=dtype, V=1) + macros)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,11 +99,11 @@ def macros(dtype: np.dtype, capacity: int, extra: str = "") -> str:
 
 
 @functools.cache
-def _kernel(name: str, dtype: np.dtype, capacity: int, extra: str = "") -> Any:
+def _kernel(name: str, dtype: np.dtype, capacity: int, extra: str = "") -> Callable:
     return compiler.get(_FILE, name, macros(dtype, capacity, extra))
 
 
-def launch_one_thread(name: str, extra: str, *arguments: Any) -> None:
+def launch_one_thread(name: str, extra: str, *arguments: object) -> None:
     _kernel(name, FLOAT64, _CAPACITIES[0], extra)((1,), (1,), arguments)
 
 
@@ -240,7 +240,7 @@ class Tensors:
         self._seen[position] = array.strides, array.dtype, offset, kind
         return array, offset, kind
 
-    def launch(self, name: str, extra: str, *arguments: Any) -> None:
+    def launch(self, name: str, extra: str, *arguments: object) -> None:
         for launch in self._launches:
             kernel = _kernel(name, launch.dtype, launch.capacity, extra)
             kernel((launch.blocks,), (_THREADS,), (launch.table, *arguments))

@@ -24,7 +24,7 @@ _MOST_SHARES = 1024
 
 
 @functools.cache
-def _kernel(name: str, dtype: np.dtype, index_type: np.dtype) -> Any:
+def _kernel(name: str, dtype: np.dtype, index_type: np.dtype) -> Callable:
     return compiler.get("places.cu", name, compiler.define(T=dtype, V=1, Id=index_type))
 
 

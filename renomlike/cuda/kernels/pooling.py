@@ -9,7 +9,7 @@ import numpy as np
 from ...base import layout
 from ...base.layout import Shape
 from ...base.types import CupyArray
-from ...base.window import tap_type
+from ...base.window import Window, tap_type
 from ..lowering import fusion
 from ..lowering.fusion import Source
 from ..lowering.pending import Buffer, Form, form
@@ -42,7 +42,7 @@ def read(*values: Value) -> Source:
 
 @functools.lru_cache(maxsize=4096)
 def pooling_plan(
-    mode: str, adjoint: bool, window: Any, shape: Shape, pooled: Shape, dtype: np.dtype
+    mode: str, adjoint: bool, window: Window, shape: Shape, pooled: Shape, dtype: np.dtype
 ) -> tuple[str, Shape, int, Form, Form]:
     """For ``pooling.cu``: macros, sizes, the elements spanned, and the result's and taps' forms."""
     size, axes = shape[2:], range(window.rank)
@@ -71,14 +71,14 @@ def pooling_plan(
     return macros, (*shape, *pooled), count, result, form(*taps, (), 0)
 
 
-def _launch(source: Source, name: str, plan: Any, result: Any, taps: Value) -> None:
+def _launch(source: Source, name: str, plan: Any, result: object, taps: Value) -> None:
     grid = (-(-plan[2] // (_THREADS * source.code.lanes)),)
     taps = taps.memory if type(taps) is Buffer else taps
     source.launch("pooling.cu", name, grid, (_THREADS,), result, taps, *plan[1], macros=plan[0])
 
 
 def pool(
-    mode: str, x: Value, window: Any, pooled: Shape, taps: Value | None = None
+    mode: str, x: Value, window: Window, pooled: Shape, taps: Value | None = None
 ) -> tuple[Value, Value]:
     """The pooled image, and the taps, shaped (N, *pooled, C).
 
@@ -98,7 +98,7 @@ def pool(
     return y, taps
 
 
-def repair_maxima(x: Value, y: CupyArray, window: Any) -> None:
+def repair_maxima(x: Value, y: CupyArray, window: Window) -> None:
     """Correct cuDNN's ``y`` in place: for a window of -inf it gives the lowest finite number."""
     x = fusion.force(x)
     if not layout.is_dense(y, layout.channels_last(y.ndim)):

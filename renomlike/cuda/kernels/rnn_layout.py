@@ -5,7 +5,7 @@ use the tensor cores well. A padded unit has zero weights and bias, so its state
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +48,7 @@ def batch_major(padded: CupyArray, parts: int, width: int) -> CupyArray:
 
 
 @functools.cache
-def _mover(name: str, stored: np.dtype, ours: np.dtype) -> Any:
+def _mover(name: str, stored: np.dtype, ours: np.dtype) -> Callable:
     macros = compiler.define(T=promote(stored, FLOAT32), V=1, S=stored, W=ours)
     return compiler.get("rnn_weights.cu", name, macros)
 

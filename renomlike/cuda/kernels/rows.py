@@ -1,4 +1,8 @@
-"""Many small matrices as one, in one launch."""
+"""Many small matrices as one, in one launch.
+
+`launch.write_each` does this for any expressions, but traces each part on the host, and needs a
+launch for each shape. Stored matrices need only a row in a table.
+"""
 
 import functools
 from collections.abc import Sequence

@@ -1,8 +1,7 @@
 """The product of a sparse and a dense matrix. CuPy cannot call cuSPARSE under capture."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,7 +13,7 @@ _THREADS, _WARP, _PACK_BYTES = 128, 32, 16
 
 
 @functools.cache
-def _kernel(dtype: np.dtype, lanes: int, index_type: np.dtype) -> Any:
+def _kernel(dtype: np.dtype, lanes: int, index_type: np.dtype) -> Callable:
     macros = compiler.define(T=dtype, V=lanes, Id=index_type)
     return compiler.get("sparse.cu", "sparse_times_dense", macros)
 

@@ -1,7 +1,6 @@
 """Launching kernels that sum down the columns of pending values, always in the same order."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
@@ -39,7 +38,7 @@ def launch_columns(
     file: str,
     name: str,
     rows: int,
-    *args: Any,
+    *args: object,
     sums: int = 1,
     matrices: int = 1,
     macros: str = "",

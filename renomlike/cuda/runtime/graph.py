@@ -140,7 +140,7 @@ class Graph(Watch):
             raise
 
     @staticmethod
-    def _borrow(kept: list[Any], home: Any, allocate: Any) -> Callable[[int], Any]:
+    def _borrow(kept: list[Any], home: Any, allocate: Callable) -> Callable[[int], Any]:
         def borrow(size: int) -> Any:
             with home:
                 kept.append(allocate(size))

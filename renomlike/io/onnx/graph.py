@@ -1,6 +1,6 @@
 """One run of a model as a list of ONNX operators, with that run's shapes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,7 +92,7 @@ class Value(NDArrayOperatorsMixin):
         raise Unsupported(f"np.{name}")
 
     def __array_function__(
-        self, function: Any, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+        self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
     ) -> Any:
         if function is np.where:
             return self.graph.add("Where", *map(self.graph.cast, args, (BOOL, FLOAT, FLOAT)))

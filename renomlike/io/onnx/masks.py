@@ -40,7 +40,7 @@ class Mask(np.ndarray):
         return getattr(ufunc, method)(*as_nodes(inputs), **as_nodes(kwargs))
 
     def __array_function__(
-        self, function: Any, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+        self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
     ) -> Any:
         result = function(*as_nodes(args), **as_nodes(kwargs))
         if not isinstance(result, Node) or trees.leaves((args, kwargs), Node):

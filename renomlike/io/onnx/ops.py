@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...base.layout import Shape
-from ...core import Pointwise
+from ...core import Op, Pointwise
 from ...ops.array import gather, index
 from ...ops.array import shape as moves
 from ...ops.linalg import low_rank, matmul
@@ -44,7 +44,7 @@ def _operator(name: str) -> Callable[..., Value]:
     return lambda graph, shape, *inputs, **options: graph.add(name, *inputs, **options)
 
 
-def _formula(op: Any, graph: Graph, shape: Shape, *inputs: Any, **options: object) -> Any:
+def _formula(op: type[Op], graph: Graph, shape: Shape, *inputs: Any, **options: object) -> Any:
     return op.forward(np, *inputs, **options)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from ...base.layout import Shape
 from ...base.weighting import Weighting
 from ...ops.nn.attention_ops import Heads
-from ...ops.nn.cells import split_bias
+from ...ops.nn.cells import Cell, split_bias
 from ...ops.nn.rotary import Rotate, Turn, pair_columns
 from .graph import BOOL, FLOAT, Graph, Operand, Unsupported, Value
 
@@ -18,7 +18,7 @@ _ACTIVATIONS = {"tanh": "Tanh", "sigmoid": "Sigmoid", "relu": "Relu", "leaky_rel
 _SWAP_MIDDLE = (0, 2, 1, 3)
 
 
-def gates(graph: Graph, shape: Shape, *inputs: Any, cell: Any) -> list[Value]:
+def gates(graph: Graph, shape: Shape, *inputs: Any, cell: Cell) -> list[Value]:
     """One step, traced from the cell's own formula."""
     blocks: list[Any] = []
     for x in inputs:

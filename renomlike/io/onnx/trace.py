@@ -11,7 +11,7 @@ from ...base import trees
 from ...core import Node, modes
 from ...core.dispatch import to_value
 from ...core.inputs import gather_lists, holds_nodes
-from ...core.interception import Interceptor, intercepting
+from ...core.interception import Interceptor, Run, intercepting
 from ...cuda import disable_cuda, runtime
 from ...layers.model import Model
 from .graph import BOOL, FLOAT, INT64, Graph, Unsupported, Value
@@ -64,7 +64,7 @@ class _Tracer(Interceptor):
         array = given._host_value() if isinstance(given, Node) else np.array(to_value(given))
         return np.asarray(array, np.float32)
 
-    def forward(self, op: Any, inputs: tuple, options: dict[str, object], run: Any) -> Any:
+    def forward(self, op: Any, inputs: tuple, options: dict[str, object], run: Run) -> Any:
         if self._inside_op:
             return run()
         inputs, traced = as_nodes((inputs, options))
@@ -96,7 +96,7 @@ class _Tracer(Interceptor):
             self.follow(node, self.graph.cast(value, FLOAT))
         return result
 
-    def _run(self, run: Any) -> Any:
+    def _run(self, run: Run) -> Any:
         self._inside_op = True
         try:
             return run()

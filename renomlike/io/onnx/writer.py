@@ -6,6 +6,7 @@ are linear in the batch size, such as shapes, and arrays that repeat one slice f
 
 import hashlib
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ def _is_constant(operand: Any) -> bool:
 class Writer:
     """Builds the model from one graph, or from one for each of the batch sizes."""
 
-    def __init__(self, onnx: Any, graphs: list[Graph], sizes: Sequence[int]) -> None:
+    def __init__(self, onnx: ModuleType, graphs: list[Graph], sizes: Sequence[int]) -> None:
         self._onnx, self._graphs, self._sizes = onnx, graphs, sizes
         self._nodes: list[Any] = []
         self._constants: dict[Any, Any] = {}

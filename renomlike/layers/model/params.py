@@ -182,7 +182,7 @@ class Params(dict[str, Any]):
         for name in self.keys() - items.keys():
             del self[name]
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple:
         # A copy of a Node that is no Variable has only its values, so its flags travel here.
         flags = {name: (node._auto_update, node._constant) for name, node in self.items()}
         return Params, (dict(self),), (self._frozen, self._lost, flags)

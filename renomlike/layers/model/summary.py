@@ -11,7 +11,7 @@ from ...base import trees
 from ...base.layout import Shape
 from ...base.tables import Table
 from ...core import Node, modes
-from ...core.interception import Interceptor, intercepting
+from ...core.interception import Interceptor, Run, intercepting
 from . import tree
 
 
@@ -25,7 +25,7 @@ def stand_in(model: Any) -> Iterator[Any]:
         np.random.set_state(state)
 
 
-def _is_model(layer: Any) -> bool:
+def _is_model(layer: object) -> bool:
     return isinstance(layer, tree.Branch)
 
 
@@ -36,7 +36,7 @@ def _chain(model: Any) -> list[Any] | None:
     return layers if is_chain else None
 
 
-def _kind(layer: Any) -> str:
+def _kind(layer: object) -> str:
     return getattr(layer, "__name__", type(layer).__name__)
 
 
@@ -66,7 +66,7 @@ class _Outputs(Interceptor):
     def __init__(self) -> None:
         self.shapes: dict[int, list[Shape]] = {}
 
-    def model(self, model: Any, args: tuple, run: Any) -> Any:
+    def model(self, model: Any, args: tuple, run: Run) -> Any:
         result = run()
         self.shapes.setdefault(id(model), [node.shape for node in trees.leaves([result], Node)])
         return result

@@ -25,7 +25,7 @@ def _by_numbering(function: Callable[..., Array], *inputs: ArrayLike) -> Array:
 
 
 @implements(np.insert)
-def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None) -> Array:
+def insert(arr: ArrayLike, obj: ArrayLike, values: ArrayLike, axis: int | None = None) -> Array:
     return _by_numbering(lambda old, new: np.insert(old, to_value(obj), new, axis), arr, values)
 
 

@@ -5,7 +5,7 @@ that broadcast to (before, m, after).
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -160,7 +160,7 @@ def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -
     return gather(arr, ids, around(source, axis, axis + 1), shape)
 
 
-def _picks(function: Any, a: Any, argument: Any, axis: int | None) -> Node:
+def _picks(function: Callable, a: Any, argument: Any, axis: int | None) -> Node:
     """A function that picks along an axis, by letting it pick from the ids."""
     length = a.size if axis is None else a.shape[normalize_axis_index(axis, a.ndim)]
     return take(a, function(np.arange(length), dispatch.to_value(argument)), axis)
@@ -178,7 +178,7 @@ def repeat(a: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Node:
 
 
 @implements(np.delete)
-def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Node:
+def delete(arr: ArrayLike, obj: ArrayLike, axis: int | None = None) -> Node:
     return _picks(np.delete, operand(arr), obj, axis)
 
 

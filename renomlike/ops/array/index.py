@@ -250,7 +250,7 @@ class _Selection:
         is_moved = self.order != layout.row_major(len(self.order))
         return transpose(moved, layout.inverse(self.order)) if is_moved else moved
 
-    def spread(self, name: str, values: Any, x: Any) -> Node:
+    def spread(self, name: str, values: ArrayLike, x: Any) -> Node:
         """The values that go into x, in the shape of ``x[index]``."""
         values = operand(values)
         while values.ndim > len(self.shape) and values.shape[0] == 1:
@@ -285,7 +285,7 @@ def getitem(x: Any, index: Any) -> Node:
     return gather(selection.arranged(x), selection.ids, selection.view, selection.shape)
 
 
-def _covering_mask(x: Array, index: Any, values: Any) -> Any:
+def _covering_mask(x: Array, index: Any, values: ArrayLike) -> Any:
     """The index as a condition for `Where`, if it is one mask and all get the same value."""
     if _is_mask(index) and np.ndim(values) == 0 and index.shape == x.shape[: index.ndim]:
         return index.reshape(index.shape + (1,) * (x.ndim - index.ndim))
@@ -293,7 +293,7 @@ def _covering_mask(x: Array, index: Any, values: Any) -> Any:
 
 
 @interceptable
-def index_set(x: ArrayLike, index: Any, values: Any) -> Node:
+def index_set(x: ArrayLike, index: Any, values: ArrayLike) -> Node:
     """A copy of ``x`` after ``x[index] = values``. Of repeated indices the last one counts.
 
     Args:
@@ -332,7 +332,7 @@ def _last_writers(ids: Array, n: int) -> Array:
 
 
 @interceptable
-def index_add(x: ArrayLike, index: Any, values: Any) -> Node:
+def index_add(x: ArrayLike, index: Any, values: ArrayLike) -> Node:
     """A copy of ``x`` after ``np.add.at(x, index, values)``: repeated indices add up.
 
     Args:

@@ -65,7 +65,7 @@ def _with_copies(x: Array, axis: int, before: int, after: int, mode: Any) -> Arr
 
 @implements(np.pad)
 def pad(
-    array: Array, pad_width: ArrayLike | dict, mode: Any = "constant", **options: object
+    array: Array, pad_width: ArrayLike | dict, mode: str = "constant", **options: object
 ) -> Array:
     if isinstance(pad_width, dict):
         by_axis = {range(array.ndim)[axis]: width for axis, width in pad_width.items()}

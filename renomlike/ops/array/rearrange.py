@@ -1,6 +1,6 @@
 """NumPy's ways to reshape, join, split and repeat, composed from a few ops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ def copy(a: Any, order: str = "K", subok: bool = False) -> Any:
     return +a if dispatch.would_lose_gradient(a) else NotImplemented
 
 
-def _enter_at_least(function: Any) -> None:
+def _enter_at_least(function: Callable) -> None:
     def one(a: Array) -> Any:
         shape = function(np.broadcast_to(0, a.shape)).shape
         return a if shape == a.shape else a.reshape(shape)
@@ -71,28 +71,28 @@ def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: 
 
 
 @implements(np.vstack)
-def vstack(tup: Sequence[Any], *, casting: str = "same_kind") -> Node:
+def vstack(tup: Sequence[ArrayLike], *, casting: str = "same_kind") -> Node:
     return concatenate([np.atleast_2d(operand(part)) for part in tup], 0)
 
 
 @implements(np.hstack)
-def hstack(tup: Sequence[Any], *, casting: str = "same_kind") -> Node:
+def hstack(tup: Sequence[ArrayLike], *, casting: str = "same_kind") -> Node:
     parts = [np.atleast_1d(operand(part)) for part in tup]
     return concatenate(parts, 0 if parts[0].ndim == 1 else 1)
 
 
 @implements(np.dstack)
-def dstack(tup: Sequence[Any]) -> Node:
+def dstack(tup: Sequence[ArrayLike]) -> Node:
     return concatenate([np.atleast_3d(operand(part)) for part in tup], 2)
 
 
 @implements(np.column_stack)
-def column_stack(tup: Sequence[Any]) -> Node:
+def column_stack(tup: Sequence[ArrayLike]) -> Node:
     return concatenate([p.reshape(p.size, 1) if p.ndim < 2 else p for p in map(operand, tup)], 1)
 
 
 @implements(np.append)
-def append(arr: ArrayLike, values: Any, axis: int | None = None) -> Node:
+def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Node:
     return concatenate([arr, values], axis)
 
 

@@ -333,7 +333,9 @@ def astype(x: Array, dtype: DTypeLike, *, copy: bool = True, device: str | None 
 
 
 @implements(np.concatenate)
-def concatenate(parts: Sequence[Any], axis: int | None = 0, *, casting: str = "same_kind") -> Node:
+def concatenate(
+    parts: Sequence[ArrayLike], axis: int | None = 0, *, casting: str = "same_kind"
+) -> Node:
     if axis is None:
         return concatenate([np.ravel(operand(part)) for part in parts])
     if len(parts) == 0:
@@ -354,7 +356,7 @@ def concat(*args: Any, axis: int = 1) -> Node:
 
 
 @implements(np.stack)
-def stack(arrays: Sequence[Any], axis: int = 0, *, casting: str = "same_kind") -> Node:
+def stack(arrays: Sequence[ArrayLike], axis: int = 0, *, casting: str = "same_kind") -> Node:
     if len(arrays) == 0:
         raise ValueError("stack: got nothing to join; pass at least one array")
     if axis != 0:

@@ -22,7 +22,9 @@ def _power(sizes: Array, exponent: float) -> Array:
 
 
 @implements(np.linalg.vector_norm)
-def vector_norm(x: Array, *, axis: Axes = None, keepdims: bool = False, ord: Any = 2) -> Array:
+def vector_norm(
+    x: Array, *, axis: Axes = None, keepdims: bool = False, ord: float | str = 2
+) -> Array:
     if isinstance(ord, str):
         raise ValueError(f"norm: ord={ord!r} is no norm of vectors; give a number, or two axes")
     x = widened(x)
@@ -62,12 +64,12 @@ def norm(x: Array, ord: Any = None, axis: Axes = None, keepdims: bool = False) -
 
 
 @implements(np.linalg.matrix_norm)
-def matrix_norm(x: Array, *, keepdims: bool = False, ord: Any = "fro") -> Array:
+def matrix_norm(x: Array, *, keepdims: bool = False, ord: float | str = "fro") -> Array:
     return norm(x, ord, (-2, -1), keepdims)
 
 
 @implements(np.linalg.cond)
-def cond(x: Array, p: Any = None) -> Array:
+def cond(x: Array, p: float | str | None = None) -> Array:
     if p not in (None, 2, -2):
         return matrix_norm(x, ord=p) * matrix_norm(np.linalg.inv(x), ord=p)
     s = np.linalg.svdvals(matrices("cond", x))

@@ -1,7 +1,6 @@
 """Functions that are sampled on a grid: spacing, differences, integrals and interpolation."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -88,7 +87,9 @@ def ediff1d(
 
 
 @implements(np.trapezoid, *([vars(np)["trapz"]] if "trapz" in vars(np) else []))
-def trapezoid(y: ArrayLike, x: ArrayLike | None = None, dx: Any = 1.0, axis: int = -1) -> Array:
+def trapezoid(
+    y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axis: int = -1
+) -> Array:
     heights = np.moveaxis(widened(operand(y)), axis, -1)
     if x is not None:
         places = operand(x)

@@ -82,7 +82,7 @@ def real_if_close(a: Node, tol: float = 100) -> Array:
     return a if is_complex(np.real_if_close(a.as_ndarray(), tol)) else a.real
 
 
-def _if_complex(function: Any, ours: Callable[..., Any]) -> None:
+def _if_complex(function: Callable, ours: Callable[..., Any]) -> None:
     """Let ``ours`` take the calls of a function whose first argument is complex."""
     if_real = DIFFERENTIABLE[function]
 

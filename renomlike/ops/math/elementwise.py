@@ -1,6 +1,7 @@
 """Powers, logarithms and limits, element by element."""
 
 import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +18,9 @@ from .arithmetic import Holomorphic, Where
 from .masks import truth
 
 
-def unary(name: str, function: Any, slope: Any, reads: str = "x", real: bool = False) -> Any:
+def unary(
+    name: str, function: Callable, slope: Callable, reads: str = "x", real: bool = False
+) -> Any:
     """An op of one input from ``function(x)`` and ``slope(v)``, its derivative.
 
     ``v`` is the input, or the result if ``reads`` is ``"y"``. A ufunc is entered in the table.
@@ -237,7 +240,12 @@ class Clip(Pointwise):
 
 @implements(np.clip)
 def clip(
-    a: ArrayLike, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+    a: ArrayLike,
+    a_min: ArrayLike | None = None,
+    a_max: ArrayLike | None = None,
+    *,
+    min: ArrayLike | None = None,
+    max: ArrayLike | None = None,
 ) -> Node:
     low = next(bound for bound in (a_min, min, -math.inf) if bound is not None)
     high = next(bound for bound in (a_max, max, math.inf) if bound is not None)
@@ -279,7 +287,11 @@ def copysign(a: ArrayLike, b: ArrayLike) -> Node:
 
 @implements(np.nan_to_num)
 def nan_to_num(
-    x: Array, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+    x: Array,
+    copy: bool = True,
+    nan: ArrayLike = 0.0,
+    posinf: ArrayLike | None = None,
+    neginf: ArrayLike | None = None,
 ) -> Array:
     if not copy:
         return NotImplemented

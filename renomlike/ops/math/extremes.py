@@ -1,6 +1,7 @@
 """The largest and smallest elements, and sorting."""
 
 import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -137,10 +138,17 @@ def amin(arg: ArrayLike, axis: Axes = None, keepdims: bool = False) -> Node:
     return _extreme("min", arg, axis, keepdims, -1.0)
 
 
-def _enter_extreme(ours: Any, pairwise: Any, worst: float, skipping_nan: Any, *plain: Any) -> None:
+def _enter_extreme(
+    ours: Callable, pairwise: Callable, worst: float, skipping_nan: Callable, *plain: Any
+) -> None:
     @implements(*plain)
     def extreme(
-        a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+        a: Any,
+        axis: Axes = None,
+        *,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: ArrayLike = True,
     ) -> Array:
         if initial is None:  # NumPy refuses a mask without it.
             return ours(a, axis, keepdims) if where is True else NotImplemented
@@ -170,7 +178,9 @@ def ptp(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
 
 
 @implements(np.sort)
-def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
+def sort(
+    a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> Array:
     a = np.ravel(a) if axis is None else a
     if is_complex(a):  # By the real parts, and then by the imaginary ones.
         return np.take_along_axis(a, np.argsort(a, axis or 0), axis or 0)

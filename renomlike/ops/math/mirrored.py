@@ -53,7 +53,7 @@ class MirroredMask(np.ndarray):
         return _on_host(getattr(ufunc, method), inputs, kwargs, method == "at")
 
     def __array_function__(
-        self, function: Any, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+        self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
     ) -> Any:
         if any(issubclass(kind, Storage) for kind in types):
             return NotImplemented
@@ -91,7 +91,7 @@ def _plain(mask: MirroredMask) -> np.ndarray:
     return np.asarray(mask)
 
 
-def _on_host(function: Any, args: Any, kwargs: dict[str, object], writes_first: bool) -> Any:
+def _on_host(function: Callable, args: Any, kwargs: dict[str, object], writes_first: bool) -> Any:
     for target in trees.leaves((kwargs.get("out"), args[:writes_first]), MirroredMask):
         target._unlock()
     args, kwargs = trees.map_leaves(_plain, (args, kwargs), MirroredMask)

@@ -1,5 +1,6 @@
 """Statistics that pass over NaN, and those of weighted or paired samples."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from .elementwise import Length
 from .masks import truth
 
 
-def _enter_filled(skipping: Any, plain: Any, neutral: int) -> None:
+def _enter_filled(skipping: Callable, plain: Callable, neutral: int) -> None:
     @implements(skipping)
     def ours(a: Array, axis: Axes = None, **options: object) -> Array:
         return DIFFERENTIABLE[plain](np.where(truth(np.isnan, a), neutral, a), axis, **options)
@@ -31,7 +32,9 @@ def _present(a: Array, where: ArrayLike) -> Array:
 
 
 @implements(np.nanmean)
-def nanmean(a: Array, axis: Axes = None, *, keepdims: bool = False, where: Any = True) -> Array:
+def nanmean(
+    a: Array, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike = True
+) -> Array:
     return np.mean(a, axis, keepdims=keepdims, where=_present(a, where))
 
 

@@ -90,7 +90,7 @@ _enter_quantiles(np.nanquantile, np.nanpercentile, np.nanmedian)
 
 
 @implements(np.partition)
-def partition(a: Array, kth: Any, axis: int | None = -1, kind: Any = "introselect") -> Array:
+def partition(a: Array, kth: Any, axis: int | None = -1, kind: str = "introselect") -> Array:
     a, axis = (a.ravel(), 0) if axis is None else (a, axis)
     np.partition(np.zeros(a.shape[axis]), kth)  # Checks kth.
     if runtime.active:  # Sorted elements are partitioned at every place.

@@ -122,7 +122,7 @@ def _sum(
     *,
     keepdims: bool = False,
     initial: Any = None,
-    where: Any = True,
+    where: ArrayLike = True,
 ) -> Node:
     if axis is None and initial is None and where is True and isinstance(a, Node):
         return Sum.apply(a, axes=row_major(a.ndim), keepdims=keepdims)
@@ -131,7 +131,7 @@ def _sum(
 
 
 @implements(np.mean)
-def _mean(a: Array, axis: Axes = None, *, keepdims: bool = False, where: Any = True) -> Node:
+def _mean(a: Array, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike = True) -> Node:
     if where is True:
         return mean(a, axis, keepdims)
     count = np.sum(np.broadcast_to(operand(where), a.shape), axis, keepdims=keepdims)

@@ -66,6 +66,6 @@ def frexp(x: Node) -> tuple[Array, Array]:
 
 
 @implements(np.heaviside)
-def heaviside(x: ArrayLike, at_zero: Any) -> Node:
+def heaviside(x: ArrayLike, at_zero: ArrayLike) -> Node:
     x = operand(x)
     return np.where(truth(np.equal, x, 0), operand(at_zero), (np.sign(x) + 1) / 2)

@@ -173,7 +173,7 @@ class leaky_relu(Pointwise):
 
     reads = ("x", "slope")
 
-    def __new__(cls, x: ArrayLike, slope: Any = 0.01) -> Self:
+    def __new__(cls, x: ArrayLike, slope: ArrayLike = 0.01) -> Self:
         return cls.apply(x, slope)
 
     @staticmethod
@@ -214,7 +214,7 @@ class elu(Pointwise):
 
     reads = ("x", "alpha")
 
-    def __new__(cls, x: ArrayLike, alpha: Any = 0.01) -> Self:
+    def __new__(cls, x: ArrayLike, alpha: ArrayLike = 0.01) -> Self:
         return cls.apply(x, alpha)
 
     @staticmethod
@@ -298,7 +298,7 @@ class swish(Pointwise):
 
     reads = ("x", "beta")
 
-    def __new__(cls, x: ArrayLike, beta: Any = 1.0) -> Self:
+    def __new__(cls, x: ArrayLike, beta: ArrayLike = 1.0) -> Self:
         return cls.apply(x, beta)
 
     @staticmethod

@@ -153,7 +153,7 @@ class FilterGradient(Op):
         )
 
 
-def _check_ranks(name: str, x: Shape, w: Shape, groups: Any) -> None:
+def _check_ranks(name: str, x: Shape, w: Shape, groups: int) -> None:
     if len(x) < 3 or len(w) != len(x):
         raise ValueError(
             f"{name}: x is {x} and w is {w}; both need two leading axes and the same number of "
@@ -204,7 +204,9 @@ def _deconv_geometry(
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def _options(op: Any, x: Shape, w: Shape, b: Shape | None, flip: bool, *how: Any) -> dict[str, Any]:
+def _options(
+    op: type[Op], x: Shape, w: Shape, b: Shape | None, flip: bool, *how: Any
+) -> dict[str, Any]:
     """Check a call, and give the op's options."""
     name = ("conv" if op is Convolve else "deconv") + (f"{len(x) - 2}d" if len(x) > 2 else "")
     geometry = (_conv_geometry if op is Convolve else _deconv_geometry)(name, x, w, *how)

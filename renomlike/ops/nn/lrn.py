@@ -40,7 +40,7 @@ def _base(x: Array, n: int, k: float, a: float) -> Array:
     return k + a * SumAround.on(x * x, reach=n // 2)
 
 
-def check_settings(name: str, n: Any, k: float, a: float, b: float) -> None:
+def check_settings(name: str, n: int, k: float, a: float, b: float) -> None:
     if not isinstance(n, (int, Integral)) or int(n) < 1:
         raise ValueError(f"{name}: n must be a whole number of channels from 1, not {n!r}")
     for what, value in (("k", k), ("a", a), ("b", b)):

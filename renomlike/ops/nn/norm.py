@@ -29,7 +29,7 @@ RENOM_EPSILON = 1e-5
 """What LayerNormalize and L2Norm add to their divisors, outside the root."""
 
 
-def checked_epsilon(name: str, epsilon: Any) -> float:
+def checked_epsilon(name: str, epsilon: float) -> float:
     if type(epsilon) is not float and isinstance(epsilon, Real | np.ndarray):
         if dispatch.would_lose_gradient(epsilon):
             raise TypeError(f"{name}: epsilon has history but takes no gradient; pass a float")
@@ -136,7 +136,7 @@ class RowNorm(Standardization):
         self._send(context, gradients)
 
 
-def _row_norm(name: str, x: Any, w: Any, b: Any, epsilon: Any, centre: bool) -> Node:
+def _row_norm(name: str, x: Any, w: Any, b: Any, epsilon: float, centre: bool) -> Node:
     shape, epsilon = shape_of(x), checked_epsilon(name, epsilon)
     if not shape:
         raise ValueError(f"{name}: x has shape () but needs an axis to normalise; reshape it")

@@ -64,7 +64,7 @@ class Masked(Op):
         self._send(context, [self._oper_gpu(dy, **self._record.options)])
 
 
-def checked_ratio(name: str, ratio: Any) -> float:
+def checked_ratio(name: str, ratio: float) -> float:
     if isinstance(ratio, bool) or not isinstance(ratio, Real) or not 0 <= float(ratio) <= 1:
         raise ValueError(f"{name}: dropout_ratio must be a number from 0 to 1, not {ratio!r}")
     return float(ratio)

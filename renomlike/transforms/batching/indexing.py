@@ -1,5 +1,6 @@
 """The batching rules for picking and placing by index, where the index may be mapped too."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from ...base.layout import Shape
 from ...base.types import Array
+from ...core import Op
 from ...cuda import runtime
 from ...ops.array.gather import Gather, Scatter, take, take_along_axis
 from ...ops.array.index import getitem, index_add, index_set
@@ -18,7 +20,7 @@ from .rules import batches
 
 
 @batches(Gather, Scatter)
-def _by_ids(level: Level, op: Any, x: Array, ids: Array, view: Shape, shape: Shape) -> Any:
+def _by_ids(level: Level, op: type[Op], x: Array, ids: Array, view: Shape, shape: Shape) -> Any:
     if ids.shape[0] > 1 or ids.shape[2] > 1:
         every = (level.size, view[0], ids.shape[1], view[2])
         ids = runtime.module_of(ids).broadcast_to(ids, every).reshape(-1, *every[2:])
@@ -68,7 +70,7 @@ def _getitem(level: Level, _: object, x: Array, index: Any) -> Any:
 
 
 @batches(index_set, index_add)
-def _update(level: Level, function: Any, x: Any, index: Any, values: Any) -> Any:
+def _update(level: Level, function: Callable, x: Any, index: Any, values: Any) -> Any:
     if not _is_mapped(level, index) or getattr(index, "dtype", None) == np.bool_:
         return None
     batch = _Index(level, index, len(shape_of(x)), shared=False)
@@ -101,7 +103,7 @@ def _select_item(level: Level, _: object, x: Any, ids: Any) -> Any:
 
 
 @batches(lookup)
-def _lookup(level: Level, op: Any, table: Array, ids: Any) -> Any:
+def _lookup(level: Level, op: type[Op], table: Array, ids: Any) -> Any:
     ids = operand(ids) if op is lookup else operand(ids)[:, 0]
     if not level.holds(table):
         return lookup(level.show(ids), table)

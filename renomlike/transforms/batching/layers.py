@@ -1,5 +1,6 @@
 """The batching rules for the ops of neural networks, most of which have a batch axis already."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from ...base.geometry import Geometry
 from ...base.layout import Shape
 from ...base.types import Array
+from ...core import Op
 from ...ops.linalg.low_rank import AddLowRank
 from ...ops.nn.attention import attention, packed_attention
 from ...ops.nn.attention_ops import AttentionWeights, Blanked
@@ -46,7 +48,7 @@ def _folded(level: Level, op: Any, *args: Any, **options: object) -> Any:
 
 
 @batches(RowNorm, GroupNorm)
-def _norm(level: Level, op: Any, x: Array, w: Array, b: Array, **options: object) -> Any:
+def _norm(level: Level, op: type[Op], x: Array, w: Array, b: Array, **options: object) -> Any:
     if level.holds(w) or level.holds(b):
         return level.show(affine(op.apply(x, None, None, **options), w, b))
     if op is RowNorm:
@@ -55,7 +57,7 @@ def _norm(level: Level, op: Any, x: Array, w: Array, b: Array, **options: object
 
 
 @batches(AddLowRank)
-def _add_low_rank(level: Level, op: Any, y: Array, x: Array, *factors: Array) -> Any:
+def _add_low_rank(level: Level, op: type[Op], y: Array, x: Array, *factors: Array) -> Any:
     if any(map(level.holds, factors)):
         return level.show(op.forward(np, y, x, *factors))
     return op.apply(level.stack(y), level.stack(x), *factors)
@@ -76,7 +78,7 @@ def _cross_entropy(
 
 
 @batches(Blanked, AttentionWeights)
-def _masked(level: Level, op: Any, x: Array, **mask: Array) -> Any:
+def _masked(level: Level, op: type[Op], x: Array, **mask: Array) -> Any:
     return op.apply(level.show(x), **mask)
 
 
@@ -91,7 +93,7 @@ def _per_sample(level: Level, x: Any, samples: int, ndim: int) -> Any:
 
 
 @batches(attention, packed_attention)
-def _attention(level: Level, function: Any, *inputs: Any, **options: object) -> Any:
+def _attention(level: Level, function: Callable, *inputs: Any, **options: object) -> Any:
     samples = shape_of(inputs[0])[0]
     for name in options.keys() & {"mask", "bias", "positions"}:
         options[name] = _per_sample(level, options[name], samples, 2 if name == "positions" else 4)
@@ -134,7 +136,9 @@ def _scaled(shape: Shape, axis: int, factor: int) -> Shape:
 
 
 @batches(*_ROLES)
-def _convolution(level: Level, op: Any, *inputs: Any, geometry: Geometry, **options: object) -> Any:
+def _convolution(
+    level: Level, op: type[Op], *inputs: Any, geometry: Geometry, **options: object
+) -> Any:
     """Shared weights see a larger batch. With weights of its own, each example is a group."""
     roles, size = _ROLES[op], level.size
     grouped = op is FilterGradient or level.holds(inputs[1])

@@ -52,7 +52,7 @@ def rule_for(op: Any) -> Rule:
     return _on_stacks if hasattr(op, "_core_ndims") else looped
 
 
-def _by_its_parts(level: Level, function: Any, /, *args: object, **kwargs: object) -> None:
+def _by_its_parts(level: Level, function: Callable, /, *args: object, **kwargs: object) -> None:
     """A function with no rule of its own is made of ops that have theirs."""
 
 
@@ -86,7 +86,7 @@ def _is_plain(inputs: Any) -> bool:
 
 
 @batches(Pointwise)
-def _elementwise(level: Level, op: Any, *inputs: Any, **options: object) -> Any:
+def _elementwise(level: Level, op: type[Op], *inputs: Any, **options: object) -> Any:
     ndim = _ndim(inputs)
     shown = [level.show(x, ndim) for x in inputs]
     if _is_plain(shown):
@@ -110,7 +110,7 @@ def _constant(level: Level, _: object, value: object) -> Any:
 
 
 @batches(dispatch.call_plain)
-def _plain(level: Level, _: object, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+def _plain(level: Level, _: object, name: str, function: Callable, args: Any, kwargs: Any) -> Any:
     """The NumPy calls that give plain values."""
     if function in dispatch.SHAPE_ONLY or function in (np.zeros_like, np.ones_like, np.empty_like):
         return None

@@ -104,7 +104,7 @@ class _Captured:
         self.entries, self._guarded, self._guard_names = [], {}, set()
         self._epoch = runtime.epoch
 
-    def _find(self, key: Any) -> Observed | Recording | None:
+    def _find(self, key: object) -> Observed | Recording | None:
         """The run that a call would be like, which is moved to the end."""
         changed = None
         for position in reversed(range(len(self.entries))):
@@ -138,7 +138,7 @@ class _Captured:
             self._warned.add(text)
             warn(f"capture: {text}", RuntimeWarning)
 
-    def _observe(self, key: Any, call: Call) -> Any:
+    def _observe(self, key: object, call: Call) -> Any:
         """A plain run, during which weights are created and algorithms are chosen."""
         watch, transcript, trace = Watch(), Transcript(), Trace() if self._miss() else None
         result = call.run_plainly(watch, transcript, trace)
@@ -146,7 +146,7 @@ class _Captured:
             self._remember(key, Observed(call, trace, transcript), watch)
         return result
 
-    def _record(self, key: Any, call: Call, earlier: Observed) -> Any:
+    def _record(self, key: object, call: Call, earlier: Observed) -> Any:
         trace, recording = Trace(), Recording(call.guard(earlier.trace))
         result = recording.record(call, earlier.transcript, trace)
         doubt = recording.doubt or recording.makes_anew(self._guard_names)
@@ -159,7 +159,7 @@ class _Captured:
             self._remember(key, Observed(call, trace, recording.transcript), recording.graph)
         return result
 
-    def _check(self, key: Any, call: Call, guard: Guard, earlier: Transcript, calls: int) -> Any:
+    def _check(self, key: object, call: Call, guard: Guard, earlier: Transcript, calls: int) -> Any:
         """Record the call afresh, to catch what the guard cannot see."""
         guard.renew()
         recording = Recording(guard, calls)
@@ -206,7 +206,7 @@ class _Function:
         functools.update_wrapper(self, step, updated=())
         self._captured = _Captured(step, max_graphs)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         # Interceptors, such as the profiler, need to see the ops run.
         if not runtime.active or runtime.local.watch or modes.current.interceptors:
             return self.__wrapped__(*args, **kwargs)

@@ -22,7 +22,7 @@ DATA = np.ndarray, np.floating, GPUValue
 _DIRECT_BYTES = 1 << 16  # The driver queues a copy up to this size without waiting.
 
 
-def is_data(value: Any) -> bool:
+def is_data(value: object) -> bool:
     """Whether it goes through a buffer. Arrays of names, dates or objects stay on the host."""
     if isinstance(value, Node):
         return not isinstance(value, Variable)
@@ -48,7 +48,7 @@ def describe(data: list[Any], others: list[Any], value: Any) -> Any:
     return type(value), repr(value) if isinstance(value, float | complex) else value  # -0.0, NaN
 
 
-def replace_data(tree: Any, replace: Callable[[Any], Any]) -> Any:
+def replace_data(tree: object, replace: Callable[[Any], Any]) -> Any:
     return trees.map_leaves(lambda x: replace(x) if is_data(x) else x, tree, DATA)
 
 
@@ -57,7 +57,7 @@ def _on_host(value: Any) -> np.ndarray:
     return value if whole else arrays.as_floats("capture", value, config.precision)
 
 
-def _on_device(value: Any) -> Array:
+def _on_device(value: object) -> Array:
     if isinstance(value, Node):
         return value._device_value()
     return value._array if isinstance(value, GPUValue) else runtime.upload(_on_host(value))
@@ -66,7 +66,7 @@ def _on_device(value: Any) -> Array:
 class Input:
     """A fixed buffer for one array argument."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         source = _on_device(value)
         plain = is_float(source.dtype) and not isinstance(value, Node)
         dtype = config.precision if plain else source.dtype
@@ -113,11 +113,11 @@ class Output:
         return Node._adopt(array) if self._is_node else GPUValue._wrap(array)
 
 
-def as_outputs(tree: Any) -> Any:
+def as_outputs(tree: object) -> Any:
     return replace_data(tree, lambda x: Output(x) if isinstance(x, Node | GPUValue) else x)
 
 
-def check_result(result: Any, differentiated: bool) -> None:
+def check_result(result: object, differentiated: bool) -> None:
     for leaf in trees.leaves(result):
         if not (leaf is None or isinstance(leaf, (*DATA, Number, str))):
             raise TypeError(
@@ -133,7 +133,7 @@ def check_result(result: Any, differentiated: bool) -> None:
             )
 
 
-def hand_over(result: Any, differentiated: bool) -> Any:
+def hand_over(result: object, differentiated: bool) -> Any:
     """Inference results go to other libraries, so they are made real on the host."""
     if differentiated:
         return result

@@ -2,7 +2,6 @@
 
 import types
 from types import FunctionType
-from typing import Any
 
 import numpy as np
 
@@ -32,7 +31,7 @@ def native_base(kind: type) -> type:
     )
 
 
-def has_hidden_state(value: Any, base: type) -> bool:
+def has_hidden_state(value: object, base: type) -> bool:
     """Compiled functions and descriptors have none, and what hashes by value cannot change."""
     if callable(value) or hasattr(base, "__get__"):
         return False
@@ -42,12 +41,12 @@ def has_hidden_state(value: Any, base: type) -> bool:
         return True
 
 
-def may_be_called(value: Any) -> bool:
+def may_be_called(value: object) -> bool:
     """So ``model.train()`` does not lead to a data set that some object keeps as ``train``."""
     return callable(value) or hasattr(type(value), "__get__")
 
 
-def function_in(member: Any) -> FunctionType | None:
+def function_in(member: object) -> FunctionType | None:
     """The function behind a member of a class. Wrappers are looked through."""
     if isinstance(member, staticmethod | classmethod | property):
         member = member.fget if isinstance(member, property) else member.__func__
@@ -56,14 +55,14 @@ def function_in(member: Any) -> FunctionType | None:
     return function_in(vars(member).get("__wrapped__")) or member
 
 
-def is_hidden_special(name: str, member: Any) -> bool:
+def is_hidden_special(name: str, member: object) -> bool:
     """Whether it is a special method, which Python calls unnamed, inside a decorator's object."""
     is_field = isinstance(member, types.GetSetDescriptorType | types.MemberDescriptorType)
     is_special = name.startswith("__") and name.endswith("__") and not is_field
     return is_special and function_in(member) is None and may_be_called(member)
 
 
-def _is_compiled(member: Any) -> bool:
+def _is_compiled(member: object) -> bool:
     """Whether it is a method or a property from an extension module, such as Cython makes."""
     kind = type(member)
     return hasattr(kind, "__get__") and native_base(kind).__module__ not in _STANDARD

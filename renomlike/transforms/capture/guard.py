@@ -36,17 +36,17 @@ def _first_changed(watched: Iterable[Place | Summary]) -> str | None:
     return None
 
 
-def _is_result(value: Any) -> bool:
+def _is_result(value: object) -> bool:
     if isinstance(value, Node):
         return not isinstance(value, Variable) and value._device is not None
     return isinstance(value, GPUValue | Record)
 
 
-def _describe(leaf: Any) -> Any:
+def _describe(leaf: object) -> Any:
     return _is_result(leaf) or (type(leaf), leaf)
 
 
-def _outline(value: Any) -> Any:
+def _outline(value: object) -> Any:
     """The structure of what was computed on the device, alone or in containers; else None."""
     leaves = trees.leaves(value)
     if any(map(_is_result, leaves)) and all(_is_result(x) or isinstance(x, PLAIN) for x in leaves):

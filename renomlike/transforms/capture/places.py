@@ -15,7 +15,7 @@ Access = tuple[Callable[[], Any], Callable[[Any], object]]
 """A function that reads a place and one that writes it. Reading runs no Python, to be quick."""
 
 
-def entry(mapping: dict, key: Any) -> Access:
+def entry(mapping: dict, key: object) -> Access:
     return partial(dict.get, mapping, key, ABSENT), partial(dict.__setitem__, mapping, key)
 
 

@@ -133,7 +133,7 @@ class Recording:
             return f"it draws random numbers on the host; {ADVICE}"
         return _NEW_WEIGHTS if self.graph.writes_own_variable() else None
 
-    def _new_object(self, result: Any, written: list[edits.Edit]) -> str | None:
+    def _new_object(self, result: object, written: list[edits.Edit]) -> str | None:
         """Something that the step hands out, but that a replay could not make again."""
         made = [v for v in trees.leaves((result, written), Variable) if self.graph.owns(v)]
         known = *PLAIN, Node, GPUValue, edits.Part

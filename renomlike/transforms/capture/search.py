@@ -133,14 +133,14 @@ class Search:
         self.places.append(Place(name, *access, value_at(access[0])))
         self._queue.append((name, self.places[-1].value))
 
-    def _summary(self, name: str, read: Callable[[Any], Any], owner: Any) -> None:
+    def _summary(self, name: str, read: Callable[[Any], Any], owner: object) -> None:
         self.summaries.append(Summary(name, functools.partial(read, owner), read(owner)))
 
     def _namespace(
         self,
         prefix: str,
         access: Callable[..., Access],
-        owner: Any,
+        owner: object,
         keys: Iterable[str],
         named: Callable[[set[str]], set[str]],
     ) -> None:
@@ -234,7 +234,7 @@ class Search:
         if values.dtype == object:
             self._follow(name, [tuple(values.flat)])
 
-    def _enter_attributes(self, name: str, value: Any) -> None:
+    def _enter_attributes(self, name: str, value: object) -> None:
         kind, members = type(value), self._members(type(value))
         guarded = members.guarded
         prefix = f"{name}." if is_native(kind) else f"{kind.__name__}."

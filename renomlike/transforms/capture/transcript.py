@@ -42,7 +42,7 @@ class Transcript(Interceptor):
             known = self._numbers[id(node)] = weakref.ref(node), next(self._count)
         return known[1]
 
-    def _describe(self, value: Any) -> Any:
+    def _describe(self, value: object) -> Any:
         if isinstance(value, Node):
             which = f"weight {id(value):#x}" if value._owners else f"#{self._number(value)}"
             return f"{which} {value.shape}"
@@ -54,7 +54,7 @@ class Transcript(Interceptor):
         described = list(map(self._describe, trees.leaves(arguments)))
         self._lines.append(_Line(what, described, runtime.user_line()))
 
-    def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Run) -> Any:
+    def forward(self, op: type, inputs: tuple, options: dict[str, object], run: Run) -> Any:
         self._note(op.__name__, (inputs, options))
         result = run()
         for node in trees.leaves(result, Node):
@@ -65,7 +65,7 @@ class Transcript(Interceptor):
         self.differentiated = True
         run()
 
-    def finish(self, result: Any) -> None:
+    def finish(self, result: object) -> None:
         self._note("return", result)
         self._numbers.clear()
 

@@ -56,7 +56,7 @@ def _nearest_average(name: str, x: ArrayLike, shape: tuple) -> Pooling:
     return recent.averages[shape]
 
 
-def unpool(name: str, mode: str, rank: int | None, x: ArrayLike, prev_pool: Any) -> Node:
+def unpool(name: str, mode: str, rank: int | None, x: ArrayLike, prev_pool: Node | None) -> Node:
     """Either unpooling; ``name`` is the function or layer to blame."""
     shape = image_shape(name, x, rank)
     if mode == "average" and prev_pool is None:
