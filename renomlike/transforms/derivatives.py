@@ -13,7 +13,7 @@ from ..core.inputs import as_constant
 from ..cuda import runtime
 from ..ops.operands import operand
 from .pullback import Pullback
-from .values import as_array, as_results, is_inexact, require_function, without_losses
+from .values import Outcome, as_array, as_results, is_inexact, require_function, without_losses
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
@@ -72,15 +72,15 @@ def _value_and_grad(
 ) -> Function:
     require_function(name, fun)
 
-    def run(args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    def run(args: tuple, kwargs: dict[str, Any]) -> Outcome:
         call = Pullback(name, *chosen(name, fun, argnums, args, kwargs), has_aux)
         y = _scalar(call, holomorphic)
         found = call([as_constant(arrays.one(y.dtype, runtime.active))], once=True)
         (gradients,) = trees.unflatten(call.inputs, found, Node)
         y, aux, gradients = call.results((y, call.aux, gradients))
         if name == "grad":
-            return (gradients, aux) if has_aux else gradients, y
-        return ((y, aux) if has_aux else y, gradients), None
+            return call.outcome((gradients, aux) if has_aux else gradients, y)
+        return call.outcome(((y, aux) if has_aux else y, gradients), y)
 
     @functools.wraps(fun, updated=())
     def transformed(*args: object, **kwargs: object) -> Any:
@@ -157,7 +157,7 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple:
     """
     require_function("vjp", fun)
 
-    def run() -> tuple[tuple, None]:
+    def run() -> Outcome:
         call = Pullback("vjp", fun, primals, has_aux)
 
         def pullback(cotangents: Any) -> tuple:
@@ -166,7 +166,7 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple:
             return as_results(gradients, _keeps_history(call, given))
 
         y, aux = call.results((call.outputs, call.aux))
-        return (y, pullback, aux) if has_aux else (y, pullback), None
+        return call.outcome((y, pullback, aux) if has_aux else (y, pullback), y)
 
     return without_losses("vjp", run)
 
@@ -205,7 +205,7 @@ def jvp(
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
         raise TypeError("jvp: primals and tangents must be tuples; write rm.jvp(f, (x,), (v,))")
 
-    def run() -> tuple[tuple, None]:
+    def run() -> Outcome:
         call = Pullback("jvp", fun, tuple(primals), has_aux)
         given = _matched("jvp", "tangents", tangents, call.inputs)
         found = iter(as_results(transposed(call)(given), _keeps_history(call, given)))
@@ -215,6 +215,6 @@ def jvp(
             np.ndarray,
         )
         y, aux = call.results((call.outputs, call.aux))
-        return (y, slopes, aux) if has_aux else (y, slopes), None
+        return call.outcome((y, slopes, aux) if has_aux else (y, slopes), y)
 
     return without_losses("jvp", run)

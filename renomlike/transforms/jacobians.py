@@ -16,7 +16,7 @@ from ..cuda import runtime
 from .batching.vmap import mapping
 from .derivatives import Argnums, Function, check_holomorphic, chosen, transposed
 from .pullback import Pullback
-from .values import is_inexact, require_function, without_losses
+from .values import Outcome, is_inexact, require_function, without_losses
 
 # How many elements a gradient may have while several rows go through the graph at once. On the
 # host they should stay in the cache.
@@ -105,10 +105,10 @@ def _jacobian(
 ) -> Function:
     require_function(name, fun)
 
-    def run(args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    def run(args: tuple, kwargs: dict[str, Any]) -> Outcome:
         call = Pullback(name, *chosen(name, fun, argnums, args, kwargs), has_aux)
         matrix, aux, y = call.results((_matrix(call, holomorphic), call.aux, call.outputs))
-        return (matrix, aux) if has_aux else matrix, y
+        return call.outcome((matrix, aux) if has_aux else matrix, y)
 
     @functools.wraps(fun, updated=())
     def transformed(*args: object, **kwargs: object) -> Any:

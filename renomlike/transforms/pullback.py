@@ -17,7 +17,7 @@ from ..layers.model import Model
 from ..layers.model.weights import standing_in
 from .batching.mapped import Mapped
 from .batching.vmap import active_levels
-from .values import as_array, as_results, has_history, is_inexact
+from .values import Outcome, as_array, as_results, has_history, is_inexact
 
 
 def _trained(model: Model) -> dict[str, Node]:
@@ -112,6 +112,10 @@ class Pullback:
 
     def results(self, tree: object) -> Any:
         return as_results(tree, self.nested)
+
+    def outcome(self, result: Any, values: Any) -> Outcome:
+        tracked = any(isinstance(root, Node) and root._tracked for root in self._roots)
+        return Outcome(result, values, is_constant=not tracked)
 
     def _behind(self) -> graph.Subgraph:
         roots = [root._as_vertex() for root in self._roots if isinstance(root, Node)]

@@ -15,7 +15,7 @@ from ..core.record import Record, clock
 from ..cuda import random, runtime, switch
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
-from ..layers.model import Model
+from ..layers.model import Model, weights
 
 _SAMPLE = 256
 _called: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
@@ -52,7 +52,7 @@ class _Environment(Interceptor):
 
     def __init__(self, block: Any) -> None:
         self.on_gpu, self.settings = runtime.active, config.get()
-        self.autocast = modes.current.autocast
+        self.autocast, self.stand_ins = modes.current.autocast, weights.loans.slots
         self.device_draws = random.get_state() if self.on_gpu else None
         self.host_draws = {0: np.random.get_state()}
         self.models: dict[int, tuple[Model, dict[str, Any]]] = {}
@@ -103,6 +103,7 @@ class _Environment(Interceptor):
                 now = vars(model)
                 stack.callback(setattr, model, "__dict__", now)
                 model.__dict__ = {k: v for k, v in now.items() if isinstance(v, Model)} | before
+            stack.enter_context(weights.lending(self.stand_ins))
             flags = {"recording": True, "recomputing": True, "in_model": True, "in_backward": False}
             with modes.using(autocast=self.autocast, **flags), intercepting(self):
                 yield

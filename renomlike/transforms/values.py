@@ -3,7 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -74,7 +74,8 @@ def as_results(tree: object, keep_history: bool) -> Any:
 
 
 def _holds_nan(tree: object) -> bool:
-    for leaf in map(beneath, trees.leaves(tree, np.ndarray | np.generic | float)):
+    found = trees.leaves(tree, np.ndarray | np.generic | float)
+    for leaf in {id(each): beneath(each) for each in found}.values():
         values = leaf._host if isinstance(leaf, Node) else np.asarray(leaf)
         if values is not None and values.dtype.kind in "fc" and np.isnan(values.min(initial=0)):
             return True
@@ -107,15 +108,59 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def without_losses(name: str, run: Callable[[], tuple[Any, Any]]) -> Any:
-    """The first of ``run()``, unless NaN in either shows that code read a Node behind our back."""
+class Outcome(NamedTuple):
+    """One run of a transform.
+
+    Attributes:
+        result: What the transform gives.
+        values: What the function gave.
+        is_constant: Whether the graph says that those depend on none of its arguments.
+    """
+
+    result: Any
+    values: Any = None
+    is_constant: bool = False
+
+    def holds_nan(self) -> bool:
+        return _holds_nan((self.result, self.values))
+
+
+def _plain(leaf: Array) -> np.ndarray:
+    values = beneath(leaf)
+    return values.as_ndarray() if isinstance(values, Node) else values
+
+
+def _agree(first: Outcome, second: Outcome) -> bool:
+    """Whether the values are equal, but for the rounding that fusion changes."""
+    ours, theirs = (
+        [_plain(leaf) for leaf in trees.leaves(each.values, np.ndarray)] for each in (first, second)
+    )
+    return [a.shape for a in ours] == [b.shape for b in theirs] and all(
+        np.allclose(a, b, 1e-2, 1e-5) for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def without_losses(name: str, run: Callable[[], Outcome]) -> Any:
+    """The result of ``run()``, unless it shows that code read a Node behind our back.
+
+    Such code reads NaN. That reaches the result, or else a comparison has swallowed it, as in
+    ``np.where(x > 0, x, 0)`` after ``x = np.asarray(x)``, and left a constant.
+    """
     with _without_collection():
         outcome = run()
-    if modes.current.real_values or runtime.local.watch is not None or not _holds_nan(outcome):
-        return outcome[0]
+    if modes.current.real_values or runtime.local.watch is not None:
+        return outcome.result
+    has_nan = outcome.holds_nan()
+    if not (has_nan or outcome.is_constant):
+        return outcome.result
+    draws = np.random.get_state()
     with modes.using(real_values=True), intercepting(_Revealing()):
-        if _holds_nan(run()):
-            return outcome[0]
+        again = run()
+        # A function that draws random numbers does not even agree with itself.
+        changed = not has_nan and not _agree(outcome, again) and _agree(again, run())
+    np.random.set_state(draws)
+    if not changed and (again.holds_nan() or not has_nan):
+        return outcome.result
     raise GradientError(
         f"{name}: the function gives a Node to code that reads its memory, where the gradient "
         "cannot follow: np.asarray(x), np.array([a, b]), plain.dot(x), plain[i] = x, SciPy or the "

@@ -266,3 +266,36 @@ def test_a_true_nan_is_returned(device):
 def test_errors(call, error, pattern):
     with pytest.raises(error, match=pattern):
         call()
+
+
+@pytest.mark.parametrize("transform", [rm.grad, rm.hessian, lambda f: lambda x: rm.vjp(f, x)])
+def test_a_read_of_memory_is_an_error_even_if_a_comparison_swallows_the_nan(transform):
+    def clipped(x):
+        x = np.asarray(x)
+        return np.sum(np.where(x > 0, x, 0))
+
+    with pytest.raises(ValueError, match="reads its memory"):
+        transform(clipped)(np.ones(2))
+
+
+def test_a_random_constant_has_no_gradient_and_moves_the_seed_once():
+    np.random.seed(0)
+    value, gradient = rm.value_and_grad(lambda x: np.random.rand())(1.0)
+    assert [value, np.random.rand()] == np.random.RandomState(0).rand(2).tolist()
+    assert gradient == 0
+
+
+def test_a_variable_in_an_attribute_is_a_parameter_of_nested_transforms():
+    class Cube(rm.Model):
+        def __init__(self):
+            self.token, self.more = rm.Variable(2.0), (rm.Variable(1.0),)
+
+        def forward(self, x):
+            return x * self.token**3 * self.more[0]
+
+    def slope(model):
+        return rm.grad(lambda model: model(1.0))(model)["token"]
+
+    model = Cube()
+    assert rm.grad(slope)(model) == {"token": 12, "more.0": 12}
+    assert all(type(w) is rm.Variable for w in model.parameters().values())

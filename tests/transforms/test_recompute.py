@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import renomlike as rm
+from renomlike.base.trees import leaves
 from renomlike.cuda.runtime import cupy
 
 from ..helpers import assert_close
@@ -179,3 +180,18 @@ def test_a_hook_on_an_input_sees_its_whole_gradient_once(device):
     x = rm.Variable([1.0, 2.0])
     h = Reversed(x)
     assert_close(rm.sum(rm.recompute(lambda h: h * h + h, h) + h).grad().get(x), [-4, -6])
+
+
+def test_the_weights_that_stood_in_are_used_again():
+    model, x = rm.Sequential([rm.Dense(3, (2,)), rm.tanh]), np.ones((1, 2))
+
+    def loss(model, call):
+        return rm.sum(call(model, x))
+
+    def with_other(w, call):
+        with model.using_parameters({"l0.w": w}):
+            return loss(model, call)
+
+    for f, at in (loss, model), (with_other, np.full((2, 3), 0.1)):
+        ours, plain = (leaves(rm.grad(f)(at, call)) for call in (rm.recompute, plainly))
+        assert_close(ours[0], plain[0])

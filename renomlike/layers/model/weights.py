@@ -7,7 +7,11 @@ dicts, throughout its tree. Its *parameters* are the Nodes in them, except for V
 
 import contextlib
 import copy
+import functools
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from operator import getitem
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -35,6 +39,7 @@ class Slot(NamedTuple):
     keys: Keys
     in_params: bool
     node: Node
+    lent: bool = False
 
     @property
     def own_name(self) -> str:
@@ -47,7 +52,7 @@ class Slot(NamedTuple):
 
     @property
     def is_parameter(self) -> bool:
-        return self.in_params or self.node._auto_update
+        return self.in_params or self.lent or self.node._auto_update
 
     def put(self, node: Node) -> None:
         if self.in_params:
@@ -55,6 +60,15 @@ class Slot(NamedTuple):
         else:
             _put(vars(self.model), self.keys, node)
             runtime.invalidate_graphs()
+
+
+class _Loans(threading.local):
+    """The slots in which other Nodes stand in for the weights at present, the innermost last."""
+
+    slots: tuple[Slot, ...] = ()
+
+
+loans = _Loans()
 
 
 def _put(container: Any, keys: Keys, node: Node) -> Any:
@@ -70,10 +84,12 @@ def _put(container: Any, keys: Keys, node: Node) -> Any:
 
 def _slots_of(path: Path, model: "Model", members: Members) -> list[Slot]:
     found = [Slot(path, model, (name,), True, node) for name, node in model.params.items()]
-    for keys, member in members:
-        if isinstance(member, Variable):
-            found.append(Slot(path, model, keys, False, member))
-    return found
+    loose: dict[Keys, tuple[Node, bool]]
+    loose = {keys: (member, False) for keys, member in members if isinstance(member, Variable)}
+    for slot in loans.slots:  # What stands in for a Variable is none, so no search finds it.
+        if slot.model is model and not slot.in_params:
+            loose[slot.keys] = slot.node, True
+    return found + [Slot(path, model, keys, False, *held) for keys, held in loose.items()]
 
 
 def own_slots(model: "Model") -> list[Slot]:
@@ -140,25 +156,32 @@ def replace(found: Iterable[Slot], new: Mapping[int, Node]) -> None:
             node._constant = constant
 
 
-@contextlib.contextmanager
-def standing_in(root: "Model", nodes: Mapping[str, Node]) -> Iterator[None]:
+def standing_in(root: "Model", nodes: Mapping[str, Node]) -> AbstractContextManager[None]:
     """Run the model with other Nodes for the `parameters` of these names, tied as they are."""
-
-    def lend(slot: Slot, node: Node) -> None:
-        holder = slot.model.params if slot.in_params else None
-        if holder is None:
-            _put(vars(slot.model), slot.keys, node)
-        else:  # The model does not become the node's owner, so its modes do not apply to it.
-            dict.__setitem__(holder, slot.own_name, node)
-
     found = slots(root)
     named = _by_name(found)
     new = {id(named[name]): node for name, node in nodes.items()}
+    return lending(
+        [
+            slot._replace(node=new[id(slot.node)], lent=True)
+            for slot in found
+            if id(slot.node) in new
+        ]
+    )
+
+
+@contextlib.contextmanager
+def lending(stand_ins: Sequence[Slot]) -> Iterator[None]:
+    """Put each slot's Node in its place. The model does not own it, so its modes do not apply."""
     with contextlib.ExitStack() as restore:
-        for slot in found:
-            if id(slot.node) in new:
-                lend(slot, new[id(slot.node)])
-                restore.callback(lend, slot, slot.node)
+        restore.callback(setattr, loans, "slots", loans.slots)
+        loans.slots = (*loans.slots, *stand_ins)
+        for slot in stand_ins:
+            holder = slot.model.params if slot.in_params else vars(slot.model)
+            put = dict.__setitem__ if slot.in_params else _put
+            key: Any = slot.keys[0] if slot.in_params else slot.keys
+            restore.callback(put, holder, key, functools.reduce(getitem, slot.keys, holder))
+            put(holder, key, slot.node)
         yield
 
 
@@ -227,7 +250,7 @@ def counterparts(action: str, ours: "Model", theirs: "Model") -> list[tuple[Slot
     held = {(slot.path, slot.keys, slot.in_params): slot.node for slot in slots(ours)}
     return [
         (Slot(path, models[path], keys, in_params, node), held.get((path, keys, in_params)))
-        for path, _, keys, in_params, node in slots(theirs)
+        for path, _, keys, in_params, node, _ in slots(theirs)
     ]
 
 

@@ -65,7 +65,7 @@ class Slogdet(MatrixOp):
     def gradients(xp: ModuleType, dy: list[Any], y: list[Array], a: Array) -> Thunks:
         dsign, factor = dy
         if dsign is not None and a.dtype.kind == "c":
-            turn = 1j * (dsign * y[0]).imag
+            turn = (dsign * y[0]).imag * 1j  # With 1j first, a scalar would become Python's.
             factor = turn if factor is None else factor + turn
         if factor is None:
             return (lambda: xp.zeros(a.shape, a.dtype),)

@@ -14,7 +14,7 @@ from ...core.inputs import gather_lists
 from ...core.interception import Interceptor, Run, intercepting
 from ...core.record import clock
 from ...layers.model import Model
-from ..values import as_array, as_results, has_history, require_function, without_losses
+from ..values import Outcome, as_array, as_results, has_history, require_function, without_losses
 from . import indexing, layers
 from .mapped import Level, Mapped, MappedRead
 from .rules import looped, rule_for
@@ -109,7 +109,7 @@ def vmap(
     """
     require_function("vmap", fun)
 
-    def run(arguments: Any) -> tuple[Any, Any]:
+    def run(arguments: Any) -> Outcome:
         start, given = next(clock), trees.leaves(arguments)
         axes = _axes("in_axes", in_axes, arguments[0]) + _axes("in_axes", 0, arguments[1])
         batches = {
@@ -133,7 +133,7 @@ def vmap(
                 raise
             pairs = zip(trees.leaves(y), _axes("out_axes", out_axes, y), strict=True)
             y = trees.unflatten(y, [_placed(level, *pair) for pair in pairs])
-        return as_results(y, has_history(y, start)), None
+        return Outcome(as_results(y, has_history(y, start)))
 
     @functools.wraps(fun, updated=())
     def batched(*args: object, **kwargs: object) -> Any:

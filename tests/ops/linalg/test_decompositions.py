@@ -40,3 +40,9 @@ def test_a_loss_that_depends_on_how_the_basis_is_completed_is_refused(basis, dev
             transform(lambda a: basis(a)[0, -1])(a)
     slope = (projector(a + 1e-6 * a[::-1]) - projector(a - 1e-6 * a[::-1])) / 2e-6
     assert_close(forwards(projector)(a), slope, 1e-6)
+
+
+def test_the_phase_of_one_complex_determinant():
+    a = np.array([[1 + 2j, 3], [1j, 2]])
+    phase = rm.grad(lambda a: np.angle(linalg.slogdet(a).sign))(a)
+    assert_close(phase, -1j * linalg.inv(a).T)
