@@ -52,6 +52,7 @@ class Pullback:
                 self._roots = [self._beneath(y) for y in trees.leaves(self.outputs, np.ndarray)]
                 self._whole = self._behind()
             ends = self._whole.ends
+            self._is_constant = not any(isinstance(y, Node) and y._tracked for y in self._roots)
             self.nested = recording and has_history((ends, self.aux), start, self._leaves)
         finally:
             for leaf in self._leaves:  # From here on they are constants.
@@ -114,8 +115,7 @@ class Pullback:
         return as_results(tree, self.nested)
 
     def outcome(self, result: Any, values: Any) -> Outcome:
-        tracked = any(isinstance(root, Node) and root._tracked for root in self._roots)
-        return Outcome(result, values, is_constant=not tracked)
+        return Outcome(result, values, self._is_constant)
 
     def _behind(self) -> graph.Subgraph:
         roots = [root._as_vertex() for root in self._roots if isinstance(root, Node)]

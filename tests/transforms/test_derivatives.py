@@ -299,3 +299,12 @@ def test_a_variable_in_an_attribute_is_a_parameter_of_nested_transforms():
     model = Cube()
     assert rm.grad(slope)(model) == {"token": 12, "more.0": 12}
     assert all(type(w) is rm.Variable for w in model.parameters().values())
+
+
+@pytest.mark.parametrize(
+    "transform", [rm.grad, rm.jacobian, rm.hessian, lambda f: lambda x: rm.jvp(f, (x,), (x,))]
+)
+def test_a_sound_function_runs_once(transform):
+    calls = []
+    transform(lambda x: calls.append(1) or np.sum(x**3))(X)
+    assert calls == [1]
