@@ -161,6 +161,8 @@ class Members(Shared):
         """Above a DataFrame's if there is history to keep, so that ``series - node`` is our op."""
         return 5000 if would_lose_gradient(self) else 0
 
+    __array_priority__: Any = __pandas_priority__  # What pandas asks in ``np.maximum(series, x)``.
+
     @property
     def T(self) -> Any:
         return DIFFERENTIABLE[np.transpose](self)

@@ -16,6 +16,7 @@ from ..cuda import random, runtime, switch
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 from ..layers.model import Model, weights
+from .batching.vmap import active_levels
 
 _SAMPLE = 256
 _called: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
@@ -194,7 +195,7 @@ def recompute(block: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
     """
     if not callable(block):
         raise TypeError(f"recompute: block must be callable, not {type(block).__name__}")
-    if not modes.current.recording:
+    if not modes.current.recording or active_levels():
         return block(*inputs, **keywords)
     call = _Call(block, (inputs, keywords))
     with intercepting(call.environment):

@@ -324,3 +324,13 @@ def test_one_number_of_any_rank_starts_a_scalars_gradient(device):
     x = rm.Variable([1.0, 2.0])
     for initial in np.array([2]), [[2]], rm.Node([2]):
         assert_close(np.sum(x).grad(initial).get(x), [2, 2])
+
+
+def test_a_ufunc_of_a_series_and_a_node_differentiates():
+    series, x = pytest.importorskip("pandas").Series([0.0, 3.0]), rm.Variable([1.0, 2.0])
+    assert np.sum(np.maximum(series, x)).grad().get(x).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("order", [1.0, 2.0, 3.0])
+def test_the_order_of_a_norm_differentiates(order):
+    assert rm.gradcheck(np.linalg.norm, np.array([1.0, -2.0]), np.array(order))

@@ -298,3 +298,21 @@ def test_a_size_may_be_left_open_until_the_layer_is_built(layer, name, x, tmp_pa
     with warnings.catch_warnings(action="error"):
         empty.load(tmp_path / "f")
     assert list(empty.params) == list(layer.params)
+
+
+def test_a_result_in_the_place_of_a_variable_in_a_list_is_loud():
+    model = rm.Model()
+    model.scales = [rm.Variable(1.0)]
+    with model.train():
+        pass
+    with rm.no_grad():
+        model.scales[0] -= 0.1
+    with pytest.warns(rm.GradientWarning, match=r"scales\[0\] is no longer"), model.train():
+        pass
+
+
+def test_saving_warns_of_layers_in_an_array(tmp_path):
+    model = rm.Model()
+    model.grid = np.array([[rm.Dense(1, (1,))]])
+    with pytest.warns(UserWarning, match="grid reaches a Dense"):
+        model.save(tmp_path / "model.h5")

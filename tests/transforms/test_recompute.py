@@ -195,3 +195,8 @@ def test_the_weights_that_stood_in_are_used_again():
     for f, at in (loss, model), (with_other, np.full((2, 3), 0.1)):
         ours, plain = (leaves(rm.grad(f)(at, call)) for call in (rm.recompute, plainly))
         assert_close(ours[0], plain[0])
+
+
+def test_gradients_for_each_example():
+    slopes = rm.vmap(rm.grad(lambda x: rm.recompute(np.sin, x)))(np.arange(3.0))
+    assert_close(slopes, np.cos(np.arange(3.0)))

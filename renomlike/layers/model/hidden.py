@@ -6,6 +6,8 @@ from collections import deque
 from itertools import islice
 from types import FunctionType, MemberDescriptorType, ModuleType
 
+import numpy as np
+
 from ...core import Grads, Node, Variable
 from . import tree, weights
 from .params import Params
@@ -31,6 +33,8 @@ def _referents(value: object, held: set[int]) -> list[object]:
         return [*cells, *(value.__defaults__ or ()), *_globals_of(value)]
     if isinstance(value, list | tuple | dict | set | frozenset | deque):
         return list(islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS))
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return list(value.flat[:_MOST_ITEMS])
     attributes = getattr(value, "__dict__", None)
     found = [*(attributes.values() if attributes else ()), *gc.get_referents(value)]
     # An object that holds one of the layers, as a trainer does, is their owner and not a part.

@@ -8,7 +8,7 @@ from ...core import Node, Variable, complain, modes
 from ...cuda import runtime
 
 if TYPE_CHECKING:
-    from .tree import Survey
+    from .tree import Keys, Survey
 
 Mode = Literal["training", "prevented"]
 Container = list | tuple | dict
@@ -76,7 +76,7 @@ class Params(dict[str, Any]):
         _hooks: The functions that read the model's output.
         _strangers: The layers that have run inside the model's calls, but are not part of it.
         _hides: For each layer that ran beside it in ``train()``, whether it is in a plain object.
-        _loose: The attributes in the tree that held a trained Variable at the last ``train()``.
+        _loose: The places in the tree that held a trained Variable at the last ``train()``.
     """
 
     __slots__ = (
@@ -90,7 +90,7 @@ class Params(dict[str, Any]):
     _hooks: tuple[Callable[..., object], ...]
     _strangers: "weakref.WeakValueDictionary[int, Any] | None"
     _hides: "weakref.WeakKeyDictionary[Switches, bool] | None"
-    _loose: Sequence[tuple[weakref.ref, str]]
+    _loose: "Sequence[tuple[weakref.ref, Keys]]"
     _survey: "Survey | None"
     _data: Data
 

@@ -1,7 +1,9 @@
 """The modes of `Model.train` and `Model.prevent_update`, and the blocks that set them."""
 
 import threading
-from contextlib import ContextDecorator
+from contextlib import ContextDecorator, suppress
+from functools import reduce
+from operator import getitem
 from typing import Any, Generic, TypeVar
 
 from ...core import Variable
@@ -35,10 +37,11 @@ def _check_attributes(params: Params) -> None:
     """
     assert params._survey is not None
     before, params._loose = params._loose, params._survey.loose
-    for model, name in before if before is not params._loose else ():
-        value: Any = getattr(model(), name, None)
-        if is_result(value) and not (value._record.time or value._record.freed_at):
-            complain_of_result(name)
+    for model, (name, *keys) in before if before is not params._loose else ():
+        with suppress(LookupError, TypeError):  # The container may be gone.
+            value: Any = reduce(getitem, keys, getattr(model(), str(name), None))
+            if is_result(value) and not (value._record.time or value._record.freed_at):
+                complain_of_result(f"{name}" + "".join(f"[{key!r}]" for key in keys))
 
 
 class Block(ContextDecorator, Generic[M]):

@@ -115,7 +115,7 @@ class Survey:
         entries: For each descendant, depth first and once: its path, itself and its members.
         descendants: The models among those.
         variables: Those in the attributes and containers of the root and its descendants.
-        loose: Each model, held weakly, with an attribute in which it has a trained Variable.
+        loose: Each model, held weakly, with the keys at which it has a trained Variable.
         ids: The ids of the descendants.
     """
 
@@ -126,10 +126,10 @@ class Survey:
         held = [member for *_, members in everything for _, member in members]
         self.variables = [member for member in held if isinstance(member, Variable)]
         self.loose = [
-            (weakref.ref(model), str(keys[0]))
+            (weakref.ref(model), keys)
             for _, model, members in everything
             for keys, member in members
-            if len(keys) == 1 and isinstance(member, Variable) and member._auto_update
+            if isinstance(member, Variable) and member._auto_update
         ]
         self.ids = frozenset(map(id, self.descendants))
         self._data, self._levels = Data(), []

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ...base.types import Array, Axes
-from ...core.dispatch import implements
+from ...core.dispatch import implements, would_lose_gradient
 from ..math.elementwise import Length
 from ..math.masks import truth
 from ..math.reduce import reduced_shape, widened
@@ -28,13 +28,14 @@ def vector_norm(
     if isinstance(ord, str):
         raise ValueError(f"norm: ord={ord!r} is no norm of vectors; give a number, or two axes")
     x = widened(x)
-    if ord is None or ord == 2:
+    fixed = not would_lose_gradient(ord)  # The short cuts would drop the gradient of ord.
+    if ord is None or (fixed and ord == 2):
         squares = np.square(x.real) + np.square(x.imag) if x.dtype.kind == "c" else np.square(x)
         return Length.apply(np.sum(squares, axis, keepdims=keepdims))
     sizes = abs(x)
     if ord in (math.inf, -math.inf):
         return (np.max if ord > 0 else np.min)(sizes, axis, keepdims=keepdims)
-    if ord in (0, 1):
+    if ord == 0 or (fixed and ord == 1):
         return np.sum(sizes if ord else np.sign(sizes), axis, keepdims=keepdims)
     total = np.sum(_power(sizes, ord), axis, keepdims=keepdims)
     if ord < 0:  # One element of 0 makes the sum infinite.
