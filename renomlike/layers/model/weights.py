@@ -177,8 +177,8 @@ def lending(stand_ins: Sequence[Slot]) -> Iterator[None]:
         restore.callback(setattr, loans, "slots", loans.slots)
         loans.slots = (*loans.slots, *stand_ins)
         for slot in stand_ins:
-            holder = slot.model.params if slot.in_params else vars(slot.model)
-            put = dict.__setitem__ if slot.in_params else _put
+            holder: Any = slot.model.params if slot.in_params else vars(slot.model)
+            put: Any = dict.__setitem__ if slot.in_params else _put
             key: Any = slot.keys[0] if slot.in_params else slot.keys
             restore.callback(put, holder, key, functools.reduce(getitem, slot.keys, holder))
             put(holder, key, slot.node)
