@@ -62,6 +62,13 @@ FIXED = "shape dtype strides".split()
 """Attributes that can be assigned on other arrays."""
 
 
+class _AbovePandas(float):
+    """A priority that wins comparisons. NumPy reads its value, 0, so its results stay plain."""
+
+    def __gt__(self, other: float) -> bool:
+        return True
+
+
 class Members(Shared):
     """Sends NumPy's operators, methods and functions through the table."""
 
@@ -161,7 +168,10 @@ class Members(Shared):
         """Above a DataFrame's if there is history to keep, so that ``series - node`` is our op."""
         return 5000 if would_lose_gradient(self) else 0
 
-    __array_priority__: Any = __pandas_priority__  # What pandas asks in ``np.maximum(series, x)``.
+    @property
+    def __array_priority__(self) -> float:
+        """What pandas asks in ``np.maximum(series, node)``."""
+        return _AbovePandas() if would_lose_gradient(self) else 0.0
 
     @property
     def T(self) -> Any:

@@ -70,12 +70,10 @@ def _only_adds_axes(view: np.ndarray, source: "Storage") -> bool:
     """
     if not (source._tracked or source._is_placeholder):
         return False
-    extra = view.ndim - source.ndim
+    view, extra = np.asarray(view), view.ndim - source.ndim  # Its own class is not set up yet.
     if view.shape != (1,) * extra + source.shape or (not extra and view.dtype is source.dtype):
         return False
-    return np.asarray(view)[(0,) * extra + (...,)].__array_interface__ == (
-        np.asarray(source).__array_interface__
-    )
+    return view[(0,) * extra + (...,)].__array_interface__ == np.asarray(source).__array_interface__
 
 
 class Storage(_Fields):

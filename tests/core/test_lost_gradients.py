@@ -329,6 +329,7 @@ def test_one_number_of_any_rank_starts_a_scalars_gradient(device):
 def test_a_ufunc_of_a_series_and_a_node_differentiates():
     series, x = pytest.importorskip("pandas").Series([0.0, 3.0]), rm.Variable([1.0, 2.0])
     assert np.sum(np.maximum(series, x)).grad().get(x).tolist() == [1, 0]
+    assert type(np.eye(2, dtype=x.dtype).dot(x)) is np.ndarray
 
 
 @pytest.mark.parametrize("order", [1.0, 2.0, 3.0])

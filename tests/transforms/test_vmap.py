@@ -187,3 +187,8 @@ def test_a_users_op_is_looped_over(device):
 def test_errors(call, error, pattern, device):
     with pytest.raises(error, match=pattern):
         call()
+
+
+def test_a_plain_arrays_dot_is_named_as_the_cause():
+    with pytest.raises(ValueError, match=r"plain\.dot"):
+        rm.vmap(np.ones((2, 2)).dot)(np.ones((3, 2)))

@@ -2,13 +2,11 @@
 
 import threading
 from contextlib import ContextDecorator, suppress
-from functools import reduce
-from operator import getitem
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from ...core import Variable
 from .params import Mode, Params, Switches, complain_of_result, is_result
-from .tree import Branch, survey
+from .tree import Branch, item_at, survey
 
 M = TypeVar("M", bound=Branch)
 
@@ -39,7 +37,7 @@ def _check_attributes(params: Params) -> None:
     before, params._loose = params._loose, params._survey.loose
     for model, (name, *keys) in before if before is not params._loose else ():
         with suppress(LookupError, TypeError):  # The container may be gone.
-            value: Any = reduce(getitem, keys, getattr(model(), str(name), None))
+            value = item_at(getattr(model(), str(name), None), keys)
             if is_result(value) and not (value._record.time or value._record.freed_at):
                 complain_of_result(f"{name}" + "".join(f"[{key!r}]" for key in keys))
 

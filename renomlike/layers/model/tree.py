@@ -3,7 +3,7 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import chain, compress
 from typing import Any, Self
 
@@ -27,6 +27,12 @@ def _is_notable(kind: type) -> bool:
 
 def dotted(keys: Keys) -> str:
     return ".".join(map(str, keys))
+
+
+def item_at(container: Any, keys: Iterable[Hashable]) -> Any:
+    for key in keys:
+        container = container[key]
+    return container
 
 
 class _Level:

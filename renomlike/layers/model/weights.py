@@ -7,11 +7,9 @@ dicts, throughout its tree. Its *parameters* are the Nodes in them, except for V
 
 import contextlib
 import copy
-import functools
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from operator import getitem
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -22,7 +20,7 @@ from ...core import Node, Variable
 from ...cuda import runtime
 from . import tree, undo
 from .parts import Part
-from .tree import Keys, Members, Path, dotted
+from .tree import Keys, Members, Path, dotted, item_at
 
 if TYPE_CHECKING:
     from . import Model
@@ -173,15 +171,20 @@ def standing_in(root: "Model", nodes: Mapping[str, Node]) -> AbstractContextMana
 @contextlib.contextmanager
 def lending(stand_ins: Sequence[Slot]) -> Iterator[None]:
     """Put each slot's Node in its place. The model does not own it, so its modes do not apply."""
+
+    def lend(slot: Slot, node: Node) -> None:
+        if slot.in_params:
+            dict.__setitem__(slot.model.params, slot.own_name, node)
+        else:
+            _put(vars(slot.model), slot.keys, node)
+
     with contextlib.ExitStack() as restore:
         restore.callback(setattr, loans, "slots", loans.slots)
         loans.slots = (*loans.slots, *stand_ins)
         for slot in stand_ins:
-            holder: Any = slot.model.params if slot.in_params else vars(slot.model)
-            put: Any = dict.__setitem__ if slot.in_params else _put
-            key: Any = slot.keys[0] if slot.in_params else slot.keys
-            restore.callback(put, holder, key, functools.reduce(getitem, slot.keys, holder))
-            put(holder, key, slot.node)
+            holder = slot.model.params if slot.in_params else vars(slot.model)
+            restore.callback(lend, slot, item_at(holder, slot.keys))
+            lend(slot, slot.node)
         yield
 
 
