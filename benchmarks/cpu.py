@@ -39,7 +39,7 @@ def step_row(name, size):
     sides = Process("peer", *given), Process("ours", *given), Process("ours", *given, "--no-numba")
     for side in sides:
         side.record("begin")
-    time_eager(sides, 5)
+    time_eager(sides)
     for side in sides:
         side.close()
     if not same_loss([side.figures for side in sides], 1e-3):

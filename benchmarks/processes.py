@@ -43,7 +43,7 @@ class Process:
         self.child.wait()
 
 
-def time_eager(processes, turns=7):
+def time_eager(processes, turns=5):
     """Gives each process the median of its rounds, for which they take turns."""
     rounds = [[process.ask("eager") for process in processes] for _ in range(turns)]
     for process, replies in zip(processes, zip(*rounds, strict=True), strict=True):
