@@ -35,6 +35,11 @@ def subtract(nodes: Sequence[Node], steps: Sequence[Any]) -> None:
 def _chosen(grads: Grads, models: list[Any]) -> list[Node]:
     """What is to move. An update that misses its aim is reported; one that is prevented is not."""
     nodes = updatable(grads)
+    if any([node._successor is not None and not node._owners for node in nodes]):
+        complain(
+            "update: astype has replaced a weight that these gradients are for, so the model's "
+            "own does not move; compute the loss again, from the weights that the model has now"
+        )
     if nodes and not models:
         return nodes
     reached = set(map(id, grads._auto_updates))

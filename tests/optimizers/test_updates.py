@@ -234,3 +234,12 @@ def test_sixteen_bit_weights_are_averaged_in_32(device):
     layer.params.w.copy_from([[2]])
     average.update(layer)
     assert_close(average.model.params.w, [[1.001]], 1e-6)
+
+
+def test_gradients_from_before_astype_are_reported():
+    model = rm.Dense(1, (1,))
+    with model.train():
+        grads = rm.sum(model(np.ones((1, 1)))).grad()
+    model.astype("float64")
+    with pytest.warns(rm.GradientWarning, match="astype has replaced"):
+        grads.update()
