@@ -1,6 +1,6 @@
 // Sums down the columns of a row-major matrix in one launch, in a fixed order.
 //
-// The grid is (tiles of columns, shares of the rows, matrices); `columns.Grid` sizes it.
+// The grid is (tiles of columns, shares of the rows, matrices); `sums._column_grid` sizes it.
 
 #define COLUMN_THREADS 512
 #define COLUMN_PARAMETERS \
