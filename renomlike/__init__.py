@@ -11,7 +11,6 @@ from .core import (
     Grads,
     Node,
     Op,
-    Pointwise,
     UnaryOp,
     Variable,
     autocast,
@@ -178,6 +177,7 @@ from .ops.nn.sampling import argmax, sample, top_k
 from .ops.nn.softmax import log_softmax, logsumexp, softmax
 from .ops.nn.softmax_loss import smce, softmax_cross_entropy
 from .ops.nn.upsample import upsample
+from .ops.pointwise import Pointwise
 from .ops.segments import segment_max, segment_mean, segment_softmax, segment_sum
 from .ops.sparse import sparse_matmul
 from .optimizers.averaging import MovingAverage

@@ -5,8 +5,13 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from .. import core
+from ..ops.pointwise import Pointwise
+
 _MOVED = {
     ("core", "core"): "resident:storage table:dispatch hooks:renom_ops",
+    ("core", "cuda"): "arrays",
+    ("core", "ops"): "pointwise",
     ("cuda", "base"): "layout",
     ("ops", "base"): "window",
     ("ops", "ops.math"): "arithmetic elementwise extremes reduce rounding statistics trigonometry",
@@ -47,3 +52,4 @@ def install() -> None:
     for (old, new), modules in _MOVED.items():
         for module in modules.split():
             _add(f"{old}.{module.partition(':')[0]}", f"{new}.{module.rpartition(':')[2]}")
+    vars(core)["Pointwise"] = Pointwise

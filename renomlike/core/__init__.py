@@ -1,6 +1,5 @@
 """Nodes, the graph that they record, and the backward pass."""
 
-from . import modes
 from .dispatch import to_value
 from .grads import Grads
 from .modes import autocast, no_grad
@@ -10,15 +9,11 @@ from .renom_ops import BinOp, UnaryOp
 from .strictness import complain, strict
 from .variable import Variable
 
-with modes.using(built_in=True):
-    from .pointwise import Pointwise
-
 __all__ = [
     "BinOp",
     "Grads",
     "Node",
     "Op",
-    "Pointwise",
     "UnaryOp",
     "Variable",
     "autocast",

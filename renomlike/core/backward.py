@@ -10,10 +10,10 @@ import numpy as np
 
 from ..base.dtypes import FLOAT32, promote
 from ..base.types import Array
-from ..cuda import runtime
+from ..cuda import arrays, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering.fusion import Pending
-from . import arrays, graph, modes
+from . import graph, modes
 from .interception import intercepted
 from .record import Piece, clock
 from .storage import Storage

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..base.dtypes import promote, real_of
+from ..cuda import arrays
 from ..cuda.lowering.fusion import force
-from . import arrays
 
 if TYPE_CHECKING:
     from .op import Op

@@ -6,9 +6,9 @@ import numpy as np
 
 from ..base.dtypes import complex_of
 from ..base.types import Array
-from ..cuda import runtime
+from ..cuda import arrays, runtime
 from ..cuda.gpuvalue import GPUValue
-from . import arrays, dispatch
+from . import dispatch
 from .backward import raw_of
 from .storage import Storage
 from .strictness import complain

@@ -10,7 +10,8 @@ import numpy as np
 from ..base.dtypes import FLOAT32
 from ..base.types import Array
 from ..cpu import buffers
-from . import arrays, modes
+from ..cuda import arrays
+from . import modes
 from .backward import Context, raw_of
 from .storage import Storage
 

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..base import trees
+from ..cuda import arrays
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering.pending import Pending
-from . import arrays, modes
+from . import modes
 from .backward import raw_of
 from .grads import Grads
 from .storage import Storage

@@ -8,10 +8,10 @@ from .. import config
 from ..base import trees
 from ..base.dtypes import FLOAT32, complex_of, promote, real_of
 from ..base.types import Array
-from ..cuda import runtime
+from ..cuda import arrays, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
-from . import arrays, modes
+from . import modes
 from .node import Node, constant
 from .storage import DetachedArray
 

@@ -14,9 +14,9 @@ from ..base import trees
 from ..base.dtypes import FLOAT32, promote
 from ..base.types import Array
 from ..cpu import fused
-from ..cuda import runtime
+from ..cuda import arrays, runtime
 from ..cuda.lowering import fusion
-from . import arrays, complex_ops, dispatch, display, graph, hooks, modes
+from . import complex_ops, dispatch, display, graph, hooks, modes
 from .backward import HOST_TYPES, raw_of
 from .copies import copy_of
 from .grads import Grads

@@ -15,11 +15,11 @@ from ..base import trees
 from ..base.dtypes import FLOAT32
 from ..base.types import Array
 from ..cpu import buffers
-from ..cuda import runtime
+from ..cuda import arrays, runtime
 from ..cuda.lowering.fusion import Pending, force, keep
 from ..cuda.runtime import cupy
 from ..cuda.types import Value
-from . import arrays, complex_ops, dispatch, modes
+from . import complex_ops, dispatch, modes
 from .grads import Grads
 from .inputs import common_dtype, gather_lists, holds_nodes, plain_value
 from .interception import intercepted

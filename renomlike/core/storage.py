@@ -9,12 +9,12 @@ import numpy as np
 
 from ..base import layout
 from ..base.types import Array, Shaped
-from ..cuda import runtime
+from ..cuda import arrays, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 from ..cuda.lowering.fusion import Pending
 from ..cuda.types import Value
-from . import arrays, modes
+from . import modes
 from .record import NO_RECORD, Record, unrecorded
 
 _PLAIN = np.ndarray

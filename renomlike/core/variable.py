@@ -10,11 +10,10 @@ import numpy as np
 
 from ..base import layout
 from ..base.types import Array, CupyArray
-from ..cuda import runtime
+from ..cuda import arrays, runtime
 from ..cuda.lowering import fusion
 from ..cuda.lowering.pending import Buffer, Form, Pending, form
 from ..cuda.types import Value
-from . import arrays
 from .dispatch import would_lose_gradient
 from .node import Node, report_wrapping
 from .record import clock

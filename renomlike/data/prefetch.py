@@ -7,8 +7,8 @@ import numpy as np
 
 from .. import config
 from ..base import trees
-from ..core import Node, arrays
-from ..cuda import runtime
+from ..core import Node
+from ..cuda import arrays, runtime
 from ..cuda.runtime.prefetch import Uploader
 from ..transforms.capture.boundary import as_argument
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from ..base.dtypes import is_float
 from ..base.types import Array
-from ..core import Node, arrays
-from ..cuda import runtime, switch
+from ..core import Node
+from ..cuda import arrays, runtime, switch
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.runtime import cupy
 

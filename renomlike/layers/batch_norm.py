@@ -12,8 +12,8 @@ from .. import config
 from ..base.dtypes import FLOAT32, promote
 from ..base.layout import Shape
 from ..base.types import Sizes
-from ..core import Node, Variable, arrays, dispatch, modes
-from ..cuda import runtime
+from ..core import Node, Variable, dispatch, modes
+from ..cuda import arrays, runtime
 from ..ops.nn.batch_norm import BatchNorm, FixedNorm
 from ..ops.nn.moments import affine
 from ..ops.nn.norm import as_node, checked_epsilon

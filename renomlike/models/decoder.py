@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core import Node, arrays
-from ..cuda import runtime
+from ..core import Node
+from ..cuda import arrays, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..layers.dense import Dense
 from ..layers.dropout import Dropout

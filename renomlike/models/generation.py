@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from ..base.dtypes import FLOAT32, promote
 from ..base.types import Array
-from ..core import Node, arrays, modes
-from ..cuda import runtime
+from ..core import Node, modes
+from ..cuda import arrays, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 from ..ops.nn.sampling import Sampler

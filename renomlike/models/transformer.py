@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base.types import Array
-from ..core import Node, arrays
-from ..cuda import runtime
+from ..core import Node
+from ..cuda import arrays, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..layers.dense import Dense
 from ..layers.model import Model

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..base import packages, trees
-from ..core import arrays
-from ..cuda import runtime, solvers
+from ..cuda import arrays, runtime, solvers
 
 
 def scipy_module(name: str) -> ModuleType:

@@ -11,12 +11,12 @@ import numpy as np
 
 from ..base import trees
 from ..base.types import Array, Thunks
-from ..core import Node, arrays, dispatch
+from ..core import Node, dispatch
 from ..core.grads import Grads
 from ..core.inputs import gather_lists
 from ..core.op import GUARDS
 from ..core.record import by_name
-from ..cuda import runtime
+from ..cuda import arrays, runtime
 from ..cuda.gpuvalue import GPUValue
 
 

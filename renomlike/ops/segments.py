@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from ..base.layout import Shape
 from ..base.types import Array, Thunks
-from ..core import Node, Op, arrays, constant, dispatch
+from ..core import Node, Op, constant, dispatch
 from ..core.interception import interceptable
-from ..cuda import runtime
+from ..cuda import arrays, runtime
 from .array.gather import Gather, Scatter, checked_ids
 from .ids import as_ids
 from .math.masks import truth

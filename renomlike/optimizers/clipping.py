@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from .. import config
-from ..core import Grads, Node, arrays
-from ..cuda import runtime
+from ..core import Grads, Node
+from ..cuda import arrays, runtime
 from . import checks, descent, formulas, real_parts
 from .base import engine, guard, without_plans
 

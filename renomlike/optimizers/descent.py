@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..base.types import Array
-from ..core import Grads, Node, arrays, complain, no_grad
-from ..cuda import runtime
+from ..core import Grads, Node, complain, no_grad
+from ..cuda import arrays, runtime
 from ..cuda.lowering import fusion
 from . import real_parts
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..base.types import Array
-from ..core import Node, arrays
+from ..core import Node
 from ..cpu import jit
+from ..cuda import arrays
 from . import formulas
 from .formulas import Values
 from .state import State

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from ..base.dtypes import real_of
 from ..base.types import Array
-from ..core import Node, Variable, arrays
-from ..cuda import runtime
+from ..core import Node, Variable
+from ..cuda import arrays, runtime
 from ..cuda.lowering import fusion
 from .state import NodeMap
 

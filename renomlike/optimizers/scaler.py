@@ -9,9 +9,9 @@ import numpy as np
 
 from ..base.dtypes import FLOAT64
 from ..base.types import Array, CupyArray
-from ..core import Grads, Node, arrays
+from ..core import Grads, Node
 from ..core.node import DECAY_LATER
-from ..cuda import runtime
+from ..cuda import arrays, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.kernels import multi_tensor
 from ..cuda.lowering import fusion

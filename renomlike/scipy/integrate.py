@@ -20,8 +20,8 @@ from numpy.typing import ArrayLike
 from .. import config
 from ..base import trees
 from ..base.types import Array, Thunks
-from ..core import Node, Op, arrays, dispatch, modes
-from ..cuda import runtime
+from ..core import Node, Op, dispatch, modes
+from ..cuda import arrays, runtime
 from ..ops.external import scipy_module
 from ..ops.operands import operand, raw
 from ..transforms.derivatives import jvp, vjp

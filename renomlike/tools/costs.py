@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import Pointwise
 from ..core.op import unread_by
 from ..ops.array.shape import Cast
 from ..ops.linalg.matmul import Linear, MatMul
@@ -14,6 +13,7 @@ from ..ops.math.reduce import Sum
 from ..ops.nn import attention_ops, conv
 from ..ops.nn.pooling.pool_ops import Pool
 from ..ops.nn.recurrent import Recurrence
+from ..ops.pointwise import Pointwise
 
 
 class Cost(NamedTuple):

@@ -14,9 +14,9 @@ import numpy as np
 from ..base import trees
 from ..base.dtypes import FLOAT32, promote
 from ..base.types import Array
-from ..core import Grads, Node, Variable, arrays, to_value
+from ..core import Grads, Node, Variable, to_value
 from ..core.interception import Interceptor, Run, intercepting
-from ..cuda import runtime, switch
+from ..cuda import arrays, runtime, switch
 from ..cuda.lowering import fusion
 from ..data import batches
 from ..layers.model import Model, weights

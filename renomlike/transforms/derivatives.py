@@ -8,9 +8,9 @@ import numpy as np
 
 from ..base import trees
 from ..base.types import Array
-from ..core import Node, arrays, modes
+from ..core import Node, modes
 from ..core.inputs import as_constant
-from ..cuda import runtime
+from ..cuda import arrays, runtime
 from ..ops.operands import operand
 from .pullback import Pullback
 from .values import Outcome, as_array, as_results, is_inexact, require_function, without_losses

@@ -10,9 +10,9 @@ import numpy as np
 from ..base import trees
 from ..base.dtypes import real_of
 from ..base.types import Array
-from ..core import Node, arrays, modes
+from ..core import Node, modes
 from ..core.inputs import as_constant
-from ..cuda import runtime
+from ..cuda import arrays, runtime
 from .batching.vmap import mapping
 from .derivatives import Argnums, Function, check_holomorphic, chosen, transposed
 from .pullback import Pullback

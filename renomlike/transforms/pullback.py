@@ -9,10 +9,10 @@ import numpy as np
 
 from ..base import trees
 from ..base.types import Array
-from ..core import Grads, Node, arrays, graph, modes
+from ..core import Grads, Node, graph, modes
 from ..core.inputs import as_constant
 from ..core.record import clock
-from ..cuda import runtime
+from ..cuda import arrays, runtime
 from ..layers.model import Model
 from ..layers.model.weights import standing_in
 from .batching.mapped import Mapped

@@ -90,7 +90,7 @@ def test_weights_are_not_copied_when_no_graph_is_alive(device, monkeypatch):
     with model.train():
         loss = rm.sum(rm.tanh(model(x)))
     grads = loss.grad()
-    monkeypatch.setattr("renomlike.core.arrays.copy", lambda value: pytest.fail("copied"))
+    monkeypatch.setattr("renomlike.cuda.arrays.copy", lambda value: pytest.fail("copied"))
     before = model.params.w.as_ndarray()
     grads.update(opt)
     assert not np.array_equal(model.params.w.as_ndarray(), before)

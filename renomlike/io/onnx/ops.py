@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...base.layout import Shape
-from ...core import Op, Pointwise
+from ...core import Op
 from ...ops.array import gather, index
 from ...ops.array import shape as moves
 from ...ops.linalg import low_rank, matmul
@@ -29,6 +29,7 @@ from ...ops.nn.pooling.pool_ops import AveragePool, MaxPool
 from ...ops.nn.random import Masked, Reparameterized
 from ...ops.nn.recurrent import Recurrence
 from ...ops.nn.upsample import Resize
+from ...ops.pointwise import Pointwise
 from . import layers, sequences
 from .graph import FLOAT, INT64, Graph, Operand, Unsupported, Value
 

@@ -16,12 +16,12 @@ from numpy.typing import ArrayLike
 from ...base import trees
 from ...base.layout import Shape
 from ...base.types import Array, Sizes, Thunks
-from ...core import Node, arrays, dispatch
+from ...core import Node, dispatch
 from ...core.dispatch import implements
 from ...core.interception import interceptable
 from ...core.record import Piece
 from ...cpu import axis as host
-from ...cuda import runtime
+from ...cuda import arrays, runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import axis as device
 from ...cuda.lowering import assembly

@@ -12,10 +12,10 @@ from ...base import layout, trees
 from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Shape
 from ...base.types import Array, Thunks
-from ...core import Node, arrays, dispatch
+from ...core import Node, dispatch
 from ...core.interception import interceptable
 from ...core.record import Piece
-from ...cuda import runtime
+from ...cuda import arrays, runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import axis as device
 from ...cuda.lowering import assembly, fusion

@@ -15,11 +15,11 @@ from ...base import layout
 from ...base.dtypes import bfloat16, is_float
 from ...base.layout import Order, Shape
 from ...base.types import Array, Sizes, Thunks
-from ...core import Node, Op, Variable, arrays, modes
+from ...core import Node, Op, Variable, modes
 from ...core.dispatch import implements
 from ...core.grads import Grads
 from ...core.inputs import common_dtype
-from ...cuda import runtime
+from ...cuda import arrays, runtime
 from ...cuda.lowering import assembly, fusion
 from ...expr import graph
 from ..operands import along, operand, shape_of

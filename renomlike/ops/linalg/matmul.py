@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT32
 from ...base.types import Array, Thunks
-from ...core import Node, Op, arrays
+from ...core import Node, Op
 from ...core.dispatch import implements
 from ...core.grads import Grads
 from ...core.record import Piece
 from ...cpu import matmul as host
-from ...cuda import products
+from ...cuda import arrays, products
 from ...cuda.types import Value
 from ..array.shape import Reshape, reshape
 from ..math.arithmetic import Multiply

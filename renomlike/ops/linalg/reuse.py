@@ -11,11 +11,11 @@ import numpy as np
 
 from ...base.dtypes import FLOAT32
 from ...base.layout import Shape
-from ...core import Node, arrays
+from ...core import Node
 from ...core.grads import Grads
 from ...core.record import Piece
 from ...cpu import matmul as host
-from ...cuda import products
+from ...cuda import arrays, products
 from ...cuda.kernels import rows
 
 _LEAST_USES = 6

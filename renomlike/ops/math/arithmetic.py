@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base.types import Array, Thunks
-from ...core import Node, Pointwise
+from ...core import Node
 from ...core.dispatch import implements
+from ..pointwise import Pointwise
 
 
 def times(xp: ModuleType, factor: Array | float, x: Array) -> Array:

@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base.types import Array, Thunks
-from ...core import Node, Pointwise
+from ...core import Node
 from ...core.dispatch import DIFFERENTIABLE, implements
 from ..operands import is_complex, operand
+from ..pointwise import Pointwise
 from . import elementwise, rounding, statistics, trigonometry  # noqa: F401  They come first.
 from .masks import truth
 

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base.types import Array, Thunks
-from ...core import Node, Pointwise, arrays
+from ...core import Node
 from ...core.dispatch import implements
-from ...cuda import runtime
+from ...cuda import arrays, runtime
 from ...expr import trace
 from ..operands import is_complex, operand
+from ..pointwise import Pointwise
 from .arithmetic import Holomorphic, Where
 from .masks import truth
 

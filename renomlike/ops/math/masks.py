@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ...base.types import Array, Axes
-from ...core import Node, Pointwise, arrays, dispatch, modes
+from ...core import Node, dispatch, modes
 from ...core.interception import interceptable
-from ...cuda import runtime
+from ...cuda import arrays, runtime
 from ..operands import operand
+from ..pointwise import Pointwise
 from . import mirrored
 
 _TESTS = "greater greater_equal less less_equal equal not_equal isnan isinf isfinite signbit"

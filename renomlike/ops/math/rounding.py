@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base.types import Array, Thunks
-from ...core import Node, Pointwise
+from ...core import Node
 from ...core.dispatch import implements
 from ..operands import operand
+from ..pointwise import Pointwise
 from .masks import truth
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ...base.types import Array, Thunks
-from ...core import Pointwise
 from ...core.dispatch import implements
+from ..pointwise import Pointwise
 from .elementwise import unary
 from .masks import truth
 

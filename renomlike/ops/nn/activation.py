@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
 from ...base.types import Array, Thunks
-from ...core import Node, Pointwise
+from ...core import Node
 from ...core.grads import Grads
 from ...cpu.fused import masked
 from ...cuda.lowering import fusion
@@ -17,6 +17,7 @@ from ..array.shape import reshape
 from ..math.arithmetic import inside, times
 from ..math.extremes import amax
 from ..operands import number
+from ..pointwise import Pointwise
 
 SELU_SCALE = 1.0507009873554805
 SELU_ALPHA = 1.6732632423543772

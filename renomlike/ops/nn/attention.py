@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 from ...base.layout import Shape
 from ...base.types import Array
 from ...base.weighting import Causal, Weighting
-from ...core import Node, arrays, dispatch
+from ...core import Node, dispatch
 from ...core.inputs import as_constant
 from ...core.interception import interceptable
-from ...cuda import random, runtime
+from ...cuda import arrays, random, runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import attention as fused
 from ...cuda.kernels import decoding

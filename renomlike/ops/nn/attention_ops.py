@@ -10,10 +10,10 @@ import numpy as np
 from ... import config
 from ...base.types import Array, CupyArray, Memory
 from ...base.weighting import Weighting
-from ...core import Op, arrays
+from ...core import Op
 from ...core.grads import Grads
 from ...cpu.attention import Blocks
-from ...cuda import runtime
+from ...cuda import arrays, runtime
 from ...cuda.cudnn import attention as cudnn
 from ...cuda.kernels import attention as fused
 from ...cuda.kernels.attention import STEPS_FIRST, Problem

@@ -13,11 +13,11 @@ from ...base.geometry import Geometry, Result
 from ...base.layout import Arrangement, Shape
 from ...base.types import Array, Sizes, Thunks
 from ...base.window import Window, per_axis
-from ...core import Node, Op, arrays
+from ...core import Node, Op
 from ...core.grads import Grads
 from ...cpu import conv as conv_cpu
 from ...cpu import copies
-from ...cuda import runtime
+from ...cuda import arrays, runtime
 from ...cuda.conv import methods
 from ...cuda.cudnn import Handle, with_fallback
 from ...cuda.lowering import fusion

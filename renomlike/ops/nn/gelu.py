@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base.types import Array, Thunks
-from ...core import Pointwise
 from ...expr.trace import Symbol
 from ..math.arithmetic import inside
+from ..pointwise import Pointwise
 from .activation import bounded, sigmoid
 
 TANH_SLOPE = math.sqrt(2 / math.pi)

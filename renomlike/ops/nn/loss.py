@@ -11,10 +11,11 @@ from numpy.typing import ArrayLike
 
 from ...base.layout import row_major
 from ...base.types import Array, Thunks
-from ...core import Node, Pointwise
+from ...core import Node
 from ..math.arithmetic import inside, times
 from ..math.reduce import Sum
 from ..operands import number, shape_of
+from ..pointwise import Pointwise
 from .activation import sigmoid
 
 _TINY = 1e-8

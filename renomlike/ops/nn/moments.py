@@ -4,8 +4,8 @@ import numpy as np
 
 from ...base.layout import Shape
 from ...base.types import Array, Thunks
-from ...core import arrays
 from ...cpu import fused
+from ...cuda import arrays
 from ..math.reduce import summed
 
 

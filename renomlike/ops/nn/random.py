@@ -11,7 +11,7 @@ from ...base import layout
 from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Shape
 from ...base.types import Array, Thunks
-from ...core import Node, Op, Pointwise
+from ...core import Node, Op
 from ...core.grads import Grads
 from ...core.inputs import as_constant, common_dtype
 from ...core.interception import interceptable
@@ -21,6 +21,7 @@ from ...cuda.lowering import fusion
 from ...cuda.lowering.pending import Buffer
 from ...cuda.types import Value
 from ..operands import shape_of
+from ..pointwise import Pointwise
 
 
 def set_renom_seed(seed: int = 30) -> None:

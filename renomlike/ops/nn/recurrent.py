@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT32
 from ...base.types import Array
-from ...core import Node, Op, arrays, modes
+from ...core import Node, Op, modes
 from ...core.grads import Grads
 from ...core.record import Results
-from ...cuda import runtime
+from ...cuda import arrays, runtime
 from ...cuda.cudnn import cudnn_handler, library, rnn
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import rnn_layout

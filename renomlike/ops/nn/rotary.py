@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base.types import Array, Thunks
-from ...core import Node, Op, arrays, dispatch
+from ...core import Node, Op, dispatch
 from ...core.interception import interceptable
-from ...cuda import runtime
+from ...cuda import arrays, runtime
 from ...cuda.kernels import decoding
 from ...cuda.runtime import cupy
 from ...cuda.types import Value

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from ...base.dtypes import FLOAT64
 from ...base.layout import Shape
 from ...base.types import Array, Axes, Thunks
-from ...core import Op, Pointwise
+from ...core import Op
 from ...core.grads import Grads
 from ...cpu import fused
 from ...cuda.cudnn import Handle
@@ -19,6 +19,7 @@ from ...cuda.lowering import fusion
 from ...cuda.types import Value
 from ..math.reduce import axes_of, reduced_shape, summed
 from ..operands import shape_of
+from ..pointwise import Pointwise
 from .cudnn_op import CudnnOp, FromCudnn
 
 _CUDNN_TERMS = 1 << 18  # Beyond so many its sums in 32 bits are off in the fifth digit.

@@ -14,7 +14,7 @@ import numpy as np
 from ...base import trees
 from ...base.layout import Shape
 from ...base.types import Array
-from ...core import Node, Op, Pointwise, constant, dispatch
+from ...core import Node, Op, constant, dispatch
 from ...ops.array.index import AddSlices, Assign, Slice, Unslice
 from ...ops.array.shape import BroadcastTo, Cast, Concatenate, Move, Reshape, Roll, Stack, Transpose
 from ...ops.linalg.matmul import Linear, MatMul
@@ -25,6 +25,7 @@ from ...ops.math.reduce import Sum
 from ...ops.math.running import Cumprod, Cumsum, Prod
 from ...ops.nn.softmax import Normalised, logsumexp
 from ...ops.operands import operand, shape_of
+from ...ops.pointwise import Pointwise
 from .mapped import Level
 
 Rule = Callable[..., Any]

@@ -11,9 +11,9 @@ from ... import config
 from ...base import trees
 from ...base.dtypes import is_float
 from ...base.types import Array
-from ...core import Node, Variable, arrays
+from ...core import Node, Variable
 from ...core.inputs import as_constant
-from ...cuda import runtime
+from ...cuda import arrays, runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.lowering import fusion
 from ...cuda.runtime.graph import check_host_array, copy_into

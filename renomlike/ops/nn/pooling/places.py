@@ -10,8 +10,9 @@ import numpy as np
 
 from ....base.layout import Shape
 from ....base.types import Array, Thunks
-from ....core import Op, arrays
+from ....core import Op
 from ....cpu.pool import from_memory, to_memory
+from ....cuda import arrays
 from ....cuda.kernels import places as on_gpu
 from ....cuda.types import Value
 

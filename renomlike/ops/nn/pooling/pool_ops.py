@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from ....base.layout import Shape
 from ....base.types import Array, Thunks
 from ....base.window import Window
-from ....core import Node, Op, arrays
+from ....core import Node, Op
 from ....core.grads import Grads
 from ....cpu import pool as pool_cpu
+from ....cuda import arrays
 from ....cuda.cudnn import Handle
 from ....cuda.kernels import pooling
 from ....cuda.runtime.binding import Refused

@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from ....base.types import Sizes
 from ....base.window import per_axis
-from ....core import Node, arrays
+from ....core import Node
 from ....cpu.pool import from_memory, to_memory
-from ....cuda import runtime
+from ....cuda import arrays, runtime
 from ....cuda.gpuvalue import GPUValue
 from ....cuda.lowering import fusion
 from ...ids import as_ids

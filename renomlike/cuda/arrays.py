@@ -1,4 +1,4 @@
-"""The few things that the graph does to raw values, on either device."""
+"""Raw values on either side of the device switch: moving, casting, copying and adding them."""
 
 import functools
 from typing import Any
@@ -10,11 +10,11 @@ from ..base.dtypes import FLOAT32, complex_of
 from ..base.layout import Shape
 from ..base.types import Array
 from ..cpu import fused
-from ..cuda import runtime
-from ..cuda.lowering import fusion
-from ..cuda.runtime import cupy
-from ..cuda.types import Value
 from ..expr import graph
+from . import runtime
+from .lowering import fusion
+from .runtime import cupy
+from .types import Value
 
 _NUMBERS = float, int, np.floating, np.integer, np.bool_
 

@@ -10,14 +10,11 @@ from numpy import ndarray  # Quicker to look up than np.ndarray.
 from ..base.dtypes import FLOAT16, FLOAT32, promote
 from ..base.layout import Shape
 from ..base.types import Array
+from ..core import Grads, Node, Op, modes
+from ..core.backward import raw_of
 from ..cpu import fused
 from ..cuda.lowering import fusion
 from ..expr import trace
-from . import modes
-from .backward import raw_of
-from .grads import Grads
-from .node import Node
-from .op import Op
 
 _NOT_SMALL = object()  # As ``extra``: backward need not look at the sizes again.
 _SAME = object()  # As a gradient's formula: it is dy.
