@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -119,6 +119,23 @@ def spaced(value: Value, uses: int) -> Value:
     copy = Buffer(_spaced_form(shape, value.dtype))[..., : shape[-1]]
     fusion.write(copy, value)
     return copy
+
+
+def map_spaced(function: Callable[[Value], Value], x: Value) -> Value:
+    """An elementwise function of x. If x's odd rows are spaced out, so are the result's.
+
+    The function then also gets what lies behind each row up to a multiple of 16 bytes, so that its
+    kernel can move that many at once.
+    """
+    n, lanes = x.shape[-1], 16 // x.dtype.itemsize
+    place = locate(x) if len(x.shape) == 2 and n % lanes and n > _PITCH else None
+    found = place and _matrices(place[0], ())
+    if not (place and found) or found.transposed or found.leading % lanes:
+        return function(x)
+    width, result = n + -n % lanes, Buffer(_spaced_form(x.shape, x.dtype))
+    rows = Buffer(form((x.shape[0], found.leading), x.dtype, (0, 1), (), 0), place[1])
+    fusion.write(result[..., :width], function(rows[..., :width]))
+    return result[..., :n]
 
 
 def _readable(value: Value, batch: Shape) -> tuple[Stored, Memory]:

@@ -10,7 +10,7 @@ from ...base import layout
 from ...base.dtypes import FLOAT32, FLOAT64, promote
 from ...base.layout import Shape
 from ...base.types import Array
-from .. import runtime
+from .. import products, runtime
 from ..lowering import fusion
 from ..lowering.fusion import Source
 from ..lowering.pending import Buffer, Form, form
@@ -137,14 +137,23 @@ def _error(*operands: Array) -> Array:
     return np.where(label < 0, 0, scale * dy * (share - np.where(label == number, right, wrong)))
 
 
+def _numbers_for(x: Value, dtype: np.dtype) -> Value:
+    """0, 1, 2... along axis 1 of x."""
+    cache, shape = _class_numbers(), (x.shape[1],) + (1,) * (x.ndim - 2)
+    if (shape, dtype) not in cache:
+        numbers = runtime.lasting(lambda: cupy.arange(shape[0], dtype=dtype).reshape(shape))
+        cache[shape, dtype] = fusion.buffer(numbers, layout.row_major(len(shape)))
+    return cache[shape, dtype]
+
+
 def cross_entropy_gradient(x: Value, dy: Value, saved: Saved, smoothing: float) -> Value:
-    """The gradient of x, pending, so that the layer before can sum it as it is written."""
-    classes, cache = x.shape[1], _class_numbers()
-    shape, dtype = key = (classes,) + (1,) * (x.ndim - 2), saved.targets.dtype
-    if key not in cache:
-        numbers = runtime.lasting(lambda: cupy.arange(classes, dtype=dtype).reshape(shape))
-        cache[key] = fusion.buffer(numbers, layout.row_major(len(shape)))
+    """The gradient of x. It is usually pending, so that the layer before sums it on the way."""
+    wrong = smoothing / x.shape[1]
     if dy.shape:
         dy = fusion.dense(dy).reshape(saved.targets.shape)
-    targets = 1 - smoothing + smoothing / classes, smoothing / classes
-    return fusion.defer(_error, (x, *saved, dy, cache[key], *targets), x.shape, x.dtype)
+
+    def error(x: Value) -> Value:
+        classes = _numbers_for(x, saved.targets.dtype), 1 - smoothing + wrong, wrong
+        return fusion.defer(_error, (x, *saved, dy, *classes), x.shape, x.dtype)
+
+    return products.map_spaced(error, x)

@@ -58,6 +58,21 @@ def test_repeated_products_are_replayed_on_new_values(sizes, pitches):
     assert not replay._replays().graphs
 
 
+@pytest.mark.parametrize("low", [None, "bfloat16"])
+@pytest.mark.parametrize("reduce_sum", [True, False])
+def test_cross_entropy_keeps_an_odd_vocabulary_spaced_out(low, reduce_sum, pitches):
+    arrays, found = (whole(6, 16) / 4, whole(16, 131) / 4, whole(1, 131)), []
+    settings = {"reduce_sum": reduce_sum, "label_smoothing": 0.1, "ignore_label": -1}
+    for active in True, False:
+        with rm.cuda.use_cuda(active), rm.config.using(tf32=True), rm.autocast(low):
+            nodes = [rm.Variable(array) for array in arrays]
+            loss = rm.smce(rm.linear(*nodes), [0, 130, -1, 129, 7, 64], **settings)
+            found.append([loss, *map(rm.sum(loss * loss).grad().get, nodes)])
+    for actual, expected in zip(*found, strict=True):
+        assert_close(actual, expected, 2e-2 if low else 2e-3)
+    assert pitches and not any(pitch % 16 for pitch in pitches)
+
+
 def test_no_spacing_without_tensor_cores(pitches):
     dense_step(9, 67, 71)
     assert set(pitches) == {4 * 67, 4 * 71}
