@@ -20,8 +20,10 @@ def times(xp: ModuleType, factor: Array | float, x: Array) -> Array:
 
 def inside(op: type[Pointwise], xp: ModuleType, *inputs: Array) -> Array:
     """One elementwise op in another's formula, which may be given arrays, symbols or Nodes."""
-    recorded = any(isinstance(x, Node) for x in inputs)
-    return op.apply(*inputs) if recorded else op.forward(xp, *inputs)
+    for x in inputs:
+        if isinstance(x, Node):
+            return op.apply(*inputs)
+    return op.forward(xp, *inputs)
 
 
 class Holomorphic(Pointwise):

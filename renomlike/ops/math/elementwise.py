@@ -15,7 +15,7 @@ from ...cuda import arrays, runtime
 from ...expr import trace
 from ..operands import is_complex, operand
 from ..pointwise import Pointwise
-from .arithmetic import Holomorphic, Where
+from .arithmetic import Holomorphic, Where, inside
 from .masks import truth
 
 
@@ -117,6 +117,20 @@ class log(Holomorphic, ufunc=np.log):
         return (lambda: dy / x,)
 
 
+class TanhGradient(Holomorphic):
+    """One op in place of three, for the networks whose loss holds their own derivatives."""
+
+    reads = ("d", "t")
+
+    @staticmethod
+    def forward(xp: ModuleType, d: Array, t: Array) -> Array:
+        return d * (1 - t * t)
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, d: Array, t: Array) -> Thunks:
+        return (lambda: inside(TanhGradient, xp, dy, t)), (lambda: -2 * dy * d * t)
+
+
 class tanh(Holomorphic, ufunc=np.tanh):
     """The hyperbolic tangent, ``(e**x - e**-x) / (e**x + e**-x)``.
 
@@ -133,7 +147,7 @@ class tanh(Holomorphic, ufunc=np.tanh):
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
-        return (lambda: dy * (1 - y * y),)
+        return (lambda: inside(TanhGradient, xp, dy, y),)
 
 
 _LN2, _LN10 = math.log(2), math.log(10)
