@@ -73,13 +73,19 @@ struct Group {
       TOTALS(k) x[k] = combine(x[k], from_lane(x[k], mask));
     }
     if (span <= 32) return;
-    const A* warps = tile + (threadIdx.x & -span) + (threadIdx.x & across - 1);
-    TOTALS(k) {
+    // The members in a warp now agree, so each takes another total through shared memory.
+    const int lane = threadIdx.x & 31, seat = lane & -across;
+    const A* warps = tile + (threadIdx.x & -span) + lane;
+#pragma unroll 1
+    for (int done = 0; done < (N == 1 ? 1 : N * across); done += 32) {
+      A own = x[0];
+      TOTALS(k) if (k * across == done + seat) own = x[k];
       __syncthreads();
-      tile[threadIdx.x] = x[k];
+      tile[threadIdx.x] = own;
       __syncthreads();
-      x[k] = warps[0];
-      for (int j = 32; j < span; j += 32) x[k] = combine(x[k], warps[j]);
+      own = warps[0];
+      for (int j = 32; j < span; j += 32) own = combine(own, warps[j]);
+      TOTALS(k) if (unsigned(k * across - done) < 32) x[k] = from_lane(own, k * across - done ^ seat);
     }
   }
 
