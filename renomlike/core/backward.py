@@ -44,6 +44,7 @@ class Context:
     """One backward pass. Its gradients are raw values, or Nodes under ``create_graph``.
 
     Attributes:
+        _records: Whether ops on those Nodes are recorded. `vmap` needs Nodes, but no history.
         _sums: By the id of each vertex that is still to be visited, what it has received, or None.
         _pieces: The parts of those that are not added yet.
         _expected: How many gradients each vertex is to receive; ``_added``, how many came by `add`.
@@ -60,7 +61,7 @@ class Context:
     _has_foreign = False
 
     def __init__(self, create_graph: bool = False) -> None:
-        self._create_graph, self._pruned = create_graph, False
+        self._create_graph, self._records, self._pruned = create_graph, create_graph, False
         self._raw_types = () if create_graph else RAW_TYPES  # What `_fit` need not convert.
         self._sums: dict[int, Any] = {}
         self._pieces: dict[int, list[Piece]] = {}
@@ -88,7 +89,7 @@ class Context:
         self._pruned = len(self._expected) < len(whole.counts)
         self._sums, self._seeds, mode = dict.fromkeys(self._expected), gradients, modes.current
         before = mode.recording, mode.in_backward, mode.autocast
-        mode.recording = mode.in_backward = self._create_graph
+        mode.recording, mode.in_backward = self._records, self._create_graph
         mode.autocast = None
         try:
             for root, dy in zip(roots, gradients, strict=True):

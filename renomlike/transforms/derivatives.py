@@ -8,7 +8,7 @@ import numpy as np
 
 from ..base import trees
 from ..base.types import Array
-from ..core import Node, modes
+from ..core import Node
 from ..core.inputs import as_constant
 from ..cuda import arrays, runtime
 from ..ops.operands import operand
@@ -139,11 +139,6 @@ def _matched(name: str, what: str, given: object, like: object) -> list[Array]:
     return matched
 
 
-def _keeps_history(call: Pullback, given: Sequence[Array]) -> bool:
-    tracked = any(node._tracked for node in trees.leaves(given, Node))
-    return modes.current.recording and (call.nested or tracked)
-
-
 def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple:
     """Run a function, and give its result and its pullback; with ``has_aux``, then the extras.
 
@@ -163,7 +158,7 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple:
         def pullback(cotangents: Any) -> tuple:
             given = _matched("vjp", "cotangents", cotangents, call.outputs)
             gradients = trees.unflatten(call.inputs, call(given), Node)
-            return as_results(gradients, _keeps_history(call, given))
+            return as_results(gradients, call.keeps_history(given))
 
         y, aux = call.results((call.outputs, call.aux))
         return call.outcome((y, pullback, aux) if has_aux else (y, pullback), y)
@@ -208,7 +203,7 @@ def jvp(
     def run() -> Outcome:
         call = Pullback("jvp", fun, tuple(primals), has_aux)
         given = _matched("jvp", "tangents", tangents, call.inputs)
-        found = iter(as_results(transposed(call)(given), _keeps_history(call, given)))
+        found = iter(as_results(transposed(call)(given), call.keeps_history(given)))
         slopes = trees.map_leaves(
             lambda y: next(found) if is_inexact(y.dtype) else np.zeros(y.shape),
             call.outputs,

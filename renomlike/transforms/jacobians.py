@@ -13,6 +13,7 @@ from ..base.types import Array
 from ..core import Node, modes
 from ..core.inputs import as_constant
 from ..cuda import arrays, runtime
+from ..ops.array.index import Unslice
 from .batching.vmap import mapping
 from .derivatives import Argnums, Function, check_holomorphic, chosen, transposed
 from .pullback import Pullback
@@ -25,13 +26,19 @@ _MOST_ELEMENTS = {False: 1 << 18, True: 1 << 26}
 
 def _unit_vectors(like: Sequence[Array], first: int, count: int) -> list[Node | None]:
     """``count`` rows of the identity over all the arrays' elements, cut to the arrays' shapes."""
-    xp, parts = runtime.cupy if runtime.active else np, []
     starts = itertools.accumulate((y.size for y in like), initial=0)
-    for y, start in zip(like, starts, strict=False):
-        rows = xp.arange(first - start, first - start + count)[:, None] == xp.arange(y.size)
-        rows = arrays.cast(rows.astype(np.float32).reshape(count, *y.shape), y.dtype)
-        parts.append(as_constant(rows) if -count < first - start < y.size else None)
-    return parts
+    return [_diagonal(y, first - start, count) for y, start in zip(like, starts, strict=False)]
+
+
+def _diagonal(y: Array, offset: int, count: int) -> Node | None:
+    """``np.eye(count, y.size, offset)`` with each row like y, or None if that is all zeros."""
+    row, column = max(-offset, 0), max(offset, 0)
+    length, start, step = min(count - row, y.size - column), row * y.size + column, y.size + 1
+    if length <= 0:
+        return None
+    ones = np.broadcast_to(as_constant(arrays.one(y.dtype, runtime.active)), (length,))
+    index = (slice(start, start + length * step, step),)
+    return Unslice.apply(ones, index=index, shape=(count * y.size,)).reshape(count, *y.shape)
 
 
 def _rows(call: Pullback, outputs: Sequence[Array]) -> list[Any]:

@@ -15,6 +15,7 @@ from ..core.record import clock
 from ..cuda import arrays, runtime
 from ..layers.model import Model
 from ..layers.model.weights import standing_in
+from ..ops.array.shape import Reshape
 from .batching.mapped import Mapped
 from .batching.vmap import active_levels
 from .values import Outcome, as_array, as_results, has_history, is_inexact
@@ -81,7 +82,7 @@ class Pullback:
         varying = [level.varies(x) for level in self._levels]
         if not x._tracked:
             x = self._leaf(x)
-        target = self._beneath(+x)
+        target = self._beneath(Reshape.apply(x, shape=x.shape))
         self._targets.append(target)
         return self._above(target, varying)
 
@@ -113,6 +114,11 @@ class Pullback:
 
     def results(self, tree: object) -> Any:
         return as_results(tree, self.nested)
+
+    def keeps_history(self, given: Sequence[Array]) -> bool:
+        """Whether a pass that starts from these values is itself being differentiated."""
+        tracked = any(isinstance(dy, Node) and dy._tracked for dy in given)
+        return modes.current.recording and (self.nested or tracked)
 
     def outcome(self, result: Any, values: Any) -> Outcome:
         return Outcome(result, values, self._is_constant)
@@ -149,11 +155,11 @@ class Pullback:
             if dy is not None and isinstance(root, Node) and root._tracked
         ]
         given = [dy for _, dy in pairs]
+        records = self.keeps_history(given)
         # Mapped cotangents go through the formulas as Nodes too, so that each op meets its rule.
-        on_nodes = any(isinstance(dy, Mapped) for dy in given) or (
-            modes.current.recording and (self.nested or any(dy._tracked for dy in given))
-        )
+        on_nodes = records or any(isinstance(dy, Mapped) for dy in given)
         grads = Grads(create_graph=on_nodes)
+        grads._records = records
         with modes.using(strict=True):
             whole, free = self._whole if once else self._behind(), once and not on_nodes
             grads._run([root for root, _ in pairs], given, whole, self._targets, free)

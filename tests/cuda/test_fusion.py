@@ -66,6 +66,14 @@ def test_many_blocks(columns):
     assert_close(y, np.maximum(x + b, 0))
 
 
+@pytest.mark.parametrize("columns", [1, 12, 128])
+def test_many_sums_in_one_kernel(columns):
+    x = np.random.randn(8192, columns)
+    y = rm.Node(x) * 2
+    for k, total in enumerate([(y + k).mean(0) for k in range(11)]):
+        assert_close(total, 2 * x.mean(0) + k)
+
+
 def test_a_chain_is_one_kernel(monkeypatch):
     launches, x = record_launches(monkeypatch), rm.Node([1.0, -2.0])
     assert_close(rm.relu(x * 2 + x) - 1, [2, -1])

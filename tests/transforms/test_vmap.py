@@ -144,6 +144,31 @@ def test_gradients_per_sample(name, device, float64):
             assert_close(found[key][i], grads.get(weight), 1e-9)
 
 
+def test_shared_matrices_on_either_side_have_gradients_per_sample(device, float64):
+    def slopes(w, x):
+        return rm.grad(lambda w: np.sum(np.sin(w @ np.sin(x @ w).T)) + np.sum(X[0] @ w))(w)
+
+    def size(each):
+        return rm.grad(lambda w: np.sum(each(w) ** 2))(W)
+
+    mapped = rm.vmap(slopes, (None, 0))
+    assert_all_close(mapped(W, X), looped(lambda x: slopes(W, x), X))
+    assert_close(
+        size(lambda w: mapped(w, X)), size(lambda w: np.stack([slopes(w, x) for x in X])), 1e-9
+    )
+    assert_all_close(rm.vmap(mapped, (0, None))(np.stack([W, -2 * W]), X)[1], [mapped(-2 * W, X)])
+
+
+@pytest.mark.gpu
+def test_captured_outer_products_are_fresh_in_each_call(gpu):
+    w = RNG.standard_normal((256, 256)).astype(np.float32) / 16
+    step = rm.capture(rm.vmap(rm.grad(lambda w, x: np.sum((x @ w) ** 2) / 2), (None, 0)))
+    batches = RNG.standard_normal((5, 64, 256)).astype(np.float32)
+    for found, x in zip([step(w, x) for x in batches], batches, strict=True):
+        assert_close(found, x[:, :, None] * (x @ w)[:, None], 1e-2)
+    assert step._captured.misses == 0
+
+
 def test_a_mapped_model_trains(device, float64):
     model = rm.Dense(2, input_size=3)
     gradients = []

@@ -225,6 +225,16 @@ def twin(value: Value, made: dict[int, Pending] | None = None) -> Any:
     return made[id(value)]
 
 
+def recipe(value: Value) -> Pending | None:
+    """A `twin` of an expression that is much larger than its inputs, none of which is a loan."""
+    if not is_waiting(value) or not _is_inflated(terms_of(value)):
+        return None
+    parts: dict[int, Pending] = {}
+    copied = twin(value, parts)
+    lent = any(isinstance(x, Pending) and x.is_loan for p in parts.values() for x in p.operands)
+    return None if lent else copied
+
+
 # ---- Getting their values ----
 
 

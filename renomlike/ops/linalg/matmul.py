@@ -16,6 +16,7 @@ from ...core.record import Piece
 from ...cpu import matmul as host
 from ...cuda import arrays, products
 from ...cuda.types import Value
+from ..array.index import Slice
 from ..array.shape import Reshape, reshape
 from ..math.arithmetic import Multiply
 from ..operands import operand, shape_of
@@ -67,6 +68,30 @@ class MatMul(Product):
         _, a, b = self._saved()
         gradients = (
             lambda: products.matmul(dy, b, product="a @ b.T"),
+            lambda: products.matmul(a, dy, product="a.T @ b"),
+        )
+        self._send(context, gradients)
+
+
+class RepeatedMatMul(MatMul):
+    """For a stack ``b`` that repeats one matrix, whose every copy takes its own gradient."""
+
+    @staticmethod
+    def forward(xp: ModuleType, a: Array, b: Array) -> Array:
+        return Linear.forward(xp, a, b[0], None)
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
+        return (lambda: RepeatedMatMul.on(dy, _t(b))), (lambda: MatMul.on(_t(a), dy))
+
+    @classmethod
+    def _oper_gpu(cls, a: Value, b: Value, product: products.Product = "a @ b") -> Value:
+        return products.matmul(a, Slice._oper_gpu(b, (0,)), None, None, product, False)
+
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
+        _, a, b = self._saved()
+        gradients = (
+            lambda: self._oper_gpu(dy, b, "a @ b.T"),
             lambda: products.matmul(a, dy, product="a.T @ b"),
         )
         self._send(context, gradients)

@@ -1,7 +1,6 @@
 """The Nodes that a function sees under `vmap`."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -137,10 +136,6 @@ class Level:
 
     def unfold(self, joined: Array, first: int) -> Array:
         return joined.reshape(self.size, first, *joined.shape[1:])
-
-    def rows(self, x: Array) -> Array:
-        """The batch, with each example as one matrix of its last axis."""
-        return self.stack(x).reshape(self.size, math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _padded(shape: Shape, ndim: int) -> Shape:

@@ -6,6 +6,7 @@ the examples, along a new first axis. It gives None where the call needs no rule
 mapped values, such as ``np.unique``.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from ...base.types import Array
 from ...core import Node, Op, constant, dispatch
 from ...ops.array.index import AddSlices, Assign, Slice, Unslice
 from ...ops.array.shape import BroadcastTo, Cast, Concatenate, Move, Reshape, Roll, Stack, Transpose
-from ...ops.linalg.matmul import Linear, MatMul
+from ...ops.linalg.matmul import Linear, MatMul, RepeatedMatMul
 from ...ops.math.arithmetic import Where
 from ...ops.math.extremes import Extreme, Sort
 from ...ops.math.masks import truth
@@ -153,7 +154,7 @@ _KEEPING_TYPES = Move, BroadcastTo, Concatenate, Stack, Sort, Extreme
 def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
     """The ops whose options only have to make room for one more axis."""
     x = inputs[0]
-    if op is Reshape:  # An empty batch cannot tell what -1 stands for.
+    if op is Reshape and -1 in options["shape"]:  # An empty batch cannot tell what -1 stands for.
         options = {"shape": Reshape.forward(np, np.broadcast_to(0, x.shape), **options).shape}
     changes: dict[str, Callable[[Any], Any]] = {
         "axis": _shifted,
@@ -191,7 +192,14 @@ def _matmul(level: Level, _: object, a: Array, b: Array) -> Any:
 def _linear(level: Level, _: object, x: Array, w: Array, b: Array | None) -> Any:
     if not level.holds(w) and not level.holds(b):
         return Linear.apply(level.show(x), w, b)
-    y = level.rows(operand(x)) @ level.show(w)
+    rows = level.show(operand(x).reshape(math.prod(shape_of(x)[:-1]), shape_of(x)[-1]))
+    # Under `grad` each example has its own copy of what is shared, but one product serves all.
+    if not (level.size and level.holds(x) and level.holds(w)) or level.varies(x) & level.varies(w):
+        y = rows @ level.show(w)
+    elif level.varies(w):
+        y = RepeatedMatMul.apply(level.show(w).mT, rows.mT).mT
+    else:
+        y = RepeatedMatMul.apply(rows, level.show(w))
     if b is not None:
         y = y + level.show(operand(b).reshape(1, -1))
     return y.reshape(level.size, *shape_of(x)[:-1], y.shape[-1])

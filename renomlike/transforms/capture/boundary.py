@@ -20,6 +20,7 @@ from ...cuda.runtime.graph import check_host_array, copy_into
 
 DATA = np.ndarray, np.floating, GPUValue
 _DIRECT_BYTES = 1 << 16  # The driver queues a copy up to this size without waiting.
+_DEAR_TO_COPY = 1 << 22  # Elements. A smaller copy takes less time than the host's own launch.
 
 
 def is_data(value: object) -> bool:
@@ -97,16 +98,23 @@ def as_argument(array: Array) -> Node | GPUValue:
 
 
 class Output:
-    """Where each launch leaves the values of a Node or a GPUValue."""
+    """Where each launch leaves the values of a Node or a GPUValue, or what they are made from.
+
+    Outer products, such as per-sample gradients, are written once, straight into the caller's copy.
+    """
 
     def __init__(self, value: Node | GPUValue) -> None:
-        array = _on_device(value)
-        order = fusion.natural_order(array)
-        self._array, self._is_node = fusion.dense(array, order), isinstance(value, Node)
-        self._allocate = runtime.maker(array.shape, array.dtype, order)
+        array, self._is_node = _on_device(value), isinstance(value, Node)
+        self._recipe = fusion.recipe(array) if array.size >= _DEAR_TO_COPY else None
+        if self._recipe is None:
+            order = fusion.natural_order(array)
+            self._array = fusion.dense(array, order)
+            self._allocate = runtime.maker(array.shape, array.dtype, order)
 
     def copy(self) -> Node | GPUValue:
         """A private copy, which the next launch will not overwrite."""
+        if self._recipe is not None:
+            return Node._adopt(fusion.force(fusion.twin(self._recipe)))
         array = self._allocate()
         if array.size:
             array.data.copy_from_device_async(self._array.data, array.nbytes)

@@ -3,6 +3,7 @@ import operator
 import numpy as np
 
 import renomlike as rm
+from renomlike.ops.linalg.matmul import RepeatedMatMul
 
 from . import Case, between, normal
 
@@ -69,6 +70,12 @@ CASES = [
             [(2, 1, 2, 3), (5, 3, 4)],
         ],
         errors=[(lambda: node(2, 3) @ node(2, 3), ValueError, r"matmul.*\(2, 3\) by \(2, 3\)")],
+    ),
+    Case(
+        lambda a, b: RepeatedMatMul(a, np.broadcast_to(b, (len(a), *b.shape))),
+        np.matmul,
+        [[(3, 2, 4), (4, 5)]],
+        name="repeated_matmul",
     ),
     Case(rm.dot, np.dot, [[(2, 3), (3, 4)], [(), (3,)], [(2, 3), (4, 3, 2)]]),
     Case(
