@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..layers.arguments import FixedArguments
 from .sources import Pair
 
 
@@ -42,7 +43,7 @@ def _crop(
     return windows[np.arange(len(x)), :, top, left]
 
 
-class RandomFlip:
+class RandomFlip(FixedArguments):
     """Mirror each image with probability 1/2, independently for each chosen direction.
 
     Args:
@@ -64,7 +65,7 @@ class RandomFlip:
         return x, y
 
 
-class RandomCrop:
+class RandomCrop(FixedArguments):
     """Cut a window out of each image, at a uniformly random place.
 
     Args:
@@ -87,7 +88,7 @@ class RandomCrop:
         return _crop(_images(self, x), self._size, self._padding, self._fill, rng), y
 
 
-class RandomShift:
+class RandomShift(FixedArguments):
     """Move each image by a uniformly random whole number of pixels, keeping its size.
 
     Args:

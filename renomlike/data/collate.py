@@ -8,6 +8,7 @@ import numpy as np
 
 from ..base import trees
 from ..core import to_value
+from ..layers.arguments import FixedArguments
 from ..layers.parametrized import positive
 
 Place = tuple[Any, ...]
@@ -72,7 +73,7 @@ def stack(items: Sequence[Any], rows: Iterable[int], place: Place = ()) -> Any:
     return _collate(items, join, place) if items else np.empty(0)
 
 
-class PadCollate:
+class PadCollate(FixedArguments):
     """A ``collate`` function that pads each part of the items to the largest in the batch.
 
     Every axis on which the items differ is padded, and types are kept. For a mask, give each item

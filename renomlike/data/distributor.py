@@ -13,6 +13,7 @@ import numpy as np
 from .. import config
 from ..base import trees
 from ..cuda import runtime
+from ..layers.arguments import FixedArguments
 from ..layers.parametrized import positive
 from .batches import map_columns
 from .prefetch import prefetch
@@ -23,7 +24,7 @@ Transform = Callable[[np.ndarray, np.ndarray, np.random.Generator], Pair]
 Transforms = Transform | Sequence[Transform] | None
 
 
-class NdarrayDistributor:
+class NdarrayDistributor(FixedArguments):
     """Inputs and targets, served in batches.
 
     ``data[i]`` is an item and ``data[a:b]`` is a distributor. Slices, splits and folds share the

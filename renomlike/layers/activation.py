@@ -12,10 +12,11 @@ from ..ops.math.elementwise import tanh
 from ..ops.nn import activation
 from ..ops.nn.gelu import gelu
 from ..ops.nn.softmax import log_softmax, softmax
+from .arguments import Settings
 from .parametrized import Parametrized
 
 
-class Relu:
+class Relu(Settings):
     """`relu` as a layer.
 
     Example:
@@ -27,7 +28,7 @@ class Relu:
         return activation.relu(x)
 
 
-class Relu6:
+class Relu6(Settings):
     """`relu6` as a layer.
 
     Example:
@@ -39,7 +40,7 @@ class Relu6:
         return activation.relu6(x)
 
 
-class ClippedRelu:
+class ClippedRelu(Settings):
     """`clipped_relu` as a layer.
 
     Example:
@@ -54,7 +55,7 @@ class ClippedRelu:
         return activation.clipped_relu(x, self._ceiling)
 
 
-class LeakyRelu:
+class LeakyRelu(Settings):
     """`leaky_relu` as a layer.
 
     Example:
@@ -69,7 +70,7 @@ class LeakyRelu:
         return activation.leaky_relu(x, self._slope)
 
 
-class Elu:
+class Elu(Settings):
     """`elu` as a layer.
 
     Example:
@@ -84,7 +85,7 @@ class Elu:
         return activation.elu(x, self._alpha)
 
 
-class Selu:
+class Selu(Settings):
     """`selu` as a layer.
 
     Example:
@@ -96,7 +97,7 @@ class Selu:
         return activation.selu(x)
 
 
-class Gelu:
+class Gelu(Settings):
     """`gelu` as a layer.
 
     Example:
@@ -111,7 +112,7 @@ class Gelu:
         return gelu(x, self._approximate)
 
 
-class Sigmoid:
+class Sigmoid(Settings):
     """`sigmoid` as a layer.
 
     Example:
@@ -123,7 +124,7 @@ class Sigmoid:
         return activation.sigmoid(x)
 
 
-class HardSigmoid:
+class HardSigmoid(Settings):
     """`hard_sigmoid` as a layer.
 
     Example:
@@ -135,7 +136,7 @@ class HardSigmoid:
         return activation.hard_sigmoid(x)
 
 
-class Tanh:
+class Tanh(Settings):
     """`tanh` as a layer.
 
     Example:
@@ -147,7 +148,7 @@ class Tanh:
         return tanh(x)
 
 
-class Hard_Tanh:
+class Hard_Tanh(Settings):
     """`hard_tanh` as a layer.
 
     Example:
@@ -159,7 +160,7 @@ class Hard_Tanh:
         return activation.hard_tanh(x)
 
 
-class Softplus:
+class Softplus(Settings):
     """`softplus` as a layer.
 
     Example:
@@ -171,7 +172,7 @@ class Softplus:
         return activation.softplus(x)
 
 
-class Softsign:
+class Softsign(Settings):
     """`softsign` as a layer.
 
     Example:
@@ -183,7 +184,7 @@ class Softsign:
         return activation.softsign(x)
 
 
-class Swish:
+class Swish(Settings):
     """`swish` as a layer.
 
     Example:
@@ -198,7 +199,7 @@ class Swish:
         return activation.swish(x, self._beta)
 
 
-class Mish:
+class Mish(Settings):
     """`mish` as a layer.
 
     Example:
@@ -210,7 +211,7 @@ class Mish:
         return activation.mish(x)
 
 
-class Softmax:
+class Softmax(Settings):
     """`softmax` as a layer.
 
     Example:
@@ -225,7 +226,7 @@ class Softmax:
         return softmax(x, self._axis)
 
 
-class LogSoftmax:
+class LogSoftmax(Settings):
     """`log_softmax` as a layer.
 
     Example:
@@ -240,7 +241,7 @@ class LogSoftmax:
         return log_softmax(x, self._axis)
 
 
-class Maxout:
+class Maxout(Settings):
     """`maxout` as a layer.
 
     Example:

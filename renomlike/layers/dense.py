@@ -10,6 +10,7 @@ from ..base.types import Sizes
 from ..core import Node, Variable
 from ..ops.array.shape import flatten
 from ..ops.linalg.matmul import linear
+from .arguments import Settings
 from .parametrized import GLOROT, Parametrized, size
 
 
@@ -54,7 +55,7 @@ class Dense(Parametrized):
         return linear(x, params["w"], params.get("b"))
 
 
-class Flatten:
+class Flatten(Settings):
     """`flatten` as a layer.
 
     Example:

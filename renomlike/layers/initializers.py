@@ -6,6 +6,7 @@ import numpy as np
 
 from .. import config
 from ..base.layout import Shape
+from .arguments import FixedArguments
 
 
 def _kernel_size(shape: Shape) -> int:
@@ -28,7 +29,7 @@ def _uniform(shape: Shape, fan: int) -> np.ndarray:
     return (np.random.random_sample(shape) * 2 - 1) * math.sqrt(6 / fan)
 
 
-class Initializer:
+class Initializer(FixedArguments):
     """Base class. Subclass it and define ``__call__(shape)``, or use any such function.
 
     Args:
@@ -38,6 +39,8 @@ class Initializer:
         >>> rm.HeNormal(gain=0.5)((3, 4)).shape
         (3, 4)
     """
+
+    gain = 1.0
 
     def __init__(self, gain: float = 1.0) -> None:
         self.gain = gain

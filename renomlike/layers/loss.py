@@ -7,9 +7,10 @@ from numpy.typing import ArrayLike
 from ..core import Node
 from ..ops.nn import loss
 from ..ops.nn.softmax_loss import softmax_cross_entropy
+from .arguments import Settings
 
 
-class MeanSquaredError:
+class MeanSquaredError(Settings):
     """`mean_squared_error` as an object.
 
     Example:
@@ -21,7 +22,7 @@ class MeanSquaredError:
         return loss.mean_squared_error(lhs, rhs, reduce_sum)
 
 
-class SigmoidCrossEntropy:
+class SigmoidCrossEntropy(Settings):
     """`sigmoid_cross_entropy` as an object.
 
     Example:
@@ -33,7 +34,7 @@ class SigmoidCrossEntropy:
         return loss.sigmoid_cross_entropy(lhs, rhs, reduce_sum)
 
 
-class CrossEntropy:
+class CrossEntropy(Settings):
     """`cross_entropy` as an object.
 
     Example:
@@ -45,7 +46,7 @@ class CrossEntropy:
         return loss.cross_entropy(lhs, rhs, reduce_sum)
 
 
-class SoftmaxCrossEntropy:
+class SoftmaxCrossEntropy(Settings):
     """`softmax_cross_entropy` as an object.
 
     Example:
@@ -67,7 +68,7 @@ class SoftmaxCrossEntropy:
         )
 
 
-class ClippedMeanSquaredError:
+class ClippedMeanSquaredError(Settings):
     """`clipped_mean_squared_error` as an object.
 
     Example:
@@ -83,7 +84,7 @@ class ClippedMeanSquaredError:
         return loss.clipped_mean_squared_error(lhs, rhs, self._clip, self._reduce_sum)
 
 
-class SmoothedL1:
+class SmoothedL1(Settings):
     """`smoothed_l1` as an object.
 
     Example:

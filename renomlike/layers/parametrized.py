@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from ..base.layout import Shape
 from ..base.types import Sizes
-from ..base.warnings import warn
 from ..core import Node, Variable, dispatch
+from .arguments import FixedArguments
 from .initializers import GlorotNormal
 from .model import Model
 
@@ -51,7 +51,7 @@ def size(layer: object, name: str, value: object) -> Any:
     return value if value is None else positive(layer, name, value)
 
 
-class Parametrized(Model):
+class Parametrized(FixedArguments, Model):
     """A layer that creates its weights in ``weight_initiallize(input_size)``.
 
     That happens at once if ``input_size`` is given, and otherwise on each call that finds
@@ -86,13 +86,6 @@ class Parametrized(Model):
             else:
                 self._check_sizes()
                 self.weight_initiallize(tuple(lengths))
-
-    def __setattr__(self, name: str, value: object) -> None:
-        stray = name[0] != "_" and self._built_in and not hasattr(type(self), name)
-        if stray and f"_{name}" in vars(self):
-            kind = type(self).__name__
-            warn(f"{kind}: assigning {name} changes nothing; give it to {kind}(...) instead")
-        super().__setattr__(name, value)
 
     def weight_initiallize(self, input_size: Shape) -> None:
         """Fill ``params`` for samples of this shape. The name is spelt as in ReNom."""

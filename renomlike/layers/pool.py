@@ -9,14 +9,7 @@ from ..base.window import Window
 from ..core import Node
 from ..ops.nn.lrn import check_settings, lrn
 from ..ops.nn.pooling.pool import channel_pool, global_average_pool, pool
-
-
-class Settings:
-    """A callable whose attributes are its constructor's arguments, with an underscore in front."""
-
-    def __repr__(self) -> str:
-        shown = (f"{name.lstrip('_')}={value!r}" for name, value in vars(self).items())
-        return f"{type(self).__name__}({', '.join(shown)})"
+from .arguments import Settings
 
 
 class _Pool(Settings):

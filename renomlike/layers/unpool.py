@@ -9,7 +9,7 @@ from ..core import Node
 from ..ops.nn.pooling.roi import roi_pool2d
 from ..ops.nn.pooling.unpool import unpool
 from ..ops.nn.upsample import upsample
-from .pool import Settings
+from .arguments import Settings
 
 
 class MaxUnPoolNd(Settings):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import renomlike as rm
+from renomlike.layers.model import tree
 
 from ..helpers import assert_close
 from .nets import X, moved, step
@@ -28,8 +29,8 @@ def test_a_layer_that_is_not_held_is_loud(before):
     inner = rm.Dense(3)
     for hidden in Box(), lambda x: x + inner(x), lambda x: rm.Dense(3)(x):
         model = rm.Sequential([*before, hidden, rm.Dense(1)])
-        with pytest.warns(rm.GradientWarning, match="does not hold") as caught:
-            step(model)
+        with pytest.warns(rm.GradientWarning, match="does not hold") as caught, model.train():
+            model(X)
         assert caught[0].filename == __file__
         with rm.strict(), pytest.raises(ValueError, match="does not hold"):
             step(model)
@@ -90,14 +91,39 @@ def test_layers_that_are_outside_on_purpose_are_quiet():
         assert model(X, rm.Sequential([own])).shape == X.shape
 
 
-@pytest.mark.parametrize("change", [lambda w: w - 0.01, lambda w: np.clip(w, -0.1, 0.1)])
+def test_layers_made_inside_forward_are_trained_at_once_after_one_search(monkeypatch):
+    class Growing(rm.Model):
+        def __init__(self):
+            self.blocks = []
+
+        def forward(self, x):
+            for k in range(20):
+                if k == len(self.blocks):
+                    self.blocks.append(rm.Sequential([rm.Dense(3), rm.Tanh()]))
+                x = x + self.blocks[k](rm.Dropout(0)(X)) @ self.blocks[k][0].params.w.T
+            return x
+
+    model, searched, search = Growing(), [], tree.Survey
+    monkeypatch.setattr(tree, "Survey", lambda m, afresh: searched.append(m) or search(m, afresh))
+    first = step(model, rm.Sgd(0))
+    assert searched.count(model) == 2
+    second = step(model)
+    for w in model.parameters().values():
+        assert_close(first.get(w), second.get(w))
+    assert not any(layer.auto_update for layer in model.iter_models())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda w: w - 0.01, lambda w: np.clip(w, -0.1, 0.1), lambda w: rm.Node(w.as_ndarray())],
+)
 def test_a_result_in_a_variables_place_is_loud(net, change):
     original = net.head.params.w
     net.head.params.w = change(original)
     net(X)
     with pytest.warns(rm.GradientWarning, match=r"params.w.copy_from"):
         step(net)
-    for meant in original, rm.constant(original), rm.Node(original.as_ndarray()):
+    for meant in original, rm.constant(original):
         net.head.params.w = meant
         step(net)
 
@@ -123,11 +149,38 @@ def test_a_layers_rate_can_be_assigned(device):
     assert_close(model[1]._mov_mean, X.mean(0, keepdims=True) / 2)
 
 
-def test_assigning_another_of_its_arguments_is_loud():
-    with pytest.warns(UserWarning, match="Conv2d: assigning stride changes nothing"):
-        rm.Conv2d().stride = 2
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        (rm.LeakyRelu, "slope", 0.5),
+        (rm.Softmax, "axis", 2),
+        (rm.MaxPool2d, "filter", 2),
+        (rm.Lrn, "a", 0.5),
+    ],
+)
+def test_so_can_any_argument_of_a_layer_without_weights(kind, name, value):
+    layer, x = kind(), np.random.randn(2, 3, 4, 4)
+    setattr(layer, name, value)
+    assert getattr(copy.deepcopy(layer), name) == value
+    assert_close(layer(x), kind(**{name: value})(x), 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "name"),
+    [
+        (rm.Conv2d, (), "stride"),
+        (rm.Conv2d, (), "filter"),
+        (rm.Gaussian, (), "std"),
+        (rm.RandomCrop, (4,), "padding"),
+        (rm.NdarrayDistributor, (X, X), "transform"),
+    ],
+)
+def test_assigning_a_fixed_argument_is_loud(kind, arguments, name):
+    with pytest.warns(UserWarning, match=f"{kind.__name__}: assigning {name} changes nothing"):
+        setattr(kind(*arguments), name, 2)
     with warnings.catch_warnings(action="error"):
-        rm.Conv2d().label = type("Mine", (rm.Conv2d,), {})().stride = 2
+        kind(*arguments).label = 2
+        setattr(type("Mine", (kind,), {})(*arguments), name, 2)
 
 
 @pytest.mark.parametrize("recorded", [False, True])

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 from ...base import trees
 from ...core import Node, complain, modes
 from ...core.interception import intercepted
+from ...core.record import clock
 from ...cuda import runtime, switch
 from . import hidden, tree, weights
-from .switches import being_trained, take_in_new_members
+from .params import Switches
+from .switches import being_trained, switch_back, switch_on, take_in_new_members
 from .tree import Branch
 
 if TYPE_CHECKING:
@@ -19,11 +21,37 @@ if TYPE_CHECKING:
 Arguments = tuple[Any, ...]
 
 
+class _Newcomers:
+    """Layers that were made during a model's call, and count as its own until the call ends.
+
+    One search then confirms them all. A search for each would take quadratic time.
+    """
+
+    def __init__(self) -> None:
+        self.layers: dict[int, Model] = {}
+        self.trained: list[Switches] = []
+
+    def add(self, layer: "Model", training: bool) -> None:
+        layers = {id(each): each for each in tree.models(layer)}
+        self.layers |= layers
+        if training:
+            switches = [each._params._switches for each in layers.values()]
+            self.trained += switch_on(switches, "training")
+
+    def confirm(self, root: "Model", given: object) -> None:
+        held = tree.survey(root).ids
+        for key, layer in self.layers.items():
+            if key not in held and layer._own_parameters() and not _is_found(layer, root):
+                _note_stranger(layer, root, given)
+
+
 class _Outermost(threading.local):
     """The call of a model that this thread is in, and the ids of the layers known to be inside."""
 
     call: "tuple[Model, Arguments, dict[str, Any]] | None" = None
     ids: frozenset[int] = frozenset()
+    start = 0
+    newcomers: "_Newcomers | None" = None
 
 
 outermost = _Outermost()
@@ -58,12 +86,18 @@ def call(model: "Model", args: Arguments, kwargs: dict[str, object]) -> Any:
     """Call a model from outside any other."""
     mode, params = modes.current, model._params
     outermost.ids = frozenset() if params._survey is None else params._survey.ids
-    outermost.call = model, args, kwargs
+    outermost.call, outermost.start = (model, args, kwargs), next(clock)
     in_model, mode.in_model = mode.in_model, True
     try:
         result = _run(model, args, kwargs)
     finally:
+        newcomers, outermost.newcomers = outermost.newcomers, None
         mode.in_model, outermost.call, outermost.ids = in_model, None, frozenset()
+        if newcomers is not None:
+            switch_back(newcomers.trained, "training")
+            take_in_new_members()
+    if newcomers is not None:
+        newcomers.confirm(model, (args, kwargs))
     if params._switches.prevented:  # It may have made a Variable.
         take_in_new_members()
     if being_trained and not params._switches.training:
@@ -76,7 +110,8 @@ def call_inside(layer: "Model", args: Arguments, kwargs: dict[str, object]) -> A
     """Call a layer from inside a model, when that takes more than its ``forward``."""
     assert outermost.call is not None
     root, *given = outermost.call
-    if id(layer) in outermost.ids or layer is root or _is_found(layer, root):
+    known = id(layer) in outermost.ids or layer is root
+    if known or _is_newcomer(layer, root, given) or _is_found(layer, root):
         return _run(layer, args, kwargs)
     result = _run(layer, args, kwargs)
     _note_stranger(layer, root, given)
@@ -110,6 +145,24 @@ def _real(result: object) -> Any:
     return trees.map_leaves(lambda n: n if n._tracked else n._real_on_host(), result, Node)
 
 
+def _is_newcomer(layer: "Model", root: "Model", given: object) -> bool:
+    """Whether all of a layer's weights were made during this call. If so, it is noted."""
+    if outermost.newcomers is not None and id(layer) in outermost.newcomers.layers:
+        return True
+    training = root._params._switches.training and modes.current.recording
+    if (being_trained and not training) or _is_among(layer, given):
+        return False
+    if any(node._born < outermost.start for node in weights.parameters(layer).values()):
+        return False
+    outermost.newcomers = outermost.newcomers or _Newcomers()
+    outermost.newcomers.add(layer, training)
+    return True
+
+
+def _is_among(layer: "Model", given: object) -> bool:
+    return any(layer is each for m in trees.leaves(given, Branch) for each in tree.models(m))
+
+
 def _is_found(layer: "Model", root: "Model") -> bool:
     """Whether a new search of the model finds the layer, which it may have gained since."""
     if id(layer) in (root.params._strangers or ()):
@@ -119,8 +172,10 @@ def _is_found(layer: "Model", root: "Model") -> bool:
             return False
         tree.survey(root, afresh=True)
     take_in_new_members()
-    outermost.ids = tree.survey(root).ids
-    return id(layer) in outermost.ids
+    held = tree.survey(root).ids
+    if outermost.call is not None:
+        outermost.ids = held
+    return id(layer) in held
 
 
 def _note_stranger(layer: "Model", root: "Model", given: object) -> None:
@@ -130,8 +185,7 @@ def _note_stranger(layer: "Model", root: "Model", given: object) -> None:
         return
     params._strangers = params._strangers or weakref.WeakValueDictionary()
     params._strangers[id(layer)] = layer
-    passed = any(layer is each for m in trees.leaves(given, Branch) for each in tree.models(m))
-    if not passed and params._switches.training:
+    if params._switches.training and not _is_among(layer, given):
         _complain_of(layer, layer._own_parameters(), root)
 
 

@@ -18,14 +18,9 @@ def values_of(container: Container) -> Any:
     return container.values() if isinstance(container, dict) else container
 
 
-def is_result(value: object) -> bool:
-    """Whether an op made this, as opposed to a user who meant to make a Variable or a Node."""
-    return isinstance(value, Node) and not (type(value) is Node or isinstance(value, Variable))
-
-
-def complain_of_result(name: str) -> None:
+def complain_of_lost_weight(name: str) -> None:
     complain(
-        f"{name} is no longer trained, as the result of an op took its Variable's place; write "
+        f"{name} is no longer trained, as a Node that is no Variable took its place; write "
         f"{name}.copy_from(new_values) instead, or assign rm.constant(new_values) to keep it fixed"
     )
 
@@ -72,7 +67,7 @@ class Params(dict[str, Any]):
     Attributes:
         _switches: The model's modes.
         _frozen: Whether the model is frozen as a whole, and so the Variables that it is given.
-        _lost: The names under which the result of an op has taken a Variable's place.
+        _lost: The names under which a Node that is not trained has taken a Variable's place.
         _hooks: The functions that read the model's output.
         _strangers: The layers that have run inside the model's calls, but are not part of it.
         _hides: For each layer that ran beside it in ``train()``, whether it is in a plain object.
@@ -108,7 +103,8 @@ class Params(dict[str, Any]):
         if self._frozen and isinstance(node, Variable) and node is not old:
             node._constant = True
         trained = name in self._lost or (old is not None and old._auto_update)
-        self._lost = self._lost | {name} if trained and is_result(node) else self._lost - {name}
+        meant = isinstance(node, Variable) or node._constant or node._auto_update
+        self._lost = self._lost | {name} if trained and not meant else self._lost - {name}
         super().__setitem__(name, node)
         if old is not None:
             self._disown(old)
@@ -123,14 +119,14 @@ class Params(dict[str, Any]):
         runtime.invalidate_graphs()
 
     def _must_replace(self, name: str) -> bool:
-        """Whether an op made this item, which is then replaced instead of being written to."""
+        """Whether this item is a lost weight or has history, so that it cannot be written to."""
         return name in self._lost or (name in self and bool(self[name]._record.time))
 
     def _complain_of_lost(self) -> None:
         if self._switches.training and modes.current.recording and not self._frozen:
             for name in sorted(self._lost):
                 if not self[name]._tracked:
-                    complain_of_result(f"params.{name}")
+                    complain_of_lost_weight(f"params.{name}")
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -4,8 +4,8 @@ import threading
 from contextlib import ContextDecorator, suppress
 from typing import Generic, TypeVar
 
-from ...core import Variable
-from .params import Mode, Params, Switches, complain_of_result, is_result
+from ...core import Node, Variable
+from .params import Mode, Params, Switches, complain_of_lost_weight
 from .tree import Branch, item_at, survey
 
 M = TypeVar("M", bound=Branch)
@@ -28,6 +28,25 @@ def switches_of(model: Branch, mode: Mode) -> list[Switches]:
     return found if mode == "training" else [*found, *map(_own_switches, held.variables)]
 
 
+def switch_on(members: list[Switches], mode: Mode) -> list[Switches]:
+    with _lock:
+        for each in members:
+            each.before[mode].append(getattr(each, mode))
+            setattr(each, mode, True)
+    return members
+
+
+def switch_back(members: list[Switches], mode: Mode) -> None:
+    with _lock:
+        for each in members:
+            setattr(each, mode, each.before[mode].pop())
+        members.clear()
+
+
+def _is_result(value: object) -> bool:
+    return isinstance(value, Node) and not (type(value) is Node or isinstance(value, Variable))
+
+
 def _check_attributes(params: Params) -> None:
     """Complain if an op's result has taken a Variable's place since the last ``train()``.
 
@@ -38,8 +57,8 @@ def _check_attributes(params: Params) -> None:
     for model, (name, *keys) in before if before is not params._loose else ():
         with suppress(LookupError, TypeError):  # The container may be gone.
             value = item_at(getattr(model(), str(name), None), keys)
-            if is_result(value) and not (value._record.time or value._record.freed_at):
-                complain_of_result(f"{name}" + "".join(f"[{key!r}]" for key in keys))
+            if _is_result(value) and not (value._record.time or value._record.freed_at):
+                complain_of_lost_weight(f"{name}" + "".join(f"[{key!r}]" for key in keys))
 
 
 class Block(ContextDecorator, Generic[M]):
@@ -58,25 +77,15 @@ class Block(ContextDecorator, Generic[M]):
             if self._mode == "training":
                 _check_attributes(self._model._params)
                 being_trained.append(self._model)
-            self._add(members)
+            self._members += switch_on(members, self._mode)
             _open.append(self)
         return self._model
 
-    def _add(self, members: list[Switches]) -> None:
-        mode = self._mode
-        for each in members:
-            each.before[mode].append(getattr(each, mode))
-            setattr(each, mode, True)
-        self._members += members
-
     def __exit__(self, *error: object) -> None:
-        mode = self._mode
         with _lock:
             _open.remove(self)
             being_trained[:] = [block._model for block in _open if block._mode == "training"]
-            for each in self._members:
-                setattr(each, mode, each.before[mode].pop())
-            self._members = []
+            switch_back(self._members, self._mode)
 
 
 def take_in_new_members() -> None:
@@ -84,4 +93,5 @@ def take_in_new_members() -> None:
     with _lock:
         for block in _open:
             known = set(block._members)
-            block._add([s for s in switches_of(block._model, block._mode) if s not in known])
+            new = [each for each in switches_of(block._model, block._mode) if each not in known]
+            block._members += switch_on(new, block._mode)
