@@ -268,7 +268,9 @@ def test_errors(call, error, pattern):
         call()
 
 
-@pytest.mark.parametrize("transform", [rm.grad, rm.hessian, lambda f: lambda x: rm.vjp(f, x)])
+@pytest.mark.parametrize(
+    "transform", [rm.grad, rm.hessian, rm.vmap, lambda f: lambda x: rm.vjp(f, x)]
+)
 def test_a_read_of_memory_is_an_error_even_if_a_comparison_swallows_the_nan(transform):
     def clipped(x):
         x = np.asarray(x)

@@ -131,9 +131,11 @@ def vmap(
             except IndexError as error:
                 error.add_note(_PLAIN_TABLE)
                 raise
+            is_constant = bool(batches) and not any(map(level.holds, trees.leaves(y)))
             pairs = zip(trees.leaves(y), _axes("out_axes", out_axes, y), strict=True)
             y = trees.unflatten(y, [_placed(level, *pair) for pair in pairs])
-        return Outcome(as_results(y, has_history(y, start)))
+        y = as_results(y, has_history(y, start))
+        return Outcome(y, y, is_constant)
 
     @functools.wraps(fun, updated=())
     def batched(*args: object, **kwargs: object) -> Any:
