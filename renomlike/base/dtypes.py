@@ -39,3 +39,9 @@ def promote(a: np.dtype, b: np.dtype) -> np.dtype:
     if a.kind == "c" or b.kind == "c":
         return complex_of(promote(real_of(a), real_of(b)))
     return FLOAT64 if FLOAT64 in (a, b) else FLOAT32
+
+
+def holds_exactly(floats: np.ndarray, integers: np.ndarray) -> bool:
+    """Whether no integer changed when they were cast to these floats."""
+    with np.errstate(invalid="ignore"):  # The largest ones round to beyond their type.
+        return bool((floats.astype(integers.dtype) == integers).all())

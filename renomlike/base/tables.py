@@ -1,7 +1,11 @@
-"""Tables for terminals and notebooks. Everything that users name is escaped."""
+"""Tables and arrays for terminals and notebooks. Everything that users name is escaped."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from html import escape
+
+import numpy as np
+
+_MOST_VALUES = 200
 
 
 class Table:
@@ -40,3 +44,12 @@ class Table:
             )
             lines.append(f"<tr>{''.join(cells)}</tr>")
         return f"<table>{''.join(lines)}</table><p>{escape(remark)}</p>"
+
+
+def array_html(name: str, facts: Sequence[str], read: Callable[[], np.ndarray]) -> str:
+    """A line that says what an array is, then its values, or why they cannot be read."""
+    try:
+        values = np.array2string(read(), separator=", ", threshold=_MOST_VALUES)
+    except ValueError as error:
+        values = str(error)
+    return f"<div><b>{escape(name)}</b> {escape(', '.join(facts))}<pre>{escape(values)}</pre></div>"

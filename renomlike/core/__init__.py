@@ -2,11 +2,10 @@
 
 from .dispatch import to_value
 from .grads import Grads
-from .modes import autocast, no_grad
+from .modes import autocast, complain, no_grad, strict
 from .node import Node, constant
 from .op import Op
 from .renom_ops import BinOp, UnaryOp
-from .strictness import complain, strict
 from .variable import Variable
 
 __all__ = [

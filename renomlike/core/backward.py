@@ -8,36 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..base.dtypes import FLOAT32, promote
-from ..base.types import Array
 from ..cuda import arrays, runtime
-from ..cuda.gpuvalue import GPUValue
-from ..cuda.lowering.fusion import Pending
 from . import graph, modes
 from .interception import intercepted
 from .record import Piece, clock
-from .storage import Storage
+from .storage import RAW_TYPES, raw_of
 
 if TYPE_CHECKING:
     from .node import Node
 
 # Pieces wait until they have so many times the elements of their array, and at least so many.
 _MOST_HELD, _LEAST_HELD = 4, 4096
-
-HOST_TYPES = frozenset({np.ndarray, np.float32, np.float64})
-RAW_TYPES: set[type] = set(HOST_TYPES)  # The device's join them once they are seen.
-
-
-def raw_of(value: Any, dtype: np.dtype) -> Array:
-    """The raw values behind a gradient, in whatever form it was given."""
-    if isinstance(value, Storage):
-        return value._value_at_hand()
-    if isinstance(value, GPUValue):
-        return value._array
-    if isinstance(value, Pending) or runtime.is_cupy(value):
-        RAW_TYPES.add(type(value))
-        return value
-    return arrays.as_floats("grad", value, promote(dtype, FLOAT32))
 
 
 class Context:

@@ -4,12 +4,16 @@ from collections.abc import Callable
 from typing import Any, Self, SupportsIndex, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..base import trees
+from ..base.dtypes import complex_of, holds_exactly
+from ..base.types import Array
+from ..cuda import GPUValue, arrays, runtime
 from . import modes
 from .interception import interceptable
-from .storage import PlainArray, Storage
-from .strictness import complain
+from .modes import complain
+from .storage import PlainArray, Storage, raw_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -81,6 +85,21 @@ def to_value(x: Any) -> Any:
 def to_values(tree: object) -> Any:
     """`to_value` of each Node in nested arguments."""
     return trees.map_leaves(to_value, tree, Storage)
+
+
+def copy_of(name: str, value: Any, dtype: DTypeLike) -> Array:
+    """A private raw copy of an array, number, Node or GPUValue, on the device where it is."""
+    if isinstance(value, Storage | GPUValue) or runtime.is_cupy(value):
+        dtype = complex_of(np.dtype(dtype)) if value.dtype.kind == "c" else np.dtype(dtype)
+        return arrays.copy(arrays.cast(raw_of(value, value.dtype), dtype))
+    value = np.asanyarray(to_values(value))
+    floats = arrays.as_floats(name, value, dtype).copy(order="K")
+    if value.dtype.kind in "iu" and not holds_exactly(floats, value):
+        complain(
+            f"{name}: {floats.dtype} cannot hold these integers exactly; keep ids in an int array, "
+            "set precision=np.float64, or convert them to floats first"
+        )
+    return floats
 
 
 def would_lose_gradient(value: object) -> bool:

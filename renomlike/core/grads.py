@@ -12,8 +12,8 @@ from ..base.types import Array
 from ..cpu import buffers
 from ..cuda import arrays
 from . import modes
-from .backward import Context, raw_of
-from .storage import Storage
+from .backward import Context
+from .storage import Storage, raw_of
 
 if TYPE_CHECKING:
     from .node import Node

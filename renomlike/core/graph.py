@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
-from .strictness import complain
+from .modes import complain
 
 if TYPE_CHECKING:
     from .node import Node

@@ -11,9 +11,8 @@ from ..cuda import arrays
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering.pending import Pending
 from . import modes
-from .backward import raw_of
 from .grads import Grads
-from .storage import Storage
+from .storage import Storage, raw_of
 
 if TYPE_CHECKING:
     from .node import Node

@@ -10,7 +10,10 @@ from numpy.typing import DTypeLike
 
 from ..base import trees
 from ..base.dtypes import is_float
+from ..base.tables import array_html
+from ..base.types import Array
 from ..cuda import runtime
+from ..cuda.lowering import fusion
 from . import dispatch, modes
 from .dispatch import (
     DIFFERENTIABLE,
@@ -20,9 +23,8 @@ from .dispatch import (
     to_values,
     would_lose_gradient,
 )
-from .sharing import Shared
+from .modes import refuse_if_strict
 from .storage import Storage
-from .strictness import refuse_if_strict
 
 _OPERATORS = {
     "add": np.add,
@@ -69,7 +71,7 @@ class _AbovePandas(float):
         return True
 
 
-class Members(Shared):
+class Members(Storage):
     """Sends NumPy's operators, methods and functions through the table."""
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: object) -> Any:
@@ -162,6 +164,20 @@ class Members(Shared):
         name, values = type(self).__name__, self._host_value()
         body = np.array2string(values, separator=", ", prefix=f"{name}(")
         return f"{name}({body}, dtype={self.dtype})"
+
+    def _shared(self, error: type[Exception] | None = None) -> Array:
+        if error and would_lose_gradient(self):
+            raise error(
+                f"sharing a {type(self).__name__} {self.shape} that has history would lose its "
+                "gradient; share it inside `with rm.no_grad()` to leave the graph on purpose"
+            )
+        return fusion.force(self._device_value()) if self._is_on_device() else to_value(self)
+
+    def _repr_html_(self) -> str:
+        facts = [str(self.shape), self.dtype.name, "CPU" if self._device is None else "GPU"]
+        if self._tracked:
+            facts.append("has history" if self._record.inputs else "being trained")
+        return array_html(type(self).__name__, facts, self._host_value)
 
     @property
     def __pandas_priority__(self) -> int:

@@ -16,15 +16,14 @@ from ..base.types import Array
 from ..cpu import fused
 from ..cuda import arrays, runtime
 from ..cuda.lowering import fusion
-from . import complex_ops, dispatch, display, graph, hooks, modes
-from .backward import HOST_TYPES, raw_of
-from .copies import copy_of
+from . import dispatch, graph, hooks, modes
+from .dispatch import copy_of
 from .grads import Grads
 from .interception import interceptable, intercepted
 from .members import Members
-from .record import NO_RECORD, Attrs, Piece, Record, unrecorded
-from .storage import Storage, set_flags
-from .strictness import complain, refuse_if_strict
+from .modes import complain, refuse_if_strict
+from .record import NO_RECORD, UNFUSED, Attrs, Piece, Record, unrecorded
+from .storage import HOST_TYPES, Storage, raw_of, set_flags
 
 DECAY_LATER: Any = object()  # As ``weight_decay``: the caller will call `Grads._decay` itself.
 
@@ -230,7 +229,7 @@ class Node(Members):
             if type(dy) is not ndarray:
                 dy = np.asarray(dy) if type(dy) in HOST_TYPES else arrays.moved(dy, False)
             self._backward_cpu(context, dy)
-        elif record.extra is complex_ops.UNFUSED:
+        elif record.extra is UNFUSED:
             self._backward_complex(context, arrays.moved(dy, True))
         else:
             dy = dy if isinstance(dy, fusion.Pending) else arrays.moved(dy, True)
@@ -344,9 +343,6 @@ class Node(Members):
 
     def __copy__(self) -> Any:  # This is what matplotlib keeps of the data that it plots.
         return self.copy()._real_on_host() if runtime.local.watch is None else self.copy()
-
-    def _repr_html_(self) -> str:
-        return display.node_html(self)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
         return self.copy()

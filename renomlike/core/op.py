@@ -12,19 +12,19 @@ import numpy as np
 from numpy import ndarray  # Quicker to look up than np.ndarray.
 
 from ..base import trees
-from ..base.dtypes import FLOAT32
+from ..base.dtypes import FLOAT32, promote, real_of
 from ..base.types import Array
 from ..cpu import buffers
 from ..cuda import arrays, runtime
 from ..cuda.lowering.fusion import Pending, force, keep
 from ..cuda.runtime import cupy
 from ..cuda.types import Value
-from . import complex_ops, dispatch, modes
+from . import dispatch, modes
 from .grads import Grads
 from .inputs import common_dtype, gather_lists, holds_nodes, plain_value
 from .interception import intercepted
 from .node import Node, unrecorded_after
-from .record import NO_OPTIONS, NO_RECORD, Options, Record, Results, Unsaved, unsaved
+from .record import NO_OPTIONS, NO_RECORD, UNFUSED, Options, Record, Results, Unsaved, unsaved
 from .variable import Variable
 
 _LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.
@@ -74,12 +74,12 @@ class Op(Node):
     dtypes: ClassVar[Literal["promote", "autocast", "any"]] = "promote"
     views: ClassVar[bool] = False
     allows_complex: ClassVar[bool] = False
-    _by_parts: ClassVar[bool] = False  # Whether the GPU hook can take a complex input's parts.
     _takes_numbers: ClassVar[bool] = False
     _needs_all: ClassVar[bool] = False  # Whether None is refused after the first input too.
     _read: ClassVar[frozenset[int]]  # Where `reads` stand among the saved values.
     _has_user_hooks: ClassVar[bool] = False
-    _shows_extra: ClassVar[bool] = False  # Whether even an unrecorded result holds `_extra`.
+    # `_amend(node, first input, extra)` gives what to return in the result's place.
+    _amend: ClassVar[Callable[..., Node] | None] = None
 
     forward: ClassVar[Callable[..., Any]]
     gradients: ClassVar[Callable[..., Sequence[Any]]]
@@ -131,8 +131,8 @@ class Op(Node):
             if isinstance(value, Node):
                 return cls.apply(*inputs, **options)
             on_gpu = on_gpu or (type(value) is not ndarray and runtime.on_device(value))
-        if on_gpu and complex_ops.among(inputs):
-            y = complex_ops.forward(cls, inputs, options)
+        if on_gpu and arrays.any_complex(inputs):
+            y = cls._run_complex(inputs, options)
         else:
             y = (cls._oper_gpu if on_gpu else cls._oper_cpu)(*inputs, **options)
         if type(y) is ndarray:
@@ -159,6 +159,20 @@ class Op(Node):
     def _oper_complex(cls, *inputs: Any, **options: object) -> Any:
         """Our kernels know only real numbers, so complex ones get the hook that they override."""
         return vars(Op)["_oper_gpu"].__func__(cls, *inputs, **options)
+
+    @classmethod
+    def _run_complex(cls, values: Sequence[Any], options: dict[str, object]) -> tuple[Any, object]:
+        """Refuse complex inputs, or run `_oper_complex` on their common type."""
+        if not cls.allows_complex:
+            raise TypeError(
+                f"{cls.__name__}: needs real numbers but got complex ones; pass x.real, x.imag or "
+                "abs(x)"
+            )
+        dtype = functools.reduce(promote, [x.dtype for x in values if hasattr(x, "dtype")])
+        values = [force(arrays.cast(x, dtype)) if hasattr(x, "dtype") else x for x in values]
+        y = cls._oper_complex(*values, **options)
+        is_truth = not isinstance(y, list) and y.dtype.kind == "b"
+        return y.astype(real_of(dtype)) if is_truth else y, UNFUSED
 
     @classmethod
     def _dtype_for(cls, inputs: tuple, on_gpu: bool) -> np.dtype:
@@ -239,8 +253,8 @@ class Op(Node):
 
         if cls.validate is not _NO_CHECK:
             cls.validate(*values, **options)
-        if (on_gpu or not cls.allows_complex) and complex_ops.among(values):
-            y = complex_ops.forward(cls, values, options)
+        if (on_gpu or not cls.allows_complex) and arrays.any_complex(values):
+            y = cls._run_complex(values, options)
         elif on_gpu:
             y = cls._oper_gpu(*(values if cls._lazy else map(force, values)), **options)
         else:
@@ -267,14 +281,9 @@ class Op(Node):
         node: Any = cls._adopt(y, record)
         if apart and not cls._has_user_hooks:
             node._make_vertex()
-        if extra is not None and cls._shows_extra:
-            node._extra = extra
-        node = node if lender is None else lender._share(node)
-        return node if tracked else node._unrecorded_from(inputs[0])
-
-    def _unrecorded_from(self, first: Any) -> Node:
-        """What to return for a result without history, given the first input."""
-        return self
+        if lender is not None:
+            lender._share(node)
+        return node if cls._amend is None else cls._amend(node, inputs[0], extra)
 
     @classmethod
     def _trim(cls, record: Record, inputs: tuple, changeable: tuple[int, ...] = ()) -> None:

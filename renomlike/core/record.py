@@ -26,6 +26,9 @@ class Options(dict[str, Any]):
 
 NO_OPTIONS = Options()
 
+UNFUSED = object()
+"""As a record's ``extra``: CuPy ran the op's plain formula, so it must run the gradient's too."""
+
 
 class Unsaved:
     """Stands in for a value that an op said its gradient does not read."""

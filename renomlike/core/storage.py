@@ -8,17 +8,22 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from ..base import layout
+from ..base.dtypes import FLOAT32, promote
 from ..base.types import Array, Shaped
 from ..cuda import arrays, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 from ..cuda.lowering.fusion import Pending
+from ..cuda.sharing import SharedValue
 from ..cuda.types import Value
 from . import modes
 from .record import NO_RECORD, Record, unrecorded
 
 _PLAIN = np.ndarray
 set_flags: Any = np.ndarray.setflags
+
+HOST_TYPES = frozenset({np.ndarray, np.float32, np.float64})
+RAW_TYPES: set[type] = set(HOST_TYPES)  # The device's join them once they are seen.
 
 
 class _Fields(np.ndarray):
@@ -36,22 +41,18 @@ class _Fields(np.ndarray):
 class PlainArray(_Fields):
     """What a Node without history becomes when NumPy makes an array from it behind our back."""
 
-    def __array_function__(
-        self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
-    ) -> Any:
+    def __array_function__(self, function: Callable, types: Iterable[type], *call: Any) -> Any:
         # NumPy asks from left to right, and ndarray's answer would drop a Node's history.
         if any(issubclass(kind, Storage) for kind in types):
             return NotImplemented
-        return super().__array_function__(function, types, args, kwargs)
+        return super().__array_function__(function, types, *call)
 
 
 class DetachedArray(PlainArray):
     """The same from a Node with history. It computes like any array, but ops refuse it."""
 
-    def __array_function__(
-        self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
-    ) -> Any:
-        result = super().__array_function__(function, types, args, kwargs)
+    def __array_function__(self, function: Callable, types: Iterable[type], *call: Any) -> Any:
+        result = super().__array_function__(function, types, *call)
         # These two drop subclasses. `np.c_` joins what it has cast, and so depends on this.
         if function in (np.concatenate, np.where) and type(result) is _PLAIN:
             return result.view(DetachedArray)
@@ -76,7 +77,7 @@ def _only_adds_axes(view: np.ndarray, source: "Storage") -> bool:
     return view[(0,) * extra + (...,)].__array_interface__ == np.asarray(source).__array_interface__
 
 
-class Storage(_Fields):
+class Storage(SharedValue, _Fields):
     """A read-only array whose values are on the host, on the device, or on both.
 
     Attributes:
@@ -184,9 +185,12 @@ class Storage(_Fields):
     def _value(self, on_gpu: bool) -> Array:
         return self._device_value() if on_gpu else self._host_value()
 
+    def _is_on_device(self) -> bool:
+        """Whether to take the values from there. If both have them, the active device counts."""
+        return self._device is not None and (runtime.active or self._host is None)
+
     def _value_at_hand(self) -> Array:
-        """The values from wherever they are; from the active device if they are on both."""
-        return self._value(self._device is not None and (runtime.active or self._host is None))
+        return self._device_value() if self._is_on_device() else self._host_value()
 
     def _cast_on_device(self, dtype: np.dtype) -> Value:
         return fusion.shared_cast(self._lend(self._device_value()), dtype)
@@ -212,13 +216,12 @@ class Storage(_Fields):
                 loans.setdefault(other, known)
         self._loans = loans
 
-    def _share(self, view: Self) -> Self:
+    def _share(self, view: "Storage") -> None:
         """Let a Node be a view of this one's host memory, until this one is written to."""
         if view._record is NO_RECORD:
             view._record = unrecorded(0)
         view._record.lender = self
         self._note_loan(id(view), view)
-        return view
 
     def _stop_sharing(self) -> None:
         self._host = self._host.copy(order="K")
@@ -297,3 +300,15 @@ class Storage(_Fields):
     def device_id(self) -> int:
         """The GPU that holds the values; 0 if none does."""
         return 0 if self._device is None else fusion.force(self._device).device.id
+
+
+def raw_of(value: Any, dtype: np.dtype) -> Array:
+    """The raw values behind a gradient, in whatever form it was given."""
+    if isinstance(value, Storage):
+        return value._value_at_hand()
+    if isinstance(value, GPUValue):
+        return value._array
+    if isinstance(value, Pending) or runtime.is_cupy(value):
+        RAW_TYPES.add(type(value))
+        return value
+    return arrays.as_floats("grad", value, promote(dtype, FLOAT32))

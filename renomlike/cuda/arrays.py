@@ -1,22 +1,25 @@
 """Raw values on either side of the device switch: moving, casting, copying and adding them."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..base.dtypes import FLOAT32, complex_of
+from ..base.dtypes import FLOAT32, complex_of, promote, real_of
 from ..base.layout import Shape
 from ..base.types import Array
 from ..cpu import fused
 from ..expr import graph
 from . import runtime
+from .gpuvalue import GPUValue
 from .lowering import fusion
 from .runtime import cupy
 from .types import Value
 
 _NUMBERS = float, int, np.floating, np.integer, np.bool_
+_WORTH_READING = 1 << 12  # Elements.
 
 
 def to_device(value: Array, on_gpu: bool) -> Array:
@@ -135,3 +138,41 @@ def as_floats(name: str, value: object, dtype: DTypeLike) -> np.ndarray:
 
 def zeros(shape: Shape, dtype: np.dtype, on_gpu: bool) -> Array:
     return (cupy if on_gpu else np).zeros(shape, dtype)
+
+
+def convert(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
+    """A number, a list or an array as a raw value on that device. The host's may share memory."""
+    if type(value) is not np.ndarray:
+        if isinstance(value, GPUValue) or runtime.is_cupy(value):
+            array = value._array if isinstance(value, GPUValue) else value
+            dtype = complex_of(dtype) if array.dtype.kind == "c" else dtype
+            return to_device(fusion.copy(fusion.cast(array, dtype)), on_gpu)
+        if on_gpu and is_number(value):
+            return fusion.cast(fusion.full((), value, real_of(dtype)), dtype)
+        mirrored = on_gpu and hasattr(value, "_device_copy")
+        if mirrored and (flags := value._device_copy()) is not None:
+            return fusion.cast(flags, real_of(dtype))
+    if on_gpu and isinstance(value, np.ndarray) and not np.ma.isMA(value):
+        if value.size >= _WORTH_READING and _is_zero(value):
+            return fusion.full(value.shape, 0, real_of(dtype))
+        if value.dtype == bool:
+            return fusion.cast(runtime.upload(value), real_of(dtype))  # A quarter of the bytes.
+    array = as_floats(name, value, promote(dtype, FLOAT32))
+    if on_gpu:
+        return fusion.cast(runtime.upload(array), array.dtype if array.dtype.kind == "c" else dtype)
+    return array
+
+
+def _is_zero(array: np.ndarray) -> bool:
+    """Whether floats hold no set bit, as from ``np.zeros``. To look is quicker than to upload."""
+    if array.dtype.kind != "f" or not array.flags.c_contiguous:
+        return False
+    data = np.asarray(array).reshape(-1).view(np.uint8)
+    return not (data[: 1 << 12].any() or data.max())
+
+
+def any_complex(values: Iterable[Array | float | None]) -> bool:
+    for value in values:
+        if value is not None and type(value) is not float and value.dtype.kind == "c":  # type: ignore[union-attr]
+            return True
+    return False

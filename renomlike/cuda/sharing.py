@@ -60,12 +60,15 @@ class SharedValue:
     __slots__ = ()
     _array: Array
 
-    def _to_share(self, error: type[Exception]) -> Array:
-        """The array to lend. A refusal is raised as the protocol's own kind of error."""
+    def _is_on_device(self) -> bool:
+        return True
+
+    def _shared(self, error: type[Exception] | None = None) -> Array:
+        """The array to lend. Given the protocol's own kind of error, it may refuse with that."""
         return self._array
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._array.__dlpack_device__()
+        return self._shared().__dlpack_device__() if self._is_on_device() else HOST
 
     def __dlpack__(
         self,
@@ -75,8 +78,10 @@ class SharedValue:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        return capsule(self._to_share(BufferError), stream, max_version, dl_device, copy)
+        return capsule(self._shared(BufferError), stream, max_version, dl_device, copy)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return cuda_interface(self, self._to_share(TypeError))
+        if not self._is_on_device():
+            raise AttributeError("this Node's values are on the host; call to_gpu() first")
+        return cuda_interface(self, self._shared(TypeError))

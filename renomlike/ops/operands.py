@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from ..base import trees
 from ..base.layout import Shape, row_major
 from ..base.types import Array, Axes
-from ..core import Node, complain, constant, dispatch
+from ..core import Node, Op, complain, constant, dispatch
 from ..core.inputs import as_constant, common_dtype, gather_lists, plain_value
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
@@ -57,6 +57,14 @@ def is_complex(value: object) -> bool:
 def raw(value: Any) -> Array:
     """The array behind a gradient formula's argument, which is a Node under ``create_graph``."""
     return fusion.force(value._value(runtime.active)) if isinstance(value, Node) else value
+
+
+def by_parts(op: type[Op], /, x: Array, **options: object) -> Array:
+    """As ``_oper_complex`` of a linear op: its GPU hook on the real and the imaginary part."""
+    real, imag = (fusion.force(op._oper_gpu(part, **options)) for part in (x.real, x.imag))
+    y = real.astype(x.dtype)
+    y.imag[...] = imag
+    return y
 
 
 def axes_of(name: str, x: ArrayLike, axis: Axes) -> Shape:

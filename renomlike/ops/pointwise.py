@@ -11,7 +11,7 @@ from ..base.dtypes import FLOAT16, FLOAT32, promote
 from ..base.layout import Shape
 from ..base.types import Array
 from ..core import Grads, Node, Op, modes
-from ..core.backward import raw_of
+from ..core.storage import raw_of
 from ..cpu import fused
 from ..cuda.lowering import fusion
 from ..expr import trace

@@ -15,7 +15,7 @@ from ..core import Node, Op, constant
 from ..cuda import runtime
 from ..cuda.kernels import sparse as device
 from .math.reduce import widened
-from .operands import operand
+from .operands import by_parts, operand
 
 
 class _Snapshot:
@@ -69,7 +69,8 @@ class SparseMatMul(Op):
     """A sparse matrix, or its transpose, times a stack of dense ones."""
 
     reads, _core_ndims = (), (2,)
-    allows_complex = _by_parts = True
+    allows_complex = True
+    _oper_complex = classmethod(by_parts)
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, matrix: _Snapshot, transpose: bool) -> Array:

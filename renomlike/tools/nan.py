@@ -9,9 +9,9 @@ import numpy as np
 
 from ..base.dtypes import FLOAT32, FLOAT64
 from ..core import Node
-from ..core.backward import raw_of
 from ..core.grads import Grads
 from ..core.interception import Interceptor, Run, intercepting
+from ..core.storage import raw_of
 from ..cuda import runtime
 from ..cuda.kernels import sums
 from ..cuda.lowering import fusion

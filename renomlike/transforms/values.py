@@ -13,7 +13,7 @@ from ..base.types import Array
 from ..core import Node, constant, graph, modes
 from ..core.inputs import as_constant, plain_value
 from ..core.interception import Interceptor, Run, intercepting
-from ..core.strictness import GradientError
+from ..core.modes import GradientError
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 

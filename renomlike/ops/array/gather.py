@@ -26,12 +26,13 @@ from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import axis as device
 from ...cuda.lowering import assembly
 from ..math.arithmetic import Add
-from ..operands import around, operand
+from ..operands import around, by_parts, operand
 from .shape import Concatenate, Move, Rearranging, Reshape, broadcast_to, reshape
 
 
 class Gather(Move):
-    views, _by_parts = False, True
+    views = False
+    _oper_complex = classmethod(by_parts)
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, ids: Array, view: Shape, shape: Shape) -> Array:
@@ -51,7 +52,8 @@ class Gather(Move):
 class Scatter(Rearranging):
     """Zeros of a shape, with the values added at the ids."""
 
-    dtypes, _by_parts = "any", True
+    dtypes = "any"
+    _oper_complex = classmethod(by_parts)
 
     @staticmethod
     def forward(xp: ModuleType, values: Array, ids: Array, view: Shape, shape: Shape) -> Array:

@@ -64,7 +64,9 @@ class Move(Rearranging):
 
     dtypes, views = "any", True
 
-    def _unrecorded_from(self, first: Any) -> Node:
+    def _amend(self, first: object, extra: object) -> Node:
+        if self._record.inputs:
+            return self
         if type(first) is Variable and first._constant:  # A frozen w.T takes no gradient either.
             self._constant = True
         # A model's output is real on the host, for other libraries to read. So are its parts.

@@ -14,8 +14,8 @@ from ...base.types import Array, Thunks
 from ...core import constant, modes
 from ...core.dispatch import implements
 from ...core.interception import interceptable
+from ...core.modes import complain
 from ...core.record import Results
-from ...core.strictness import complain
 from ..math.complex import conj
 from ..math.masks import truth
 from .matrices import MatrixOp, adjoint, call, identity, lower_half, matrices, squares, transposed

@@ -15,7 +15,7 @@ from ...core.grads import Grads
 from ...cpu import axis as host
 from ...cuda import runtime
 from ...cuda.kernels import axis as device
-from ..operands import along, around, axes_of
+from ..operands import along, around, axes_of, by_parts
 from .arithmetic import Holomorphic, inside
 from .extremes import to_last_axis
 from .reduce import reduced_shape
@@ -23,7 +23,8 @@ from .reduce import reduced_shape
 
 class Cumsum(Op):
     reads, dtypes = (), "any"
-    allows_complex = _by_parts = True
+    allows_complex = True
+    _oper_complex = classmethod(by_parts)
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, axis: int) -> Array:

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from ... import config
 from ...core import Op
-from ...core.backward import raw_of
 from ...core.grads import Grads
+from ...core.storage import raw_of
 from ...cuda import runtime
 from ...cuda.cudnn import cudnn_handler, with_fallback
 from ...cuda.lowering import fusion

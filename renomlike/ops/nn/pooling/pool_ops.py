@@ -48,9 +48,13 @@ class Pool(CudnnOp):
     For unpooling, with or without a graph, the result holds ``_pooling`` and ``_extra``.
     """
 
-    reads, dtypes, _shows_extra = (), "any", True
+    reads, dtypes = (), "any"
     _pooling: Pooling | None = None
     _extra: Any = None
+
+    def _amend(self, first: object, extra: object) -> Node:
+        self._extra = extra
+        return self
 
     def _real_on_host(self) -> Node:
         node: Any = super()._real_on_host()

@@ -11,8 +11,8 @@ from ....base.layout import Shape
 from ....base.types import Array
 from ....base.window import per_axis
 from ....core import Node, dispatch
-from ....core.backward import raw_of
 from ....core.interception import interceptable
+from ....core.storage import raw_of
 from ....cpu.pool import to_memory
 from ....cuda import runtime
 from ....cuda.kernels import places as on_gpu
