@@ -2,8 +2,9 @@
 
 from .dispatch import to_value
 from .grads import Grads
+from .inputs import constant
 from .modes import autocast, complain, no_grad, strict
-from .node import Node, constant
+from .node import Node
 from .op import Op
 from .renom_ops import BinOp, UnaryOp
 from .variable import Variable

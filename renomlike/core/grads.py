@@ -2,17 +2,18 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..base.dtypes import FLOAT32
 from ..base.types import Array
 from ..cpu import buffers
-from ..cuda import arrays
+from ..cuda import arrays, runtime
 from . import modes
 from .backward import Context
+from .modes import complain
 from .storage import Storage, raw_of
 
 if TYPE_CHECKING:
@@ -33,8 +34,6 @@ class Grads(Context):
         >>> w
         Variable([0.8, 1.6], dtype=float32)
     """
-
-    _descend: ClassVar[Callable[["Grads", Any, Iterable[Any]], None]]  # The optimizers give it.
 
     @property
     def _refcounts(self) -> Counter[int]:
@@ -140,4 +139,56 @@ class Grads(Context):
             opt: An optimizer, or any such function. Without one the gradient itself is subtracted.
             models: Update only these models' own ``params``, not those of their children.
         """
-        self._descend(opt, models)
+        if isinstance(opt, type) or not (opt is None or callable(opt) or hasattr(opt, "_update")):
+            raise TypeError(
+                f"update: opt is {opt!r}; pass an optimizer such as rm.Sgd(lr=0.1), or a function"
+            )
+        nodes = self._chosen([models] if hasattr(models, "params") else list(models or ()))
+        with modes.no_grad():
+            steps = list(map(arrays.conjugate, map(self._raw, nodes)))  # These point uphill.
+            if hasattr(opt, "_update"):
+                return opt._update(nodes, steps)
+            if opt is not None:
+                steps = [opt(x._as_gradient(dx), x) for x, dx in zip(nodes, steps, strict=True)]
+            subtract(nodes, steps)
+
+    def _updatable(self) -> list["Node"]:
+        return [node for node in self._auto_updates if not node.prevent_update]
+
+    def _chosen(self, models: list[Any]) -> list["Node"]:
+        """What is to move. An update that misses its aim is reported, unless it is prevented."""
+        nodes = self._updatable()
+        if any([node._successor is not None and not node._owners for node in nodes]):
+            complain(
+                "update: astype has replaced a weight that these gradients are for, so the model's "
+                "own does not move; compute the loss again, from the weights that the model has now"
+            )
+        if nodes and not models:
+            return nodes
+        reached = set(map(id, self._auto_updates))
+        own = {id(node) for model in models for node in model.params.values()}
+        if reached and reached <= own:
+            return nodes
+        own.update(id(node) for model in models for node in model._own_parameters().values())
+        within = [reached.intersection(map(id, model.parameters().values())) for model in models]
+        if any(found and own.isdisjoint(found) for found in within):
+            complain(
+                "update: models= takes a model's own params and not its children's, so one that it "
+                "names does not move; pass models=model.iter_models()"
+            )
+        elif not (any(within) if models else reached):
+            complain(
+                "update: no gradient reached a Variable that it may change, so nothing moves; "
+                "compute the loss inside `with model.train():` and outside rm.no_grad()"
+            )
+        return [node for node in nodes if id(node) in own]
+
+
+def subtract(nodes: Sequence["Node"], steps: Sequence[Any]) -> None:
+    """``node -= step``, in place, on the active device. If one step does not fit, none is taken."""
+    for node, step in zip(nodes, list(map(Grads()._fit, nodes, steps)), strict=True):
+        if runtime.active:
+            node._overwrite(arrays.subtract(node._device_value(), arrays.to_device(step, True)))
+        else:
+            node._begin_host_write()[...] -= arrays.to_device(step, False)
+            node._end_host_write()

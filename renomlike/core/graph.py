@@ -25,24 +25,22 @@ class Subgraph(NamedTuple):
 
 def behind(roots: Sequence["Node"], since: int = 0) -> Subgraph:
     """What the roots were computed from, as far back as the time ``since``."""
-    inner, ends, shared = [], [], set()
+    inner, ends, shared, reached = [], [], set(), list(roots)
     counts: Counts = {}
-    reached = [roots]
-    for vertices in reached:
-        for vertex in vertices:
-            if (key := id(vertex)) in counts:
-                counts[key] += 1
-            elif vertex is not None:
-                counts[key], record = 1, vertex._record
-                if not record.inputs or record.time <= since:
-                    ends.append(vertex)
-                    continue
-                inner.append(vertex)
-                if record.results is None:
-                    reached.append(record.inputs)
-                elif record not in shared:  # One backward call serves all the results.
-                    shared.add(record)
-                    reached.append(record.inputs)
+    for vertex in reached:
+        if (key := id(vertex)) in counts:
+            counts[key] += 1
+        elif vertex is not None:
+            counts[key], record = 1, vertex._record
+            if not record.inputs or record.time <= since:
+                ends.append(vertex)
+                continue
+            inner.append(vertex)
+            if record.results is None:
+                reached += record.inputs
+            elif record not in shared:  # One backward call serves all the results.
+                shared.add(record)
+                reached += record.inputs
     inner.sort(key=_TIME)
     for end in ends:
         if end._record.freed_at and (end._record.time or end._record.freed_at) > since:
@@ -72,19 +70,12 @@ def birth(nodes: Sequence["Node"]) -> int:
 
 
 def leading_to(targets: Sequence["Node"], whole: Subgraph) -> Subgraph:
-    """The part of a subgraph that lies on a way to a target."""
-    kept = set(map(id, targets))
+    """The part of a subgraph that lies on a way to a target, without its ends."""
+    kept, inner = set(map(id, targets)), []
     if kept.issuperset(map(id, whole.ends)):  # Then every way leads to one.
-        return Subgraph(whole.inner.copy(), whole.ends.copy(), whole.counts.copy())
-    inner, ends, counts = [], [], whole.counts.copy()
+        return Subgraph(whole.inner.copy(), [], whole.counts.copy())
     for vertex in whole.inner:
-        for source in vertex._record.inputs:
-            if id(source) in kept:
-                kept.add(id(vertex))
-                inner.append(vertex)
-                break
-        else:
-            ends.append(vertex)
-    for key in set(map(id, ends + whole.ends)) - kept:
-        del counts[key]
-    return Subgraph(inner, [end for end in ends + whole.ends if id(end) in kept], counts)
+        if not kept.isdisjoint(map(id, vertex._record.inputs)):
+            kept.add(id(vertex))
+            inner.append(vertex)
+    return Subgraph(inner, [], {key: n for key, n in whole.counts.items() if key in kept})

@@ -10,7 +10,9 @@ from ..base.dtypes import promote
 from ..base.types import Array
 from ..cuda import arrays
 from . import modes
-from .node import Node, constant
+from .dispatch import copy_of
+from .interception import interceptable
+from .node import Node
 from .storage import DetachedArray
 
 
@@ -54,3 +56,18 @@ def as_constant(value: Array) -> Node:
     node = Node._adopt(value)
     node._constant = True
     return node
+
+
+@interceptable
+def constant(value: object) -> Node:
+    """A Node with no history that never gets a gradient, so that backward spends nothing on it.
+
+    Use it to stop a gradient, or for input data that you keep on the GPU.
+
+    Example:
+        >>> x = rm.Variable([3.0])
+        >>> (x * rm.constant(x)).grad().get(x)
+        array([3.], dtype=float32)
+    """
+    dtype = value.dtype if isinstance(value, Node) else config.precision
+    return as_constant(copy_of("constant", value, dtype))

@@ -1,14 +1,15 @@
 """Modes that each thread sets for itself."""
 
+import functools
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ..base.dtypes import bfloat16
+from ..base.scopes import Scope
 from ..base.warnings import GradientWarning, warn
 from ..cuda import runtime
 
@@ -27,16 +28,7 @@ class _Modes(threading.local):
 
 
 current = _Modes()
-
-
-@contextmanager
-def using(**settings: object) -> Iterator[None]:
-    before = {name: getattr(current, name) for name in settings}
-    vars(current).update(settings)
-    try:
-        yield
-    finally:
-        vars(current).update(before)
+using = functools.partial(Scope, current)
 
 
 def no_grad() -> AbstractContextManager[None]:

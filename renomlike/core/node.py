@@ -4,7 +4,7 @@ import functools
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any, Self, SupportsIndex
+from typing import Any, Self
 
 import numpy as np
 from numpy import ndarray  # Quicker to look up than np.ndarray.
@@ -19,10 +19,10 @@ from ..cuda.lowering import fusion
 from . import dispatch, graph, hooks, modes
 from .dispatch import copy_of
 from .grads import Grads
-from .interception import interceptable, intercepted
+from .interception import intercepted
 from .members import Members
 from .modes import complain, refuse_if_strict
-from .record import NO_RECORD, UNFUSED, Attrs, Piece, Record, unrecorded
+from .record import NO_RECORD, UNFUSED, Attrs, Piece, Record
 from .storage import HOST_TYPES, Storage, raw_of, set_flags
 
 DECAY_LATER: Any = object()  # As ``weight_decay``: the caller will call `Grads._decay` itself.
@@ -237,11 +237,8 @@ class Node(Members):
 
     _propagate = backward  # The library's own, even if a user overrides `backward`.
 
-    _backward_complex = _backward_gpu
-
-    def _backward_recorded(self, context: Grads, dy: Any) -> None:
-        """The backward pass on Nodes, for ``create_graph``."""
-        self._backward_cpu(context, dy)
+    # For complex values on the GPU, and on Nodes for ``create_graph``. `Op` has both.
+    _backward_complex = _backward_recorded = _backward_gpu
 
     # ---- Gradients ----
 
@@ -350,8 +347,7 @@ class Node(Members):
     def __reduce__(self) -> tuple:
         return Node._adopt, (self.as_ndarray(),)
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return self.__reduce__()
+    __reduce_ex__ = object.__reduce_ex__  # Which calls the method above, whatever the protocol.
 
     def _require_leaf(self, name: str) -> None:
         if self._record.time or self._record.lender is not None:
@@ -412,7 +408,8 @@ class Node(Members):
 def unrecorded_after(inputs: Sequence[Node | None]) -> Record:
     """The record of a result without history, which notes whether an input's graph was freed."""
     freed_at = max([x._record.freed_at for x in inputs if x is not None], default=0)
-    return unrecorded(freed_at) if freed_at and modes.current.recording else NO_RECORD
+    stale = freed_at and modes.current.recording
+    return Record((), False, 0, freed_at=freed_at) if stale else NO_RECORD
 
 
 def _missing(op: type, hook: str) -> TypeError:
@@ -420,20 +417,3 @@ def _missing(op: type, hook: str) -> TypeError:
         f"{op.__name__} defines no {hook}, and nothing changes device silently; define it, or "
         "write the op as an rm.Op, whose one formula serves both devices"
     )
-
-
-@interceptable
-def constant(value: object) -> Node:
-    """A Node with no history that never gets a gradient, so that backward spends nothing on it.
-
-    Use it to stop a gradient, or for input data that you keep on the GPU.
-
-    Example:
-        >>> x = rm.Variable([3.0])
-        >>> (x * rm.constant(x)).grad().get(x)
-        array([3.], dtype=float32)
-    """
-    dtype = value.dtype if isinstance(value, Node) else config.precision
-    node = Node._adopt(copy_of("constant", value, dtype))
-    node._constant = True
-    return node

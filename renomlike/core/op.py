@@ -24,7 +24,17 @@ from .grads import Grads
 from .inputs import common_dtype, gather_lists, holds_nodes, plain_value
 from .interception import intercepted
 from .node import Node, unrecorded_after
-from .record import NO_OPTIONS, NO_RECORD, UNFUSED, Options, Record, Results, Unsaved, unsaved
+from .record import (
+    NO_OPTIONS,
+    NO_RECORD,
+    UNFUSED,
+    Options,
+    Record,
+    Results,
+    Unsaved,
+    clock,
+    unsaved,
+)
 from .variable import Variable
 
 _LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.
@@ -241,7 +251,7 @@ class Op(Node):
                     typed, shared = True, not on_gpu
             if shared:
                 if value.size <= _SMALL:
-                    value = value.copy("K")
+                    value = value.__copy__()  # It keeps the order, as copy("K") does, but sooner.
                 else:
                     changeable += (len(values),)
             values.append(value)
@@ -270,7 +280,7 @@ class Op(Node):
 
         if tracked:
             fixed = Options(options) if options else NO_OPTIONS
-            record = Record(vertices, on_gpu, (y, *values), fixed, extra)
+            record = Record(vertices, on_gpu, next(clock), (y, *values), fixed, extra)
             apart = on_gpu or several or y.nbytes >= _LARGE
             if apart or sheds or changeable:
                 cls._trim(record, inputs, changeable)

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ class Options(dict[str, Any]):
     def _refuse(self, *args: object, **kwargs: object) -> Any:
         raise TypeError("an op's options cannot change once it is recorded")
 
+    __hash__ = object.__hash__  # type: ignore[assignment]
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
 
@@ -46,6 +48,7 @@ class Results(list):
     """What an op's forward pass returns if it has several results."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Record:
     """One call of an op. It owns what it saves: nothing else can change those values.
 
@@ -64,30 +67,17 @@ class Record:
         freed_at: When a backward pass freed it, or what it was computed from; else 0.
     """
 
-    __slots__ = (
-        *("inputs", "saved", "options", "extra", "on_gpu", "borrows"),
-        *("lender", "results", "attributes", "time", "freed_at"),
-    )
-
-    def __init__(
-        self,
-        inputs: Sequence[Any],
-        on_gpu: bool,
-        saved: Any = None,
-        options: Options = NO_OPTIONS,
-        extra: Any = None,
-    ) -> None:
-        self.inputs = inputs
-        self.on_gpu = on_gpu
-        self.saved = saved
-        self.options = options
-        self.extra = extra
-        self.borrows = False
-        self.lender: Any = None
-        self.results: list[Callable[[], Any]] | None = None
-        self.attributes: dict[str, Any] | None = None
-        self.time = next(clock)
-        self.freed_at = 0
+    inputs: Sequence[Any]
+    on_gpu: bool
+    time: int = field(default_factory=clock.__next__)
+    saved: Any = None
+    options: Mapping[str, Any] = NO_OPTIONS
+    extra: Any = None
+    borrows: bool = False
+    lender: Any = None
+    results: list[Callable[[], Any]] | None = None
+    attributes: dict[str, Any] | None = None
+    freed_at: int = 0
 
     @property
     def edges(self) -> list[Any]:
@@ -104,14 +94,8 @@ class Record:
             self.attributes.clear()
 
 
-def unrecorded(freed_at: int) -> Record:
-    """The record of a Node that no op has recorded."""
-    record = Record((), False)
-    record.time, record.freed_at = 0, freed_at
-    return record
-
-
-NO_RECORD = unrecorded(0)
+NO_RECORD = Record((), False, 0)
+"""That of a Node that no op has recorded."""
 
 
 class Piece(NamedTuple):

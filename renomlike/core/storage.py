@@ -17,7 +17,7 @@ from ..cuda.lowering.fusion import Pending
 from ..cuda.sharing import SharedValue
 from ..cuda.types import Value
 from . import modes
-from .record import NO_RECORD, Record, unrecorded
+from .record import NO_RECORD, Record
 
 _PLAIN = np.ndarray
 set_flags: Any = np.ndarray.setflags
@@ -121,8 +121,12 @@ class Storage(SharedValue, _Fields):
         for name in _Fields.__slots__[1:]:
             setattr(self, name, getattr(node, name))
         self._vertex = node._as_vertex()
-        if runtime.local.watch is not None and runtime.local.watch.owns(node):
+        if node._is_captured():
             runtime.local.watch.made(self)
+
+    def _is_captured(self) -> bool:
+        """Whether the step that is being captured made it."""
+        return runtime.local.watch is not None and runtime.local.watch.owns(self)
 
     @classmethod
     def _blank(cls, like: Shaped, record: Record = NO_RECORD) -> Self:
@@ -219,7 +223,7 @@ class Storage(SharedValue, _Fields):
     def _share(self, view: "Storage") -> None:
         """Let a Node be a view of this one's host memory, until this one is written to."""
         if view._record is NO_RECORD:
-            view._record = unrecorded(0)
+            view._record = Record((), False, 0)
         view._record.lender = self
         self._note_loan(id(view), view)
 

@@ -1,19 +1,20 @@
 """Leaves that start a graph and are updated in place."""
 
 import copy
+import functools
 import math
-from collections.abc import Callable
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 
 from ..base import layout
-from ..base.types import Array, CupyArray
+from ..base.types import Array
 from ..cuda import arrays, runtime
 from ..cuda.lowering import fusion
-from ..cuda.lowering.pending import Buffer, Form, Pending, form
+from ..cuda.lowering.pending import Pending
 from ..cuda.types import Value
+from ..cuda.weights import DeviceForms
 from .dispatch import would_lose_gradient
 from .node import Node, report_wrapping
 from .record import clock
@@ -36,13 +37,7 @@ class Variable(Node):
         array([1.5, 2. ], dtype=float32)
     """
 
-    # The device array never moves, because captured graphs point at it. Under autocast there is
-    # also a 16-bit copy in the same arrangement, which every write keeps up to date.
-    _arrangement: layout.Arrangement | None = None
-    _low: CupyArray = None
-    _in_graph = False  # Whether a captured graph has pointed at it.
     _host_memory: Any = None
-    _buffers: dict[np.dtype, tuple[Form, Any, Array]] = {}  # What `_box` worked out last.
 
     def __new__(
         cls, value: object, auto_update: bool = True, weight_decay: float | None = None
@@ -80,69 +75,36 @@ class Variable(Node):
     def _host_bytes(self) -> bytes | None:
         return None if self._host is None else self._host.tobytes()
 
+    @functools.cached_property
+    def _forms(self) -> DeviceForms:
+        return DeviceForms()
+
     def _fetch(self) -> np.ndarray:
-        memory = self._host_memory
-        memory[...] = self._from_memory(runtime.download(self._to_memory(self._device)))
-        return memory
-
-    def _to_memory(self, array: Array) -> Array:
-        """A view of an array of this shape, with its axes as they lie on the device."""
-        return array if self._arrangement is None else self._arrangement.to_memory(array)
-
-    def _from_memory(self, memory: Array) -> Array:
-        return memory if self._arrangement is None else self._arrangement.from_memory(memory)
+        self._host_memory[...] = self._forms.download(self._device)
+        return self._host_memory
 
     def _upload(self) -> None:
-        memory = self._to_memory(self._host)
-        self._device = self._from_memory(runtime.lasting(lambda: runtime.upload(memory)))
-        self._low = None
+        self._device = self._forms.upload(self._host)
 
     def _arrange(self, arrangement: layout.Arrangement) -> None:
-        if self._arrangement is None:  # The first op to ask wins.
-            self._arrangement, self._low = arrangement, None
-            if self._device is not None:
-                order = layout.row_major(self.ndim)
-                memory = self._to_memory(self._device)
-                self._device = self._new_form(lambda: fusion.copy(memory, order))
-
-    def _new_form(self, make: Callable[[], Array]) -> Array:
-        """Another device array of the values, which earlier graphs would not keep up to date."""
-        if self._in_graph:
-            runtime.invalidate_graphs()
-        watch = runtime.local.watch
-        computed = watch is not None and watch.owns(self)  # Then each replay must make it again.
-        return self._from_memory(make() if computed else runtime.lasting(make))
+        if self._forms.arrangement is None:
+            self._device = self._forms.arrange(arrangement, self._device, self._is_captured())
 
     _lend = Node._loan
 
     def _box(self, value: Array) -> Pending:
-        if isinstance(value, np.ndarray):
-            return super()._box(value)
-        parts = self._buffers.get(value.dtype)
-        if parts is None or parts[2] is not value:
-            order, flipped = self._arrangement or (layout.row_major(self.ndim), ())
-            memory = self._to_memory(value).data
-            parts = form(self.shape, value.dtype, order, flipped, 0), memory, value
-            self._buffers = self._buffers | {value.dtype: parts}
-        loan = Buffer(*parts)
-        loan.is_loan = True
-        return loan
+        return super()._box(value) if isinstance(value, np.ndarray) else self._forms.loan(value)
 
     def _cast_on_device(self, dtype: np.dtype) -> Value:
-        array = self._device_value()
+        array, forms = self._device_value(), self._forms
         if dtype.itemsize != 2:
             return fusion.cast(self._loan(array), dtype)
-        if self._low is None or self._low.dtype != dtype:
-            memory = self._to_memory(array)
-            self._low = self._new_form(lambda: fusion.dense(fusion.cast(memory, dtype)))
-        return self._loan(self._low)
-
-    def _refresh_low(self) -> None:
-        if self._low is not None:
-            fusion.assign(self._to_memory(self._low), self._to_memory(self._device))
+        if forms.low is None or forms.low.dtype != dtype:
+            forms.lower(array, dtype, self._is_captured())
+        return self._loan(forms.low)
 
     def _begin_device_write(self) -> Array:
-        """The device array, to change in place. The writer also sees to `_low`."""
+        """The device array, to change in place. The writer also sees to its 16-bit copy."""
         array = self._device_value()
         if runtime.local.watch is not None:
             self._end_loans()
@@ -160,17 +122,15 @@ class Variable(Node):
 
     def _end_host_write(self) -> None:
         if self._device is not None and runtime.active:
-            self._to_memory(self._device)[...] = runtime.upload(self._to_memory(self._host))
-            self._refresh_low()
+            self._forms.write(self._device, self._host)
         elif self._device is not None:
             self.release_gpu()
 
     def _overwrite(self, value: Array) -> None:
         if runtime.on_device(value) and runtime.active:
             if value is not self._device:
-                source = self._to_memory(fusion.force(value))
-                fusion.assign(self._to_memory(self._begin_device_write()), source)
-                self._refresh_low()
+                value = fusion.force(value)  # First, as it may be computed from the old values.
+                self._forms.write(self._begin_device_write(), value)
             return
         runtime.refuse_in_capture("writes to a Variable on the host")
         value = arrays.to_device(value, False)
@@ -181,7 +141,7 @@ class Variable(Node):
 
     def release_gpu(self) -> None:
         super().release_gpu()
-        self._low, self._buffers = None, {}
+        self._forms.release()
 
     def _settings(self) -> dict[str, Any]:
         """What a copy takes over beside the values. That includes the user's own attributes."""

@@ -63,6 +63,17 @@ def add(a: Array, b: Array) -> Array:
     return fusion.defer(np.add, (a, b), a.shape, a.dtype)
 
 
+def subtract(a: Value, b: Value) -> Array:
+    """``a - b`` on the device, for equal shapes and types."""
+    if a.dtype.kind == "c":
+        return fusion.force(a) - fusion.force(b)
+    return fusion.force(fusion.defer(np.subtract, (a, b), a.shape, a.dtype))
+
+
+def conjugate(value: Array) -> Array:
+    return fusion.force(value).conj() if value.dtype.kind == "c" else value
+
+
 @functools.lru_cache(maxsize=4096)
 def broadcast_axes(source: Shape, result: Shape) -> Shape | None:
     """The axes of ``result`` along which ``source`` is repeated; None if it does not broadcast."""

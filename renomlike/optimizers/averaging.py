@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from ..base.dtypes import FLOAT32
+from ..core import Variable
 from ..cuda import runtime
 from ..layers.model import Model, weights
 from . import checks, formulas
@@ -78,7 +79,7 @@ class MovingAverage(Model):
             return runtime.lasting(lambda: self._start(model))
         pairs = weights.copy_into("MovingAverage", self.model, model, but_parameters=True)
         for ours, theirs in pairs:  # The kernel walks both in the order of their memory.
-            if arrangement := getattr(theirs, "_arrangement", None):
+            if isinstance(theirs, Variable) and (arrangement := theirs._forms.arrangement):
                 ours._arrange(arrangement)
         values = [theirs._value(runtime.active) for _, theirs in pairs]
         self._pull._update([ours for ours, _ in pairs], values)

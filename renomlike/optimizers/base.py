@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from ..base.types import Array
 from ..core import Node
+from ..core.grads import subtract
 from ..cuda import runtime
 from ..layers.model import undo
-from . import descent, device, host, real_parts
+from . import device, host, real_parts
 
 if TYPE_CHECKING:
     from .scaler import LossScaler
@@ -92,7 +93,7 @@ class Optimizer:
             steps = [self(node._as_gradient(gradient), node) for node, gradient in pairs]
             if any(step is None for step in steps):
                 raise TypeError(f"update: {type(self).__name__} gave None; return the step")
-            descent.subtract(nodes, steps)
+            subtract(nodes, steps)
 
     def _norm(self, nodes: Sequence[Node], gradients: Sequence[Array]) -> float:
         norm = engine().norm(self, nodes, gradients, 2.0)

@@ -7,7 +7,7 @@ import numpy as np
 from .. import config
 from ..core import Grads, Node
 from ..cuda import arrays, runtime
-from . import checks, descent, formulas, real_parts
+from . import checks, formulas, real_parts
 from .base import engine, guard, without_plans
 
 
@@ -46,7 +46,7 @@ class GradientClipping:
             )
         guard(self, GradientClipping._settings)
         threshold, order = self._settings()
-        nodes = descent.updatable(grads)
+        nodes = grads._updatable()
         if grads._create_graph and nodes:
             return _clip_recorded(grads, nodes, threshold, order)
         raw = {id(node): real_parts.split(grads._raw(node)) for node in grads._auto_updates}

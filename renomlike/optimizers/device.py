@@ -26,8 +26,8 @@ _MOST_PLANS = 16
 
 def _forms(nodes: Sequence[Node]) -> list[Any]:
     """What can give a Variable other device arrays without `runtime.epoch` changing."""
-    variables: list[Any] = [node for node in nodes if isinstance(node, Variable)]
-    return [(v._arrangement, v._low is None or (v._low.data.ptr, v._low.dtype)) for v in variables]
+    forms = [node._forms for node in nodes if isinstance(node, Variable)]
+    return [(f.arrangement, f.low is None or (f.low.data.ptr, f.low.dtype)) for f in forms]
 
 
 class _Plan:
@@ -101,7 +101,7 @@ def update(
                 f"current one; update it inside `with rm.cuda.use_device({weight.device.id})`"
             )
         state = opt._states.state(node, opt._slots).on_device(node)
-        arrays = weight, node._low, state.memory
+        arrays = weight, node._forms.low, state.memory
         return Tensor(node.shape, node.dtype, state.arrangement, *arrays, opt._group_of(node))
 
     rows = opt._rows()

@@ -11,13 +11,14 @@ import numpy as np
 from ..base import layout
 from ..base.dtypes import FLOAT32, promote
 from ..base.types import Array
-from ..core import Node
+from ..core import Node, Variable
 from ..cuda import runtime
 from ..cuda.kernels import multi_tensor
 
 
 def arrangement_of(node: Node) -> layout.Arrangement:
-    return getattr(node, "_arrangement", None) or layout.Arrangement(layout.row_major(node.ndim))
+    asked = node._forms.arrangement if isinstance(node, Variable) else None
+    return asked or layout.Arrangement(layout.row_major(node.ndim))
 
 
 def may_stay(value: object, memo: dict[Any, Any]) -> bool:

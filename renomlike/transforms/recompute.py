@@ -171,7 +171,7 @@ class Recomputed(Node):
             context._pieces.pop(key, None)
         context._visiting = self
 
-    _backward_gpu = _backward_cpu
+    _backward_gpu = _backward_recorded = _backward_cpu
 
 
 def recompute(block: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:

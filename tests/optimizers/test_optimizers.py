@@ -352,7 +352,7 @@ def test_one_pass_reads_16_bit_gradients_and_writes_the_16_bit_copy(gpu):
     rm.Sgd(0.5, 0)._update([w], [gradient])
     assert fusion.is_waiting(gradient)
     assert_close(w, before - G / 2)
-    assert_close(runtime.download(w._low), w.as_ndarray().astype(low).astype(np.float32), 0)
+    assert_close(runtime.download(w._forms.low), w.as_ndarray().astype(low).astype(np.float32), 0)
 
 
 @pytest.mark.gpu

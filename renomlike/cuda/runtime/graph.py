@@ -176,7 +176,8 @@ class Graph(Watch):
             self._kept.append(node._device)
             self.made(node)
             return
-        node._in_graph = True
+        if hasattr(node, "_forms"):  # A weight's.
+            node._forms.in_graph = True
         self.outside(node._end_loans)
         self._kept.append(self.outside(lambda: fusion.force(node._device_value())))
         self._from_outside[id(node)] = weakref.ref(node), runtime.user_line()

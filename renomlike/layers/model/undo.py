@@ -39,5 +39,5 @@ def forget(weights: Iterable[Node]) -> None:
     """Accept the statistics of these weights' layers as they are."""
     for key in _kept_for(weights):
         (_, before), *_ = _kept.pop(key)[1]
-        if before._in_graph:
+        if before._forms.in_graph:
             runtime.invalidate_graphs()

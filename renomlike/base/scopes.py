@@ -1,0 +1,24 @@
+"""Changing attributes for the length of a block."""
+
+from contextlib import ContextDecorator
+
+
+class Scope(ContextDecorator):
+    """Gives an object's attributes other values inside ``with``, or in a function it decorates."""
+
+    def __init__(self, owner: object, /, **settings: object) -> None:
+        self._owner, self._settings = owner, settings
+        self._before: list[dict[str, object]] = []
+
+    def _recreate_cm(self) -> "Scope":
+        return Scope(self._owner, **self._settings)  # Several threads may call one function.
+
+    def __enter__(self) -> None:
+        before, owner = {}, self._owner
+        for name, value in self._settings.items():
+            before[name] = getattr(owner, name)
+            setattr(owner, name, value)
+        self._before.append(before)
+
+    def __exit__(self, *error: object) -> None:
+        vars(self._owner).update(self._before.pop())
