@@ -18,7 +18,7 @@ from ..layers.model.weights import standing_in
 from ..ops.array.shape import Reshape
 from .batching.mapped import Mapped
 from .batching.vmap import active_levels
-from .values import Outcome, as_array, as_results, has_history, is_inexact
+from .values import Outcome, as_array, as_results, has_history, is_inexact, unseen
 
 
 def _trained(model: Model) -> dict[str, Node]:
@@ -172,5 +172,7 @@ class Pullback:
     def _gradient(self, grads: Grads, target: Node) -> Any:
         found = grads._results.get(id(target))
         if found is None:
-            found = arrays.zeros(target.shape, target.dtype, runtime.active)
-        return found if isinstance(found, Node) else as_constant(arrays.cast(found, target.dtype))
+            return as_constant(arrays.zeros(target.shape, target.dtype, runtime.active))
+        if isinstance(found, Node):
+            return found
+        return as_constant(found) if runtime.on_device(found) else unseen(grads.get(target))

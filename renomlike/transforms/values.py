@@ -1,8 +1,8 @@
 """What goes into and comes out of the transforms."""
 
-import contextlib
+import cmath
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,15 +60,23 @@ def has_history(tree: object, since: int, own: Any = ()) -> bool:
     return modes.current.recording and any(end._tracked and id(end) not in mine for end in ends)
 
 
+def unseen(values: np.ndarray) -> Node:
+    """A constant over memory that nothing else shares, which `as_results` gives away uncopied."""
+    node = as_constant(values)
+    vars(node)["_is_unseen"] = True
+    return node
+
+
 def as_results(tree: object, keep_history: bool) -> Any:
     """Nodes if they have history to keep, are mapped, or are being captured; else plain arrays."""
 
     def result(node: Node) -> Array:
+        is_unseen = vars(node).pop("_is_unseen", False)
         if keep_history:
             return node
         if beneath(node) is not node or runtime.local.watch is not None:
             return constant(node) if node._tracked else node
-        return node.as_ndarray()
+        return node._host if is_unseen else node.as_ndarray()
 
     return trees.map_leaves(result, tree, Node)
 
@@ -77,7 +85,9 @@ def _holds_nan(tree: object) -> bool:
     found = trees.leaves(tree, np.ndarray | np.generic | float)
     for leaf in {id(each): beneath(each) for each in found}.values():
         values = leaf._host if isinstance(leaf, Node) else np.asarray(leaf)
-        if values is not None and values.dtype.kind in "fc" and np.isnan(values.min(initial=0)):
+        if values is None or values.dtype.kind not in "fc":
+            continue
+        if cmath.isnan(np.minimum.reduce(values, None, initial=0) if values.ndim else values):
             return True
     return False
 
@@ -96,13 +106,12 @@ class _Revealing(Interceptor):
             return node._as_vertex()._with_value(node.as_ndarray())
 
 
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def _without_collection(run: Callable[[], "Outcome"]) -> "Outcome":
     """A graph has no cycles, yet looking for them takes 40% of the time of a long one."""
     enabled = gc.isenabled()
     gc.disable()
     try:
-        yield
+        return run()
     finally:
         if enabled:
             gc.enable()
@@ -122,7 +131,9 @@ class Outcome(NamedTuple):
     is_constant: bool = False
 
     def holds_nan(self) -> bool:
-        return _holds_nan((self.result, self.values))
+        """A mapped result is left to `vmap`, which would go through it a second time."""
+        results = [y for y in trees.leaves(self.result) if beneath(y) is y]
+        return _holds_nan([*results, self.values])
 
 
 def _plain(leaf: Array) -> np.ndarray:
@@ -146,8 +157,7 @@ def without_losses(name: str, run: Callable[[], Outcome]) -> Any:
     Such code reads NaN. That reaches the result, or else a comparison has swallowed it, as in
     ``np.where(x > 0, x, 0)`` after ``x = np.asarray(x)``, and left a constant.
     """
-    with _without_collection():
-        outcome = run()
+    outcome = _without_collection(run)
     if modes.current.real_values or runtime.local.watch is not None:
         return outcome.result
     has_nan = outcome.holds_nan()

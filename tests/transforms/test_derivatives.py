@@ -57,6 +57,36 @@ def test_nested_arguments_and_extras(device):
     assert type(y) is type(found["xs"][0]) is np.ndarray
 
 
+@pytest.mark.parametrize("size", [3, 40_000])
+def test_each_result_has_memory_of_its_own(size):
+    def twice(x, y):
+        gradients = rm.grad(lambda a, b: np.sum(np.sin(a + b)), (0, 1))(x, y)
+        return *gradients, gradients[0], *rm.vjp(lambda a: a, x)[1](y)
+
+    x = np.ones((2, size))
+    y = rm.Node(x).astype(float)
+    results = rm.vmap(twice)(x, y)
+    for result, expected in zip(results, [math.cos(2)] * 3 + [1], strict=True):
+        assert_close(result, expected * x, 1e-12)
+        result[...] = 7
+    assert_close(y, x, 0)
+
+
+@pytest.mark.parametrize("rows", [5, 5000])
+def test_a_function_may_refill_a_buffer_that_it_has_used(rows):
+    chunks, buffer = RNG.standard_normal((2, rows, 3)), np.empty((rows, 3))
+    alias = buffer[:]
+
+    def total(w, data):
+        terms = []
+        for chunk in chunks:
+            alias[...] = chunk
+            terms.append(np.sum(data @ w))
+        return sum(terms)
+
+    assert_close(rm.grad(total)(X, buffer), chunks.sum((0, 1)), 1e-12)
+
+
 def test_python_control_flow(device):
     def root(x, guess=1.0):
         return guess if abs(guess * guess - x) < 1e-14 else root(x, (guess + x / guess) / 2)

@@ -20,7 +20,7 @@ from ...expr import graph
 from ..operands import axes_of, operand, shape_of
 from .arithmetic import Where
 
-_SMALL = 4096  # Elements, which take less time to write than np.broadcast_to takes to view.
+_SMALL = 16384  # Elements, which take less time to write than np.broadcast_to takes to view.
 
 
 @functools.lru_cache(maxsize=4096)

@@ -30,7 +30,7 @@ class _Batcher(Interceptor):
 
     def call(self, function: Any, args: tuple, kwargs: dict[str, object], run: Run) -> Any:
         level = self.level
-        mine = [x for x in trees.leaves((args, kwargs), Mapped) if level.holds(x)]
+        mine = [x for x in trees.leaves((*args, *kwargs.values()), Mapped) if level.holds(x)]
         if not mine:
             return run()
         try:
@@ -43,7 +43,7 @@ class _Batcher(Interceptor):
         return trees.map_leaves(lambda each: level.hide(as_array("vmap", each), varying), batch)
 
     def forward(self, op: Any, inputs: tuple, options: dict[str, object], run: Run) -> Any:
-        if trees.leaves([x for x in inputs if isinstance(x, trees.SEQUENCES)], Mapped):
+        if any([isinstance(x, trees.SEQUENCES) and trees.leaves(x, Mapped) for x in inputs]):
             inputs = gather_lists(inputs)
         return self.call(op, inputs, options, run)
 
