@@ -2,9 +2,8 @@
 
 from .dispatch import to_value
 from .grads import Grads
-from .inputs import constant
 from .modes import autocast, complain, no_grad, strict
-from .node import Node
+from .node import Node, constant
 from .op import Op
 from .renom_ops import BinOp, UnaryOp
 from .variable import Variable

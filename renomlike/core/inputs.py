@@ -10,9 +10,7 @@ from ..base.dtypes import promote
 from ..base.types import Array
 from ..cuda import arrays
 from . import modes
-from .dispatch import copy_of
-from .interception import interceptable
-from .node import Node
+from .node import Node, constant
 from .storage import DetachedArray
 
 
@@ -49,25 +47,3 @@ def gather_lists(inputs: Any) -> tuple:
         else value
         for value in inputs
     )
-
-
-def as_constant(value: Array) -> Node:
-    """A Node that never gets a gradient, over a raw value that nothing will change."""
-    node = Node._adopt(value)
-    node._constant = True
-    return node
-
-
-@interceptable
-def constant(value: object) -> Node:
-    """A Node with no history that never gets a gradient, so that backward spends nothing on it.
-
-    Use it to stop a gradient, or for input data that you keep on the GPU.
-
-    Example:
-        >>> x = rm.Variable([3.0])
-        >>> (x * rm.constant(x)).grad().get(x)
-        array([3.], dtype=float32)
-    """
-    dtype = value.dtype if isinstance(value, Node) else config.precision
-    return as_constant(copy_of("constant", value, dtype))

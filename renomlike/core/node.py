@@ -19,7 +19,7 @@ from ..cuda.lowering import fusion
 from . import dispatch, graph, hooks, modes
 from .dispatch import copy_of
 from .grads import Grads
-from .interception import intercepted
+from .interception import interceptable, intercepted
 from .members import Members
 from .modes import complain, refuse_if_strict
 from .record import NO_RECORD, UNFUSED, Attrs, Piece, Record
@@ -417,3 +417,25 @@ def _missing(op: type, hook: str) -> TypeError:
         f"{op.__name__} defines no {hook}, and nothing changes device silently; define it, or "
         "write the op as an rm.Op, whose one formula serves both devices"
     )
+
+
+def as_constant(value: Array) -> Node:
+    """A Node that never gets a gradient, over a raw value that nothing will change."""
+    node = Node._adopt(value)
+    node._constant = True
+    return node
+
+
+@interceptable
+def constant(value: object) -> Node:
+    """A Node with no history that never gets a gradient, so that backward spends nothing on it.
+
+    Use it to stop a gradient, or for input data that you keep on the GPU.
+
+    Example:
+        >>> x = rm.Variable([3.0])
+        >>> (x * rm.constant(x)).grad().get(x)
+        array([3.], dtype=float32)
+    """
+    dtype = value.dtype if isinstance(value, Node) else config.precision
+    return as_constant(copy_of("constant", value, dtype))

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from ..base.layout import Shape
 from ..base.types import Sizes
 from ..core import Node, Variable
-from ..core.inputs import as_constant
+from ..core.node import as_constant
 from ..core.record import Attrs
 from ..cuda import runtime
 from ..cuda.lowering import fusion

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from ..base.layout import Shape
 from ..base.types import Sizes
 from ..core import Node
-from ..core.inputs import as_constant
+from ..core.node import as_constant
 from ..ops.array.shape import concatenate
 from ..ops.nn.cells import GruCell, LstmCell
 from ..ops.nn.random import checked_ratio, dropout

@@ -13,7 +13,8 @@ from ..base import trees
 from ..base.layout import Shape, row_major
 from ..base.types import Array, Axes
 from ..core import Node, Op, complain, constant, dispatch
-from ..core.inputs import as_constant, common_dtype, gather_lists, plain_value
+from ..core.inputs import common_dtype, gather_lists, plain_value
+from ..core.node import as_constant
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion

@@ -9,7 +9,7 @@ import numpy as np
 from ..base import trees
 from ..base.types import Array
 from ..core import Node
-from ..core.inputs import as_constant
+from ..core.node import as_constant
 from ..cuda import arrays, runtime
 from ..ops.operands import operand
 from .pullback import Pullback

@@ -11,7 +11,7 @@ from ..base import trees
 from ..base.dtypes import real_of
 from ..base.types import Array
 from ..core import Node, modes
-from ..core.inputs import as_constant
+from ..core.node import as_constant
 from ..cuda import arrays, runtime
 from ..ops.array.index import Unslice
 from .batching.vmap import mapping

@@ -10,7 +10,7 @@ import numpy as np
 from ..base import trees
 from ..base.types import Array
 from ..core import Grads, Node, graph, modes
-from ..core.inputs import as_constant
+from ..core.node import as_constant
 from ..core.record import clock
 from ..cuda import arrays, runtime
 from ..layers.model import Model

@@ -11,9 +11,10 @@ from ..base import trees
 from ..base.dtypes import is_float
 from ..base.types import Array
 from ..core import Node, constant, graph, modes
-from ..core.inputs import as_constant, plain_value
+from ..core.inputs import plain_value
 from ..core.interception import Interceptor, Run, intercepting
 from ..core.modes import GradientError
+from ..core.node import as_constant
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 

@@ -11,8 +11,8 @@ from ...base.layout import Shape
 from ...base.types import Array
 from ...base.weighting import Causal, Weighting
 from ...core import Node, dispatch
-from ...core.inputs import as_constant
 from ...core.interception import interceptable
+from ...core.node import as_constant
 from ...cuda import arrays, random, runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import attention as fused

@@ -17,7 +17,7 @@ from ...base.dtypes import FLOAT64
 from ...base.types import Array, Thunks
 from ...core import Node, Op
 from ...core.dispatch import to_value
-from ...core.inputs import as_constant
+from ...core.node import as_constant
 from ...cpu import fused
 from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue

@@ -13,8 +13,9 @@ from ...base.layout import Shape
 from ...base.types import Array, Thunks
 from ...core import Node, Op
 from ...core.grads import Grads
-from ...core.inputs import as_constant, common_dtype
+from ...core.inputs import common_dtype
 from ...core.interception import interceptable
+from ...core.node import as_constant
 from ...cpu import fused
 from ...cuda import random, runtime
 from ...cuda.lowering import fusion

@@ -12,7 +12,7 @@ from ...base import trees
 from ...base.dtypes import is_float
 from ...base.types import Array
 from ...core import Node, Variable
-from ...core.inputs import as_constant
+from ...core.node import as_constant
 from ...cuda import arrays, runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.lowering import fusion
