@@ -16,6 +16,8 @@ from ..base.window import Window, tap_type
 from . import buffers, copies, jit
 from .fused import masked
 
+_MOST_TERMS = 256  # The rounding of a running float32 sum grows with their number.
+
 
 def to_memory(image: np.ndarray) -> Array:
     """(N, C, ...) seen as (N, ..., C)."""
@@ -191,12 +193,13 @@ def gather(
 ) -> np.ndarray:
     """Each window's value at its tap or, without taps, its average."""
     x = to_dense_memory(image)
-    y = buffers.zeros((len(x), *pooled, x.shape[-1]), x.dtype)
+    long = taps is None and math.prod(window.kernel) > _MOST_TERMS
+    y = buffers.zeros((len(x), *pooled, x.shape[-1]), np.dtype(float) if long else x.dtype)
     for tap, windows, pixels in _meetings(window, image.shape[2:], pooled):
         y[windows] += x[pixels] if taps is None else masked(taps[windows] == tap, x[pixels])
     if taps is None:
         y /= math.prod(window.kernel)
-    return from_memory(y)
+    return from_memory(y.astype(x.dtype, copy=False))
 
 
 def spread(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ..base import frames
 from ..base.dtypes import FLOAT32, complex_of, promote, real_of
 from ..base.layout import Shape
 from ..base.types import Array
@@ -137,12 +138,17 @@ def as_floats(name: str, value: object, dtype: DTypeLike) -> np.ndarray:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise TypeError(f"{name}: got a masked array, whose mask would be lost; use .filled(value)")
     array = np.asarray(value)
+    if array.dtype.kind == "O" and hasattr(value, "iloc"):
+        array = frames.values_of(value)
+        frames.require_numbers(name, frames.text_columns(value, array))
     if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
         if array.dtype.kind == "c":
             return np.asarray(array, complex_of(np.dtype(dtype)))
         raise TypeError(
             f"{name}: needs numbers but got {type(value).__name__} of dtype {array.dtype}; "
             "convert it to a float array first"
+            + ", or multiply by it with rm.sparse_matmul"
+            * hasattr(value, "tocsr")
         )
     return np.asarray(array, dtype)
 

@@ -1,6 +1,5 @@
 """Reading rows out of arrays, tables and data sets."""
 
-import datetime
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
@@ -8,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..base import trees
+from ..base import frames, trees
 from ..core import to_value
 from .collate import stack
 
 Pair = tuple[np.ndarray, np.ndarray]
 Collate = Callable[[list[Any]], Any]
-_NO_NUMBERS = str, bytes, datetime.date, datetime.timedelta
 _MOST_INPUTS = 4  # Two longer tuples of one length are taken for rows, as zip(*pairs) gives them.
 _SAMPLED = 64
 
@@ -34,18 +32,6 @@ def is_indexable(data: Any) -> bool:
     except TypeError:
         return False
     return hasattr(data, "__getitem__") and not isinstance(data, str | bytes | Mapping)
-
-
-def _from_pandas(data: Any) -> np.ndarray:
-    array = data.to_numpy()
-    # Text, such as file names for a transform to load, stays text even if it is all digits,
-    # and dates are not numbers either.
-    if array.dtype != object or any(isinstance(item, _NO_NUMBERS) for item in array.flat):
-        return array
-    try:
-        return data.to_numpy(float, na_value=np.nan)
-    except (TypeError, ValueError):
-        return array
 
 
 class _SparseRows:
@@ -120,9 +106,9 @@ class Columns:
                 "a pandas object, or anything with __len__ and __getitem__ by position"
             )
         # The [] of a pandas object goes by label.
-        array = _from_pandas(data) if hasattr(data, "iloc") else to_value(data)
-        if hasattr(data, "iloc") and array.ndim == 2 and array.dtype.kind not in "biufc":
-            self.text += [key for key, one in data.items() if _from_pandas(one).dtype.kind in "OMm"]
+        array = frames.values_of(data) if hasattr(data, "iloc") else to_value(data)
+        if hasattr(data, "iloc"):
+            self.text += frames.text_columns(data, array)
         self.arrays.append(array)
         return len(self.arrays) - 1
 
@@ -143,11 +129,7 @@ class Columns:
         return self.map(of)
 
     def require_numbers(self, owner: str) -> None:
-        if self.text:
-            raise TypeError(
-                f"{owner}: the columns {self.text} hold text, categories or dates, not numbers; "
-                "encode them, as pandas.get_dummies does, drop them, or convert them in a transform"
-            )
+        frames.require_numbers(owner, self.text)
 
 
 def _read(data: Any, row: int) -> Any:

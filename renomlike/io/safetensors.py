@@ -31,6 +31,12 @@ _CODES = {"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64"} | {
     if (kind, bits) != ("float", 8)
 }
 _PICKLES = ".pt", ".pth", ".bin", ".ckpt", ".bin.index.json"
+_OTHER_FILES = {
+    b"version https://git-lfs": "only a Git LFS pointer; fetch the weights with `git lfs pull`",
+    b"\x89HDF": "an HDF5 file; if a Model saved it, read it with model.load",
+    b"\x93NUMPY": "a .npy file; read it with np.load",
+    b"PK\3\4": "a zip archive; if it is a .npz file, read it with np.load",
+}
 # An open file keeps all that was read from it in memory, and each opening parses its whole header.
 _MOST_READ = 1 << 23
 
@@ -122,9 +128,11 @@ class Tensors(Mapping[str, np.ndarray]):
         except self._library.SafetensorError as error:
             if _is_pickle(path):
                 raise _refuse_pickle(path) from None
-            raise BadFile(
-                f"{path.name} is truncated, or not a safetensors file ({error})"
-            ) from None
+            with open(path, "rb") as file:
+                start = file.read(32)
+            kinds = (kind for magic, kind in _OTHER_FILES.items() if start.startswith(magic))
+            kind = next(kinds, f"truncated, or not a safetensors file ({error})")
+            raise BadFile(f"{path.name} is {kind}") from None
 
     def _add(self, path: pathlib.Path, shards: dict[str, pathlib.Path] | None) -> None:
         with self._open(path) as file:

@@ -10,12 +10,14 @@ from ..base.layout import Shape
 from ..base.types import Array, Sizes
 from ..base.weighting import Causal
 from ..core import Node, Variable
+from ..cuda import arrays
 from ..ops.linalg.matmul import linear
 from ..ops.nn.attention import (
     KVCache,
     attention,
     checked_causal,
     packed_attention,
+    weighting,
 )
 from ..ops.nn.attention_ops import merge_heads, split_heads
 from ..ops.nn.norm import as_node
@@ -23,6 +25,21 @@ from ..ops.nn.random import checked_ratio
 from ..ops.nn.rotary import geometric_frequencies, rotary
 from ..ops.operands import shape_of
 from .parametrized import GLOROT, Parametrized, positive
+
+
+def _without_hidden_nan(source: Any, queries: Shape, lengths: Any, mask: Any) -> Any:
+    """0 for NaN and infinity in the steps that no query sees, where they would spoil w's gradient.
+
+    Values that only the GPU has are not looked at, as that would wait for it.
+    """
+    values = source._host if isinstance(source, Node) else source
+    if not isinstance(values, np.ndarray) or values.ndim != 3 or np.isfinite(values).all():
+        return source
+    scores = (*queries, values.shape[1])
+    how = weighting(scores, 1, lengths=lengths, mask=mask)
+    seen: Any = how.moved(lambda array: arrays.to_device(array, False)).seen(np, scores)
+    visible = np.broadcast_to(seen, scores).any((1, 2))
+    return np.where(visible[..., None] | np.isfinite(values), source, 0)
 
 
 class MultiHeadAttention(Parametrized):
@@ -148,6 +165,11 @@ class MultiHeadAttention(Parametrized):
         frequencies = None if base is None else geometric_frequencies(base, depth)
         steps = shape_of(x if memory is None else memory)[1:2]
         positions = None if cache is None or base is None else cache.length + np.arange(*steps)
+        if cache is None and not (lengths is None and mask is None):
+            if memory is None:
+                x = _without_hidden_nan(x, (shape[0], heads, shape[1]), lengths, mask)
+            else:
+                memory = _without_hidden_nan(memory, (shape[0], heads, shape[1]), lengths, mask)
         if memory is None:
             options |= {"frequencies": frequencies, "positions": positions}
             y = packed_attention(linear(x, w, b), heads=(heads, self._kv_heads or heads), **options)

@@ -60,7 +60,7 @@ class LoRADense(Dense):
     lora: dict[str, Adapter]
 
     def forward(self, x: ArrayLike) -> Node:
-        x = as_node(x)
+        x = as_node(x, self.params["w"])
         return self.lora["w"](super().forward(x), x)
 
 

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike
 
 from ..base import trees
+from ..base.dtypes import FLOAT64
 from ..base.layout import Shape, row_major
 from ..base.types import Array, Axes
 from ..core import Node, Op, complain, constant, dispatch
@@ -33,6 +34,19 @@ def constant_like(name: str, model: Any, value: object) -> Node:
     """A plain value as a constant with the type of ``model``, as an op would take it beside it."""
     plain = plain_value(name, value, common_dtype((model,)), runtime.active)
     return as_constant(plain if runtime.active else plain.copy(order="K"))
+
+
+def beside(value: Any, *others: object) -> Any:
+    """The value; but a plain one as a float64 constant if one of the others is such a Node.
+
+    It is for a value that goes through an op of its own, which would round it to ``precision``.
+    """
+    if not isinstance(value, Node):
+        for other in others:
+            if isinstance(other, Node) and other.dtype == FLOAT64:
+                value = operand(value)
+                return value if isinstance(value, Node) else constant_like("op", other, value)
+    return value
 
 
 def _outline(value: object) -> Array:

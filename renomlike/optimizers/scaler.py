@@ -57,6 +57,7 @@ class LossScaler:
     """
 
     _guarded_in_capture = ("optimizer",)
+    _SETTINGS = "growth", "backoff", "interval"
 
     def __init__(
         self,
@@ -72,9 +73,7 @@ class LossScaler:
                 "derive your own from rm.Optimizer"
             )
         self.optimizer = optimizer
-        self._growth = checks.number(self, "growth", growth)
-        self._backoff = checks.number(self, "backoff", backoff)
-        self._interval = positive(self, "interval", interval)
+        self.growth, self.backoff, self.interval = growth, backoff, interval
         # The scale, the run of good steps and the number of skipped ones, on either device.
         self._state: CupyArray = np.array(
             [checks.number(self, "initial_scale", initial_scale), 0, 0]
@@ -90,11 +89,16 @@ class LossScaler:
     def __getattr__(self, name: str) -> Any:
         if self._is_setting(name):
             return getattr(self.optimizer, name)
+        if name in self._SETTINGS:
+            return getattr(self, f"_{name}")
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: object) -> None:
         if self._is_setting(name):
             setattr(self.optimizer, name, value)
+        elif name in self._SETTINGS:
+            check = positive if name == "interval" else checks.number
+            super().__setattr__(f"_{name}", check(self, name, value))
         else:
             super().__setattr__(name, value)
 

@@ -293,6 +293,38 @@ def test_a_plain_operand_is_not_rounded_to_the_default_precision(device, product
         assert y.dtype == np.float64 and 0.1 in y
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda w, plain: np.interp(w, plain[0, :, 0], plain[1, :, 0]),
+        lambda w, plain: np.quantile(plain, w.ravel()),
+        lambda w, plain: np.copysign(plain, w),
+        lambda w, plain: rm.smce(plain[:1], w, label_smoothing=0.1),
+        lambda w, plain: rm.smce(w, plain[:1], label_smoothing=0.1),
+        lambda w, plain: rm.group_normalize(plain, w, None, 1),
+        lambda w, plain: rm.l2_norm(plain, w),
+    ],
+)
+def test_nor_is_one_that_goes_through_an_op_of_its_own_first(call):
+    plain = np.linspace(0.1, 0.9, 6).reshape(2, 3, 1) ** 2
+    with rm.config.using(precision=np.float64):
+        w = rm.Variable([[[0.1], [0.2], [0.7]]])
+        expected = call(w, plain)
+    assert_close(call(w, plain), expected, 1e-14)
+
+
+def test_a_softmax_over_one_class_before_cross_entropy(loud):
+    with loud("one class"):
+        rm.cross_entropy(rm.softmax(rm.Variable([[1.0], [2.0]])), np.array([[0.0], [1.0]]))
+
+
+def test_a_frame_of_mixed_columns_is_taken_or_its_text_is_named():
+    frame = pytest.importorskip("pandas").DataFrame({"size": [1.5], "city": ["Oslo"]})
+    with pytest.raises(TypeError, match=r"columns \['city'\]"):
+        rm.Dense(1)(frame)
+    assert_close(rm.relu(frame.assign(city=True)), [[1.5, 1]])
+
+
 # ---- Operators whose left side is not ours ----
 
 

@@ -76,6 +76,8 @@ def with_damaged_metadata(path):
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-4]), "truncated"),
         (lambda path: path.write_bytes(b"\xff" * 64), "not a safetensors"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "LFS pointer"),
+        (lambda path: rm.Dense(1, 1).save(path), "an HDF5 file"),
         (lambda path: rm.save_safetensors(path, trained(np.ones((2, 1, 4, 4)), 5)), r"\(1\d?, 5\)"),
         (lambda path: rm.save_safetensors(path, {"fc.weight": np.ones(2)}), "load_pytorch"),
         (lambda path: rm.save_safetensors(path, {}), "nothing for"),

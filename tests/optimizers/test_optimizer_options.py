@@ -147,7 +147,8 @@ def test_a_skipped_step_changes_no_weight_state_or_count(device, bad, clip):
 
 
 def test_the_scale_grows_after_a_run_of_good_steps(device):
-    w, scaler, scales = rm.Variable([0.0]), rm.LossScaler(rm.Sgd(), 8, interval=2), []
+    w, scaler, scales = rm.Variable([0.0]), rm.LossScaler(rm.Sgd(), 8), []
+    scaler.interval = 2
     for G in 1.0, 1.0, 1.0, np.inf, 1.0, 1.0:
         with np.errstate(invalid="ignore"):
             push(scaler, w, G)

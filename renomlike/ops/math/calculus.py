@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from ...base.types import Array, Axes
 from ...core.dispatch import implements, to_value
 from ..array.gather import take
-from ..operands import along, operand
+from ..operands import along, beside, operand
 from .masks import truth
 from .reduce import widened
 
@@ -158,7 +158,7 @@ def interp(
     right: ArrayLike | None = None,
     period: float | None = None,
 ) -> Array:
-    at, knots, heights = map(operand, (x, xp, fp))
+    at, knots, heights = (operand(beside(each, x, xp, fp)) for each in (x, xp, fp))
     if knots.ndim != 1 or knots.shape != heights.shape or not knots.size or period == 0:
         raise ValueError(
             f"interp: xp is {knots.shape}, fp is {heights.shape} and period is {period}; give two "

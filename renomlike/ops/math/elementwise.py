@@ -13,7 +13,7 @@ from ...core import Node
 from ...core.dispatch import implements
 from ...cuda import arrays, runtime
 from ...expr import trace
-from ..operands import is_complex, operand
+from ..operands import beside, is_complex, operand
 from ..pointwise import Pointwise
 from .arithmetic import Holomorphic, Where, inside
 from .masks import truth
@@ -296,7 +296,7 @@ def ldexp(x: ArrayLike, exponent: ArrayLike) -> Node:
 
 @implements(np.copysign)
 def copysign(a: ArrayLike, b: ArrayLike) -> Node:
-    size = np.abs(operand(a))
+    size = np.abs(operand(beside(a, b)))
     return Where.apply(truth(np.signbit, b), -size, size)
 
 

@@ -12,7 +12,7 @@ from ...base.types import Array, Axes
 from ...core import Node, constant
 from ...core.dispatch import implements, to_value, to_values, would_lose_gradient
 from ...cuda import runtime
-from ..operands import axes_of, operand
+from ..operands import axes_of, beside, operand
 from .extremes import to_last_axis
 from .masks import truth
 from .reduce import reduced_shape
@@ -50,7 +50,7 @@ def _enter_quantiles(quantile: Callable, percentile: Callable, median: Callable)
         method: str = "linear",
         keepdims: bool = False,
     ) -> Array:
-        values, shares = operand(a), operand(q)
+        values, shares = operand(beside(a, q)), operand(q)
         if method != "linear" and would_lose_gradient(shares):
             return NotImplemented
         if not isinstance(values, Node):

@@ -11,12 +11,13 @@ from numpy.typing import ArrayLike
 
 from ...base.layout import row_major
 from ...base.types import Array, Thunks
-from ...core import Node
+from ...core import Node, complain
 from ..math.arithmetic import inside, times
 from ..math.reduce import Sum
 from ..operands import number, shape_of
 from ..pointwise import Pointwise
 from .activation import sigmoid
+from .softmax import softmax
 
 _TINY = 1e-8
 
@@ -193,6 +194,13 @@ def sigmoid_cross_entropy(lhs: ArrayLike, rhs: ArrayLike, reduce_sum: bool = Tru
     return reduced(LogisticLoss.apply(lhs, rhs, scale), reduce_sum)
 
 
+def complain_of_one_class(name: str) -> None:
+    complain(
+        f"{name}: axis 1 holds one class, so the loss and its gradient are always 0; for two "
+        "classes give two logits, or use sigmoid_cross_entropy"
+    )
+
+
 def cross_entropy(lhs: ArrayLike, rhs: ArrayLike, reduce_sum: bool = True) -> Node:
     """``-sum(t log(x + 1e-8))``, for probabilities x and targets t. **It is not divided by N.**
 
@@ -203,6 +211,8 @@ def cross_entropy(lhs: ArrayLike, rhs: ArrayLike, reduce_sum: bool = True) -> No
         0.6931
     """
     per_sample("cross_entropy", lhs, rhs)
+    if isinstance(lhs, softmax) and lhs.shape[1:] == (1,) and lhs._record.options.get("axis") == 1:
+        complain_of_one_class("cross_entropy")
     return reduced(LogLoss.apply(lhs, rhs), reduce_sum)
 
 

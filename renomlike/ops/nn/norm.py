@@ -22,7 +22,7 @@ from ..array.shape import Cast
 from ..math.arithmetic import Positive
 from ..math.elementwise import Length
 from ..math.reduce import Sum, widened
-from ..operands import shape_of
+from ..operands import beside, shape_of
 from .moments import Moments, affine, average
 
 RENOM_EPSILON = 1e-5
@@ -39,9 +39,9 @@ def checked_epsilon(name: str, epsilon: float) -> float:
     return epsilon
 
 
-def as_node(x: ArrayLike) -> Node:
+def as_node(x: ArrayLike, *weights: object) -> Node:
     """A Node of any input, so that a formula of several ops converts and uploads it once."""
-    if isinstance(x, Node):
+    if isinstance(x := beside(x, *weights), Node):
         return x
     node = Positive.apply(x)
     node._constant = not node._tracked
@@ -148,7 +148,7 @@ def _row_norm(name: str, x: Any, w: Any, b: Any, epsilon: float, centre: bool) -
             )
     if not runtime.active or (0 not in shape and shape[-1] <= kernels.WIDEST):
         return RowNorm.apply(x, w, b, epsilon=epsilon, centre=centre)
-    x = as_node(x)
+    x = as_node(x, w)
     y = RowNorm.forward(np, widened(x), w, b, epsilon=epsilon, centre=centre)
     return _narrowed(y, _result_type(x))
 
@@ -187,7 +187,7 @@ def rms_norm(x: ArrayLike, w: ArrayLike | None = None, epsilon: float = 1e-5) ->
 
 def layer_normalize(x: Any, gain: Any, bias: Any) -> Node:
     """The maths of `LayerNormalize`."""
-    x = as_node(x)
+    x = as_node(x, gain)
     axes = tuple(range(1, x.ndim))
     centred = x - average(x, axes)
     deviation = Length.apply(average(centred * centred, axes))
@@ -217,7 +217,7 @@ def group_normalize(x: Any, w: Any, b: Any, g: int = 32, eps: float = 1e-5) -> N
         >>> rm.group_normalize(x, None, None, 2, 0).as_ndarray().ravel()
         array([-1.,  1., -1.,  1.], dtype=float32)
     """
-    name, x = "group_normalize", as_node(x)
+    name, x = "group_normalize", as_node(x, w, b)
     _check_channels(name, x.shape, (1,), w=w, b=b)
     channels = x.shape[1]
     groups = min(g, channels or 1) if isinstance(g, Integral) else 0
@@ -242,7 +242,7 @@ def l2_norm(x: Any, w: Any) -> Node:
         >>> rm.l2_norm(x, np.ones((2, 1, 1))).as_ndarray().ravel().round(3)
         array([0.6, 0.8], dtype=float32)
     """
-    x = as_node(x)
+    x = as_node(x, w)
     _check_channels("l2_norm", x.shape, (1,) * (np.ndim(w) == x.ndim), w=w)
     wide = widened(x)
     norm = Length.apply(Sum.apply(wide * wide, axes=(1,), keepdims=True))

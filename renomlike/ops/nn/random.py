@@ -21,7 +21,7 @@ from ...cuda import random, runtime
 from ...cuda.lowering import fusion
 from ...cuda.lowering.pending import Buffer
 from ...cuda.types import Value
-from ..operands import shape_of
+from ..operands import beside, shape_of
 from ..pointwise import Pointwise
 
 
@@ -141,7 +141,8 @@ def sample_gaussian(mean: ArrayLike, log_variance: ArrayLike) -> Node:
         >>> rm.sample_gaussian(np.zeros((4, 2)), np.zeros((4, 2))).shape
         (4, 2)
     """
-    mean, log_variance = (x if isinstance(x, Node) else Node(x) for x in (mean, log_variance))
+    given = beside(mean, log_variance), beside(log_variance, mean)
+    mean, log_variance = (x if isinstance(x, Node) else Node(x) for x in given)
     try:
         shape = np.broadcast_shapes(mean.shape, log_variance.shape)
     except ValueError:

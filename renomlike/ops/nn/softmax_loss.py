@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Shape
 from ...base.types import Array, Thunks
-from ...core import Node, Op, complain
+from ...core import Node, Op
 from ...core.grads import Grads
 from ...core.interception import interceptable
 from ...cpu import fused
@@ -20,8 +20,8 @@ from ...cuda.lowering import fusion
 from ...cuda.types import Value
 from ..ids import as_ids
 from ..math.arithmetic import times
-from ..operands import number, shape_of
-from .loss import Loss, per_sample, reduced
+from ..operands import beside, number, shape_of
+from .loss import Loss, complain_of_one_class, per_sample, reduced
 from .softmax import log_softmax, shifted, softmax, weight
 
 
@@ -176,10 +176,7 @@ def softmax_cross_entropy(
     if not isinstance(ignore_label, int | np.integer | None):
         raise TypeError(f"{name}: ignore_label must be one int or None, not {ignore_label!r}")
     if shape[1] == 1:
-        complain(
-            f"{name}: axis 1 holds one class, so the loss and its gradient are always 0; for two "
-            "classes give two logits, or use sigmoid_cross_entropy"
-        )
+        complain_of_one_class(name)
     smoothing = number(f"{name}: label_smoothing", label_smoothing)
     if given == shape[:1] + shape[2:]:
         labels = as_ids(name, rhs, shape[1], ignore=ignore_label)
@@ -196,7 +193,9 @@ def softmax_cross_entropy(
             f"{name}: ignore_label needs labels, but the target is {given}; pass its argmax(1), "
             "or set the rows to be ignored to 0"
         )
+    lhs = beside(lhs, rhs)
     if smoothing:
+        rhs = beside(rhs, lhs)
         rhs = (rhs if isinstance(rhs, Node) else Node(rhs)) * (1 - smoothing) + smoothing / shape[1]
     return reduced(Surprise.apply(log_softmax(lhs), rhs, per_sample(name, lhs, rhs)), reduce_sum)
 

@@ -258,3 +258,15 @@ def test_an_additive_mask_of_ints_is_not_taken_for_its_opposite():
     q = np.ones((1, 1, 2, 4))
     with pytest.raises(TypeError, match="mask == 0"):
         rm.attention(q, q, q, mask=[0, -10000])
+
+
+@pytest.mark.parametrize("cross", [False, True])
+@pytest.mark.parametrize("hide", [{"lengths": [2]}, {"mask": np.arange(3) < 2}])
+def test_nan_in_a_layers_hidden_steps_spoils_no_gradient(device, cross, hide):
+    layer, x, found = rm.MultiHeadAttention(2, input_size=4), np.random.randn(1, 3, 4), []
+    for padding in 7, np.nan:
+        x[0, 2] = padding
+        with layer.train():
+            y = layer(x[:, :2], x, **hide) if cross else layer(x, **hide)
+            found.append(rm.sum(y[:, :2] ** 2).grad().get(layer.params.w))
+    assert_close(*found)

@@ -252,3 +252,8 @@ def test_max_pooling_does_not_keep_its_input():
     gc.collect()
     assert values() is None
     assert y.attrs.get_names()
+
+
+def test_the_average_of_a_large_window_does_not_drift():
+    y = rm.average_pool2d(np.full((1, 1, 150, 150), 200.3), 150)
+    assert y.dtype == np.float32 and abs(y.item() - 200.3) < 1e-4
