@@ -20,7 +20,7 @@ def common_dtype(inputs: tuple) -> np.dtype:
     for value in inputs:
         if isinstance(value, Node) and (own := value._memory.dtype) is not dtype:
             dtype = own if dtype is None else promote(dtype, own)
-    return np.dtype(config.precision) if dtype is None else dtype
+    return np.dtype(modes.current.precision or config.precision) if dtype is None else dtype
 
 
 def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:

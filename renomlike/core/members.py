@@ -1,6 +1,7 @@
 """Every member of ``ndarray``, routed so that none can drop a Node's history unnoticed."""
 
 import inspect
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -149,6 +150,12 @@ class Members(Storage):
 
     def __bool__(self) -> bool:
         return bool(self._host_value())
+
+    def __floor__(self) -> int:
+        return math.floor(self._host_value().item())
+
+    def __ceil__(self) -> int:
+        return math.ceil(self._host_value().item())
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self._host_value().item(), digits)

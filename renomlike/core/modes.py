@@ -18,6 +18,7 @@ class _Modes(threading.local):
     recording = True
     autocast: str | None = None
     strict = False
+    precision: type | None = None  # For plain values that meet no Node, in place of the setting.
     real_values = False  # A transform is running its function again, to see where NaN came from.
     in_hook = False  # Inside a user's ReNom-style hook, where NumPy calls give plain arrays.
     in_model = False

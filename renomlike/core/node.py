@@ -353,7 +353,8 @@ class Node(Members):
         if self._record.time or self._record.lender is not None:
             raise ValueError(
                 f"{name}: this {type(self).__name__} {self.shape} was made inside a graph, which "
-                "relies on its values, or is a view of a Variable; change a copy() or as_ndarray()"
+                "relies on its values, or is a view of a Variable; write x = rm.index_set(x, i, v) "
+                "to keep the gradient, or else change x.as_ndarray()"
             )
 
     def setflags(self, write: Any = None, align: Any = None, uic: Any = None) -> None:
@@ -437,5 +438,5 @@ def constant(value: object) -> Node:
         >>> (x * rm.constant(x)).grad().get(x)
         array([3.], dtype=float32)
     """
-    dtype = value.dtype if isinstance(value, Node) else config.precision
+    dtype = value.dtype if isinstance(value, Node) else modes.current.precision or config.precision
     return as_constant(copy_of("constant", value, dtype))

@@ -10,6 +10,7 @@ import numpy as np
 from ..base import trees
 from ..base.types import Array
 from ..core import Grads, Node, graph, modes
+from ..core.modes import GradientError
 from ..core.node import as_constant
 from ..core.record import clock
 from ..cuda import arrays, runtime
@@ -18,7 +19,7 @@ from ..layers.model.weights import standing_in
 from ..ops.array.shape import Reshape
 from .batching.mapped import Mapped
 from .batching.vmap import active_levels
-from .values import Outcome, as_array, as_results, has_history, is_inexact, unseen
+from .values import Outcome, as_array, as_results, has_history, is_inexact, precision_for, unseen
 
 
 def _trained(model: Model) -> dict[str, Node]:
@@ -48,7 +49,7 @@ class Pullback:
                 given = [self._given(x, stand_ins) for x in trees.leaves(primals)]
                 self.inputs = trees.unflatten(primals, [nodes for _, nodes in given])
                 self._since = next(clock)  # Backward stops at the targets.
-                result = fun(*trees.unflatten(primals, [argument for argument, _ in given]))
+                result = self._run(fun, trees.unflatten(primals, [x for x, _ in given]))
                 self.outputs, self.aux = self._split(result, has_aux)
                 self._roots = [self._beneath(y) for y in trees.leaves(self.outputs, np.ndarray)]
                 self._whole = self._behind()
@@ -58,6 +59,15 @@ class Pullback:
         finally:
             for leaf in self._leaves:  # From here on they are constants.
                 leaf._auto_update = False
+
+    def _run(self, fun: Callable[..., Any], arguments: tuple) -> Any:
+        try:
+            with modes.using(precision=precision_for(self._targets)):
+                return fun(*arguments)
+        except GradientError as error:
+            if any(isinstance(x, list) and x and getattr(x[0], "ndim", 1) == 0 for x in arguments):
+                error.add_note(f"{self.name}: a list holds separate arguments; pass np.array(list)")
+            raise
 
     def _given(self, x: Any, stand_ins: contextlib.ExitStack) -> tuple[Any, Any]:
         if not isinstance(x, Model):
@@ -100,7 +110,12 @@ class Pullback:
                 "return a pair, the result and the extra values"
             )
         outputs, aux = result if has_aux else (result, None)
-        return trees.map_leaves(lambda y: y if y is None else as_array(self.name, y), outputs), aux
+        return trees.map_leaves(self._output, outputs), aux
+
+    def _output(self, y: object) -> Array | None:
+        if type(y) is int and self.name not in ("vjp", "jvp"):  # One branch of max(x, 0), say.
+            y = float(y)
+        return y if y is None else as_array(self.name, y)
 
     def _beneath(self, x: Array) -> Any:
         for level in reversed(self._levels):

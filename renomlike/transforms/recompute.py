@@ -53,7 +53,8 @@ class _Environment(Interceptor):
 
     def __init__(self, block: Any) -> None:
         self.on_gpu, self.settings = runtime.active, config.get()
-        self.autocast, self.stand_ins = modes.current.autocast, weights.loans.slots
+        self.types = {"autocast": modes.current.autocast, "precision": modes.current.precision}
+        self.stand_ins = weights.loans.slots
         self.device_draws = random.get_state() if self.on_gpu else None
         self.host_draws = {0: np.random.get_state()}
         self.models: dict[int, tuple[Model, dict[str, Any]]] = {}
@@ -106,7 +107,7 @@ class _Environment(Interceptor):
                 model.__dict__ = {k: v for k, v in now.items() if isinstance(v, Model)} | before
             stack.enter_context(weights.lending(self.stand_ins))
             flags = {"recording": True, "recomputing": True, "in_model": True, "in_backward": False}
-            with modes.using(autocast=self.autocast, **flags), intercepting(self):
+            with modes.using(**self.types, **flags), intercepting(self):
                 yield
 
 

@@ -2,7 +2,7 @@
 
 import cmath
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,8 @@ def as_array(name: str, value: Any) -> Array:
     """A Node of the value's own type or, for integers and booleans, a plain array."""
     if isinstance(value, Node):
         return value
+    if isinstance(value, np.matrix):
+        raise TypeError(f"{name}: got an np.matrix, whose * and ** differ; pass np.asarray(matrix)")
     on_device = isinstance(value, GPUValue) or runtime.is_cupy(value)
     array = value if on_device or isinstance(value, np.ndarray) else np.asarray(value)
     if is_inexact(array.dtype):
@@ -46,6 +48,12 @@ def as_array(name: str, value: Any) -> Array:
             "nested in lists, tuples and dicts; let the function close over anything else"
         )
     return array
+
+
+def precision_for(arrays: Sequence[Array]) -> type | None:
+    """float64 if that is all that a function is given, so that its constants are not rounded."""
+    types = {x.dtype.char for x in arrays if isinstance(x, Node) and is_inexact(x.dtype)}
+    return np.float64 if types and types <= {"d", "D"} else modes.current.precision
 
 
 def beneath(node: Array) -> Array:

@@ -39,9 +39,10 @@ def test_the_gpu_agrees(name, gpu):
         assert_close(gradients, rm.grad(function, positions)(*point), 1e-9)
 
 
-@pytest.mark.parametrize("name", ["erf", "exp1", "log1p", "dawsn"])
-def test_complex_arguments(name, device):
-    function, z = getattr(special, name), 0.4 + 0.7j
+@pytest.mark.parametrize("name", ["erf", "exp1", "log1p", "dawsn", "loggamma", "psi", "spence"])
+@pytest.mark.parametrize("z", [0.4 + 0.7j, 2.5 - 3j])
+def test_complex_arguments(name, z, device):
+    function = getattr(special, name)
     expected = (function(z + STEP) - function(z - STEP)) / (2 * STEP)
     assert_close(rm.grad(function, holomorphic=True)(z), expected, 1e-8)
 

@@ -94,6 +94,26 @@ def test_python_control_flow(device):
     assert_close(rm.grad(root)(2.0), 0.5 / math.sqrt(2), 1e-12)
 
 
+def test_a_branch_may_give_a_python_integer():
+    assert rm.value_and_grad(lambda x: max(x, 0))(-2.0) == (0, 0)
+    assert rm.jacobian(lambda x: [x * math.floor(x), math.ceil(x)])(2.5) == [2, 0]
+
+
+def test_constants_are_as_precise_as_the_arguments(device):
+    def fun(y):
+        return np.sum(y * rm.constant(X)) + np.interp(0.1, [0, 3], y[:2])
+
+    assert_close(rm.grad(fun)(V), X + np.array([29, 1, 0]) / 30, 1e-14)
+    assert_close(rm.grad(lambda y: rm.recompute(fun, y))(V), rm.grad(fun)(V), 1e-14)
+    assert_close(rm.vmap(fun)(A), A @ X + A[:, :2] @ [29, 1] / 30, 1e-14)
+    assert rm.value_and_grad(fun)(V.astype(np.float32))[0].dtype == np.float32
+
+
+def test_a_list_that_is_taken_for_an_array_is_named():
+    with pytest.raises(ValueError, match=r"pass np\.array\(list\)"):
+        rm.grad(lambda x: np.dot(x, x))([1.0, 2.0])
+
+
 def test_products_with_the_jacobian(device):
     fun, matrix = lambda x: np.tanh(A @ x), A / np.cosh(A @ X)[:, None] ** 2
     y, pullback = rm.vjp(fun, X)
@@ -285,6 +305,8 @@ def test_a_true_nan_is_returned(device):
         (lambda: rm.grad(np.sin)(1j), TypeError, "holomorphic"),
         (lambda: rm.grad(np.sin, 1)(1.0), TypeError, "argnums"),
         (lambda: rm.grad(np.sin, has_aux=True)(1.0), TypeError, "pair"),
+        (lambda: rm.grad(np.argmax)(X), TypeError, "real float"),
+        (lambda: rm.grad(np.sum)(A.view(np.matrix)), TypeError, "np.matrix"),
         (lambda: rm.grad(np.sin)("text"), TypeError, "str"),
         (lambda: rm.grad(np.sum)(rm.Dense(2)), ValueError, "call it once"),
         (lambda: rm.jvp(np.sin, X, V), TypeError, "tuples"),

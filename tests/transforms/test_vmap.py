@@ -80,6 +80,21 @@ def test_counts_keep_numpys_types(count):
     assert_close(found, np.stack([count(x > 0) * np.pi for x in X]), 1e-15)
 
 
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda i: i % 2 + i // 3,
+        lambda i: np.maximum(i, 5).clip(0, 2**25 + 3),
+        lambda i: 1.1 ** (i % 5),
+        lambda i: i @ X[0],
+    ],
+)
+def test_mapped_integers_are_not_rounded(fun):
+    found, (expected,) = rm.vmap(fun)(IDS + 2**25 + 1), looped(fun, IDS + 2**25 + 1)
+    assert found.dtype == expected.dtype
+    np.testing.assert_allclose(found, expected, 1e-13)
+
+
 def test_axes_follow_the_nesting(device):
     def fun(given, scale):
         return {"product": given["x"] @ given["w"] * scale, "same": given["w"]}

@@ -21,7 +21,7 @@ SLOPES: dict[str, tuple[Slope | None, ...]] = {}
 
 _HOLOMORPHIC = frozenset(
     "erf erfc erfcx erfi dawsn wofz ndtr fresnel expm1 log1p exp1 expi jv yv iv kv kve hankel1 "
-    "hankel2 airy".split()
+    "hankel2 airy gamma loggamma psi sici shichi spence wrightomega hyp0f1 hyp1f1 hyp2f1".split()
 )
 
 

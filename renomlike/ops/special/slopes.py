@@ -8,6 +8,7 @@ from ...base.types import Array
 from .op import SLOPES, Slope, sp
 
 _ROOT_PI, _ROOT_2, _ROOT_TAU = math.sqrt(math.pi), math.sqrt(2), math.sqrt(math.tau)
+_BERNOULLI = 1, 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66
 
 
 def _ratio(x: Array, y: Array) -> Array:
@@ -34,6 +35,18 @@ def _rgamma_slope(x: Array) -> Array:
     return np.where(x < 0.5, scale * mirrored, -sp.rgamma(far) * sp.psi(far))
 
 
+def _trigamma(z: Array) -> Array:
+    """For complex z, which SciPy lacks: by reflection, recurrence and the asymptotic series."""
+    left = z.real < 0.5
+    far = np.where(left, 1 - z, z)
+    r = 1 / (far + 12)
+    series = sum(b * r ** (2 * k + 1) for k, b in enumerate(_BERNOULLI))
+    total = series + r * r / 2 + sum(1 / (far + k) ** 2 for k in range(12))
+    # As the sine would overflow far from the real axis.
+    turn = np.exp(1j * math.tau * np.where(left, np.where(z.imag < 0, -z, z), 0.5))
+    return np.where(left, -(math.tau**2) * turn / (1 - turn) ** 2 - total, total)
+
+
 def _exprel_slope(x: Array) -> Array:
     return sp.hyp1f1(2.0, 3.0, x) / 2
 
@@ -56,7 +69,7 @@ SLOPES |= {
     "loggamma": (lambda y, x: sp.psi(x),),
     "gammasgn": (lambda y, x: 0.0,),
     "rgamma": (lambda y, x: _rgamma_slope(x),),
-    "psi": (lambda y, x: sp.zeta(2.0, x),),
+    "psi": (lambda y, x: _trigamma(x) if x.dtype.kind == "c" else sp.zeta(2.0, x),),
     "zeta": (None, lambda y, s, q: -s * sp.zeta(s + 1, q)),
     "poch": (lambda y, z, m: y * (sp.psi(z + m) - sp.psi(z)), lambda y, z, m: y * sp.psi(z + m)),
     "binom": (

@@ -20,9 +20,11 @@ from ...ops.array.index import AddSlices, Assign, Slice, Unslice
 from ...ops.array.shape import BroadcastTo, Cast, Concatenate, Move, Reshape, Roll, Stack, Transpose
 from ...ops.linalg.matmul import Linear, MatMul, RepeatedMatMul
 from ...ops.math.arithmetic import Where
+from ...ops.math.elementwise import Choice, Clip, Power
 from ...ops.math.extremes import Extreme, Sort
 from ...ops.math.masks import truth
 from ...ops.math.reduce import Sum
+from ...ops.math.rounding import Remainder, Steps
 from ...ops.math.running import Cumprod, Cumsum, Prod
 from ...ops.nn.softmax import Normalised, logsumexp
 from ...ops.operands import operand, shape_of
@@ -87,16 +89,22 @@ def _is_plain(inputs: Any) -> bool:
     return not any(isinstance(x, Node) for x in inputs)
 
 
+# Besides the ufuncs' own ops. Those with None are given their ufunc as the option ``rule``.
+_IN_NUMPY = {Where: np.where, Clip: np.clip, Power: np.power} | dict.fromkeys(
+    (Steps, Remainder, Choice)
+)
+
+
 @batches(Pointwise)
-def _elementwise(level: Level, op: type[Op], *inputs: Any, **options: object) -> Any:
+def _elementwise(level: Level, op: type[Op], *inputs: Any, **options: Any) -> Any:
     ndim = _ndim(inputs)
     shown = [level.show(x, ndim) for x in inputs]
     if _is_plain(shown):
         for ufunc, ours in dispatch.DIFFERENTIABLE.items():
             if ours == op.apply and isinstance(ufunc, np.ufunc):
                 return ufunc(*shown)
-        if op is Where:
-            return np.where(*shown)
+        if op in _IN_NUMPY:
+            return options.get("rule", _IN_NUMPY[op])(*shown)
     return op.apply(*shown, **options)
 
 
@@ -190,7 +198,7 @@ def _matmul(level: Level, _: object, a: Array, b: Array) -> Any:
 
 @batches(Linear)
 def _linear(level: Level, _: object, x: Array, w: Array, b: Array | None) -> Any:
-    if not level.holds(w) and not level.holds(b):
+    if not (level.holds(w) or level.holds(b) or _is_plain((level.show(x), w, b))):
         return Linear.apply(level.show(x), w, b)
     rows = level.show(operand(x).reshape(math.prod(shape_of(x)[:-1]), shape_of(x)[-1]))
     # Under `grad` each example has its own copy of what is shared, but one product serves all.

@@ -9,12 +9,20 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ...base import trees
-from ...core import modes, strict
+from ...core import modes
 from ...core.inputs import gather_lists
 from ...core.interception import Interceptor, Run, intercepting
 from ...core.record import clock
 from ...layers.model import Model
-from ..values import Outcome, as_array, as_results, has_history, require_function, without_losses
+from ..values import (
+    Outcome,
+    as_array,
+    as_results,
+    has_history,
+    precision_for,
+    require_function,
+    without_losses,
+)
 from . import indexing, layers
 from .mapped import Level, Mapped, MappedRead
 from .rules import looped, rule_for
@@ -123,7 +131,8 @@ def vmap(
                 f"vmap: the mapped axes have the lengths {[len(x) for x in batches.values()]}; "
                 "map at least one argument, all over axes of one length, or correct in_axes"
             )
-        with strict(), mapping(sizes.pop()) as level:
+        precision = precision_for([*batches.values()])
+        with modes.using(strict=True, precision=precision), mapping(sizes.pop()) as level:
             examples = [level.hide(batches[i]) if i in batches else x for i, x in enumerate(given)]
             args, kwargs = trees.unflatten(arguments, examples)
             try:

@@ -75,7 +75,7 @@ class _Captured:
         signature = (
             [describe(x) if isinstance(x, DATA) else trees.structure(x, describe) for x in args],
             trees.structure(kwargs, describe) if kwargs else None,
-            (config.snapshot(), mode.autocast, mode.recording, mode.strict),
+            (config.snapshot(), mode.autocast, mode.precision, mode.recording, mode.strict),
             cupy.cuda.runtime.getDevice(),
         )
         if self._distrusted:
