@@ -7,33 +7,35 @@ import numpy as np
 from ..base import layout
 from ..base.dtypes import FLOAT32, FLOAT64, promote
 from ..base.layout import Shape
-from . import buffers, jit
+from . import buffers, copies, jit, threads
+from .crew import Team, share
 from .fused import SMALL, widened
 
 _FEW_COLLISIONS = 1024  # So many values can be added in one place in 32 bits.
+_BAND = 256  # Columns that one thread takes.
+_WIDE = 64  # Columns in a row that repay each thread's looking at its id.
 
 
 def _compiles(x: np.ndarray) -> bool:
     return x.dtype.char in "fd" and jit.available(x.size)
 
 
-@jit.compiled
-def _running_loop(x: np.ndarray, y: np.ndarray, backwards: bool) -> None:
+@threads.compiled
+def _running_loop(team: Team, x: np.ndarray, y: np.ndarray, sums: np.ndarray, step: int) -> None:
     before, n, after = x.shape
-    first, step = (n - 1, -1) if backwards else (0, 1)
-    sums = np.empty(after)
-    for b in range(before):
+    first, bands = n - 1 if step < 0 else 0, -(-after // _BAND)
+    for unit in share(team, before * bands):
         if after == 1:
             total = 0.0
             for i in range(n):
-                total += x[b, np.uint64(first + i * step), 0]
-                y[b, np.uint64(first + i * step), 0] = total
+                total += x[unit, np.uint64(first + i * step), 0]
+                y[unit, np.uint64(first + i * step), 0] = total
             continue
-        sums[:] = 0
+        b, band = divmod(unit, bands)
         for i in range(first, first + n * step, step):
-            for a in range(after):
-                sums[a] += x[b, i, a]
-                y[b, i, a] = sums[a]
+            for a in range(np.uint64(band * _BAND), np.uint64(min((band + 1) * _BAND, after))):
+                sums[b, a] = x[b, i, a] + (0.0 if i == first else sums[b, a])
+                y[b, i, a] = sums[b, a]
 
 
 def running_sums(x: np.ndarray, axis: int) -> np.ndarray:
@@ -44,10 +46,11 @@ def running_sums(x: np.ndarray, axis: int) -> np.ndarray:
     flipped = (axis,) if x.strides[axis] < 0 else ()  # As a gradient is; that needs no copy.
     x = np.flip(x, flipped)
     order = layout.order_of(x.shape, x.strides, x.itemsize) or layout.row_major(x.ndim)
-    memory = np.ascontiguousarray(x.transpose(order))
+    memory = copies.row_major(x.transpose(order))
     view = math.prod(memory.shape[: order.index(axis)]), x.shape[axis], -1
     y = buffers.empty(memory.shape, x.dtype)
-    _running_loop(memory.reshape(view), y.reshape(view), bool(flipped))
+    sums = buffers.empty((view[0], x.size // (view[0] * view[1])), FLOAT64)
+    _running_loop(x.size, memory.reshape(view), y.reshape(view), sums, -1 if flipped else 1)
     return np.flip(y.transpose(layout.inverse(order)), flipped)
 
 
@@ -70,8 +73,30 @@ def _places(ids: np.ndarray, view: Shape) -> np.ndarray:
     return (np.arange(before)[:, None, None] * n + ids) * after + np.arange(after)
 
 
+@threads.compiled
+def _gather_loop(team: Team, x: np.ndarray, ids: np.ndarray, y: np.ndarray) -> None:
+    before, m, after = y.shape
+    rows = share(team, before * m)
+    for b in range(rows.start // m, -(-rows.stop // m)):
+        for j in range(np.uint64(max(rows.start - b * m, 0)), np.uint64(min(rows.stop - b * m, m))):
+            if after == 1:
+                y[b, j, 0] = x[b, ids[b, j, 0], 0]
+            elif ids.strides[2] == 0:
+                i = ids[b, j, 0]
+                for a in range(after):
+                    y[b, j, a] = x[b, i, a]
+            else:
+                for a in range(after):
+                    y[b, j, a] = x[b, ids[b, j, a], a]
+
+
 def gather(x: np.ndarray, ids: np.ndarray, view: Shape) -> np.ndarray:
     """``take_along_axis`` on the middle axis, for ids that have been checked."""
+    shape = view[0], ids.shape[1], view[2]
+    if x.flags.c_contiguous and x.dtype.char in "fd" and jit.available(math.prod(shape) // 8):
+        y = buffers.empty(shape, x.dtype)
+        _gather_loop(y.size, x.reshape(view), np.broadcast_to(ids, shape), y)
+        return y
     if ids.shape[0] == ids.shape[2] == 1:
         return x.reshape(view).take(ids.ravel(), 1)
     if x.flags.c_contiguous:
@@ -79,18 +104,22 @@ def gather(x: np.ndarray, ids: np.ndarray, view: Shape) -> np.ndarray:
     return np.take_along_axis(x.reshape(view), ids, 1)
 
 
-@jit.compiled
-def _scatter_loop(values: np.ndarray, ids: np.ndarray, sums: np.ndarray) -> None:
-    before, m, after = values.shape
-    for b in range(before):
+@threads.compiled
+def _scatter_loop(team: Team, values: np.ndarray, ids: np.ndarray, sums: np.ndarray) -> None:
+    """Each thread adds to rows of its own, so the order of the terms is always the same."""
+    (before, m, after), n = values.shape, sums.shape[1]
+    rows = share(team, before * n)
+    for b in range(rows.start // n, -(-rows.stop // n)):
+        low, high = rows.start - b * n, rows.stop - b * n
         for j in range(m):
-            if ids.strides[2] == 0:
-                row, source = sums[b, ids[b, j, 0]], values[b, j]
+            if after == 1 or ids.strides[2] != 0:
                 for a in range(after):
-                    row[a] += source[a]
-            else:
+                    if low <= ids[b, j, a] < high:
+                        sums[b, ids[b, j, a], a] += values[b, j, a]
+            elif low <= ids[b, j, 0] < high:
+                i = ids[b, j, 0]
                 for a in range(after):
-                    sums[b, ids[b, j, a], a] += values[b, j, a]
+                    sums[b, i, a] += values[b, j, a]
 
 
 def scatter(values: np.ndarray, ids: np.ndarray, view: Shape) -> np.ndarray:
@@ -101,32 +130,39 @@ def scatter(values: np.ndarray, ids: np.ndarray, view: Shape) -> np.ndarray:
     (before, _, after), m = view, ids.shape[1]
     crowded = m > _FEW_COLLISIONS and np.bincount(ids.ravel()).max(initial=0) > _FEW_COLLISIONS
     sums = buffers.zeros(view, promote(values.dtype, FLOAT64 if crowded else FLOAT32))
-    terms = np.ascontiguousarray(widened(values)).reshape(before, m, after)
+    terms = copies.row_major(widened(values)).reshape(before, m, after)
     if _compiles(terms):
-        _scatter_loop(terms, np.broadcast_to(ids, terms.shape), sums)
+        work = (
+            terms.size
+            if after >= _WIDE * ids.shape[2]
+            else min(terms.size, before * threads.LOOP_GRAIN)
+        )
+        _scatter_loop(work, terms, np.broadcast_to(ids, terms.shape), sums)
     else:  # ufunc.at is quick only in one type.
         places = _places(ids, view).ravel()
         np.add.at(sums.reshape(-1), places, terms.astype(sums.dtype, copy=False).ravel())
     return sums.astype(values.dtype, copy=False)
 
 
-@jit.compiled
-def _band_loop(x: np.ndarray, first: np.ndarray, weights: np.ndarray, y: np.ndarray) -> None:
+@threads.compiled
+def _band_loop(
+    team: Team, x: np.ndarray, first: np.ndarray, weights: np.ndarray, y: np.ndarray
+) -> None:
     before, m, after = y.shape
-    for b in range(before):
-        for j in range(m):
-            for k in range(weights.shape[1]):
-                weight, i = weights[j, k], np.uint64(first[j] + k)
-                if weight != 0:
-                    for a in range(after):
-                        y[b, j, a] += weight * x[b, i, a]
+    for row in share(team, before * m):
+        b, j = divmod(row, m)
+        for k in range(weights.shape[1]):
+            weight, i = weights[j, k], np.uint64(first[j] + k)
+            if weight != 0:
+                for a in range(after):
+                    y[b, j, a] += weight * x[b, i, a]
 
 
 def times_band(x: np.ndarray, first: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """``y[:, j] = sum(weights[j, k] * x[:, first[j] + k])``. A weight of 0 reads nothing."""
     y = buffers.zeros((len(x), len(first), x.shape[2]), x.dtype)
     if _compiles(y):
-        _band_loop(x, first, weights, y)
+        _band_loop(y.size, x, first, weights, y)
         return y
     for offset, column in enumerate(weights.T):
         term = np.take(x, first + offset, 1, mode="clip")

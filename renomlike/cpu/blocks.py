@@ -11,12 +11,15 @@ from ..base import layout
 from ..base.dtypes import FLOAT64
 from ..base.layout import Order, Shape
 from ..base.types import Array
-from . import buffers
+from . import buffers, threads
 from .terms import Body
 
 ELEMENTS = 1 << 16  # In a block.
 FEW_TERMS = 64  # So many can be added in 32 bits.
 _HALVED_ABOVE = 4096  # Elements.
+
+Block = tuple[tuple[slice, ...], Shape, list[Any]]
+"""Its index, its shape and its operands."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -63,21 +66,30 @@ class Blocks(NamedTuple):
     def run(self, operands: Sequence[Any], factor: float) -> list[np.ndarray]:
         shape = tuple(self.shape[axis] for axis in self.order)
         axes = tuple(sorted(map(self.order.index, self.axes)))
-        cut = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= ELEMENTS)
+        alone = None if axes else self.body.ufunc  # It needs no temporary.
+        room = ELEMENTS if alone is None else threads.TASK_GRAIN
+        cut = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= room)
         shared = any(axis <= cut and shape[axis] > 1 for axis in axes)  # Blocks add to one sum.
         kept = [1 if axis in axes else n for axis, n in enumerate(shape)]
         ys = [
             np.zeros(kept) if shared else buffers.empty(kept, self.dtype) for _ in self.body.results
         ]
-        for index, size, parts in _blocks([*map(self._transposed, operands)], shape, cut):
-            values = self.formula(*parts)
-            for y, value in zip(ys, values if self.body.several else [values], strict=True):
+
+        def compute(block: Block) -> None:
+            index, size, parts = block
+            if alone is not None:
+                alone(parts[self.body.used[0]], out=ys[0][index])
+                return
+            for y, value in zip(ys, self.body.computed(self.formula(*parts)), strict=True):
                 if axes and np.shape(value) != size:
                     value = np.broadcast_to(value, size)
                 if shared:
                     _part(y, index)[...] += _wide_sums(value, axes)
                 else:
                     y[index] = add_up(value, axes, factor) if axes or factor != 1 else value
+
+        blocks = list(_blocks([*map(self._transposed, operands)], shape, cut, room))
+        threads.each(compute, blocks, 0 if shared else math.prod(shape))
         ys = [(y * factor).astype(self.dtype) for y in ys] if shared else ys
         return [y.transpose(layout.inverse(self.order)) for y in ys]
 
@@ -91,10 +103,10 @@ def _part(x: np.ndarray, index: tuple[slice, ...]) -> np.ndarray:
     return x[*[each if n > 1 else slice(None) for each, n in zip(index, x.shape, strict=False)]]
 
 
-def _blocks(operands: list[Any], shape: Shape, cut: int) -> Iterator[tuple[tuple, Shape, list]]:
-    """Each block's index, shape and operands. It has one place of each axis before ``cut``."""
+def _blocks(operands: list[Any], shape: Shape, cut: int, room: int) -> Iterator[Block]:
+    """A block has one place of each axis before ``cut``, and up to ``room`` elements."""
     rest, lead = shape[cut + 1 :], (None,) * cut
-    rows = min(ELEMENTS // math.prod(rest), shape[cut])
+    rows = min(room // math.prod(rest), shape[cut])
     arrays = [i for i, x in enumerate(operands) if type(x) is np.ndarray]
     # What all blocks share is repeated to their shape once: NumPy is slow over short rows.
     repeated = {

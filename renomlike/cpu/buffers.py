@@ -8,18 +8,20 @@ import functools
 import math
 import operator
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..base import layout
+from . import crew, jit, threads
 
 _SMALLEST = 1 << 18
 _LEAST_REUSED = 1 << 13
 _MOST_KEPT = 1 << 28
 _LINE = 64
 _CACHED = 1 << 18
+_CLEARED_TOGETHER = 1 << 20
 
 _free: dict[int, list[memoryview]] = {}
 _snapshots: weakref.WeakValueDictionary[tuple, np.ndarray] = weakref.WeakValueDictionary()
@@ -78,10 +80,22 @@ def empty(shape: Any, dtype: np.dtype) -> np.ndarray:
     return array.reshape(shape)
 
 
+@threads.compiled
+def _clear_loop(team: crew.Team, memory: np.ndarray) -> None:
+    for i in crew.share(team, len(memory)):
+        memory[i] = 0
+
+
 def zeros(shape: Any, dtype: np.dtype) -> np.ndarray:
     """``np.zeros``."""
+    if math.prod(shape) * dtype.itemsize < _SMALLEST:
+        return np.zeros(shape, dtype)
     array = empty(shape, dtype)
-    array.reshape(-1).view(np.uint8).fill(0)
+    memory = array.reshape(-1).view(np.uint8)
+    if memory.size >= _CLEARED_TOGETHER and jit.available(array.size):
+        _clear_loop(memory.size // 8, memory)
+    else:
+        memory.fill(0)
     return array
 
 
@@ -96,11 +110,11 @@ def empty_like(array: np.ndarray) -> np.ndarray:
     return memory.transpose(layout.inverse(order))
 
 
-def in_blocks(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
-    """The arrays, a few rows at a time, so that a chain of NumPy calls works in the cache."""
+def in_blocks(task: Callable[..., object], *arrays: np.ndarray) -> None:
+    """Call the task on a few rows of the arrays at a time, so that NumPy works in the cache."""
     rows = max(_CACHED // max(arrays[0][:1].nbytes, 1), 1)
-    for start in range(0, len(arrays[0]), rows):
-        yield [array[start : start + rows] for array in arrays]
+    blocks = [[x[i : i + rows] for x in arrays] for i in range(0, len(arrays[0]), rows)]
+    threads.each(lambda block: task(*block), blocks, sum(x.size for x in arrays))
 
 
 def snapshot(source: object, values: np.ndarray) -> np.ndarray:

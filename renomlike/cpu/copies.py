@@ -1,78 +1,75 @@
-"""Row-major copies of host arrays. NumPy moves transposed memory one element at a time."""
+"""Copies of host arrays, by all threads if they are large."""
 
-import importlib
 import itertools
-import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..base import layout
-from . import buffers, jit
-
-_SIDE = 8  # Of a square that is transposed in the registers.
-_BAND = 64  # Rows, so many that whole cache lines are written.
+from . import buffers, fused, jit, transposes
 
 
-@jit.emitted
-def _transpose_square(context: Any, builder: Any, signature: Any, args: Any) -> None:
-    """From a source to a target, each a tuple of an array, a start and the step of a row."""
-    ir, half = importlib.import_module("llvmlite.ir"), _SIDE // 2
-
-    def rows(position: int) -> list[Any]:
-        kind = signature.args[position][0]
-        array, start, step = (builder.extract_value(args[position], k) for k in range(3))
-        data = context.make_array(kind)(context, builder, array).data
-        row = ir.VectorType(context.get_data_type(kind.dtype), _SIDE).as_pointer()
-        places = [builder.add(start, builder.mul(step, step.type(k))) for k in range(_SIDE)]
-        return [builder.bitcast(builder.gep(data, [place]), row) for place in places]
-
-    vectors = [builder.load(row, align=1) for row in rows(0)]
-    lanes = ir.VectorType(ir.IntType(32), _SIDE)
-    riffles = [lanes([h + k // 2 + k % 2 * _SIDE for k in range(_SIDE)]) for h in (0, half)]
-    for _ in range(3):  # Three perfect shuffles of 64 elements transpose them.
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [builder.shuffle_vector(a, b, riffle) for a, b in pairs for riffle in riffles]
-    for vector, row in zip(vectors, rows(1), strict=True):
-        builder.store(vector, row, align=1)
+def _compiles(x: np.ndarray) -> bool:
+    return buffers.is_large(x) and x.dtype.char in "fd" and jit.available(x.size)
 
 
-@jit.compiled
-def _transpose_loop(x: np.ndarray, y: np.ndarray) -> None:
-    """The last square in each direction is moved back to fit, and so overlaps its neighbour."""
-    _, rows, columns = x.shape
-    for start in range(0, x.size, rows * columns):
-        for band in range(0, rows, _BAND):
-            for left in range(0, columns, _SIDE):
-                for top in range(band, min(band + _BAND, rows), _SIDE):
-                    i, j = min(top, rows - _SIDE), min(left, columns - _SIDE)
-                    source, target = start + i * columns + j, start + j * rows + i
-                    _transpose_square((x, source, columns), (y, target, rows))
+def _has_runs(x: np.ndarray) -> bool:
+    """Whether it goes forwards through memory, and one element at a time along some axis."""
+    return min(step for step, n in zip(x.strides, x.shape, strict=True) if n > 1) == x.itemsize
 
 
-@jit.compiled
-def _thin_loop(x: np.ndarray, y: np.ndarray) -> None:
-    for n in range(len(x)):
-        for i in range(x.shape[1]):
-            for j in range(x.shape[2]):
-                y[n, j, i] = x[n, i, j]
+def assign(target: np.ndarray, values: np.ndarray) -> None:
+    """``target[...] = values``, for two that do not overlap."""
+    if (
+        values.dtype == target.dtype
+        and values.ndim <= target.ndim
+        and _compiles(target)
+        and _has_runs(target)
+    ):
+        fused.store(target, values)
+    else:
+        target[...] = values
 
 
 def row_major(x: np.ndarray) -> np.ndarray:
     """``np.ascontiguousarray``."""
+    if x.flags.c_contiguous or not _compiles(x) or x.strides[-1] not in (0, x.itemsize):
+        return transposes.row_major(x)
+    assign(y := buffers.empty(x.shape, x.dtype), x)
+    return y
+
+
+def roll(x: np.ndarray, shifts: layout.Shape) -> np.ndarray:
+    """``np.roll`` with a shift for each axis."""
+    y, halves = buffers.empty_like(x), []
+    for n, shift in zip(x.shape, shifts, strict=True):
+        k = shift % max(n, 1)
+        pairs = (slice(k, n), slice(n - k)), (slice(k), slice(n - k, n))
+        halves.append(pairs if k else pairs[:1])
+    for block in itertools.product(*halves):
+        assign(y[*(to for to, _ in block), ...], x[*(of for _, of in block), ...])
+    return y
+
+
+def reshape(x: np.ndarray, shape: layout.Shape) -> np.ndarray:
+    """``x.reshape(shape)``."""
     if x.flags.c_contiguous or not buffers.is_large(x):
-        return np.ascontiguousarray(x)
-    y, axes = buffers.empty(x.shape, x.dtype), layout.row_major(x.ndim)
-    flipped = tuple(axis for axis in axes if x.strides[axis] < 0)
-    if flipped and abs(x.strides[-1]) > x.itemsize:  # Transpose first, and then flip long runs.
-        x = np.flip(row_major(np.flip(x, flipped)), flipped)
-    if x.dtype.char in "fd" and jit.available(x.size):
-        for i, j in itertools.combinations(axes, 2):
-            memory = x.transpose(axes[:i] + axes[j:] + axes[i:j])
-            if memory.flags.c_contiguous:  # x is a stack of transposed matrices.
-                rows, columns = math.prod(x.shape[j:]), math.prod(x.shape[i:j])
-                loop = _transpose_loop if min(rows, columns) >= _SIDE else _thin_loop
-                loop(memory.reshape(-1, rows, columns), y.reshape(-1, columns, rows))
-                return y
-    y[...] = x
+        return x.reshape(shape)
+    try:
+        return x.reshape(shape, copy=False)
+    except ValueError:
+        return row_major(x).reshape(shape)
+
+
+def concatenate(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
+    """``np.concatenate``. The axes lie in memory as those of the first part do."""
+    first = parts[0]
+    order = _compiles(first) and layout.order_of(first.shape, first.strides, first.itemsize)
+    if not order or first.shape[axis] == 1 or len({part.dtype for part in parts}) > 1:
+        return np.concatenate(parts, axis)
+    ends = np.cumsum([part.shape[axis] for part in parts]).tolist()
+    shape = [ends[-1] if each == axis else first.shape[each] for each in order]
+    y = buffers.empty(shape, first.dtype).transpose(layout.inverse(order))
+    for part, end in zip(parts, ends, strict=True):
+        assign(y[*[slice(None)] * axis, end - part.shape[axis] : end], part)
     return y

@@ -11,10 +11,11 @@ import numpy as np
 
 from ..base.dtypes import FLOAT64
 from ..base.geometry import Geometry, Result
-from . import buffers, fused, jit
+from . import buffers, crew, fused, jit, threads
 from .pool import from_memory, to_dense_memory
 
 _SPAN = 512  # Elements that the innermost loop should cover, if neighbouring pixels can be joined.
+_LEAST_TERMS = 32  # In each sum of a part: each has its own for the gradient of w.
 
 
 def applies(geometry: Geometry, dtype: np.dtype) -> bool:
@@ -23,8 +24,12 @@ def applies(geometry: Geometry, dtype: np.dtype) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _runs(geometry: Geometry) -> np.ndarray:
-    """For each run of a sample: its first pixel in x, its tap, its first in y, and its length."""
+def _runs(geometry: Geometry, result: Result) -> tuple[np.ndarray, np.ndarray]:
+    """For each run of a sample: its first pixel in x, its tap, its first in y, and its length.
+
+    They are sorted by the line of the image that they write, or else of y. The second array has the
+    first run of each line.
+    """
     size, places = np.array(geometry.x[2:]), geometry.y[2:]
     lines, taps = (
         np.indices(shape).reshape(geometry.rank, -1).T
@@ -37,28 +42,28 @@ def _runs(geometry: Geometry) -> np.ndarray:
     at[..., -1] += first * step
     line, tap = kept = np.nonzero((length > 0) & ((at >= 0) & (at < size)).all(-1))
     in_x = np.ravel_multi_index(tuple(at[kept].T), geometry.x[2:])
-    return np.stack([in_x, tap, line * places[-1] + first[kept], length[kept]], 1)
+    runs = np.stack([in_x, tap, line * places[-1] + first[kept], length[kept]], 1)
+    line, count = (in_x // size[-1], size[:-1].prod()) if result == "x" else (line, len(lines))
+    order = np.argsort(line, stable=True)
+    return runs[order], np.searchsorted(line[order], np.arange(count + 1))
 
 
-@jit.compiled
-def _loop(
-    sums: np.ndarray,
-    a: np.ndarray,
-    b: np.ndarray,
-    runs: np.ndarray,
-    steps: np.ndarray,
-    sizes: tuple,
-) -> None:
-    """``steps`` has each array's step to the next sample, start of a run, and pixel."""
-    samples, joined, channels = sizes
-    for n in range(samples):
-        for run in range(len(runs)):
-            for p in range(0, runs[run, 3], joined):
-                to = np.uint64(n * steps[0, 0] + runs[run, 0] * steps[1, 0] + p * steps[2, 0])
-                i = np.uint64(n * steps[0, 1] + runs[run, 1] * steps[1, 1] + p * steps[2, 1])
-                j = np.uint64(n * steps[0, 2] + runs[run, 2] * steps[1, 2] + p * steps[2, 2])
-                for c in range(np.uint64(min(joined, runs[run, 3] - p) * channels)):
-                    sums[to + c] += a[i + c] * b[j + c]
+@threads.compiled
+def _loop(team: crew.Team, sums: np.ndarray, a: np.ndarray, b: np.ndarray, *rest: tuple) -> None:
+    """``steps`` has each array's step to the next sample, start of a run, pixel, and part."""
+    (runs, lines, steps), (samples, joined, channels, parts) = rest
+    count = samples * (len(lines) - 1)
+    for part in crew.share(team, parts):
+        for unit in range(part * count // parts, (part + 1) * count // parts):
+            n, line = divmod(unit, len(lines) - 1)
+            origin = part * steps[3, 0] + n * steps[0, 0]
+            for run in range(lines[line], lines[line + 1]):
+                for p in range(0, runs[run, 3], joined):
+                    to = np.uint64(origin + runs[run, 0] * steps[1, 0] + p * steps[2, 0])
+                    i = np.uint64(n * steps[0, 1] + runs[run, 1] * steps[1, 1] + p * steps[2, 1])
+                    j = np.uint64(n * steps[0, 2] + runs[run, 2] * steps[1, 2] + p * steps[2, 2])
+                    for c in range(np.uint64(min(joined, runs[run, 3] - p) * channels)):
+                        sums[to + c] += a[i + c] * b[j + c]
 
 
 def convolve(result: Result, geometry: Geometry, **given: np.ndarray) -> np.ndarray:
@@ -66,9 +71,11 @@ def convolve(result: Result, geometry: Geometry, **given: np.ndarray) -> np.ndar
     (samples, channels, *places), step = geometry.y, geometry.stride[-1]
     copies, taps = channels // geometry.groups, math.prod(geometry.kernel)
     joined = min(max(_SPAN // channels, 1), places[-1]) if step == 1 else 1
+    pixels = samples * math.prod(places)
+    parts = min(max(pixels // (_LEAST_TERMS * joined), 1), threads.PARTS)
     shapes = {
         "x": (samples, *geometry.x[2:], channels),
-        "w": (taps, joined, channels),
+        "w": (parts, taps, joined, channels),
         "y": (samples, *places, channels),
     }
 
@@ -81,14 +88,21 @@ def convolve(result: Result, geometry: Geometry, **given: np.ndarray) -> np.ndar
     dtype = next(iter(given.values())).dtype
     sums = buffers.zeros(shapes[result], FLOAT64 if result == "w" else dtype)
     steps = channels * np.array(
-        [[math.prod(geometry.x[2:]), 0, math.prod(places)], [1, joined, 1], [step, 0, 1]]
+        [
+            [math.prod(geometry.x[2:]), 0, math.prod(places)],
+            [1, joined, 1],
+            [step, 0, 1],
+            [0, taps * joined, 0],
+        ]
     )
     roles = ["xwy".index(name) for name in (result, *given)]
     arrays = [memory(name, value).ravel() for name, value in given.items()]
-    tables = _runs(geometry).take([*roles, 3], 1), steps.take(roles, 1)
-    _loop(sums.reshape(-1), *arrays, *tables, (samples, joined, channels))
+    runs, lines = _runs(geometry, result)
+    tables = runs.take([*roles, 3], 1), lines, steps.take(roles, 1)
+    work = pixels * channels * taps
+    _loop(work, sums.reshape(-1), *arrays, tables, (samples, joined, channels, parts))
     if result == "w":
-        return sums.sum(1).T.reshape(geometry.w).astype(dtype)
+        return sums.sum((0, 2)).T.reshape(geometry.w).astype(dtype)
     if result == "x" and copies > 1:
         sums = sums.reshape(*shapes["x"][:-1], geometry.groups, copies)
         sums = fused.total(fused.itself, sums, axes=(sums.ndim - 1,))[..., 0]

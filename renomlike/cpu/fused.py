@@ -8,6 +8,7 @@ values are computed in 32 bits, and long sums in 64.
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from .. import config
 from ..base import layout
 from ..base.dtypes import FLOAT32, FLOAT64
 from ..base.layout import Order, Shape
-from . import blocks, buffers, copies, jit, loops, terms
+from . import blocks, buffers, jit, loops, terms, threads, transposes
 from .blocks import FEW_TERMS, Blocks, add_up, count
 
 Operand = np.ndarray | float | None
@@ -26,7 +27,7 @@ Formula = Callable[..., Any]
 
 SMALL = 1024  # Elements in each operand, below which planning takes longer than NumPy does.
 _SHORT, _LONG, _LONGER = 9, 64, 512  # Lengths of the innermost loop. LLVM interleaves up to 8.
-_BUFFERED = 8192  # NumPy copies shorter ones to a buffer first, which halves its speed.
+_SHARED = 4 * threads.LOOP_GRAIN  # Elements from which threads beat NumPy at what it does best.
 _QUICK_IN_NUMPY = {"add", "subtract", "multiply", "divide", "negative", "square", "absolute"}
 _EXACT_IN_NUMPY = {"exp", "expm1", "log", "log1p", "tanh", "sqrt"}
 
@@ -61,15 +62,24 @@ class _Plan(NamedTuple):
 
     def run(self, operands: Sequence[Operand], factor: float) -> list[np.ndarray]:
         nest, dtype = self.nest, np.dtype(self.nest.result.dtype)
-        results = [buffers.empty([math.prod(self.memory)], dtype) for _ in nest.body.results]
-        for result in results if nest.fold else ():
-            result.fill(0 if nest.fold == "sum" else -np.inf)
-        flat = [flatten(operands[position]) for position, flatten in self.flatteners]
-        self.loop(self.table, factor, *results, *flat)
+        size, (parts, apart) = math.prod(self.memory), self.table[:2, -1].tolist()
+        allocate = buffers.zeros if nest.fold == "sum" else buffers.empty
+        results = [allocate([parts * apart or size], dtype) for _ in nest.body.results]
+        if nest.fold == "max":
+            results[0].fill(-np.inf)
+        self.write(results, operands, factor)
+        if apart:
+            combine = np.add if nest.fold == "sum" else np.maximum
+            results = [combine.reduce(y.reshape(parts, size)) for y in results]
         if nest.fold == "sum":
             late = nest.result.moves and factor != 1
             results = [(y * factor if late else y).astype(nest.dtype, copy=False) for y in results]
         return [result.reshape(self.memory).transpose(self.axes) for result in results]
+
+    def write(self, results: list[np.ndarray], operands: Sequence[Operand], factor: float) -> None:
+        flat = [flatten(operands[position]) for position, flatten in self.flatteners]
+        work = int(self.table[0, -1]) * threads.LOOP_GRAIN
+        threads.run(self.loop, work, self.table, factor, *results, *flat)
 
     @property
     def body(self) -> terms.Body:
@@ -77,7 +87,13 @@ class _Plan(NamedTuple):
 
 
 def _flat_copy(x: np.ndarray, order: Order) -> np.ndarray:
-    return copies.row_major(x.transpose(order)).ravel()
+    return transposes.row_major(x.transpose(order)).ravel()
+
+
+def _span(x: np.ndarray) -> np.ndarray:
+    """The memory from the first element to the last."""
+    last = sum(map(operator.mul, x.shape, x.strides)) - sum(x.strides)
+    return as_strided(x, (last // x.itemsize + 1,), (x.itemsize,))
 
 
 def _reading(x: _Layout, order: Order, fastest: int) -> tuple[Shape, Callable[[Any], Any]]:
@@ -89,8 +105,7 @@ def _reading(x: _Layout, order: Order, fastest: int) -> tuple[Shape, Callable[[A
         return copied.steps(len(order)), lambda array: _flat_copy(array.reshape(shape), order)
     if layout.order_of(x.shape, x.strides, size) is not None:
         return steps, lambda array: array.ravel("K")
-    span = 1 + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
-    return steps, lambda array: as_strided(array, (span,), (size,))
+    return steps, _span
 
 
 def _memory_order(shape: Shape, arrays: list[_Layout]) -> Order:
@@ -121,38 +136,46 @@ _trace = functools.cache(terms.trace)
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    formula: Formula, layouts: tuple, fold: loops.Fold, axes: Shape, scaled: bool, use_numba: bool
+    formula: Formula,
+    layouts: tuple,
+    use_numba: bool,
+    fold: loops.Fold = None,
+    axes: Shape = (),
+    scaled: bool = False,
+    stores: bool = False,
 ) -> _Plan | Blocks | None:
-    """None if the formula is simply to be called."""
+    """None if the formula is simply to be called. With ``stores`` it fills the last operand."""
     given = {i: _Layout(*each) for i, each in enumerate(layouts) if type(each) is tuple}
     dtype = np.result_type(*(x.dtype for x in given.values()))
     if dtype not in (FLOAT32, FLOAT64):
         return None
-    body = _trace(formula, tuple(each is not None for each in layouts), dtype)
+    body = _trace(formula, tuple(each is not None for each in layouts), dtype, fold is not None)
     if body is None or not (arrays := [given[i] for i in body.used if i in given]):
         return None
     if any(i not in given and layouts[i] is not float for i in body.used):
         return None
     shape = np.broadcast_shapes(*(x.shape for x in given.values()))
-    order = _memory_order(shape, arrays)
-    if not (use_numba and jit.available(math.prod(shape))):
-        has_temporaries = fold == "sum" or (fold is None and len(body.steps) > 2)
-        worthwhile = has_temporaries and math.prod(shape) >= 6 * blocks.ELEMENTS
+    target = given[len(layouts) - 1] if stores else None
+    order = _memory_order(shape, [target] if target else arrays)
+    fast = use_numba and jit.available(math.prod(shape))
+    exact = fold is None and len(body.steps) == 1 and body.steps[0] in _EXACT_IN_NUMPY
+    if not (fast and body.compiles) or exact:
+        gains = fold == "sum" or (fold is None and (fast or len(body.steps) > 2))
+        worthwhile = gains and math.prod(shape) >= 6 * blocks.ELEMENTS
         return Blocks(formula, body, shape, order, dtype, axes) if worthwhile else None
     walked = [axis for axis in order if shape[axis] > 1]
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-    result = _Layout(kept, layout.dense_strides(kept, order, dtype.itemsize), dtype)
+    result = target or _Layout(kept, layout.dense_strides(kept, order, dtype.itemsize), dtype)
     number = (0,) * len(shape), dtype.type
     reads = [_reading(given[i], order, walked[-1]) if i in given else number for i in body.used]
     rows = [shape, result.steps(len(shape)), *(steps for steps, _ in reads)]
     table = _merged([[row[axis] for row in rows] for axis in walked])
     length = int(table[0, -1])
-    if fold == "max" and not body.steps and length >= _LONGER:
-        return None
-    if fold is None and len(body.steps) <= 1:
-        least = _LONG if math.prod(shape) < 16 * _BUFFERED else _BUFFERED
-        quick = _EXACT_IN_NUMPY | (_QUICK_IN_NUMPY if length >= least else set())
-        if quick.issuperset(body.steps):
+    if math.prod(shape) < _SHARED:
+        if fold == "max" and not body.steps and length >= _LONGER:
+            return None
+        simple = fold is None and len(body.steps) == 1 and _QUICK_IN_NUMPY.issuperset(body.steps)
+        if simple and length >= _LONG:
             return None
 
     def access(row: int, kind: np.dtype) -> loops.Access:
@@ -162,7 +185,8 @@ def _plan(
 
     # A run of the innermost loop is added up in 64 bits anyway.
     runs = count(shape, axes) // (1 if table[1, -1] else length)
-    wide = fold == "sum" and (runs > FEW_TERMS or (scaled and runs > 1))
+    parted = loops.with_parts(table, math.prod(kept))
+    wide = fold == "sum" and (runs > FEW_TERMS or (scaled and runs > 1) or parted[1, -1] > 0)
     nest = loops.Nest(
         body,
         dtype.name,
@@ -177,7 +201,7 @@ def _plan(
     )
     flatteners = [(i, flatten) for i, (_, flatten) in zip(body.used, reads, strict=True)]
     memory = tuple(kept[axis] for axis in order)
-    return _Plan(nest, loops.compiled(nest), table, flatteners, memory, layout.inverse(order))
+    return _Plan(nest, loops.compiled(nest), parted, flatteners, memory, layout.inverse(order))
 
 
 def is_small(operands: Sequence[object]) -> bool:
@@ -204,16 +228,26 @@ def _planned(
         for x in operands
     ]
     buffers.calm_allocator()
-    return _plan(formula, tuple(layouts), *how, config.use_numba), operands
+    return _plan(formula, tuple(layouts), config.use_numba, *how), operands
 
 
 def evaluate(formula: Formula, *operands: Operand) -> Any:
     """``formula(*operands)``. Nodes and device arrays go straight to the formula."""
-    plan, operands = _planned(formula, operands, None, (), False)
+    plan, operands = _planned(formula, operands)
     if plan is None:
         return formula(*operands)
-    results = plan.run(operands, 1.0)
-    return tuple(results) if plan.body.several else results[0]
+    return plan.body.whole(plan.run(operands, 1.0), operands)
+
+
+def _first(x: np.ndarray, target: np.ndarray) -> np.ndarray:
+    return +x
+
+
+def store(target: np.ndarray, x: np.ndarray) -> None:
+    """``target[...] = x``, for a large target of x's type whose least stride is one element."""
+    plan, _ = _planned(_first, (x, target), None, (), False, True)
+    assert isinstance(plan, _Plan)
+    plan.write([_span(target)], [x], 1.0)
 
 
 def masked(keep: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -241,13 +275,12 @@ def total(formula: Formula, *operands: Operand, axes: Shape, factor: float = 1.0
         if type(values) is tuple:
             return tuple(add_up(each, axes, factor) for each in values)
         return add_up(values, axes, factor)
-    sums = plan.run(operands, factor)
-    return tuple(sums) if plan.body.several else sums[0]
+    return plan.body.whole(plan.run(operands, factor), operands)
 
 
 def peak(formula: Formula, *operands: Operand, axes: Shape) -> np.ndarray:
     """The largest of the formula's values, or NaN if one is. The axes stay."""
-    plan, operands = _planned(formula, operands, "max", axes, False)
+    plan, operands = _planned(formula, operands, "max", axes)
     if plan is None:
         return np.maximum.reduce(formula(*operands), axes, keepdims=True, initial=-np.inf)
     return plan.run(operands, 1.0)[0]

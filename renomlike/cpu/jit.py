@@ -19,16 +19,16 @@ _unregistered: list[Callable[[Any], object]] = []  # Each is to be given `numba.
 
 
 @functools.cache
-def _numba() -> ModuleType | None:
+def optional(name: str) -> ModuleType | None:
     try:
-        return importlib.import_module("numba")
+        return importlib.import_module(name)
     except ImportError:
         return None
 
 
 def available(size: int) -> bool:
     """Whether to use a compiled loop for this many elements."""
-    return size >= _WORTHWHILE and config.use_numba and _numba() is not None
+    return size >= _WORTHWHILE and config.use_numba and optional("numba") is not None
 
 
 @functools.cache
@@ -43,17 +43,18 @@ def _pipeline() -> type:
     return type("Pipeline", (usual,), {"__init__": start})
 
 
-def build(loop: Function, *signature: str) -> Function:
-    """The loop as machine code, cached on disk. Serial: threads would fight with BLAS's."""
+def build(loop: Function, *signature: str, for_c: bool = False) -> Function:
+    """The loop as machine code, cached on disk."""
     numba = importlib.import_module("numba")
     for register in _unregistered[:]:
         register(importlib.import_module("numba.extending"))
     _unregistered.clear()
     options = {"nogil": True, "error_model": "numpy", "pipeline_class": _pipeline()}
+    compile_with = functools.partial(numba.cfunc if for_c else numba.njit, *signature, **options)
     try:
-        return numba.njit(*signature, cache=True, **options)(loop)
+        return compile_with(cache=True)(loop)
     except RuntimeError:  # There is no folder in which a cache could be written.
-        return numba.njit(*signature, **options)(loop)
+        return compile_with()(loop)
 
 
 def compiled(loop: Function) -> Function:
@@ -83,13 +84,17 @@ def per_type(make: Callable[[np.dtype], Function]) -> Function:
     return make
 
 
-def emitted(emit: Function) -> Function:
-    """Let loops call, as ``emit(a, b)``, the LLVM instructions that it writes. It gives None."""
+def emitted(result: str) -> Callable[[Function], Function]:
+    """Let loops call, as ``emit(a, b)``, the LLVM instructions that a function writes."""
 
-    def register(extending: ModuleType) -> None:
-        types = importlib.import_module("numba").types
-        extending.type_callable(emit)(lambda context: lambda a, b: types.void)
-        extending.lower_builtin(emit, types.Any, types.Any)(emit)
+    def decorate(emit: Function) -> Function:
+        def register(extending: Any) -> None:
+            types = importlib.import_module("numba").types
+            kind = eval(result, vars(types))  # As Numba reads a signature.
+            extending.type_callable(emit)(lambda context: lambda a, b: kind)
+            extending.lower_builtin(emit, types.Any, types.Any)(emit)
 
-    _unregistered.append(register)
-    return emit
+        _unregistered.append(register)
+        return emit
+
+    return decorate

@@ -3,6 +3,9 @@
 A loop takes flat arrays and a table. The table's first row has the lengths of the loops, and each
 further row an array's step in each loop. In the innermost loop a step is 1 or 0, and that is
 compiled in, so that the loop is vectorised.
+
+One of the loops is cut into parts, which threads share. The table's last column has the number of
+parts, and how far apart their results lie if each has its own. Its last entry names the loop.
 """
 
 import functools
@@ -12,8 +15,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from . import jit, scalars
+from . import crew, jit, scalars, threads
 from .terms import Body
+
+_LEAST_RUN = 1024  # Elements in a part of the innermost loop.
+_LEAST_TERMS = 64  # For each element of a result that a part has to itself.
 
 Fold = Literal["sum", "max"] | None
 
@@ -70,7 +76,8 @@ def _place(row: int, access: Access, depth: int) -> str:
     steps = [f"table[{row}, {loop}]" for loop in range(depth - 1)]
     if access.row_step is not None:
         steps[-1] = str(access.row_step)
-    return f"np.uint64({' + '.join(f'i{loop} * {step}' for loop, step in enumerate(steps))})"
+    moves = " + ".join(f"i{loop} * {step}" for loop, step in enumerate(steps))
+    return f"np.uint64(origin{row} + {moves})"
 
 
 def source(nest: Nest, name: str) -> str:
@@ -91,28 +98,52 @@ def source(nest: Nest, name: str) -> str:
         for lines, store in zip((before, inside, after), stores, strict=True):
             lines.append(store.format(y=f"y{n}", r=f"r{n}", v=value))
     arrays = [f"y{n}" for n in range(len(body.results))] + [f"x{n}" for n in body.used]
-    length = nest.length or f"table[0, {depth - 1}]"
+    length = nest.length or f"n{depth - 1}"
     run = [*before, f"for i in range(np.uint64({length})):", *(f" {line}" for line in inside)]
+    rows = range(1, len(body.used) + 2)
     return "\n".join(
         [
-            f"def {name}(table, k, {', '.join(arrays)}):",
-            *(f"{' ' * (d + 1)}for i{d} in range(table[0, {d}]):" for d in range(depth - 1)),
-            *(" " * depth + line for line in run + after),
+            f"def {name}(team, table, k, {', '.join(arrays)}):",
+            " parts, cut = table[0, -1], table[-1, -1]",
+            " for part in crew.share(team, parts):",
+            "  first, last = part * table[0, cut] // parts, (part + 1) * table[0, cut] // parts",
+            *(f"  n{d} = last - first if cut == {d} else table[0, {d}]" for d in range(depth)),
+            *(f"  origin{r} = first * table[{r}, cut] + part * table[{r}, -1]" for r in rows),
+            *(f"{' ' * (d + 2)}for i{d} in range(n{d}):" for d in range(depth - 1)),
+            *(" " * (depth + 1) + line for line in run + after),
         ]
     )
 
 
 @functools.cache
 def compiled(nest: Nest) -> jit.Function:
-    """The loop, as a function of the table, a factor for sums, the results and the operands."""
+    """The loop, as a function of a team, the table, a factor for sums, results and operands."""
     # Numba's cache on disk knows a function by its file and its name.
     name = f"loop_{hashlib.sha256(repr(nest).encode()).hexdigest()[:24]}"
     names: dict[str, Any] = {"np": np, "scalars": scalars, "T": np.dtype(nest.dtype).type}
-    names |= {"inf": math.inf, "nan": math.nan, "__name__": __name__}
+    names |= {"inf": math.inf, "nan": math.nan, "crew": crew, "__name__": __name__}
     exec(compile(source(nest, name), __file__, "exec"), names)
     results = [f"{nest.result.dtype}[::1]"] * len(nest.body.results)
     operands = [
         f"Array({each.dtype}, 1, 'C', readonly=True)" if each.dtype else nest.dtype
         for each in nest.operands
     ]
-    return jit.build(names[name], f"void(int64[:, ::1], float64, {', '.join(results + operands)})")
+    types = ", ".join(["UniTuple(int64, 3)", "int64[:, ::1]", "float64", *results, *operands])
+    return jit.build(names[name], f"void({types})")
+
+
+def with_parts(table: np.ndarray, results: int) -> np.ndarray:
+    """The table of loops alone with its last column and row, for results of so many elements.
+
+    The parts depend on nothing else, so a sum has the same bits with any number of threads.
+    """
+    lengths, shared = table[0].tolist(), (table[1] == 0).tolist()
+    elements = math.prod(lengths)
+    wanted = min(elements // threads.LOOP_GRAIN, threads.PARTS)
+    lengths[-1] //= _LEAST_RUN
+    affordable = elements // (results * _LEAST_TERMS)
+    counts = [min(n, wanted, affordable if s else n) for n, s in zip(lengths, shared, strict=True)]
+    cut = max(range(len(counts)), key=lambda loop: min(counts[loop], threads.PARTS // 2))
+    table = np.pad(table, (0, 1))
+    table[[0, 1, -1], -1] = max(counts[cut], 1), results * (shared[cut] and counts[cut] > 1), cut
+    return table

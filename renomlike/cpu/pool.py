@@ -13,10 +13,12 @@ import numpy as np
 from ..base.layout import Shape, channels_last, inverse
 from ..base.types import Array
 from ..base.window import Window, tap_type
-from . import buffers, copies, jit
+from . import buffers, copies, jit, threads
+from .crew import Team, share
 from .fused import masked
 
 _MOST_TERMS = 256  # The rounding of a running float32 sum grows with their number.
+_BAND = 64  # Channels.
 
 
 def to_memory(image: np.ndarray) -> Array:
@@ -71,87 +73,94 @@ def _in_3d(window: Window, *arrays: np.ndarray) -> list[Any]:
     extra = 3 - window.rank
     views = [array.reshape(len(array), *(1,) * extra, *array.shape[1:]) for array in arrays]
     fills = zip((1, 1, 0), window[:3], strict=True)
-    return views + [(fill,) * extra + sizes for fill, sizes in fills]
+    return [*views, tuple((fill,) * extra + sizes for fill, sizes in fills)]
 
 
-@jit.compiled
-def _max_loop(
-    x: np.ndarray, y: np.ndarray, taps: np.ndarray, kernel: Shape, stride: Shape, padding: Shape
-) -> None:
-    _, depth, height, width, channels = x.shape
+@jit.inlined()
+def _line(number: int, shape: Shape) -> tuple[int, int, int]:
+    """The sample, depth and height of a line of pixels of an (N, D, H, W, C) array."""
+    rest, h = divmod(number, shape[2])
+    return rest // shape[1], rest % shape[1], h
+
+
+@threads.compiled
+def _max_loop(team: Team, x: np.ndarray, y: np.ndarray, taps: np.ndarray, window: tuple) -> None:
+    (_, depth, height, width, channels), (kernel, stride, padding) = x.shape, window
     pixels, best, winner = x.reshape(-1), y.reshape(-1), taps.reshape(-1)
-    for place, (n, d, h, w) in enumerate(np.ndindex(y.shape[:4])):
-        first = True
-        d0 = d * stride[0] - padding[0]
-        h0 = h * stride[1] - padding[1]
-        w0 = w * stride[2] - padding[2]
-        for i in range(max(-d0, 0), min(kernel[0], depth - d0)):
-            for j in range(max(-h0, 0), min(kernel[1], height - h0)):
-                for k in range(max(-w0, 0), min(kernel[2], width - w0)):
-                    start = (((n * depth + d0 + i) * height + h0 + j) * width + w0 + k) * channels
-                    tap = taps.dtype.type((i * kernel[1] + j) * kernel[2] + k)
-                    for c in range(channels):
-                        at = np.uint64(place * channels + c)  # Unsigned needs no wrap-around test.
-                        value, old, old_tap = pixels[np.uint64(start + c)], best[at], winner[at]
-                        better = first | (value > old) | (value != value)
-                        best[at] = value if better else old
-                        winner[at] = tap if better else old_tap
-                    first = False
+    for line in share(team, len(y) * y.shape[1] * y.shape[2]):
+        n, d, h = _line(line, y.shape)
+        d0, h0 = d * stride[0] - padding[0], h * stride[1] - padding[1]
+        for w in range(y.shape[3]):
+            w0, place, first = w * stride[2] - padding[2], line * y.shape[3] + w, True
+            for i in range(max(-d0, 0), min(kernel[0], depth - d0)):
+                for j in range(max(-h0, 0), min(kernel[1], height - h0)):
+                    row = ((n * depth + d0 + i) * height + h0 + j) * width + w0
+                    for k in range(max(-w0, 0), min(kernel[2], width - w0)):
+                        tap = taps.dtype.type((i * kernel[1] + j) * kernel[2] + k)
+                        for c in range(channels):
+                            at = np.uint64(place * channels + c)  # It needs no wrap-around test.
+                            value = pixels[np.uint64((row + k) * channels + c)]
+                            old, old_tap = best[at], winner[at]
+                            better = first | (value > old) | (value != value)
+                            best[at] = value if better else old
+                            winner[at] = tap if better else old_tap
+                        first = False
 
 
-@jit.compiled
-def _halve_loop(x: np.ndarray, y: np.ndarray, taps: np.ndarray) -> None:
+@threads.compiled
+def _halve_loop(team: Team, x: np.ndarray, y: np.ndarray, taps: np.ndarray) -> None:
     """`_max_loop` for the usual 2 x 2 window with stride 2, whose values all fit in registers."""
     _, height, width, channels = x.shape
     pixels, best, winner = x.reshape(-1), y.reshape(-1), taps.reshape(-1)
-    for place, (n, h, w) in enumerate(np.ndindex(y.shape[:3])):
-        start = ((n * height + 2 * h) * width + 2 * w) * channels
-        for c in range(channels):
-            largest, found = pixels[np.uint64(start + c)], np.uint8(0)
-            for tap in range(1, 4):
-                value = pixels[np.uint64(start + (tap // 2 * width + tap % 2) * channels + c)]
-                better = (value > largest) | (value != value)
-                largest, found = (
-                    (value if better else largest),
-                    (np.uint8(tap) if better else found),
-                )
-            at = np.uint64(place * channels + c)
-            best[at], winner[at] = largest, found
+    for line in share(team, len(y) * y.shape[1]):
+        n, h = divmod(line, y.shape[1])
+        for w in range(y.shape[2]):
+            start = ((n * height + 2 * h) * width + 2 * w) * channels
+            for c in range(channels):
+                largest, found = pixels[np.uint64(start + c)], np.uint8(0)
+                for tap in range(1, 4):
+                    value = pixels[np.uint64(start + (tap // 2 * width + tap % 2) * channels + c)]
+                    better = (value > largest) | (value != value)
+                    largest = value if better else largest
+                    found = np.uint8(tap) if better else found
+                at = np.uint64((line * y.shape[2] + w) * channels + c)
+                best[at], winner[at] = largest, found
 
 
-@jit.compiled
+@threads.compiled
 def _spread_loop(
-    dx: np.ndarray, dy: np.ndarray, taps: np.ndarray, kernel: Shape, stride: Shape, padding: Shape
+    team: Team, offsets: np.ndarray, dx: np.ndarray, dy: np.ndarray, taps: np.ndarray, window: tuple
 ) -> None:
-    _, depth, height, width, channels = dx.shape
-    offsets = np.empty(kernel[0] * kernel[1] * kernel[2], np.int64)
-    for tap, (i, j, k) in enumerate(np.ndindex(kernel)):
-        offsets[tap] = ((i * height + j) * width + k) * channels
-    pixels, counts = dx.reshape(-1), dy.shape[1:4]
-    for n, d, h, w in np.ndindex(dy.shape[:4]):
-        # The last window comes first, so that overlaps add in the same order as with NumPy.
-        d, h, w = counts[0] - 1 - d, counts[1] - 1 - h, counts[2] - 1 - w
-        row = (n * depth + d * stride[0] - padding[0]) * height + h * stride[1] - padding[1]
-        start = (row * width + w * stride[2] - padding[2]) * channels
-        for c in range(channels):
-            pixels[np.uint64(start + offsets[taps[n, d, h, w, c]] + c)] += dy[n, d, h, w, c]
+    """Windows may overlap, so threads share the samples and bands of channels."""
+    (_, depth, height, width, channels), (_, stride, padding) = dx.shape, window
+    pixels, counts, bands = dx.reshape(-1), dy.shape[1:4], -(-channels // _BAND)
+    for unit in share(team, len(dx) * bands):
+        n, band = divmod(unit, bands)
+        for d, h, w in np.ndindex(counts):
+            # The last window comes first, so that overlaps add in the same order as with NumPy.
+            d, h, w = counts[0] - 1 - d, counts[1] - 1 - h, counts[2] - 1 - w
+            row = (n * depth + d * stride[0] - padding[0]) * height + h * stride[1] - padding[1]
+            start = (row * width + w * stride[2] - padding[2]) * channels
+            for c in range(max(band * _BAND, 0), min((band + 1) * _BAND, channels)):
+                pixels[np.uint64(start + offsets[taps[n, d, h, w, c]] + c)] += dy[n, d, h, w, c]
 
 
-@jit.compiled
-def _tile_loop(dx: np.ndarray, dy: np.ndarray, taps: np.ndarray, kernel: Shape) -> None:
+@threads.compiled
+def _tile_loop(team: Team, dx: np.ndarray, dy: np.ndarray, taps: np.ndarray, window: tuple) -> None:
     """`_spread_loop` where the windows tile the image: each pixel is written once."""
-    _, depth, height, width, channels = dx.shape
+    (_, depth, height, width, channels), kernel = dx.shape, window[0]
     pixels, values, winner = dx.reshape(-1), dy.reshape(-1), taps.reshape(-1)
     zero = dx.dtype.type(0)
-    for place, (n, d, h, w) in enumerate(np.ndindex(dy.shape[:4])):
-        for i in range(kernel[0]):
-            for j in range(kernel[1]):
-                row = (n * depth + d * kernel[0] + i) * height + h * kernel[1] + j
+    for line in share(team, len(dy) * dy.shape[1] * dy.shape[2]):
+        n, d, h = _line(line, dy.shape)
+        for i, j in np.ndindex(kernel[:2]):
+            row = (n * depth + d * kernel[0] + i) * height + h * kernel[1] + j
+            for w in range(dy.shape[3]):
                 for k in range(kernel[2]):
                     start = (row * width + w * kernel[2] + k) * channels
                     tap = taps.dtype.type((i * kernel[1] + j) * kernel[2] + k)
                     for c in range(channels):
-                        at = np.uint64(place * channels + c)
+                        at = np.uint64((line * dy.shape[3] + w) * channels + c)
                         value = values[at]
                         pixels[np.uint64(start + c)] = value if winner[at] == tap else zero
 
@@ -177,14 +186,13 @@ def maximum(image: np.ndarray, window: Window, pooled: Shape) -> tuple[np.ndarra
     y, taps = buffers.empty(shape, x.dtype), np.empty(shape, tap_type(window.kernel))
     if _compiles(x, window):
         if window[:3] == ((2, 2), (2, 2), (0, 0)) and not window.cover_all:
-            _halve_loop(x, y, taps)
+            _halve_loop(x.size, x, y, taps)
         else:
-            _max_loop(*_in_3d(window, x, y, taps))
+            _max_loop(x.size, *_in_3d(window, x, y, taps))
         return from_memory(y), taps
     meetings = _meetings(window, image.shape[2:], pooled)
     first = _first_taps(window, pooled) if any(window.padding) else 0
-    for best, winner, samples in buffers.in_blocks(y, taps, x):
-        _max_by_taps(best, winner, samples, first, meetings)
+    buffers.in_blocks(functools.partial(_max_by_taps, first=first, meetings=meetings), y, taps, x)
     return from_memory(y), taps
 
 
@@ -195,10 +203,15 @@ def gather(
     x = to_dense_memory(image)
     long = taps is None and math.prod(window.kernel) > _MOST_TERMS
     y = buffers.zeros((len(x), *pooled, x.shape[-1]), np.dtype(float) if long else x.dtype)
-    for tap, windows, pixels in _meetings(window, image.shape[2:], pooled):
-        y[windows] += x[pixels] if taps is None else masked(taps[windows] == tap, x[pixels])
-    if taps is None:
-        y /= math.prod(window.kernel)
+
+    def add_up(given: np.ndarray, out: np.ndarray, winner: np.ndarray) -> None:
+        for tap, windows, pixels in _meetings(window, image.shape[2:], pooled):
+            values = given[pixels]
+            out[windows] += values if taps is None else masked(winner[windows] == tap, values)
+        if taps is None:
+            out /= math.prod(window.kernel)
+
+    buffers.in_blocks(add_up, x, y, y if taps is None else taps)
     return from_memory(y.astype(x.dtype, copy=False))
 
 
@@ -207,28 +220,29 @@ def spread(
 ) -> np.ndarray:
     """The adjoint of `gather`."""
     dy = to_dense_memory(values)
-    dx = buffers.empty((len(dy), *size, dy.shape[-1]), dy.dtype)
     covered = tuple(m * k for m, k in zip(values.shape[2:], window.kernel, strict=True))
     tiles = window.kernel == window.stride and covered == size and not any(window.padding)
+    dx = (buffers.empty if tiles else buffers.zeros)((len(dy), *size, dy.shape[-1]), dy.dtype)
     if tiles and taps is not None and _compiles(dx, window):
-        _tile_loop(*_in_3d(window, dx, dy, np.ascontiguousarray(taps))[:4])
+        _tile_loop(dx.size, *_in_3d(window, dx, dy, np.ascontiguousarray(taps)))
         return from_memory(dx)
-    if not tiles:
-        dx.fill(0)
-    if taps is None:
-        dy = dy / math.prod(window.kernel)
-    elif _compiles(dx, window):
-        _spread_loop(*_in_3d(window, dx, dy, taps))
+    if taps is not None and _compiles(dx, window):
+        offsets = np.dot(dx.strides[1:-1], np.indices(window.kernel).reshape(window.rank, -1))
+        _spread_loop(dx.size, offsets // dx.itemsize, *_in_3d(window, dx, dy, taps))
         return from_memory(dx)
     overlaps = any(k > s for k, s in zip(window.kernel, window.stride, strict=True))
     meetings = _meetings(window, size, values.shape[2:])
-    for given, out, winner in buffers.in_blocks(dy, dx, dy if taps is None else taps):
+
+    def hand_out(given: np.ndarray, out: np.ndarray, winner: np.ndarray) -> None:
+        given = given / math.prod(window.kernel) if taps is None else given
         for tap, windows, pixels in meetings:
-            share = given[windows]
+            part = given[windows]
             if taps is not None:
-                share = masked(winner[windows] == tap, share)
+                part = masked(winner[windows] == tap, part)
             if overlaps:
-                out[pixels] += share
+                out[pixels] += part
             else:
-                out[pixels] = share
+                out[pixels] = part
+
+    buffers.in_blocks(hand_out, dy, dx, dy if taps is None else taps)
     return from_memory(dx)

@@ -27,11 +27,44 @@ _CODE = {
 
 
 class Body(NamedTuple):
+    """A traced formula.
+
+    Attributes:
+        results: The names, in ``lines``, of the values that have to be computed.
+        used: The positions of the operands that those depend on.
+        steps: The names of the operations.
+        several: Whether the formula gives a tuple.
+        passed: For each of its values, the position of the operand that it is, or None.
+    """
+
     lines: tuple[str, ...]
     results: tuple[str, ...]
     used: tuple[int, ...]
     steps: tuple[str, ...]
     several: bool
+    passed: tuple[int | None, ...]
+
+    @property
+    def compiles(self) -> bool:
+        return _CODE.keys() >= set(self.steps)
+
+    @property
+    def ufunc(self) -> np.ufunc | None:
+        """That of NumPy's functions of one array which is the whole formula, if there is one."""
+        alone = len(self.steps) == len(self.results) == 1
+        function = getattr(np, self.steps[0], None) if alone else None
+        return function if isinstance(function, np.ufunc) and function.nin == 1 else None
+
+    def computed(self, values: Any) -> list[Any]:
+        """Those of the formula's values that are its ``results``."""
+        pairs = zip(values if self.several else [values], self.passed, strict=True)
+        return [value for value, position in pairs if position is None]
+
+    def whole(self, results: list[np.ndarray], operands: Sequence[Any]) -> Any:
+        """The inverse of `computed`."""
+        found = iter(results)
+        values = [next(found) if at is None else operands[at] for at in self.passed]
+        return tuple(values) if self.several else values[0]
 
 
 class Term(NDArrayOperatorsMixin):
@@ -54,10 +87,17 @@ class Term(NDArrayOperatorsMixin):
         return Term(function.__name__, args, self.dtype)
 
 
-def trace(formula: Callable[..., Any], given: Sequence[bool], dtype: np.dtype) -> Body | None:
+def trace(
+    formula: Callable[..., Any], given: Sequence[bool], dtype: np.dtype, folded: bool
+) -> Body | None:
+    """None if the formula has a part that is missing or complex."""
     y = formula(*[Term("input", [i], dtype) if there else None for i, there in enumerate(given)])
-    if any(each is None for each in (y if type(y) is tuple else [y])):
+    values = y if type(y) is tuple else [y]
+    if any(each is None for each in values):
         return None
+    passed = tuple(
+        None if folded or getattr(each, "name", "") != "input" else each.args[0] for each in values
+    )
     lines: dict[str, str] = {}
     used, steps = set(), []
 
@@ -77,8 +117,8 @@ def trace(formula: Callable[..., Any], given: Sequence[bool], dtype: np.dtype) -
         return names[id(term)]
 
     names: dict[int, str] = {}
-    results = tuple(map(name_of, y if type(y) is tuple else [y]))
-    if not _CODE.keys() >= set(steps):
+    results = tuple(name_of(each) for each, at in zip(values, passed, strict=True) if at is None)
+    if "complex" in steps:
         return None
     code = tuple(f"{name} = {code}" for code, name in lines.items())
-    return Body(code, results, tuple(sorted(used)), tuple(steps), type(y) is tuple)
+    return Body(code, results, tuple(sorted(used)), tuple(steps), type(y) is tuple, passed)

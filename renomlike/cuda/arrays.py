@@ -19,6 +19,7 @@ from .lowering import fusion
 from .runtime import cupy
 from .types import Value
 
+_LARGE = 1 << 18  # Bytes.
 _NUMBERS = float, int, np.floating, np.integer, np.bool_
 _WORTH_READING = 1 << 12  # Elements.
 
@@ -57,7 +58,8 @@ def add(a: Array, b: Array) -> Array:
     """``a + b`` for equal shapes and types, never in place: two inputs may share one gradient."""
     if type(a) is not fusion.Pending or type(b) is not fusion.Pending:
         if not runtime.on_device(a):
-            return a + to_device(b, False)
+            b = to_device(b, False)
+            return fused.evaluate(np.add, a, b) if a.nbytes >= _LARGE and a.itemsize > 2 else a + b
         b = to_device(b, True)
     if a.dtype.kind == "c":
         return fusion.force(a) + fusion.force(b)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..base.types import Array
+from ..cpu.crew import Team, share
 
 Values = tuple[Any, ...]
 Rule = Callable[[Any, Values, Values], tuple[Any, Values]]
@@ -86,18 +87,22 @@ def descend(
 def loop(rule: Rule, slots: int, used: Values) -> Callable[..., None]:
     """The update of flat arrays, for Numba, whose disk cache notices changes to this file only."""
 
-    def no_slot(w: Array, g: Array, coefficients: Values, extras: Values) -> None:
-        for i in range(w.size):
+    def no_slot(team: Team, w: Array, g: Array, coefficients: Values, extras: Values) -> None:
+        for i in share(team, w.size):
             w[i] -= descend(rule, w[i], g[i], (), coefficients, extras, used)[0]
 
-    def one_slot(w: Array, g: Array, a: Any, coefficients: Values, extras: Values) -> None:
-        for i in range(w.size):
+    def one_slot(
+        team: Team, w: Array, g: Array, a: Any, coefficients: Values, extras: Values
+    ) -> None:
+        for i in share(team, w.size):
             step, state = descend(rule, w[i], g[i], (a[i],), coefficients, extras, used)
             w[i] -= step
             a[i] = state[0]
 
-    def two_slots(w: Array, g: Array, a: Any, b: Any, coefficients: Values, extras: Values) -> None:
-        for i in range(w.size):
+    def two_slots(
+        team: Team, w: Array, g: Array, a: Any, b: Any, coefficients: Values, extras: Values
+    ) -> None:
+        for i in share(team, w.size):
             step, state = descend(rule, w[i], g[i], (a[i], b[i]), coefficients, extras, used)
             w[i] -= step
             a[i], b[i] = state

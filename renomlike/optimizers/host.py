@@ -10,7 +10,7 @@ import numpy as np
 
 from ..base.types import Array
 from ..core import Node
-from ..cpu import jit
+from ..cpu import jit, threads
 from ..cuda import arrays
 from . import formulas
 from .formulas import Values
@@ -33,7 +33,7 @@ def _register_rules() -> None:
 @functools.cache
 def _compiled(rule: formulas.Rule, slots: int, extras: bool) -> Callable[..., None]:
     _register_rules()
-    return jit.compiled(formulas.loop(rule, slots, (extras,) * len(formulas.ALL_EXTRAS)))
+    return threads.compiled(formulas.loop(rule, slots, (extras,) * len(formulas.ALL_EXTRAS)))
 
 
 def _flat(value: Array, dtype: np.dtype) -> np.ndarray:
@@ -129,7 +129,7 @@ def _update_one(
     stored = node._begin_host_write()
     w = _flat(stored, state.dtype)
     if compiled:
-        _compiled(opt._rule, opt._slots, any(numbers[2]))(w, g, *state.host, *numbers[:2])
+        _compiled(opt._rule, opt._slots, any(numbers[2]))(w.size, w, g, *state.host, *numbers[:2])
     else:
         for block, step in _steps(opt._rule, w, g, state.host, numbers):
             w[block] -= step

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import renomlike as rm
-from renomlike.cpu import blocks, fused, jit
+from renomlike.cpu import blocks, crew, fused, jit, threads
 
 from ..helpers import assert_close
 
@@ -73,6 +73,8 @@ def test_any_layout_and_any_axes(monkeypatch, use_numba, data, shape):
     rm.config.set(use_numba=use_numba)
     monkeypatch.setattr(blocks, "ELEMENTS", data.draw(st.sampled_from([7, 100, 1000])))
     monkeypatch.setattr(jit, "build", lambda loop, signature: loop)  # Python checks each index.
+    monkeypatch.setattr(crew, "share", lambda team, n: range(n))
+    monkeypatch.setattr(threads, "count", lambda: 1)
     a, b = data.draw(operands(shape)), np.broadcast_to(data.draw(operands(shape)), shape)
     axes = tuple(sorted(data.draw(st.sets(st.integers(0, len(shape) - 1)))))
     values = blend(a.astype(np.float64), b, 0.5)

@@ -15,6 +15,7 @@ from ...base.types import Array, Thunks
 from ...core import Node, dispatch
 from ...core.interception import interceptable
 from ...core.record import Piece
+from ...cpu import buffers
 from ...cuda import arrays, runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import axis as device
@@ -108,10 +109,11 @@ def _join_slices(values: Sequence[Array], places: Sequence[tuple], shape: Shape)
 
 def _zeros_for(xp: ModuleType, values: Array, shape: Shape, dtype: np.dtype) -> Array:
     """Zeros that lie in memory as the values do."""
+    zeros = buffers.zeros if xp is np else xp.zeros
     if len(shape) < 3 or values.ndim != len(shape):
-        return xp.zeros(shape, dtype)
+        return zeros(shape, dtype)
     order = order_of(values)
-    return xp.zeros([shape[a] for a in order], dtype).transpose(layout.inverse(order))
+    return zeros([shape[a] for a in order], dtype).transpose(layout.inverse(order))
 
 
 class Assign(Join):

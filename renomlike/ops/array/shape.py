@@ -19,6 +19,7 @@ from ...core import Node, Op, Variable, modes
 from ...core.dispatch import implements
 from ...core.grads import Grads
 from ...core.inputs import common_dtype
+from ...cpu import buffers, copies
 from ...cuda import arrays, runtime
 from ...cuda.lowering import assembly, fusion
 from ...expr import graph
@@ -43,7 +44,10 @@ def order_of(array: Array) -> Order:
 
 def assign(target: Array, index: tuple, values: Array | None) -> None:
     """``target[index] = values``. None stands for zeros."""
-    target[index] = 0 if values is None else values
+    if buffers.is_large(values) and buffers.is_large(place := target[index]):
+        copies.assign(place, values)
+    else:
+        target[index] = 0 if values is None else values
 
 
 class Rearranging(Op):
@@ -106,7 +110,7 @@ class Reshape(Permute):
     @staticmethod
     def forward(xp: ModuleType, x: Array, shape: Shape) -> Array:
         try:
-            return x.reshape(shape)
+            return copies.reshape(x, shape) if xp is np else x.reshape(shape)
         except ValueError:
             raise ValueError(
                 f"reshape: cannot turn {x.shape} into {shape}; the new shape must hold {x.size} "
@@ -149,7 +153,7 @@ class Roll(Permute):
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, shifts: Shape) -> Array:
-        return xp.roll(x, shifts, tuple(range(x.ndim)))
+        return copies.roll(x, shifts) if xp is np else xp.roll(x, shifts, tuple(range(x.ndim)))
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, shifts: Shape) -> Thunks:
@@ -216,7 +220,7 @@ class Concatenate(Join):
     @staticmethod
     def forward(xp: ModuleType, *parts: Array, axis: int) -> Array:
         if xp is np:
-            return np.concatenate(parts, axis)
+            return copies.concatenate(parts, axis)
         # CuPy's own sends a table of pointers from the host, which a captured step cannot.
         first, places = parts[0], _places(parts, axis)
         shape = (*first.shape[:axis], places[-1][-1].stop, *first.shape[axis + 1 :])

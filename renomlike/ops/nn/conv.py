@@ -90,12 +90,13 @@ class Convolve(_Filtering):
 
     def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         (_, x, w, _), (source, weight, _) = self._saved(), context._wanted(self)
-        geometry, w = self._record.options["geometry"], self._record.options["kernel"].flip(w)
+        geometry, kernel = self._record.options["geometry"], self._record.options["kernel"]
         dy, dx, dw = conv_cpu.channels_last(dy), None, None
         if source is not None:
-            dx, dw = conv_cpu.transpose(dy, w, geometry, None if weight is None else x)
+            x = None if weight is None else x
+            dx, dw = conv_cpu.transpose(dy, geometry, kernel.flip(w), x, flipped=kernel.flipped)
         elif weight is not None:
-            _, dw = conv_cpu.correlate(x, geometry, dy=dy)
+            _, dw = conv_cpu.correlate(x, geometry, dy=dy, flipped=kernel.flipped)
         self._send_on_cpu(context, dx, dw, dy)
 
 
@@ -108,10 +109,7 @@ class Deconvolve(_Filtering):
     def forward(
         xp: ModuleType, x: Array, w: Array, b: Array, geometry: Geometry, kernel: Arrangement
     ) -> Array:
-        y, _ = conv_cpu.transpose(x, kernel.flip(w), geometry)
-        if b is not None:
-            y += b
-        return y
+        return conv_cpu.transpose(x, geometry, kernel.flip(w), b=b)[0]
 
     @staticmethod
     def gradients(
@@ -125,10 +123,9 @@ class Deconvolve(_Filtering):
 
     def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         (_, x, w, _), (source, weight, _) = self._saved(), context._wanted(self)
-        w = None if source is None else self._record.options["kernel"].flip(w)
-        dx, dw = conv_cpu.correlate(
-            dy, self._record.options["geometry"], w, None if weight is None else x
-        )
+        geometry, kernel = self._record.options["geometry"], self._record.options["kernel"]
+        w, x = None if source is None else kernel.flip(w), None if weight is None else x
+        dx, dw = conv_cpu.correlate(dy, geometry, w, x, flipped=kernel.flipped)
         self._send_on_cpu(context, dx, dw, dy)
 
 
@@ -142,7 +139,7 @@ class FilterGradient(Op):
         xp: ModuleType, x: Array, g: Array, geometry: Geometry, kernel: Arrangement
     ) -> Array:
         if xp is np:
-            return kernel.flip(conv_cpu.correlate(x, geometry, dy=g)[1])
+            return kernel.flip(conv_cpu.correlate(x, geometry, dy=g, flipped=kernel.flipped)[1])
         dw = _convolve("w", geometry, x, g)
         return fusion.cast(fusion.flip(dw, kernel), x.dtype)
 

@@ -11,7 +11,7 @@ import renomlike as rm
 from renomlike.base import layout
 from renomlike.base.dtypes import FLOAT32, bfloat16
 from renomlike.cpu import conv as conv_cpu
-from renomlike.cpu import jit
+from renomlike.cpu import jit, unfold
 from renomlike.cuda import runtime
 from renomlike.cuda.conv import direct, methods
 from renomlike.cuda.cudnn import backend, convolution
@@ -57,8 +57,8 @@ def problems(draw):
 @settings(max_examples=80)
 @given(problems(), st.sampled_from([1, 2000, 1 << 22]), st.booleans())
 def test_random_windows_in_blocks_of_any_size(float64, monkeypatch, problem, block, compiles):
-    monkeypatch.setattr(jit, "_WORTHWHILE", 1 if compiles else 4096)
-    monkeypatch.setattr(conv_cpu, "_BLOCK_BYTES", block)
+    monkeypatch.setattr(jit, "_WORTHWHILE", 0 if compiles else 4096)
+    monkeypatch.setattr(unfold, "_BLOCK_BYTES", block)
     x, w, how = problem
     room = np.add(x[2:], np.multiply(2, how["padding"]))
     assume(np.all(room > np.multiply(how["dilation"], np.subtract(w[2:], 1))))
@@ -150,7 +150,7 @@ def check_pass(method, result, geometry, dtype, tol, source=np.float32):
     x, w, y = (randn(shape).astype(dtype).astype(np.float32) for shape in geometry[:3])
     operands, expected = {
         "y": ((x, w), conv_cpu.correlate(x, geometry, w)[0]),
-        "x": ((y, w), conv_cpu.transpose(y, w, geometry)[0]),
+        "x": ((y, w), conv_cpu.transpose(y, geometry, w)[0]),
         "w": ((x, y), conv_cpu.correlate(x, geometry, dy=y)[1]),
     }[result]
     actual = method(*(fusion.cast(runtime.upload(a.astype(source)), dtype) for a in operands))

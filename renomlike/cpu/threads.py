@@ -1,0 +1,107 @@
+"""Sharing large work among as many threads as NumPy's BLAS is allowed. It needs ``fast``."""
+
+import atexit
+import contextvars
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from . import jit
+from .crew import ALONE, MOST_PIECES, Crew
+
+LOOP_GRAIN = 1 << 15  # Elements that repay handing a piece of a compiled loop to another thread.
+TASK_GRAIN = 1 << 18  # The same for Python, whose threads wait for one another's interpreter lock.
+PARTS = (
+    48  # Into which a sum is cut at most, whatever the threads. Most of their numbers divide it.
+)
+_PIECES_EACH = 4  # So that the others can make up for a thread that is late.
+
+T = TypeVar("T")
+_Job = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+_crews: list[Crew] = []  # At most one.
+
+
+@functools.cache
+def _blas() -> list[Any]:
+    """What reads and sets the number of threads, for each BLAS that is loaded."""
+    control = jit.optional("threadpoolctl") if os.name == "posix" else None
+    return control.ThreadpoolController().select(user_api="blas").lib_controllers if control else []
+
+
+def count() -> int:
+    """BLAS's number, which follows the process's affinity, OMP_NUM_THREADS and threadpoolctl."""
+    return min([library.get_num_threads() for library in _blas()], default=1)
+
+
+def _disband() -> None:
+    while _crews:
+        _crews.pop().disband()
+
+
+atexit.register(_disband)
+if os.name == "posix":
+    os.register_at_fork(before=_disband, after_in_child=_crews.clear)
+
+
+def _hired(most: int) -> tuple[Crew, int] | None:
+    """The crew, awake and locked, and its size; or None if the caller is to work alone."""
+    if most < 2 or (size := count()) < 2:
+        return None
+    if not _crews:
+        _crews.append(Crew())
+    for crew in _crews[:1]:
+        if crew.busy.acquire(blocking=False):
+            crew.call(size)
+            return crew, size
+    return None
+
+
+def run(loop: jit.Function, elements: int, *args: object) -> None:
+    """Call a loop that takes its part of the work from `crew.share`."""
+    if not (hired := _hired(most := elements // LOOP_GRAIN)):
+        return loop(ALONE, *args)
+    crew, size = hired
+    try:
+        loop((crew.board, 0, min(most, _PIECES_EACH * size, MOST_PIECES)), *args)
+    finally:
+        crew.busy.release()
+
+
+def compiled(loop: jit.Function) -> jit.Function:
+    """`jit.compiled` for `run`. The caller gives the number of elements in place of the team."""
+    return functools.partial(run, jit.compiled(loop))
+
+
+def each(task: Callable[[T], object], items: Sequence[T], elements: int) -> None:
+    """Call the task, which spends its time in NumPy, on each item. BLAS gets one thread in each."""
+    most = min(elements // TASK_GRAIN, len(items), MOST_PIECES)
+    if not (hired := most > 1 and jit.available(elements) and _hired(most)):
+        for item in items:
+            task(item)
+        return
+    crew, _ = hired
+    context = contextvars.copy_context()  # It holds np.errstate.
+    # Ctrl-C can end a callback before its first line, and ctypes would only print that.
+    errors: dict[int, BaseException] = dict.fromkeys(range(most), KeyboardInterrupt())
+
+    def job(_: int, piece: int) -> None:
+        try:
+            for item in items[piece * len(items) // most : (piece + 1) * len(items) // most]:
+                context.copy().run(task, item)
+            del errors[piece]
+        except BaseException as error:
+            errors[piece] = error
+
+    function, before = _Job(job), [library.get_num_threads() for library in _blas()]
+    try:
+        for library in _blas():
+            library.set_num_threads(1)
+        crew.post(crew.board, ctypes.cast(function, ctypes.c_void_p).value, 0, most)
+    finally:
+        for library, threads in zip(_blas(), before, strict=True):
+            library.set_num_threads(threads)
+        crew.busy.release()
+    if errors:
+        raise errors[min(errors)]

@@ -1,0 +1,85 @@
+"""Work that threads share gives the bits that one thread gives, whatever else the process does."""
+
+import multiprocessing
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import renomlike as rm
+from renomlike.cpu import threads
+
+from ..helpers import assert_close
+
+pytest.importorskip("numba")
+limits = pytest.importorskip("threadpoolctl").threadpool_limits
+IMAGES = np.random.default_rng(0).standard_normal((9, 40, 30, 50), np.float32)
+IDS = np.arange(100) ** 2 % 9
+
+FUNCTIONS = {
+    "product": lambda x: x * x,
+    "sine": np.sin,
+    "sums": lambda x: x.sum((0, 2, 3), keepdims=True) + x.sum(0) + x.sum(),
+    "running": lambda x: np.cumsum(x, 1) + np.cumsum(x, 3),
+    "moves": lambda x: np.concatenate([np.roll(x, (3, -4), (1, 3)), x[:, ::-1]], 2),
+    "transpose": lambda x: x.reshape(360, -1).T.reshape(-1),
+    "rows": lambda x: x.reshape(9, -1)[IDS, :5000],
+    "pools": lambda x: rm.max_pool2d(x, 3, 2, 1) + rm.average_pool2d(x, 2, 2, 0),
+    "convolution": lambda x: rm.conv(x, x[:, :, :3, :3], stride=2, padding=1),
+    "depthwise": lambda x: rm.conv(x, x[0, :, None, :3, :3], groups=40),
+}
+
+
+def results(name):
+    x = rm.Variable(IMAGES)
+    y = FUNCTIONS[name](x)
+    return y.as_ndarray(), y.grad(np.cos(np.arange(y.size)).reshape(y.shape)).get(x)
+
+
+def assert_same(first, second):
+    assert all(map(np.array_equal, first, second))
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_number_of_threads_changes_no_bit(name):
+    with limits(1):
+        alone = results(name)
+    with limits(5):
+        assert_same(results(name), alone)
+    rm.config.set(use_numba=False)
+    for fast, plain in zip(alone, results(name), strict=True):
+        assert_close(fast, plain, 1e-5)
+
+
+def test_several_callers_and_a_forked_child():
+    with limits(3):
+        expected = results("sums")
+        with ThreadPoolExecutor(3) as callers:
+            for each in callers.map(results, ["sums"] * 12):
+                assert_same(each, expected)
+        with warnings.catch_warnings(action="ignore"):  # Other libraries object to forking.
+            children = multiprocessing.get_context("fork").Pool(1)
+        with children:
+            assert_same(children.apply_async(results, ["sums"]).get(60), expected)
+        assert_same(results("sums"), expected)
+
+
+def test_tasks_run_side_by_side_with_one_blas_thread_each():
+    meeting, seen = threading.Barrier(3, timeout=60), []
+
+    def task(_):
+        meeting.wait()
+        seen.append((threads.count(), np.geterr()["divide"]))
+
+    with limits(3), np.errstate(divide="raise"):
+        threads.each(task, range(3), 1 << 30)
+        assert seen == [(1, "raise")] * 3 and threads.count() == 3
+
+
+def test_a_tasks_error_reaches_the_caller():
+    with limits(2):
+        with pytest.raises(ZeroDivisionError):
+            threads.each(lambda n: 1 / n, range(-5, 5), 1 << 30)
+        assert threads.count() == 2
