@@ -38,7 +38,7 @@ def _without_hidden_nan(source: Any, queries: Shape, lengths: Any, mask: Any) ->
     scores = (*queries, values.shape[1])
     how = weighting(scores, 1, lengths=lengths, mask=mask)
     seen: Any = how.moved(lambda array: arrays.to_device(array, False)).seen(np, scores)
-    visible = np.broadcast_to(seen, scores).any((1, 2))
+    visible: Any = np.broadcast_to(seen, scores).any((1, 2))
     return np.where(visible[..., None] | np.isfinite(values), source, 0)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from .scaler import LossScaler
 
 _HOOKS = "__call__", "_get_cpu", "_get_gpu"
+_reader = functools.cache(operator.attrgetter)  # A guard is known by its function.
 _OPTIONS = "schedule", "clip_norm", "accumulate", "stochastic_rounding"
 _NAMES_ELSEWHERE = frozenset(
     """
@@ -105,6 +107,7 @@ class RuleOptimizer(Optimizer):
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name in self._public():
+            guard(self, _reader(f"_{name}"))  # The step may compute with it.
             return getattr(self, f"_{name}")
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
@@ -119,7 +122,11 @@ class RuleOptimizer(Optimizer):
                     f"{type(self).__name__} has no setting {name}, so assigning it changes "
                     f"nothing; its settings are lr, {', '.join(self._public())}"
                 )
-        object.__setattr__(self, name, value)
+        if runtime.local.watch is not None and name[0] == "_" and name[1:] in self._names():
+            # A replay assigns it too, as other code may have changed it since.
+            runtime.each_step(functools.partial(object.__setattr__, self, name, value))
+        else:
+            object.__setattr__(self, name, value)
 
     def _check_setting(self, name: str, value: object) -> None:
         if name == "accumulate":

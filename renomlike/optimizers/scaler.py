@@ -90,6 +90,7 @@ class LossScaler:
         if self._is_setting(name):
             return getattr(self.optimizer, name)
         if name in self._SETTINGS:
+            guard(self, LossScaler._settings)
             return getattr(self, f"_{name}")
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 

@@ -245,6 +245,25 @@ def test_slots_deques_and_lists_on_layers_may_change():
     follows(lambda x: model(x) * model.scales[0], lambda: model.scales.__setitem__(0, 2.0))
 
 
+def test_settings_of_our_own_objects_that_the_step_reads_may_change():
+    opt, average = rm.Sgd(), rm.MovingAverage(rm.Dense(1))
+    follows(lambda x: x * opt.momentum, lambda: setattr(opt, "momentum", 0.9))
+    follows(lambda x: x * average.decay, lambda: setattr(average, "decay", 0.5))
+
+
+def test_steps_that_share_an_optimizer_each_set_its_rate():
+    w, opt = rm.Variable([0.0]), rm.Sgd(momentum=0)
+
+    def step(rate):
+        opt.lr = rate
+        rm.sum(w).grad().update(opt)
+
+    fast, slow = (rm.capture(functools.partial(step, rate)) for rate in (1.0, 0.25))
+    for _ in range(8):
+        fast(), slow()
+    assert w.item() == -10
+
+
 def test_a_variable_that_is_read_on_the_host_may_be_overwritten():
     temperature = rm.Variable(1.0, auto_update=False)
     follows(lambda x: x / float(temperature), lambda: temperature.copy_from(np.array(2.0)))

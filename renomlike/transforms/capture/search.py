@@ -42,7 +42,7 @@ from .classes import (
     may_be_called,
     native_base,
 )
-from .places import ABSENT, Access, Memory, Place, Summary, value_at
+from .places import Access, Memory, Place, Summary, value_at
 from .tracing import LOCKS, Trace, names_in
 
 _MOST_ITEMS = 20_000  # In one container. Reading them takes about a millisecond.
@@ -257,6 +257,12 @@ class Search:
         if is_native(kind):
             return
         self._namespace(prefix, places.attribute, value, members.slots, named)
+        if guarded is not None or isinstance(value, Model):
+            # Such an object is known by what it showed to the step: `opt.steps`, say.
+            getters = {k: f for k, f in members.getters.items() if type(f) is FunctionType}
+            read = [k for k, f in getters.items() if self._trace.ran(f.__code__)]
+            shown = read if guarded is not None else [k for k in read if is_ours(getters[k])]
+            self._namespace(prefix, places.attribute, value, shown, self._names.__and__)
         if guarded is None:
             self._summary(f"the number of attributes of {name}", len, space)
             self._follow(name, [kind])
@@ -264,11 +270,6 @@ class Search:
                 self._summary(f"the class of {name}", type, value)
                 if members.has_dict:
                     self._summary(f"the attributes of {name}", places.id_of_dict, value)
-            return
-        # Such an object is known by what it showed to the step: `opt.steps`, say.
-        getters = members.getters.items()
-        read = [k for k, f in getters if self._trace.ran(getattr(f, "__code__", ABSENT))]
-        self._namespace(prefix, places.attribute, value, read, self._names.__and__)
 
     def _enter_class(self, kind: type) -> None:
         if is_native(kind) or kind in Op.__mro__:
