@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from ..base.types import Array, Thunks
 from ..cuda import runtime
 from ..ops.external import compute
-from ..ops.linalg.matrices import MatrixOp, adjoint, squares, transposed
+from ..ops.linalg.matrices import MatrixOp, adjoint, in_one_stack, squares, transposed
 from ..ops.math.complex import conj
 from ..ops.operands import operand
 from ._plain import instead_of
@@ -28,10 +28,7 @@ def _each(xp: ModuleType, name: str, *stacks: Array, first: tuple = (), **option
     """SciPy's function of one matrix from each stack. The result is shaped like the last."""
     runtime.refuse_in_capture(f"calls scipy.linalg.{name}")
     dtype = np.result_type(*(x.dtype for x in stacks))
-    lead = np.broadcast_shapes(*(x.shape[:-2] for x in stacks))
-    stacks = tuple(
-        xp.broadcast_to(x.astype(dtype, copy=False), lead + x.shape[-2:]) for x in stacks
-    )
+    lead, stacks = in_one_stack(xp, *(x.astype(dtype, copy=False) for x in stacks))
     if stacks[-1].size == 0:
         return xp.zeros(stacks[-1].shape, dtype)
     results = [
@@ -50,7 +47,7 @@ class SolveTriangular(MatrixOp):
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array, lower: bool, unit: bool) -> Array:
         options: dict[str, Any] = {"lower": lower, "unit_diagonal": unit, "check_finite": False}
-        if a.ndim > 2 or b.size == 0:
+        if a.ndim > 2 or b.ndim == 2 or b.size == 0:
             return _each(xp, "solve_triangular", a, b, **options)
         sides = xp.moveaxis(b, -2, 0)  # One call serves the whole stack.
         x = _each(xp, "solve_triangular", a, sides.reshape(len(a), -1), **options)

@@ -10,6 +10,7 @@ from ..base.types import Array, Axes
 from ..core import Node, constant
 from ..ops.external import scipy_module
 from ..ops.math.masks import truth
+from ..ops.nn.softmax import logsumexp as _logsumexp
 from ..ops.operands import operand
 from ..ops.special.op import SLOPES
 from ._plain import instead_of
@@ -48,16 +49,15 @@ def logsumexp(
         array([0.5, 0.5], dtype=float32)
     """
     exponents = np.atleast_1d(operand(a))
-    if b is None:
-        shift = _largest(exponents.real, axis)
-        terms = np.exp(exponents - shift)
-    else:
-        exponents, weights = np.broadcast_arrays(exponents, operand(b))
-        unused = truth(np.equal, weights, 0)
-        shift = _largest(np.where(unused, -math.inf, exponents.real), axis)
-        gaps = exponents - shift
-        harmless = truth(np.less, gaps.real, math.log(np.finfo(np.float32).max))
-        terms = weights * np.exp(np.where(unused & ~harmless, -math.inf, gaps))
+    if b is None and not return_sign and exponents.dtype.kind != "c":
+        y = _logsumexp(exponents, axis, keepdims)
+        return np.where(truth(np.equal, y, -math.inf), -math.inf, y)
+    exponents, weights = np.broadcast_arrays(exponents, operand(1 if b is None else b))
+    unused = truth(np.equal, weights, 0)
+    shift = _largest(np.where(unused, -math.inf, exponents.real), axis)
+    gaps = exponents - shift
+    harmless = truth(np.less, gaps.real, math.log(np.finfo(np.float32).max))
+    terms = weights * np.exp(np.where(unused & ~harmless, -math.inf, gaps))
     total = np.sum(terms, axis, keepdims=keepdims)
     empty = truth(np.equal, total, 0)
     size = np.where(empty, 1, abs(total) if return_sign else total)

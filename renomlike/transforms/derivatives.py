@@ -42,8 +42,8 @@ def chosen(
 
 
 def check_holomorphic(call: Pullback, holomorphic: bool) -> None:
-    ends = trees.leaves((call.inputs, call.outputs), np.ndarray)
-    if holomorphic and any(end.dtype.kind != "c" for end in ends):
+    ends = trees.leaves((call.inputs, call.outputs), np.ndarray) if holomorphic else ()
+    if any(end.dtype.kind != "c" for end in ends):
         raise TypeError(
             f"{call.name}: holomorphic=True needs complex arguments and results, not "
             f"{sorted({str(end.dtype) for end in ends})}; leave it out for real ones"

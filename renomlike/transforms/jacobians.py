@@ -22,6 +22,7 @@ from .values import Outcome, is_inexact, require_function, without_losses
 # How many elements a gradient may have while several rows go through the graph at once. On the
 # host they should stay in the cache.
 _MOST_ELEMENTS = {False: 1 << 18, True: 1 << 26}
+_FEW = 5  # Rows that the host takes sooner one by one, as it then needs no Nodes.
 
 
 def _unit_vectors(like: Sequence[Array], first: int, count: int) -> list[Node | None]:
@@ -44,6 +45,8 @@ def _diagonal(y: Array, offset: int, count: int) -> Node | None:
 def _rows(call: Pullback, outputs: Sequence[Array]) -> list[Any]:
     """For each input of the call, its gradients from each element of the outputs, stacked."""
     total, step = sum(y.size for y in outputs), call.rows_at_once(_MOST_ELEMENTS[runtime.active])
+    if total <= _FEW and not (runtime.active or call.nested):
+        step = 1
     blocks = []
     for first in range(0, max(total, 1), step):
         count = min(step, total - first)

@@ -3,6 +3,7 @@
 import functools
 import math
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 import renomlike as rm
 from renomlike.core.interception import Interceptor, intercepting
+from renomlike.transforms import jacobians
 
 from ..helpers import assert_close
 
@@ -184,15 +186,16 @@ def derivatives(xp, t, program):
 
 
 @settings(max_examples=25)
-@given(programs)
-def test_random_programs_agree_with_finite_differences(device, program):
+@given(programs, st.sampled_from([0, jacobians._FEW]))
+def test_random_programs_agree_with_finite_differences(device, program, few):
     fun = functools.partial(run, np, rm, program)
 
     def differences(f):
         return np.stack([f(X + step) - f(X - step) for step in 1e-6 * np.eye(3)], -1) / 2e-6
 
     gradient = rm.grad(lambda x: np.sum(fun(x) ** 2))
-    jacobian, hessian, per_sample = derivatives(np, rm, program)
+    with mock.patch.object(jacobians, "_FEW", few):
+        jacobian, hessian, per_sample = derivatives(np, rm, program)
     assert_close(jacobian, differences(fun), 1e-6)
     assert_close(hessian, differences(gradient), 1e-6)
     assert_close(per_sample, np.stack([gradient(x) for x in A]), 1e-10)

@@ -8,6 +8,7 @@ from numpy.linalg import LinAlgError
 from numpy.typing import ArrayLike
 
 from ...base.dtypes import real_of
+from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Op
 from ...cuda import solvers
@@ -27,6 +28,15 @@ def call(xp: ModuleType, name: str, *matrices: Array, **options: object) -> Any:
     if xp is np:
         return getattr(np.linalg, name)(*matrices, **options)
     return solvers.call(name, *matrices, **options)
+
+
+def in_one_stack(xp: ModuleType, *stacks: Array) -> tuple[Shape, tuple[Array, ...]]:
+    """The leading axes that stacks of matrices broadcast to, and each with those axes."""
+    leads = {x.shape[:-2] for x in stacks}
+    if len(leads) == 1:
+        return leads.pop(), stacks
+    lead = np.broadcast_shapes(*leads)
+    return lead, tuple(xp.broadcast_to(x, lead + x.shape[-2:]) for x in stacks)
 
 
 def transposed(a: Array) -> Array:

@@ -16,7 +16,7 @@ from ...core.dispatch import implements, to_value
 from ...core.record import Results
 from ..math.complex import conj
 from ..operands import operand
-from .matrices import MatrixOp, adjoint, call, identity, matrices, squares, transposed
+from .matrices import MatrixOp, adjoint, call, identity, in_one_stack, matrices, squares, transposed
 
 _LARGEST_BY_MINORS = 64  # The minors of an n by n matrix take n**4 numbers.
 
@@ -28,8 +28,7 @@ class Solve(MatrixOp):
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array) -> Array:
-        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        b = xp.broadcast_to(b, stack + b.shape[-2:])
+        stack, (each, b) = in_one_stack(xp, a, b)
         if b.size == 0:
             return xp.zeros(b.shape, promote(a.dtype, b.dtype))
         try:
@@ -37,7 +36,7 @@ class Solve(MatrixOp):
                 sides = xp.moveaxis(b, -2, 0)
                 x = call(xp, "solve", a.reshape(a.shape[-2:]), sides.reshape(len(sides), -1))
                 return xp.moveaxis(x.reshape(sides.shape), 0, -2)
-            return call(xp, "solve", xp.broadcast_to(a, stack + a.shape[-2:]), b)
+            return call(xp, "solve", each, b)
         except LinAlgError:
             raise LinAlgError(
                 f"Singular matrix of shape {a.shape}: solve, inv and the gradient of slogdet need "
