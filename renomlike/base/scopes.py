@@ -14,11 +14,11 @@ class Scope(ContextDecorator):
         return Scope(self._owner, **self._settings)  # Several threads may call one function.
 
     def __enter__(self) -> None:
-        before, owner = {}, self._owner
-        for name, value in self._settings.items():
-            before[name] = getattr(owner, name)
-            setattr(owner, name, value)
+        before, now = {}, vars(self._owner)
+        for name in self._settings:
+            before[name] = now[name]
         self._before.append(before)
+        now.update(self._settings)
 
     def __exit__(self, *error: object) -> None:
         vars(self._owner).update(self._before.pop())

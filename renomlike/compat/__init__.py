@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import config
 from ..core import dispatch
+from .in_place import rebind
 from .paths import HOMES, INSTEAD, MODULES
 
 __all__ = ["install"]
@@ -101,7 +102,7 @@ def install() -> None:
     if present is None:
         sys.modules.update(_build())
         sys.meta_path.append(_Missing())
-        dispatch.rebinding = True
+        dispatch.in_place = rebind
     elif not isinstance(present, _Module):
         raise ImportError(
             f"compat.install: another renom is already imported ({present!r}); call install() "

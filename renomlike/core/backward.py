@@ -34,7 +34,7 @@ class Context:
         _kwargs: For users' hooks.
         _results: The finished gradients, by the id of a node; ``_nodes`` keeps those ids valid.
         _handed_out: The ids of those that the user has been given, and so may have changed.
-        _seeds: The roots' gradients, which are the caller's.
+        _seeds: The roots and their gradients, which are the caller's.
         _has_foreign: Whether a user's code has sent a gradient, whose memory it may still hold.
     """
 
@@ -58,35 +58,31 @@ class Context:
 
     def _run(
         self,
-        roots: Sequence[Any],
-        gradients: Sequence[Any],
+        seeds: Sequence[tuple["Node", Any]],
         whole: graph.Subgraph,
         targets: Sequence["Node"] | None = None,
         free: bool = False,
     ) -> None:
         """Backpropagate from the roots' gradients through all that is behind, or to the targets."""
-        wanted = [target._as_vertex() for target in targets or ()]
-        inner, ends, self._expected = whole if targets is None else graph.leading_to(wanted, whole)
+        inner, ends, self._expected = whole if targets is None else graph.leading_to(targets, whole)
         self._pruned = len(self._expected) < len(whole.counts)
-        self._sums, self._seeds, mode = dict.fromkeys(self._expected), gradients, modes.current
-        before = mode.recording, mode.in_backward, mode.autocast
-        mode.recording, mode.in_backward = self._records, self._create_graph
-        mode.autocast = None
+        self._sums, self._seeds, mode = dict.fromkeys(self._expected), seeds, vars(modes.current)
+        before = mode.copy()  # Quicker than `modes.using`, which a tiny graph would notice.
+        mode.update(recording=self._records, in_backward=self._create_graph, autocast=None)
         try:
-            for root, dy in zip(roots, gradients, strict=True):
+            for root, dy in seeds:
                 root._as_vertex()._update_diff(self, dy)
+            inner[:0] = ends
+            ends.clear()
             if targets is None:
-                inner[:0] = ends
-                ends.clear()
-                self._walk(inner, free, keep=True)
-            else:
-                self._walk(inner, free, keep=False, spare=set(map(id, wanted)))
-                for target, vertex in zip(targets, wanted, strict=True):
-                    if (total := self._total(vertex)) is not None:
-                        self._keep(target, total)
+                return self._walk(inner, free, keep=True)
+            self._walk(inner, free, keep=False, spare={id(x._as_vertex()) for x in targets})
+            for target in targets:
+                if (total := self._total(target._as_vertex())) is not None:
+                    self._keep(target, total)
         finally:
             runtime.backward_passes += 1
-            mode.recording, mode.in_backward, mode.autocast = before
+            mode.update(before)
             self._visiting, self._pruned, self._sums = None, False, {}
 
     def _walk(
@@ -200,12 +196,8 @@ class Context:
         shape, dtype = node._memory.shape, node._memory.dtype
         if type(dy) not in RAW_TYPES:
             dy = raw_of(dy, dtype)
-        if dy.shape == shape:
-            return dy if dy.dtype == dtype else arrays.cast(dy, dtype)
-        if arrays.broadcast_axes(shape, dy.shape) is not None:
-            return arrays.sum_to(dy, shape, dtype)
-        if arrays.broadcast_axes(dy.shape, shape) is not None:
-            return arrays.broadcast_to(arrays.cast(dy, dtype), shape)
+        if (fitted := arrays.fit(dy, shape, dtype)) is not None:
+            return fitted
         source = "" if self._visiting is None else f" of {type(self._visiting).__name__}"
         raise ValueError(
             f"grad{source}: a gradient of shape {dy.shape} does not fit a node of shape "

@@ -1,7 +1,8 @@
 """Which NumPy calls differentiate, and what happens to all the others."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, Self, SupportsIndex, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,7 +14,7 @@ from ..cuda import GPUValue, arrays, runtime
 from . import modes
 from .interception import interceptable
 from .modes import complain
-from .storage import PlainArray, Storage, raw_of
+from .storage import Storage, raw_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,6 +26,9 @@ ON_DEVICE: dict[Any, Callable[..., Any]] = {}
 
 Those that are not ufuncs are used only in a captured step.
 """
+
+LIKE: dict[Any, Callable[..., Any]] = {}
+"""Our version of each function that takes only the shape and the type from its first argument."""
 
 RECOGNISERS: list[Callable[[np.ufunc], None]] = []
 """Each may enter a ufunc of a library that we do not import, when it is first called on a Node."""
@@ -41,12 +45,10 @@ PLAIN = frozenset(
 )
 """Functions with float results that nobody differentiates, unless by their ``weights``."""
 
-_LIKE = frozenset({np.zeros_like, np.ones_like, np.empty_like, np.full_like})
 WRITERS = frozenset({np.copyto, np.put, np.place, np.putmask, np.put_along_axis, np.fill_diagonal})
 
-
-rebinding = False
-"""Whether ``plain += node`` gives a new Node, as in ReNom. `compat` sets it."""
+in_place: Callable[[np.ufunc, tuple, Any], Any] | None = None
+"""What ``plain += node`` gives, from the inputs and ``out``. `compat` sets it."""
 
 
 def implements(*functions: Any) -> Callable[[F], F]:
@@ -114,44 +116,6 @@ def report_assignment(value: object) -> None:
         )
 
 
-class LikeArray(PlainArray):
-    """What ``np.zeros_like(node)`` and its kin give: a plain array that sees what it is assigned.
-
-    It also has the methods that ReNom's programs call on it. Computing with it gives plain arrays.
-    """
-
-    def __setitem__(self, index: Any, value: object) -> None:
-        report_assignment(value)
-        super().__setitem__(to_values(index), to_values(value))
-
-    def fill(self, value: object) -> None:
-        self[...] = value
-
-    def put(self, indices: Any, values: Any, mode: Any = "raise") -> None:
-        report_assignment(values)
-        super().put(to_values(indices), to_values(values), mode)
-
-    def dot(self, *args: Any, **kwargs: Any) -> Any:
-        return np.dot(self, *args, **kwargs)
-
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return array[()] if return_scalar else array
-
-    def __repr__(self) -> str:
-        return repr(np.asarray(self))
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return np.asarray(self).__reduce_ex__(protocol)
-
-    def as_ndarray(self) -> np.ndarray:
-        return np.array(self)
-
-    def to_cpu(self) -> Self:
-        return self
-
-    to_gpu = to_cpu
-
-
 def not_differentiable(name: str) -> TypeError:
     return TypeError(
         f"{name} cannot be differentiated, and its argument is a Node with history; "
@@ -172,10 +136,8 @@ def call_plain(name: str, function: Callable, args: Any, kwargs: dict[str, objec
     if function in SHAPE_ONLY:
         args, kwargs = trees.map_leaves(np.asarray, (args, kwargs), Storage)
         return function(*args, **kwargs)
-    if function is np.zeros_like and len(args) == 1 and not kwargs and args[0]._device is not None:
-        return np.zeros(args[0].shape, args[0].dtype).view(LikeArray)  # It touches no memory.
-    if function in _LIKE and args:  # Of the first argument only the shape counts.
-        args = (np.asarray(args[0]).view(LikeArray), *args[1:])
+    if function in LIKE and args:
+        function, args = functools.partial(LIKE[function], args[0]), args[1:]
     out = kwargs.get("out")
     writes = function in WRITERS or name.endswith(".at")
     if writes or out is not None:

@@ -95,7 +95,7 @@ class Grads(Context):
 
     @functools.cached_property
     def _sharers(self) -> Counter[int]:
-        gradients = *self._results.values(), *(raw_of(dy, FLOAT32) for dy in self._seeds)
+        gradients = *self._results.values(), *(raw_of(dy, FLOAT32) for _, dy in self._seeds)
         return Counter(id(buffers.owner(dy)) for dy in gradients if type(dy) is np.ndarray)
 
     @property
@@ -163,25 +163,16 @@ class Grads(Context):
                 "update: astype has replaced a weight that these gradients are for, so the model's "
                 "own does not move; compute the loss again, from the weights that the model has now"
             )
-        if nodes and not models:
-            return nodes
-        reached = set(map(id, self._auto_updates))
-        own = {id(node) for model in models for node in model.params.values()}
-        if reached and reached <= own:
-            return nodes
-        own.update(id(node) for model in models for node in model._own_parameters().values())
-        within = [reached.intersection(map(id, model.parameters().values())) for model in models]
-        if any(found and own.isdisjoint(found) for found in within):
-            complain(
-                "update: models= takes a model's own params and not its children's, so one that it "
-                "names does not move; pass models=model.iter_models()"
-            )
-        elif not (any(within) if models else reached):
+        reached = bool(self._auto_updates)
+        if models:
+            own, reached = models[0]._own_among(models, set(map(id, self._auto_updates)))
+            nodes = [node for node in nodes if id(node) in own]
+        if not reached:
             complain(
                 "update: no gradient reached a Variable that it may change, so nothing moves; "
                 "compute the loss inside `with model.train():` and outside rm.no_grad()"
             )
-        return [node for node in nodes if id(node) in own]
+        return nodes
 
 
 def subtract(nodes: Sequence["Node"], steps: Sequence[Any]) -> None:

@@ -71,7 +71,7 @@ def birth(nodes: Sequence["Node"]) -> int:
 
 def leading_to(targets: Sequence["Node"], whole: Subgraph) -> Subgraph:
     """The part of a subgraph that lies on a way to a target, without its ends."""
-    kept, inner = set(map(id, targets)), []
+    kept, inner = {id(target._as_vertex()) for target in targets}, []
     if kept.issuperset(map(id, whole.ends)):  # Then every way leads to one.
         return Subgraph(whole.inner.copy(), [], whole.counts.copy())
     for vertex in whole.inner:

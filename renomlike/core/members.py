@@ -37,6 +37,9 @@ _OPERATORS = {
     "pow": np.power,
     "matmul": np.matmul,
 }
+_UNARY = {"__neg__": np.negative, "__pos__": np.positive, "__abs__": np.absolute}
+_PROPERTIES = {"T": np.transpose, "real": np.real, "imag": np.imag}
+_ROUNDING = int, round, math.floor, math.ceil
 _ATTRIBUTES = {np.shape: "shape", np.ndim: "ndim", np.size: "size"}
 _WHOLE = (int, np.integer)
 _NO_EFFECT = {"out": None, "dtype": None, "where": True}
@@ -49,7 +52,7 @@ SAME_AS_FUNCTION = (
 ).split()
 """``node.f(...)`` is ``np.f(node, ...)``."""
 
-PLAIN_VALUED = "item tolist tobytes tofile dump dumps __index__ __array__".split()
+PLAIN_VALUED = "item tolist tobytes tofile dump dumps __index__ __array__ __bool__ __str__".split()
 """Members that give plain values on purpose."""
 
 RAW_MEMORY = "data ctypes __array_interface__ __array_struct__".split()
@@ -126,15 +129,6 @@ class Members(Storage):
     def __contains__(self, value: object) -> bool:
         return to_value(value) in self._host_value()
 
-    def __neg__(self) -> Any:
-        return DIFFERENTIABLE[np.negative](self)
-
-    def __pos__(self) -> Any:
-        return DIFFERENTIABLE[np.positive](self)
-
-    def __abs__(self) -> Any:
-        return DIFFERENTIABLE[np.absolute](self)
-
     def __float__(self) -> float:
         refuse_if_strict(
             "float(node), as in math.sin, np.array([a, b]) or a[i] = x,", self._tracked
@@ -145,27 +139,9 @@ class Members(Storage):
         refuse_if_strict("complex(node)", self._tracked)
         return complex(self._host_value().item())
 
-    def __int__(self) -> int:
-        return int(self._host_value().item())
-
-    def __bool__(self) -> bool:
-        return bool(self._host_value())
-
-    def __floor__(self) -> int:
-        return math.floor(self._host_value().item())
-
-    def __ceil__(self) -> int:
-        return math.ceil(self._host_value().item())
-
-    def __round__(self, digits: int | None = None) -> Any:
-        return round(self._host_value().item(), digits)
-
     def __format__(self, spec: str) -> str:
         values = self._host_value()
         return format(values.item() if spec and self.size == 1 else values, spec)
-
-    def __str__(self) -> str:
-        return str(self._host_value())
 
     def __repr__(self) -> str:
         name, values = type(self).__name__, self._host_value()
@@ -197,20 +173,8 @@ class Members(Storage):
         return _AbovePandas() if would_lose_gradient(self) else 0.0
 
     @property
-    def T(self) -> Any:
-        return DIFFERENTIABLE[np.transpose](self)
-
-    @property
     def mT(self) -> Any:
         return np.swapaxes(self, -1, -2)
-
-    @property  # type: ignore[misc]
-    def real(self) -> Any:
-        return DIFFERENTIABLE[np.real](self)
-
-    @property  # type: ignore[misc]
-    def imag(self) -> Any:
-        return DIFFERENTIABLE[np.imag](self)
 
     @property
     def flat(self) -> Any:
@@ -306,9 +270,8 @@ def _takes(function: Callable[..., Any], args: Sequence[object], kwargs: dict[st
 
 def _ufunc_with_options(ufunc: np.ufunc, method: str, inputs: tuple, kwargs: dict) -> Any:
     kwargs = {key: value for key, value in kwargs.items() if key not in _ABOUT_MEMORY}
-    if dispatch.rebinding and ufunc in _OPERATORS.values() and _rebinds(inputs, kwargs):
-        result = ufunc(*inputs)  # `a[ids] += node` goes on to read its host memory.
-        return result._real_on_host() if getattr(result, "_tracked", True) is False else result
+    if dispatch.in_place and kwargs.keys() == {"out"} and ufunc in _OPERATORS.values():
+        return dispatch.in_place(ufunc, inputs, *kwargs["out"])
     ours = DIFFERENTIABLE.get(ufunc)
     if ours is None or method == "at":
         return NotImplemented
@@ -316,18 +279,6 @@ def _ufunc_with_options(ufunc: np.ufunc, method: str, inputs: tuple, kwargs: dic
         return _attempt(DIFFERENTIABLE[getattr(np.ufunc, method)], (ufunc, *inputs), kwargs)
     # An op would take any keyword as an option of its own.
     return _attempt(ours if ufunc is np.vecdot else lambda *args: ours(*args), inputs, kwargs)
-
-
-def _rebinds(inputs: tuple, kwargs: dict[str, Any]) -> bool:
-    """Whether a ufunc's arguments are those of ``plain += node``, which is to give a new Node."""
-    (plain,) = kwargs["out"] if kwargs.keys() == {"out"} else (None,)
-    if plain is not inputs[0] or isinstance(plain, Storage):
-        return False
-    if not would_lose_gradient(inputs):  # What `np.zeros_like(node)` gave must stay writable.
-        return type(plain) is np.ndarray
-    if isinstance(plain.base, np.ndarray) and plain.size < plain.base.size:  # `a[i] += node`
-        dispatch.report_assignment(inputs)
-    return True
 
 
 def _install(name: str, member: Callable[..., Any]) -> None:
@@ -345,6 +296,17 @@ def _route_operator(name: str, ufunc: np.ufunc) -> None:
     _install(f"__i{name}__", forward)  # ``+=`` rebinds the name to a new Node.
     _install(f"__{name}__", forward)
     _install(f"__r{name}__", lambda self, other: forward(other, self))
+
+
+def _route_unary(name: str, function: Callable) -> None:
+    def member(self: Members) -> Any:
+        return DIFFERENTIABLE[function](self)
+
+    setattr(Members, name, property(member) if name in _PROPERTIES else member)
+
+
+def _route_rounding(rule: Callable) -> None:
+    _install(f"__{rule.__name__}__", lambda self, *how: rule(self._host_value().item(), *how))
 
 
 def _route_function(name: str) -> None:
@@ -392,6 +354,10 @@ def _route_attribute(name: str) -> None:
 
 for _name, _ufunc in _OPERATORS.items():
     _route_operator(_name, _ufunc)
+for _name, _function in (_UNARY | _PROPERTIES).items():
+    _route_unary(_name, _function)
+for _rule in _ROUNDING:
+    _route_rounding(_rule)
 for _name in SAME_AS_FUNCTION:
     _route_function(_name)
 for _name in (*PLAIN_VALUED, *WITHOUT_HISTORY, *IN_PLACE):

@@ -27,6 +27,9 @@ class _Modes(threading.local):
     built_in = False  # The op classes that are being defined are the library's own.
     interceptors: tuple[Any, ...] = ()
 
+    def __init__(self) -> None:  # Each thread's dict has them all, so a copy of it restores them.
+        vars(self).update({k: v for k, v in vars(_Modes).items() if not k.startswith("_")})
+
 
 current = _Modes()
 using = functools.partial(Scope, current)

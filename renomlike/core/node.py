@@ -275,7 +275,7 @@ class Node(Members):
         initial, grads._kwargs = self._seed(initial, create_graph), kwargs
         whole = graph.behind([self._as_vertex()], 0 if targets is None else graph.birth(targets))
         free = detach_graph and targets is None and not create_graph
-        grads._run([self], [initial], whole, targets, free)
+        grads._run([(self, initial)], whole, targets, free)
         if weight_decay is not DECAY_LATER:
             grads._decay(weight_decay)
         return grads

@@ -397,13 +397,11 @@ def _no_input(op: type, given: str) -> TypeError:
     )
 
 
-def _unread_by(op: type[Op], *is_constant: bool) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=4096)
+def unread_by(op: Any, *is_constant: bool) -> tuple[int, ...]:
     """`Op._unread`, given for each input whether it takes no gradient."""
     constants = tuple(itertools.compress(itertools.count(1), is_constant))
     return tuple(op._unread(len(is_constant) + 1, constants))
-
-
-unread_by: Callable[..., tuple[int, ...]] = functools.lru_cache(maxsize=4096)(_unread_by)
 
 
 def _unshared(view: Array, source: Any, on_gpu: bool) -> tuple[Array, Node | None]:

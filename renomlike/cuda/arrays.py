@@ -109,6 +109,17 @@ def broadcast_to(value: Array, shape: Shape) -> Array:
     return runtime.module_of(value).broadcast_to(value, shape)
 
 
+def fit(value: Array, shape: Shape, dtype: np.dtype) -> Array | None:
+    """The value in this type, summed or broadcast to this shape; None if it can be neither."""
+    if value.shape == shape:
+        return value if value.dtype == dtype else cast(value, dtype)
+    if broadcast_axes(shape, value.shape) is not None:
+        return sum_to(value, shape, dtype)
+    if broadcast_axes(value.shape, shape) is not None:
+        return broadcast_to(cast(value, dtype), shape)
+    return None
+
+
 @functools.cache
 def _host_one(dtype: np.dtype) -> np.ndarray:
     return np.broadcast_to(cast(np.ones(()), dtype), ())  # Read-only.

@@ -12,9 +12,9 @@ import numpy as np
 from ..base.types import Array
 from ..base.warnings import warn
 from ..core import Grads, Node, Variable, no_grad
-from ..core.dispatch import LikeArray
 from ..cuda import runtime
 from ..layers.parametrized import positive
+from ..ops.array.like import LikeArray
 from . import checks, device, host, real_parts
 from .base import Optimizer, engine, guard
 from .groups import Group

@@ -144,7 +144,7 @@ class Pullback:
 
     @functools.cached_property
     def _vertices(self) -> list[Node]:
-        return graph.leading_to([x._as_vertex() for x in self._targets], self._whole).inner
+        return graph.leading_to(self._targets, self._whole).inner
 
     def takes_nodes(self) -> bool:
         """Whether the backward pass can run on Nodes, which an op with a user's hooks cannot."""
@@ -177,7 +177,7 @@ class Pullback:
         grads._records = records
         with modes.using(strict=True):
             whole, free = self._whole if once else self._behind(), once and not on_nodes
-            grads._run([root for root, _ in pairs], given, whole, self._targets, free)
+            grads._run(pairs, whole, self._targets, free)
         varying = [
             any(map(level.varies, trees.leaves((self.inputs, self.outputs, cotangents))))
             for level in self._levels

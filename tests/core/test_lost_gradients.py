@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import renomlike as rm
+from renomlike.compat.in_place import rebind
 from renomlike.core import dispatch
 
 from ..helpers import assert_close
@@ -339,7 +340,7 @@ def test_a_pandas_operand_on_the_left(device):
 
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv"])
 def test_in_place_operators_rebind_for_renoms_programs(device, loud, monkeypatch, name):
-    monkeypatch.setattr(dispatch, "rebinding", True)
+    monkeypatch.setattr(dispatch, "in_place", rebind)
     in_place, op = getattr(operator, f"i{name}"), getattr(operator, name)
     x, plain = rm.Variable([1.0, 2.0]), np.full(2, 3.0)
     assert_close(in_place(plain, x).grad(1).get(x), op(plain, x).grad(1).get(x))

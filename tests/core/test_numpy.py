@@ -187,7 +187,7 @@ UNSUPPORTED = {
 
 @pytest.mark.parametrize("name", UNSUPPORTED)
 def test_unsupported_calls_raise_on_history_and_compute_without(name, device, monkeypatch):
-    monkeypatch.setattr(dispatch, "rebinding", False)  # Other tests install `compat`.
+    monkeypatch.setattr(dispatch, "in_place", None)  # Other tests install `compat`.
     call = UNSUPPORTED[name]
     with pytest.raises(TypeError, match=rf"{name}.*as_ndarray\(\)"):
         call(tracked())

@@ -102,6 +102,8 @@ class Model(Branch):
     def _own_parameters(self) -> dict[str, Node]:
         return weights.own_parameters(self)
 
+    _own_among = staticmethod(weights.own_among)
+
     def _running_statistics(self) -> dict[str, Variable]:
         """The Variables behind the ``SERIALIZED`` attributes that a forward pass moves."""
         return {}

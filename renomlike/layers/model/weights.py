@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ...base.dtypes import bfloat16, complex_of
-from ...core import Node, Variable
+from ...core import Node, Variable, complain
 from ...cuda import runtime
 from . import tree, undo
 from .parts import Part
@@ -120,6 +120,21 @@ def parameters(root: "Model") -> dict[str, Node]:
 
 def own_parameters(model: "Model") -> dict[str, Node]:
     return _by_name(own_slots(model))
+
+
+def own_among(models: Sequence["Model"], reached: set[int]) -> tuple[set[int], bool]:
+    """For `Grads.update`: the ids of the models' own parameters, and whether any has a gradient."""
+    own = {id(node) for model in models for node in model.params.values()}
+    if reached and reached <= own:
+        return own, True
+    own.update(id(node) for model in models for node in own_parameters(model).values())
+    within = [reached.intersection(map(id, model.parameters().values())) for model in models]
+    if any(found and own.isdisjoint(found) for found in within):
+        complain(
+            "update: models= takes a model's own params and not its children's, so one that it "
+            "names does not move; pass models=model.iter_models()"
+        )
+    return own, any(within)
 
 
 def statistics(root: "Model") -> dict[str, Variable]:
