@@ -62,6 +62,23 @@ def empty(shape: Shape, dtype: np.dtype, order: Order) -> np.ndarray:
     return np.empty([shape[axis] for axis in order], dtype).transpose(inverse(order))
 
 
+@functools.lru_cache(maxsize=4096)
+def placeholder(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """A read-only array of NaN that takes no memory."""
+    return np.broadcast_to(np.array(np.nan, dtype.type), shape)
+
+
+def only_adds_axes(view: np.ndarray, source: np.ndarray) -> bool:
+    """Whether the view is one that ``np.c_`` makes.
+
+    It adds axes by ``ndmin``, or none but swaps the dtype for an equal one, as after unpickling.
+    """
+    extra = view.ndim - source.ndim
+    if view.shape != (1,) * extra + source.shape or (not extra and view.dtype is source.dtype):
+        return False
+    return view[(0,) * extra + (...,)].__array_interface__ == source.__array_interface__
+
+
 class Arrangement(NamedTuple):
     """The way a weight is kept on the device, so that its op can use it without a copy.
 

@@ -33,3 +33,13 @@ class Shaped(Protocol):
     def ndim(self) -> int: ...
     @property
     def dtype(self) -> np.dtype: ...
+
+
+class Options(dict[str, Any]):
+    """A dict that cannot change. ``**`` unpacks it much faster than a ``MappingProxyType``."""
+
+    def _refuse(self, *args: object, **kwargs: object) -> Any:
+        raise TypeError("an op's options cannot change once it is recorded")
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse

@@ -58,7 +58,7 @@ class Context:
 
     def _run(
         self,
-        seeds: Sequence[tuple["Node", Any]],
+        seeds: Sequence[tuple[Any, Any]],
         whole: graph.Subgraph,
         targets: Sequence["Node"] | None = None,
         free: bool = False,

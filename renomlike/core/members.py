@@ -1,6 +1,5 @@
 """Every member of ``ndarray``, routed so that none can drop a Node's history unnoticed."""
 
-import inspect
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..base import trees
+from ..base import signatures, trees
 from ..base.dtypes import is_float
 from ..base.tables import array_html
 from ..base.types import Array
@@ -109,7 +108,7 @@ class Members(Storage):
         if ours is not None and not modes.current.in_hook:
             result = _attempt(ours, args, kwargs)
             if result is NotImplemented and len(args) > 2:  # Ours take ``dtype`` by name.
-                result = _attempt(ours, args[:2], _by_name(function, args) | kwargs)
+                result = _attempt(ours, args[:2], signatures.by_name(function, args) | kwargs)
             if result is not NotImplemented:
                 return result
             detail = _listed(kwargs) or " with these arguments"
@@ -212,17 +211,6 @@ def _listed(kwargs: dict[str, object]) -> str:
     return f" with {', '.join(f'{key}=' for key in kwargs)}" if kwargs else ""
 
 
-def _by_name(function: Callable, args: tuple) -> dict[str, Any]:
-    """The arguments after the first two, under NumPy's names for them."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    except ValueError:  # Before NumPy 2.4 the functions that are written in C have no signature.
-        names = []
-    names += map(str, range(len(args)))  # For those without a name, which ours then refuse.
-    return dict(zip(names[2:], args[2:], strict=False))
-
-
 def _only_numpy_takes(args: Sequence[object]) -> bool:
     """Whether a masked or complex array is among the arguments, and no history."""
     foreign = np.ma.MaskedArray | complex
@@ -255,17 +243,9 @@ def _attempt(
     try:
         return implementation(*args, **kwargs)
     except TypeError:
-        if _only_numpy_takes(args) or not _takes(implementation, args, kwargs):
+        if _only_numpy_takes(args) or not signatures.takes(implementation, args, kwargs):
             return NotImplemented
         raise
-
-
-def _takes(function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]) -> bool:
-    try:
-        inspect.signature(function).bind(*args, **kwargs)
-    except TypeError:
-        return False
-    return True
 
 
 def _ufunc_with_options(ufunc: np.ufunc, method: str, inputs: tuple, kwargs: dict) -> Any:
@@ -298,7 +278,7 @@ def _route_operator(name: str, ufunc: np.ufunc) -> None:
     _install(f"__r{name}__", lambda self, other: forward(other, self))
 
 
-def _route_unary(name: str, function: Callable) -> None:
+def _route_unary(name: str, function: object) -> None:
     def member(self: Members) -> Any:
         return DIFFERENTIABLE[function](self)
 

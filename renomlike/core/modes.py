@@ -61,12 +61,7 @@ def autocast(dtype: DTypeLike | None = "bfloat16") -> AbstractContextManager[Non
         >>> with rm.autocast("bfloat16"):
         ...     y = rm.Dense(2)(np.ones((4, 3)))
     """
-    name = dtype if dtype is None or isinstance(dtype, str) else getattr(dtype, "__name__", dtype)
-    if name not in (None, "bfloat16", "float16"):
-        raise ValueError(f'autocast: dtype must be "bfloat16", "float16" or None, not {dtype!r}')
-    if name == "bfloat16" and runtime.active and not runtime.has_bfloat16():
-        raise ValueError(f"autocast: {runtime.FOR_BFLOAT16}")
-    return using(autocast=name and str(name))
+    return using(autocast=runtime.low_precision(dtype))
 
 
 def autocast_dtype() -> np.dtype | None:

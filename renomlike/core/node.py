@@ -12,6 +12,7 @@ from numpy import ndarray  # Quicker to look up than np.ndarray.
 from .. import config
 from ..base import trees
 from ..base.dtypes import FLOAT32, promote
+from ..base.layout import placeholder
 from ..base.types import Array
 from ..cpu import fused
 from ..cuda import arrays, runtime
@@ -129,7 +130,8 @@ class Node(Members):
         return self if self._vertex is None else self._vertex
 
     def _make_vertex(self) -> "Node":
-        self._vertex = twin = self._blank(self._memory, self._record)
+        memory = self._memory if self._is_placeholder else placeholder(self.shape, self.dtype)
+        self._vertex = twin = self._blank(memory, self._record)
         twin._origin = weakref.ref(self)
         return twin
 

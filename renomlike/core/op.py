@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-import itertools
-import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Literal
@@ -13,7 +11,8 @@ from numpy import ndarray  # Quicker to look up than np.ndarray.
 
 from ..base import trees
 from ..base.dtypes import FLOAT32, promote, real_of
-from ..base.types import Array
+from ..base.layout import placeholder
+from ..base.types import Array, Options
 from ..cpu import buffers
 from ..cuda import arrays, runtime
 from ..cuda.lowering.fusion import Pending, force, keep
@@ -24,24 +23,13 @@ from .grads import Grads
 from .inputs import common_dtype, gather_lists, holds_nodes, plain_value
 from .interception import intercepted
 from .node import Node, unrecorded_after
-from .record import (
-    NO_OPTIONS,
-    NO_RECORD,
-    UNFUSED,
-    Options,
-    Record,
-    Results,
-    Unsaved,
-    clock,
-    unsaved,
-)
+from .record import NO_OPTIONS, NO_RECORD, UNFUSED, Record, Results, Unsaved, clock, unsaved
 from .variable import Variable
 
 _LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.
 _SMALL = 2048  # Elements up to which a copy is quicker than a loan.
 _SHARED = 1 << 18  # Bytes from which a view of a Variable is a loan too.
 _NUMBERS, _NO_ARRAYS = (float, int), (float, type(None))
-_is_none = functools.partial(operator.is_, None)
 
 GUARDS: list[Callable[[type], None]] = []
 """Each is given the classes that users derive from `Op`."""
@@ -216,6 +204,7 @@ class Op(Node):
         values: list[Any] = []
         vertices: list[Node | None] = []
         changeable: tuple[int, ...] = ()  # The large host values that the caller can write to.
+        constants: tuple[int, ...] = ()  # The inputs that take no gradient, counted from 1.
         tracked = typed = stale = False
         value: Any
         y: Any
@@ -256,6 +245,8 @@ class Op(Node):
                     changeable += (len(values),)
             values.append(value)
             vertices.append(vertex)
+            if vertex is None:
+                constants += (len(values),)
         if not typed:
             if not inputs:
                 raise _no_input(cls, "no positional argument")
@@ -283,7 +274,7 @@ class Op(Node):
             record = Record(vertices, on_gpu, next(clock), (y, *values), fixed, extra)
             apart = on_gpu or several or y.nbytes >= _LARGE
             if apart or sheds or changeable:
-                cls._trim(record, inputs, changeable)
+                cls._trim(record, inputs, constants, changeable)
         else:
             record, apart = unrecorded_after(vertices) if stale else NO_RECORD, False
         if several:
@@ -296,10 +287,10 @@ class Op(Node):
         return node if cls._amend is None else cls._amend(node, inputs[0], extra)
 
     @classmethod
-    def _trim(cls, record: Record, inputs: tuple, changeable: tuple[int, ...] = ()) -> None:
+    def _trim(cls, record: Record, inputs: tuple, constants: tuple, changeable: tuple) -> None:
         """Keep only what backward reads, and that out of reach of later writes."""
         saved = record.saved = list(record.saved)
-        for position in unread_by(cls, *map(_is_none, record.inputs)):
+        for position in _unread_by(cls, len(saved), constants):
             value = saved[position]
             if type(value) is Results:
                 saved[0] = [unsaved(each.shape, each.dtype) for each in value]
@@ -367,7 +358,8 @@ class Op(Node):
         results = []
         for position, value in enumerate(y):
             if (vertex := record.results[position]()) is None:
-                record.results[position] = weakref.ref(vertex := self._blank(value, record))
+                vertex = self._blank(placeholder(value.shape, value.dtype), record)
+                record.results[position] = weakref.ref(vertex)
             results.append(_rejoined(vertex, value))
         return [results, *inputs]
 
@@ -388,6 +380,7 @@ class Op(Node):
 
 
 _NO_CHECK = Op.validate
+_unread_by: Any = functools.lru_cache(4096)(lambda op, *given: tuple(op._unread(*given)))
 
 
 def _no_input(op: type, given: str) -> TypeError:
@@ -395,13 +388,6 @@ def _no_input(op: type, given: str) -> TypeError:
         f"{op.__name__}: needs an array but got {given}; pass inputs by position, and check that "
         "forward() returns its result"
     )
-
-
-@functools.lru_cache(maxsize=4096)
-def unread_by(op: Any, *is_constant: bool) -> tuple[int, ...]:
-    """`Op._unread`, given for each input whether it takes no gradient."""
-    constants = tuple(itertools.compress(itertools.count(1), is_constant))
-    return tuple(op._unread(len(is_constant) + 1, constants))
 
 
 def _unshared(view: Array, source: Any, on_gpu: bool) -> tuple[Array, Node | None]:

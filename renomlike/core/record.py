@@ -9,21 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base.layout import Shape
-from ..base.types import Array
+from ..base.types import Array, Options
 from ..cuda.lowering.fusion import keep
 
 clock = itertools.count(1)
 """Orders the graph: a node is always recorded later than its inputs."""
-
-
-class Options(dict[str, Any]):
-    """A dict that cannot change. ``**`` unpacks it much faster than a ``MappingProxyType``."""
-
-    def _refuse(self, *args: object, **kwargs: object) -> Any:
-        raise TypeError("an op's options cannot change once it is recorded")
-
-    __hash__ = object.__hash__  # type: ignore[assignment]
-    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
 
 NO_OPTIONS = Options()
@@ -83,6 +73,11 @@ class Record:
     def edges(self) -> list[Any]:
         """The inputs that take a gradient."""
         return [vertex for vertex in self.inputs if vertex is not None]
+
+    @property
+    def constants(self) -> tuple[int, ...]:
+        """Where the others stand in ``saved``."""
+        return tuple(place for place, vertex in enumerate(self.inputs, 1) if vertex is None)
 
     def free(self, now: int) -> None:
         """Let go of the inputs and of all that was saved."""

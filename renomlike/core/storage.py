@@ -1,6 +1,5 @@
 """Where a Node's values live. The host memory holds the right values or NaN, never others."""
 
-import functools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
@@ -9,7 +8,8 @@ import numpy as np
 
 from ..base import layout
 from ..base.dtypes import FLOAT32, promote
-from ..base.types import Array, Shaped
+from ..base.layout import placeholder
+from ..base.types import Array
 from ..cuda import arrays, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
@@ -59,24 +59,6 @@ class DetachedArray(PlainArray):
         return result
 
 
-@functools.lru_cache(maxsize=4096)
-def _placeholder(shape: layout.Shape, dtype: np.dtype) -> np.ndarray:
-    return np.broadcast_to(np.array(np.nan, dtype.type), shape)
-
-
-def _only_adds_axes(view: np.ndarray, source: "Storage") -> bool:
-    """Whether the view is one that ``np.c_`` makes, of a Node that is more than its memory.
-
-    It adds axes by ``ndmin``, or none but swaps the dtype for an equal one, as after unpickling.
-    """
-    if not (source._tracked or source._is_placeholder):
-        return False
-    view, extra = np.asarray(view), view.ndim - source.ndim  # Its own class is not set up yet.
-    if view.shape != (1,) * extra + source.shape or (not extra and view.dtype is source.dtype):
-        return False
-    return view[(0,) * extra + (...,)].__array_interface__ == np.asarray(source).__array_interface__
-
-
 class Storage(SharedValue, _Fields):
     """A read-only array whose values are on the host, on the device, or on both.
 
@@ -102,18 +84,18 @@ class Storage(SharedValue, _Fields):
     def __array_finalize__(self, source: Any) -> None:
         self._host = self._device = self._vertex = self._origin = None
         self._record, self._is_placeholder = NO_RECORD, False
+        is_node = isinstance(source, Storage)
+        is_more_than_memory = is_node and (source._tracked or source._is_placeholder)
         if type(source) is _PLAIN:
             self._memory = source
         elif source is None:
-            self._memory = _placeholder(self.shape, self.dtype)
-        elif isinstance(source, Storage) and _only_adds_axes(self, source):
+            self._memory = placeholder(self.shape, self.dtype)
+        elif is_more_than_memory and layout.only_adds_axes(np.asarray(self), np.asarray(source)):
             self._become(source.reshape(self.shape))
         else:  # Raising here would break np.ma and matplotlib.
             while isinstance(source, np.ma.MaskedArray):
                 source = source.base
-            lost = isinstance(source, DetachedArray) or (
-                isinstance(source, Storage) and source._tracked
-            )
+            lost = isinstance(source, DetachedArray) or getattr(source, "_tracked", False)
             self.__class__ = DetachedArray if lost else PlainArray  # type: ignore[assignment]
 
     def _become(self, node: Any) -> None:
@@ -129,9 +111,8 @@ class Storage(SharedValue, _Fields):
         return runtime.local.watch is not None and runtime.local.watch.owns(self)
 
     @classmethod
-    def _blank(cls, like: Shaped, record: Record = NO_RECORD) -> Self:
-        """An instance of that shape and type which has no values."""
-        memory = _placeholder(like.shape, like.dtype)
+    def _blank(cls, memory: np.ndarray, record: Record = NO_RECORD) -> Self:
+        """An instance over a `placeholder`, which has no values."""
         self = memory.view(cls._made_as)
         self._memory, self._record, self._is_placeholder = memory, record, True
         self._host = self._device = self._vertex = self._origin = None
@@ -142,12 +123,12 @@ class Storage(SharedValue, _Fields):
     def _adopt(cls, value: Array, record: Record = NO_RECORD) -> Self:
         """An instance that takes over a raw value, which nobody else may change."""
         if not isinstance(value, _PLAIN):
-            self = cls._blank(value, record)
+            self = cls._blank(placeholder(value.shape, value.dtype), record)
             self._device = value
             if runtime.local.watch is not None:
                 runtime.local.watch.made(self)
         elif record.inputs and modes.current.strict:
-            self = cls._blank(value, record)
+            self = cls._blank(placeholder(value.shape, value.dtype), record)
             self._host = value
         else:
             self = value.view(cls._made_as)

@@ -67,7 +67,7 @@ class SharedValue:
         """The array to lend. Given the protocol's own kind of error, it may refuse with that."""
         return self._array
 
-    def __dlpack_device__(self) -> tuple[int, int]:
+    def __dlpack_device__(self) -> Any:
         return self._shared().__dlpack_device__() if self._is_on_device() else HOST
 
     def __dlpack__(

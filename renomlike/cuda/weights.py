@@ -43,7 +43,9 @@ class DeviceForms:
         memory, self.low = self._to_memory(host), None
         return self._from_memory(runtime.lasting(lambda: runtime.upload(memory)))
 
-    def arrange(self, arrangement: layout.Arrangement, array: CupyArray, computed: bool) -> Array:
+    def arrange(
+        self, arrangement: layout.Arrangement, array: CupyArray, computed: bool
+    ) -> CupyArray:
         """Take on a layout, and give the weight's array in it, or None if there is none yet."""
         self.arrangement, self.low = arrangement, None
         if array is None:

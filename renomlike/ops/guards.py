@@ -59,7 +59,7 @@ def _recording(apply: Callable[..., Any]) -> Any:
         result = apply(cls, inputs, options)
         if isinstance(result, Node) and (record := result._record).inputs:
             if not record.on_gpu:  # So that a slip in its `reads` shows at every size.
-                cls._trim(record, inputs)
+                cls._trim(record, inputs, record.constants, ())
             if cls._has_user_hooks and record.attributes is None:
                 record.attributes = by_name(gather_lists(inputs))
         return result

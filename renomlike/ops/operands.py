@@ -74,8 +74,9 @@ def raw(value: Any) -> Array:
     return fusion.force(value._value(runtime.active)) if isinstance(value, Node) else value
 
 
-def by_parts(op: type[Op], /, x: Array, **options: object) -> Array:
+def by_parts(op: type[Op], /, *inputs: Any, **options: object) -> Array:
     """As ``_oper_complex`` of a linear op: its GPU hook on the real and the imaginary part."""
+    (x,) = inputs
     real, imag = (fusion.force(op._oper_gpu(part, **options)) for part in (x.real, x.imag))
     y = real.astype(x.dtype)
     y.imag[...] = imag

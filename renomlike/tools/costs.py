@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.op import unread_by
 from ..ops.array.shape import Cast
 from ..ops.linalg.matmul import Linear, MatMul
 from ..ops.math.reduce import Sum
@@ -83,7 +82,7 @@ def backward(node: Any) -> Cost:
         or _chain_flops(op, y, inputs) * 2
         or _other_flops(op, y, inputs, options) * sum(wanted)
     )
-    unread = unread_by(op, *[not each for each in wanted])
+    unread = set(op._unread(len(record.saved), record.constants))
     saved = [value for position, value in enumerate((y, *inputs)) if position not in unread]
     return Cost(flops, 0 if op.views else _bytes([node, *saved, *node._record.edges]))
 

@@ -1,12 +1,11 @@
 """The kinds of data that a Trainer takes, and how a batch reaches the model and the loss."""
 
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from ..base import trees
+from ..base import signatures, trees
 from ..data import batches, sources
 from ..data.collate import stack
 from ..data.distributor import NdarrayDistributor
@@ -19,7 +18,7 @@ def _cuts_batches(data: Any) -> bool:
     """Whether it has ``batch(size, shuffle)``. Other libraries have ``batch(size, drop_last)``."""
     if not callable(getattr(data, "batch", None)):
         return False
-    return not any(name.startswith("drop") for name in list(_parameters(data.batch))[1:2])
+    return not any(name.startswith("drop") for name in list(signatures.parameters(data.batch))[1:2])
 
 
 def _holds_batches(data: Any) -> bool:
@@ -113,18 +112,9 @@ class Feed:
         return None if data is None else data._source.fingerprint(data._positions())
 
 
-def _parameters(function: Callable[..., Any]) -> dict[str, bool]:
-    """The names of the arguments, and whether each is required."""
-    return {
-        name: each.default is each.empty
-        for name, each in inspect.signature(function).parameters.items()
-        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    }
-
-
 @functools.lru_cache(maxsize=256)
 def _inputs_of(forward: Callable[..., Any]) -> dict[str, bool]:
-    return dict(list(_parameters(forward).items())[1:])
+    return dict(list(signatures.parameters(forward).items())[1:])
 
 
 def split(model: Model, batch: Any) -> tuple[Any, Any]:

@@ -223,3 +223,13 @@ def out_of_memory(where: str, error: MemoryError) -> MemoryError:
     )
     vars(explained)["reason"] = reason
     return explained
+
+
+def low_precision(dtype: DTypeLike | None) -> str | None:
+    """The name of the type that `autocast` is asked for, if the device has it."""
+    name = dtype if dtype is None or isinstance(dtype, str) else getattr(dtype, "__name__", dtype)
+    if name not in (None, "bfloat16", "float16"):
+        raise ValueError(f'autocast: dtype must be "bfloat16", "float16" or None, not {dtype!r}')
+    if name == "bfloat16" and active and not has_bfloat16():
+        raise ValueError(f"autocast: {FOR_BFLOAT16}")
+    return name and str(name)

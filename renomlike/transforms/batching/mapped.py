@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ...base.dtypes import FLOAT32
-from ...base.layout import Shape
+from ...base.layout import Shape, placeholder
 from ...base.types import Array
 from ...core import Node, modes
 from ...core.interception import intercepted
-from ...core.record import NO_RECORD, unsaved
+from ...core.record import NO_RECORD
 from ...ops.operands import operand, shape_of
 
 
@@ -42,7 +42,7 @@ class Mapped(Node):
         if modes.current.real_values:  # Any numbers will do, to show that the NaN came from here.
             self = np.broadcast_to(np.ones((), memory), shape).view(cls)
         else:
-            self = cls._blank(unsaved(shape, memory))
+            self = cls._blank(placeholder(shape, memory))
         self._record = getattr(values, "_record", NO_RECORD)
         self._values, self._levels, self._varying = values, levels, varying.intersection(levels)
         return self
