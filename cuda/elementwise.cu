@@ -23,6 +23,22 @@ DEVICE void add_atomically(Stored* to, const T (&x)[V]) {
   }
 }
 
+// The bits of floats are in the order of signed numbers, or below 0 in the opposite order of
+// unsigned ones. A NaN without a sign is the largest.
+template <class Signed, class Unsigned>
+DEVICE void max_of_bits(void* to, Signed bits) {
+  if (bits >= 0)
+    atomicMax((Signed*)to, bits);
+  else
+    atomicMin((Unsigned*)to, Unsigned(bits));
+}
+DEVICE void max_atomically(float* to, float x) {
+  max_of_bits<int, unsigned>(to, x != x ? 0x7fffffff : __float_as_int(x));
+}
+DEVICE void max_atomically(double* to, double x) {
+  max_of_bits<long long, unsigned long long>(to, x != x ? ~0ull >> 1 : __double_as_longlong(x));
+}
+
 extern "C" __global__ void __launch_bounds__(256)
     evaluate(const long long count, const long long columns OUTPUTS PARAMETERS) {
 #ifdef POINTERS  // The same work on many sets of arrays, one to each row of the grid.

@@ -1,11 +1,11 @@
-// Softmax along lines, its logarithm and its normaliser, stored as S.
+// Softmax along lines and its logarithm, stored as S.
 //
 // Each kernel sums over a line and then writes it; a line of one trip stays in registers meanwhile.
 // Where several blocks share a line, one launch leaves their sums in `partial`, and a second, with
 // `resume`, writes.
 #include "exponentials.cuh"
 
-enum Mode { SOFTMAX, LOG_SOFTMAX, LOG_SUM };
+enum Mode { SOFTMAX, LOG_SOFTMAX };
 
 #define SHARES(s) (partial + (line.number + s) * gridDim.y)
 #define EACH_SHARE(share) for (int share = line.member; share < gridDim.y; share += line.team)
@@ -14,7 +14,7 @@ enum Mode { SOFTMAX, LOG_SOFTMAX, LOG_SUM };
   store(out + line.index(j + u * line.step), values)
 
 #ifndef BACKWARD
-// r0 is x. With LOG_SUM, y has one value for each line.
+// r0 is x.
 extern "C" __global__ void __launch_bounds__(LINE_THREADS)
     softmax(LINE_PARAMETERS, S* __restrict__ y, Exponentials* partial,
             const long long resume OUTPUTS PARAMETERS) {
@@ -45,10 +45,6 @@ extern "C" __global__ void __launch_bounds__(LINE_THREADS)
   T shift[K], scale[K];
   EACH_LINE(s) shift[s] = all[s].shift();
   EACH_LINE(s) scale[s] = MODE == SOFTMAX ? T(1) / all[s].sum : log(all[s].sum);
-  if (MODE == LOG_SUM) {
-    if (line.leads() && blockIdx.y == 0) EACH_LINE(s) y[line.number + s] = S(shift[s] + scale[s]);
-    return;
-  }
   EACH_TRIP(j) {
     if (resume || line.packs > U * line.step) read(j);
     EACH_PACK(u) {

@@ -22,10 +22,7 @@ DIFFERENTIABLE: dict[Any, Callable[..., Any]] = {}
 """Our version of each NumPy ufunc and function. Ops fill it as they are defined."""
 
 ON_DEVICE: dict[Any, Callable[..., Any]] = {}
-"""Calls that give plain values, in versions for the GPU. They may give NotImplemented.
-
-Those that are not ufuncs are used only in a captured step.
-"""
+"""Calls that give plain values, in versions for the GPU. They may give NotImplemented."""
 
 LIKE: dict[Any, Callable[..., Any]] = {}
 """Our version of each function that takes only the shape and the type from its first argument."""

@@ -112,7 +112,7 @@ class Members(Storage):
             if result is not NotImplemented:
                 return result
             detail = _listed(kwargs) or " with these arguments"
-        if runtime.local.watch is not None and function in ON_DEVICE:
+        if runtime.active and function in ON_DEVICE:
             result = _attempt(ON_DEVICE[function], args, kwargs)
             if result is not NotImplemented:
                 return result

@@ -28,7 +28,7 @@ def _raw(value: object) -> Any:
     """Device data for an operand or an index. Integer and boolean arrays keep their type."""
     if isinstance(value, tuple):
         return tuple(map(_raw, value))
-    if type(value) is np.ndarray and value.dtype.kind in "biu":
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biu":
         return runtime.upload(value)
     return get_gpu(value)._array if isinstance(value, GPUValue | np.ndarray) else value
 

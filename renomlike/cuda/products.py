@@ -23,7 +23,7 @@ from ..expr.graph import SHORT, Stored
 from . import cublas, runtime
 from .cublas import Matrices
 from .lowering import fusion
-from .lowering.pending import Buffer, Form, form, locate
+from .lowering.pending import Buffer, Form, Pending, form, locate
 from .runtime import compiler, cupy, replay
 from .types import Value
 
@@ -242,6 +242,16 @@ class _Plan:
 @runtime.per_device
 def _plans() -> dict[tuple, _Plan]:
     return {}
+
+
+def laid_out_like(model: Value, a: Value, b: Value, product: Product) -> Value:
+    """`matmul` with a transposed factor, by columns if the model lies so, as ``k`` in ``q @ k.T``.
+
+    A gradient that goes back through the transpose is then read along memory.
+    """
+    if isinstance(model, Pending) and fusion.natural_order(model)[-1] == model.ndim - 2:
+        return transposed(matmul(b, a, product=product))
+    return matmul(a, b, product=product)
 
 
 def matmul(

@@ -5,12 +5,15 @@ from typing import Any
 
 from ..base.types import Array
 from . import runtime
+from .kernels import matrices as small
 from .lowering import fusion
 from .runtime import cupy
 
 
 def call(name: str, *matrices: Array, **options: object) -> Any:
-    """``cupy.linalg``'s function, made to report failure as NumPy's does. It waits for the GPU."""
+    """``np.linalg``'s function. Most are CuPy's, made to report failure as NumPy's do, and wait."""
+    if name in ("solve", "slogdet", "cholesky") and small.takes(*matrices):
+        return getattr(small, name)(*matrices)
     runtime.refuse_in_capture(f"calls np.linalg.{name}")
     # A singular matrix has a determinant, so that is no failure.
     policy = "ignore" if name == "slogdet" else "raise"

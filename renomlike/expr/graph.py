@@ -127,8 +127,8 @@ class Affine(Move):
         self.is_part = 2 * math.prod(lengths) <= math.prod(source)
         self.is_thin = self.is_part and SHORT * math.prod(shape) < math.prod(source)
         self.is_inside = any(
-            SHORT * n <= whole and SHORT <= start < whole - n - SHORT
-            for (start, _, _), n, whole in zip(self.axes, lengths, source, strict=True)
+            abs(step) <= 1 and SHORT * n <= whole and SHORT <= start < whole - n - SHORT
+            for (start, step, _), n, whole in zip(self.axes, lengths, source, strict=True)
         )
 
     def locate(self, position: Position) -> Position:

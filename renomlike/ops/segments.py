@@ -13,6 +13,7 @@ from ..base.types import Array, Thunks
 from ..core import Node, Op, constant, dispatch
 from ..core.interception import interceptable
 from ..cuda import arrays, runtime
+from ..cuda.lowering import assembly
 from .array.gather import Gather, Scatter, checked_ids
 from .ids import as_ids
 from .math.masks import truth
@@ -61,13 +62,15 @@ class ScatterMax(Op):
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, ids: Array, view: Shape, shape: Shape) -> Array:
-        places = (arrays.to_device(ids, xp is not np) * view[2] + xp.arange(view[2])).ravel()
-        y = xp.full(math.prod(shape), -math.inf, x.dtype)
+        places = (arrays.to_device(ids, False) * view[2] + np.arange(view[2])).ravel()
+        y = np.full(math.prod(shape), -math.inf, x.dtype)
         with np.errstate(invalid="ignore"):
-            xp.maximum.at(y, places, x.ravel())
-        if xp is not np:  # The GPU's atomic maximum passes over NaN.
-            xp.add.at(y, places, xp.where(xp.isnan(x), x, 0).ravel())
+            np.maximum.at(y, places, x.ravel())
         return y.reshape(shape)
+
+    @classmethod
+    def _oper_gpu(cls, x: Array, ids: Array, view: Shape, shape: Shape) -> Array:
+        return assembly.scatter_maxima(x, arrays.to_device(ids, True), view, shape)
 
     @staticmethod
     def gradients(

@@ -12,7 +12,9 @@ from numpy.typing import ArrayLike
 
 from ..base.types import Array, Thunks
 from ..cuda import runtime
+from ..cuda.kernels import matrices as small
 from ..ops.external import compute
+from ..ops.linalg.matmul import MatMul
 from ..ops.linalg.matrices import MatrixOp, adjoint, in_one_stack, squares, transposed
 from ..ops.math.complex import conj
 from ..ops.operands import operand
@@ -46,12 +48,16 @@ class SolveTriangular(MatrixOp):
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array, lower: bool, unit: bool) -> Array:
+        if a.ndim == 2 < b.ndim and b.size:  # One call serves the whole stack.
+            sides = xp.moveaxis(b, -2, 0)
+            x = SolveTriangular.forward(xp, a, sides.reshape(len(a), -1), lower, unit)
+            return xp.moveaxis(x.reshape(sides.shape), 0, -2)
+        if xp is not np and a.size and b.size and small.takes(a, b):
+            stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+            a, b = (xp.broadcast_to(x, stack + x.shape[-2:]) for x in (a, b))
+            return small.solve_triangular(a, b, lower, unit)
         options: dict[str, Any] = {"lower": lower, "unit_diagonal": unit, "check_finite": False}
-        if a.ndim > 2 or b.ndim == 2 or b.size == 0:
-            return _each(xp, "solve_triangular", a, b, **options)
-        sides = xp.moveaxis(b, -2, 0)  # One call serves the whole stack.
-        x = _each(xp, "solve_triangular", a, sides.reshape(len(a), -1), **options)
-        return xp.moveaxis(x.reshape(sides.shape), 0, -2)
+        return _each(xp, "solve_triangular", a, b, **options)
 
     @staticmethod
     def gradients(
@@ -59,7 +65,7 @@ class SolveTriangular(MatrixOp):
     ) -> Thunks:
         db = SolveTriangular.on(transposed(a), dy, lower=not lower, unit=unit)
         keep, offset = (xp.tril, -int(unit)) if lower else (xp.triu, int(unit))
-        return (lambda: keep(-db @ transposed(y), offset)), (lambda: db)
+        return (lambda: keep(-MatMul.on(db, transposed(y)), offset)), (lambda: db)
 
 
 class SolveBanded(MatrixOp):

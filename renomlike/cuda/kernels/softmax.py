@@ -1,4 +1,4 @@
-"""Our own kernels for softmax, log-sum-exp and softmax cross entropy with labels."""
+"""Our own kernels for softmax and softmax cross entropy with labels."""
 
 import functools
 import math
@@ -24,20 +24,21 @@ id_macros = functools.cache(lambda dtype: compiler.define(ID=dtype))
 
 
 @functools.cache
-def _macros(mode: str, backward: bool, dtype: np.dtype) -> str:
+def _macros(log: bool, backward: bool, dtype: np.dtype) -> str:
+    mode = "LOG_SOFTMAX" if log else "SOFTMAX"
     return compiler.define(MODE=mode, S=dtype) + compiler.define(BACKWARD=1) * backward
 
 
-def _along_lines(mode: str, axes: Shape, shape: Shape, x: Value, *dy: Value) -> Value:
-    """Run ``softmax.cu``, for a result of this shape."""
+def _along_lines(log: bool, axis: int, x: Value, *dy: Value) -> Value:
+    """Run ``softmax.cu``."""
     if 0 in x.shape:
-        return fusion.full(shape, -math.inf, x.dtype)
-    walked = lines.along(x.shape, fusion.natural_order(x), axes)
+        return fusion.full(x.shape, 0, x.dtype)
+    walked = lines.along(x.shape, fusion.natural_order(x), (axis,))
     source = Source((x, *dy), x.shape, walked.order, walked.columns)
     grid, block, sizes, macros = lines.plan(
-        walked, source.code.lanes, _macros(mode, bool(dy), x.dtype)
+        walked, source.code.lanes, _macros(log, bool(dy), x.dtype)
     )
-    result, partial = Buffer(form(shape, x.dtype, walked.order, (), 0)), None
+    result, partial = Buffer(form(x.shape, x.dtype, walked.order, (), 0)), None
     if grid[1] > 1:
         partial = cupy.cuda.alloc(2 * walked.total * grid[1] * source.code.compute.itemsize)
     for resume in range(1 if partial is None else 2):
@@ -46,24 +47,18 @@ def _along_lines(mode: str, axes: Shape, shape: Shape, x: Value, *dy: Value) -> 
     return result
 
 
-def softmax(x: Value, axes: Shape, log: bool) -> Value:
-    return _along_lines("LOG_SOFTMAX" if log else "SOFTMAX", axes, x.shape, x)
+def softmax(x: Value, axis: int, log: bool) -> Value:
+    return _along_lines(log, axis, x)
 
 
 def softmax_gradient(y: Value, dy: Value, axis: int, log: bool) -> Value:
-    return _along_lines("LOG_SOFTMAX" if log else "SOFTMAX", (axis,), y.shape, y, dy)
+    return _along_lines(log, axis, y, dy)
 
 
 def below_infinity(x: Value) -> Value:
     """For cuDNN, which gives NaN for a logit of +inf: the largest number has the same limit."""
     largest = float(np.nextafter(*np.array([np.inf, 0], x.dtype)))
     return fusion.defer(np.minimum, (x, largest), x.shape, x.dtype)
-
-
-def logsumexp(x: Value, axes: Shape) -> Value:
-    """Over axes, which stay with length 1."""
-    kept = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
-    return _along_lines("LOG_SUM", axes, kept, x)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -150,6 +150,14 @@ def scatter(values: Any, ids: Value, view: Shape, shape: Shape) -> Any:
     return fusion.cast(sums, dtype)
 
 
+def scatter_maxima(values: Value, ids: Value, view: Shape, shape: Shape) -> Value:
+    """`scatter` with the largest in place of the sum, for values of at least 32 bits."""
+    maxima = fusion.buffer(fusion.full(view, -math.inf, values.dtype), layout.row_major(3))
+    values = fusion.reshape(values, (view[0], ids.shape[1], view[2]))
+    fusion.write(maxima, values, "max atomically", ids, 1)
+    return fusion.reshape(maxima, shape)
+
+
 def spread(values: Any, ids: Value | None, axes: Shape, shape: Shape) -> Value:
     """Zeros, with each value at its row-major position among ``axes``, along which it is alone."""
     return fusion.defer(_spread(axes), (values, ids), shape, values.dtype)

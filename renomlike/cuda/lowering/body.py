@@ -40,7 +40,7 @@ _COMBINE = {
 }
 
 
-Mode = Literal["write", "add", "add atomically"]
+Mode = Literal["write", "add", "add atomically", "max atomically"]
 
 
 class Output(NamedTuple):
@@ -244,15 +244,16 @@ class Body(Statements):
             given = self.value(ids, position)
             position = self._picked(position, axis, stored.shape[axis], given, None, fault)
         address = indices.ravel(position, stored.steps, stored.start)
-        pack = self.pack(address) if stored.aligned else None
+        pack = self.pack(address) if stored.aligned and mode != "max atomically" else None
         where = self.index(pack or address)
         target, c_type = f"out{j} + {where.code}", compiler.c_type(stored.dtype)
         if pack:
             function = {"write": "store", "add": "add_to", "add atomically": "add_atomically"}[mode]
             text = f"{_held_as(stored.dtype)} w_[V]; LANES(k_) w_[k_] = {value.code}; "
             text += f"{function}({target}, w_);"
-        elif mode == "add atomically":
-            text = f"LANES(k_) atomicAdd({target}, {c_type}({value.code}));"
+        elif mode.endswith("atomically"):
+            function = "atomicAdd" if mode == "add atomically" else "max_atomically"
+            text = f"LANES(k_) {function}({target}, {c_type}({value.code}));"
         else:
             old = f"T(*({target})) + " if mode == "add" else ""
             text = (

@@ -20,6 +20,7 @@ from . import cache
 
 T = TypeVar("T")
 _ON_HOST = np.ndarray, np.generic, float, int, type(None)
+_BAD_MATRIX = 2  # As in ``solve.cu``.
 _PINNED = 1  # cudaMemoryTypeHost
 FOR_BFLOAT16 = (
     'bfloat16 needs compute capability 8.0, so on an older card use rm.autocast("float16") with '
@@ -189,25 +190,31 @@ def download(array: CupyArray, out: np.ndarray | None = None) -> np.ndarray:
     """A host copy of a device array, once it is ready. bfloat16 arrives as float32."""
     refuse_in_capture("reads a value on the host")
     host = array.get(out=out)
-    _raise_fault(array.device.id)
+    raise_fault(array.device.id)
     return host.astype(np.float32) if host.dtype.name == "bfloat16" else host
 
 
 def fault_flag() -> CupyArray:
-    """Where kernels report a bad index: see ``checked_index`` in ``common.cuh``."""
+    """Where kernels report a bad index or matrix: see ``checked_index`` in ``common.cuh``."""
     device = cupy.cuda.runtime.getDevice()
     if device not in _fault_flags:
         _fault_flags[device] = lasting(lambda: cupy.zeros(3, np.int64))
     return _fault_flags[device]
 
 
-def _raise_fault(device: Hashable) -> None:
+def raise_fault(device: Hashable) -> None:
+    """Wait for the device, and raise what its kernels have reported."""
     flag = _fault_flags.get(device)  # type: ignore[call-overload]
     if flag is None:
         return
     raised, index, size = flag.get()
     if raised:
         flag.fill(0)
+        if raised == _BAD_MATRIX:
+            raise np.linalg.LinAlgError(
+                "an earlier GPU op met a matrix that is singular or, for cholesky, not positive "
+                "definite; add a small multiple of the identity"
+            )
         raise IndexError(
             f"an earlier GPU op met index {index}, out of bounds for an axis of size {size}; "
             "check the ids, labels or indices that were given on the device"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
@@ -12,8 +12,10 @@ from ...base import trees
 from ...base.types import Array, Axes, Sizes
 from ...core import Node
 from ...core.dispatch import implements, to_value, to_values
-from ..operands import operand
+from ...expr.graph import SHORT
+from ..operands import along, operand
 from .index import index_add, index_set
+from .shape import as_shape
 
 
 def _by_numbering(function: Callable[..., Array], *inputs: ArrayLike) -> Array:
@@ -38,7 +40,17 @@ def choose(a: Array, choices: Sequence[ArrayLike], *, mode: Any = "raise") -> Ar
 
 @implements(sliding_window_view)
 def windows(x: Array, window_shape: Sizes, axis: Axes = None, *, subok: bool = False) -> Array:
-    return _by_numbering(lambda numbers: sliding_window_view(numbers, window_shape, axis), x)
+    sliding_window_view(np.broadcast_to(0, x.shape), window_shape, axis)  # Checks the arguments.
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
+    for each, width in zip(axes, as_shape(window_shape), strict=True):
+        n = x.shape[each] - width + 1
+        if 0 < width <= SHORT:  # Slices fuse, and their gradient needs no scatter.
+            x = np.stack([x[along(each, slice(k, k + n))] for k in range(width)], -1)
+        else:
+            x = np.moveaxis(
+                np.take(x, np.arange(n)[:, None] + np.arange(width), each), each + 1, -1
+            )
+    return x
 
 
 @implements(np.block)

@@ -8,8 +8,10 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
 from ...base.types import Array, Axes, Sizes
-from ...core import Node, dispatch
+from ...core import Node, constant, dispatch
 from ...core.dispatch import implements
+from ...cuda import runtime
+from ..math.masks import truth
 from ..operands import operand, reuse_numpy
 from .index import Unslice
 from .shape import Roll, as_shape, concatenate, reshape
@@ -163,8 +165,11 @@ def diag(v: Array, k: int = 0) -> Array:
     return diagflat(v, k) if v.ndim == 1 else diagonal(v, k)
 
 
-def _lower(m: Array, k: int) -> np.ndarray:
-    return np.tri(m.shape[-min(m.ndim, 2)], m.shape[-1], k, bool)
+def _lower(m: Array, k: int) -> Array:
+    """``np.tri`` for the last axes. On the GPU it is worked out where it is read."""
+    rows, columns = np.arange(m.shape[-min(m.ndim, 2)])[:, None] + k, np.arange(m.shape[-1])
+    is_exact = runtime.active and max(m.shape[-2:]) + abs(k) <= 1 << 24  # As float32.
+    return truth(np.greater_equal, constant(rows) if is_exact else rows, columns)
 
 
 implements(np.tril)(lambda m, k=0: np.where(_lower(m, k), m, 0))

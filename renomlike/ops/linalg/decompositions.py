@@ -18,6 +18,7 @@ from ...core.modes import complain
 from ...core.record import Results
 from ..math.complex import conj
 from ..math.masks import truth
+from .matmul import MatMul
 from .matrices import MatrixOp, adjoint, call, identity, lower_half, matrices, squares, transposed
 from .solve import Solve
 
@@ -74,7 +75,7 @@ class Cholesky(MatrixOp):
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array) -> Thunks:
         lower, upper = lower_half(xp, y), transposed(y)
-        half = Solve.on(upper, adjoint(Solve.on(upper, lower * (upper @ dy))))
+        half = Solve.on(upper, adjoint(Solve.on(upper, lower * MatMul.on(upper, dy))))
         return (lambda: lower * (half + adjoint(half)),)
 
 

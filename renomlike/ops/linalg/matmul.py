@@ -67,8 +67,8 @@ class MatMul(Product):
     def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
         _, a, b = self._saved()
         gradients = (
-            lambda: products.matmul(dy, b, product="a @ b.T"),
-            lambda: products.matmul(a, dy, product="a.T @ b"),
+            lambda: products.laid_out_like(a, dy, b, "a @ b.T"),
+            lambda: products.laid_out_like(b, a, dy, "a.T @ b"),
         )
         self._send(context, gradients)
 

@@ -60,7 +60,7 @@ def _multiply(a: _Term, b: _Term, wanted: set[Any], lengths: dict[Any, int]) -> 
     inner = [label for label in a.labels if label not in wanted]
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
-    lead = [stack] if stack else []
+    lead = [[label] for label in stack]  # Merging them could take a copy, in the wrong order.
     left, right = a.arranged(*lead, rows, inner), b.arranged(*lead, inner, columns)
     labels = stack + rows + columns
     product = left @ right if inner else left * right

@@ -16,6 +16,7 @@ from ...core.dispatch import implements, to_value
 from ...core.record import Results
 from ..math.complex import conj
 from ..operands import operand
+from .matmul import MatMul
 from .matrices import MatrixOp, adjoint, call, identity, in_one_stack, matrices, squares, transposed
 
 _LARGEST_BY_MINORS = 64  # The minors of an n by n matrix take n**4 numbers.
@@ -46,7 +47,7 @@ class Solve(MatrixOp):
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
         db = Solve.on(transposed(a), dy)
-        return (lambda: -(db @ transposed(y))), (lambda: db)
+        return (lambda: -MatMul.on(db, transposed(y))), (lambda: db)
 
 
 def _sign_and_logarithm(xp: ModuleType, a: Array) -> Sequence[Array]:

@@ -11,6 +11,7 @@ from ...core.dispatch import implements, to_value
 from ..array.gather import take
 from ..operands import along, beside, operand
 from .masks import truth
+from .positions import places_among
 from .reduce import widened
 
 _LATER, _EARLIER = slice(1, None), slice(None, -1)
@@ -169,7 +170,7 @@ def interp(
         ring = np.pad(np.argsort(to_value(knots % period)), 1, "wrap")
         shifts = period * np.pad(np.zeros(len(knots)), 1, constant_values=(-1, 1))
         at, knots, heights = at % period, (knots % period)[ring] + shifts, heights[ring]
-    piece = np.clip(np.searchsorted(knots, at, "right"), 1, max(len(knots) - 1, 1)) - 1
+    piece = places_among(knots[1:-1], at, "right")
     widths = diff(knots) if len(knots) > 1 else np.ones(1)
     rises = diff(heights) if len(knots) > 1 else np.zeros(1)
     slopes = rises / np.where(truth(np.equal, widths, 0), math.inf, widths)

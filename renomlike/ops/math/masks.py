@@ -5,6 +5,7 @@ backward pass and a captured step must not wait, so there it gives a `Mask`.
 """
 
 import functools
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -57,8 +58,12 @@ def _compare(test: np.ufunc, *inputs: Any) -> Any:
     return mirrored.compare(test, inputs) if may_wait else truth(test, *inputs)
 
 
+def _count(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    return np.sum(a != 0, axis, keepdims=keepdims)
+
+
 def _any(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    return np.sum(a != 0, axis, keepdims=keepdims) > 0
+    return _count(a, axis, keepdims=keepdims) > 0
 
 
 def _all(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Array:
@@ -72,6 +77,20 @@ def _astype(x: Node, dtype: DTypeLike, *, copy: bool = True) -> Any:
     return x != 0 if kind == "b" else NotImplemented
 
 
-dispatch.ON_DEVICE.update({np.any: _any, np.all: _all, np.astype: _astype})
+def _if_captured(version: Callable) -> Callable:
+    @functools.wraps(version)
+    def call(*args: object, **kwargs: object) -> Any:
+        return NotImplemented if runtime.local.watch is None else version(*args, **kwargs)
+
+    return call
+
+
+for _plain, _ours in (
+    (np.any, _any),
+    (np.all, _all),
+    (np.astype, _astype),
+    (np.count_nonzero, _count),
+):
+    dispatch.ON_DEVICE[_plain] = _if_captured(_ours)
 for _test in map(vars(np).__getitem__, f"{_TESTS} {_LOGIC}".split()):
     dispatch.ON_DEVICE[_test] = functools.partial(_compare, _test)

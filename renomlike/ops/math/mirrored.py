@@ -7,13 +7,16 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from ...base import trees
+from ...base.types import CupyArray
 from ...core import dispatch, modes
 from ...core.storage import Storage
 from ...cuda import runtime
 from ...cuda.lowering import fusion
 from ...cuda.runtime import cupy
 
-_LEAST = 1 << 16  # Elements. Fewer take less time on the host than a launch does.
+LEAST = 1 << 16
+"""Fewer elements take less time on the host than a launch does."""
+
 _BOOL = np.dtype(bool)
 _BITWISE = np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert
 
@@ -114,17 +117,24 @@ def _operand(value: Any, test: np.ufunc, inputs: Sequence[Any]) -> Any:
     return float(value) if is_weak else None
 
 
+def download_pinned(array: CupyArray) -> np.ndarray:
+    """A host copy, in memory that the device writes to directly if that is worth having."""
+    if array.size < LEAST:
+        return runtime.download(array)
+    memory = cupy.cuda.alloc_pinned_memory(array.size * array.dtype.itemsize)
+    return runtime.download(array, np.ndarray(array.shape, array.dtype, memory))
+
+
 def compare(test: np.ufunc, inputs: Sequence[Any]) -> Any:
     """``test(*inputs)`` on the device, or NotImplemented if the host had better do it."""
     shapes = [value.shape for value in inputs if isinstance(value, np.ndarray)]
-    if math.prod(shape := np.broadcast_shapes(*shapes)) < _LEAST or modes.current.interceptors:
+    if math.prod(shape := np.broadcast_shapes(*shapes)) < LEAST or modes.current.interceptors:
         return NotImplemented
     operands = [_operand(value, test, inputs) for value in inputs]
     if any(operand is None for operand in operands):
         return NotImplemented
     flags = fusion.dense(fusion.defer(test, operands, shape, _BOOL))
-    host = np.ndarray(shape, _BOOL, cupy.cuda.alloc_pinned_memory(flags.size))
-    mask = runtime.download(flags, host).view(MirroredMask)
+    mask = download_pinned(flags).view(MirroredMask)
     np.ndarray.setflags(mask, write=False)
     mask._device = flags
     return mask

@@ -1,5 +1,6 @@
 """Products, and running sums and products."""
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 
@@ -19,6 +20,8 @@ from ..operands import along, around, axes_of, by_parts
 from .arithmetic import Holomorphic, inside
 from .extremes import to_last_axis
 from .reduce import reduced_shape
+
+_FEW = 6  # Factors of 32 bits that 64 can always multiply. They need no guards, and so fuse.
 
 
 class Cumsum(Op):
@@ -141,6 +144,13 @@ def _in_64_bits(op: type[Op], x: Node) -> Node:
     return op.apply(x) if x.dtype == wide else op.apply(x.astype(wide)).astype(x.dtype)
 
 
+def _of_rows(rows: Node) -> Node:
+    if not (1 < rows.shape[-1] <= _FEW and rows.dtype.kind != "c" and rows.dtype != FLOAT64):
+        return _in_64_bits(Prod, rows)
+    factors = np.moveaxis(rows if rows.shape[-1] == 2 else rows.astype(FLOAT64), -1, 0)
+    return functools.reduce(np.multiply, factors).astype(rows.dtype)
+
+
 @implements(np.prod)
 def prod(
     a: Node,
@@ -155,7 +165,7 @@ def prod(
         y = np.sum(a, axes, keepdims=keepdims) + 1
     else:
         rows = to_last_axis(a if where is True else np.where(where, a, 1), axes)
-        y = _in_64_bits(Prod, rows).reshape(reduced_shape(a.shape, axes, keepdims))
+        y = _of_rows(rows).reshape(reduced_shape(a.shape, axes, keepdims))
     return y if initial is None else y * initial
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT32, promote
 from ...base.types import Array
-from ...core import Node, dispatch
+from ...core import Node
 from ...cuda import random, runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import axis as device
@@ -55,10 +55,6 @@ def argmax(x: ArrayLike, axis: int | None = None, keepdims: bool = False) -> Ids
     axis = _checked_axis("argmax", shape, axis)
     ids = _largest(values, axis)
     return _handed_out(ids.reshape(*shape[:axis], 1, *shape[axis + 1 :]) if keepdims else ids)
-
-
-dispatch.ON_DEVICE[np.argmax] = lambda a, axis=None, *, keepdims=False: argmax(a, axis, keepdims)
-dispatch.ON_DEVICE[np.argmin] = lambda a, axis=None, *, keepdims=False: argmax(-a, axis, keepdims)
 
 
 def top_k(x: ArrayLike, k: int, axis: int = -1) -> tuple[Node, Ids]:

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...base.dtypes import FLOAT64
+from ...base.dtypes import FLOAT32, FLOAT64, promote
 from ...base.layout import Shape
 from ...base.types import Array, Axes, Thunks
 from ...core import Op
@@ -117,7 +117,7 @@ class Normalised(CudnnOp):
 
     @classmethod
     def _own_forward(cls, x: Value, axis: int) -> tuple[Value, None]:
-        return kernels.softmax(x, (axis,), cls._log), None
+        return kernels.softmax(x, axis, cls._log), None
 
     @classmethod
     def _own_backward(cls, dy: Value, kept: object, y: Value, x: Value, axis: int) -> list[Value]:
@@ -171,6 +171,19 @@ class log_softmax(Normalised):
         return (lambda: fused.evaluate(_log_softmax_gradient, total, dy, y),)
 
 
+def _relative(x: Array, top: Array) -> Array:
+    """`weight`, or its limit if the top is infinite."""
+    return np.exp(np.where(x == top, 0, x - top))
+
+
+def _log_of_sum(top: Array, total: Array) -> Array:
+    return top + np.log(total)
+
+
+def _weighted_share(dy: Array, x: Array, top: Array, total: Array) -> Array:
+    return _weighted(dy, _relative(x, top) * (1 / total))
+
+
 class logsumexp(Op):
     """``log(sum(exp(x)))`` over an axis or a tuple of axes, by default all, without overflow.
 
@@ -201,14 +214,21 @@ class logsumexp(Op):
         return (lambda: Weighted.on(dy, _softmax_over(AtLimit.on(x, y), axes)),)
 
     @classmethod
-    def _oper_gpu(cls, x: Value, axes: Shape, keepdims: bool) -> Value:
-        return fusion.reshape(kernels.logsumexp(x, axes), reduced_shape(x.shape, axes, keepdims))
+    def _oper_gpu(cls, x: Value, axes: Shape, keepdims: bool) -> tuple[Value, list[Value]]:
+        shape, wide = reduced_shape(x.shape, axes, keepdims), promote(x.dtype, FLOAT32)
+        if 0 in x.shape:
+            return fusion.full(shape, -math.inf, x.dtype), [x, x]
+        if x.dtype != wide and fusion.is_waiting(x):
+            fusion.force(x)  # Rounded first, so that backward reads what forward read.
+        top = fusion.reduce("max", x, axes, x.dtype)
+        total = fusion.reduce("sum", fusion.defer(_relative, (x, top), x.shape, wide), axes, wide)
+        y = fusion.defer(_log_of_sum, (top, total), top.shape, x.dtype)
+        return fusion.reshape(y, shape), [top, total]
 
     def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
-        (y, x), axes = self._saved(), self._record.options["axes"]
-        dy, y = (fusion.reshape(each, reduced_shape(x.shape, axes)) for each in (dy, y))
-        shares = kernels.softmax(AtLimit._oper_gpu(x, y), axes, False)
-        self._send(context, [Weighted._oper_gpu(dy, shares)])
+        x, axes = self._saved()[1], self._record.options["axes"]
+        operands = fusion.reshape(dy, reduced_shape(x.shape, axes)), x, *self._record.extra
+        self._send(context, [fusion.defer(_weighted_share, operands, x.shape, x.dtype)])
 
 
 def _softmax_over(x: Array, axes: Shape) -> Array:

@@ -1,0 +1,97 @@
+// Factoring and solving stacks of small row-major matrices, N by N. TEAM threads share a matrix.
+
+typedef long long Long;
+
+#define THREADS 256
+#define SHARE(i, count) for (int i = member; i < (count); i += TEAM)
+#define BAD_MATRIX 2  // As the first number of a fault.
+
+// With `rows`, LU with partial pivoting: L lies below the diagonal, and row i came from rows[i].
+// Without, Cholesky's lower factor, from the lower triangle.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    factor(const Long count, const T* a, T* factors, int* rows, T* signs, T* logarithms,
+           Long* fault) {
+  __shared__ T matrices[THREADS / TEAM][N * N | 1];  // An odd length spreads them over the banks.
+  const int member = threadIdx.x % TEAM;
+  const Long number = (Long(blockIdx.x) * THREADS + threadIdx.x) / TEAM;
+  const bool live = number < count, leads = live && member == 0;
+  T* m = matrices[threadIdx.x / TEAM];
+  SHARE(i, N * N) m[i] = live ? a[number * N * N + i] : T(1);
+  int* order = rows ? rows + number * N : nullptr;
+  if (rows && leads)
+    for (int i = 0; i < N; ++i) order[i] = i;
+
+  T sign_so_far = 1;
+  double logarithm = 0;
+#pragma unroll 1
+  for (int j = 0; j < N; ++j) {
+    __syncthreads();
+    int best = j;
+    T pivot = m[j * N + j];
+    for (int i = j + 1; rows && i < N; ++i)
+      if (fabs(m[i * N + j]) > fabs(pivot)) best = i, pivot = m[i * N + j];
+    __syncthreads();
+    if (best != j) SHARE(c, N) {
+        const T held = m[j * N + c];
+        m[j * N + c] = m[best * N + c], m[best * N + c] = held;
+      }
+    if (leads && rows) {
+      const int held = order[j];
+      order[j] = order[best], order[best] = held;
+      sign_so_far *= (best != j) != (pivot < 0) ? -1 : 1;
+      logarithm += log(fabs(pivot));
+    }
+    if (leads && !rows && pivot <= 0) fault[0] = BAD_MATRIX;
+    const T divisor = rows ? pivot : sqrt(pivot);
+    const int rest = N - 1 - j;
+    __syncthreads();
+    if (!rows && member == 0) m[j * N + j] = divisor;
+    if (divisor != 0) SHARE(i, rest) m[(j + 1 + i) * N + j] /= divisor;
+    __syncthreads();
+    SHARE(i, rest * N) {
+      const int r = j + 1 + i / N, c = i % N;
+      if (c > j) m[r * N + c] -= times(m[r * N + j], rows ? m[j * N + c] : m[c * N + j]);
+    }
+  }
+  __syncthreads();
+  if (live) SHARE(i, N * N) factors[number * N * N + i] = rows || i % N <= i / N ? m[i] : T(0);
+  if (leads && signs) {
+    signs[number] = logarithm == -T_INFINITY ? T(0) : sign_so_far;
+    logarithms[number] = T(logarithm);
+  }
+}
+
+// What to do with a triangle.
+enum Use { SKIP, SOLVE, SOLVE_WITH_ONES };
+
+DEVICE T over_diagonal(T x, T diagonal, Long use, Long* fault) {
+  if (use == SOLVE_WITH_ONES) return x;
+  if (diagonal == 0) fault[0] = BAD_MATRIX;
+  return x / diagonal;
+}
+
+// Solves with the lower triangles and then the upper ones. b is (..., N, k), and a thread takes one
+// of its `count` columns, with the rows in the order of `rows` if that is given.
+extern "C" __global__ void substitute(const Long count, const T* a, const int* rows, const T* b,
+                                      T* out, const Long k, const Long lower, const Long upper,
+                                      Long* fault) {
+  const Long column = Long(blockIdx.x) * blockDim.x + threadIdx.x, number = column / k;
+  if (column >= count) return;
+  const Long first = column + number * (N - 1) * k;
+  a += number * N * N;
+  T x[N];
+  for (int i = 0; i < N; ++i) x[i] = b[first + (rows ? rows[number * N + i] : i) * k];
+  if (lower != SKIP)
+    for (int i = 0; i < N; ++i) {
+      T rest = x[i];
+      for (int j = 0; j < i; ++j) rest -= a[i * N + j] * x[j];
+      x[i] = over_diagonal(rest, a[i * N + i], lower, fault);
+    }
+  if (upper != SKIP)
+    for (int i = N - 1; i >= 0; --i) {
+      T rest = x[i];
+      for (int j = i + 1; j < N; ++j) rest -= a[i * N + j] * x[j];
+      x[i] = over_diagonal(rest, a[i * N + i], upper, fault);
+    }
+  for (int i = 0; i < N; ++i) out[first + i * k] = x[i];
+}

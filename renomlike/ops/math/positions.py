@@ -1,0 +1,89 @@
+"""``argmax``, ``argsort`` and their kin on the GPU.
+
+A captured step gets a `GPUValue`. Other callers get NumPy's plain array, but only the positions
+cross to the host, and not the values.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from ...base.types import Array, CupyArray
+from ...core import Node, dispatch, modes
+from ...cuda import runtime
+from ...cuda.gpuvalue import GPUValue
+from ...cuda.kernels import axis as device
+from ...cuda.lowering import fusion
+from ...cuda.runtime import cupy
+from ...cuda.types import Value
+from ..operands import around, axes_of, is_complex, operand
+from .mirrored import LEAST, download_pinned
+from .reduce import reduced_shape
+
+
+def _is_for_device(*arrays: Any) -> bool:
+    nodes = [x for x in arrays if isinstance(x, Node)]
+    if not (runtime.active and nodes) or any(map(is_complex, nodes)):
+        return False
+    is_large = any(x._host is None and x.size >= LEAST for x in nodes)
+    return runtime.local.watch is not None or (is_large and not modes.current.interceptors)
+
+
+def _enter(function: Callable, find: Callable[..., CupyArray]) -> None:
+    def on_device(*args: Any, **kwargs: Any) -> Any:
+        if not _is_for_device(*args[:2]):
+            return NotImplemented
+        ids = find(*args, **kwargs)
+        return download_pinned(ids)[()] if runtime.local.watch is None else GPUValue._wrap(ids)
+
+    dispatch.ON_DEVICE[function] = functools.wraps(find)(on_device)
+
+
+def _values(x: Any) -> Value:
+    x = operand(x)
+    return x._lend(x._device_value()) if isinstance(x, Node) else runtime.upload(x)
+
+
+def _extreme(sign: float, a: Node, axis: int | None = None, *, keepdims: bool = False) -> CupyArray:
+    name = "argmax" if sign > 0 else "argmin"
+    axes = axes_of(name, a, axis)
+    if isinstance(axis, tuple) or any(a.shape[each] == 0 for each in axes):
+        raise ValueError(f"{name}: a is {a.shape} and axis is {axis}; give one that has elements")
+    ids = fusion.position_of_extreme(_values(a), axes, sign)
+    return fusion.force(ids).reshape(reduced_shape(a.shape, axes, keepdims))
+
+
+def _argsort(
+    a: Node, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> CupyArray:
+    shape = (a.size,) if axis is None or not a.ndim else a.shape
+    axis = normalize_axis_index(axis or 0, len(shape), "argsort")
+    return device.sorting_ids(_values(a), around(shape, axis, axis + 1)).reshape(shape)
+
+
+def _argpartition(a: Node, kth: Any, axis: int | None = -1, kind: str = "introselect") -> CupyArray:
+    ids = _argsort(a, axis)  # Sorted elements are partitioned at every place.
+    np.partition(np.zeros(ids.shape[axis or 0], bool), kth)  # Checks kth.
+    return ids
+
+
+def _searchsorted(a: Array, v: Array, side: str = "left") -> CupyArray:
+    np.searchsorted(np.empty((0,) * np.ndim(a)), 0, side)  # type: ignore[call-overload]
+    return cupy.searchsorted(fusion.widened(_values(a)), fusion.widened(_values(v)), side)
+
+
+def places_among(knots: Array, x: Array, side: Literal["left", "right"]) -> Any:
+    """``np.searchsorted`` for a caller that picks by the result, which may stay on the device."""
+    if _is_for_device(knots, x):
+        return GPUValue._wrap(_searchsorted(knots, x, side))
+    return np.searchsorted(knots, x, side)
+
+
+_enter(np.argmax, functools.partial(_extreme, 1.0))
+_enter(np.argmin, functools.partial(_extreme, -1.0))
+_enter(np.argsort, _argsort)
+_enter(np.argpartition, _argpartition)
+_enter(np.searchsorted, _searchsorted)
