@@ -176,6 +176,8 @@ def convert(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
         if isinstance(value, GPUValue) or runtime.is_cupy(value):
             array = value._array if isinstance(value, GPUValue) else value
             dtype = complex_of(dtype) if array.dtype.kind == "c" else dtype
+            if on_gpu and array.dtype == bool and dtype.kind != "c":  # A quarter of the bytes.
+                return fusion.cast(array.copy(), dtype)
             return to_device(fusion.copy(fusion.cast(array, dtype)), on_gpu)
         if on_gpu and is_number(value):
             return fusion.cast(fusion.full((), value, real_of(dtype)), dtype)

@@ -74,6 +74,11 @@ def test_many_sums_in_one_kernel(columns):
         assert_close(total, 2 * x.mean(0) + k)
 
 
+def test_picks_from_one_row_of_a_short_waiting_table():
+    table, x, ids = np.random.randn(2, 4), np.random.randn(2, 4), np.arange(8).reshape(2, 4) % 3
+    assert_close((rm.Node(table) * 2)[1][ids] * np.tanh(rm.Node(x)), 2 * table[1][ids] * np.tanh(x))
+
+
 def test_a_chain_is_one_kernel(monkeypatch):
     launches, x = record_launches(monkeypatch), rm.Node([1.0, -2.0])
     assert_close(rm.relu(x * 2 + x) - 1, [2, -1])

@@ -119,7 +119,11 @@ class Body(Statements):
             mask = None
         if axis is not None and not (mask and mask.varies):
             whole = in_lanes(position, term.shape, axis)
-            if whole is not position and position[axis].within(self.lanes):
+            if (
+                whole is not position
+                and position[axis].within(self.lanes)
+                and self.is_steady(position)
+            ):
                 code, level, _ = self.value(n, whole, mask)
                 return Value(code.replace("[k_]", f"[{position[axis].low}]"), level)
         if type(term) is not Term:

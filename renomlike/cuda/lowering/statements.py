@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ...expr import indices
 from ...expr.graph import SHORT, Bound
-from ...expr.indices import Atom, Digit, Index, Var
+from ...expr.indices import Atom, Digit, Index, Position, Var
 
 _LONGEST_PERIOD = 4096
 
@@ -158,9 +158,11 @@ class Statements:
         parts = indices.split(index, self.lanes)
         if parts is None or parts[1] != self.lane:
             return None
-        is_steady = indices.variables([parts[0]]).isdisjoint(self.lane.terms)
-        is_steady = is_steady and not any(self._atom(atom).varies for atom in parts[0].terms)
-        return parts[0].scaled(self.lanes) if is_steady else None
+        return parts[0].scaled(self.lanes) if self.is_steady(parts[:1]) else None
+
+    def is_steady(self, position: Position) -> bool:
+        """Whether it is the same in all lanes. It may hold ids that were read for each."""
+        return not any(self._atom(var).varies for var in indices.variables(position))
 
     def holds(self, bounds: Sequence[Bound], mask: Value | None) -> Value | None:
         """Whether, beside the mask, all of these hold."""
