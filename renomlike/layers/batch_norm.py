@@ -1,6 +1,7 @@
 """The batch norm layer and its running statistics."""
 
 import functools
+import math
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
@@ -19,6 +20,7 @@ from ..ops.nn.moments import affine
 from ..ops.nn.norm import as_node, checked_epsilon
 from ..ops.operands import shape_of
 from .model import undo
+from .model.calls import infers
 from .parametrized import GLOROT, Parametrized
 
 BATCH_NORMALIZE_FEATUREMAP = 1
@@ -210,6 +212,10 @@ class BatchNormalize(Parametrized):
         shape, params = shape_of(x), self.params
         inputs = x, w, b = x, params["w"], params.get("b")
         if len(shape) < 2 or w.shape != _weight_shape(int(self._mode), shape[1:]):
+            per_channel = self._mode == BATCH_NORMALIZE_FEATUREMAP and w.ndim > 2
+            if per_channel and shape[1:2] == w.shape[1:2]:  # PyTorch's files do not tell the rank.
+                lines = (*shape[:2], math.prod(shape[2:]), *w.shape[3:])
+                return BatchNormalize.forward(self, as_node(x, w).reshape(lines)).reshape(shape)
             raise ValueError(
                 f"BatchNormalize: x is {shape} but w is {w.shape}; give samples of the shape that "
                 'the layer was built for. With mode="feature" only the channels must agree'
@@ -217,7 +223,7 @@ class BatchNormalize(Parametrized):
         if 0 in shape:
             return as_node(affine(as_node(x), w, b))
         epsilon, momentum = float(self._epsilon), float(self._momentum)
-        if self.inference or (params._frozen and self._running.measured):
+        if self.inference or (params._frozen and self._running.measured) or infers(self):
             mean, variance = self._statistics(inputs)
             mean._constant = variance._constant = True
             return FixedNorm.apply(x, w, b, mean, variance, epsilon=epsilon)

@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 from ..core import Node
 from ..ops.nn.random import checked_ratio, dropout, spatial_dropout
 from .model import Model
+from .model.calls import infers
 
 
 class Dropout(Model):
@@ -30,7 +31,7 @@ class Dropout(Model):
         self._dropout_ratio = checked_ratio(type(self).__name__, value)
 
     def forward(self, x: ArrayLike) -> Node:
-        return dropout(x, self._dropout_ratio, self.inference)
+        return dropout(x, self._dropout_ratio, infers(self))
 
 
 class SpatialDropout(Dropout):
@@ -42,4 +43,4 @@ class SpatialDropout(Dropout):
     """
 
     def forward(self, x: ArrayLike) -> Node:
-        return spatial_dropout(x, self._dropout_ratio, self.inference)
+        return spatial_dropout(x, self._dropout_ratio, infers(self))

@@ -142,6 +142,31 @@ def test_so_it_is_in_an_attribute_but_not_for_a_recurrent_state(net):
             model.h = rm.constant(model.h)
 
 
+@pytest.mark.parametrize("kind", [rm.Dropout, rm.BatchNormalize])
+def test_a_layer_that_inference_has_not_reached_is_loud(kind):
+    held, made_inside = rm.Sequential([kind()]), rm.Sequential([lambda x: kind()(x)])
+    held.inference = True
+    made_inside.set_models(inference=True)
+    for model in held, made_inside:
+        with pytest.warns(UserWarning, match="acts as in training"):
+            model(X)
+    held[0].inference = False  # On purpose, as for Monte Carlo dropout.
+    with warnings.catch_warnings(action="error"):
+        held(X)
+
+
+def test_a_cast_keeps_a_variable_in_an_attribute_from_updates(net):
+    net.set_prevent_update(True)
+    assert not moved(net.astype("float64"))
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (4, 3, 5), (2, 3, 2, 3, 2)])
+def test_a_batch_norm_of_channels_takes_any_rank(shape):
+    x, options = np.random.randn(*shape), {"mode": "feature", "initializer": rm.Constant(2)}
+    layers = [rm.BatchNormalize(sample, **options) for sample in ((3, 1, 1), shape[1:])]
+    assert_close(*[layer(x) for layer in layers])
+
+
 def test_a_layers_rate_can_be_assigned(device):
     model = rm.Sequential([rm.Dropout(0.5), rm.BatchNormalize()])
     model[0].dropout_ratio, model[1].momentum = 0, 0.5

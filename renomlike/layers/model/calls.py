@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from ...base import trees
+from ...base.warnings import warn
 from ...core import Node, complain, modes
 from ...core.interception import intercepted
 from ...core.record import clock
@@ -80,6 +81,17 @@ class Hook:
 
     def __exit__(self, *error: object) -> None:
         self.remove()
+
+
+def infers(layer: "Model") -> bool:
+    """A layer's ``inference``. One that its model's setting has never reached is reported."""
+    missed = not layer.inference and "inference" not in vars(layer)
+    if missed and outermost.call and outermost.call[0].inference is True:
+        warn(
+            f"{type(layer).__name__} acts as in training, though the model that calls it has "
+            "inference set; keep it in an attribute, then call set_models(inference=True)"
+        )
+    return layer.inference
 
 
 def call(model: "Model", args: Arguments, kwargs: dict[str, object]) -> Any:

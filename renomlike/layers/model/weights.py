@@ -164,7 +164,7 @@ def replace(found: Iterable[Slot], new: Mapping[int, Node]) -> None:
     """Put other Nodes in the place of those with these ids, as frozen or not as they are."""
     for slot in found:
         if (node := new.get(id(slot.node))) is not None:
-            constant = node._constant
+            constant, node._switches = node._constant, slot.node._switches
             slot.put(node)
             node._constant = constant
 
