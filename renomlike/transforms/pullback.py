@@ -99,7 +99,10 @@ class Pullback:
     def _leaf(self, x: Any) -> Node:
         if isinstance(x, Mapped):
             return Mapped._of(self._leaf(x._values), x._levels, x._varying)  # type: ignore[return-value]
-        self._leaves.append(leaf := Node._adopt(x._value_at_hand()))
+        value = x._value_at_hand()  # On the host the first op copies it.
+        self._leaves.append(
+            leaf := Node._adopt(x._lend(value) if runtime.on_device(value) else value)
+        )
         leaf._auto_update = True
         return leaf
 

@@ -89,6 +89,17 @@ def test_a_function_may_refill_a_buffer_that_it_has_used(rows):
     assert_close(rm.grad(total)(X, buffer), chunks.sum((0, 1)), 1e-12)
 
 
+@pytest.mark.parametrize("width", [3, 100])
+def test_a_pullback_keeps_the_weights_that_it_was_made_with(width, device, float64):
+    model, x = rm.Dense(width, input_size=width, ignore_bias=True), np.ones((2, width))
+    model(x)
+    w = model.params.w.as_ndarray()
+    y, pullback = rm.vjp(lambda model, x: model(x), model, x)
+    with model.train():
+        np.sum(model(x)).grad().update(rm.Sgd(1.0))
+    assert_close(pullback(y)[1], x @ w @ w.T, 1e-12)
+
+
 def test_python_control_flow(device):
     def root(x, guess=1.0):
         return guess if abs(guess * guess - x) < 1e-14 else root(x, (guess + x / guess) / 2)
