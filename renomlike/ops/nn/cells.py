@@ -5,13 +5,12 @@ argument is a list of (N, O) blocks: ``z`` those of the input's product, ``r`` o
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT32, promote
 from ...base.types import Array
@@ -24,10 +23,10 @@ from ...cuda.lowering import fusion
 from ...cuda.types import Value
 from ..array.shape import Concatenate
 
-Blocks = list[Any]
+Blocks = list[Any]  # Arrays, Nodes or symbols.
 
 
-def _sigmoid(x: Any) -> Array:
+def _sigmoid(x: Array) -> Array:
     return 0.5 * np.tanh(0.5 * x) + 0.5  # Unlike exp, tanh cannot overflow.
 
 
@@ -46,8 +45,8 @@ class Cell:
     states: ClassVar[int] = 1
     carried: ClassVar[slice] = slice(0)
     gates: ClassVar[int] = 1
-    step: ClassVar[Any]
-    back: ClassVar[Any]
+    step: ClassVar[Callable[..., Blocks]]
+    back: ClassVar[Callable[..., list[Blocks]]]
 
     @property
     def name(self) -> str:
@@ -90,7 +89,7 @@ class LstmCell(Cell):
     states, carried, gates, name = 2, slice(1, 2), 4, "lstm"
 
     @staticmethod
-    def _gates(z: Blocks, r: Blocks, old: Any, peep: Blocks | None) -> Blocks:
+    def _gates(z: Blocks, r: Blocks, old: Array, peep: Blocks | None) -> Blocks:
         g, f, i, o = (a + b for a, b in zip(z, r, strict=True))
         if peep:
             f, i = f + peep[0] * old, i + peep[1] * old
@@ -124,7 +123,7 @@ class TreeCell(Cell):
     states, gates = 2, 5
 
     @staticmethod
-    def _gates(z: Blocks, r: Blocks, left: ArrayLike, right: ArrayLike) -> Blocks:
+    def _gates(z: Blocks, r: Blocks, left: Array, right: Array) -> Blocks:
         g, *rest = (a + b for a, b in zip(z, r, strict=True))
         g, (fl, fr, i, o) = np.tanh(g), map(_sigmoid, rest)
         return [g, fl, fr, i, o, fl * left + fr * right + i * g]
@@ -143,13 +142,13 @@ class TreeCell(Cell):
         return [dz, dz, [dc * fl], [dc * fr]]
 
 
-def _output_back(dstate: Blocks, o: Any, c: Any) -> Blocks:
+def _output_back(dstate: Blocks, o: Array, c: Array) -> Blocks:
     """Through ``h = o * tanh(c)``: the gradients of o before its sigmoid, and of c in all."""
     (dh, dc), squashed = dstate, np.tanh(c)
     return [dh * squashed * (o * (1 - o)), dh * o * (1 - squashed * squashed) + dc]
 
 
-def _input_back(dc: Any, g: Any, i: Any) -> Blocks:
+def _input_back(dc: Array, g: Array, i: Array) -> Blocks:
     """Through ``i * g``: the gradients of g and i before their tanh and sigmoid."""
     return [dc * i * (1 - g * g), dc * g * (i * (1 - i))]
 
@@ -218,11 +217,13 @@ class Gates(Op):
         return Results(cell.step(*map(_split, inputs, _counts(cell, inputs))))
 
     @staticmethod
-    def gradients(xp: Any, dys: Blocks, y: Any, *inputs: Array, cell: Cell) -> Blocks:
+    def gradients(
+        xp: ModuleType | None, dys: Blocks, y: Blocks | None, *inputs: Array, cell: Cell
+    ) -> Blocks:
         if runtime.on_device(inputs[0]):
             return list(map(fusion.force, _device_gradients(dys, inputs, cell)))
         counts, dstate = _counts(cell, inputs), [0.0 if dy is None else dy for dy in dys]
-        joined: dict[int, Any] = {}
+        joined: dict[int, Array] = {}
         gradients = cell.back(dstate, *map(_split, inputs, counts))
         for parts in gradients:
             if id(parts) not in joined:
@@ -240,11 +241,11 @@ class Gates(Op):
         self._send(context, _device_gradients(dy, self._saved()[1:], **self._record.options))
 
 
-def split_bias(b: Array | None) -> tuple[Any, Any]:
+def split_bias(b: Array | None) -> tuple[Array | None, Array | None]:
     """The biases of the input's product and of the recurrent one. Either may be None."""
     return (b, None) if b is None or b.shape[0] == 1 else (b[:1], b[1:])
 
 
-def join(parts: Blocks, axis: int) -> Any:
+def join(parts: Blocks, axis: int) -> Array:
     """Concatenate raw arrays or Nodes."""
     return parts[0] if len(parts) == 1 else Concatenate.on(*parts, axis=axis)

@@ -23,7 +23,7 @@ from ..ids import as_ids
 from ..linalg.matmul import Linear, MatMul
 from ..math.arithmetic import Where, where
 from ..operands import shape_of
-from .cells import Cell, Gates, join, split_bias
+from .cells import Blocks, Cell, Gates, join, split_bias
 
 
 class Steps(NamedTuple):
@@ -38,21 +38,27 @@ class Steps(NamedTuple):
     lengths: tuple[int, ...] | None
 
 
+Taped = list[tuple[int, Array, Array, list[Array]]]
+"""For each step ``(t, z, r, state before)``."""
+
+Tape = list[tuple[Array, Taped]]
+"""For each layer and direction, its input and its steps."""
+
+
 class Stack(NamedTuple):
     """The plain version. Its formulas run on raw arrays of either device, and on Nodes.
 
-    Sequences are time-major here. A *tape* holds, for each layer and direction, its input and for
-    each step ``(t, z, r, state before)``.
+    Sequences are time-major here.
     """
 
     cell: Cell
     directions: int
     steps: Steps | None
 
-    def _choose(self, t: int, inside: Any, beyond: Any) -> Any:
+    def _choose(self, t: int, inside: Array, beyond: Array | float) -> Array:
         return inside if self.steps is None else Where.on(self.steps.mask[t], inside, beyond)
 
-    def forward(self, x: Any, initial: Any, weights: Any, tape: list[Any] | None) -> list[Any]:
+    def forward(self, x: Array, initial: Blocks, weights: Blocks, tape: Tape | None) -> Blocks:
         """y and the last states. A sample's state stands still beyond its length."""
         finals, outputs = [], []
         for k in range(len(weights) // 3):
@@ -74,10 +80,10 @@ class Stack(NamedTuple):
                 x, outputs = join(outputs, 2), []
         return [x, *map(_stacked, zip(*finals, strict=True))]
 
-    def backward(self, dy: Any, dfinals: Any, weights: Any, tape: list[Any]) -> list[Any]:
+    def backward(self, dy: Array, dfinals: Blocks, weights: Blocks, tape: Tape) -> Blocks:
         """The gradients of x, of each initial state, and of the weights; b's is left to sum."""
-        dinitials: list[Any] = []
-        dweights: list[Any] = []
+        dinitials: list[Blocks] = []
+        dweights: list[Array] = []
         dx, units = None, weights[1].shape[0]
         for k in reversed(range(len(tape))):
             (x, taped), (w, wr, b), side = tape[k], weights[3 * k : 3 * k + 3], k % self.directions
@@ -94,7 +100,9 @@ class Stack(NamedTuple):
                 dy, dx = dx, None
         return [dy, *map(_stacked, zip(*dinitials, strict=True)), *dweights]
 
-    def _through_time(self, dy: Any, dstate: list[Any], wr: Any, taped: list[Any]) -> Any:
+    def _through_time(
+        self, dy: Array, dstate: Blocks, wr: Array, taped: Taped
+    ) -> tuple[Array, Array, Blocks]:
         """dz in the order of time and dr in that of the tape, as rows, and the first ``dstate``."""
         cell, dzs, drs = self.cell, {}, []
         for t, z, r, state in reversed(taped):
@@ -112,16 +120,16 @@ class Stack(NamedTuple):
         return join([dzs[t] for t in sorted(dzs)], 0), join(drs[::-1], 0), dstate
 
 
-def _stacked(parts: Sequence[Any]) -> Array:
+def _stacked(parts: Sequence[Array]) -> Array:
     return Reshape.on(join(list(parts), 0), shape=(len(parts), *parts[0].shape))
 
 
-def _plain(values: Sequence[Any]) -> list[Any]:
+def _plain(values: Sequence[Value]) -> Blocks:
     """Device values as arrays of at least 32 bits."""
     return [fusion.widened(v) if runtime.on_device(v) else v for v in values]
 
 
-def _or_zeros(states: Sequence[Any], batch: int, weights: Sequence[Any]) -> list[Any]:
+def _or_zeros(states: Sequence[Array | None], batch: int, weights: Sequence[Array]) -> list[Array]:
     wr = weights[1]
     is_node, shape = isinstance(wr, Node), (len(weights) // 3, batch, wr.shape[0])
     zeros = arrays.zeros(shape, wr.dtype, runtime.active if is_node else runtime.on_device(wr))
@@ -155,21 +163,29 @@ class Recurrence(Op):
     reads, dtypes, _lazy = ("inputs",), "autocast", True
 
     @staticmethod
-    def forward(xp: ModuleType, *inputs: Array | Value, stack: Stack, recorded: bool) -> Any:
+    def forward(
+        xp: ModuleType, *inputs: Array | Value, stack: Stack, recorded: bool
+    ) -> tuple[Results, Tape | None]:
         x, h, c, *weights = _plain(inputs)
         # The tape must not share memory with an input, which may be a Variable.
         x = x.transpose(1, 0, 2)
         x = x.copy() if xp is np else fusion.copy(x, (0, 1, 2))
         initial = map(arrays.copy, _or_zeros((h, c)[: stack.cell.states], x.shape[1], weights))
-        tape: list[Any] | None = [] if recorded else None
+        tape: Tape | None = [] if recorded else None
         y, *finals = stack.forward(x, list(initial), weights, tape)
         results = y.transpose(1, 0, 2), *finals
         return Results(arrays.cast(result, inputs[0].dtype) for result in results), tape
 
     @staticmethod
     def gradients(
-        xp: Any, dys: list[Any], y: Any, *inputs: Any, stack: Stack, tape: Any = None, **_: object
-    ) -> list[Any]:
+        xp: ModuleType | None,
+        dys: Blocks,
+        y: Blocks | None,
+        *inputs: Array,
+        stack: Stack,
+        tape: Tape | None = None,
+        **_: object,
+    ) -> list[Array | None]:
         (dy, *dfinals), weights, count = _plain(dys), _plain(inputs[3:]), stack.cell.states
         batch = dy.shape[0]
         if tape is None:  # The steps again, on Nodes, so that the gradients have a history.
@@ -180,20 +196,22 @@ class Recurrence(Op):
         return [dx.transpose(1, 0, 2), *rest[:count], *[None] * (2 - count), *rest[count:]]
 
     @classmethod
-    def _oper_gpu(cls, *inputs: Value, stack: Stack, recorded: bool) -> Any:
+    def _oper_gpu(
+        cls, *inputs: Value, stack: Stack, recorded: bool
+    ) -> tuple[Results, Tape | rnn.Run | None]:
         done = _on_cudnn(stack, recorded, *inputs)
         if done is None:
             return cls.forward(runtime.cupy, *inputs, stack=stack, recorded=recorded)
         return Results(done[0]), done[1]
 
-    def _with_dy(self, dys: list[Any]) -> list[Any]:
+    def _with_dy(self, dys: Blocks) -> Blocks:
         """The gradients of the results, with zeros for y's if it has none."""
         if dys[0] is not None:
             return dys
         y = self._record.saved[0][0]
         return [arrays.zeros(y.shape, y.dtype, self._record.on_gpu), *dys[1:]]
 
-    def _backward_cpu(self, context: Grads, dy: list[Any], **kwargs: object) -> None:
+    def _backward_cpu(self, context: Grads, dy: Blocks, **kwargs: object) -> None:
         (_, *inputs), dys, tape = self._saved(), self._with_dy(dy), self._record.extra
         if isinstance(tape, rnn.Run):
             return self._send(context, tape.backward((*inputs[:3], inputs[3:]), *dys))
@@ -203,7 +221,7 @@ class Recurrence(Op):
 
     _backward_gpu = _backward_cpu  # type: ignore[assignment]
 
-    def _backward_recorded(self, context: Grads, dy: list[Any]) -> None:
+    def _backward_recorded(self, context: Grads, dy: Blocks) -> None:
         first, *rest = self._with_dy(dy)
         first = first if isinstance(first, Node) else Node._adopt(first)
         super()._backward_recorded(context, [first, *rest])
@@ -233,7 +251,9 @@ def steps_of(name: str, lengths: ArrayLike | None, batch: int, steps: int) -> St
     return Steps(arrays.to_device(mask, runtime.active), tuple(map(int, given)))
 
 
-def recurrence(stack: Stack, x: ArrayLike, state: Sequence[Any], weights: Sequence[Any]) -> Any:
+def recurrence(
+    stack: Stack, x: ArrayLike, state: Sequence[ArrayLike | None], weights: Sequence[Node | None]
+) -> Sequence[Node]:
     """y, which is zero beyond each sample's length, and the last states. Shapes must be right."""
     h, c = (*state, None, None)[:2]
     tracked = any(isinstance(value, Node) and value._tracked for value in (x, h, c, *weights))
