@@ -187,6 +187,12 @@ def test_a_copy_has_the_running_statistics(device, built):
     assert_close(twin(np.array([[20.0]])), [[0.2 / 198**0.5]], 1e-4)
 
 
+def test_a_copy_of_a_model_without_weights_yet_warns():
+    source, target = (rm.Sequential([rm.Dense(2), rm.Relu()]) for _ in range(2))
+    with pytest.warns(UserWarning, match="the source has no weights yet"):
+        target.copy_params(source)
+
+
 def test_a_copy_has_the_ties_and_the_constants(device, tmp_path):
     def make():
         return rm.Sequential([rm.Dense(3), rm.Dense(3)])

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ...base.layout import Shape
+from ...base.warnings import warn
 from ...core import Node, Variable, modes
 from ...core.grads import Grads
 from ...cuda import runtime, switch
@@ -355,6 +356,12 @@ class Model(Branch):
         created, and tied where the source's are. What is frozen here stays so.
         """
         weights.copy_into("copy_params", self, src)
+        lazy = any(hasattr(layer, "weight_initiallize") for layer in tree.models(src))
+        if lazy and not weights.slots(src):
+            warn(
+                "copy_params: the source has no weights yet, so each model will draw its own; "
+                "call the source on a batch first, or give its layers input_size"
+            )
 
     def join_grads(self, grads: Grads, others: Iterable[tuple["Model", Grads]]) -> None:
         """Add to ``grads`` the gradients of replicas, given as ``(replica, its Grads)``."""
