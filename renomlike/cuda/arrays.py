@@ -26,7 +26,7 @@ _WORTH_READING = 1 << 12  # Elements.
 
 def to_device(value: Array, on_gpu: bool) -> Array:
     """The value on the GPU or on the host; as it is if it is there already."""
-    if runtime.on_device(value):
+    if type(value) is not np.ndarray and runtime.on_device(value):
         return value if on_gpu else runtime.download(fusion.force(value))
     return runtime.upload(value) if on_gpu else value
 

@@ -19,7 +19,9 @@ def _length(value: object) -> int | None:
 
 def _parts(value: object) -> list[Any]:
     """The items of a container, unless it is a sequence with one item for each row."""
-    items = [] if isinstance(value, list) else trees.contents(value)[1]
+    if isinstance(value, (np.ndarray, list)):
+        return []
+    items = trees.contents(value)[1]
     return [] if isinstance(value, trees.SEQUENCES) and not any(map(columns, items)) else items
 
 
@@ -43,7 +45,7 @@ def lengths(batch: Any) -> list[int]:
 
 def as_numpy(batch: Any) -> Any:
     """The batch with other libraries' tensors as arrays of the same type, and mappings as dicts."""
-    if isinstance(batch, np.ndarray | np.generic | GPUValue) or runtime.is_cupy(batch):
+    if isinstance(batch, (np.ndarray, np.generic, GPUValue)) or runtime.is_cupy(batch):
         return batch
     if hasattr(batch, "__dlpack__"):
         return np.asarray(batch)

@@ -8,7 +8,7 @@ import struct
 import zlib
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -79,19 +79,51 @@ def _seal(leaf: Leaf, chunks: tuple[int, ...] | None) -> int:
     return zlib.crc32(bytes(bool(piece.flat[0] or np.count_nonzero(piece)) for piece in pieces))
 
 
-def _fill(group: Any, items: Tree, check: Callable[[], None]) -> None:
-    for name, value in items.items():
-        if isinstance(value, dict):
-            _fill(group.create_group(name, track_order=True), value, check)
-            continue
-        leaf, chunks = value() if callable(value) else value, None
-        if not isinstance(leaf, str):
-            leaf = np.asarray(leaf)
-            leaf = leaf if leaf.dtype.isnative else leaf.astype(leaf.dtype.newbyteorder())
-            chunks = _chunk_shape(leaf) if leaf.ndim and leaf.size else None
-        dataset = group.create_dataset(name, data=leaf, chunks=chunks, fletcher32=bool(chunks))
-        dataset.attrs[_SEAL] = np.uint32(_seal(leaf, chunks))
-        check()
+class _Writer:
+    """Fills groups through h5py's low level. Its high level costs more than a small array does."""
+
+    def __init__(self, h5py: ModuleType, check: Callable[[], None]) -> None:
+        self._h5py, self._check = h5py, check
+        self._forms: dict[tuple, tuple[Any, ...]] = {}
+        self._naming = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+        self._naming.set_char_encoding(h5py.h5t.CSET_UTF8)
+        self._naming.set_create_intermediate_group(True)
+
+    def fill(self, group: Any, items: Tree) -> None:
+        for name, value in items.items():
+            if isinstance(value, dict):
+                self.fill(group.create_group(name, track_order=True), value)
+            else:
+                self._dataset(group.id, name, value() if callable(value) else value)
+                self._check()
+
+    def _dataset(self, group: Any, name: str, leaf: Leaf) -> None:
+        h5py = self._h5py
+        if isinstance(leaf, str):
+            array = np.array(leaf, h5py.string_dtype())
+        else:
+            array = np.asarray(leaf, order="C")
+            leaf = array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        chunks, memory_type, *form = self._form(array)
+        dataset = h5py.h5d.create(group, name.encode(), *form, self._naming)
+        dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, array, memory_type)
+        seal = np.array(_seal(leaf, chunks), np.uint32)
+        _, memory_type, kind, space, _ = self._form(seal)
+        h5py.h5a.create(dataset, _SEAL.encode(), kind, space).write(seal, memory_type)
+
+    def _form(self, array: np.ndarray) -> tuple[Any, ...]:
+        """The chunks, the types in memory and in the file, the space and the settings."""
+        h5py, dtype = self._h5py, array.dtype
+        key = array.shape, dtype, h5py.check_string_dtype(dtype)
+        if key not in self._forms:
+            chunks, plist = None, h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+            plist.set_obj_track_times(False)
+            if array.ndim and array.size:
+                plist.set_chunk(chunks := _chunk_shape(array))
+                plist.set_fletcher32()
+            types = h5py.h5t.py_create(dtype), h5py.h5t.py_create(dtype, logical=True)
+            self._forms[key] = chunks, *types, h5py.h5s.create_simple(array.shape), plist
+        return self._forms[key]
 
 
 def write(path: FilePath, tree: Tree) -> None:
@@ -109,7 +141,7 @@ def write(path: FilePath, tree: Tree) -> None:
             # From HDF5 1.10 on, the file's own structures have checksums too.
             with h5py.File(output, "w", libver=("v110", "v110")) as root:
                 root.attrs[_VERSION_ATTRIBUTE] = VERSION
-                _fill(root, tree, check)
+                _Writer(h5py, check).fill(root, tree)
         finally:
             root = None  # Its finalizer is such a callback.
             output.check()
@@ -130,8 +162,8 @@ def _read(file: BinaryIO, only: tuple[str, ...], handle_signals: Callable[[], No
         # Every dataset stays open until the end, and each would fill a cache of its own.
         with h5py.File(file, "r", rdcc_nbytes=0) as root:
             _check_version(root)
-            found = _Survey(h5py, file, root).group(root, 0, only)
-            return {name: _values(item, handle_signals) for name, item in found.items()}
+            found = _Survey(h5py, file, root).group(root.id, "", only)
+            return {name: _values(h5py, item, handle_signals) for name, item in found.items()}
     except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
         if not h5py.is_hdf5(file.name):
             raise BadFile(
@@ -155,6 +187,16 @@ def _check_version(root: Any) -> None:
         )
 
 
+class _Found(NamedTuple):
+    """A dataset that has been checked."""
+
+    id: Any
+    where: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    chunks: tuple[int, ...] | None
+
+
 class _Survey:
     """Finds the datasets, and refuses all that could reach outside the file or outgrow it."""
 
@@ -166,72 +208,75 @@ class _Survey:
         self._base = root.userblock_size
         self._has_wide_fields = root.id.get_create_plist().get_sizes() == (8, 8)
 
-    def group(self, group: Any, depth: int, only: Any = None) -> Tree:
-        h5py, tree = self._h5py, {}
-        if depth > _DEEPEST:
-            raise BadFile(f"{group.name} is nested too deeply")
-        for name in group:
-            if not isinstance(name, str):
-                raise BadFile(f"the name {name!r} is not text")
-            where = f"{group.name.rstrip('/')}/{name}"
-            if group.id.links.get_info(name.encode()).type != h5py.h5l.TYPE_HARD:
+    def group(self, group: Any, path: str, only: tuple[str, ...] | None = None) -> Tree:
+        h5py = self._h5py
+        tree: Tree = {}
+        if path.count("/") > _DEEPEST:
+            raise BadFile(f"{path} is nested too deeply")
+        for link in group:
+            try:
+                name = link.decode()
+            except UnicodeDecodeError:
+                raise BadFile(f"the name {link!r} is not text") from None
+            where, info = f"{path}/{name}", group.links.get_info(link)
+            if info.type != h5py.h5l.TYPE_HARD:
                 raise BadFile(f"{where} is a link, and links are never followed")
             if only is not None and name not in only:
                 continue
-            item = group[name]
-            address = h5py.h5o.get_info(item.id).addr
+            item = h5py.h5o.open(group, link)
+            address = h5py.h5o.get_info(item).addr
             if address in self._seen:
                 raise BadFile(f"{where} is a link to another part of the file")
             self._seen.add(address)
-            if isinstance(item, h5py.Group):
-                tree[name] = self.group(item, depth + 1)
-            elif isinstance(item, h5py.Dataset):
+            if isinstance(item, h5py.h5g.GroupID):
+                tree[name] = self.group(item, where)
+            elif isinstance(item, h5py.h5d.DatasetID):
                 tree[name] = self._dataset(item, where)
             else:
                 raise BadFile(f"{where} is neither a group nor a dataset")
         return tree
 
-    def _dataset(self, dataset: Any, where: str) -> Any:
-        h5py, plist = self._h5py, dataset.id.get_create_plist()
+    def _dataset(self, dataset: Any, where: str) -> _Found:
+        h5py, plist = self._h5py, dataset.get_create_plist()
         if plist.get_layout() == h5py.h5d.VIRTUAL or plist.get_external_count():
             raise BadFile(f"{where} is a link to data in another file, which is never followed")
-        if dataset.shape is None:
+        shape, dtype, chunks = dataset.shape, dataset.dtype, None
+        if shape is None:
             raise BadFile(f"{where} has no value")
-        dtype = dataset.dtype
         is_text = h5py.check_string_dtype(dtype) is not None
         if dtype.kind not in "biufcS" and not is_text:
             raise BadFile(f"{where} has type {dtype}; only numbers and text are read")
-        size = dtype.itemsize * math.prod(dataset.shape)
+        size = dtype.itemsize * math.prod(shape)
         self._claim(where, size)
-        written = dataset.id.get_storage_size() >= size
-        if dataset.chunks is not None:
+        written = dataset.get_storage_size() >= size
+        if plist.get_layout() == h5py.h5d.CHUNKED:
             filters = {plist.get_filter(k)[0] for k in range(plist.get_nfilters())}
-            sizes = list(zip(dataset.shape, dataset.chunks, strict=True))
+            sizes = list(zip(shape, chunks := plist.get_chunk(), strict=True))
             if filters - {h5py.h5z.FILTER_FLETCHER32} or any(n > length for length, n in sizes):
                 raise BadFile(
                     f"{where} is compressed or can grow, so its size cannot be trusted; if you "
                     "know its source, unpack it with `h5repack -l CONTI`"
                 )
-            written &= dataset.id.get_num_chunks() == math.prod(-(-a // n) for a, n in sizes)
+            written &= dataset.get_num_chunks() == math.prod(-(-a // n) for a, n in sizes)
         if not written:
             raise BadFile(f"{where} declares {size:,} bytes, which were never written")
         if dtype.kind == "O" and size:
-            self._check_strings(dataset, where)
-        return dataset
+            self._check_strings(dataset, math.prod(shape), where)
+        return _Found(dataset, where, shape, dtype, chunks)
 
-    def _check_strings(self, dataset: Any, where: str) -> None:
+    def _check_strings(self, dataset: Any, count: int, where: str) -> None:
         """HDF5 would allocate the length that each string declares."""
-        offset, longest = dataset.id.get_offset(), 0
+        offset, longest = dataset.get_offset(), 0
         if offset is None or not self._has_wide_fields:
             raise BadFile(f"{where} is text in a layout that is not read")
-        for k in range(dataset.size):
+        for k in range(count):
             length, heap = self._unpack("<IQ", offset + 16 * k)
             self._claim(where, length)
             longest = max(longest, length)
             if heap not in self._heaps:
                 self._check_heap(where, self._base + heap)
                 self._heaps.add(heap)
-        if longest * dataset.size > 256 * self._size:  # In an array, all are as long as that.
+        if longest * count > 256 * self._size:  # In an array, all are as long as that.
             raise BadFile(f"{where} declares an absurd size, in a file of {self._size:,} bytes")
 
     def _unpack(self, fields: str, offset: int) -> tuple[Any, ...]:
@@ -259,25 +304,26 @@ class _Survey:
             )
 
 
-def _values(item: Any, handle_signals: Callable[[], None]) -> Tree | Leaf:
+def _values(h5py: ModuleType, item: Tree | _Found, handle_signals: Callable[[], None]) -> Any:
     if isinstance(item, dict):
-        return {name: _values(child, handle_signals) for name, child in item.items()}
+        return {name: _values(h5py, child, handle_signals) for name, child in item.items()}
     handle_signals()
-    leaf: Leaf
-    if item.dtype.kind != "O":
-        leaf = np.empty(item.shape, item.dtype.newbyteorder("="))
-        if leaf.size:
-            item.read_direct(leaf)
-    elif item.dtype.metadata["vlen"] is bytes:
-        leaf = np.array(item[()], "S")
-    else:
-        leaf = np.array(item.asstr()[()], "U") if item.shape else item.asstr()[()]
-    if _SEAL in item.attrs:
-        seal = item.attrs.get_id(_SEAL)
-        is_number = seal.shape == () and seal.dtype.kind == "u"
-        if not is_number or item.attrs[_SEAL] != _seal(leaf, item.chunks):
+    is_text = item.dtype.kind == "O"
+    leaf: Any = np.empty(item.shape, item.dtype if is_text else item.dtype.newbyteorder("="))
+    if leaf.size:
+        item.id.read(h5py.h5s.ALL, h5py.h5s.ALL, leaf)
+    if is_text and h5py.check_string_dtype(item.dtype).encoding == "ascii":
+        leaf = leaf.astype("S")
+    elif is_text:
+        texts = [text.decode() for text in leaf.flat]
+        leaf = np.array(texts, "U").reshape(item.shape) if item.shape else texts[0]
+    if h5py.h5a.exists(item.id, _SEAL.encode()):
+        seal, stored = h5py.h5a.open(item.id, _SEAL.encode()), np.zeros((), np.uint64)
+        if is_number := seal.shape == () and seal.dtype.kind == "u":
+            seal.read(stored)
+        if not is_number or stored != _seal(leaf, item.chunks):
             raise BadFile(
-                f"it is damaged: {item.name} does not match its checksum; if you changed it on "
+                f"it is damaged: {item.where} does not match its checksum; if you changed it on "
                 f"purpose, delete its attribute {_SEAL}"
             )
     return leaf

@@ -49,12 +49,16 @@ class GradientClipping:
         nodes = grads._updatable()
         if grads._create_graph and nodes:
             return _clip_recorded(grads, nodes, threshold, order)
-        raw = {id(node): real_parts.split(grads._raw(node)) for node in grads._auto_updates}
-        counted = list(map(real_parts.stand_in, nodes))
-        norm = engine().norm(self, counted, [raw[id(node)] for node in nodes], order)
-        scaled = engine().clip(list(raw.values()), norm, threshold)
-        for node, clipped in zip(grads._auto_updates, scaled, strict=True):
-            grads._keep(node, real_parts.join(clipped, node))
+        reached = grads._auto_updates
+        raw, is_complex = list(map(grads._raw, reached)), real_parts.any_complex(reached)
+        counted = raw if len(nodes) == len(reached) else list(map(grads._raw, nodes))
+        if is_complex:
+            raw, counted = list(map(real_parts.split, raw)), list(map(real_parts.split, counted))
+            nodes = list(map(real_parts.stand_in, nodes))
+        norm = engine().norm(self, nodes, counted, order)
+        scaled = engine().clip(raw, norm, threshold)
+        for node, clipped in zip(reached, scaled, strict=True):
+            grads._keep(node, real_parts.join(clipped, node) if is_complex else clipped)
         norm = norm if runtime.active else np.array(norm)
         return Node._adopt(arrays.cast(norm, np.dtype(config.precision)))
 

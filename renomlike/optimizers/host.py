@@ -37,7 +37,7 @@ def _compiled(rule: formulas.Rule, slots: int, extras: bool) -> Callable[..., No
 
 
 def _flat(value: Array, dtype: np.dtype) -> np.ndarray:
-    return np.ascontiguousarray(arrays.to_device(value, False), dtype).reshape(-1)
+    return np.ascontiguousarray(arrays.to_device(value, False), dtype).ravel()
 
 
 def _numbers(
@@ -56,10 +56,10 @@ def _steps(
     """Advance the state block by block, and yield each block's step."""
     for start in range(0, w.size, _BLOCK):
         block = slice(start, start + _BLOCK)
-        old = tuple(slots[:, block])
+        old = tuple([slots[row, block] for row in range(len(slots))])  # Iterating is slower.
         step, new = formulas.descend(rule, w[block], g[block], old, *numbers)
-        for target, values in zip(old, new, strict=True):
-            target[:] = values
+        for row, values in enumerate(new):
+            old[row][...] = values
         yield block, step
 
 
@@ -132,7 +132,8 @@ def _update_one(
         _compiled(opt._rule, opt._slots, any(numbers[2]))(w.size, w, g, *state.host, *numbers[:2])
     else:
         for block, step in _steps(opt._rule, w, g, state.host, numbers):
-            w[block] -= step
+            part = w[block]
+            part -= step
     _count(state)
     if stored.itemsize == 2 and opt._stochastic_rounding:
         w = _round_stochastically(w, stored.dtype, state.count)
@@ -162,12 +163,12 @@ def accumulate(
 
 
 def norm(owner: object, nodes: Sequence[Node], gradients: Sequence[Array], order: float) -> float:
-    values = [np.ravel(arrays.to_device(g, False), "K") for g in gradients]
+    values = [arrays.to_device(g, False).ravel("K") for g in gradients]
     if order == math.inf:
         return float(np.max([float(np.abs(g).max(initial=0)) for g in values], initial=0))
     with np.errstate(all="ignore"):
-        if order == 2 and all(g.itemsize > 2 for g in values):
-            total = sum(float(np.dot(g, g)) for g in values)
+        if order == 2 and all([g.itemsize > 2 for g in values]):
+            total = sum([float(g.dot(g)) for g in values])
             if 1e-25 < total < math.inf:  # Otherwise the squares may have left float32's range.
                 return math.sqrt(total)
         powers = [np.sum(np.abs(g.astype(np.float64)) ** order) for g in values]

@@ -13,10 +13,11 @@ from .state import NodeMap
 
 _stand_ins = NodeMap()
 _originals = NodeMap()
+_KIND = operator.attrgetter("_memory.dtype.kind")
 
 
 def any_complex(nodes: Sequence[Node]) -> bool:
-    return "c" in map(operator.attrgetter("dtype.kind"), nodes)
+    return "c" in map(_KIND, nodes)
 
 
 def split(values: Array) -> Array:

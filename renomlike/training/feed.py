@@ -133,9 +133,10 @@ def split(model: Model, batch: Any) -> tuple[Any, Any]:
 
 def count_rows(batch: Any) -> int:
     """Targets come first, since the inputs of a graph or a sequence may have other lengths."""
-    is_sequence = isinstance(batch, tuple | list) and len(batch) > 0
-    parts = reversed(batch) if is_sequence else [batch]
-    return next((length for part in parts for length in batches.lengths(part)), 1)
+    for part in reversed(batch) if isinstance(batch, (tuple, list)) and batch else [batch]:
+        if lengths := batches.lengths(part):
+            return lengths[0]
+    return 1
 
 
 def run(model: Model, x: Any) -> Any:

@@ -47,23 +47,29 @@ class Meter:
             values.append(value._array if isinstance(value, GPUValue) else value)
             return _Place(len(values) - 1)
 
-        needed = any(not sole(terms) or type(m) is not Accuracy for m in self._metrics.values())
-        wanted = loss, terms, (output, y) if needed else None
-        places = trees.map_leaves(note, wanted, np.ndarray | GPUValue)
+        note(loss)
+        needed = any([not sole(terms) or type(m) is not Accuracy for m in self._metrics.values()])
+        places = terms, (output, y) if needed else None
+        if needed or any([term.labels is not None for term in terms]):
+            places = trees.map_leaves(note, places, np.ndarray | GPUValue)
         self._waiting.append((Download(values), places, nth, rows))
         while self._waiting and (self._waiting[0][0].done or len(self._waiting) > _MOST_BEHIND):
             self._count(*self._waiting.popleft())
 
     def _count(self, download: Download, places: Any, nth: int, rows: int) -> None:
-        loss, terms, pair = trees.map_leaves(download.result().__getitem__, places, _Place)
-        loss = float(np.asarray(loss).item())
+        values = download.result()
+        if len(values) > 1:
+            places = trees.map_leaves(values.__getitem__, places, _Place)
+        loss, (terms, pair) = float(np.asarray(values[0]).item()), places
         if self.bad is None and not math.isfinite(loss):
             self.bad = nth, loss
         if not rows:  # A spare rank holds a stand-in row.
             return
         size = weight(terms, rows)
-        self.totals[0] += loss * size, size
-        for totals, (name, metric) in zip(self.totals[1:], self._metrics.items(), strict=True):
+        self.totals[0, 0] += loss * size
+        self.totals[0, 1] += size
+        for row, (name, metric) in enumerate(self._metrics.items(), 1):
+            totals = self.totals[row]
             if type(metric) is not Accuracy:
                 totals += total_and_count(name, metric(*pair), rows)
             elif term := sole(terms):

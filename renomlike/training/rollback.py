@@ -6,23 +6,35 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..cuda import random, runtime
-from ..layers.model import Model, weights
+from ..layers.model import Model
 
 
-@contextlib.contextmanager
-def on_failure(model: Model) -> Iterator[None]:
-    """If the block raises, running statistics go back to what they were, or to their start at 0.
+class Statistics:
+    """If the block raises, running statistics go back to what `note` saw, or to their start at 0.
 
     One NaN would stay in them for ever. On the GPU it does nothing, as a step must not wait.
     """
-    found = {} if runtime.active else weights.statistics(model)
-    before = {name: variable.as_ndarray() for name, variable in found.items()}
-    try:
-        yield
-    except BaseException:
-        for name, variable in () if runtime.active else weights.statistics(model).items():
-            variable.copy_from(np.resize(before.get(name, 0), variable.shape))
-        raise
+
+    def __init__(self) -> None:
+        self._model: Model | None = None
+        self._before: dict[tuple[int, str], np.ndarray] = {}
+
+    def note(self, model: Model) -> None:
+        """Call this as ``model.train()`` begins, which has just searched the model for layers."""
+        if not runtime.active and (survey := model._params._survey):
+            self._model, self._before = model, {}
+            for layer in model, *survey.descendants:
+                for name, variable in layer._running_statistics().items():
+                    self._before[id(layer), name] = variable.as_ndarray()
+
+    def __enter__(self) -> None:
+        self._model = None
+
+    def __exit__(self, kind: object, *error: object) -> None:
+        for layer in self._model.iter_models() if kind and self._model is not None else ():
+            for name, variable in layer._running_statistics().items():
+                before = self._before.get((id(layer), name), 0)
+                variable.copy_from(np.resize(before, variable.shape))
 
 
 @contextlib.contextmanager

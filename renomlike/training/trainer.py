@@ -1,5 +1,6 @@
 """The training loop."""
 
+import cmath
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..base.warnings import warn
-from ..core import Node, modes, to_value
+from ..core import Node, modes
 from ..cuda import runtime
 from ..data import randomness
 from ..io.atomic import FilePath
@@ -151,7 +152,7 @@ class Trainer:
         self._order_state: Any = None  # What this epoch's order was drawn from.
         self._stopping = self._scored = self._tried = False
         self._interrupts = Interrupts(self.checkpoint is not None, self.num_gpu == 1)
-        self._files = Checkpoints(self)
+        self._files, self._statistics = Checkpoints(self), rollback.Statistics()
         self.data: list[Any] = []
         self.targets: list[Any] = []
         self.outputs: list[Any] = []
@@ -292,7 +293,7 @@ class Trainer:
     def _train_batch(self, step: Callable[..., Any], batch: epoch.Batch) -> None:
         self.outputs, self.losses, self.grads = [], [], []
         self._interrupts.locked = self.capture  # A replay has its update inside.
-        with rollback.on_failure(self.model):
+        with self._statistics:
             output, loss, terms = step(*batch)
         self.steps += 1
         try:
@@ -309,7 +310,7 @@ class Trainer:
             self._interrupts.locked = False
 
     def _loss(self, output: Any, target: Any, share: float) -> tuple[Node, list[losses.Term]]:
-        accuracy = any(type(metric) is Accuracy for metric in self._metrics.values())
+        accuracy = Accuracy in map(type, self._metrics.values())
         return losses.watched(self.loss_func, output, target, self._job, share, accuracy)
 
     def _step(self, x: Any, y: Any, rows: int, share: float) -> tuple[Any, Node, list[losses.Term]]:
@@ -317,6 +318,7 @@ class Trainer:
         parallel, updater = self._parallel, self._updater
         self._fire("forward")
         with (self.model if parallel is None else parallel).train(), self._precision():
+            self._statistics.note(self.model)
             self.outputs = [feed.run(self.model, self.data[0])]
             self._fire("loss")
             loss, terms = self._loss(self.outputs[0], self.targets[0], share)
@@ -330,7 +332,7 @@ class Trainer:
                 f"Trainer: the loss, a {type(loss).__name__} {np.shape(loss)}, must be one number "
                 "with a path back to the weights; reduce it with rm.mean, and keep to ops on Nodes"
             )
-        if not runtime.active and not np.isfinite(to_value(loss).item()):
+        if not runtime.active and not cmath.isfinite(loss._host_value().item()):
             raise self._not_finite(self.nth, float(loss), "The weights were not updated with it")
         grads = (updater.scale(loss) if isinstance(updater, LossScaler) else loss).grad()
         self.grads = [grads if parallel is None else parallel.average(grads, rows)]
@@ -345,8 +347,8 @@ class Trainer:
         change(*arguments)
         self._files.torn = False
 
-    def _precision(self) -> Any:
-        return modes.autocast(self.autocast or modes.current.autocast)
+    def _precision(self) -> contextlib.AbstractContextManager[None]:
+        return modes.autocast(self.autocast) if self.autocast else contextlib.nullcontext()
 
     def _not_finite(self, nth: int, loss: float, weights: str) -> NotFinite:
         return NotFinite(

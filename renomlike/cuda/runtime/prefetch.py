@@ -76,8 +76,9 @@ class Download:
 
     def __init__(self, values: list[CupyArray]) -> None:
         self._event: Any = None
-        self._values = [self._start(x) if runtime.on_device(x) else x for x in values]
+        self._values = values
         if any(map(runtime.on_device, values)):
+            self._values = [self._start(x) if runtime.on_device(x) else x for x in values]
             self._event = _mark(cupy.cuda.get_current_stream())
 
     @staticmethod
