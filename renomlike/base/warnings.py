@@ -8,12 +8,10 @@ from types import FrameType
 
 import numpy as np
 
+from .packages import FOLDER
+
 # Code that stands between a user's line and ours.
-_PASSED_OVER = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    os.path.dirname(np.__file__) + os.sep,
-    contextlib.__file__,
-)
+_PASSED_OVER = FOLDER, os.path.dirname(np.__file__) + os.sep, contextlib.__file__
 
 
 class GradientWarning(UserWarning):

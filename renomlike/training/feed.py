@@ -5,13 +5,14 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from ..base import signatures, trees
+from ..base import packages, signatures, trees
 from ..data import batches, sources
 from ..data.collate import stack
 from ..data.distributor import NdarrayDistributor
 from ..layers.model import Model
 
 _CONTAINERS = tuple, list, Mapping
+_STREAMING = "torch.utils.data", "datasets"  # Their streams give items, and not batches.
 
 
 def _cuts_batches(data: Any) -> bool:
@@ -60,8 +61,7 @@ class Feed:
         is_pair = isinstance(given, tuple) and any(hasattr(part, "shape") for part in given)
         has_rows = isinstance(given, Mapping) or sources.is_indexable(given)
         self.cuts = _cuts_batches(given)
-        # PyTorch's and Hugging Face's streams of items have no other mark in common.
-        self._streams = any(kind.__name__ == "IterableDataset" for kind in type(given).__mro__)
+        self._streams = any(packages.is_instance(given, m, "IterableDataset") for m in _STREAMING)
         if self._streams:
             self.cuts = size is not None
         elif getattr(getattr(given, "batch", None), "__func__", None) is NdarrayDistributor.batch:

@@ -27,8 +27,10 @@ class Items:
 
 
 class IterableDataset:
+    """Its name does not make it a stream of items."""
+
     def __iter__(self):
-        return zip(X, Y, strict=True)
+        return iter(BATCHES)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +50,14 @@ def test_every_kind_of_data_trains_alike(data):
     expected = plain.train(DATA, DATA)
     rm.set_renom_seed(0)
     assert other.train(data, data) == expected
+
+
+def test_the_items_of_a_stream_are_stacked():
+    class Stream(pytest.importorskip("torch").utils.data.IterableDataset):
+        def __iter__(self):
+            return zip(X, Y, strict=True)
+
+    test_every_kind_of_data_trains_alike(Stream())
 
 
 class Two(rm.Model):

@@ -21,7 +21,7 @@ from ..pointwise import Pointwise
 from . import mirrored
 
 _TESTS = "greater greater_equal less less_equal equal not_equal isnan isinf isfinite signbit"
-_LOGIC = "logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor invert"
+_LOGIC = np.logical_and, np.logical_or, np.logical_xor, np.logical_not, *mirrored.BITWISE
 
 
 class Mask(Pointwise):
@@ -34,7 +34,7 @@ class Mask(Pointwise):
         return test(*inputs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: object) -> Any:
-        if ufunc.__name__ in _LOGIC.split() and method == "__call__" and not kwargs:
+        if ufunc in _LOGIC and method == "__call__" and not kwargs:
             return truth(ufunc, *inputs)
         return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
 
@@ -92,5 +92,5 @@ for _plain, _ours in (
     (np.count_nonzero, _count),
 ):
     dispatch.ON_DEVICE[_plain] = _if_captured(_ours)
-for _test in map(vars(np).__getitem__, f"{_TESTS} {_LOGIC}".split()):
+for _test in *map(vars(np).__getitem__, _TESTS.split()), *_LOGIC:
     dispatch.ON_DEVICE[_test] = functools.partial(_compare, _test)

@@ -18,7 +18,7 @@ LEAST = 1 << 16
 """Fewer elements take less time on the host than a launch does."""
 
 _BOOL = np.dtype(bool)
-_BITWISE = np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert
+BITWISE = np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert
 
 
 class MirroredMask(np.ndarray):
@@ -105,7 +105,7 @@ def _operand(value: Any, test: np.ufunc, inputs: Sequence[Any]) -> Any:
     """What the device compares, or None unless that gives just what NumPy would."""
     if isinstance(value, MirroredMask):
         return value._device_copy()
-    if test in _BITWISE:
+    if test in BITWISE:
         return None
     if isinstance(value, Storage):
         is_usual = value._device is not None and value.dtype.kind != "c"

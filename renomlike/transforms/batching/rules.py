@@ -23,6 +23,7 @@ from ...ops.math.arithmetic import Where
 from ...ops.math.elementwise import Choice, Clip, Power
 from ...ops.math.extremes import Extreme, Sort
 from ...ops.math.masks import truth
+from ...ops.math.mirrored import BITWISE
 from ...ops.math.reduce import Sum
 from ...ops.math.rounding import Remainder, Steps
 from ...ops.math.running import Cumprod, Cumsum, Prod
@@ -127,7 +128,7 @@ def _plain(level: Level, _: object, name: str, function: Callable, args: Any, kw
     if isinstance(function, np.ufunc) and not kwargs:
         ndim = _ndim(args)
         shown = [level.show(x, ndim) for x in args]
-        if function.__name__.startswith(("bitwise", "invert")) and not _is_plain(shown):
+        if function in BITWISE and not _is_plain(shown):
             return truth(function, *shown)  # On the GPU truth values are Nodes.
         return function(*shown)
     if function is np.astype:

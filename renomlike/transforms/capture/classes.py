@@ -1,13 +1,23 @@
 """What the search needs to know of a class: where its state lies, and whose code reads it."""
 
+import builtins
+import collections
+import functools
+import inspect
 import types
 from types import FunctionType
 
 import numpy as np
 
+from ...base.packages import FOLDER, folders
+
 PLAIN = bool, int, float, complex, str, bytes, np.generic, np.dtype, range, types.NoneType
-_LIBRARY = __name__.partition(".")[0]
-_STANDARD = "builtins", "collections", "_collections", "functools"
+_STANDARD = frozenset(
+    kind
+    for module in (builtins, collections, functools, types)
+    for kind in vars(module).values()
+    if isinstance(kind, type)
+)
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
@@ -18,8 +28,15 @@ def is_native(kind: type) -> bool:
 
 def is_ours(function: FunctionType) -> bool:
     """CuPy's count too, as its globals are caches of kernels. Its random seeds are on the host."""
-    package = str(function.__globals__.get("__package__"))
-    return package.partition(".")[0] in (_LIBRARY, "cupy", "cupyx") and package != "cupy.random"
+    file, ours = str(function.__globals__.get("__file__")), (FOLDER, *folders("cupy", "cupyx"))
+    return file.startswith(ours) and not file.startswith(folders("cupy.random"))
+
+
+def _is_our_class(kind: type) -> bool:
+    try:
+        return inspect.getfile(kind).startswith(FOLDER)
+    except (OSError, TypeError):  # It was typed in, or is built in.
+        return False
 
 
 def native_base(kind: type) -> type:
@@ -65,7 +82,7 @@ def is_hidden_special(name: str, member: object) -> bool:
 def _is_compiled(member: object) -> bool:
     """Whether it is a method or a property from an extension module, such as Cython makes."""
     kind = type(member)
-    return hasattr(kind, "__get__") and native_base(kind).__module__ not in _STANDARD
+    return hasattr(kind, "__get__") and native_base(kind) not in _STANDARD
 
 
 class Members:
@@ -78,7 +95,7 @@ class Members:
 
     def __init__(self, kind: type) -> None:
         members = {name: each for base in kind.__mro__[::-1] for name, each in vars(base).items()}
-        self.is_ours = any(str(b.__module__).partition(".")[0] == _LIBRARY for b in kind.__mro__)
+        self.is_ours = any(map(_is_our_class, kind.__mro__))
         self.guarded = members.get("_guarded_in_capture")
         self.has_dict = "__dict__" in members
         self.slots = [k for k, each in members.items() if type(each) is types.MemberDescriptorType]
