@@ -50,8 +50,8 @@ def logsumexp(
     """
     exponents = np.atleast_1d(operand(a))
     if b is None and not return_sign and exponents.dtype.kind != "c":
-        y = _logsumexp(exponents, axis, keepdims)
-        return np.where(truth(np.equal, y, -math.inf), -math.inf, y)
+        fused = _logsumexp(exponents, axis, keepdims)
+        return np.where(truth(np.equal, fused, -math.inf), -math.inf, fused)
     exponents, weights = np.broadcast_arrays(exponents, operand(1 if b is None else b))
     unused = truth(np.equal, weights, 0)
     shift = _largest(np.where(unused, -math.inf, exponents.real), axis)

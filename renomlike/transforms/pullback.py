@@ -100,10 +100,9 @@ class Pullback:
         if isinstance(x, Mapped):
             return Mapped._of(self._leaf(x._values), x._levels, x._varying)  # type: ignore[return-value]
         value = x._value_at_hand()  # On the host the first op copies it.
-        self._leaves.append(
-            leaf := Node._adopt(x._lend(value) if runtime.on_device(value) else value)
-        )
+        leaf = Node._adopt(x._lend(value) if runtime.on_device(value) else value)
         leaf._auto_update = True
+        self._leaves.append(leaf)
         return leaf
 
     def _split(self, result: Any, has_aux: bool) -> tuple[Any, Any]:

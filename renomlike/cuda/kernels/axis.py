@@ -70,7 +70,7 @@ def last_writers(ids: Array, n: int) -> Array:
     return sources
 
 
-def sorting_ids(x: Array, view: Shape) -> Array:
+def sorting_ids(x: Value, view: Shape) -> Array:
     """A stable ``argsort(x.reshape(view), 1)``."""
     (before, n, after), x, ids = view, fusion.dense(x), cupy.empty(view, _INT64)
     width = min(_power_of_two(n), _SORTED_TILE)

@@ -15,8 +15,9 @@ from ...core.grads import Grads
 from ...core.record import Piece
 from ...cpu import matmul as host
 from ...cuda import arrays, products
+from ...cuda.lowering import fusion
 from ...cuda.types import Value
-from ..array.index import Slice
+from ...expr import graph
 from ..array.shape import Reshape, reshape
 from ..math.arithmetic import Multiply
 from ..operands import operand, shape_of
@@ -86,7 +87,8 @@ class RepeatedMatMul(MatMul):
 
     @classmethod
     def _oper_gpu(cls, a: Value, b: Value, product: products.Product = "a @ b") -> Value:
-        return products.matmul(a, Slice._oper_gpu(b, (0,)), None, None, product, False)
+        first = fusion.move(b, graph.sliced(b.shape, (0,)))
+        return products.matmul(a, first, None, None, product, False)
 
     def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
         _, a, b = self._saved()
@@ -101,7 +103,7 @@ class Linear(Product):
     """``x @ w + b`` for x of any leading shape, as one product. ``b`` may be None."""
 
     @staticmethod
-    def forward(xp: ModuleType, x: Array, w: Array, b: Array) -> Array:
+    def forward(xp: ModuleType, x: Array, w: Array, b: Array | None) -> Array:
         y = host.matmul(_rows(x), w) if xp is np else _complex_on_device(_rows(x), w)
         if b is not None:
             y += b.reshape(-1)

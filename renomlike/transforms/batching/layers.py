@@ -26,7 +26,7 @@ from ...ops.operands import operand, shape_of
 from .mapped import Level
 from .rules import batches, run
 
-RANDOM = dropout, spatial_dropout, sample_gaussian
+RANDOM = dropout, spatial_dropout, sample_gaussian, attention, packed_attention
 """Each example gets its own draws from these."""
 
 

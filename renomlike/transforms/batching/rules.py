@@ -90,10 +90,7 @@ def _is_plain(inputs: Any) -> bool:
     return not any(isinstance(x, Node) for x in inputs)
 
 
-# Besides the ufuncs' own ops. Those with None are given their ufunc as the option ``rule``.
-_IN_NUMPY = {Where: np.where, Clip: np.clip, Power: np.power} | dict.fromkeys(
-    (Steps, Remainder, Choice)
-)
+_IN_NUMPY: dict[type, Callable[..., Array]] = {Where: np.where, Clip: np.clip, Power: np.power}
 
 
 @batches(Pointwise)
@@ -105,7 +102,9 @@ def _elementwise(level: Level, op: type[Op], *inputs: Any, **options: Any) -> An
             if ours == op.apply and isinstance(ufunc, np.ufunc):
                 return ufunc(*shown)
         if op in _IN_NUMPY:
-            return options.get("rule", _IN_NUMPY[op])(*shown)
+            return _IN_NUMPY[op](*shown)
+        if op in (Steps, Remainder, Choice):
+            return options["rule"](*shown)
     return op.apply(*shown, **options)
 
 
@@ -203,7 +202,8 @@ def _linear(level: Level, _: object, x: Array, w: Array, b: Array | None) -> Any
         return Linear.apply(level.show(x), w, b)
     rows = level.show(operand(x).reshape(math.prod(shape_of(x)[:-1]), shape_of(x)[-1]))
     # Under `grad` each example has its own copy of what is shared, but one product serves all.
-    if not (level.size and level.holds(x) and level.holds(w)) or level.varies(x) & level.varies(w):
+    repeats = level.holds(x) and level.holds(w) and not (level.varies(x) and level.varies(w))
+    if not (repeats and level.size):
         y = rows @ level.show(w)
     elif level.varies(w):
         y = RepeatedMatMul.apply(level.show(w).mT, rows.mT).mT
