@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..base.types import Array
 from ..cuda import arrays, runtime
 from . import graph, modes
 from .interception import intercepted
@@ -130,13 +131,13 @@ class Context:
                 if node is not None:
                     self._keep(node, total)
 
-    def _visit(self, node: "Node", dy: Any) -> None:
+    def _visit(self, node: "Node", dy: Array) -> None:
         # A user's own `backward` has run already if it led to `_schedule`.
         step: Any = node._propagate if id(node) in self._scheduled else node.backward
         self._scheduled.discard(id(node))
         intercepted("backward", functools.partial(step, self, dy, **self._kwargs), node, dy, self)
 
-    def _schedule(self, node: "Node", dy: Any) -> None:
+    def _schedule(self, node: "Node", dy: Array) -> None:
         """Note a ``backward`` call from a user's ``_update_diff``; the loop will make it."""
         vertex, self._has_foreign = node._as_vertex(), True
         self._sums[id(vertex)] = self._fit(vertex, dy)
@@ -147,7 +148,7 @@ class Context:
         inputs = node._record.inputs
         return [x if id(x) in self._sums else None for x in inputs] if self._pruned else inputs
 
-    def _keep(self, node: "Node", gradient: Any) -> None:
+    def _keep(self, node: "Node", gradient: Array) -> None:
         key = id(node)
         if key not in self._nodes:
             self._nodes[key] = node
@@ -184,7 +185,7 @@ class Context:
         totals = [self._total(result()) for result in results]
         return totals if any([total is not None for total in totals]) else None
 
-    def _add(self, a: Any, b: Any) -> Any:
+    def _add(self, a: Array, b: Array) -> Array:
         return a + b if self._create_graph else arrays.add(a, b)
 
     def _fit(self, node: "Node", dy: Any) -> Any:

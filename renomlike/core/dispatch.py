@@ -48,7 +48,7 @@ in_place: Callable[[np.ufunc, tuple, Any], Any] | None = None
 """What ``plain += node`` gives, from the inputs and ``out``. `compat` sets it."""
 
 
-def implements(*functions: Any) -> Callable[[F], F]:
+def implements(*functions: Callable) -> Callable[[F], F]:
     """Register what NumPy's ``functions`` do on Nodes. It gets the caller's arguments."""
 
     def register(implementation: F) -> F:
@@ -67,7 +67,7 @@ def recognised(ufunc: np.ufunc) -> bool:
     return ufunc in DIFFERENTIABLE
 
 
-def to_value(x: Any) -> Any:
+def to_value(x: object) -> Any:
     """A Node's values as a plain read-only array. Anything else passes through.
 
     Example:

@@ -43,14 +43,14 @@ class Grads(Context):
 
     _backwards = _refcounts
 
-    def add(self, node: "Node", dy: Any) -> bool:
+    def add(self, node: "Node", dy: Array) -> bool:
         """Add to a node's gradient. True once all of the node's consumers have called this."""
         node._accumulate(self, dy)
         key = id(node._as_vertex())
         self._added[key] = count = self._added.get(key, 0) + 1
         return key in self._sums and count == self._expected.get(key)
 
-    def _add_elsewhere(self, node: "Node", dy: Any) -> None:
+    def _add_elsewhere(self, node: "Node", dy: Array) -> None:
         """`add` for a node that is no vertex of the pass that is under way."""
         if id(node._vertex) in self._sums:
             node._vertex._accumulate(self, dy)
@@ -71,7 +71,7 @@ class Grads(Context):
                 with modes.using(recording=self._create_graph):
                     self._results[key] = node._decayed(self._results[key], float(rate))
 
-    def _raw(self, node: Any) -> Array:
+    def _raw(self, node: "Node") -> Array:
         """A finished gradient as a raw value, possibly pending. Do not write to it."""
         gradient = self._results[id(node)]
         if id(node) in self._handed_out or self._create_graph:
@@ -80,14 +80,14 @@ class Grads(Context):
                 gradient = Grads()._fit(node, gradient)
         return gradient
 
-    def _hand_out(self, key: int) -> Any:
+    def _hand_out(self, key: int) -> Array:
         if key not in self._handed_out:
             if not self._is_private(gradient := self._results[key]):
                 self._results[key] = self._nodes[key]._as_gradient(gradient)
             self._handed_out.add(key)
         return self._results[key]
 
-    def _is_private(self, gradient: Any) -> bool:
+    def _is_private(self, gradient: Array) -> bool:
         """Whether a large host gradient was made by this pass for one node, and needs no copy."""
         if self._has_foreign or not buffers.is_large(gradient) or not buffers.is_whole(gradient):
             return False
@@ -105,7 +105,7 @@ class Grads(Context):
             self._hand_out(key)
         return self._results
 
-    def get(self, node: Any, default: object = _REQUIRED) -> Any:
+    def get(self, node: "Node", default: object = _REQUIRED) -> Any:
         """The gradient of a Variable, or of any other node in the graph that you still hold.
 
         It is a plain array on the CPU, and a Node on the GPU or under ``create_graph``.

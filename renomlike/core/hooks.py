@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..base import trees
+from ..base.types import Array
 from ..cuda import arrays
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering.pending import Pending
@@ -29,7 +30,7 @@ def converting(update: Callable[..., Any]) -> Callable[..., Any]:
     """A user's ``_update_diff``, given each gradient as `Grads.get` would give it."""
 
     @functools.wraps(update)
-    def converted(self: "Node", context: Grads, dy: Any, **kwargs: object) -> Any:
+    def converted(self: "Node", context: Grads, dy: Array, **kwargs: object) -> Any:
         dy, context._has_foreign = self._as_gradient(context._fit(self, dy)), True
         return update(self, context, dy, **(kwargs or context._kwargs))
 
@@ -61,7 +62,7 @@ def protect(attributes: dict[str, Any], arguments: Any) -> dict[int, Any]:
 
 
 def backward(
-    node: "Node", attributes: dict[str, Any], context: Grads, dy: Any, **kwargs: object
+    node: "Node", attributes: dict[str, Any], context: Grads, dy: Array, **kwargs: object
 ) -> None:
     """Call the node's backward hook, with leaves that were overwritten since as they were."""
     if context._create_graph:

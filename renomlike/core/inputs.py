@@ -23,7 +23,7 @@ def common_dtype(inputs: tuple) -> np.dtype:
     return np.dtype(modes.current.precision or config.precision) if dtype is None else dtype
 
 
-def plain_value(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
+def plain_value(name: str, value: object, dtype: np.dtype, on_gpu: bool) -> Array:
     """A raw float array from anything but a Node. On the host it may share the value's memory."""
     if isinstance(value, DetachedArray) and modes.current.recording:
         raise TypeError(

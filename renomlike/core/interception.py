@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from ..base.types import Array
 from . import modes
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class Interceptor:
         """Return ``run()``, the result of a function that is `interceptable`."""
         return run()
 
-    def backward(self, node: "Node", dy: Any, grads: "Grads", run: Run) -> None:
+    def backward(self, node: "Node", dy: Array, grads: "Grads", run: Run) -> None:
         """Call ``run()``, which passes ``dy`` on to the inputs. Several results have a list."""
         run()
 

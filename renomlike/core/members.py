@@ -119,7 +119,7 @@ class Members(Storage):
         module = function.__module__.replace("numpy", "np", 1)
         return call_plain(f"{module}.{function.__name__}{detail}", function, args, kwargs)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         return DIFFERENTIABLE[operator.getitem](self, index)
 
     def __iter__(self) -> Iterator[Any]:
@@ -201,7 +201,7 @@ class Members(Storage):
         """A Node of another float or complex type; for other types a plain array."""
         return np.astype(self, dtype)
 
-    def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
+    def to_device(self, device: object, /, *, stream: object = None) -> Array:
         if device != "cpu":
             raise ValueError(f"to_device: cannot move to {device!r}; use set_cuda_active")
         return self.to_cpu()

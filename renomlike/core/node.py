@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy import ndarray  # Quicker to look up than np.ndarray.
+from numpy.typing import ArrayLike
 
 from .. import config
 from ..base import trees
@@ -74,7 +75,7 @@ class Node(Members):
         theirs: Any = cls.__array_finalize__
         if theirs is not Storage.__array_finalize__:  # NumPy's recipe for it has no super() call.
 
-            def finalize(self: Any, source: Any) -> None:
+            def finalize(self: Any, source: object) -> None:
                 theirs(self, source)
                 Storage.__array_finalize__(self, source)
 
@@ -149,7 +150,7 @@ class Node(Members):
             record.results = [weakref.ref(node._make_vertex()) for node in nodes]
         return nodes
 
-    def _record_attrs(self, arguments: Any) -> None:
+    def _record_attrs(self, arguments: object) -> None:
         """Record a ReNom-style op, if it has stored a Node that is being differentiated."""
         attributes = vars(self.attrs)
         stored = [node for node in trees.leaves(attributes, Node) if node is not self]
@@ -186,10 +187,10 @@ class Node(Members):
     def _oper_gpu(cls, *args: object, **kwargs: object) -> Any:
         raise _missing(cls, "_oper_gpu")
 
-    def _backward_cpu(self, context: Grads, dy: Any, **kwargs: object) -> None:
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         raise _missing(type(self), "_backward_cpu")
 
-    def _backward_gpu(self, context: Grads, dy: Any, **kwargs: object) -> None:
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         raise _missing(type(self), "_backward_gpu")
 
     def _update_diff(self, context: Grads, dy: Any, **kwargs: object) -> None:
@@ -203,17 +204,17 @@ class Node(Members):
         if kind not in context._raw_types or dy.dtype is not like.dtype or dy.shape != like.shape:
             if kind is Piece:
                 return context._collect(self, dy)
-            dy = context._fit(self, dy)
+            kind = type(dy := context._fit(self, dy))
         if old is None:
             sums[key] = dy
-        elif type(old) in HOST_TYPES and type(dy) in HOST_TYPES:
+        elif kind in HOST_TYPES and type(old) in HOST_TYPES:
             sums[key] = old + dy
         else:
             sums[key] = context._add(old, dy)
 
     _accumulate = _update_diff  # The library's own, for `Grads.add`, even if a user overrides it.
 
-    def backward(self, context: Any = None, dy: Any = None, **kwargs: object) -> None:
+    def backward(self, context: Any = None, dy: Array | None = None, **kwargs: object) -> None:
         """Pass the summed gradient on to this node's inputs, when its turn comes."""
         if dy is None:
             raise TypeError(
@@ -246,11 +247,11 @@ class Node(Members):
 
     def grad(
         self,
-        initial: Any = None,
+        initial: ArrayLike | None = None,
         detach_graph: bool = True,
         weight_decay: float | None = None,
         create_graph: bool = False,
-        wrt: Any = None,
+        wrt: object = None,
         **kwargs: object,
     ) -> Grads:
         """Backpropagate from this node.
@@ -325,7 +326,7 @@ class Node(Members):
             dy = dy.real
         return dy if dy.dtype == self.dtype else dy.astype(self.dtype)
 
-    def _decayed(self, dy: Any, rate: float) -> Any:
+    def _decayed(self, dy: Array, rate: float) -> Array:
         """A finished gradient of this node, with its weight decay."""
         recorded = isinstance(dy, Node)  # Then the decay is too, even outside ``train()``.
         value = self._with_value(arrays.copy(self._value_at_hand())) if recorded else self
@@ -340,10 +341,10 @@ class Node(Members):
         real = not (self._is_placeholder or self._host is None) and runtime.local.watch is None
         return Node._adopt(arrays.copy(self._host if real else self._value_at_hand()))
 
-    def __copy__(self) -> Any:  # This is what matplotlib keeps of the data that it plots.
+    def __copy__(self) -> "Node":  # This is what matplotlib keeps of the data that it plots.
         return self.copy()._real_on_host() if runtime.local.watch is None else self.copy()
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> "Node":
         return self.copy()
 
     def __reduce__(self) -> tuple:
@@ -359,7 +360,9 @@ class Node(Members):
                 "to keep the gradient, or else change x.as_ndarray()"
             )
 
-    def setflags(self, write: Any = None, align: Any = None, uic: Any = None) -> None:
+    def setflags(
+        self, write: bool | None = None, align: bool | None = None, uic: bool | None = None
+    ) -> None:
         """With ``write=True``, allow ``node[i] = v`` on a node that is not part of a graph."""
         if write:
             self._require_leaf("setflags")
@@ -368,7 +371,7 @@ class Node(Members):
             self._unlocked = bool(write)
             set_flags(self, bool(write) and not self._is_placeholder)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         if not self._unlocked:
             self._require_leaf("assignment")
             raise ValueError(
@@ -383,7 +386,7 @@ class Node(Members):
         self._begin_host_write()[index] = value
         self._end_host_write()
 
-    def copy_from(self, other: Any) -> None:
+    def copy_from(self, other: ArrayLike) -> None:
         """Overwrite the values, in place, with those of an array of the same shape."""
         self._require_leaf("copy_from")
         if np.shape(other) != self.shape:

@@ -82,7 +82,7 @@ class Op(Node):
     forward: ClassVar[Callable[..., Any]]
     gradients: ClassVar[Callable[..., Sequence[Any]]]
 
-    def __init_subclass__(cls, ufunc: Any = None) -> None:
+    def __init_subclass__(cls, ufunc: np.ufunc | None = None) -> None:
         super().__init_subclass__()
         if ufunc is not None:
             dispatch.implements(ufunc)(cls.apply)
@@ -210,43 +210,47 @@ class Op(Node):
         y: Any
         for x in inputs:
             if isinstance(x, Node):
-                typed, record, vertex = True, x._record, x._vertex
+                typed, record = True, x._record
                 if x._constant:
-                    vertex = None
+                    vertices.append(None)
+                    constants += (len(vertices),)
                 else:
-                    if vertex is None:
-                        vertex = x
+                    if x._vertex is None:
+                        vertices.append(x)
                     else:
+                        vertices.append(x._vertex)
                         sheds = True
-                    if tracked or record.inputs or (x._auto_update and x.auto_update):
-                        tracked = True
-                    elif record.freed_at:
-                        stale = True
+                    if not tracked:
+                        if record.inputs or (x._auto_update and x.auto_update):
+                            tracked = True
+                        elif record.freed_at:
+                            stale = True
                 if dtype is not None and x._memory.dtype != dtype:
-                    value, sheds, shared = cls._cast(x, len(values), dtype, on_gpu), True, False
+                    value, sheds, safe = cls._cast(x, len(values), dtype, on_gpu), True, True
                 elif on_gpu:
-                    value, shared = x._lend(x._device_value()), False
+                    value, safe = x._lend(x._device_value()), True
                 else:
-                    shared = not record.time or record.lender is not None
-                    if (value := x._host) is None:
+                    value, safe = x._host, record.time > 0 and record.lender is None
+                    if value is None:
                         value = x._host_value()
-            elif type(x) in _NUMBERS and cls._takes_numbers:
-                value, vertex, shared = float(x), None, False
-            elif x is not None and type(x) is not ndarray and holds_nodes(x):
-                return cls._apply(gather_lists(inputs), options)
             else:
-                value, vertex, shared = cls._plain(x, inputs, dtype), None, False
-                if type(value) not in _NO_ARRAYS:
-                    typed, shared = True, not on_gpu
-            if shared:
-                if value.size <= _SMALL:
-                    value = value.__copy__()  # It keeps the order, as copy("K") does, but sooner.
+                vertices.append(None)
+                constants += (len(vertices),)
+                if type(x) in _NUMBERS and cls._takes_numbers:
+                    value, safe = float(x), True
+                elif x is not None and type(x) is not ndarray and holds_nodes(x):
+                    return cls._apply(gather_lists(inputs), options)
+                elif type(value := cls._plain(x, inputs, dtype)) in _NO_ARRAYS:
+                    safe = True
                 else:
-                    changeable += (len(values),)
-            values.append(value)
-            vertices.append(vertex)
-            if vertex is None:
-                constants += (len(values),)
+                    typed, safe = True, on_gpu
+            if safe:  # From later writes.
+                values.append(value)
+            elif value.size <= _SMALL:
+                values.append(value.__copy__())  # As copy("K"), but quicker.
+            else:
+                changeable += (len(values),)
+                values.append(value)
         if not typed:
             if not inputs:
                 raise _no_input(cls, "no positional argument")
@@ -260,13 +264,15 @@ class Op(Node):
             y = cls._oper_gpu(*(values if cls._lazy else map(force, values)), **options)
         else:
             y = cls._oper_cpu(*values, **options) if options else cls._oper_cpu(*values)
-        extra = lender = None
-        if type(y) is tuple:
-            y, extra = y
-        several, tracked = type(y) is Results, tracked and modes.current.recording
-        if type(y) is not ndarray and not on_gpu:
-            y = Results(map(np.asarray, y)) if several else np.asarray(y)
-        elif (on_gpu or changeable or not tracked) and cls.views:
+        extra = lender = several = None
+        if type(y) is not ndarray:
+            if type(y) is tuple:
+                y, extra = y
+            several = type(y) is Results
+            if not on_gpu:
+                y = Results(map(np.asarray, y)) if several else np.asarray(y)
+        tracked = tracked and modes.current.recording
+        if cls.views and (on_gpu or (not several and (changeable or not tracked))):
             y, lender = _unshared(y, inputs[0], on_gpu)
 
         if tracked:
@@ -390,7 +396,7 @@ def _no_input(op: type, given: str) -> TypeError:
     )
 
 
-def _unshared(view: Array, source: Any, on_gpu: bool) -> tuple[Array, Node | None]:
+def _unshared(view: Array, source: object, on_gpu: bool) -> tuple[Array, Node | None]:
     """A view that no write can show through: a copy, or else a loan from the Variable with it."""
     if on_gpu:
         moves = isinstance(source, Variable) and type(view) is not Pending

@@ -1,6 +1,8 @@
 """Bases for ops in ReNom's style, whose ``_oper_*`` hooks return a bare array."""
 
-from typing import Any, Self
+from typing import Self
+
+from numpy.typing import ArrayLike
 
 from .node import Node
 
@@ -20,7 +22,7 @@ class UnaryOp(Node):
         2.0
     """
 
-    def __new__(cls, arg: Any, *args: object, **kwargs: object) -> Self:
+    def __new__(cls, arg: ArrayLike, *args: object, **kwargs: object) -> Self:
         node = cls._create_node(cls.calc_value(arg, *args, **kwargs))
         vars(node.attrs).update(_arg=arg)
         return node
@@ -38,7 +40,7 @@ class BinOp(Node):
         1.5
     """
 
-    def __new__(cls, lhs: Any, rhs: Any, *args: object, **kwargs: object) -> Self:
+    def __new__(cls, lhs: ArrayLike, rhs: ArrayLike, *args: object, **kwargs: object) -> Self:
         node = cls._create_node(cls.calc_value(lhs, rhs, *args, **kwargs))
         vars(node.attrs).update(_lhs=lhs, _rhs=rhs)
         return node

@@ -194,7 +194,7 @@ class Storage(SharedValue, _Fields):
             self._note_loan(id(value), box := self._box(value))
         return box
 
-    def _note_loan(self, key: int, holder: Any) -> None:
+    def _note_loan(self, key: int, holder: object) -> None:
         loans = {key: weakref.ref(holder)}
         for other, known in self._loans.items():
             if known() is not None:

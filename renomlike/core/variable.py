@@ -167,7 +167,7 @@ def _configure(variable: Variable, settings: dict[str, Any]) -> None:
     vars(variable).update(settings)
 
 
-def _restore(cls: Any, values: np.ndarray, settings: dict[str, Any]) -> Any:
+def _restore(cls: type[Variable], values: np.ndarray, settings: dict[str, Any]) -> Any:
     variable = cls._adopt(values)
     _configure(variable, settings)
     return variable

@@ -21,7 +21,7 @@ _MALFORMED = AttributeError, LookupError, OverflowError, RecursionError, TypeErr
 _TWISTER_WORDS = 624
 
 
-def _optimizers(action: str, model: Any, optimizer: Any) -> list[Any]:
+def _optimizers(action: str, model: Model, optimizer: Any) -> list[Any]:
     if not isinstance(model, Model):
         raise TypeError(
             f"{action}: model must be an rm.Model, not {type(model).__name__}; to save several, "

@@ -38,7 +38,7 @@ def _borrow(x: Any) -> Array:
     )
 
 
-def from_dlpack(x: Any, *, copy: bool = False) -> Any:
+def from_dlpack(x: object, *, copy: bool = False) -> Any:
     """A Node without history over the memory of a PyTorch, CuPy, NumPy or other array.
 
     It stays on its device and keeps its float type. Integers and booleans, which Nodes do not

@@ -33,7 +33,7 @@ class Packer:
         self.arrays: Tree = {}
         self._names = names
 
-    def _array(self, tag: str, leaf: Any) -> dict[str, str]:
+    def _array(self, tag: str, leaf: object) -> dict[str, str]:
         key = str(len(self.arrays))
         self.arrays[key] = leaf
         return {tag: key}

@@ -92,7 +92,7 @@ def loop(rule: Rule, slots: int, used: Values) -> Callable[..., None]:
             w[i] -= descend(rule, w[i], g[i], (), coefficients, extras, used)[0]
 
     def one_slot(
-        team: Team, w: Array, g: Array, a: Any, coefficients: Values, extras: Values
+        team: Team, w: Array, g: Array, a: Array, coefficients: Values, extras: Values
     ) -> None:
         for i in share(team, w.size):
             step, state = descend(rule, w[i], g[i], (a[i],), coefficients, extras, used)
@@ -100,7 +100,7 @@ def loop(rule: Rule, slots: int, used: Values) -> Callable[..., None]:
             a[i] = state[0]
 
     def two_slots(
-        team: Team, w: Array, g: Array, a: Any, b: Any, coefficients: Values, extras: Values
+        team: Team, w: Array, g: Array, a: Array, b: Array, coefficients: Values, extras: Values
     ) -> None:
         for i in share(team, w.size):
             step, state = descend(rule, w[i], g[i], (a[i], b[i]), coefficients, extras, used)

@@ -124,7 +124,7 @@ def update(
 
 
 def _update_one(
-    opt: "RuleOptimizer", node: Any, g: np.ndarray, state: State, numbers: Values, compiled: bool
+    opt: "RuleOptimizer", node: Node, g: np.ndarray, state: State, numbers: Values, compiled: bool
 ) -> None:
     stored = node._begin_host_write()
     w = _flat(stored, state.dtype)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..base.types import Array
 from . import formulas
 from .rule_optimizer import RuleOptimizer
 
@@ -13,7 +14,7 @@ def _log(decay: float) -> float:
     return math.log(decay) if decay else -math.inf
 
 
-def _correction(t: Any, log_decay: Any) -> Any:
+def _correction(t: Any, log_decay: Any) -> Array:
     """``1 - decay**t``, accurate in float32 for a decay near 1."""
     return -np.expm1(t * log_decay)
 
@@ -127,7 +128,7 @@ class Rmsprop(RuleOptimizer):
         lr: float = 0.001,
         g: float = 0.9,
         epsilon: float = 1e-8,
-        running_average: Any = 1,
+        running_average: object = 1,
         momentum: float = 0.0,
         **options: Any,
     ) -> None:

@@ -3,7 +3,7 @@
 import copy
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -115,7 +115,7 @@ class NodeMap:
 
     kept: Sequence[Node] = ()  # Those that must not die yet.
 
-    def __init__(self, items: Any = ()) -> None:
+    def __init__(self, items: Iterable[tuple[Node, Any]] = ()) -> None:
         self._entries: dict[int, tuple[weakref.ref, Any]] = {}
         for node, value in items:
             self[node] = value
@@ -124,7 +124,7 @@ class NodeMap:
         entry = self._entries.get(id(node))
         return entry and entry[1]
 
-    def __setitem__(self, node: Node, value: Any) -> None:
+    def __setitem__(self, node: Node, value: object) -> None:
         key, owner = id(node), weakref.ref(self)
 
         def forget(_: object) -> None:

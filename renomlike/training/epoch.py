@@ -76,7 +76,7 @@ def batches(
     """
     parallel = trainer._parallel
 
-    def part(batch: Any) -> tuple[Any, int, int]:
+    def part(batch: object) -> tuple[Any, int, int]:
         total = count_rows(batch)
         if parallel is None or parallel.size == 1:
             return batch, total, total

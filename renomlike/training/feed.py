@@ -22,7 +22,7 @@ def _cuts_batches(data: Any) -> bool:
     return not any(name.startswith("drop") for name in list(signatures.parameters(data.batch))[1:2])
 
 
-def _holds_batches(data: Any) -> bool:
+def _holds_batches(data: object) -> bool:
     """Whether this is a list whose first item has rows: matrices, and all parts of one length."""
     if not (isinstance(data, list | tuple) and data and isinstance(data[0], _CONTAINERS)):
         return False
@@ -117,7 +117,7 @@ def _inputs_of(forward: Callable[..., Any]) -> dict[str, bool]:
     return dict(list(signatures.parameters(forward).items())[1:])
 
 
-def split(model: Model, batch: Any) -> tuple[Any, Any]:
+def split(model: Model, batch: object) -> tuple[Any, Any]:
     """A batch's inputs and its targets."""
     if isinstance(batch, dict):
         names = _inputs_of(type(model).forward)
@@ -131,7 +131,7 @@ def split(model: Model, batch: Any) -> tuple[Any, Any]:
     return batch[0] if len(batch) <= 2 else tuple(batch[:-1]), batch[-1]
 
 
-def count_rows(batch: Any) -> int:
+def count_rows(batch: object) -> int:
     """Targets come first, since the inputs of a graph or a sequence may have other lengths."""
     for part in reversed(batch) if isinstance(batch, (tuple, list)) and batch else [batch]:
         if lengths := batches.lengths(part):
@@ -139,7 +139,7 @@ def count_rows(batch: Any) -> int:
     return 1
 
 
-def run(model: Model, x: Any) -> Any:
+def run(model: Model, x: object) -> Any:
     """Call the model, with a tuple or a dict as several arguments if ``forward`` asks for that."""
     if isinstance(x, tuple | list):
         required = _inputs_of(type(model).forward).values()

@@ -33,7 +33,7 @@ def score(trainer: "Trainer", batch: Batch) -> tuple[Any, ...]:
     return *trainer._loss(output, batch.y, batch.share), output, batch.y, batch.rows
 
 
-def measure(trainer: "Trainer", data: Any, between: Callable[[], None] | None) -> Meter:
+def measure(trainer: "Trainer", data: object, between: Callable[[], None] | None) -> Meter:
     """This rank's part of the loss and the metrics. ``between`` is called after each batch."""
     meter, nth = Meter(trainer._metrics), -1
     with epoch.batches(trainer, Feed("test", data, trainer.batch_size)) as batches:
@@ -68,7 +68,7 @@ def _joined(parts: list[np.ndarray]) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _inputs(trainer: "Trainer", data: Any) -> Iterator[Any]:
+def _inputs(trainer: "Trainer", data: object) -> Iterator[Any]:
     """The inputs of each batch. Rows that are not a distributor's hold inputs alone."""
     if isinstance(data, NdarrayDistributor):
         for rows in _cut(len(data), trainer.batch_size):
@@ -86,7 +86,7 @@ def _cut(length: int, size: int | None) -> list[np.ndarray]:
     return np.split(np.arange(length), range(size, length, size) if size else [])
 
 
-def predict(trainer: "Trainer", data: Any) -> Any:
+def predict(trainer: "Trainer", data: object) -> Any:
     with inferring(trainer):
         results = (feed.run(trainer.model, x) for x in _inputs(trainer, data))
         outputs = [trees.map_leaves(to_value, result) for result in results]

@@ -49,7 +49,7 @@ def weight(terms: list[Term], rows: int) -> float:
 
 
 class _Watcher(Interceptor):
-    def __init__(self, job: Job | None, share: float, accuracy: bool, output: Any) -> None:
+    def __init__(self, job: Job | None, share: float, accuracy: bool, output: object) -> None:
         self._job, self._share, self._accuracy, self._output = job, share, accuracy, output
         self.terms: list[Term] = []
 
@@ -76,8 +76,8 @@ class _Watcher(Interceptor):
 
 def watched(
     loss_func: Callable[[Any, Any], Node],
-    output: Any,
-    target: Any,
+    output: object,
+    target: object,
     job: Job | None,
     share: float,
     accuracy: bool,

@@ -35,7 +35,9 @@ class Meter:
         self.totals = np.zeros((1 + len(metrics), 2))
         self.bad: tuple[int, float] | None = None
 
-    def add(self, nth: int, loss: Any, terms: list[Term], output: Any, y: Any, rows: int) -> None:
+    def add(
+        self, nth: int, loss: object, terms: list[Term], output: object, y: object, rows: int
+    ) -> None:
         """Count a batch, or this process's rows of one, as soon as its values arrive."""
         values: list[Any] = []
 

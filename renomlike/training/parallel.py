@@ -137,7 +137,7 @@ class DataParallel:
         else:
             setattr(self.wrapped, name, value)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         return self.wrapped[index]  # type: ignore[index]
 
     def __reduce__(self) -> tuple:
@@ -236,7 +236,7 @@ class DataParallel:
 
     # ---- Data and gradients ----
 
-    def shard(self, *batch: Any) -> Any:
+    def shard(self, *batch: object) -> Any:
         """This rank's rows of each array of a batch, which is the same on every rank.
 
         The arrays may be in tuples and dicts.

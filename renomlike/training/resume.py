@@ -226,7 +226,7 @@ class Checkpoints:
                 "rm.set_renom_seed before it is split or shuffled"
             )
 
-    def _check(self, state: Any, check_batching: bool) -> None:
+    def _check(self, state: object, check_batching: bool) -> None:
         if not (isinstance(state, dict) and state.keys() >= _PARTS):
             raise BadFile(
                 "no Trainer wrote it, so it holds no place to resume from; read it with "

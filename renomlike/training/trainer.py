@@ -101,7 +101,7 @@ class Trainer:
         num_gpu: int = 1,
         regularization: Callable[[Any], Any] | None = None,
         *,
-        metrics: Any = None,
+        metrics: object = None,
         drop_last: bool = False,
         callbacks: Iterable[Callback] = (),
         clipping: Callable[[Any], Any] | None = None,
@@ -207,8 +207,8 @@ class Trainer:
 
     def train(
         self,
-        train_distributor: Any,
-        test_distributor: Any = None,
+        train_distributor: object,
+        test_distributor: object = None,
         resume: bool | FilePath = False,
         *,
         override_settings: bool = False,
@@ -309,11 +309,13 @@ class Trainer:
             self._files.note_progress()
             self._interrupts.locked = False
 
-    def _loss(self, output: Any, target: Any, share: float) -> tuple[Node, list[losses.Term]]:
+    def _loss(self, output: object, target: object, share: float) -> tuple[Node, list[losses.Term]]:
         accuracy = Accuracy in map(type, self._metrics.values())
         return losses.watched(self.loss_func, output, target, self._job, share, accuracy)
 
-    def _step(self, x: Any, y: Any, rows: int, share: float) -> tuple[Any, Node, list[losses.Term]]:
+    def _step(
+        self, x: object, y: object, rows: int, share: float
+    ) -> tuple[Any, Node, list[losses.Term]]:
         self.data, self.targets = [x], [y]
         parallel, updater = self._parallel, self._updater
         self._fire("forward")
@@ -418,14 +420,14 @@ class Trainer:
             self._record("test", scores)
             self._scored = True
 
-    def evaluate(self, distributor: Any) -> dict[str, float]:
+    def evaluate(self, distributor: object) -> dict[str, float]:
         """The mean loss and the metrics, in inference mode. Every rank must call it."""
         if self._parallel is not None:
             self._parallel._share_state()
         between = self._pause if self._scoring else None  # A handler may be in a step's middle.
         return self._joint_scores(inference.measure(self, distributor, between))
 
-    def test(self, data: Any) -> Any:
+    def test(self, data: object) -> Any:
         """The outputs for the inputs ``data``, computed batch by batch in inference mode.
 
         A tuple or dict of outputs gives a tuple or dict of arrays, each joined along its first

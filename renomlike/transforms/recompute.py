@@ -150,7 +150,7 @@ class Recomputed(Node):
 
     _lazy = True
 
-    def _backward_cpu(self, context: Grads, dy: list[Any], **kwargs: object) -> None:
+    def _backward_cpu(self, context: Grads, dy: Any, **kwargs: object) -> None:
         outputs, start = self._record.extra.run_again()
         outputs = [output._as_vertex() for output in outputs]
         inner, ends, counts = graph.behind(outputs, start)
