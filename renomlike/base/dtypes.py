@@ -5,6 +5,8 @@ import importlib
 
 import numpy as np
 
+from . import trees
+
 FLOAT16 = np.dtype(np.float16)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
@@ -45,3 +47,11 @@ def holds_exactly(floats: np.ndarray, integers: np.ndarray) -> bool:
     """Whether no integer changed when they were cast to these floats."""
     with np.errstate(invalid="ignore"):  # The largest ones round to beyond their type.
         return bool((floats.astype(integers.dtype) == integers).all())
+
+
+def has_floats(value: object) -> bool:
+    """Whether nested values hold a float, a complex number or an array of objects."""
+    for array in trees.leaves(value, (np.ndarray, np.generic, float)):
+        if isinstance(array, float) or array.dtype.kind in "fcO":
+            return True
+    return False

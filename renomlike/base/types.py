@@ -1,5 +1,6 @@
 """The kinds of array, and of the arguments that describe one."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -43,3 +44,15 @@ class Options(dict[str, Any]):
 
     __hash__ = object.__hash__  # type: ignore[assignment]
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+
+class Unsaved:
+    """Stands in for a value that an op said its gradient does not read."""
+
+    __slots__ = ("dtype", "ndim", "shape")
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
+
+
+unsaved = functools.lru_cache(maxsize=4096)(Unsaved)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..base import trees
-from ..base.dtypes import complex_of, holds_exactly
+from ..base.dtypes import complex_of, has_floats, holds_exactly
 from ..base.types import Array
 from ..cuda import GPUValue, arrays, runtime
 from . import modes
@@ -120,13 +120,6 @@ def not_differentiable(name: str) -> TypeError:
     )
 
 
-def _has_floats(value: object) -> bool:
-    for array in trees.leaves(value, (np.ndarray, np.generic, float)):
-        if isinstance(array, float) or array.dtype.kind in "fcO":
-            return True
-    return False
-
-
 @interceptable
 def call_plain(name: str, function: Callable, args: Any, kwargs: dict[str, object]) -> Any:
     """Compute on the plain values, unless that would lose a gradient."""
@@ -142,13 +135,13 @@ def call_plain(name: str, function: Callable, args: Any, kwargs: dict[str, objec
             raise ValueError(
                 f"{name}: cannot write into a Node, which is read-only; use the result"
             )
-        if (writes or _has_floats(out)) and would_lose_gradient((args, kwargs)):
+        if (writes or has_floats(out)) and would_lose_gradient((args, kwargs)):
             raise TypeError(
                 f"{name} would write a Node with history into a plain array, losing its gradient; "
                 "write `a = a + node` for `a += node`, use rm.index_set, or pass node.as_ndarray()"
             )
     result = function(*map(to_values, args), **(kwargs and to_values(kwargs)))
     followed = kwargs.get("weights") if function in PLAIN else (args, kwargs)
-    if _has_floats(result) and would_lose_gradient(followed):
+    if has_floats(result) and would_lose_gradient(followed):
         raise not_differentiable(name)
     return result

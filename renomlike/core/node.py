@@ -357,7 +357,7 @@ class Node(Members):
             raise ValueError(
                 f"{name}: this {type(self).__name__} {self.shape} was made inside a graph, which "
                 "relies on its values, or is a view of a Variable; write x = rm.index_set(x, i, v) "
-                "to keep the gradient, or else change x.as_ndarray()"
+                "to keep the gradient, or else change a copy() or as_ndarray()"
             )
 
     def setflags(

@@ -12,7 +12,7 @@ from numpy import ndarray  # Quicker to look up than np.ndarray.
 from ..base import trees
 from ..base.dtypes import FLOAT32, promote, real_of
 from ..base.layout import placeholder
-from ..base.types import Array, Options
+from ..base.types import Array, Options, Unsaved, unsaved
 from ..cpu import buffers
 from ..cuda import arrays, runtime
 from ..cuda.lowering.fusion import Pending, force, keep
@@ -23,7 +23,7 @@ from .grads import Grads
 from .inputs import common_dtype, gather_lists, holds_nodes, plain_value
 from .interception import intercepted
 from .node import Node, unrecorded_after
-from .record import NO_OPTIONS, NO_RECORD, UNFUSED, Record, Results, Unsaved, clock, unsaved
+from .record import NO_OPTIONS, NO_RECORD, UNFUSED, Record, Results, clock
 from .variable import Variable
 
 _LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.

@@ -1,12 +1,9 @@
 """What one call of an op leaves for the backward pass."""
 
-import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ..base.layout import Shape
 from ..base.types import Array, Options
@@ -20,18 +17,6 @@ NO_OPTIONS = Options()
 
 UNFUSED = object()
 """As a record's ``extra``: CuPy ran the op's plain formula, so it must run the gradient's too."""
-
-
-class Unsaved:
-    """Stands in for a value that an op said its gradient does not read."""
-
-    __slots__ = ("dtype", "ndim", "shape")
-
-    def __init__(self, shape: Shape, dtype: np.dtype) -> None:
-        self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
-
-
-unsaved = functools.lru_cache(maxsize=4096)(Unsaved)
 
 
 class Results(list):

@@ -234,6 +234,14 @@ def test_the_change_is_named():
     assert guard.changed() == "Slotted.scale"
 
 
+def test_code_is_not_ours_by_its_name_alone():
+    space = {"__name__": "renomlike.mine", "__package__": "renomlike", "SCALE": 1}
+    exec("def scale(): return SCALE", space)
+    guard = guard_of(space["scale"])
+    space["SCALE"] = 2
+    assert guard.changed() == "SCALE"
+
+
 @pytest.mark.parametrize("folder", ["/home/me/project", sysconfig.get_path("purelib")])
 def test_where_a_package_lies_makes_no_difference(folder, tmp_path, monkeypatch):
     made = types.ModuleType("renomlike_extras")
