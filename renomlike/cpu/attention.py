@@ -1,18 +1,21 @@
 """Attention in blocks of queries that fit the cache, so that no T x S array is ever whole."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..base import layout
 from ..base.layout import Shape
 from ..base.weighting import Block, Weighting, part
+from . import buffers, threads
 
 _QUERIES = 128  # Per block: enough for BLAS to be fast, and few enough to skip most hidden keys.
 _SCORES = 1 << 17  # Per block, if its queries leave room for more than one head.
 _KEPT_KEYS = 256  # Up to here the weights take about as much memory as q, k, v and the result.
+_PASSES = 8  # That a score costs, counted as those of a simple loop.
 
+Index = tuple[slice, ...]
 Weights = tuple[np.ndarray, np.ndarray]
 """Those of a block before they are normalised, and the reciprocals of their rows' sums."""
 
@@ -40,7 +43,7 @@ class Blocks:
         self.scores: Shape = (*q.shape[:3], k.shape[2])
         self.group = q.shape[1] // max(k.shape[1], 1)
 
-    def _blocks(self) -> Iterator[tuple[Block, tuple[slice, ...], int]]:
+    def _blocks(self) -> Iterator[tuple[Block, Index, int]]:
         """Each block that sees a key, its index in k and v, and its first key that may hide."""
         how, group, (samples, heads, queries, keys) = self.how, self.group, self.scores
         if 0 in self.scores:
@@ -72,7 +75,7 @@ class Blocks:
         samples, heads, rows, columns = x.shape
         return x.reshape(samples, heads * self.group, rows // self.group, columns)
 
-    def _weights(self, block: Block, shared: tuple[slice, ...], plain: int) -> Weights:
+    def _weights(self, block: Block, shared: Index, plain: int) -> Weights:
         q, reach = self.q[block[:3]] * self.how.scale, block[3]
         scores = self._unstacked(self._stacked(q) @ self.k[shared].swapaxes(2, 3))
         if self.bias is not None:
@@ -89,29 +92,39 @@ class Blocks:
     def _dropout(self, block: Block) -> np.ndarray:
         return self.how.kept(np, self.scores, block) * self.q.dtype.type(self.how.boost)
 
-    @np.errstate(invalid="ignore", over="ignore")
-    def forward(self) -> tuple[np.ndarray, list[Weights]]:
+    def _by_heads(self, visit: Callable[[int, Block, Index, int], None], apart: bool) -> None:
+        """Visit each numbered block. Threads share the heads, if those are ``apart``."""
+        blocks = enumerate(self._blocks())
+        heads = [list(own) for _, own in itertools.groupby(blocks, lambda each: each[1][0][:2])]
+        work = math.prod(self.scores) * _PASSES if apart else 0
+        with np.errstate(invalid="ignore", over="ignore"):
+            threads.each(lambda own: [visit(number, *block) for number, block in own], heads, work)
+
+    def forward(self) -> tuple[np.ndarray, dict[int, Weights]]:
         """The result, and the blocks' weights if they are worth keeping for `backward`."""
-        y = layout.empty((*self.scores[:3], self.v.shape[3]), self.q.dtype, (0, 2, 1, 3))
-        y.fill(0)
-        kept = []
-        for block, shared, plain in self._blocks():
+        samples, heads, queries, keys = self.scores
+        y = buffers.zeros((samples, queries, heads, self.v.shape[3]), self.q.dtype).swapaxes(1, 2)
+        kept = {}
+
+        def attend(number: int, block: Block, shared: Index, plain: int) -> None:
             weights, share = self._weights(block, shared, plain)
-            if self.scores[3] <= _KEPT_KEYS:
-                kept.append((weights, share))
+            if keys <= _KEPT_KEYS:
+                kept[number] = weights, share
             if self.how.dropout:
                 weights = weights * self._dropout(block)
             mixed = _weighted_sums(self._stacked(weights), self.v[shared])
             np.multiply(self._unstacked(mixed), share, out=y[block[:3]])
+
+        self._by_heads(attend, True)
         return y, kept
 
-    @np.errstate(invalid="ignore", over="ignore")
-    def backward(self, y: np.ndarray, dy: np.ndarray, kept: list[Weights]) -> list[np.ndarray]:
+    def backward(self, y: np.ndarray, dy: np.ndarray, kept: dict[int, Weights]) -> list[np.ndarray]:
         """The gradients of q, k, v and, if there is one, the bias."""
         q, k, v, bias, stacked = self.q, self.k, self.v, self.bias, self._stacked
         gradients = [np.zeros_like(x) for x in (q, k, v, bias) if x is not None]
-        dq, dk, dv = gradients[:3]
-        for number, (block, shared, plain) in enumerate(self._blocks()):
+        (dq, dk, dv), scale = gradients[:3], self.how.scale
+
+        def send_back(number: int, block: Block, shared: Index, plain: int) -> None:
             weights, share = kept[number] if kept else self._weights(block, shared, plain)
             rows, used = block[:3], weights
             g = dy[rows] * share
@@ -125,11 +138,11 @@ class Blocks:
             ds *= weights
             if not np.isfinite(ds.max()):
                 ds[weights == 0] = 0
-            dq[rows] = self._unstacked(_weighted_sums(stacked(ds), k[shared]))
-            dk[shared] += _weighted_sums(stacked(ds).swapaxes(2, 3), stacked(q[rows]))
+            np.multiply(self._unstacked(_weighted_sums(stacked(ds), k[shared])), scale, dq[rows])
+            dk[shared] += _weighted_sums(stacked(ds).swapaxes(2, 3), stacked(q[rows] * scale))
             if bias is not None:
                 repeated = tuple(axis for axis in range(4) if bias.shape[axis] == 1)
                 part(gradients[3], block)[...] += ds.sum(repeated, keepdims=True)
-        dq *= self.how.scale
-        dk *= self.how.scale
+
+        self._by_heads(send_back, bias is None or bias.shape[:2] == self.scores[:2])
         return gradients

@@ -1,12 +1,13 @@
 """``a @ b`` on the host, round the shapes that NumPy and BLAS are slow at."""
 
+import math
 import operator
 
 import numpy as np
 
-from . import buffers, fused
+from . import buffers, fused, jit, threads
 
-_FEW_ROWS = 32
+_FEW_ROWS = 64
 _NARROW = 80  # Columns.
 _READ_IN_PLACE = 10**6  # Multiplications, up to which OpenBLAS copies nothing.
 _RECYCLED = 1 << 19  # Elements of a result. The allocator reuses smaller ones sooner than we do.
@@ -23,7 +24,7 @@ def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if a.shape[-1] >= _LONG and min(a.shape[-2], b.shape[-1]) <= _NARROW:
         return _in_runs(a, b)
     if a.ndim > 2 or b.ndim > 2:
-        return a @ b
+        return _stacks(a, b)
     if 1 < len(a) <= _VECTORS and b.nbytes in _CACHED:  # Rereading b is quicker than repacking it.
         return (a[:, None] @ b)[:, 0]
     if len(a) <= _FEW_ROWS < b.shape[1] and b.flags.f_contiguous:  # BLAS repacks b faster so.
@@ -33,13 +34,29 @@ def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return matmul_into(buffers.empty((len(a), b.shape[1]), np.result_type(a, b)), a, b)
 
 
+def _stacks(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """Threads share the matrices, each of which may be too small for BLAS to share."""
+    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    work = math.prod(stack) * max(m * k * n // threads.PRODUCTS, m * k + k * n + m * n)
+    size = threads.count() if work >= 2 * threads.TASK_GRAIN and jit.available(work) else 1
+    if size == 1 or (max(stack) < size and m * k * n > _READ_IN_PLACE):
+        return np.matmul(a, b, out=out)
+    y = buffers.empty((*stack, m, n), np.result_type(a, b)) if out is None else out
+    count = min(max(stack), work // threads.TASK_GRAIN, 2 * size)
+    arrays = [np.broadcast_to(x, stack + x.shape[-2:]) for x in (a, b)] + [y]
+    parts = zip(*(np.array_split(x, count, stack.index(max(stack))) for x in arrays), strict=True)
+    threads.each(lambda part: np.matmul(*part), list(parts), work)
+    return y
+
+
 def _in_runs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Long sums as short ones that are added in 64 bits. BLAS would add term after term."""
     (*_, m, k), n = a.shape, b.shape[-1]
     run = min(max(_READ_IN_PLACE // max(m * n, 1), 8 * min(m, n)), _RUN)
     runs, whole = k // run, k - k % run
     left = a[..., :whole].reshape(*a.shape[:-1], runs, run).swapaxes(-2, -3)
-    parts = left @ b[..., :whole, :].reshape(*b.shape[:-2], runs, run, n)
+    parts = _stacks(left, b[..., :whole, :].reshape(*b.shape[:-2], runs, run, n))
     parts[..., 0, :, :] += a[..., whole:] @ b[..., whole:, :]
     return fused.total(fused.itself, parts, axes=(parts.ndim - 3,))[..., 0, :, :]
 
@@ -57,6 +74,6 @@ def matmul_into(out: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.matmul(a, b, out=out)
     whole, b = m - m % rows, np.ascontiguousarray(b)
     blocks = [x[..., :whole, :].reshape(*stack, whole // rows, rows, -1) for x in (a, out)]
-    np.matmul(blocks[0], b[..., None, :, :], out=blocks[1])
+    _stacks(blocks[0], b[..., None, :, :], blocks[1])
     np.matmul(a[..., whole:, :], b, out=out[..., whole:, :])
     return out

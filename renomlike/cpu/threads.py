@@ -13,9 +13,8 @@ from .crew import ALONE, MOST_PIECES, Crew
 
 LOOP_GRAIN = 1 << 15  # Elements that repay handing a piece of a compiled loop to another thread.
 TASK_GRAIN = 1 << 18  # The same for Python, whose threads wait for one another's interpreter lock.
-PARTS = (
-    48  # Into which a sum is cut at most, whatever the threads. Most of their numbers divide it.
-)
+PRODUCTS = 16  # Multiplications in a matrix product that count as one element.
+PARTS = 48  # The most that a sum is cut into, whatever the threads. Most of their counts divide it.
 _PIECES_EACH = 4  # So that the others can make up for a thread that is late.
 
 T = TypeVar("T")

@@ -16,7 +16,6 @@ from . import buffers, crew, fused, jit, threads
 _ROWS, _DEPTH = 96, 192  # Of a block of the left factor. As much of a panel fits the first cache.
 _MOST_PARTIAL = 1 << 19  # Elements in all the parts of a long sum.
 _NEAR = 4  # Panels' widths up to which rows may lie apart and still be read in place.
-_AS_ONE_ELEMENT = 32  # Multiplications that take as long as a simple loop's element.
 
 
 class Registers(NamedTuple):
@@ -191,7 +190,7 @@ class Panels:
         """Write ``a @ self + bias`` to y. With parts, y has room for the sum over each."""
         bias = np.zeros(self.stack * self.columns, y.memory.dtype) if bias is None else bias
         tables = a.memory, a.starts, columns, self._memory, bias, y.memory, y.starts, self._shape
-        work = len(a.starts) * self._memory.size // _AS_ONE_ELEMENT
+        work = self.stack * len(a.starts) * len(columns) * self.columns // threads.PRODUCTS
         steps, sizes = (
             (a.step, y.step, y.memory.size // parts, *self._steps),
             (self.stack, parts, self.columns),
