@@ -7,11 +7,12 @@ import numpy as np
 from ..base import layout
 from ..base.dtypes import FLOAT32, FLOAT64, promote
 from ..base.layout import Shape
-from . import buffers, copies, jit, threads
+from . import buffers, copies, fused, jit, threads
 from .crew import Team, share
 from .fused import SMALL, widened
 
 _FEW_COLLISIONS = 1024  # So many values can be added in one place in 32 bits.
+_SEARCHED = 1 << 17  # Elements from which two compiled passes beat NumPy's argmax.
 _BAND = 256  # Columns that one thread takes.
 _WIDE = 64  # Columns in a row that repay each thread's looking at its id.
 
@@ -65,6 +66,24 @@ def sorting_ids(x: np.ndarray, view: Shape) -> np.ndarray:
     keys = ranks.astype(np.int64) << 32 | np.arange(view[1])[:, None]
     keys.sort(1)
     return keys & 0xFFFFFFFF
+
+
+def _earliness(place: np.ndarray, top: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return np.where((x == top) | (x != x), -place, -np.inf)
+
+
+def _lowest_earliness(place: np.ndarray, top: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return _earliness(place, top, -x)
+
+
+def extreme_ids(x: np.ndarray, view: Shape, sign: float) -> np.ndarray:
+    """``argmax``, or for a negative sign ``argmin``, along the middle axis, which stays."""
+    x = copies.reshape(x, view)
+    if not _compiles(x) or x.size < _SEARCHED or view[1] > 2 ** np.finfo(x.dtype).nmant:
+        return (np.argmax if sign > 0 else np.argmin)(x, 1, keepdims=True)
+    signed, earliness = (fused.itself, _earliness) if sign > 0 else (np.negative, _lowest_earliness)
+    places, top = np.arange(view[1], dtype=x.dtype)[:, None], fused.peak(signed, x, axes=(1,))
+    return (-fused.peak(earliness, places, top, x, axes=(1,))).astype(np.int64)
 
 
 def _places(ids: np.ndarray, view: Shape) -> np.ndarray:

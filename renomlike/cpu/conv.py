@@ -69,4 +69,6 @@ def transpose(
 
 
 def _biased(image: np.ndarray, b: np.ndarray | None) -> np.ndarray:
-    return image if b is None else fused.evaluate(np.add, b, image)
+    if b is not None:
+        fused.store(image, b, np.add)
+    return image

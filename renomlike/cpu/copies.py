@@ -13,29 +13,11 @@ def _compiles(x: np.ndarray) -> bool:
     return buffers.is_large(x) and x.dtype.char in "fd" and jit.available(x.size)
 
 
-def _has_runs(x: np.ndarray) -> bool:
-    """Whether it goes forwards through memory, and one element at a time along some axis."""
-    return min(step for step, n in zip(x.strides, x.shape, strict=True) if n > 1) == x.itemsize
-
-
-def assign(target: np.ndarray, values: np.ndarray) -> None:
-    """``target[...] = values``, for two that do not overlap."""
-    if (
-        values.dtype == target.dtype
-        and values.ndim <= target.ndim
-        and _compiles(target)
-        and _has_runs(target)
-    ):
-        fused.store(target, values)
-    else:
-        target[...] = values
-
-
 def row_major(x: np.ndarray) -> np.ndarray:
     """``np.ascontiguousarray``."""
     if x.flags.c_contiguous or not _compiles(x) or x.strides[-1] not in (0, x.itemsize):
         return transposes.row_major(x)
-    assign(y := buffers.empty(x.shape, x.dtype), x)
+    fused.store(y := buffers.empty(x.shape, x.dtype), x)
     return y
 
 
@@ -47,7 +29,7 @@ def roll(x: np.ndarray, shifts: layout.Shape) -> np.ndarray:
         pairs = (slice(k, n), slice(n - k)), (slice(k), slice(n - k, n))
         halves.append(pairs if k else pairs[:1])
     for block in itertools.product(*halves):
-        assign(y[*(to for to, _ in block), ...], x[*(of for _, of in block), ...])
+        fused.store(y[*(to for to, _ in block), ...], x[*(of for _, of in block), ...])
     return y
 
 
@@ -71,5 +53,5 @@ def concatenate(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
     shape = [ends[-1] if each == axis else first.shape[each] for each in order]
     y = buffers.empty(shape, first.dtype).transpose(layout.inverse(order))
     for part, end in zip(parts, ends, strict=True):
-        assign(y[*[slice(None)] * axis, end - part.shape[axis] : end], part)
+        fused.store(y[*[slice(None)] * axis, end - part.shape[axis] : end], part)
     return y

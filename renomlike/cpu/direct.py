@@ -11,9 +11,11 @@ import numpy as np
 from ..base import layout
 from ..base.geometry import Geometry
 from ..base.layout import Shape
-from . import buffers, copies, jit, tiles
-from .pool import from_memory, to_memory
+from . import buffers, copies, fused, jit, tiles
+from .pool import from_memory, to_dense_memory, to_memory
 from .tiles import Panels, Rows
+
+_FEW_CHANNELS = 16  # Below this, a window reads no more cache lines from planes than from pixels.
 
 
 def applies(geometry: Geometry, dtype: np.dtype) -> bool:
@@ -37,14 +39,14 @@ def _steps(array: np.ndarray) -> list[int]:
 
 def _padded(image: np.ndarray, before: Sequence[int], size: Sequence[int]) -> np.ndarray:
     """Dense, and seen as (N, ..., C), with zeros before each axis and after it up to a size."""
-    order = layout.order_of(image.shape, image.strides, image.itemsize)
+    planar = image.shape[1] < _FEW_CHANNELS and image.flags.c_contiguous
+    order = (layout.row_major if planar else layout.channels_last)(image.ndim)
     inside = [slice(p, p + n) for p, n in zip(before, image.shape[2:], strict=True)]
     shape = *image.shape[:2], *(max(part.stop, n) for part, n in zip(inside, size, strict=True))
-    if order is not None and shape == image.shape:
-        return to_memory(image)
-    order = order or layout.channels_last(image.ndim)
+    if shape == image.shape:
+        return to_memory(image) if planar else to_dense_memory(image)
     y = buffers.zeros([shape[axis] for axis in order], image.dtype).transpose(layout.inverse(order))
-    copies.assign(y[:, :, *inside], image)
+    fused.store(y[:, :, *inside], image)
     return to_memory(y)
 
 
@@ -90,7 +92,7 @@ def filter_gradient(
     """Its memory is row-major once these axes are flipped."""
     ((memory, windows, step), patch), taps = _patches(x, geometry), _taps(geometry.kernel, flipped)
     (outputs, inputs, *_), n = geometry.w, geometry.w[0] // geometry.groups
-    flat, shape = copies.row_major(to_memory(dy)).reshape(-1), (geometry.groups, len(windows), n)
+    flat, shape = to_dense_memory(dy).reshape(-1), (geometry.groups, len(windows), n)
     gradients = Panels(flat, np.zeros(1, int), shape, (n, outputs, 1))
     order = np.add.outer(taps.ravel(), np.arange(inputs) * taps.size).ravel()
     sums = gradients.long_sums(Rows(memory, patch, step), windows, order)

@@ -27,6 +27,7 @@ Formula = Callable[..., Any]
 
 SMALL = 1024  # Elements in each operand, below which planning takes longer than NumPy does.
 _SHORT, _LONG, _LONGER = 9, 64, 512  # Lengths of the innermost loop. LLVM interleaves up to 8.
+_FEW_STEPS = 6  # In a formula whose sum takes longer than its terms do.
 _SHARED = 4 * threads.LOOP_GRAIN  # Elements from which threads beat NumPy at what it does best.
 _QUICK_IN_NUMPY = {"add", "subtract", "multiply", "divide", "negative", "square", "absolute"}
 _EXACT_IN_NUMPY = {"exp", "expm1", "log", "log1p", "tanh", "sqrt"}
@@ -92,6 +93,8 @@ def _flat_copy(x: np.ndarray, order: Order) -> np.ndarray:
 
 def _span(x: np.ndarray) -> np.ndarray:
     """The memory from the first element to the last."""
+    if x.flags.forc:
+        return x.ravel("K")
     last = sum(map(operator.mul, x.shape, x.strides)) - sum(x.strides)
     return as_strided(x, (last // x.itemsize + 1,), (x.itemsize,))
 
@@ -144,7 +147,7 @@ def _plan(
     scaled: bool = False,
     stores: bool = False,
 ) -> _Plan | Blocks | None:
-    """None if the formula is simply to be called. With ``stores`` it fills the last operand."""
+    """None if the formula is simply to be called. With ``stores`` it fills the first operand."""
     given = {i: _Layout(*each) for i, each in enumerate(layouts) if type(each) is tuple}
     dtype = np.result_type(*(x.dtype for x in given.values()))
     if dtype not in (FLOAT32, FLOAT64):
@@ -155,7 +158,7 @@ def _plan(
     if any(i not in given and layouts[i] is not float for i in body.used):
         return None
     shape = np.broadcast_shapes(*(x.shape for x in given.values()))
-    target = given[len(layouts) - 1] if stores else None
+    target = given[0] if stores else None
     order = _memory_order(shape, [target] if target else arrays)
     fast = use_numba and jit.available(math.prod(shape))
     exact = fold is None and len(body.steps) == 1 and body.steps[0] in _EXACT_IN_NUMPY
@@ -164,6 +167,8 @@ def _plan(
         worthwhile = gains and math.prod(shape) >= 6 * blocks.ELEMENTS
         return Blocks(formula, body, shape, order, dtype, axes) if worthwhile else None
     walked = [axis for axis in order if shape[axis] > 1]
+    if target and (target.steps(len(shape))[walked[-1]] != 1 or min(target.strides) < 0):
+        return None
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
     result = target or _Layout(kept, layout.dense_strides(kept, order, dtype.itemsize), dtype)
     number = (0,) * len(shape), dtype.type
@@ -187,6 +192,10 @@ def _plan(
     runs = count(shape, axes) // (1 if table[1, -1] else length)
     parted = loops.with_parts(table, math.prod(kept))
     wide = fold == "sum" and (runs > FEW_TERMS or (scaled and runs > 1) or parted[1, -1] > 0)
+    shortcut: Any = None
+    if fold == "sum" and length >= _SHORT and len(body.steps) <= _FEW_STEPS:
+        row_step, step = table[1, -2:]
+        shortcut = "fours" if step and not row_step else None if step or scaled else "narrow"
     nest = loops.Nest(
         body,
         dtype.name,
@@ -198,6 +207,7 @@ def _plan(
         table.shape[1],
         length if length < _SHORT else None,
         fold,
+        shortcut,
     )
     flatteners = [(i, flatten) for i, (_, flatten) in zip(body.used, reads, strict=True)]
     memory = tuple(kept[axis] for axis in order)
@@ -239,15 +249,21 @@ def evaluate(formula: Formula, *operands: Operand) -> Any:
     return plan.body.whole(plan.run(operands, 1.0), operands)
 
 
-def _first(x: np.ndarray, target: np.ndarray) -> np.ndarray:
+def _second(target: np.ndarray, x: np.ndarray) -> np.ndarray:
     return +x
 
 
-def store(target: np.ndarray, x: np.ndarray) -> None:
-    """``target[...] = x``, for a large target of x's type whose least stride is one element."""
-    plan, _ = _planned(_first, (x, target), None, (), False, True)
-    assert isinstance(plan, _Plan)
-    plan.write([_span(target)], [x], 1.0)
+def store(target: np.ndarray, x: np.ndarray, combine: np.ufunc | None = None) -> None:
+    """``target[...] = x``, or ``combine(target, x)``. x does not overlap the target."""
+    plan = None
+    if target.size >= _SHARED // 2 and x.dtype == target.dtype and target.itemsize > 2:
+        plan, _ = _planned(combine or _second, (target, x), None, (), False, True)
+    if type(plan) is _Plan:
+        plan.write([_span(target)], [target, x], 1.0)
+    elif combine is None:
+        target[...] = x
+    else:
+        combine(target, x, out=target)
 
 
 def masked(keep: np.ndarray, x: np.ndarray) -> np.ndarray:

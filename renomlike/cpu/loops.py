@@ -11,6 +11,7 @@ parts, and how far apart their results lie if each has its own. Its last entry n
 import functools
 import hashlib
 import math
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ import numpy as np
 from . import crew, jit, scalars, threads
 from .terms import Body
 
+_NARROW_RUN = 1024  # Terms in such a stretch. Each lane of the vectors gets a few dozen at most.
 _LEAST_RUN = 1024  # Elements in a part of the innermost loop.
 _LEAST_TERMS = 64  # For each element of a result that a part has to itself.
 
@@ -46,6 +48,8 @@ class Nest(NamedTuple):
         depth: How many loops there are.
         length: That of the innermost, if it is so short that it is compiled in.
         fold: How values that meet in one place of a result are combined.
+        shortcut: What is added up before it goes to 64 bits, which is slow: each four rows, in
+            pairs, which rounds no sum of equal values; or a stretch of one row.
     """
 
     body: Body
@@ -55,18 +59,23 @@ class Nest(NamedTuple):
     depth: int
     length: int | None
     fold: Fold
+    shortcut: Literal["fours", "narrow"] | None
 
 
 # Before the innermost loop, in it and after it, for a result y, a value v and a running value r.
 _STORES = {
-    (None, True): ("", "{y}[at + i] = {v}", ""),
-    ("sum", True): ("", "{y}[at + i] = scalars.add_in_any_order({y}[at + i], {v})", ""),
-    ("max", True): ("", "{y}[at + i] = scalars.maximum({y}[at + i], {v})", ""),
-    ("sum", False): ("{r} = 0.0", "{r} = scalars.add_in_any_order({r}, {v})", "{y}[at] += {r} * k"),
+    (None, True): ("", "{y}[at1 + i] = {v}", ""),
+    ("sum", True): ("", "{y}[at1 + i] = scalars.add_in_any_order({y}[at1 + i], {v})", ""),
+    ("max", True): ("", "{y}[at1 + i] = scalars.maximum({y}[at1 + i], {v})", ""),
+    ("sum", False): (
+        "{r} = 0.0",
+        "{r} = scalars.add_in_any_order({r}, {v})",
+        "{y}[at1] += {r} * k",
+    ),
     ("max", False): (
-        "{r} = scalars.rank({y}[at])",
+        "{r} = scalars.rank({y}[at1])",
         "{r} = max({r}, scalars.rank({v}))",
-        "{y}[at] = scalars.unrank({r})",
+        "{y}[at1] = scalars.unrank({r})",
     ),
 }
 
@@ -80,26 +89,52 @@ def _place(row: int, access: Access, depth: int) -> str:
     return f"np.uint64(origin{row} + {moves})"
 
 
+def _values(nest: Nest, ahead: str = "") -> list[str]:
+    """The lines that compute the formula at place i, in this row or one so far ``ahead``."""
+    lines = []
+    for row, (n, access) in enumerate(zip(nest.body.used, nest.operands, strict=True), 2):
+        shift = ahead and f" + np.uint64({ahead} * table[{row}, {nest.depth - 2}])"
+        place = f"[at{row}{shift}{' + i' * access.moves}]" if access.dtype else ""
+        lines.append(f"v{n} = x{n}{place}")
+    return [*lines, *nest.body.lines]
+
+
+def _block(head: str, lines: Iterable[str]) -> list[str]:
+    return [f"{head}:", *(f" {line}" for line in lines)]
+
+
+def _rows(nest: Nest) -> list[str]:
+    """The two innermost loops."""
+    i, n, results = f"i{nest.depth - 2}", f"n{nest.depth - 2}", nest.body.results
+    length = f"np.uint64({nest.length or f'n{nest.depth - 1}'})"
+    accesses = enumerate([nest.result, *nest.operands], 1)
+    starts = [f"at{row} = {_place(row, access, nest.depth)}" for row, access in accesses]
+
+    def each(line: str, values: Iterable[str] = results) -> list[str]:
+        return [line.format(y=f"y{k}", r=f"r{k}", v=value) for k, value in enumerate(values)]
+
+    before, store, after = _STORES[nest.fold, nest.result.moves]
+    along = f"for i in range({length})"
+    if nest.shortcut == "fours":
+        four = [line for j in "0123" for line in _values(nest, j) + each(f"{{r}}_{j} = {{v}}")]
+        four += each(store, each("({r}_0 + {r}_1) + ({r}_2 + {r}_3)"))
+        rest = _block(f"for j in range({n} - {i})", _block(along, _values(nest, "j") + each(store)))
+        run = _block(f"if {i} + 4 <= {n}", _block(along, four)) + _block("else", rest)
+        return _block(f"for {i} in range(0, {n}, 4)", starts + run)
+    if nest.shortcut == "narrow":
+        size = f"np.uint64({_NARROW_RUN})"
+        inner = _block(f"for i in range(a, min(a + {size}, {length}))", _values(nest) + each(store))
+        inner = each("{r} = T(0)") + inner + each("{r}_all += {r}")
+        run = _block(f"for a in range(np.uint64(0), {length}, {size})", inner)
+        run = each("{r}_all = 0.0") + run + each("{y}[at1] += {r}_all")
+    else:
+        run = each(before) + _block(along, _values(nest) + each(store)) + each(after)
+    return _block(f"for {i} in range({n})", starts + run)
+
+
 def source(nest: Nest, name: str) -> str:
     body, depth = nest.body, nest.depth
-    before, inside = [f"at = {_place(1, nest.result, depth)}"], []
-    after: list[str] = []
-    for row, (n, access) in enumerate(zip(body.used, nest.operands, strict=True), 2):
-        if access.dtype is None:
-            before.append(f"v{n} = x{n}")
-        elif access.moves:
-            before.append(f"at{n} = {_place(row, access, depth)}")
-            inside.append(f"v{n} = x{n}[at{n} + i]")
-        else:
-            before.append(f"v{n} = x{n}[{_place(row, access, depth)}]")
-    inside += body.lines
-    stores = _STORES[nest.fold, nest.result.moves]
-    for n, value in enumerate(body.results):
-        for lines, store in zip((before, inside, after), stores, strict=True):
-            lines.append(store.format(y=f"y{n}", r=f"r{n}", v=value))
     arrays = [f"y{n}" for n in range(len(body.results))] + [f"x{n}" for n in body.used]
-    length = nest.length or f"n{depth - 1}"
-    run = [*before, f"for i in range(np.uint64({length})):", *(f" {line}" for line in inside)]
     rows = range(1, len(body.used) + 2)
     return "\n".join(
         [
@@ -109,8 +144,8 @@ def source(nest: Nest, name: str) -> str:
             "  first, last = part * table[0, cut] // parts, (part + 1) * table[0, cut] // parts",
             *(f"  n{d} = last - first if cut == {d} else table[0, {d}]" for d in range(depth)),
             *(f"  origin{r} = first * table[{r}, cut] + part * table[{r}, -1]" for r in rows),
-            *(f"{' ' * (d + 2)}for i{d} in range(n{d}):" for d in range(depth - 1)),
-            *(" " * (depth + 1) + line for line in run + after),
+            *(f"{' ' * (d + 2)}for i{d} in range(n{d}):" for d in range(depth - 2)),
+            *(" " * depth + line for line in _rows(nest)),
         ]
     )
 
@@ -143,7 +178,7 @@ def with_parts(table: np.ndarray, results: int) -> np.ndarray:
     lengths[-1] //= _LEAST_RUN
     affordable = elements // (results * _LEAST_TERMS)
     counts = [min(n, wanted, affordable if s else n) for n, s in zip(lengths, shared, strict=True)]
-    cut = max(range(len(counts)), key=lambda loop: min(counts[loop], threads.PARTS // 2))
+    cut = max(range(len(counts)), key=lambda loop: min(counts[loop], threads.PARTS // 3))
     table = np.pad(table, (0, 1))
     table[[0, 1, -1], -1] = max(counts[cut], 1), results * (shared[cut] and counts[cut] > 1), cut
     return table

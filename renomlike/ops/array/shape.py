@@ -19,7 +19,7 @@ from ...core import Node, Op, Variable, modes
 from ...core.dispatch import implements
 from ...core.grads import Grads
 from ...core.inputs import common_dtype
-from ...cpu import buffers, copies
+from ...cpu import buffers, copies, fused
 from ...cuda import arrays, runtime
 from ...cuda.lowering import assembly, fusion
 from ...expr import graph
@@ -45,7 +45,7 @@ def order_of(array: Array) -> Order:
 def assign(target: Array, index: tuple, values: Array | None) -> None:
     """``target[index] = values``. None stands for zeros."""
     if buffers.is_large(values) and buffers.is_large(place := target[index]):
-        copies.assign(place, values)
+        fused.store(place, values)
     else:
         target[index] = 0 if values is None else values
 

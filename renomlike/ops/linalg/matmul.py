@@ -13,6 +13,7 @@ from ...core import Node, Op
 from ...core.dispatch import implements
 from ...core.grads import Grads
 from ...core.record import Piece
+from ...cpu import fused
 from ...cpu import matmul as host
 from ...cuda import arrays, products
 from ...cuda.lowering import fusion
@@ -105,7 +106,9 @@ class Linear(Product):
     @staticmethod
     def forward(xp: ModuleType, x: Array, w: Array, b: Array | None) -> Array:
         y = host.matmul(_rows(x), w) if xp is np else _complex_on_device(_rows(x), w)
-        if b is not None:
+        if b is not None and xp is np:
+            fused.store(y, b.reshape(-1), np.add)
+        elif b is not None:
             y += b.reshape(-1)
         return y if x.ndim == 2 else y.reshape(*x.shape[:-1], w.shape[1])
 

@@ -46,7 +46,7 @@ class Extreme(Op):
         if runtime.on_device(values):
             ids = device.extreme_ids(values, view, sign)
         else:
-            ids = (np.argmax if sign > 0 else np.argmin)(values.reshape(view), 1, keepdims=True)
+            ids = host.extreme_ids(values, view, sign)
         return (lambda: Scatter.on(dy, ids=ids, view=view, shape=x.shape),)
 
     @classmethod

@@ -138,7 +138,7 @@ class softmax(Normalised):
     def forward(xp: ModuleType, x: Array, axis: int) -> Array:
         y = fused.evaluate(weight, *shifted(x, (axis,)))
         if y.size:
-            y = fused.evaluate(np.multiply, 1 / fused.total(fused.itself, y, axes=(axis,)), y)
+            fused.store(y, 1 / fused.total(fused.itself, y, axes=(axis,)), np.multiply)
         return y
 
     @staticmethod
