@@ -163,7 +163,7 @@ def _plan(
     fast = use_numba and jit.available(math.prod(shape))
     exact = fold is None and len(body.steps) == 1 and body.steps[0] in _EXACT_IN_NUMPY
     if not (fast and body.compiles) or exact:
-        gains = fold == "sum" or (fold is None and (fast or len(body.steps) > 2))
+        gains = fold == "sum" or (fold is None and (fast or len(body.steps) > 1))
         worthwhile = gains and math.prod(shape) >= 6 * blocks.ELEMENTS
         return Blocks(formula, body, shape, order, dtype, axes) if worthwhile else None
     walked = [axis for axis in order if shape[axis] > 1]

@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from . import crew, jit, scalars, threads
-from .terms import Body
+from .terms import Body, code_of
 
 _NARROW_RUN = 1024  # Terms in such a stretch. Each lane of the vectors gets a few dozen at most.
 _LEAST_RUN = 1024  # Elements in a part of the innermost loop.
@@ -105,7 +105,7 @@ def _block(head: str, lines: Iterable[str]) -> list[str]:
 
 def _rows(nest: Nest) -> list[str]:
     """The two innermost loops."""
-    i, n, results = f"i{nest.depth - 2}", f"n{nest.depth - 2}", nest.body.results
+    i, n, results = f"i{nest.depth - 2}", f"n{nest.depth - 2}", [*map(code_of, nest.body.results)]
     length = f"np.uint64({nest.length or f'n{nest.depth - 1}'})"
     accesses = enumerate([nest.result, *nest.operands], 1)
     starts = [f"at{row} = {_place(row, access, nest.depth)}" for row, access in accesses]

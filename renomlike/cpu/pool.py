@@ -168,8 +168,9 @@ def _tile_loop(team: Team, dx: np.ndarray, dy: np.ndarray, taps: np.ndarray, win
 def _max_by_taps(
     y: np.ndarray, taps: np.ndarray, x: np.ndarray, first: Any, meetings: list[Any]
 ) -> None:
-    y[...], taps[...] = -np.inf, first
-    for tap, windows, pixels in meetings:
+    fills = x[meetings[0][2]].shape == y.shape and not np.any(first)  # Tap 0 is never padding.
+    y[...], taps[...] = x[meetings[0][2]] if fills else -np.inf, first
+    for tap, windows, pixels in meetings[fills:]:
         values, best, winner = np.ascontiguousarray(x[pixels]), y[windows], taps[windows]
         if tap:
             np.maximum(winner, (values > best).view(np.uint8) * taps.dtype.type(tap), out=winner)
@@ -237,12 +238,13 @@ def spread(
         given = given / math.prod(window.kernel) if taps is None else given
         for tap, windows, pixels in meetings:
             part = given[windows]
-            if taps is not None:
-                part = masked(winner[windows] == tap, part)
             if overlaps:
-                out[pixels] += part
-            else:
+                out[pixels] += part if taps is None else masked(winner[windows] == tap, part)
+            elif taps is None:
                 out[pixels] = part
+            else:  # As `masked`, but in place.
+                bits = f"i{part.itemsize}"
+                np.multiply(part.view(bits), winner[windows] == tap, out[pixels].view(bits))
 
     buffers.in_blocks(hand_out, dy, dx, dy if taps is None else taps)
     return from_memory(dx)

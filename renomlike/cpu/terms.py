@@ -25,39 +25,58 @@ _CODE = {
     "square": "{0} * {0}",
 }
 
+Call = tuple[str, ...]
+"""The name of a NumPy function, and those of its arguments."""
+
+
+def is_number(name: str) -> bool:
+    return name[0] not in "tv"
+
+
+def code_of(name: str) -> str:
+    return f"T({name})" if is_number(name) else name
+
 
 class Body(NamedTuple):
     """A traced formula.
 
     Attributes:
-        results: The names, in ``lines``, of the values that have to be computed.
+        calls: Call k gives the value named ``t{k}``. Operand k is ``v{k}``, and the name of a
+            number is its ``repr``.
+        results: The names of the values that have to be computed.
         used: The positions of the operands that those depend on.
-        steps: The names of the operations.
         several: Whether the formula gives a tuple.
         passed: For each of its values, the position of the operand that it is, or None.
     """
 
-    lines: tuple[str, ...]
+    calls: tuple[Call, ...]
     results: tuple[str, ...]
     used: tuple[int, ...]
-    steps: tuple[str, ...]
     several: bool
     passed: tuple[int | None, ...]
+
+    @property
+    def steps(self) -> list[str]:
+        return [call[0] for call in self.calls]
+
+    @property
+    def lines(self) -> list[str]:
+        """The calls as Python on single numbers of the type T."""
+        return [
+            f"t{k} = {_CODE[name].format(*map(code_of, args))}"
+            for k, (name, *args) in enumerate(self.calls)
+        ]
 
     @property
     def compiles(self) -> bool:
         return _CODE.keys() >= set(self.steps)
 
-    @property
-    def ufunc(self) -> np.ufunc | None:
-        """That of NumPy's functions of one array which is the whole formula, if there is one."""
-        alone = len(self.steps) == len(self.results) == 1
-        function = getattr(np, self.steps[0], None) if alone else None
-        return function if isinstance(function, np.ufunc) and function.nin == 1 else None
-
-    def computed(self, values: Any) -> list[Any]:
+    def computed(self, values: Any) -> Sequence[Any]:
         """Those of the formula's values that are its ``results``."""
-        pairs = zip(values if self.several else [values], self.passed, strict=True)
+        values = values if self.several else [values]
+        if len(values) == len(self.results):
+            return values
+        pairs = zip(values, self.passed, strict=True)
         return [value for value, position in pairs if position is None]
 
     def whole(self, results: list[np.ndarray], operands: Sequence[Any]) -> Any:
@@ -98,27 +117,24 @@ def trace(
     passed = tuple(
         None if folded or getattr(each, "name", "") != "input" else each.args[0] for each in values
     )
-    lines: dict[str, str] = {}
-    used, steps = set(), []
+    calls: dict[Call, str] = {}
+    names: dict[int, str] = {}
+    used = set()
 
     def name_of(term: Any) -> str:
         if isinstance(term, complex):
-            steps.append("complex")
-            return ""
+            return "complex"
         if not isinstance(term, Term):
-            return f"T({float(term)!r})"
+            return repr(float(term))
         if term.name == "input":
             used.add(term.args[0])
             return f"v{term.args[0]}"
         if id(term) not in names:
-            steps.append(term.name)
-            code = _CODE.get(term.name, "").format(*map(name_of, term.args))
-            names[id(term)] = lines.setdefault(code, f"t{len(lines)}")
+            call = term.name, *map(name_of, term.args)
+            names[id(term)] = calls.setdefault(call, f"t{len(calls)}")
         return names[id(term)]
 
-    names: dict[int, str] = {}
     results = tuple(name_of(each) for each, at in zip(values, passed, strict=True) if at is None)
-    if "complex" in steps:
+    if any("complex" in each for each in (*calls, results)):
         return None
-    code = tuple(f"{name} = {code}" for code, name in lines.items())
-    return Body(code, results, tuple(sorted(used)), tuple(steps), type(y) is tuple, passed)
+    return Body(tuple(calls), results, tuple(sorted(used)), type(y) is tuple, passed)
