@@ -92,7 +92,7 @@ class Blocks:
     def _dropout(self, block: Block) -> np.ndarray:
         return self.how.kept(np, self.scores, block) * self.q.dtype.type(self.how.boost)
 
-    def _by_heads(self, visit: Callable[[int, Block, Index, int], None], apart: bool) -> None:
+    def _by_heads(self, visit: Callable[[int, Block, Index, int], object], apart: bool) -> None:
         """Visit each numbered block. Threads share the heads, if those are ``apart``."""
         blocks = enumerate(self._blocks())
         heads = [list(own) for _, own in itertools.groupby(blocks, lambda each: each[1][0][:2])]

@@ -64,7 +64,7 @@ def add_up(x: np.ndarray, axes: Shape, factor: float) -> np.ndarray:
 
 @functools.cache
 def _program(body: Body) -> Program | None:
-    """None unless each call is of a ufunc that gives floats, and the results are distinct arrays."""
+    """None unless each call is of a ufunc that gives floats, and no result is a number."""
     program: Program = []
     for k, (name, *args) in enumerate(body.calls):
         ufunc = getattr(np, name, None)
@@ -73,10 +73,7 @@ def _program(body: Body) -> Program | None:
         needed = {*body.results, *itertools.chain(*body.calls[k + 1 :])}
         spare = next((arg for arg in args if arg[0] == "t" and arg not in needed), None)
         program.append((ufunc, [float(a) if is_number(a) else a for a in args], f"t{k}", spare))
-    results = body.results
-    return (
-        program if len(set(results)) == len(results) and not any(map(is_number, results)) else None
-    )
+    return None if any(map(is_number, body.results)) else program
 
 
 class Blocks(NamedTuple):

@@ -23,13 +23,16 @@ def row_major(x: np.ndarray) -> np.ndarray:
 
 def roll(x: np.ndarray, shifts: layout.Shape) -> np.ndarray:
     """``np.roll`` with a shift for each axis."""
+    if not _compiles(x):
+        return np.roll(x, shifts, layout.row_major(x.ndim))
     y, halves = buffers.empty_like(x), []
     for n, shift in zip(x.shape, shifts, strict=True):
-        k = shift % max(n, 1)
+        k = shift % n
         pairs = (slice(k, n), slice(n - k)), (slice(k), slice(n - k, n))
         halves.append(pairs if k else pairs[:1])
     for block in itertools.product(*halves):
-        fused.store(y[*(to for to, _ in block), ...], x[*(of for _, of in block), ...])
+        target, source = zip(*block, strict=True)
+        fused.store(y[target], x[source])
     return y
 
 

@@ -140,6 +140,11 @@ def _machine_code() -> tuple[Any, jit.Function]:
     return post, jit.build(_serve, "void(int64, int64)")
 
 
+def address_of(function: Any) -> int:
+    """That of a ctypes function."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 class Crew:
     """A board and its threads, which are started when they are first called.
 
@@ -152,7 +157,7 @@ class Crew:
         post, self._serve = _machine_code()
         self._words = np.zeros(8, np.int64)
         self._words[_POST // 8] = post.address
-        self._words[_YIELD // 8] = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
+        self._words[_YIELD // 8] = address_of(ctypes.CDLL(None).sched_yield)
         self._threads: list[tuple[threading.Thread, SimpleQueue[bool]]] = []
         self.board, self.post, self.busy = self._words.ctypes.data, post.ctypes, threading.Lock()
 

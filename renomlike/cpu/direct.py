@@ -62,7 +62,9 @@ def _patches(x: np.ndarray, geometry: Geometry) -> tuple[Rows, np.ndarray]:
 
 def _taps(kernel: Shape, flipped: Shape) -> np.ndarray:
     """Where each tap lies among those of a kernel that has these axes of w reversed in memory."""
-    return np.flip(np.arange(math.prod(kernel)).reshape(kernel), [a - 2 for a in flipped]).copy()
+    return np.flip(
+        np.arange(math.prod(kernel)).reshape(kernel), tuple(a - 2 for a in flipped)
+    ).copy()
 
 
 def _weights(w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -119,13 +121,13 @@ def transpose(
     dx = buffers.empty((len(dy), *geometry.x[2:], geometry.x[1]), dy.dtype)
     samples, steps, filter_size = range(len(dy)), _steps(padded), inputs * taps.size
     for phase in itertools.product(*phases):
-        places, met, shifts = zip(*phase, strict=True)
-        runs = taps.ravel()[_grid(met, _steps(taps))]
+        places, chosen, offsets = zip(*phase, strict=True)
+        runs = taps.ravel()[_grid(chosen, _steps(taps))]
         shape = geometry.groups, depth, inputs
         filters = Panels(flat, runs, shape, (depth * filter_size, filter_size, taps.size))
         windows = _grid([samples, *(range(len(each)) for each in places)], steps[:-1])
         pixels = Rows(dx.reshape(-1), _grid([samples, *places], _steps(dx)[:-1]), inputs)
-        patch = _grid([*shifts, range(depth)], steps[1:])
+        patch = _grid([*offsets, range(depth)], steps[1:])
         filters.multiply(
             Rows(padded.ravel("K"), windows, depth * steps[-1]), patch, pixels, _flat(b)
         )

@@ -1,5 +1,6 @@
 """Turning an elementwise NumPy formula into lines of Python on single numbers."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -43,17 +44,17 @@ class Body(NamedTuple):
     Attributes:
         calls: Call k gives the value named ``t{k}``. Operand k is ``v{k}``, and the name of a
             number is its ``repr``.
-        results: The names of the values that have to be computed.
+        values: The names of what the formula gives.
+        results: Those that have to be computed, each once.
         used: The positions of the operands that those depend on.
         several: Whether the formula gives a tuple.
-        passed: For each of its values, the position of the operand that it is, or None.
     """
 
     calls: tuple[Call, ...]
+    values: tuple[str, ...]
     results: tuple[str, ...]
     used: tuple[int, ...]
     several: bool
-    passed: tuple[int | None, ...]
 
     @property
     def steps(self) -> list[str]:
@@ -71,19 +72,16 @@ class Body(NamedTuple):
     def compiles(self) -> bool:
         return _CODE.keys() >= set(self.steps)
 
-    def computed(self, values: Any) -> Sequence[Any]:
+    def computed(self, values: Any) -> list[Any]:
         """Those of the formula's values that are its ``results``."""
-        values = values if self.several else [values]
-        if len(values) == len(self.results):
-            return values
-        pairs = zip(values, self.passed, strict=True)
-        return [value for value, position in pairs if position is None]
+        return [values[self.values.index(n)] for n in self.results] if self.several else [values]
 
     def whole(self, results: list[np.ndarray], operands: Sequence[Any]) -> Any:
         """The inverse of `computed`."""
-        found = iter(results)
-        values = [next(found) if at is None else operands[at] for at in self.passed]
-        return tuple(values) if self.several else values[0]
+        if not self.several:
+            return results[0]
+        found = dict(zip(self.results, results, strict=True))
+        return tuple([found[n] if n in found else operands[int(n[1:])] for n in self.values])
 
 
 class Term(NDArrayOperatorsMixin):
@@ -114,12 +112,8 @@ def trace(
     values = y if type(y) is tuple else [y]
     if any(each is None for each in values):
         return None
-    passed = tuple(
-        None if folded or getattr(each, "name", "") != "input" else each.args[0] for each in values
-    )
     calls: dict[Call, str] = {}
     names: dict[int, str] = {}
-    used = set()
 
     def name_of(term: Any) -> str:
         if isinstance(term, complex):
@@ -127,14 +121,17 @@ def trace(
         if not isinstance(term, Term):
             return repr(float(term))
         if term.name == "input":
-            used.add(term.args[0])
             return f"v{term.args[0]}"
         if id(term) not in names:
             call = term.name, *map(name_of, term.args)
             names[id(term)] = calls.setdefault(call, f"t{len(calls)}")
         return names[id(term)]
 
-    results = tuple(name_of(each) for each, at in zip(values, passed, strict=True) if at is None)
-    if any("complex" in each for each in (*calls, results)):
-        return None
-    return Body(tuple(calls), results, tuple(sorted(used)), type(y) is tuple, passed)
+    given_back = tuple(map(name_of, values))
+    results = tuple(name for name in dict.fromkeys(given_back) if folded or name[0] != "v")
+    mentioned = {*results, *itertools.chain(*calls)}
+    used = tuple(k for k in range(len(given)) if f"v{k}" in mentioned)
+    several = type(y) is tuple
+    return (
+        None if "complex" in mentioned else Body(tuple(calls), given_back, results, used, several)
+    )

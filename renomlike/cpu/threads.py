@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from . import jit
-from .crew import ALONE, MOST_PIECES, Crew
+from .crew import ALONE, MOST_PIECES, Crew, address_of
 
 LOOP_GRAIN = 1 << 15  # Elements that repay handing a piece of a compiled loop to another thread.
 TASK_GRAIN = 1 << 18  # The same for Python, whose threads wait for one another's interpreter lock.
@@ -97,7 +97,7 @@ def each(task: Callable[[T], object], items: Sequence[T], elements: int) -> None
     try:
         for library in _blas():
             library.set_num_threads(1)
-        crew.post(crew.board, ctypes.cast(function, ctypes.c_void_p).value, 0, most)
+        crew.post(crew.board, address_of(function), 0, most)
     finally:
         for library, threads in zip(_blas(), before, strict=True):
             library.set_num_threads(threads)

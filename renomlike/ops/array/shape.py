@@ -44,8 +44,8 @@ def order_of(array: Array) -> Order:
 
 def assign(target: Array, index: tuple, values: Array | None) -> None:
     """``target[index] = values``. None stands for zeros."""
-    if buffers.is_large(values) and buffers.is_large(place := target[index]):
-        fused.store(place, values)
+    if isinstance(target, np.ndarray) and values is not None and buffers.is_large(values):
+        fused.store(target[index], values)
     else:
         target[index] = 0 if values is None else values
 
