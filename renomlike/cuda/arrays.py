@@ -185,6 +185,9 @@ def convert(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
         if mirrored and (flags := value._device_copy()) is not None:
             return fusion.cast(flags, real_of(dtype))
     if on_gpu and isinstance(value, np.ndarray) and not np.ma.isMA(value):
+        if (number := _only_number(value)) is not None:
+            wide = real_of(promote(dtype, FLOAT32))
+            return fusion.cast(fusion.full(value.shape, wide.type(number), wide), real_of(dtype))
         if value.size >= _WORTH_READING and _is_zero(value):
             return fusion.full(value.shape, 0, real_of(dtype))
         if value.dtype == bool:
@@ -193,6 +196,14 @@ def convert(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
     if on_gpu:
         return fusion.cast(runtime.upload(array), array.dtype if array.dtype.kind == "c" else dtype)
     return array
+
+
+def _only_number(array: np.ndarray) -> float | None:
+    """The number that an array repeats. NaN may be a placeholder, which an upload reports."""
+    if any(array.strides) or array.dtype.kind not in "fiub":
+        return None
+    number = float(array.item(0)) if array.size else 0.0
+    return number if number == number else None
 
 
 def _is_zero(array: np.ndarray) -> bool:

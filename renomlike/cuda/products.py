@@ -154,7 +154,7 @@ def _readable(value: Value, batch: Shape) -> tuple[Stored, Memory]:
 
 
 def _as_sum(product: Product, a: Value, b: Value, sizes: _Sizes, dtype: np.dtype) -> Value:
-    """The product as a short sum, pending."""
+    """The product as a sum, pending."""
     (batch, m, k, n, result), factors = sizes, []
     for x, swap, shape in zip((a, b), _TRANSPOSED[product], ((m, k, 1), (1, k, n)), strict=True):
         x = x if batch else fusion.reshape(x, (x.size // x.shape[-1], x.shape[-1]))
@@ -284,6 +284,7 @@ def matmul(
     sizes = batch, m, k, n, shape = _sizes(product, a.shape, b.shape, stacked)
     is_empty = k == 0 or 0 in shape
     is_short = k == 1 or (max(k, n) <= SHORT and (m >= _POINTS or bool(batch)))
+    is_short = is_short or (1 in (m, n) and math.prod(batch) >= _POINTS)  # Many dot products.
     if bias is not None and (is_empty or is_short or not dtype == common != FLOAT64):
         y = matmul(a, b, None, dtype, product, stacked)
         return fusion.defer(np.add, (y, fusion.reshape(bias, (n,))), shape, dtype)

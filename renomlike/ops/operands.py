@@ -32,8 +32,6 @@ def operand(value: object) -> Any:
 
 def constant_like(name: str, model: Any, value: object) -> Node:
     """A plain value as a constant with the type of ``model``, as an op would take it beside it."""
-    if runtime.active and np.ndim(value) == 0 and isinstance(value, np.ndarray):
-        value = value[()]  # A number needs no upload.
     plain = plain_value(name, value, common_dtype((model,)), runtime.active)
     return as_constant(plain if runtime.active else plain.copy(order="K"))
 

@@ -46,3 +46,11 @@ def test_running_products(shape, float64):
         expected = results()
     for value, reference in zip(results(), expected, strict=True):
         assert_close(value, reference, 1e-10)
+
+
+@pytest.mark.parametrize("shape, k", [((2, 2500, 1), 3), ((1, 4100, 2), 300)])
+def test_the_largest_of_long_lines_keep_their_order(shape, k):
+    x = np.random.randint(900, size=shape).astype(np.float32)
+    x[0, 2:, 0] = np.nan
+    ids = rm.top_k(x, k, axis=1)[1].new_array()
+    np.testing.assert_array_equal(ids, np.argsort(-x, 1, stable=True)[:, :k])

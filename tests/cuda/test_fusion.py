@@ -79,6 +79,57 @@ def test_picks_from_one_row_of_a_short_waiting_table():
     assert_close((rm.Node(table) * 2)[1][ids] * np.tanh(rm.Node(x)), 2 * table[1][ids] * np.tanh(x))
 
 
+def test_a_long_formula_is_summed_by_many_blocks():
+    def decayed(x, rate):
+        for _ in range(45):
+            x = x - rate * x
+        return x.sum()
+
+    x = np.random.rand(6000)
+    assert_close(decayed(rm.Node(x), 0.01), x.sum() * 0.99**45)
+
+
+def test_filling_rows_keeps_no_whole_gradient_for_each():
+    import cupy
+
+    w, out = rm.Variable(np.ones(1024)), np.zeros((48, 1024))
+    rows = [w * 1]
+    for t in range(48):
+        rows.append(rows[-1] * 0.5)
+        out = rm.index_set(out, t, rows[-1])
+    pool, used = cupy.get_default_memory_pool(), []
+    with cupy.cuda.using_allocator(lambda n: used.append(pool.used_bytes()) or pool.malloc(n)):
+        assert_close((out * out).sum().grad().get(w), np.full(1024, 2 / 3))
+    assert max(used) - used[0] < 8 * out.nbytes
+
+
+def test_logsumexp_of_all_pairs_stores_none_of_them(monkeypatch):
+    import cupy
+
+    x, sizes, allocate = np.random.randn(256), [], cupy.cuda.alloc
+    monkeypatch.setattr(cupy.cuda, "alloc", lambda n: sizes.append(n) or allocate(n))
+    w, weights = rm.Variable(x), np.exp(x[:, None] * x)
+    found = rm.logsumexp(w[:, None] * x, 1).sum().grad().get(w)
+    assert_close(found, weights @ x / weights.sum(1))
+    assert max(sizes) < weights.size
+
+
+def test_many_dot_products_are_one_kernel(monkeypatch):
+    a, b = np.random.randn(2, 40, 30, 12)
+    launches = record_launches(monkeypatch)
+    found = np.einsum("ijk,ijk->ij", np.tanh(rm.Node(a)), b)
+    assert_close(found, (np.tanh(a) * b).sum(-1))
+    assert len(launches) == 1
+
+
+def test_numbers_and_triangles_upload_nothing_large(monkeypatch):
+    x, sizes, upload = np.random.randn(40, 40), [], runtime.upload
+    node = rm.Node(x).to_gpu()
+    monkeypatch.setattr(runtime, "upload", lambda a: sizes.append(a.size) or upload(a))
+    assert_close(np.tril(np.diff(node, prepend=2), 1), np.tril(np.diff(x, prepend=2), 1))
+    assert sizes == [40, 40]
+
+
 def test_a_chain_is_one_kernel(monkeypatch):
     launches, x = record_launches(monkeypatch), rm.Node([1.0, -2.0])
     assert_close(rm.relu(x * 2 + x) - 1, [2, -1])

@@ -84,6 +84,20 @@ def sorting_ids(x: Value, view: Shape) -> Array:
     return ids
 
 
+def smallest_ids(x: Value, view: Shape, k: int) -> CupyArray:
+    """The first k of `sorting_ids`. Of a long line only the first k of each run go on."""
+    (before, n, after), width = view, min(_power_of_two(16 * max(k, 8)), _SORTED_TILE)
+    if n <= _SORTED_TILE or 4 * k > width or 0 in view:
+        return sorting_ids(x, view)[:, :k]
+    runs, parts = compiler.blocks(n, width), (math.nan, fusion.reshape(x, view))
+    padded = assembly.place((before, runs * width, after), x.dtype, parts, ((), np.s_[:, :n]))
+    cut, left = (before * runs, width, after), (before, runs * k, after)
+    ids = sorting_ids(padded, cut)[:, :k]
+    chosen = smallest_ids(assembly.gather(padded, ids, cut, left), left, k)
+    ids = ids.reshape(before, runs, k, after) + cupy.arange(0, n, width)[:, None, None]
+    return fusion.force(assembly.gather(ids, chosen, left, chosen.shape))
+
+
 def extreme_ids(x: Array, view: Shape, sign: float) -> Array:
     """``argmax(sign * x.reshape(view), 1, keepdims=True)``."""
     return fusion.force(fusion.position_of_extreme(fusion.reshape(x, view), (1,), sign))

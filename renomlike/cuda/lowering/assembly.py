@@ -71,8 +71,7 @@ def place(
         result = _zeros(shape, promote(dtype, FLOAT32) if adds else dtype, order)
     else:
         result = Buffer(form(shape, dtype, order, (), 0))
-    if len(places) > SHORT:
-        _compute_shared(parts)
+    _compute_shared(parts)
     if are_apart:
         launch.write_each(result, places, parts)
         return result
@@ -150,7 +149,7 @@ def scatter(values: Any, ids: Value, view: Shape, shape: Shape) -> Any:
     return fusion.cast(sums, dtype)
 
 
-def scatter_maxima(values: Value, ids: Value, view: Shape, shape: Shape) -> Value:
+def scatter_maxima(values: Value, ids: Value, view: Shape, shape: Shape) -> Any:
     """`scatter` with the largest in place of the sum, for values of at least 32 bits."""
     maxima = fusion.buffer(fusion.full(view, -math.inf, values.dtype), layout.row_major(3))
     values = fusion.reshape(values, (view[0], ids.shape[1], view[2]))

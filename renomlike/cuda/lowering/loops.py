@@ -21,6 +21,7 @@ from .statements import Value
 _LEAST_THREADS, _MOST_THREADS = 256, 512
 _THREADS_PER_PROCESSOR = 2048
 _LONGEST_RUN = 256  # Of additions in one thread, which bounds the rounding error.
+_WORK_FOR_A_THREAD = 640  # Statements, which take about as long as sharing a loop does.
 _WIDEST_TOTAL = 16  # Bytes.
 MOST_TILES = 4096
 """How many counters a launch may need for ``last_to_arrive``."""
@@ -56,19 +57,27 @@ def _floor_power(number: int) -> int:
     return 1 << max(number.bit_length() - 1, 0)
 
 
-def divide(slots: int, side_by_side: int, trips: int, passes: int, processors: int) -> Geometry:
-    """The geometry for rows that take ``slots`` threads and ``passes`` loops of ``trips`` each."""
+def divide(
+    slots: int, side_by_side: int, trips: int, passes: int, processors: int, work: int = 1
+) -> Geometry:
+    """The geometry for rows that take ``slots`` threads and ``passes`` loops of ``trips`` each.
+
+    With more ``work`` in a trip, fewer trips are worth a thread, and smaller blocks spread wider.
+    """
+    least = min(max(_WORK_FOR_A_THREAD // work, 1), 4)
+    most = _LEAST_THREADS if least == passes == 1 else _MOST_THREADS
     across = min(_floor_power(2 * side_by_side - 1), 32 if passes > 1 or slots > 4096 else 16)
     members = min(32 // across, _floor_power(trips // 2))
     longest = _LONGEST_RUN if passes == 1 else 8  # A row must stay in the cache between passes.
-    while members * across < _MOST_THREADS and 4 * members <= trips:
+    while members * across < most and 4 * members <= trips:
         if slots * members >= processors * _THREADS_PER_PROCESSOR and trips <= longest * members:
             break
         members *= 2
     threads = max(_LEAST_THREADS, members * across)
     tiles, shares = compiler.blocks(slots, threads // members), 1
     if passes == 1 and tiles <= MOST_TILES:
-        filling = min((4 if across == 1 else 2) * processors // tiles, trips // (4 * members))
+        least = least if members * across == most else 4
+        filling = min((4 if across == 1 else 2) * processors // tiles, trips // (least * members))
         shares = min(max(filling, trips // (_LONGEST_RUN * members), 1), 65535)
     return Geometry(across, members, threads, tiles, shares)
 
@@ -173,7 +182,8 @@ def generate(kernel: Kernel, outputs: Sequence[Output], processors: int) -> Code
         body.store(j, body.value(n, position), position)
 
     slots, trips = body.rows // body.by_rows, body.length // body.by_steps
-    geometry = divide(slots, body.inner // body.by_rows, trips, body.passes, processors)
+    work = max(len(body.levels[1]) * body.lanes, 1)
+    geometry = divide(slots, body.inner // body.by_rows, trips, body.passes, processors, work)
     shifts = [number.bit_length() - 1 for number in (geometry.across, geometry.members)]
     macros = body.macros(
         GEOMETRY=", ".join(map(body.size, (slots, trips, *shifts))), BODY=body.text()

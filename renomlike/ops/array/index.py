@@ -13,6 +13,7 @@ from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Shape
 from ...base.types import Array, Thunks
 from ...core import Node, dispatch
+from ...core.grads import Grads
 from ...core.interception import interceptable
 from ...core.record import Piece
 from ...cpu import buffers
@@ -134,6 +135,12 @@ class Assign(Join):
     @classmethod
     def _oper_gpu(cls, x: Array, values: Array, index: tuple) -> Array:
         return assembly.place(x.shape, x.dtype, (x, 0.0 if values is None else values), ((), index))
+
+    def _backward_gpu(self, context: Grads, dy: Any, **kwargs: object) -> None:
+        index = self._record.options["index"]
+        # As a view, each row of a loop that fills an array would keep a whole dy alive.
+        own = fusion.copy if graph.sliced(dy.shape, index).is_inside else lambda view: view
+        self._send(context, (lambda: Assign.on(dy, None, index=index), lambda: own(dy[index])))
 
 
 def _is_mask(part: Any) -> bool:

@@ -98,6 +98,12 @@ def trapezoid(
     return np.sum(dx * (heights[..., _LATER] + heights[..., _EARLIER]), -1) / 2
 
 
+def _first_slope(f: Array, steps: Array) -> Array:
+    """At the first of two or three points, the slope of the line or the parabola through them."""
+    chords = diff(f) / steps
+    return chords if len(steps) == 1 else chords[..., :1] - diff(chords) * (steps[0] / steps.sum())
+
+
 def _slopes(f: Array, spacing: Array, edge_order: int) -> Array:
     """Along the last axis, the slopes of the parabolas through each three neighbours."""
     n = f.shape[-1]
@@ -107,15 +113,14 @@ def _slopes(f: Array, spacing: Array, edge_order: int) -> Array:
             f"least {edge_order + 1} elements, and one distance or a coordinate for each"
         )
     steps = diff(spacing) if spacing.ndim else np.broadcast_to(spacing, n - 1)
-    chords = diff(f) / steps
-    bends = diff(chords) / (steps[_LATER] + steps[_EARLIER])
-    first, last = chords[..., :1], chords[..., -1:]
-    if edge_order == 2:
-        first, last = first - bends[..., :1] * steps[0], last + bends[..., -1:] * steps[-1]
     if spacing.ndim:
+        chords = diff(f) / steps
+        bends = diff(chords) / (steps[_LATER] + steps[_EARLIER])
         inside = chords[..., _EARLIER] + bends * steps[_EARLIER]
     else:  # The middle point has no say, even if it is NaN.
         inside = (f[..., 2:] - f[..., :-2]) / (2 * spacing)
+    first = _first_slope(f[..., : edge_order + 1], steps[:edge_order])
+    last = -_first_slope(f[..., : -edge_order - 2 : -1], steps[: -edge_order - 1 : -1])
     return np.concatenate([first, inside, last], -1)
 
 

@@ -77,10 +77,10 @@ def top_k(x: ArrayLike, k: int, axis: int = -1) -> tuple[Node, Ids]:
         )
     negated = raw(-node)
     if runtime.active:
-        order = device.sorting_ids(negated, around(node.shape, axis, axis + 1)).reshape(node.shape)
+        first = device.smallest_ids(negated, around(node.shape, axis, axis + 1), k)
     else:
-        order = np.argsort(negated, axis, stable=True)
-    ids = _handed_out(order[along(axis, slice(k))].copy())
+        first = np.argsort(negated, axis, stable=True)[along(axis, slice(k))]
+    ids = _handed_out(first.copy().reshape(*node.shape[:axis], k, *node.shape[axis + 1 :]))
     return np.take_along_axis(node, ids, axis), ids  # type: ignore[arg-type, return-value]
 
 

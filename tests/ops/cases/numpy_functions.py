@@ -335,7 +335,6 @@ PRODUCTS = [
         ],
         [[(3, 3), (3, 2)], [(0, 3, 3), (3, 2)], [(2, 3, 3), (3, 2)]],
         draw=[dominant, normal],
-        captures=False,
         errors=[
             (lambda: np.linalg.inv(node(2, 2)), np.linalg.LinAlgError, "Singular"),
             (lambda: np.linalg.solve(node(3, 2, 2), node(2)), np.linalg.LinAlgError, "Singular"),
@@ -347,7 +346,6 @@ PRODUCTS = [
         lambda a: [np.linalg.det(a), *np.linalg.slogdet(-a)],
         [(3, 3), (2, 3, 3)],
         draw=dominant,
-        captures=False,
         errors=[(lambda: np.linalg.slogdet(node(2, 2))[1].grad(), np.linalg.LinAlgError, "Sing")],
     ),
     row(
@@ -355,7 +353,6 @@ PRODUCTS = [
         lambda a: [np.linalg.cholesky(a), np.linalg.cholesky(a, upper=True)],
         [(3, 3), (2, 3, 3)],
         draw=dominant,
-        captures=False,
         errors=[(lambda: np.linalg.cholesky(-node(2, 2)), np.linalg.LinAlgError, "definite")],
     ),
 ]
