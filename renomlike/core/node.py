@@ -207,7 +207,7 @@ class Node(Members):
             kind = type(dy := context._fit(self, dy))
         if old is None:
             sums[key] = dy
-        elif kind in HOST_TYPES and type(old) in HOST_TYPES:
+        elif kind in HOST_TYPES and type(old) in HOST_TYPES and dy.size < fused.SHARED:
             sums[key] = old + dy
         else:
             sums[key] = context._add(old, dy)

@@ -12,7 +12,7 @@ from .crew import Team, share
 from .fused import SMALL, widened
 
 _FEW_COLLISIONS = 1024  # So many values can be added in one place in 32 bits.
-_SEARCHED = 1 << 17  # Elements from which two compiled passes beat NumPy's argmax.
+_EXACT_PLACES = 1 << 24  # So many whole numbers are floats of 32 bits.
 _BAND = 256  # Columns that one thread takes.
 _WIDE = 64  # Columns in a row that repay each thread's looking at its id.
 
@@ -79,7 +79,7 @@ def _lowest_earliness(place: np.ndarray, top: np.ndarray, x: np.ndarray) -> np.n
 def extreme_ids(x: np.ndarray, view: Shape, sign: float) -> np.ndarray:
     """``argmax``, or for a negative sign ``argmin``, along the middle axis, which stays."""
     x = copies.reshape(x, view)
-    if not _compiles(x) or x.size < _SEARCHED or view[1] > 2 ** np.finfo(x.dtype).nmant:
+    if not _compiles(x) or x.size < fused.SHARED or view[1] > min(x.size // 2, _EXACT_PLACES):
         return (np.argmax if sign > 0 else np.argmin)(x, 1, keepdims=True)
     signed, earliness = (fused.itself, _earliness) if sign > 0 else (np.negative, _lowest_earliness)
     places, top = np.arange(view[1], dtype=x.dtype)[:, None], fused.peak(signed, x, axes=(1,))

@@ -58,3 +58,15 @@ def concatenate(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
     for part, end in zip(parts, ends, strict=True):
         fused.store(y[*[slice(None)] * axis, end - part.shape[axis] : end], part)
     return y
+
+
+def stack(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
+    """``np.stack``."""
+    first = parts[0]
+    if not (_compiles(first) and first.flags.c_contiguous):
+        return np.array(parts) if axis == 0 else np.stack(parts, axis)
+    shape = *first.shape[:axis], len(parts), *first.shape[axis:]
+    y = buffers.empty(shape, np.result_type(*{part.dtype for part in parts}))
+    for place, part in zip(np.moveaxis(y, axis, 0), parts, strict=True):
+        fused.store(place, part)
+    return y

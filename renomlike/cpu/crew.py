@@ -168,7 +168,10 @@ class Crew:
             bell: SimpleQueue[bool] = SimpleQueue()
             given = len(self._threads) + 1, bell
             thread = threading.Thread(None, self._work, "renomlike", given, daemon=True)
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError:  # The system allows no more, or Python is shutting down.
+                break
             self._threads.append((thread, bell))
         for _, bell in self._threads[: size - 1]:
             if bell.empty():

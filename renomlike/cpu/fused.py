@@ -26,9 +26,10 @@ Operand = np.ndarray | float | None
 Formula = Callable[..., Any]
 
 SMALL = 1024  # Elements in each operand, below which planning takes longer than NumPy does.
+SIDE = 256  # The same for a column, which broadcasting may make a square.
 _SHORT, _LONG, _LONGER = 9, 64, 512  # Lengths of the innermost loop. LLVM interleaves up to 8.
 _FEW_STEPS = 6  # In a formula whose sum takes longer than its terms do.
-_SHARED = 4 * threads.LOOP_GRAIN  # Elements from which threads beat NumPy at what it does best.
+SHARED = 4 * threads.LOOP_GRAIN  # Elements from which threads beat NumPy at what it does best.
 _QUICK_IN_NUMPY = {"add", "subtract", "multiply", "divide", "negative", "square", "absolute"}
 _EXACT_IN_NUMPY = {"exp", "expm1", "log", "log1p", "tanh", "sqrt"}
 
@@ -176,7 +177,7 @@ def _plan(
     rows = [shape, result.steps(len(shape)), *(steps for steps, _ in reads)]
     table = _merged([[row[axis] for row in rows] for axis in walked])
     length = int(table[0, -1])
-    if math.prod(shape) < _SHARED:
+    if math.prod(shape) < SHARED:
         if fold == "max" and not body.steps and length >= _LONGER:
             return None
         simple = fold is None and len(body.steps) == 1 and _QUICK_IN_NUMPY.issuperset(body.steps)
@@ -214,11 +215,18 @@ def _plan(
     return _Plan(nest, loops.compiled(nest), parted, flatteners, memory, layout.inverse(order))
 
 
-def is_small(operands: Sequence[object]) -> bool:
-    """Whether NumPy is simply to be called: no array is large or has 16 bits."""
+def _spread_over(operands: Sequence[object]) -> int:
+    return np.broadcast(*[x for x in operands if type(x) is np.ndarray]).size
+
+
+def is_small(operands: Sequence[object], least: int = SMALL) -> bool:
+    """Whether NumPy is simply to be called: no array has 16 bits, and the result is not large."""
     for x in operands:
-        if type(x) is np.ndarray and (x.size >= SMALL or x.itemsize == 2):
-            return False
+        if type(x) is np.ndarray and (x.size >= SIDE or x.itemsize == 2):
+            if x.size >= least or x.itemsize == 2:
+                return False
+            if x.ndim > 1 and 1 in x.shape[1:] and _spread_over(operands) >= SHARED:
+                return False
     return True
 
 
@@ -256,7 +264,7 @@ def _second(target: np.ndarray, x: np.ndarray) -> np.ndarray:
 def store(target: np.ndarray, x: np.ndarray, combine: np.ufunc | None = None) -> None:
     """``target[...] = x``, or ``combine(target, x)``. x does not overlap the target."""
     plan = None
-    if target.size >= _SHARED // 2 and x.dtype == target.dtype and target.itemsize > 2:
+    if target.size >= SHARED // 2 and x.dtype == target.dtype and target.itemsize > 2:
         plan, _ = _planned(combine or _second, (target, x), None, (), False, True)
     if type(plan) is _Plan:
         plan.write([_span(target)], [target, x], 1.0)

@@ -29,10 +29,11 @@ class Registers(NamedTuple):
 @functools.cache
 def registers() -> Registers | None:
     """None on a processor for which there is no tile."""
-    features = importlib.import_module("llvmlite.binding").get_host_cpu_features()
-    if features.get("avx512f"):
+    target = importlib.import_module("numba.core.registry").cpu_target.target_context
+    features = target.codegen().magic_tuple()[-1].split(",")
+    if "+avx512f" in features:
         return Registers(64, 8, 3)
-    return Registers(32, 6, 2) if features.get("fma") else None
+    return Registers(32, 6, 2) if "+fma" in features else None
 
 
 class Rows(NamedTuple):

@@ -78,5 +78,5 @@ def row_major(x: np.ndarray) -> np.ndarray:
                 loop = _transpose_loop if min(rows, columns) >= _SIDE else _thin_loop
                 loop(x.size, memory.reshape(-1, rows, columns), y.reshape(-1, columns, rows))
                 return y
-    y[...] = x
+    buffers.in_blocks(np.copyto, y, x)
     return y

@@ -19,7 +19,6 @@ from .lowering import fusion
 from .runtime import cupy
 from .types import Value
 
-_LARGE = 1 << 18  # Bytes.
 _NUMBERS = float, int, np.floating, np.integer, np.bool_
 _WORTH_READING = 1 << 12  # Elements.
 
@@ -51,7 +50,9 @@ def cast(value: Array, dtype: np.dtype) -> Array:
 
 def copy(value: Array) -> Array:
     """A private copy with the same memory order."""
-    return fusion.copy(value) if runtime.on_device(value) else value.copy(order="K")
+    if runtime.on_device(value):
+        return fusion.copy(value)
+    return value.copy(order="K") if value.size < fused.SHARED else fused.copy(value)
 
 
 def add(a: Array, b: Array) -> Array:
@@ -59,7 +60,9 @@ def add(a: Array, b: Array) -> Array:
     if type(a) is not fusion.Pending or type(b) is not fusion.Pending:
         if not runtime.on_device(a):
             b = to_device(b, False)
-            return fused.evaluate(np.add, a, b) if a.nbytes >= _LARGE and a.itemsize > 2 else a + b
+            return (
+                a + b if a.size < fused.SHARED or a.itemsize == 2 else fused.evaluate(np.add, a, b)
+            )
         b = to_device(b, True)
     if a.dtype.kind == "c":
         return fusion.force(a) + fusion.force(b)

@@ -17,6 +17,7 @@ from ..cuda.lowering import fusion
 from ..expr import trace
 
 _NOT_SMALL = object()  # As ``extra``: backward need not look at the sizes again.
+_SIDE = fused.SIDE
 _SAME = object()  # As a gradient's formula: it is dy.
 _cache: Any = functools.cache
 _broadcast = functools.lru_cache(maxsize=4096)(np.broadcast_shapes)
@@ -64,10 +65,13 @@ class Pointwise(Op):
     @classmethod
     def _oper_cpu(cls, *values: Any, **options: object) -> Any:
         try:
-            for x in values:
-                if type(x) is ndarray and (x.size >= cls._large or x.itemsize == 2):
+            for x in values:  # Tiny arrays are spared the call.
+                if type(x) is ndarray and (x.size >= _SIDE or x.itemsize == 2):
+                    small = fused.is_small(values, cls._large)
                     break
             else:
+                small = True
+            if small:
                 return cls.forward(np, *values, **options) if options else cls.forward(np, *values)
             if cls._compiles:
                 y = fused.evaluate(_host_forward(cls, **options), *values)

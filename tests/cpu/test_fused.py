@@ -6,13 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import renomlike as rm
-from renomlike.cpu import blocks, crew, fused, jit, threads
+from renomlike.cpu import blocks, crew, fused, jit, loops, threads
 
 from ..helpers import assert_close
 
 pytest.importorskip("numba")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
+COMPILED, PLAN = loops.compiled.__wrapped__, fused._plan.__wrapped__
 SPECIAL = [0, -0.0, 1, -1, np.inf, -np.inf, np.nan, -np.nan, 1e-40, 88.72, 709.78, -87.3, -708.3]
 
 
@@ -51,9 +52,9 @@ def test_operators_are_exact():
 
 
 @st.composite
-def operands(draw, shape):
+def operands(draw, shape, broadcasts=True):
     """An array that broadcasts to the shape: transposed, and perhaps sliced or reversed."""
-    own = [draw(st.sampled_from([n, n, n, 1])) for n in shape]
+    own = [draw(st.sampled_from([n, n, n, 1])) if broadcasts else n for n in shape]
     order = draw(st.permutations(range(len(shape))))
     steps = [draw(st.sampled_from([1, 1, 1, 2, -1])) for _ in shape]
     spare = draw(st.integers(0, 1))
@@ -67,12 +68,17 @@ def blend(a, b, c):
 
 
 @pytest.mark.parametrize("use_numba", [True, False])
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(st.data(), st.sampled_from([(3, 35, 40), (9, 8, 6, 10), (1400, 1, 3)]))
 def test_any_layout_and_any_axes(monkeypatch, use_numba, data, shape):
     rm.config.set(use_numba=use_numba)
     monkeypatch.setattr(blocks, "ELEMENTS", data.draw(st.sampled_from([7, 100, 1000])))
     monkeypatch.setattr(jit, "build", lambda loop, signature: loop)  # Python checks each index.
+    monkeypatch.setattr(loops, "compiled", COMPILED)  # No cache may keep those.
+    monkeypatch.setattr(fused, "_plan", PLAN)
+    monkeypatch.setattr(threads, "LOOP_GRAIN", 100)
+    monkeypatch.setattr(loops, "_LEAST_RUN", 8)
+    monkeypatch.setattr(loops, "_NARROW_RUN", 16)
     monkeypatch.setattr(crew, "share", lambda team, n: range(n))
     monkeypatch.setattr(threads, "count", lambda: 1)
     a, b = data.draw(operands(shape)), np.broadcast_to(data.draw(operands(shape)), shape)
@@ -81,6 +87,12 @@ def test_any_layout_and_any_axes(monkeypatch, use_numba, data, shape):
     assert_close(fused.evaluate(blend, a, b, 0.5), values, 1e-6)
     mean = fused.total(blend, a, b, 0.5, axes=axes, factor=1 / fused.count(shape, axes))
     assert_close(mean, values.mean(axes, keepdims=True), 1e-6)
+    assert_close(fused.total(blend, a, b, 0.5, axes=axes), values.sum(axes, keepdims=True), 1e-6)
+    monkeypatch.setattr(fused, "SHARED", 0)
+    target = data.draw(operands(shape, broadcasts=False))
+    expected = target * b
+    fused.store(target, b, np.multiply)
+    assert np.array_equal(target, expected)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

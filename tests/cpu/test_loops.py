@@ -51,6 +51,26 @@ def test_sorting_is_stable(view):
     assert np.array_equal(axis.sorting_ids(x, view), np.argsort(x, 1, stable=True))
 
 
+@pytest.mark.parametrize("view", [(1, 30, 5000), (20_000, 7, 1), (1, 9000, 20)], ids=str)
+def test_the_first_extreme_is_found_and_nan_beats_all(view):
+    x = np.random.choice(np.float32([np.nan, np.inf, -np.inf, -0.0, *[0, 1, -1] * 30]), view)
+    for sign, find in (1, np.argmax), (-1, np.argmin):
+        assert np.array_equal(axis.extreme_ids(x, view, sign), find(x, 1, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "how"),
+    [
+        ((2, 50, 21, 20), (70, 50, 3, 3), {"padding": 1}),
+        ((3, 64, 30, 30), (64, 32, 1, 1), {"stride": 2, "groups": 2}),
+        ((2, 3, 2000), (32, 3, 7), {"stride": 3, "dilation": 2, "padding": 9}),
+    ],
+)
+def test_convolution_over_several_blocks_panels_and_parts(float64, x, w, how):
+    ops = (functools.partial(f, **how) for f in (rm.conv, slow_conv))
+    check_bilinear(*ops, randn(x), randn(w))
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 def test_upsampling(mode):
     x, dy, results = rm.Variable(randn((2, 9, 20, 15))), randn((2, 9, 40, 30)), []

@@ -28,6 +28,8 @@ FUNCTIONS = {
     "rows": lambda x: x.reshape(9, -1)[IDS, :5000],
     "pools": lambda x: rm.max_pool2d(x, 3, 2, 1) + rm.average_pool2d(x, 2, 2, 0),
     "convolution": lambda x: rm.conv(x, x[:, :, :3, :3], stride=2, padding=1),
+    "stacks": lambda x: x @ x[0].swapaxes(1, 2),
+    "attention": lambda x: rm.attention(x, x * 0.1, x, causal=True),
     "depthwise": lambda x: rm.conv(x, x[0, :, None, :3, :3], groups=40),
 }
 

@@ -16,7 +16,7 @@ from ...core import Node, dispatch
 from ...core.grads import Grads
 from ...core.interception import interceptable
 from ...core.record import Piece
-from ...cpu import buffers
+from ...cpu import buffers, fused
 from ...cuda import arrays, runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import axis as device
@@ -88,7 +88,10 @@ class AddSlices(Join):
         dtype = parts[0].dtype
         y = _zeros_for(xp, parts[0], shape, promote(dtype, FLOAT32))
         for part, place in zip(parts, places, strict=True):
-            y[place] += part[()]  # One element is added much sooner as a scalar.
+            if buffers.is_large(part):
+                fused.store(y[place], part, np.add)
+            else:
+                y[place] += part[()]  # One element is added much sooner as a scalar.
         return arrays.cast(y, dtype)
 
     @staticmethod

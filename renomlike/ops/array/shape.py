@@ -256,7 +256,7 @@ class Stack(Join):
 
     @staticmethod
     def forward(xp: ModuleType, *parts: Array, axis: int) -> Array:
-        return np.array(parts) if xp is np and axis == 0 else xp.stack(parts, axis)
+        return copies.stack(parts, axis) if xp is np else xp.stack(parts, axis)
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, *parts: Array, axis: int) -> Thunks:
