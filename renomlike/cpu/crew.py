@@ -5,6 +5,7 @@ waits only for pieces that another thread has begun, so a crew that is asleep, b
 no more than its help. Waiting threads yield, which leaves their cores to BLAS's.
 """
 
+import _thread
 import ctypes
 import functools
 import importlib
@@ -148,6 +149,8 @@ def address_of(function: Any) -> int:
 class Crew:
     """A board and its threads, which are started when they are first called.
 
+    Like BLAS's, they are unknown to `threading`: a program may join all the threads that it lists.
+
     Attributes:
         board: Its address.
         busy: Whoever posts a job holds this.
@@ -158,32 +161,34 @@ class Crew:
         self._words = np.zeros(8, np.int64)
         self._words[_POST // 8] = post.address
         self._words[_YIELD // 8] = address_of(ctypes.CDLL(None).sched_yield)
-        self._threads: list[tuple[threading.Thread, SimpleQueue[bool]]] = []
+        self._bells: list[SimpleQueue[bool]] = []
+        self._ended: SimpleQueue[None] = SimpleQueue()
         self.board, self.post, self.busy = self._words.ctypes.data, post.ctypes, threading.Lock()
 
     def call(self, size: int) -> None:
         """Wake so many threads, counting the caller's."""
         self._words[_SIZE // 8] = size
-        while len(self._threads) < size - 1:
+        while len(self._bells) < size - 1:
             bell: SimpleQueue[bool] = SimpleQueue()
-            given = len(self._threads) + 1, bell
-            thread = threading.Thread(None, self._work, "renomlike", given, daemon=True)
             try:
-                thread.start()
+                _thread.start_new_thread(self._work, (len(self._bells) + 1, bell))
             except RuntimeError:  # The system allows no more, or Python is shutting down.
                 break
-            self._threads.append((thread, bell))
-        for _, bell in self._threads[: size - 1]:
+            self._bells.append(bell)
+        for bell in self._bells[: size - 1]:
             if bell.empty():
                 bell.put(True)
 
     def _work(self, rank: int, bell: SimpleQueue[bool]) -> None:
-        while bell.get():
-            self._serve(self.board, rank)
+        try:
+            while bell.get():
+                self._serve(self.board, rank)
+        finally:
+            self._ended.put(None)
 
     def disband(self) -> None:
         """End the threads. A job in hand is finished by whoever posted it."""
         self._words[_SIZE // 8] = 0
-        for thread, bell in self._threads[:]:
+        for bell in self._bells[:]:
             bell.put(False)
-            thread.join()
+            self._ended.get()

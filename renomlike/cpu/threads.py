@@ -19,7 +19,7 @@ _PIECES_EACH = 4  # So that the others can make up for a thread that is late.
 
 T = TypeVar("T")
 _Job = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
-_crews: list[Crew] = []  # At most one.
+_crews: dict[int, Crew] = {}  # One at most: a dict lets threads agree on it without a lock.
 
 
 @functools.cache
@@ -35,8 +35,8 @@ def count() -> int:
 
 
 def _disband() -> None:
-    while _crews:
-        _crews.pop().disband()
+    if crew := _crews.pop(0, None):
+        crew.disband()
 
 
 atexit.register(_disband)
@@ -44,28 +44,22 @@ if os.name == "posix":
     os.register_at_fork(before=_disband, after_in_child=_crews.clear)
 
 
-def _hired(most: int) -> tuple[Crew, int] | None:
-    """The crew, awake and locked, and its size; or None if the caller is to work alone."""
+def _idle_crew(most: int) -> tuple[Crew, int] | None:
+    """The crew and its size, or None if the caller is to do ``most`` pieces alone."""
     if most < 2 or (size := count()) < 2:
         return None
-    if not _crews:
-        _crews.append(Crew())
-    for crew in _crews[:1]:
-        if crew.busy.acquire(blocking=False):
-            crew.call(size)
-            return crew, size
-    return None
+    crew = _crews.get(0) or _crews.setdefault(0, Crew())
+    return None if crew.busy.locked() else (crew, size)
 
 
 def run(loop: jit.Function, elements: int, *args: object) -> None:
     """Call a loop that takes its part of the work from `crew.share`."""
-    if not (hired := _hired(most := elements // LOOP_GRAIN)):
+    if not (idle := _idle_crew(most := elements // LOOP_GRAIN)):
         return loop(ALONE, *args)
-    crew, size = hired
-    try:
-        loop((crew.board, 0, min(most, _PIECES_EACH * size, MOST_PIECES)), *args)
-    finally:
-        crew.busy.release()
+    crew, size = idle
+    with crew.busy:
+        crew.call(size)
+        return loop((crew.board, 0, min(most, _PIECES_EACH * size, MOST_PIECES)), *args)
 
 
 def compiled(loop: jit.Function) -> jit.Function:
@@ -76,11 +70,11 @@ def compiled(loop: jit.Function) -> jit.Function:
 def each(task: Callable[[T], object], items: Sequence[T], elements: int) -> None:
     """Call the task, which spends its time in NumPy, on each item. BLAS gets one thread in each."""
     most = min(elements // TASK_GRAIN, len(items), MOST_PIECES)
-    if not (hired := most > 1 and jit.available(elements) and _hired(most)):
+    if not (idle := most > 1 and jit.available(elements) and _idle_crew(most)):
         for item in items:
             task(item)
         return
-    crew, _ = hired
+    crew, size = idle
     context = contextvars.copy_context()  # It holds np.errstate.
     # Ctrl-C can end a callback before its first line, and ctypes would only print that.
     errors: dict[int, BaseException] = dict.fromkeys(range(most), KeyboardInterrupt())
@@ -93,14 +87,15 @@ def each(task: Callable[[T], object], items: Sequence[T], elements: int) -> None
         except BaseException as error:
             errors[piece] = error
 
-    function, before = _Job(job), [library.get_num_threads() for library in _blas()]
-    try:
-        for library in _blas():
-            library.set_num_threads(1)
-        crew.post(crew.board, address_of(function), 0, most)
-    finally:
-        for library, threads in zip(_blas(), before, strict=True):
-            library.set_num_threads(threads)
-        crew.busy.release()
+    with crew.busy:
+        function, before = _Job(job), [library.get_num_threads() for library in _blas()]
+        try:
+            for library in _blas():
+                library.set_num_threads(1)
+            crew.call(size)
+            crew.post(crew.board, address_of(function), 0, most)
+        finally:
+            for library, threads in zip(_blas(), before, strict=True):
+                library.set_num_threads(threads)
     if errors:
         raise errors[min(errors)]
