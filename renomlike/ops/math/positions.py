@@ -5,6 +5,7 @@ cross to the host, and not the values.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -49,8 +50,8 @@ def _values(x: Any) -> Value:
 
 def _extreme(sign: float, a: Node, axis: int | None = None, *, keepdims: bool = False) -> CupyArray:
     name = "argmax" if sign > 0 else "argmin"
-    axes = axes_of(name, a, axis)
-    if isinstance(axis, tuple) or any(a.shape[each] == 0 for each in axes):
+    axes = axes_of(name, a, None if axis is None else operator.index(axis))
+    if any(a.shape[each] == 0 for each in axes):
         raise ValueError(f"{name}: a is {a.shape} and axis is {axis}; give one that has elements")
     ids = fusion.position_of_extreme(_values(a), axes, sign)
     return fusion.force(ids).reshape(reduced_shape(a.shape, axes, keepdims))
