@@ -50,8 +50,9 @@ def test_programs_whose_arrays_all_count_as_large(for_programs, monkeypatch):
     for_programs(lambda program: program.run(30))
 
 
-@pytest.mark.skipif(COUNT < 1000, reason="it compiles many loops, so only long runs have it")
-def test_programs_on_large_arrays(for_programs):
+def test_programs_on_large_arrays(for_programs, device):
+    if device == "cpu" and COUNT < 1000:
+        pytest.skip("it compiles many loops, so only long runs have it")
     for_programs(lambda program: program.run(25), COUNT // 20, side=190)
 
 
