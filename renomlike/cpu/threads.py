@@ -34,6 +34,11 @@ def count() -> int:
     return min([library.get_num_threads() for library in _blas()], default=1)
 
 
+def _set_blas(counts: Sequence[int]) -> None:
+    for library, threads in zip(_blas(), counts, strict=True):
+        library.set_num_threads(threads)
+
+
 def _disband() -> None:
     if crew := _crews.pop(0, None):
         crew.disband()
@@ -90,12 +95,14 @@ def each(task: Callable[[T], object], items: Sequence[T], elements: int) -> None
     with crew.busy:
         function, before = _Job(job), [library.get_num_threads() for library in _blas()]
         try:
-            for library in _blas():
-                library.set_num_threads(1)
+            _set_blas([1] * len(before))
             crew.call(size)
             crew.post(crew.board, address_of(function), 0, most)
         finally:
-            for library, threads in zip(_blas(), before, strict=True):
-                library.set_num_threads(threads)
+            try:
+                _set_blas(before)
+            except KeyboardInterrupt:  # Or BLAS would be left with one thread for good.
+                _set_blas(before)
+                raise
     if errors:
         raise errors[min(errors)]
