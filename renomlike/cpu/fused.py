@@ -3,7 +3,7 @@
 A formula is a function of arrays, numbers and None, written with NumPy's operators and ufuncs. It
 is traced once, so it has to be the same object on each call and to depend on nothing else. Large
 arrays go through one compiled loop or, without Numba, through NumPy in blocks. Either way 16-bit
-values are computed in 32 bits, and long sums in 64.
+values are computed in 32 bits, and long sums in 64, from short ones.
 """
 
 import functools
@@ -20,15 +20,14 @@ from ..base import layout
 from ..base.dtypes import FLOAT32, FLOAT64
 from ..base.layout import Order, Shape
 from . import blocks, buffers, jit, loops, terms, threads, transposes
-from .blocks import FEW_TERMS, Blocks, add_up, count
+from .blocks import Blocks, add_up, count
 
 Operand = np.ndarray | float | None
 Formula = Callable[..., Any]
 
 SMALL = 1024  # Elements in each operand, below which planning takes longer than NumPy does.
 SIDE = 256  # The same for a column, which broadcasting may make a square.
-_SHORT, _LONG, _LONGER = 9, 64, 512  # Lengths of the innermost loop. LLVM interleaves up to 8.
-_FEW_STEPS = 6  # In a formula whose sum takes longer than its terms do.
+_LONG, _LONGER = 64, 512  # Lengths of the innermost loop.
 SHARED = 4 * threads.LOOP_GRAIN  # Elements from which threads beat NumPy at what it does best.
 _QUICK_IN_NUMPY = {"add", "subtract", "multiply", "divide", "negative", "square", "absolute"}
 _EXACT_IN_NUMPY = {"exp", "expm1", "log", "log1p", "tanh", "sqrt"}
@@ -135,6 +134,14 @@ def _merged(columns: list[list[int]]) -> np.ndarray:
     return np.array([idle] * (3 - len(joined)) + joined, np.int64).T.copy()
 
 
+def _is_quick_in_numpy(body: terms.Body, fold: loops.Fold, length: int) -> bool:
+    """Whether one call of NumPy does it as soon as a loop whose innermost has this length."""
+    if fold == "max":
+        return not body.steps and length >= _LONGER
+    simple = fold is None and len(body.steps) == 1 and body.steps[0] in _QUICK_IN_NUMPY
+    return simple and length >= _LONG
+
+
 _trace = functools.cache(terms.trace)
 
 
@@ -176,43 +183,14 @@ def _plan(
     reads = [_reading(given[i], order, walked[-1]) if i in given else number for i in body.used]
     rows = [shape, result.steps(len(shape)), *(steps for steps, _ in reads)]
     table = _merged([[row[axis] for row in rows] for axis in walked])
-    length = int(table[0, -1])
-    if math.prod(shape) < SHARED:
-        if fold == "max" and not body.steps and length >= _LONGER:
-            return None
-        simple = fold is None and len(body.steps) == 1 and _QUICK_IN_NUMPY.issuperset(body.steps)
-        if simple and length >= _LONG:
-            return None
-
-    def access(row: int, kind: np.dtype) -> loops.Access:
-        row_step, step = table[row, -2:].tolist()
-        regular = length < _SHORT and row_step in (0, 1, length)
-        return loops.Access(kind.name, step == 1, row_step if regular else None)
-
-    # A run of the innermost loop is added up in 64 bits anyway.
-    runs = count(shape, axes) // (1 if table[1, -1] else length)
-    parted = loops.with_parts(table, math.prod(kept))
-    wide = fold == "sum" and (runs > FEW_TERMS or (scaled and runs > 1) or parted[1, -1] > 0)
-    shortcut: Any = None
-    if fold == "sum" and length >= _SHORT and len(body.steps) <= _FEW_STEPS:
-        row_step, step = table[1, -2:]
-        shortcut = "fours" if step and not row_step else None if step or scaled else "narrow"
-    nest = loops.Nest(
-        body,
-        dtype.name,
-        tuple(
-            access(row, given[i].dtype) if i in given else loops.Access(None)
-            for row, i in enumerate(body.used, 2)
-        ),
-        access(1, FLOAT64 if wide else dtype),
-        table.shape[1],
-        length if length < _SHORT else None,
-        fold,
-        shortcut,
-    )
+    if math.prod(shape) < SHARED and _is_quick_in_numpy(body, fold, table[0, -1]):
+        return None
+    table = loops.with_parts(table, math.prod(kept))
+    kinds = [given[i].dtype if i in given else None for i in body.used]
+    nest = loops.nest_for(body, dtype, kinds, table, fold, count(shape, axes), scaled)
     flatteners = [(i, flatten) for i, (_, flatten) in zip(body.used, reads, strict=True)]
     memory = tuple(kept[axis] for axis in order)
-    return _Plan(nest, loops.compiled(nest), parted, flatteners, memory, layout.inverse(order))
+    return _Plan(nest, loops.compiled(nest), table, flatteners, memory, layout.inverse(order))
 
 
 def _spread_over(operands: Sequence[object]) -> int:

@@ -11,19 +11,24 @@ parts, and how far apart their results lie if each has its own. Its last entry n
 import functools
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from ..base.dtypes import FLOAT64
 from . import crew, jit, scalars, threads
+from .blocks import FEW_TERMS
 from .terms import Body, code_of
 
-_NARROW_RUN = 1024  # Terms in such a stretch. Each lane of the vectors gets a few dozen at most.
+_SHORT = 9  # An innermost loop below this length is compiled in. LLVM interleaves up to 8.
+_FEW_STEPS = 6  # In a formula whose sum takes longer than its terms do.
+_NARROW_RUN = 1024  # Terms in a stretch. Each lane of the vectors gets a few dozen at most.
 _LEAST_RUN = 1024  # Elements in a part of the innermost loop.
 _LEAST_TERMS = 64  # For each element of a result that a part has to itself.
 
 Fold = Literal["sum", "max"] | None
+Shortcut = Literal["fours", "narrow"] | None
 
 
 class Access(NamedTuple):
@@ -59,7 +64,41 @@ class Nest(NamedTuple):
     depth: int
     length: int | None
     fold: Fold
-    shortcut: Literal["fours", "narrow"] | None
+    shortcut: Shortcut
+
+
+def nest_for(
+    body: Body,
+    dtype: np.dtype,
+    kinds: Sequence[np.dtype | None],
+    table: np.ndarray,
+    fold: Fold,
+    terms: int,
+    scaled: bool,
+) -> Nest:
+    """The nest for operands of these types, and for sums of so many terms that may be scaled."""
+    (_, length, _), (row_step, step, apart) = table[:2, -3:].tolist()
+    short = length < _SHORT
+
+    def access(row: int, kind: np.dtype | None) -> Access:
+        across, along = table[row, -3:-1].tolist()
+        regular = short and across in (0, 1, length)
+        return (
+            Access(kind.name, along == 1, across if regular else None)
+            if kind is not None
+            else Access(None)
+        )
+
+    runs = terms // (1 if step else length)  # The innermost loop adds in 64 bits anyway.
+    wide = fold == "sum" and (runs > FEW_TERMS or (scaled and runs > 1) or apart > 0)
+    shortcut: Shortcut = None
+    if fold == "sum" and not short and len(body.steps) <= _FEW_STEPS:
+        shortcut = "fours" if step and not row_step else None if step or scaled else "narrow"
+    operands = tuple(access(row, kind) for row, kind in enumerate(kinds, 2))
+    result, depth = access(1, FLOAT64 if wide else dtype), table.shape[1] - 1
+    return Nest(
+        body, dtype.name, operands, result, depth, length if short else None, fold, shortcut
+    )
 
 
 # Before the innermost loop, in it and after it, for a result y, a value v and a running value r.

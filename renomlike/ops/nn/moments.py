@@ -77,7 +77,7 @@ class Moments:
         if self._groups is None:
             return means
         grouped = len(means), self._groups, means.shape[1] // self._groups
-        return np.broadcast_to(average(means.reshape(grouped), (2,)), grouped).reshape(means.shape)
+        return average(means.reshape(grouped), (2,)).repeat(grouped[2], 2).reshape(means.shape)
 
     def normalized(self, x: Array, w: Array | None, b: Array | None) -> Array:
         """``w * (x - mean) / sqrt(variance + epsilon) + b``."""
