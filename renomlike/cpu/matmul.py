@@ -13,6 +13,8 @@ _READ_IN_PLACE = 10**6  # Multiplications, up to which OpenBLAS copies nothing.
 _RECYCLED = 1 << 19  # Elements of a result. The allocator reuses smaller ones sooner than we do.
 _LONG, _RUN = 8192, 1024  # Terms of a sum.
 _VECTORS, _CACHED = 4, range(1 << 20, 1 << 24)  # Rows of a, and bytes of b.
+_TINY, _MANY = 64, 4096  # Multiplications that take less than a call of BLAS does, and matrices.
+_CONTENDED = 4096  # Multiplications below which threads mostly wait for one another inside BLAS.
 
 
 def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -37,10 +39,14 @@ def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _stacks(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """Threads share the matrices, each of which may be too small for BLAS to share."""
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    (m, k), n = a.shape[-2:], b.shape[-1]
-    work = math.prod(stack) * max(m * k * n // threads.PRODUCTS, m * k + k * n + m * n)
+    (m, k), n, many = a.shape[-2:], b.shape[-1], math.prod(stack)
+    real = a.dtype == b.dtype and a.dtype.char in "fd"
+    if out is None and real and m * k * n <= _TINY and many >= _MANY and jit.available(many):
+        terms = a[..., None], b[..., None, :, :]
+        return fused.total(operator.mul, *terms, axes=(len(stack) + 1,))[..., 0, :]
+    work = many * max(m * k * n // threads.PRODUCTS, m * k + k * n + m * n)
     size = threads.count() if work >= 2 * threads.TASK_GRAIN and jit.available(work) else 1
-    if size == 1 or (max(stack) < size and m * k * n > _READ_IN_PLACE):
+    if size == 1 or m * k * n < _CONTENDED or (max(stack) < size and m * k * n > _READ_IN_PLACE):
         return np.matmul(a, b, out=out)
     y = buffers.empty((*stack, m, n), np.result_type(a, b)) if out is None else out
     count = min(max(stack), work // threads.TASK_GRAIN, 2 * size)

@@ -44,6 +44,12 @@ def test_a_narrow_product_in_blocks(stack, m, k, n):
     assert_close(matmul.matmul_into(out, a, b), a @ b, 1e-12)
 
 
+@pytest.mark.parametrize(("m", "k", "n"), [(3, 3, 3), (4, 4, 1), (1, 50, 1)])
+def test_many_tiny_products(m, k, n):
+    a, b = randn((70, 60, m, k)), randn((60, n, k)).mT
+    assert_close(matmul.matmul(a, b), a @ b, 1e-12)
+
+
 @pytest.mark.parametrize("view", [(1, 3000, 1), (30, 100, 1), (5, 100, 6)], ids=str)
 def test_sorting_is_stable(view):
     values = [0, -0.0, 1, -1, 1e-40, -1e-40, np.inf, -np.inf, np.nan, -np.nan, *randn(20)]
