@@ -23,6 +23,12 @@ def common_dtype(inputs: tuple) -> np.dtype:
     return np.dtype(modes.current.precision or config.precision) if dtype is None else dtype
 
 
+def refuse_matrix(name: str, value: object) -> None:
+    """In NumPy what is computed from one is a matrix too, and a Node cannot follow that."""
+    if isinstance(value, np.matrix):
+        raise TypeError(f"{name}: got an np.matrix, whose * and ** differ; pass np.asarray(matrix)")
+
+
 def plain_value(name: str, value: object, dtype: np.dtype, on_gpu: bool) -> Array:
     """A raw float array from anything but a Node. On the host it may share the value's memory."""
     if isinstance(value, DetachedArray) and modes.current.recording:
@@ -31,6 +37,8 @@ def plain_value(name: str, value: object, dtype: np.dtype, on_gpu: bool) -> Arra
             "history, such as np.array(x, subok=True) or np.c_ of mixed types; pass the Node "
             "itself, join with np.column_stack or np.hstack, or leave with x.as_ndarray()"
         )
+    if modes.current.strict:
+        refuse_matrix(name, value)
     return arrays.convert(name, value, dtype, on_gpu)
 
 

@@ -95,7 +95,7 @@ class Blocks(NamedTuple):
         shape = tuple(self.shape[axis] for axis in self.order)
         axes = tuple(sorted(map(self.order.index, self.axes)))
         program = _program(self.body)
-        is_map = not axes and factor == 1
+        is_map = not axes and factor == 1 and all(name[0] == "t" for name in self.body.results)
         # The fewer temporaries there are, the more elements fit the cache.
         room = ELEMENTS * (1 if program is None else 2 if len(program) > 1 else 4)
         cut = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= room)

@@ -199,7 +199,7 @@ def compiled(nest: Nest) -> jit.Function:
     exec(compile(source(nest, name), __file__, "exec"), names)
     results = [f"{nest.result.dtype}[::1]"] * len(nest.body.results)
     operands = [
-        f"Array({each.dtype}, 1, 'C', readonly=True)" if each.dtype else nest.dtype
+        f"Array({each.dtype}, 1, 'C', readonly=True, aligned=False)" if each.dtype else nest.dtype
         for each in nest.operands
     ]
     types = ", ".join(["UniTuple(int64, 3)", "int64[:, ::1]", "float64", *results, *operands])

@@ -11,7 +11,7 @@ from ..base import trees
 from ..base.dtypes import is_float
 from ..base.types import Array
 from ..core import Node, constant, graph, modes
-from ..core.inputs import plain_value
+from ..core.inputs import plain_value, refuse_matrix
 from ..core.interception import Interceptor, Run, intercepting
 from ..core.modes import GradientError
 from ..core.node import as_constant
@@ -35,13 +35,13 @@ def as_array(name: str, value: Any) -> Array:
     """A Node of the value's own type or, for integers and booleans, a plain array."""
     if isinstance(value, Node):
         return value
-    if isinstance(value, np.matrix):
-        raise TypeError(f"{name}: got an np.matrix, whose * and ** differ; pass np.asarray(matrix)")
+    refuse_matrix(name, value)
     on_device = isinstance(value, GPUValue) or runtime.is_cupy(value)
     array = value if on_device or isinstance(value, np.ndarray) else np.asarray(value)
     if is_inexact(array.dtype):
-        raw = plain_value(name, array, array.dtype, runtime.active)
-        return as_constant(raw if runtime.active else raw.astype(array.dtype, order="K"))
+        dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+        raw = plain_value(name, array, dtype, runtime.active)
+        return as_constant(raw if runtime.active else raw.astype(dtype, order="K"))
     if array.dtype.kind not in "iub":
         raise TypeError(
             f"{name}: got a {type(value).__name__} where it needs numbers or arrays, which may be "
@@ -183,5 +183,6 @@ def without_losses(name: str, run: Callable[[], Outcome]) -> Any:
     raise GradientError(
         f"{name}: the function gives a Node to code that reads its memory, where the gradient "
         "cannot follow: np.asarray(x), np.array([a, b]), plain.dot(x), plain[i] = x, SciPy or the "
-        "like; use np.stack, np.dot(plain, x), rm.index_set or renomlike.scipy"
+        "like; use np.stack, np.dot(plain, x), rm.index_set or renomlike.scipy. A subclass such as "
+        "np.memmap takes over NumPy's functions if it comes first; pass np.asarray of it"
     )

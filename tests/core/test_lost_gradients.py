@@ -368,3 +368,13 @@ def test_a_ufunc_of_a_series_and_a_node_differentiates():
 @pytest.mark.parametrize("order", [1.0, 2.0, 3.0])
 def test_the_order_of_a_norm_differentiates(order):
     assert rm.gradcheck(np.linalg.norm, np.array([1.0, -2.0]), np.array(order))
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_matrix_whose_operators_differ(loud):
+    x, matrix = rm.Variable(np.eye(2)), np.matrix([[1.0, 2], [3, 4]])
+    with loud("matrix product"):
+        x * matrix
+    assert_close(np.multiply(x, matrix) + matrix @ x, [[2, 2], [3, 8]])
+    with pytest.raises(TypeError, match=r"np\.matrix"):
+        rm.grad(lambda a: np.sum((matrix - a) ** 2))(np.eye(2))

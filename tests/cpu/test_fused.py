@@ -128,3 +128,18 @@ def test_activations_agree_with_numpy(function):
         y = function(x)
         results.append([y.as_ndarray(), y.grad(2).get(x)])
     np.testing.assert_allclose(*results, 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("use_numba", [True, False])
+def test_a_sum_over_no_axis(use_numba):
+    rm.config.set(use_numba=use_numba)
+    x = np.random.rand(400_000).astype(np.float32)
+    assert np.array_equal(rm.sum(x, ()), x)
+
+
+def test_data_as_it_lies_in_a_file():
+    x = np.random.rand(150_000).astype(np.float32)
+    unaligned = np.frombuffer(b"?" + x.tobytes(), x.dtype, offset=1)
+    for data in (unaligned, x.astype(x.dtype.newbyteorder())):
+        assert np.array_equal(rm.Node(x) * data, x * x)
+        assert np.array_equal(rm.grad(lambda a: np.sum(a * a))(data), 2 * x)
