@@ -34,7 +34,7 @@ class _Segments:
             )
         if count is None:
             runtime.refuse_in_capture(f"calls {name} without num_segments")
-            count = int(np.max(np.asarray(dispatch.to_value(ids)), initial=-1)) + 1
+            count = int(np.max(np.asarray(dispatch.to_value(ids)), initial=0)) + bool(len(rows))
         n = operator.index(count)
         if n < 0:
             raise ValueError(f"{name}: num_segments is {n}; give a number from 0")

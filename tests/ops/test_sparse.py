@@ -62,3 +62,9 @@ def test_a_captured_step_follows_the_matrix(gpu):
         step(np.ones(2))
     matrix.data *= 10
     assert_close(step(np.ones(2)), [10, 20])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint64, np.int16])
+def test_the_number_of_segments_comes_from_ids_of_any_type(dtype):
+    assert_close(rm.segment_sum(np.ones(3), np.array([2, 0, 2], dtype)), [1, 0, 2])
+    assert rm.segment_sum(np.ones(0), np.zeros(0, dtype)).shape == (0,)
