@@ -120,6 +120,11 @@ def not_differentiable(name: str) -> TypeError:
     )
 
 
+def writes(name: str, function: Callable) -> bool:
+    """Whether it changes its first argument."""
+    return function in WRITERS or name.endswith(".at")
+
+
 @interceptable
 def call_plain(name: str, function: Callable, args: Any, kwargs: dict[str, object]) -> Any:
     """Compute on the plain values, unless that would lose a gradient."""
@@ -129,13 +134,13 @@ def call_plain(name: str, function: Callable, args: Any, kwargs: dict[str, objec
     if function in LIKE and args:
         function, args = functools.partial(LIKE[function], args[0]), args[1:]
     out = kwargs.get("out")
-    writes = function in WRITERS or name.endswith(".at")
-    if writes or out is not None:
-        if trees.leaves((out, args[:1] if writes else None), Storage):
+    in_first = writes(name, function)
+    if in_first or out is not None:
+        if trees.leaves((out, args[:1] if in_first else None), Storage):
             raise ValueError(
                 f"{name}: cannot write into a Node, which is read-only; use the result"
             )
-        if (writes or has_floats(out)) and would_lose_gradient((args, kwargs)):
+        if (in_first or has_floats(out)) and would_lose_gradient((args, kwargs)):
             raise TypeError(
                 f"{name} would write a Node with history into a plain array, losing its gradient; "
                 "write `a = a + node` for `a += node`, use rm.index_set, or pass node.as_ndarray()"

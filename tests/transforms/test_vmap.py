@@ -1,5 +1,7 @@
 """`vmap` against a Python loop."""
 
+import operator
+
 import numpy as np
 import pytest
 
@@ -67,6 +69,8 @@ def test_every_op_maps_with_its_gradients(case, device, float64):
         lambda x, i: rm.attention(*[x[None, None]] * 3, mask=i > 0),
         lambda x, i: rm.attention(*[x[None, None]] * 3, lengths=i[:1] + 1, causal=True),
         lambda x, i: rm.rotary(x[None, None, :, :2], i),
+        lambda x, i: np.piecewise(x, [x > 0], [lambda part: part * x[0, 0], np.sin]),
+        lambda x, i: x.copy(),
         lambda x, i: 3.0,
     ],
 )
@@ -87,6 +91,9 @@ def test_counts_keep_numpys_types(count):
         lambda i: np.maximum(i, 5).clip(0, 2**25 + 3),
         lambda i: 1.1 ** (i % 5),
         lambda i: i @ X[0],
+        lambda i: i[i[0] % 5] + i[[1, 0]] + np.take(i, i[:2] % 5),
+        lambda i: np.prod(np.pad(i, 1)[1:3]),
+        lambda i: np.zeros_like(i) + i.copy(),
     ],
 )
 def test_mapped_integers_are_not_rounded(fun):
@@ -227,6 +234,22 @@ def test_a_users_op_is_looped_over(device):
 def test_errors(call, error, pattern, device):
     with pytest.raises(error, match=pattern):
         call()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        operator.iadd,
+        np.copyto,
+        lambda total, x: np.add.at(total, [0, 0], x),
+        lambda total, x: np.cumsum(x, 0, None, total),
+    ],
+)
+def test_examples_cannot_share_an_array_that_is_written_to(write):
+    total = np.zeros(2)
+    with pytest.raises(TypeError, match=r"a = a \+ x"):
+        rm.vmap(lambda x: write(total, x))(W)
+    assert not total.any()
 
 
 def test_a_plain_arrays_dot_is_named_as_the_cause():

@@ -54,7 +54,10 @@ def _like(function: Callable, x: ArrayLike, *args: object, **kwargs: object) -> 
     plain_zeros = function is np.zeros_like and not (args or kwargs)
     if plain_zeros and isinstance(x, Node) and x._device is not None:
         return np.zeros(x.shape, x.dtype).view(LikeArray)  # It touches no memory.
-    return function(np.asarray(x).view(LikeArray), *args, **kwargs)
+    model = np.asarray(x)
+    if isinstance(x, Node) and x.dtype != model.dtype:  # Mapped integers, whose memory is NaN.
+        model = np.empty(x.shape, x.dtype)
+    return function(model.view(LikeArray), *args, **kwargs)
 
 
 for _function in np.zeros_like, np.ones_like, np.empty_like, np.full_like:

@@ -130,8 +130,9 @@ def unique(
 
 def _picked_from(pool: Array, chosen: Array) -> Array:
     """The first element of a vector that equals each of the plain values."""
-    order = np.argsort(to_value(pool), stable=True)
-    return pool[order[np.searchsorted(to_value(pool), chosen, sorter=order)]]
+    values = to_value(pool)
+    order = np.argsort(values, stable=True)
+    return pool[order[np.searchsorted(values, chosen.astype(values.dtype), sorter=order)]]
 
 
 def _of_sets(function: Callable[..., Any], inputs: int, *args: object, **kwargs: object) -> Any:

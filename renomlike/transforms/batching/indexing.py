@@ -19,13 +19,21 @@ from .mapped import Level
 from .rules import batches
 
 
+def _are_integers(*arrays: Any) -> bool:
+    """Plain ones or booleans, which an op would make into floats."""
+    return all(type(x) is np.ndarray and x.dtype.kind in "iub" for x in arrays)
+
+
 @batches(Gather, Scatter)
 def _by_ids(level: Level, op: type[Op], x: Array, ids: Array, view: Shape, shape: Shape) -> Any:
     if ids.shape[0] > 1 or ids.shape[2] > 1:
         every = (level.size, view[0], ids.shape[1], view[2])
         ids = runtime.module_of(ids).broadcast_to(ids, every).reshape(-1, *every[2:])
     view = (level.size * view[0], *view[1:])
-    return op.apply(level.show(x), ids=ids, view=view, shape=(level.size, *shape))
+    batch, shape = level.show(x), (level.size, *shape)
+    if op is Gather and _are_integers(batch, ids):
+        return op.forward(np, batch, ids, view, shape)
+    return op.apply(batch, ids=ids, view=view, shape=shape)
 
 
 class _Index:
@@ -65,7 +73,9 @@ def _getitem(level: Level, _: object, x: Array, index: Any) -> Any:
         return None
     shared = not level.holds(x)
     batch = _Index(level, index, x.ndim, shared)
-    picked = getitem(x[None] if shared else level.show(x), batch.parts)
+    source = x[None] if shared else level.show(x)
+    is_plain = _are_integers(source, *[part for part in batch.parts if not _is_basic(part)])
+    picked = source[batch.parts] if is_plain else getitem(source, batch.parts)
     return np.moveaxis(picked, batch.made, batch.wanted)
 
 

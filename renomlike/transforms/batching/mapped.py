@@ -9,7 +9,7 @@ import numpy as np
 from ...base.dtypes import FLOAT32
 from ...base.layout import Shape, placeholder
 from ...base.types import Array
-from ...core import Node, modes
+from ...core import Node, constant, modes
 from ...core.interception import intercepted
 from ...core.record import NO_RECORD
 from ...ops.operands import operand, shape_of
@@ -82,6 +82,10 @@ class Mapped(Node):
         run = functools.partial(super().__array_ufunc__, ufunc, method, *inputs, **kwargs)
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         return intercepted("call", run, function, inputs, kwargs)
+
+    def copy(self, order: str | None = None) -> Node:
+        modes.refuse_if_strict("node.copy()", self._tracked)
+        return constant(self) if isinstance(self._values, Node) else self
 
     def grad(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("vmap: node.grad() would mix the examples; use rm.grad inside rm.vmap")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ...base import trees
+from ...base import signatures, trees
 from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node, Op, constant, dispatch
@@ -71,7 +71,10 @@ def looped(level: Level, op: Any, /, *inputs: Any, **options: object) -> Any:
     for i in range(level.size):
         example = [batch[i] if level.holds(x) else x for x, batch in shown]
         args, kwargs = trees.unflatten((inputs, options), example)
-        results.append(run(op, *args, **kwargs))
+        result = run(op, *args, **kwargs)
+        # A function among the arguments may have brought in mapped values that it closes over.
+        own = [level.show(y)[i] if level.holds(y) else y for y in trees.leaves(result)]
+        results.append(trees.unflatten(result, own))
     if len({trees.structure(result, np.shape) for result in results}) != 1:
         raise ValueError(
             f"vmap: the {level.size} examples do not give results of one shape; keep the shapes "
@@ -124,6 +127,12 @@ def _plain(level: Level, _: object, name: str, function: Callable, args: Any, kw
     """The NumPy calls that give plain values."""
     if function in dispatch.SHAPE_ONLY or function in (np.zeros_like, np.ones_like, np.empty_like):
         return None
+    out = (signatures.by_name(function, args) | kwargs).get("out")
+    if out is not None or dispatch.writes(name, function):
+        raise TypeError(
+            f"vmap: {name} would write the values of all the examples into one array; write "
+            "`a = a + x` for `a += x`, and use np.where or rm.index_set"
+        )
     if isinstance(function, np.ufunc) and not kwargs:
         ndim = _ndim(args)
         shown = [level.show(x, ndim) for x in args]
@@ -155,6 +164,12 @@ def _count(x: Array, axes: Shape, keepdims: bool, factor: float = 1) -> Array:
 # Ops work in floats, but mapped integers and booleans must give what NumPy gives.
 _OF_INTEGERS: dict[type, Callable[..., Array]] = {Sum: _count, Cumsum: np.cumsum}
 _KEEPING_TYPES = Move, BroadcastTo, Concatenate, Stack, Sort, Extreme
+
+
+@batches(np.prod, np.cumprod, np.convolve, np.correlate, np.diag, np.pad, np.round)
+def _exact_for_integers(level: Level, _: object, /, *args: object, **kwargs: object) -> None:
+    if all(x.dtype.kind in "iub" for x in trees.leaves((args, kwargs), Node)):
+        raise NotImplementedError
 
 
 @batches(Sum, Extreme, Sort, Cumsum, Cumprod, Prod, Normalised, logsumexp, Cast, Stack)
