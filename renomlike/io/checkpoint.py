@@ -38,16 +38,22 @@ def _for_optimizers(nodes: dict[str, Node]) -> dict[str, Node]:
     return {name: real_parts.stand_in(node) for name, node in nodes.items()}
 
 
-def _frozen(layout: saving.Layout) -> list[str]:
-    nodes = layout.named_nodes().items()
-    layers = [group for group, layer in layout.models.items() if layer.params._frozen]
-    return layers + [name for name, node in nodes if node._constant and isinstance(node, Variable)]
-
-
-def _freeze(model: Model, names: set[str]) -> None:
-    """Freeze what `_frozen` listed, and nothing else."""
+def freezing(model: Model) -> dict[str, bool]:
+    """Whether each layer and each Variable is frozen, by its name in a file."""
     layout = saving.Layout(model)
-    if names != set(_frozen(layout)):
+    nodes = layout.named_nodes().items()
+    layers = {group: layer.params._frozen for group, layer in layout.models.items()}
+    return layers | {name: node._constant for name, node in nodes if isinstance(node, Variable)}
+
+
+def _frozen(model: Model) -> list[str]:
+    return [name for name, is_frozen in freezing(model).items() if is_frozen]
+
+
+def freeze_only(model: Model, names: set[str]) -> None:
+    """Freeze these names of `freezing`, and nothing else."""
+    layout = saving.Layout(model)
+    if names != set(_frozen(model)):
         for group, layer in layout.models.items():
             layer.params._frozen = group in names
         for name, node in layout.named_nodes().items():
@@ -86,7 +92,7 @@ def save_checkpoint(path: FilePath, model: Model, optimizer: Any = None, **extra
         "optimizers": [optimizer_state.describe(each, names) for each in optimizers],
         "numpy_random": np.random.get_state(legacy=False),
         "device_random": random.host_state(),
-        "frozen": _frozen(layout),
+        "frozen": _frozen(model),
         "extra": extra,
     }
     state = json.dumps({name: packer.pack(value, name) for name, value in parts.items()})
@@ -167,7 +173,7 @@ def _prepare(
     for each, saved in zip(optimizers, parts["optimizers"], strict=False):
         commits += optimizer_state.prepare(each, saved, nodes)
     if "frozen" in parts and len(optimizers) == len(parts["optimizers"]):
-        commits.append(functools.partial(_freeze, model, set(parts["frozen"])))
+        commits.append(functools.partial(freeze_only, model, set(parts["frozen"])))
     return commits, dict(parts["extra"])
 
 

@@ -13,7 +13,7 @@ from ..core import to_value
 from ..cuda import random
 from ..data import randomness
 from ..io.atomic import FilePath
-from ..io.checkpoint import restore, save_checkpoint
+from ..io.checkpoint import freezing, restore, save_checkpoint
 from ..io.hdf5 import BadFile
 from . import settings
 from .events import DEFAULT_EVENTS
@@ -59,6 +59,7 @@ class Checkpoints:
         self._held: dict[str, Any] | None = None
         self._in_the_way: dict[str, str] = {}
         self._began: settings.Settings = {}
+        self._began_frozen: settings.Freezing = {}
         self._data: int | None = None
         self._opening: int | None = None
 
@@ -78,6 +79,8 @@ class Checkpoints:
         trainer._fire("start")
         if self._path and not self._began:  # The handler may have made the optimizer.
             self._began = settings.of(trainer.optimizer)
+        if self._path or source:
+            self._began_frozen = freezing(trainer.model)
         if source:
             self._load(source, override)
         elif trainer.early_stopping and trainer.early_stopping.save_best:
@@ -162,6 +165,7 @@ class Checkpoints:
             "batching": self._batching(),
             "ranks": trainer._gather(own),
             "began": self._began,
+            "began_frozen": self._began_frozen,
             "data": (self._data, self._opening),
         }
 
@@ -218,6 +222,9 @@ class Checkpoints:
             rule, history = trainer.early_stopping, trainer.history
             trainer._stopping = bool(rule and rule.monitor in history and rule.should_stop(history))
         self._began = settings.reconcile(trainer.optimizer, asked, state.get("began", {}), override)
+        self._began_frozen = settings.reconcile_freezing(
+            trainer.model, self._began_frozen, state.get("began_frozen", {}), override
+        )
         data, self._opening = state.get("data", (None, None))
         if trainer._rank == 0 and None not in (data, self._data) and data != self._data:
             warn(

@@ -1,13 +1,17 @@
-"""Telling the optimizer's settings that a user changed before a resume from those saved."""
+"""Telling the settings and the freezing that a user changed before a resume from those saved."""
 
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
 from ..base.warnings import warn
 from ..io import optimizer_state
+from ..io.checkpoint import freeze_only, freezing
+from ..layers.model import Model
 from ..optimizers.rule_optimizer import RuleOptimizer
 
 Settings = dict[str, float | None]
+Freezing = dict[str, bool]
 
 
 def _places(given: object) -> dict[str, tuple[dict[str, Any], str, Any]]:
@@ -28,6 +32,15 @@ def of(optimizer: Any) -> Settings:
     return {name: p[2] for name, p in places.items() if isinstance(p[2], Real | None)}  # type: ignore[misc]
 
 
+def _changed(asked: Mapping, began: Mapping, saved: Mapping) -> list[str]:
+    """What is neither as it was saved nor as the run began. A handler may have changed the rest."""
+    return [
+        name
+        for name, value in asked.items()
+        if name in saved and value != saved[name] and value != began.get(name, saved[name])
+    ]
+
+
 def reconcile(optimizer: Any, asked: Settings, began: Settings, override: bool) -> Settings:
     """Use, or warn of, the settings that are asked for now but were not when the run began.
 
@@ -35,11 +48,7 @@ def reconcile(optimizer: Any, asked: Settings, began: Settings, override: bool) 
         What the run counts as having begun with from here on.
     """
     saved = of(optimizer)
-    changed = [
-        name
-        for name, value in asked.items()
-        if name in saved and value != saved[name] and value != began.get(name, saved[name])
-    ]
+    changed = _changed(asked, began, saved)
     if override:
         for name in changed:
             holder, key, _ = _places(optimizer)[name]
@@ -49,6 +58,23 @@ def reconcile(optimizer: Any, asked: Settings, began: Settings, override: bool) 
         listed = ", ".join(f"{name} = {saved[name]} and not {asked[name]}" for name in changed)
         warn(
             f"Trainer: the run goes on with its saved {listed}; to use the new values, pass "
+            "override_settings=True to train()"
+        )
+    return saved | began
+
+
+def reconcile_freezing(model: Model, asked: Freezing, began: Freezing, override: bool) -> Freezing:
+    """Like `reconcile`, for what is frozen."""
+    saved = freezing(model)
+    changed = _changed(asked, began, saved)
+    if changed and override:
+        # A weight that the load has only just made follows its layer.
+        freeze_only(model, {n for n in saved if asked.get(n, asked.get(n.partition("/")[0]))})
+        return freezing(model)
+    if changed:
+        warn(
+            f"Trainer: the run goes on with its saved freezing, in which {changed[0]} is "
+            f"{'frozen' if saved[changed[0]] else 'not frozen'}; to use the model's own, pass "
             "override_settings=True to train()"
         )
     return saved | began

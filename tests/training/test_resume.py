@@ -1,5 +1,7 @@
 """Resuming a run whose handlers, data or weights reach beyond the usual."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -68,3 +70,31 @@ def test_a_spoilt_variable_in_an_attribute_is_not_saved(tmp_path):
         rm.Trainer(model, 1, rm.smce, len(X), events=events, checkpoint=path).train(DATA)
     assert not path.exists()
     assert model.summary().parameters == 4 * 3 + 3 + 3
+
+
+@pytest.mark.parametrize("built", [False, True])
+def test_a_resume_says_that_it_keeps_the_saved_freezing_and_can_be_told_otherwise(tmp_path, built):
+    def trained(epochs, frozen, **options):
+        trainer = make(epochs, checkpoint=tmp_path / "run.h5")
+        if built:
+            trainer.model(X)
+        trainer.model[frozen].freeze()
+        trainer.train(DATA, resume=True, **options)
+        return [trainer.model[i].params.w.as_ndarray() for i in (0, 3)]
+
+    with warnings.catch_warnings(action="error"):
+        runs = [trained(1, 0), trained(2, 0)]
+        with pytest.warns(UserWarning, match="root.l0 is frozen.*override_settings=True"):
+            runs.append(trained(3, 3))
+        runs += [trained(4, 3, override_settings=True), trained(5, 3)]
+    moved = [np.diff(each, axis=0).any((1, 2)).tolist() for each in zip(*runs, strict=True)]
+    assert moved == [[False, False, True, True], [True, True, False, False]]
+
+
+def test_what_a_handler_froze_stays_frozen_without_a_warning(tmp_path):
+    events = {"end_epoch": lambda trainer: trainer.model[0].freeze()}
+    first, second = (make(n, checkpoint=tmp_path / "run.h5", events=events) for n in (1, 2))
+    first.train(DATA)
+    with warnings.catch_warnings(action="error"):
+        second.train(DATA, resume=True, override_settings=True)
+    assert np.array_equal(first.model[0].params.w, second.model[0].params.w)
