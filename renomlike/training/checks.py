@@ -49,6 +49,8 @@ def check_settings(trainer: "Trainer") -> None:
 
 
 def _require_writable(name: str, path: FilePath) -> None:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f'Trainer: {name} is {path!r} but must name a file, such as "run.h5"')
     folder = os.path.dirname(realpath(path))
     if os.path.isdir(path) or not os.path.isdir(folder):
         raise ValueError(

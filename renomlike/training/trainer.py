@@ -224,8 +224,8 @@ class Trainer:
                 ``DataLoader``; or a function that returns one.
             test_distributor: The same, to score after each epoch.
             resume: A checkpoint to go on from. True means ``checkpoint``, if that file exists yet.
-            override_settings: Where the optimizer was made with other settings than when the run
-                began, such as a lower rate, use those instead of the checkpoint's.
+            override_settings: Where the optimizer's settings or the model's freezing differ from
+                when the run began, as with a lower rate, use those instead of the checkpoint's.
 
         Raises:
             FloatingPointError: A training loss was not finite.
@@ -281,8 +281,7 @@ class Trainer:
         with epoch.batches(self, data, True, start, self._files.opened) as batches:
             for batch in self._interrupts.waiting_for(batches):
                 if not self._tried:
-                    self._tried = True
-                    trial.run(self, data, batch)
+                    self._tried = trial.run(self, data, batch)
                 self._train_batch(step, batch)
                 self._pause(
                     save=bool(self.checkpoint_every and not self.nth % self.checkpoint_every)

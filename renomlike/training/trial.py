@@ -12,7 +12,6 @@ from ..core import modes, to_value
 from ..data import randomness
 from ..data.batches import lengths, map_columns
 from ..layers.batch_norm import BatchNormalize
-from ..layers.parametrized import is_built
 from . import epoch, feed, inference, rollback
 from .epoch import Batch
 from .events import DEFAULT_EVENTS, INSIDE_STEP
@@ -34,7 +33,7 @@ def _trying(trainer: "Trainer", what: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            error.add_note(f"Trainer met this before its first step, when it tried {what}.")
+            error.add_note(f"Trainer met this ahead of time, when it tried {what}.")
             raise
 
 
@@ -44,8 +43,21 @@ def _ends_with_one_row(trainer: "Trainer", data: Feed) -> bool:
     return 0 < data.length % trainer.batch_size < 2 * trainer.num_gpu
 
 
-def run(trainer: "Trainer", data: Feed, first: Batch) -> None:
-    """Try a last batch of one row, and the scoring of one test batch."""
+def _can_infer(trainer: "Trainer", first: Batch) -> bool:
+    """Not if a layer needs state that only training makes. The step reports any other cause."""
+    try:
+        feed.run(trainer.model, first.x)
+    except Exception:
+        return False
+    return True
+
+
+def run(trainer: "Trainer", data: Feed, first: Batch) -> bool:
+    """Try a last batch of one row, and the scoring of one test batch.
+
+    Returns:
+        False if the scoring has to wait for a step.
+    """
     model = trainer.model
     as_given = not trainer._handled(INSIDE_STEP)  # A handler may prepare the inputs.
     has_norm = any(isinstance(layer, BatchNormalize) for layer in model.iter_models())
@@ -55,13 +67,14 @@ def run(trainer: "Trainer", data: Feed, first: Batch) -> None:
                 feed.run(model, map_columns(lambda column: column[:1], first.x))
     reports = trainer.events._handlers.get("end_epoch") is DEFAULT_EVENTS["end_epoch"]
     if trainer.test_distributor is None or not (reports or trainer._needs_scores):
-        return
+        return True
     test = Feed("test", trainer.test_distributor, trainer.batch_size)
     if test.is_spent_by_a_pass:
-        return
+        return True
     with _trying(trainer, "to score the first test batch"), inference.inferring(trainer):
-        if as_given and not is_built(model):
-            feed.run(model, first.x)  # The training data decides the weights' shapes.
+        # The training data goes first, as it decides the weights' shapes.
+        if as_given and not trainer.steps and not all(trainer._gather(_can_infer(trainer, first))):
+            return False
         model.truncate()  # As a handler may do after each batch.
         with epoch.batches(trainer, test) as batches:
             for batch in itertools.islice(batches, 1):
@@ -70,3 +83,4 @@ def run(trainer: "Trainer", data: Feed, first: Batch) -> None:
                 meter = Meter(trainer._metrics if finite else {})
                 meter.add(0, loss, *rest)
                 meter.settle()
+    return True

@@ -214,6 +214,35 @@ def test_the_trial_does_not_carry_a_state_that_a_handler_would_drop():
     assert len(trainer.train(DATA, DATA[:5])["test_loss"]) == 1
 
 
+class Centred(rm.Model):
+    mean = None
+
+    def __init__(self):
+        self.out = rm.Dense(3)
+
+    def forward(self, x):
+        if not self.inference:
+            self.mean = x.mean(0)
+        return self.out(x - self.mean)
+
+
+def test_the_trial_waits_for_state_that_only_training_makes():
+    trainer = rm.Trainer(Centred(), 1, rm.smce, 8, rm.Sgd())
+    assert np.isfinite(trainer.train(DATA, DATA)["test_loss"]).all()
+    trainer = rm.Trainer(Centred(), 1, rm.smce, 8, rm.Sgd())
+    with pytest.raises(IndexError, match="out of bounds"):
+        trainer.train(DATA, rm.NdarrayDistributor(X, Y + 5))
+    assert trainer.steps == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{"checkpoint": True}, {"early_stopping": rm.EarlyStopping(save_best=True)}]
+)
+def test_a_flag_in_place_of_a_file_is_refused(options):
+    with pytest.raises(TypeError, match="is True but must name a file"):
+        make(**options).train(DATA, DATA)
+
+
 def test_that_trial_leaves_no_trace():
     def first_epoch(test):
         rm.set_renom_seed(0)
