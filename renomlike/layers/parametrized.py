@@ -94,7 +94,14 @@ class Parametrized(FixedArguments, Model):
     def __call__(self, x: ArrayLike, *args: object, **kwargs: object) -> Any:
         if not self._params:
             self._check_sizes()
-            self._build(np.shape(x))
+            try:
+                shape = np.shape(x)
+            except ValueError:
+                raise ValueError(
+                    f"{type(self).__name__}: x is a {type(x).__name__} whose parts differ in "
+                    "shape; pad them, or after a layer that returns (y, state) pass on y alone"
+                ) from None
+            self._build(shape)
         if self._transforms_weights and not self._params._switches.training:
             return self._call_outside_training(x, *args, **kwargs)
         return super().__call__(x, *args, **kwargs) if args or kwargs else super().__call__(x)

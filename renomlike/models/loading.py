@@ -22,7 +22,7 @@ from .bert import Bert
 from .decoder import Decoder
 from .gpt2 import GPT2
 from .llama import Llama, Mistral, Qwen2
-from .pretrained import HEAD_NAMES, Pretrained
+from .pretrained import HEAD_NAMES, Pretrained, label_settings
 from .residual import ResNet, from_timm
 from .source import Config, Source, unsupported
 from .vit import ViT
@@ -184,12 +184,9 @@ def from_pretrained(
     kind = float_type(_NAME, settings.precision if dtype is None else dtype)
     task = _task(family, config, task, classes)
     if classes is not None:
-        labels = [f"LABEL_{i}" for i in range(classes)]
         stale = "num_labels", "_num_labels", "problem_type"
-        config = {key: value for key, value in config.items() if key not in stale} | {
-            "id2label": {str(i): label for i, label in enumerate(labels)},
-            "label2id": {label: i for i, label in enumerate(labels)},
-        }
+        config = {key: value for key, value in config.items() if key not in stale}
+        config |= label_settings([f"LABEL_{i}" for i in range(classes)])
     shards = _read_json(folder / _INDEX).get("weight_map") if (folder / _INDEX).exists() else None
     files = set(map(str, shards.values())) if isinstance(shards, dict) else {"model.safetensors"}
     folder = _folder(name_or_folder, revision, "config.json", _GENERATION, _INDEX, *files)

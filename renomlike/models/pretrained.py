@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -33,6 +33,14 @@ class _Layout:
     """Where each weight goes in a checkpoint, and its shape, by its dotted name."""
 
     places: dict[str, tuple[Stored, tuple[int, ...]]]
+
+
+def label_settings(labels: Sequence[str]) -> Config:
+    """How ``config.json`` names the classes."""
+    return {
+        "id2label": {str(i): label for i, label in enumerate(labels)},
+        "label2id": {label: i for i, label in enumerate(labels)},
+    }
 
 
 def write_json(path: Path, content: Config) -> None:
@@ -107,10 +115,20 @@ class Pretrained(Model):
 
     @property
     def labels(self) -> list[str]:
-        """The names of the classes."""
+        """The names of the classes. Assign your own, and `save_pretrained` keeps them."""
         if names := self.config.get("id2label"):
             return [names[key] for key in sorted(names, key=int)]
         return [f"LABEL_{i}" for i in range(self.config.get("num_labels", 2))]
+
+    @labels.setter
+    def labels(self, names: Iterable[object]) -> None:
+        labels, count = [str(name) for name in names], len(self.labels)
+        if not len(labels) == len(set(labels)) == count:
+            raise ValueError(
+                f"labels: the model has {count} classes, so give {count} different names, not "
+                f"{labels}; for another number use from_pretrained(..., classes=)"
+            )
+        self.config = self.config | label_settings(labels)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that `from_pretrained` and transformers load.

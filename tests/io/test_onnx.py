@@ -365,3 +365,11 @@ def test_a_gru_with_a_bias_inside_its_reset_gate(check):
 def test_pooling_over_four_axes_is_refused(layer, tmp_path, onnx):
     with pytest.raises(TypeError, match="4 spatial axes"):
         rm.export_onnx(rm.Sequential([layer]), np.ones((1, 1, 3, 3, 3, 3)), tmp_path / "x.onnx")
+
+
+def test_the_example_may_be_a_frame_with_columns_of_several_kinds(tmp_path, onnx):
+    pandas, onnxruntime = pytest.importorskip("pandas"), pytest.importorskip("onnxruntime")
+    frame, model = pandas.DataFrame({"area": [1.5, 2.0], "new": [True, False]}), rm.Dense(1)
+    rm.export_onnx(model, frame, tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert_close(session.run(None, {"input": frame.to_numpy(np.float32)})[0], model(frame))

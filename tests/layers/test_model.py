@@ -187,3 +187,8 @@ def test_train_notices_every_change_to_the_tree():
         with model.train():
             assert layer.params.w.auto_update
         assert list(model.iter_models()) == [each for _, each in model._walk()]
+
+
+def test_a_layer_that_is_given_an_output_with_its_state_says_so():
+    with pytest.raises(ValueError, match=r"Dense: x is a tuple.*\(y, state\)"):
+        rm.Sequential([rm.SequenceLstm(4), rm.Dense(2)])(np.ones((3, 5, 2)))

@@ -257,3 +257,26 @@ def test_bad_inputs_are_named(tmp_path):
     model.head = rm.Dense(3, (32,))
     with pytest.raises(ValueError, match="no place for head.b"):
         model.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("kind", [int, bool])
+@pytest.mark.parametrize("architecture", ["BertForSequenceClassification", "LlamaForCausalLM"])
+def test_an_onnx_file_follows_the_mask(architecture, kind, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    peer, ids, path = saved(tmp_path, architecture), inputs(architecture), tmp_path / "model.onnx"
+    rm.export_onnx(rm.from_pretrained(tmp_path), (ids[:1], np.ones((1, 12), kind)), path)
+    mask = (np.arange(12) != [[2], [5]]).astype(kind)
+    (logits,) = onnxruntime.InferenceSession(path).run(None, {"input_0": ids, "input_1": mask})
+    assert_close(logits, output(peer, ids, mask), 1e-4)
+
+
+def test_assigned_labels_reach_transformers(tmp_path):
+    peer = saved(tmp_path, "BertModel")
+    model = rm.from_pretrained(tmp_path, classes=2)
+    for wrong in ["no"], ["no", "no"]:
+        with pytest.raises(ValueError, match="2 different names"):
+            model.labels = wrong
+    model.labels = np.array(["no", "yes"])
+    model.save_pretrained(tmp_path)
+    assert type(peer.config).from_pretrained(tmp_path).label2id == {"no": 0, "yes": 1}
+    assert rm.from_pretrained(tmp_path).labels == ["no", "yes"]

@@ -6,6 +6,7 @@ from itertools import islice, zip_longest
 
 import numpy as np
 
+from ...base import frames
 from ...base.packages import require
 from ...core import to_value
 from ...layers.model import Model
@@ -20,7 +21,10 @@ _IDS_AT_EACH_END, _MOST_PROBES = 128, 16
 
 
 def _examples(x: Operand, free_batch: bool) -> list[np.ndarray]:
-    examples = [np.asarray(to_value(each)) for each in (x if isinstance(x, tuple) else (x,))]
+    examples = [
+        frames.values_of(each) if hasattr(each, "iloc") else np.asarray(to_value(each))
+        for each in (x if isinstance(x, tuple) else (x,))
+    ]
     if not examples or any(each.dtype.kind not in "fiub" for each in examples):
         raise TypeError("export_onnx: x must be an array of numbers, or a tuple of such arrays")
     lengths = {len(each) if each.ndim else 0 for each in examples}

@@ -45,6 +45,7 @@ class _Tracer(Interceptor):
     def release(self) -> None:
         for node, _ in self._followed.values():
             del vars(node)["_host_value"]
+            vars(node).pop("traced", None)
 
     def _read(self, node: Node) -> np.ndarray:
         if not self._inside_op:
@@ -127,6 +128,8 @@ def trace(model: Model, examples: list[np.ndarray]) -> Graph:
         value.shape = example.shape
         graph.inputs.append(value)
         node = tracer.follow(Node(example), graph.cast(value, FLOAT))
+        if value.kind == INT64:  # For a model that takes a mask of integers, as tokenizers give it.
+            vars(node)["traced"] = node
         arguments.append(Mask.of(node) if value.kind == BOOL else node)
     model.truncate()
     try:
