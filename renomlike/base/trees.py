@@ -11,9 +11,15 @@ from typing import Any, cast
 SEQUENCES = list, tuple, deque, UserList
 
 
+class Leaf:
+    """The base of a dataclass that is one thing, and no container of its fields."""
+
+    __slots__ = ()
+
+
 def _is_container(kind: type) -> bool:
     is_data = dataclasses.is_dataclass(kind) and "__call__" not in dir(kind)  # Not a model.
-    return is_data or issubclass(kind, (dict, *SEQUENCES))
+    return (is_data and not issubclass(kind, Leaf)) or issubclass(kind, (dict, *SEQUENCES))
 
 
 _can_branch: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_container)

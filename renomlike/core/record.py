@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..base.layout import Shape
+from ..base.trees import Leaf
 from ..base.types import Array, Options
 from ..cuda.lowering.fusion import keep
 
@@ -24,7 +25,7 @@ class Results(list):
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Record:
+class Record(Leaf):
     """One call of an op. It owns what it saves: nothing else can change those values.
 
     Attributes:

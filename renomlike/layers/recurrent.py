@@ -12,7 +12,7 @@ from ..base.layout import Shape
 from ..base.types import Sizes
 from ..core import Node, Variable
 from ..core.node import as_constant
-from ..core.record import Attrs
+from ..core.record import Record
 from ..cuda import runtime
 from ..cuda.lowering import fusion
 from ..ops.linalg.matmul import Linear, linear
@@ -110,7 +110,7 @@ class StepCell(Recurrent):
     _state: tuple[Node, ...] = ()
     # The record of the first step that the state's history goes back to. A grad() that reaches any
     # step frees that one too.
-    _first: Attrs | None = None
+    _first: Record | None = None
 
     def weight_initiallize(self, input_size: Shape) -> None:
         self.params = self._new_weights(input_size[-1])

@@ -413,3 +413,16 @@ def test_transcripts_tell_runs_apart(other, shown):
 def test_checks_come_early_and_then_at_least_every_thousandth_call():
     due = [call for call in range(1, 10_000) if is_check_due(call)]
     assert due[:3] == [4, 16, 64] and max(np.diff(due)) <= 1000
+
+
+def test_the_history_that_a_cell_keeps_is_a_result_and_no_change():
+    cell = rm.Lstm(2)
+
+    def step():
+        cell.truncate()
+        with cell.train():
+            rm.sum(cell(X)).grad()
+
+    guard = guard_of(step)
+    step()
+    assert "Lstm._first" in [place.name for place in guard.stored()]
