@@ -27,8 +27,16 @@ def milliseconds(step, wait=lambda: None, count=5, seconds=0.06):
     return statistics.median(time_round() for _ in range(count))
 
 
-def in_turns(steps, wait=lambda: None, count=5, seconds=0.02):
-    """`milliseconds` of several steps, which take turns so that a change in load hits all alike."""
+def in_turns(steps, wait=lambda: None, count=5, seconds=0.02, rest=0.0):
+    """`milliseconds` of several steps, which take turns so that a change in load hits all alike.
+
+    A library's threads spin on after its turn, and hold cores. ``rest`` seconds let them stop.
+    """
+
+    def take_turn(time_round):
+        time.sleep(rest)
+        return time_round()
+
     timers = [rounds(step, wait, seconds) for step in steps]
-    turns = [[time_round() for time_round in timers] for _ in range(count)]
+    turns = [list(map(take_turn, timers)) for _ in range(count)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]

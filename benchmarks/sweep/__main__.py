@@ -103,7 +103,7 @@ def measure(name, arguments):
                 distance = difference(*steps, 1 if low and case.name[:4] == "max(" else None)
                 if not distance < (0.1 if low else 0.01):
                     print(*label, f"differs by {distance:.2g}", file=sys.stderr)
-            a, b = in_turns(steps, wait, count=3, seconds=0.005)
+            a, b = in_turns(steps, wait, count=3, seconds=0.005, rest=0 if arguments.gpu else 0.03)
         except Exception:
             print(*label, traceback.format_exc(-4), file=sys.stderr)
             yield None, [*label, "failed", "", ""]
