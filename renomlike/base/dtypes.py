@@ -55,3 +55,9 @@ def has_floats(value: object) -> bool:
         if isinstance(array, float) or array.dtype.kind in "fcO":
             return True
     return False
+
+
+def refuse_matrix(name: str, value: object) -> None:
+    """In NumPy what is computed from one is a matrix too, and a Node cannot follow that."""
+    if isinstance(value, np.matrix):
+        raise TypeError(f"{name}: got an np.matrix, whose * and ** differ; pass np.asarray(matrix)")

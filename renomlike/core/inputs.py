@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import config
 from ..base import trees
-from ..base.dtypes import promote
+from ..base.dtypes import promote, refuse_matrix
 from ..base.types import Array
 from ..cuda import arrays
 from . import modes
@@ -21,12 +21,6 @@ def common_dtype(inputs: tuple) -> np.dtype:
         if isinstance(value, Node) and (own := value._memory.dtype) is not dtype:
             dtype = own if dtype is None else promote(dtype, own)
     return np.dtype(modes.current.precision or config.precision) if dtype is None else dtype
-
-
-def refuse_matrix(name: str, value: object) -> None:
-    """In NumPy what is computed from one is a matrix too, and a Node cannot follow that."""
-    if isinstance(value, np.matrix):
-        raise TypeError(f"{name}: got an np.matrix, whose * and ** differ; pass np.asarray(matrix)")
 
 
 def plain_value(name: str, value: object, dtype: np.dtype, on_gpu: bool) -> Array:

@@ -267,10 +267,8 @@ def _install(name: str, member: Callable[..., Any]) -> None:
 
 
 def _route_operator(name: str, ufunc: np.ufunc) -> None:
-    is_product = ufunc is np.multiply
-
     def forward(self: Members, other: object) -> Any:
-        if is_product and type(other) is np.matrix:
+        if type(other) is np.matrix and ufunc is np.multiply:
             modes.complain(
                 "node * np.matrix is elementwise here, but a matrix product in NumPy; write "
                 "node @ np.asarray(matrix) or node * np.asarray(matrix)"

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base import trees
-from ..base.dtypes import is_float
+from ..base.dtypes import is_float, refuse_matrix
 from ..base.types import Array
 from ..core import Node, constant, graph, modes
-from ..core.inputs import plain_value, refuse_matrix
+from ..core.inputs import plain_value
 from ..core.interception import Interceptor, Run, intercepting
 from ..core.modes import GradientError
 from ..core.node import as_constant
