@@ -117,6 +117,7 @@ INSTEAD = {
     "renom.utility.completion": "use sklearn.impute",
     "renom.utility.reinforcement": "ReplayBuffer is here; write the agent as a Model",
     "renom.algorithm": "write it as a Model, or start from renomlike.ResNet18",
+    "renom.layers.function": "call the layer, such as Conv2d or Lstm, after assigning its params",
     "renom.cuda": "use renomlike.cuda.elementwise, or write the op as a renomlike.Op",
     "renom": "renomlike's manual lists what there is under 'Coming from ReNom'",
 }

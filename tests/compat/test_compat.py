@@ -118,6 +118,7 @@ def test_the_command_runs_a_module_and_names_a_missing_script(tmp_path):
         ("from renom.utility.distributor import ImageClassificationDistributor", "Pillow"),
         ("from renom.utility import completion", "sklearn"),
         ("from renom.algorithm.image.detection.yolo import build_truth", "as a Model"),
+        ("from renom.layers.function.conv2d import conv2d", "call the layer"),
         ("from renom.cuda import cuabs_forward", "elementwise"),
         ("from renom import Nothing", "manual"),
     ],

@@ -217,6 +217,8 @@ def test_initial():
     with pytest.raises(ValueError, match=r"initial has shape \(3,\)"):
         (x * 2).grad(np.ones(3))
     assert_close((x * 2).grad(1).get(x), [2, 2])
+    for three in np.array([3]), np.array([[3.0]]):
+        assert_close(rm.sum(x * 2).grad(three).get(x), [6, 6])
 
 
 def test_the_recording_rule():

@@ -50,6 +50,13 @@ def test_greedy_text_is_the_same_however_a_batch_is_padded(
         assert result.tolist() == np.c_[ids, [row[-9:] for row in expected]].tolist()
 
 
+@pytest.mark.parametrize("setting", [{"repetition_penalty": 50.0}, {"no_repeat_ngram_size": 1}])
+def test_padding_is_no_repetition(model, setting):
+    alone = model.generate([21, 3], **setting).tolist()
+    pad = alone[2]
+    assert model.generate([pad, 21, 3], mask=[0, 1, 1], **setting).tolist() == [pad, *alone]
+
+
 def test_ids_may_be_floats_as_a_node_holds_them(model):
     assert model.generate(rm.Node(PROMPTS[0])).tolist() == model.generate(PROMPTS[0]).tolist()
 

@@ -109,6 +109,14 @@ def test_autocast_names_float16_on_a_card_without_bfloat16(gpu, monkeypatch):
         rm.autocast("bfloat16")
 
 
+def test_a_product_for_which_cublas_has_no_algorithm_names_float16(gpu, monkeypatch):
+    monkeypatch.setattr(cublas.Plan, "_candidates", lambda plan: {})
+    with pytest.raises(ValueError, match="cannot multiply.*bfloat16.*float16"):
+        with rm.autocast("bfloat16"):  # No other test has these sizes, so no plan is at hand.
+            y = rm.Node(whole(83, 67)) @ rm.Node(whole(67, 59))
+        y.as_ndarray()
+
+
 @pytest.mark.parametrize("low", [None, "bfloat16"])
 @pytest.mark.parametrize("shape", [(8,), (3, 8), (2, 3, 8), (0, 3, 8)])
 def test_a_known_product_is_right_for_other_arrays_and_biases(shape, low, gpu):

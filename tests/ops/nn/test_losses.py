@@ -80,6 +80,13 @@ def test_smoothing_and_ignoring_follow_pytorch(device):
     assert_close(dx, theirs.grad.numpy())
 
 
+def test_pixels_are_summed_where_pytorch_averages_them():
+    torch = pytest.importorskip("torch")
+    x, labels = np.random.randn(2, 3, 4, 5), np.random.randint(3, size=(2, 4, 5))
+    expected = torch.nn.functional.cross_entropy(torch.tensor(x), torch.tensor(labels))
+    assert_close(rm.smce(x, labels) / (4 * 5), expected.item())
+
+
 def test_a_nan_logit_reaches_the_loss(device):
     assert np.isnan(float(rm.smce([[0, np.nan, 1]], [0])))
 
