@@ -144,8 +144,11 @@ def _solved(name: str, n: int, b: ArrayLike, solver: Callable[[Array], Array]) -
     return solver(sides[:, None])[..., 0] if sides.ndim == 1 else solver(sides)
 
 
-def _assumed(a: Array, kind: str | None, lower: bool) -> Array:
+def _assumed(name: str, given: ArrayLike, kind: str | None, lower: bool) -> Array:
     """The whole matrix that SciPy takes the elements which it reads to stand for."""
+    a = squares(name, given)
+    if kind in (None, "gen", "general", "banded"):
+        return a
     strict = np.tril(a, -1) if lower else np.triu(a, 1)
     match kind:
         case "sym" | "symmetric":
@@ -156,7 +159,7 @@ def _assumed(a: Array, kind: str | None, lower: bool) -> Array:
             return np.triu(np.tril(a, int(kind != "diagonal")), -int(kind != "diagonal"))
         case "lower triangular" | "upper triangular":
             return np.tril(a) if kind == "lower triangular" else np.triu(a)
-    raise ValueError(f'solve: assume_a is {kind!r}; use "gen", "sym", "her" or "pos"')
+    raise ValueError(f'{name}: assume_a is {kind!r}; use "gen", "sym", "her" or "pos"')
 
 
 @instead_of("linalg")
@@ -176,21 +179,26 @@ def solve(
         >>> solve(rm.Node([[2, 0], [0, 4]]), [2, 2]).as_ndarray()
         array([1. , 0.5], dtype=float32)
     """
-    matrix = squares("solve", np.atleast_2d(operand(a)))
-    if assume_a not in (None, "gen", "general", "banded"):
-        matrix = _assumed(matrix, assume_a, lower)
+    matrix = _assumed("solve", np.atleast_2d(operand(a)), assume_a, lower)
     return np.linalg.solve(matrix.mT if transposed else matrix, np.atleast_1d(operand(b)))
 
 
 @instead_of("linalg")
-def inv(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Array:
-    """The inverse.
+def inv(
+    a: ArrayLike,
+    overwrite_a: bool = False,
+    check_finite: bool = True,
+    *,
+    assume_a: str | None = None,
+    lower: bool = False,
+) -> Array:
+    """The inverse. ``assume_a`` is as for `solve`.
 
     Example:
         >>> inv(rm.Node([[4.0]])).item()
         0.25
     """
-    return np.linalg.inv(operand(a))
+    return np.linalg.inv(_assumed("inv", a, assume_a, lower))
 
 
 @instead_of("linalg")
@@ -272,9 +280,10 @@ def cho_solve(
     """
     factor, lower = c_and_lower
     left = operand(factor) if lower else adjoint(operand(factor))
-    columns = operand(b)[:, None] if np.ndim(b) == 1 else b
+    sides = operand(b)
+    columns = sides[:, None] if sides.ndim == 1 else sides
     x = solve_triangular(left, solve_triangular(left, columns, lower=True), "C", lower=True)
-    return x[..., 0] if np.ndim(b) == 1 else x
+    return x[..., 0] if sides.ndim == 1 else x
 
 
 @instead_of("linalg")
@@ -352,4 +361,4 @@ def sqrtm(A: ArrayLike) -> Array:
         >>> sqrtm(rm.Node([[9.0]])).item()
         3.0
     """
-    return Sqrtm.apply(squares("sqrtm", A))
+    return Sqrtm.apply(squares("sqrtm", np.atleast_2d(operand(A))))

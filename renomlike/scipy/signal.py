@@ -1,16 +1,17 @@
 """``scipy.signal``: convolution and correlation in any number of dimensions."""
 
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..base.types import Array, Thunks
+from ..base.types import Array, Axes, Thunks
 from ..core import Op
-from ..ops.external import compute
+from ..ops.external import compute, scipy_module
 from ..ops.math.complex import conj
-from ..ops.operands import operand
+from ..ops.operands import axes_of, beside, operand
 from ._plain import instead_of
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"]
@@ -45,26 +46,37 @@ class Convolve(Op):
         )
 
 
-def _convolve(name: str, a: Array, b: Array, mode: str, method: str) -> Array:
+def _check(name: str, a: Array, b: Array, mode: str) -> None:
     if a.ndim != b.ndim or mode not in ("full", "same", "valid"):
         raise ValueError(
             f"{name}: got shapes {a.shape} and {b.shape} and mode {mode!r}; give equally many "
             'axes, and "full", "same" or "valid"'
         )
-    if a.ndim == 0:
-        return a * b
-    if mode != "valid":
-        full = Convolve.apply(a, b, mode="full", method=method)
-        starts = [(m - 1) // 2 for m in b.shape]
-        middle = tuple(slice(start, start + n) for start, n in zip(starts, a.shape, strict=True))
-        return full if mode == "full" else full[middle]
+
+
+def _middle(full: Array, shape: Sequence[int]) -> Array:
+    spare = [(m - n) // 2 for m, n in zip(full.shape, shape, strict=True)]
+    return full[tuple(slice(start, start + n) for start, n in zip(spare, shape, strict=True))]
+
+
+def _longer_first(name: str, a: Array, b: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     for long, short in (a, b), (b, a):
-        if all(n >= m for n, m in zip(long.shape, short.shape, strict=True)):
-            return Convolve.apply(long, short, mode="valid", method=method)
+        if all(long.shape[k] >= short.shape[k] for k in axes):
+            return long, short
     raise ValueError(
         f'{name}: in mode "valid" one of {a.shape} and {b.shape} must be at least as long as the '
         "other on every axis"
     )
+
+
+def _convolve(name: str, a: Array, b: Array, mode: str, method: str) -> Array:
+    _check(name, a, b, mode)
+    if a.ndim == 0:
+        return a * b
+    if mode == "valid":
+        return Convolve.apply(*_longer_first(name, a, b, range(a.ndim)), mode=mode, method=method)
+    full = Convolve.apply(a, b, mode="full", method=method)
+    return full if mode == "full" else _middle(full, a.shape)
 
 
 def _planar(
@@ -108,14 +120,29 @@ def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = 
 
 
 @instead_of("signal")
-def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full") -> Array:
-    """`convolve` by way of the FFT.
+def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Axes = None) -> Array:
+    """`convolve` by way of the FFT, along ``axes``. The other axes broadcast.
 
     Example:
         >>> fftconvolve(rm.Node([1, 2, 3]), [1, 1], "valid").shape
         (2,)
     """
-    return _convolve("fftconvolve", operand(in1), operand(in2), mode, "fft")
+    a, b = operand(in1), operand(in2)
+    _check("fftconvolve", a, b, mode)
+    along = [k for k in axes_of("fftconvolve", a, axes) if 1 not in (a.shape[k], b.shape[k])]
+    lengths = [a.shape[k] + b.shape[k] - 1 for k in along]
+    sizes = [scipy_module("fft").next_fast_len(n, real=True) for n in lengths]
+    real = "c" not in (a.dtype.kind, b.dtype.kind)
+    there, back = (np.fft.rfftn, np.fft.irfftn) if real else (np.fft.fftn, np.fft.ifftn)
+    spectra = (there(beside(x, a, b), sizes, along) for x in (a, b))
+    padded = back(np.multiply(*spectra), sizes, along) if along else a * b
+    ends = dict(zip(along, lengths, strict=True))
+    full = padded[tuple(slice(ends.get(k)) for k in range(a.ndim))]
+    if mode == "valid":
+        _longer_first("fftconvolve", a, b, along)
+        overlaps = {k: abs(a.shape[k] - b.shape[k]) + 1 for k in along}
+        return _middle(full, [overlaps.get(k, n) for k, n in enumerate(full.shape)])
+    return full if mode == "full" else _middle(full, a.shape)
 
 
 @instead_of("signal")

@@ -78,6 +78,31 @@ def test_vectors(call, device):
     assert_like_scipy(call, np.random.randn(3, 2), [0.7, 1.2], COVARIANCE)
 
 
+@pytest.mark.parametrize("name", ["gamma", "chi2", "weibull_min", "f", "beta", "t", "cauchy"])
+def test_a_curve_is_fitted_up_to_the_ends_of_the_support(name):
+    shapes = [3.4] * getattr(scipy.stats, name).numargs
+    points = [0, 0.5, 1] + [np.inf] * (name in ("t", "cauchy"))
+    assert_like_scipy(lambda p, *xs: getattr(p, name).pdf(points, *xs[1:], 0, xs[0]), 1.5, *shapes)
+    if name != "f":
+        assert_like_scipy(
+            lambda p, *xs: getattr(p, name).ppf([0, 0.3, 1], *xs[1:], 0, xs[0]), 1.5, *shapes
+        )
+
+
+def test_counts_of_eight_bits_lose_nothing():
+    k, n = np.uint8([0, 100, 255]), np.uint8(255)
+    found, slope = rm.jvp(lambda p: stats.binom.logpmf(k, n, p), (0.5,), (1.0,))
+    assert_close(found, scipy.stats.binom.logpmf([0, 100, 255], 255, 0.5), 1e-12)
+    assert_close(slope, 4.0 * k - 510, 1e-12)
+
+
+def test_a_frozen_distribution_takes_what_scipys_takes():
+    assert_like_scipy(lambda p, x, mean: p.norm(mean).pdf(x=x), REALS, 0.5)
+    for flat in np.ones((2, 2)), rm.Node(np.ones((2, 2))):
+        entropy = stats.multivariate_normal(cov=flat, allow_singular=True).entropy()
+        assert np.isclose(entropy, scipy.stats.norm(scale=2**0.5).entropy())
+
+
 def test_a_covariance_gets_a_symmetric_gradient():
     found = rm.grad(stats.multivariate_normal.entropy, 1)(None, COVARIANCE)
     assert_close(found, np.linalg.inv(COVARIANCE) / 2, 1e-12)

@@ -12,6 +12,7 @@ import numpy as np
 from ...base.types import Array
 from ...cuda import runtime
 from .op import SLOPES, Slope, sp
+from .slopes import ratio
 
 _STEP, _FIRST, _COUNT = 0.1, -3.6, 108  # The double exponential rule, for distances up to 1200.
 _LARGEST_EXPONENT = 80.0
@@ -96,7 +97,8 @@ def _enter(names: str, *slopes: Slope) -> None:
 
     def inverse(sign: int, slope: Slope, x: Array, *inputs: Array) -> Array:
         shapes, density = inputs[:-1], slopes[-1]
-        return (sign if slope is density else -slope(*shapes, x)) / density(*shapes, x)
+        steepness = density(*shapes, x)
+        return sign / steepness if slope is density else -ratio(slope(*shapes, x), steepness)
 
     forms = (direct, 1), (direct, -1), (inverse, 1), (inverse, -1)
     for name, (form, sign) in zip(names.split(), forms, strict=False):

@@ -11,7 +11,7 @@ _ROOT_PI, _ROOT_2, _ROOT_TAU = math.sqrt(math.pi), math.sqrt(2), math.sqrt(math.
 _BERNOULLI = 1, 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66
 
 
-def _ratio(x: Array, y: Array) -> Array:
+def ratio(x: Array, y: Array) -> Array:
     """``x / y``, and 0 for 0 / 0."""
     return x / (y + (x == 0) * (y == 0))
 
@@ -106,11 +106,11 @@ SLOPES |= {
     "expit": (lambda y, x: y * sp.expit(-x),),
     "log_expit": (lambda y, x: sp.expit(-x),),
     "logit": (lambda y, p: 1 / (p * (1 - p)),),
-    "xlogy": (lambda z, x, y: np.log(y), lambda z, x, y: _ratio(x, y)),
-    "xlog1py": (lambda z, x, y: np.log1p(y), lambda z, x, y: _ratio(x, 1 + y)),
+    "xlogy": (lambda z, x, y: np.log(y), lambda z, x, y: ratio(x, y)),
+    "xlog1py": (lambda z, x, y: np.log1p(y), lambda z, x, y: ratio(x, 1 + y)),
     "entr": (lambda y, x: -1 - np.log(x),),
-    "rel_entr": (lambda z, x, y: np.log(x / y) + 1, lambda z, x, y: -_ratio(x, y)),
-    "kl_div": (lambda z, x, y: np.log(x / y), lambda z, x, y: 1 - _ratio(x, y)),
+    "rel_entr": (lambda z, x, y: np.log(x / y) + 1, lambda z, x, y: -ratio(x, y)),
+    "kl_div": (lambda z, x, y: np.log(x / y), lambda z, x, y: 1 - ratio(x, y)),
     "huber": (
         lambda y, delta, r: np.maximum(abs(r) - delta, 0),
         lambda y, delta, r: np.clip(r, -delta, delta),

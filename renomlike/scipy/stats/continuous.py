@@ -9,7 +9,6 @@ import numpy as np
 from ...base.types import Array
 from ...ops.external import scipy_module
 from ...ops.math.masks import truth
-from ...ops.operands import operand
 from .distribution import (
     BEYOND,
     Distribution,
@@ -20,6 +19,7 @@ from .distribution import (
     complete,
     is_chance,
     nan_unless,
+    real,
     where,
 )
 
@@ -27,11 +27,19 @@ sp = scipy_module("special")
 _LOG_ROOT_TAU, _LOG_2, _INF = math.log(math.tau) / 2, math.log(2), math.inf
 
 
+def _past(test: np.ufunc, offset: Array, end: float, scale: Array, or_at: Array | bool) -> Array:
+    """Whether each offset lies beyond an end of the support, or on it where ``or_at`` holds."""
+    if math.isinf(end):
+        return truth(np.equal, offset, end)
+    edge = end * scale
+    return truth(test, offset, edge) | (truth(np.equal, offset, edge) & or_at)
+
+
 def _continuous(
     name: str,
     shapes: str = "",
     support: tuple[float, float] = (-_INF, _INF),
-    is_open: bool = False,
+    vanishes: Formula = lambda *shapes: (False, False),
     signed: bool = False,
     **formulas: Any,
 ) -> Distribution:
@@ -41,28 +49,38 @@ def _continuous(
         name: SciPy's.
         shapes: The names of the parameters before ``loc`` and ``scale``.
         support: Its ends.
-        is_open: Whether the density is 0 at the lower end.
+        vanishes: Whether the density is 0 at each end, given the shapes.
         signed: Whether the shapes may be negative.
         **formulas: By the name of the method.
     """
     low, high = support
+    formulas["pdf"] = lambda *args: np.exp(formulas["logpdf"](*args))
+
+    def quantile(q: Array, parameters: list[Array], loc: Array, scale: Array) -> Array:
+        under, over = (
+            truth(np.equal, q, edge) if math.isinf(end) else np.False_
+            for edge, end in enumerate(support)
+        )
+        y = loc + scale * formulas["ppf"](where(under | over, 0.5, q), *parameters)
+        return where(under, low, where(over, high, y))
 
     def evaluate(method: str, bind: Formula, *args: object, **kwargs: object) -> Array:
-        x, *parameters, loc, scale = map(operand, bind(*args, **kwargs))
+        x, *parameters, loc, scale = map(real, bind(*args, **kwargs))
         valid = all_of(below(0, each) for each in (scale, *(() if signed else parameters)))
         if method == "ppf":
-            return nan_unless(valid & is_chance(x), loc + scale * formulas[method](x, *parameters))
+            return nan_unless(valid & is_chance(x), quantile(x, parameters, loc, scale))
         if method == "logpdf" and low == -_INF:
             y = formulas[method]((x - loc) / scale, *parameters) - np.log(scale)
             return nan_unless(valid, y)
         # The formulas never see what is outside, where 0 times their slopes would be NaN.
-        test = np.less if method == "logpdf" and not is_open else np.less_equal
         offset = x - loc
-        under = truth(test, offset, low if math.isinf(low) else low * scale)
-        over = truth(test, high * scale, offset) if high < _INF else truth(np.equal, offset, _INF)
+        at_low, at_high = vanishes(*parameters) if method.endswith("pdf") else (True, True)
+        under = _past(np.less, offset, low, scale, at_low)
+        over = _past(np.greater, offset, high, scale, at_high)
         z = where(under | over, max(low, 0) + 0.5, where(under | over, 0, offset) / scale)
         y = formulas[method](z, *parameters)
-        y = y - np.log(scale) if method == "logpdf" else y
+        if method.endswith("pdf"):
+            y = y / scale if method == "pdf" else y - np.log(scale)
         first, last = BEYOND[method]
         return nan_unless(valid, where(under, first, where(over, last, y)))
 
@@ -161,6 +179,7 @@ DISTRIBUTIONS = [
         "gamma",
         "a",
         _POSITIVE,
+        lambda a: (below(1, a), False),
         logpdf=_gamma,
         cdf=lambda z, a: sp.gammainc(a, z),
         sf=lambda z, a: sp.gammaincc(a, z),
@@ -170,6 +189,7 @@ DISTRIBUTIONS = [
         "chi2",
         "df",
         _POSITIVE,
+        lambda df: (below(2, df), False),
         logpdf=lambda z, df: _gamma(z / 2, df / 2) - _LOG_2,
         cdf=lambda z, df: sp.gammainc(df / 2, z / 2),
         sf=lambda z, df: sp.gammaincc(df / 2, z / 2),
@@ -179,7 +199,7 @@ DISTRIBUTIONS = [
         "invgamma",
         "a",
         _POSITIVE,
-        is_open=True,
+        lambda *shapes: (True, False),
         logpdf=lambda z, a: -(a + 1) * np.log(z) - 1 / z - sp.gammaln(a),
         cdf=lambda z, a: sp.gammaincc(a, 1 / z),
         sf=lambda z, a: sp.gammainc(a, 1 / z),
@@ -189,7 +209,7 @@ DISTRIBUTIONS = [
         "lognorm",
         "s",
         _POSITIVE,
-        is_open=True,
+        lambda *shapes: (True, False),
         logpdf=lambda z, s: _normal(np.log(z) / s) - np.log(s * z),
         logcdf=lambda z, s: sp.log_ndtr(np.log(z) / s),
         logsf=lambda z, s: sp.log_ndtr(-np.log(z) / s),
@@ -217,6 +237,7 @@ DISTRIBUTIONS = [
         "f",
         "dfn dfd",
         _POSITIVE,
+        lambda n, m: (below(2, n), False),
         logpdf=lambda z, n, m: (
             n / 2 * np.log(n / m)
             + sp.xlogy(n / 2 - 1, z)
@@ -231,6 +252,7 @@ DISTRIBUTIONS = [
         "weibull_min",
         "c",
         _POSITIVE,
+        lambda c: (below(1, c), False),
         logpdf=lambda z, c: np.log(c) + sp.xlogy(c - 1, z) - z**c,
         **_by_hazard(np.power, lambda total, c: total ** (1 / c)),
     ),
@@ -238,7 +260,7 @@ DISTRIBUTIONS = [
         "rayleigh",
         "",
         _POSITIVE,
-        is_open=True,
+        lambda *shapes: (True, False),
         logpdf=lambda z: np.log(z) - z * z / 2,
         **_by_hazard(lambda z: z * z / 2, lambda total: np.sqrt(2 * total)),
     ),
@@ -253,6 +275,7 @@ DISTRIBUTIONS = [
         "beta",
         "a b",
         _UNIT,
+        lambda a, b: (below(1, a), below(1, b)),
         logpdf=lambda z, a, b: sp.xlogy(a - 1, z) + sp.xlog1py(b - 1, -z) - sp.betaln(a, b),
         cdf=lambda z, a, b: sp.betainc(a, b, z),
         sf=lambda z, a, b: sp.betainc(b, a, 1 - z),

@@ -14,12 +14,14 @@ from ...base.types import Array
 from ...core.dispatch import call_plain, not_differentiable, to_values, would_lose_gradient
 from ...ops.external import scipy_module
 from ...ops.math.masks import truth
+from ...ops.operands import operand
 from .._plain import has_nodes
 
 Formula = Callable[..., Any]
 
 BEYOND = {
     **dict.fromkeys(("logpdf", "logpmf"), (-math.inf, -math.inf)),
+    "pdf": (0.0, 0.0),
     "cdf": (0.0, 1.0),
     "sf": (1.0, 0.0),
     "logcdf": (-math.inf, 0.0),
@@ -39,7 +41,7 @@ class Distribution:
     def __init__(self, name: str, **methods: Formula) -> None:
         self.name, self.methods = name, methods
         for logarithm in {"logpdf", "logpmf"} & methods.keys():
-            methods[logarithm.removeprefix("log")] = _then(np.exp, methods[logarithm])
+            methods.setdefault(logarithm.removeprefix("log"), _then(np.exp, methods[logarithm]))
 
     def __repr__(self) -> str:
         return f"renomlike.scipy.stats.{self.name}"
@@ -71,14 +73,18 @@ class Frozen:
         family = getattr(scipy_module("stats"), self._family.name)
         return family(*to_values(self._args), **to_values(self._kwargs))
 
+    def _evaluate(self, name: str, *args: object, **kwargs: object) -> Any:
+        if not has_nodes(args, kwargs, self._args, self._kwargs):
+            return getattr(self._theirs, name)(*args, **kwargs)
+        parameters = {key: value for key, value in self._kwargs.items() if key != "seed"}
+        return self._family.methods[name](*args, *kwargs.values(), *self._args, **parameters)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         label = f"stats.{self._family.name}.{name}"
         if name in self._family.methods:
-            ours = getattr(self._family, name)
-            parameters = {key: value for key, value in self._kwargs.items() if key != "seed"}
-            return lambda *args, **kwargs: ours(*args, *self._args, **kwargs, **parameters)
+            return functools.partial(self._evaluate, name)
         if would_lose_gradient((self._args, self._kwargs)):
             raise not_differentiable(label)
         theirs = getattr(self._theirs, name)
@@ -118,6 +124,12 @@ def binder(name: str, required: Iterable[str], **defaults: float) -> Callable[..
         return bound.args
 
     return bind
+
+
+def real(value: object) -> Any:
+    """`operand`, with floats for integers, which wrap round and have logarithms of 16 bits."""
+    array = operand(value)
+    return array * 1.0 if array.dtype.kind in "iub" else array
 
 
 def below(a: ArrayLike, b: ArrayLike) -> Array:

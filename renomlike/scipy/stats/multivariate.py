@@ -11,7 +11,7 @@ from ...base.types import Array
 from ...ops.external import scipy_module
 from ...ops.operands import operand
 from ..linalg import solve_triangular
-from .distribution import Distribution, below, nan_unless, where
+from .distribution import Distribution, below, nan_unless, real, where
 
 sp = scipy_module("special")
 _LOG_TAU = math.log(math.tau)
@@ -25,11 +25,11 @@ def _rounding(x: Array) -> float:
 
 def _parameters(name: str, mean: ArrayLike | None, cov: ArrayLike) -> tuple[Array, Array]:
     """A vector and a symmetric matrix, from any of the forms that SciPy takes."""
-    matrix = operand(cov) * 1.0
+    matrix = real(cov)
     centre = (
         np.zeros(matrix.shape[:1] if matrix.ndim == 2 else 1)
         if mean is None
-        else np.atleast_1d(operand(mean))
+        else np.atleast_1d(real(mean))
     )
     if centre.ndim != 1 or matrix.shape not in (centre.shape * n for n in range(3)):
         raise ValueError(
@@ -80,16 +80,18 @@ def _normal_logpdf(
     return y.reshape(offsets.shape[:-1]).squeeze()
 
 
-def _normal_entropy(mean: ArrayLike | None = None, cov: ArrayLike = 1) -> Array:
-    matrix = _parameters("multivariate_normal", mean, cov)[1]
-    return 0.5 * (len(matrix) * (_LOG_TAU + 1) + np.linalg.slogdet(matrix).logabsdet)
+def _normal_entropy(
+    mean: ArrayLike | None = None, cov: ArrayLike = 1, allow_singular: bool = False
+) -> Array:
+    rank, logdet, _ = _spread(_parameters("multivariate_normal", mean, cov)[1], allow_singular)
+    return 0.5 * (rank * (_LOG_TAU + 1) + logdet)
 
 
 def _t_logpdf(
     x: ArrayLike, loc: ArrayLike | None = None, shape: ArrayLike = 1, df: ArrayLike = 1
 ) -> Array:
     centre, matrix = _parameters("multivariate_t", loc, shape)
-    offsets, freedom = _offsets("multivariate_t", x, centre), operand(df)
+    offsets, freedom = _offsets("multivariate_t", x, centre), real(df)
     n, logdet, distances = _spread(matrix, False)
     tails = np.log1p(distances(offsets.reshape(-1, len(centre))) / freedom)
     level = sp.gammaln((freedom + n) / 2) - sp.gammaln(freedom / 2)
@@ -102,7 +104,7 @@ def _log_beta(alpha: Array) -> Array:
 
 
 def _dirichlet_logpdf(x: ArrayLike, alpha: ArrayLike) -> Array:
-    shares, weights = operand(x), operand(alpha)
+    shares, weights = operand(x), real(alpha)
     if weights.ndim != 1 or shares.shape[:1] not in (weights.shape, (len(weights) - 1,)):
         raise ValueError(
             f"stats.dirichlet: x is {shares.shape} and alpha {weights.shape}; give (n, ...) or "
@@ -116,12 +118,12 @@ def _dirichlet_logpdf(x: ArrayLike, alpha: ArrayLike) -> Array:
 
 
 def _dirichlet_entropy(alpha: ArrayLike) -> Array:
-    weights = operand(alpha)
+    weights = real(alpha)
     return _log_beta(weights) - np.sum((weights - 1) * (sp.psi(weights) - sp.psi(weights.sum())))
 
 
 def _multinomial_logpmf(x: ArrayLike, n: ArrayLike, p: ArrayLike) -> Array:
-    counts, total, chances = map(operand, (x, n, p))
+    counts, total, chances = map(real, (x, n, p))
     y = sp.gammaln(total + 1) + np.sum(sp.xlogy(counts, chances) - sp.gammaln(counts + 1), -1)
     y = where(below(0.5, abs(np.sum(counts, -1) - total)), -math.inf, y)
     return nan_unless(below(abs(np.sum(chances, -1) - 1), 5 * _rounding(chances)), y)

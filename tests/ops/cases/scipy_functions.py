@@ -60,6 +60,8 @@ def convolutions(package, a, b):
         *(package.signal.convolve(a, b, mode, "direct") for mode in ("full", "same", "valid")),
         package.signal.correlate(b, a, "valid", "direct"),
         package.signal.correlate2d(a, b, "same", "symm"),
+        package.signal.fftconvolve(a, b, "same"),
+        package.signal.fftconvolve(b[:1], a, "valid", axes=-1),
     ]
 
 
