@@ -1,6 +1,7 @@
 """Checks that many tests share."""
 
 import numpy as np
+import pytest
 
 import renomlike as rm
 from renomlike.cuda.lowering import fusion, launch
@@ -27,3 +28,15 @@ def record_launches(monkeypatch):
         launch.Launch, "__call__", lambda *args: names.append("evaluate") or write(*args)
     )
     return names
+
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def require_chat_model():
+    """Not every mirror of the hub serves this one. The hub's own client is asked, not our code."""
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.snapshot_download(CHAT_MODEL, allow_patterns="config.json")
+    except hub.errors.LocalEntryNotFoundError:
+        pytest.skip(f"the hub does not serve {CHAT_MODEL}")

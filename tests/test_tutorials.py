@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from .helpers import CHAT_MODEL, require_chat_model
+
 ROOT = Path(__file__).parent.parent
 FOLDER = ROOT / "tutorials"
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
@@ -54,8 +56,10 @@ def test_is_committed_small_and_with_outputs(path):
 def test_runs(path, device, tmp_path):
     nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
     pytest.importorskip("ipykernel")
-    if "rm.from_pretrained" in path.read_text(encoding="utf-8") and not USES_HUB:
-        pytest.skip("needs RENOMLIKE_HUB=1")
+    if CHAT_MODEL in path.read_text(encoding="utf-8"):
+        if not USES_HUB:
+            pytest.skip("needs RENOMLIKE_HUB=1")
+        require_chat_model()
     paths = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     environment.pop("MPLBACKEND", None)

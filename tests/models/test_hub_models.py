@@ -7,6 +7,7 @@ import pytest
 
 import renomlike as rm
 
+from ..helpers import CHAT_MODEL, require_chat_model
 from .peers import output
 
 pytestmark = pytest.mark.skipif(
@@ -20,8 +21,10 @@ def both(name):
     return model, kind.from_pretrained(name, dtype="float32")
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+@pytest.mark.parametrize("name", [CHAT_MODEL, "distilbert/distilgpt2"])
 def test_language_models(name):
+    if name == CHAT_MODEL:
+        require_chat_model()
     (model, peer), torch = both(name), pytest.importorskip("torch")
     ids = np.array([[504, 3575, 282, 4649, 314]])
     assert abs(model(ids).as_ndarray() - output(peer, ids)).max() < 1e-3
