@@ -11,6 +11,7 @@ import numpy as np
 from ..base.types import Array
 from ..cuda import arrays, runtime
 from . import graph, modes
+from .dispatch import DIFFERENTIABLE
 from .interception import intercepted
 from .record import Piece, clock
 from .storage import RAW_TYPES, raw_of
@@ -186,7 +187,8 @@ class Context:
         return totals if any([total is not None for total in totals]) else None
 
     def _add(self, a: Array, b: Array) -> Array:
-        return a + b if self._create_graph else arrays.add(a, b)
+        # Not ``a + b``, which is "or" if the seed is a comparison.
+        return DIFFERENTIABLE[np.add](a, b) if self._create_graph else arrays.add(a, b)
 
     def _fit(self, node: "Node", dy: Any) -> Any:
         """The gradient with the node's shape and type; broadcasting is undone here."""

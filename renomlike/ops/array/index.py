@@ -23,7 +23,7 @@ from ...cuda.kernels import axis as device
 from ...cuda.lowering import assembly, fusion
 from ...expr import graph
 from ..math.arithmetic import Add, Where
-from ..math.masks import Mask, to_bool
+from ..math.masks import is_mask, to_bool
 from ..operands import around, constant_like, operand
 from .gather import Scatter, checked_ids, gather, take
 from .shape import (
@@ -146,10 +146,6 @@ class Assign(Join):
         self._send(context, (lambda: Assign.on(dy, None, index=index), lambda: own(dy[index])))
 
 
-def _is_mask(part: Any) -> bool:
-    return isinstance(part, Mask) or getattr(part, "dtype", None) == np.bool_
-
-
 def _fixed(part: Any) -> Any:
     """A basic item that cannot change: a slice's bounds may be 0-d arrays."""
     if type(part) is not slice:
@@ -169,7 +165,7 @@ def _as_part(part: Any) -> Any:
     if runtime.is_cupy(part):
         part = GPUValue._wrap(part)
     if isinstance(part, Node | GPUValue):
-        return np.asarray(to_bool(part)) if _is_mask(part) else part
+        return np.asarray(to_bool(part)) if is_mask(part) else part
     if trees.leaves(part, Node):
         return operand(part)
     array = np.asarray(part)
@@ -191,7 +187,7 @@ class _Selection:
     def __init__(self, name: str, shape: Shape, index: Any) -> None:
         parts = [_as_part(part) for part in (index if isinstance(index, tuple) else (index,))]
         is_basic = all(type(part) in _BASIC for part in parts)
-        spans = [0 if p is None or p is ... else p.ndim if _is_mask(p) else 1 for p in parts]
+        spans = [0 if p is None or p is ... else p.ndim if is_mask(p) else 1 for p in parts]
         basic: list[Any] = []
         picks: dict[int, Any] = {}  # By their axis after the basic index.
         places, axis = [], 0
@@ -201,7 +197,7 @@ class _Selection:
                 axis += len(shape) - sum(spans) if part is ... else 1
                 continue
             places.append(place)
-            for indices in np.nonzero(np.atleast_1d(part)) if _is_mask(part) else [part]:
+            for indices in np.nonzero(np.atleast_1d(part)) if is_mask(part) else [part]:
                 basic.append(_ALL if span else None)
                 picks[axis] = indices
                 axis += 1
@@ -225,9 +221,9 @@ class _Selection:
     @staticmethod
     def _check_masks(name: str, parts: list[Any], lengths: list[int]) -> None:
         for part in parts:
-            count = max(part.ndim, 1) if _is_mask(part) else 1
+            count = max(part.ndim, 1) if is_mask(part) else 1
             covered, lengths = tuple(lengths[:count]), lengths[count:]
-            if _is_mask(part) and part.ndim and part.shape != covered:
+            if is_mask(part) and part.ndim and part.shape != covered:
                 raise IndexError(
                     f"{name}: a boolean index of shape {part.shape} does not match the axes of "
                     f"shape {covered}; give one truth value per element"
@@ -299,7 +295,7 @@ def getitem(x: Any, index: Any) -> Node:
 
 def _covering_mask(x: Array, index: Any, values: ArrayLike) -> Any:
     """The index as a condition for `Where`, if it is one mask and all get the same value."""
-    if _is_mask(index) and np.ndim(values) == 0 and index.shape == x.shape[: index.ndim]:
+    if is_mask(index) and np.ndim(values) == 0 and index.shape == x.shape[: index.ndim]:
         return index.reshape(index.shape + (1,) * (x.ndim - index.ndim))
     return None
 

@@ -23,6 +23,7 @@ from ...cpu import buffers, copies, fused
 from ...cuda import arrays, runtime
 from ...cuda.lowering import assembly, fusion
 from ...expr import graph
+from ..math.masks import Mask
 from ..operands import along, operand, shape_of
 
 
@@ -71,6 +72,8 @@ class Move(Rearranging):
     def _amend(self, first: object, extra: object) -> Node:
         if self._record.inputs:
             return self
+        if type(first) is Mask:
+            self.__class__ = Mask  # type: ignore[assignment]
         if type(first) is Variable and first._constant:  # A frozen w.T takes no gradient either.
             self._constant = True
         # A model's output is real on the host, for other libraries to read. So are its parts.

@@ -10,7 +10,7 @@ from ...base.types import Array, Axes
 from ...core.dispatch import implements, to_value
 from ..array.gather import take
 from ..operands import along, beside, operand
-from .masks import truth
+from .masks import is_mask, truth
 from .positions import places_among
 from .reduce import widened
 
@@ -75,7 +75,8 @@ def diff(
         parts = [operand(part) for part in (prepend, a, append) if part is not None]
         a = np.concatenate([p if p.ndim else np.broadcast_to(p, edge) for p in parts], axis)
     for _ in range(n):
-        a = a[along(axis, _LATER)] - a[along(axis, _EARLIER)]
+        later, earlier = a[along(axis, _LATER)], a[along(axis, _EARLIER)]
+        a = later ^ earlier if is_mask(a) else later - earlier
     return a
 
 

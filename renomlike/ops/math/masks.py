@@ -5,13 +5,14 @@ backward pass and a captured step must not wait, so there it gives a `Mask`.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ...base import trees
 from ...base.types import Array, Axes
 from ...core import Node, dispatch, modes
 from ...core.interception import interceptable
@@ -22,10 +23,25 @@ from . import mirrored
 
 _TESTS = "greater greater_equal less less_equal equal not_equal isnan isinf isfinite signbit"
 _LOGIC = np.logical_and, np.logical_or, np.logical_xor, np.logical_not, *mirrored.BITWISE
+_AS_LOGIC = dict.fromkeys([np.add, np.maximum], np.logical_or)
+_AS_LOGIC |= dict.fromkeys([np.multiply, np.minimum], np.logical_and)
+# Beside the moves, these functions give booleans if the arguments in the slice are booleans.
+_KEEPERS = (
+    "concatenate stack hstack vstack broadcast_to tile repeat pad tril triu copy max min amax amin"
+)
+_KEEP_TRUTH = {vars(np)[name]: slice(1) for name in _KEEPERS.split()} | {np.where: slice(1, 3)}
+
+
+def _are_booleans(values: object) -> bool:
+    leaves = trees.leaves(values)
+    return bool(leaves) and all(type(value) is bool or is_mask(value) for value in leaves)
 
 
 class Mask(Pointwise):
-    """Truth values on the device, as 0 and 1 of a float type. They never take a gradient."""
+    """Truth values on the device, as 0 and 1 of a float type. They never take a gradient.
+
+    What NumPy would keep boolean stays a `Mask`, or as an index it would pick rows 0 and 1.
+    """
 
     _constant = allows_complex = True
 
@@ -34,9 +50,38 @@ class Mask(Pointwise):
         return test(*inputs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: object) -> Any:
-        if ufunc in _LOGIC and method == "__call__" and not kwargs:
-            return truth(ufunc, *inputs)
+        if method == "__call__" and not kwargs:
+            if ufunc in _LOGIC:
+                return truth(ufunc, *inputs)
+            if ufunc in _AS_LOGIC and _are_booleans(inputs):
+                return truth(_AS_LOGIC[ufunc], *inputs)
         return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+
+    def __array_function__(
+        self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+    ) -> Any:
+        result = super().__array_function__(function, types, args, kwargs)
+        keeps = function in _KEEP_TRUTH and "dtype" not in kwargs
+        if keeps and _are_booleans(args[_KEEP_TRUTH[function]]):
+            return truth(np.not_equal, result, 0)
+        return result
+
+    def __add__(self, other: Any) -> Any:
+        return np.add(self, other)
+
+    def __mul__(self, other: Any) -> Any:
+        return np.multiply(self, other)
+
+    __radd__ = __iadd__ = __add__
+    __rmul__ = __imul__ = __mul__
+
+    def copy(self, order: str | None = None) -> Node:
+        return self
+
+
+def is_mask(value: object) -> bool:
+    """Whether it is an array of truth values, on either device."""
+    return isinstance(value, Mask) or getattr(value, "dtype", None) == np.bool_
 
 
 @interceptable

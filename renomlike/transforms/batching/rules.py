@@ -19,10 +19,10 @@ from ...core import Node, Op, constant, dispatch
 from ...ops.array.index import AddSlices, Assign, Slice, Unslice
 from ...ops.array.shape import BroadcastTo, Cast, Concatenate, Move, Reshape, Roll, Stack, Transpose
 from ...ops.linalg.matmul import Linear, MatMul, RepeatedMatMul
-from ...ops.math.arithmetic import Where
+from ...ops.math.arithmetic import Add, Multiply, Where
 from ...ops.math.elementwise import Choice, Clip, Power
 from ...ops.math.extremes import Extreme, Sort
-from ...ops.math.masks import truth
+from ...ops.math.masks import is_mask, truth
 from ...ops.math.mirrored import BITWISE
 from ...ops.math.reduce import Sum
 from ...ops.math.rounding import Remainder, Steps
@@ -100,7 +100,7 @@ _IN_NUMPY: dict[type, Callable[..., Array]] = {Where: np.where, Clip: np.clip, P
 def _elementwise(level: Level, op: type[Op], *inputs: Any, **options: Any) -> Any:
     ndim = _ndim(inputs)
     shown = [level.show(x, ndim) for x in inputs]
-    if _is_plain(shown):
+    if _is_plain(shown) or (op in (Add, Multiply) and all(map(is_mask, shown))):
         for ufunc, ours in dispatch.DIFFERENTIABLE.items():
             if ours == op.apply and isinstance(ufunc, np.ufunc):
                 return ufunc(*shown)

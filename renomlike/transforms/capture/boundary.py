@@ -17,6 +17,7 @@ from ...cuda import arrays, runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.lowering import fusion
 from ...cuda.runtime.graph import check_host_array, copy_into
+from ...ops.math.masks import Mask
 
 DATA = np.ndarray, np.floating, GPUValue
 _DIRECT_BYTES = 1 << 16  # The driver queues a copy up to this size without waiting.
@@ -33,6 +34,8 @@ def is_data(value: object) -> bool:
 def describe(data: list[Any], others: list[Any], value: Any) -> Any:
     """What a graph depends on in an argument. It is appended to ``data`` or to ``others``."""
     if is_data(value):
+        if isinstance(value, Mask):  # The result of a captured step.
+            value = value.get_gpu().astype(bool)
         data.append(value)
         if not isinstance(value, Node):
             array = value._array if isinstance(value, GPUValue) else value
@@ -105,6 +108,7 @@ class Output:
 
     def __init__(self, value: Node | GPUValue) -> None:
         array, self._is_node = _on_device(value), isinstance(value, Node)
+        self._adopt = (Mask if isinstance(value, Mask) else Node)._adopt
         self._recipe = fusion.recipe(array) if array.size >= _DEAR_TO_COPY else None
         if self._recipe is None:
             order = fusion.natural_order(array)
@@ -114,11 +118,11 @@ class Output:
     def copy(self) -> Node | GPUValue:
         """A private copy, which the next launch will not overwrite."""
         if self._recipe is not None:
-            return Node._adopt(fusion.force(fusion.twin(self._recipe)))
+            return self._adopt(fusion.force(fusion.twin(self._recipe)))
         array = self._allocate()
         if array.size:
             array.data.copy_from_device_async(self._array.data, array.nbytes)
-        return Node._adopt(array) if self._is_node else GPUValue._wrap(array)
+        return self._adopt(array) if self._is_node else GPUValue._wrap(array)
 
 
 def as_outputs(tree: object) -> Any:
