@@ -372,7 +372,7 @@ def test_code_that_ran_only_later_is_noticed():
     choice = iter(calls).__next__
 
     def step():
-        return choice()() + len(calls)
+        return choice()() + calls.count(None)
 
     guard, later = guard_of(step), Trace()
     with later.following():

@@ -1,8 +1,9 @@
 """Finding the Python state that a step can reach, which a CUDA graph would freeze.
 
 The search starts from the step and its arguments. It enters a function only if the step ran it,
-and follows the variables and attributes that such functions mention, and every item of a container.
-All code is treated alike, whoever wrote it, except for the globals of this library and CuPy.
+and follows the variables and attributes that such functions mention, and every item of a container
+(but see `glances`). All code is treated alike, whoever wrote it, except for the globals of this
+library and CuPy.
 
 A class of ours whose state a replay keeps up to date by itself, or which holds caches, has a tuple
 ``_guarded_in_capture``. Of the attributes that only our own code reads, just those are followed.
@@ -16,7 +17,7 @@ import random
 import sys
 import types
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from types import CodeType, FunctionType, ModuleType
@@ -42,6 +43,7 @@ from .classes import (
     may_be_called,
     native_base,
 )
+from .glances import ALL, SIZE, SIZE_OF, glances_in
 from .places import Access, Memory, Place, Summary, value_at
 from .tracing import LOCKS, Trace, names_in
 
@@ -95,6 +97,7 @@ class Search:
         self._strings: set[str] = set()
         self._affixes: set[str] = set()
         self._computes_names = False
+        self._taken: defaultdict[str, set[object]] = defaultdict(set)  # See `glances_in`.
         self._extensible: list[tuple[str, dict[str, Any]]] = []
         # Each takes the names known so far. More of them turn up as functions are entered.
         self._scans: list[Callable[[], None]] = []
@@ -129,9 +132,37 @@ class Search:
         self.kept += values
         self._follow(name, values)
 
-    def _place(self, name: str, access: Access) -> None:
-        self.places.append(Place(name, *access, value_at(access[0])))
-        self._queue.append((name, self.places[-1].value))
+    def _place(self, name: str, access: Access, mention: str | None = None) -> None:
+        """``mention`` is for a place that code can reach only by that name."""
+        value = value_at(access[0])
+        self.places.append(Place(name, *access, value))
+        if mention and type(value) in SIZE_OF:
+            self._glance(name, value, mention)
+        else:
+            self._queue.append((name, value))
+
+    def _glance(self, name: str, items: Any, mention: str) -> None:
+        """Watch as much of a container as the code that has been entered so far takes."""
+        watched: set[object] = set()
+
+        def scan() -> None:
+            for part in self._parts_taken(items, mention) - watched:
+                watched.add(part)
+                if part is ALL:
+                    self._follow(name, [items])
+                elif part is SIZE:
+                    self._summary(f"the size of {name}", SIZE_OF[type(items)], items)
+                else:
+                    self._place(f"{name}[{part}]", places.entry(items, part))
+
+        self._scans.append(scan)
+
+    def _parts_taken(self, items: object, mention: str) -> set[object]:
+        parts = self._taken[mention]
+        unseen = mention[0] == "." and (self._computes_names or mention[1:] in self._our_names)
+        if unseen or "" in self._affixes or ALL in parts or not parts:
+            return {ALL}
+        return parts if type(items) is dict or parts == {SIZE} else {ALL}
 
     def _summary(self, name: str, read: Callable[[Any], Any], owner: object) -> None:
         self.summaries.append(Summary(name, functools.partial(read, owner), read(owner)))
@@ -143,6 +174,7 @@ class Search:
         owner: object,
         keys: Iterable[str],
         named: Callable[[set[str]], set[str]],
+        by_name: bool = False,
     ) -> None:
         """Add a place for each key as soon as ``named(keys)`` includes it, or it may be called."""
         left = {key for key in keys if type(key) is str} - _METADATA
@@ -151,7 +183,7 @@ class Search:
             called = {k for k in left & self._called if may_be_called(access(owner, k)[0]())}
             for key in sorted(named(left) | called):
                 left.remove(key)
-                self._place(prefix + key, access(owner, key))
+                self._place(prefix + key, access(owner, key), f".{key}" if by_name else None)
 
         if left:
             self._scans.append(scan)
@@ -251,7 +283,8 @@ class Search:
             built = (k for k in keys if k.startswith(affixes) or k.endswith(affixes))
             return {*ours, *(keys & self._names), *(keys & held), *(built if affixes else ())}
 
-        self._namespace(prefix, places.entry, space, space, named)
+        by_name = guarded is None and not members.compiled
+        self._namespace(prefix, places.entry, space, space, named, by_name)
         if kind is types.SimpleNamespace or (members.has_dict and guarded is not None):
             self._extensible.append((name, space))
         if is_native(kind):
@@ -301,7 +334,7 @@ class Search:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self._seen:
                 self._seen[id(cell)] = cell
-                self._place(name, places.cell(cell))
+                self._place(name, places.cell(cell), None if is_ours(function) else name)
         if not is_ours(function):  # Reloading a module in a notebook replaces these.
             for part in "__code__", "__defaults__", "__kwdefaults__":
                 self._place(f"{function.__name__}.{part}", places.attribute(function, part))
@@ -332,6 +365,8 @@ class Search:
         names = names_in(code)
         self._names |= names.attributes
         self._called |= names.methods
+        for mention, part in glances_in(code):
+            self._taken[mention].add(ALL if "len" in space else part)
         if names.computes_names or names.reads_all:
             self._computes_names = True
             self._strings |= names.strings
@@ -344,4 +379,4 @@ class Search:
         for variable in sorted(variables & space.keys()):
             if (id(space), variable) not in self._globals:
                 self._globals.add((id(space), variable))
-                self._place(variable, places.entry(space, variable))
+                self._place(variable, places.entry(space, variable), variable)
