@@ -12,7 +12,7 @@ from ..base.layout import Shape
 from ..base.types import Sizes
 from ..core import Node, Variable
 from ..core.node import as_constant
-from ..core.record import Record
+from ..core.record import NO_RECORD, Record
 from ..cuda import runtime
 from ..cuda.lowering import fusion
 from ..ops.linalg.matmul import Linear, linear
@@ -109,7 +109,8 @@ class StepCell(Recurrent):
     _transforms_weights = True  # The first step's state is no input.
     _state: tuple[Node, ...] = ()
     # The record of the first step that the state's history goes back to. A grad() that reaches any
-    # step frees that one too.
+    # step frees that one too. A state without history has NO_RECORD, so that a captured step finds
+    # the same kind of value here after inference as after training.
     _first: Record | None = None
 
     def weight_initiallize(self, input_size: Shape) -> None:
@@ -146,13 +147,13 @@ class StepCell(Recurrent):
         w, wr, b = self._weights(shape[1])
         b, inner = split_bias(b)
         z = Linear.apply(x, w, b)
-        state, first = self._state or (self._zeros(z),) * cell.states, self._first
-        if first is not None and not first.inputs:
-            state, first = tuple(as_constant(s._value_at_hand()) for s in state), None
+        state, first = self._state or (self._zeros(z),) * cell.states, self._first or NO_RECORD
+        if first is not NO_RECORD and not first.inputs:
+            state, first = tuple(as_constant(s._value_at_hand()) for s in state), NO_RECORD
         r = Linear.apply(state[0], wr, inner)
         self._state = Gates.apply(z, r, *state[cell.carried], *self._peepholes(), cell=cell)
         h = self._state[0]
-        self._first = h._record if first is None and h._tracked else first
+        self._first = h._record if first is NO_RECORD and h._tracked else first
         return h
 
     def __getstate__(self) -> dict[str, Any]:

@@ -426,3 +426,9 @@ def test_the_history_that_a_cell_keeps_is_a_result_and_no_change():
     guard = guard_of(step)
     step()
     assert "Lstm._first" in [place.name for place in guard.stored()]
+
+
+def test_a_cell_is_left_alike_by_inference_and_by_training():
+    cell = rm.Lstm(2)
+    guard = guard_of(lambda: (cell.truncate(), cell(X)))
+    assert "Lstm._first" in [place.name for place in guard.holding_results()]

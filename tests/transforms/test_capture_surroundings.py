@@ -322,3 +322,46 @@ def test_recurrent_state_that_is_no_longer_reset_is_not_replayed_as_if_it_were()
     second = step(X)
     cell.truncate()
     assert_close(second, [cell(X), cell(X)][1])
+
+
+def test_acting_and_learning_with_one_cell_take_turns():
+    cell, opt = rm.Gru(2), rm.Sgd()
+
+    def act(x):
+        cell.truncate()
+        return cell(x) + cell(-x)
+
+    def learn(x):
+        with cell.train():
+            rm.sum(act(x)).grad().update(opt)
+
+    steps = rm.capture(learn), rm.capture(act)
+    for _ in range(6):
+        steps[0](X)
+        found = steps[1](X)
+    assert_close(found, act(X))
+    assert all(map(replays, steps))
+
+
+def test_a_step_that_sets_a_mode_keeps_one_graph():
+    model = rm.Sequential([rm.Dense(2), rm.Dropout(0.5)])
+
+    @rm.capture
+    def predict(x):
+        model.set_models(inference=True)
+        return model(x)
+
+    for _ in range(4):
+        model.set_models(inference=False)
+        for _ in range(3):
+            assert_close(predict(X), model[0](X))
+    assert replays(predict) and len(predict._captured.entries) == 1
+
+
+def test_freezing_what_is_frozen_keeps_the_graph():
+    model = rm.Dense(2, input_size=(3,))
+    predict = rm.capture(model)
+    for _ in range(3):
+        model.freeze()
+        predict(X)
+    assert replays(predict)

@@ -152,12 +152,13 @@ def set_frozen(action: str, root: "Model", patterns: Sequence[str], frozen: bool
     part = Part(root, patterns or None)
     part.check(action, [*(slot.name for slot in found), *layers])
     for name, model in layers.items():
-        if part.takes(name):
+        if part.takes(name) and model.params._frozen != frozen:
             model.params._frozen = frozen
-    for slot in found:
-        if isinstance(slot.node, Variable) and part.takes(slot.name):
-            slot.node._constant = frozen
-    runtime.invalidate_graphs()
+            runtime.invalidate_graphs()
+    for name, node in ((slot.name, slot.node) for slot in found):
+        if isinstance(node, Variable) and part.takes(name) and node._constant != frozen:
+            node._constant = frozen
+            runtime.invalidate_graphs()
 
 
 def replace(found: Iterable[Slot], new: Mapping[int, Node]) -> None:

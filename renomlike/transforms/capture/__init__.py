@@ -36,7 +36,10 @@ _NEW_KEY = (
     "shapes, arguments or modes change; use fewer shapes or a larger max_graphs, and pass numbers "
     "and data as arrays, not as new Variables"
 )
-_MOVED = "weights or their buffers keep being replaced; write to them with copy_from()"
+_MOVED = (
+    "weights keep being replaced, released, frozen or hooked; write to them with copy_from(), and "
+    "hold them for one step with prevent_update()"
+)
 
 
 def is_check_due(call: int) -> bool:
@@ -142,7 +145,8 @@ class _Captured:
         """A plain run, during which weights are created and algorithms are chosen."""
         watch, transcript, trace = Watch(), Transcript(), Trace() if self._miss() else None
         result = call.run_plainly(watch, transcript, trace)
-        if trace is not None:
+        # A step that sets a mode may have led back to a state that is known already.
+        if trace is not None and self._find(key) is None:
             self._remember(key, Observed(call, trace, transcript), watch)
         return result
 
