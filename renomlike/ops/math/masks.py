@@ -23,7 +23,7 @@ from . import mirrored
 
 _TESTS = "greater greater_equal less less_equal equal not_equal isnan isinf isfinite signbit"
 _LOGIC = np.logical_and, np.logical_or, np.logical_xor, np.logical_not, *mirrored.BITWISE
-_AS_LOGIC = dict.fromkeys([np.add, np.maximum], np.logical_or)
+_AS_LOGIC: dict[np.ufunc, np.ufunc] = dict.fromkeys([np.add, np.maximum], np.logical_or)
 _AS_LOGIC |= dict.fromkeys([np.multiply, np.minimum], np.logical_and)
 # Beside the moves, these functions give booleans if the arguments in the slice are booleans.
 _KEEPERS = (
