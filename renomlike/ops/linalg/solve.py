@@ -12,8 +12,10 @@ from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT32, promote, real_of
 from ...base.types import Array, Thunks
+from ...core import Node
 from ...core.dispatch import implements, to_value
 from ...core.record import Results
+from ...cuda import runtime
 from ..math.complex import conj
 from ..operands import operand
 from .matmul import MatMul
@@ -50,6 +52,25 @@ class Solve(MatrixOp):
         return (lambda: -MatMul.on(db, transposed(y))), (lambda: db)
 
 
+class Inverse(MatrixOp):
+    """For `Det`. If ``precise``, it refuses to lose half its digits where the minors would do."""
+
+    reads = ("y",)
+
+    @staticmethod
+    def forward(xp: ModuleType, a: Array, precise: bool) -> Array:
+        y = Solve.forward(xp, a, identity(xp, a))
+        if precise and 0 < a.size * a.shape[-1] ** 2 <= _LARGEST_BY_MINORS**4:
+            condition = abs(a).max((-2, -1)) * abs(y).max((-2, -1))
+            if (condition > _rounding(a) ** -0.5).any():
+                raise LinAlgError(f"Nearly singular matrix of shape {a.shape}")
+        return y
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, precise: bool) -> Thunks:
+        return (lambda: -MatMul.on(MatMul.on(transposed(y), dy), transposed(y)),)
+
+
 def _sign_and_logarithm(xp: ModuleType, a: Array) -> Sequence[Array]:
     if a.size:
         return call(xp, "slogdet", a)
@@ -81,8 +102,11 @@ class Det(MatrixOp):
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array) -> Thunks:
         n = a.shape[-1]
+        # With the factors that gave y, a pivot that is only rounding error cancels in this product,
+        # but not in its derivatives.
+        precise = isinstance(a, Node) and runtime.local.watch is None
         try:
-            cofactors = y[..., None, None] * Solve.on(transposed(a), identity(xp, a))
+            cofactors = y[..., None, None] * transposed(Inverse.on(a, precise=precise))
         except LinAlgError:
             if n > _LARGEST_BY_MINORS:
                 raise

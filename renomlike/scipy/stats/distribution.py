@@ -144,7 +144,7 @@ def all_of(conditions: Iterable[Array]) -> Array:
     return functools.reduce(operator.and_, conditions)
 
 
-def where(condition: Array, a: ArrayLike, b: ArrayLike) -> Any:
+def where(condition: Array | np.bool_, a: ArrayLike, b: ArrayLike) -> Any:
     """``np.where``, which costs nothing if the condition is known on the host and always false."""
     is_known = not has_nodes(condition) and np.shape(condition) in ((), np.shape(b))
     return b if is_known and not np.any(condition) else np.where(condition, a, b)

@@ -25,6 +25,18 @@ def test_a_singular_matrix(device):
     assert_close(rm.grad(lambda s: linalg.pinv(s * a, 1e-10).sum())(1.0), -a.sum() / 25, 1e-12)
 
 
+@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize("distance", [0, 1e-12, 1e-6])
+def test_det_of_a_matrix_that_is_singular_but_for_rounding(rank, distance, device):
+    def volume(a):
+        return np.sum(a[0] * np.cross(a[1], a[2]))
+
+    for _ in range(4):
+        a = np.random.randn(3, rank) @ np.random.randn(rank, 3) + distance * np.eye(3)
+        for transform in rm.grad, rm.hessian:
+            assert np.allclose(transform(linalg.det)(a), transform(volume)(a), 0, 1e-7)
+
+
 @pytest.mark.parametrize("basis", [lambda a: linalg.svd(a).U, lambda a: linalg.qr(a, "complete").Q])
 def test_a_loss_that_depends_on_how_the_basis_is_completed_is_refused(basis, device):
     def forwards(function):
