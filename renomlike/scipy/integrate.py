@@ -31,7 +31,7 @@ from ._plain import has_nodes
 
 __all__ = ["odeint"]
 _TOLERANCE = 1.49012e-8  # SciPy's default.
-_FEW_STEPS = 20
+_FEW_STEPS, _STRIDE = 20, 10
 _MOST_STEPS = 100_000  # Between two times. The forward pass has shown that there is a solution.
 
 
@@ -159,6 +159,7 @@ def _adjoint(system: _System, y0: Array, t: Array, p: Array, weights: Array) -> 
         max_step=longest or np.abs(np.diff(t)).max(),
         **tolerances,
     )
+    tolerances["atol"] = min(tolerances.values())  # The given one is in the units of the state.
 
     @functools.lru_cache(maxsize=1)  # The solver corrects each step at one time.
     def pullback_at(t: float) -> Callable[[Array], tuple[Array, Array]]:
@@ -168,14 +169,20 @@ def _adjoint(system: _System, y0: Array, t: Array, p: Array, weights: Array) -> 
         return -np.concatenate(pullback_at(t)(state[:n]))
 
     def solved(state: Array, span: Array) -> Array:
-        steps = np.count_nonzero((path.t > span.min()) & (path.t < span.max()))
-        if path.njev or steps > _FEW_STEPS:
+        steps = path.t[(path.t > span.min()) & (path.t < span.max())]
+        if path.njev or len(steps) > _FEW_STEPS:
+            # It stops where the solution did, or it could step over a pulse that a parameter
+            # drives. SciPy follows several stops only if they rise.
+            sign = np.sign(span[1] - span[0])
+            stops = sign * np.array([span[0], *steps[-_STRIDE:_STRIDE:-_STRIDE], span[1]])
             # Nothing depends on the parameters' gradients, so a stiff solver needs only a band.
             how = {"ml": n - 1, "mu": n - 1, "hmax": longest, "mxstep": _MOST_STEPS, **tolerances}
-            return integrate.odeint(slope, state, span, tcrit=span[1:], tfirst=True, **how)[1]
+            return integrate.odeint(
+                lambda y, t: sign * slope(sign * t, y), state, stops, tcrit=stops[1:], **how
+            )[-1]
         # LSODA would spend most of its calls on starting, which a Runge-Kutta method need not.
         how = {"first_step": np.ptp(span), "max_step": longest or np.inf, **tolerances}
-        return _solution(slope, span, state, "DOP853" if steps > 1 else "RK45", **how).y[:, -1]
+        return _solution(slope, span, state, "DOP853" if len(steps) > 1 else "RK45", **how).y[:, -1]
 
     for i in range(len(t) - 1, 0, -1):
         state[:n] += weights[i] / scale  # The tolerances are for values near 1.

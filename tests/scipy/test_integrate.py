@@ -54,6 +54,24 @@ def test_a_stiff_equation():
     np.testing.assert_allclose(rm.grad(end, 1)(odeint, 1e3), rm.grad(exact)(1e3), 2e-2)
 
 
+@pytest.mark.parametrize("times", [[0, 10], [10, 0]])
+def test_a_short_pulse_that_a_parameter_drives(times):
+    def absorbed(dose):
+        def slope(y, t):
+            return [dose * np.exp(-50 * (t - 3.3) ** 2), np.cos(4 * t)]
+
+        return abs(odeint(slope, [0.0, 0.0], times, mxstep=5000)[-1, 0])
+
+    assert_close(rm.grad(absorbed)(2.0), np.sqrt(np.pi / 50), 1e-5)
+
+
+def test_a_large_state_with_a_tolerance_to_match():
+    def end(start):
+        return odeint(lambda y, t: -y * np.cos(5 * t) ** 2, start, [0, 3], atol=1e4)[-1, 0]
+
+    assert_close(rm.grad(end)(1e12), np.exp(-1.5 - np.sin(30) / 20), 1e-5)
+
+
 def test_a_model_as_the_slope(float64):
     def loss(layer):
         return np.sum(odeint(lambda y, t: layer(y[None]), [1.0], [0, 1])[1])
