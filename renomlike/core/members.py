@@ -38,9 +38,7 @@ _OPERATORS = {
 }
 _UNARY = {"__neg__": np.negative, "__pos__": np.positive, "__abs__": np.absolute}
 _PROPERTIES = {"T": np.transpose, "real": np.real, "imag": np.imag}
-_ROUNDING = int, round, math.floor, math.ceil
 _ATTRIBUTES = {np.shape: "shape", np.ndim: "ndim", np.size: "size"}
-_WHOLE = (int, np.integer)
 _NO_EFFECT = {"out": None, "dtype": None, "where": True}
 _ABOUT_MEMORY = ("casting", "order", "subok")
 
@@ -181,7 +179,7 @@ class Members(Storage):
 
     def transpose(self, *axes: Any) -> Any:
         """Permute the axes, given one by one or as one sequence."""
-        one = len(axes) == 1 and not isinstance(axes[0], _WHOLE)
+        one = len(axes) == 1 and not isinstance(axes[0], (int, np.integer))
         return DIFFERENTIABLE[np.transpose](self, axes[0] if one else axes or None)
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
@@ -278,7 +276,12 @@ def _route_operator(name: str, ufunc: np.ufunc) -> None:
         except TypeError as error:
             return _instead(error, ufunc, self, other)
 
-    _install(f"__i{name}__", forward)  # ``+=`` rebinds the name to a new Node.
+    def rebind(self: Any, other: object) -> Any:  # ``+=`` gives a new Node.
+        for switches in self._owners if name in ("add", "sub") else ():
+            switches.note_step(self, other)
+        return forward(self, other)
+
+    _install(f"__i{name}__", rebind)
     _install(f"__{name}__", forward)
     _install(f"__r{name}__", lambda self, other: forward(other, self))
 
@@ -341,7 +344,7 @@ for _name, _ufunc in _OPERATORS.items():
     _route_operator(_name, _ufunc)
 for _name, _function in (_UNARY | _PROPERTIES).items():
     _route_unary(_name, _function)
-for _rule in _ROUNDING:
+for _rule in (int, round, math.floor, math.ceil):
     _route_rounding(_rule)
 for _name in SAME_AS_FUNCTION:
     _route_function(_name)

@@ -56,11 +56,9 @@ class Variable(Node):
     @classmethod
     def _adopt(cls, value: Array) -> Self:
         on_gpu = runtime.on_device(value)
-        memory = (
-            np.full(value.shape, np.nan, value.dtype) if on_gpu else np.asarray(value, order="C")
-        )
-        self = super()._adopt(memory)
-        self._host_memory, self._born = memory, next(clock)
+        host = np.full(value.shape, np.nan, value.dtype) if on_gpu else np.asarray(value, order="C")
+        self = super()._adopt(host)
+        self._host_memory, self._born = host, next(clock)
         if on_gpu:
             self._host, self._device = None, fusion.dense(value)
             if runtime.local.watch is not None:

@@ -378,3 +378,16 @@ def test_a_matrix_whose_operators_differ(loud):
     assert_close(np.multiply(x, matrix) + matrix @ x, [[2, 2], [3, 8]])
     with pytest.raises(TypeError, match=r"np\.matrix"):
         rm.grad(lambda a: np.sum((matrix - a) ** 2))(np.eye(2))
+
+
+@pytest.mark.parametrize("step", [operator.isub, operator.iadd])
+def test_a_step_by_hand_that_only_rebinds_the_name_in_a_loop(device, loud, step):
+    weight = (layer := rm.Dense(1, input_size=2)).params.w
+    for _ in range(2):
+        weight.copy_from(step(weight, np.ones((2, 1))))
+        with layer.train():
+            step(weight, 1.0)
+            step(weight, 1.0)
+    step(weight, np.ones((2, 1)))
+    with loud("copy_from"):
+        step(weight, np.ones((2, 1)))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ...core import Node, Variable, complain, modes
 from ...cuda import runtime
+from ...ops.operands import shape_of
 
 if TYPE_CHECKING:
     from .tree import Keys, Survey
@@ -31,13 +32,28 @@ class Switches:
     Attributes:
         before: For each mode, what the blocks that are open found it to be. A block that ends puts
             back the last of these, whichever block found it, so blocks may end in any order.
+        stepped: By the id of each parameter that ``+=`` or ``-=`` has met, a hash of its values.
     """
 
-    __slots__ = ("__weakref__", "before", "prevented", "training", "truncating")
+    __slots__ = ("__weakref__", "before", "prevented", "stepped", "training", "truncating")
 
     def __init__(self) -> None:
         self.training = self.prevented = self.truncating = False
         self.before: dict[Mode, list[bool]] = {"training": [], "prevented": []}
+        self.stepped: dict[int, int] = {}
+
+    def note_step(self, weight: Node, step: object) -> None:
+        """Complain of a second ``weight -= step`` when the first has left the model as it was."""
+        computing = modes.current.in_model or (self.training and modes.current.recording)
+        if computing or runtime.local.watch is not None or shape_of(step) not in ((), weight.shape):
+            return
+        values = hash(weight._host_value().tobytes())
+        if self.stepped.get(id(weight)) == values:
+            complain(
+                "`w -= step` and `w += step` bind the name w to a new Node, so the model's weight "
+                "has not moved; write w.copy_from(w - step), or grads.update(optimizer)"
+            )
+        self.stepped[id(weight)] = values
 
 
 class Data(dict[int, tuple[int, type]]):
@@ -114,6 +130,7 @@ class Params(dict[str, Any]):
         self._lost -= {name}
 
     def _disown(self, node: Node) -> None:
+        self._switches.stepped.pop(id(node), None)
         if not any(node is other for other in self.values()):
             node._owners = tuple(owner for owner in node._owners if owner is not self._switches)
         runtime.invalidate_graphs()
