@@ -143,7 +143,7 @@ class Grads(Context):
             raise TypeError(
                 f"update: opt is {opt!r}; pass an optimizer such as rm.Sgd(lr=0.1), or a function"
             )
-        nodes = self._chosen([models] if hasattr(models, "params") else list(models or ()))
+        nodes = self._chosen([models] if hasattr(models, "params") else models)
         with modes.no_grad():
             steps = list(map(arrays.conjugate, map(self._raw, nodes)))  # These point uphill.
             if hasattr(opt, "_update"):
@@ -155,22 +155,24 @@ class Grads(Context):
     def _updatable(self) -> list["Node"]:
         return [node for node in self._auto_updates if not node.prevent_update]
 
-    def _chosen(self, models: list[Any]) -> list["Node"]:
+    def _chosen(self, models: Iterable[Any]) -> list["Node"]:
         """What is to move. An update that misses its aim is reported, unless it is prevented."""
-        nodes = self._updatable()
+        nodes, reached = self._updatable(), bool(self._auto_updates)
         if any([node._successor is not None and not node._owners for node in nodes]):
             complain(
                 "update: astype has replaced a weight that these gradients are for, so the model's "
                 "own does not move; compute the loss again, from the weights that the model has now"
             )
-        reached = bool(self._auto_updates)
-        if models:
-            own, reached = models[0]._own_among(models, set(map(id, self._auto_updates)))
+        if models:  # An iterator that has run out must not stand for all.
+            named, ids = list(models), set(map(id, self._auto_updates))
+            own, reached = named[0]._own_among(named, ids) if named else ((), False)
             nodes = [node for node in nodes if id(node) in own]
         if not reached:
             complain(
                 "update: no gradient reached a Variable that it may change, so nothing moves; "
                 "compute the loss inside `with model.train():` and outside rm.no_grad()"
+                + ", and name its layers in a list for models="
+                * bool(models)
             )
         return nodes
 

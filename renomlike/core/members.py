@@ -185,9 +185,7 @@ class Members(Storage):
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
         """The same elements in another shape, given axis by axis or as one sequence."""
         shape = shape[0] if len(shape) == 1 else shape
-        if kwargs:
-            return np.reshape(self, shape, **kwargs)
-        return DIFFERENTIABLE[np.reshape](self, shape)
+        return (np.reshape if kwargs else DIFFERENTIABLE[np.reshape])(self, shape, **kwargs)
 
     def flatten(self, order: Any = "C") -> Any:
         return np.ravel(self, order)

@@ -391,3 +391,22 @@ def test_a_step_by_hand_that_only_rebinds_the_name_in_a_loop(device, loud, step)
     step(weight, np.ones((2, 1)))
     with loud("copy_from"):
         step(weight, np.ones((2, 1)))
+
+
+def test_an_iterator_of_models_that_has_run_out_does_not_stand_for_all(loud):
+    layer, other = rm.Dense(1, input_size=1), rm.Variable([1.0])
+    models = layer.iter_models()
+    with layer.train():
+        grads = rm.sum(layer(other[None])).grad()
+    grads.update(models=models)
+    with loud("in a list"):
+        grads.update(models=models)
+    assert other == 1
+
+
+def test_prevent_update_without_with():
+    layer = rm.Dense(1)
+    layer.prevent_update()(print)  # As a decorator it needs none.
+    with pytest.warns(rm.GradientWarning, match="outside a `with`") as seen:
+        layer.prevent_update()
+    assert [each.filename for each in seen] == [__file__]

@@ -1,14 +1,16 @@
 """The modes of `Model.train` and `Model.prevent_update`, and the blocks that set them."""
 
 import threading
+from collections.abc import Callable
 from contextlib import ContextDecorator, suppress
 from typing import Generic, TypeVar
 
-from ...core import Node, Variable
+from ...core import Node, Variable, complain
 from .params import Mode, Params, Switches, complain_of_lost_weight
 from .tree import Branch, item_at, survey
 
 M = TypeVar("M", bound=Branch)
+F = TypeVar("F", bound=Callable[..., object])
 
 _lock = threading.RLock()
 _open: list["Block"] = []
@@ -67,11 +69,24 @@ class Block(ContextDecorator, Generic[M]):
     def __init__(self, model: M, mode: Mode) -> None:
         self._model, self._mode = model, mode
         self._members: list[Switches] = []
+        self._used = False
+
+    def __del__(self) -> None:
+        if not self._used and self._mode == "prevented":  # A bare train() shows in `update`.
+            complain(
+                "prevent_update() does nothing outside a `with`, so the weights still move; write "
+                "`with model.prevent_update():`, or model.freeze()"
+            )
+
+    def __call__(self, function: F) -> F:
+        self._used = True
+        return super().__call__(function)
 
     def _recreate_cm(self) -> "Block[M]":
         return Block(self._model, self._mode)
 
     def __enter__(self) -> M:
+        self._used = True
         with _lock:
             members = switches_of(self._model, self._mode)
             if self._mode == "training":
