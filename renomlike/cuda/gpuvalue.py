@@ -1,6 +1,6 @@
 """Device arrays outside the graph."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from numbers import Number
 from typing import Any
 
@@ -19,22 +19,15 @@ from .sharing import SharedValue
 _IN_CAPTURE = frozenset(
     {np.concatenate, np.stack, np.hstack, np.vstack, np.where, np.clip, np.roll, np.flip, np.tile}
     | {np.expand_dims, np.squeeze, np.broadcast_to, np.reshape, np.transpose, np.swapaxes}
-    | {np.cumsum, np.diff, np.zeros_like, np.ones_like, np.full_like, np.empty_like}
-    | {np.ravel, np.copy, np.column_stack, np.repeat, np.pad, np.tril, np.triu, np.outer}
-    | {np.argmax, np.argmin, np.argsort, np.searchsorted, np.count_nonzero, np.prod, np.std}
+    | {np.cumsum, np.diff, np.zeros_like, np.ones_like, np.full_like}
 )
 """Functions that a captured step, which cannot wait for a host copy, runs on the device."""
-
-NOT_CUPY: dict[str, Callable[..., CupyArray]] = {}
-"""Our versions of those whose CuPy version would wait, by name."""
 
 
 def _raw(value: object) -> Any:
     """Device data for an operand or an index. Integer and boolean arrays keep their type."""
     if isinstance(value, tuple):
         return tuple(map(_raw, value))
-    if isinstance(value, list) and value and runtime.local.watch is not None:
-        value = np.asarray(value)  # CuPy's own upload cannot be recorded.
     if isinstance(value, np.ndarray) and value.dtype.kind in "biu":
         return runtime.upload(value)
     return get_gpu(value)._array if isinstance(value, GPUValue | np.ndarray) else value
@@ -232,8 +225,7 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         if ufunc is np.matmul:
             return get_gpu(inputs[0]).dot(inputs[1])
         out = kwargs.pop("out", (None,))[0]
-        result = getattr(cupy, ufunc.__name__)(*map(_raw, inputs), **kwargs)
-        result = tuple(map(self._wrap, result)) if ufunc.nout > 1 else self._wrap(result)
+        result = self._wrap(getattr(cupy, ufunc.__name__)(*map(_raw, inputs), **kwargs))
         if out is None or getattr(out, "_read_only", False):  # Then ``+=`` rebinds, as for Nodes.
             return result
         out[...] = result
@@ -248,11 +240,8 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
             return function._implementation(*args, **kwargs)
         if function is np.where and len(args) == 1:
             runtime.refuse_in_capture("asks where a mask is true")
-        return self._call(cupy, function.__name__, args, kwargs)
-
-    def _call(self, owner: object, name: str, args: tuple, kwargs: dict[str, object]) -> Any:
         args, kwargs = trees.map_leaves(_raw, (args, kwargs), (GPUValue, np.ndarray))
-        result = (NOT_CUPY.get(name) or getattr(owner, name))(*args, **kwargs)
+        result = getattr(cupy, function.__name__)(*args, **kwargs)
         return self._view(result) if result.data.mem is self._array.data.mem else self._wrap(result)
 
     def __getitem__(self, index: Any) -> "GPUValue":
@@ -268,9 +257,6 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         return (self[row] for row in range(len(self)))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: Any = None) -> np.ndarray:
-        runtime.refuse_in_capture(
-            "reads a value on the host (for table[ids], write rm.constant(table)[ids])"
-        )
         return np.asarray(self.new_array(), dtype)
 
     def __float__(self) -> float:
@@ -287,20 +273,6 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"GPUValue({np.array2string(self.new_array(), prefix='GPUValue(')})"
-
-
-def _add_method(name: str) -> None:
-    def method(self: GPUValue, *args: object, **kwargs: object) -> Any:
-        if runtime.local.watch is None:  # NumPy's function calls this, and gives a host array.
-            return getattr(self.new_array(), name)(*args, **kwargs)
-        return self._call(cupy.ndarray, name, (self, *args), kwargs)
-
-    method.__name__, method.__doc__ = name, f"As from ``np.{name}``."
-    setattr(GPUValue, name, method)
-
-
-for _name in "argmax argmin argsort clip cumsum prod repeat squeeze std swapaxes".split():
-    _add_method(_name)
 
 
 def get_gpu(x: Any) -> Any:

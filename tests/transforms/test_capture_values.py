@@ -66,37 +66,3 @@ def test_a_comparison_that_is_returned_is_still_a_mask():
     for x in np.random.randn(3, 5):
         assert_close(rm.constant(x)[positive(x)], x[x > 0])
         assert_close(clear(x, positive(x)), np.minimum(x, 0))
-
-
-INTEGERS = {
-    "labels": lambda x, ids: rm.softmax_cross_entropy(x, ids[:, :1].squeeze(1)),
-    "positions": lambda x, ids: ((ids != 0).cumsum(-1) - 1).clip(0).swapaxes(0, 1),
-    "first end": lambda x, ids: x[np.arange(4), (ids == 2).argmax(-1)],
-    "least": lambda x, ids: np.argmin(ids, axis=0) + np.count_nonzero(ids, axis=0),
-    "ranks": lambda x, ids: np.argsort(np.argsort(-x)),
-    "by expert": lambda x, ids: x.ravel()[(np.ravel(ids) + 2**40).argsort(kind="stable")],
-    "shifted": lambda x, ids: np.pad(ids, ((0, 0), (1, 0)), constant_values=2)[:, :-1],
-    "pairs": lambda x, ids: np.triu(ids[:, None] == ids[:, :, None], 1) * np.tril(ids)[:, None],
-    "beams": lambda x, ids: np.column_stack(divmod(x.argmax(0) + ids[0], 2)).repeat(2, axis=0),
-    "angles": lambda x, ids: np.outer(ids[0], np.linspace(0, 1, 3)),
-    "buckets": lambda x, ids: np.searchsorted(np.array([0, 2]), ids),
-    "lists": lambda x, ids: ids[:, [2, 0]] * [1, 10],
-    "statistics": lambda x, ids: np.prod(ids + 1, axis=1) + ids.std(),
-}
-
-
-@pytest.mark.parametrize("function", INTEGERS.values(), ids=INTEGERS)
-def test_integers_stay_on_the_device(function):
-    replays_as_numpy(function)
-
-
-def test_outside_a_step_numpy_still_gives_host_arrays():
-    ids = np.array([[2, 0, 1]])
-    for function in np.argmax, np.argsort, np.cumsum, np.squeeze, np.prod, np.std:
-        found = function(rm.GPUValue(ids, dtype=np.int64), axis=0)
-        assert type(found) is np.ndarray and (found == function(ids, axis=0)).all()
-
-
-def test_a_host_table_that_is_indexed_by_ids_is_given_the_way_out():
-    with pytest.raises(ValueError, match=r"rm.constant\(table\)\[ids\]"):
-        rm.capture(lambda ids: np.eye(3)[ids])(np.arange(3))

@@ -14,9 +14,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from ...base.types import Array, CupyArray
 from ...core import Node, dispatch, modes
-from ...core.node import as_constant
 from ...cuda import runtime
-from ...cuda.gpuvalue import NOT_CUPY, GPUValue
+from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import axis as device
 from ...cuda.lowering import fusion
 from ...cuda.runtime import cupy
@@ -66,11 +65,6 @@ def _argsort(
     return device.sorting_ids(_values(a), around(shape, axis, axis + 1)).reshape(shape)
 
 
-def _argsort_raw(a: CupyArray, *args: Any, **kwargs: Any) -> CupyArray:
-    """Our kernel sorts floats, which are exact for integers below 2**53."""
-    return _argsort(as_constant(a.astype(np.float64)), *args, **kwargs)
-
-
 def _argpartition(a: Node, kth: Any, axis: int | None = -1, kind: str = "introselect") -> CupyArray:
     ids = _argsort(a, axis)  # Sorted elements are partitioned at every place.
     np.partition(np.zeros(ids.shape[axis or 0], bool), kth)  # Checks kth.
@@ -94,4 +88,3 @@ _enter(np.argmin, functools.partial(_extreme, -1.0))
 _enter(np.argsort, _argsort)
 _enter(np.argpartition, _argpartition)
 _enter(np.searchsorted, _searchsorted)
-NOT_CUPY["argsort"] = _argsort_raw
