@@ -170,9 +170,8 @@ class Grads(Context):
         if not reached:
             complain(
                 "update: no gradient reached a Variable that it may change, so nothing moves; "
-                "compute the loss inside `with model.train():` and outside rm.no_grad()"
-                + ", and name its layers in a list for models="
-                * bool(models)
+                "compute the loss inside `with model.train():` and outside rm.no_grad(), and if "
+                "you give models=, name its layers in a list"
             )
         return nodes
 

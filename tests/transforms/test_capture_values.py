@@ -25,6 +25,8 @@ ROW_MASKS = {
     "gather": lambda x, ids: (x > 0)[np.arange(4), ids[:, 0]],
     "product": lambda x, ids: (x[:, 0] > 0) * (ids[:, 0] > 0),
     "sum": lambda x, ids: (x[:, 0] > 0) + (x[:, 1] > 0),
+    "matrix product": lambda x, ids: (x > 0) @ (x[0] > -1),
+    "dot": lambda x, ids: np.dot(x > 0, x[0] > -1),
     "max": lambda x, ids: (x > 1).max(1),
     "join": lambda x, ids: np.concatenate([x[0] > 0, np.ones(1, bool)]),
     "pad": lambda x, ids: np.pad(x[0] > 0, (1, 0)).copy(),

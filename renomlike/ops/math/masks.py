@@ -30,6 +30,7 @@ _KEEPERS = (
     "concatenate stack hstack vstack broadcast_to tile repeat pad tril triu copy max min amax amin"
 )
 _KEEP_TRUTH = {vars(np)[name]: slice(1) for name in _KEEPERS.split()} | {np.where: slice(1, 3)}
+_KEEP_TRUTH |= dict.fromkeys([np.dot, np.inner, np.outer], slice(2))
 
 
 def _are_booleans(values: object) -> bool:
@@ -55,6 +56,8 @@ class Mask(Pointwise):
                 return truth(ufunc, *inputs)
             if ufunc in _AS_LOGIC and _are_booleans(inputs):
                 return truth(_AS_LOGIC[ufunc], *inputs)
+            if ufunc is np.matmul and _are_booleans(inputs):
+                return truth(np.not_equal, dispatch.DIFFERENTIABLE[ufunc](*inputs), 0)
         return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
 
     def __array_function__(
@@ -71,6 +74,9 @@ class Mask(Pointwise):
 
     def __mul__(self, other: Any) -> Any:
         return np.multiply(self, other)
+
+    def __matmul__(self, other: Any) -> Any:
+        return np.matmul(self, other)
 
     __radd__ = __iadd__ = __add__
     __rmul__ = __imul__ = __mul__
