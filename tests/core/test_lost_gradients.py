@@ -410,3 +410,12 @@ def test_prevent_update_without_with():
     with pytest.warns(rm.GradientWarning, match="outside a `with`") as seen:
         layer.prevent_update()
     assert [each.filename for each in seen] == [__file__]
+
+
+@pytest.mark.parametrize("part", [lambda w: w[:1], lambda w: w.T[0], lambda w: w.reshape(-1)])
+def test_a_write_to_part_of_a_weight_that_reaches_only_a_copy(loud, part):
+    w = rm.Dense(3, input_size=2).params.w
+    with loud("index_set"):
+        part(w).copy_from(np.zeros(part(w).shape))
+    w.copy_from(rm.index_set(w, 0, 0))
+    assert not w[0].any() and w[1].all()

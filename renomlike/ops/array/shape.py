@@ -68,10 +68,21 @@ class Move(Rearranging):
     """An op that only picks or rearranges the elements of its input."""
 
     dtypes, views = "any", True
+    _from_variable = False
+
+    def copy_from(self, other: ArrayLike) -> None:
+        super().copy_from(other)
+        if self._from_variable:
+            modes.complain(
+                "copy_from: this is a copy of part of a Variable, which does not change with it; "
+                "write w.copy_from(rm.index_set(w, index, values))"
+            )
 
     def _amend(self, first: object, extra: object) -> Node:
         if self._record.inputs:
             return self
+        if type(first) is Variable or (isinstance(first, Move) and first._from_variable):
+            self._from_variable = True
         if type(first) is Mask:
             self.__class__ = Mask  # type: ignore[assignment]
         if type(first) is Variable and first._constant:  # A frozen w.T takes no gradient either.
