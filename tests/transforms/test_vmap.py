@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import renomlike as rm
+from renomlike.core import dispatch
 
 from ..helpers import assert_close
 from ..ops.cases import all_cases, as_tuple
@@ -245,7 +246,8 @@ def test_errors(call, error, pattern, device):
         lambda total, x: np.cumsum(x, 0, None, total),
     ],
 )
-def test_examples_cannot_share_an_array_that_is_written_to(write):
+def test_examples_cannot_share_an_array_that_is_written_to(write, monkeypatch):
+    monkeypatch.setattr(dispatch, "in_place", None)  # Other tests install `compat`.
     total = np.zeros(2)
     with pytest.raises(TypeError, match=r"a = a \+ x"):
         rm.vmap(lambda x: write(total, x))(W)
