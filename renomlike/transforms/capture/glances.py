@@ -45,6 +45,8 @@ def _taken(steps: list[dis.Instruction], position: int) -> object:
             return SIZE
         case [("LOAD_CONST", str(key)), ("BINARY_SUBSCR", _)]:
             return key
+        case [("LOAD_CONST", str(key)), ("BINARY_OP", _)] if steps[position + 2].argrepr == "[]":
+            return key  # From Python 3.14.
         case [("CALL", 1), _] if _follows_len(steps, position):
             return SIZE
     return ALL
@@ -58,6 +60,6 @@ def _follows_len(steps: list[dis.Instruction], end: int) -> bool:
     function, *argument = steps[start - 1 : end + 1]
     return (
         (function.opname, function.argval) == ("LOAD_GLOBAL", "len")
-        and argument[0].opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")
+        and argument[0].opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST", "LOAD_FAST_BORROW")
         and not any(step.is_jump_target for step in argument)
     )
