@@ -6,6 +6,7 @@ NumPy's values are the reference on either device, and their differences are tha
 import contextlib
 import dataclasses
 import operator
+import warnings
 
 import numpy as np
 
@@ -14,7 +15,8 @@ import renomlike as rm
 from ..helpers import assert_close
 
 STEP = 1e-6
-MISFITS = (ValueError, IndexError, ZeroDivisionError)
+# Older NumPy only deprecates an index that is out of bounds, if the result is empty.
+MISFITS = (ValueError, IndexError, ZeroDivisionError, DeprecationWarning)
 
 
 class Product(rm.BinOp):
@@ -183,7 +185,8 @@ class Program:
         inputs = [self.pick() for _ in range(1 + (name in BINARY))]
         try:
             copies = ([np.array(x.plain[i]) for x in inputs] for i in range(3))
-            y, up, down = (np.array(OPS[name](*each, k)) for each in copies)
+            with warnings.catch_warnings(action="error", category=DeprecationWarning):
+                y, up, down = (np.array(OPS[name](*each, k)) for each in copies)
         except MISFITS:
             return None
         if y.size > self.most or y.ndim > 5 or np.any(abs(y) > 30):
