@@ -16,8 +16,26 @@ from ..cuda.lowering.pending import Pending
 from ..cuda.types import Value
 from ..cuda.weights import DeviceForms
 from .dispatch import would_lose_gradient
+from .modes import complain
 from .node import Node, report_wrapping
 from .record import clock
+
+
+class _RequiresGrad:
+    """PyTorch's switch. It stays the user's own attribute, but turning it off is reported."""
+
+    def __get__(self, variable: "Variable | None", owner: type) -> object:
+        if variable is None or "requires_grad" not in vars(variable):
+            raise AttributeError("a Variable has no requires_grad; see Model.freeze")
+        return vars(variable)["requires_grad"]
+
+    def __set__(self, variable: "Variable", value: object) -> None:
+        if not value and variable._auto_update and not variable._constant:
+            complain(
+                "requires_grad = False does not stop a Variable's training; write "
+                "model.freeze(name), or rm.constant(w)"
+            )
+        vars(variable)["requires_grad"] = value
 
 
 class Variable(Node):
@@ -38,6 +56,7 @@ class Variable(Node):
     """
 
     _host_memory: Any = None
+    requires_grad = _RequiresGrad()
 
     def __new__(
         cls, value: object, auto_update: bool = True, weight_decay: float | None = None

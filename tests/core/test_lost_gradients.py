@@ -419,3 +419,15 @@ def test_a_write_to_part_of_a_weight_that_reaches_only_a_copy(loud, part):
         part(w).copy_from(np.zeros(part(w).shape))
     w.copy_from(rm.index_set(w, 0, 0))
     assert not w[0].any() and w[1].all()
+
+
+def test_pytorchs_way_of_freezing(loud):
+    layer = rm.Dense(3, input_size=2)
+    w = layer.params.w
+    assert not hasattr(w, "requires_grad")
+    w.requires_grad = True
+    with loud("freeze"):
+        w.requires_grad = False
+    layer.freeze()
+    w.requires_grad = False
+    assert w.requires_grad is False and w.copy().requires_grad is False
