@@ -24,7 +24,7 @@ from ...expr.graph import (
 )
 from ...expr.indices import Index, Position
 from ...expr.kernel import Kernel
-from ...expr.survey import in_lanes
+from ...expr.survey import LARGER, in_lanes
 from ..runtime import compiler
 from . import scalars
 from .statements import Statements, Value
@@ -58,15 +58,16 @@ class Body(Statements):
     """Writes the statements for the terms of a kernel.
 
     Attributes:
-        packed: How many arrays are read or written whole lanes at once; ``apart``, lane by lane.
+        large: The arrays whose elements are each met only a few times on the walk.
+        packed: How many of those are read whole lanes at once; ``apart``, lane by lane.
     """
 
     def __init__(self, kernel: Kernel, outputs: Sequence[Output], lanes: int) -> None:
         self.kernel, self.graph, self.outputs = kernel, kernel.graph, outputs
         self.compute = compute_type(kernel, outputs)
         self.numbers = [n for n, term in enumerate(self.graph) if term is NUMBER]
-        arrays = [term for term in self.graph if type(term) is not Term]
-        arrays += [output.stored for output in outputs]
+        arrays, size = _arrays(kernel, outputs), math.prod(kernel.shape)
+        self.large = [stored for stored in arrays if math.prod(stored.shape) * LARGER >= size]
         shapes = kernel.shape, *(term.shape for term in self.graph)
         largest = max([*map(math.prod, shapes), *map(_reach, arrays)])
         super().__init__(lanes, largest < 2**29, kernel.width > 0)
@@ -235,7 +236,7 @@ class Body(Statements):
         else:
             code = f"({c_type})p{n}[{where.code}]"
             value = self.let(c_type, f"{mask.code} ? {code} : 0" if mask else code, [where, *masks])
-        if math.prod(stored.shape) * 8 >= math.prod(self.kernel.shape):
+        if stored in self.large:
             self.packed += bool(pack)
             self.apart += where.varies
         self._known[key] = value
@@ -276,6 +277,12 @@ def _held_as(dtype: np.dtype) -> str:
     return "long long" if dtype.kind in "iu" else "T"
 
 
+def _arrays(kernel: Kernel, outputs: Sequence[Output]) -> list[Stored]:
+    """All that a kernel reads or writes."""
+    inputs = [term for term in kernel.graph if type(term) is not Term]
+    return inputs + [output.stored for output in outputs]
+
+
 def _reach(stored: Stored) -> int:
     return sum(n * abs(step) for n, step in zip(stored.shape, stored.steps, strict=True) if n > 1)
 
@@ -289,6 +296,4 @@ def widest_lanes(kernel: Kernel, outputs: Sequence[Output]) -> int:
     """How many elements of the narrowest float type make 16 bytes."""
     if compute_type(kernel, outputs) == FLOAT64:
         return 2
-    arrays = [term for term in kernel.graph if type(term) is not Term]
-    arrays += [output.stored for output in outputs]
-    return 8 if any(stored.dtype.itemsize == 2 for stored in arrays) else 4
+    return 8 if any(stored.dtype.itemsize == 2 for stored in _arrays(kernel, outputs)) else 4

@@ -19,9 +19,12 @@ from .body import Body, Output, widest_lanes
 from .statements import Value
 
 _LEAST_THREADS, _MOST_THREADS = 256, 512
-_THREADS_PER_PROCESSOR = 2048
+_MOST_RESIDENT = 2048  # Threads on a processor.
+_CACHED = 64 << 20  # Bytes.
+_RUN_IN_CACHE, _RUN_IN_MEMORY = 64, 256  # Bytes in a row that neighbouring threads should read.
 _LONGEST_RUN = 256  # Of additions in one thread, which bounds the rounding error.
 _WORK_FOR_A_THREAD = 640  # Statements, which take about as long as sharing a loop does.
+_LIGHT = 12  # Statements in a trip.
 _WIDEST_TOTAL = 16  # Bytes.
 MOST_TILES = 4096
 """How many counters a launch may need for ``last_to_arrive``."""
@@ -57,27 +60,61 @@ def _floor_power(number: int) -> int:
     return 1 << max(number.bit_length() - 1, 0)
 
 
-def divide(
-    slots: int, side_by_side: int, trips: int, passes: int, processors: int, work: int = 1
-) -> Geometry:
-    """The geometry for rows that take ``slots`` threads and ``passes`` loops of ``trips`` each.
+class Load(NamedTuple):
+    """What a kernel's threads have to do.
 
-    With more ``work`` in a trip, fewer trips are worth a thread, and smaller blocks spread wider.
+    Attributes:
+        slots: The rows, counted in what one thread takes at once.
+        side_by_side: How many of those are neighbours in memory.
+        trips: The length of a row's loop, counted likewise.
+        passes: The number of loops.
+        work: The statements in a trip.
+        streamed: The bytes that a trip reads of an array as large as the whole walk; 0 if all are
+            small, as for all pairs of points.
+        footprint: The bytes of those large arrays.
     """
-    least = min(max(_WORK_FOR_A_THREAD // work, 1), 4)
+
+    slots: int
+    side_by_side: int
+    trips: int
+    passes: int
+    work: int
+    streamed: int
+    footprint: int
+
+
+def divide(load: Load, processors: int) -> Geometry:
+    """Few threads to a row, as joining their totals is dear, yet enough to keep the device busy.
+
+    The constants were fitted to timings of all geometries of some 300 kernels on an H200.
+    """
+    slots, side_by_side, trips, passes, work, streamed, footprint = load
+    least = min(max(_WORK_FOR_A_THREAD // work, 1), 4)  # Trips that are worth a thread.
     most = _LEAST_THREADS if least == passes == 1 else _MOST_THREADS
-    across = min(_floor_power(2 * side_by_side - 1), 32 if passes > 1 or slots > 4096 else 16)
-    members = min(32 // across, _floor_power(trips // 2))
-    longest = _LONGEST_RUN if passes == 1 else 8  # A row must stay in the cache between passes.
-    while members * across < most and 4 * members <= trips:
-        if slots * members >= processors * _THREADS_PER_PROCESSOR and trips <= longest * members:
+    if footprint > _CACHED:
+        run, wanted = min(_floor_power(_RUN_IN_MEMORY // streamed), 32), _MOST_RESIDENT
+    elif streamed:
+        run, wanted = min(_floor_power(_RUN_IN_CACHE // streamed), 16), _MOST_RESIDENT // 4
+    else:
+        run, wanted = 16 if side_by_side > 1 else 2, _MOST_RESIDENT // 4
+    across = min(_floor_power(2 * side_by_side - 1), run)
+    members = min(_floor_power(run // across), _floor_power(trips // 2))
+    # A row must stay in the cache between passes.
+    longest = max(2 * least, 4) if passes > 1 and streamed else _LONGEST_RUN
+    while members * across < most:
+        resident = slots * members / processors
+        is_worth_it = trips >= members * (least if resident >= _LEAST_THREADS else 1)
+        if trips <= longest * members and not (resident < wanted and is_worth_it):
             break
         members *= 2
+    if not streamed and across == 1 and members >= 32 and slots >= 8 * processors:
+        across, members = 8, min(members, most // 8)  # Rows that go together share their loads.
     threads = max(_LEAST_THREADS, members * across)
     tiles, shares = compiler.blocks(slots, threads // members), 1
     if passes == 1 and tiles <= MOST_TILES:
-        least = least if members * across == most else 4
-        filling = min((4 if across == 1 else 2) * processors // tiles, trips // (least * members))
+        resident = (3 if work < _LIGHT else 2) * most  # As many threads as the registers allow.
+        useful = trips // (least * members)
+        filling = min(processors * resident // (tiles * threads), useful if useful > 2 else 1)
         shares = min(max(filling, trips // (_LONGEST_RUN * members), 1), 65535)
     return Geometry(across, members, threads, tiles, shares)
 
@@ -147,6 +184,7 @@ class _Rows(Body):
 
     def text(self) -> str:
         parts = list(self.levels[0])
+        unrolled = 160 if self.large else 320  # Statements. Narrow loads need more in flight.
         for loop in range(1, self.passes + 1):
             inside, totals = self.levels[2 * loop - 1], self.totals[loop]
             arrays = [(f"{kind}{loop}_", n, *_KINDS[kind]) for kind, n in totals.items()]
@@ -154,7 +192,7 @@ class _Rows(Body):
                 f"{c_type} {name}[{n}]; fill({name}, {start});"
                 for name, n, c_type, _, start in arrays
             ]
-            unroll = min(_floor_power(160 // max(len(inside) * self.lanes, 1)), 4)
+            unroll = min(_floor_power(unrolled // max(len(inside) * self.lanes, 1)), 4)
             parts += [f'_Pragma("unroll {unroll}") SHARED_LOOP(j{loop}_) {{', *inside, "}"]
             parts += [f"group.gather({name}, {combine});" for name, _, _, combine, _ in arrays]
             if self.passes == 1:
@@ -183,7 +221,10 @@ def generate(kernel: Kernel, outputs: Sequence[Output], processors: int) -> Code
 
     slots, trips = body.rows // body.by_rows, body.length // body.by_steps
     work = max(len(body.levels[1]) * body.lanes, 1)
-    geometry = divide(slots, body.inner // body.by_rows, trips, body.passes, processors, work)
+    streamed = min([x.dtype.itemsize for x in body.large], default=0) * body.lanes
+    footprint = sum(math.prod(x.shape) * x.dtype.itemsize for x in body.large)
+    load = Load(slots, body.inner // body.by_rows, trips, body.passes, work, streamed, footprint)
+    geometry = divide(load, processors)
     shifts = [number.bit_length() - 1 for number in (geometry.across, geometry.members)]
     macros = body.macros(
         GEOMETRY=", ".join(map(body.size, (slots, trips, *shifts))), BODY=body.text()
