@@ -52,7 +52,16 @@ DEVICE void store(Stored* to, const U (&from)[V]) {
 }
 
 // NumPy's versions, which pass NaN on.
-DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
+DEVICE T maximum(T a, T b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 4) {
+    float larger;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(float(a)), "f"(float(b)));
+    return larger;
+  }
+#endif
+  return a > b || a != a ? a : b;
+}
 DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 DEVICE T sign(T a) { return a > 0 ? T(1) : a < 0 ? T(-1) : a; }
 DEVICE bool precedes(T a, T b) { return a < b || (b != b && a == a); }  // NaN sorts last.

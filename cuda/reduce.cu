@@ -84,6 +84,7 @@ struct Group {
       tile[threadIdx.x] = own;
       __syncthreads();
       own = warps[0];
+#pragma unroll 4
       for (int j = 32; j < span; j += 32) own = combine(own, warps[j]);
       TOTALS(k) if (unsigned(k * across - done) < 32) x[k] = from_lane(own, k * across - done ^ seat);
     }

@@ -186,8 +186,9 @@ class Run:
         ended = np.zeros(len(self.prompts), bool)
         decoded = _steps(self)
         for start in range(0, self.count, ahead):
-            for step in list(itertools.islice(decoded, min(ahead, self.count - start))):
-                tokens = np.where(ended, pad, np.asarray(step)[:, 0])
+            steps = list(map(plain, itertools.islice(decoded, min(ahead, self.count - start))))
+            for chosen in arrays.to_device(runtime.module_of(steps[0]).hstack(steps), False).T:
+                tokens = np.where(ended, pad, chosen)
                 self.lengths += ~ended
                 ended |= np.isin(tokens, self.stops)
                 yield tokens

@@ -45,6 +45,7 @@ def channels_last(x):
 
 LINES = [
     ((300, 3), 1),
+    ((50, 7, 8), 2),
     ((37, 10), 1),
     ((5, 1000), 1),
     ((3, 9001), 1),
@@ -73,12 +74,25 @@ def test_logsumexp_over_several_axes(axes):
     check(lambda x: rm.logsumexp(x.transpose(1, 0, 2), axes), randn(4, 5, 6))
 
 
-def test_infinite_logits_give_the_limit():
-    x = np.array([[np.inf, 0, np.inf], [-np.inf, 1, 1], [np.nan, 0, 0]])
-    expected = [[0.5, 0, 0.5], [0, 0.5, 0.5], [np.nan] * 3]
+@pytest.mark.parametrize("repeats", [1, 4])
+def test_infinite_logits_give_the_limit(repeats):
+    rows = [[np.inf, 0, np.inf], [-np.inf, 1, 1], [np.nan, 0, 0], [-np.inf] * 3]
+    shares = [[0.5, 0, 0.5], [0, 0.5, 0.5], [np.nan] * 3, [np.nan] * 3]
+    x, expected = np.tile(rows, repeats), np.tile(shares, repeats) / repeats
     np.testing.assert_allclose(rm.softmax(x).as_ndarray(), expected)
+    np.testing.assert_allclose(np.exp(rm.log_softmax(x).as_ndarray()), expected, 1e-6)
     np.testing.assert_allclose(rm.softmax(x.T.copy(), 0).as_ndarray().T, expected)
     assert rm.logsumexp(np.full((2, 5), -np.inf), 1).tolist() == [-np.inf] * 2
+
+
+@pytest.mark.parametrize("width", [3, 12])
+@pytest.mark.parametrize("op", [rm.softmax, rm.log_softmax])
+def test_a_masked_row_that_nothing_reads_has_no_gradient(op, width):
+    x, dy = randn(2, width), randn(2, width)
+    x[0], dy[0] = -np.inf, 0
+    _, dx = results(op, [x], dy)
+    assert not dx[0].any()
+    assert_close(dx[1:], results(op, [x[1:]], dy[1:])[1], 1e-6)
 
 
 @pytest.mark.parametrize("shape", [(900, 2), (37, 10), (5, 1000), (3, 9001), (2, 5, 6, 7)])

@@ -17,6 +17,7 @@ from ...cuda.cudnn import Handle
 from ...cuda.kernels import softmax as kernels
 from ...cuda.lowering import fusion
 from ...cuda.types import Value
+from ...expr.graph import SHORT
 from ..math.reduce import axes_of, reduced_shape, summed
 from ..operands import shape_of
 from ..pointwise import Pointwise
@@ -72,6 +73,29 @@ def _log_softmax_gradient(total: Array, dy: Array, y: Array) -> Array:
     return dy - np.exp(_unless_ignored(y, total)) * total
 
 
+def _below(x: Array, top: Array) -> Array:
+    """x - top, or its limit if the top is +inf."""
+    return np.where(x == math.inf, 0, x - top)
+
+
+def _share(x: Array, total: Array) -> Array:
+    return np.exp(x) * (1 / total)
+
+
+def _log_of_share(x: Array, total: Array) -> Array:
+    return x - np.log(total)
+
+
+def _has_short_rows(x: Value, axis: int) -> bool:
+    return x.shape[axis] <= SHORT and 0 not in x.shape and fusion.natural_order(x)[-1] == axis
+
+
+def _pending_sum(formula: fused.Formula, axis: int, *values: Value) -> Value:
+    dtype = promote(values[0].dtype, FLOAT32)
+    terms = fusion.defer(formula, values, values[0].shape, dtype)
+    return fusion.reduce("sum", terms, (axis,), dtype)
+
+
 class Weighted(Pointwise):
     """``dy * y``, but 0 in a row that nothing depends on."""
 
@@ -87,7 +111,7 @@ class Weighted(Pointwise):
 
 
 class Normalised(CudnnOp):
-    """The GPU's side of softmax and log-softmax."""
+    """The GPU's side of softmax and log-softmax. Over short rows ours is an expression."""
 
     _log: ClassVar[bool]
 
@@ -117,11 +141,23 @@ class Normalised(CudnnOp):
 
     @classmethod
     def _own_forward(cls, x: Value, axis: int) -> tuple[Value, None]:
-        return kernels.softmax(x, axis, cls._log), None
+        if not _has_short_rows(x, axis):
+            return kernels.softmax(x, axis, cls._log), None
+        dtype, wide = x.dtype, promote(x.dtype, FLOAT32)
+        x = fusion.cast(fusion.cast(x, wide), dtype)  # Rounded now, as it may be stored later.
+        x = fusion.defer(_below, (x, fusion.reduce("max", x, (axis,), wide)), x.shape, wide)
+        total = _pending_sum(np.exp, axis, x)
+        return fusion.defer(_log_of_share if cls._log else _share, (x, total), x.shape, dtype), None
 
     @classmethod
     def _own_backward(cls, dy: Value, kept: object, y: Value, x: Value, axis: int) -> list[Value]:
-        return [kernels.softmax_gradient(y, dy, axis, cls._log)]
+        if not _has_short_rows(y, axis):
+            return [kernels.softmax_gradient(y, dy, axis, cls._log)]
+        if cls._log:
+            formula, total = _log_softmax_gradient, _pending_sum(np.positive, axis, dy)
+        else:
+            formula, total = _softmax_gradient, _pending_sum(_weighted, axis, dy, y)
+        return [fusion.defer(formula, (total, dy, y), y.shape, y.dtype)]
 
 
 class softmax(Normalised):
