@@ -2,13 +2,11 @@
 // threads takes one key at a time; the blocks along y share a head's keys, and the last one to
 // finish joins their results.
 //
-// The host defines STORED, the arrays' type, and TEAM, a power of two up to 32 for which TEAM * V
-// covers the depth. T is float.
+// The host defines STORED, the arrays' type; THREADS; TEAM, a power of two up to 32 for which
+// TEAM * V covers the depth; and AHEAD, the keys that a team has in flight. T is float.
 #include "attention.cuh"
 
-constexpr int THREADS = 256, TEAMS = THREADS / TEAM, WIDTH = TEAM * V;
-constexpr int AHEAD = 4;  // Keys that a team has in flight.
-constexpr int CHUNK = TEAMS * AHEAD;
+constexpr int TEAMS = THREADS / TEAM, WIDTH = TEAM * V, CHUNK = TEAMS * AHEAD;
 
 // A softmax over some of the keys: the top exponent, and sums that are relative to it.
 struct Partial {
@@ -19,14 +17,15 @@ struct Partial {
 template <class Read>
 DEVICE Partial joined(const float* parts, int count, int column, Read read) {
   Partial all = {-T_INFINITY, 0, 0};
-#pragma unroll 4
+#pragma unroll 8
+  for (int i = 0; i < count; ++i) all.top = fmaxf(all.top, read(parts + i * (WIDTH + 2) + WIDTH));
+  const float shift = all.top == -T_INFINITY ? 0.0f : all.top;
+#pragma unroll 8
   for (int i = 0; i < count; ++i) {
     const float* part = parts + i * (WIDTH + 2);
-    const float top = read(part + WIDTH), highest = fmaxf(all.top, top);
-    const float shift = highest == -T_INFINITY ? 0.0f : highest;
-    const float fade = exp2f(all.top - shift), share = exp2f(top - shift);
-    all = {highest, all.total * fade + read(part + WIDTH + 1) * share,
-           all.sum * fade + read(part + column) * share};
+    const float share = exp2f(read(part + WIDTH) - shift);
+    all.total += read(part + WIDTH + 1) * share;
+    all.sum += read(part + column) * share;
   }
   return all;
 }

@@ -29,7 +29,9 @@ STEPS_FIRST = (0, 2, 1, 3)  # In this order, joining the heads again moves nothi
 _THREADS = 128
 _ROWS = 64  # Per block.
 _DEEPEST = 128  # Deeper heads do not fit in registers.
-_DECODING_THREADS = 256
+# In decoding: a block's threads, the keys that each has in flight, and the blocks on a processor.
+# With few heads, large blocks spare the wait for one another that sharing a head's keys brings.
+_MANY_HEADS, _FEW_HEADS = (256, 4, 4), (512, 8, 1)
 _MOST_SHARES = 16  # Blocks that share one head's keys in decoding.
 _CAUSAL = {False: 0, True: 1, "end": 2}
 _NO_WINDOW = 1 << 30
@@ -200,16 +202,21 @@ def _launch(
 
 
 @functools.lru_cache(maxsize=1024)
-def _decoding_plan(problem: Problem) -> tuple[Any, Shape, int]:
-    """The kernel, its grid, and the bytes of its blocks' partial results."""
+def _decoding_plan(problem: Problem) -> tuple[Any, Shape, Shape, int]:
+    """The kernel, its grid and block, and the bytes of its blocks' partial results."""
     lanes = math.gcd(16 // problem.dtype.itemsize, problem.depth_unit)
     team = 1 << (problem.depth // lanes - 1).bit_length()
-    macros = compiler.define(T="float", V=lanes, STORED=problem.dtype, TEAM=team)
     samples, heads, _, keys = problem.scores
-    wanted = 4 * runtime.multiprocessors() // (samples * heads)
-    shares = max(min(wanted, _MOST_SHARES, compiler.blocks(keys * team, 4 * _DECODING_THREADS)), 1)
-    scratch = 4 * samples * heads * shares * (team * lanes + 2) if shares > 1 else 0
-    return compiler.get("attention_decode.cu", "decode", macros), (samples * heads, shares), scratch
+    pairs, processors = samples * heads, runtime.multiprocessors()
+    threads, ahead, resident = _FEW_HEADS if pairs <= processors else _MANY_HEADS
+    macros = compiler.define(
+        T="float", V=lanes, STORED=problem.dtype, THREADS=threads, TEAM=team, AHEAD=ahead
+    )
+    useful = compiler.blocks(keys * team, ahead * threads)
+    shares = max(min(resident * processors // pairs, _MOST_SHARES, useful), 1)
+    scratch = 4 * pairs * shares * (team * lanes + 2) if shares > 1 else 0
+    kernel = compiler.get("attention_decode.cu", "decode", macros)
+    return kernel, (pairs, shares), (threads,), scratch
 
 
 def forward(
@@ -228,9 +235,9 @@ def forward(
     if problem.scores[2] > 1 or how.dropout:
         _launch("forward", problem.query_grid, problem, how, bias, *arrays)
     else:
-        kernel, grid, size = _decoding_plan(problem)
+        kernel, grid, block, size = _decoding_plan(problem)
         scratch = cupy.cuda.alloc(size), sums.arrivals()
-        kernel(grid, (_DECODING_THREADS,), (*arrays, *scratch, *_call(problem, how, bias)))
+        kernel(grid, block, (*arrays, *scratch, *_call(problem, how, bias)))
 
 
 def backward(

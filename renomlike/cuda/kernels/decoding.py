@@ -15,7 +15,8 @@ from ..types import Value
 from . import sums
 from .attention import STEPS_FIRST, steps_of, struct
 
-_BLOCK = (64, 4)  # Threads along a head's depth, and rows.
+_TURNING_THREADS = 256
+_APPENDING = (32, 32)  # Threads along a head's depth, and rows. One block needs no counter.
 _SAMPLING_THREADS = 1024
 
 
@@ -55,7 +56,7 @@ def rotate(
         apart = steps if positions.shape[0] > 1 else 0
         sizes = struct(*strides, apart, heads, turned, steps, depth, len(frequencies), interleaved)
         across = 32 if depth <= 64 else 64
-        down = _BLOCK[0] * _BLOCK[1] // across
+        down = _TURNING_THREADS // across
         shares = compiler.blocks(heads, down) if samples * steps < runtime.multiprocessors() else 1
         _kernel("rotary.cu", "rotate", x.dtype, positions.dtype)(
             (samples * steps, shares),
@@ -77,8 +78,8 @@ def append(
         sources = *steps_of(k), k.shape[3], *steps_of(v), v.shape[3]
         sizes = struct(*sources, samples, heads, steps, keys.shape[2])
         _kernel("kv_cache.cu", "append", keys.dtype)(
-            (compiler.blocks(rows, _BLOCK[1]),),
-            _BLOCK,
+            (compiler.blocks(rows, _APPENDING[1]),),
+            _APPENDING,
             (k, v, keys, values, lengths, sizes, sums.arrivals(), runtime.fault_flag()),
         )
 

@@ -26,6 +26,18 @@ def test_pieces_of_any_length_continue_the_sequence(device, window):
         cache.reset()
 
 
+@pytest.mark.parametrize(
+    ("samples", "heads", "keys", "depth", "value_depth"),
+    [(1, 2, 1300, 64, 64), (1, 3, 300, 128, 40), (50, 4, 70, 32, 32), (2, 1, 9, 8, 200)],
+)
+def test_one_step_after_a_long_prompt(device, samples, heads, keys, depth, value_depth):
+    q, k, v = (np.random.randn(samples, heads, keys, n) for n in (depth, depth, value_depth))
+    cache = rm.KVCache(keys + 5)
+    rm.attention(q[:, :, :1], k[:, :, :-1], v[:, :, :-1], cache=cache)
+    y = rm.attention(q[:, :, -1:], k[:, :, -1:], v[:, :, -1:], cache=cache)
+    assert_close(y, reference(q[:, :, -1:], k, v))
+
+
 def test_a_captured_layer_decodes(device):
     layer = rm.MultiHeadAttention(4, causal=True, kv_heads=2, rotary=100, ignore_bias=True)
     x, cache = np.random.randn(2, 7, 32), rm.KVCache(7)
