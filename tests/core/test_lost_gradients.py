@@ -412,6 +412,15 @@ def test_prevent_update_without_with():
     assert [each.filename for each in seen] == [__file__]
 
 
+def test_blocks_that_are_joined_by_and():
+    a, b = rm.Dense(1), rm.Dense(1)
+    with (True and a.train()) or b.train():  # A block may be tested before it is entered.
+        assert a.auto_update
+    with pytest.warns(rm.GradientWarning, match="only the last") as seen, a.train() and b.train():
+        assert b.auto_update and not a.auto_update
+    assert [each.filename for each in seen] == [__file__]
+
+
 @pytest.mark.parametrize("part", [lambda w: w[:1], lambda w: w.T[0], lambda w: w.reshape(-1)])
 def test_a_write_to_part_of_a_weight_that_reaches_only_a_copy(loud, part):
     w = rm.Dense(3, input_size=2).params.w

@@ -69,10 +69,21 @@ class Block(ContextDecorator, Generic[M]):
     def __init__(self, model: M, mode: Mode) -> None:
         self._model, self._mode = model, mode
         self._members: list[Switches] = []
-        self._used = False
+        self._used = self._tested = False
+
+    def __bool__(self) -> bool:
+        self._tested = True
+        return True
 
     def __del__(self) -> None:
-        if not self._used and self._mode == "prevented":  # A bare train() shows in `update`.
+        if self._used:
+            return
+        if self._tested:
+            complain(
+                "`with a.train() and b.train():` enters only the last block, and so does "
+                "prevent_update(); write `with a.train(), b.train():`"
+            )
+        elif self._mode == "prevented":  # A bare train() shows in `update`.
             complain(
                 "prevent_update() does nothing outside a `with`, so the weights still move; write "
                 "`with model.prevent_update():`, or model.freeze()"
