@@ -42,27 +42,32 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const int shares = max(min((end - begin + CHUNK - 1) / CHUNK, int(gridDim.y)), 1);
   if (blockIdx.y >= shares) return;
 
+  // Past the end a thread reads something valid and ignores it. A load under a condition would be
+  // waited for before the next one starts.
   typedef const Pack<STORED>* From;
-  const STORED* keys = k_data + p.k.of(sample, head / int(p.group)) + column;
-  const STORED* values = v_data + p.v.of(sample, head / int(p.group)) + column;
+  const bool has_key = column < p.depth;
+  const int shared = head / int(p.group);
+  const STORED* keys = k_data + p.k.of(sample, shared) + (has_key ? column : 0);
+  const STORED* values = v_data + p.v.of(sample, shared) + (column < p.value_depth ? column : 0);
+  const float factor = float(scale) * LOG2_E;
   float top = -T_INFINITY, total = 0, sums[V] = {};
   for (int start = begin + blockIdx.y * CHUNK; start < end; start += shares * CHUNK) {
-    Pack<STORED> k[AHEAD] = {}, v[AHEAD] = {};
+    Pack<STORED> k[AHEAD], v[AHEAD];
     float s[AHEAD], highest = top;
     bool seen[AHEAD];
-    EACH(i, AHEAD) {
-      const int key = start + i * TEAMS + team;
-      seen[i] = sight.sees(0, key);
-      s[i] = seen[i] && bias ? bias[rules.bias.of(sample, head, 0, key)] : 0.0f;
-      if (seen[i] && column < p.depth) k[i] = *From(keys + key * p.k.step);
-      if (seen[i] && column < p.value_depth) v[i] = *From(values + key * p.v.step);
-    }
+    const auto key = [&](int i) { return min(start + i * TEAMS + team, end - 1); };
+    EACH(i, AHEAD) k[i] = *From(keys + key(i) * p.k.step);
+    EACH(i, AHEAD) v[i] = *From(values + key(i) * p.v.step);
+    EACH(i, AHEAD) s[i] = 0, seen[i] = start + i * TEAMS + team < end;
+    if (sight.mask) EACH(i, AHEAD) seen[i] &= sight.mask[key(i) * sight.key_step];
+    if (bias) EACH(i, AHEAD) s[i] = bias[rules.bias.of(sample, head, 0, key(i))] * LOG2_E;
     EACH(i, AHEAD) {
       float product = 0;
       LANES(j) product += q[j] * float(k[i].lane[j]);
+      product = has_key ? product : 0.0f;
       for (int step = TEAM / 2; step > 0; step /= 2)
         product += __shfl_xor_sync(0xffffffffu, product, step);
-      s[i] = seen[i] ? (product * float(scale) + s[i]) * LOG2_E : -T_INFINITY;
+      s[i] = seen[i] ? product * factor + s[i] : -T_INFINITY;
       highest = fmaxf(highest, s[i]);
     }
     const float shift = highest == -T_INFINITY ? 0.0f : highest, fade = exp2f(top - shift);
@@ -72,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     EACH(i, AHEAD) {
       const float weight = exp2f(s[i] - shift);
       total += weight;
-      LANES(j) sums[j] += weight * float(v[i].lane[j]);
+      LANES(j) sums[j] = seen[i] ? sums[j] + weight * float(v[i].lane[j]) : sums[j];
     }
   }
   LANES(j) teams[team][column + j] = sums[j];

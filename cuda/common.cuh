@@ -115,9 +115,11 @@ DEVICE T block_reduce(T x, Combine combine) {
 // with __ldcg, what the others wrote. The counter starts at zero and is left at zero.
 DEVICE bool last_to_arrive(unsigned* counter, unsigned count) {
   __shared__ bool last;
-  __threadfence();
   __syncthreads();
-  if (threadIdx.x == 0 && threadIdx.y == 0) last = atomicInc(counter, count - 1) == count - 1;
+  if (threadIdx.x == 0 && threadIdx.y == 0 && threadIdx.z == 0) {
+    __threadfence();  // After the barrier it covers the whole block's writes.
+    last = atomicInc(counter, count - 1) == count - 1;
+  }
   __syncthreads();
   return last;
 }

@@ -16,7 +16,7 @@ from . import sums
 from .attention import STEPS_FIRST, steps_of, struct
 
 _TURNING_THREADS = 256
-_APPENDING = (32, 32)  # Threads along a head's depth, and rows. One block needs no counter.
+_APPENDING = (128, 2, 2)  # Threads along a head's depth, rows, and k and v.
 _SAMPLING_THREADS = 1024
 
 
