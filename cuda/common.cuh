@@ -38,10 +38,26 @@ struct alignas(sizeof(Stored) * V < 16 ? sizeof(Stored) * V : 16) Pack {
   Stored lane[V];
 };
 
+// Zeros unless `wanted`. 16-bit lanes arrive as whole words, for the compiler would otherwise take
+// them apart under the same condition, and so wait for each load before it starts the next.
 template <class Stored, class U>
-DEVICE void load(const Stored* from, U (&to)[V]) {
-  const Pack<Stored> pack = *reinterpret_cast<const Pack<Stored>*>(from);
-  LANES(k) to[k] = U(pack.lane[k]);
+DEVICE void load(const Stored* from, U (&to)[V], bool wanted = true) {
+  if constexpr (sizeof(Stored) == 2 && V > 1) {
+    struct alignas(Pack<Stored>) Pairs {
+      unsigned word[(V + 1) / 2];
+    } pairs = {};
+    if (wanted) pairs = *reinterpret_cast<const Pairs*>(from);
+    LANES(k) {
+      const unsigned short bits = pairs.word[k / 2] >> k % 2 * 16;
+      Stored lane;
+      memcpy(&lane, &bits, 2);
+      to[k] = U(lane);
+    }
+  } else {
+    Pack<Stored> pack = {};
+    if (wanted) pack = *reinterpret_cast<const Pack<Stored>*>(from);
+    LANES(k) to[k] = U(pack.lane[k]);
+  }
 }
 
 template <class Stored, class U>
@@ -52,17 +68,20 @@ DEVICE void store(Stored* to, const U (&from)[V]) {
 }
 
 // NumPy's versions, which pass NaN on.
-DEVICE T maximum(T a, T b) {
+template <bool LARGER>
+DEVICE T extreme(T a, T b) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (sizeof(T) == 4) {
-    float larger;
-    asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(float(a)), "f"(float(b)));
-    return larger;
+    float x = a;
+    if (LARGER) asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(float(b)));
+    if (!LARGER) asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(float(b)));
+    return x;
   }
 #endif
-  return a > b || a != a ? a : b;
+  return (LARGER ? a > b : a < b) || a != a ? a : b;
 }
-DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+DEVICE T maximum(T a, T b) { return extreme<true>(a, b); }
+DEVICE T minimum(T a, T b) { return extreme<false>(a, b); }
 DEVICE T sign(T a) { return a > 0 ? T(1) : a < 0 ? T(-1) : a; }
 DEVICE bool precedes(T a, T b) { return a < b || (b != b && a == a); }  // NaN sorts last.
 
@@ -78,6 +97,19 @@ __device__ __noinline__ X far_wave(X x, bool is_sine) {
 }
 DEVICE T sin_of(T x) { return FAR_ANGLE(x) ? far_wave(x, true) : sin(x); }
 DEVICE T cos_of(T x) { return FAR_ANGLE(x) ? far_wave(x, false) : cos(x); }
+
+// The normal distribution function. With erff, GELU would take longer than its memory traffic. The
+// polynomial is a minimax fit to log2 of the lower tail, which it gives to within 1e-7.
+DEVICE double normal_cdf(double x) { return 0.5 + 0.5 * erf(x * 0.70710678118654752); }
+DEVICE float normal_cdf(float x) {
+  const float terms[] = {1.74729757e-5f, -8.60667642e-5f, -3.62777704e-4f, 7.32993428e-3f,
+                         -5.26560731e-2f, -0.459165066f,  -1.15110898f,    -1.0f};
+  float power = -9.87144858e-7f;
+#pragma unroll
+  for (const float term : terms) power = fmaf(power, fabsf(x), term);
+  const float tail = exp2f(power);
+  return x > 0 ? 1 - tail : tail;
+}
 
 // Summing distances from a typical value keeps a one-pass variance from cancelling. The median of
 // three is typical even if one of them is an outlier.

@@ -34,12 +34,6 @@ typedef Axis<ROWS> Rows;
 typedef Axis<COLUMNS> Columns;
 constexpr int TAPS = Rows::KERNEL * Columns::KERNEL;
 
-DEVICE void load_if(bool inside, const S* from, T (&to)[V]) {
-  Pack<S> pack = {};
-  if (inside) pack = *reinterpret_cast<const Pack<S>*>(from);
-  LANES(k) to[k] = T(pack.lane[k]);
-}
-
 #define AXIS_PARAMETERS(a)                                                     \
   const long long held##a, const long long met##a, const long long padding##a, \
       const long long dilation##a, const long long tiles##a
@@ -80,13 +74,13 @@ extern "C" __global__ void __launch_bounds__(128)
     unsigned offset;
     if (PASS == w) EACH(i, Rows::TILE) EACH(j, Columns::TILE) {
       const bool inside = find_held(i, j, offset);
-      load_if(inside, other + offset, tile[i][j]);
+      load(other + offset, tile[i][j], inside);
     }
     EACH(r, Rows::MET) EACH(c, Columns::MET) {
       T pixel[V];
       const bool inside = find(rows.met, columns.met, top_met + r * rows.dilation,
                                left_met + c * columns.dilation, offset);
-      load_if(inside, image + offset, pixel);
+      load(image + offset, pixel, inside);
       EACH(i, Rows::TILE) EACH(j, Columns::TILE) {
         const int down = Rows::tap(i, r), across = Columns::tap(j, c);
         if (down >= 0 && across >= 0) LANES(k) {

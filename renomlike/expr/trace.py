@@ -82,7 +82,7 @@ class Symbol(NDArrayOperatorsMixin):
         self.name, self.args = name, tuple(map(as_symbol, args))
 
     def call(self, function: str, *others: Any) -> "Symbol":
-        """Apply a function of the C library that NumPy has no ufunc for, such as ``erf``."""
+        """Apply a function of the device's that NumPy has no ufunc for, such as ``normal_cdf``."""
         return Symbol(function, self, *others)
 
     def rounded(self, dtype: np.dtype) -> "Symbol":

@@ -229,8 +229,8 @@ class Body(Statements):
         where = self.index(pack or address)
         if pack:
             name, level = self.fresh(), max(value.level for value in [where, *masks])
-            test = f"if ({mask.code}) " if mask else ""
-            text = f"{c_type} {name}[V] = {{}}; {test}load(p{n} + {where.code}, {name});"
+            wanted = f", {mask.code}" if mask else ""
+            text = f"{c_type} {name}[V]; load(p{n} + {where.code}, {name}{wanted});"
             self.levels[level].append(text)
             value = Value(f"{name}[k_]", level, True)
         else:

@@ -49,7 +49,7 @@ class NormalCdf(Pointwise):
     @staticmethod
     def forward(xp: ModuleType, x: Array) -> Array:
         if isinstance(x, Symbol):
-            return 0.5 + 0.5 * (x * math.sqrt(0.5)).call("erf")
+            return x.call("normal_cdf")
         offset, scale, coefficients = _tail_fit(x.dtype)
         t = 1 / (abs(x) + _SHIFT)
         u = t * scale + offset
