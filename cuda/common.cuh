@@ -67,6 +67,9 @@ DEVICE void store(Stored* to, const U (&from)[V]) {
   *reinterpret_cast<Pack<Stored>*>(to) = pack;
 }
 
+// For a small kernel, most of whose time is one wait for memory after another.
+DEVICE void prefetch(const void* place) { asm("prefetch.global.L2 [%0];" ::"l"(place)); }
+
 // NumPy's versions, which pass NaN on.
 template <bool LARGER>
 DEVICE T extreme(T a, T b) {

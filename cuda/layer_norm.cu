@@ -15,8 +15,6 @@
   const Index c = COLUMN(j) < width ? COLUMN(j) : 0; \
   EVALUATE(start + c, c)
 
-DEVICE void prefetch(const void* place) { asm("prefetch.global.L2 [%0];" ::"l"(place)); }
-
 // Sums over the threads that share a row. The whole block must call it.
 template <int K>
 DEVICE void add_across(T (&sum)[K]) {
@@ -49,7 +47,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Index width = row < Index(rows) ? Index(columns) : 0, start = row * width;
 
   T x[CHUNKS][V], sum[1] = {}, moments[2] = {};
-  // With few rows, as in decoding, the wait for the weights would be a third of the time.
   if (w && blockIdx.x == 0) EACH_CHUNK(j, c) prefetch(w + c);
   CHUNK(j) {
     READ_CHUNK(j);

@@ -116,7 +116,7 @@ struct Group {
 // With the number of trips known beforehand, an unrolled loop keeps all of its loads in flight.
 #define SHARED_LOOP(j) for (Offset j = group.first, n_ = group.trips; n_ > 0; --n_, j += group.step)
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS)
+extern "C" __global__ void __launch_bounds__(BOUNDS)
     reduce(char* partial, unsigned* arrivals OUTPUTS PARAMETERS) {
   const Group group(partial, GEOMETRY);
   BODY

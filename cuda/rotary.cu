@@ -12,6 +12,7 @@ struct Sizes {
 extern "C" __global__ void rotate(const STORED* __restrict__ x, const ID* positions,
                                   const T* frequencies, STORED* __restrict__ y, const Sizes n,
                                   const double direction) {
+  if (threadIdx.x < n.turned_pairs) prefetch(frequencies + threadIdx.x);
   const int sample = blockIdx.x / int(n.steps), step = blockIdx.x % int(n.steps);
   const T position = T(positions[sample * n.position_sample + step]) * T(direction);
   x += sample * n.sample + step * n.step;

@@ -24,7 +24,7 @@ _CACHED = 64 << 20  # Bytes.
 _RUN_IN_CACHE, _RUN_IN_MEMORY = 64, 256  # Bytes in a row that neighbouring threads should read.
 _LONGEST_RUN = 256  # Of additions in one thread, which bounds the rounding error.
 _WORK_FOR_A_THREAD = 640  # Statements, which take about as long as sharing a loop does.
-_LIGHT = 12  # Statements in a trip.
+_LIGHT, _MIDDLING = 12, range(40, 320)  # Statements in a trip.
 _WIDEST_TOTAL = 16  # Bytes.
 MOST_TILES = 4096
 """How many counters a launch may need for ``last_to_arrive``."""
@@ -99,8 +99,9 @@ def divide(load: Load, processors: int) -> Geometry:
         run, wanted = 16 if side_by_side > 1 else 2, _MOST_RESIDENT // 4
     across = min(_floor_power(2 * side_by_side - 1), run)
     members = min(_floor_power(run // across), _floor_power(trips // 2))
-    # A row must stay in the cache between passes.
-    longest = max(2 * least, 4) if passes > 1 and streamed else _LONGEST_RUN
+    longest = _LONGEST_RUN if streamed else _LONGEST_RUN // 2
+    if passes > 1 and streamed:  # A row must stay in the cache between passes.
+        longest = max(2 * least, 4)
     while members * across < most:
         resident = slots * members / processors
         is_worth_it = trips >= members * (least if resident >= _LEAST_THREADS else 1)
@@ -180,7 +181,8 @@ class _Rows(Body):
         return self.let("Offset" if op.kind == "argmax" else "T", result.code, [result])
 
     def guard(self, level: int) -> str:
-        return "if (group.live) " if level % 2 else "if (group.live && group.member == 0) "
+        """None in a loop, where a branch would keep loads from moving ahead of the stores."""
+        return "" if level % 2 else "if (group.live && group.member == 0) "
 
     def text(self) -> str:
         parts = list(self.levels[0])
@@ -226,8 +228,12 @@ def generate(kernel: Kernel, outputs: Sequence[Output], processors: int) -> Code
     load = Load(slots, body.inner // body.by_rows, trips, body.passes, work, streamed, footprint)
     geometry = divide(load, processors)
     shifts = [number.bit_length() - 1 for number in (geometry.across, geometry.members)]
+    # Told that only two blocks are resident, the compiler spends registers on loading ahead.
+    is_middling = body.passes == 1 and work in _MIDDLING
     macros = body.macros(
-        GEOMETRY=", ".join(map(body.size, (slots, trips, *shifts))), BODY=body.text()
+        GEOMETRY=", ".join(map(body.size, (slots, trips, *shifts))),
+        BODY=body.text(),
+        BOUNDS="MOST_THREADS" + ", 2" * is_middling,
     )
     shared = sum(body.totals[1].values()) * geometry.shares * slots if geometry.shares > 1 else 0
     return Code(macros, body.sizes(), geometry, shared * _WIDEST_TOTAL)
