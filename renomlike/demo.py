@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,13 @@ def load_digits() -> tuple[Images, Images]:
     x, labels = digits.images[order, None].astype(np.float32) / 16, digits.target[order]
     cut = len(x) * 4 // 5
     return (x[:cut], labels[:cut]), (x[cut:], labels[cut:])
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """For the digits, whose products gain nothing from more, and would crawl on a busy machine."""
+    from threadpoolctl import threadpool_limits
+
+    return threadpool_limits(1, "blas")
 
 
 def network(classes: int) -> rm.Sequential:
@@ -59,7 +67,7 @@ def train(data: Images, test: Images, epochs: int, batch_size: int, low: str | N
         return loss
 
     for epoch in range(epochs):
-        opt._lr = 0.002 * (1 - epoch / epochs)
+        opt.lr = 0.002 * (1 - epoch / epochs)
         batches = np.array_split(np.random.permutation(len(x)), max(len(x) // batch_size, 1))
         progress = tqdm(batches, f"Epoch {epoch + 1}", leave=False, disable=None)
         losses = [step(x[rows], labels[rows]) for rows in progress]
@@ -91,8 +99,9 @@ def main(argv: list[str] | None = None) -> None:
     device = f"GPU ({rm.cuda.device_name()})" if rm.is_cuda_active() else "CPU"
     print(f"Training on the {device} with {len(data[0]):,} images of {data[0].shape[2:]} pixels")
     rm.set_renom_seed(args.seed)
-    start = time.perf_counter()
-    score = train(data, test, args.epochs, args.batch_size, "bfloat16" if args.bfloat16 else None)
+    start, low = time.perf_counter(), "bfloat16" if args.bfloat16 else None
+    with nullcontext() if args.data else one_blas_thread():
+        score = train(data, test, args.epochs, args.batch_size, low)
     print(f"Test accuracy {score:.2%} after {time.perf_counter() - start:.1f} s on the {device}")
 
 

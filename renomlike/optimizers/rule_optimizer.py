@@ -67,7 +67,10 @@ class RuleOptimizer(Optimizer):
         clip_value: float | None = None,
         accumulate: int = 1,
         stochastic_rounding: bool = False,
+        **unknown: object,
     ) -> None:
+        for name in unknown:
+            raise TypeError(self._lacks(name))
         self._check_setting("schedule", schedule)
         self._weight_decay, self._schedule = weight_decay, schedule
         self._clip_norm, self._clip_value = clip_norm, clip_value
@@ -105,6 +108,10 @@ class RuleOptimizer(Optimizer):
         names = self._SETTINGS if self._overrides_hooks() else (*self._names(), *_OPTIONS)
         return [name for name in (*names, *self._ALIASES) if name != "lr"]
 
+    def _lacks(self, name: str, outcome: str = "") -> str:
+        known = ", ".join(self._public())
+        return f"{type(self).__name__} has no setting {name}{outcome}; its settings are lr, {known}"
+
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name in self._public():
             guard(self, _reader(f"_{name}"))  # The step may compute with it.
@@ -118,10 +125,7 @@ class RuleOptimizer(Optimizer):
                 vars(self).pop(name, None)
                 name = f"_{name}"
             elif name in _NAMES_ELSEWHERE and not self._overrides_hooks():
-                warn(
-                    f"{type(self).__name__} has no setting {name}, so assigning it changes "
-                    f"nothing; its settings are lr, {', '.join(self._public())}"
-                )
+                warn(self._lacks(name, ", so assigning it changes nothing"))
         if runtime.local.watch is not None and name[0] == "_" and name[1:] in self._names():
             # A replay assigns it too, as other code may have changed it since.
             runtime.each_step(functools.partial(object.__setattr__, self, name, value))

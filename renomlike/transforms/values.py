@@ -1,8 +1,9 @@
 """What goes into and comes out of the transforms."""
 
 import cmath
+import contextlib
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -163,24 +164,49 @@ def _agree(first: Outcome, second: Outcome) -> bool:
 def without_losses(name: str, run: Callable[[], Outcome]) -> Any:
     """The result of ``run()``, unless it shows that code read a Node behind our back.
 
-    Such code reads NaN. That reaches the result, or else a comparison has swallowed it, as in
-    ``np.where(x > 0, x, 0)`` after ``x = np.asarray(x)``, and left a constant.
+    Such code reads NaN. It refuses that, as SciPy's solvers do; or the NaN reaches the result; or a
+    comparison swallows it and leaves a constant, as ``np.where(np.asarray(x) > 0, 1, 0)`` does.
     """
-    outcome = _without_collection(run)
     if modes.current.real_values or runtime.local.watch is not None:
-        return outcome.result
+        return _without_collection(run).result
+    try:
+        outcome = _without_collection(run)
+    except ValueError as error:
+        if isinstance(error, GradientError) or not _succeeds_with_real_values(run):
+            raise
+        raise _read_unseen(name) from error
     has_nan = outcome.holds_nan()
     if not (has_nan or outcome.is_constant):
         return outcome.result
-    draws = np.random.get_state()
-    with modes.using(real_values=True), intercepting(_Revealing()):
+    with _real_values():
         again = run()
         # A function that draws random numbers does not even agree with itself.
         changed = not has_nan and not _agree(outcome, again) and _agree(again, run())
-    np.random.set_state(draws)
     if not changed and (again.holds_nan() or not has_nan):
         return outcome.result
-    raise GradientError(
+    raise _read_unseen(name)
+
+
+@contextlib.contextmanager
+def _real_values() -> Iterator[None]:
+    """For a trial, which must not use up random numbers."""
+    draws = np.random.get_state()
+    try:
+        with modes.using(real_values=True), intercepting(_Revealing()):
+            yield
+    finally:
+        np.random.set_state(draws)
+
+
+def _succeeds_with_real_values(run: Callable[[], Outcome]) -> bool:
+    with contextlib.suppress(Exception), _real_values():
+        run()
+        return True
+    return False
+
+
+def _read_unseen(name: str) -> GradientError:
+    return GradientError(
         f"{name}: the function gives a Node to code that reads its memory, where the gradient "
         "cannot follow: np.asarray(x), np.array([a, b]), plain.dot(x), plain[i] = x, SciPy or the "
         "like; use np.stack, np.dot(plain, x), rm.index_set or renomlike.scipy. A subclass such as "

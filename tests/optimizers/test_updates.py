@@ -46,6 +46,8 @@ def test_bad_assignments_are_loud():
         rm.Sgd().momentum = -1
     with pytest.warns(UserWarning, match="Adam has no setting beta1.* g, b, epsilon"):
         rm.Adam().beta1 = 0.5
+    with pytest.raises(TypeError, match="Adam has no setting betas.* g, b, epsilon"):
+        rm.Adam(betas=(0.9, 0.99))
 
 
 def test_a_scaler_passes_settings_on():

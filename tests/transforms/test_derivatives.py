@@ -346,6 +346,14 @@ def test_a_read_of_memory_is_an_error_even_if_a_comparison_swallows_the_nan(tran
         transform(clipped)(np.ones(2))
 
 
+@pytest.mark.parametrize("transform", [rm.grad, rm.hessian])
+def test_code_that_refuses_the_nan_it_reads_is_named_as_the_cause(transform):
+    with pytest.raises(ValueError, match="reads its memory"):
+        transform(lambda x: np.asarray_chkfinite(2 * x).sum())(np.ones(2))
+    with pytest.raises(ValueError, match="^array must not contain"):
+        transform(lambda x: np.asarray_chkfinite([np.inf]) * x.sum())(np.ones(2))
+
+
 def test_a_random_constant_has_no_gradient_and_moves_the_seed_once():
     np.random.seed(0)
     value, gradient = rm.value_and_grad(lambda x: np.random.rand())(1.0)
