@@ -1,4 +1,4 @@
-"""Models that make images."""
+"""Models that make images or samples."""
 
 from .building import workload
 
@@ -78,3 +78,25 @@ def gradient_penalty(nn, new):
             )
 
     return Critic()
+
+
+@workload(lambda rng, n: (rng.standard_normal((n, 64)),), 8192, plain=True, late=True)
+def flow(nn, new):
+    """The likelihood of a normalising flow of eight affine couplings."""
+    xp = nn.xp
+
+    def loss(p, x):
+        log_volume = 0
+        for i in range(8):
+            kept, moved = x[:, :32], x[:, 32:]
+            h = xp.tanh(kept @ p[f"w{i}"] + p[f"b{i}"]) @ p[f"v{i}"]
+            stretch, shift = xp.tanh(h[:, :32]), h[:, 32:]
+            x = xp.concatenate([moved * xp.exp(stretch) + shift, kept], 1)
+            log_volume = log_volume + stretch.sum(1)
+        return (0.5 * (x**2).sum(1) - log_volume).mean()
+
+    values = {}
+    for i in range(8):
+        values |= {f"w{i}": new.normal(32, 256, scale=0.1), f"b{i}": new.normal(256, scale=0.1)}
+        values[f"v{i}"] = new.normal(256, 64, scale=0.02)
+    return nn.program(loss, **values)

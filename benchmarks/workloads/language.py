@@ -106,7 +106,7 @@ def sentence_pairs(rng, n):
     return source, padding, target, rng.integers(0, 16_000, n * 100)
 
 
-@workload(sentence_pairs, 96, precision="bfloat16", late=True)
+@workload(sentence_pairs, 96, precision="bfloat16")
 def translator(nn, new, words=16_000, width=512, heads=8, steps=100):
     """An encoder and a decoder, with attention written out: learned biases, and masks."""
     future = nn.constant(np.triu(np.full((steps, steps), -1e4, np.float32), 1))
@@ -150,3 +150,21 @@ def translator(nn, new, words=16_000, width=512, heads=8, steps=100):
             return nn.cross_entropy(self.head(rows(self.decoded(y))), labels)
 
     return Translator()
+
+
+@workload(lambda rng, n: (rng.standard_normal((n, 32, 256)),), 64, plain=True, late=True)
+def state_space(nn, new, width=256, states=16):
+    """A selective scan, as in Mamba, that predicts the next input."""
+    xp = nn.xp
+
+    def loss(p, x):
+        pace, decay = 0.1 * xp.log1p(xp.exp(x @ p["pace"])), -xp.exp(p["decay"])
+        write, read, h, outputs = x @ p["write"], x @ p["read"], 0, []
+        for t in range(x.shape[1]):
+            news = (pace[:, t] * x[:, t])[..., None] * write[:, t, None]
+            h = xp.exp(pace[:, t, :, None] * decay) * h + news
+            outputs.append((h * read[:, t, None]).sum(-1))
+        return ((xp.stack(outputs, 1)[:, :-1] - x[:, 1:]) ** 2).mean()
+
+    ports = {name: new.weight(states, width).T.copy() for name in ("write", "read")}
+    return nn.program(loss, pace=new.weight(width, width), decay=new.normal(width, states), **ports)

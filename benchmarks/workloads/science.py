@@ -79,7 +79,7 @@ def mixture(nn, new, parts=32):
     return nn.program(loss, means=means, spreads=spreads, shares=new.normal(parts))
 
 
-@workload(lambda rng, n: (rng.standard_normal((40, n, 1)),), 4096, plain=True, late=True)
+@workload(lambda rng, n: (rng.standard_normal((40, n, 1)),), 4096, plain=True)
 def hidden_markov(nn, new, states=48):
     """The forward algorithm over 40 observations, in logarithms."""
     xp, log_sum_exp = nn.xp, functools.partial(_log_sum_exp, nn.xp)
@@ -96,7 +96,7 @@ def hidden_markov(nn, new, states=48):
     return nn.program(loss, moves=new.normal(states, states), means=means, spreads=spreads)
 
 
-@workload(lambda rng, n: tuple(rng.uniform(size=(3, n, 3))), 4096, plain=True, late=True)
+@workload(lambda rng, n: tuple(rng.uniform(size=(3, n, 3))), 4096, plain=True)
 def radiance(nn, new, samples=64):
     """A radiance field: a 4 x 128 network of Fourier features, rendered along rays."""
     xp, widths = nn.xp, [60, *[128] * 4, 4]
@@ -116,3 +116,27 @@ def radiance(nn, new, samples=64):
     weights = {f"w{i}": new.weight(widths[i + 1], widths[i]).T.copy() for i in range(5)}
     biases = {f"b{i}": new.normal(widths[i + 1], scale=0.1) for i in range(5)}
     return nn.program(loss, **weights, **biases)
+
+
+def fields(rng, n):
+    return rng.standard_normal((n, 64 * 64, 3)), rng.standard_normal((n, 64 * 64, 1))
+
+
+@workload(fields, 32, plain=True, late=True)
+def fourier_operator(nn, new, width=32, modes=12):
+    """Four layers that mix the channels of a 64 x 64 field's lowest frequencies."""
+    xp = nn.xp
+
+    def loss(p, x, target):
+        h = (x @ p["lift"]).reshape(-1, 64, 64, width)
+        for i in range(4):
+            low = xp.fft.rfft2(h, None, (1, 2))[:, :modes, :modes]
+            low = xp.einsum("bxyi,xyio->bxyo", low, p[f"real{i}"] + 1j * p[f"imag{i}"])
+            h = xp.tanh(xp.fft.irfft2(low, (64, 64), (1, 2)) + h @ p[f"w{i}"])
+        return (((h @ p["out"]).reshape(target.shape) - target) ** 2).mean()
+
+    values = {"lift": new.normal(3, width), "out": new.normal(width, 1, scale=0.2)}
+    for i in range(4):
+        real, imag = new.normal(2, modes, modes, width, width, scale=0.1)
+        values |= {f"real{i}": real, f"imag{i}": imag, f"w{i}": new.weight(width, width, gain=1)}
+    return nn.program(loss, **values)

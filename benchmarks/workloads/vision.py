@@ -1,5 +1,7 @@
 """Classifiers of images."""
 
+import numpy as np
+
 from .building import labelled, workload
 
 IMAGENET = labelled((3, 224, 224), 1000)
@@ -142,7 +144,7 @@ def vit_small(nn, new, width=384):
     return new.classifier(Patches(), *blocks, *head)
 
 
-@workload(IMAGENET, 64, precision="bfloat16", late=True)
+@workload(IMAGENET, 64, precision="bfloat16")
 def regnet(nn, new, group=16):
     """RegNetY-800MF: grouped convolutions, and gates that squeeze and excite."""
 
@@ -166,3 +168,50 @@ def regnet(nn, new, group=16):
     blocks = [Block(*pair) for pair in zip(widths, widths[1:], strict=False)]
     head = nn.global_average, new.dense(784, 1000, gain=0.5)
     return new.classifier(*new.conv_norm(3, 32, 3, 2), nn.relu, *blocks, *head)
+
+
+def windowed_tokens(rng, n):
+    apart = np.subtract.outer(np.arange(7), np.arange(7)) + 6
+    offsets = (13 * apart[:, None, :, None] + apart[None, :, None, :]).reshape(49, 49)
+    return rng.standard_normal((n, 28 * 28, 192)), offsets, rng.integers(0, 100, n)
+
+
+@workload(windowed_tokens, 64, precision="bfloat16", late=True)
+def swin(nn, new, width=192, heads=6):
+    """Four blocks of attention within shifted 7 x 7 windows, with a bias for each offset."""
+
+    class Block(nn.Module):
+        def __init__(self, shift):
+            super().__init__()
+            self.shift, self.norm = shift, nn.layer_norm(width)
+            self.qkv, self.out = new.dense(width, 3 * width, 1), new.dense(width, width, 0.3)
+            self.biases = new.parameter(heads, 13 * 13, scale=0.1)
+            up, down = new.dense(width, 4 * width), new.dense(4 * width, width, 0.3)
+            self.feed = nn.chain(nn.layer_norm(width), up, nn.gelu, down)
+
+        def rolled(self, x, sign):
+            return nn.xp.roll(x, (sign * self.shift,) * 2, (1, 2)) if self.shift else x
+
+        def forward(self, x, offsets):
+            h = self.rolled(self.norm(x).reshape(-1, 28, 28, width), -1)
+            h = h.reshape(-1, 4, 7, 4, 7, width).swapaxes(2, 3).reshape(-1, 49, width)
+            qkv = self.qkv(h).reshape(len(h), 49, 3, heads, -1).swapaxes(1, 3)
+            q, k, v = (qkv[:, :, part] for part in range(3))
+            weights = nn.softmax(q @ k.swapaxes(2, 3) * 32**-0.5 + self.biases[:, offsets], -1)
+            h = self.out((weights @ v).swapaxes(1, 2).reshape(h.shape))
+            h = h.reshape(-1, 4, 4, 7, 7, width).swapaxes(2, 3).reshape(-1, 28, 28, width)
+            x = x + self.rolled(h, 1).reshape(x.shape)
+            return x + self.feed(x)
+
+    class Swin(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.several([Block(shift) for shift in (0, 3, 0, 3)])
+            self.head = new.dense(width, 100)
+
+        def forward(self, x, offsets, labels):
+            for block in self.blocks:
+                x = block(x, offsets)
+            return nn.cross_entropy(self.head(x.mean(1)), labels)
+
+    return Swin()
