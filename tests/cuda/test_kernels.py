@@ -1,6 +1,7 @@
 """Our own kernels against NumPy, at the shapes where their launches differ."""
 
 import functools
+import math
 
 import numpy as np
 import pytest
@@ -93,6 +94,14 @@ def test_a_masked_row_that_nothing_reads_has_no_gradient(op, width):
     _, dx = results(op, [x], dy)
     assert not dx[0].any()
     assert_close(dx[1:], results(op, [x[1:]], dy[1:])[1], 1e-6)
+
+
+def test_gelu_keeps_its_digits_far_into_the_tail():
+    x = np.linspace(-12, 12, 4801, dtype=np.float32)
+    share = np.array([math.erfc(-value / math.sqrt(2)) / 2 for value in x.tolist()])
+    found, expected = rm.gelu(x).as_ndarray(), x * share
+    assert (abs(found - expected) <= 3e-7 * abs(x)).all()
+    np.testing.assert_allclose(found[x > -5], expected[x > -5], 1e-3)
 
 
 @pytest.mark.parametrize("shape", [(900, 2), (37, 10), (5, 1000), (3, 9001), (2, 5, 6, 7)])

@@ -23,6 +23,7 @@ from ..types import Value
 from . import codegen, loops
 from .body import TABLE, Mode, Output, compute_type
 from .pending import Buffer, Form, Pending, Trace, form, locate, recent, viewed
+from .threads import MOST_TILES
 
 _THREADS = 256
 
@@ -30,7 +31,7 @@ _THREADS = 256
 @runtime.per_device
 def arrivals() -> CupyArray:
     """Counters for ``last_to_arrive`` in ``common.cuh``."""
-    return runtime.lasting(lambda: cupy.zeros(loops.MOST_TILES, np.uint32))
+    return runtime.lasting(lambda: cupy.zeros(MOST_TILES, np.uint32))
 
 
 @functools.lru_cache(maxsize=4096)
