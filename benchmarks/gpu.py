@@ -13,7 +13,8 @@ from .processes import Process, time_eager
 from .report import gpu_table, same_loss
 from .workloads import WORKLOADS
 
-UNTRACED = ["lstm"]  # PyTorch's LSTM is one cuDNN call, which its compiler does not trace.
+# PyTorch's compiler does not trace its LSTM, which is one cuDNN call, and fails on ``1j * x``.
+UNTRACED = ["lstm", "fourier_operator"]
 
 
 def hardware():
