@@ -101,6 +101,8 @@ __device__ __noinline__ X far_wave(X x, bool is_sine) {
 DEVICE T sin_of(T x) { return FAR_ANGLE(x) ? far_wave(x, true) : sin(x); }
 DEVICE T cos_of(T x) { return FAR_ANGLE(x) ? far_wave(x, false) : cos(x); }
 
+#include "complex.cuh"
+
 // The normal distribution function. With erff, GELU would take longer than its memory traffic. The
 // polynomial is a minimax fit to log2 of the lower tail, which it gives to within 1e-7.
 DEVICE double normal_cdf(double x) { return 0.5 + 0.5 * erf(x * 0.70710678118654752); }
@@ -120,6 +122,7 @@ DEVICE T typical(T a, T b, T c) { return maximum(minimum(a, b), minimum(maximum(
 
 struct Plus {
   DEVICE T operator()(T a, T b) const { return a + b; }
+  DEVICE Z operator()(Z a, Z b) const { return a + b; }
 };
 struct Larger {
   DEVICE T operator()(T a, T b) const { return maximum(a, b); }

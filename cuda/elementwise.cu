@@ -1,11 +1,11 @@
 // Writes out a fused expression. The grid is sized so that a thread stays in one column, which
 // lets per-channel operands be read once.
 
-template <class Stored>
-DEVICE void add_to(Stored* to, T (&x)[V]) {
-  T old[V];
+template <class Stored, class U>
+DEVICE void add_to(Stored* to, U (&x)[V]) {
+  U old[V];
   load(to, old);
-  LANES(k) x[k] += old[k];
+  LANES(k) x[k] = x[k] + old[k];
   store(to, x);
 }
 

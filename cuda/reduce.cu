@@ -24,10 +24,12 @@ struct Better {
 DEVICE Best no_best() { return {-T_INFINITY, Offset(~Index(0) >> 1)}; }
 
 DEVICE T from_lane(T x, int mask) { return __shfl_xor_sync(0xffffffffu, x, mask); }
+DEVICE Z from_lane(Z x, int mask) { return {from_lane(x.re, mask), from_lane(x.im, mask)}; }
 DEVICE Best from_lane(Best x, int mask) {
   return {from_lane(x.value, mask), __shfl_xor_sync(0xffffffffu, x.place, mask)};
 }
 DEVICE T from_other_block(const T* x) { return __ldcg(x); }
+DEVICE Z from_other_block(const Z* x) { return {__ldcg(&x->re), __ldcg(&x->im)}; }
 DEVICE Best from_other_block(const Best* x) { return {__ldcg(&x->value), __ldcg(&x->place)}; }
 
 #define TOTALS(k) _Pragma("unroll") for (int k = 0; k < N; ++k)

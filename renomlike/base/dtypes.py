@@ -24,6 +24,10 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
+def is_inexact(dtype: np.dtype) -> bool:
+    return is_float(dtype) or dtype.kind == "c"
+
+
 def complex_of(dtype: np.dtype) -> np.dtype:
     """The complex type of the same precision."""
     return COMPLEX128 if dtype in (FLOAT64, COMPLEX128) else COMPLEX64

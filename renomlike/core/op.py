@@ -155,20 +155,27 @@ class Op(Node):
 
     @classmethod
     def _oper_complex(cls, *inputs: Any, **options: object) -> Any:
-        """Our kernels know only real numbers, so complex ones get the hook that they override."""
+        """For a GPU hook that knows only real numbers: the one that it overrides."""
         return vars(Op)["_oper_gpu"].__func__(cls, *inputs, **options)
 
     @classmethod
-    def _run_complex(cls, values: Sequence[Any], options: dict[str, object]) -> tuple[Any, object]:
-        """Refuse complex inputs, or run `_oper_complex` on their common type."""
+    def _fuses_complex(cls, count: int, **options: object) -> bool:
+        """Whether the GPU hooks take this many complex inputs, as pending values may be."""
+        return cls._lazy
+
+    @classmethod
+    def _run_complex(cls, values: Sequence[Any], options: dict[str, object]) -> Any:
+        """Refuse complex inputs, or run the op on their common type."""
         if not cls.allows_complex:
             raise TypeError(
                 f"{cls.__name__}: needs real numbers but got complex ones; pass x.real, x.imag or "
                 "abs(x)"
             )
         dtype = functools.reduce(promote, [x.dtype for x in values if hasattr(x, "dtype")])
-        values = [force(arrays.cast(x, dtype)) if hasattr(x, "dtype") else x for x in values]
-        y = cls._oper_complex(*values, **options)
+        values = [arrays.cast(x, dtype) if hasattr(x, "dtype") else x for x in values]
+        if cls._fuses_complex(len(values), **options):
+            return cls._oper_gpu(*values, **options)
+        y = cls._oper_complex(*map(force, values), **options)
         is_truth = not isinstance(y, list) and y.dtype.kind == "b"
         return y.astype(real_of(dtype)) if is_truth else y, UNFUSED
 
@@ -177,7 +184,7 @@ class Op(Node):
         dtype = common_dtype(inputs)
         if cls.dtypes == "autocast" and on_gpu:
             low = modes.autocast_dtype()
-            return dtype if low is None or dtype.itemsize == 8 else low
+            return dtype if low is None or dtype.itemsize >= 8 else low
         return FLOAT32 if dtype.itemsize == 2 else dtype
 
     @classmethod

@@ -41,11 +41,10 @@ def cast(value: Array, dtype: np.dtype) -> Array:
     """The value in another type. For a real type that is its real part."""
     if value.dtype is dtype and type(value) is np.ndarray and dtype.kind == "f":
         return value
-    if value.dtype.kind == "c" and dtype.kind != "c":
-        value = fusion.force(value).real
-    if not runtime.on_device(value):
-        return np.asarray(value, FLOAT32 if dtype.name == "bfloat16" else dtype)
-    return fusion.cast(value, dtype)
+    if runtime.on_device(value):
+        return fusion.cast(value, dtype)
+    value = value if dtype.kind == "c" else value.real
+    return np.asarray(value, FLOAT32 if dtype.name == "bfloat16" else dtype)
 
 
 def copy(value: Array) -> Array:
@@ -64,20 +63,20 @@ def add(a: Array, b: Array) -> Array:
                 a + b if a.size < fused.SHARED or a.itemsize == 2 else fused.evaluate(np.add, a, b)
             )
         b = to_device(b, True)
-    if a.dtype.kind == "c":
-        return fusion.force(a) + fusion.force(b)
     return fusion.defer(np.add, (a, b), a.shape, a.dtype)
 
 
 def subtract(a: Value, b: Value) -> Array:
     """``a - b`` on the device, for equal shapes and types."""
-    if a.dtype.kind == "c":
-        return fusion.force(a) - fusion.force(b)
     return fusion.force(fusion.defer(np.subtract, (a, b), a.shape, a.dtype))
 
 
 def conjugate(value: Array) -> Array:
-    return fusion.force(value).conj() if value.dtype.kind == "c" else value
+    if value.dtype.kind != "c":
+        return value
+    if runtime.on_device(value):
+        return fusion.defer(np.conjugate, (value,), value.shape, value.dtype)
+    return value.conj()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -93,11 +92,11 @@ def broadcast_axes(source: Shape, result: Shape) -> Shape | None:
 def sum_to(value: Value, shape: Shape, dtype: np.dtype) -> Array:
     """Undo broadcasting from ``shape``."""
     axes = broadcast_axes(shape, value.shape)
-    if axes and value.dtype.kind == "c":
-        value = fusion.force(value).sum(axes, keepdims=True)
-    elif axes and runtime.on_device(value):
+    if axes and runtime.on_device(value):
+        is_real_part = value.dtype.kind == "c" and dtype.kind != "c"
+        value = fusion.cast(value, dtype) if is_real_part else value
         return fusion.reduce("sum", value, axes, dtype, shape=shape)
-    elif axes:
+    if axes:
         value = fused.total(fused.itself, fusion.force(value), axes=axes)
     if isinstance(value, fusion.Pending):
         value = fusion.reshape(value, shape)
@@ -139,9 +138,7 @@ def one(dtype: np.dtype, on_gpu: bool) -> Array:
         return _host_one(dtype)
     ones = _device_ones()
     if dtype not in ones:
-        ones[dtype] = runtime.lasting(
-            lambda: fusion.force(cast(fusion.full((), 1, FLOAT32), dtype))
-        )
+        ones[dtype] = runtime.lasting(lambda: fusion.force(fusion.full((), 1, dtype)))
     return ones[dtype]
 
 
@@ -184,6 +181,8 @@ def convert(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
             return to_device(fusion.copy(fusion.cast(array, dtype)), on_gpu)
         if on_gpu and is_number(value):
             return fusion.cast(fusion.full((), value, real_of(dtype)), dtype)
+        if on_gpu and isinstance(value, complex | np.complexfloating):
+            return fusion.full((), complex(value), complex_of(dtype))
         mirrored = on_gpu and hasattr(value, "_device_copy")
         if mirrored and (flags := value._device_copy()) is not None:
             return fusion.cast(flags, real_of(dtype))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import config
+from ..base.dtypes import FLOAT32, promote, real_of
 from . import runtime, switch
 from .runtime import autotune, cupy
 from .runtime.binding import Binding, Refused, one_and_zero
@@ -31,6 +32,8 @@ api = Binding(
         "CUDA_R_32F": 0,
         "CUDA_R_64F": 1,
         "CUDA_R_16F": 2,
+        "CUDA_C_32F": 4,
+        "CUDA_C_64F": 5,
         "CUDA_R_16BF": 14,
         "CUBLAS_COMPUTE_32F": 68,
         "CUBLAS_COMPUTE_64F": 70,
@@ -53,6 +56,8 @@ api = Binding(
 _TYPES = {
     "float32": api.CUDA_R_32F,
     "float64": api.CUDA_R_64F,
+    "complex64": api.CUDA_C_32F,
+    "complex128": api.CUDA_C_64F,
     "float16": api.CUDA_R_16F,
     "bfloat16": api.CUDA_R_16BF,
 }
@@ -127,12 +132,13 @@ class Plan:
     """
 
     def __init__(self, a: Matrices, b: Matrices, out: Matrices, biased: bool, adds: bool) -> None:
-        wide, tf32 = a.dtype.itemsize == 8, a.dtype.itemsize == 4 and config.tf32
+        size = real_of(a.dtype).itemsize
+        tf32, factors = size == 4 and config.tf32, _TYPES[promote(a.dtype, FLOAT32).name]
         single = api.CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 else api.CUBLAS_COMPUTE_32F
-        types = (api.CUBLAS_COMPUTE_64F, api.CUDA_R_64F) if wide else (single, api.CUDA_R_32F)
+        types = api.CUBLAS_COMPUTE_64F if size == 8 else single, factors
         self._handle, self._matrices, self._biased = _handle(), (a, b, out), biased
         self._operation = api.create("cublasLtMatmulDescCreate", *types)
-        self._one, zero = one_and_zero(a.dtype)
+        self._one, zero = one_and_zero(real_of(a.dtype))
         self._adds, self._beta = adds, self._one if adds else zero
         # In column-major terms out = a @ b reads out' = b' @ a', so b comes first.
         self._layouts = list(map(_layout, (b, a, out)))

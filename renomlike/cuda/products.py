@@ -15,7 +15,7 @@ import numpy as np
 
 from .. import config
 from ..base import layout
-from ..base.dtypes import FLOAT32, FLOAT64, promote
+from ..base.dtypes import FLOAT32, promote
 from ..base.layout import Shape
 from ..base.types import Memory
 from ..expr import graph
@@ -285,7 +285,7 @@ def matmul(
     is_empty = k == 0 or 0 in shape
     is_short = k == 1 or (max(k, n) <= SHORT and (m >= _POINTS or bool(batch)))
     is_short = is_short or (1 in (m, n) and math.prod(batch) >= _POINTS)  # Many dot products.
-    if bias is not None and (is_empty or is_short or not dtype == common != FLOAT64):
+    if bias is not None and (is_empty or is_short or dtype != common or dtype.itemsize >= 8):
         y = matmul(a, b, None, dtype, product, stacked)
         return fusion.defer(np.add, (y, fusion.reshape(bias, (n,))), shape, dtype)
     if is_empty:

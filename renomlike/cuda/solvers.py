@@ -1,4 +1,4 @@
-"""CuPy's versions of NumPy's and SciPy's solvers, transforms and special functions."""
+"""CuPy's versions of NumPy's and SciPy's solvers and special functions."""
 
 import importlib
 from typing import Any
@@ -19,15 +19,6 @@ def call(name: str, *matrices: Array, **options: object) -> Any:
     policy = "ignore" if name == "slogdet" else "raise"
     with importlib.import_module("cupyx").errstate(linalg=policy):
         return getattr(cupy.linalg, name)(*map(fusion.dense, matrices), **options)
-
-
-def fft(name: str, x: Array, **options: object) -> Array:
-    """``cupy.fft``'s function of this name."""
-    y = getattr(cupy.fft, name)(x, **options)
-    if runtime.capturing():  # The graph points at a plan's work area, which the cache may drop.
-        for _, entry in cupy.fft.config.get_plan_cache():
-            runtime.local.watch.keep(entry.plan)
-    return y
 
 
 def scipy_function(module: str, name: str, is_complex: bool) -> Any:

@@ -67,11 +67,11 @@ class DeviceForms:
         """Overwrite the weight's array, and its 16-bit copy, with values from either device."""
         target, source = self._to_memory(array), self._to_memory(values)
         if runtime.on_device(source):
-            fusion.assign(target, source)
+            fusion.write(target, source)
         else:
             target[...] = runtime.upload(source)
         if self.low is not None:
-            fusion.assign(self._to_memory(self.low), target)
+            fusion.write(self._to_memory(self.low), target)
 
     def loan(self, array: CupyArray) -> Buffer:
         """A box around the weight's array or its 16-bit copy, for a graph to hold."""

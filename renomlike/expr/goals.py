@@ -6,6 +6,7 @@ import math
 from collections.abc import Container, Iterator
 
 from ..base import layout
+from ..base.dtypes import FLOAT64, real_of
 from ..base.layout import Shape
 from . import indices
 from .graph import SHORT, Gather, Move, Term, flatten, is_long
@@ -94,7 +95,7 @@ class Goal:
         self.terms: set[int] = set()
         self.needs: dict[int, Runs | None] = {}
         self._walk(survey, goals)
-        self.is_double = any(graph[j].dtype.name == "float64" for j in self.terms)
+        self.is_double = any(real_of(graph[j].dtype) == FLOAT64 for j in self.terms)
 
     def _walk(self, survey: Survey, goals: dict[int, "Goal"]) -> None:
         reads, queue = {self.term: survey.whole(self.term)}, [-self.term]

@@ -1,6 +1,6 @@
 """Elementwise NumPy formulas as graphs, made by running them on symbols."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -11,7 +11,7 @@ ARITHMETIC = frozenset(
     "add subtract multiply negative positive absolute fabs maximum minimum fmax fmin sign floor "
     "ceil trunc rint copysign greater greater_equal less less_equal equal not_equal isnan isinf "
     "isfinite signbit logical_and logical_or logical_not bitwise_and bitwise_or bitwise_xor "
-    "invert where".split()
+    "invert where conjugate".split()
 )
 """The operations that take an instruction or two."""
 
@@ -24,6 +24,11 @@ FUNCTIONS = frozenset(
 PLAIN_POWERS = frozenset(n / 2 for n in range(-16, 17))
 """The exponents for which multiplying is as exact as ``pow``, and many times quicker."""
 
+_OF_COMPLEX = frozenset(
+    "add subtract multiply divide negative positive conjugate exp log where equal not_equal real "
+    "imag complex".split()
+)
+_REAL_VALUED = "real", "imag", "equal", "not_equal"
 _COMPARISONS = "greater", "greater_equal", "less", "less_equal", "equal", "not_equal"
 _FUNCTION_COST = 12
 
@@ -68,11 +73,12 @@ COMPOSED: dict[str, Callable[..., Any]] = {
 
 
 class Symbol(NDArrayOperatorsMixin):
-    """A real number in a formula, which takes part in NumPy arithmetic. Truth is 0 or 1.
+    """A number in a formula, which takes part in NumPy arithmetic. Truth is 0 or 1.
 
     Attributes:
-        name: With ``args``, an operation: a ufunc's name, ``"where"``, or what `call` was given.
-            Without, an input: an argument's position, a float for a constant, or any other label.
+        name: With ``args``, an operation: a ufunc's name, ``"where"``, ``"real"``, ``"imag"``,
+            ``"complex"``, or what `call` was given. Without, an input: an argument's position, a
+            float for a constant, or any other label.
         args: The Symbols that the operation is applied to.
     """
 
@@ -80,6 +86,12 @@ class Symbol(NDArrayOperatorsMixin):
 
     def __init__(self, name: Any, *args: Any) -> None:
         self.name, self.args = name, tuple(map(as_symbol, args))
+
+    real = property(lambda self: Symbol("real", self))
+    imag = property(lambda self: Symbol("imag", self))
+
+    def conj(self) -> "Symbol":
+        return Symbol("conjugate", self)
 
     def call(self, function: str, *others: Any) -> "Symbol":
         """Apply a function of the device's that NumPy has no ufunc for, such as ``normal_cdf``."""
@@ -120,6 +132,8 @@ class Symbol(NDArrayOperatorsMixin):
 
 def as_symbol(value: Any) -> Symbol:
     """A Symbol as it is, and a number as a constant."""
+    if isinstance(value, complex):
+        return Symbol("complex", value.real, value.imag)
     return value if isinstance(value, Symbol) else Symbol(float(value))
 
 
@@ -159,6 +173,8 @@ class Formula:
         select: A function that gives those from among all the arguments.
         cost: About how many instructions it takes.
         compares: Whether it holds a comparison.
+        takes_complex: Whether a lowering must know all its steps for complex numbers too.
+        is_real: Whether the result is real even for complex operands.
     """
 
     def __init__(self, result: Any, used: Iterable[int] | None = None) -> None:
@@ -169,6 +185,24 @@ class Formula:
         self.cost = sum(_FUNCTION_COST if name in FUNCTIONS else 1 for name in names)
         self.compares = any(type(name) is str and name in _COMPARISONS for name in names)
         self.select = picker(self.used)
+        self.takes_complex = _OF_COMPLEX.issuperset(names)
+        self.is_real = id(self.steps[-1]) not in self.complex_steps(self.used)
+
+    def complex_steps(self, arguments: Container[int]) -> set[int]:
+        """The ids of the steps that are complex if the arguments at these positions are."""
+        found: set[int] = set()
+        for step in self.steps:
+            name = step.name
+            if not step.args:
+                is_complex = type(name) is int and name in arguments
+            elif isinstance(name, np.dtype):
+                is_complex = name.kind == "c"
+            else:
+                inherits = name not in _REAL_VALUED and not found.isdisjoint(map(id, step.args))
+                is_complex = inherits or name == "complex"
+            if is_complex:
+                found.add(id(step))
+        return found
 
     @classmethod
     def of(cls, function: Callable[..., Any], count: int) -> "Formula":

@@ -1,9 +1,11 @@
 """``np.fft``. The transforms' matrices are symmetric, so each gradient is a transform again."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -13,36 +15,54 @@ from ..base.layout import Shape
 from ..base.types import Array, Thunks
 from ..core import Op
 from ..core.dispatch import implements
-from ..cuda import solvers
+from ..core.grads import Grads
+from ..cuda import cufft, runtime
+from ..cuda.lowering import assembly
+from ..cuda.types import Value
+from .math.arithmetic import Divide, Multiply
 from .math.complex import conj
 from .operands import along
 
 Lengths = Sequence[int | None] | None
 Axes = Sequence[int] | None
+Plan = list[tuple[int | None, int]]
 
 # The scaling that a transform in the other direction needs, to scale as this one does.
 _REVERSED = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
-def _call(xp: ModuleType, name: str, x: Array, **options: object) -> Array:
-    return getattr(np.fft, name)(x, **options) if xp is np else solvers.fft(name, x, **options)
+def _scale(norm: str, inverse: bool, shape: Shape, axes: Shape) -> float:
+    size = math.prod([shape[axis] for axis in axes])
+    return size**-0.5 if norm == "ortho" else 1 / size if (norm == "backward") == inverse else 1
 
 
-def _counts(xp: ModuleType, n: int, like: Array, axis: int) -> Array:
+def _counts(n: int, like: Array, axis: int) -> Array:
     """How often each term of a real signal's half spectrum stands in the whole one."""
-    counts = xp.ones(n // 2 + 1, real_of(like.dtype))
-    counts[1 : (n + 1) // 2] = 2
-    return counts.reshape(-1, *(1,) * (-1 - axis))
+    shape, twice = (n // 2 + 1, *(1,) * (-1 - axis)), (slice(1, (n + 1) // 2),)
+    if runtime.on_device(like):
+        return assembly.place(shape, real_of(like.dtype), (1.0, 2.0), ((), twice))
+    counts = np.ones(shape, real_of(like.dtype))
+    counts[twice] = 2
+    return counts
 
 
-class Fft(Op):
-    """``fftn`` or ``ifftn``. Here and below, axes count from the end."""
+class _Transform(Op):
+    """Its axes count from the end. The gradient formulas take pending values too."""
 
-    reads, allows_complex, _core_ndims = (), True, (1,)
+    _lazy, _core_ndims = True, (1,)
+
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
+        self._send(context, self.gradients(None, dy, *self._saved(), **self._record.options))
+
+
+class Fft(_Transform):
+    """``fftn`` or ``ifftn``."""
+
+    reads, allows_complex = (), True
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, name: str, axes: Shape, norm: str) -> Array:
-        return _call(xp, name, x, axes=axes, norm=norm)
+        return getattr(np.fft, name)(x, axes=axes, norm=norm)
 
     @staticmethod
     def gradients(
@@ -50,36 +70,52 @@ class Fft(Op):
     ) -> Thunks:
         return (lambda: Fft.on(dy, name=name, axes=axes, norm=norm),)
 
-
-class Rfft(Op):
-    reads, _core_ndims = (), (1,)
-
-    @staticmethod
-    def forward(xp: ModuleType, x: Array, axis: int, norm: str) -> Array:
-        return _call(xp, "rfft", x, axis=axis, norm=norm)
-
-    @staticmethod
-    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axis: int, norm: str) -> Thunks:
-        n = x.shape[axis]
-        half = conj(dy) / _counts(xp, n, dy, axis)
-        return (lambda: Irfft.on(half, n=n, axis=axis, norm=_REVERSED[norm]),)
+    @classmethod
+    def _oper_gpu(cls, x: Value, name: str, axes: Shape, norm: str) -> Value:
+        inverse = name == "ifftn"
+        return cufft.fft(x, axes, inverse, _scale(norm, inverse, x.shape, axes))
 
 
-class Irfft(Op):
-    reads, allows_complex, _core_ndims = (), True, (1,)
+class Rfft(_Transform):
+    """``rfftn``."""
+
+    reads = ()
 
     @staticmethod
-    def forward(xp: ModuleType, z: Array, n: int, axis: int, norm: str) -> Array:
-        if xp is not np:  # NumPy ignores the imaginary parts that must be 0, but cuFFT does not.
-            z = xp.where(_counts(xp, n, z, axis) == 1, z.real, z)
-        return _call(xp, "irfft", z, n=n, axis=axis, norm=norm)
+    def forward(xp: ModuleType, x: Array, axes: Shape, norm: Any) -> Array:
+        return np.fft.rfftn(x, axes=axes, norm=norm)
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axes: Shape, norm: str) -> Thunks:
+        n = x.shape[axes[-1]]
+        half = Divide.on(conj(dy), _counts(n, dy, axes[-1]))
+        return (lambda: Irfft.on(half, n=n, axes=axes, norm=_REVERSED[norm]),)
+
+    @classmethod
+    def _oper_gpu(cls, x: Value, axes: Shape, norm: str) -> Value:
+        return cufft.rfft(x, axes, _scale(norm, False, x.shape, axes))
+
+
+class Irfft(_Transform):
+    """``irfftn``, to n points along the last of the axes."""
+
+    reads, allows_complex = (), True
+
+    @staticmethod
+    def forward(xp: ModuleType, z: Array, n: int, axes: Shape, norm: Any) -> Array:
+        return np.fft.irfftn(z, [*(z.shape[axis] for axis in axes[:-1]), n], axes, norm)
 
     @staticmethod
     def gradients(
-        xp: ModuleType, dy: Array, y: Array, z: Array, n: int, axis: int, norm: str
+        xp: ModuleType, dy: Array, y: Array, z: Array, n: int, axes: Shape, norm: str
     ) -> Thunks:
-        half = Rfft.on(dy, axis=axis, norm=_REVERSED[norm])
-        return (lambda: conj(half) * _counts(xp, n, dy, axis),)
+        half = Rfft.on(dy, axes=axes, norm=_REVERSED[norm])
+        return (lambda: Multiply.on(conj(half), _counts(n, dy, axes[-1])),)
+
+    @classmethod
+    def _oper_gpu(cls, z: Value, n: int, axes: Shape, norm: str) -> Value:
+        scale = _scale(norm, True, z.shape, axes[:-1]) * _scale(norm, True, (n,), (0,))
+        return cufft.irfft(z, n, axes, scale)
 
 
 def _norm(norm: str | None) -> str:
@@ -99,7 +135,7 @@ def _fitted(x: Array, n: int, axis: int) -> Array:
     return np.pad(x, widths)
 
 
-def _plan(x: Array, s: Lengths, axes: Axes) -> list[tuple[int | None, int]]:
+def _plan(x: Array, s: Lengths, axes: Axes) -> Plan:
     """The length, if one is given, and the axis of each transform."""
     if axes is None:
         axes = range(-(x.ndim if s is None else len(s)), 0)
@@ -113,26 +149,41 @@ def _plan(x: Array, s: Lengths, axes: Axes) -> list[tuple[int | None, int]]:
     ]
 
 
-def _complex(name: str, x: Array, plan: list[tuple[int | None, int]], norm: str | None) -> Array:
-    axes = tuple(axis for _, axis in plan)
-    if len(set(axes)) < len(axes):  # A repeated axis is transformed again, the last one first.
-        return _complex(name, _complex(name, x, plan[1:], norm), plan[:1], norm)
+def _joint(plan: Plan) -> Plan:
+    """The last transforms of a plan, as far as one op can take them. NumPy starts with the last."""
+    joint = plan[-cufft.MOST_AXES :]
+    while len({axis for _, axis in joint}) < len(joint):  # A repeated axis is transformed again.
+        joint = joint[1:]
+    return joint
+
+
+def _sized(x: Array, plan: Plan) -> tuple[Array, Shape]:
+    """The array with the lengths of a plan, and that plan's axes."""
     for n, axis in plan:
         x = _fitted(x, x.shape[axis] if n is None else n, axis)
-    return Fft.apply(x, name=name, axes=axes, norm=_norm(norm)) if axes else x
+    return x, tuple(axis for _, axis in plan)
+
+
+def _complex(name: str, x: Array, plan: Plan, norm: str) -> Array:
+    while plan:
+        x, axes = _sized(x, _joint(plan))
+        x, plan = Fft.apply(x, name=name, axes=axes, norm=norm), plan[: -len(axes)]
+    return x
 
 
 def _fftn(name: str, a: Array, s: Lengths, axes: Axes, norm: str | None) -> Array:
-    plan = _plan(a, s, axes)
+    plan, norm = _plan(a, s, axes), _norm(norm)
     if name in ("fftn", "ifftn"):
         return _complex(name, a, plan, norm)
-    n, axis = plan.pop()
+    (n, axis), joint = plan[-1], _joint(plan)
+    others = plan[: -len(joint)]
     if name == "rfftn":
-        a = _fitted(a, a.shape[axis] if n is None else n, axis)
-        return _complex("fftn", Rfft.apply(a, axis=axis, norm=_norm(norm)), plan, norm)
+        a, axes = _sized(a, joint)
+        return _complex("fftn", Rfft.apply(a, axes=axes, norm=norm), others, norm)
     n = 2 * a.shape[axis] - 2 if n is None else n
-    half = _fitted(_complex("ifftn", a, plan, norm), n // 2 + 1 if n > 0 else n, axis)
-    return Irfft.apply(half, n=n, axis=axis, norm=_norm(norm))
+    joint[-1] = n // 2 + 1 if n > 0 else n, axis
+    half, axes = _sized(_complex("ifftn", a, others, norm), joint)
+    return Irfft.apply(half, n=n, axes=axes, norm=norm)
 
 
 def _enter(name: str) -> None:

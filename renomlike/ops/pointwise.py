@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy import ndarray  # Quicker to look up than np.ndarray.
 
-from ..base.dtypes import FLOAT16, FLOAT32, promote
+from ..base.dtypes import FLOAT16, FLOAT32, promote, real_of
 from ..base.layout import Shape
 from ..base.types import Array
 from ..core import Grads, Node, Op, modes
@@ -123,7 +123,12 @@ class Pointwise(Op):
                     shape = _broadcast(shape, value.shape)
                 except ValueError:
                     cls._shape(values)
+        dtype = real_of(dtype) if formula.is_real else dtype
         return fusion.defer(formula, formula.select(values), shape, dtype)
+
+    @classmethod
+    def _fuses_complex(cls, count: int, **options: object) -> bool:
+        return cls._compiles and _takes_complex(cls, count, **options)
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         dy = dy if isinstance(dy, fusion.Pending) else raw_of(dy, self.dtype)
@@ -163,7 +168,21 @@ def _host_gradients(
 
 @_cache
 def _forward_formula(op: Any, count: int, **options: object) -> trace.Formula:
-    return trace.Formula(op.forward(np, *trace.symbols(count), **options))
+    formula = trace.Formula(op.forward(np, *trace.symbols(count), **options))
+    if formula.complex_steps(()):
+        raise TypeError(
+            f"{op.__name__}: on the GPU a Pointwise formula cannot hold a complex number; pass it "
+            "as an input and set allows_complex, or derive from rm.Op"
+        )
+    return formula
+
+
+@_cache
+def _takes_complex(op: Any, count: int, **options: object) -> bool:
+    formulas = [_forward_formula(op, count, **options)]
+    if not op._constant:
+        formulas += [each for _, each in _gradient_formulas(op, count, **options)]
+    return all(each.takes_complex for each in formulas if isinstance(each, trace.Formula))
 
 
 @_cache

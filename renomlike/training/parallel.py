@@ -52,7 +52,7 @@ def _buckets(nodes: Sequence[Node], limit: int) -> Iterator[list[Node]]:
 def _put_scaled(target: Array, gradient: Array, factor: float) -> None:
     if runtime.on_device(target):
         operands = arrays.to_device(gradient, True), factor
-        fusion.assign(target, fusion.defer(np.multiply, operands, target.shape, target.dtype))
+        fusion.write(target, fusion.defer(np.multiply, operands, target.shape, target.dtype))
     else:
         np.multiply(arrays.to_device(gradient, False), factor, out=target)
 

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from ..base import trees
+from ..base.dtypes import is_inexact
 from ..base.types import Array
 from ..core import Node
 from ..core.node import as_constant
 from ..cuda import arrays, runtime
 from ..ops.operands import operand
 from .pullback import Pullback
-from .values import Outcome, as_array, as_results, is_inexact, require_function, without_losses
+from .values import Outcome, as_array, as_results, require_function, without_losses
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..base import trees
-from ..base.dtypes import real_of
+from ..base.dtypes import is_inexact, real_of
 from ..base.types import Array
 from ..core import Node, modes
 from ..core.node import as_constant
@@ -17,7 +17,7 @@ from ..ops.array.index import Unslice
 from .batching.vmap import mapping
 from .derivatives import Argnums, Function, check_holomorphic, chosen, transposed
 from .pullback import Pullback
-from .values import Outcome, is_inexact, require_function, without_losses
+from .values import Outcome, require_function, without_losses
 
 # How many elements a gradient may have while several rows go through the graph at once. On the
 # host they should stay in the cache.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..base import trees
+from ..base.dtypes import is_inexact
 from ..base.types import Array
 from ..core import Grads, Node, graph, modes
 from ..core.modes import GradientError
@@ -19,7 +20,7 @@ from ..layers.model.weights import standing_in
 from ..ops.array.shape import Reshape
 from .batching.mapped import Mapped
 from .batching.vmap import active_levels
-from .values import Outcome, as_array, as_results, has_history, is_inexact, precision_for, unseen
+from .values import Outcome, as_array, as_results, has_history, precision_for, unseen
 
 
 def _trained(model: Model) -> dict[str, Node]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base import trees
-from ..base.dtypes import is_float, refuse_matrix
+from ..base.dtypes import is_inexact, refuse_matrix
 from ..base.types import Array
 from ..core import Node, constant, graph, modes
 from ..core.inputs import plain_value
@@ -26,10 +26,6 @@ def require_function(name: str, fun: object) -> None:
             f"{name}: needs a function but got a {type(fun).__name__}; write rm.{name}(f)(x), or "
             "for a Node's own graph node.grad()"
         )
-
-
-def is_inexact(dtype: np.dtype) -> bool:
-    return is_float(dtype) or dtype.kind == "c"
 
 
 def as_array(name: str, value: Any) -> Array:

@@ -30,9 +30,7 @@ def _step(rng, x, earlier):
     index = tuple(random_slice(rng, length) for length in x.shape)
     whole, ids = (slice(None),) * axis, rng.integers(n, size=rng.choice(LENGTHS))
     reduce = (np.sum, np.mean, np.max, np.min)[rng.integers(4)]
-    steps = (
-        lambda: np.sin(x) + 0.3 * other,
-        lambda: np.tanh(x * other + x),
+    moves = (
         lambda: x[index],
         lambda: x.transpose(rng.permutation(x.ndim)),
         lambda: x.reshape(other_shape(rng, x.size)),
@@ -42,26 +40,47 @@ def _step(rng, x, earlier):
         lambda: np.pad(x, 1, ("edge", "wrap", "reflect")[rng.integers(3)]),
         lambda: np.repeat(x, 2, axis),
         lambda: np.take(x, ids, axis),
-        lambda: rm.index_add(other, (*whole, ids), np.cos(np.take(x, ids[::-1], axis))),
         lambda: rm.index_set(x, index, other[index] * 3),
+    )
+    of_complex = (
+        lambda: x * other.conj() / (1 + abs(x) ** 2),
+        lambda: np.exp(1j * x.real) * other + np.log(2 + 1j * x.imag),
+        lambda: np.where(rng.random(x.shape) < 0.5, x, other.real) / (3j + np.tanh(other.imag)),
+        lambda: np.sqrt(1 + 1j * x.real) - x.mean(axes, keepdims=True),
+        lambda: rm.index_add(other, (*whole, ids), np.take(x, ids[::-1], axis)),
+        lambda: x.sum(axes) / n,
+        lambda: np.moveaxis(x, axis, -1) @ np.resize(other, (n, len(ids))) / n,
+        lambda: np.fft.fftn(x, axes=axes, norm="ortho"),
+        lambda: np.fft.ifft(x, len(ids), axis),
+        lambda: np.fft.rfftn(x.imag, axes=axes[::-1], norm="forward"),
+        lambda: 1j * np.fft.irfftn(x, rng.choice(LENGTHS[:7], len(axes)), axes, "ortho"),
+    )
+    of_real = (
+        lambda: np.sin(x) + 0.3 * other,
+        lambda: np.tanh(x * other + x),
+        lambda: rm.index_add(other, (*whole, ids), np.cos(np.take(x, ids[::-1], axis))),
         lambda: reduce(x, axes, keepdims=bool(rng.integers(2))),
         lambda: x - 0.5 * reduce(x, axes, keepdims=True),
         lambda: x / np.sqrt(np.var(x, axes, keepdims=True) + 1),
         lambda: np.sin(np.expand_dims(x, axis) - np.expand_dims(other, axis + 1)),
     )
+    steps = moves + (of_complex if x.dtype.kind == "c" else of_real)
     return steps[rng.integers(len(steps))]()
 
 
-def run(seed, steps=7):
+def run(seed, steps=7, is_complex=False):
     """The results of a program, and the gradients of its two inputs."""
     rng = np.random.default_rng(seed)
     shape = rng.choice(LENGTHS, rng.integers(1, 4))
     inputs = [rm.Variable(rng.standard_normal(shape)) for _ in range(2)]
     values = [inputs[0], inputs[0] * inputs[1]]
+    if is_complex:
+        values = [values[0] + 1j * values[1], values[1] * (0.5 - 1j)]
     for _ in range(steps):
         x = _step(rng, values[-1] if rng.random() < 0.8 else values[-2], values)
         if x.size <= 20_000 and x.ndim <= 5:
             values.append(x if x.ndim else x.reshape(1))
-    loss = sum(np.mean(x * rng.standard_normal(x.shape)) for x in values[-2:]) + inputs[1].mean()
+    parts = [x.real + x.imag if is_complex else x for x in values[-2:]]
+    loss = sum(np.mean(x * rng.standard_normal(x.shape)) for x in parts) + inputs[1].mean()
     grads = loss.grad()
     return [np.array(rm.to_value(x)) for x in (loss, *map(grads.get, inputs), *values[:1:-1])]

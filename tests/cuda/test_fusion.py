@@ -46,15 +46,17 @@ def test_any_strides_and_axes(data, shape):
     assert_close(fusion.force(value).get(), expected)
 
 
+@pytest.mark.parametrize("is_complex", [False, True])
 @pytest.mark.parametrize("seed", range(30))
-def test_random_programs_agree_fused_unfused_and_on_the_cpu(seed):
+def test_random_programs_agree_fused_unfused_and_on_the_cpu(seed, is_complex):
     precision, tol = (np.float32, 1e-4) if seed % 3 else (np.float64, 1e-10)
     with rm.config.using(precision=precision):
         with rm.cuda.disable_cuda():
-            expected = programs.run(seed)
+            expected = programs.run(seed, is_complex=is_complex)
         for fused in (True, False):
             with rm.config.using(fusion=fused):
-                for value, reference in zip(programs.run(seed), expected, strict=True):
+                found = programs.run(seed, is_complex=is_complex)
+                for value, reference in zip(found, expected, strict=True):
                     assert_close(value, reference, tol)
 
 
@@ -128,6 +130,32 @@ def test_numbers_and_triangles_upload_nothing_large(monkeypatch):
     monkeypatch.setattr(runtime, "upload", lambda a: sizes.append(a.size) or upload(a))
     assert_close(np.tril(np.diff(node, prepend=2), 1), np.tril(np.diff(x, prepend=2), 1))
     assert sizes == [40, 40]
+
+
+def test_a_complex_chain_is_one_kernel_and_uploads_no_number(monkeypatch):
+    def chain(x):
+        return ((z := np.exp(2j * x)) / (1j - z.conj()) * x).imag[::-1]
+
+    x = np.random.randn(40)
+    node, launches = rm.Node(x).to_gpu(), record_launches(monkeypatch)
+    monkeypatch.delattr(runtime, "upload")
+    assert_close(chain(node), chain(x), 1e-4)
+    assert len(launches) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_complex_sums_and_products_of_many_terms(dtype):
+    a, b = (np.random.randn(2, 70_000, 12) + 1j * np.random.randn(2, 70_000, 12)).astype(dtype)
+    with rm.config.using(precision=a.real.dtype.type), rm.autocast("bfloat16"):
+        x, tol = rm.Node(a), 100 * np.finfo(dtype).eps
+        for axis in (0, 1, None):
+            assert_close((x * b).sum(axis), (a.astype(complex) * b).sum(axis), tol)
+        assert_close(x.T @ b, a.T.astype(complex) @ b, 10 * tol)
+
+
+def test_complex_quotients_neither_overflow_nor_vanish():
+    z = np.array([3e30 + 4e30j, 4e-30 - 3e-30j, 2j], np.complex64)
+    assert_close(rm.Node(z) / (2j * z), np.full(3, -0.5j))
 
 
 def test_a_chain_is_one_kernel(monkeypatch):

@@ -148,7 +148,7 @@ def without_cudnn(result: Result, geometry: Geometry, a: Value, b: Value) -> Val
             dw = method(first[part], second[part])
             total = dw if total is None else channels_last(_sum(total, dw))
         else:
-            fusion.assign(total[part], method(first[part], second))
+            fusion.write(total[part], method(first[part], second))
     return total
 
 

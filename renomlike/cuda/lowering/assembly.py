@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...base import layout
-from ...base.dtypes import FLOAT32, is_float, promote
+from ...base.dtypes import FLOAT32, is_inexact, promote
 from ...base.layout import Shape
 from ...expr import graph
 from ...expr.graph import SHORT, Affine, Gather, Place, Spread
@@ -60,7 +60,7 @@ def place(
             pair = sums.get(each), part
             sums[each] = fusion.defer(np.add, pair, each.shape, wide) if each in sums else part
         parts, places = list(sums.values()), tuple(sums)
-    if is_float(dtype) and (op := _fused(places, adds)):
+    if is_inexact(dtype) and (op := _fused(places, adds)):
         return fusion.defer(op, parts, shape, dtype)
     first = parts[0] if parts and type(parts[0]) is not float else None
     alike = first is not None and first.ndim == len(shape)

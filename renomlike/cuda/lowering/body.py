@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ...base.dtypes import FLOAT32, FLOAT64
+from ...base.dtypes import FLOAT32, FLOAT64, real_of
 from ...expr import indices
 from ...expr.graph import (
     NUMBER,
@@ -135,7 +135,7 @@ class Body(Statements):
         return self._known[key]
 
     def _compute(self, n: int, term: Term, at: Position, mask: Value | None) -> Value:
-        op, operands = term.op, term.operands
+        op, operands, c_type = term.op, term.operands, number_type(term)
         if isinstance(op, Move):
             return self.value(operands[0], op.locate(at), mask)
         if type(op) is Gather:
@@ -147,13 +147,14 @@ class Body(Statements):
         if type(op) is Spread:
             value, chosen = (self.value(j, at, mask) for j in operands)
             here = self.index(flatten(at, term.shape, op.axes))
-            code = f"{here.code} == {chosen.code} ? T({value.code}) : T(0)"
-            return self.let("T", code, [here, chosen, value])
+            code = f"{here.code} == {chosen.code} ? {c_type}({value.code}) : T(0)"
+            return self.let(c_type, code, [here, chosen, value])
         if type(op) is Place:
             return self._placed(term, at, mask)
         if type(op) is Reduce:
             return self.looped(n) if is_long(self.graph, n) else self._unrolled(term, at, mask)
-        before, code, inputs = scalars.template(op)
+        given = tuple([number_type(self.graph[j]) for j in operands])
+        before, code, inputs = scalars.template(op, given, c_type)
         values = []
         for k, row in inputs:
             j, operand = operands[k], self.graph[operands[k]]
@@ -164,8 +165,8 @@ class Body(Statements):
             if op.compares and type(operand) is Term and operand.dtype.itemsize == 2:
                 # It must equal the same value where that was stored, as in ``x == x.max()``.
                 values[-1] = value._replace(code=f"{compiler.c_type(operand.dtype)}({value.code})")
-        codes = [f"T({value.code})" for value in values]
-        return self.let("T", code.format(*codes), values, before.format(*codes))
+        codes = [f"{given[k]}({value.code})" for (k, _), value in zip(inputs, values, strict=True)]
+        return self.let(c_type, code.format(*codes), values, before.format(*codes))
 
     def _picked(
         self, at: Position, axis: int, length: int, given: Value, mask: Value | None, fault: int
@@ -181,28 +182,28 @@ class Body(Statements):
         return (*at[:axis], indices.variable(checked.code, max(length, 2)), *at[axis + 1 :])
 
     def _placed(self, term: Term, at: Position, mask: Value | None) -> Value:
-        total = Value("T(0)")
+        total, c_type = Value("T(0)"), number_type(term)
         for j, place in zip(term.operands, term.op.places, strict=True):
             position, bounds = place.invert(at)
             if any(index.misses(count) for index, count in bounds):
                 continue
             here = self.holds(bounds, mask) if bounds else None
             value = self.value(j, position, here or mask)
-            code = f"{total.code} + T({value.code})" if term.op.adds else f"T({value.code})"
+            code = f"{total.code} + " * term.op.adds + f"{c_type}({value.code})"
             code = f"{here.code} ? {code} : {total.code}" if here else code
-            total = self.let("T", code, [total, value, here] if here else [total, value])
+            total = self.let(c_type, code, [total, value, here] if here else [total, value])
         return total
 
     def _unrolled(self, term: Term, at: Position, mask: Value | None) -> Value:
-        (source,), op = term.operands, term.op
+        (source,), op, c_type = term.operands, term.op, number_type(term)
         values, position = [], list(at)
         for steps in np.ndindex(*(self.graph[source].shape[axis] for axis in op.axes)):
             for axis, step in zip(op.axes, steps, strict=True):
                 position[axis] = indices.literal(step)
             values.append(self.value(source, tuple(position), mask))
-        codes = [f"T({value.code})" for value in values]
+        codes = [f"{c_type}({value.code})" for value in values]
         if op.kind != "argmax":
-            return self.let("T", functools.reduce(_COMBINE[op.kind].format, codes), values)
+            return self.let(c_type, functools.reduce(_COMBINE[op.kind].format, codes), values)
         before = f"T best_ = {codes[0]}; Offset place_ = 0; " + "".join(
             f"if (precedes(best_, {code})) best_ = {code}, place_ = {k}; "
             for k, code in enumerate(codes[1:], 1)
@@ -224,7 +225,7 @@ class Body(Statements):
         key = "load", n, address, mask
         if key in self._known:
             return self._known[key]
-        c_type, masks = _held_as(stored.dtype), [mask] if mask else []
+        c_type, masks = _held_as(stored), [mask] if mask else []
         pack = self.pack(address) if stored.aligned and not (mask and mask.varies) else None
         where = self.index(pack or address)
         if pack:
@@ -235,7 +236,8 @@ class Body(Statements):
             value = Value(f"{name}[k_]", level, True)
         else:
             code = f"({c_type})p{n}[{where.code}]"
-            value = self.let(c_type, f"{mask.code} ? {code} : 0" if mask else code, [where, *masks])
+            code = f"{mask.code} ? {code} : ({c_type})0" if mask else code
+            value = self.let(c_type, code, [where, *masks])
         if stored in self.large:
             self.packed += bool(pack)
             self.apart += where.varies
@@ -254,13 +256,13 @@ class Body(Statements):
         target, c_type = f"out{j} + {where.code}", compiler.c_type(stored.dtype)
         if pack:
             function = {"write": "store", "add": "add_to", "add atomically": "add_atomically"}[mode]
-            text = f"{_held_as(stored.dtype)} w_[V]; LANES(k_) w_[k_] = {value.code}; "
+            text = f"{_held_as(stored)} w_[V]; LANES(k_) w_[k_] = {value.code}; "
             text += f"{function}({target}, w_);"
         elif mode.endswith("atomically"):
             function = "atomicAdd" if mode == "add atomically" else "max_atomically"
             text = f"LANES(k_) {function}({target}, {c_type}({value.code}));"
         else:
-            old = f"T(*({target})) + " if mode == "add" else ""
+            old = f"{number_type(stored)}(*({target})) + " if mode == "add" else ""
             text = (
                 "LANES(k_) " * (where.varies or value.varies)
                 + f"*({target}) = ({c_type})({old}{value.code});"
@@ -273,8 +275,13 @@ class Body(Statements):
         return ""
 
 
-def _held_as(dtype: np.dtype) -> str:
-    return "long long" if dtype.kind in "iu" else "T"
+def number_type(term: Term | Stored) -> str:
+    """The C type in which formulas take a term."""
+    return "Z" if term.dtype.kind == "c" else "T"
+
+
+def _held_as(stored: Stored) -> str:
+    return "long long" if stored.dtype.kind in "iu" else number_type(stored)
 
 
 def _arrays(kernel: Kernel, outputs: Sequence[Output]) -> list[Stored]:
@@ -289,7 +296,7 @@ def _reach(stored: Stored) -> int:
 
 def compute_type(kernel: Kernel, outputs: Sequence[Output]) -> np.dtype:
     arrays = [*kernel.graph, *(output.stored for output in outputs)]
-    return FLOAT64 if any(stored.dtype == FLOAT64 for stored in arrays) else FLOAT32
+    return FLOAT64 if any(real_of(stored.dtype) == FLOAT64 for stored in arrays) else FLOAT32
 
 
 def widest_lanes(kernel: Kernel, outputs: Sequence[Output]) -> int:

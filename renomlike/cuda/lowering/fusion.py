@@ -16,7 +16,7 @@ import numpy as np
 
 from ... import config
 from ...base import layout
-from ...base.dtypes import FLOAT32, promote
+from ...base.dtypes import FLOAT32, promote, real_of
 from ...base.layout import Arrangement, Order, Shape
 from ...base.types import CupyArray
 from ...expr import graph, trace
@@ -49,6 +49,7 @@ _SMALL = 1 << 18
 _INT64 = np.dtype(np.int64)
 
 COPY = trace.Formula.of(lambda x: x, 1)
+_COMPLEX = trace.Formula(trace.Symbol("complex", *trace.symbols(2)))
 
 
 # ---- Making expressions ----
@@ -113,8 +114,10 @@ def keep(values: Iterable[Any], count: int = 1) -> None:
             value.uses += count
 
 
-def full(shape: Shape, number: float, dtype: np.dtype) -> Any:
+def full(shape: Shape, number: complex, dtype: np.dtype) -> Any:
     """An array of one number, pending."""
+    if isinstance(number, complex):
+        return defer(_COMPLEX, (float(number.real), float(number.imag)), shape, dtype)
     return defer(COPY, (float(number),), shape, dtype)
 
 
@@ -124,18 +127,18 @@ def _rounding(dtype: np.dtype) -> trace.Formula:
 
 
 def cast(value: Any, dtype: np.dtype) -> Any:
-    """The value in another float type, pending."""
+    """The value in another float or complex type, pending. A real type gets the real part."""
     if value.dtype == dtype:
         return value
-    if dtype.kind == "c":  # Generated kernels know only real numbers.
-        return (force(value) if value.dtype.kind == "c" else widened(value)).astype(dtype)
+    if value.dtype.kind == "c" and dtype.kind != "c":
+        return cast(defer(COPY, (value,), value.shape, real_of(value.dtype)), dtype)
     exact = dtype.itemsize > value.dtype.itemsize
     return defer(COPY if exact else _rounding(dtype), (value,), value.shape, dtype)
 
 
 def shared_cast(value: Value, dtype: np.dtype) -> Value:
     """`cast` for readers that never write, so that q, k and v keep one copy of their input."""
-    if not isinstance(value, Pending) or value.is_loan or "c" in (dtype.kind, value.dtype.kind):
+    if not isinstance(value, Pending) or value.is_loan:
         return cast(value, dtype)
     scope, known = getattr(value, "last_cast", (None, lambda: None))
     result = known()
@@ -299,8 +302,6 @@ def prepare(value: Pending, order: Order | None) -> tuple[launch.Launch, list[An
 
 def copy(value: Value, order: Order | None = None) -> CupyArray:
     """A new dense array with the same values; by default in the same order."""
-    if value.dtype.kind == "c":
-        return force(value).copy()
     result = Pending(graph.reshaped(value.shape, value.shape), (value,), value.shape, value.dtype)
     compute((result,), order)
     return result.array
@@ -342,14 +343,6 @@ def flip(value: Value, arrangement: Arrangement) -> Any:
 @functools.lru_cache(maxsize=4096)
 def _mirror(old: Form, axes: Shape) -> Form:
     return form(old.shape, old.dtype, old.order, () if old.flipped else axes, 0)
-
-
-def assign(target: Any, value: Any) -> None:
-    """Overwrite an array with a value that broadcasts to it and does not read it."""
-    if target.dtype.kind == "c":
-        target[...] = force(value)
-    else:
-        write(target, value)
 
 
 def natural_order(value: Value) -> Order:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ...expr import graph, indices
 from ...expr.indices import Position
 from ...expr.kernel import Kernel, inner_rows, without
-from .body import Body, Output, widest_lanes
+from .body import Body, Output, number_type, widest_lanes
 from .statements import Value
 from .threads import Geometry, Load, divide, floor_power
 
@@ -23,6 +23,7 @@ _WIDEST_TOTAL = 16  # Bytes.
 
 _KINDS = {  # The type of a running total, how two combine, and the first.
     "sum": ("T", "Plus()", "T(0)"),
+    "complex_sum": ("Z", "Plus()", "Z(0)"),
     "product": ("T", "Times()", "T(1)"),
     "max": ("T", "Larger()", "-T_INFINITY"),
     "min": ("T", "Smaller()", "T_INFINITY"),
@@ -70,15 +71,16 @@ class _Rows(Body):
 
     def looped(self, n: int) -> Value:
         (source,), op, loop = self.graph[n].operands, self.graph[n].op, self.stages[n]
-        position, (c_type, combine, _) = self.in_loop(source, loop), _KINDS[op.kind]
-        code = f"T({self.value(source, position).code})"
+        number, position = number_type(self.graph[n]), self.in_loop(source, loop)
+        kind = "complex_" * (number == "Z") + op.kind
+        (c_type, combine, _), code = _KINDS[kind], f"{number}({self.value(source, position).code})"
         if op.kind == "argmax":
             place = graph.flatten(position, self.graph[source].shape, op.axes)
             code = f"Best{{{code}, {self.index(place).code}}}"
         keeps_lanes = self.by_rows > 1 or self.kernel.short_axis(n) is not None
-        slot = self.totals[loop].get(op.kind, 0)
-        self.totals[loop][op.kind] = slot + (self.lanes if keeps_lanes else 1)
-        total = f"{op.kind}{loop}_[{slot}{' + k_' * keeps_lanes}]"
+        slot = self.totals[loop].get(kind, 0)
+        self.totals[loop][kind] = slot + (self.lanes if keeps_lanes else 1)
+        total = f"{kind}{loop}_[{slot}{' + k_' * keeps_lanes}]"
         if keeps_lanes:
             text = f"LANES(k_) {total} = {combine}({total}, {code});"
         elif indices.lanes_in(position):
@@ -88,7 +90,7 @@ class _Rows(Body):
             text = f"{total} = {combine}({total}, {code});"
         self.levels[2 * loop - 1].append(text)
         result = Value(total + ".place" * (op.kind == "argmax"), 2 * loop, keeps_lanes)
-        return self.let("Offset" if op.kind == "argmax" else "T", result.code, [result])
+        return self.let("Offset" if op.kind == "argmax" else number, result.code, [result])
 
     def guard(self, level: int) -> str:
         """None in a loop, where a branch would keep loads from moving ahead of the stores."""

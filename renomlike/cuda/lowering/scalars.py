@@ -1,4 +1,4 @@
-"""Formulas as C, over the type ``T``."""
+"""Formulas as C, over the type ``T`` and the complex type ``Z``."""
 
 import functools
 import math
@@ -31,6 +31,9 @@ _TESTS = "isnan", "isinf", "isfinite", "signbit"  # C promises only that true is
 _RENAMED = {
     "multiply": "times",
     "absolute": "fabs",
+    "real": "real_part",
+    "imag": "imag_part",
+    "complex": "Z",
     "sin": "sin_of",
     "cos": "cos_of",
     "float_power": "pow",
@@ -38,19 +41,19 @@ _RENAMED = {
     **{f"arc{name}": f"a{name}" for name in "sin cos tan sinh cosh tanh tan2".split()},
 }
 _TEMPLATES = {
-    "where": "({0} != T(0) ? {1} : {2})",
-    **{name: f"T({{0}} {sign} {{1}})" for name, sign in _INFIX.items()},
-    **{name: f"T({sign}{{0}})" for name, sign in _PREFIX.items()},
-    **{name: f"T({name}({{0}}) != 0)" for name in _TESTS},
+    "where": "{0} != T(0) ? {1} : {2}",
+    **{name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()},
+    **{name: f"{sign}{{0}}" for name, sign in _PREFIX.items()},
+    **{name: f"{name}({{0}}) != 0" for name in _TESTS},
 }
 
 
-def _operation(name: Any, args: list[str]) -> str:
+def _operation(name: Any, args: list[str], c_type: str = "T") -> str:
     if isinstance(name, np.dtype):
-        return f"T({compiler.c_type(name)}({args[0]}))"
+        return f"{c_type}({compiler.c_type(name)}({args[0]}))"
     if name in _TEMPLATES:
-        return _TEMPLATES[name].format(*args)
-    return f"T({_RENAMED.get(name, name)}({', '.join(args)}))"
+        return f"{c_type}({_TEMPLATES[name].format(*args)})"
+    return f"{c_type}({_RENAMED.get(name, name)}({', '.join(args)}))"
 
 
 def _constant(number: float) -> str:
@@ -70,22 +73,31 @@ def code_of(value: Value) -> str:
 
 
 @functools.cache
-def template(formula: Formula) -> tuple[str, str, list[tuple[int, int]]]:
+def template(
+    formula: Formula, given: tuple[str, ...], wanted: str
+) -> tuple[str, str, list[tuple[int, int]]]:
     """C for a formula, in which what is used twice is computed once.
+
+    Args:
+        formula: The formula.
+        given: For each operand, ``"T"`` or ``"Z"``.
+        wanted: The same for the result. A complex number gives its real part as a ``T``.
 
     Returns:
         Statements, the expression that follows them, and for each of their ``{0}``, ``{1}``... the
         operand and its row.
     """
     args = [id(arg) for step in formula.steps for arg in step.args]
-    statements = ""
+    arguments = {n for n, c_type in zip(formula.used, given, strict=False) if c_type == "Z"}
+    statements, complex_steps = "", formula.complex_steps(arguments)
     inputs: list[tuple[int, int]] = []
     codes: dict[int, str] = {}
     for step in formula.steps:
         if step.args:
-            code = _operation(step.name, [codes[id(arg)] for arg in step.args])
+            c_type = "Z" if id(step) in complex_steps else "T"
+            code = _operation(step.name, [codes[id(arg)] for arg in step.args], c_type)
             if args.count(id(step)) > 1:
-                statements += f"const T s{len(codes)}_ = {code}; "
+                statements += f"const {c_type} s{len(codes)}_ = {code}; "
                 code = f"s{len(codes)}_"
         elif type(step.name) is float:
             code = _constant(step.name)
@@ -94,4 +106,6 @@ def template(formula: Formula) -> tuple[str, str, list[tuple[int, int]]]:
             code = f"{{{len(inputs)}}}"
             inputs.append((formula.used.index(position), row))
         codes[id(step)] = code
+    if wanted == "T" and id(step) in complex_steps:
+        code = f"real_part({code})"
     return statements, code, inputs

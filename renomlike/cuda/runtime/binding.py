@@ -81,7 +81,8 @@ class Binding:
         return handle.value or 0
 
 
-_SCALES = {kind: (kind(1), kind(0)) for kind in (ctypes.c_float, ctypes.c_double)}
+# Each is followed by a 0, and so serves as a complex number too.
+_SCALES = {kind: ((kind * 2)(1), (kind * 2)()) for kind in (ctypes.c_float, ctypes.c_double)}
 
 
 def one_and_zero(dtype: Any) -> tuple[int, int]:

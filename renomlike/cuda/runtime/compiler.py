@@ -18,6 +18,8 @@ _C_TYPES = {
     "float32": "float",
     "float16": "Half",
     "bfloat16": "BFloat16",
+    "complex128": "Complex<double>",
+    "complex64": "Complex<float>",
     "bool": "bool",
     "int8": "signed char",
     "uint8": "unsigned char",

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...base.dtypes import is_float
+from ...base.dtypes import is_inexact
 from ...base.types import Array, CupyArray
 from ...base.warnings import warn
 from .. import runtime
@@ -223,12 +223,12 @@ class Graph(Watch):
 def copy_into(target: CupyArray, source: Array) -> None:
     """``target[...] = source`` for a dense target, with as little host time as can be."""
     if fusion.is_waiting(source):
-        fusion.assign(target, source)
+        fusion.write(target, source)
         return
     source = fusion.force(source)
     if source.strides == target.strides and source.dtype == target.dtype:
         target.data.copy_from_device_async(source.data, target.nbytes)
-    elif is_float(target.dtype):
-        fusion.assign(target, source)
+    elif is_inexact(target.dtype):
+        fusion.write(target, source)
     else:
         target[...] = source

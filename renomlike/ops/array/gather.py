@@ -32,7 +32,6 @@ from .shape import Concatenate, Move, Rearranging, Reshape, broadcast_to, reshap
 
 class Gather(Move):
     views = False
-    _oper_complex = classmethod(by_parts)
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, ids: Array, view: Shape, shape: Shape) -> Array:
@@ -53,7 +52,7 @@ class Scatter(Rearranging):
     """Zeros of a shape, with the values added at the ids."""
 
     dtypes = "any"
-    _oper_complex = classmethod(by_parts)
+    _oper_complex, _fuses_complex = classmethod(by_parts), staticmethod(lambda *_, **__: False)
 
     @staticmethod
     def forward(xp: ModuleType, values: Array, ids: Array, view: Shape, shape: Shape) -> Array:

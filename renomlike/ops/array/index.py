@@ -30,10 +30,8 @@ from .shape import (
     Join,
     Move,
     Rearranging,
-    assign,
     broadcast_to,
     concatenate,
-    order_of,
     reshape,
     transpose,
 )
@@ -65,8 +63,8 @@ class Unslice(Rearranging):
 
     @staticmethod
     def forward(xp: ModuleType, values: Array, index: tuple, shape: Shape) -> Array:
-        y = _zeros_for(xp, values, shape, values.dtype)
-        assign(y, index, values)
+        y = _zeros_for(values, shape, values.dtype)
+        _assign(y, index, values)
         return y
 
     @staticmethod
@@ -86,7 +84,7 @@ class AddSlices(Join):
     @staticmethod
     def forward(xp: ModuleType, *parts: Array, places: tuple, shape: Shape) -> Array:
         dtype = parts[0].dtype
-        y = _zeros_for(xp, parts[0], shape, promote(dtype, FLOAT32))
+        y = _zeros_for(parts[0], shape, promote(dtype, FLOAT32))
         for part, place in zip(parts, places, strict=True):
             if buffers.is_large(part):
                 fused.store(y[place], part, np.add)
@@ -111,13 +109,28 @@ def _join_slices(values: Sequence[Array], places: Sequence[tuple], shape: Shape)
     return AddSlices.on(*values, places=tuple(places), shape=shape)
 
 
-def _zeros_for(xp: ModuleType, values: Array, shape: Shape, dtype: np.dtype) -> Array:
+def _order_of(array: Array) -> layout.Order:
+    """The memory order to give an array that is made from this one."""
+    found = layout.order_of(array.shape, array.strides, array.itemsize)
+    if found is None and array.ndim > 2 and 0 < array.strides[1] < min(array.strides[2:]):
+        return layout.channels_last(array.ndim)
+    return found or layout.row_major(array.ndim)
+
+
+def _assign(target: Array, index: tuple, values: Array | None) -> None:
+    """``target[index] = values``. None stands for zeros."""
+    if values is not None and buffers.is_large(values):
+        fused.store(target[index], values)
+    else:
+        target[index] = 0 if values is None else values
+
+
+def _zeros_for(values: Array, shape: Shape, dtype: np.dtype) -> Array:
     """Zeros that lie in memory as the values do."""
-    zeros = buffers.zeros if xp is np else xp.zeros
     if len(shape) < 3 or values.ndim != len(shape):
-        return zeros(shape, dtype)
-    order = order_of(values)
-    return zeros([shape[a] for a in order], dtype).transpose(layout.inverse(order))
+        return buffers.zeros(shape, dtype)
+    order = _order_of(values)
+    return buffers.zeros([shape[a] for a in order], dtype).transpose(layout.inverse(order))
 
 
 class Assign(Join):
@@ -125,8 +138,8 @@ class Assign(Join):
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, values: Array, index: tuple) -> Array:
-        y = arrays.copy(np.asarray(x) if xp is np else x)
-        assign(y, index, values)
+        y = arrays.copy(np.asarray(x))
+        _assign(y, index, values)
         return y
 
     @staticmethod

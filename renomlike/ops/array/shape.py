@@ -13,13 +13,13 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ...base import layout
 from ...base.dtypes import bfloat16, is_float
-from ...base.layout import Order, Shape
+from ...base.layout import Shape
 from ...base.types import Array, Sizes, Thunks
 from ...core import Node, Op, Variable, modes
 from ...core.dispatch import implements
 from ...core.grads import Grads
 from ...core.inputs import common_dtype
-from ...cpu import buffers, copies, fused
+from ...cpu import copies
 from ...cuda import arrays, runtime
 from ...cuda.lowering import assembly, fusion
 from ...expr import graph
@@ -33,22 +33,6 @@ def _cached(function: Callable[..., graph.Move]) -> Any:
 
 def as_shape(shape: Sizes) -> Shape:
     return (int(shape),) if isinstance(shape, (int, np.integer)) else tuple(shape)
-
-
-def order_of(array: Array) -> Order:
-    """The memory order to give an array that is made from this one."""
-    found = layout.order_of(array.shape, array.strides, array.itemsize)
-    if found is None and array.ndim > 2 and 0 < array.strides[1] < min(array.strides[2:]):
-        return layout.channels_last(array.ndim)
-    return found or layout.row_major(array.ndim)
-
-
-def assign(target: Array, index: tuple, values: Array | None) -> None:
-    """``target[index] = values``. None stands for zeros."""
-    if isinstance(target, np.ndarray) and values is not None and buffers.is_large(values):
-        fused.store(target[index], values)
-    else:
-        target[index] = 0 if values is None else values
 
 
 class Rearranging(Op):
@@ -124,7 +108,7 @@ class Reshape(Permute):
     @staticmethod
     def forward(xp: ModuleType, x: Array, shape: Shape) -> Array:
         try:
-            return copies.reshape(x, shape) if xp is np else x.reshape(shape)
+            return copies.reshape(x, shape)
         except ValueError:
             raise ValueError(
                 f"reshape: cannot turn {x.shape} into {shape}; the new shape must hold {x.size} "
@@ -167,7 +151,7 @@ class Roll(Permute):
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, shifts: Shape) -> Array:
-        return copies.roll(x, shifts) if xp is np else xp.roll(x, shifts, tuple(range(x.ndim)))
+        return copies.roll(x, shifts)
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, shifts: Shape) -> Thunks:
@@ -233,15 +217,7 @@ class Concatenate(Join):
 
     @staticmethod
     def forward(xp: ModuleType, *parts: Array, axis: int) -> Array:
-        if xp is np:
-            return copies.concatenate(parts, axis)
-        # CuPy's own sends a table of pointers from the host, which a captured step cannot.
-        first, places = parts[0], _places(parts, axis)
-        shape = (*first.shape[:axis], places[-1][-1].stop, *first.shape[axis + 1 :])
-        y = runtime.empty(shape, first.dtype, order_of(max(parts, key=lambda part: part.size)))
-        for part, place in zip(parts, places, strict=True):
-            assign(y, place, part)
-        return y
+        return copies.concatenate(parts, axis)
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, *parts: Array, axis: int) -> Thunks:
@@ -270,7 +246,7 @@ class Stack(Join):
 
     @staticmethod
     def forward(xp: ModuleType, *parts: Array, axis: int) -> Array:
-        return copies.stack(parts, axis) if xp is np else xp.stack(parts, axis)
+        return copies.stack(parts, axis)
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, *parts: Array, axis: int) -> Thunks:

@@ -34,13 +34,6 @@ def _rows(x: Array) -> Array:
     return x if x.ndim == 2 else Reshape.on(x, shape=(math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def _complex_on_device(a: Array, b: Array) -> Array:
-    """As two real products, since CuPy's own cannot be captured."""
-    pairs = b.copy("C").view(a.real.dtype)
-    real, imag = (MatMul.on(part, pairs).copy("C").view(b.dtype) for part in (a.real, a.imag))
-    return real + 1j * imag
-
-
 class Product(Op):
     """An op whose first two inputs are each read only by the gradient of the other."""
 
@@ -56,7 +49,7 @@ class MatMul(Product):
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array) -> Array:
-        return host.matmul(a, b) if xp is np else _complex_on_device(a, b)
+        return host.matmul(a, b)
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
@@ -105,11 +98,9 @@ class Linear(Product):
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, w: Array, b: Array | None) -> Array:
-        y = host.matmul(_rows(x), w) if xp is np else _complex_on_device(_rows(x), w)
-        if b is not None and xp is np:
+        y = host.matmul(_rows(x), w)
+        if b is not None:
             fused.store(y, b.reshape(-1), np.add)
-        elif b is not None:
-            y += b.reshape(-1)
         return y if x.ndim == 2 else y.reshape(*x.shape[:-1], w.shape[1])
 
     @staticmethod

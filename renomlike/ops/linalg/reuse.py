@@ -50,6 +50,8 @@ def pieces(
     """The gradients of w and b in ``x @ w + b``, or None if waiting would not pay."""
     if weight is None or context._expected.get(id(weight), 0) < _LEAST_USES or dy.ndim != 2:
         return None
+    if dy.dtype.kind == "c":  # Other uses may be real, and all are stacked in one type.
+        return None
     larger = x if x.shape[1] > dy.shape[1] else dy
     room = max(_ROOM[not isinstance(dy, np.ndarray)], min(4 * weight.size, 1 << 24))
     if not (x.size and dy.size and _LEAST_USES * larger.size <= room):

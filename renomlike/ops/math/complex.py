@@ -23,8 +23,8 @@ from .masks import truth
 
 
 def conj(x: Array) -> Array:
-    """The conjugate of a Node or a raw array, at no cost if it is real."""
-    return x.conj() if x.dtype.kind == "c" else x
+    """The conjugate of a Node or a raw value, at no cost if it is real."""
+    return Conjugate.on(x) if x.dtype.kind == "c" else x
 
 
 class Real(Pointwise):
@@ -32,7 +32,7 @@ class Real(Pointwise):
 
     @staticmethod
     def forward(xp: ModuleType, z: Array) -> Array:
-        return z.real.copy()
+        return +z.real
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, z: Array) -> Thunks:
@@ -44,7 +44,7 @@ class Imag(Pointwise):
 
     @staticmethod
     def forward(xp: ModuleType, z: Array) -> Array:
-        return z.imag.copy()
+        return +z.imag
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, z: Array) -> Thunks:

@@ -38,8 +38,6 @@ class Sum(Op):
     def forward(
         xp: ModuleType, x: Array, axes: Shape, keepdims: bool, factor: float = 1.0
     ) -> Array:
-        if xp is not np:
-            return x.sum(axes, keepdims=keepdims) * factor
         total = fused.total(fused.itself, x, axes=axes, factor=factor)
         return total if keepdims else total.squeeze(axes)
 

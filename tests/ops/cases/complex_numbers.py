@@ -133,6 +133,17 @@ CASES = [
             (lambda: fft.fftn(node(3, 3), (2,), (0, 1)), ValueError, "one length for each"),
         ],
     ),
+    same(
+        "np.fft.many_axes",
+        parts(
+            lambda x: [
+                fft.irfftn(1j * fft.rfftn(x) + fft.ifftn(x)[..., :2], (2, 1, 3, 3), (0, 1, 2, 3)),
+                fft.irfftn(fft.rfftn(x, axes=(3, 0, 3, 2)) * x[0, 0, 1], (2, 1), (0, 3)),
+                fft.rfftn(x, axes=(2, 1)),
+            ]
+        ),
+        [(2, 1, 3, 2)],
+    ),
     row("np.linalg.eigh", spectra, [(2, 3, 3)], **SOLVER),
     same("np.linalg.eig", parts(eigenpairs), [(2, 3, 3)], **SOLVER),
     row("np.linalg.svd", factors, [(2, 4, 2), (2, 3)], **SOLVER),

@@ -58,3 +58,18 @@ def test_a_captured_or_recomputed_loop_gives_the_same(device, low):
     expected, captured = gradient(x, create_graph=True), rm.capture(gradient)
     for found in *(captured(x) for _ in range(3)), gradient(x, lambda x: rm.recompute(loop, x)):
         assert_close(found, expected, 0.03 if low else 1e-5)
+
+
+def test_a_real_weight_that_meets_real_and_complex_rows(device, float64):
+    values, x = 0.5 * np.random.randn(3, 3), np.random.randn(2, 3)
+
+    def loss(w):
+        h = x
+        for _ in range(8):
+            h = (h @ w) * (0.6 + 0.8j)
+        return np.sum(h.real)
+
+    w = rm.Variable(values)
+    steps = 1e-6 * np.eye(9).reshape(9, 3, 3)
+    expected = [(loss(values + step) - loss(values - step)) / 2e-6 for step in steps]
+    assert_close(loss(w).grad().get(w), np.reshape(expected, (3, 3)), 1e-6)

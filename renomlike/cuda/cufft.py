@@ -1,0 +1,127 @@
+"""Fourier transforms of device values, on CuPy's binding of cuFFT.
+
+cuFFT is given a dense array with the transformed axes last in memory. The kernel that writes that
+also computes whatever was waiting, and the result keeps the layout.
+"""
+
+import functools
+import importlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..base.dtypes import COMPLEX64, complex_of, real_of
+from ..base.layout import Order, Shape
+from ..expr import graph
+from . import runtime
+from .lowering import assembly, fusion
+from .lowering.pending import Buffer, form
+from .types import Value
+
+MOST_AXES = 3
+_MOST_PLANS = 16  # Each may keep a work area as large as its array.
+_FORWARD, _INVERSE = -1, 1
+
+
+def _new_plan(lengths: Shape, source: Shape, result: Shape, kind: str, count: int) -> Any:
+    binding = importlib.import_module("cupy.cuda.cufft")
+    ends = [part for shape in (source, result) for part in (shape, 1, math.prod(shape))]
+    code = getattr(binding, f"CUFFT_{kind}")
+    return runtime.lasting(lambda: binding.PlanNd(lengths, *ends, code, count, "C", 0, None))
+
+
+@runtime.per_device
+def _plans() -> Callable[..., Any]:
+    return functools.lru_cache(_MOST_PLANS)(_new_plan)
+
+
+@functools.lru_cache(maxsize=1024)
+def _order(natural: Order, axes: Shape) -> Order:
+    return (*(axis for axis in natural if axis not in axes), *axes)
+
+
+def _scaled(x: Value, factor: float) -> Value:
+    return x if factor == 1 else fusion.defer(np.multiply, (x, factor), x.shape, x.dtype)
+
+
+def _mean_with_conjugate(z: Any, mirrored: Any) -> Any:
+    return 0.5 * (z + mirrored.conj())
+
+
+def _hermitian(z: Value, n: int, axes: Shape) -> Value:
+    """The half spectrum without the parts that no real signal has.
+
+    NumPy ignores them, but what cuFFT makes of them depends on the size.
+    """
+    *others, last = axes
+    backwards = tuple(slice(None, None, -1 if axis in others else 1) for axis in range(z.ndim))
+    parts: list[Value] = [z]
+    where: list[tuple] = [()]
+    for k in (0,) if n % 2 else (0, n // 2):
+        where.append((*[slice(None)] * last, slice(k, k + 1)))
+        edge = mirrored = fusion.move(z, graph.sliced(z.shape, where[-1]))
+        if others:
+            shifts = tuple(int(axis in others) for axis in range(z.ndim))
+            mirrored = fusion.move(edge, graph.sliced(edge.shape, backwards))
+            mirrored = fusion.move(mirrored, graph.rolled(edge.shape, shifts))
+        parts.append(fusion.defer(_mean_with_conjugate, (edge, mirrored), edge.shape, z.dtype))
+    return assembly.place(z.shape, z.dtype, parts, where)
+
+
+def _run(x: Value, shape: Shape, dtype: np.dtype, axes: Shape, direction: int, scale: float) -> Any:
+    """Any transform. The types say which, and a real one halves the last of the axes."""
+    if 0 in shape:
+        return fusion.full(shape, 0, dtype)
+    real, whole = "RC" if complex_of(dtype) == COMPLEX64 else "DZ"
+    kind = "2".join(whole if each.kind == "c" else real for each in (x.dtype, dtype))
+    order = _order(fusion.natural_order(x), axes)
+    if dtype.kind != "c":  # cuFFT overwrites this input, so it must be one of our own.
+        source = fusion.copy(_scaled(_hermitian(x, shape[axes[-1]], axes), scale), order)
+        scale = 1
+    else:
+        source = fusion.dense(x, order)
+    given, made = (tuple([each[axis] for axis in axes]) for each in (x.shape, shape))
+    plan = _plans()(max(given, made), given, made, kind, math.prod(shape) // math.prod(made))
+    if runtime.capturing():
+        runtime.local.watch.keep(plan)
+    result = Buffer(form(shape, dtype, order, (), 0))
+    plan.fft(source, result.array, direction)
+    return _scaled(result, scale)
+
+
+def _moving(shape: Shape, axes: Shape) -> Shape:
+    """The axes from 0, without those of one point, along which a transform changes nothing."""
+    return tuple([axis % len(shape) for axis in axes if shape[axis] > 1])
+
+
+def fft(x: Value, axes: Shape, inverse: bool, scale: float) -> Value:
+    """``scale`` times the unscaled transform, over at most `MOST_AXES`."""
+    z = fusion.cast(x, complex_of(x.dtype))
+    if not (axes := _moving(z.shape, axes)):
+        return fusion.defer(np.multiply, (z, float(scale)), z.shape, z.dtype)
+    natural = fusion.natural_order(z)
+    axes = tuple([axis for axis in natural if axis in axes])
+    return _run(z, z.shape, z.dtype, axes, _INVERSE if inverse else _FORWARD, scale)
+
+
+def _with_length(shape: Shape, axis: int, n: int) -> Shape:
+    return (*shape[:axis], n, *shape[axis:][1:])
+
+
+def rfft(x: Value, axes: Shape, scale: float) -> Value:
+    """`fft` of real values, with half of the last of the axes."""
+    if (n := x.shape[axes[-1]]) == 1:
+        return fft(x, axes, False, scale)
+    shape = _with_length(x.shape, axes[-1], n // 2 + 1)
+    return _run(x, shape, complex_of(x.dtype), _moving(x.shape, axes), _FORWARD, scale)
+
+
+def irfft(z: Value, n: int, axes: Shape, scale: float) -> Value:
+    """The other way, to n points along the last of the axes."""
+    z, dtype = fusion.cast(z, complex_of(z.dtype)), real_of(z.dtype)
+    if n == 1:
+        return fusion.cast(fft(z, axes, True, scale), dtype)
+    shape = _with_length(z.shape, axes[-1], n)
+    return _run(z, shape, dtype, _moving(shape, axes), _INVERSE, scale)
