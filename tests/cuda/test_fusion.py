@@ -311,6 +311,17 @@ def test_a_large_16_bit_sum_with_a_transpose():
     np.testing.assert_array_equal(y.grad(x).get(low).as_ndarray(), a.T)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", np.float32, np.complex128])
+@pytest.mark.parametrize("shape", [(3, 24, 28, 36), (2, 260, 4, 40), (1, 17, 64, 64)])
+def test_transposes_in_tiles(shape, dtype):
+    x = np.random.randint(-100, 100, shape)
+    node = rm.Node(x).astype(dtype)
+    node.get_gpu()
+    for order in (0, 2, 3, 1), (0, 3, 1, 2), (3, 2, 1, 0):
+        found = fusion.dense(node.transpose(order)._device_value())
+        np.testing.assert_array_equal(runtime.download(found), x.transpose(order))
+
+
 def test_a_scatter_in_strips(monkeypatch):
     monkeypatch.setattr(assembly, "_CACHED", 2000)
     x, (source, target) = np.random.randn(10, 96), np.random.randint(0, 10, (2, 50))

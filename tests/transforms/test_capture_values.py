@@ -68,3 +68,25 @@ def test_a_comparison_that_is_returned_is_still_a_mask():
     for x in np.random.randn(3, 5):
         assert_close(rm.constant(x)[positive(x)], x[x > 0])
         assert_close(clear(x, positive(x)), np.minimum(x, 0))
+
+
+LARGE = 2**24 + 1  # The first integer that float32 rounds.
+WITH_INTEGERS = {
+    "where of arrays": lambda x, ids: np.where(x > 0, ids + LARGE, -1),
+    "where of numbers": lambda x, ids: np.where(x > 0, LARGE, 0),
+    "product": lambda x, ids: (ids + LARGE) * (x > 0) + (x < 0) * LARGE,
+    "difference": lambda x, ids: (x > 0) - (ids + LARGE),
+}
+
+
+@pytest.mark.parametrize("function", WITH_INTEGERS.values(), ids=WITH_INTEGERS)
+def test_a_comparison_rounds_no_integer(function):
+    step, ids = rm.capture(function), np.arange(12).reshape(4, 3)
+    for x in np.random.randn(3, 4, 3):
+        np.testing.assert_array_equal(step(x, ids).new_array(), function(x, ids), strict=True)
+
+
+def test_a_16_bit_comparison_keeps_count():
+    step = rm.capture(lambda x: np.cumsum(x.astype("bfloat16") > 0))
+    for _ in range(3):
+        assert_close(step(np.ones(1000)), np.arange(1, 1001))

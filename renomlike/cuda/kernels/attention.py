@@ -205,7 +205,7 @@ def _launch(
 def _decoding_plan(problem: Problem) -> tuple[Any, Shape, Shape, int]:
     """The kernel, its grid and block, and the bytes of its blocks' partial results."""
     lanes = math.gcd(16 // problem.dtype.itemsize, problem.depth_unit)
-    team = 1 << (problem.depth // lanes - 1).bit_length()
+    team = compiler.ceil_power(problem.depth // lanes)
     samples, heads, _, keys = problem.scores
     pairs, processors = samples * heads, runtime.multiprocessors()
     threads, ahead, resident = _FEW_HEADS if pairs <= processors else _MANY_HEADS

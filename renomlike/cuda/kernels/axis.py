@@ -37,10 +37,6 @@ def _each(kernel: Any, count: int, *args: object) -> None:
         kernel((compiler.blocks(count, _THREADS),), (_THREADS,), (count, *args))
 
 
-def _power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
-
-
 def checked(indices: Array, size: int) -> Array:
     """Ids from indices of any type. A bad one is reported at the next host read."""
     indices = fusion.dense(indices)
@@ -57,7 +53,7 @@ def scatter(values: Value, ids: Array, view: Shape, shape: Shape) -> Array:
     (before, n, after), ids = view, checked(ids, view[1])
     sums = cupy.zeros(shape, promote(values.dtype, FLOAT32))
     steps = [s // 8 if length > 1 else 0 for length, s in zip(ids.shape, ids.strides, strict=True)]
-    owners = _power_of_two(min(n, 65536 // (before * after)))
+    owners = compiler.ceil_power(min(n, 65536 // (before * after)))
     arguments = fusion.dense(values), sums, ids, *steps, n, ids.shape[1], after, owners
     _each(_kernel("scatter_in_order", values.dtype), before * owners * after, *arguments)
     return fusion.cast(sums, values.dtype)
@@ -73,7 +69,7 @@ def last_writers(ids: Array, n: int) -> Array:
 def sorting_ids(x: Value, view: Shape) -> Array:
     """A stable ``argsort(x.reshape(view), 1)``."""
     (before, n, after), x, ids = view, fusion.dense(x), cupy.empty(view, _INT64)
-    width = min(_power_of_two(n), _SORTED_TILE)
+    width = min(compiler.ceil_power(n), _SORTED_TILE)
     if runs := before * after * compiler.blocks(n, width):
         grid = (compiler.blocks(runs * width, _SORTED_TILE),)
         _kernel("sort_runs", x.dtype)(grid, (2 * _THREADS,), (runs, x, ids, n, after, width))
@@ -86,7 +82,7 @@ def sorting_ids(x: Value, view: Shape) -> Array:
 
 def smallest_ids(x: Value, view: Shape, k: int) -> CupyArray:
     """The first k of `sorting_ids`. Of a long line only the first k of each run go on."""
-    (before, n, after), width = view, min(_power_of_two(16 * max(k, 8)), _SORTED_TILE)
+    (before, n, after), width = view, min(compiler.ceil_power(16 * max(k, 8)), _SORTED_TILE)
     if n <= _SORTED_TILE or 4 * k > width or 0 in view:
         return sorting_ids(x, view)[:, :k]
     runs, parts = compiler.blocks(n, width), (math.nan, fusion.reshape(x, view))
@@ -109,8 +105,8 @@ def running_sums(x: Array, view: Shape) -> Array:
     if not x.size:
         return sums
     x = fusion.force(fusion.reshape(x, view))
-    across = min(32, _power_of_two(after))
-    members = min(32 // across, _power_of_two(compiler.blocks(n, 4)))
+    across = min(32, compiler.ceil_power(after))
+    members = min(32 // across, compiler.ceil_power(compiler.blocks(n, 4)))
     threads = before * compiler.blocks(after, across) * across * members
     # With too few lines to fill the device, each is cut into stretches whose totals come first.
     wanted = _BUSY_THREADS // threads if 4 * threads < _BUSY_THREADS else 1
@@ -135,7 +131,7 @@ def has_short_rows(shape: Shape) -> bool:
 def running_products(x: Value, *y_and_dy: Value) -> CupyArray:
     """``cumprod(x, -1)`` in float64; or, given that and its gradient, the gradient of x."""
     out, n = cupy.empty(x.shape, x.dtype), x.shape[-1]
-    members = min(32, _power_of_two(compiler.blocks(n, 2)))
+    members = min(32, compiler.ceil_power(compiler.blocks(n, 2)))
     given = [*map(fusion.dense, y_and_dy)] or (None, None)
     kernel = _kernel("running_products", x.dtype)
     _each(kernel, x.size // n * members, fusion.dense(x), *given, out, n, members)

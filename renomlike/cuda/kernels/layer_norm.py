@@ -42,7 +42,7 @@ def _plan(
 ) -> _Plan:
     rows, width = math.prod(shape[:-1]), shape[-1]
     needed = max(min(width // lanes, 32), compiler.blocks(width, _HELD))
-    across = 1 << (needed - 1).bit_length()
+    across = compiler.ceil_power(needed)
     down = max(_THREADS // across, 1)
     chunks = compiler.blocks(width, across * lanes)
     macros = compiler.define(ACROSS=across, DOWN=down, CHUNKS=chunks, CENTRE=int(centre), S=dtype)

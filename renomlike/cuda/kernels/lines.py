@@ -49,10 +49,6 @@ class Launch(NamedTuple):
     macros: str
 
 
-def _power_from(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
 @functools.lru_cache(maxsize=4096)
 def plan(lines: Lines, lanes: int, macros: str, shared: bool = True) -> Launch:
     """The launch. ``shared`` lets several blocks work on one line, if there are few lines."""
@@ -60,10 +56,10 @@ def plan(lines: Lines, lanes: int, macros: str, shared: bool = True) -> Launch:
     apart, wanted = inner > 1, _RESIDENT * runtime.multiprocessors()
     walkers, packs = (count // lanes, length) if apart else (count, length // lanes)
     trips = compiler.blocks(packs, min(16 // lanes, 8))
-    across = min(_power_from(walkers), _MOST_ACROSS) if apart else 1
-    team = min(_power_from(trips), _MOST_THREADS // across)
+    across = min(compiler.ceil_power(walkers), _MOST_ACROSS) if apart else 1
+    team = min(compiler.ceil_power(trips), _MOST_THREADS // across)
     if apart:  # Joining costs as much again for each lane, so teams only fill the device.
-        team = min(team, _power_from(compiler.blocks(wanted, walkers)))
+        team = min(team, compiler.ceil_power(compiler.blocks(wanted, walkers)))
     shares = min(wanted // (walkers * team), trips // (team * _TRIPS_PER_SHARE)) if shared else 1
     threads = max(across * team, _LEAST_THREADS)
     return Launch(

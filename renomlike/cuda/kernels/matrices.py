@@ -26,7 +26,7 @@ def takes(a: CupyArray, *others: CupyArray) -> bool:
 
 
 def _team(n: int) -> int:
-    return 1 << ((n * n - 1) // _PER_THREAD).bit_length()
+    return compiler.ceil_power(compiler.blocks(n * n, _PER_THREAD))
 
 
 @functools.cache

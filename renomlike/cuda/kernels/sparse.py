@@ -25,7 +25,7 @@ def product(matrix: Sequence[Array], x: Array) -> Array:
     y = cupy.empty((rows, length), x.dtype)
     if y.size:
         lanes = _PACK_BYTES // x.itemsize if length * x.itemsize % _PACK_BYTES == 0 else 1
-        width = min(1 << (length // lanes - 1).bit_length(), _WARP)
+        width = min(compiler.ceil_power(length // lanes), _WARP)
         tiles = compiler.blocks(length, width * lanes)
         grid = (compiler.blocks(rows * tiles * _WARP, _THREADS),)
         arguments = starts, columns, entries, dense, y, rows, length, width, tiles

@@ -26,7 +26,7 @@ def _scratch() -> tuple[Value, Value]:
 
 @functools.lru_cache(maxsize=4096)
 def _column_grid(rows: int, columns: int, matrices: int, lanes: int) -> tuple[Shape, Shape]:
-    across = min(16, 1 << (columns // lanes - 1).bit_length())
+    across = min(16, compiler.ceil_power(columns // lanes))
     down = _COLUMN_THREADS // across
     tiles = compiler.blocks(columns, across * lanes)
     shares = min(2 * runtime.multiprocessors() // (tiles * matrices), rows // (4 * down))

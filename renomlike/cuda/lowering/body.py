@@ -60,6 +60,7 @@ class Body(Statements):
     Attributes:
         large: The arrays whose elements are each met only a few times on the walk.
         packed: How many of those are read whole lanes at once; ``apart``, lane by lane.
+        reads: Where they are read.
     """
 
     def __init__(self, kernel: Kernel, outputs: Sequence[Output], lanes: int) -> None:
@@ -72,6 +73,7 @@ class Body(Statements):
         largest = max([*map(math.prod, shapes), *map(_reach, arrays)])
         super().__init__(lanes, largest < 2**29, kernel.width > 0)
         self.packed = self.apart = 0
+        self.reads: list[tuple[Stored, Index]] = []
 
     def macros(self, tabled: bool = False, **others: str) -> str:
         """What the kernel's file needs: these, and the types and parameters.
@@ -241,6 +243,7 @@ class Body(Statements):
         if stored in self.large:
             self.packed += bool(pack)
             self.apart += where.varies
+            self.reads.append((stored, address))
         self._known[key] = value
         return value
 

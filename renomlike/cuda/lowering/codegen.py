@@ -25,6 +25,8 @@ from .body import Body, Output, widest_lanes
 from .statements import Value
 
 _LIGHT = 64  # Statements up to which a kernel waits for memory and not for arithmetic.
+_LEAST_TILED = 1 << 16  # Elements.
+_READ_RUN, _WRITTEN_RUN, _LEAST_RUN = 32, 64, 16  # Bytes in a row that a tile's threads touch.
 
 
 class Code(NamedTuple):
@@ -48,15 +50,58 @@ def walk(terms: tuple, results: tuple[int, ...], shape: Shape, order: Order | No
     return Kernel(parsed, results, shape, order)
 
 
+class _Tile(NamedTuple):
+    """What neighbouring threads take of a walk in rows of ``pitch``, if an operand is transposed.
+
+    Then both sides use all of each piece of memory that they touch.
+    """
+
+    pitch: int
+    rows: int
+    run: int
+
+
 class _Flat(Body):
-    def __init__(self, kernel: Kernel, outputs: Sequence[Output], lanes: int, columns: int) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        outputs: Sequence[Output],
+        lanes: int,
+        columns: int = 0,
+        tile: _Tile | None = None,
+    ) -> None:
         super().__init__(kernel, outputs, lanes)
         count, pack = math.prod(kernel.shape), Value("Offset(Index(i) / V)")
+        if tile:
+            pack = self._in_tiles(pack, count // lanes, tile)
         flat = self.variable("pack", count, pack, not kernel.width)
-        if columns or (lanes > 1 and not kernel.width):
+        if columns or (lanes > 1 and not (kernel.width or tile)):
             packs = indices.variable("pack", count // lanes)
             self.period = packs, columns // lanes, Value("Offset(Index(c) / V)")
         self.position: Position = indices.unravel(flat, kernel.shape, kernel.order)
+
+    def _in_tiles(self, turn: Value, count: int, tile: _Tile) -> Value:
+        pitch, run = tile.pitch // self.lanes, tile.run // self.lanes
+        shape = count // (tile.rows * pitch), tile.rows, pitch // run, run
+        at = indices.unravel(self.variable("turn", count, turn, False), shape, (0, 2, 1, 3))
+        return self.index(graph.flatten(at, shape, layout.row_major(4)))
+
+    def tile(self) -> _Tile | None:
+        """For a body of one lane: the tile that suits an operand which lies across the walk."""
+        count = math.prod(self.kernel.shape)
+        walked, written = indices.variable("pack", count), self.outputs[0].stored.dtype.itemsize
+        for stored, address in self.reads if count >= _LEAST_TILED else ():
+            for atom, step in address.terms.items():
+                if isinstance(atom, indices.Digit) and atom.base == walked and step == 1:
+                    size = stored.dtype.itemsize
+                    rows = math.gcd(count // atom.unit, _READ_RUN // size)
+                    run = math.gcd(atom.unit, _WRITTEN_RUN // written)
+                    if (
+                        min(rows * size, run * written) >= _LEAST_RUN
+                        and atom.count * size >= _READ_RUN
+                    ):
+                        return _Tile(atom.unit, rows, run)
+        return None
 
     def code(
         self, declared: str = "", assigned: str = "", stores: str = "", tabled: bool = False
@@ -93,13 +138,21 @@ def reader(kernel: Kernel, outputs: Sequence[Output], columns: int | None) -> Co
 
 def writer(kernel: Kernel, outputs: Sequence[Output], tabled: bool = False) -> Code:
     """The macros with which ``elementwise.cu`` writes the outputs."""
-    widest = math.gcd(widest_lanes(kernel, outputs), math.prod(kernel.shape))
-    for lanes in [kernel.width] if kernel.width else [widest, 1]:
-        body = _Flat(kernel, outputs, lanes, 0)
+
+    def written(lanes: int, tile: _Tile | None = None) -> _Flat:
+        body = _Flat(kernel, outputs, lanes, 0, tile)
         for j, (n, *_) in enumerate(outputs):
             at = kernel.place(n, body.position, body.lane) if kernel.is_full(n) else body.position
             target = at if outputs[j].stored.shape == kernel.graph[n].shape else body.position
             body.store(j, body.value(n, at), target)
-        if body.apart <= 2 * body.packed:  # Else neighbouring threads had better read neighbours.
-            break
+        return body
+
+    widest = math.gcd(widest_lanes(kernel, outputs), math.prod(kernel.shape))
+    body = written(kernel.width or widest)
+    if body.apart and not kernel.width:
+        narrow = written(1) if widest > 1 else body
+        if outputs[0].ids is None and (tile := narrow.tile()):
+            body = written(math.gcd(widest, tile.run), tile)
+        elif body.apart > 2 * body.packed:  # Neighbouring threads had better read neighbours.
+            body = narrow
     return body.code(tabled=tabled)

@@ -14,9 +14,10 @@ from typing import NamedTuple
 from ...expr import graph, indices
 from ...expr.indices import Position
 from ...expr.kernel import Kernel, inner_rows, without
+from ..runtime.compiler import floor_power
 from .body import Body, Output, number_type, widest_lanes
 from .statements import Value
-from .threads import Geometry, Load, divide, floor_power
+from .threads import Geometry, Load, divide
 
 _MIDDLING = range(40, 320)  # Statements in a trip.
 _WIDEST_TOTAL = 16  # Bytes.

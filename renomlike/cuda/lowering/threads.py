@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ..runtime import compiler
+from ..runtime.compiler import ceil_power, floor_power
 
 _LEAST_THREADS, _MOST_THREADS = 256, 512
 _MOST_RESIDENT = 2048  # Threads on a processor.
@@ -31,10 +32,6 @@ class Geometry(NamedTuple):
     threads: int
     tiles: int
     shares: int
-
-
-def floor_power(number: int) -> int:
-    return 1 << max(number.bit_length() - 1, 0)
 
 
 class Load(NamedTuple):
@@ -74,7 +71,7 @@ def divide(load: Load, processors: int) -> Geometry:
         run, wanted = min(floor_power(_RUN_IN_CACHE // streamed), 16), _MOST_RESIDENT // 4
     else:
         run, wanted = 16 if side_by_side > 1 else 2, _MOST_RESIDENT // 4
-    across = min(floor_power(2 * side_by_side - 1), run)
+    across = min(ceil_power(side_by_side), run)
     members = min(floor_power(run // across), floor_power(trips // 2))
     longest = _LONGEST_RUN if streamed else _LONGEST_RUN // 2
     if passes > 1 and streamed:  # A row must stay in the cache between passes.

@@ -26,7 +26,7 @@ _MARGIN = 0.98  # A later candidate must be clearly faster to displace the libra
 
 def bucket(*lengths: int) -> tuple[int, ...]:
     """Each length rounded up to a power of two."""
-    return tuple(1 << (length - 1).bit_length() for length in lengths)
+    return tuple(map(compiler.ceil_power, lengths))
 
 
 def _wanted() -> bool:

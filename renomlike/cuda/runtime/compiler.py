@@ -96,3 +96,13 @@ def by_value(values: array.array | np.ndarray) -> Any:
 def blocks(count: int, per_block: int) -> int:
     """How many blocks cover ``count`` items."""
     return -(-count // per_block)
+
+
+def floor_power(number: int) -> int:
+    """The largest power of two up to a number, and at least 1."""
+    return 1 << max(number.bit_length() - 1, 0)
+
+
+def ceil_power(number: int) -> int:
+    """The smallest power of two from a number on."""
+    return 1 << max(number - 1, 0).bit_length()
