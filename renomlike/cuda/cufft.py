@@ -46,6 +46,16 @@ def _scaled(x: Value, factor: float) -> Value:
     return x if factor == 1 else fusion.defer(np.multiply, (x, factor), x.shape, x.dtype)
 
 
+def counts(n: int, axis: int, dtype: np.dtype) -> Value:
+    """How often each term of a half spectrum stands in the whole one. The axis is negative."""
+    shape, twice = (n // 2 + 1, *(1,) * (-1 - axis)), (slice(1, (n + 1) // 2),)
+    return assembly.place(shape, real_of(dtype), (1.0, 2.0), ((), twice))
+
+
+def _real_at_edges(z: Any, count: Any) -> Any:
+    return np.where(count == 1, z.real, z)
+
+
 def _mean_with_conjugate(z: Any, mirrored: Any) -> Any:
     return 0.5 * (z + mirrored.conj())
 
@@ -56,16 +66,18 @@ def _hermitian(z: Value, n: int, axes: Shape) -> Value:
     NumPy ignores them, but what cuFFT makes of them depends on the size.
     """
     *others, last = axes
+    if not others:  # Read only once, z need not be stored.
+        operands = z, counts(n, last - z.ndim, z.dtype)
+        return fusion.defer(_real_at_edges, operands, z.shape, z.dtype)
+    shifts = tuple(int(axis in others) for axis in range(z.ndim))
     backwards = tuple(slice(None, None, -1 if axis in others else 1) for axis in range(z.ndim))
     parts: list[Value] = [z]
     where: list[tuple] = [()]
     for k in (0,) if n % 2 else (0, n // 2):
         where.append((*[slice(None)] * last, slice(k, k + 1)))
-        edge = mirrored = fusion.move(z, graph.sliced(z.shape, where[-1]))
-        if others:
-            shifts = tuple(int(axis in others) for axis in range(z.ndim))
-            mirrored = fusion.move(edge, graph.sliced(edge.shape, backwards))
-            mirrored = fusion.move(mirrored, graph.rolled(edge.shape, shifts))
+        edge = fusion.move(z, graph.sliced(z.shape, where[-1]))
+        mirrored = fusion.move(edge, graph.sliced(edge.shape, backwards))
+        mirrored = fusion.move(mirrored, graph.rolled(edge.shape, shifts))
         parts.append(fusion.defer(_mean_with_conjugate, (edge, mirrored), edge.shape, z.dtype))
     return assembly.place(z.shape, z.dtype, parts, where)
 

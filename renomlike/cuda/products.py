@@ -284,6 +284,7 @@ def matmul(
     sizes = batch, m, k, n, shape = _sizes(product, a.shape, b.shape, stacked)
     is_empty = k == 0 or 0 in shape
     is_short = k == 1 or (max(k, n) <= SHORT and (m >= _POINTS or bool(batch)))
+    is_short = is_short or (max(k, m) <= SHORT and n >= _POINTS)
     is_short = is_short or (1 in (m, n) and math.prod(batch) >= _POINTS)  # Many dot products.
     if bias is not None and (is_empty or is_short or dtype != common or dtype.itemsize >= 8):
         y = matmul(a, b, None, dtype, product, stacked)

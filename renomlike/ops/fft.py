@@ -17,7 +17,6 @@ from ..core import Op
 from ..core.dispatch import implements
 from ..core.grads import Grads
 from ..cuda import cufft, runtime
-from ..cuda.lowering import assembly
 from ..cuda.types import Value
 from .math.arithmetic import Divide, Multiply
 from .math.complex import conj
@@ -36,13 +35,12 @@ def _scale(norm: str, inverse: bool, shape: Shape, axes: Shape) -> float:
     return size**-0.5 if norm == "ortho" else 1 / size if (norm == "backward") == inverse else 1
 
 
-def _counts(n: int, like: Array, axis: int) -> Array:
+def _counts(n: int, like: Value, axis: int) -> Value:
     """How often each term of a real signal's half spectrum stands in the whole one."""
-    shape, twice = (n // 2 + 1, *(1,) * (-1 - axis)), (slice(1, (n + 1) // 2),)
     if runtime.on_device(like):
-        return assembly.place(shape, real_of(like.dtype), (1.0, 2.0), ((), twice))
-    counts = np.ones(shape, real_of(like.dtype))
-    counts[twice] = 2
+        return cufft.counts(n, axis, like.dtype)
+    counts = np.ones((n // 2 + 1, *(1,) * (-1 - axis)), real_of(like.dtype))
+    counts[1 : (n + 1) // 2] = 2
     return counts
 
 

@@ -96,10 +96,7 @@ class _Flat(Body):
                     size = stored.dtype.itemsize
                     rows = math.gcd(count // atom.unit, _READ_RUN // size)
                     run = math.gcd(atom.unit, _WRITTEN_RUN // written)
-                    if (
-                        min(rows * size, run * written) >= _LEAST_RUN
-                        and atom.count * size >= _READ_RUN
-                    ):
+                    if min(rows * size, atom.count * size, run * written) >= _LEAST_RUN:
                         return _Tile(atom.unit, rows, run)
         return None
 

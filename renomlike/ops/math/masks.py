@@ -87,7 +87,7 @@ class Mask(Pointwise):
         if function is np.where and _would_round(args[1:], self.dtype):
             return np.where(*_as_booleans(args))
         if function is np.cumsum and self.dtype.itemsize == 2:  # It would lose count.
-            return function(self.astype(np.float32), *args[1:], **kwargs)
+            args = self.astype(np.float32), *args[1:]
         result = super().__array_function__(function, types, args, kwargs)
         keeps = function in _KEEP_TRUTH and "dtype" not in kwargs
         if keeps and _are_booleans(args[_KEEP_TRUTH[function]]):
