@@ -150,7 +150,7 @@ class Run:
 
     def captured(self):
         step = rm.capture(self._step)
-        for _ in range(4):
+        for _ in range(65):  # Past the early checks, to the state of a long run.
             step(*self.batch)
         assert step._captured.misses == 0, "the step is not being replayed"
         return lambda: step(*self.batch)

@@ -19,11 +19,14 @@ struct alignas(2 * sizeof(Real)) Complex {
   friend DEVICE Complex times(Complex a, Complex b) {
     return {times(a.re, b.re) - times(a.im, b.im), times(a.re, b.im) + times(a.im, b.re)};
   }
+  friend DEVICE Complex times(Complex a, Real b) { return {times(a.re, b), times(a.im, b)}; }
+  friend DEVICE Complex times(Real a, Complex b) { return times(b, a); }
+  friend DEVICE Complex operator/(Complex a, Real b) { return {a.re / b, a.im / b}; }
 
   // Smith's method, in which no square can overflow.
   friend DEVICE Complex operator/(Complex a, Complex b) {
     if (fabs(b.re) < fabs(b.im)) a = {a.im, -a.re}, b = {b.im, -b.re};
-    if (b.im == 0) return {a.re / b.re, a.im / b.re};
+    if (b.im == 0) return a / b.re;
     const Real ratio = b.im / b.re, size = b.re + b.im * ratio;
     return {(a.re + a.im * ratio) / size, (a.im - a.re * ratio) / size};
   }

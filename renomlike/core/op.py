@@ -171,9 +171,11 @@ class Op(Node):
                 f"{cls.__name__}: needs real numbers but got complex ones; pass x.real, x.imag or "
                 "abs(x)"
             )
-        dtype = functools.reduce(promote, [x.dtype for x in values if hasattr(x, "dtype")])
-        values = [arrays.cast(x, dtype) if hasattr(x, "dtype") else x for x in values]
-        if cls._fuses_complex(len(values), **options):
+        fuses = cls._fuses_complex(len(values), **options)
+        if not (fuses and cls.dtypes == "any"):
+            dtype = functools.reduce(promote, [x.dtype for x in values if hasattr(x, "dtype")])
+            values = [arrays.cast(x, dtype) if hasattr(x, "dtype") else x for x in values]
+        if fuses:
             return cls._oper_gpu(*values, **options)
         y = cls._oper_complex(*map(force, values), **options)
         is_truth = not isinstance(y, list) and y.dtype.kind == "b"

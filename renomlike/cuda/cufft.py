@@ -38,8 +38,11 @@ def _plans() -> Callable[..., Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _order(natural: Order, axes: Shape) -> Order:
-    return (*(axis for axis in natural if axis not in axes), *axes)
+def _layout(natural: Order, axes: Shape, is_complex: bool) -> tuple[Order, Shape]:
+    """The memory order that is nearest to the one that the values have, and its last axes."""
+    fixed = () if is_complex else axes[-1:]
+    axes = (*(axis for axis in natural if axis in axes and axis not in fixed), *fixed)
+    return (*(axis for axis in natural if axis not in axes), *axes), axes
 
 
 def _scaled(x: Value, factor: float) -> Value:
@@ -88,7 +91,7 @@ def _run(x: Value, shape: Shape, dtype: np.dtype, axes: Shape, direction: int, s
         return fusion.full(shape, 0, dtype)
     real, whole = "RC" if complex_of(dtype) == COMPLEX64 else "DZ"
     kind = "2".join(whole if each.kind == "c" else real for each in (x.dtype, dtype))
-    order = _order(fusion.natural_order(x), axes)
+    order, axes = _layout(fusion.natural_order(x), axes, x.dtype == dtype)
     if dtype.kind != "c":  # cuFFT overwrites this input, so it must be one of our own.
         source = fusion.copy(_scaled(_hermitian(x, shape[axes[-1]], axes), scale), order)
         scale = 1
@@ -113,8 +116,6 @@ def fft(x: Value, axes: Shape, inverse: bool, scale: float) -> Value:
     z = fusion.cast(x, complex_of(x.dtype))
     if not (axes := _moving(z.shape, axes)):
         return fusion.defer(np.multiply, (z, float(scale)), z.shape, z.dtype)
-    natural = fusion.natural_order(z)
-    axes = tuple([axis for axis in natural if axis in axes])
     return _run(z, z.shape, z.dtype, axes, _INVERSE if inverse else _FORWARD, scale)
 
 

@@ -18,8 +18,9 @@ from ..core.dispatch import implements
 from ..core.grads import Grads
 from ..cuda import cufft, runtime
 from ..cuda.types import Value
-from .math.arithmetic import Divide, Multiply
+from .math.arithmetic import Multiply
 from .math.complex import conj
+from .math.elementwise import Reciprocal
 from .operands import along
 
 Lengths = Sequence[int | None] | None
@@ -86,7 +87,7 @@ class Rfft(_Transform):
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axes: Shape, norm: str) -> Thunks:
         n = x.shape[axes[-1]]
-        half = Divide.on(conj(dy), _counts(n, dy, axes[-1]))
+        half = Multiply.on(conj(dy), Reciprocal.on(_counts(n, dy, axes[-1])))
         return (lambda: Irfft.on(half, n=n, axes=axes, norm=_REVERSED[norm]),)
 
     @classmethod

@@ -90,3 +90,10 @@ def test_a_16_bit_comparison_keeps_count():
     step = rm.capture(lambda x: np.cumsum(x.astype("bfloat16") > 0))
     for _ in range(3):
         assert_close(step(np.ones(1000)), np.arange(1, 1001))
+
+
+def test_a_complex_argument_is_a_node():
+    step = rm.capture(lambda z: np.fft.ifft2(z * z.conj().T))
+    for real, imag in np.random.randn(4, 2, 6, 6):
+        z = real + 1j * imag
+        assert_close(step(z), np.fft.ifft2(z * z.conj().T))

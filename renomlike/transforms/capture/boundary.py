@@ -9,7 +9,7 @@ import numpy as np
 
 from ... import config
 from ...base import trees
-from ...base.dtypes import is_float
+from ...base.dtypes import is_float, is_inexact
 from ...base.types import Array
 from ...core import Node, Variable
 from ...core.node import as_constant
@@ -97,7 +97,7 @@ class Input:
 
 def as_argument(array: Array) -> Node | GPUValue:
     """A device array as a step is given it."""
-    return as_constant(array) if is_float(array.dtype) else GPUValue._wrap(array, read_only=True)
+    return as_constant(array) if is_inexact(array.dtype) else GPUValue._wrap(array, read_only=True)
 
 
 class Output:
