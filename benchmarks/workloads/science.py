@@ -122,7 +122,7 @@ def fields(rng, n):
     return rng.standard_normal((n, 64 * 64, 3)), rng.standard_normal((n, 64 * 64, 1))
 
 
-@workload(fields, 32, plain=True, late=True)
+@workload(fields, 32, plain=True)
 def fourier_operator(nn, new, width=32, modes=12):
     """Four layers that mix the channels of a 64 x 64 field's lowest frequencies."""
     xp = nn.xp

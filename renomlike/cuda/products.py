@@ -31,7 +31,7 @@ from .types import Value
 # the rows out must win back a launch and a copy.
 _LEAST_SPACED_WORK = 1 << 30
 _LEAST_USES_OF_A_VALUE = 128
-_POINTS = 1024  # Rows from which a product with a tiny matrix is fused, as in a rotation.
+_POINTS = 1024  # From this length a product whose other two are tiny is fused, as a rotation is.
 _MOST_REPLAYED_WORK = 1 << 35  # A larger product keeps the device busy while the host goes on.
 _PITCH = 128  # Bytes.
 _MOST_MATRICES = 65528  # A multiple of 8, so that every part is aligned.
@@ -151,6 +151,16 @@ def _readable(value: Value, batch: Shape) -> tuple[Stored, Memory]:
     if batch and fusion.natural_order(value)[-1] == value.ndim - 2:
         order = (*order[:-2], order[-1], order[-2])
     return _readable(fusion.buffer(value, order), batch)
+
+
+def _is_thin(sizes: _Sizes) -> bool:
+    """Whether a fused sum is quicker than cuBLAS, whose tiles would be mostly empty."""
+    batch, m, k, n, _ = sizes
+    _, second, longest = sorted((m, k, n))
+    if k == 1 or (second <= SHORT and longest >= _POINTS):
+        return True
+    are_many_dots = 1 in (m, n) and math.prod(batch) >= _POINTS
+    return are_many_dots or (bool(batch) and max(k, n) <= SHORT)
 
 
 def _as_sum(product: Product, a: Value, b: Value, sizes: _Sizes, dtype: np.dtype) -> Value:
@@ -283,15 +293,13 @@ def matmul(
     dtype = common if dtype is None else dtype
     sizes = batch, m, k, n, shape = _sizes(product, a.shape, b.shape, stacked)
     is_empty = k == 0 or 0 in shape
-    is_short = k == 1 or (max(k, n) <= SHORT and (m >= _POINTS or bool(batch)))
-    is_short = is_short or (max(k, m) <= SHORT and n >= _POINTS)
-    is_short = is_short or (1 in (m, n) and math.prod(batch) >= _POINTS)  # Many dot products.
-    if bias is not None and (is_empty or is_short or dtype != common or dtype.itemsize >= 8):
+    is_thin = _is_thin(sizes)
+    if bias is not None and (is_empty or is_thin or dtype != common or dtype.itemsize >= 8):
         y = matmul(a, b, None, dtype, product, stacked)
         return fusion.defer(np.add, (y, fusion.reshape(bias, (n,))), shape, dtype)
     if is_empty:
         return fusion.full(shape, 0, dtype)
-    if is_short:
+    if is_thin:
         return _as_sum(product, a, b, sizes, dtype)
     if not batch and (m % 8 or k % 8 or n % 8):
         a, b = spaced(a, n), spaced(b, m)

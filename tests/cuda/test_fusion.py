@@ -124,6 +124,14 @@ def test_many_dot_products_are_one_kernel(monkeypatch):
     assert len(launches) == 1
 
 
+@pytest.mark.parametrize("sizes", [(3000, 3, 2), (3, 3000, 9), (2, 3, 3000), (1, 3000, 1)])
+def test_a_product_with_two_tiny_lengths_is_one_kernel(sizes, monkeypatch):
+    a, b = np.random.randn(*sizes[:2]), np.random.randn(*sizes[1:])
+    launches = record_launches(monkeypatch)
+    assert_close(np.tanh(rm.Node(a)) @ np.sin(rm.Node(b)), np.tanh(a) @ np.sin(b))
+    assert len(launches) == 1
+
+
 def test_numbers_and_triangles_upload_nothing_large(monkeypatch):
     x, sizes, upload = np.random.randn(40, 40), [], runtime.upload
     node = rm.Node(x).to_gpu()
@@ -312,7 +320,9 @@ def test_a_large_16_bit_sum_with_a_transpose():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", np.float32, np.complex128])
-@pytest.mark.parametrize("shape", [(3, 24, 28, 36), (2, 260, 4, 40), (1, 17, 64, 64)])
+@pytest.mark.parametrize(
+    "shape", [(3, 24, 28, 36), (2, 260, 4, 40), (8, 49, 13, 15)]
+)
 def test_transposes_in_tiles(shape, dtype):
     x = np.random.randint(-100, 100, shape)
     node = rm.Node(x).astype(dtype)

@@ -26,7 +26,8 @@ from .statements import Value
 
 _LIGHT = 64  # Statements up to which a kernel waits for memory and not for arithmetic.
 _LEAST_TILED = 1 << 16  # Elements.
-_READ_RUN, _WRITTEN_RUN, _LEAST_RUN = 32, 64, 16  # Bytes in a row that a tile's threads touch.
+_READ_RUN, _WRITTEN_RUN = 128, 64  # Bytes in a row that a tile's threads touch.
+_FEW_ROWS, _LEAST_ROWS = 8, 4  # With few, a warp spans several runs, so these may be short.
 
 
 class Code(NamedTuple):
@@ -93,11 +94,12 @@ class _Flat(Body):
         for stored, address in self.reads if count >= _LEAST_TILED else ():
             for atom, step in address.terms.items():
                 if isinstance(atom, indices.Digit) and atom.base == walked and step == 1:
-                    size = stored.dtype.itemsize
-                    rows = math.gcd(count // atom.unit, _READ_RUN // size)
-                    run = math.gcd(atom.unit, _WRITTEN_RUN // written)
-                    if min(rows * size, atom.count * size, run * written) >= _LEAST_RUN:
-                        return _Tile(atom.unit, rows, run)
+                    pitch, longest = atom.unit, _WRITTEN_RUN // written
+                    run = math.gcd(pitch, longest)
+                    most = _READ_RUN // stored.dtype.itemsize if run == longest else _FEW_ROWS
+                    rows = math.gcd(count // pitch, most)
+                    if pitch >= longest and min(rows, atom.count) >= _LEAST_ROWS:
+                        return _Tile(pitch, rows, run)
         return None
 
     def code(
