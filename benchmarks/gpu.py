@@ -14,7 +14,7 @@ from .report import gpu_table, same_loss
 from .workloads import WORKLOADS
 
 # PyTorch's compiler does not trace its LSTM, which is one cuDNN call, and fails on ``1j * x``.
-UNTRACED = ["lstm", "fourier_operator"]
+UNTRACED = ["lstm", "fourier_operator", "vorticity"]
 
 
 def hardware():

@@ -140,3 +140,23 @@ def fourier_operator(nn, new, width=32, modes=12):
         real, imag = new.normal(2, modes, modes, width, width, scale=0.1)
         values |= {f"real{i}": real, f"imag{i}": imag, f"w{i}": new.weight(width, width, gain=1)}
     return nn.program(loss, **values)
+
+
+@workload(lambda rng, n: tuple(rng.standard_normal((2, n, 128 * 128))), 32, plain=True, late=True)
+def vorticity(nn, new, side=128):
+    """Eight spectral steps of a flat, periodic flow, fitting the force that stirs it."""
+    fft, rows = nn.xp.fft, np.fft.fftfreq(side, 1 / side).astype(np.float32)[:, None]
+    columns = abs(rows[: side // 2 + 1, 0])
+    squares = rows**2 + columns**2
+    tables = rows, columns, 1 / np.maximum(squares, 1), np.exp(-1e-3 * squares)
+    ky, kx, inverse, decay = map(nn.constant, tables)
+
+    def loss(p, start, target):
+        w, force = fft.rfft2(start.reshape(-1, side, side)), fft.rfft2(p["force"])
+        for _ in range(8):
+            stream = w * inverse
+            u, v, wx, wy = (fft.irfft2(1j * z) for z in (ky * stream, -kx * stream, kx * w, ky * w))
+            w = decay * (w + 0.05 * (force - fft.rfft2(u * wx + v * wy)))
+        return ((fft.irfft2(w).reshape(target.shape) - target) ** 2).mean()
+
+    return nn.program(loss, force=new.normal(side, side))
