@@ -320,7 +320,7 @@ def test_a_large_16_bit_sum_with_a_transpose():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", np.float32, np.complex128])
-@pytest.mark.parametrize("shape", [(3, 24, 28, 36), (2, 260, 4, 40), (8, 49, 13, 15)])
+@pytest.mark.parametrize("shape", [(3, 24, 28, 36), (2, 260, 4, 40), (7, 49, 13, 17)])
 def test_transposes_in_tiles(shape, dtype):
     x = np.random.randint(-100, 100, shape)
     node = rm.Node(x).astype(dtype)

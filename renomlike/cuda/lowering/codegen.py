@@ -21,13 +21,14 @@ from ...base.layout import Order, Shape
 from ...expr import graph, indices
 from ...expr.indices import Position
 from ...expr.kernel import Kernel
+from ..runtime.compiler import floor_power
 from .body import Body, Output, widest_lanes
 from .statements import Value
 
 _LIGHT = 64  # Statements up to which a kernel waits for memory and not for arithmetic.
 _LEAST_TILED = 1 << 16  # Elements.
 _READ_RUN, _WRITTEN_RUN = 128, 64  # Bytes in a row that a tile's threads touch.
-_FEW_ROWS, _LEAST_ROWS = 8, 4  # With few, a warp spans several runs, so these may be short.
+_FEW_ROWS = 4  # With so few, a warp spans several runs, so these may be short.
 
 
 class Code(NamedTuple):
@@ -85,7 +86,9 @@ class _Flat(Body):
         pitch, run = tile.pitch // self.lanes, tile.run // self.lanes
         shape = count // (tile.rows * pitch), tile.rows, pitch // run, run
         at = indices.unravel(self.variable("turn", count, turn, False), shape, (0, 2, 1, 3))
-        return self.index(graph.flatten(at, shape, layout.row_major(4)))
+        place = self.index(graph.flatten(at, shape, layout.row_major(4)))
+        code = f"{turn.code} < {self.size(math.prod(shape))} ? {place.code} : {turn.code}"
+        return self.let("Offset", code, [place])  # Rows that fill no tile go in turn.
 
     def tile(self) -> _Tile | None:
         """For a body of one lane: the tile that suits an operand which lies across the walk."""
@@ -96,10 +99,9 @@ class _Flat(Body):
                 if isinstance(atom, indices.Digit) and atom.base == walked and step == 1:
                     pitch, longest = atom.unit, _WRITTEN_RUN // written
                     run = math.gcd(pitch, longest)
-                    most = _READ_RUN // stored.dtype.itemsize if run == longest else _FEW_ROWS
-                    rows = math.gcd(count // pitch, most)
-                    if pitch >= longest and min(rows, atom.count) >= _LEAST_ROWS:
-                        return _Tile(pitch, rows, run)
+                    rows = _READ_RUN // stored.dtype.itemsize if run == longest else _FEW_ROWS
+                    if pitch >= longest and atom.count >= _FEW_ROWS:
+                        return _Tile(pitch, min(rows, floor_power(count // pitch)), run)
         return None
 
     def code(
