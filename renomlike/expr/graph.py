@@ -252,7 +252,9 @@ class Roll(Move):
 
     def locate(self, position: Position) -> Position:
         return tuple(
-            indices.digit(indices.wrapped(i.scaled(1, -shift % n), n), 1, n) if shift % n else i
+            indices.digit(indices.wrapped(i.scaled(1, -shift % n), n), 1, n)
+            if n and shift % n
+            else i
             for i, n, shift in zip(position, self.shape, self.shifts, strict=True)
         )
 

@@ -166,6 +166,13 @@ def test_complex_quotients_neither_overflow_nor_vanish():
     assert_close(rm.Node(z) / (2j * z), np.full(3, -0.5j))
 
 
+def test_rolling_an_empty_array():
+    w = rm.Variable([1.0, 2.0])
+    y = np.roll(np.broadcast_to(w, (0, 2)), 1, (0, 1))
+    assert_close((y.sum() + w.sum()).grad().get(w), [1, 1])
+    assert (y + 1).as_ndarray().shape == (0, 2)
+
+
 def test_a_chain_is_one_kernel(monkeypatch):
     launches, x = record_launches(monkeypatch), rm.Node([1.0, -2.0])
     assert_close(rm.relu(x * 2 + x) - 1, [2, -1])
