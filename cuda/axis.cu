@@ -18,6 +18,13 @@ extern "C" __global__ void check(const Long count, const I* given, const Long si
   ids[i] = checked_index(whole ? index : size, size, fault);
 }
 
+// Reports integers that are too large to have been kept exact as doubles.
+extern "C" __global__ void check_exact(const Long count, const double* given, const double most,
+                                       Long* fault) {
+  const Long i = thread_number();
+  if (i < count && fabs(given[i]) > most) fault[3] = 1;
+}
+
 // The ids broadcast to (before, m, after) through these strides.
 #define ID_PARAMETERS                                                                       \
   const Long *ids, const Long by_block, const Long by_row, const Long by_column, const Long n, \

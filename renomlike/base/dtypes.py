@@ -12,6 +12,7 @@ FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 COMPLEX64 = np.dtype(np.complex64)
 COMPLEX128 = np.dtype(np.complex128)
+WHOLE_IN_FLOAT64 = 2**53 - 1  # Up to here, no two integers become the same float64.
 
 
 @functools.cache
@@ -45,6 +46,11 @@ def promote(a: np.dtype, b: np.dtype) -> np.dtype:
     if a.kind == "c" or b.kind == "c":
         return complex_of(promote(real_of(a), real_of(b)))
     return FLOAT64 if FLOAT64 in (a, b) else FLOAT32
+
+
+def holding(most: float, dtype: np.dtype) -> np.dtype:
+    """This float type, widened to hold the integers up to ``most``. Infinity stands for floats."""
+    return dtype if most <= 2**8 else promote(dtype, FLOAT64 if 2**24 < most < np.inf else FLOAT32)
 
 
 def holds_exactly(floats: np.ndarray, integers: np.ndarray) -> bool:

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike
 
 from ..base import trees
-from ..base.dtypes import FLOAT64
+from ..base.dtypes import FLOAT64, holding
 from ..base.layout import Shape, row_major
 from ..base.types import Array, Axes
 from ..core import Node, Op, complain, constant, dispatch
@@ -26,8 +26,43 @@ def operand(value: object) -> Any:
     if isinstance(value, np.ndarray):
         return value
     if isinstance(value, GPUValue) or runtime.is_cupy(value):
-        return constant(value)
+        is_whole = runtime.local.watch is not None and largest(value) < math.inf
+        return stand_in(value, common_dtype(())) if is_whole else constant(value)
     return np.asanyarray(gather_lists([value])[0])
+
+
+def is_stand_in(value: object) -> bool:
+    """Whether it is a Node of a captured step where the plain step has a plain array."""
+    return hasattr(value, "_most")
+
+
+def largest(value: Any) -> float:
+    """A bound on the size of some integers or truth values, at least 1. For floats, infinity."""
+    if isinstance(value, Node):
+        return getattr(value, "_most", math.inf)
+    if type(value) is int:
+        return max(1, abs(value)) if value.bit_length() <= 64 else math.inf
+    on_device = isinstance(value, GPUValue) or runtime.is_cupy(value)
+    array = value if on_device else np.asarray(value)
+    if array.dtype.kind not in "iu":
+        return 1 if array.dtype.kind == "b" else math.inf
+    if on_device:
+        return 256**array.dtype.itemsize
+    return max(int(array.max(initial=1)), -int(array.min(initial=0)))
+
+
+def stand_in(value: Any, dtype: np.dtype) -> Node:
+    """Integers or truth values on the device, as floats of this type or of one that holds them."""
+    most = largest(value)
+    dtype = holding(most, dtype)
+    if not isinstance(value, Node):
+        node = as_constant(plain_value("capture", value, dtype, True))
+    elif value.dtype == dtype:
+        return value
+    else:
+        node = as_constant(fusion.cast(value._device_value(), dtype))
+    node._most = most  # type: ignore[attr-defined]
+    return node
 
 
 def constant_like(name: str, model: Any, value: object) -> Node:

@@ -71,25 +71,97 @@ def test_a_comparison_that_is_returned_is_still_a_mask():
 
 
 LARGE = 2**24 + 1  # The first integer that float32 rounds.
+POWERS = 2 ** np.arange(30, 42)
+
+
+def packed(m, ids):
+    code = 0
+    for bit in [*m.ravel()] * 3:
+        code = code * 2 + bit
+    return code
+
+
+def less_in_place(m, ids):
+    m = m * 1
+    m -= ids
+    return m
+
+
 WITH_INTEGERS = {
-    "where of arrays": lambda x, ids: np.where(x > 0, ids + LARGE, -1),
-    "where of numbers": lambda x, ids: np.where(x > 0, LARGE, 0),
-    "product": lambda x, ids: (ids + LARGE) * (x > 0) + (x < 0) * LARGE,
-    "difference": lambda x, ids: (x > 0) - (ids + LARGE),
+    "where of arrays": lambda m, ids: np.where(m, ids, -1),
+    "where of numbers": lambda m, ids: np.where(m, LARGE, 0),
+    "product": lambda m, ids: ids * m + ~m * LARGE,
+    "difference": lambda m, ids: (m - ids) + (LARGE + 1 - m),
+    "in place": less_in_place,
+    "one op later": lambda m, ids: np.where(m, 1, 0) * ids + (1 - m) * ids[::-1],
+    "small factors": lambda m, ids: np.where(m, 4097, 3) * np.where(m, 4099, 5),
+    "power": lambda m, ids: (m + 2) ** 17 + 7 ** (m + 9) + (m + 4096) ** 2 + (m + 300) ** 3,
+    "choices": lambda m, ids: np.maximum(m, ids) + np.clip(m * ids, 5, None) - abs(-(m * ids)),
+    "remainder": lambda m, ids: (m * ids) % 7 + (m + ids) // 3,
+    "count": lambda m, ids: m.sum(1, keepdims=True) * ids + np.count_nonzero(m * ids),
+    "running": lambda m, ids: np.cumsum(a=m * ids) + np.cumprod(m + 4),
+    "reductions": lambda m, ids: (m * ids).max(0) + (m + 200).prod(0) + np.sort(m * ids, 0)[-1],
+    "packed bits": packed,
+    "matrix product": lambda m, ids: m.ravel() @ (POWERS + 1) + np.dot(m, ids.T),
+    "outer": lambda m, ids: np.outer(m, ids) + np.einsum("ij,ij", m * 1, ids),
+    "joins": lambda m, ids: np.stack([m, ids]) + np.concatenate([m[None], ids[None]]),
+    "select": lambda m, ids: np.select([m, ids % 2 == 0], [ids, -ids], 1),
+    "comparison": lambda m, ids: (m * ids == ids // 2 * 2) + (m * ids > LARGE + 4) * 2,
+    "index": lambda m, ids: (m * 1)[(m * ids % 4)[:, 0]] + np.diff(m * ids).sum(),
+    "bits": lambda m, ids: ((m * ids) & 6) + (m | ids) + ~(m * 2),
+    "like": lambda m, ids: np.full_like(m * 1, LARGE) * (np.ones_like(m) + m),
+    "as integers": lambda m, ids: (m * ids).astype(int),
+    "count of many": lambda m, ids: np.cumsum(np.tile(m, (100, 1))),
 }
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("function", WITH_INTEGERS.values(), ids=WITH_INTEGERS)
-def test_a_comparison_rounds_no_integer(function):
-    step, ids = rm.capture(function), np.arange(12).reshape(4, 3)
+def test_a_comparison_rounds_no_integer(function, dtype):
+    step = rm.capture(lambda x, ids: function(x.astype(dtype) > 0, ids))
+    ids = LARGE + np.arange(12).reshape(4, 3)
     for x in np.random.randn(3, 4, 3):
-        np.testing.assert_array_equal(step(x, ids).new_array(), function(x, ids), strict=True)
+        with rm.autocast(None if dtype == "float32" else dtype):
+            found = np.asarray(rm.to_value(step(x, ids)))
+        assert found.tolist() == np.asarray(function(x > 0, ids)).tolist()
 
 
-def test_a_16_bit_comparison_keeps_count():
-    step = rm.capture(lambda x: np.cumsum(x.astype("bfloat16") > 0))
+def test_integers_from_a_comparison_promote_nothing():
+    def weighted(x, ids):
+        return x * np.where(x > 0, ids, 1) + x / ((x > 0) * ids + 1).mean()
+
+    x, ids = np.random.randn(4, 3), np.arange(12).reshape(4, 3)
+    found = rm.capture(weighted)(x, ids)
+    assert found.dtype == np.float32
+    assert_close(found, weighted(x, ids))
+
+
+def test_small_integers_from_a_comparison_keep_its_type():
+    assert rm.capture(lambda x: (2 * (x > 0) - 1).sum(0))(np.ones((4, 3))).dtype == np.float32
+
+
+def test_floats_from_a_16_bit_comparison_have_32_bits():
+    step = rm.capture(lambda x: np.where(x.astype("bfloat16") > 0, 0.9, 0.1))
+    assert_close(step(np.array([1.0, -1.0])), [0.9, 0.1])
+
+
+@pytest.mark.parametrize(
+    "function", [lambda m, ids: np.where(m, ids << 20, 0), lambda m, ids: m * ids * ids]
+)
+def test_integers_beyond_float64_are_reported(function):
+    step, x = rm.capture(lambda x, ids: function(x > 0, ids)), np.ones(3)
     for _ in range(3):
-        assert_close(step(np.ones(1000)), np.arange(1, 1001))
+        step(x, np.arange(3)).as_ndarray()
+    with pytest.warns(RuntimeWarning, match=r"2\*\*53 .* \(x > 0\).astype\(int\)"):
+        step(x, np.arange(3) + 2**40 + 1).as_ndarray()
+
+
+def test_a_comparison_made_integer_holds_64_bits():
+    step = rm.capture(lambda x, ids: np.where((x > 0).astype(int), ids, -1))
+    assert step(np.array([1.0, -1.0]), np.full(2, 2**62 + 1)).new_array().tolist() == [
+        2**62 + 1,
+        -1,
+    ]
 
 
 def test_a_complex_argument_is_a_node():

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ... import config
-from ...base.dtypes import FLOAT32, promote
+from ...base.dtypes import FLOAT32, WHOLE_IN_FLOAT64, promote
 from ...base.layout import Shape
 from ...base.types import Array, CupyArray
 from .. import runtime
@@ -44,6 +44,12 @@ def checked(indices: Array, size: int) -> Array:
     kernel = _kernel("check", FLOAT32, indices.dtype)
     _each(kernel, ids.size, indices, size, ids, runtime.fault_flag())
     return ids
+
+
+def report_rounding(integers: Value) -> None:
+    """Have the next host read warn if float64 may have rounded any of these."""
+    given, most = fusion.dense(integers, fusion.natural_order(integers)), float(WHOLE_IN_FLOAT64)
+    _each(_kernel("check_exact", FLOAT32), given.size, given, most, runtime.fault_flag())
 
 
 def scatter(values: Value, ids: Array, view: Shape, shape: Shape) -> Array:

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from ...base.layout import Order, Shape, dense_strides
 from ...base.types import CupyArray
-from ...base.warnings import user_frame
+from ...base.warnings import user_frame, warn
 from . import cache
 
 T = TypeVar("T")
@@ -198,7 +198,7 @@ def fault_flag() -> CupyArray:
     """Where kernels report a bad index or matrix: see ``checked_index`` in ``common.cuh``."""
     device = cupy.cuda.runtime.getDevice()
     if device not in _fault_flags:
-        _fault_flags[device] = lasting(lambda: cupy.zeros(3, np.int64))
+        _fault_flags[device] = lasting(lambda: cupy.zeros(4, np.int64))
     return _fault_flags[device]
 
 
@@ -207,17 +207,24 @@ def raise_fault(device: Hashable) -> None:
     flag = _fault_flags.get(device)  # type: ignore[call-overload]
     if flag is None:
         return
-    raised, index, size = flag.get()
-    if raised:
+    raised, index, size, rounded = flag.get()
+    if raised or rounded:
         flag.fill(0)
-        if raised == _BAD_MATRIX:
-            raise np.linalg.LinAlgError(
-                "an earlier GPU op met a matrix that is singular or, for cholesky, not positive "
-                "definite; add a small multiple of the identity"
-            )
+    if raised == _BAD_MATRIX:
+        raise np.linalg.LinAlgError(
+            "an earlier GPU op met a matrix that is singular or, for cholesky, not positive "
+            "definite; add a small multiple of the identity"
+        )
+    if raised:
         raise IndexError(
             f"an earlier GPU op met index {index}, out of bounds for an axis of size {size}; "
             "check the ids, labels or indices that were given on the device"
+        )
+    if rounded:
+        warn(
+            "capture: integers of 2**53 or more met a comparison of floats, and may have been "
+            "rounded; write (x > 0).astype(int), which keeps them integers",
+            RuntimeWarning,
         )
 
 

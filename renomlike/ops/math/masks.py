@@ -5,7 +5,7 @@ backward pass and a captured step must not wait, so there it gives a `Mask`.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -13,13 +13,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ...base import trees
-from ...base.dtypes import holds_exactly
 from ...base.types import Array, Axes
 from ...core import Node, dispatch, modes
 from ...core.interception import interceptable
-from ...cuda import arrays, runtime
-from ...cuda.gpuvalue import GPUValue
-from ..operands import operand
+from ...cuda import runtime
 from ..pointwise import Pointwise
 from . import mirrored
 
@@ -27,7 +24,6 @@ _TESTS = "greater greater_equal less less_equal equal not_equal isnan isinf isfi
 _LOGIC = np.logical_and, np.logical_or, np.logical_xor, np.logical_not, *mirrored.BITWISE
 _AS_LOGIC: dict[np.ufunc, np.ufunc] = dict.fromkeys([np.add, np.maximum], np.logical_or)
 _AS_LOGIC |= dict.fromkeys([np.multiply, np.minimum], np.logical_and)
-_OF_INTEGERS = np.add, np.subtract, np.multiply
 # Beside the moves, these functions give booleans if the arguments in the slice are booleans.
 _KEEPERS = (
     "concatenate stack hstack vstack broadcast_to tile repeat pad tril triu copy max min amax amin"
@@ -36,34 +32,19 @@ _KEEP_TRUTH = {vars(np)[name]: slice(1) for name in _KEEPERS.split()} | {np.wher
 _KEEP_TRUTH |= dict.fromkeys([np.dot, np.inner, np.outer], slice(2))
 
 
-def _are_booleans(values: object) -> bool:
+def are_booleans(values: object) -> bool:
     leaves = trees.leaves(values)
     return bool(leaves) and all(type(value) is bool or is_mask(value) for value in leaves)
-
-
-def _would_round(values: Sequence[Any], dtype: np.dtype) -> bool:
-    """Whether all are integers or truth values, and the float type may not hold one of them."""
-    numbers = [x for x in values if type(x) is not bool and not is_mask(x)]
-    if not all(type(x) is int or getattr(x, "dtype", dtype).kind in "iu" for x in numbers):
-        return False
-    return any(
-        isinstance(x, GPUValue) or not holds_exactly(np.asarray(x).astype(dtype), np.asarray(x))
-        for x in numbers
-    )
-
-
-def _as_booleans(values: Sequence[Any]) -> list[Any]:
-    return [x.get_gpu().astype(bool) if isinstance(x, Mask) else x for x in values]
 
 
 class Mask(Pointwise):
     """Truth values on the device, as 0 and 1 of a float type. They never take a gradient.
 
-    What NumPy would keep boolean stays a `Mask`, or as an index it would pick rows 0 and 1. With
-    integers that a float could round it gives a `GPUValue`.
+    What NumPy would keep boolean stays a `Mask`, or as an index it would pick rows 0 and 1.
     """
 
     _constant = allows_complex = True
+    _most = 1  # See `operands.stand_in`.
 
     @staticmethod
     def forward(xp: ModuleType, *inputs: Any, test: np.ufunc) -> Any:
@@ -73,32 +54,23 @@ class Mask(Pointwise):
         if method == "__call__" and not kwargs:
             if ufunc in _LOGIC:
                 return truth(ufunc, *inputs)
-            if ufunc in _AS_LOGIC and _are_booleans(inputs):
+            if ufunc in _AS_LOGIC and are_booleans(inputs):
                 return truth(_AS_LOGIC[ufunc], *inputs)
-            if ufunc in _OF_INTEGERS and _would_round(inputs, self.dtype):
-                return ufunc(*_as_booleans(inputs))
-            if ufunc is np.matmul and _are_booleans(inputs):
+            if ufunc is np.matmul and are_booleans(inputs):
                 return truth(np.not_equal, dispatch.DIFFERENTIABLE[ufunc](*inputs), 0)
         return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
 
     def __array_function__(
         self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
     ) -> Any:
-        if function is np.where and _would_round(args[1:], self.dtype):
-            return np.where(*_as_booleans(args))
-        if function is np.cumsum and self.dtype.itemsize == 2:  # It would lose count.
-            args = self.astype(np.float32), *args[1:]
         result = super().__array_function__(function, types, args, kwargs)
         keeps = function in _KEEP_TRUTH and "dtype" not in kwargs
-        if keeps and _are_booleans(args[_KEEP_TRUTH[function]]):
+        if keeps and are_booleans(args[_KEEP_TRUTH[function]]):
             return truth(np.not_equal, result, 0)
         return result
 
     def __add__(self, other: Any) -> Any:
         return np.add(self, other)
-
-    def __sub__(self, other: Any) -> Any:
-        return np.subtract(self, other)
 
     def __mul__(self, other: Any) -> Any:
         return np.multiply(self, other)
@@ -124,7 +96,7 @@ def truth(test: np.ufunc, *inputs: Any) -> Any:
     if not (runtime.active and any(isinstance(value, Node) for value in inputs)):
         return test(*[dispatch.to_value(to_bool(value)) for value in inputs])
     with modes.using(recording=False, interceptors=()):
-        return Mask(*[x if arrays.is_number(x) else operand(x) for x in inputs], test=test)
+        return Mask(*inputs, test=test)
 
 
 def to_bool(value: object) -> Any:

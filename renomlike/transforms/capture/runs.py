@@ -14,6 +14,7 @@ from . import boundary, edits
 from .boundary import Input, Output
 from .classes import PLAIN
 from .guard import Guard
+from .integers import Integers
 from .places import Place
 from .tracing import Trace
 from .transcript import Transcript
@@ -42,7 +43,8 @@ class Call(NamedTuple):
         arrays = (boundary.as_argument(each.buffer) for each in inputs)
         args, kwargs = given = boundary.replace_data(self.arguments, lambda _: next(arrays))
         before = edits.Snapshot(given)
-        with intercepting(transcript), trace.following() if trace else contextlib.nullcontext():
+        following = trace.following() if trace else contextlib.nullcontext()
+        with intercepting(Integers()), intercepting(transcript), following:
             result = self.step(*args, **kwargs)
         outcome = result, list(before.edits())
         transcript.finish(outcome)

@@ -1,0 +1,111 @@
+"""Keeping exact the integers that a captured step makes from comparisons.
+
+The plain step has them in host arrays. Here they are `stand_in` Nodes, which hold floats. Each
+knows how large its numbers can be, so the usual small ones keep their type and fuse as they are.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...base import trees
+from ...base.dtypes import FLOAT64, WHOLE_IN_FLOAT64, holding, is_float, real_of
+from ...core import Node, Op
+from ...core.inputs import common_dtype, gather_lists
+from ...core.interception import Interceptor, Run
+from ...core.node import as_constant
+from ...cuda import arrays
+from ...cuda.kernels.axis import report_rounding
+from ...ops.array import gather, index, shape
+from ...ops.linalg.matmul import Product
+from ...ops.math import arithmetic, convolve, elementwise, extremes, reduce, rounding, running
+from ...ops.math.masks import are_booleans, truth
+from ...ops.math.mirrored import BITWISE
+from ...ops.operands import is_stand_in, largest, operand, stand_in
+
+_OVERFLOWS = 64  # As an exponent.
+_PICKS = (
+    *(shape.Rearranging, extremes.Extreme, extremes.Sort, elementwise.Choice, elementwise.Absolute),
+    *(arithmetic.Negative, arithmetic.Positive, rounding.Steps, rounding.Remainder),
+)
+# A bound on an op's result, from the size of its largest input and the bounds on all of them. The
+# first entry that fits counts. Other ops give no integers.
+_GROWTH: dict[Any, Any] = {
+    (arithmetic.Add, arithmetic.Subtract, index.AddSlices): lambda n, *each: sum(each),
+    arithmetic.Multiply: lambda n, a, b: a * b,
+    arithmetic.Where: lambda n, condition, a, b: max(a, b),
+    elementwise.Clip: lambda n, a, *ends: max(a, *[x if x < math.inf else 1 for x in ends]),
+    elementwise.square: lambda n, a: a**2,
+    elementwise.Cube: lambda n, a: a**3,
+    elementwise.Power: lambda n, a, p: a ** min(p, _OVERFLOWS) if p < math.inf else p,
+    (reduce.Sum, running.Cumsum, gather.Scatter): lambda n, a: n * a,
+    (running.Prod, running.Cumprod): lambda n, a: a ** min(n, _OVERFLOWS),
+    (Product, convolve.Slide): lambda n, a, b, bias=0: n * a * b + bias,
+    _PICKS: lambda n, *each: max(each),
+}
+
+
+def _bound(op: type, inputs: Sequence[Any], options: dict[str, Any]) -> float:
+    """The most that a result's numbers can be in size; infinity if they are not integers."""
+    if options.get("factor", 1) != 1 or not is_float(options.get("dtype", FLOAT64)):
+        return math.inf  # A mean, or a cast to complex numbers.
+    bounds = [largest(x) for x in inputs if x is not None]
+    for kinds, growth in _GROWTH.items():
+        if issubclass(op, kinds):
+            return growth(max(1, *map(np.size, inputs)), *bounds)
+    return math.inf
+
+
+def _checked(x: Any) -> Any:
+    if is_stand_in(x) and WHOLE_IN_FLOAT64 < x._most < math.inf:
+        report_rounding(x._device_value())
+        x._most = WHOLE_IN_FLOAT64
+    return x
+
+
+def _exact(x: Any, dtype: np.dtype) -> Any:
+    return x if x is None or arrays.is_number(x) else _checked(stand_in(x, dtype))
+
+
+def _narrowed(x: Any, dtype: np.dtype) -> Any:
+    """A stand-in in the type that a plain array gets. A kernel that read it would be in float64."""
+    if not (is_stand_in(x) and real_of(x.dtype) == FLOAT64 != real_of(dtype)):
+        return x
+    return as_constant(arrays.convert("capture", x.get_gpu(), real_of(dtype), True))
+
+
+class Integers(Interceptor):
+    """Runs ops on stand-ins in a type that holds their results. It must be the innermost."""
+
+    def forward(self, op: type, inputs: tuple, options: dict[str, Any], run: Run) -> Any:
+        if not (issubclass(op, Op) and any(map(is_stand_in, trees.leaves(inputs, Node)))):
+            return run()
+        inputs = gather_lists(inputs)
+        if others := tuple(x for x in inputs if isinstance(x, Node) and not is_stand_in(x)):
+            dtype = op._dtype_for(others, True)
+            return op._apply(tuple(_narrowed(x, dtype) for x in inputs), options)
+        most = _bound(op, inputs, options)
+        dtype = holding(most, common_dtype(inputs))
+        if most == math.inf:
+            inputs = tuple(stand_in(x, dtype) if isinstance(x, Node) else x for x in inputs)
+        elif op is shape.Cast:  # As in a function that goes back to its argument's type.
+            options = {"dtype": holding(most, options["dtype"])}
+        else:
+            if issubclass(op, Product) and most > 2**8:  # Tensor cores would round.
+                dtype = FLOAT64
+            inputs = tuple(_exact(x, dtype) for x in inputs)
+            most = _bound(op, inputs, options)
+        result = op._apply(inputs, options)
+        for node in trees.leaves(result, Node):
+            node._most = most
+            _checked(node)
+        return result
+
+    def call(self, function: Callable, args: tuple, kwargs: dict[str, object], run: Run) -> Any:
+        if function is truth and args[0] in BITWISE:
+            test, *inputs = args
+            if not are_booleans(inputs) and max(map(largest, inputs)) < math.inf:
+                return operand(test(*[x.astype(int) if is_stand_in(x) else x for x in inputs]))
+        return run()
