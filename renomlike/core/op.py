@@ -161,7 +161,7 @@ class Op(Node):
     @classmethod
     def _fuses_complex(cls, count: int, **options: object) -> bool:
         """Whether the GPU hooks take this many complex inputs, as pending values may be."""
-        return cls._lazy
+        return cls._lazy and "_oper_complex" not in vars(cls)
 
     @classmethod
     def _run_complex(cls, values: Sequence[Any], options: dict[str, object]) -> Any:

@@ -93,8 +93,6 @@ def sum_to(value: Value, shape: Shape, dtype: np.dtype) -> Array:
     """Undo broadcasting from ``shape``."""
     axes = broadcast_axes(shape, value.shape)
     if axes and runtime.on_device(value):
-        is_real_part = value.dtype.kind == "c" and dtype.kind != "c"
-        value = fusion.cast(value, dtype) if is_real_part else value
         return fusion.reduce("sum", value, axes, dtype, shape=shape)
     if axes:
         value = fused.total(fused.itself, fusion.force(value), axes=axes)

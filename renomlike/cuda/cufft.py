@@ -49,10 +49,14 @@ def _scaled(x: Value, factor: float) -> Value:
     return x if factor == 1 else fusion.defer(np.multiply, (x, factor), x.shape, x.dtype)
 
 
-def counts(n: int, axis: int, dtype: np.dtype) -> Value:
+def counts(n: int, axis: int, like: Value) -> Value:
     """How often each term of a half spectrum stands in the whole one. The axis is negative."""
     shape, twice = (n // 2 + 1, *(1,) * (-1 - axis)), (slice(1, (n + 1) // 2),)
-    return assembly.place(shape, real_of(dtype), (1.0, 2.0), ((), twice))
+    if runtime.on_device(like):
+        return assembly.place(shape, real_of(like.dtype), (1.0, 2.0), ((), twice))
+    table = np.ones(shape, real_of(like.dtype))
+    table[twice] = 2
+    return table
 
 
 def _real_at_edges(z: Any, count: Any) -> Any:
@@ -70,7 +74,7 @@ def _hermitian(z: Value, n: int, axes: Shape) -> Value:
     """
     *others, last = axes
     if not others:  # Read only once, z need not be stored.
-        operands = z, counts(n, last - z.ndim, z.dtype)
+        operands = z, counts(n, last - z.ndim, z)
         return fusion.defer(_real_at_edges, operands, z.shape, z.dtype)
     shifts = tuple(int(axis in others) for axis in range(z.ndim))
     backwards = tuple(slice(None, None, -1 if axis in others else 1) for axis in range(z.ndim))

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ..base.dtypes import real_of
 from ..base.layout import Shape
 from ..base.types import Array, Thunks
 from ..core import Op
 from ..core.dispatch import implements
-from ..core.grads import Grads
-from ..cuda import cufft, runtime
+from ..cuda import cufft
 from ..cuda.types import Value
+from .array.shape import Rearranging
 from .math.arithmetic import Multiply
 from .math.complex import conj
 from .math.elementwise import Reciprocal
@@ -36,22 +35,11 @@ def _scale(norm: str, inverse: bool, shape: Shape, axes: Shape) -> float:
     return size**-0.5 if norm == "ortho" else 1 / size if (norm == "backward") == inverse else 1
 
 
-def _counts(n: int, like: Value, axis: int) -> Value:
-    """How often each term of a real signal's half spectrum stands in the whole one."""
-    if runtime.on_device(like):
-        return cufft.counts(n, axis, like.dtype)
-    counts = np.ones((n // 2 + 1, *(1,) * (-1 - axis)), real_of(like.dtype))
-    counts[1 : (n + 1) // 2] = 2
-    return counts
-
-
 class _Transform(Op):
     """Its axes count from the end. The gradient formulas take pending values too."""
 
     _lazy, _core_ndims = True, (1,)
-
-    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
-        self._send(context, self.gradients(None, dy, *self._saved(), **self._record.options))
+    _backward_gpu: Any = Rearranging._backward_gpu
 
 
 class Fft(_Transform):
@@ -87,7 +75,7 @@ class Rfft(_Transform):
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axes: Shape, norm: str) -> Thunks:
         n = x.shape[axes[-1]]
-        half = Multiply.on(conj(dy), Reciprocal.on(_counts(n, dy, axes[-1])))
+        half = Multiply.on(conj(dy), Reciprocal.on(cufft.counts(n, axes[-1], dy)))
         return (lambda: Irfft.on(half, n=n, axes=axes, norm=_REVERSED[norm]),)
 
     @classmethod
@@ -109,7 +97,7 @@ class Irfft(_Transform):
         xp: ModuleType, dy: Array, y: Array, z: Array, n: int, axes: Shape, norm: str
     ) -> Thunks:
         half = Rfft.on(dy, axes=axes, norm=_REVERSED[norm])
-        return (lambda: Multiply.on(conj(half), _counts(n, dy, axes[-1])),)
+        return (lambda: Multiply.on(conj(half), cufft.counts(n, axes[-1], dy)),)
 
     @classmethod
     def _oper_gpu(cls, z: Value, n: int, axes: Shape, norm: str) -> Value:

@@ -193,7 +193,7 @@ def reduce(
         kind: Which reduction.
         value: An array or a `Pending`.
         axes: None of them negative.
-        dtype: The result's type.
+        dtype: The result's type. A real one takes the real part of the value.
         factor: What to multiply by.
         shape: The result's, if the axes are not to stay with length 1.
     """
@@ -201,6 +201,8 @@ def reduce(
     shape = kept if shape is None else shape
     if 0 in value.shape:
         return full(shape, 0 * factor, dtype)
+    if value.dtype.kind == "c" and dtype.kind != "c":
+        value = cast(value, dtype)
     is_due = is_long and not is_waiting(value) and (shape != kept or 0 in axes)
     result = defer(op, (value,), kept, dtype)
     if factor != 1:

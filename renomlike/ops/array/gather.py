@@ -52,7 +52,7 @@ class Scatter(Rearranging):
     """Zeros of a shape, with the values added at the ids."""
 
     dtypes = "any"
-    _oper_complex, _fuses_complex = classmethod(by_parts), staticmethod(lambda *_, **__: False)
+    _oper_complex = classmethod(by_parts)
 
     @staticmethod
     def forward(xp: ModuleType, values: Array, ids: Array, view: Shape, shape: Shape) -> Array:

@@ -11,7 +11,7 @@ from ...core import Node, dispatch
 from ...core.dispatch import report_assignment, to_values
 from ...core.storage import PlainArray
 from ..math.masks import is_mask
-from ..operands import is_stand_in
+from ..operands import is_stand_in, largest
 
 
 class LikeArray(PlainArray):
@@ -53,8 +53,8 @@ class LikeArray(PlainArray):
 
 
 def _like(function: Callable, x: ArrayLike, *args: object, **kwargs: object) -> np.ndarray:
-    if is_stand_in(x):
-        x = np.empty(np.shape(x), bool if is_mask(x) else np.float64)
+    if is_stand_in(x) and largest(x) < np.inf:
+        x = np.empty(np.shape(x), bool if is_mask(x) else np.int64)
     plain_zeros = function is np.zeros_like and not (args or kwargs)
     if plain_zeros and isinstance(x, Node) and x._device is not None:
         return np.zeros(x.shape, x.dtype).view(LikeArray)  # It touches no memory.

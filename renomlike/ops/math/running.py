@@ -16,7 +16,7 @@ from ...core.grads import Grads
 from ...cpu import axis as host
 from ...cuda import runtime
 from ...cuda.kernels import axis as device
-from ..operands import along, around, axes_of, by_parts
+from ..operands import along, around, axes_of, by_parts, largest
 from .arithmetic import Holomorphic, inside
 from .extremes import to_last_axis
 from .reduce import reduced_shape
@@ -141,11 +141,14 @@ class Prod(Op):
 def _in_64_bits(op: type[Op], x: Node) -> Node:
     """Partial products may leave the range of 32 bits, and come back."""
     wide = promote(x.dtype, FLOAT64)
-    return op.apply(x) if x.dtype == wide else op.apply(x.astype(wide)).astype(x.dtype)
+    if x.dtype == wide or largest(x) < np.inf:  # A captured step widens integers itself.
+        return op.apply(x)
+    return op.apply(x.astype(wide)).astype(x.dtype)
 
 
 def _of_rows(rows: Node) -> Node:
-    if not (1 < rows.shape[-1] <= _FEW and rows.dtype.kind != "c" and rows.dtype != FLOAT64):
+    is_narrow = rows.dtype.kind != "c" and rows.dtype != FLOAT64 and largest(rows) == np.inf
+    if not (1 < rows.shape[-1] <= _FEW and is_narrow):
         return _in_64_bits(Prod, rows)
     factors = np.moveaxis(rows if rows.shape[-1] == 2 else rows.astype(FLOAT64), -1, 0)
     return functools.reduce(np.multiply, factors).astype(rows.dtype)

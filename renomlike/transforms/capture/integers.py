@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...base import trees
-from ...base.dtypes import FLOAT64, WHOLE_IN_FLOAT64, holding, is_float, real_of
+from ...base.dtypes import FLOAT64, WHOLE_IN_FLOAT64, holding, real_of
 from ...core import Node, Op
 from ...core.inputs import common_dtype, gather_lists
 from ...core.interception import Interceptor, Run
@@ -49,8 +49,8 @@ _GROWTH: dict[Any, Any] = {
 
 def _bound(op: type, inputs: Sequence[Any], options: dict[str, Any]) -> float:
     """The most that a result's numbers can be in size; infinity if they are not integers."""
-    if options.get("factor", 1) != 1 or not is_float(options.get("dtype", FLOAT64)):
-        return math.inf  # A mean, or a cast to complex numbers.
+    if op is shape.Cast or options.get("factor", 1) != 1:  # With a factor, a sum is a mean.
+        return math.inf
     bounds = [largest(x) for x in inputs if x is not None]
     for kinds, growth in _GROWTH.items():
         if issubclass(op, kinds):
@@ -90,8 +90,6 @@ class Integers(Interceptor):
         dtype = holding(most, common_dtype(inputs))
         if most == math.inf:
             inputs = tuple(stand_in(x, dtype) if isinstance(x, Node) else x for x in inputs)
-        elif op is shape.Cast:  # As in a function that goes back to its argument's type.
-            options = {"dtype": holding(most, options["dtype"])}
         else:
             if issubclass(op, Product) and most > 2**8:  # Tensor cores would round.
                 dtype = FLOAT64
