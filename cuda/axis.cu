@@ -1,9 +1,7 @@
 // Work along the middle axis of a row-major (before, n, after) array of type S: scattering in a
-// fixed order, sorting and running sums. I is the type in which a user gave indices.
+// fixed order, and running sums. I is the type in which a user gave indices.
 
 typedef long long Long;
-
-#define TILE 2048
 
 DEVICE Long thread_number() { return Long(blockIdx.x) * blockDim.x + threadIdx.x; }
 
@@ -49,79 +47,6 @@ extern "C" __global__ void last_writers(const Long m, const Long* ids, const Lon
                                         Long* sources) {
   const Long j = thread_number();
   if (j < m) atomicMax(sources + ids[j], n + j);
-}
-
-// Whole numbers in NumPy's order, with NaN last. Comparing floats would take tiny ones for 0.
-DEVICE unsigned rank_of(float x) {
-  const unsigned bits = __float_as_uint(x);
-  return x != x ? ~0u : bits > 1u << 31 ? ~bits : bits | 1u << 31;
-}
-DEVICE unsigned long long rank_of(double x) {
-  const unsigned long long bits = __double_as_longlong(x);
-  return x != x ? ~0ull : bits > 1ull << 63 ? ~bits : bits | 1ull << 63;
-}
-
-struct alignas(8) Key {
-  decltype(rank_of(T())) rank;
-  unsigned place;  // It breaks ties, which makes the sort stable.
-};
-
-// Sorts `count` runs of `width`, a power of two, by Batcher's bitonic network. A block takes TILE
-// places. Those past the end of a line sort last.
-extern "C" __global__ void sort_runs(const Long count, const S* x, Long* ids, const Long n,
-                                     const Long after, const Long width) {
-  __shared__ Key keys[TILE];
-  const int length = int(width), bits = __popc(length - 1);
-  const Long in_line = (n + width - 1) >> bits;
-  // Where a slot's element lies, or -1, and the number of the first element of its run.
-  const auto locate = [&](int slot, Long& first) {
-    const Long run = (Long(blockIdx.x) * TILE + slot) >> bits;
-    const Long line = in_line == 1 ? run : run / in_line, block = after == 1 ? line : line / after;
-    first = (run - line * in_line) << bits;
-    const Long j = first + (slot & length - 1);
-    return run < count && j < n ? (block * n + j) * after + line - block * after : -1;
-  };
-  Long first;
-  for (int slot = threadIdx.x; slot < TILE; slot += blockDim.x) {
-    const Long at = locate(slot, first);
-    keys[slot] = {rank_of(at < 0 ? T_NAN : T(x[at])), unsigned(slot & length - 1)};
-  }
-  for (int span = 2; span <= length; span *= 2) {
-    for (int gap = span / 2; gap > 0; gap /= 2) {
-      __syncthreads();
-      const int partner = gap == span / 2 ? span - 1 : gap;
-      for (int pair = threadIdx.x; pair < TILE / 2; pair += blockDim.x) {
-        const int low = 2 * pair - (pair & gap - 1), high = low ^ partner;
-        const Key a = keys[low], b = keys[high];
-        if (b.rank < a.rank || (b.rank == a.rank && b.place < a.place)) keys[low] = b, keys[high] = a;
-      }
-    }
-  }
-  __syncthreads();
-  for (int slot = threadIdx.x; slot < TILE; slot += blockDim.x) {
-    const Long at = locate(slot, first);
-    if (at >= 0) ids[at] = first + keys[slot].place;
-  }
-}
-
-// One pass of a stable merge sort: each id finds its rank in the neighbouring run of `width`.
-extern "C" __global__ void merge(const Long count, const S* x, const Long* from, Long* to,
-                                 const Long n, const Long after, const Long width) {
-  const Long i = thread_number();
-  if (i >= count) return;
-  const Long j = i / after % n, start = i - j * after, run = j / width;
-  const Long id = from[i], first = (run ^ 1) * width;
-  const auto mine = rank_of(T(x[start + id * after]));
-  Long low = first, high = first + width < n ? first + width : n;
-  while (low < high) {
-    const Long middle = (low + high) / 2;
-    const auto other = rank_of(T(x[start + from[start + middle * after] * after]));
-    if (run & 1 ? other <= mine : other < mine)
-      low = middle + 1;
-    else
-      high = middle;
-  }
-  to[start + (j - (run & 1) * width + low - first) * after] = id;
 }
 
 // Running sums within stretches of `length`, each from the total in `before` of the stretches before

@@ -21,7 +21,10 @@ def test_running_sums(shape):
 
 
 @pytest.mark.parametrize("precision", [np.float32, np.float64])
-@pytest.mark.parametrize("shape", [(9, 1, 2), (700, 3, 1), (3, 333, 2), (2, 4500, 1)])
+@pytest.mark.parametrize(
+    "shape",
+    [(9, 1, 2), (700, 3, 1), (40, 9, 1), (3, 333, 2), (2, 4352, 1), (1, 4353, 2), (2, 20_001, 1)],
+)
 def test_sorting_is_stable_and_puts_nan_last(shape, precision):
     rm.config.set(precision=precision)
     values = np.random.choice([-np.inf, -2, -0.5, -0.0, 0, 1e-40, 3, np.inf, np.nan], shape)
@@ -30,6 +33,16 @@ def test_sorting_is_stable_and_puts_nan_last(shape, precision):
     np.testing.assert_array_equal(y.as_ndarray(), np.sort(x.as_ndarray(), 1))
     np.put_along_axis(expected, np.argsort(values, 1, stable=True), dy, 1)
     assert_close(y.grad(dy).get(x), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_sorting_lines_of_any_length(dtype):
+    for n in (*range(1, 40), 255, 1000, 2177, 9000):
+        values = np.random.randn(3, n).astype(dtype)
+        values[:, ::7] *= 0
+        expected = np.sort(values.astype(np.float32), stable=True)
+        found = np.sort(rm.Node(values).astype(dtype)).as_ndarray().astype(np.float32)
+        assert found.tobytes() == expected.tobytes()  # The sign of each 0 too.
 
 
 @pytest.mark.parametrize("shape", [(300, 1), (70, 5), (3, 77), (1, 4100)])

@@ -1,4 +1,4 @@
-"""Scattering, sorting and scanning along the middle axis of (before, n, after) arrays.
+"""Scattering and scanning along the middle axis of (before, n, after) arrays.
 
 Ids are int64 device arrays that broadcast to (before, m, after) and lie in ``range(n)``.
 """
@@ -20,7 +20,6 @@ from ..runtime import compiler, cupy
 from ..types import Value
 
 _THREADS = 256
-_SORTED_TILE = 2048  # As in the source.
 _BUSY_THREADS = 1 << 18
 _LONGEST_ROW = 4096
 _INT64 = np.dtype(np.int64)
@@ -70,34 +69,6 @@ def last_writers(ids: Array, n: int) -> Array:
     sources = cupy.arange(n, dtype=_INT64)
     _each(_kernel("last_writers", FLOAT32), ids.size, ids, n, sources)
     return sources
-
-
-def sorting_ids(x: Value, view: Shape) -> Array:
-    """A stable ``argsort(x.reshape(view), 1)``."""
-    (before, n, after), x, ids = view, fusion.dense(x), cupy.empty(view, _INT64)
-    width = min(compiler.ceil_power(n), _SORTED_TILE)
-    if runs := before * after * compiler.blocks(n, width):
-        grid = (compiler.blocks(runs * width, _SORTED_TILE),)
-        _kernel("sort_runs", x.dtype)(grid, (2 * _THREADS,), (runs, x, ids, n, after, width))
-    while width < n:
-        merged = cupy.empty(view, _INT64)
-        _each(_kernel("merge", x.dtype), x.size, x, ids, merged, n, after, width)
-        ids, width = merged, 2 * width
-    return ids
-
-
-def smallest_ids(x: Value, view: Shape, k: int) -> CupyArray:
-    """The first k of `sorting_ids`. Of a long line only the first k of each run go on."""
-    (before, n, after), width = view, min(compiler.ceil_power(16 * max(k, 8)), _SORTED_TILE)
-    if n <= _SORTED_TILE or 4 * k > width or 0 in view:
-        return sorting_ids(x, view)[:, :k]
-    runs, parts = compiler.blocks(n, width), (math.nan, fusion.reshape(x, view))
-    padded = assembly.place((before, runs * width, after), x.dtype, parts, ((), np.s_[:, :n]))
-    cut, left = (before * runs, width, after), (before, runs * k, after)
-    ids = sorting_ids(padded, cut)[:, :k]
-    chosen = smallest_ids(assembly.gather(padded, ids, cut, left), left, k)
-    ids = ids.reshape(before, runs, k, after) + cupy.arange(0, n, width)[:, None, None]
-    return fusion.force(assembly.gather(ids, chosen, left, chosen.shape))
 
 
 def extreme_ids(x: Array, view: Shape, sign: float) -> Array:

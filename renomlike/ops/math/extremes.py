@@ -18,6 +18,7 @@ from ...cpu import axis as host
 from ...cpu import fused
 from ...cuda import runtime
 from ...cuda.kernels import axis as device
+from ...cuda.kernels import sorting
 from ...cuda.lowering import assembly, fusion
 from ..array.gather import Scatter
 from ..array.shape import reshape, transpose
@@ -74,20 +75,17 @@ class Sort(Op):
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axis: int) -> Thunks:
         values, view = raw(x), around(x.shape, axis, axis + 1)
         if runtime.on_device(values):
-            ids = device.sorting_ids(values, view)
+            ids = sorting.sorting_ids(values, view)
         else:
             ids = host.sorting_ids(values, view)
         return (lambda: Scatter.on(dy, ids=ids, view=view, shape=x.shape),)
 
     @classmethod
-    def _oper_gpu(cls, x: Array, axis: int) -> tuple[Array, Array]:
-        view = around(x.shape, axis, axis + 1)
-        ids = device.sorting_ids(x, view)
-        return assembly.gather(x, ids, view, x.shape), ids
+    def _oper_gpu(cls, x: Array, axis: int) -> tuple[Any, Array]:
+        return sorting.sorted_with_ids(x, around(x.shape, axis, axis + 1))
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
-        ids = self._record.extra
-        self._send(context, [device.scatter(dy, ids, ids.shape, dy.shape)])
+        self._send(context, [sorting.unsorted(dy, self._record.extra)])
 
 
 def to_last_axis(x: ArrayLike, axes: Shape) -> Node:

@@ -16,7 +16,7 @@ from ...base.types import Array, CupyArray
 from ...core import Node, dispatch, modes
 from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue
-from ...cuda.kernels import axis as device
+from ...cuda.kernels.sorting import sorting_ids
 from ...cuda.lowering import fusion
 from ...cuda.runtime import cupy
 from ...cuda.types import Value
@@ -62,7 +62,7 @@ def _argsort(
 ) -> CupyArray:
     shape = (a.size,) if axis is None or not a.ndim else a.shape
     axis = normalize_axis_index(axis or 0, len(shape), "argsort")
-    return device.sorting_ids(_values(a), around(shape, axis, axis + 1)).reshape(shape)
+    return sorting_ids(_values(a), around(shape, axis, axis + 1)).reshape(shape)
 
 
 def _argpartition(a: Node, kth: Any, axis: int | None = -1, kind: str = "introselect") -> CupyArray:

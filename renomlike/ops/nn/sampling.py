@@ -13,8 +13,9 @@ from ...base.types import Array
 from ...core import Node
 from ...cuda import random, runtime
 from ...cuda.gpuvalue import GPUValue
-from ...cuda.kernels import axis as device
 from ...cuda.kernels import decoding
+from ...cuda.kernels.axis import extreme_ids
+from ...cuda.kernels.sorting import smallest_ids
 from ...cuda.lowering import fusion
 from ..operands import along, around, raw, shape_of
 from .attention import is_count
@@ -37,7 +38,7 @@ def _checked_axis(name: str, shape: tuple[int, ...], axis: int) -> int:
 def _largest(values: Array, axis: int) -> Array:
     if not runtime.on_device(values):
         return values.argmax(axis)
-    ids = device.extreme_ids(values, around(values.shape, axis, axis + 1), 1.0)
+    ids = extreme_ids(values, around(values.shape, axis, axis + 1), 1.0)
     return ids.reshape(values.shape[:axis] + values.shape[axis + 1 :])
 
 
@@ -77,7 +78,7 @@ def top_k(x: ArrayLike, k: int, axis: int = -1) -> tuple[Node, Ids]:
         )
     negated = raw(-node)
     if runtime.active:
-        first = device.smallest_ids(negated, around(node.shape, axis, axis + 1), k)
+        first = smallest_ids(negated, around(node.shape, axis, axis + 1), k)
     else:
         first = np.argsort(negated, axis, stable=True)[along(axis, slice(k))]
     ids = _handed_out(first.copy().reshape(*node.shape[:axis], k, *node.shape[axis + 1 :]))

@@ -4,6 +4,10 @@ SAMPLES = {
         "#define T float\n#define V 8\n#define S BFloat16\n#define I BFloat16\n",
         "#define T double\n#define V 1\n#define S double\n#define I unsigned char\n",
     ],
+    "sort.cu": [
+        "#define T float\n#define V 17\n#define S BFloat16\n",
+        "#define T double\n#define V 9\n#define S double\n",
+    ],
     "solve.cu": [
         "#define T float\n#define V 1\n#define N 4\n#define TEAM 1\n",
         "#define T double\n#define V 1\n#define N 64\n#define TEAM 256\n",
