@@ -9,8 +9,7 @@ typedef long long Long;
 // With `rows`, LU with partial pivoting: L lies below the diagonal, and row i came from rows[i].
 // Without, Cholesky's lower factor, from the lower triangle.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    factor(const Long count, const T* a, T* factors, int* rows, T* signs, T* logarithms,
-           Long* fault) {
+    factor(const Long count, const T* a, T* factors, int* rows, Long* fault) {
   __shared__ T matrices[THREADS / TEAM][N * N | 1];  // An odd length spreads them over the banks.
   const int member = threadIdx.x % TEAM;
   const Long number = (Long(blockIdx.x) * THREADS + threadIdx.x) / TEAM;
@@ -21,8 +20,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (rows && leads)
     for (int i = 0; i < N; ++i) order[i] = i;
 
-  T sign_so_far = 1;
-  double logarithm = 0;
 #pragma unroll 1
   for (int j = 0; j < N; ++j) {
     __syncthreads();
@@ -38,8 +35,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (leads && rows) {
       const int held = order[j];
       order[j] = order[best], order[best] = held;
-      sign_so_far *= (best != j) != (pivot < 0) ? -1 : 1;
-      logarithm += log(fabs(pivot));
     }
     if (leads && !rows && pivot <= 0) fault[0] = BAD_MATRIX;
     const T divisor = rows ? pivot : sqrt(pivot);
@@ -55,10 +50,23 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   __syncthreads();
   if (live) SHARE(i, N * N) factors[number * N * N + i] = rows || i % N <= i / N ? m[i] : T(0);
-  if (leads && signs) {
-    signs[number] = logarithm == -T_INFINITY ? T(0) : sign_so_far;
-    logarithms[number] = T(logarithm);
+}
+
+// From LU factors. Each pair of rows that is out of order changes the sign.
+extern "C" __global__ void determinant(const Long count, const T* factors, const int* rows, T* signs,
+                                       T* logarithms) {
+  const Long number = Long(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (number >= count) return;
+  factors += number * N * N, rows += number * N;
+  bool negative = false;
+  double logarithm = 0;
+  for (int j = 0; j < N; ++j) {
+    negative ^= factors[j * N + j] < 0;
+    logarithm += log(fabs(factors[j * N + j]));
+    for (int i = 0; i < j; ++i) negative ^= rows[i] > rows[j];
   }
+  signs[number] = logarithm == -T_INFINITY ? 0 : negative ? -1 : 1;
+  logarithms[number] = T(logarithm);
 }
 
 // What to do with a triangle.
@@ -71,27 +79,30 @@ DEVICE T over_diagonal(T x, T diagonal, Long use, Long* fault) {
 }
 
 // Solves with the lower triangles and then the upper ones. b is (..., N, k), and a thread takes one
-// of its `count` columns, with the rows in the order of `rows` if that is given.
+// of its `count` columns, with the rows in the order of `rows` if that is given. For the
+// `transposed` matrices it is the solution that has this order.
 extern "C" __global__ void substitute(const Long count, const T* a, const int* rows, const T* b,
-                                      T* out, const Long k, const Long lower, const Long upper,
-                                      Long* fault) {
+                                      T* out, const Long k, const Long transposed, const Long lower,
+                                      const Long upper, Long* fault) {
   const Long column = Long(blockIdx.x) * blockDim.x + threadIdx.x, number = column / k;
   if (column >= count) return;
   const Long first = column + number * (N - 1) * k;
   a += number * N * N;
+  const int down = transposed ? 1 : N, across = transposed ? N : 1;
+  const auto row = [&](int i, bool moved) { return first + (rows && moved ? rows[number * N + i] : i) * k; };
   T x[N];
-  for (int i = 0; i < N; ++i) x[i] = b[first + (rows ? rows[number * N + i] : i) * k];
+  for (int i = 0; i < N; ++i) x[i] = b[row(i, !transposed)];
   if (lower != SKIP)
     for (int i = 0; i < N; ++i) {
       T rest = x[i];
-      for (int j = 0; j < i; ++j) rest -= a[i * N + j] * x[j];
+      for (int j = 0; j < i; ++j) rest -= a[i * down + j * across] * x[j];
       x[i] = over_diagonal(rest, a[i * N + i], lower, fault);
     }
   if (upper != SKIP)
     for (int i = N - 1; i >= 0; --i) {
       T rest = x[i];
-      for (int j = i + 1; j < N; ++j) rest -= a[i * N + j] * x[j];
+      for (int j = i + 1; j < N; ++j) rest -= a[i * down + j * across] * x[j];
       x[i] = over_diagonal(rest, a[i * N + i], upper, fault);
     }
-  for (int i = 0; i < N; ++i) out[first + i * k] = x[i];
+  for (int i = 0; i < N; ++i) out[row(i, transposed)] = x[i];
 }

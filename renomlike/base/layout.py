@@ -16,6 +16,11 @@ def row_major(ndim: int) -> Order:
     return tuple(range(ndim))
 
 
+def by_columns(ndim: int) -> Order:
+    """The order with the last two axes swapped."""
+    return *range(ndim - 2), ndim - 1, ndim - 2
+
+
 @functools.cache
 def channels_last(ndim: int) -> Order:
     """NHWC memory behind an NCHW shape."""

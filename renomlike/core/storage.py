@@ -14,6 +14,7 @@ from ..cuda import arrays, runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
 from ..cuda.lowering.fusion import Pending
+from ..cuda.lowering.pending import boxed
 from ..cuda.sharing import SharedValue
 from ..cuda.types import Value
 from . import modes
@@ -215,9 +216,7 @@ class Storage(SharedValue, _Fields):
             set_flags(self, False)
 
     def _box(self, value: Array) -> Pending:
-        box = Pending(None, (), value.shape, value.dtype)
-        box.array = value
-        return box
+        return boxed(value)
 
     def _end_loans(self) -> None:
         """Give each graph or view that is still alive its own copy. Usually there is none."""

@@ -97,8 +97,7 @@ def is_column_major(matrix: Value) -> bool:
 
 
 def transposed(matrices: Value) -> Value:
-    axes = (*range(matrices.ndim - 2), matrices.ndim - 1, matrices.ndim - 2)
-    return fusion.move(matrices, graph.transposed(matrices.shape, axes))
+    return fusion.move(matrices, graph.transposed(matrices.shape, layout.by_columns(matrices.ndim)))
 
 
 def spaced(value: Value, uses: int) -> Value:

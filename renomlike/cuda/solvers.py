@@ -1,24 +1,95 @@
-"""CuPy's versions of NumPy's and SciPy's solvers and special functions."""
+"""NumPy's and SciPy's solvers and special functions on the device.
+
+A matrix keeps its factors while it lives, so its determinant, every system with it or with its
+transpose, and their gradients share one factorization. A singular or indefinite matrix raises
+`LinAlgError` at once, or in a captured step at the next host read.
+"""
 
 import importlib
+from types import ModuleType
 from typing import Any
 
-from ..base.types import Array
-from . import runtime
+from ..base.dtypes import promote
+from ..base.layout import by_columns
+from ..base.types import Array, CupyArray
+from ..expr import graph
+from . import cusolver, runtime
 from .kernels import matrices as small
 from .lowering import fusion
+from .lowering.pending import Pending, boxed, recent
 from .runtime import cupy
+from .types import Value
 
 
-def call(name: str, *matrices: Array, **options: object) -> Any:
-    """``np.linalg``'s function. Most are CuPy's, made to report failure as NumPy's do, and wait."""
-    if name in ("solve", "slogdet", "cholesky") and small.takes(*matrices):
-        return getattr(small, name)(*matrices)
+def _library(a: Value) -> ModuleType:
+    return small if small.takes(a) else cusolver
+
+
+def _checked(result: Value) -> Any:
+    if runtime.local.watch is None:
+        runtime.raise_fault(cupy.cuda.runtime.getDevice())
+    return result
+
+
+def _factors(a: Value) -> tuple[CupyArray, CupyArray | None, bool]:
+    """LU factors and pivots, or a lower triangle and None; and whether they are the transpose's."""
+    transposed, swap = False, graph.transposed(a.shape, by_columns(a.ndim))
+    while type(a) is Pending and a.array is None and a.op is swap:
+        a, transposed = a.operands[0], not transposed
+    scope, *found = getattr(a, "factors", (None,))
+    if scope is not recent():  # A captured step shares nothing with the work outside it.
+        found = _library(a).factor(a)
+        if isinstance(a, Pending):
+            a.factors = recent(), *found
+    return found[0], found[1], transposed
+
+
+def _solve(a: Value, b: Value) -> CupyArray:
+    a, b = _alike(a, b)
+    factors, pivots, transposed = _factors(a)
+    if pivots is None:
+        return _checked(_library(a).solve_triangular(factors, b, True, False, transposed))
+    return _checked(_library(a).solve_factored(factors, pivots, b, transposed))
+
+
+def solve_triangular(a: Value, b: Value, lower: bool, unit: bool) -> CupyArray:
+    """For equal stacks, (..., n, n) and (..., n, k), that are not empty."""
+    a, b = _alike(a, b)
+    return _checked(_library(a).solve_triangular(a, b, lower, unit, False))
+
+
+def _alike(a: Value, b: Value) -> tuple[Value, Value]:
+    dtype = promote(a.dtype, b.dtype)
+    return fusion.cast(a, dtype), fusion.cast(b, dtype)
+
+
+def _slogdet(a: Value) -> list[CupyArray]:
+    factors, pivots, _ = _factors(a)
+    if pivots is None:
+        factors, pivots = _library(a).factor(factors)
+    return _library(a).slogdet(factors, pivots)
+
+
+def _cholesky(a: Value) -> Value:
+    lower = boxed(_checked(_library(a).cholesky(a)))
+    lower.factors = recent(), lower.array, None
+    return lower
+
+
+_FACTORING = {"solve": _solve, "slogdet": _slogdet, "cholesky": _cholesky}
+
+
+def call(name: str, a: Array, *others: Array, **options: Any) -> Any:
+    """``np.linalg``'s function. What is left to CuPy waits, and reports failure as NumPy does."""
+    if name in _FACTORING:
+        return _FACTORING[name](a, *others)  # type: ignore[operator]
+    if a.size and name == "eigh" and small.takes(a):
+        return small.eigh(a, **options)
+    if a.size and name == "svd" and small.takes_svd(a, options["full_matrices"]):
+        return small.svd(a, **options)
     runtime.refuse_in_capture(f"calls np.linalg.{name}")
-    # A singular matrix has a determinant, so that is no failure.
-    policy = "ignore" if name == "slogdet" else "raise"
-    with importlib.import_module("cupyx").errstate(linalg=policy):
-        return getattr(cupy.linalg, name)(*map(fusion.dense, matrices), **options)
+    with importlib.import_module("cupyx").errstate(linalg="raise"):
+        return getattr(cupy.linalg, name)(fusion.dense(a), **options)
 
 
 def scipy_function(module: str, name: str, is_complex: bool) -> Any:

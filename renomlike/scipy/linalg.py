@@ -3,6 +3,7 @@
 Nothing is overwritten or checked for NaN, so those arguments have no effect.
 """
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -11,11 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base.types import Array, Thunks
-from ..cuda import runtime
-from ..cuda.kernels import matrices as small
+from ..cuda import runtime, solvers
 from ..ops.external import compute
 from ..ops.linalg.matmul import MatMul
-from ..ops.linalg.matrices import MatrixOp, adjoint, in_one_stack, squares, transposed
+from ..ops.linalg.matrices import MatrixOp, adjoint, solved, squares, transposed
 from ..ops.math.complex import conj
 from ..ops.operands import operand
 from ._plain import instead_of
@@ -30,7 +30,10 @@ def _each(xp: ModuleType, name: str, *stacks: Array, first: tuple = (), **option
     """SciPy's function of one matrix from each stack. The result is shaped like the last."""
     runtime.refuse_in_capture(f"calls scipy.linalg.{name}")
     dtype = np.result_type(*(x.dtype for x in stacks))
-    lead, stacks = in_one_stack(xp, *(x.astype(dtype, copy=False) for x in stacks))
+    lead = np.broadcast_shapes(*(x.shape[:-2] for x in stacks))
+    stacks = tuple(
+        xp.broadcast_to(x.astype(dtype, copy=False), lead + x.shape[-2:]) for x in stacks
+    )
     if stacks[-1].size == 0:
         return xp.zeros(stacks[-1].shape, dtype)
     results = [
@@ -48,16 +51,12 @@ class SolveTriangular(MatrixOp):
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array, lower: bool, unit: bool) -> Array:
-        if a.ndim == 2 < b.ndim and b.size:  # One call serves the whole stack.
-            sides = xp.moveaxis(b, -2, 0)
-            x = SolveTriangular.forward(xp, a, sides.reshape(len(a), -1), lower, unit)
-            return xp.moveaxis(x.reshape(sides.shape), 0, -2)
-        if xp is not np and a.size and b.size and small.takes(a, b):
-            stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-            a, b = (xp.broadcast_to(x, stack + x.shape[-2:]) for x in (a, b))
-            return small.solve_triangular(a, b, lower, unit)
+        if xp is not np:
+            return solved(
+                xp, functools.partial(solvers.solve_triangular, lower=lower, unit=unit), a, b
+            )
         options: dict[str, Any] = {"lower": lower, "unit_diagonal": unit, "check_finite": False}
-        return _each(xp, "solve_triangular", a, b, **options)
+        return solved(xp, functools.partial(_each, xp, "solve_triangular", **options), a, b)
 
     @staticmethod
     def gradients(

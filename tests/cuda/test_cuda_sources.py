@@ -89,6 +89,7 @@ BINDINGS = {
 CHECKER = """
 #include <cublasLt.h>
 #include <cudnn.h>
+#include <cusolverDn.h>
 #include <type_traits>
 template <class A> constexpr char letter() {
   if (std::is_pointer_v<A>) return 'p';

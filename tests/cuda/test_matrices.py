@@ -1,9 +1,11 @@
-"""Our kernels for small matrices, against NumPy and SciPy."""
+"""Solvers and decompositions, at the sizes where they take different ways, against NumPy."""
 
 import numpy as np
 import pytest
 
 import renomlike as rm
+from renomlike.cuda import cusolver
+from renomlike.cuda.kernels import matrices
 from renomlike.scipy.linalg import solve_triangular
 
 from ..helpers import assert_close
@@ -11,7 +13,7 @@ from ..helpers import assert_close
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
 
-@pytest.mark.parametrize("count, n", [(300, 3), (40, 7), (2, 64)])
+@pytest.mark.parametrize("count, n", [(300, 3), (40, 7), (2, 64), (1, 65), (3, 70), (2, 200)])
 def test_stacks(count, n, float64):
     a, b = np.random.randn(count, n, n), np.random.randn(count, n, 5)
     assert_close(np.linalg.solve(rm.Node(a), b), np.linalg.solve(a, b), 1e-9)
@@ -25,18 +27,135 @@ def test_stacks(count, n, float64):
     assert_close(solve_triangular(both, b), np.linalg.solve(lower.mT, b), 1e-11)
 
 
-def test_a_captured_likelihood_and_its_bad_matrix(float64):
+@pytest.mark.parametrize("n", [3, 90])
+def test_a_captured_likelihood_and_its_bad_matrix(n, float64):
     def loss(a):
         lower = np.linalg.cholesky(a)
-        whitened = solve_triangular(lower, np.ones(3), lower=True)
+        whitened = solve_triangular(lower, np.ones(n), lower=True)
         return (whitened**2).sum() + np.linalg.slogdet(a)[1] + np.linalg.inv(a).sum()
 
     step = rm.capture(rm.grad(loss))
     for _ in range(3):
-        a = np.cov(np.random.randn(3, 20))
+        a = np.cov(np.random.randn(n, 7 * n))
         with rm.cuda.disable_cuda():
             expected = rm.grad(loss)(a)
         assert_close(step(a), expected, 1e-10)
     with pytest.raises(np.linalg.LinAlgError, match="positive definite"):
         rm.to_value(step(-a))
     assert_close(step(a), expected, 1e-10)
+
+
+def on_the_cpu(function, *arguments):
+    with rm.cuda.disable_cuda():
+        return function(*arguments)
+
+
+@pytest.mark.parametrize("shape", [(5, 5), (4, 5, 5), (70, 70), (3, 70, 70)])
+@pytest.mark.parametrize("imaginary", [0, 1j])
+def test_a_matrix_is_factored_once_for_all_its_uses(shape, imaginary, float64, monkeypatch):
+    def loss(a, b):
+        there, back = np.linalg.solve(a, b), np.linalg.solve(a.mT, b)
+        return abs(there * back).sum() + np.linalg.slogdet(a)[1].sum() + np.linalg.inv(a).real.sum()
+
+    for module in cusolver, matrices:
+        monkeypatch.setattr(module, "factor", lambda a, f=module.factor: calls.append(a) or f(a))
+    a, b, calls = np.random.randn(*shape), np.random.randn(shape[-1], 2), []
+    a = a + imaginary * np.random.randn(*shape) + 9 * np.eye(shape[-1])
+    gradient = rm.grad(lambda a: loss(2 * a, b))
+    assert_close(gradient(a), on_the_cpu(gradient, a), 1e-9)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("n", [5, 70])
+def test_a_cholesky_factor_is_not_factored_again(n, float64, monkeypatch):
+    def loss(a):
+        lower = np.linalg.cholesky(a)
+        return (np.linalg.solve(lower.T, np.linalg.solve(lower, np.ones(n))) ** 2).sum()
+
+    for module in cusolver, matrices:
+        monkeypatch.delattr(module, "factor")
+    a = np.cov(np.random.randn(n, 7 * n))
+    assert_close(rm.grad(loss)(a), on_the_cpu(rm.grad(loss), a), 1e-9)
+
+
+@pytest.mark.parametrize("n", [5, 70])
+def test_a_weight_that_has_changed_is_factored_again(n, float64):
+    w, b = rm.Variable(np.random.randn(n, n) + 9 * np.eye(n)), np.ones(n)
+    kept = [np.linalg.solve(w, b)]
+    for change in (lambda: w.copy_from(w.T * 2), lambda: kept[-1].sum().grad().update(rm.Sgd(1))):
+        change()
+        kept.append(np.linalg.solve(w, b))
+        assert_close(kept[-1], np.linalg.solve(w.as_ndarray(), b), 1e-9)
+
+
+@pytest.mark.parametrize("shape", [(70, 70), (3, 70, 70)])
+def test_a_large_singular_matrix(shape):
+    a = rm.Node(np.ones(shape)) * 1
+    sign, logarithm = np.linalg.slogdet(a)
+    assert (sign == 0).all() and (logarithm == -np.inf).all()
+    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
+        np.linalg.inv(a)
+    with pytest.raises(np.linalg.LinAlgError, match="positive definite"):
+        np.linalg.cholesky(a)
+
+
+def hard_matrices(m, n):
+    """Random ones of all sizes and ranks, and ones whose values repeat."""
+    a = np.random.randn(9, m, n)
+    low = a[0, :, :1] @ a[0, :1]
+    graded = a[1] * np.logspace(0, -20, n)
+    special = np.zeros((m, n)), np.ones((m, n)), np.eye(m, n), -np.eye(m, n, 1), low, graded
+    return np.stack([*a, *special, a[0] * 1e-30, a[0] * 1e30])
+
+
+def assert_orthonormal(columns, tolerance):
+    assert abs(columns.mT @ columns - np.eye(columns.shape[-1])).max() < tolerance
+
+
+@pytest.mark.parametrize("precision, tolerance", [(np.float32, 1e-6), (np.float64, 1e-13)])
+@pytest.mark.parametrize("n", [1, 2, 3, 16, 33, 64])
+def test_eigh(n, precision, tolerance):
+    rm.config.set(precision=precision)
+    given = hard_matrices(n, n).astype(precision)
+    a = (np.tril(given) + np.tril(given, -1).mT).astype(float)
+    scale = abs(np.linalg.eigvalsh(a)).max(-1)[:, None] + 1e-300
+    for x, triangle in (given, "L"), (given.mT, "U"):
+        w, v = (part.as_ndarray().astype(float) for part in np.linalg.eigh(rm.Node(x), triangle))
+        assert_close(w / scale, np.linalg.eigvalsh(a) / scale, tolerance)
+        assert_close(a @ v / scale[:, None], v * (w / scale)[:, None], tolerance)
+        assert_orthonormal(v, tolerance)
+
+
+@pytest.mark.parametrize("precision, tolerance", [(np.float32, 1e-6), (np.float64, 1e-13)])
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("m, n", [(1, 1), (3, 3), (7, 2), (4, 9), (32, 32), (64, 20)])
+def test_svd(m, n, full, precision, tolerance):
+    rm.config.set(precision=precision)
+    a, k = hard_matrices(m, n).astype(precision).astype(float), min(m, n)
+    u, s, vh = (part.as_ndarray().astype(float) for part in np.linalg.svd(rm.Node(a), full))
+    expected = np.linalg.svd(a, full)
+    assert [x.shape for x in (u, s, vh)] == [x.shape for x in expected]
+    scale = expected.S[:, :1] + 1e-300
+    assert_close(s / scale, expected.S / scale, tolerance)
+    assert_close(u[..., :k] * (s / scale)[:, None] @ vh[:, :k], a / scale[:, None], tolerance)
+    assert_orthonormal(u, tolerance)
+    assert_orthonormal(vh.mT, tolerance)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_matrix_that_is_not_finite_spoils_no_other(bad):
+    a = np.stack([np.eye(3), np.diag([1, bad, 2])])
+    for values in np.linalg.eigvalsh(rm.Node(a)), np.linalg.svdvals(rm.Node(a)):
+        np.testing.assert_array_equal(values.as_ndarray(), [[1] * 3, [np.nan] * 3])
+
+
+def test_small_decompositions_can_be_captured(float64):
+    def loss(a):
+        u, _, vh = np.linalg.svd(a)
+        w, v = np.linalg.eigh(a @ a.mT)
+        return ((u @ vh + (v * np.log(w)[:, None]) @ v.mT) * np.arange(3)).sum()
+
+    step = rm.capture(rm.grad(loss))
+    for a in np.random.randn(3, 5, 3, 3):
+        assert_close(step(a), on_the_cpu(rm.grad(loss), a), 1e-8)
+    assert step._captured.misses == 0

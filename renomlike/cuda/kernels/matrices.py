@@ -1,28 +1,25 @@
-"""``np.linalg`` for stacks of small real matrices, in kernels that a captured step can hold.
-
-A singular or indefinite matrix raises `LinAlgError` at once, or in a captured step at the next
-host read.
-"""
+"""Factoring, solving and decomposing stacks of small real matrices, none of which is empty."""
 
 import functools
 from collections.abc import Callable
 
 import numpy as np
 
-from ...base.dtypes import promote
 from ...base.types import CupyArray
 from .. import runtime
 from ..lowering import fusion
 from ..runtime import compiler, cupy
+from ..types import Value
 
 _LARGEST = 64  # Rows with which a matrix fits in shared memory.
+_SHARED_DOUBLES = 6000
 _THREADS = 256  # As in the source.
 _PER_THREAD = 16  # Elements.
 _SKIP, _SOLVE, _SOLVE_WITH_ONES = range(3)
 
 
-def takes(a: CupyArray, *others: CupyArray) -> bool:
-    return 0 < a.shape[-1] <= _LARGEST and all(x.dtype.kind == "f" for x in (a, *others))
+def takes(a: Value) -> bool:
+    return max(a.shape[-2:]) <= _LARGEST and a.dtype.kind == "f"
 
 
 def _team(n: int) -> int:
@@ -34,48 +31,86 @@ def _kernel(name: str, dtype: np.dtype, n: int) -> Callable:
     return compiler.get("solve.cu", name, compiler.define(T=dtype, V=1, N=n, TEAM=_team(n)))
 
 
-def _factored(a: CupyArray, pivots: bool, *determinant: CupyArray) -> tuple[CupyArray, CupyArray]:
-    """The factors and, with pivots, the order of the rows."""
+def _factored(a: Value, rows: CupyArray | None) -> CupyArray:
     n, factors = a.shape[-1], cupy.empty(a.shape, a.dtype)
-    count, rows = a.size // n**2, cupy.empty(a.shape[:-1], np.int32) if pivots else None
-    arguments = fusion.dense(a), factors, rows, *(determinant or (None, None)), runtime.fault_flag()
-    grid = (compiler.blocks(count * _team(n), _THREADS),)
-    _kernel("factor", a.dtype, n)(grid, (_THREADS,), (count, *arguments))
-    return factors, rows
+    grid = (compiler.blocks((count := a.size // n**2) * _team(n), _THREADS),)
+    arguments = count, fusion.dense(a), factors, rows, runtime.fault_flag()
+    _kernel("factor", a.dtype, n)(grid, (_THREADS,), arguments)
+    return factors
 
 
-def _substituted(a: CupyArray, rows: CupyArray, b: CupyArray, *uses: int) -> CupyArray:
+def factor(a: Value) -> tuple[CupyArray, CupyArray]:
+    """LU factors in one matrix, and the row that each came from."""
+    rows = cupy.empty(a.shape[:-1], np.int32)
+    return _factored(a, rows), rows
+
+
+def cholesky(a: Value) -> CupyArray:
+    """The lower factor, from the lower triangle."""
+    return _factored(a, None)
+
+
+def _substituted(a: Value, rows: CupyArray, b: Value, transposed: bool, *uses: int) -> CupyArray:
     x, count = cupy.empty(b.shape, a.dtype), b.size // a.shape[-1]
-    sides = fusion.dense(fusion.cast(b, a.dtype))
-    arguments = count, fusion.dense(a), rows, sides, x, b.shape[-1], *uses, runtime.fault_flag()
+    how = b.shape[-1], int(transposed), *(uses[::-1] if transposed else uses)
+    arguments = count, fusion.dense(a), rows, fusion.dense(b), x, *how, runtime.fault_flag()
     grid = (compiler.blocks(count, _THREADS),)
     _kernel("substitute", a.dtype, a.shape[-1])(grid, (_THREADS,), arguments)
-    return _checked(x)
+    return x
 
 
-def _checked(result: CupyArray) -> CupyArray:
-    if runtime.local.watch is None:
-        runtime.raise_fault(result.device.id)
-    return result
+def solve_factored(a: CupyArray, rows: CupyArray, b: Value, transposed: bool) -> CupyArray:
+    """x in ``a @ x = b``, or for the transpose, from what `factor` gave. The stacks are equal."""
+    return _substituted(a, rows, b, transposed, _SOLVE_WITH_ONES, _SOLVE)
 
 
-def solve(a: CupyArray, b: CupyArray) -> CupyArray:
-    """For equal stacks, (..., n, n) and (..., n, k), that are not empty."""
-    factors, rows = _factored(fusion.cast(a, promote(a.dtype, b.dtype)), True)
-    return _substituted(factors, rows, b, _SOLVE_WITH_ONES, _SOLVE)
+def solve_triangular(a: Value, b: Value, lower: bool, unit: bool, transposed: bool) -> CupyArray:
+    """Like `solve_factored`, from one triangle. With ``unit`` its diagonal counts as ones."""
+    use = _SOLVE_WITH_ONES if unit else _SOLVE
+    return _substituted(a, None, b, transposed, *((use, _SKIP) if lower else (_SKIP, use)))
 
 
-def solve_triangular(a: CupyArray, b: CupyArray, lower: bool, unit: bool) -> CupyArray:
-    """Like `solve`, from one triangle. With ``unit`` its diagonal counts as ones."""
-    a, use = fusion.cast(a, promote(a.dtype, b.dtype)), _SOLVE_WITH_ONES if unit else _SOLVE
-    return _substituted(a, None, b, *((use, _SKIP) if lower else (_SKIP, use)))
-
-
-def slogdet(a: CupyArray) -> list[CupyArray]:
-    results = [cupy.empty(a.shape[:-2], a.dtype) for _ in range(2)]
-    _factored(a, True, *results)
+def slogdet(factors: CupyArray, rows: CupyArray) -> list[CupyArray]:
+    """The sign and the logarithm of the determinant, from what `factor` gave."""
+    results = [cupy.empty(factors.shape[:-2], factors.dtype) for _ in range(2)]
+    grid = (compiler.blocks(count := results[0].size, _THREADS),)
+    kernel = _kernel("determinant", factors.dtype, factors.shape[-1])
+    kernel(grid, (_THREADS,), (count, factors, rows, *results))
     return results
 
 
-def cholesky(a: CupyArray) -> CupyArray:
-    return _checked(_factored(a, False)[0])
+def _rotating_team(m: int) -> int:
+    return compiler.ceil_power(compiler.blocks(m, 2))
+
+
+def takes_svd(a: Value, full: bool) -> bool:
+    n, m = sorted(a.shape[-2:])
+    return (
+        takes(a) and 32 // _rotating_team(m) * (m if full else n) * (m + n + 2) <= _SHARED_DOUBLES
+    )
+
+
+def _rotated(a: Value, basis: int, right: CupyArray | None) -> tuple[CupyArray, CupyArray]:
+    """The left vectors and the values. Without a place for the right ones, a is symmetric."""
+    *stack, m, n = a.shape
+    left, values = cupy.empty((*stack, m, basis), a.dtype), cupy.empty((*stack, n), a.dtype)
+    team, count = _rotating_team(m), values.size // n
+    sizes = {"M": m, "N": n, "BASIS": basis, "TEAM": team, "SYMMETRIC": int(right is None)}
+    kernel = compiler.get("jacobi.cu", "decompose", compiler.define(T=a.dtype, V=1, **sizes))
+    kernel(
+        (compiler.blocks(count * team, 32),), (32,), (count, fusion.dense(a), left, values, right)
+    )
+    return left, values
+
+
+def eigh(a: CupyArray, UPLO: str) -> tuple[CupyArray, CupyArray]:
+    return _rotated(a if UPLO == "L" else a.swapaxes(-1, -2), a.shape[-1], None)[::-1]
+
+
+def svd(a: CupyArray, full_matrices: bool) -> tuple[CupyArray, ...]:
+    *stack, m, n = a.shape
+    if m < n:
+        u, s, vh = svd(a.swapaxes(-1, -2), full_matrices)
+        return vh.swapaxes(-1, -2), s, u.swapaxes(-1, -2)
+    vh = cupy.empty((*stack, n, n), a.dtype)
+    return *_rotated(a, m if full_matrices else n, vh), vh

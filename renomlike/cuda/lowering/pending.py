@@ -38,9 +38,11 @@ class Pending:
     # An expression turns into a Buffer when it is computed, so the slots of both are here.
     __slots__ = (
         *("__weakref__", "shape", "dtype", "array", "op", "operands"),
-        *("uses", "held", "depth", "anchored", "is_loan", "last_cast", "form", "memory", "made"),
+        *("uses", "held", "depth", "anchored", "is_loan", "last_cast", "factors"),
+        *("form", "memory", "made"),
     )
     last_cast: tuple[object, weakref.ref["Pending"]]  # Set only by `fusion.shared_cast`.
+    factors: tuple  # Set only by `solvers`.
     uses: int
     is_loan: bool
     form: "Form"
@@ -106,6 +108,13 @@ class Pending:
         self.__class__ = Buffer
         self.form, self.memory = form, memory
         self.made, self.operands = None, ()
+
+
+def boxed(array: Array) -> Pending:
+    """A `Pending` around finished values."""
+    box = Pending(None, (), array.shape, array.dtype)
+    box.array = array
+    return box
 
 
 class Form(Stored):

@@ -20,7 +20,7 @@ from . import cache
 
 T = TypeVar("T")
 _ON_HOST = np.ndarray, np.generic, float, int, type(None)
-_BAD_MATRIX = 2  # As in ``solve.cu``.
+BAD_MATRIX = 2  # As in ``solve.cu``.
 _PINNED = 1  # cudaMemoryTypeHost
 FOR_BFLOAT16 = (
     'bfloat16 needs compute capability 8.0, so on an older card use rm.autocast("float16") with '
@@ -210,7 +210,7 @@ def raise_fault(device: Hashable) -> None:
     raised, index, size, rounded = flag.get()
     if raised or rounded:
         flag.fill(0)
-    if raised == _BAD_MATRIX:
+    if raised == BAD_MATRIX:
         raise np.linalg.LinAlgError(
             "an earlier GPU op met a matrix that is singular or, for cholesky, not positive "
             "definite; add a small multiple of the identity"

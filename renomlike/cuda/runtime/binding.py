@@ -62,14 +62,16 @@ class Binding:
         def call(*args: object) -> None:
             status = function(*args)
             if status:
-                error = Refused if status in _REFUSALS[self.library] else LibraryError
+                error = Refused if status in _REFUSALS.get(self.library, ()) else LibraryError
                 raise error(f"{name}: {self._describe(status)}", status)
 
         setattr(self, name, call)
         return call
 
     def _describe(self, status: int) -> str:
-        name = "cudnnGetErrorString" if self.library == "cudnn" else "cublasLtGetStatusName"
+        if self.library == "cusolver":  # It has no names for them.
+            return f"cuSOLVER status {status or 'SUCCESS'}"
+        name = "cudnnGetErrorString" if self.library == "cudnn" else f"{self.library}GetStatusName"
         describe = getattr(runtime.load_library(self.library), name)
         describe.restype = ctypes.c_char_p
         return describe(status).decode()

@@ -19,18 +19,28 @@ from ...core.record import Results
 from ..math.complex import conj
 from ..math.masks import truth
 from .matmul import MatMul
-from .matrices import MatrixOp, adjoint, call, identity, lower_half, matrices, squares, transposed
+from .matrices import (
+    Factoring,
+    MatrixOp,
+    adjoint,
+    call,
+    identity,
+    lower_half,
+    matrices,
+    squares,
+    transposed,
+)
 from .solve import Solve
 
 
-def _over_gaps(xp: ModuleType, numerators: Array, values: Array) -> Array:
+def _over_gaps(numerators: Array, values: Array) -> Array:
     """Each ``numerators[i, j]`` over ``values[j] - values[i]``, and 0 on the diagonal."""
-    eye = identity(xp, values)
+    eye = identity(values)
     return numerators * (1 - eye) / (values[..., None, :] - values[..., None] + eye)
 
 
-def _diagonal(xp: ModuleType, values: Array | None) -> Any:
-    return 0.0 if values is None else values[..., None] * identity(xp, values)
+def _diagonal(values: Array | None) -> Any:
+    return 0.0 if values is None else values[..., None] * identity(values)
 
 
 @interceptable
@@ -57,7 +67,7 @@ def _thin(basis: Array, dbasis: Array | None, k: int) -> tuple[Array, Any]:
     return first, dbasis[..., :k] - rest @ (adjoint(_for_the_span(rest, dbasis[..., k:])) @ first)
 
 
-class Cholesky(MatrixOp):
+class Cholesky(Factoring):
     """Only the lower triangle is read, so only it gets a gradient."""
 
     reads = ("y",)
@@ -74,7 +84,7 @@ class Cholesky(MatrixOp):
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array) -> Thunks:
-        lower, upper = lower_half(xp, y), transposed(y)
+        lower, upper = lower_half(y), transposed(y)
         half = Solve.on(upper, adjoint(Solve.on(upper, lower * MatMul.on(upper, dy))))
         return (lambda: lower * (half + adjoint(half)),)
 
@@ -93,7 +103,7 @@ class Qr(MatrixOp):
         n = a.shape[-1]
         (q, dq), r = _thin(conj(y[0]), dy[0], n), conj(y[1])[..., :n, :]
         inner: Any = 0.0 if dy[1] is None else dy[1][..., :n, :] @ adjoint(r)
-        inner = lower_half(xp, r).T * (inner if dq is None else inner - adjoint(q) @ dq)
+        inner = lower_half(r).T * (inner if dq is None else inner - adjoint(q) @ dq)
         total = q @ (inner + adjoint(inner))
         return (lambda: adjoint(Solve.on(r, adjoint(total if dq is None else total + dq))),)
 
@@ -110,10 +120,10 @@ class Eigh(MatrixOp):
     @staticmethod
     def gradients(xp: ModuleType, dy: list[Any], y: list[Array], a: Array, triangle: str) -> Thunks:
         (dw, dv), w, v = dy, y[0], conj(y[1])
-        inner = _diagonal(xp, dw)
+        inner = _diagonal(dw)
         if dv is not None:
-            inner = inner + _over_gaps(xp, adjoint(v) @ dv, w)
-        whole, lower = v @ inner @ adjoint(v), lower_half(xp, v)
+            inner = inner + _over_gaps(adjoint(v) @ dv, w)
+        whole, lower = v @ inner @ adjoint(v), lower_half(v)
         return (lambda: (lower if triangle == "L" else lower.T) * (whole + adjoint(whole)),)
 
 
@@ -127,10 +137,10 @@ class Eig(MatrixOp):
     @staticmethod
     def gradients(xp: ModuleType, dy: list[Any], y: list[Array], a: Array) -> Thunks:
         (dw, dv), w, v = dy, conj(y[0]), conj(y[1])
-        inner = _diagonal(xp, dw)
+        inner = _diagonal(dw)
         if dv is not None:
             across = dv - v * (conj(v) * dv).real.sum(-2, keepdims=True)  # Lengths stay 1.
-            inner = inner + _over_gaps(xp, adjoint(v) @ across, conj(w))
+            inner = inner + _over_gaps(adjoint(v) @ across, conj(w))
         return (lambda: Solve.on(adjoint(v), inner @ adjoint(v)),)
 
 
@@ -151,9 +161,9 @@ class Svd(MatrixOp):
             """The part of the gradient that ``adjoint`` of the other basis completes."""
             along = adjoint(basis) @ dbasis
             skew, scales = along - adjoint(along), s[..., None, :]
-            inner = _over_gaps(xp, skew, s * s) * scales
+            inner = _over_gaps(skew, s * s) * scales
             if turns:  # The phase of a complex singular value goes into u.
-                inner = inner + identity(xp, s) * skew / (2 * scales)
+                inner = inner + identity(s) * skew / (2 * scales)
             inside = basis @ inner
             return inside if basis.shape[-2] == k else inside + (dbasis - basis @ along) / scales
 

@@ -1,5 +1,7 @@
 """What the ops on stacks of matrices share."""
 
+import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -7,36 +9,63 @@ import numpy as np
 from numpy.linalg import LinAlgError
 from numpy.typing import ArrayLike
 
-from ...base.dtypes import real_of
-from ...base.layout import Shape
+from ...base import trees
+from ...base.dtypes import FLOAT32, promote, real_of
 from ...base.types import Array
-from ...core import Op
-from ...cuda import solvers
+from ...core import Grads, Node, Op
+from ...core.node import as_constant
+from ...cuda import runtime, solvers
+from ...cuda.lowering import fusion
+from ...cuda.runtime import cupy
+from ..array.shape import BroadcastTo, Reshape
 from ..math.complex import conj
 from ..operands import operand
 
 
 class MatrixOp(Op):
-    """An op on stacks of real or complex matrices, whose values LAPACK or cuSOLVER computes."""
+    """An op on stacks of real or complex matrices, whose values LAPACK or `solvers` computes."""
 
-    allows_complex = True
+    allows_complex = _lazy = True
     _core_ndims: tuple[int, ...] = (2,)
 
+    def _backward_gpu(self, context: Grads, dy: Any, **kwargs: object) -> None:
+        """On Nodes the formula fuses, and its products can be captured."""
+        self._backward_recorded(context, trees.map_leaves(_as_node, dy))
 
-def call(xp: ModuleType, name: str, *matrices: Array, **options: object) -> Any:
+
+def _as_node(value: Array | None) -> Node | None:
+    return value if value is None else as_constant(value)
+
+
+class Factoring(MatrixOp):
+    """An op that is given its first input as it is held, with any factors that that has."""
+
+    @classmethod
+    def _oper_gpu(cls, a: Any, *others: Any, **options: object) -> Any:
+        return cls.forward(cupy, a, *map(fusion.force, others), **options)
+
+
+def call(xp: ModuleType, name: str, *matrices: Array, **options: Any) -> Any:
     """The function of ``np.linalg``, on either device."""
     if xp is np:
         return getattr(np.linalg, name)(*matrices, **options)
     return solvers.call(name, *matrices, **options)
 
 
-def in_one_stack(xp: ModuleType, *stacks: Array) -> tuple[Shape, tuple[Array, ...]]:
-    """The leading axes that stacks of matrices broadcast to, and each with those axes."""
-    leads = {x.shape[:-2] for x in stacks}
-    if len(leads) == 1:
-        return leads.pop(), stacks
-    lead = np.broadcast_shapes(*leads)
-    return lead, tuple(xp.broadcast_to(x, lead + x.shape[-2:]) for x in stacks)
+def solved(xp: ModuleType, solver: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """``solver(a, b)`` for stacks that broadcast. It is given equal ones, which are not empty."""
+    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if b.shape[:-2] != stack:
+        b = xp.broadcast_to(b, stack + b.shape[-2:])
+    if b.size == 0:
+        return xp.zeros(b.shape, promote(a.dtype, b.dtype))
+    if a.shape[:-2] == stack:
+        return solver(a, b)
+    if math.prod(a.shape[:-2]) > 1:
+        return solver(BroadcastTo.on(a, shape=stack + a.shape[-2:]), b)
+    sides = xp.moveaxis(b, -2, 0)  # One call serves the whole stack.
+    matrix = a if a.ndim == 2 else Reshape.on(a, shape=a.shape[-2:])
+    return xp.moveaxis(solver(matrix, sides.reshape(len(sides), -1)).reshape(sides.shape), 0, -2)
 
 
 def transposed(a: Array) -> Array:
@@ -48,14 +77,33 @@ def adjoint(a: Array) -> Array:
     return conj(transposed(a))
 
 
-def identity(xp: ModuleType, like: Array) -> Array:
+def _on_diagonal(row: Array, column: Array) -> Array:
+    return row == column
+
+
+def _halved_on_diagonal(row: Array, column: Array) -> Array:
+    return (row > column) + 0.5 * (row == column)
+
+
+def _pattern(formula: Callable[[Array, Array], Array], like: Array) -> Any:
+    """A square matrix for the last axis of an array, from each element's row and column."""
+    n, is_node = like.shape[-1], isinstance(like, Node)
+    dtype = real_of(promote(like.dtype, FLOAT32))
+    if not (runtime.active if is_node else runtime.on_device(like)):
+        return formula(*np.ogrid[:n, :n]).astype(dtype)
+    steps = cupy.arange(n, dtype=dtype)
+    matrix = fusion.defer(formula, (steps[:, None], steps), (n, n), dtype)
+    return as_constant(matrix) if is_node else fusion.force(matrix)
+
+
+def identity(like: Array) -> Array:
     """The identity matrix for the last axis of an array."""
-    return xp.eye(like.shape[-1], dtype=real_of(like.dtype))
+    return _pattern(_on_diagonal, like)
 
 
-def lower_half(xp: ModuleType, like: Array) -> Array:
+def lower_half(like: Array) -> Array:
     """1 below the diagonal, 1/2 on it and 0 above."""
-    return xp.tri(like.shape[-1], dtype=real_of(like.dtype)) - identity(xp, like) / 2
+    return _pattern(_halved_on_diagonal, like)
 
 
 def matrices(name: str, a: ArrayLike) -> Array:

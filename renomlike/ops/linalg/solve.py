@@ -12,34 +12,38 @@ from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT32, promote, real_of
 from ...base.types import Array, Thunks
-from ...core import Node
+from ...core import modes
 from ...core.dispatch import implements, to_value
 from ...core.record import Results
 from ...cuda import runtime
+from ...cuda.lowering import fusion
 from ..math.complex import conj
 from ..operands import operand
 from .matmul import MatMul
-from .matrices import MatrixOp, adjoint, call, identity, in_one_stack, matrices, squares, transposed
+from .matrices import (
+    Factoring,
+    MatrixOp,
+    adjoint,
+    call,
+    identity,
+    matrices,
+    solved,
+    squares,
+    transposed,
+)
 
 _LARGEST_BY_MINORS = 64  # The minors of an n by n matrix take n**4 numbers.
 
 
-class Solve(MatrixOp):
+class Solve(Factoring):
     """x in ``a @ x = b``, for a (..., n, n) and b (..., n, k)."""
 
     reads, _core_ndims = ("y", "a"), (2, 2)
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array) -> Array:
-        stack, (each, b) = in_one_stack(xp, a, b)
-        if b.size == 0:
-            return xp.zeros(b.shape, promote(a.dtype, b.dtype))
         try:
-            if stack and math.prod(a.shape[:-2]) == 1:  # One factorization serves the whole stack.
-                sides = xp.moveaxis(b, -2, 0)
-                x = call(xp, "solve", a.reshape(a.shape[-2:]), sides.reshape(len(sides), -1))
-                return xp.moveaxis(x.reshape(sides.shape), 0, -2)
-            return call(xp, "solve", each, b)
+            return solved(xp, functools.partial(call, xp, "solve"), a, b)
         except LinAlgError:
             raise LinAlgError(
                 f"Singular matrix of shape {a.shape}: solve, inv and the gradient of slogdet need "
@@ -52,16 +56,16 @@ class Solve(MatrixOp):
         return (lambda: -MatMul.on(db, transposed(y))), (lambda: db)
 
 
-class Inverse(MatrixOp):
+class Inverse(Factoring):
     """For `Det`. If ``precise``, it refuses to lose half its digits where the minors would do."""
 
     reads = ("y",)
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, precise: bool) -> Array:
-        y = Solve.forward(xp, a, identity(xp, a))
+        y = Solve.forward(xp, a, identity(a))
         if precise and 0 < a.size * a.shape[-1] ** 2 <= _LARGEST_BY_MINORS**4:
-            condition = abs(a).max((-2, -1)) * abs(y).max((-2, -1))
+            condition = abs(fusion.force(a)).max((-2, -1)) * abs(y).max((-2, -1))
             if (condition > _rounding(a) ** -0.5).any():
                 raise LinAlgError(f"Nearly singular matrix of shape {a.shape}")
         return y
@@ -77,7 +81,7 @@ def _sign_and_logarithm(xp: ModuleType, a: Array) -> Sequence[Array]:
     return xp.ones(a.shape[:-2], a.dtype), xp.zeros(a.shape[:-2], real_of(a.dtype))
 
 
-class Slogdet(MatrixOp):
+class Slogdet(Factoring):
     @staticmethod
     def forward(xp: ModuleType, a: Array) -> Results:
         return Results(_sign_and_logarithm(xp, a))
@@ -90,10 +94,10 @@ class Slogdet(MatrixOp):
             factor = turn if factor is None else factor + turn
         if factor is None:
             return (lambda: xp.zeros(a.shape, a.dtype),)
-        return (lambda: factor[..., None, None] * Solve.on(transposed(a), identity(xp, a)),)
+        return (lambda: factor[..., None, None] * Solve.on(transposed(a), identity(a)),)
 
 
-class Det(MatrixOp):
+class Det(Factoring):
     @staticmethod
     def forward(xp: ModuleType, a: Array) -> Array:
         sign, logarithm = _sign_and_logarithm(xp, a)
@@ -104,7 +108,7 @@ class Det(MatrixOp):
         n = a.shape[-1]
         # With the factors that gave y, a pivot that is only rounding error cancels in this product,
         # but not in its derivatives.
-        precise = isinstance(a, Node) and runtime.local.watch is None
+        precise = modes.current.in_backward and runtime.local.watch is None
         try:
             cofactors = y[..., None, None] * transposed(Inverse.on(a, precise=precise))
         except LinAlgError:
@@ -145,7 +149,7 @@ def solve(a: ArrayLike, b: ArrayLike) -> Array:
 
 @implements(np.linalg.inv)
 def inv(a: Array) -> Array:
-    return Solve.apply(squares("inv", a), np.eye(a.shape[-1]))
+    return Solve.apply(squares("inv", a), identity(a))
 
 
 @implements(np.linalg.tensorinv)

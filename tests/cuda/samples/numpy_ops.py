@@ -8,6 +8,12 @@ SAMPLES = {
         "#define T float\n#define V 17\n#define S BFloat16\n",
         "#define T double\n#define V 9\n#define S double\n",
     ],
+    "jacobi.cu": [
+        "#define T float\n#define V 1\n#define M 64\n#define N 64\n#define BASIS 64\n"
+        "#define TEAM 32\n#define SYMMETRIC 1\n",
+        "#define T double\n#define V 1\n#define M 5\n#define N 3\n#define BASIS 5\n"
+        "#define TEAM 4\n#define SYMMETRIC 0\n",
+    ],
     "solve.cu": [
         "#define T float\n#define V 1\n#define N 4\n#define TEAM 1\n",
         "#define T double\n#define V 1\n#define N 64\n#define TEAM 256\n",
