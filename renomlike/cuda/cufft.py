@@ -17,7 +17,7 @@ from ..base.layout import Order, Shape
 from ..expr import graph
 from . import runtime
 from .lowering import assembly, fusion
-from .lowering.pending import Buffer, form
+from .lowering.pending import Buffer, Pending, form
 from .types import Value
 
 MOST_AXES = 3
@@ -67,26 +67,31 @@ def _mean_with_conjugate(z: Any, mirrored: Any) -> Any:
     return 0.5 * (z + mirrored.conj())
 
 
+@functools.lru_cache(maxsize=256)
+def _mirroring(shape: Shape, n: int, axes: Shape) -> tuple[graph.Place, list[graph.Move]]:
+    """How to put back the edges of a half spectrum; how to take them, and then to mirror them."""
+    *others, last = axes
+    shifts = tuple(int(axis in others) for axis in range(len(shape)))
+    backwards = tuple(slice(None, None, -1 if shift else 1) for shift in shifts)
+    ends = slice(1) if n % 2 else slice(None, None, n // 2)
+    edges = graph.sliced(shape, (*[slice(None)] * last, ends))
+    moves = [edges, graph.sliced(edges.shape, backwards), graph.rolled(edges.shape, shifts)]
+    return graph.Place((graph.sliced(shape, ()), edges), False), moves
+
+
 def _hermitian(z: Value, n: int, axes: Shape) -> Value:
     """The half spectrum without the parts that no real signal has.
 
     NumPy ignores them, but what cuFFT makes of them depends on the size.
     """
-    *others, last = axes
-    if not others:  # Read only once, z need not be stored.
-        operands = z, counts(n, last - z.ndim, z)
+    if len(axes) == 1:  # Read only once, z need not be stored.
+        operands = z, counts(n, axes[0] - z.ndim, z)
         return fusion.defer(_real_at_edges, operands, z.shape, z.dtype)
-    shifts = tuple(int(axis in others) for axis in range(z.ndim))
-    backwards = tuple(slice(None, None, -1 if axis in others else 1) for axis in range(z.ndim))
-    parts: list[Value] = [z]
-    where: list[tuple] = [()]
-    for k in (0,) if n % 2 else (0, n // 2):
-        where.append((*[slice(None)] * last, slice(k, k + 1)))
-        edge = fusion.move(z, graph.sliced(z.shape, where[-1]))
-        mirrored = fusion.move(edge, graph.sliced(edge.shape, backwards))
-        mirrored = fusion.move(mirrored, graph.rolled(edge.shape, shifts))
-        parts.append(fusion.defer(_mean_with_conjugate, (edge, mirrored), edge.shape, z.dtype))
-    return assembly.place(z.shape, z.dtype, parts, where)
+    (place, moves), views = _mirroring(z.shape, n, axes), [z]
+    for how in moves:  # Not by `fusion.move`, which would store z for so thin a part.
+        views.append(Pending(how, views[-1:], how.shape, z.dtype))
+    edges = fusion.defer(_mean_with_conjugate, (views[1], views[-1]), views[1].shape, z.dtype)
+    return fusion.defer(place, (z, edges), z.shape, z.dtype)
 
 
 def _run(x: Value, shape: Shape, dtype: np.dtype, axes: Shape, direction: int, scale: float) -> Any:

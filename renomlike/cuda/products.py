@@ -156,7 +156,7 @@ def _is_thin(sizes: _Sizes) -> bool:
     """Whether a fused sum is quicker than cuBLAS, whose tiles would be mostly empty."""
     batch, m, k, n, _ = sizes
     _, second, longest = sorted((m, k, n))
-    if k == 1 or (second <= SHORT and longest >= _POINTS):
+    if k == 1 or (second <= SHORT and longest * math.prod(batch) >= _POINTS):
         return True
     are_many_dots = 1 in (m, n) and math.prod(batch) >= _POINTS
     return are_many_dots or (bool(batch) and max(k, n) <= SHORT)

@@ -27,7 +27,7 @@ def _library(a: Value) -> ModuleType:
 
 def _checked(result: Value) -> Any:
     if runtime.local.watch is None:
-        runtime.raise_fault(cupy.cuda.runtime.getDevice())
+        runtime.wait()
     return result
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..base.warnings import warn
+from ..cpu.buffers import calm_allocator
 from . import machine, runtime
 from .runtime import cupy, replay
 
@@ -32,6 +33,8 @@ def _set(wanted: bool, disabled: bool) -> None:
     global _wanted, _disabled
     _wanted, _disabled = wanted, disabled
     runtime.active = wanted and not disabled and has_cuda()
+    if runtime.active:  # Masks and ids stay on the host, where NumPy makes temporaries of them.
+        calm_allocator()
 
 
 def has_cuda() -> bool:

@@ -84,7 +84,7 @@ class Meter:
         while self._waiting:
             self._count(*self._waiting.popleft())
         if runtime.active:
-            runtime.download(runtime.fault_flag())  # Raises if a kernel has met a bad label.
+            runtime.wait()  # Raises if a kernel has met a bad label.
 
     def scores(self) -> dict[str, float]:
         """The means of the batches counted so far; NaN before the first."""

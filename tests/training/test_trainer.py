@@ -314,16 +314,16 @@ def test_bad_input(call, error, pattern):
 @pytest.mark.gpu
 @pytest.mark.parametrize("autocast", [None, "bfloat16"])
 def test_fast_settings_agree_and_no_step_reads_the_device(gpu, monkeypatch, autocast):
-    def counted(array, download=runtime.download):
-        reads.append(array)
-        return download(array)
+    def counted(name, function):
+        return lambda *args: reads.append(name) or function(*args)
 
     expected, reads = make(metrics="accuracy").train(DATA, DATA), []
-    monkeypatch.setattr(runtime, "download", counted)
+    for name in "download", "wait":
+        monkeypatch.setattr(runtime, name, counted(name, getattr(runtime, name)))
     trainer = make(metrics="accuracy", capture=True, prefetch=True, autocast=autocast)
     trainer.events.updated = lambda t: t.steps == 1 and reads.clear()  # The trial's, before it.
     history = trainer.train(DATA, DATA)
-    assert all(array is runtime.fault_flag() for array in reads) and len(reads) <= 3 * 3
+    assert "download" not in reads and len(reads) <= 3 * 3
     for name in ("train_loss", "test_loss"):
         assert_close(history[name], expected[name], 3e-2 if autocast else 1e-5)
 

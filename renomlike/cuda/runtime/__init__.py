@@ -52,7 +52,7 @@ local = _Local()
 active = False  # Whether ops run on the GPU. `switch` sets it.
 epoch = 0
 backward_passes = 0  # Tells one training step from the next.
-_fault_flags: dict[int, CupyArray] = {}
+_fault_flags: dict[int, tuple[CupyArray, np.ndarray]] = {}  # As either side sees the memory.
 
 
 def invalidate_graphs() -> None:
@@ -190,24 +190,36 @@ def download(array: CupyArray, out: np.ndarray | None = None) -> np.ndarray:
     """A host copy of a device array, once it is ready. bfloat16 arrives as float32."""
     refuse_in_capture("reads a value on the host")
     host = array.get(out=out)
-    raise_fault(array.device.id)
+    _raise_fault(array.device.id)
     return host.astype(np.float32) if host.dtype.name == "bfloat16" else host
 
 
 def fault_flag() -> CupyArray:
-    """Where kernels report a bad index or matrix: see ``checked_index`` in ``common.cuh``."""
+    """Where kernels report a bad index or matrix: see ``checked_index`` in ``common.cuh``.
+
+    It lies in the host's memory, so that looking at it takes no transfer.
+    """
     device = cupy.cuda.runtime.getDevice()
     if device not in _fault_flags:
-        _fault_flags[device] = lasting(lambda: cupy.zeros(4, np.int64))
-    return _fault_flags[device]
+        host = np.ndarray(4, np.int64, lasting(lambda: cupy.cuda.alloc_pinned_memory(32)))
+        host.fill(0)
+        memory = cupy.cuda.UnownedMemory(host.ctypes.data, host.nbytes, host, device)
+        flag = cupy.ndarray(host.shape, host.dtype, cupy.cuda.MemoryPointer(memory, 0))
+        _fault_flags[device] = flag, host
+    return _fault_flags[device][0]
 
 
-def raise_fault(device: Hashable) -> None:
-    """Wait for the device, and raise what its kernels have reported."""
-    flag = _fault_flags.get(device)  # type: ignore[call-overload]
-    if flag is None:
+def wait() -> None:
+    """Wait for the current stream, and raise what its kernels have reported."""
+    cupy.cuda.get_current_stream().synchronize()
+    _raise_fault(cupy.cuda.runtime.getDevice())
+
+
+def _raise_fault(device: int) -> None:
+    if device not in _fault_flags:
         return
-    raised, index, size, rounded = flag.get()
+    flag = _fault_flags[device][1]
+    raised, index, size, rounded = flag.tolist()
     if raised or rounded:
         flag.fill(0)
     if raised == BAD_MATRIX:

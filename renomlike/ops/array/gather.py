@@ -116,12 +116,11 @@ def checked_ids(name: str, indices: ArrayLike, size: int) -> Array:
                 f"{name}: indices must be whole numbers, not these of type "
                 f"{given.dtype}; round them and use astype(int)"
             )
-    least, most = (given.min(), given.max()) if given.size else (0, -1)
-    if not (least >= -size and most < size):
-        bad = given[(given < -size) | (given >= size)][0]
-        raise IndexError(f"{name}: index {bad} is out of bounds for an axis of size {size}")
-    ids = given.astype(np.int64, order="C")
-    if least < 0:
+    with np.errstate(invalid="ignore"):
+        ids = given.astype(np.int64, order="C")
+    if ids.view(np.uint64).max(initial=0) >= size:  # Seen so, negative ones are large too.
+        for bad in given[(given < -size) | (given >= size)][:1]:
+            raise IndexError(f"{name}: index {bad} is out of bounds for an axis of size {size}")
         ids[ids < 0] += size
     return ids
 

@@ -248,7 +248,7 @@ class _Selection:
         if len(each) == 1:
             return each[0]
         try:
-            np.broadcast_shapes(*(ids.shape for ids in each))
+            shape = np.broadcast_shapes(*(ids.shape for ids in each))
         except ValueError:
             raise IndexError(
                 f"{name}: index arrays of shapes {[ids.shape for ids in each]} do not broadcast; "
@@ -257,7 +257,9 @@ class _Selection:
         on_gpu = any(map(runtime.on_device, each))
         flat = arrays.to_device(each[0], on_gpu)
         for ids, length in zip(each[1:], lengths[1:], strict=True):
-            flat = flat * length + arrays.to_device(ids, on_gpu)
+            flat *= length
+            ids = arrays.to_device(ids, on_gpu)
+            flat = operator.iadd(flat, ids) if flat.shape == shape else flat + ids
         return flat if on_gpu else np.asarray(flat)
 
     def arranged(self, x: Any) -> Any:
