@@ -15,6 +15,7 @@ import renomlike as rm
 from .. import ours, peer
 from ..report import figure, markdown
 from ..timing import in_turns
+from . import science  # noqa: F401  It enters its families.
 from .cases import FAMILIES, Draw
 
 
@@ -39,7 +40,7 @@ def both_steps(case, dtype):
     leaf = rm.Variable if peer.device == "cpu" else rm.Node.copy
     nodes = [leaf(as_node(x)) if torch.is_tensor(x) else ours.place(x) for x in given]
     tensors = [x.requires_grad_() if torch.is_tensor(x) else peer.place(x) for x in given]
-    leaves = [node for node in nodes if isinstance(node, rm.Node)]
+    leaves = [node for node, x in zip(nodes, given, strict=True) if torch.is_tensor(x)]
     sources = [tensor for tensor in tensors if tensor.requires_grad]
     for node in leaves:
         node._auto_update = True  # Takes a gradient as an activation does, with no op in front.
@@ -93,7 +94,7 @@ def measure(name, arguments):
     for case in FAMILIES[name](
         Draw(rng, arguments.elements or (2**24 if arguments.gpu else 2**20))
     ):
-        low = rng.integers(3) == 0 and arguments.gpu
+        low = rng.integers(3) == 0 and arguments.gpu and not case.only_float32
         shapes = ", ".join("x".join(map(str, x)) for x in case.inputs if type(x) is tuple)
         label = [f"{name}: {case.name}", shapes + ", bfloat16" * bool(low)]
         try:

@@ -23,6 +23,7 @@ class Case(NamedTuple):
     inputs: list
     ours: Callable
     peer: Callable | None = None
+    only_float32: bool = False
 
 
 class Draw:

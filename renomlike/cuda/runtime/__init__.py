@@ -6,7 +6,7 @@ import importlib.util
 import math
 import sys
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar
 
