@@ -49,6 +49,15 @@ extern "C" __global__ void last_writers(const Long m, const Long* ids, const Lon
   if (j < m) atomicMax(sources + ids[j], n + j);
 }
 
+// With LARGEST, running maxima take the place of sums.
+#ifdef LARGEST
+#define COMBINE Larger()
+#define NEUTRAL (-T_INFINITY)
+#else
+#define COMBINE Plus()
+#define NEUTRAL T(0)
+#endif
+
 // Running sums within stretches of `length`, each from the total in `before` of the stretches before
 // it. Without `sums` it only writes the stretches' `totals`. In a warp, `across` neighbours take
 // neighbouring columns and `members` such sets take neighbouring steps; both are powers of two.
@@ -65,19 +74,19 @@ extern "C" __global__ void running_sums(const Long count, const S* x, const Long
   const bool live = thread_number() < count && column < after;
   const Long end = !live ? 0 : first + length < n ? first + length : n;
   x += block * by_block + column * by_column;
-  T carry = live && before && first ? before[(piece - 1) * after + column] : T(0);
+  T carry = live && before && first ? before[(piece - 1) * after + column] : NEUTRAL;
   for (Long j = first + member; j < first + member + length; j += 4 * deep) {
     T values[4];
 #pragma unroll
-    for (int u = 0; u < 4; ++u) values[u] = j + u * deep < end ? T(x[(j + u * deep) * by_row]) : T(0);
+    for (int u = 0; u < 4; ++u) values[u] = j + u * deep < end ? T(x[(j + u * deep) * by_row]) : NEUTRAL;
 #pragma unroll
     for (int u = 0; u < 4; ++u) {
       T sum = values[u];
       for (int back = 1; back < deep; back *= 2) {
         const T earlier = __shfl_up_sync(0xffffffffu, sum, back * wide);
-        if (member >= back) sum += earlier;
+        if (member >= back) sum = COMBINE(sum, earlier);
       }
-      sum += carry;
+      sum = COMBINE(sum, carry);
       if (sums && j + u * deep < end) sums[(block * n + j + u * deep) * after + column] = sum;
       carry = deep > 1 ? __shfl_sync(0xffffffffu, sum, last) : sum;
     }

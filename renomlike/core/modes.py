@@ -22,7 +22,7 @@ class _Modes(threading.local):
     real_values = False  # A transform is running its function again, to see where NaN came from.
     in_hook = False  # Inside a user's ReNom-style hook, where NumPy calls give plain arrays.
     in_model = False
-    in_backward = False  # Inside a backward pass that is being recorded.
+    in_backward = False  # Inside a gradient formula that is given Nodes.
     recomputing = False  # Repeating a forward pass, so statistics must not move again.
     built_in = False  # The op classes that are being defined are the library's own.
     interceptors: tuple[Any, ...] = ()

@@ -13,6 +13,7 @@ from .fused import SMALL, widened
 
 _FEW_COLLISIONS = 1024  # So many values can be added in one place in 32 bits.
 _EXACT_PLACES = 1 << 24  # So many whole numbers are floats of 32 bits.
+_FEW_CHOSEN = 16  # One in so many.
 _BAND = 256  # Columns that one thread takes.
 _WIDE = 64  # Columns in a row that repay each thread's looking at its id.
 
@@ -66,6 +67,19 @@ def sorting_ids(x: np.ndarray, view: Shape) -> np.ndarray:
     keys = ranks.astype(np.int64) << 32 | np.arange(view[1])[:, None]
     keys.sort(1)
     return keys & 0xFFFFFFFF
+
+
+def smallest_ids(x: np.ndarray, view: Shape, k: int) -> np.ndarray:
+    """The first k of `sorting_ids`. Of a long line, only what could be among them is sorted."""
+    before, n, after = view
+    if _FEW_CHOSEN * k > n or not x.size:
+        return sorting_ids(x, view)[:, :k]
+    lines = widened(x).reshape(view).swapaxes(1, 2).reshape(-1, n)
+    last = np.partition(lines, k - 1)[:, k - 1 : k]
+    line, place = np.divmod(np.flatnonzero(~(lines > last)), n)  # With ties and NaN.
+    order = np.lexsort((lines[line, place], line))
+    chosen = np.searchsorted(line, np.arange(len(lines)))[:, None] + np.arange(k)
+    return place[order[chosen]].reshape(before, after, k).swapaxes(1, 2)
 
 
 def _earliness(place: np.ndarray, top: np.ndarray, x: np.ndarray) -> np.ndarray:

@@ -83,10 +83,8 @@ def call(name: str, a: Array, *others: Array, **options: Any) -> Any:
     """``np.linalg``'s function. What is left to CuPy waits, and reports failure as NumPy does."""
     if name in _FACTORING:
         return _FACTORING[name](a, *others)  # type: ignore[operator]
-    if a.size and name == "eigh" and small.takes(a):
-        return small.eigh(a, **options)
-    if a.size and name == "svd" and small.takes_svd(a, options["full_matrices"]):
-        return small.svd(a, **options)
+    if name in ("eigh", "svd", "qr") and (results := getattr(small, name)(a, **options)):
+        return results
     runtime.refuse_in_capture(f"calls np.linalg.{name}")
     with importlib.import_module("cupyx").errstate(linalg="raise"):
         return getattr(cupy.linalg, name)(fusion.dense(a), **options)

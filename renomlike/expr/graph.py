@@ -347,6 +347,23 @@ def order_by(shape: Shape, steps: Shape) -> Order | None:
     return (*(axis for axis, n in enumerate(shape) if n <= 1), *moving)
 
 
+def leaders(op: Any, shape: Shape, operands: Sequence[Any]) -> list[int]:
+    """Which operands a result may take its memory order from. The first that has one decides."""
+    if type(op) is Formula or callable(op):
+        return [k for k, x in enumerate(operands) if type(x) is not float and x.shape == shape]
+    sizes = [1 if type(x) is float else math.prod(x.shape) for x in operands]
+    return [sizes.index(max(sizes))] if sizes and type(op) is not Gather else []
+
+
+@functools.lru_cache(maxsize=8192)
+def order_after(op: Any, ndim: int, order: Order | None) -> Order | None:
+    """What an operation makes of its leader's order."""
+    if order is not None and isinstance(op, Affine | Reshape):
+        view = op.strided(layout.dense_strides(op.source, order))
+        order = view and order_by(op.shape, view[0])
+    return order if order and len(order) == ndim else None
+
+
 def orders(graph: Graph) -> list[Order | None]:
     """For each term the memory order that its operands suggest, so that ops keep channels last."""
     found: list[Order | None] = []
@@ -354,12 +371,7 @@ def orders(graph: Graph) -> list[Order | None]:
         if type(term) is not Term:
             found.append(order_by(term.shape, term.steps))
             continue
-        operands = sorted(term.operands, key=lambda j: -math.prod(graph[j].shape))
-        if type(term.op) is Formula:
-            operands = [j for j in term.operands if graph[j].shape == term.shape and found[j]]
-        order = found[operands[0]] if operands and type(term.op) is not Gather else None
-        if order is not None and isinstance(term.op, Affine | Reshape):
-            view = term.op.strided(layout.dense_strides(term.op.source, order))
-            order = view and order_by(term.shape, view[0])
-        found.append(order if order and len(order) == len(term.shape) else None)
+        chosen = leaders(term.op, term.shape, [graph[j] for j in term.operands])
+        order = next(filter(None, [found[term.operands[k]] for k in chosen]), None)
+        found.append(order_after(term.op, len(term.shape), order))
     return found

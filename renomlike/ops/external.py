@@ -1,4 +1,4 @@
-"""Values that SciPy computes, or its counterpart in CuPy. Neither is imported until it is used."""
+"""Values that other libraries compute. SciPy and CuPy are not imported until they are used."""
 
 from types import ModuleType
 from typing import Any
@@ -6,7 +6,23 @@ from typing import Any
 import numpy as np
 
 from ..base import packages, trees
+from ..core import Grads, Op, modes
+from ..core.node import as_constant
 from ..cuda import arrays, runtime, solvers
+
+
+class External(Op):
+    """An op whose values a library computes. On the GPU its gradient formulas are given Nodes.
+
+    So they fuse and can be captured, which they could not on CuPy's arrays.
+    """
+
+    _lazy = True
+
+    def _backward_gpu(self, context: Grads, dy: Any, **kwargs: object) -> None:
+        nodes = trees.map_leaves(lambda x: x if x is None else as_constant(x), dy)
+        with modes.using(in_backward=True):
+            self._backward_recorded(context, nodes)
 
 
 def scipy_module(name: str) -> ModuleType:

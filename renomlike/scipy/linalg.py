@@ -4,6 +4,8 @@ Nothing is overwritten or checked for NaN, so those arguments have no effect.
 """
 
 import functools
+import math
+import operator
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -11,11 +13,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..base.dtypes import FLOAT64, promote
 from ..base.types import Array, Thunks
 from ..cuda import runtime, solvers
+from ..cuda.lowering import fusion
+from ..cuda.runtime import cupy
 from ..ops.external import compute
 from ..ops.linalg.matmul import MatMul
-from ..ops.linalg.matrices import MatrixOp, adjoint, solved, squares, transposed
+from ..ops.linalg.matrices import MatrixOp, adjoint, identity, solved, squares, transposed
+from ..ops.linalg.solve import Solve
 from ..ops.math.complex import conj
 from ..ops.operands import operand
 from ._plain import instead_of
@@ -24,6 +30,9 @@ __all__ = [
     *("cho_factor", "cho_solve", "cholesky", "det", "expm", "inv", "solve", "solve_banded"),
     *("solve_continuous_lyapunov", "solve_sylvester", "solve_triangular", "sqrtm"),
 ]
+
+_PADE = [math.comb(7, k) / math.perm(14, k) for k in range(8)]
+_PADE_REACH = 0.95  # The 1-norm up to which that order is exact in float64, by Higham (2005).
 
 
 def _each(xp: ModuleType, name: str, *stacks: Array, first: tuple = (), **options: object) -> Array:
@@ -127,6 +136,27 @@ class Expm(MatrixOp):
     @staticmethod
     def forward(xp: ModuleType, a: Array) -> Array:
         return _each(xp, "expm", a)
+
+    @classmethod
+    def _oper_gpu(cls, given: Any) -> Array:
+        """The whole stack at once, where CuPy takes one matrix: scaling, Padé and squaring."""
+        runtime.refuse_in_capture("calls scipy.linalg.expm")
+        a = fusion.force(fusion.cast(given, promote(given.dtype, FLOAT64)))
+        if not a.size:
+            return fusion.force(given)
+        norms = abs(a).sum(-2, keepdims=True).max(-1, keepdims=True) / _PADE_REACH
+        finite = cupy.isfinite(norms)
+        halvings = cupy.ceil(cupy.log2(cupy.where(finite & (norms > 1), norms, 1)))
+        a = a * cupy.where(finite, cupy.exp2(-halvings), np.nan)
+        square = a @ a
+        fourth = square @ square
+        powers = identity(a), square, fourth, fourth @ square
+        even, odd = (sum(map(operator.mul, _PADE[first::2], powers)) for first in (0, 1))
+        odd = a @ odd
+        y = Solve.on(even - odd, even + odd)
+        for done in range(int(halvings.max())):
+            y = cupy.where(halvings > done, y @ y, y)
+        return y.astype(given.dtype)
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array) -> Thunks:

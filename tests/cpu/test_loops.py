@@ -85,3 +85,10 @@ def test_upsampling(mode):
         y = rm.upsample(x, 2, mode=mode)
         results.append(np.append(y.as_ndarray(), y.grad(dy).get(x)))
     assert_close(*results, 1e-6)
+
+
+@pytest.mark.parametrize("view, k", [((3, 500, 1), 7), ((2, 300, 3), 1), ((2, 20, 2), 9)])
+def test_the_smallest_are_the_first_of_a_stable_sort(view, k):
+    x = np.random.choice([-np.inf, -0.0, 0, np.nan, *range(200)], view).astype(np.float32)
+    x[0, 3:] = np.nan
+    assert np.array_equal(axis.smallest_ids(x, view, k), np.argsort(x, 1, stable=True)[:, :k])

@@ -20,6 +20,18 @@ def test_running_sums(shape):
     assert_close(y.grad(dy).get(x), np.cumsum(dy[:, ::-1], 1)[:, ::-1])
 
 
+@pytest.mark.parametrize("shape", [(70, 3, 1), (1, 40_000, 1), (3, 70, 41)])
+def test_running_maxima(shape):
+    values, dy = np.random.randint(-900, -9, shape), np.random.randn(*shape)
+    x, expected = rm.Variable(values), np.zeros(shape)
+    y = np.maximum.accumulate(x, 1)
+    assert_close(y, np.maximum.accumulate(values, 1))
+    for i, k in np.ndindex(shape[::2]):
+        best = np.maximum.accumulate(values[i, :, k])
+        np.add.at(expected[i, :, k], np.searchsorted(best, best), dy[i, :, k])
+    assert_close(y.grad(dy).get(x), expected, 1e-4)
+
+
 @pytest.mark.parametrize("precision", [np.float32, np.float64])
 @pytest.mark.parametrize(
     "shape",

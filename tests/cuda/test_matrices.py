@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+import scipy.linalg
 
 import renomlike as rm
 from renomlike.cuda import cusolver
 from renomlike.cuda.kernels import matrices
-from renomlike.scipy.linalg import solve_triangular
+from renomlike.scipy.linalg import expm, solve_triangular
 
 from ..helpers import assert_close
 
@@ -142,6 +143,26 @@ def test_svd(m, n, full, precision, tolerance):
     assert_orthonormal(vh.mT, tolerance)
 
 
+@pytest.mark.parametrize("mode", ["reduced", "complete"])
+@pytest.mark.parametrize("m, n", [(1, 1), (3, 3), (7, 2), (4, 9), (32, 32), (64, 20)])
+def test_qr(m, n, mode, float64):
+    a = hard_matrices(m, n)
+    q, r = (part.as_ndarray() for part in np.linalg.qr(rm.Node(a), mode))
+    for found, expected in zip((q, r), np.linalg.qr(a[:9], mode), strict=True):
+        assert_close(found[:9], expected, 1e-11)  # At full rank, the signs settle them.
+    scale = abs(a).max((1, 2), keepdims=True) + 1e-300
+    assert_close(q @ r / scale, a / scale, 1e-13)
+    assert_orthonormal(q, 1e-13)
+
+
+@pytest.mark.parametrize("imaginary", [0, 1j])
+def test_the_exponentials_of_a_stack(imaginary, float64):
+    a = (np.random.randn(40, 4, 4) + imaginary) * np.logspace(-9, 1.5, 40)[:, None, None]
+    expected = scipy.linalg.expm(a)
+    scale = abs(expected).max((1, 2), keepdims=True)
+    assert_close(expm(rm.Node(a)).as_ndarray() / scale, expected / scale, 1e-12)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_matrix_that_is_not_finite_spoils_no_other(bad):
     a = np.stack([np.eye(3), np.diag([1, bad, 2])])
@@ -153,7 +174,7 @@ def test_small_decompositions_can_be_captured(float64):
     def loss(a):
         u, _, vh = np.linalg.svd(a)
         w, v = np.linalg.eigh(a @ a.mT)
-        return ((u @ vh + (v * np.log(w)[:, None]) @ v.mT) * np.arange(3)).sum()
+        return ((np.linalg.qr(a).Q + u @ vh + (v * np.log(w)[:, None]) @ v.mT) * np.arange(3)).sum()
 
     step = rm.capture(rm.grad(loss))
     for a in np.random.randn(3, 5, 3, 3):

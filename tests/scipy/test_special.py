@@ -90,3 +90,10 @@ def test_a_function_without_a_slope_is_refused_by_name():
         rm.grad(scipy.special.struve, 1)(1.0, 2.0)
     with pytest.raises(AttributeError, match="no struve"):
         special.struve  # noqa: B018
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(np.float32, 2e-6), (np.float64, 1e-13)])
+def test_the_slope_of_digamma_on_the_whole_line(dtype, tolerance, device):
+    x = np.array([-40.25, -3, -2.5, -1e-3, 0, 1e-9, 0.49, 0.5, 1, 7, 1e9, np.inf], dtype)
+    slope = rm.vjp(special.digamma, x)[1](np.ones_like(x))[0]
+    np.testing.assert_allclose(slope, scipy.special.zeta(2, x.astype(float)), tolerance)

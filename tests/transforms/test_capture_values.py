@@ -101,6 +101,7 @@ WITH_INTEGERS = {
     "count": lambda m, ids: m.sum(1, keepdims=True) * ids + np.count_nonzero(m * ids),
     "running": lambda m, ids: np.cumsum(a=m * ids) + np.cumprod(m + 4),
     "reductions": lambda m, ids: (m * ids).max(0) + (m + 200).prod(0) + np.sort(m * ids, 0)[-1],
+    "running maximum": lambda m, ids: np.maximum.accumulate(m * ids) + np.add.reduce(m * ids),
     "packed bits": packed,
     "matrix product": lambda m, ids: m.ravel() @ (POWERS + 1) + np.dot(m, ids.T),
     "outer": lambda m, ids: np.outer(m, ids) + np.einsum("ij,ij", m * 1, ids),

@@ -21,14 +21,14 @@ from ..types import Value
 
 _THREADS = 256
 _BUSY_THREADS = 1 << 18
-_LONGEST_ROW = 4096
+_LONGEST_ROW = 1 << 16
 _INT64 = np.dtype(np.int64)
 
 
 @functools.cache
-def _kernel(name: str, stored: np.dtype, given: np.dtype = _INT64) -> Callable:
+def _kernel(name: str, stored: np.dtype, given: np.dtype = _INT64, more: str = "") -> Callable:
     macros = compiler.define(T=promote(stored, FLOAT32), V=1, S=stored, I=given)
-    return compiler.get("axis.cu", name, macros)
+    return compiler.get("axis.cu", name, macros + more)
 
 
 def _each(kernel: Any, count: int, *args: object) -> None:
@@ -76,8 +76,8 @@ def extreme_ids(x: Array, view: Shape, sign: float) -> Array:
     return fusion.force(fusion.position_of_extreme(fusion.reshape(x, view), (1,), sign))
 
 
-def running_sums(x: Array, view: Shape) -> Array:
-    """``cumsum(x.reshape(view), 1)`` in the shape of x, in at least 32 bits."""
+def running_sums(x: Array, view: Shape, largest: bool = False) -> Array:
+    """``cumsum(x.reshape(view), 1)`` in the shape of x, in at least 32 bits; or running maxima."""
     sums, (before, n, after) = cupy.empty(x.shape, promote(x.dtype, FLOAT32)), view
     if not x.size:
         return sums
@@ -90,12 +90,13 @@ def running_sums(x: Array, view: Shape) -> Array:
     length = min(max(compiler.blocks(n, max(wanted, 1)), 32 * members), n)
     stretches, earlier = compiler.blocks(n, length), None
     steps = [stride // x.itemsize for stride in x.strides]
-    launch = functools.partial(_each, _kernel("running_sums", x.dtype), threads * stretches, x)
+    kernel = _kernel("running_sums", x.dtype, more="#define LARGEST\n" * largest)
+    launch = functools.partial(_each, kernel, threads * stretches, x)
     sizes = *steps, n, after, length, across, members
     if stretches > 1:
         totals = cupy.empty((before, stretches, after), sums.dtype)
         launch(*sizes, None, None, totals)
-        earlier = running_sums(totals, totals.shape)
+        earlier = running_sums(totals, totals.shape, largest)
     launch(*sizes, earlier, sums, None)
     return sums
 

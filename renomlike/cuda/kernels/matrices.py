@@ -1,4 +1,4 @@
-"""Factoring, solving and decomposing stacks of small real matrices, none of which is empty."""
+"""Factoring, solving and decomposing stacks of small real matrices."""
 
 import functools
 from collections.abc import Callable
@@ -79,38 +79,50 @@ def slogdet(factors: CupyArray, rows: CupyArray) -> list[CupyArray]:
     return results
 
 
-def _rotating_team(m: int) -> int:
+def _column_team(m: int) -> int:
     return compiler.ceil_power(compiler.blocks(m, 2))
 
 
-def takes_svd(a: Value, full: bool) -> bool:
+def _decomposes(a: CupyArray, full: bool) -> bool:
     n, m = sorted(a.shape[-2:])
-    return (
-        takes(a) and 32 // _rotating_team(m) * (m if full else n) * (m + n + 2) <= _SHARED_DOUBLES
-    )
+    if not (a.size and takes(a)):
+        return False
+    return 32 // _column_team(m) * (n + (m if full else n)) * (m + 2) <= _SHARED_DOUBLES
 
 
-def _rotated(a: Value, basis: int, right: CupyArray | None) -> tuple[CupyArray, CupyArray]:
-    """The left vectors and the values. Without a place for the right ones, a is symmetric."""
+def _decompose(file: str, a: CupyArray, basis: int, *others: CupyArray, **macros: int) -> CupyArray:
+    """So many left vectors of tall matrices. The kernel also fills the other arrays."""
     *stack, m, n = a.shape
-    left, values = cupy.empty((*stack, m, basis), a.dtype), cupy.empty((*stack, n), a.dtype)
-    team, count = _rotating_team(m), values.size // n
-    sizes = {"M": m, "N": n, "BASIS": basis, "TEAM": team, "SYMMETRIC": int(right is None)}
-    kernel = compiler.get("jacobi.cu", "decompose", compiler.define(T=a.dtype, V=1, **sizes))
-    kernel(
-        (compiler.blocks(count * team, 32),), (32,), (count, fusion.dense(a), left, values, right)
-    )
-    return left, values
+    left, team, count = cupy.empty((*stack, m, basis), a.dtype), _column_team(m), a.size // (m * n)
+    sizes = compiler.define(T=a.dtype, V=1, M=m, N=n, BASIS=basis, TEAM=team, **macros)
+    grid, arguments = (compiler.blocks(count * team, 32),), (count, fusion.dense(a), left, *others)
+    compiler.get(file, "decompose", sizes)(grid, (32,), arguments)
+    return left
 
 
-def eigh(a: CupyArray, UPLO: str) -> tuple[CupyArray, CupyArray]:
-    return _rotated(a if UPLO == "L" else a.swapaxes(-1, -2), a.shape[-1], None)[::-1]
+def eigh(a: CupyArray, UPLO: str) -> tuple[CupyArray, CupyArray] | None:
+    """As in NumPy. Like `svd` and `qr`, it gives None for matrices that it does not take."""
+    if not (a.size and takes(a)):
+        return None
+    values, lower = cupy.empty(a.shape[:-1], a.dtype), a if UPLO == "L" else a.swapaxes(-1, -2)
+    return values, _decompose("jacobi.cu", lower, a.shape[-1], values, None, SYMMETRIC=1)
 
 
-def svd(a: CupyArray, full_matrices: bool) -> tuple[CupyArray, ...]:
-    *stack, m, n = a.shape
-    if m < n:
-        u, s, vh = svd(a.swapaxes(-1, -2), full_matrices)
-        return vh.swapaxes(-1, -2), s, u.swapaxes(-1, -2)
-    vh = cupy.empty((*stack, n, n), a.dtype)
-    return *_rotated(a, m if full_matrices else n, vh), vh
+def svd(a: CupyArray, full_matrices: bool) -> tuple[CupyArray, ...] | None:
+    if not _decomposes(a, full_matrices):
+        return None
+    is_wide = a.shape[-2] < a.shape[-1]
+    tall = a.swapaxes(-1, -2) if is_wide else a
+    *stack, m, n = tall.shape
+    s, vh = cupy.empty((*stack, n), a.dtype), cupy.empty((*stack, n, n), a.dtype)
+    u = _decompose("jacobi.cu", tall, m if full_matrices else n, s, vh, SYMMETRIC=0)
+    return (vh.swapaxes(-1, -2), s, u.swapaxes(-1, -2)) if is_wide else (u, s, vh)
+
+
+def qr(a: CupyArray, mode: str) -> tuple[CupyArray, CupyArray] | None:
+    """For matrices that are not wide."""
+    if not _decomposes(a, mode == "complete"):
+        return None
+    basis = a.shape[-2 if mode == "complete" else -1]
+    r = cupy.empty((*a.shape[:-2], basis, a.shape[-1]), a.dtype)
+    return _decompose("householder.cu", a, basis, r), r

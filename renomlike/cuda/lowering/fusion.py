@@ -351,10 +351,20 @@ def natural_order(value: Value) -> Order:
     """The memory order that the value has, or would get if it were computed now."""
     if type(value) is Buffer:
         return value.form.order
-    return _natural_order(terms_of(value))
+    return _order_under(value, {}) or layout.row_major(value.ndim)
 
 
-@functools.lru_cache(maxsize=8192)
-def _natural_order(terms: tuple) -> Order:
-    parsed = typed(terms)
-    return graph.orders(parsed)[-1] or layout.row_major(len(parsed[-1].shape))
+def _order_under(value: Any, known: dict[int, Order | None]) -> Order | None:
+    """`graph.orders` without a trace, since it seldom has to look at more than one chain."""
+    if type(value) is float:
+        return None
+    is_expression = type(value) is Pending and value.array is None
+    if (not is_expression or getattr(value.op, "is_part", False)) and (place := locate(value)):
+        return graph.order_by(value.shape, place[0].steps)
+    if id(value) not in known:
+        order = None
+        for k in graph.leaders(value.op, value.shape, value.operands):
+            if order := _order_under(value.operands[k], known):
+                break
+        known[id(value)] = graph.order_after(value.op, len(value.shape), order)
+    return known[id(value)]

@@ -1,5 +1,6 @@
 """NumPy's indexing, and updates at an index that leave the original as it is."""
 
+import math
 import operator
 from collections.abc import Sequence
 from types import EllipsisType, ModuleType, NoneType
@@ -24,6 +25,7 @@ from ...cuda.lowering import assembly, fusion
 from ...expr import graph
 from ..math.arithmetic import Add, Where
 from ..math.masks import is_mask, to_bool
+from ..math.mirrored import MirroredMask, true_places
 from ..operands import around, constant_like, operand
 from .gather import Scatter, checked_ids, gather, take
 from .shape import (
@@ -181,7 +183,7 @@ def _as_part(part: Any) -> Any:
         return np.asarray(to_bool(part)) if is_mask(part) else part
     if trees.leaves(part, Node):
         return operand(part)
-    array = np.asarray(part)
+    array = part if isinstance(part, MirroredMask) else np.asarray(part)
     return operator.index(part) if array.dtype == object and hasattr(part, "__index__") else array
 
 
@@ -202,7 +204,7 @@ class _Selection:
         is_basic = all(type(part) in _BASIC for part in parts)
         spans = [0 if p is None or p is ... else p.ndim if is_mask(p) else 1 for p in parts]
         basic: list[Any] = []
-        picks: dict[int, Any] = {}  # By their axis after the basic index.
+        picks: dict[range, Any] = {}  # By their axes after the basic index.
         places, axis = [], 0
         for place, (part, span) in enumerate(zip(parts, spans, strict=True)):
             if is_basic or part is None or part is ... or type(part) is slice:
@@ -210,45 +212,43 @@ class _Selection:
                 axis += len(shape) - sum(spans) if part is ... else 1
                 continue
             places.append(place)
-            for indices in np.nonzero(np.atleast_1d(part)) if is_mask(part) else [part]:
-                basic.append(_ALL if span else None)
-                picks[axis] = indices
-                axis += 1
+            basic += [_ALL] * span or [None]
+            picks[range(axis, axis := axis + max(span, 1))] = part
         self.basic = tuple(basic)
         sliced = np.broadcast_to(0, shape)[self.basic].shape  # NumPy finds what is wrong with it.
         self.moved = self.shape = sliced
         self.order, self.ids = layout.row_major(len(sliced)), None
         if is_basic:
             return
-        axes = list(picks)
-        self._check_masks(name, [parts[place] for place in places], [sliced[a] for a in axes])
+        axes = [a for each in picks for a in each]
         start = axes[0]
         if places[-1] - places[0] >= len(places):  # Arrays that stand apart go to the front.
-            start, self.order = 0, (*axes, *(a for a in self.order if a not in picks))
+            start, self.order = 0, (*axes, *(a for a in self.order if a not in axes))
             self.moved = tuple(sliced[a] for a in self.order)
-        ids = self._flat_ids(name, list(picks.values()), [sliced[a] for a in axes])
+        ids = self._flat_ids(name, list(picks.values()), [sliced[a.start : a.stop] for a in picks])
         self.ids = arrays.to_device(ids.reshape(1, ids.size, 1), runtime.active)
         self.view = around(self.moved, start, start + len(axes))
         self.shape = (*self.moved[:start], *ids.shape, *self.moved[start + len(axes) :])
 
     @staticmethod
-    def _check_masks(name: str, parts: list[Any], lengths: list[int]) -> None:
-        for part in parts:
-            count = max(part.ndim, 1) if is_mask(part) else 1
-            covered, lengths = tuple(lengths[:count]), lengths[count:]
-            if is_mask(part) and part.ndim and part.shape != covered:
-                raise IndexError(
-                    f"{name}: a boolean index of shape {part.shape} does not match the axes of "
-                    f"shape {covered}; give one truth value per element"
-                )
+    def _ids(name: str, part: Any, covered: Shape) -> Array:
+        """The row-major places that one array picks among its axes."""
+        if not is_mask(part):
+            return checked_ids(name, part, *covered)
+        if part.ndim and part.shape != covered:
+            raise IndexError(
+                f"{name}: a boolean index of shape {part.shape} does not match the axes of "
+                f"shape {covered}; give one truth value per element"
+            )
+        return true_places(part)
 
-    @staticmethod
-    def _flat_ids(name: str, picks: list[Any], lengths: list[int]) -> Array:
-        each = [checked_ids(name, p, n) for p, n in zip(picks, lengths, strict=True)]
+    @classmethod
+    def _flat_ids(cls, name: str, picks: list[Any], shapes: list[Shape]) -> Array:
+        each = [cls._ids(name, *pair) for pair in zip(picks, shapes, strict=True)]
         if len(each) == 1:
             return each[0]
         try:
-            shape = np.broadcast_shapes(*(ids.shape for ids in each))
+            np.broadcast_shapes(*(ids.shape for ids in each))
         except ValueError:
             raise IndexError(
                 f"{name}: index arrays of shapes {[ids.shape for ids in each]} do not broadcast; "
@@ -256,10 +256,8 @@ class _Selection:
             ) from None
         on_gpu = any(map(runtime.on_device, each))
         flat = arrays.to_device(each[0], on_gpu)
-        for ids, length in zip(each[1:], lengths[1:], strict=True):
-            flat *= length
-            ids = arrays.to_device(ids, on_gpu)
-            flat = operator.iadd(flat, ids) if flat.shape == shape else flat + ids
+        for ids, length in zip(each[1:], map(math.prod, shapes[1:]), strict=True):
+            flat = flat * length + arrays.to_device(ids, on_gpu)
         return flat if on_gpu else np.asarray(flat)
 
     def arranged(self, x: Any) -> Any:

@@ -9,32 +9,24 @@ import numpy as np
 from numpy.linalg import LinAlgError
 from numpy.typing import ArrayLike
 
-from ...base import trees
 from ...base.dtypes import FLOAT32, promote, real_of
 from ...base.types import Array
-from ...core import Grads, Node, Op
+from ...core import Node
 from ...core.node import as_constant
 from ...cuda import runtime, solvers
 from ...cuda.lowering import fusion
 from ...cuda.runtime import cupy
 from ..array.shape import BroadcastTo, Reshape
+from ..external import External
 from ..math.complex import conj
 from ..operands import operand
 
 
-class MatrixOp(Op):
+class MatrixOp(External):
     """An op on stacks of real or complex matrices, whose values LAPACK or `solvers` computes."""
 
-    allows_complex = _lazy = True
+    allows_complex = True
     _core_ndims: tuple[int, ...] = (2,)
-
-    def _backward_gpu(self, context: Grads, dy: Any, **kwargs: object) -> None:
-        """On Nodes the formula fuses, and its products can be captured."""
-        self._backward_recorded(context, trees.map_leaves(_as_node, dy))
-
-
-def _as_node(value: Array | None) -> Node | None:
-    return value if value is None else as_constant(value)
 
 
 class Factoring(MatrixOp):

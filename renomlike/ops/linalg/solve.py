@@ -108,7 +108,7 @@ class Det(Factoring):
         n = a.shape[-1]
         # With the factors that gave y, a pivot that is only rounding error cancels in this product,
         # but not in its derivatives.
-        precise = modes.current.in_backward and runtime.local.watch is None
+        precise = modes.current.recording and runtime.local.watch is None
         try:
             cofactors = y[..., None, None] * transposed(Inverse.on(a, precise=precise))
         except LinAlgError:

@@ -14,6 +14,7 @@ from ...core.dispatch import DIFFERENTIABLE, implements, to_value
 from ..operands import axes_of, operand
 from .extremes import to_last_axis
 from .reduce import reduced_shape, widened
+from .running import RunningMax
 
 _TOTALS: dict[np.ufunc, Callable[..., Any]] = {
     np.add: np.sum,
@@ -57,6 +58,11 @@ def reduce(
 def accumulate(ufunc: np.ufunc, a: Array, axis: int = 0) -> Array:
     if ufunc in _RUNNING:
         return _RUNNING[ufunc](a, axis)
+    if ufunc in (np.maximum, np.minimum) and a.dtype.kind != "c":
+        axis = normalize_axis_index(axis, a.ndim, f"{ufunc.__name__}.accumulate")
+        if ufunc is np.minimum:
+            return -accumulate(np.maximum, -a, axis)
+        return _narrowed(RunningMax.apply(a, axis=axis), a)
     rows, run = np.moveaxis(widened(a), axis, 0), 1
     if ufunc not in _ASSOCIATIVE and len(rows):
         return _narrowed(np.stack(list(itertools.accumulate(rows, ufunc)), axis), a)

@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from ...base import trees
-from ...base.types import CupyArray
+from ...base.types import Array, CupyArray
 from ...core import dispatch, modes
 from ...core.storage import Storage
 from ...cuda import runtime
@@ -123,6 +123,14 @@ def download_pinned(array: CupyArray) -> np.ndarray:
         return runtime.download(array)
     memory = cupy.cuda.alloc_pinned_memory(array.size * array.dtype.itemsize)
     return runtime.download(array, np.ndarray(array.shape, array.dtype, memory))
+
+
+def true_places(mask: np.ndarray) -> Array:
+    """``np.flatnonzero`` of host truth values. For many, the active device works it out."""
+    if not runtime.active or mask.size < LEAST or runtime.local.watch is not None:
+        return np.flatnonzero(mask)
+    flags = mask._device_copy() if isinstance(mask, MirroredMask) else None
+    return cupy.flatnonzero(runtime.upload(mask) if flags is None else flags)
 
 
 def compare(test: np.ufunc, inputs: Sequence[Any]) -> Any:

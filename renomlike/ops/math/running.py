@@ -1,4 +1,4 @@
-"""Products, and running sums and products."""
+"""Products, and running sums, maxima and products."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
-from ...base.dtypes import FLOAT64, promote
+from ...base.dtypes import FLOAT32, FLOAT64, holding, promote
 from ...base.types import Array, Axes, Thunks
 from ...core import Node, Op
 from ...core.dispatch import implements
@@ -16,7 +16,8 @@ from ...core.grads import Grads
 from ...cpu import axis as host
 from ...cuda import runtime
 from ...cuda.kernels import axis as device
-from ..operands import along, around, axes_of, by_parts, largest
+from ..array.gather import Scatter
+from ..operands import along, around, axes_of, by_parts, largest, raw
 from .arithmetic import Holomorphic, inside
 from .extremes import to_last_axis
 from .reduce import reduced_shape
@@ -39,6 +40,28 @@ class Cumsum(Op):
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axis: int) -> Thunks:
         backwards = along(axis, slice(None, None, -1))
         return (lambda: Cumsum.on(dy[backwards], axis=axis)[backwards],)
+
+
+class RunningMax(Op):
+    """Of equal elements the first gets the gradient."""
+
+    reads = ("y",)
+
+    @staticmethod
+    def forward(xp: ModuleType, x: Array, axis: int) -> Array:
+        if xp is np:
+            return np.maximum.accumulate(x, axis)
+        return device.running_sums(x, around(x.shape, axis, axis + 1), largest=True)
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axis: int) -> Thunks:
+        view = around(y.shape, axis, axis + 1)
+        best, n = raw(y).reshape(view), view[1]
+        xp = runtime.module_of(best)
+        earlier = xp.concatenate([best[:, :1], best[:, :-1]], 1)
+        places = xp.arange(n, dtype=holding(n, FLOAT32))[:, None]
+        ids = RunningMax.on(places * ((best != earlier) & (earlier == earlier)), axis=1)
+        return (lambda: Scatter.on(dy, ids=ids.astype(np.int64), view=view, shape=y.shape),)
 
 
 class Joined(Holomorphic):

@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike
 from ...base.dtypes import FLOAT32, promote
 from ...base.types import Array
 from ...core import Node
+from ...cpu import axis as host
 from ...cuda import random, runtime
 from ...cuda.gpuvalue import GPUValue
-from ...cuda.kernels import decoding
+from ...cuda.kernels import decoding, sorting
 from ...cuda.kernels.axis import extreme_ids
-from ...cuda.kernels.sorting import smallest_ids
 from ...cuda.lowering import fusion
-from ..operands import along, around, raw, shape_of
+from ..operands import around, raw, shape_of
 from .attention import is_count
 from .norm import as_node
 
@@ -76,11 +76,8 @@ def top_k(x: ArrayLike, k: int, axis: int = -1) -> tuple[Node, Ids]:
             f"top_k: k must be a whole number from 1 to {node.shape[axis]}, the length of axis "
             f"{axis} of {node.shape}, not {k!r}"
         )
-    negated = raw(-node)
-    if runtime.active:
-        first = smallest_ids(negated, around(node.shape, axis, axis + 1), k)
-    else:
-        first = np.argsort(negated, axis, stable=True)[along(axis, slice(k))]
+    smallest_ids = sorting.smallest_ids if runtime.active else host.smallest_ids
+    first = smallest_ids(raw(-node), around(node.shape, axis, axis + 1), k)
     ids = _handed_out(first.copy().reshape(*node.shape[:axis], k, *node.shape[axis + 1 :]))
     return np.take_along_axis(node, ids, axis), ids  # type: ignore[arg-type, return-value]
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from ...base.dtypes import promote
 from ...base.types import Array, Thunks
-from ...core import Op, dispatch
+from ...core import dispatch
 from ...core.record import Results
-from ..external import compute
+from ..external import External, compute
 
 Slope = Callable[..., Any]
 
@@ -25,7 +25,7 @@ _HOLOMORPHIC = frozenset(
 )
 
 
-class Special(Op):
+class Special(External):
     """The function of a name. Its slopes are in `SLOPES`."""
 
     allows_complex = _needs_all = True

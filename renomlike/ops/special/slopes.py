@@ -1,9 +1,11 @@
 """The slopes that have a closed form."""
 
+import functools
 import math
 
 import numpy as np
 
+from ...base.dtypes import FLOAT64, real_of
 from ...base.types import Array
 from .op import SLOPES, Slope, sp
 
@@ -36,15 +38,23 @@ def _rgamma_slope(x: Array) -> Array:
 
 
 def _trigamma(z: Array) -> Array:
-    """For complex z, which SciPy lacks: by reflection, recurrence and the asymptotic series."""
-    left = z.real < 0.5
-    far = np.where(left, 1 - z, z)
-    r = 1 / (far + 12)
-    series = sum(b * r ** (2 * k + 1) for k, b in enumerate(_BERNOULLI))
-    total = series + r * r / 2 + sum(1 / (far + k) ** 2 for k in range(12))
-    # As the sine would overflow far from the real axis.
-    turn = np.exp(1j * math.tau * np.where(left, np.where(z.imag < 0, -z, z), 0.5))
-    return np.where(left, -(math.tau**2) * turn / (1 - turn) ** 2 - total, total)
+    """By reflection, recurrence and the asymptotic series.
+
+    SciPy has none for complex z, and for real ones ``zeta(2, z)`` takes ten times as long.
+    """
+    left = np.real(z) < 0.5
+    far, steps = np.where(left, 1 - z, z), 12 if real_of(z.dtype) == FLOAT64 else 3
+    r = 1 / (far + steps)
+    square = r * r
+    series = functools.reduce(lambda total, b: total * square + b, _BERNOULLI[::-1])
+    total = series * r + square / 2 + sum((1 / (far + k)) ** 2 for k in range(steps))
+    if z.dtype.kind == "c":  # As the sine would overflow far from the real axis.
+        turn = np.exp(1j * math.tau * np.where(left, np.where(z.imag < 0, -z, z), 0.5))
+        mirror = -(math.tau**2) * turn / (1 - turn) ** 2
+    else:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            mirror = (math.pi / np.sin(math.pi * np.where(left, z - np.rint(z), 0.5))) ** 2
+    return np.where(left, mirror - total, total)
 
 
 def _exprel_slope(x: Array) -> Array:
@@ -69,7 +79,7 @@ SLOPES |= {
     "loggamma": (lambda y, x: sp.psi(x),),
     "gammasgn": (lambda y, x: 0.0,),
     "rgamma": (lambda y, x: _rgamma_slope(x),),
-    "psi": (lambda y, x: _trigamma(x) if x.dtype.kind == "c" else sp.zeta(2.0, x),),
+    "psi": (lambda y, x: _trigamma(x),),
     "zeta": (None, lambda y, s, q: -s * sp.zeta(s + 1, q)),
     "poch": (lambda y, z, m: y * (sp.psi(z + m) - sp.psi(z)), lambda y, z, m: y * sp.psi(z + m)),
     "binom": (

@@ -26,7 +26,7 @@ from ...ops.math.masks import is_mask, truth
 from ...ops.math.mirrored import BITWISE
 from ...ops.math.reduce import Sum
 from ...ops.math.rounding import Remainder, Steps
-from ...ops.math.running import Cumprod, Cumsum, Prod
+from ...ops.math.running import Cumprod, Cumsum, Prod, RunningMax
 from ...ops.nn.softmax import Normalised, logsumexp
 from ...ops.operands import operand, shape_of
 from ...ops.pointwise import Pointwise
@@ -163,7 +163,7 @@ def _count(x: Array, axes: Shape, keepdims: bool, factor: float = 1) -> Array:
 
 # Ops work in floats, but mapped integers and booleans must give what NumPy gives.
 _OF_INTEGERS: dict[type, Callable[..., Array]] = {Sum: _count, Cumsum: np.cumsum}
-_KEEPING_TYPES = Move, BroadcastTo, Concatenate, Stack, Sort, Extreme
+_KEEPING_TYPES = Move, BroadcastTo, Concatenate, Stack, Sort, Extreme, RunningMax
 
 
 @batches(np.prod, np.cumprod, np.convolve, np.correlate, np.diag, np.pad, np.round)
@@ -173,6 +173,7 @@ def _exact_for_integers(level: Level, _: object, /, *args: object, **kwargs: obj
 
 
 @batches(Sum, Extreme, Sort, Cumsum, Cumprod, Prod, Normalised, logsumexp, Cast, Stack)
+@batches(RunningMax)
 @batches(Roll, Reshape, Transpose, BroadcastTo, Concatenate, Slice, Unslice, AddSlices, Assign)
 def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
     """The ops whose options only have to make room for one more axis."""

@@ -29,6 +29,7 @@ _OVERFLOWS = 64  # As an exponent.
 _PICKS = (
     *(shape.Rearranging, extremes.Extreme, extremes.Sort, elementwise.Choice, elementwise.Absolute),
     *(arithmetic.Negative, arithmetic.Positive, rounding.Steps, rounding.Remainder),
+    running.RunningMax,
 )
 # A bound on an op's result, from the size of its largest input and the bounds on all of them. The
 # first entry that fits counts. Other ops give no integers.

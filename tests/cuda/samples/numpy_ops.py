@@ -14,6 +14,10 @@ SAMPLES = {
         "#define T double\n#define V 1\n#define M 5\n#define N 3\n#define BASIS 5\n"
         "#define TEAM 4\n#define SYMMETRIC 0\n",
     ],
+    "householder.cu": [
+        "#define T float\n#define V 1\n#define M 32\n#define N 30\n#define BASIS 32\n"
+        "#define TEAM 16\n"
+    ],
     "solve.cu": [
         "#define T float\n#define V 1\n#define N 4\n#define TEAM 1\n",
         "#define T double\n#define V 1\n#define N 64\n#define TEAM 256\n",

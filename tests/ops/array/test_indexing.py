@@ -161,3 +161,13 @@ def test_a_captured_step_follows_a_variable_that_is_an_index(gpu):
     for value in (0, 0, 0, 2, 2, 1):
         ids.copy_from([value])
         assert_close(step(np.arange(3.0)), [value], 0)
+
+
+def test_a_large_mask_picks_in_row_major_order(device):
+    values = np.random.randn(2, 300, 250).astype(np.float32)
+    x = rm.Variable(values) * 1
+    for mask, wanted in ((x[0] > 0, values[0] > 0), (values[1].T.copy().T > 1, values[1] > 1)):
+        assert_close(x[1, mask], values[1, wanted])
+        assert_close(rm.index_add(x, np.s_[:, mask], 1), values + wanted)
+    leaf = rm.Variable(values)
+    assert_close(leaf[leaf * 1 > 0].sum().grad().get(leaf), values > 0)
