@@ -49,6 +49,7 @@ def solvers(draw):
 @family
 def decompositions(draw):
     tiny, small, _, (n, _) = _stacks(draw)
+    tiny = min(tiny[0], 20_000), *tiny[1:]  # PyTorch's eigvalsh fails on many more.
     for shape in tiny, small, (n // 4, n // 4):
         yield Case("eigvalsh", [shape], lambda xp, a: xp.linalg.eigvalsh(a + a.mT))
         yield Case("svdvals", [shape], lambda xp, a: xp.linalg.svdvals(a))
