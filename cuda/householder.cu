@@ -22,10 +22,10 @@ DEVICE double make_reflector(Column x, int j) {
   bool is_done = true;
   for (int i = j; i < M; ++i) largest = fmax(largest, fabs(x[i])), is_done &= i == j || x[i] == 0;
   if (is_done) return 0;
-  for (int i = j; i < M; ++i) squares += (x[i] / largest) * (x[i] / largest);
-  const double first = x[j], diagonal = -copysign(largest * sqrt(squares), first);
+  for (int i = j; i < M; ++i) x[i] /= largest, squares += x[i] * x[i];
+  const double first = x[j], diagonal = -copysign(sqrt(squares), first);
   for (int i = j + 1; i < M; ++i) x[i] /= first - diagonal;
-  x[j] = diagonal;
+  x[j] = diagonal * largest;
   return (diagonal - first) / diagonal;
 }
 

@@ -9,7 +9,7 @@ import pytest
 
 import renomlike as rm
 from renomlike.cuda import cublas, products
-from renomlike.cuda.cudnn import attention, backend, batch_norm, lrn, pooling, softmax
+from renomlike.cuda.cudnn import attention, backend, batch_norm, lrn, pooling, rnn, softmax
 from renomlike.cuda.runtime import autotune, cache, compiler, habits
 from renomlike.cuda.runtime.binding import LibraryError, Refused
 from renomlike.ops.nn import cudnn_op
@@ -269,3 +269,32 @@ def test_cupy_loads_though_its_cache_cannot_be_written(tmp_path):
     script = "from renomlike.cuda.runtime import cupy; cupy.ndarray"
     settings = os.environ | {"CUPY_CACHE_DIR": str(tmp_path / "file" / "kernels")}
     subprocess.run([sys.executable, "-c", script], env=settings, check=True)
+
+
+@on_gpu
+@pytest.mark.parametrize("algorithm", ["standard", "persistent", None])
+@pytest.mark.parametrize("layer", [rm.SequenceLstm, rm.SequenceGru])
+def test_a_small_recurrent_network_is_right_by_either_algorithm(
+    fresh, monkeypatch, layer, algorithm
+):
+    rm.config.set(autotune=True)
+    monkeypatch.setattr(autotune, "recall", lambda problem: algorithm)
+    monkeypatch.setattr(rnn, "_cache", lambda cache={}: cache)
+    calls = spy(monkeypatch, rnn.api, "cudnnRNNForward")
+    model, x, found = layer(20, 2, bidirectional=True), randn(5, 7, 3), []
+    for active in False, True, True, True:
+        with rm.cuda.use_cuda(active), model.train():
+            y = model(source := rm.Variable(x))[0]
+            grads = np.sin(y).sum().grad()
+            parts = y, *map(grads.get, [source, *model.parameters().values()])
+            found.append(np.concatenate([rm.to_value(part).ravel() for part in parts]))
+        assert_close(found[-1], found[0], 1e-4)
+    assert calls and (algorithm or len(calls) > 3)
+
+
+@on_gpu
+def test_a_candidate_that_is_expected_to_lose_is_not_tried(fresh):
+    tried = []
+    candidates = {name: name for name in ("first", "slow", "quick")}
+    autotune.fastest(("test",), candidates, tried.append, {"slow": 60.0, "quick": -1.0})
+    assert set(tried) == {"first", "quick"}

@@ -22,6 +22,7 @@ from .patches import Patches, channels_last, new_image
 FEW_CHANNELS = 4
 _SHORT_PATCH = 64
 _MOST_PATCH_BYTES = 256 << 20
+_LAUNCHES, _PATCH_BYTE, _PRODUCT = 1e-4, 1.5e-12, 2e-14  # Seconds.
 
 Cut = Literal["keep", "stride", "kernel"]
 """How much of an axis moves into the channels: nothing, one stride, or the whole kernel."""
@@ -150,6 +151,13 @@ def without_cudnn(result: Result, geometry: Geometry, a: Value, b: Value) -> Val
         else:
             fusion.write(total[part], method(first[part], second))
     return total
+
+
+def seconds_by_patches(geometry: Geometry, dtype: np.dtype) -> float:
+    """About how long `without_cudnn` takes on a quick card."""
+    elements = math.prod((*geometry.x[:2], *geometry.kernel, *geometry.y[2:]))
+    products = elements * geometry.w[0] / geometry.groups
+    return _LAUNCHES + elements * dtype.itemsize * _PATCH_BYTE + products * _PRODUCT
 
 
 def both_gradients(

@@ -114,6 +114,8 @@ class ConvolutionCalls(BaseHandle):
             with contextlib.suppress(Refused):  # An engine may decline when it is run.
                 if isinstance(method, backend.Plan):
                     value, plan = method(a, b), method
+                elif getattr(method, "func", None) is methods.without_cudnn:
+                    value, plan = method(a, b), None  # Staged, it would hold all its patches.
                 elif geometry.x[1] > methods.FEW_CHANNELS:
                     order = layout.channels_last(a.ndim)
                     value, plan = staged.stage(method, *(fusion.buffer(x, order) for x in (a, b)))
@@ -154,7 +156,8 @@ class ConvolutionCalls(BaseHandle):
         ):
             if config.fusion and geometry.sizes[2] >= _WORTH_RIVALS:
                 timed |= self._rivals(result, geometry, dtype)
-            yield timed[autotune.fastest(problem, timed, lambda method: method(a, b))]
+            expected = {"patches": methods.seconds_by_patches(geometry, dtype)}
+            yield timed[autotune.fastest(problem, timed, lambda method: method(a, b), expected)]
         yield from backend.plans(self.pointer, result, geometry, dtype, compiled)
 
     def _plans(
@@ -171,14 +174,14 @@ class ConvolutionCalls(BaseHandle):
 
     def _rivals(self, result: Result, geometry: Geometry, dtype: np.dtype) -> dict[str, Method]:
         """Our methods by name. That of a recast has its inner method's after a slash."""
-        rivals = _own_methods(result, geometry, dtype)
+        rivals: dict[str, Method] = {}
         for outer, recast in _recasts(geometry, dtype).items():
             inner = self._plans(result, recast.inner, dtype, _INNER_PLANS_TIMED, False)
             if recast.inner.is_pointwise:
                 inner["products"] = methods.by_products(result, recast.inner)
             for name, method in inner.items():
                 rivals[f"{outer}/{name}"] = functools.partial(recast.run, result, method)
-        return rivals
+        return rivals | _own_methods(result, geometry, dtype)
 
     def _named(self, result: Result, geometry: Geometry, dtype: np.dtype, name: str) -> Method:
         outer, _, inner = name.partition("/")
@@ -200,6 +203,8 @@ def _own_methods(result: Result, geometry: Geometry, dtype: np.dtype) -> dict[st
         found["direct"] = functools.partial(direct.run, result, geometry)
     if depthwise.applies(geometry):
         found["depthwise"] = functools.partial(depthwise.run, result, geometry)
+    if "products" not in found:  # For some shapes, most with groups, all of cuDNN's are very slow.
+        found["patches"] = functools.partial(methods.without_cudnn, result, geometry)
     return found
 
 

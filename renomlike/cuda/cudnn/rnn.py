@@ -1,6 +1,7 @@
 """cuDNN's recurrent networks: whole sequences through stacked layers, forward and backward."""
 
 import ctypes
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from ..kernels import rnn_layout
 from ..kernels.padding import aligned, clear
 from ..kernels.rnn_layout import Network
 from ..lowering import fusion
-from ..runtime import compiler, cupy, replay
+from ..runtime import autotune, compiler, cupy, replay
 from ..runtime.binding import Binding, Refused
 from . import library
 from .library import BaseHandle, data_type, ints
@@ -40,6 +41,7 @@ api = Binding(
     },
     {
         "CUDNN_RNN_ALGO_STANDARD": 0,
+        "CUDNN_RNN_ALGO_PERSIST_STATIC_SMALL_H": 3,
         "CUDNN_FWD_MODE_INFERENCE": 0,
         "CUDNN_FWD_MODE_TRAINING": 1,
         "CUDNN_RNN_RELU": 0,
@@ -67,6 +69,11 @@ CELLS = {
 }
 """cuDNN's mode for each cell, and its numbers for our gate blocks."""
 
+_ALGORITHMS = {
+    "standard": api.CUDNN_RNN_ALGO_STANDARD,
+    "persistent": api.CUDNN_RNN_ALGO_PERSIST_STATIC_SMALL_H,  # One kernel takes all the steps.
+}
+_MOST_PERSISTENT_UNITS = 128
 _TIME_MAJOR, _ROW_MAJOR = (1, 0, 2), (0, 1, 2)
 _ZERO = ctypes.c_double(0)  # Its bytes are zero in every float type.
 Lengths = tuple[int, ...] | None
@@ -75,15 +82,13 @@ Lengths = tuple[int, ...] | None
 class _Engine:
     """A network's descriptor, and where its weight space keeps each weight."""
 
-    def __init__(self, handle: BaseHandle, net: Network, ragged: bool) -> None:
+    def __init__(self, handle: BaseHandle, net: Network, ragged: bool, algorithm: int) -> None:
         self.handle, self.net = handle, net
         dropout = api.create("cudnnCreateDropoutDescriptor")
         api.cudnnSetDropoutDescriptor(dropout, handle.pointer, 0.0, None, 0, 0)
         math = api.CUDNN_TENSOR_OP_MATH if net.dtype.itemsize == 2 else api.CUDNN_DEFAULT_MATH
         if net.dtype == FLOAT32 and not config.tf32:
             math = api.CUDNN_FMA_MATH
-        # The persistent algorithms suit few sizes, and take no lengths.
-        algorithm = api.CUDNN_RNN_ALGO_STANDARD
         self.descriptor = api.create("cudnnCreateRNNDescriptor")
         api.cudnnSetRNNDescriptor_v8(
             *(self.descriptor, algorithm, CELLS[net.cell][0], api.CUDNN_RNN_DOUBLE_BIAS),
@@ -261,17 +266,33 @@ def _cache() -> dict[Any, Any]:
 
 
 def _plan(
-    handle: BaseHandle, net: Network, x: CupyArray, lengths: Lengths, training: bool
+    handle: BaseHandle, net: Network, inputs: tuple, lengths: Lengths, training: bool
 ) -> _Plan:
-    (batch, steps, _), cache, ragged = x.shape, _cache(), lengths is not None
-    kind = net, ragged, config.tf32
-    plan = cache.get((kind, steps, batch, training))
-    if plan is None:
-        if kind not in cache:
-            cache[kind] = _Engine(handle, net, ragged)
-        plan = _Plan(cache[kind], steps, batch, lengths, training)
-        if not ragged:
-            cache[kind, steps, batch, training] = plan
+    (batch, steps, _), cache, ragged = inputs[0].shape, _cache(), lengths is not None
+    key = net, steps, batch, training, config.snapshot()
+    if not ragged and key in cache:
+        return cache[key]
+
+    @functools.cache
+    def made(algorithm: int) -> _Plan:
+        if (kind := (net, ragged, config.tf32, algorithm)) not in cache:
+            cache[kind] = _Engine(handle, net, ragged, algorithm)
+        return _Plan(cache[kind], steps, batch, lengths, training)
+
+    def trial(algorithm: int) -> None:
+        run = Run(made(algorithm))
+        y = run.forward(*inputs)[0]
+        if training:
+            run.backward(inputs, y, None)
+
+    name = None
+    if not ragged and net.units <= _MOST_PERSISTENT_UNITS and net.dtype.itemsize <= 4:
+        problem = "recurrent", repr(net), training, *autotune.bucket(batch, steps)
+        if (name := autotune.recall(problem)) is None and autotune.enabled():
+            name = autotune.fastest(problem, _ALGORITHMS, trial)
+    plan = made(_ALGORITHMS[name or "standard"])
+    if not ragged:
+        cache[key] = plan
     return plan
 
 
@@ -289,7 +310,7 @@ def forward(
         training: Whether to prepare for backward.
     """
     try:
-        plan = _plan(handle, net, inputs[0], lengths, training)
+        plan = _plan(handle, net, inputs, lengths, training)
         if plan.work > config.workspace_limit:
             return None
         run = Run(plan)

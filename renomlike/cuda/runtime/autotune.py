@@ -93,16 +93,24 @@ def _seconds(run: Callable[[T], object], candidate: T, best: float) -> float:
     return device + _HOST_SHARE * host
 
 
-def fastest(problem: tuple, candidates: Mapping[str, T], run: Callable[[T], object]) -> str:
+def fastest(
+    problem: tuple,
+    candidates: Mapping[str, T],
+    run: Callable[[T], object],
+    expected: Mapping[str, float] | None = None,
+) -> str:
     """The name of the candidate that ``run`` finishes soonest with.
 
     Args:
         problem: What to remember it under.
         candidates: By name, the favourite first. Those that are refused or do not fit lose.
         run: Launches one.
+        expected: For some, the seconds that the best before them must exceed if they are tried.
     """
     best, least, all_fit = next(iter(candidates)), math.inf, True
     for name, candidate in candidates.items() if len(candidates) > 1 else ():
+        if expected and expected.get(name, -math.inf) >= least:
+            continue
         try:
             seconds = _seconds(run, candidate, least)
         except Refused:

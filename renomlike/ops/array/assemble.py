@@ -12,8 +12,9 @@ from ...base import trees
 from ...base.types import Array, Axes, Sizes
 from ...core import Node
 from ...core.dispatch import implements, to_value, to_values
+from ...cuda import GPUValue
 from ...expr.graph import SHORT
-from ..operands import along, operand
+from ..operands import along, operand, shape_of
 from .index import index_add, index_set
 from .shape import as_shape
 
@@ -78,10 +79,11 @@ def full_like(a: Array, fill_value: ArrayLike, *, shape: Sizes | None = None) ->
 
 @implements(np.bincount)
 def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0) -> Array:
-    if weights is None:
+    if weights is None or np.ndim(x) != 1 or np.shape(x) != shape_of(weights):
         return NotImplemented
-    counts = np.bincount(to_value(x), np.zeros(np.shape(weights)), minlength)
-    return index_add(counts, x, weights)
+    ids: Any = x if isinstance(x, GPUValue) else np.asarray(to_value(x))
+    ends = [np.asarray(end) for end in (ids.min(), ids.max())] if ids.size else []
+    return index_add(np.bincount(ends, np.zeros(len(ends)), minlength), x, weights)
 
 
 @implements(np.piecewise)

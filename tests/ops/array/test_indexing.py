@@ -163,6 +163,14 @@ def test_a_captured_step_follows_a_variable_that_is_an_index(gpu):
         assert_close(step(np.arange(3.0)), [value], 0)
 
 
+@pytest.mark.parametrize(
+    "ids, error", [([0, -1], ValueError), ([0.0, 1.0], TypeError), ([0], ValueError)]
+)
+def test_bincount_refuses_what_numpy_does(ids, error):
+    with pytest.raises(error):
+        np.bincount(np.array(ids), rm.Variable([1, 2]))
+
+
 def test_a_large_mask_picks_in_row_major_order(device):
     values = np.random.randn(2, 300, 250).astype(np.float32)
     x = rm.Variable(values) * 1

@@ -17,7 +17,7 @@ from renomlike.cuda.conv import direct, methods
 from renomlike.cuda.cudnn import backend, convolution
 from renomlike.cuda.cudnn.passes import Passes
 from renomlike.cuda.lowering import fusion
-from renomlike.cuda.runtime import replay
+from renomlike.cuda.runtime import autotune, replay
 from renomlike.layers.conv_utils import col2im, im2col, out_size
 from renomlike.ops.nn.conv import _conv_geometry
 
@@ -203,7 +203,7 @@ def test_timing_the_candidates_leaves_the_right_result(gpu, monkeypatch, w):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", ["conv", "deconv"])
-@pytest.mark.parametrize(("stride", "rival"), [(1, 0), (2, 0), (2, -1)])
+@pytest.mark.parametrize(("stride", "rival"), [(1, 0), (2, 0), (2, -2)])
 def test_our_own_methods_are_replayed_on_new_values(gpu, monkeypatch, op, stride, rival):
     """A product, and a recast onto cuDNN and onto a product, each made to win the timing."""
 
@@ -221,6 +221,17 @@ def test_our_own_methods_are_replayed_on_new_values(gpu, monkeypatch, op, stride
         check_bilinear(*pair, randn((2, 40, 5, 5)), randn((40, 40, 1, 1)), 1e-4)
     assert {type(method) for method in handle._methods.values()} == {Passes}
     assert any(graphs.values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("groups", [1, 2, 6])
+def test_patches_may_win_the_timing(gpu, monkeypatch, groups):
+    monkeypatch.setattr(autotune, "recall", lambda problem: "patches")
+    monkeypatch.setitem(vars(rm.cuda.cudnn_handler()), "_methods", {})
+    monkeypatch.setattr(backend.api, "cudnnBackendExecute", None)
+    pair = [functools.partial(f, stride=2, groups=groups) for f in (rm.conv, slow_conv)]
+    for _ in range(3):
+        check_bilinear(*pair, randn((2, 6, 9, 7)), randn((12, 6 // groups, 3, 3)), 1e-4)
 
 
 @pytest.mark.gpu
