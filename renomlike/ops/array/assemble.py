@@ -82,8 +82,9 @@ def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0)
     if weights is None or np.ndim(x) != 1 or np.shape(x) != shape_of(weights):
         return NotImplemented
     ids: Any = x if isinstance(x, GPUValue) else np.asarray(to_value(x))
-    ends = [np.asarray(end) for end in (ids.min(), ids.max())] if ids.size else []
-    return index_add(np.bincount(ends, np.zeros(len(ends)), minlength), x, weights)
+    ends = np.stack([np.asarray(ids.min()), np.asarray(ids.max())]) if ids.size else np.arange(0)
+    counts = np.bincount(ends, np.zeros(len(ends)), minlength)  # NumPy checks the ids by these.
+    return index_add(counts, ids.astype(int) if ids.dtype == bool else ids, weights)
 
 
 @implements(np.piecewise)

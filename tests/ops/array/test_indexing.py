@@ -171,6 +171,11 @@ def test_bincount_refuses_what_numpy_does(ids, error):
         np.bincount(np.array(ids), rm.Variable([1, 2]))
 
 
+def test_bincount_takes_truth_values_and_nothing(device):
+    assert_close(np.bincount([True, False, True], rm.Variable([1, 2, 4])), [2, 5])
+    assert_close(np.bincount([], rm.Variable([]), 2), [0, 0])
+
+
 def test_a_large_mask_picks_in_row_major_order(device):
     values = np.random.randn(2, 300, 250).astype(np.float32)
     x = rm.Variable(values) * 1
