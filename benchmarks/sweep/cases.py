@@ -190,6 +190,7 @@ def convolutions(draw):
         x = draw.images()
         yield _convolution(f"depthwise, stride {stride}", x, x[1], kernel, x[1], stride)
     yield _convolution("1-D", draw.images(64, 1), 64, draw.one_of(3, 5))
+    yield _convolution("1-D, long and grouped", draw.images(64, 1), 128, draw.between(15, 41), 4, 4)
     yield _convolution("3-D", draw.images(16, 3), 16, 3)
     n, *sample = draw.images(64)
     sides = (

@@ -166,6 +166,13 @@ def builders(draw):
         lambda x: np.lib.stride_tricks.sliding_window_view(x, 7, 1).max(-1),
         lambda x: x.unfold(1, 7, 1).amax(-1),
     )
+    bins = draw.between(20, 2000)
+    yield Case(
+        "bincount",
+        [(draw.elements // 4,), draw.ids(bins, draw.elements // 4)],
+        lambda x, ids: np.bincount(ids, x, bins),
+        lambda x, ids: x.new_zeros(bins).index_add(0, ids, x),
+    )
     yield Case("x[x > 0]", [shape], lambda xp, x: x[x > 0])
     pairs = [draw.ids(n, draw.elements // 4) for n in shape]
     yield Case("x[i, j]", [shape, *pairs], lambda xp, x, i, j: x[i, j])

@@ -1,6 +1,6 @@
 """Device arrays outside the graph."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Number
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from .. import config
 from ..base import trees
+from ..base.dtypes import is_inexact
 from ..base.types import Array, Axes, CupyArray, Sizes
 from . import products, runtime
 from .lowering import fusion
@@ -21,7 +22,14 @@ _IN_CAPTURE = frozenset(
     | {np.expand_dims, np.squeeze, np.broadcast_to, np.reshape, np.transpose, np.swapaxes}
     | {np.cumsum, np.diff, np.zeros_like, np.ones_like, np.full_like}
 )
-"""Functions that a captured step, which cannot wait for a host copy, runs on the device."""
+"""Functions that a captured step, which cannot wait for a host copy, gives to CuPy."""
+
+_AS_FUNCTIONS = (
+    "argmax argmin argsort clip cumprod cumsum diagonal prod repeat round squeeze swapaxes take"
+).split()
+
+in_capture: Callable[[Callable, tuple, dict], Any] | None = None
+"""How such a step runs other functions on GPUValues, or NotImplemented. `capture` sets it."""
 
 
 def _raw(value: object) -> Any:
@@ -180,6 +188,10 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
     def dot(self, other: Any) -> "GPUValue":
         """The matrix product."""
         a, b = self._array, _raw(other)
+        if not (is_inexact(a.dtype) or is_inexact(b.dtype)):
+            if in_capture and runtime.local.watch is not None:
+                return in_capture(np.matmul, (self, self._wrap(b)), {})
+            return self._wrap(a @ b)
         if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
             raise ValueError(
                 f"dot: cannot multiply {a.shape} by {b.shape}; give (..., n, k) and (..., k, m)"
@@ -220,10 +232,14 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         # A Node among the operands takes over, so that its gradient is not lost.
-        if method != "__call__" or any(hasattr(value, "get_gpu") for value in inputs):
+        if any(hasattr(value, "get_gpu") for value in inputs):
+            return NotImplemented
+        if method != "__call__":
+            if in_capture and runtime.local.watch is not None and method != "at":
+                return in_capture(getattr(ufunc, method), inputs, kwargs)
             return NotImplemented
         if ufunc is np.matmul:
-            return get_gpu(inputs[0]).dot(inputs[1])
+            return self._wrap(_raw(inputs[0])).dot(inputs[1])
         out = kwargs.pop("out", (None,))[0]
         result = self._wrap(getattr(cupy, ufunc.__name__)(*map(_raw, inputs), **kwargs))
         if out is None or getattr(out, "_read_only", False):  # Then ``+=`` rebinds, as for Nodes.
@@ -236,8 +252,11 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
     ) -> Any:
         if any(hasattr(kind, "get_gpu") for kind in types):
             return NotImplemented
-        if runtime.local.watch is None or function not in _IN_CAPTURE:
+        if runtime.local.watch is None:
             return function._implementation(*args, **kwargs)
+        if function not in _IN_CAPTURE:
+            result = in_capture(function, args, kwargs) if in_capture else NotImplemented
+            return function._implementation(*args, **kwargs) if result is NotImplemented else result
         if function is np.where and len(args) == 1:
             runtime.refuse_in_capture("asks where a mask is true")
         args, kwargs = trees.map_leaves(_raw, (args, kwargs), (GPUValue, np.ndarray))
@@ -273,6 +292,20 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"GPUValue({np.array2string(self.new_array(), prefix='GPUValue(')})"
+
+
+def _as_method(name: str) -> Callable[..., Any]:
+    def method(self: GPUValue, *args: object, **kwargs: object) -> Any:
+        if runtime.local.watch is None:
+            return getattr(self.new_array(), name)(*args, **kwargs)
+        return getattr(np, name)(self, *args, **kwargs)
+
+    method.__doc__ = f"``np.{name}``. Outside a captured step it is computed on the host."
+    return method
+
+
+for _name in _AS_FUNCTIONS:
+    setattr(GPUValue, _name, _as_method(_name))
 
 
 def get_gpu(x: Any) -> Any:

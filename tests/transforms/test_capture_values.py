@@ -165,6 +165,43 @@ def test_a_comparison_made_integer_holds_64_bits():
     ]
 
 
+OF_INTEGERS = {
+    "methods": lambda ids: ids.cumsum(1).clip(0, 2 * LARGE).swapaxes(0, 1).repeat(2, 0),
+    "first match": lambda ids: (ids % 3 == 0).argmax(1),
+    "sorted": lambda ids: np.sort(ids) + np.take_along_axis(ids, np.argsort(-ids, stable=True), 1),
+    "counts": lambda ids: np.bincount(np.ravel(ids) % 5, minlength=5),
+    "host table": lambda ids: np.take_along_axis(LARGE + np.arange(7)[None], ids % 7, 1),
+    "padded mask": lambda ids: np.pad(np.tril(ids % 2 == 0), 1),
+    "joined masks": lambda ids: np.append(ids % 2 == 0, ids % 3 == 0),
+    "members": lambda ids: np.isin(ids, [LARGE + 1, LARGE + 4]) | np.isclose(ids % 7, 3),
+    "32 bits": lambda ids: np.maximum.accumulate(ids.astype(np.int32), 1),
+    "product": lambda ids: ids @ (ids.T % 3),
+    "grid": lambda ids: np.meshgrid(ids[0], ids[:, 0])[1],
+}
+
+
+@pytest.mark.parametrize("function", OF_INTEGERS.values(), ids=OF_INTEGERS)
+def test_numpy_takes_the_integers_of_a_step(function):
+    step = rm.capture(function)
+    for _ in range(3):
+        ids = LARGE + np.random.permutation(12).reshape(4, 3)
+        np.testing.assert_array_equal(step(ids).new_array(), function(ids), strict=True)
+
+
+def test_integers_outside_a_step_have_the_same_methods():
+    ids = LARGE + np.arange(6).reshape(2, 3)
+    given = rm.GPUValue(ids, dtype=np.int64)
+    np.testing.assert_array_equal(given.cumsum(1), ids.cumsum(1), strict=True)
+    np.testing.assert_array_equal((given @ given.T).new_array(), ids @ ids.T, strict=True)
+
+
+def test_a_captured_bincount_keeps_its_length():
+    step = rm.capture(lambda ids, x: np.bincount(ids, x, 3))
+    assert_close(step(np.array([2, 0, 2]), np.array([1.0, 2, 4])), [2, 0, 5])
+    with pytest.raises(IndexError, match="index 3"):
+        step(np.array([2, 0, 3]), np.ones(3)).as_ndarray()
+
+
 def test_a_complex_argument_is_a_node():
     step = rm.capture(lambda z: np.fft.ifft2(z * z.conj().T))
     for real, imag in np.random.randn(4, 2, 6, 6):

@@ -12,9 +12,10 @@ from ...base import trees
 from ...base.types import Array, Axes, Sizes
 from ...core import Node
 from ...core.dispatch import implements, to_value, to_values
-from ...cuda import GPUValue
+from ...cuda import GPUValue, runtime
 from ...expr.graph import SHORT
 from ..operands import along, operand, shape_of
+from ..segments import segment_sum
 from .index import index_add, index_set
 from .shape import as_shape
 
@@ -79,6 +80,8 @@ def full_like(a: Array, fill_value: ArrayLike, *, shape: Sizes | None = None) ->
 
 @implements(np.bincount)
 def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0) -> Array:
+    if minlength and runtime.local.watch is not None:  # A larger id is reported at the next read.
+        return segment_sum(np.equal(x, x) if weights is None else weights, x, minlength)
     if weights is None or np.ndim(x) != 1 or np.shape(x) != shape_of(weights):
         return NotImplemented
     ids: Any = x if isinstance(x, GPUValue) else np.asarray(to_value(x))

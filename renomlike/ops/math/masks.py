@@ -17,6 +17,7 @@ from ...base.types import Array, Axes
 from ...core import Node, dispatch, modes
 from ...core.interception import interceptable
 from ...cuda import runtime
+from ..operands import operand
 from ..pointwise import Pointwise
 from . import mirrored
 
@@ -121,6 +122,17 @@ def _all(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Array:
     return ~_any(a == 0, axis, keepdims=keepdims)
 
 
+def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+    a, b = operand(a), operand(b)
+    close = ((abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b)) | (a == b)
+    return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
+
+
+def _isin(element: Any, test_elements: Any, *, invert: bool = False) -> Array:
+    found = _any(operand(element)[..., None] == operand(test_elements).reshape(-1), -1)
+    return ~found if invert else found
+
+
 def _astype(x: Node, dtype: DTypeLike, *, copy: bool = True) -> Any:
     kind = np.dtype(dtype).kind
     if kind in "iu":
@@ -139,6 +151,8 @@ def _if_captured(version: Callable) -> Callable:
 for _plain, _ours in (
     (np.any, _any),
     (np.all, _all),
+    (np.isclose, _isclose),
+    (np.isin, _isin),
     (np.astype, _astype),
     (np.count_nonzero, _count),
 ):

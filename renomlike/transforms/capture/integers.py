@@ -1,7 +1,8 @@
-"""Keeping exact the integers that a captured step makes from comparisons.
+"""Running ops on the integers of a captured step, and keeping them exact.
 
-The plain step has them in host arrays. Here they are `stand_in` Nodes, which hold floats. Each
-knows how large its numbers can be, so the usual small ones keep their type and fuse as they are.
+The plain step has them in host arrays. Here those that come from comparisons, and GPUValues that
+are given to a function of NumPy's, are `stand_in` Nodes, which hold floats. Each knows how large
+its numbers can be, so the usual small ones keep their type and fuse as they are.
 """
 
 import math
@@ -11,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from ...base import trees
-from ...base.dtypes import FLOAT64, WHOLE_IN_FLOAT64, holding, real_of
-from ...core import Node, Op
+from ...base.dtypes import FLOAT32, FLOAT64, WHOLE_IN_FLOAT64, holding, is_float, real_of
+from ...core import Node, Op, dispatch
 from ...core.inputs import common_dtype, gather_lists
 from ...core.interception import Interceptor, Run
 from ...core.node import as_constant
-from ...cuda import arrays
+from ...cuda import GPUValue, arrays, gpuvalue
 from ...cuda.kernels.axis import report_rounding
 from ...ops.array import gather, index, shape
 from ...ops.linalg.matmul import Product
@@ -25,6 +26,11 @@ from ...ops.math.masks import are_booleans, truth
 from ...ops.math.mirrored import BITWISE
 from ...ops.operands import is_stand_in, largest, operand, stand_in
 
+# NumPy does these by the methods that a GPUValue has.
+_BY_METHODS = frozenset(
+    {np.sum, np.mean, np.max, np.min, np.amax, np.amin, np.any, np.all, np.moveaxis, np.rollaxis}
+    | {np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, np.unstack}
+)
 _OVERFLOWS = 64  # As an exponent.
 _PICKS = (
     *(shape.Rearranging, extremes.Extreme, extremes.Sort, elementwise.Choice, elementwise.Absolute),
@@ -108,3 +114,32 @@ class Integers(Interceptor):
             if not are_booleans(inputs) and max(map(largest, inputs)) < math.inf:
                 return operand(test(*[x.astype(int) if is_stand_in(x) else x for x in inputs]))
         return run()
+
+
+def _as_node(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind not in "biu":
+        return value
+    node = stand_in(value, value.dtype if is_float(value.dtype) else FLOAT32)
+    return node != 0 if value.dtype == bool else node
+
+
+def _on_stand_ins(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """A function of GPUValues, by way of its version for Nodes."""
+    is_known = function in dispatch.DIFFERENTIABLE or function in dispatch.ON_DEVICE
+    if function in _BY_METHODS or not (is_known or hasattr(function, "__self__")):
+        return NotImplemented
+    first = trees.map_leaves(_as_node, args[:1], np.ndarray)  # It may be a table to pick from.
+    given, named = trees.map_leaves(_as_node, ((*first, *args[1:]), kwargs), GPUValue)
+    results = function(*given, **named)
+    if all(largest(x) == math.inf for x in trees.leaves(results, Node)):
+        return results
+    given, named = trees.map_leaves(lambda x: np.zeros(x.shape, x.dtype), (args, kwargs), GPUValue)
+    models = trees.leaves(function(*given, **named))  # NumPy knows which type each should have.
+    typed = [
+        x.get_gpu().astype(model.dtype) if isinstance(x, Node) else x
+        for x, model in zip(trees.leaves(results), models, strict=True)
+    ]
+    return trees.unflatten(results, typed)
+
+
+gpuvalue.in_capture = _on_stand_ins
