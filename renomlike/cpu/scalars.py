@@ -29,6 +29,23 @@ def minimum(a: float, b: float) -> float:
     return a if (a < b) | (a != a) else b
 
 
+@inlined()
+def hypot(a: float, b: float) -> float:
+    long, short = maximum(abs(a), abs(b)), minimum(abs(a), abs(b))
+    ratio = where(long == 0, long, short / long)
+    length = long * np.sqrt(np.float32(1) + ratio * ratio)
+    return where(np.isinf(a), abs(a), where(np.isinf(b), abs(b), length))
+
+
+@inlined()
+def fmod(a: float, b: float) -> float:
+    """In float64, a float32 times a whole number of up to 29 bits is exact."""
+    quotient = np.trunc(np.float64(a) / b)
+    if np.float32(b) == b and np.float32(a) == a and abs(quotient) < 2**29 and abs(b) < np.inf:
+        return math.copysign(a - quotient * b, a)
+    return np.fmod(np.float64(a), b)
+
+
 @inlined("reassoc")
 def add_in_any_order(total: float, term: float) -> float:
     return total + term

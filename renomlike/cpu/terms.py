@@ -19,6 +19,8 @@ _CODE = {
     **{name: f"np.{name}({{}})" for name in "sqrt absolute sign isnan isinf rint floor".split()},
     "maximum": "scalars.maximum({}, {})",
     "minimum": "scalars.minimum({}, {})",
+    "hypot": "T(scalars.hypot({}, {}))",
+    "fmod": "T(scalars.fmod(T({}), T({})))",
     "where": "scalars.where({} != 0, T({}), T({}))",
     "negative": "-{}",
     "positive": "{}",

@@ -18,7 +18,7 @@ SPECIAL = [0, -0.0, 1, -1, np.inf, -np.inf, np.nan, -np.nan, 1e-40, 88.72, 709.7
 
 
 def transcendental(x):
-    return np.exp(x), np.expm1(x), np.log(x), np.log1p(x), np.tanh(x)
+    return np.exp(x), np.expm1(x), np.log(x), np.log1p(x), np.tanh(x), np.hypot(x, x / 4)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -33,6 +33,21 @@ def test_functions_are_good_to_a_few_last_places(dtype):
     ):
         assert actual.dtype == dtype
         np.testing.assert_allclose(actual, exact.astype(dtype), 4 * info.eps, info.tiny)
+
+
+def remainders(a, b):
+    return np.fmod(a, b), a % b, a // b, np.hypot(a, b) * 0
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_remainders_are_exact(dtype):
+    noise = np.random.randn(60)
+    x = np.r_[noise, 10 ** (noise * 5), np.arange(-9, 9) / 10, 2**29 + 64, SPECIAL].astype(dtype)
+    given = x[:, None], x
+    for actual, expected in zip(
+        fused.evaluate(remainders, *given), remainders(*given), strict=True
+    ):
+        np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 def exact(a, b):
