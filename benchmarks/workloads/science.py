@@ -142,7 +142,7 @@ def fourier_operator(nn, new, width=32, modes=12):
     return nn.program(loss, **values)
 
 
-@workload(lambda rng, n: tuple(rng.standard_normal((2, n, 128 * 128))), 32, plain=True, late=True)
+@workload(lambda rng, n: tuple(rng.standard_normal((2, n, 128 * 128))), 32, plain=True)
 def vorticity(nn, new, side=128):
     """Eight spectral steps of a flat, periodic flow, fitting the force that stirs it."""
     fft, rows = nn.xp.fft, np.fft.fftfreq(side, 1 / side).astype(np.float32)[:, None]

@@ -53,3 +53,22 @@ def recommender(nn, new, width=64):
             return nn.binary_cross_entropy(self.top(nn.xp.concatenate([x, pairs], 1)), clicked)
 
     return Recommender()
+
+
+def searches(rng, n):
+    return rng.standard_normal((n, 100, 64)), rng.standard_normal((n, 100)), np.arange(n)[:, None]
+
+
+@workload(searches, 4096, plain=True, late=True)
+def ranking(nn, new, width=128):
+    """A listwise ranker: the likelihood of the order in which a hundred results were rated."""
+    xp = nn.xp
+
+    def loss(p, results, ratings, rows):
+        hidden = xp.tanh(results @ p["w"] + p["b"])
+        scores = (hidden - hidden.mean(1, keepdims=True)) @ p["v"]
+        ascending = scores[rows, xp.argsort(ratings, 1)]
+        return (xp.log(xp.cumsum(xp.exp(ascending), 1)) - ascending).mean()
+
+    w, b = new.normal(64, width, scale=0.1), new.normal(width, scale=0.1)
+    return nn.program(loss, w=w, b=b, v=new.normal(width, scale=0.1))

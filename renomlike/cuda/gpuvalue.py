@@ -239,7 +239,8 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
                 return in_capture(getattr(ufunc, method), inputs, kwargs)
             return NotImplemented
         if ufunc is np.matmul:
-            return self._wrap(_raw(inputs[0])).dot(inputs[1])
+            a, b = inputs
+            return (self._wrap(_raw(a)) if isinstance(a, np.ndarray) else get_gpu(a)).dot(b)
         out = kwargs.pop("out", (None,))[0]
         result = self._wrap(getattr(cupy, ufunc.__name__)(*map(_raw, inputs), **kwargs))
         if out is None or getattr(out, "_read_only", False):  # Then ``+=`` rebinds, as for Nodes.

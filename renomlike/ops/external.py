@@ -21,7 +21,7 @@ class External(Op):
 
     def _backward_gpu(self, context: Grads, dy: Any, **kwargs: object) -> None:
         nodes = trees.map_leaves(lambda x: x if x is None else as_constant(x), dy)
-        with modes.using(in_backward=True):
+        with modes.using(in_backward=True, interceptors=()):
             self._backward_recorded(context, nodes)
 
 

@@ -8,6 +8,7 @@ import renomlike as rm
 from renomlike.cuda import cusolver
 from renomlike.cuda.kernels import matrices
 from renomlike.scipy.linalg import expm, solve_triangular
+from renomlike.scipy.stats import multivariate_normal
 
 from ..helpers import assert_close
 
@@ -180,3 +181,11 @@ def test_small_decompositions_can_be_captured(float64):
     for a in np.random.randn(3, 5, 3, 3):
         assert_close(step(a), on_the_cpu(rm.grad(loss), a), 1e-8)
     assert step._captured.misses == 0
+
+
+def test_a_large_gaussian_likelihood_can_be_captured(float64):
+    y = np.random.randn(80)
+    step = rm.capture(rm.grad(lambda cov: multivariate_normal.logpdf(y, np.zeros(80), cov)))
+    for _ in range(3):
+        cov = np.cov(np.random.randn(80, 500))
+        assert_close(step(cov), on_the_cpu(step, cov), 1e-9)

@@ -234,8 +234,8 @@ def _raise_fault(device: int) -> None:
         )
     if rounded:
         warn(
-            "capture: integers of 2**53 or more met a comparison of floats, and may have been "
-            "rounded; write (x > 0).astype(int), which keeps them integers",
+            "capture: integers of 2**53 or more were held as floats, and may have been rounded; "
+            "keep to a GPUValue's operators and np.where, and write (x > 0).astype(int) for a mask",
             RuntimeWarning,
         )
 

@@ -80,7 +80,8 @@ def full_like(a: Array, fill_value: ArrayLike, *, shape: Sizes | None = None) ->
 
 @implements(np.bincount)
 def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0) -> Array:
-    if minlength and runtime.local.watch is not None:  # A larger id is reported at the next read.
+    if minlength and runtime.local.watch is not None and isinstance(x, Node | GPUValue):
+        # The length cannot wait for the largest id, so a larger one is reported at the next read.
         return segment_sum(np.equal(x, x) if weights is None else weights, x, minlength)
     if weights is None or np.ndim(x) != 1 or np.shape(x) != shape_of(weights):
         return NotImplemented
