@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from ..base.warnings import warn
 from ..cpu.buffers import calm_allocator
-from . import machine, runtime
+from . import borrowing, machine, runtime
 from .runtime import cupy, replay
 
 _wanted = False
@@ -145,6 +145,7 @@ def release_mem_pool() -> None:
     """
     if "cuda" in vars(cupy) and has_cuda():
         replay.forget()
+        borrowing.give_back()
         cupy.get_default_memory_pool().free_all_blocks()
 
 

@@ -8,6 +8,7 @@ from ..base.dtypes import is_float
 from ..base.types import Array
 from ..core import Node
 from ..cuda import arrays, runtime, switch
+from ..cuda.borrowing import borrowed
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.runtime import cupy
 
@@ -28,10 +29,10 @@ def _borrow(x: Any) -> Array:
             )
         if on_host and "bfloat16" in str(getattr(x, "dtype", "")):
             raise TypeError("from_dlpack: NumPy has no bfloat16; convert x to float32 first")
-        return (np if on_host else cupy).from_dlpack(x)
+        return np.from_dlpack(x) if on_host else borrowed(cupy.from_dlpack(x))
     if hasattr(x, "__cuda_array_interface__"):
         switch.require_gpu("from_dlpack")
-        return cupy.asarray(x)
+        return borrowed(cupy.asarray(x))
     raise TypeError(
         f"from_dlpack: a {type(x).__name__} has neither __dlpack__ nor __cuda_array_interface__; "
         "copy it with rm.Node(x)"

@@ -1,12 +1,14 @@
 """Memory shared with NumPy, CuPy and PyTorch."""
 
 import gc
+import types
+import weakref
 
 import numpy as np
 import pytest
 
 import renomlike as rm
-from renomlike.cuda.runtime import cupy
+from renomlike.cuda.runtime import compiler, cupy
 
 from ..helpers import assert_close
 
@@ -157,3 +159,36 @@ def test_pytorch_on_the_gpu(gpu):
         for back in (torch.from_dlpack(y), torch.as_tensor(y, device="cuda")):
             assert back.data_ptr() == address(y)
             assert_close(back.cpu().numpy(), 2 * X + 1)
+
+
+def keep_the_device_busy():
+    compiler.get("delay.cu", "delay", compiler.define(T="float", V=1))((1,), (1,), (10**9,))
+
+
+@pytest.mark.gpu
+def test_a_dropped_tensor_is_not_reused_before_it_is_read(gpu):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for wait in (lambda: None, keep_the_device_busy):  # Compiling would hide the race.
+            wait()
+            node = rm.from_dlpack(torch.full((1000,), 1.0, device="cuda"), copy=True)
+            torch.full((1000,), 2.0, device="cuda")
+            assert_close(node, np.ones(1000))
+
+
+@pytest.mark.gpu
+def test_a_borrowed_view_goes_back_once_it_has_been_read(gpu):
+    class Lender(types.SimpleNamespace):
+        pass
+
+    array = cupy.asarray(X)[::-1, ::2]
+    lender = Lender(__cuda_array_interface__=array.__cuda_array_interface__)
+    alive, node = weakref.ref(lender), rm.from_dlpack(lender)
+    keep_the_device_busy()
+    y = (node + 1).get_gpu()
+    del lender, node
+    assert_close(y.new_array(), X[::-1, ::2] + 1)
+    rm.cuda.release_mem_pool()
+    assert alive() is None
