@@ -5,6 +5,8 @@ NumPy's values are the reference on either device, and their differences are tha
 
 import contextlib
 import dataclasses
+import itertools
+import math
 import operator
 import warnings
 
@@ -183,6 +185,10 @@ class Program:
         name, k = self.rng.choice(names), int(self.rng.integers(6))
         self.log[-1] += f" {name} {k}"
         inputs = [self.pick() for _ in range(1 + (name in BINARY))]
+        axes = itertools.zip_longest(*[x.node.shape[::-1] for x in inputs], fillvalue=1)
+        lengths = [x.node.size for x in inputs] if name == "outer" else map(max, axes)
+        if math.prod(lengths) > 100 * self.most:  # The reference could fill the memory.
+            return None
         try:
             copies = ([np.array(x.plain[i]) for x in inputs] for i in range(3))
             with warnings.catch_warnings(action="error", category=DeprecationWarning):
