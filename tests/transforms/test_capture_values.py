@@ -30,6 +30,7 @@ ROW_MASKS = {
     "max": lambda x, ids: (x > 1).max(1),
     "join": lambda x, ids: np.concatenate([x[0] > 0, np.ones(1, bool)]),
     "pad": lambda x, ids: np.pad(x[0] > 0, (1, 0)).copy(),
+    "running max": lambda x, ids: np.maximum.accumulate(x[:, 0] > 1),
     "triangle": lambda x, ids: np.tril(x > 0)[:, 1],
     "diff": lambda x, ids: np.diff(x > 0)[:, 0],
     "vmap": lambda x, ids: rm.vmap(lambda row: (row[0] > 0) + (row[1] > 0))(x),

@@ -257,3 +257,11 @@ def test_examples_cannot_share_an_array_that_is_written_to(write, monkeypatch):
 def test_a_plain_arrays_dot_is_named_as_the_cause():
     with pytest.raises(ValueError, match=r"plain\.dot"):
         rm.vmap(np.ones((2, 2)).dot)(np.ones((3, 2)))
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64])
+@pytest.mark.parametrize("ufunc", [np.minimum, np.maximum])
+def test_running_extremes_of_mapped_integers(ufunc, dtype):
+    rows = np.array([[3, 0, 200, 1], [0, 5, 0, 7]]).astype(dtype)
+    found = rm.vmap(lambda row: ufunc.accumulate(row))(rows)
+    np.testing.assert_array_equal(found, ufunc.accumulate(rows, 1), strict=True)

@@ -9,10 +9,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
+from ...base.dtypes import is_float
 from ...base.types import Array, Axes
 from ...core.dispatch import DIFFERENTIABLE, implements, to_value
 from ..operands import axes_of, operand
 from .extremes import to_last_axis
+from .masks import is_mask
 from .reduce import reduced_shape, widened
 from .running import RunningMax
 
@@ -58,7 +60,7 @@ def reduce(
 def accumulate(ufunc: np.ufunc, a: Array, axis: int = 0) -> Array:
     if ufunc in _RUNNING:
         return _RUNNING[ufunc](a, axis)
-    if ufunc in (np.maximum, np.minimum) and a.dtype.kind != "c":
+    if ufunc in (np.maximum, np.minimum) and is_float(a.dtype) and not is_mask(a):
         axis = normalize_axis_index(axis, a.ndim, f"{ufunc.__name__}.accumulate")
         if ufunc is np.minimum:
             return -accumulate(np.maximum, -a, axis)

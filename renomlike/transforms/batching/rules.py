@@ -163,7 +163,7 @@ def _count(x: Array, axes: Shape, keepdims: bool, factor: float = 1) -> Array:
 
 # Ops work in floats, but mapped integers and booleans must give what NumPy gives.
 _OF_INTEGERS: dict[type, Callable[..., Array]] = {Sum: _count, Cumsum: np.cumsum}
-_KEEPING_TYPES = Move, BroadcastTo, Concatenate, Stack, Sort, Extreme, RunningMax
+_KEEPING_TYPES = Move, BroadcastTo, Concatenate, Stack, Sort, Extreme
 
 
 @batches(np.prod, np.cumprod, np.convolve, np.correlate, np.diag, np.pad, np.round)
