@@ -159,8 +159,9 @@ def solve_triangular(a: Value, b: Value, lower: bool, unit: bool, transposed: bo
         tables = _table(a), _table(x)
         _function("trsmBatched", a.dtype)(*how, tables[0].data.ptr, n, tables[1].data.ptr, n, count)
     else:
+        call = _function("trsm_v2", a.dtype)
         for matrix, sides in zip(_addresses(a, count), _addresses(x, count), strict=True):
-            _function("trsm_v2", a.dtype)(*how, matrix, n, sides, n)
+            call(*how, matrix, n, sides, n)
     return x
 
 

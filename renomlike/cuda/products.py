@@ -148,7 +148,7 @@ def _readable(value: Value, batch: Shape) -> tuple[Stored, Memory]:
         value = fusion.move(value, graph.repeated(value.shape, batch + value.shape[-2:]))
     order = layout.row_major(value.ndim)
     if batch and fusion.natural_order(value)[-1] == value.ndim - 2:
-        order = (*order[:-2], order[-1], order[-2])
+        order = layout.by_columns(value.ndim)
     return _readable(fusion.buffer(value, order), batch)
 
 

@@ -32,7 +32,7 @@ __all__ = [
 ]
 
 _PADE = [math.comb(7, k) / math.perm(14, k) for k in range(8)]
-_PADE_REACH = 0.95  # The 1-norm up to which that order is exact in float64, by Higham (2005).
+_PADE_REACH = 0.95  # The 1-norm up to which that order is exact to float64's rounding.
 
 
 def _each(xp: ModuleType, name: str, *stacks: Array, first: tuple = (), **options: object) -> Array:

@@ -146,11 +146,16 @@ def test_a_flipped_kernel_is_lent_with_plain_strides(gpu):
             assert_close(array.get(), w)
 
 
-@pytest.mark.gpu
-def test_pytorch_on_the_gpu(gpu):
+@pytest.fixture
+def torch(gpu):
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of PyTorch")
+    return torch
+
+
+@pytest.mark.gpu
+def test_pytorch_on_the_gpu(torch):
     with torch.cuda.stream(torch.cuda.Stream()):
         tensor = torch.tensor(X, device="cuda") * 2
         node = rm.from_dlpack(tensor)
@@ -166,10 +171,7 @@ def keep_the_device_busy():
 
 
 @pytest.mark.gpu
-def test_a_dropped_tensor_is_not_reused_before_it_is_read(gpu):
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA build of PyTorch")
+def test_a_dropped_tensor_is_not_reused_before_it_is_read(torch):
     with torch.cuda.stream(torch.cuda.Stream()):
         for wait in (lambda: None, keep_the_device_busy):  # Compiling would hide the race.
             wait()

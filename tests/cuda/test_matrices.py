@@ -15,6 +15,11 @@ from ..helpers import assert_close
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
 
+def on_the_cpu(function, *arguments):
+    with rm.cuda.disable_cuda():
+        return function(*arguments)
+
+
 @pytest.mark.parametrize("count, n", [(300, 3), (40, 7), (2, 64), (1, 65), (3, 70), (2, 200)])
 def test_stacks(count, n, float64):
     a, b = np.random.randn(count, n, n), np.random.randn(count, n, 5)
@@ -39,17 +44,11 @@ def test_a_captured_likelihood_and_its_bad_matrix(n, float64):
     step = rm.capture(rm.grad(loss))
     for _ in range(3):
         a = np.cov(np.random.randn(n, 7 * n))
-        with rm.cuda.disable_cuda():
-            expected = rm.grad(loss)(a)
+        expected = on_the_cpu(rm.grad(loss), a)
         assert_close(step(a), expected, 1e-10)
     with pytest.raises(np.linalg.LinAlgError, match="positive definite"):
         rm.to_value(step(-a))
     assert_close(step(a), expected, 1e-10)
-
-
-def on_the_cpu(function, *arguments):
-    with rm.cuda.disable_cuda():
-        return function(*arguments)
 
 
 @pytest.mark.parametrize("shape", [(5, 5), (4, 5, 5), (70, 70), (3, 70, 70)])
