@@ -1,6 +1,7 @@
 """Work along one axis of a host array, seen as the middle one of (before, n, after)."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from ..base.layout import Shape
 from . import buffers, copies, fused, jit, threads
 from .crew import Team, share
 from .fused import SMALL, widened
+from .parts import in_parts
 
+SORTING, SCANNING = 8, 4  # Costs for `in_parts`.
 _FEW_COLLISIONS = 1024  # So many values can be added in one place in 32 bits.
 _EXACT_PLACES = 1 << 24  # So many whole numbers are floats of 32 bits.
 _FEW_CHOSEN = 16  # One in so many.
@@ -56,15 +59,23 @@ def running_sums(x: np.ndarray, axis: int) -> np.ndarray:
     return np.flip(y.transpose(layout.inverse(order)), flipped)
 
 
+def along(function: Callable, x: np.ndarray, axis: int, cost: int) -> np.ndarray:
+    """``function(x, axis)``, for one that gives a line for each line."""
+    return in_parts(lambda part: function(part, axis), x, whole=(axis - x.ndim,), cost=cost)
+
+
 def sorting_ids(x: np.ndarray, view: Shape) -> np.ndarray:
     """A stable ``argsort`` along the middle axis."""
-    x = widened(x).reshape(view)
-    if x.dtype != FLOAT32 or x.size < SMALL or view[1] >> 32:
+    return in_parts(_sorting_ids, widened(x).reshape(view), whole=(-2,), cost=SORTING)
+
+
+def _sorting_ids(x: np.ndarray) -> np.ndarray:
+    if x.dtype != FLOAT32 or x.size < SMALL or x.shape[1] >> 32:
         return np.argsort(x, 1, stable=True)
     # NumPy sorts integers far sooner. Each of these has a float's rank in front of its place.
     bits, largest = (x + 0).view(np.int32), np.iinfo(np.int32).max  # Adding 0 makes -0 into 0.
     ranks = np.where(np.isnan(x), largest, bits ^ (bits >> 31 & largest))
-    keys = ranks.astype(np.int64) << 32 | np.arange(view[1])[:, None]
+    keys = ranks.astype(np.int64) << 32 | np.arange(x.shape[1])[:, None]
     keys.sort(1)
     return keys & 0xFFFFFFFF
 
@@ -144,8 +155,11 @@ def _scatter_loop(team: Team, values: np.ndarray, ids: np.ndarray, sums: np.ndar
     rows = share(team, before * n)
     for b in range(rows.start // n, -(-rows.stop // n)):
         low, high = rows.start - b * n, rows.stop - b * n
-        for j in range(m):
-            if after == 1 or ids.strides[2] != 0:
+        for j in range(np.uint64(m)):
+            if after == 1:
+                if low <= ids[b, j, 0] < high:
+                    sums[b, np.uint64(ids[b, j, 0]), 0] += values[b, j, 0]
+            elif ids.strides[2] != 0:
                 for a in range(after):
                     if low <= ids[b, j, a] < high:
                         sums[b, ids[b, j, a], a] += values[b, j, a]

@@ -35,7 +35,7 @@ _FUNCTION_COST = 12
 
 def _remainder(a: Any, b: Any) -> Any:
     rest = np.fmod(a, b)
-    return rest + np.where((rest != 0) & ((rest < 0) != (b < 0)), b, 0)
+    return np.where(rest == 0, 0 * np.sign(b), np.where((rest < 0) != (b < 0), rest + b, rest))
 
 
 def _floor_divide(a: Any, b: Any) -> Any:

@@ -14,6 +14,7 @@ from ..base.layout import Shape
 from ..base.types import Array, Thunks
 from ..core import Op
 from ..core.dispatch import implements
+from ..cpu.parts import in_parts
 from ..cuda import cufft
 from ..cuda.types import Value
 from .array.shape import Rearranging
@@ -35,6 +36,11 @@ def _scale(norm: str, inverse: bool, shape: Shape, axes: Shape) -> float:
     return size**-0.5 if norm == "ortho" else 1 / size if (norm == "backward") == inverse else 1
 
 
+def _on_host(name: str, x: Array, n: int, axis: int, norm: str) -> Array:
+    transform = functools.partial(getattr(np.fft, name), n=n, axis=axis, norm=norm)
+    return in_parts(transform, x, whole=(axis,), cost=8)
+
+
 class _Transform(Op):
     """Its axes count from the end. The gradient formulas take pending values too."""
 
@@ -49,7 +55,9 @@ class Fft(_Transform):
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, name: str, axes: Shape, norm: str) -> Array:
-        return getattr(np.fft, name)(x, axes=axes, norm=norm)
+        for axis in reversed(axes):
+            x = _on_host(name.removesuffix("n"), x, x.shape[axis], axis, norm)
+        return x
 
     @staticmethod
     def gradients(
@@ -70,7 +78,8 @@ class Rfft(_Transform):
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, axes: Shape, norm: Any) -> Array:
-        return np.fft.rfftn(x, axes=axes, norm=norm)
+        half = _on_host("rfft", x, x.shape[axes[-1]], axes[-1], norm)
+        return Fft.forward(np, half, "fftn", axes[:-1], norm)
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axes: Shape, norm: str) -> Thunks:
@@ -90,7 +99,7 @@ class Irfft(_Transform):
 
     @staticmethod
     def forward(xp: ModuleType, z: Array, n: int, axes: Shape, norm: Any) -> Array:
-        return np.fft.irfftn(z, [*(z.shape[axis] for axis in axes[:-1]), n], axes, norm)
+        return _on_host("irfft", Fft.forward(np, z, "ifftn", axes[:-1], norm), n, axes[-1], norm)
 
     @staticmethod
     def gradients(

@@ -13,6 +13,7 @@ from ...base.dtypes import FLOAT32, promote, real_of
 from ...base.types import Array
 from ...core import Node
 from ...core.node import as_constant
+from ...cpu import matrices as host
 from ...cuda import runtime, solvers
 from ...cuda.lowering import fusion
 from ...cuda.runtime import cupy
@@ -39,9 +40,7 @@ class Factoring(MatrixOp):
 
 def call(xp: ModuleType, name: str, *matrices: Array, **options: Any) -> Any:
     """The function of ``np.linalg``, on either device."""
-    if xp is np:
-        return getattr(np.linalg, name)(*matrices, **options)
-    return solvers.call(name, *matrices, **options)
+    return (host if xp is np else solvers).call(name, *matrices, **options)
 
 
 def solved(xp: ModuleType, solver: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:

@@ -69,7 +69,7 @@ class Sort(Op):
     @staticmethod
     def forward(xp: ModuleType, x: Array, axis: int) -> Array:
         # With AVX-512, NumPy can sort float16 wrongly.
-        return np.sort(fused.widened(x), axis).astype(x.dtype, copy=False)
+        return host.along(np.sort, fused.widened(x), axis, host.SORTING).astype(x.dtype, copy=False)
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axis: int) -> Thunks:

@@ -50,7 +50,7 @@ class RunningMax(Op):
     @staticmethod
     def forward(xp: ModuleType, x: Array, axis: int) -> Array:
         if xp is np:
-            return np.maximum.accumulate(x, axis)
+            return host.along(np.maximum.accumulate, x, axis, host.SCANNING)
         return device.running_sums(x, around(x.shape, axis, axis + 1), largest=True)
 
     @staticmethod

@@ -12,6 +12,7 @@ from ...base.dtypes import promote
 from ...base.types import Array, Thunks
 from ...core import dispatch
 from ...core.record import Results
+from ...cpu.parts import in_parts
 from ..external import External, compute
 
 Slope = Callable[..., Any]
@@ -19,6 +20,7 @@ Slope = Callable[..., Any]
 SLOPES: dict[str, tuple[Slope | None, ...]] = {}
 """For each function and each of its inputs, ``slope(y, *inputs)``, or None if we have none."""
 
+_COST = 8
 _HOLOMORPHIC = frozenset(
     "erf erfc erfcx erfi dawsn wofz ndtr fresnel expm1 log1p exp1 expi jv yv iv kv kve hankel1 "
     "hankel2 airy gamma loggamma psi sici shichi spence wrightomega hyp0f1 hyp1f1 hyp2f1".split()
@@ -42,7 +44,7 @@ class Special(External):
         dtype = functools.reduce(promote, dtypes)
         if dtype.kind == "c":  # Only the argument may be complex, not an order before it.
             inputs = (*(x.real for x in inputs[:-1]), inputs[-1])
-        y = compute(xp, "special", name, *inputs)
+        y = in_parts(functools.partial(compute, xp, "special", name), *inputs, cost=_COST)
         if isinstance(y, tuple):
             return Results(part.astype(dtype, copy=False) for part in y)
         return y if y.dtype.kind == "c" else y.astype(dtype, copy=False)
@@ -51,7 +53,7 @@ class Special(External):
     def gradients(xp: ModuleType, dy: Array, y: Array, *inputs: Array, name: str) -> Thunks:
         def gradient(slope: Slope) -> Array:
             if not isinstance(dy, list):
-                return dy * slope(y, *inputs)
+                return in_parts(lambda dy, *rest: dy * slope(*rest), dy, y, *inputs, cost=_COST)
             pairs = zip(dy, slope(y, *inputs), strict=True)
             return functools.reduce(np.add, [d * each for d, each in pairs if d is not None])
 
