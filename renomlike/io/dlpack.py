@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base.dtypes import is_float
+from ..base.dtypes import is_inexact
 from ..base.types import Array
 from ..core import Node
 from ..cuda import arrays, runtime, switch
@@ -42,8 +42,8 @@ def _borrow(x: Any) -> Array:
 def from_dlpack(x: object, *, copy: bool = False) -> Any:
     """A Node without history over the memory of a PyTorch, CuPy, NumPy or other array.
 
-    It stays on its device and keeps its float type. Integers and booleans, which Nodes do not
-    hold, give a `GPUValue` on the GPU and a plain array on the host, ready to use as labels or ids.
+    It stays on its device and keeps its type. Integers and booleans, which Nodes do not hold,
+    give a `GPUValue` on the GPU and a plain array on the host, ready to use as labels or ids.
 
     Args:
         x: An object with ``__dlpack__`` or ``__cuda_array_interface__``. **Do not write to it while
@@ -56,10 +56,7 @@ def from_dlpack(x: object, *, copy: bool = False) -> Any:
         True
     """
     array = _borrow(x)
-    floats = is_float(array.dtype)
-    if not floats and array.dtype.kind not in "biu":
-        raise TypeError(f"from_dlpack: needs real numbers but got {array.dtype}; convert it first")
     array = arrays.copy(array) if copy else array
-    if floats:
+    if is_inexact(array.dtype):
         return Node._adopt(array)
     return GPUValue._wrap(array, read_only=not copy) if runtime.on_device(array) else array

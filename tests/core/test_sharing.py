@@ -52,6 +52,13 @@ def test_host_memory_is_shared_read_only_unless_a_copy_is_asked_for():
         np.from_dlpack(rm.from_dlpack(X[::-1]), copy=False)
 
 
+def test_complex_numbers_are_shared(device):
+    z = X + 1j * X[::-1]
+    node = rm.from_dlpack(+rm.Node(z))
+    assert node.dtype.kind == "c"
+    assert_close(node * node, z * z)
+
+
 def test_pytorch_on_the_host():
     torch = pytest.importorskip("torch")
     tensor = torch.tensor(X).T
@@ -69,8 +76,6 @@ def test_pytorch_on_the_host():
 def test_what_cannot_be_shared_is_refused():
     with pytest.raises(TypeError, match="list has neither"):
         rm.from_dlpack([1.0])
-    with pytest.raises(TypeError, match="complex"):
-        rm.from_dlpack(np.ones(2, complex))
     with pytest.raises(BufferError, match=r"not \(2, 0\)"):
         rm.Node(X).__dlpack__(dl_device=(2, 0))
 

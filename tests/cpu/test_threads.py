@@ -15,6 +15,7 @@ from ..helpers import assert_close
 
 pytest.importorskip("numba")
 limits = pytest.importorskip("threadpoolctl").threadpool_limits
+special = pytest.importorskip("scipy.special")
 IMAGES = np.random.default_rng(0).standard_normal((9, 40, 30, 50), np.float32)
 IDS = np.arange(100) ** 2 % 9
 
@@ -29,6 +30,12 @@ FUNCTIONS = {
     "pools": lambda x: rm.max_pool2d(x, 3, 2, 1) + rm.average_pool2d(x, 2, 2, 0),
     "convolution": lambda x: rm.conv(x, x[:, :, :3, :3], stride=2, padding=1),
     "stacks": lambda x: x @ x[0].swapaxes(1, 2),
+    "spectra": lambda x: np.fft.irfft2(np.fft.rfft2(x) * 1j) + np.fft.fft(x, axis=1).real,
+    "sorted": lambda x: np.sort(x, 1) + np.maximum.accumulate(x, 3),
+    "special": lambda x: special.xlogy(x, 9 + x[0, :, :1]) + special.sici(x + 9)[1],
+    "solvers": lambda x: np.linalg.solve(x[..., :30] + 20 * np.eye(30), x[..., 45:]),
+    "tiny solvers": lambda x: np.linalg.inv(x.reshape(-1, 3, 3) + 9 * np.eye(3)),
+    "eigenvalues": lambda x: np.linalg.eigvalsh(x[..., :15, :15].astype(float)),
     "attention": lambda x: rm.attention(x, x * 0.1, x, causal=True),
     "depthwise": lambda x: rm.conv(x, x[0, :, None, :3, :3], groups=40),
 }

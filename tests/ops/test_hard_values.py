@@ -264,3 +264,10 @@ def test_a_batch_that_is_wholly_ignored(device):
 def test_dropout_drops_nan_too(backend):
     y, _ = value_and_gradient(rm.dropout, np.full(5000, NAN))
     assert 0.4 < (y == 0).mean() < 0.6
+
+
+@pytest.mark.parametrize("b", [3.0, -3.0, np.inf, -np.inf])
+def test_a_remainder_of_zero_has_the_sign_of_the_divisor(device, b):
+    a = np.tile(np.float32([-6, -4, -0.0, 0, 4, 6]), 3000)
+    found = (rm.Node(a) % b).as_ndarray()
+    assert found.tobytes() == (a % b).tobytes()

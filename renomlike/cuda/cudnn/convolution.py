@@ -31,6 +31,10 @@ _MODEST_WORKSPACE = 64 << 20
 _WORTH_RIVALS = 1 << 16  # Elements of y. Our own methods each cost a compilation to try.
 
 
+class _InTurns(functools.partial):
+    """A method that frees its scratch as it goes. Staged, it would hold all of it at once."""
+
+
 class ConvolutionCalls(BaseHandle):
     """The handle's convolution methods.
 
@@ -110,17 +114,15 @@ class ConvolutionCalls(BaseHandle):
     ) -> tuple[Value, Passes | Method]:
         """A pass by the first choice that works, and what to call for it from now on."""
         plan: backend.Plan | staged.Staged | None
+        # A first layer's method casts and rearranges the image as it reads it, so is not staged.
+        may_stage = geometry.x[1] > methods.FEW_CHANNELS
         for method in self._choices(result, geometry, a, b, compiled):
             with contextlib.suppress(Refused):  # An engine may decline when it is run.
-                if isinstance(method, backend.Plan):
-                    value, plan = method(a, b), method
-                elif getattr(method, "func", None) is methods.without_cudnn:
-                    value, plan = method(a, b), None  # Staged, it would hold all its patches.
-                elif geometry.x[1] > methods.FEW_CHANNELS:
+                if may_stage and not isinstance(method, backend.Plan | _InTurns):
                     order = layout.channels_last(a.ndim)
                     value, plan = staged.stage(method, *(fusion.buffer(x, order) for x in (a, b)))
-                else:  # A first layer's method casts and rearranges the image as it reads it.
-                    value, plan = method(a, b), None
+                else:
+                    value, plan = method(a, b), method if isinstance(method, backend.Plan) else None
                 return value, method if plan is None else Passes(self, (plan, 0, 1))
         raise Refused(f"convolution: cuDNN has no engine for {geometry} in {a.dtype}; use rm.conv")
 
@@ -204,7 +206,7 @@ def _own_methods(result: Result, geometry: Geometry, dtype: np.dtype) -> dict[st
     if depthwise.applies(geometry):
         found["depthwise"] = functools.partial(depthwise.run, result, geometry)
     if "products" not in found:  # For some shapes, most with groups, all of cuDNN's are very slow.
-        found["patches"] = functools.partial(methods.without_cudnn, result, geometry)
+        found["patches"] = _InTurns(methods.without_cudnn, result, geometry)
     return found
 
 

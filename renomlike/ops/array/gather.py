@@ -156,7 +156,9 @@ def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -
     source = (*shape[:axis], arr.shape[axis], *shape[axis + 1 :])
     if source != arr.shape:
         arr = np.broadcast_to(arr, source)
-    ids = runtime.module_of(ids).broadcast_to(ids, shape).reshape(around(shape, axis, axis + 1))
+    if around(ids.shape, axis, axis + 1)[::2] != (1, 1):  # One list serves all lines as it is.
+        ids = runtime.module_of(ids).broadcast_to(ids, shape)
+    ids = ids.reshape(around(ids.shape, axis, axis + 1))
     return gather(arr, ids, around(source, axis, axis + 1), shape)
 
 

@@ -58,8 +58,8 @@ def _with_copies(x: Array, axis: int, before: int, after: int, mode: Any) -> Arr
         edges = (x[along(axis, slice(1))], before), (x[along(axis, slice(n - 1, n))], after)
         margins = [_margin(x, axis, width, mode, edge) for edge, width in edges]
     else:
-        parts = slice(skipped, skipped + before), slice(n - skipped - after, n - skipped)
-        margins = [np.flip(x[along(axis, part)], axis) for part in parts]
+        parts = (skipped + before - 1 - n, before), (-1 - skipped, after)
+        margins = [x[along(axis, slice(start, start - width, -1))] for start, width in parts]
     return np.concatenate([margins[0], x, margins[1]], axis)
 
 

@@ -196,7 +196,8 @@ def cross(
     if axis is not None:
         axisa = axisb = axisc = axis
     a, b = np.moveaxis(operand(a), axisa, -1), np.moveaxis(operand(b), axisb, -1)
-    np.cross(np.zeros(a.shape[-1]), np.zeros(b.shape[-1]))  # Older NumPy takes 2 elements too.
+    if not a.shape[-1] == b.shape[-1] == 3:  # Older NumPy takes 2 elements too.
+        np.cross(np.zeros(a.shape[-1]), np.zeros(b.shape[-1]))
     if a.shape[-1] == b.shape[-1] == 2:
         return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
     a, b = (x if x.shape[-1] == 3 else np.insert(x, 2, 0, -1) for x in (a, b))

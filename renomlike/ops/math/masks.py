@@ -17,6 +17,7 @@ from ...base.types import Array, Axes
 from ...core import Node, dispatch, modes
 from ...core.interception import interceptable
 from ...cuda import runtime
+from ...expr.graph import SHORT
 from ..operands import operand
 from ..pointwise import Pointwise
 from . import mirrored
@@ -129,7 +130,12 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
 
 
 def _isin(element: Any, test_elements: Any, *, invert: bool = False) -> Array:
-    found = _any(operand(element)[..., None] == operand(test_elements).reshape(-1), -1)
+    values, table = operand(element)[..., None], operand(test_elements).reshape(-1)
+    if table.size > SHORT:  # Only the one in whose place a value would be sorted can equal it.
+        table = np.sort(table)
+        places = np.searchsorted(table[:-1], values)
+        table = operand(np.take_along_axis(table, places.ravel(), 0)).reshape(values.shape)
+    found = _any(values == table, -1)
     return ~found if invert else found
 
 

@@ -59,15 +59,17 @@ def _enter_quantiles(quantile: Callable, percentile: Callable, median: Callable)
         if skips_nan:
             counts = np.asarray(np.sum(~np.isnan(to_value(rows)), -1).clip(1))
         else:
-            rows = np.where(truth(np.isnan, rows[..., -1:]), np.nan, rows)
             counts = np.full((1,) * (rows.ndim - 1), rows.shape[-1])
         places = _places(shares, counts, method)
         below = np.floor(to_value(places)).astype(int)
         exact = not isinstance(places, Node) and places == below
         above = np.where(exact, below, np.minimum(below + 1, counts[..., None] - 1))
-        low, high = (np.take_along_axis(rows, ids, -1) for ids in (below, above))
-        share = np.where(exact, 0.5, places - below)  # Not 0, which times infinity is NaN.
-        picked = low * (1 - share) + high * share
+        picked = np.take_along_axis(rows, below, -1)
+        if not np.all(exact):
+            share = np.where(exact, 0.5, places - below)  # Not 0, which times infinity is NaN.
+            picked = picked * (1 - share) + np.take_along_axis(rows, above, -1) * share
+        if not skips_nan:
+            picked = np.where(truth(np.isnan, rows[..., -1:]), np.nan, picked)
         return np.moveaxis(picked, -1, 0).reshape(shares.shape + shape)
 
     @implements(percentile)

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from ...base.dtypes import is_float
 from ...base.types import Array, CupyArray
 from ...core import Node, dispatch, modes
 from ...cuda import runtime
@@ -73,7 +74,11 @@ def _argpartition(a: Node, kth: Any, axis: int | None = -1, kind: str = "introse
 
 def _searchsorted(a: Array, v: Array, side: str = "left") -> CupyArray:
     np.searchsorted(np.empty((0,) * np.ndim(a)), 0, side)  # type: ignore[call-overload]
-    return cupy.searchsorted(fusion.widened(_values(a)), fusion.widened(_values(v)), side)
+    pair = [
+        (fusion.widened if is_float(x.dtype) else fusion.force)(x) for x in map(_values, (a, v))
+    ]
+    dtype = np.result_type(*(x.dtype for x in pair))
+    return cupy.searchsorted(*(x.astype(dtype, copy=False) for x in pair), side)
 
 
 def places_among(knots: Array, x: Array, side: Literal["left", "right"]) -> Any:

@@ -14,9 +14,12 @@ from ...core import Node, Op
 from ...core.dispatch import implements
 from ...core.grads import Grads
 from ...cpu import axis as host
+from ...cpu import fused
 from ...cuda import runtime
 from ...cuda.kernels import axis as device
+from ...cuda.lowering import assembly, fusion
 from ..array.gather import Scatter
+from ..array.shape import Roll
 from ..operands import along, around, axes_of, by_parts, largest, raw
 from .arithmetic import Holomorphic, inside
 from .extremes import to_last_axis
@@ -42,6 +45,11 @@ class Cumsum(Op):
         return (lambda: Cumsum.on(dy[backwards], axis=axis)[backwards],)
 
 
+def _rises(best: Array, earlier: Array, place: Array) -> Array:
+    """The place where a running maximum has changed, and otherwise 0."""
+    return place * ((best != earlier) & (earlier == earlier))
+
+
 class RunningMax(Op):
     """Of equal elements the first gets the gradient."""
 
@@ -57,10 +65,12 @@ class RunningMax(Op):
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axis: int) -> Thunks:
         view = around(y.shape, axis, axis + 1)
         best, n = raw(y).reshape(view), view[1]
-        xp = runtime.module_of(best)
-        earlier = xp.concatenate([best[:, :1], best[:, :-1]], 1)
-        places = xp.arange(n, dtype=holding(n, FLOAT32))[:, None]
-        ids = RunningMax.on(places * ((best != earlier) & (earlier == earlier)), axis=1)
+        places = runtime.module_of(best).arange(n, dtype=holding(n, FLOAT32))[:, None]
+        given = best, Roll.on(best, shifts=(0, 1, 0)), places
+        if runtime.on_device(best):
+            ids = RunningMax.on(fusion.defer(_rises, given, view, places.dtype), axis=1)
+        else:
+            ids = RunningMax.on(fused.evaluate(_rises, *given), axis=1)
         return (lambda: Scatter.on(dy, ids=ids.astype(np.int64), view=view, shape=y.shape),)
 
 
@@ -159,6 +169,19 @@ class Prod(Op):
         with np.errstate(over="ignore", invalid="ignore"):
             before, after = (_delayed(xp, Cumprod.on(run)) for run in (x, x[..., ::-1]))
         return (lambda: Joined.on(Joined.on(before, after[..., ::-1]), dy[..., None]),)
+
+    @classmethod
+    def _oper_gpu(cls, x: Array) -> Array:
+        if not device.has_short_rows(x.shape):
+            return super()._oper_gpu(x)
+        return device.running_products(x)[..., -1].copy()
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
+        x = self._saved()[1]
+        if not device.has_short_rows(x.shape):
+            return super()._backward_gpu(context, dy, **kwargs)
+        last = assembly.place(x.shape, x.dtype, (dy,), ((..., -1),))
+        return self._send(context, [device.running_products(x, device.running_products(x), last)])
 
 
 def _in_64_bits(op: type[Op], x: Node) -> Node:

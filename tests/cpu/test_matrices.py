@@ -1,0 +1,36 @@
+"""Stacks of tiny matrices, which a loop of ours solves, against LAPACK."""
+
+import numpy as np
+import pytest
+
+import renomlike as rm
+
+from ..helpers import assert_close
+
+pytest.importorskip("numba")
+
+
+def stack(n):
+    return np.random.default_rng(n).standard_normal((5, 1000 // n, n, n))
+
+
+@pytest.mark.parametrize("n", [1, 2, 5, 12])
+def test_solutions_and_determinants(n):
+    rm.config.set(precision=np.float64)
+    a, b = stack(n), stack(n)[0, ..., :2]
+    a[0, 0] = np.eye(n)[::-1]  # Every pivot needs a swap.
+    assert_close(np.linalg.solve(rm.Node(a).mT, b), np.linalg.solve(a.mT, b), 1e-9)
+    for found, expected in zip(np.linalg.slogdet(rm.Node(a)), np.linalg.slogdet(a), strict=True):
+        assert_close(found, expected, 1e-9)
+
+
+def test_singular_and_missing_values():
+    a = stack(3)
+    a[1, 2, :, 1], a[3, 4, 0, 0] = 0, np.nan
+    x = rm.Variable(a)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(np.linalg.det(x).as_ndarray(), np.linalg.det(a), 1e-3, 1e-6)
+    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
+        np.linalg.inv(x)
+    cofactors = np.cross(np.roll(a[1], -1, -2), np.roll(a[1], -2, -2))
+    assert_close(rm.sum(np.linalg.det(x[:3])).grad().get(x)[1], cofactors, 1e-4)
