@@ -70,6 +70,8 @@ def recognised(ufunc: np.ufunc) -> bool:
 def to_value(x: object) -> Any:
     """A Node's values as a plain read-only array. Anything else passes through.
 
+    That of a Variable is a view, which an update changes; ``as_ndarray()`` gives a copy.
+
     Example:
         >>> rm.to_value(rm.Node([1, 2]))
         array([1., 2.], dtype=float32)

@@ -1,8 +1,9 @@
 """The gradients that a backward pass leaves."""
 
 import functools
+import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from .node import Node
 
 _REQUIRED: Any = object()
+
+CHECKS: list[Callable[["Grads", list["Node"]], None]] = []
+"""Each is shown an update and what it is about to move."""
 
 
 class Grads(Context):
@@ -83,7 +87,9 @@ class Grads(Context):
     def _hand_out(self, key: int) -> Array:
         if key not in self._handed_out:
             if not self._is_private(gradient := self._results[key]):
-                self._results[key] = self._nodes[key]._as_gradient(gradient)
+                self._results[key] = gradient = self._nodes[key]._as_gradient(gradient)
+                if isinstance(gradient, Storage) and not self._create_graph:
+                    gradient._stands_in = weakref.ref(self), key
             self._handed_out.add(key)
         return self._results[key]
 
@@ -144,7 +150,9 @@ class Grads(Context):
                 f"update: opt is {opt!r}; pass an optimizer such as rm.Sgd(lr=0.1), or a function"
             )
         nodes = self._chosen([models] if hasattr(models, "params") else models)
-        with modes.no_grad():
+        for check in CHECKS:
+            check(self, nodes)
+        with modes.using(recording=False, updating=True):
             steps = list(map(arrays.conjugate, map(self._raw, nodes)))  # These point uphill.
             if hasattr(opt, "_update"):
                 return opt._update(nodes, steps)
@@ -158,10 +166,10 @@ class Grads(Context):
     def _chosen(self, models: Iterable[Any]) -> list["Node"]:
         """What is to move. An update that misses its aim is reported, unless it is prevented."""
         nodes, reached = self._updatable(), bool(self._auto_updates)
-        if any([node._successor is not None and not node._owners for node in nodes]):
+        if any([node._successor is not None for node in nodes]):
             complain(
                 "update: astype has replaced a weight that these gradients are for, so the model's "
-                "own does not move; compute the loss again, from the weights that the model has now"
+                "own does not move; cast every model that shares it, and compute the loss again"
             )
         if models:  # An iterator that has run out must not stand for all.
             named, ids = list(models), set(map(id, self._auto_updates))
@@ -178,6 +186,12 @@ class Grads(Context):
 
 def subtract(nodes: Sequence["Node"], steps: Sequence[Any]) -> None:
     """``node -= step``, in place, on the active device. If one step does not fit, none is taken."""
+    for node, step in zip(nodes, steps, strict=True):
+        if getattr(step, "size", 0) > node.size:
+            complain(
+                f"update: a step of shape {step.shape} for a weight of shape {node.shape} is "
+                "summed to fit; check what broadcasts in the optimizer"
+            )
     for node, step in zip(nodes, list(map(Grads()._fit, nodes, steps)), strict=True):
         if runtime.active:
             node._overwrite(arrays.subtract(node._device_value(), arrays.to_device(step, True)))

@@ -262,6 +262,21 @@ def _install(name: str, member: Callable[..., Any]) -> None:
     setattr(Members, name, member)
 
 
+def _rebound(old: Storage, new: Any) -> Any:
+    """Follow ``+=`` on a gradient, which is a Node on the GPU but changes in place on the CPU."""
+    grads, key = old._stands_in or (lambda: None, 0)
+    if (held := grads()) is not None and held._results[key] is old:
+        held._results[key], new._stands_in = new, old._stands_in
+    if modes.current.updating:
+        if old._stepped_at not in (None, runtime.backward_passes):
+            modes.complain(
+                "`v += x` and `v *= x` bind the name v to a new Node, so the optimizer's state has "
+                "not changed since its last step; store the result, as in state[key] = v"
+            )
+        old._stepped_at = runtime.backward_passes
+    return new
+
+
 def _route_operator(name: str, ufunc: np.ufunc) -> None:
     def forward(self: Members, other: object) -> Any:
         if type(other) is np.matrix and ufunc is np.multiply:
@@ -277,7 +292,7 @@ def _route_operator(name: str, ufunc: np.ufunc) -> None:
     def rebind(self: Any, other: object) -> Any:  # ``+=`` gives a new Node.
         for switches in self._owners if name in ("add", "sub") else ():
             switches.note_step(self, other)
-        return forward(self, other)
+        return _rebound(self, forward(self, other))
 
     _install(f"__i{name}__", rebind)
     _install(f"__{name}__", forward)

@@ -24,6 +24,7 @@ class _Modes(threading.local):
     in_model = False
     in_backward = False  # Inside a gradient formula that is given Nodes.
     recomputing = False  # Repeating a forward pass, so statistics must not move again.
+    updating = False  # Inside an optimizer.
     built_in = False  # The op classes that are being defined are the library's own.
     interceptors: tuple[Any, ...] = ()
 

@@ -78,6 +78,8 @@ class Storage(SharedValue, _Fields):
     _is_placeholder: bool
     _unlocked = False  # Whether `setflags` has made the host memory writable.
     _tracked: Any = False
+    _stands_in: Any = None  # The Grads, held weakly, and the key at which this is a gradient.
+    _stepped_at: int | None = None  # After which backward pass an optimizer wrote ``+=`` on it.
     # An instance gets its class last, which spares `__array_finalize__` and keeps Python's caches
     # from meeting every op's class. A subclass with a layout or a finalizer of its own cannot.
     _made_as: ClassVar[Any] = _Fields

@@ -13,6 +13,7 @@ from .. import config
 from ..base.dtypes import FLOAT32, promote
 from ..base.layout import Shape
 from ..base.types import Sizes
+from ..base.warnings import warn
 from ..core import Node, Variable, dispatch, modes
 from ..cuda import arrays, runtime
 from ..ops.nn.batch_norm import BatchNorm, FixedNorm
@@ -21,6 +22,7 @@ from ..ops.nn.norm import as_node, checked_epsilon
 from ..ops.operands import shape_of
 from .model import undo
 from .model.calls import infers
+from .model.switches import being_trained
 from .parametrized import GLOROT, Parametrized
 
 BATCH_NORMALIZE_FEATUREMAP = 1
@@ -57,7 +59,10 @@ class _Running:
 
     Attributes:
         built_for: The shape of the last w that the layer made, or had when they were assigned.
+        was_bypassed: Whether the layer was trained with while frozen, by the batch's statistics.
     """
+
+    was_bypassed = False
 
     def __init__(self) -> None:
         self.variables: dict[str, Variable] = {}
@@ -68,6 +73,14 @@ class _Running:
     def measured(self) -> bool:
         """Whether a batch, a file or the user has moved the statistics from their start at 0."""
         return any(variable._host_value().any() for variable in self.variables.values())
+
+    def check_measured(self) -> None:
+        self.was_bypassed = False
+        if not self.measured:
+            warn(
+                "BatchNormalize: it was frozen before it had running statistics, so inference "
+                "divides by the root of epsilon; load them, or leave the layer unfrozen"
+            )
 
     def replace(self, name: str, values: np.ndarray) -> None:
         if name in self.variables and self.variables[name].ndim:  # No op has seen a bare number.
@@ -224,6 +237,8 @@ class BatchNormalize(Parametrized):
             return as_node(affine(as_node(x), w, b))
         epsilon, momentum = float(self._epsilon), float(self._momentum)
         if self.inference or (params._frozen and self._running.measured) or infers(self):
+            if self._running.was_bypassed:
+                self._running.check_measured()
             mean, variance = self._statistics(inputs)
             mean._constant = variance._constant = True
             return FixedNorm.apply(x, w, b, mean, variance, epsilon=epsilon)
@@ -238,4 +253,6 @@ class BatchNormalize(Parametrized):
         if tracked and mode.recording and not (mode.recomputing or params._frozen):
             running = self._statistics(inputs)
             undo.keep(w, running)
+        elif params._frozen and being_trained:
+            self._running.was_bypassed = True
         return BatchNorm.apply(x, w, b, epsilon=epsilon, running=running, momentum=momentum)

@@ -30,8 +30,9 @@ class MovingAverage(Model):
     """A copy of a model whose parameters are an exponential moving average of the model's.
 
     Call `update` after each step, and call the average itself to predict. The first update copies
-    the weights; each later one makes them ``decay * average + (1 - decay) * weight``. Other state,
-    such as batch norm's statistics, is copied. 16-bit weights are averaged in float32.
+    the weights, unless an average was loaded; each later one makes them
+    ``decay * average + (1 - decay) * weight``. Other state, such as batch norm's statistics, is
+    copied. 16-bit weights are averaged in float32.
 
     It is a Model, so it can be saved, also beside the model in one checkpoint.
 
@@ -76,7 +77,10 @@ class MovingAverage(Model):
     def update(self, model: Model) -> None:
         """Move the average towards the model's present weights."""
         if not self._started:
-            return runtime.lasting(lambda: self._start(model))
+            is_resumed = self.model.params._is_loaded
+            runtime.lasting(lambda: self._start(self.model if is_resumed else model))
+            if not is_resumed:
+                return
         pairs = weights.copy_into("MovingAverage", self.model, model, but_parameters=True)
         for ours, theirs in pairs:  # The kernel walks both in the order of their memory.
             if isinstance(theirs, Variable) and (arrangement := theirs._forms.arrangement):

@@ -1,6 +1,7 @@
 """What the built-in optimizers share: settings, groups, clipping and accumulation."""
 
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -11,14 +12,14 @@ import numpy as np
 
 from ..base.types import Array
 from ..base.warnings import warn
-from ..core import Grads, Node, Variable, no_grad
+from ..core import Grads, Node, Variable, complain, no_grad
 from ..cuda import runtime
 from ..layers.parametrized import positive
 from ..ops.array.like import LikeArray
 from . import checks, device, host, real_parts
 from .base import Optimizer, engine, guard
-from .groups import Group
-from .state import NodeMap
+from .groups import Group, group_numbers
+from .state import NodeMap, State
 
 if TYPE_CHECKING:
     from .scaler import LossScaler
@@ -126,11 +127,22 @@ class RuleOptimizer(Optimizer):
                 name = f"_{name}"
             elif name in _NAMES_ELSEWHERE and not self._overrides_hooks():
                 warn(self._lacks(name, ", so assigning it changes nothing"))
+            elif name in (*self._names(), *_OPTIONS) and not self._mentions(name):
+                warn(
+                    f"{type(self).__name__} computes its own steps, so assigning {name} changes "
+                    f"nothing; pass it to the constructor, or assign _{name}"
+                )
         if runtime.local.watch is not None and name[0] == "_" and name[1:] in self._names():
             # A replay assigns it too, as other code may have changed it since.
             runtime.each_step(functools.partial(object.__setattr__, self, name, value))
         else:
             object.__setattr__(self, name, value)
+
+    def _mentions(self, name: str) -> bool:
+        """Whether a subclass's own methods use an attribute of this name."""
+        kinds = [kind for kind in type(self).__mro__ if kind not in RuleOptimizer.__mro__]
+        methods = [f for kind in kinds for f in vars(kind).values() if inspect.isfunction(f)]
+        return any(name in method.__code__.co_names for method in methods)
 
     def _check_setting(self, name: str, value: object) -> None:
         if name == "accumulate":
@@ -220,10 +232,7 @@ class RuleOptimizer(Optimizer):
         return settings
 
     def _group_of(self, node: Node) -> int:
-        for number in range(len(self._groups), 0, -1):
-            if real_parts.original(node) in self._groups[number - 1]:
-                return number
-        return 0
+        return group_numbers(self._groups, [node])[0] if self._groups else 0
 
     def _structure(self) -> tuple[Any, ...]:
         """What decides the kernels of an update, as opposed to their numbers."""
@@ -261,7 +270,7 @@ class RuleOptimizer(Optimizer):
             return
         # One last batch that stands in for all the missing ones, each the mean of the others.
         factor = self._accumulate * (self._accumulate / self._batches - 1)
-        held = [(node, state) for node, state in self._sums.items() if state.reached]
+        held = self._held()
         nodes = [real_parts.original(node) for node, _ in held]
         sums = [state.first(node) * factor for node, state in held]
         self._batches = self._accumulate - 1
@@ -330,6 +339,8 @@ class RuleOptimizer(Optimizer):
         summed = self._accumulate > 1 or self._batches > 0
         if not nodes:
             return
+        if self._states.is_restored:
+            self._check_restored()
         try:
             if summed:
                 nodes = self._add_batch(nodes, gradients)
@@ -337,6 +348,8 @@ class RuleOptimizer(Optimizer):
                     self._advance()
                     return
                 gradients = [self._sums.get(node).first(node) for node in nodes]
+            if self._groups:
+                group_numbers(self._groups, nodes)  # All at once, which takes one search.
             plain = all(issubclass(kind, Variable) for kind in set(map(type, nodes)))
             if plain and not self._overrides_hooks():
                 engine().update(self, nodes, gradients, summed, scaler)
@@ -347,13 +360,33 @@ class RuleOptimizer(Optimizer):
                 raise runtime.out_of_memory("update", error) from None
             raise
 
+    def _check_restored(self) -> None:
+        self._states.is_restored = False
+        if not any(self._states.items()):  # Nothing else held the weights that came with it.
+            warn(
+                f"{type(self).__name__}: its pickled state is for other copies of these weights, "
+                "so it starts afresh; pickle (model, optimizer) together, or use save_checkpoint"
+            )
+
+    def _held(self) -> list[tuple[Node, State]]:
+        """The sums that wait for an update. That of a weight which is frozen by now is dropped."""
+        for node, state in self._sums.items():
+            if state.reached and real_parts.original(node)._constant:
+                runtime.lasting(state.clear)
+        return [(node, state) for node, state in self._sums.items() if state.reached]
+
     def _add_batch(self, nodes: Sequence[Node], gradients: Sequence[Array]) -> list[Node]:
         """Add to the sums, and return every node that has one."""
         self._rows()
         engine().accumulate(self, nodes, gradients, 1 / self._accumulate)
         states, here = [self._sums.get(node) for node in nodes], set(map(id, nodes))
-        earlier = [n for n, state in self._sums.items() if state.reached and id(n) not in here]
+        earlier = [node for node, _ in self._held() if id(node) not in here]
         summed = [*nodes, *earlier]
+        if self._is_due() and any(real_parts.original(node).prevent_update for node in earlier):
+            complain(
+                f"{type(self).__name__}: accumulate holds earlier gradients for a weight that is "
+                "under prevent_update(), and applies them now; give each model its own optimizer"
+            )
 
         def mark() -> None:
             self._sums.kept = summed  # Or the clipped norm would depend on who else holds one.

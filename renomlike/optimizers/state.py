@@ -114,11 +114,12 @@ class NodeMap:
     """A value for each Node, which lives as long as that very object."""
 
     kept: Sequence[Node] = ()  # Those that must not die yet.
+    is_restored = False  # Whether it came from a pickle, with items.
 
     def __init__(self, items: Iterable[tuple[Node, Any]] = ()) -> None:
         self._entries: dict[int, tuple[weakref.ref, Any]] = {}
         for node, value in items:
-            self[node] = value
+            self[node], self.is_restored = value, True
 
     def get(self, node: Node) -> Any:
         entry = self._entries.get(id(node))

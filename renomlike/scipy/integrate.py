@@ -195,7 +195,8 @@ def _system(function: Callable[..., Any], closure: Closure, options: dict[str, o
     """The user's function, with all the Nodes that it uses cut from one vector."""
     shapes = [node.shape for node in closure.nodes]
     edges = list(itertools.accumulate((node.size for node in closure.nodes), initial=0))
-    first: list[Any] = []
+    samples: list[Any] = []  # Of calls 1, 2, 4, 8 and so on in the forward pass.
+    calls: Iterator[int] = itertools.count(1)
 
     def slope(y: Array, t: Any, p: Array) -> Array:
         parts = [p[a:b].reshape(s) for a, b, s in zip(edges, edges[1:], shapes, strict=False)]
@@ -203,20 +204,21 @@ def _system(function: Callable[..., Any], closure: Closure, options: dict[str, o
         if result.shape != y.shape:
             raise ValueError(f"odeint: func gave {result.size} values for a y0 of {y.size}")
         result = as_array("odeint", result * 1.0 if result.dtype.kind in "iub" else result)
-        if not first:
-            first.extend([(y, t, p), dispatch.to_value(result), closure.used])
+        if next(calls).bit_count() == 1:
+            samples.append(((y, t, p), np.array(dispatch.to_value(result)), closure.used))
         return result
 
     def check() -> None:
-        if not first:
-            return
-        with _solving():
-            values = dispatch.to_value(slope(*first[0]))
-        if closure.used != first[2] or not np.allclose(values, first[1], 1e-5, 0, equal_nan=True):
-            raise ValueError(
-                "odeint: func gives other results in the backward pass than it gave in the forward "
-                "pass; pass what changes in args"
-            )
+        nonlocal calls
+        calls = itertools.repeat(0)
+        for given, expected, used in samples:
+            with _solving():
+                values = dispatch.to_value(slope(*given))
+            if closure.used != used or not np.allclose(values, expected, 1e-5, 0, equal_nan=True):
+                raise ValueError(
+                    "odeint: func gives other results in the backward pass than it gave in the "
+                    "forward pass; pass what changes in args"
+                )
 
     return _System(slope, options, check)
 

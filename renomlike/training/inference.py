@@ -11,6 +11,8 @@ from ..core import modes, to_value
 from ..data import sources
 from ..data.batches import as_numpy
 from ..data.distributor import NdarrayDistributor
+from ..layers.model import Model
+from ..layers.recurrent import StepCell
 from . import epoch, feed
 from .epoch import Batch
 from .feed import Feed
@@ -26,6 +28,16 @@ def inferring(trainer: "Trainer") -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _keeping_states(model: Model) -> Iterator[None]:
+    """Give each cell its state back, so that none passes from the test data into training."""
+    cells = [layer for layer in model.iter_models() if isinstance(layer, StepCell)]
+    with contextlib.ExitStack() as restore:
+        for cell in cells:
+            restore.callback(vars(cell).update, _state=cell._state, _first=cell._first)
+        yield
+
+
 def score(trainer: "Trainer", batch: Batch) -> tuple[Any, ...]:
     """The arguments of `Meter.add`, but for the batch's number."""
     with modes.using(in_model=True):  # Leaves the output on the GPU.
@@ -37,7 +49,7 @@ def measure(trainer: "Trainer", data: object, between: Callable[[], None] | None
     """This rank's part of the loss and the metrics. ``between`` is called after each batch."""
     meter, nth = Meter(trainer._metrics), -1
     with epoch.batches(trainer, Feed("test", data, trainer.batch_size)) as batches:
-        with inferring(trainer):
+        with inferring(trainer), _keeping_states(trainer.model):
             for nth, batch in enumerate(batches):
                 meter.add(nth, *score(trainer, batch))
                 if between is not None:

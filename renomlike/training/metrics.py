@@ -60,6 +60,11 @@ class Accuracy:
                 f"target also fits the last axis; if they lie there, {advice}"
             )
         axis = min(axes, default=1)
+        if target.shape == output.shape and ((target == 1).sum(axis) > 1).any():
+            warn(
+                "accuracy: it counts one class for each sample, but the target marks several; pass "
+                'a metric such as {"accuracy": lambda y, t: np.mean((y > threshold) == t)}'
+            )
         chosen = output.argmax(axis)
         if target.shape != output.shape:
             target = np.where(target < output.shape[axis], target, -np.ones((), int))

@@ -13,7 +13,7 @@ from ..core import Node
 from ..core.node import as_constant
 from ..cuda import arrays, runtime
 from ..ops.operands import operand
-from .pullback import Pullback
+from .pullback import Pullback, require_apart
 from .values import Outcome, as_array, as_results, require_function, without_losses
 
 Function = Callable[..., Any]
@@ -32,6 +32,9 @@ def chosen(
             f"{name}: argnums is {argnums!r} but the call has {len(args)} positional arguments; "
             "name each at most once, counting from 0, and pass those by position"
         )
+
+    others = [x for n, x in enumerate(args) if n not in {k % len(args) for k in numbers}]
+    require_apart(name, [args[number] for number in numbers], (others, kwargs))
 
     def partial(values: Any) -> Any:
         given = list(args)

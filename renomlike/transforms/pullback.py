@@ -16,16 +16,36 @@ from ..core.node import as_constant
 from ..core.record import clock
 from ..cuda import arrays, runtime
 from ..layers.model import Model
+from ..layers.model.params import Switches
 from ..layers.model.weights import standing_in
 from ..ops.array.shape import Reshape
 from .batching.mapped import Mapped
 from .batching.vmap import active_levels
 from .values import Outcome, as_array, as_results, has_history, precision_for, unseen
 
+_TRAINING = Switches()
+_TRAINING.training = True
+
+
+def _is_trained(w: Node) -> bool:
+    return w._tracked or (w._auto_update and not w._constant)  # Tracked under an outer transform.
+
 
 def _trained(model: Model) -> dict[str, Node]:
-    weights = model.parameters().items()  # Under an outer transform they are results of ops.
-    return {name: w for name, w in weights if w._tracked or (w._auto_update and not w._constant)}
+    return {name: w for name, w in model.parameters().items() if _is_trained(w)}
+
+
+def require_apart(name: str, primals: object, others: object) -> None:
+    """Refuse a layer in two arguments, since it holds only one Node for each weight at a time."""
+    if models := trees.leaves(primals, Model):
+        layers = [layer for model in models for layer in model.iter_models()]
+        layers = [x for x in layers if any(map(_is_trained, x._own_parameters().values()))]
+        rest = [layer for model in trees.leaves(others, Model) for layer in model.iter_models()]
+        if len(ids := set(map(id, layers))) < len(layers) or not ids.isdisjoint(map(id, rest)):
+            raise ValueError(
+                f"{name}: two arguments hold the same layer, so its gradients cannot be told "
+                "apart; pass copy.deepcopy(model) for one, or one Model that holds both"
+            )
 
 
 class Pullback:
@@ -44,16 +64,21 @@ class Pullback:
         self.name, self._levels = name, active_levels()
         self._leaves: list[Node] = []
         self._targets: list[Node] = []
+        self._replaced: dict[int, tuple[str, Node]] = {}  # Models' own weights, by id.
         recording, start = modes.current.recording, next(clock)
         try:
             with modes.using(recording=True, strict=True), contextlib.ExitStack() as stand_ins:
                 given = [self._given(x, stand_ins) for x in trees.leaves(primals)]
                 self.inputs = trees.unflatten(primals, [nodes for _, nodes in given])
+                for _, weight in self._replaced.values():  # So the graph shows any use of it.
+                    stand_ins.callback(setattr, weight, "_owners", weight._owners)
+                    weight._owners = (*weight._owners, _TRAINING)
                 self._since = next(clock)  # Backward stops at the targets.
                 result = self._run(fun, trees.unflatten(primals, [x for x, _ in given]))
                 self.outputs, self.aux = self._split(result, has_aux)
                 self._roots = [self._beneath(y) for y in trees.leaves(self.outputs, np.ndarray)]
                 self._whole = self._behind()
+                self._refuse_bypass()
             ends = self._whole.ends
             self._is_constant = not any(isinstance(y, Node) and y._tracked for y in self._roots)
             self.nested = recording and has_history((ends, self.aux), start, self._leaves)
@@ -79,8 +104,18 @@ class Pullback:
                 f"{self.name}: this {type(x).__name__} has no weights to train; call it once "
                 "first, so that its layers make them"
             )
+        self._replaced |= {id(w): (name, w) for name, w in _trained(x).items() if not w._tracked}
         stand_ins.enter_context(standing_in(x, nodes))
         return x, nodes
+
+    def _refuse_bypass(self) -> None:
+        for end in self._whole.ends if self._replaced else ():
+            if id(end) in self._replaced:
+                raise GradientError(
+                    f"{self.name}: the function reaches {self._replaced[id(end)][0]} without going "
+                    "through its Model argument, so that use gets no gradient; read it from the "
+                    "argument, differentiate each model that shares it, or use rm.constant(w)"
+                )
 
     def _fresh(self, value: object) -> Node:
         """A new vertex, so that other ways to the same value do not count."""

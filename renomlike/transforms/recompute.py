@@ -2,14 +2,15 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from .. import config
 from ..base import trees
-from ..core import Grads, Node, graph, modes
+from ..base.types import Array
+from ..core import Grads, Node, Variable, graph, modes
 from ..core.interception import Interceptor, intercepting
 from ..core.record import Record, clock
 from ..cuda import random, runtime, switch
@@ -58,6 +59,7 @@ class _Environment(Interceptor):
         self.device_draws = random.get_state() if self.on_gpu else None
         self.host_draws = {0: np.random.get_state()}
         self.models: dict[int, tuple[Model, dict[str, Any]]] = {}
+        self.buffers: dict[int, tuple[Variable, Array, Any]] = {}  # With their memory, and a loan.
         self.training: dict[Any, bool] = {}
         self._moment, self._again = 0, False
         if isinstance(getattr(block, "__self__", None), Model):
@@ -66,6 +68,13 @@ class _Environment(Interceptor):
     def _note(self, model: Model) -> None:
         if not (self._again or id(model) in self.models):
             self.models[id(model)] = model, {"_params": model.params, **vars(model)}
+            held = () if model._built_in else [slot.node for slot in weights.own_slots(model)]
+            self._keep(x for x in held if isinstance(x, Variable) and not x._auto_update)
+
+    def _keep(self, buffers: Iterable[Variable]) -> None:
+        for buffer in () if self._again else buffers:
+            raw = buffer._value_at_hand()
+            self.buffers.setdefault(id(buffer), (buffer, raw, buffer._loan(raw)))
 
     def _align_draws(self, note: bool) -> None:
         """Keep ``np.random`` in step, although lazy weights draw from it in the first run alone."""
@@ -82,6 +91,8 @@ class _Environment(Interceptor):
         _called[id(model)] = model
         self._align_draws(note)
         result = run()
+        if model.inference:  # Otherwise it has not read them.
+            self._keep(model._running_statistics().values())
         self._align_draws(note)
         return result
 
@@ -105,6 +116,11 @@ class _Environment(Interceptor):
                 now = vars(model)
                 stack.callback(setattr, model, "__dict__", now)
                 model.__dict__ = {k: v for k, v in now.items() if isinstance(v, Model)} | before
+            for buffer, raw, old in self.buffers.values():
+                if old.array is not raw:  # It has been written to, by the block or since.
+                    present: Any = buffer._loan(buffer._value_at_hand())
+                    stack.callback(buffer.copy_from, present)
+                    buffer.copy_from(old)
             stack.enter_context(weights.lending(self.stand_ins))
             flags = {"recording": True, "recomputing": True, "in_model": True, "in_backward": False}
             with modes.using(**self.types, **flags), intercepting(self):
@@ -161,13 +177,14 @@ class Recomputed(Node):
             uses = counts.pop(key)
             if key in context._sums:
                 context._expected[key] += uses - 1
-        context._sums |= dict.fromkeys(counts)
+        own = counts.keys() - context._sums.keys()  # Both may reach a constant.
+        context._sums |= dict.fromkeys(own)
         for position, gradient in enumerate(dy):
             if gradient is not None:
                 outputs[position]._update_diff(context, gradient)
         del outputs
         context._walk(inner, free=not context._create_graph, keep=False)
-        for key in counts:
+        for key in own:
             context._sums.pop(key, None)
             context._pieces.pop(key, None)
         context._visiting = self
@@ -179,8 +196,8 @@ def recompute(block: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
     """``block(*inputs, **keywords)``, keeping its inputs for backward but not its activations.
 
     Backward runs the block again, with the same dropout draws, modes and model state. Batch-norm
-    statistics move once. Every weight and Node that the block uses gets its usual gradient; they
-    must not be changed in between.
+    statistics and other buffers move once. Every weight and Node that the block uses gets its usual
+    gradient; they must not be changed in between.
 
     Args:
         block: A Model or function that gives a Node, or Nodes in a tuple, list or dict.

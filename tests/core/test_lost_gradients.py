@@ -440,3 +440,25 @@ def test_pytorchs_way_of_freezing(loud):
     layer.freeze()
     w.requires_grad = False
     assert w.requires_grad is False and w.copy().requires_grad is False
+
+
+def test_prevent_update_that_ends_before_the_update(loud):
+    generator, critic = rm.Dense(3), rm.Dense(1)
+    with generator.train(), critic.prevent_update():
+        loss = rm.sum(critic(generator(np.ones((2, 2)))))
+    with loud("inside the block"):
+        loss.grad().update(rm.Sgd())
+
+
+def test_prevent_update_that_has_done_its_work_is_quiet():
+    generator, critic, x = rm.Dense(3), rm.Dense(1), np.ones((2, 2))
+    with generator.train(), critic.prevent_update():
+        fake = generator(x)
+        rm.sum(critic(fake)).grad(detach_graph=False).update(rm.Sgd())
+    before = critic.params.b.item()
+    rm.sum(critic(fake)).grad().update()
+    with critic.prevent_update():  # As round an evaluation.
+        critic(rm.Variable(np.ones((2, 3))))
+    with critic.train():
+        rm.sum(critic(np.ones((2, 3)))).grad().update()
+    assert_close(critic.params.b.item(), before - 4)

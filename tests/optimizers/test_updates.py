@@ -1,11 +1,14 @@
 """Assigned settings, skipped steps, complex Variables and moving averages."""
 
+import pickle
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import renomlike as rm
+from renomlike.layers.model.weights import parameters
 
 from ..helpers import assert_close
 
@@ -245,3 +248,94 @@ def test_gradients_from_before_astype_are_reported():
     model.astype("float64")
     with pytest.warns(rm.GradientWarning, match="astype has replaced"):
         grads.update()
+
+
+def test_a_loaded_average_goes_on(device, tmp_path):
+    model = rm.Dense(1, input_size=1, initializer=rm.Constant(0))
+    model.save(tmp_path / "average.h5")
+    model.params.w.copy_from([[10]])
+    average = rm.MovingAverage(model, 0.9)
+    average.model.load(tmp_path / "average.h5")
+    average.update(model)
+    assert_close(average.model.params.w, [[1]])
+
+
+def two_layers():
+    return rm.Sequential([rm.Dense(1, 1, initializer=rm.Constant(1)) for _ in range(2)])
+
+
+def train(model, opt):
+    with model.train():
+        rm.sum(model(np.ones((1, 1)))).grad().update(opt)
+
+
+@pytest.mark.parametrize("finish", [train, lambda model, opt: opt.flush()])
+def test_freezing_drops_what_was_accumulated(device, finish):
+    model, opt = two_layers(), rm.Sgd(1.0, 0, accumulate=2)
+    train(model, opt)
+    finish(model.freeze("l0"), opt)
+    assert_close([layer.params.w.item() for layer in model], [1, 0])
+
+
+def test_accumulated_gradients_under_prevent_update_are_loud():
+    model, opt = two_layers(), rm.Sgd(accumulate=2)
+    train(model, opt)
+    with pytest.warns(rm.GradientWarning, match="earlier gradients"), model[0].prevent_update():
+        train(model, opt)
+
+
+def test_a_model_is_searched_once_for_its_group():
+    model, opt = rm.Sequential([rm.Dense(1) for _ in range(30)]), rm.Sgd()
+    for layer in model[:20]:
+        opt.add_group(layer, lr=0.0)
+    with mock.patch.object(rm.Model, "parameters", autospec=True, side_effect=parameters) as search:
+        train(model, opt)
+    assert search.call_count == 20
+
+
+def test_a_setting_that_a_subclass_ignores_is_loud():
+    class Logged(rm.Sgd):
+        def __call__(self, dy, node):
+            return super().__call__(dy + self.weight_decay, node)
+
+    opt = Logged()
+    with warnings.catch_warnings(action="error"):
+        opt.weight_decay = 0.1
+    with pytest.warns(UserWarning, match="assigning clip_norm changes nothing"):
+        opt.clip_norm = 1.0
+
+
+def test_an_optimizer_that_is_pickled_alone_is_loud():
+    model, opt = two_layers(), rm.Adam()
+    train(model, opt)
+    with warnings.catch_warnings(action="error"):
+        train(*pickle.loads(pickle.dumps((model, opt))))
+    with pytest.warns(UserWarning, match="starts afresh"):
+        train(model, pickle.loads(pickle.dumps(opt)))
+
+
+def test_a_gradient_changes_in_place(device):
+    w = rm.Variable([1.0, 2.0])
+    grads = rm.sum(w * w).grad()
+    for gradient in grads.variables.values():
+        gradient *= 0.25
+        gradient += 1
+    grads.update()
+    assert_close(w, [-0.5, 0])
+
+
+def test_state_that_is_only_rebound_is_loud(device):
+    velocity = rm.Node([0.0, 0.0])
+
+    def momentum(dy, node, state=(velocity,)):
+        (v,) = state
+        v += dy
+        return v
+
+    with pytest.warns(rm.GradientWarning, match="optimizer's state has not changed"):
+        run(momentum)
+
+
+def test_a_step_that_broadcasts_is_loud():
+    with pytest.warns(rm.GradientWarning, match=r"\(2, 2\) for a weight of shape \(2,\)"):
+        run(lambda dy, node: dy + dy[:, None])

@@ -103,3 +103,14 @@ def test_what_would_give_a_wrong_gradient_is_refused():
         rm.grad(lambda x: odeint(lambda y, t: np.array([-y[0]]), x, TIMES).sum())(1.0)
     with pytest.raises(ValueError, match="2 values for a y0 of 1"):
         odeint(lambda y, t: [1, 2], rm.Node(1.0), TIMES)
+
+
+def test_a_function_that_changes_only_at_later_times_is_refused():
+    def total(rate):
+        ends = []
+        for force in 0.0, 1.0:
+            ends.append(odeint(lambda y, t: force * np.sin(t) - rate * y, 1.0, [0, 3]))  # noqa: B023
+        return np.stack(ends).sum()
+
+    with pytest.raises(ValueError, match="other results in the backward pass"):
+        rm.grad(total)(1.0)

@@ -102,3 +102,21 @@ def test_the_remainder_of_accumulated_batches_is_applied(device):
         return trainer.model.params.w
 
     assert_close(trained(2, 4), trained(6, 1), 1e-5)
+
+
+def test_accuracy_of_several_labels_for_a_sample_is_loud():
+    y = np.array([[1.0, 1, 0], [0, 1, 1]])
+    with pytest.warns(UserWarning, match="marks several"):
+        scores(rm.sigmoid_cross_entropy, 2, y - 0.5, y)
+
+
+def test_a_test_set_leaves_no_state_in_a_cell():
+    x = np.random.randn(8, 3)
+
+    def trained(*test):
+        np.random.seed(0)
+        trainer = rm.Trainer(rm.Lstm(3), 2, rm.mse, 4, rm.Sgd(), shuffle=False, progress=False)
+        trainer.train(rm.NdarrayDistributor(x, x), *test)
+        return trainer.model.params.w
+
+    assert_close(trained(rm.NdarrayDistributor(x + 9, x)), trained())

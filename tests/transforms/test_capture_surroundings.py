@@ -365,3 +365,22 @@ def test_freezing_what_is_frozen_keeps_the_graph():
         model.freeze()
         predict(X)
     assert replays(predict)
+
+
+def test_a_row_of_a_structured_array():
+    table = np.ones(2, [("rate", "f4")])
+    row = table[0]
+    follows(lambda x: x * float(row["rate"]), lambda: np.add(table["rate"], 1, out=table["rate"]))
+
+
+def test_a_host_array_among_the_results_is_new_each_time():
+    step = rm.capture(lambda x: (2 * x, np.zeros(1)))
+    for _ in range(5):
+        count = step(X)[1]
+        count += 1
+        assert count == 1
+
+
+def test_padding_that_would_round_integers_is_refused():
+    with pytest.raises(ValueError, match="reads a value on the host"):
+        rm.capture(lambda ids: np.pad(ids, 1, "mean"))(np.array([1, 2]))

@@ -384,3 +384,26 @@ def test_a_sound_function_runs_once(transform):
     calls = []
     transform(lambda x: calls.append(1) or np.sum(x**3))(X)
     assert calls == [1]
+
+
+def scaling(w):
+    return rm.Dense(1, 1, ignore_bias=True, initializer=rm.Constant(w))
+
+
+def test_a_weight_that_is_reached_round_its_model_is_refused():
+    first, second, x = scaling(3), scaling(3), np.ones((1, 1))
+    w = second.params.w = first.params.w
+    for function in lambda m: np.sum(m(x)) + np.sum(w * w), lambda m: np.sum(second(m(x))):
+        with pytest.raises(ValueError, match="reaches w without going through"):
+            rm.grad(function)(first)
+    assert not w.auto_update
+    assert_close(rm.grad(lambda m: np.sum(m(x) * rm.constant(w)))(first)["w"], [[3]])
+    both = rm.grad(lambda a, b: np.sum(b(a(x))), (0, 1))(first, second)
+    assert_close([each["w"] for each in both], [[[3]], [[3]]])
+
+
+@pytest.mark.parametrize("argnums", [0, (0, 1)])
+def test_a_layer_in_two_arguments_is_refused(argnums):
+    model = rm.Sequential([scaling(3)])
+    with pytest.raises(ValueError, match="two arguments hold the same layer"):
+        rm.grad(lambda a, b: np.sum(a(b(np.ones((1, 1))))), argnums)(model, model[0])

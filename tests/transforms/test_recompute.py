@@ -200,3 +200,52 @@ def test_the_weights_that_stood_in_are_used_again():
 def test_gradients_for_each_example():
     slopes = rm.vmap(rm.grad(lambda x: rm.recompute(np.sin, x)))(np.arange(3.0))
     assert_close(slopes, np.cos(np.arange(3.0)))
+
+
+class Spectral(rm.Model):
+    """A layer whose buffer moves in each call."""
+
+    def __init__(self):
+        self.params.w = rm.Variable(np.random.randn(3, 3))
+        self.u = rm.Variable(np.ones(3), auto_update=False)
+
+    def forward(self, x):
+        w = self.params.w
+        u = rm.constant(w @ (w.T @ self.u))
+        self.u.copy_from(u / np.linalg.norm(u))
+        return x @ (w / np.linalg.norm(w.T @ self.u))
+
+
+def test_buffers_move_once_and_are_read_as_they_were(device):
+    def run(call):
+        model, x = Spectral(), np.random.randn(4, 3)
+        with model.train():
+            loss = rm.sum(call(model, call(model, x)) ** 2)
+        return loss.grad().get(model.params.w), model.u
+
+    assert_same_either_way(run)
+
+
+def test_statistics_are_read_as_they_were(device):
+    def run(call):
+        norm, x = rm.BatchNormalize(), np.random.randn(4, 3)
+        with norm.train():
+            norm(x)
+            norm.inference = True
+            y = call(norm, x)
+            norm.inference = False
+            norm(3 * x + 5)
+        return rm.sum(y * y).grad().get(norm.params.w), norm._mov_mean
+
+    assert_same_either_way(run)
+
+
+def test_a_cell_that_starts_from_a_constant_state(device):
+    def run(call):
+        cell, x = rm.Lstm(4), np.random.randn(2, 3)
+        cell(x)
+        with cell.train():
+            grads = (rm.sum(call(cell, x)) + rm.sum(call(cell, x))).grad()
+        return map(grads.get, cell.params.values())
+
+    assert_same_either_way(run)

@@ -15,7 +15,7 @@ from ...core.grads import Grads
 from ...cuda import runtime, switch
 from ...io import hdf5
 from ...io.atomic import FilePath
-from . import calls, loading, saving, tree, weights
+from . import calls, copies, loading, saving, tree, weights
 from .calls import Hook, outermost
 from .parts import Names, Part, Report
 from .summary import Summary, describe
@@ -53,6 +53,8 @@ class Model(Branch):
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         cls._built_in = modes.current.built_in
+        if isinstance(name := vars(cls).get("SERIALIZED"), str) and name:
+            warn(f"SERIALIZED is a string, so {name} is not saved; write ({name!r},)")
 
     def __init__(self) -> None:
         pass
@@ -324,9 +326,12 @@ class Model(Branch):
         part = Part(self, only, skip, strict)
         with loading.reporting("load", filename):
             loading.Loading(self, hdf5.read(filename, ("values", "types")), part).commit()
+        self.params._is_loaded = True
         return part.result()
 
     # ---- Types, replicas and devices ----
+
+    __deepcopy__ = copies.deep_copy
 
     def astype(self, dtype: DTypeLike) -> Self:
         """Keep the tree's weights in another float type from now on, and return the model.

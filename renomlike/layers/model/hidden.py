@@ -3,8 +3,10 @@
 import dis
 import gc
 from collections import deque
+from collections.abc import Iterator
 from itertools import islice
 from types import FunctionType, MemberDescriptorType, ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from . import tree, weights
 from .params import Params
 
 _DEPTH, _MOST_ITEMS, _MOST_OBJECTS = 4, 256, 5000
+_ENDS = tree.Branch, Node, Grads, Params, type, ModuleType
 HOLD_IT = "keep it in an attribute, list or dict of the model, or freeze() it"
 
 
@@ -52,13 +55,11 @@ def _attributes(model: tree.Branch) -> dict[str, object]:
     return {"forward": getattr(type(model), "forward", None)} | declared | vars(model)
 
 
-def find(root: tree.Branch) -> list[tuple[str, tree.Branch | Variable]]:
-    """Layers and trained Variables in objects, classes and functions, each with its attribute."""
+def reached(root: tree.Branch) -> Iterator[tuple[str, object]]:
+    """What lies near a model beside its layers and weights, each with its attribute."""
     entries = tree.entries(root)
-    found: list[tuple[str, tree.Branch | Variable]] = []
     held = {id(model) for _, model, _ in entries}
-    known = {id(slot.node) for slot in weights.slots(entries[0][1])}
-    seen = held | known
+    seen = held | {id(slot.node) for slot in weights.slots(entries[0][1])}
     queue = deque(
         (tree.dotted((*path[1:], name)), value, 0)
         for path, model, _ in entries
@@ -67,9 +68,18 @@ def find(root: tree.Branch) -> list[tuple[str, tree.Branch | Variable]]:
     most = len(seen) + len(queue) + _MOST_OBJECTS
     while queue and len(seen) < most:
         name, value, depth = queue.popleft()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield name, value
+            if depth < _DEPTH and not isinstance(value, _ENDS):
+                queue += [(name, item, depth + 1) for item in _referents(value, held)]
+
+
+def find(root: Any) -> list[tuple[str, tree.Branch | Variable]]:
+    """Layers and trained Variables in objects, classes and functions, each with its attribute."""
+    found: list[tuple[str, tree.Branch | Variable]] = []
+    known = {id(slot.node) for slot in weights.slots(root)}
+    for name, value in reached(root):
         if isinstance(value, tree.Branch):
             inside = tree.models(value)
             nodes = [node for each in inside for node in each.params.values() if trains(node)]
@@ -77,6 +87,4 @@ def find(root: tree.Branch) -> list[tuple[str, tree.Branch | Variable]]:
                 found.append((name, value))
         elif isinstance(value, Variable) and trains(value) and not value._owners:
             found.append((name, value))
-        elif depth < _DEPTH and not isinstance(value, Node | Grads | Params | type | ModuleType):
-            queue += [(name, item, depth + 1) for item in _referents(value, held)]
     return found

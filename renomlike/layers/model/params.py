@@ -83,6 +83,8 @@ class Params(dict[str, Any]):
     Attributes:
         _switches: The model's modes.
         _frozen: Whether the model is frozen as a whole, and so the Variables that it is given.
+        _buffers: The attributes in which a search has ever found a Variable that is not trained.
+        _is_loaded: Whether the model has read a file.
         _lost: The names under which a Node that is not trained has taken a Variable's place.
         _hooks: The functions that read the model's output.
         _strangers: The layers that have run inside the model's calls, but are not part of it.
@@ -91,12 +93,14 @@ class Params(dict[str, Any]):
     """
 
     __slots__ = (
-        *("_data", "_frozen", "_hides", "_hooks", "_loose"),
+        *("_buffers", "_data", "_frozen", "_hides", "_hooks", "_is_loaded", "_loose"),
         *("_lost", "_strangers", "_survey", "_switches"),
     )
     _guarded_in_capture = ("_hooks",)
     _switches: Switches
+    _buffers: frozenset[Any]
     _frozen: bool
+    _is_loaded: bool
     _lost: frozenset[str]
     _hooks: tuple[Callable[..., object], ...]
     _strangers: "weakref.WeakValueDictionary[int, Any] | None"
@@ -107,8 +111,8 @@ class Params(dict[str, Any]):
 
     def __init__(self, items: Any = ()) -> None:
         self._switches, self._frozen, self._lost, self._hooks = Switches(), False, frozenset(), ()
-        self._strangers, self._survey, self._data = None, None, Data()
-        self._hides, self._loose = None, ()
+        self._strangers, self._survey, self._data, self._buffers = None, None, Data(), frozenset()
+        self._hides, self._loose, self._is_loaded = None, (), False
         self.update(items)
 
     def __setitem__(self, name: str, node: Any) -> None:

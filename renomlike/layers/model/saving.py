@@ -109,6 +109,7 @@ def to_tree(layout: Layout, part: Part, fetch: Fetch = attributes.plain) -> Tree
     tree: Tree = {"values": {}, "types": {}}
     first_names: dict[int, str] = {}
     for group, model in layout.models.items():
+        weights.check_buffers("save", model)
         values: Tree = {}
         types: Tree = {}
         for key, node in layout.nodes[group].items():

@@ -1,11 +1,14 @@
 """The modes of `Model.train` and `Model.prevent_update`, and the blocks that set them."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import ContextDecorator, suppress
 from typing import Generic, TypeVar
 
-from ...core import Node, Variable, complain
+from ...core import Grads, Node, Variable, complain
+from ...core.grads import CHECKS
+from ...core.record import clock
 from .params import Mode, Params, Switches, complain_of_lost_weight
 from .tree import Branch, item_at, survey
 
@@ -14,6 +17,8 @@ F = TypeVar("F", bound=Callable[..., object])
 
 _lock = threading.RLock()
 _open: list["Block"] = []
+_lapsed: deque[tuple[set[Switches], int, int]] = deque(maxlen=4)
+"""The last ``prevent_update()`` blocks with no update in or after them: members, start and end."""
 being_trained: list[Branch] = []
 """The model of each open ``train()`` block."""
 
@@ -45,21 +50,20 @@ def switch_back(members: list[Switches], mode: Mode) -> None:
         members.clear()
 
 
-def _is_result(value: object) -> bool:
-    return isinstance(value, Node) and not (type(value) is Node or isinstance(value, Variable))
+def is_unrecorded_result(value: object) -> bool:
+    """Whether an op gave it. A recurrent state differs: it has history, or had until ``grad()``."""
+    if type(value) is Node or isinstance(value, Variable) or not isinstance(value, Node):
+        return False
+    return not (value._record.time or value._record.freed_at)
 
 
 def _check_attributes(params: Params) -> None:
-    """Complain if an op's result has taken a Variable's place since the last ``train()``.
-
-    A recurrent state does that too, but it has history, or had until ``grad()``.
-    """
+    """Complain if an op's result has taken a Variable's place since the last ``train()``."""
     assert params._survey is not None
     before, params._loose = params._loose, params._survey.loose
     for model, (name, *keys) in before if before is not params._loose else ():
         with suppress(LookupError, TypeError):  # The container may be gone.
-            value = item_at(getattr(model(), str(name), None), keys)
-            if _is_result(value) and not (value._record.time or value._record.freed_at):
+            if is_unrecorded_result(item_at(getattr(model(), str(name), None), keys)):
                 complain_of_lost_weight(f"{name}" + "".join(f"[{key!r}]" for key in keys))
 
 
@@ -70,6 +74,7 @@ class Block(ContextDecorator, Generic[M]):
         self._model, self._mode = model, mode
         self._members: list[Switches] = []
         self._used = self._tested = False
+        self._idle_since: int | None = None  # While it prevents, and no update has come.
 
     def __bool__(self) -> bool:
         self._tested = True
@@ -105,11 +110,14 @@ class Block(ContextDecorator, Generic[M]):
                 being_trained.append(self._model)
             self._members += switch_on(members, self._mode)
             _open.append(self)
+            self._idle_since = next(clock) if self._mode == "prevented" else None
         return self._model
 
     def __exit__(self, *error: object) -> None:
         with _lock:
             _open.remove(self)
+            if self._idle_since is not None:
+                _lapsed.append((set(self._members), self._idle_since, next(clock)))
             being_trained[:] = [block._model for block in _open if block._mode == "training"]
             switch_back(self._members, self._mode)
 
@@ -121,3 +129,21 @@ def take_in_new_members() -> None:
             known = set(block._members)
             new = [each for each in switches_of(block._model, block._mode) if each not in known]
             block._members += switch_on(new, block._mode)
+
+
+def _check_lapsed(grads: Grads, moving: list[Node]) -> None:
+    """Complain if a block that was to hold a weight covers the forward pass but not the update."""
+    with _lock:
+        for block in _open:
+            block._idle_since = None
+        lapsed = [_lapsed.pop() for _ in range(len(_lapsed))]
+    for members, start, end in lapsed:
+        covers = start + 1 < end and grads._span[0] < end and start < grads._span[1]
+        if covers and any(not members.isdisjoint((x._switches, *x._owners)) for x in moving):
+            complain(
+                "update: the prevent_update() block round this loss has ended, so its weights "
+                "move; call update() inside the block, or freeze() them"
+            )
+
+
+CHECKS.append(_check_lapsed)

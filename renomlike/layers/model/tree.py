@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import chain, compress
 from typing import Any, Self
 
-from ...core import Variable
+from ...core import Variable, complain
 from .params import Container, Data, Params, values_of
 
 Path = tuple[str, ...]
@@ -190,6 +190,11 @@ class Branch:
 
     @params.setter
     def params(self, items: Any) -> None:
+        if type(items) is Params and not items and items is not self.params:
+            complain(
+                "params: the other layer has no weights yet, so each will draw its own; to tie "
+                "them, call it on a batch first, or give it input_size"
+            )
         self.params.replace(items)
 
     def _walk(self) -> list[tuple[Path, Self]]:
@@ -227,6 +232,8 @@ def members_of(model: Branch) -> Members:
     search = _Search(model._params._data)
     search.enter(vars(model), ())
     model._params._data = search.data
+    fixed = [keys for keys, x in search.found if isinstance(x, Variable) and not x._auto_update]
+    model._params._buffers |= {keys[0] for keys in fixed if len(keys) == 1}
     return sorted(search.found, key=lambda member: len(member[0]) > 1)
 
 

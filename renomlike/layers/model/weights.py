@@ -20,6 +20,7 @@ from ...core import Node, Variable, complain
 from ...cuda import runtime
 from . import tree, undo
 from .parts import Part
+from .switches import is_unrecorded_result
 from .tree import Keys, Members, Path, dotted, item_at
 
 if TYPE_CHECKING:
@@ -235,8 +236,16 @@ def cast(found: list[Slot], dtype: np.dtype) -> None:
         node = tied[0].node
         target = complex_of(dtype) if node.dtype.kind == "c" else dtype
         if node.dtype != target:
-            node._successor = twin(node, node._host_value().astype(target))
+            made = twin(node, node._host_value().astype(target))
+            # Another model that shares the weight may have been cast first.
+            if not _are_equal(made, node._successor):
+                node._successor = made
             replace(tied, {key: node._successor})
+
+
+def _are_equal(a: Node, b: Node | None) -> bool:
+    alike = b is not None and a.dtype == b.dtype
+    return alike and np.array_equal(a._host_value(), b._host_value(), True)  # type: ignore[union-attr]
 
 
 def latest(node: Node) -> Node:
@@ -308,9 +317,20 @@ def copy_into(
         slot.put(made[id(slot.node)])
     models = dict(ours._walk())
     for path, source_model in theirs._walk():
+        check_buffers(action, source_model)
         if source_model.SERIALIZED:
             _copy_attributes(models[path], source_model)
     return left
+
+
+def check_buffers(action: str, model: "Model") -> None:
+    """Complain of state that ``self.mean = ...`` has replaced by a Node, which is no slot."""
+    for name in model._params._buffers.difference(model.SERIALIZED):
+        if is_unrecorded_result(vars(model).get(name)):
+            complain(
+                f"{action}: {name} is left out, as a Node that is no Variable took its place; "
+                f"write self.{name}.copy_from(values), or list it in SERIALIZED"
+            )
 
 
 def _may_hold(slot: Slot, old: Node | None) -> bool:

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from ...base.types import Array
 from ...core.dispatch import implements
-from ..operands import along, operand
+from ..operands import along, largest, operand
 from .gather import take
 from .index import Unslice
 
@@ -72,7 +72,8 @@ def pad(
         pad_width = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(array.ndim)]
     widths = np.asarray(pad_width)
     valid = mode in _OPTIONS and options.keys() <= {_OPTIONS[mode]}
-    if not valid or widths.dtype.kind not in "iu" or (widths < 0).any():
+    rounds = mode in ("mean", "median", "linear_ramp") and largest(array) < np.inf
+    if rounds or not valid or widths.dtype.kind not in "iu" or (widths < 0).any():
         return NotImplemented
     pairs = np.broadcast_to(widths, (array.ndim, 2)).tolist()
     option = next(iter(options.values()), None)

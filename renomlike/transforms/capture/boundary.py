@@ -129,6 +129,11 @@ def as_outputs(tree: object) -> Any:
     return replace_data(tree, lambda x: Output(x) if isinstance(x, Node | GPUValue) else x)
 
 
+def own_copy(value: Any) -> Any:
+    """A result for one call: from an `Output`, or a host array that the step returned."""
+    return value.copy() if type(value) in (Output, np.ndarray) else value
+
+
 def check_result(result: object, differentiated: bool) -> None:
     for leaf in trees.leaves(result):
         if not (leaf is None or isinstance(leaf, (*DATA, Number, str))):

@@ -160,5 +160,5 @@ class Recording:
             place.put(trees.map_leaves(Output.copy, outputs, Output))
         if self._edits:
             edits.apply(trees.map_leaves(Output.copy, self._edits, Output), parts)
-        result = trees.map_leaves(Output.copy, self._result, Output)
+        result = trees.map_leaves(boundary.own_copy, self._result)
         return boundary.hand_over(result, self.transcript.differentiated)

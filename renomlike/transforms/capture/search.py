@@ -114,6 +114,8 @@ class Search:
             name, value = self._queue.popleft()
             if type(value) is str:
                 self._strings.add(value)
+            elif type(value) in (np.void, np.record):  # A view of a row.
+                self._enter_array(name, value)
             elif not issubclass(type(value), _LEAVES) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._enter(name, value)
