@@ -1,19 +1,19 @@
 """Work along one axis of a host array, seen as the middle one of (before, n, after)."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from ..base import layout
 from ..base.dtypes import FLOAT32, FLOAT64, promote
 from ..base.layout import Shape
-from . import buffers, copies, fused, jit, threads
+from . import buffers, copies, fused, jit, scalars, threads
 from .crew import Team, share
 from .fused import SMALL, widened
 from .parts import in_parts
 
-SORTING, SCANNING = 8, 4  # Costs for `in_parts`.
+_SORTING = 8  # Its cost for `in_parts`.
+_RUNNING = np.add, np.multiply, np.maximum
 _FEW_COLLISIONS = 1024  # So many values can be added in one place in 32 bits.
 _EXACT_PLACES = 1 << 24  # So many whole numbers are floats of 32 bits.
 _FEW_CHOSEN = 16  # One in so many.
@@ -25,29 +25,39 @@ def _compiles(x: np.ndarray) -> bool:
     return x.dtype.char in "fd" and jit.available(x.size)
 
 
+@jit.inlined()
+def _joined(kind: int, total: float, x: float) -> float:
+    return total + x if kind == 0 else total * x if kind == 1 else scalars.maximum(total, x)
+
+
 @threads.compiled
-def _running_loop(team: Team, x: np.ndarray, y: np.ndarray, sums: np.ndarray, step: int) -> None:
+def _running_loop(
+    team: Team, x: np.ndarray, y: np.ndarray, sums: np.ndarray, step: int, kind: int
+) -> None:
+    start = (0.0, 1.0, -np.inf)[kind]
     before, n, after = x.shape
     first, bands = n - 1 if step < 0 else 0, -(-after // _BAND)
     for unit in share(team, before * bands):
         if after == 1:
-            total = 0.0
+            total = start
             for i in range(n):
-                total += x[unit, np.uint64(first + i * step), 0]
+                total = _joined(kind, total, np.float64(x[unit, np.uint64(first + i * step), 0]))
                 y[unit, np.uint64(first + i * step), 0] = total
             continue
         b, band = divmod(unit, bands)
         for i in range(first, first + n * step, step):
             for a in range(np.uint64(band * _BAND), np.uint64(min((band + 1) * _BAND, after))):
-                sums[b, a] = x[b, i, a] + (0.0 if i == first else sums[b, a])
+                sums[b, a] = _joined(
+                    kind, start if i == first else sums[b, a], np.float64(x[b, i, a])
+                )
                 y[b, i, a] = sums[b, a]
 
 
-def running_sums(x: np.ndarray, axis: int) -> np.ndarray:
-    """``cumsum``, added up in 64 bits."""
+def running(ufunc: np.ufunc, x: np.ndarray, axis: int) -> np.ndarray:
+    """``accumulate`` of one of `_RUNNING`, in 64 bits."""
     x = widened(x)
     if not _compiles(x):
-        return np.cumsum(x, axis, promote(x.dtype, FLOAT64)).astype(x.dtype, copy=False)
+        return ufunc.accumulate(x, axis, promote(x.dtype, FLOAT64)).astype(x.dtype, copy=False)
     flipped = (axis,) if x.strides[axis] < 0 else ()  # As a gradient is; that needs no copy.
     x = np.flip(x, flipped)
     order = layout.order_of(x.shape, x.strides, x.itemsize) or layout.row_major(x.ndim)
@@ -55,18 +65,20 @@ def running_sums(x: np.ndarray, axis: int) -> np.ndarray:
     view = math.prod(memory.shape[: order.index(axis)]), x.shape[axis], -1
     y = buffers.empty(memory.shape, x.dtype)
     sums = buffers.empty((view[0], x.size // (view[0] * view[1])), FLOAT64)
-    _running_loop(x.size, memory.reshape(view), y.reshape(view), sums, -1 if flipped else 1)
+    how = -1 if flipped else 1, _RUNNING.index(ufunc)
+    _running_loop(x.size, memory.reshape(view), y.reshape(view), sums, *how)
     return np.flip(y.transpose(layout.inverse(order)), flipped)
 
 
-def along(function: Callable, x: np.ndarray, axis: int, cost: int) -> np.ndarray:
-    """``function(x, axis)``, for one that gives a line for each line."""
-    return in_parts(lambda part: function(part, axis), x, whole=(axis - x.ndim,), cost=cost)
+def sort(x: np.ndarray, axis: int) -> np.ndarray:
+    """``np.sort``, which with AVX-512 can sort float16 wrongly."""
+    y = in_parts(lambda part: np.sort(part, axis), widened(x), whole=[axis - x.ndim], cost=_SORTING)
+    return y.astype(x.dtype, copy=False)
 
 
 def sorting_ids(x: np.ndarray, view: Shape) -> np.ndarray:
     """A stable ``argsort`` along the middle axis."""
-    return in_parts(_sorting_ids, widened(x).reshape(view), whole=(-2,), cost=SORTING)
+    return in_parts(_sorting_ids, widened(x).reshape(view), whole=(-2,), cost=_SORTING)
 
 
 def _sorting_ids(x: np.ndarray) -> np.ndarray:
@@ -82,10 +94,14 @@ def _sorting_ids(x: np.ndarray) -> np.ndarray:
 
 def smallest_ids(x: np.ndarray, view: Shape, k: int) -> np.ndarray:
     """The first k of `sorting_ids`. Of a long line, only what could be among them is sorted."""
-    before, n, after = view
-    if _FEW_CHOSEN * k > n or not x.size:
+    if _FEW_CHOSEN * k > view[1] or not x.size:
         return sorting_ids(x, view)[:, :k]
-    lines = widened(x).reshape(view).swapaxes(1, 2).reshape(-1, n)
+    return in_parts(_smallest_ids, widened(x).reshape(view), k, whole=(-2,), cost=2)
+
+
+def _smallest_ids(x: np.ndarray, k: int) -> np.ndarray:
+    before, n, after = x.shape
+    lines = x.swapaxes(1, 2).reshape(-1, n)
     last = np.partition(lines, k - 1)[:, k - 1 : k]
     line, place = np.divmod(np.flatnonzero(~(lines > last)), n)  # With ties and NaN.
     order = np.lexsort((lines[line, place], line))

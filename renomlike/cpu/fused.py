@@ -21,6 +21,7 @@ from ..base.dtypes import FLOAT32, FLOAT64
 from ..base.layout import Order, Shape
 from . import blocks, buffers, jit, loops, terms, threads, transposes
 from .blocks import Blocks, add_up, count
+from .parts import in_parts
 
 Operand = np.ndarray | float | None
 Formula = Callable[..., Any]
@@ -230,9 +231,12 @@ def _planned(
 def evaluate(formula: Formula, *operands: Operand) -> Any:
     """``formula(*operands)``. Nodes and device arrays go straight to the formula."""
     plan, operands = _planned(formula, operands)
-    if plan is None:
-        return formula(*operands)
-    return plan.body.whole(plan.run(operands, 1.0), operands)
+    if plan is not None:
+        return plan.body.whole(plan.run(operands, 1.0), operands)
+    for x in operands:
+        if type(x) is np.ndarray and x.dtype.kind == "c":  # No loop of ours takes them.
+            return in_parts(formula, *operands, cost=4)
+    return formula(*operands)
 
 
 def _second(target: np.ndarray, x: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ def in_parts(
     """
     largest = max(values, key=lambda x: getattr(x, "size", 0))
     work = cost * largest.size if type(largest) is np.ndarray else 0
-    if work < 2 * threads.TASK_GRAIN or not jit.available(work):
+    if work < 2 * threads.TASK_GRAIN or not jit.available(work) or threads.count() < 2:
         return function(*values)
     lengths = [1 if axis in whole else n for axis, n in enumerate(largest.shape, -largest.ndim)]
     count = min(max(lengths), work // threads.TASK_GRAIN, threads.PARTS)

@@ -310,7 +310,7 @@ class History:
 ACTIONS = [name for name in vars(History) if name.startswith("do_")] + ["do_train", "do_freeze"] * 2
 
 
-@pytest.mark.filterwarnings("error::UserWarning", "ignore:BatchNormalize. it was frozen before")
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:.*(frozen before|starts afresh)")
 @given(plans, st.lists(st.sampled_from(ACTIONS), min_size=4, max_size=10), st.data())
 def test_a_model_keeps_step_with_the_reference(device, tmp_path, plan, actions, data):
     np.random.seed(data.draw(st.integers(0, 999)))

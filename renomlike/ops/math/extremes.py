@@ -68,8 +68,7 @@ class Sort(Op):
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, axis: int) -> Array:
-        # With AVX-512, NumPy can sort float16 wrongly.
-        return host.along(np.sort, fused.widened(x), axis, host.SORTING).astype(x.dtype, copy=False)
+        return host.sort(x, axis)
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axis: int) -> Thunks:

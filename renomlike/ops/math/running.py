@@ -21,7 +21,7 @@ from ...cuda.lowering import assembly, fusion
 from ..array.gather import Scatter
 from ..array.shape import Roll
 from ..operands import along, around, axes_of, by_parts, largest, raw
-from .arithmetic import Holomorphic, inside
+from .arithmetic import Divide, Holomorphic, Multiply, inside
 from .extremes import to_last_axis
 from .reduce import reduced_shape
 
@@ -36,7 +36,7 @@ class Cumsum(Op):
     @staticmethod
     def forward(xp: ModuleType, x: Array, axis: int) -> Array:
         if xp is np:
-            return host.running_sums(x, axis)
+            return host.running(np.add, x, axis)
         return device.running_sums(x, around(x.shape, axis, axis + 1))
 
     @staticmethod
@@ -58,7 +58,7 @@ class RunningMax(Op):
     @staticmethod
     def forward(xp: ModuleType, x: Array, axis: int) -> Array:
         if xp is np:
-            return host.along(np.maximum.accumulate, x, axis, host.SCANNING)
+            return host.running(np.maximum, x, axis)
         return device.running_sums(x, around(x.shape, axis, axis + 1), largest=True)
 
     @staticmethod
@@ -130,12 +130,14 @@ class Cumprod(Op):
 
     @staticmethod
     def forward(xp: ModuleType, x: Array) -> Array:
-        return _ended(xp.cumprod(x, -1), x, lambda found: xp.cumsum(found, -1) > 0)
+        products = host.running(np.multiply, x, x.ndim - 1) if xp is np else xp.cumprod(x, -1)
+        return _ended(products, x, lambda found: xp.cumsum(found, -1) > 0)
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         if _divisible(y):
-            return (lambda: Cumsum.on((dy * y)[..., ::-1], axis=y.ndim - 1)[..., ::-1] / x,)
+            later = Cumsum.on(Multiply.on(dy, y)[..., ::-1], axis=y.ndim - 1)[..., ::-1]
+            return (lambda: Divide.on(later, x),)
         with np.errstate(over="ignore"):
             after = _recurrence(xp, _delayed(xp, x[..., ::-1]), dy[..., ::-1])[..., ::-1]
         return (lambda: Joined.on(_delayed(xp, y), after),)
@@ -165,7 +167,7 @@ class Prod(Op):
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         if _divisible(y):
-            return (lambda: (dy * y)[..., None] / x,)
+            return (lambda: Divide.on(np.asarray(dy * y)[..., None], x),)
         with np.errstate(over="ignore", invalid="ignore"):
             before, after = (_delayed(xp, Cumprod.on(run)) for run in (x, x[..., ::-1]))
         return (lambda: Joined.on(Joined.on(before, after[..., ::-1]), dy[..., None]),)
