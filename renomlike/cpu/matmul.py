@@ -23,8 +23,9 @@ def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return a @ b
     if a.shape[-1] == 1 and a.dtype.kind == b.dtype.kind == "f":
         return fused.evaluate(operator.mul, a, b)  # NumPy gives BLAS no outer product.
-    if a.shape[-1] >= _LONG and min(a.shape[-2], b.shape[-1]) <= _NARROW:
-        return _in_runs(a, b)
+    if a.shape[-1] >= _LONG and (width := min(a.shape[-2], b.shape[-1])) <= _NARROW:
+        is_exact_vector = width == 1 and a.dtype == b.dtype == np.float64
+        return a @ b if is_exact_vector else _in_runs(a, b)
     if a.ndim > 2 or b.ndim > 2:
         return _stacks(a, b)
     if 1 < len(a) <= _VECTORS and b.nbytes in _CACHED:  # Rereading b is quicker than repacking it.
