@@ -1,6 +1,7 @@
 """Warnings that point at the user's own line."""
 
 import contextlib
+import copy
 import os
 import sys
 import warnings
@@ -11,7 +12,7 @@ import numpy as np
 from .packages import FOLDER
 
 # Code that stands between a user's line and ours.
-_PASSED_OVER = FOLDER, os.path.dirname(np.__file__) + os.sep, contextlib.__file__
+_PASSED_OVER = FOLDER, os.path.dirname(np.__file__) + os.sep, contextlib.__file__, copy.__file__
 
 
 class GradientWarning(UserWarning):

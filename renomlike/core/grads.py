@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from ..base.dtypes import FLOAT32
 from ..base.types import Array
 from ..cpu import buffers
 from ..cuda import arrays, runtime
-from . import modes
+from . import modes, prevention
 from .backward import Context
 from .modes import complain
 from .storage import Storage, raw_of
@@ -21,9 +21,6 @@ if TYPE_CHECKING:
     from .node import Node
 
 _REQUIRED: Any = object()
-
-CHECKS: list[Callable[["Grads", list["Node"]], None]] = []
-"""Each is shown an update and what it is about to move."""
 
 
 class Grads(Context):
@@ -133,7 +130,9 @@ class Grads(Context):
         """Replace a node's gradient."""
         if self._total(node._as_vertex()) is not None:
             self._sums[id(node._as_vertex())] = self._fit(node, diff)
-        elif self._create_graph:
+            return
+        _check_size("Grads.set", node, diff)
+        if self._create_graph:
             self._keep(node, self._fit(node, diff))
         else:
             self._keep(node, arrays.copy(Grads()._fit(node, diff)))
@@ -150,8 +149,7 @@ class Grads(Context):
                 f"update: opt is {opt!r}; pass an optimizer such as rm.Sgd(lr=0.1), or a function"
             )
         nodes = self._chosen([models] if hasattr(models, "params") else models)
-        for check in CHECKS:
-            check(self, nodes)
+        prevention.check_update(self._held, nodes)
         with modes.using(recording=False, updating=True):
             steps = list(map(arrays.conjugate, map(self._raw, nodes)))  # These point uphill.
             if hasattr(opt, "_update"):
@@ -184,14 +182,18 @@ class Grads(Context):
         return nodes
 
 
+def _check_size(name: str, node: "Node", value: Any) -> None:
+    if getattr(value, "size", 0) > node.size:
+        complain(
+            f"{name}: a value of shape {value.shape} for a weight of shape {node.shape} is summed "
+            "to fit; check what broadcasts where it is computed"
+        )
+
+
 def subtract(nodes: Sequence["Node"], steps: Sequence[Any]) -> None:
     """``node -= step``, in place, on the active device. If one step does not fit, none is taken."""
     for node, step in zip(nodes, steps, strict=True):
-        if getattr(step, "size", 0) > node.size:
-            complain(
-                f"update: a step of shape {step.shape} for a weight of shape {node.shape} is "
-                "summed to fit; check what broadcasts in the optimizer"
-            )
+        _check_size("update", node, step)
     for node, step in zip(nodes, list(map(Grads()._fit, nodes, steps)), strict=True):
         if runtime.active:
             node._overwrite(arrays.subtract(node._device_value(), arrays.to_device(step, True)))

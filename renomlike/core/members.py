@@ -262,12 +262,12 @@ def _install(name: str, member: Callable[..., Any]) -> None:
     setattr(Members, name, member)
 
 
-def _rebound(old: Storage, new: Any) -> Any:
+def _rebound(old: Any, new: Any) -> Any:
     """Follow ``+=`` on a gradient, which is a Node on the GPU but changes in place on the CPU."""
     grads, key = old._stands_in or (lambda: None, 0)
     if (held := grads()) is not None and held._results[key] is old:
         held._results[key], new._stands_in = new, old._stands_in
-    if modes.current.updating:
+    if modes.current.updating and not old._auto_update:
         if old._stepped_at not in (None, runtime.backward_passes):
             modes.complain(
                 "`v += x` and `v *= x` bind the name v to a new Node, so the optimizer's state has "

@@ -47,10 +47,8 @@ def _running_loop(
         b, band = divmod(unit, bands)
         for i in range(first, first + n * step, step):
             for a in range(np.uint64(band * _BAND), np.uint64(min((band + 1) * _BAND, after))):
-                sums[b, a] = _joined(
-                    kind, start if i == first else sums[b, a], np.float64(x[b, i, a])
-                )
-                y[b, i, a] = sums[b, a]
+                total = _joined(kind, start if i == first else sums[b, a], np.float64(x[b, i, a]))
+                sums[b, a] = y[b, i, a] = total
 
 
 def running(ufunc: np.ufunc, x: np.ndarray, axis: int) -> np.ndarray:

@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.linalg import LinAlgError
 
 from . import buffers, jit, threads
 from .crew import Team, share
@@ -16,14 +15,18 @@ _TINY, _SMALL = 12, 128  # Rows.
 
 @threads.compiled
 def _eliminate(team: Team, a: np.ndarray, b: np.ndarray, x: np.ndarray, dets: np.ndarray) -> None:
-    """Solve by Gauss's elimination in 64 bits, and note each determinant's sign and logarithm."""
+    """Solve by Gauss's elimination in 64 bits, and note each determinant's sign and logarithm.
+
+    The sign is 0 if a pivot may be nothing but rounding error.
+    """
     count, n, k = b.shape
     rows = np.empty((n, n + k))
     for m in share(team, count):
+        sign, logarithm, size = 1.0, 0.0, 0.0
         for i in range(n):
             for j in range(n + k):
                 rows[i, j] = a[m, i, j] if j < n else b[m, i, j - n]
-        sign, logarithm = 1.0, 0.0
+                size += abs(rows[i, j]) if j < n else 0
         for j in range(n):
             best = j
             for i in range(j + 1, n):
@@ -31,13 +34,13 @@ def _eliminate(team: Team, a: np.ndarray, b: np.ndarray, x: np.ndarray, dets: np
             for c in range(j, n + k):
                 rows[j, c], rows[best, c] = rows[best, c], rows[j, c]
             pivot = rows[j, j]
-            sign *= 0 if pivot == 0 else -1 if (pivot < 0) != (best != j) else 1
+            sign *= (abs(pivot) > 1e-13 * size) * (-1 if (pivot < 0) != (best != j) else 1)
             logarithm += 0 if k else np.log(abs(pivot))
-            for i in range(j + 1, n if pivot != 0 else 0):
+            for i in range(j + 1, n):
                 factor = rows[i, j] / pivot
                 for c in range(j + 1, n + k):
                     rows[i, c] -= factor * rows[j, c]
-        dets[0, m], dets[1, m] = sign + 0.0, logarithm
+        dets[0, m], dets[1, m] = sign, logarithm
         for i in range(n - 1, -1, -1):
             for c in range(n, n + k):
                 for j in range(i + 1, n):
@@ -47,17 +50,13 @@ def _eliminate(team: Team, a: np.ndarray, b: np.ndarray, x: np.ndarray, dets: np
 
 
 def _by_elimination(a: np.ndarray, b: np.ndarray | None = None) -> Any:
-    """``solve`` for equal stacks; or without b, ``slogdet``."""
+    """``solve`` for equal stacks; or without b, ``slogdet``. None if a matrix may be singular."""
     sides, count = a[..., :0] if b is None else b, math.prod(a.shape[:-2])
     x = buffers.empty(sides.shape, np.result_type(a, sides))
     dets = np.empty((2, *a.shape[:-2]), a.dtype)
     stacks = [each.reshape(count, *each.shape[-2:]) for each in (a, sides, x)]
     _eliminate(a.size * a.shape[-1], *stacks, dets.reshape(2, count))
-    if b is None:
-        return tuple(dets)
-    if not dets[0].all():
-        raise LinAlgError("Singular matrix")
-    return x
+    return None if not dets[0].all() else tuple(dets) if b is None else x
 
 
 def call(name: str, a: np.ndarray, *others: np.ndarray, **options: Any) -> Any:
@@ -65,6 +64,7 @@ def call(name: str, a: np.ndarray, *others: np.ndarray, **options: Any) -> Any:
     if a.ndim == 2 or n > _SMALL or name == "eig":  # Whether eig's results are real may vary.
         return function(a, *others)
     is_real = all(x.dtype.char in "fd" for x in (a, *others))
-    if name in ("solve", "slogdet") and n <= _TINY and is_real and jit.available(a.size):
-        return _by_elimination(a, *others)
+    is_ours = name in ("solve", "slogdet") and n <= _TINY and is_real and jit.available(a.size)
+    if is_ours and (result := _by_elimination(a, *others)) is not None:
+        return result
     return in_parts(function, a, *others, whole=(-2, -1), cost=32 + n // 4)

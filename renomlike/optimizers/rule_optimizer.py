@@ -142,7 +142,7 @@ class RuleOptimizer(Optimizer):
         """Whether a subclass's own methods use an attribute of this name."""
         kinds = [kind for kind in type(self).__mro__ if kind not in RuleOptimizer.__mro__]
         methods = [f for kind in kinds for f in vars(kind).values() if inspect.isfunction(f)]
-        return any(name in method.__code__.co_names for method in methods)
+        return any(name in inspect.unwrap(method).__code__.co_names for method in methods)
 
     def _check_setting(self, name: str, value: object) -> None:
         if name == "accumulate":
@@ -378,6 +378,10 @@ class RuleOptimizer(Optimizer):
     def _add_batch(self, nodes: Sequence[Node], gradients: Sequence[Array]) -> list[Node]:
         """Add to the sums, and return every node that has one."""
         self._rows()
+        originals = vars(self._sums).pop("originals", None)
+        if originals and not any(map(originals.get, nodes)):
+            for node, _ in originals.items():  # This copy serves the copied model.
+                runtime.lasting(self._sums.get(node).clear)
         engine().accumulate(self, nodes, gradients, 1 / self._accumulate)
         states, here = [self._sums.get(node) for node in nodes], set(map(id, nodes))
         earlier = [node for node, _ in self._held() if id(node) not in here]

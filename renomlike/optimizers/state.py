@@ -1,6 +1,7 @@
 """What an optimizer remembers about each Variable, on whichever device needs it."""
 
 import copy
+import functools
 import math
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -121,6 +122,11 @@ class NodeMap:
         for node, value in items:
             self[node], self.is_restored = value, True
 
+    @functools.cached_property
+    def originals(self) -> "NodeMap":
+        """In a deep copy, the Nodes that it has beside their copies; see `may_stay`."""
+        return NodeMap()
+
     def get(self, node: Node) -> Any:
         entry = self._entries.get(id(node))
         return entry and entry[1]
@@ -154,5 +160,6 @@ class NodeMap:
         for node, value in self.items():
             if may_stay(node, memo):
                 result[node] = copy.deepcopy(value)
+                result.originals[node] = True
             result[copy.deepcopy(node, memo)] = copy.deepcopy(value)
         return result

@@ -33,8 +33,8 @@ def chosen(
             "name each at most once, counting from 0, and pass those by position"
         )
 
-    others = [x for n, x in enumerate(args) if n not in {k % len(args) for k in numbers}]
-    require_apart(name, [args[number] for number in numbers], (others, kwargs))
+    others = [x for n, x in enumerate(args) if n not in numbers and n - len(args) not in numbers]
+    require_apart(name, [args[number] for number in numbers], [*others, *kwargs.values()])
 
     def partial(values: Any) -> Any:
         given = list(args)

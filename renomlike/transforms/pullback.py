@@ -35,16 +35,16 @@ def _trained(model: Model) -> dict[str, Node]:
     return {name: w for name, w in model.parameters().items() if _is_trained(w)}
 
 
-def require_apart(name: str, primals: object, others: object) -> None:
+def require_apart(name: str, primals: object, others: Sequence[object]) -> None:
     """Refuse a layer in two arguments, since it holds only one Node for each weight at a time."""
     if models := trees.leaves(primals, Model):
         layers = [layer for model in models for layer in model.iter_models()]
         layers = [x for x in layers if any(map(_is_trained, x._own_parameters().values()))]
-        rest = [layer for model in trees.leaves(others, Model) for layer in model.iter_models()]
+        rest = [layer for x in others if isinstance(x, Model) for layer in x.iter_models()]
         if len(ids := set(map(id, layers))) < len(layers) or not ids.isdisjoint(map(id, rest)):
             raise ValueError(
                 f"{name}: two arguments hold the same layer, so its gradients cannot be told "
-                "apart; pass copy.deepcopy(model) for one, or one Model that holds both"
+                "apart; pass copy.deepcopy(model) for one, or close over it to count both uses"
             )
 
 

@@ -446,6 +446,7 @@ def test_prevent_update_that_ends_before_the_update(loud):
     generator, critic = rm.Dense(3), rm.Dense(1)
     with generator.train(), critic.prevent_update():
         loss = rm.sum(critic(generator(np.ones((2, 2)))))
+    rm.Variable(1.0).grad().update()
     with loud("inside the block"):
         loss.grad().update(rm.Sgd())
 
@@ -457,8 +458,9 @@ def test_prevent_update_that_has_done_its_work_is_quiet():
         rm.sum(critic(fake)).grad(detach_graph=False).update(rm.Sgd())
     before = critic.params.b.item()
     rm.sum(critic(fake)).grad().update()
-    with critic.prevent_update():  # As round an evaluation.
-        critic(rm.Variable(np.ones((2, 3))))
     with critic.train():
-        rm.sum(critic(np.ones((2, 3)))).grad().update()
+        y = critic(np.ones((2, 3)))
+        with critic.prevent_update():
+            target = rm.constant(critic(np.zeros((2, 3))))
+    rm.sum(y - target).grad().update()
     assert_close(critic.params.b.item(), before - 4)

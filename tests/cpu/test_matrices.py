@@ -24,6 +24,12 @@ def test_solutions_and_determinants(n):
         assert_close(found, expected, 1e-9)
 
 
+def test_what_rounding_would_let_pass_as_regular():
+    a = stack(3)
+    a[2, 7] = [[1, 2, -1], [-3, 2, -3], [-1, 2, -2]]
+    assert np.linalg.slogdet(rm.Node(a)).sign[2, 7] == np.linalg.slogdet(a[2, 7]).sign
+
+
 def test_singular_and_missing_values():
     a = stack(3)
     a[1, 2, :, 1], a[3, 4, 0, 0] = 0, np.nan

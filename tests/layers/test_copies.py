@@ -17,9 +17,11 @@ BLOCKS = {
     "list": lambda model: (lambda fs: lambda h: h + fs[0](h))([model.inner]),
     "method": lambda model: (lambda f: lambda h: h + f(h))(model.through),
     "default": lambda model: lambda h, f=model.inner: h + f(h),
+    "keyword": lambda model: lambda h, *, f=model.inner: h + f(h),
+    "nested": lambda model: (lambda f: lambda h: h + f(h))(lambda h: model.inner(h)),
     "partial": lambda model: functools.partial(lambda k, h: k * model.inner(h), 2),
 }
-SHARED = rm.Dense(3, input_size=3)
+SHARED = rm.Dense(3)
 
 
 class Residual(rm.Model):
@@ -53,11 +55,13 @@ def test_a_closure_keeps_what_is_not_copied():
     assert not twin(X).as_ndarray().any() and calls == [1]
 
 
-def test_a_global_layer_of_the_source_is_loud():
+def test_a_layer_of_the_source_in_a_global_or_a_parent_is_loud():
     model = Residual(lambda model: lambda h: h + SHARED(h))
-    model.inner = SHARED
-    with pytest.warns(rm.GradientWarning, match="still reaches a Dense of the source"):
-        copy.deepcopy(model)
+    model.inner, parent = SHARED, Residual(BLOCKS["self"])
+    parent.body.append(parent.inner)
+    for source in model, parent.body:
+        with pytest.warns(rm.GradientWarning, match="still reaches a .* of the source"):
+            copy.deepcopy(source)
 
 
 def test_a_weight_of_two_models_stays_tied_when_both_are_cast():

@@ -1,5 +1,6 @@
 """Assigned settings, skipped steps, complex Variables and moving averages."""
 
+import copy
 import pickle
 import warnings
 from unittest import mock
@@ -339,3 +340,14 @@ def test_state_that_is_only_rebound_is_loud(device):
 def test_a_step_that_broadcasts_is_loud():
     with pytest.warns(rm.GradientWarning, match=r"\(2, 2\) for a weight of shape \(2,\)"):
         run(lambda dy, node: dy + dy[:, None])
+    with pytest.warns(rm.GradientWarning, match="Grads.set: a value of shape"):
+        rm.Grads().set(rm.Variable([1.0]), np.ones(2))
+
+
+@pytest.mark.parametrize("with_model", [True, False])
+def test_a_copy_in_the_middle_of_accumulating_moves_only_its_model(device, with_model):
+    model, opt = two_layers(), rm.Sgd(1.0, 0, accumulate=2)
+    train(model, opt)
+    opt, other = copy.deepcopy((opt, model)) if with_model else (copy.deepcopy(opt), model)
+    train(other, opt)
+    assert_close([each[0].params.w.item() for each in (other, model)], [0, with_model])

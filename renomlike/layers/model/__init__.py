@@ -326,12 +326,13 @@ class Model(Branch):
         part = Part(self, only, skip, strict)
         with loading.reporting("load", filename):
             loading.Loading(self, hdf5.read(filename, ("values", "types")), part).commit()
-        self.params._is_loaded = True
         return part.result()
 
     # ---- Types, replicas and devices ----
 
-    __deepcopy__ = copies.deep_copy
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        of_mixin = getattr(super(), "__deepcopy__", None)
+        return of_mixin(memo) if of_mixin else copies.deep_copy(self, memo)
 
     def astype(self, dtype: DTypeLike) -> Self:
         """Keep the tree's weights in another float type from now on, and return the model.
@@ -361,6 +362,7 @@ class Model(Branch):
         created, and tied where the source's are. What is frozen here stays so.
         """
         weights.copy_into("copy_params", self, src)
+        self.params._is_loaded = True
         lazy = any(hasattr(layer, "weight_initiallize") for layer in tree.models(src))
         if lazy and not weights.slots(src):
             warn(

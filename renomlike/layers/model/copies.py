@@ -1,18 +1,25 @@
 """Deep copies of models that hold functions, which Python would share with the source."""
 
 import copy
+import copyreg
+import functools
 import gc
-from types import CellType, FunctionType
+from collections.abc import Container
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from ...base import trees
 from ...core import Variable, complain
 from . import hidden, tree, weights
 
+_HOLDERS = FunctionType, MethodType, functools.partial, list, tuple, dict
 
-def _leads_to_weights(values: object) -> bool:
-    owners = [getattr(value, "__self__", value) for value in trees.leaves(values)]
-    return any(isinstance(owner, tree.Branch | Variable) for owner in owners)
+
+def _leads_to_weights(value: object, among: Container[int] | None = None, depth: int = 4) -> bool:
+    """Whether it is a layer or a Variable, perhaps one with these ids, or closes over one."""
+    if isinstance(value, tree.Branch | Variable):
+        return among is None or id(value) in among
+    inside = hidden.contents(value) if depth and isinstance(value, _HOLDERS) else ()
+    return any(_leads_to_weights(each, among, depth - 1) for each in inside)
 
 
 def _unbound(function: FunctionType) -> FunctionType:
@@ -21,45 +28,50 @@ def _unbound(function: FunctionType) -> FunctionType:
         CellType(cell.cell_contents) if _leads_to_weights(gc.get_referents(cell)) else cell
         for cell in function.__closure__ or ()
     ]
-    parts = function.__code__, function.__globals__, function.__name__, function.__defaults__
-    twin = FunctionType(*parts, tuple(cells))
-    twin.__kwdefaults__ = function.__kwdefaults__
+    twin = FunctionType(function.__code__, function.__globals__, closure=tuple(cells))
     vars(twin).update(vars(function))
     return twin
 
 
 def _rebind(twin: FunctionType, function: FunctionType, memo: dict[Any, Any]) -> None:
     def copied(value: Any) -> Any:
-        owners = [getattr(each, "__self__", each) for each in trees.leaves(value)]
-        is_copied = _leads_to_weights(value) and any(id(owner) in memo for owner in owners)
-        return copy.deepcopy(value, memo) if is_copied else value
+        return copy.deepcopy(value, memo) if _leads_to_weights(value, memo) else value
 
     for cell, old in zip(twin.__closure__ or (), function.__closure__ or (), strict=True):
         if cell is not old:
             cell.cell_contents = copied(cell.cell_contents)
     twin.__defaults__ = tuple(map(copied, function.__defaults__ or ()))
+    twin.__kwdefaults__ = {k: copied(v) for k, v in (function.__kwdefaults__ or {}).items()}
+
+
+def _as_python_would(model: Any, memo: dict[Any, Any]) -> Any:
+    reduce = copyreg.dispatch_table.get(type(model), lambda model: model.__reduce_ex__(4))
+    return copy._reconstruct(model, memo, *reduce(model))  # type: ignore[attr-defined]
+
+
+def _check_apart(result: Any, source: Any) -> None:
+    nodes = [slot.node for slot in weights.slots(source)]
+    layers = [x for x in tree.models(source) if x.params or hasattr(x, "weight_initiallize")]
+    theirs = set(map(id, [source, *layers, *nodes]))
+    for name, value in hidden.reached(result):
+        held = tree.members_of(value) if isinstance(value, tree.Branch) else []
+        if id(value) in theirs or any(id(x) in theirs and x is not source for _, x in held):
+            complain(
+                f"deepcopy: the copy's {name} still reaches a {type(value).__name__} of the "
+                "source; let the copied model hold it, and use it through that model's self"
+            )
 
 
 def deep_copy(model: Any, memo: dict[Any, Any]) -> Any:
     """A copy whose closures use its own layers and weights, as ``lambda x: x + self.f(x)`` must."""
     if memo.setdefault(deep_copy, model) is not model:  # The outermost model sees to them all.
-        return copy._reconstruct(model, memo, *model.__reduce_ex__(4))  # type: ignore[attr-defined]
-    closures = [
-        value
-        for _, value in hidden.reached(model)
-        if isinstance(value, FunctionType) and id(value) not in memo
-        if _leads_to_weights([*gc.get_referents(*value.__closure__ or ()), value.__defaults__])
-    ]
+        return _as_python_would(model, memo)
+    near = [value for _, value in hidden.reached(model) if id(value) not in memo]
+    closures = [f for f in near if isinstance(f, FunctionType) and _leads_to_weights(f)]
     memo |= {id(function): _unbound(function) for function in closures}
-    result = copy._reconstruct(model, memo, *model.__reduce_ex__(4))  # type: ignore[attr-defined]
+    result = _as_python_would(model, memo)
     for function in closures:
         _rebind(memo[id(function)], function, memo)
     del memo[deep_copy]
-    theirs = {*map(id, tree.models(model)), *(id(slot.node) for slot in weights.slots(model))}
-    for name, value in hidden.find(result):
-        if id(value) in theirs:
-            complain(
-                f"deepcopy: the copy's {name} still reaches a {type(value).__name__} of the "
-                "source; let the model hold it, and use it through self or a bound method"
-            )
+    _check_apart(result, model)
     return result

@@ -15,6 +15,7 @@ from . import tree, weights
 from .params import Params
 
 _DEPTH, _MOST_ITEMS, _MOST_OBJECTS = 4, 256, 5000
+_CONTAINERS = list, tuple, dict, set, frozenset, deque
 _ENDS = tree.Branch, Node, Grads, Params, type, ModuleType
 HOLD_IT = "keep it in an attribute, list or dict of the model, or freeze() it"
 
@@ -30,18 +31,26 @@ def _globals_of(function: FunctionType) -> list[object]:
     return [space[s.argval] for s in steps if s.opname == "LOAD_GLOBAL" and s.argval in names]
 
 
-def _referents(value: object, held: set[int]) -> list[object]:
+def contents(value: object) -> list[object]:
+    """What a function closes over, a container's first items, or an object's attributes."""
     if isinstance(value, FunctionType):
-        cells = gc.get_referents(*value.__closure__ or ())
-        return [*cells, *(value.__defaults__ or ()), *_globals_of(value)]
-    if isinstance(value, list | tuple | dict | set | frozenset | deque):
+        defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+        return [*gc.get_referents(*value.__closure__ or ()), *defaults]
+    if isinstance(value, _CONTAINERS):
         return list(islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS))
     if isinstance(value, np.ndarray) and value.dtype == object:
         return list(value.flat[:_MOST_ITEMS])
     attributes = getattr(value, "__dict__", None)
-    found = [*(attributes.values() if attributes else ()), *gc.get_referents(value)]
+    return [*(attributes.values() if attributes else ()), *gc.get_referents(value)]
+
+
+def _referents(value: object, held: set[int]) -> list[object]:
+    found = contents(value)
+    if isinstance(value, FunctionType):
+        return found + _globals_of(value)
     # An object that holds one of the layers, as a trainer does, is their owner and not a part.
-    return [] if held.intersection(map(id, found)) else found
+    is_part = isinstance(value, (*_CONTAINERS, np.ndarray)) or held.isdisjoint(map(id, found))
+    return found if is_part else []
 
 
 def _attributes(model: tree.Branch) -> dict[str, object]:

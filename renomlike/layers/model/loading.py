@@ -104,7 +104,7 @@ class Loading:
     ) -> None:
         self.nodes: dict[str, Node] = {}
         self._part, self._exact, self._dtype = part or Part(root), exact, dtype
-        self._report = self._part.report
+        self._root, self._report = root, self._part.report
         self._copies: dict[int, tuple[Node, np.ndarray, dict[str, Any]]] = {}
         self._installs: dict[tuple[int, str], tuple[Model, str, Node]] = {}
         self._made: set[int] = set()
@@ -297,6 +297,7 @@ class Loading:
             if id(node) not in self._made:
                 node.copy_from(array)
             vars(node).update(settings)
+        self._root.params._is_loaded = True
 
 
 def _is_awaited(model: "Model", key: str) -> bool:

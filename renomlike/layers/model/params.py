@@ -84,7 +84,7 @@ class Params(dict[str, Any]):
         _switches: The model's modes.
         _frozen: Whether the model is frozen as a whole, and so the Variables that it is given.
         _buffers: The attributes in which a search has ever found a Variable that is not trained.
-        _is_loaded: Whether the model has read a file.
+        _is_loaded: Whether the model has been given the values of a file or of another model.
         _lost: The names under which a Node that is not trained has taken a Variable's place.
         _hooks: The functions that read the model's output.
         _strangers: The layers that have run inside the model's calls, but are not part of it.

@@ -1,13 +1,12 @@
 """The modes of `Model.train` and `Model.prevent_update`, and the blocks that set them."""
 
 import threading
-from collections import deque
 from collections.abc import Callable
 from contextlib import ContextDecorator, suppress
 from typing import Generic, TypeVar
 
-from ...core import Grads, Node, Variable, complain
-from ...core.grads import CHECKS
+from ...core import Node, Variable, complain
+from ...core.prevention import Prevention
 from ...core.record import clock
 from .params import Mode, Params, Switches, complain_of_lost_weight
 from .tree import Branch, item_at, survey
@@ -17,8 +16,6 @@ F = TypeVar("F", bound=Callable[..., object])
 
 _lock = threading.RLock()
 _open: list["Block"] = []
-_lapsed: deque[tuple[set[Switches], int, int]] = deque(maxlen=4)
-"""The last ``prevent_update()`` blocks with no update in or after them: members, start and end."""
 being_trained: list[Branch] = []
 """The model of each open ``train()`` block."""
 
@@ -74,7 +71,6 @@ class Block(ContextDecorator, Generic[M]):
         self._model, self._mode = model, mode
         self._members: list[Switches] = []
         self._used = self._tested = False
-        self._idle_since: int | None = None  # While it prevents, and no update has come.
 
     def __bool__(self) -> bool:
         self._tested = True
@@ -110,14 +106,15 @@ class Block(ContextDecorator, Generic[M]):
                 being_trained.append(self._model)
             self._members += switch_on(members, self._mode)
             _open.append(self)
-            self._idle_since = next(clock) if self._mode == "prevented" else None
+            if self._mode == "prevented":
+                self._prevention = Prevention(members)
         return self._model
 
     def __exit__(self, *error: object) -> None:
         with _lock:
             _open.remove(self)
-            if self._idle_since is not None:
-                _lapsed.append((set(self._members), self._idle_since, next(clock)))
+            if self._mode == "prevented":
+                self._prevention.end = next(clock)
             being_trained[:] = [block._model for block in _open if block._mode == "training"]
             switch_back(self._members, self._mode)
 
@@ -129,21 +126,3 @@ def take_in_new_members() -> None:
             known = set(block._members)
             new = [each for each in switches_of(block._model, block._mode) if each not in known]
             block._members += switch_on(new, block._mode)
-
-
-def _check_lapsed(grads: Grads, moving: list[Node]) -> None:
-    """Complain if a block that was to hold a weight covers the forward pass but not the update."""
-    with _lock:
-        for block in _open:
-            block._idle_since = None
-        lapsed = [_lapsed.pop() for _ in range(len(_lapsed))]
-    for members, start, end in lapsed:
-        covers = start + 1 < end and grads._span[0] < end and start < grads._span[1]
-        if covers and any(not members.isdisjoint((x._switches, *x._owners)) for x in moving):
-            complain(
-                "update: the prevent_update() block round this loss has ended, so its weights "
-                "move; call update() inside the block, or freeze() them"
-            )
-
-
-CHECKS.append(_check_lapsed)

@@ -190,7 +190,8 @@ class Branch:
 
     @params.setter
     def params(self, items: Any) -> None:
-        if type(items) is Params and not items and items is not self.params:
+        is_lazy = hasattr(self, "weight_initiallize") and items is not self.params
+        if is_lazy and type(items) is Params and not items:
             complain(
                 "params: the other layer has no weights yet, so each will draw its own; to tie "
                 "them, call it on a batch first, or give it input_size"
