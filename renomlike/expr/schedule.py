@@ -133,16 +133,20 @@ class Schedule:
 
     def _reached(self, terms: Iterable[int], ends: Iterable[int]) -> set[int]:
         """The first of ``ends`` on each way down from the terms."""
-        return self._under(terms, ends := set(ends)) & ends
+        return (ends := set(ends)).intersection(self._under(terms, ends))
 
-    def _under(self, terms: Iterable[int], ends: set[int]) -> set[int]:
-        found, stack = set(), list(terms)
+    def _under(self, terms: Iterable[int], ends: set[int]) -> list[int]:
+        """The terms, each after its operands, in an order that only their structure decides."""
+        found: dict[int, None] = {}
+        stack = list(terms)[::-1]
         while stack:
-            if (n := stack.pop()) not in found:
-                found.add(n)
-                if n not in ends and type(self.graph[n]) is Term:
-                    stack += self.graph[n].operands
-        return found
+            term = self.graph[n := stack[-1]]
+            operands = term.operands if type(term) is Term and n not in ends else ()
+            if waiting := [j for j in reversed(operands) if j not in found]:
+                stack += waiting
+            else:
+                found[stack.pop()] = None
+        return list(found)
 
     # ---- Merging ----
 
@@ -272,11 +276,11 @@ class Schedule:
         for group in reversed(list(self._in_order())):
             if results := sorted(group.members & read):
                 terms = self._under(results, goals - group.members)
-                read |= terms & goals
+                read |= goals.intersection(terms)
                 lead, across = group.lead, tuple(self._across(group))
                 axes = tuple(axis for axis in lead.axes if lead.shape[axis] > 1)
                 walk = lead.shape, lead.order, axes, group.width, across
-                kernels.append((Kernel(self.graph, tuple(results), *walk), sorted(terms)))
+                kernels.append((Kernel(self.graph, tuple(results), *walk), terms))
         return kernels[::-1]
 
     def _across(self, group: _Group) -> Iterator[int | None]:
