@@ -1,11 +1,8 @@
 """What the built-in optimizers share: settings, groups, clipping and accumulation."""
 
 import functools
-import inspect
 import math
-import operator
 from collections.abc import Callable, Sequence
-from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -17,33 +14,22 @@ from ..cuda import runtime
 from ..layers.parametrized import positive
 from ..ops.array.like import LikeArray
 from . import checks, device, host, real_parts
-from .base import Optimizer, engine, guard
+from .base import engine, guard
 from .groups import Group, group_numbers
+from .settings import WithSettings
 from .state import NodeMap, State
 
 if TYPE_CHECKING:
     from .scaler import LossScaler
 
 _HOOKS = "__call__", "_get_cpu", "_get_gpu"
-_reader = functools.cache(operator.attrgetter)  # A guard is known by its function.
-_OPTIONS = "schedule", "clip_norm", "accumulate", "stochastic_rounding"
-_NAMES_ELSEWHERE = frozenset(
-    """
-    learning_rate alpha momentum nesterov g b beta1 beta2 beta_1 beta_2 betas rho dr eps epsilon
-    """.split()
-)
 
 
-class RuleOptimizer(Optimizer):
-    """An optimizer that is a number of state arrays and a rule from `formulas`.
-
-    A setting ``x`` is kept as ``_x``, can be assigned by either name, and is read for each update.
-    """
+class RuleOptimizer(WithSettings):
+    """An optimizer that is a number of state arrays and a rule from `formulas`."""
 
     _rule: ClassVar[Any]  # A `formulas.Rule`.
     _slots: ClassVar[int]
-    _SETTINGS: ClassVar[tuple[str, ...]]  # The arguments of `_coefficients`, from ``lr`` on.
-    _ALIASES: ClassVar[tuple[str, ...]] = ()
     _decoupled = False
 
     _lr: Any
@@ -91,69 +77,13 @@ class RuleOptimizer(Optimizer):
     # ---- Settings ----
 
     def _coefficients(self, *settings: float) -> tuple[float, ...]:
-        """The numbers that the rule needs, worked out in double precision."""
+        """The numbers that the rule needs, from `_SETTINGS`, worked out in double precision."""
         return settings
 
     @staticmethod
     def _at_step(t: Any, *coefficients: Any) -> tuple[Any, ...]:
         """The coefficients for a Variable's update number ``t``, from 1. It is traced too."""
         return coefficients
-
-    def _names(self) -> tuple[str, ...]:
-        """The settings that a group can have of its own."""
-        return "weight_decay", "clip_value", *self._SETTINGS
-
-    def _public(self) -> list[str]:
-        """The settings beside ``lr`` that can be assigned without an underscore."""
-        # A subclass that computes its own steps may have its own ``weight_decay``, say.
-        names = self._SETTINGS if self._overrides_hooks() else (*self._names(), *_OPTIONS)
-        return [name for name in (*names, *self._ALIASES) if name != "lr"]
-
-    def _lacks(self, name: str, outcome: str = "") -> str:
-        known = ", ".join(self._public())
-        return f"{type(self).__name__} has no setting {name}{outcome}; its settings are lr, {known}"
-
-    def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and name in self._public():
-            guard(self, _reader(f"_{name}"))  # The step may compute with it.
-            return getattr(self, f"_{name}")
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name[0] != "_" and not hasattr(type(self), name):
-            if name in self._public() and (isinstance(value, Real) or not self._overrides_hooks()):
-                self._check_setting(name, value)
-                vars(self).pop(name, None)
-                name = f"_{name}"
-            elif name in _NAMES_ELSEWHERE and not self._overrides_hooks():
-                warn(self._lacks(name, ", so assigning it changes nothing"))
-            elif name in (*self._names(), *_OPTIONS) and not self._mentions(name):
-                warn(
-                    f"{type(self).__name__} computes its own steps, so assigning {name} changes "
-                    f"nothing; pass it to the constructor, or assign _{name}"
-                )
-        if runtime.local.watch is not None and name[0] == "_" and name[1:] in self._names():
-            # A replay assigns it too, as other code may have changed it since.
-            runtime.each_step(functools.partial(object.__setattr__, self, name, value))
-        else:
-            object.__setattr__(self, name, value)
-
-    def _mentions(self, name: str) -> bool:
-        """Whether a subclass's own methods use an attribute of this name."""
-        kinds = [kind for kind in type(self).__mro__ if kind not in RuleOptimizer.__mro__]
-        methods = [f for kind in kinds for f in vars(kind).values() if inspect.isfunction(f)]
-        return any(name in inspect.unwrap(method).__code__.co_names for method in methods)
-
-    def _check_setting(self, name: str, value: object) -> None:
-        if name == "accumulate":
-            positive(self, name, value)
-        elif name != "schedule":
-            checks.number(self, name, value)
-        elif not (value is None or callable(value)) or isinstance(value, type):
-            raise TypeError(
-                f"{type(self).__name__}: schedule must map a step number to a factor, as "
-                f"rm.CosineSchedule(1000) does, but is {value!r}"
-            )
 
     def _row(self, overrides: dict[str, Any], factor: float) -> tuple[float, ...]:
         """A group's limit for values, its two kinds of decay, and its coefficients."""

@@ -302,8 +302,8 @@ def test_a_setting_that_a_subclass_ignores_is_loud():
     opt = Logged()
     with warnings.catch_warnings(action="error"):
         opt.weight_decay = 0.1
-    with pytest.warns(UserWarning, match="assigning clip_norm changes nothing"):
-        opt.clip_norm = 1.0
+    with pytest.warns(UserWarning, match="assigning accumulate changes nothing"):
+        opt.accumulate = 2
 
 
 def test_an_optimizer_that_is_pickled_alone_is_loud():
