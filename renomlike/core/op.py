@@ -410,6 +410,8 @@ def _unshared(view: Array, source: object, on_gpu: bool) -> tuple[Array, Node | 
     if on_gpu:
         moves = isinstance(source, Variable) and type(view) is not Pending
         return arrays.copy(view) if moves else view, None
+    if isinstance(source, Node) and source._record.lender is not None:  # It is such a view itself.
+        source = source._record.lender
     if view.nbytes >= _SHARED and isinstance(source, Variable) and not source._unlocked:
         return view, source
     return arrays.copy(view), None

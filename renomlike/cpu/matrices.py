@@ -10,7 +10,8 @@ from . import buffers, jit, threads
 from .crew import Team, share
 from .parts import in_parts
 
-_TINY, _SMALL = 12, 128  # Rows.
+_TINY, _SMALL = 32, 128  # Rows.
+_BRIEF = "solve", "slogdet", "cholesky"  # The others iterate, or take several passes.
 
 
 @threads.compiled
@@ -67,4 +68,4 @@ def call(name: str, a: np.ndarray, *others: np.ndarray, **options: Any) -> Any:
     is_ours = name in ("solve", "slogdet") and n <= _TINY and is_real and jit.available(a.size)
     if is_ours and (result := _by_elimination(a, *others)) is not None:
         return result
-    return in_parts(function, a, *others, whole=(-2, -1), cost=32 + n // 4)
+    return in_parts(function, a, *others, whole=(-2, -1), cost=8 if name in _BRIEF else 64)

@@ -234,7 +234,9 @@ def test_take_reads_booleans_as_numbers(device):
 
 
 @pytest.mark.parametrize("recorded", [False, True])
-@pytest.mark.parametrize("view", [np.transpose, np.ravel, lambda w: w[::2, None]])
+@pytest.mark.parametrize(
+    "view", [np.transpose, np.ravel, lambda w: w[::2, None], lambda w: w[1:].T]
+)
 def test_a_large_view_of_a_variable_is_copied_only_if_the_variable_changes(view, recorded):
     values = np.random.rand(400, 400).astype(np.float32)
     w, x = rm.Variable(values), rm.Variable(np.ones_like(view(values)))

@@ -14,7 +14,7 @@ def stack(n):
     return np.random.default_rng(n).standard_normal((5, 1000 // n, n, n))
 
 
-@pytest.mark.parametrize("n", [1, 2, 5, 12])
+@pytest.mark.parametrize("n", [1, 2, 5, 32])
 def test_solutions_and_determinants(n):
     rm.config.set(precision=np.float64)
     a, b = stack(n), stack(n)[0, ..., :2]
