@@ -28,6 +28,7 @@ _INNER_PLANS_TIMED = 8
 _GROUPED_PLANS_TIMED = 4  # The later ones take a hundred times as long.
 _LOSS = 2e-12  # About how many seconds more an element of y takes without a compiled engine.
 _MODEST_WORKSPACE = 64 << 20
+_PADDED = 1.5  # For groups or odd channels, tensor cores work on padded copies of the tensors.
 _WORTH_RIVALS = 1 << 16  # Elements of y. Our own methods each cost a compilation to try.
 
 
@@ -165,8 +166,8 @@ class ConvolutionCalls(BaseHandle):
     def _plans(
         self, result: Result, geometry: Geometry, dtype: np.dtype, count: int, compiled: bool
     ) -> dict[str, Method]:
-        """The first plans whose workspace is no larger than the tensors, to keep the peak low."""
-        limit = max(sum(geometry.sizes) * dtype.itemsize, _MODEST_WORKSPACE)
+        """The first plans whose workspace is about the tensors' size at most, for a low peak."""
+        limit = max(_PADDED * sum(geometry.sizes) * dtype.itemsize, _MODEST_WORKSPACE)
         found = backend.plans(self.pointer, result, geometry, dtype, compiled)
         plans = list(itertools.islice((plan for plan in found if plan.workspace <= limit), count))
         # With the largest block in the pool first, the others are cut from it instead of added.
