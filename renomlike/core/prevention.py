@@ -12,7 +12,7 @@ from .record import clock
 if TYPE_CHECKING:
     from .node import Node
 
-recent: deque["Prevention"] = deque(maxlen=4)
+recent: deque["Prevention"] = deque(maxlen=8)
 
 
 class Prevention:

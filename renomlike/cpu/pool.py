@@ -202,8 +202,8 @@ def gather(
 ) -> np.ndarray:
     """Each window's value at its tap or, without taps, its average."""
     x = to_dense_memory(image)
-    long = taps is None and math.prod(window.kernel) > _MOST_TERMS
-    y = buffers.zeros((len(x), *pooled, x.shape[-1]), np.dtype(float) if long else x.dtype)
+    wide = taps is None and (math.prod(window.kernel) > _MOST_TERMS or x.itemsize == 2)
+    y = buffers.zeros((len(x), *pooled, x.shape[-1]), np.dtype(float) if wide else x.dtype)
 
     def add_up(given: np.ndarray, out: np.ndarray, winner: np.ndarray) -> None:
         for tap, windows, pixels in _meetings(window, image.shape[2:], pooled):
@@ -220,6 +220,8 @@ def spread(
     values: np.ndarray, window: Window, size: Shape, taps: np.ndarray | None = None
 ) -> np.ndarray:
     """The adjoint of `gather`."""
+    if values.itemsize == 2:
+        return spread(values.astype(np.float32), window, size, taps).astype(values.dtype)
     dy = to_dense_memory(values)
     covered = tuple(m * k for m, k in zip(values.shape[2:], window.kernel, strict=True))
     tiles = window.kernel == window.stride and covered == size and not any(window.padding)

@@ -144,5 +144,7 @@ def segment_softmax(
     segments = _Segments("segment_softmax", data, segment_ids, num_segments)
     largest = constant(segments.maxima(constant(segments.data)))
     masked = truth(np.equal, largest, -math.inf)
-    terms = np.exp(segments.data - segments.spread(np.where(masked, 0, largest)))
+    with np.errstate(invalid="ignore"):
+        below = segments.data - segments.spread(np.where(masked, 0, largest))
+    terms = np.exp(np.where(truth(np.equal, segments.data, math.inf), 0, below))
     return terms / segments.spread(np.where(masked, 1, segments.sums(terms)))

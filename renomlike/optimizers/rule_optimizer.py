@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from ..base.types import Array
 from ..base.warnings import warn
-from ..core import Grads, Node, Variable, complain, no_grad
+from ..core import Grads, Node, Variable, complain, modes, no_grad
 from ..cuda import runtime
 from ..layers.parametrized import positive
 from ..ops.array.like import LikeArray
@@ -22,6 +23,7 @@ from .state import NodeMap, State
 if TYPE_CHECKING:
     from .scaler import LossScaler
 
+_COUNTS = operator.attrgetter("_steps", "_batches")
 _HOOKS = "__call__", "_get_cpu", "_get_gpu"
 
 
@@ -125,6 +127,8 @@ class RuleOptimizer(WithSettings):
     @property
     def lr(self) -> float:
         """The learning rate of the next update, with the schedule applied; groups aside."""
+        if self._schedule is not None:
+            self._note_reading()
         return float(self._lr) * self._factor()
 
     @lr.setter
@@ -138,7 +142,15 @@ class RuleOptimizer(WithSettings):
     @property
     def steps(self) -> int:
         """The number of updates so far, which is the schedule's position."""
+        self._note_reading()
         return self._steps
+
+    def _note_reading(self) -> None:
+        """Capture compares what a step reads before it runs, but its own update moves the count."""
+        watch = runtime.local.watch
+        in_step = watch is not None and modes.current.interceptors
+        if in_step and (id(self), RuleOptimizer._structure) in watch.guards:
+            guard(self, _COUNTS)
 
     def add_group(self, params: Any, **settings: Any) -> dict[str, Any]:
         """Give some parameters settings of their own. The last group that holds one decides.

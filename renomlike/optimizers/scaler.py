@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base.dtypes import FLOAT64
+from ..base.dtypes import FLOAT32, FLOAT64, promote
 from ..base.types import Array, CupyArray
 from ..core import Grads, Node
 from ..core.node import DECAY_LATER
@@ -206,7 +206,7 @@ class ScaledLoss:
                 inverse = fusion.force(fusion.defer(np.reciprocal, (scale,), (), FLOAT64))
                 gradients = multi_tensor.scaled(gradients, inverse)
             else:
-                gradients = [np.asarray(g / scale, g.dtype) for g in gradients]
+                gradients = [np.asarray(g / scale, promote(g.dtype, FLOAT32)) for g in gradients]
             for node, gradient in zip(nodes, gradients, strict=True):
                 grads._keep(node, real_parts.join(gradient, node))
             grads._decay(weight_decay)

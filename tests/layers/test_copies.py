@@ -107,3 +107,10 @@ def test_a_norm_that_was_frozen_too_soon_is_loud():
     model.set_models(inference=True)
     with pytest.warns(UserWarning, match="frozen before it had running statistics"):
         model(X)
+
+
+def test_a_closure_uses_a_layer_that_is_copied_after_it():
+    body = rm.Dense(3, input_size=3)
+    head, twin = copy.deepcopy((rm.Sequential([lambda h: body(h)]), body))
+    twin.params.w.copy_from(np.zeros((3, 3)))
+    assert not head(X).as_ndarray().any()

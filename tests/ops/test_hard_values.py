@@ -240,6 +240,9 @@ HIDING = {
     ),
     "targets": lambda x: rm.smce(x, SOFT),
     "cross_entropy": lambda x: rm.cross_entropy(x, SOFT),
+    "bias": lambda x: rm.attention(
+        x[None, None, :1], x[None, None, [0, 0, 2]], x[None, None], bias=np.array([0, -INF, 0])
+    ),
 }
 
 
@@ -271,3 +274,17 @@ def test_a_remainder_of_zero_has_the_sign_of_the_divisor(device, b):
     a = np.tile(np.float32([-6, -4, -0.0, 0, 4, 6]), 3000)
     found = (rm.Node(a) % b).as_ndarray()
     assert found.tobytes() == (a % b).tobytes()
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("bfloat16", 1.125), ("float16", 1500)])
+def test_pooling_adds_16_bits_in_more(device, dtype, value):
+    x = rm.Variable(np.full((1, 2, 27, 27), value))
+    y = rm.average_pool2d(x.astype(dtype), 14, 1)
+    assert_close(y.astype(np.float32), np.full(y.shape, value), 0)
+    assert_close(y.grad(1.125).get(x)[0, :, 13, 13], [1.125] * 2, 1e-2)
+
+
+def test_an_infinite_score_takes_its_whole_segment(device):
+    y, dx = value_and_gradient(lambda x: rm.segment_softmax(x, [0, 0, 1]), [INF, 0, 2])
+    assert_close(y, [1, 0, 1])
+    assert not dx.any()

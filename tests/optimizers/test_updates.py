@@ -351,3 +351,11 @@ def test_a_copy_in_the_middle_of_accumulating_moves_only_its_model(device, with_
     opt, other = copy.deepcopy((opt, model)) if with_model else (copy.deepcopy(opt), model)
     train(other, opt)
     assert_close([each[0].params.w.item() for each in (other, model)], [0, with_model])
+
+
+def test_a_scaler_keeps_gradients_that_float16_weights_could_not_hold(device):
+    model, scaler = two_layers()[0].astype("float16"), rm.LossScaler(rm.Sgd(1e7, 0))
+    with model.train():
+        loss = rm.sum(model.params.w.astype(np.float32) * 2e-8)
+    scaler.scale(loss).grad().update(scaler)
+    assert_close(model.params.w, [[0.8]], 1e-3)

@@ -384,3 +384,17 @@ def test_a_host_array_among_the_results_is_new_each_time():
 def test_padding_that_would_round_integers_is_refused():
     with pytest.raises(ValueError, match="reads a value on the host"):
         rm.capture(lambda ids: np.pad(ids, 1, "mean"))(np.array([1, 2]))
+
+
+@pytest.mark.parametrize("name", ["steps", "lr"])
+def test_what_an_optimizer_shows_after_the_update(name):
+    def run(wrap):
+        w, opt = rm.Variable(1.0), rm.Sgd(accumulate=6, schedule=rm.StepSchedule(2, 0.5))
+
+        def step(x):
+            rm.sum(w * x).grad().update(opt)
+            return getattr(opt, name)
+
+        return list(map(wrap(step), [X] * 14))
+
+    assert run(rm.capture) == run(lambda step: step)

@@ -4,7 +4,7 @@ import copy
 import copyreg
 import functools
 import gc
-from collections.abc import Container
+from collections.abc import Callable
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -14,12 +14,12 @@ from . import hidden, tree, weights
 _HOLDERS = FunctionType, MethodType, functools.partial, list, tuple, dict
 
 
-def _leads_to_weights(value: object, among: Container[int] | None = None, depth: int = 4) -> bool:
-    """Whether it is a layer or a Variable, perhaps one with these ids, or closes over one."""
+def _leads_to_weights(value: object, test: Callable[[int], bool] = bool, depth: int = 4) -> bool:
+    """Whether it is a layer or a Variable whose id passes the test, or closes over one."""
     if isinstance(value, tree.Branch | Variable):
-        return among is None or id(value) in among
+        return test(id(value))
     inside = hidden.contents(value) if depth and isinstance(value, _HOLDERS) else ()
-    return any(_leads_to_weights(each, among, depth - 1) for each in inside)
+    return any(_leads_to_weights(each, test, depth - 1) for each in inside)
 
 
 def _unbound(function: FunctionType) -> FunctionType:
@@ -35,11 +35,11 @@ def _unbound(function: FunctionType) -> FunctionType:
 
 def _rebind(twin: FunctionType, function: FunctionType, memo: dict[Any, Any]) -> None:
     def copied(value: Any) -> Any:
-        return copy.deepcopy(value, memo) if _leads_to_weights(value, memo) else value
+        return copy.deepcopy(value, memo) if _leads_to_weights(value, memo.__contains__) else value
 
     for cell, old in zip(twin.__closure__ or (), function.__closure__ or (), strict=True):
         if cell is not old:
-            cell.cell_contents = copied(cell.cell_contents)
+            cell.cell_contents = copied(old.cell_contents)
     twin.__defaults__ = tuple(map(copied, function.__defaults__ or ()))
     twin.__kwdefaults__ = {k: copied(v) for k, v in (function.__kwdefaults__ or {}).items()}
 
@@ -70,8 +70,10 @@ def deep_copy(model: Any, memo: dict[Any, Any]) -> Any:
     closures = [f for f in near if isinstance(f, FunctionType) and _leads_to_weights(f)]
     memo |= {id(function): _unbound(function) for function in closures}
     result = _as_python_would(model, memo)
+    closures += memo.get(_rebind, [])  # Those of earlier models may lead to this one.
     for function in closures:
         _rebind(memo[id(function)], function, memo)
+    memo[_rebind] = [f for f in closures if _leads_to_weights(f, lambda key: key not in memo)]
     del memo[deep_copy]
     _check_apart(result, model)
     return result

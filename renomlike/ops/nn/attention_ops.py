@@ -13,6 +13,7 @@ from ...base.weighting import Weighting
 from ...core import Op
 from ...core.grads import Grads
 from ...cpu.attention import Blocks
+from ...cpu.fused import widened
 from ...cuda import arrays, runtime
 from ...cuda.cudnn import attention as cudnn
 from ...cuda.kernels import attention as fused
@@ -24,6 +25,7 @@ from ...cuda.runtime import cupy
 from ...cuda.types import Value
 from ..array.shape import Concatenate
 from ..linalg.matmul import MatMul
+from ..operands import raw
 from .softmax import softmax
 
 Heads = tuple[int, int]
@@ -103,6 +105,8 @@ class _Formula:
         self.q, self.k, self.v = self._stacked(q), k, v
         if seen is not None or bias is not None or 0 in self.scores:
             seen = xp.ones((), bool) if seen is None else seen
+            if bias is not None:
+                seen = seen & ((widened if xp is np else fusion.widened)(raw(bias)) != -math.inf)
             seen = self._stacked(xp.broadcast_to(seen, self.scores))
             self.q = Blanked.on(self.q, keep=seen.any(3)[..., None])
             self.k, self.v = (Blanked.on(x, keep=seen.any(2)[..., None]) for x in (k, v))
