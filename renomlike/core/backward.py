@@ -37,12 +37,12 @@ class Context:
         _results: The finished gradients, by the id of a node; ``_nodes`` keeps those ids valid.
         _handed_out: The ids of those that the user has been given, and so may have changed.
         _seeds: The roots and their gradients, which are the caller's.
-        _held: The weights that were under ``prevent_update()`` when its ops used them.
+        _blocks: Those of ``prevent_update()`` that may be meant for its update.
         _has_foreign: Whether a user's code has sent a gradient, whose memory it may still hold.
     """
 
     _seeds: Sequence[Any] = ()
-    _held: prevention.Held = []  # Replaced, never changed.
+    _blocks: prevention.Covering = []  # Replaced, never changed.
     _has_foreign = False
 
     def __init__(self, create_graph: bool = False) -> None:
@@ -70,8 +70,8 @@ class Context:
         """Backpropagate from the roots' gradients through all that is behind, or to the targets."""
         inner, ends, self._expected = whole if targets is None else graph.leading_to(targets, whole)
         self._pruned = len(self._expected) < len(whole.counts)
-        if prevention.recent:
-            self._held = prevention.held_in(inner)
+        if prevention.idle:
+            self._blocks = prevention.covering(inner)
         self._sums, self._seeds, mode = dict.fromkeys(self._expected), seeds, vars(modes.current)
         before = mode.copy()  # Quicker than `modes.using`, which a tiny graph would notice.
         mode.update(recording=self._records, in_backward=self._create_graph, autocast=None)

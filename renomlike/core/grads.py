@@ -149,7 +149,8 @@ class Grads(Context):
                 f"update: opt is {opt!r}; pass an optimizer such as rm.Sgd(lr=0.1), or a function"
             )
         nodes = self._chosen([models] if hasattr(models, "params") else models)
-        prevention.check_update(self._held, nodes)
+        if prevention.idle:
+            prevention.check_update(self._blocks, nodes)
         with modes.using(recording=False, updating=True):
             steps = list(map(arrays.conjugate, map(self._raw, nodes)))  # These point uphill.
             if hasattr(opt, "_update"):

@@ -442,13 +442,15 @@ def test_pytorchs_way_of_freezing(loud):
     assert w.requires_grad is False and w.copy().requires_grad is False
 
 
-def test_prevent_update_that_ends_before_the_update(loud):
+@pytest.mark.parametrize("with_backward", [False, True])
+def test_prevent_update_that_ends_before_the_update(loud, with_backward):
     generator, critic = rm.Dense(3), rm.Dense(1)
     with generator.train(), critic.prevent_update():
         loss = rm.sum(critic(generator(np.ones((2, 2)))))
+        grads = with_backward and loss.grad()
     rm.Variable(1.0).grad().update()
     with loud("inside the block"):
-        loss.grad().update(rm.Sgd())
+        (grads or loss.grad()).update(rm.Sgd())
 
 
 def test_prevent_update_that_has_done_its_work_is_quiet():

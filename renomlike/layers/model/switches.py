@@ -7,7 +7,6 @@ from typing import Generic, TypeVar
 
 from ...core import Node, Variable, complain
 from ...core.prevention import Prevention
-from ...core.record import clock
 from .params import Mode, Params, Switches, complain_of_lost_weight
 from .tree import Branch, item_at, survey
 
@@ -114,7 +113,7 @@ class Block(ContextDecorator, Generic[M]):
         with _lock:
             _open.remove(self)
             if self._mode == "prevented":
-                self._prevention.end = next(clock)
+                self._prevention.close()
             being_trained[:] = [block._model for block in _open if block._mode == "training"]
             switch_back(self._members, self._mode)
 
