@@ -47,6 +47,15 @@ def test_a_closure_uses_the_copy(device, block):
     assert not np.allclose(model(X).as_ndarray(), before)
 
 
+def test_closures_in_attributes_tuples_and_dicts():
+    model = Residual(BLOCKS["self"])
+    (f,) = model.body
+    model.f, model.pair, model.named = f, (1, (f,)), {"f": f}
+    twin = copy.deepcopy(model)
+    assert twin.f is twin.pair[1][0] is twin.named["f"] is twin.body[0] is not f
+    assert model.f is model.pair[1][0] is model.named["f"] is f
+
+
 def test_a_closure_keeps_what_is_not_copied():
     teacher, calls = rm.Dense(3, input_size=3).freeze(), []
     model = Residual(lambda model: lambda h: calls.append(1) or teacher(model.inner(h)))

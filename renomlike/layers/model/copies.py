@@ -33,9 +33,26 @@ def _unbound(function: FunctionType) -> FunctionType:
     return twin
 
 
+def _swapped(value: Any, memo: dict[Any, Any]) -> Any:
+    """A function's twin, also inside tuples. ``deepcopy`` need not look either up in its memo."""
+    if type(value) is tuple and _leads_to_weights(value):
+        return tuple(_swapped(item, memo) for item in value)
+    return memo.get(id(value), value) if isinstance(value, FunctionType) else value
+
+
+def _swap_inside(holder: Any, memo: dict[Any, Any]) -> None:
+    if isinstance(holder, functools.partial):
+        holder.__setstate__(_swapped(holder.__reduce__()[2], memo))  # type: ignore[attr-defined]
+    items = holder if isinstance(holder, list | dict) else getattr(holder, "__dict__", {})
+    for key, item in list(enumerate(items) if isinstance(items, list) else items.items()):
+        if (new := _swapped(item, memo)) is not item:
+            items[key] = new
+
+
 def _rebind(twin: FunctionType, function: FunctionType, memo: dict[Any, Any]) -> None:
     def copied(value: Any) -> Any:
-        return copy.deepcopy(value, memo) if _leads_to_weights(value, memo.__contains__) else value
+        is_copied = _leads_to_weights(value, memo.__contains__)
+        return _swapped(copy.deepcopy(value, memo), memo) if is_copied else value
 
     for cell, old in zip(twin.__closure__ or (), function.__closure__ or (), strict=True):
         if cell is not old:
@@ -69,10 +86,14 @@ def deep_copy(model: Any, memo: dict[Any, Any]) -> Any:
     near = [value for _, value in hidden.reached(model) if id(value) not in memo]
     closures = [f for f in near if isinstance(f, FunctionType) and _leads_to_weights(f)]
     memo |= {id(function): _unbound(function) for function in closures}
+    earlier = len(memo)
     result = _as_python_would(model, memo)
     closures += memo.get(_rebind, [])  # Those of earlier models may lead to this one.
     for function in closures:
         _rebind(memo[id(function)], function, memo)
+    for key, made in list(memo.items())[earlier:] if closures else ():
+        if key not in (id(memo), _rebind):  # Those two hold originals.
+            _swap_inside(made, memo)
     memo[_rebind] = [f for f in closures if _leads_to_weights(f, lambda key: key not in memo)]
     del memo[deep_copy]
     _check_apart(result, model)
