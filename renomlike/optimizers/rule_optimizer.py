@@ -328,13 +328,14 @@ class RuleOptimizer(WithSettings):
         states, here = [self._sums.get(node) for node in nodes], set(map(id, nodes))
         earlier = [node for node, _ in self._held() if id(node) not in here]
         summed = [*nodes, *earlier]
-        if self._is_due() and any(real_parts.original(node).prevent_update for node in earlier):
-            complain(
-                f"{type(self).__name__}: accumulate holds earlier gradients for a weight that is "
-                "under prevent_update(), and applies them now; give each model its own optimizer"
-            )
+        prevented = any(real_parts.original(node).prevent_update for node in earlier)
 
         def mark() -> None:
+            if prevented and self._is_due():
+                complain(
+                    f"{type(self).__name__}: accumulate applies earlier gradients to a weight that "
+                    "is under prevent_update(); give each model its own optimizer"
+                )
             self._sums.kept = summed  # Or the clipped norm would depend on who else holds one.
             for state in states:
                 state.reached = True

@@ -4,6 +4,7 @@ import collections
 import copy
 import functools
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -175,12 +176,24 @@ def test_captured_equals_eager(gpu, layers, optimizer, path, data):
     scaled, script, results = data.draw(st.booleans()), data.draw(scripts), []
     for wrap in lambda step: step, rm.capture:
         run = Run(wrap, layers, optimizer, path, scaled)
-        run.train(3)
-        for action, number in script:
-            getattr(run, action)(number)
-            run.train(number)
-        run.train(9)
-        results.append([*run.results, *run.model.parameters().values(), run.opt.steps])
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.filterwarnings("always", ".*earlier gradients")  # A script may earn this one.
+            run.train(3)
+            for action, number in script:
+                getattr(run, action)(number)
+                run.train(number)
+            run.train(9)
+        counts = run.opt.steps, sum(each.category is rm.GradientWarning for each in seen)
+        results.append([*run.results, *run.model.parameters().values(), *counts])
     assert run.step._captured.misses == 0
     for plain, captured in zip(*results, strict=True):
         assert_close(captured, plain, 1e-3)
+
+
+@pytest.mark.gpu
+def test_a_replay_reports_gradients_that_reach_a_prevented_weight(gpu):
+    run = Run(rm.capture, [], lambda: rm.Sgd(0.01, accumulate=12), [], scaled=False)
+    run.train(1)
+    run.train_the_head(10)
+    with pytest.warns(rm.GradientWarning, match="earlier gradients"):
+        run.train_the_head(1)
