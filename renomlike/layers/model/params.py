@@ -1,6 +1,7 @@
 """The dict in which a model keeps its parameters, and with them its modes."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -82,6 +83,7 @@ class Params(dict[str, Any]):
 
     Attributes:
         _switches: The model's modes.
+        _names: By the id of each item, how many names it has here.
         _frozen: Whether the model is frozen as a whole, and so the Variables that it is given.
         _buffers: The attributes in which a search has ever found a Variable that is not trained.
         _is_loaded: Whether the model has been given the values of a file or of another model.
@@ -94,10 +96,11 @@ class Params(dict[str, Any]):
 
     __slots__ = (
         *("_buffers", "_data", "_frozen", "_hides", "_hooks", "_is_loaded", "_loose"),
-        *("_lost", "_strangers", "_survey", "_switches"),
+        *("_lost", "_names", "_strangers", "_survey", "_switches"),
     )
     _guarded_in_capture = ("_hooks",)
     _switches: Switches
+    _names: Counter[int]
     _buffers: frozenset[Any]
     _frozen: bool
     _is_loaded: bool
@@ -112,7 +115,7 @@ class Params(dict[str, Any]):
     def __init__(self, items: Any = ()) -> None:
         self._switches, self._frozen, self._lost, self._hooks = Switches(), False, frozenset(), ()
         self._strangers, self._survey, self._data, self._buffers = None, None, Data(), frozenset()
-        self._hides, self._loose, self._is_loaded = None, (), False
+        self._hides, self._loose, self._is_loaded, self._names = None, (), False, Counter()
         self.update(items)
 
     def __setitem__(self, name: str, node: Any) -> None:
@@ -126,6 +129,7 @@ class Params(dict[str, Any]):
         meant = isinstance(node, Variable) or node._constant or node._auto_update
         self._lost = self._lost | {name} if trained and not meant else self._lost - {name}
         super().__setitem__(name, node)
+        self._names[id(node)] += 1
         if old is not None:
             self._disown(old)
 
@@ -135,7 +139,9 @@ class Params(dict[str, Any]):
 
     def _disown(self, node: Node) -> None:
         self._switches.stepped.pop(id(node), None)
-        if not any(node is other for other in self.values()):
+        self._names[id(node)] -= 1
+        if self._names[id(node)] <= 0:
+            del self._names[id(node)]
             node._owners = tuple(owner for owner in node._owners if owner is not self._switches)
         runtime.invalidate_graphs()
 

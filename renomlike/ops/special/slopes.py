@@ -7,6 +7,7 @@ import numpy as np
 
 from ...base.dtypes import FLOAT64, real_of
 from ...base.types import Array
+from ..nn.activation import sigmoid
 from .op import SLOPES, Slope, sp
 
 _ROOT_PI, _ROOT_2, _ROOT_TAU = math.sqrt(math.pi), math.sqrt(2), math.sqrt(math.tau)
@@ -113,8 +114,8 @@ SLOPES |= {
     ),
     "fresnel": (lambda y, x: (np.sin(math.pi / 2 * x * x), np.cos(math.pi / 2 * x * x)),),
     # Logistic functions, entropies and losses
-    "expit": (lambda y, x: y * sp.expit(-x),),
-    "log_expit": (lambda y, x: sp.expit(-x),),
+    "expit": (lambda y, x: y * sigmoid.on(-x),),
+    "log_expit": (lambda y, x: sigmoid.on(-x),),
     "logit": (lambda y, p: 1 / (p * (1 - p)),),
     "xlogy": (lambda z, x, y: np.log(y), lambda z, x, y: ratio(x, y)),
     "xlog1py": (lambda z, x, y: np.log1p(y), lambda z, x, y: ratio(x, 1 + y)),
