@@ -26,7 +26,7 @@ from .dispatch import (
 from .modes import refuse_if_strict
 from .storage import Storage
 
-_OPERATORS = {
+OPERATORS = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -36,7 +36,7 @@ _OPERATORS = {
     "pow": np.power,
     "matmul": np.matmul,
 }
-_UNARY = {"__neg__": np.negative, "__pos__": np.positive, "__abs__": np.absolute}
+UNARY = {"__neg__": np.negative, "__pos__": np.positive, "__abs__": np.absolute}
 _PROPERTIES = {"T": np.transpose, "real": np.real, "imag": np.imag}
 _ATTRIBUTES = {np.shape: "shape", np.ndim: "ndim", np.size: "size"}
 _NO_EFFECT = {"out": None, "dtype": None, "where": True}
@@ -78,7 +78,7 @@ class Members(Storage):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: object) -> Any:
         mode, result = modes.current, NotImplemented
         # ReNom's hooks expect Nodes from operators and plain arrays from other ufuncs.
-        if not mode.in_hook or ufunc in _OPERATORS.values():
+        if not mode.in_hook or ufunc in OPERATORS.values():
             if kwargs or method != "__call__":
                 result = _ufunc_with_options(ufunc, method, inputs, kwargs)
             elif ufunc in DIFFERENTIABLE:
@@ -246,7 +246,7 @@ def _attempt(
 
 def _ufunc_with_options(ufunc: np.ufunc, method: str, inputs: tuple, kwargs: dict) -> Any:
     kwargs = {key: value for key, value in kwargs.items() if key not in _ABOUT_MEMORY}
-    if dispatch.in_place and kwargs.keys() == {"out"} and ufunc in _OPERATORS.values():
+    if dispatch.in_place and kwargs.keys() == {"out"} and ufunc in OPERATORS.values():
         return dispatch.in_place(ufunc, inputs, *kwargs["out"])
     ours = DIFFERENTIABLE.get(ufunc)
     if ours is None or method == "at":
@@ -353,9 +353,9 @@ def _route_attribute(name: str) -> None:
     setattr(Members, name, property(getter, refuse))
 
 
-for _name, _ufunc in _OPERATORS.items():
+for _name, _ufunc in OPERATORS.items():
     _route_operator(_name, _ufunc)
-for _name, _function in (_UNARY | _PROPERTIES).items():
+for _name, _function in (UNARY | _PROPERTIES).items():
     _route_unary(_name, _function)
 for _rule in (int, round, math.floor, math.ceil):
     _route_rounding(_rule)

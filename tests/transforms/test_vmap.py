@@ -265,3 +265,32 @@ def test_running_extremes_of_mapped_integers(ufunc, dtype):
     rows = np.array([[3, 0, 200, 1], [0, 5, 0, 7]]).astype(dtype)
     found = rm.vmap(lambda row: ufunc.accumulate(row))(rows)
     np.testing.assert_array_equal(found, ufunc.accumulate(rows, 1), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int64])
+@pytest.mark.parametrize(
+    "fun",
+    [
+        np.linalg.norm,
+        np.gradient,
+        np.nanmax,
+        np.fft.fft,
+        lambda i: abs(i) * 1000.0,
+        lambda i: i**0.5 + 2 / i - (-i),
+        lambda i: np.insert(i, 1, 2.5),
+        lambda i: np.dot(i, 3),
+        lambda i: np.interp(i + np.int64(1_700_000_000), [1.7e9, 1.7e9 + 300], [0, 1]),
+        lambda i: np.searchsorted([10, 150], i) + np.isin(i, [5, 100]),
+        lambda i: np.sort(i).cumsum() + i.std(0) + np.where(i > 9, i, 0.1),
+    ],
+)
+def test_numpy_computes_with_mapped_integers(fun, dtype, device):
+    rows = np.array([[[200, 100, 50], [5, 3, 1]]], dtype)
+    expected = np.stack([fun(row) for row in rows[0]])
+    for found in rm.vmap(fun)(rows[0]), rm.vmap(rm.vmap(fun))(rows)[0]:
+        np.testing.assert_allclose(found, expected, 1e-14, strict=True)
+
+
+def test_a_constant_that_was_read_from_the_examples_is_refused():
+    with pytest.raises(ValueError, match="reads its memory"):
+        rm.vmap(lambda a, b: np.argmax([a, b]))(np.zeros((3, 1)), np.ones((3, 1)))

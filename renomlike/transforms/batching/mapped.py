@@ -5,14 +5,26 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin as _Operators
 
+from ...base import trees
 from ...base.dtypes import FLOAT32
 from ...base.layout import Shape, placeholder
 from ...base.types import Array
 from ...core import Node, constant, modes
+from ...core.dispatch import call_plain, to_value
 from ...core.interception import intercepted
+from ...core.members import OPERATORS, UNARY
 from ...core.record import NO_RECORD
+from ...cuda.gpuvalue import GPUValue
 from ...ops.operands import operand, shape_of
+
+# The functions whose ops have batching rules that leave integers as they are.
+_MOVES = """
+    reshape ravel transpose moveaxis swapaxes squeeze expand_dims broadcast_to concatenate stack
+    hstack vstack roll flip tile repeat take take_along_axis matmul
+"""
+_KEEPING_TYPES = {vars(np)[name] for name in _MOVES.split()}
 
 
 class MappedRead(TypeError):
@@ -32,15 +44,16 @@ class Mapped(Node):
     _levels: tuple["Level", ...]
     _varying: frozenset["Level"]
 
-    @classmethod
-    def _of(cls, values: Array, levels: tuple["Level", ...], varying: frozenset["Level"]) -> Array:
+    @staticmethod
+    def _of(values: Array, levels: tuple["Level", ...], varying: frozenset["Level"]) -> Array:
         if not levels:
             return values
         # The memory is NaN even for integers, so that a plain array cannot be indexed with it.
         memory = values.dtype if isinstance(values, Node) else FLOAT32
-        shape = values.shape[len(levels) :]
-        if modes.current.real_values:  # Any numbers will do, to show that the NaN came from here.
-            self = np.broadcast_to(np.ones((), memory), shape).view(cls)
+        is_plain = isinstance(values, np.ndarray) and not isinstance(values, Node)
+        shape, cls = values.shape[len(levels) :], MappedIntegers if is_plain else Mapped
+        if modes.current.real_values and values.size:  # The first example's show what code reads.
+            self = np.array(to_value(values)[(0,) * len(levels)], memory).view(cls)
         else:
             self = cls._blank(placeholder(shape, memory))
         self._record = getattr(values, "_record", NO_RECORD)
@@ -95,6 +108,34 @@ class Mapped(Node):
         return f"Mapped({sizes} of shape {self.shape}, dtype={self.dtype})"
 
     __str__ = __repr__
+
+
+class MappedIntegers(Mapped):
+    """Integers or booleans on the host. Ops work in floats, so among themselves NumPy computes."""
+
+    def __array_function__(
+        self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+    ) -> Any:
+        if function in _KEEPING_TYPES or _has_floats(args, kwargs):
+            return super().__array_function__(function, types, args, kwargs)
+        return call_plain(f"np.{function.__name__}", function, args, kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: object) -> Any:
+        if ufunc in _KEEPING_TYPES or _has_floats(inputs, kwargs):
+            return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return call_plain(f"np.{ufunc.__name__}.{method}".removesuffix(".__call__"), function, inputs, kwargs)
+
+
+def _has_floats(*arguments: object) -> bool:
+    return any(type(x) is not MappedIntegers for x in trees.leaves(arguments, Node | GPUValue))
+
+
+for _name in OPERATORS:  # NumPy's own call the ufuncs, where a Node's go straight to the ops.
+    for _side, _own in ("", ""), ("r", "r"), ("i", ""):
+        setattr(MappedIntegers, f"__{_side}{_name}__", getattr(_Operators, f"__{_own}{_name}__"))
+for _name in UNARY:
+    setattr(MappedIntegers, _name, getattr(_Operators, _name))
 
 
 class Level:

@@ -19,13 +19,11 @@ from ...core import Node, Op, constant, dispatch
 from ...ops.array.index import AddSlices, Assign, Slice, Unslice
 from ...ops.array.shape import BroadcastTo, Cast, Concatenate, Move, Reshape, Roll, Stack, Transpose
 from ...ops.linalg.matmul import Linear, MatMul, RepeatedMatMul
-from ...ops.math.arithmetic import Add, Multiply, Where
-from ...ops.math.elementwise import Choice, Clip, Power
+from ...ops.math.arithmetic import Add, Multiply
 from ...ops.math.extremes import Extreme, Sort
 from ...ops.math.masks import is_mask, truth
 from ...ops.math.mirrored import BITWISE
 from ...ops.math.reduce import Sum
-from ...ops.math.rounding import Remainder, Steps
 from ...ops.math.running import Cumprod, Cumsum, Prod, RunningMax
 from ...ops.nn.softmax import Normalised, logsumexp
 from ...ops.operands import operand, shape_of
@@ -35,7 +33,11 @@ from .mapped import Level
 Rule = Callable[..., Any]
 _RULES: dict[Any, Rule] = {}
 _ALL = slice(None)
-_ALONG_AXES = {np.argmax, np.argmin, np.any, np.all, np.count_nonzero, np.argsort}
+_REDUCTIONS = "argmax argmin any all count_nonzero sum mean max min prod std var cumsum cumprod"
+# With the axis that each takes by default.
+_ALONG_AXES = {vars(np)[name]: None for name in _REDUCTIONS.split()} | {np.sort: -1, np.argsort: -1}
+# With the position of the one argument in whose elements each works apart.
+_LOOKUPS = {np.searchsorted: 1, np.digitize: 0, np.isin: 0, np.interp: 0, np.round: 0}
 
 
 def batches(*ops: Any) -> Callable[[Rule], Rule]:
@@ -93,21 +95,12 @@ def _is_plain(inputs: Any) -> bool:
     return not any(isinstance(x, Node) for x in inputs)
 
 
-_IN_NUMPY: dict[type, Callable[..., Array]] = {Where: np.where, Clip: np.clip, Power: np.power}
-
-
 @batches(Pointwise)
 def _elementwise(level: Level, op: type[Op], *inputs: Any, **options: Any) -> Any:
     ndim = _ndim(inputs)
     shown = [level.show(x, ndim) for x in inputs]
-    if _is_plain(shown) or (op in (Add, Multiply) and all(map(is_mask, shown))):
-        for ufunc, ours in dispatch.DIFFERENTIABLE.items():
-            if ours == op.apply and isinstance(ufunc, np.ufunc):
-                return ufunc(*shown)
-        if op in _IN_NUMPY:
-            return _IN_NUMPY[op](*shown)
-        if op in (Steps, Remainder, Choice):
-            return options["rule"](*shown)
+    if op in (Add, Multiply) and all(map(is_mask, shown)):  # On the GPU truth values are Nodes.
+        return (np.add if op is Add else np.multiply)(*shown)
     return op.apply(*shown, **options)
 
 
@@ -133,7 +126,8 @@ def _plain(level: Level, _: object, name: str, function: Callable, args: Any, kw
             f"vmap: {name} would write the values of all the examples into one array; write "
             "`a = a + x` for `a += x`, and use np.where or rm.index_set"
         )
-    if isinstance(function, np.ufunc) and not kwargs:
+    is_elementwise = isinstance(function, np.ufunc) and function.signature is None
+    if not kwargs and (is_elementwise or (function in (np.where, np.clip) and len(args) == 3)):
         ndim = _ndim(args)
         shown = [level.show(x, ndim) for x in args]
         if function in BITWISE and not _is_plain(shown):
@@ -141,35 +135,22 @@ def _plain(level: Level, _: object, name: str, function: Callable, args: Any, kw
         return function(*shown)
     if function is np.astype:
         return level.show(args[0]).astype(args[1])
-    if function not in _ALONG_AXES or len(args) > 2 or not level.holds(args[0]):
+    mapped = [i for i, x in enumerate((*args, kwargs)) if any(map(level.holds, trees.leaves(x)))]
+    if mapped == [_LOOKUPS.get(function)] and level.holds(args[mapped[0]]):
+        return function(*map(level.show, args), **kwargs)
+    if function not in _ALONG_AXES or len(args) > 2 or mapped != [0] or "where" in kwargs:
         raise NotImplementedError
     x, options = args[0], dict(kwargs)
-    axis = args[1] if len(args) > 1 else options.pop("axis", -1 if function is np.argsort else None)
-    if axis is not None:
+    axis = args[1] if len(args) > 1 else options.pop("axis", _ALONG_AXES[function])
+    if axis is not None and x.ndim:
         return function(level.show(x), axis=_shifted(axis), **options)
-    if options:
+    if options or axis is not None:
         raise NotImplementedError
     return function(level.show(x).reshape(level.size, x.size), axis=1)
 
 
 def _shifted(axes: int | Shape) -> Any:
     return tuple(map(_shifted, axes)) if isinstance(axes, tuple) else axes + (axes >= 0)
-
-
-def _count(x: Array, axes: Shape, keepdims: bool, factor: float = 1) -> Array:
-    total = x.sum(axes, keepdims=keepdims)
-    return total if factor == 1 else total * factor
-
-
-# Ops work in floats, but mapped integers and booleans must give what NumPy gives.
-_OF_INTEGERS: dict[type, Callable[..., Array]] = {Sum: _count, Cumsum: np.cumsum}
-_KEEPING_TYPES = Move, BroadcastTo, Concatenate, Stack, Sort, Extreme
-
-
-@batches(np.prod, np.cumprod, np.convolve, np.correlate, np.diag, np.pad, np.round)
-def _exact_for_integers(level: Level, _: object, /, *args: object, **kwargs: object) -> None:
-    if all(x.dtype.kind in "iub" for x in trees.leaves((args, kwargs), Node)):
-        raise NotImplementedError
 
 
 @batches(Sum, Extreme, Sort, Cumsum, Cumprod, Prod, Normalised, logsumexp, Cast, Stack)
@@ -192,10 +173,8 @@ def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
     if op is BroadcastTo:
         shown = [level.show(x, len(options["shape"]))]
     options = {name: changes[name](v) if name in changes else v for name, v in options.items()}
-    if _is_plain(shown) and op in _OF_INTEGERS:
-        return _OF_INTEGERS[op](*shown, **options)
-    if _is_plain(shown) and issubclass(op, _KEEPING_TYPES):
-        return op.forward(np, *shown, **options)
+    if _is_plain(shown) and issubclass(op, (Move, BroadcastTo, Concatenate, Stack)):
+        return op.forward(np, *shown, **options)  # The op would make floats of them.
     return op.apply(*shown, **options)
 
 
