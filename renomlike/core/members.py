@@ -264,6 +264,8 @@ def _install(name: str, member: Callable[..., Any]) -> None:
 
 def _rebound(old: Any, new: Any) -> Any:
     """Follow ``+=`` on a gradient, which is a Node on the GPU but changes in place on the CPU."""
+    if runtime.local.watch is not None:
+        runtime.local.watch.rebinds(old)
     grads, key = old._stands_in or (lambda: None, 0)
     if (held := grads()) is not None and held._results[key] is old:
         held._results[key], new._stands_in = new, old._stands_in

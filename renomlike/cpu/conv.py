@@ -60,7 +60,7 @@ def transpose(
     """The gradient of x, plus b; and that of w if ``x`` is given."""
     if depthwise.applies(geometry, dy.dtype):
         dx = _biased(depthwise.convolve("x", geometry, w=w, y=dy), b)
-    elif direct.applies(geometry, dy.dtype):
+    elif direct.applies(geometry, dy.dtype) and direct.has_few_phases(geometry):
         dx = direct.transpose(dy, w, b, geometry)
     else:
         dx, dw = unfold.transpose(dy, w, geometry, x)

@@ -24,6 +24,11 @@ def applies(geometry: Geometry, dtype: np.dtype) -> bool:
     return usable and tiles.registers() is not None
 
 
+def has_few_phases(geometry: Geometry) -> bool:
+    """Whether `transpose` pays, which takes a product for each, as wide as x has channels."""
+    return math.prod(geometry.stride) <= max(geometry.w[1], 8)
+
+
 def _grid(axes: Iterable[Iterable[int]], steps: Iterable[int]) -> np.ndarray:
     """The offsets of all combinations of places along the axes, in row-major order."""
     offsets = (

@@ -57,6 +57,24 @@ def _meetings(window: Window, size: Shape, pooled: Shape) -> list[Any]:
     ]
 
 
+@functools.lru_cache(maxsize=256)
+def _boxes(window: Window, size: Shape, pooled: Shape) -> list[Any]:
+    """As `_meetings`, but each window with all its pixels: fewer steps if the windows are large."""
+    axes = [
+        [(slice(i, i + 1), slice(max(i * s - p, 0), max(i * s - p + k, 0))) for i in range(m)]
+        for k, s, p, m in zip(*window[:3], pooled, strict=True)
+    ]
+    return [
+        (None, *zip((slice(None), slice(None)), *pairs, strict=True))
+        for pairs in itertools.product(*axes)
+    ]
+
+
+def _steps(window: Window, size: Shape, pooled: Shape, taps: np.ndarray | None) -> list[Any]:
+    is_large = taps is None and math.prod(window.kernel) > math.prod(pooled)
+    return (_boxes if is_large else _meetings)(window, size, pooled)
+
+
 def _first_taps(window: Window, pooled: Shape) -> Array:
     """Each window's first tap that is not padding."""
     starts = zip(np.indices(pooled, sparse=True), window.stride, window.padding, strict=True)
@@ -206,8 +224,10 @@ def gather(
     y = buffers.zeros((len(x), *pooled, x.shape[-1]), np.dtype(float) if wide else x.dtype)
 
     def add_up(given: np.ndarray, out: np.ndarray, winner: np.ndarray) -> None:
-        for tap, windows, pixels in _meetings(window, image.shape[2:], pooled):
+        for tap, windows, pixels in _steps(window, image.shape[2:], pooled, taps):
             values = given[pixels]
+            if tap is None:
+                values = values.sum(tuple(range(1, x.ndim - 1)), out.dtype, keepdims=True)
             out[windows] += values if taps is None else masked(winner[windows] == tap, values)
         if taps is None:
             out /= math.prod(window.kernel)
@@ -234,7 +254,7 @@ def spread(
         _spread_loop(dx.size, offsets // dx.itemsize, *_in_3d(window, dx, dy, taps))
         return from_memory(dx)
     overlaps = any(k > s for k, s in zip(window.kernel, window.stride, strict=True))
-    meetings = _meetings(window, size, values.shape[2:])
+    meetings = _steps(window, size, values.shape[2:], taps)
 
     def hand_out(given: np.ndarray, out: np.ndarray, winner: np.ndarray) -> None:
         given = given / math.prod(window.kernel) if taps is None else given

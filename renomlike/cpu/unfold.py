@@ -3,6 +3,7 @@
 Everything here cross-correlates. Matrices come in stacks, one per group.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -13,13 +14,13 @@ from numpy.lib.stride_tricks import as_strided
 from ..base import layout
 from ..base.geometry import Geometry
 from ..base.types import Array
-from ..base.window import Window
 from . import buffers, copies
 from .matmul import matmul, matmul_into
 from .pool import from_memory, to_dense_memory
 
 _BLOCK_BYTES = 4 << 20
 _FEW_CHANNELS = 3
+_LONG_STRIDE = 8
 
 
 def _rows(image: Array, groups: int) -> Array:
@@ -162,16 +163,23 @@ def _scatter(dy: Array, w: Array, geometry: Geometry) -> Array:
     rows, filters, pixels = _rows(dy, groups), _filters(w, groups), math.prod(places)
     samples = max(_BLOCK_BYTES // (pixels * filters.shape[2] * groups * dy.itemsize), 1)
     in_x, in_padded = _overlap(geometry)
-    window = Window(geometry.kernel, geometry.stride, geometry.padding, geometry.dilation)
     planar = channels <= _FEW_CHANNELS
+    # The taps within one stride meet different pixels, so they can be added at once.
+    runs: list[Any] = [
+        [slice(j, j + step) for j in range(0, k, step)]
+        for k, s, d in zip(geometry.kernel, geometry.stride, geometry.dilation, strict=True)
+        for step in [s if d == 1 and s >= _LONG_STRIDE else 1]
+    ]
     for first in range(0, len(dy), samples):
         count = min(samples, len(dy) - first)
         block = rows[:, first * pixels : (first + count) * pixels]
         padded = _padded(geometry, count, dy.dtype, planar)
         patches = (filters.mT @ block.mT).mT if planar else block @ filters
-        patches = patches.reshape(groups, count, *places, -1, channels)
-        for tap, (_, met) in enumerate(window.taps(places)):
-            padded[:, :, *met] += patches[..., tap, :]
+        windows = _windows(padded, geometry)
+        shares: Array = patches.reshape(windows.shape)
+        for taps in itertools.product(*runs):
+            met = windows[..., *taps, :]
+            met += shares[..., *taps, :]
         _by_group(dx, groups)[:, first : first + count, *in_x] = padded[:, :, *in_padded]
     return dx
 

@@ -25,7 +25,8 @@ _IN_CAPTURE = frozenset(
 """Functions that a captured step, which cannot wait for a host copy, gives to CuPy."""
 
 _AS_FUNCTIONS = (
-    "argmax argmin argsort clip cumprod cumsum diagonal prod repeat round squeeze swapaxes take"
+    "argmax argmin argpartition argsort clip cumprod cumsum diagonal nonzero prod repeat round "
+    "searchsorted squeeze std swapaxes take trace var"
 ).split()
 
 in_capture: Callable[[Callable, tuple, dict], Any] | None = None
@@ -244,6 +245,8 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         out = kwargs.pop("out", (None,))[0]
         result = self._wrap(getattr(cupy, ufunc.__name__)(*map(_raw, inputs), **kwargs))
         if out is None or getattr(out, "_read_only", False):  # Then ``+=`` rebinds, as for Nodes.
+            if runtime.local.watch is not None:
+                runtime.local.watch.rebinds(out)
             return result
         out[...] = result
         return out

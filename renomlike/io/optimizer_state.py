@@ -10,7 +10,7 @@ from ..base.warnings import warn
 from ..core import Node
 from ..layers.parametrized import positive
 from ..optimizers import checks, rules
-from ..optimizers.base import Optimizer
+from ..optimizers.base import Optimizer, know
 from ..optimizers.rule_optimizer import RuleOptimizer
 from ..optimizers.scaler import LossScaler
 from ..optimizers.state import NodeMap
@@ -22,11 +22,22 @@ _OPTIONS = "clip_norm", "accumulate", "stochastic_rounding"
 _SAVED_APART = "_states _sums _groups _schedule _steps _batches _known_rows _updating".split()
 
 
+def _chain(given: Any) -> list[Any]:
+    """Wrappers, each of which holds the next as ``optimizer``, and what is behind them."""
+    wraps = hasattr(given, "optimizer") and not isinstance(given, RuleOptimizer)
+    return [given, *_chain(given.optimizer)] if wraps else [given]
+
+
+def _own_wrappers(given: object) -> list[Any]:
+    """Those that are a user's, such as a Lookahead, and may have state of their own."""
+    wrappers = [each for each in _chain(given)[:-1] if hasattr(each, "__dict__")]
+    return [each for each in wrappers if not isinstance(each, LossScaler)]
+
+
 def unwrap(action: str, given: object) -> tuple[Optimizer, LossScaler | None]:
-    """The optimizer behind wrappers, which hold it as ``optimizer``, and its scaler if any."""
-    inner, scaler = given, None
-    while hasattr(inner, "optimizer") and not isinstance(inner, RuleOptimizer):
-        inner, scaler = inner.optimizer, inner if isinstance(inner, LossScaler) else scaler
+    """The optimizer behind wrappers, and its scaler if any."""
+    *wrappers, inner = _chain(given)
+    scaler = next((each for each in wrappers[::-1] if isinstance(each, LossScaler)), None)
     if not isinstance(inner, Optimizer):
         raise TypeError(
             f"{action}: optimizer must be an rm.Optimizer, a LossScaler, a list of them or None, "
@@ -49,7 +60,7 @@ def _is_ours(opt: Optimizer, name: str) -> bool:
     """Whether an attribute is the library's, as opposed to one that a subclass added."""
     if isinstance(opt, RuleOptimizer) and (name in _SAVED_APART or name[1:] in _settings(opt)):
         return True
-    return name == "_plans" or name.startswith("__")
+    return name in ("_plans", "optimizer") or name.startswith("__")
 
 
 def _warn(what: str) -> None:
@@ -88,6 +99,8 @@ def describe(given: object, names: dict[int, str]) -> dict[str, Any]:
         "attributes": _attributes(opt, names),
         "loss_scale": None if scaler is None else scaler._read(),
     }
+    if wrappers := _own_wrappers(given):
+        saved["wrappers"] = [_attributes(each, names) for each in wrappers]
     if isinstance(opt, RuleOptimizer):
         saved |= {
             "settings": {name: getattr(opt, "_" + name) for name in _settings(opt)},
@@ -115,10 +128,11 @@ def prepare(given: object, saved: dict[str, Any], nodes: dict[str, Node]) -> lis
     _require_same("the optimizer", saved["kind"], _kind(opt))
     _require_same("the use of a LossScaler", saved["loss_scale"] is not None, scaler is not None)
     attributes = dict(saved["attributes"])
-    for name in attributes:
-        if _is_ours(opt, name) or callable(getattr(opt, name, None)):
-            raise BadFile(f"it would replace {type(opt).__name__}.{name}, which is not state")
-    commits: list[Commit] = [lambda: vars(opt).update(attributes)]
+    commits = [_assigning(opt, attributes), lambda: know(nodes.values())]
+    if "wrappers" in saved:
+        wrappers = _own_wrappers(given)
+        _require_same("the number of optimizers round it", len(saved["wrappers"]), len(wrappers))
+        commits += map(_assigning, wrappers, map(dict, saved["wrappers"]))
     if scaler is not None:
         scale = np.array(saved["loss_scale"], np.float64).reshape(3)
         for name, value in zip(("initial_scale", "streak", "skipped"), scale, strict=True):
@@ -131,6 +145,13 @@ def prepare(given: object, saved: dict[str, Any], nodes: dict[str, Node]) -> lis
         commits.append(_restoring(opt._states, opt._slots, saved["states"], nodes))
         commits.append(_restoring(opt._sums, 1, saved["sums"], nodes))
     return commits
+
+
+def _assigning(opt: Optimizer, attributes: dict[str, Any]) -> Commit:
+    for name in attributes:
+        if _is_ours(opt, name) or callable(getattr(opt, name, None)):
+            raise BadFile(f"it would replace {type(opt).__name__}.{name}, which is not state")
+    return lambda: vars(opt).update(attributes)
 
 
 def _checked_settings(opt: RuleOptimizer, saved: dict[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """What all optimizers share: ReNom's hooks, and the update that calls them."""
 
 import functools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..base import trees
 from ..base.types import Array
 from ..core import Node
 from ..core.grads import subtract
@@ -13,6 +15,8 @@ from . import device, host, real_parts
 
 if TYPE_CHECKING:
     from .scaler import LossScaler
+
+_known: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
 
 
 def engine() -> Any:
@@ -28,6 +32,15 @@ def guard(owner: object, structure: Callable[[Any], Any]) -> None:
 def without_plans(owner: object) -> dict[str, Any]:
     """The attributes to copy or pickle: all but the cached launches, which hold addresses."""
     return {name: value for name, value in vars(owner).items() if name != "_plans"}
+
+
+def know(nodes: Iterable[Node]) -> None:
+    """Note Nodes by whose ``id`` a user's optimizer may keep state."""
+    _known.update({id(node): node for node in nodes})
+
+
+def _tables(state: dict[str, Any]) -> list[dict[Any, Any]]:
+    return [part for part in trees.parts(state) if isinstance(part, dict)]
 
 
 class Optimizer:
@@ -48,7 +61,20 @@ class Optimizer:
     """
 
     _guarded_in_capture = ()  # Each replay reads the settings again.
-    __getstate__ = without_plans
+
+    def __getstate__(self) -> dict[str, Any]:
+        """State that is kept by ``id(node)`` takes the Nodes along, as copies have other ids."""
+        state = without_plans(self)
+        keys = {key for table in _tables(state) for key in table if type(key) is int}
+        nodes = [(key, node) for key in keys if (node := _known.get(key)) is not None]
+        return state | {"__nodes": nodes} if nodes else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        nodes = dict(state.get("__nodes", ()))  # They stay, so that their ids are not reused.
+        know(nodes.values())
+        for table in _tables(state):  # The old keys stay too: the model may not have been copied.
+            table.update({id(nodes[key]): table[key] for key in nodes.keys() & table.keys()})
 
     def __call__(self, dy: Array, node: Node) -> Any:
         return self._get_gpu(dy, node) if runtime.active else self._get_cpu(dy, node)
@@ -89,6 +115,7 @@ class Optimizer:
                 "cannot replay; use a built-in optimizer on Variables, or do not capture the step"
             )
         if scaler is None or scaler._adjust_on_host(self._norm(nodes, gradients)):
+            know(nodes)
             pairs = zip(nodes, gradients, strict=True)
             steps = [self(node._as_gradient(gradient), node) for node, gradient in pairs]
             if any(step is None for step in steps):

@@ -284,3 +284,9 @@ def test_every_function_in_the_table_has_a_row(monkeypatch, float64):
 def test_the_documented_list_is_current():
     script = runpy.run_path(Path(__file__).parents[2] / "docs" / "list_numpy_functions.py")
     assert script["PAGE"].read_text(encoding="utf-8") == script["current_page"]()
+
+
+def test_vecdot_keeps_its_axis():
+    x = np.arange(6.0).reshape(2, 3)
+    options = {"axis": 0, "keepdims": True}
+    assert_close(np.vecdot(rm.Variable(x), x, **options), np.vecdot(x, x, **options))

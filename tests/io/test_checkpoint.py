@@ -1,6 +1,8 @@
 """Resuming a run from a checkpoint."""
 
+import copy
 import json
+import pickle
 from pathlib import Path
 
 import h5py
@@ -239,3 +241,40 @@ def test_a_file_of_format_version_2_loads():
     assert model.classes == [b"cat", b"dog"] and model.l2.params.w is model.l0.params.w
     step(model, opt, extra["x"])
     assert_close(values(model), extra["after_one_more_step"])
+
+
+class Alternating(rm.Optimizer):
+    """It wraps another, and has state of its own."""
+
+    def __init__(self):
+        self.optimizer, self.counts = rm.Adam(0.1), {}
+
+    def __call__(self, dy, node):
+        self.counts[id(node)] = self.counts.get(id(node), 0) + 1
+        return self.optimizer(dy, node) * (self.counts[id(node)] % 2)
+
+
+def by_checkpoint(model, opt, path):
+    rm.save_checkpoint(path, model, opt)
+    rm.load_checkpoint(path, twin := rm.Dense(2), other := type(opt)())
+    return twin, other
+
+
+@pytest.mark.parametrize("make", [Momentum, Alternating])
+@pytest.mark.parametrize(
+    "carry",
+    [
+        by_checkpoint,
+        lambda model, opt, path: copy.deepcopy(by_checkpoint(model, opt, path)),
+        lambda model, opt, path: copy.deepcopy(copy.deepcopy((opt, model)))[::-1],
+        lambda model, opt, path: pickle.loads(pickle.dumps((model, opt))),
+    ],
+)
+def test_state_by_id_follows_its_weights(make, carry, tmp_path):
+    model, opt, x = rm.Dense(2), make(), np.random.randn(3, 4)
+    step(model, opt, x)
+    twin, other = carry(model, opt, tmp_path / "run.h5")
+    for _ in range(3):
+        step(model, opt, x)
+        step(twin, other, x)
+    np.testing.assert_array_equal(twin.params.w, model.params.w)

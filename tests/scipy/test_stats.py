@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.integrate
 import scipy.stats
 
 import renomlike as rm
@@ -122,3 +123,16 @@ def test_other_methods_are_scipys_and_lose_no_gradient():
             call(rm.Variable(1.0))
     with pytest.raises(TypeError, match=r"stats\.gamma: missing .*'a'"):
         stats.gamma.pdf(rm.Variable(1.0))
+
+
+@pytest.mark.parametrize(("z", "a"), [(-3.0, 3.0), (-1.01, 3.0), (-9.0, 0.5), (-0.2, 40.0)])
+def test_the_light_tail_of_a_skewed_normal(z, a):
+    density = scipy.stats.skewnorm(a).pdf
+    area = scipy.integrate.quad(density, z - 5, z, epsabs=0, epsrel=1e-12)[0]
+    expected = np.log(area), density(z) / area
+    assert_close(rm.value_and_grad(stats.skewnorm.logcdf)(z, a), expected, 1e-10)
+    assert_close(rm.vjp(stats.skewnorm.sf, -z, -a)[0] / area, 1, 1e-10)
+
+
+def test_the_far_quantiles_of_cauchy():
+    assert_close(rm.value_and_grad(stats.cauchy.ppf)(1e-18)[0], -1e18 / np.pi, 1e-14)

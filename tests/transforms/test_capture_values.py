@@ -1,5 +1,8 @@
 """Booleans and integers in a captured step behave as NumPy's do, though they are on the device."""
 
+import contextlib
+import warnings
+
 import numpy as np
 import pytest
 
@@ -211,3 +214,59 @@ def test_a_complex_argument_is_a_node():
     for real, imag in np.random.randn(4, 2, 6, 6):
         z = real + 1j * imag
         assert_close(step(z), np.fft.ifft2(z * z.conj().T))
+
+
+def test_a_comparison_can_mask_attention():
+    def attend(x, ids):
+        q = x[None, None]
+        return rm.attention(q, q, q, mask=np.tril(x @ x.T > 0))
+
+    replays_as_numpy(attend)
+
+
+def test_the_statistics_of_integers():
+    replays_as_numpy(lambda x, ids: x * ids.std() + ids.var(0) + ids.trace())
+
+
+def test_an_attribute_with_a_computed_name_is_stored_by_each_replay():
+    model = rm.Model()
+
+    @rm.capture
+    def step(x):
+        for i in range(2):
+            setattr(model, f"feature{i}", x * i)
+
+    for value in range(6):
+        step(np.full(1, float(value)))
+        assert float(model.feature1) == value
+
+
+@pytest.mark.parametrize("x", [np.ones(2), np.ones(2, int)])
+def test_a_change_in_place_that_an_argument_misses_is_loud(x):
+    def double(x):
+        x *= 2
+        return x
+
+    with warnings.catch_warnings(action="error"):
+        assert_close(rm.capture(lambda x: double(x) + 1)(x), [3, 3])
+    with pytest.warns(RuntimeWarning, match="change an argument in place"):
+        rm.capture(lambda x: double(x) + x)(x)
+
+
+def test_timestamps_that_float32_blurs_are_loud():
+    step = rm.capture(lambda t: t - t[0])
+    with warnings.catch_warnings(action="error"):
+        for fine in np.full(2, 0.1), np.array([0.3, 0.1 + 0.2]), np.array([1e4, 1e4 + 0.5, 0.1]):
+            rm.capture(np.negative)(fine)
+    with pytest.warns(RuntimeWarning, match="rounded to float32"):
+        step(1.7e9 + np.arange(3.0))
+
+
+def test_a_refusal_that_the_step_catches_is_loud():
+    def step(x):
+        with contextlib.suppress(ValueError):
+            x = x * float(x.sum())
+        return x
+
+    with pytest.warns(RuntimeWarning, match="has caught this error"):
+        rm.capture(step)(np.ones(2))

@@ -155,10 +155,11 @@ def lasting(make: Callable[[], T]) -> T:
 def refuse_in_capture(what: str) -> None:
     """Raise if a captured step is running: ``what`` would wait for the device."""
     if local.watch is not None:
-        raise ValueError(
+        local.watch.refusal = (
             f"capture: {user_line()} {what}, which a CUDA graph cannot replay; "
             "return the value from the step and do this outside"
         )
+        raise ValueError(local.watch.refusal)
 
 
 def empty(shape: Shape, dtype: Any, order: Order) -> CupyArray:

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -41,14 +41,19 @@ class Watch:
     Attributes:
         guards: By ``id``, an object and a function that reads the state that the step depends on.
         uploads: By the digest of each host array that the step uploaded, where it did so.
+        refusal: The latest error for something that a graph cannot do. The step may have caught it.
+        borrowed: The ids of the arguments that stand for plain arrays of the caller's.
     """
 
     capturing = False
+    refusal: str | None = None
+    borrowed: Container[int] = ()
 
     def __init__(self) -> None:
         self.guards: dict[tuple[int, Any], tuple[Any, Callable[[Any], Any]]] = {}
         self.uploads: dict[bytes, str] = {}
         self.recent: list[Any] = []  # See `pending.recent`.
+        self._rebound: dict[int, str] = {}
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -75,8 +80,19 @@ class Watch:
         self.uploads[digest] = f"{runtime.user_line()} uses a host array {array.shape}"
         return self.outside(lambda: runtime.upload(array))
 
+    def rebinds(self, value: object) -> None:
+        """Note that ``+=`` or the like has left a value as it was, and given a new one."""
+        if id(value) in self.borrowed:
+            self._rebound[id(value)] = runtime.user_line()
+
     def uses(self, value: object) -> None:
-        """Note that a GPUValue's data is about to be used."""
+        """Note that the data of a GPUValue or a Node is about to be used."""
+        if line := self._rebound.pop(id(value), None):
+            warn(
+                f"capture: {line} would change an argument in place, but here it is read-only, so "
+                "its old values are used afterwards; write x = x + y, and use that result",
+                RuntimeWarning,
+            )
 
     def made(self, node: Any) -> None:
         """Note a Node that was computed on the device."""
@@ -89,6 +105,7 @@ class Watch:
         """Note that a Node's device data is about to be used."""
         if node._owners or node._auto_update:
             self.guard(node, _TRAINING_FLAGS)
+        Watch.uses(self, node)
 
 
 class Graph(Watch):

@@ -1,6 +1,7 @@
 """Choosing part of a model by name, and reporting what was left out."""
 
-from collections.abc import Iterable, Sequence
+import glob
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from itertools import accumulate
@@ -42,6 +43,16 @@ def _listed(names: Names) -> list[str]:
     return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
 
 
+def _matcher(patterns: Iterable[object]) -> Callable[[set[str]], bool]:
+    """A test of whether any pattern fits one of some names. Plain names take no search."""
+    texts = {pattern for pattern in patterns if isinstance(pattern, str)}
+    wild = [text for text in texts if glob.has_magic(text)]
+    return lambda names: (
+        not texts.isdisjoint(names)
+        or any(fnmatchcase(name, pattern) for pattern in wild for name in names)
+    )
+
+
 class Part:
     """The part of a model that one call saves, loads or freezes.
 
@@ -53,38 +64,39 @@ class Part:
         self, model: Branch | None, only: Names = None, skip: Names = None, strict: bool = True
     ) -> None:
         self.only, self.skip = None if only is None else _listed(only), _listed(skip)
+        self._is_wanted, self._is_skipped = _matcher(self.only or ()), _matcher(self.skip)
         self.strict, self.report = strict, Report()
         self.known: list[str] = []
         self.is_whole = strict and only is None and not self.skip
         self._other_names = tree.other_names(model) if model is not None and (only or skip) else {}
 
-    def _matches(self, name: str, patterns: Sequence[str]) -> bool:
-        """Whether a pattern fits a dotted name, or a layer above it by any of that one's names."""
-        spellings, used = [name], set()
+    def _names_above(self, name: str) -> set[str]:
+        """A dotted name and those of the layers above it, in all their spellings."""
+        spellings, found = [name], set()
         for each in spellings:
-            if any(
-                each == p or fnmatchcase(each, p) or fnmatchcase(each, f"{p}.*") for p in patterns
-            ):
-                return True
             for first in accumulate(each.split("."), "{}.{}".format):
-                if first not in used:
-                    used.add(first)
+                if first not in found:
+                    found.add(first)
                     rest = each.removeprefix(first)
                     spellings += [other + rest for other in self._other_names.get(first, ())]
-        return False
+        return found
 
     def check(self, action: str, names: Sequence[str]) -> None:
         names = [name for name in dict.fromkeys([*names, *self.known]) if name]
-        for pattern in (*(self.only or ()), *self.skip):
+        patterns = *(self.only or ()), *self.skip
+        known = {""}.union(*map(self._names_above, names if patterns else ()))
+        for pattern in patterns:
             if not isinstance(pattern, str):
                 raise TypeError(f'{action}: needs names such as "head" or "*.b", not {pattern!r}')
-            if not any(self._matches(name, [pattern]) for name in ("", *names)):
+            if pattern not in known and not _matcher([pattern])(known):
                 shown = ", ".join(names[:8])
                 raise ValueError(f"{action}: nothing is named {pattern!r}; the names begin {shown}")
 
     def takes(self, name: str) -> bool:
-        wanted = self.only is None or self._matches(name, self.only)
-        return wanted and not (self.skip and self._matches(name, self.skip))
+        if self.only is None and not self.skip:
+            return True
+        names = self._names_above(name)
+        return (self.only is None or self._is_wanted(names)) and not self._is_skipped(names)
 
     def chooses(self, name: str) -> bool:
         """`takes`, and a note in the report if not."""

@@ -57,6 +57,19 @@ def _for_the_span(vectors: Array, gradient: Array) -> Array:
     return gradient
 
 
+@interceptable
+def _independent(vectors: Array) -> Array:
+    """Eigenvectors, which must be a basis if the eigenvalues are to have a derivative."""
+    with modes.using(recording=False):
+        inverse = Solve.on(vectors, identity(vectors))
+        if vectors.size and abs(inverse).max() > float(np.finfo(vectors.dtype).eps) ** -0.75:
+            complain(
+                "eig: the matrix has too few eigenvectors, so its eigenvalues have no derivative; "
+                "use np.trace, np.linalg.det or renomlike.scipy's expm, or perturb the matrix"
+            )
+    return vectors
+
+
 def _thin(basis: Array, dbasis: Array | None, k: int) -> tuple[Array, Any]:
     """The first k columns and their gradient. The others only move to stay orthogonal to them."""
     if basis.shape[-1] == k:
@@ -136,7 +149,7 @@ class Eig(MatrixOp):
 
     @staticmethod
     def gradients(xp: ModuleType, dy: list[Any], y: list[Array], a: Array) -> Thunks:
-        (dw, dv), w, v = dy, conj(y[0]), conj(y[1])
+        (dw, dv), w, v = dy, conj(y[0]), _independent(conj(y[1]))
         inner = _diagonal(dw)
         if dv is not None:
             across = dv - v * (conj(v) * dv).real.sum(-2, keepdims=True)  # Lengths stay 1.

@@ -158,14 +158,15 @@ def vdot(a: ArrayLike, b: ArrayLike) -> Node:
 
 
 @implements(np.vecdot, np.linalg.vecdot)
-def vecdot(x1: ArrayLike, x2: ArrayLike, *, axis: int = -1) -> Node:
+def vecdot(x1: ArrayLike, x2: ArrayLike, *, axis: int = -1, keepdims: bool = False) -> Node:
     a, b = (np.moveaxis(operand(x), axis, -1) for x in (x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(
             f"vecdot: {np.shape(x1)} and {np.shape(x2)} differ along axis {axis}; give vectors of "
             "equal length"
         )
-    return np.sum(conj(a) * b, -1)
+    y = np.sum(conj(a) * b, -1, keepdims=keepdims)
+    return np.moveaxis(y, -1, axis) if keepdims else y
 
 
 implements(np.linalg.matmul)(lambda x1, x2: np.matmul(x1, x2))

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from ...base.types import Array, Thunks
 from ...core import Node
 from ...core.dispatch import implements
+from ...cpu.terms import Term
 from ...cuda import arrays, runtime
 from ...expr import trace
 from ..operands import beside, is_complex, operand
@@ -172,7 +173,7 @@ implements(np.fabs)(Absolute.apply)
 def _raised(a: Array, p: Any) -> Array:
     """``a ** p``. NumPy takes 30 times as long for a negative base, which a whole p allows."""
     whole = type(p) is float and p in trace.PLAIN_POWERS and p % 1 == 0 and abs(p) > 1
-    return trace.multiplied_out(a, p) if whole and type(a) is np.ndarray else a**p
+    return trace.multiplied_out(a, p) if whole and type(a) in (np.ndarray, Term) else a**p
 
 
 class Power(Holomorphic):
@@ -206,7 +207,7 @@ def power(a: Any, p: Any) -> Node:
     quick = _QUICK_POWERS.get(p) if arrays.is_number(p) else None
     if quick is not None:
         return quick.apply(a)
-    if runtime.active and arrays.is_number(p) and p in trace.PLAIN_POWERS:
+    if arrays.is_number(p) and p in trace.PLAIN_POWERS and (runtime.active or p % 1 == 0):
         return Power.apply(a, p, fixed=float(p))
     # The gradient for a complex exponent takes the complex logarithm of a negative base.
     return Power.apply(operand(a) + 0j if is_complex(p) else a, p)
@@ -253,7 +254,7 @@ class Clip(Pointwise):
         )
 
 
-@implements(np.clip)
+@implements(np.clip, np._core.umath.clip)  # type: ignore[attr-defined]  # For plain.clip(node).
 def clip(
     a: ArrayLike,
     a_min: ArrayLike | None = None,

@@ -14,13 +14,13 @@ from ...core import Node, dispatch
 from ...core.interception import interceptable
 from ...core.node import as_constant
 from ...cuda import arrays, random, runtime
-from ...cuda.gpuvalue import GPUValue
+from ...cuda.gpuvalue import GPUValue, get_gpu
 from ...cuda.kernels import attention as fused
 from ...cuda.kernels import decoding
 from ...cuda.lowering import fusion
 from ..array.shape import reshape
 from ..ids import as_ids
-from ..operands import shape_of
+from ..operands import is_stand_in, shape_of
 from .attention_ops import Attention, Heads, PackedAttention, merge_heads, unpack
 from .norm import as_node
 from .random import checked_ratio
@@ -115,6 +115,8 @@ def _check_broadcast(name: str, shape: Shape, scores: Shape) -> Shape:
 
 def _as_mask(mask: ArrayLike | GPUValue, scores: Shape) -> Array:
     """Four-axis booleans on the active device, which nobody else can change."""
+    if is_stand_in(mask):
+        mask = get_gpu(mask).astype(bool)
     given: Any = mask._array if isinstance(mask, GPUValue) else np.asarray(mask)
     given = mask if hasattr(mask, "traced") else given  # ONNX export follows it into the op.
     # As booleans, an additive mask of 0 and -10000 would mean its opposite.

@@ -104,6 +104,18 @@ def _log_laplace_tail(z: Array) -> Array:
     return left + np.log1p(-0.5 * np.exp(-right))
 
 
+def _log_skewed_tail(z: Array, a: Array) -> Array:
+    """Far out, the usual difference cancels. There the rest of Owen's integral is summed."""
+    far = below(0, a) & below(a * z, -3)
+    near = np.where(far, 0, z)
+    usual = np.log(sp.ndtr(near) - 2 * sp.owens_t(near, a))
+    z2, a2 = np.where(far, z, 3) ** 2, np.where(far, a, 1) ** 2
+    points, weights = np.polynomial.laguerre.laggauss(16)
+    t2 = a2[..., None] + 2 * points / z2[..., None]
+    rest = np.sum(weights / ((1 + t2) * np.sqrt(t2)), -1)
+    return np.where(far, np.log(rest / (math.pi * z2)) - z2 * (1 + a2) / 2, usual)
+
+
 def _by_hazard(total: Formula, inverse: Formula) -> dict[str, Any]:
     """The tails of a distribution whose survival function is ``exp(-total(z, *shapes))``."""
     return {
@@ -139,7 +151,9 @@ DISTRIBUTIONS = [
         logpdf=lambda z: -np.log1p(z * z) - math.log(math.pi),
         cdf=lambda z: np.arctan2(1, -z) / math.pi,
         sf=lambda z: np.arctan2(1, z) / math.pi,
-        ppf=lambda q: np.tan(math.pi * (q - 0.5)),
+        ppf=lambda q: np.where(
+            below(q, 0.25), -1 / np.tan(math.pi * q), np.tan(math.pi * (q - 0.5))
+        ),
     ),
     _continuous(
         "laplace",
@@ -167,8 +181,8 @@ DISTRIBUTIONS = [
         "a",
         signed=True,
         logpdf=lambda z, a: _LOG_2 + _normal(z) + sp.log_ndtr(a * z),
-        cdf=lambda z, a: sp.ndtr(z) - 2 * sp.owens_t(z, a),
-        sf=lambda z, a: sp.ndtr(-z) + 2 * sp.owens_t(z, a),
+        logcdf=_log_skewed_tail,
+        logsf=lambda z, a: _log_skewed_tail(-z, -a),
     ),
     _continuous(
         "vonmises",

@@ -124,7 +124,8 @@ class MappedIntegers(Mapped):
         if ufunc in _KEEPING_TYPES or _has_floats(inputs, kwargs):
             return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
         function = ufunc if method == "__call__" else getattr(ufunc, method)
-        return call_plain(f"np.{ufunc.__name__}.{method}".removesuffix(".__call__"), function, inputs, kwargs)
+        name = f"np.{ufunc.__name__}.{method}".removesuffix(".__call__")
+        return call_plain(name, function, inputs, kwargs)
 
 
 def _has_floats(*arguments: object) -> bool:

@@ -9,8 +9,9 @@ import numpy as np
 
 from ... import config
 from ...base import trees
-from ...base.dtypes import is_float, is_inexact
+from ...base.dtypes import FLOAT64, is_float, is_inexact
 from ...base.types import Array
+from ...base.warnings import warn
 from ...core import Node, Variable
 from ...core.node import as_constant
 from ...cuda import arrays, runtime
@@ -59,6 +60,19 @@ def replace_data(tree: object, replace: Callable[[Any], Any]) -> Any:
 def _on_host(value: Any) -> np.ndarray:
     whole = value.dtype.kind in "biu"
     return value if whole else arrays.as_floats("capture", value, config.precision)
+
+
+def check_rounding(value: Any) -> None:
+    """Warn of float64 values, such as timestamps, whose differences the cast to 32 bits spoils."""
+    if type(value) is np.ndarray and value.dtype == FLOAT64 != config.precision and value.size:
+        with np.errstate(all="ignore"):
+            spread, error = np.ptp(value), abs(value - value.astype(config.precision)).max()
+        if 0 < spread < 1000 * error and spread > 1e-12 * abs(value.flat[0]):
+            warn(
+                f"capture: an argument {value.shape} is rounded to float32, which blurs values "
+                "that lie so close together; subtract their offset outside the step",
+                RuntimeWarning,
+            )
 
 
 def _on_device(value: object) -> Array:

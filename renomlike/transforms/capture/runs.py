@@ -4,7 +4,10 @@ import contextlib
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...base import trees
+from ...base.warnings import warn
 from ...core import Node, Variable
 from ...core.interception import intercepting
 from ...cuda import runtime
@@ -40,20 +43,26 @@ class Call(NamedTuple):
     def run(
         self, inputs: list[Input], transcript: Transcript, trace: Trace | None
     ) -> tuple[Any, list[edits.Edit]]:
-        arrays = (boundary.as_argument(each.buffer) for each in inputs)
-        args, kwargs = given = boundary.replace_data(self.arguments, lambda _: next(arrays))
+        arrays, watch = [boundary.as_argument(each.buffer) for each in inputs], runtime.local.watch
+        pairs, remaining = zip(arrays, self.data, strict=True), iter(arrays)
+        watch.borrowed = {id(x) for x, source in pairs if type(source) is np.ndarray}
+        args, kwargs = given = boundary.replace_data(self.arguments, lambda _: next(remaining))
         before = edits.Snapshot(given)
         following = trace.following() if trace else contextlib.nullcontext()
         with intercepting(Integers()), intercepting(transcript), following:
             result = self.step(*args, **kwargs)
+        if watch.refusal:
+            warn(f"{watch.refusal}. The step has caught this error", RuntimeWarning)
         outcome = result, list(before.edits())
         transcript.finish(outcome)
-        transcript.uploads = runtime.local.watch.uploads
+        transcript.uploads = watch.uploads
         boundary.check_result(result, transcript.differentiated)
         return outcome
 
     def run_plainly(self, watch: Watch, transcript: Transcript, trace: Trace | None) -> Any:
         inputs, parts = [Input(value) for value in self.data], trees.parts(self.arguments)
+        for value in self.data if trace else ():
+            boundary.check_rounding(value)
         with watch.watching():
             result, written = self.run(inputs, transcript, trace)
         edits.apply(written, parts)

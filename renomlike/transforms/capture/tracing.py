@@ -18,7 +18,9 @@ _EFFECTS = {print, input, open, os.open, os.stat, os.write, os.urandom}
 _EFFECTS |= {time.time, time.time_ns, time.monotonic, time.perf_counter, time.process_time}
 _EFFECT_IDS = frozenset(map(id, _EFFECTS))
 LOCKS = type(threading.Lock()), type(threading.RLock())  # One counts only if the step takes it.
-_BY_STRING = frozenset({"getattr", "hasattr", "attrgetter", "methodcaller", "__getattribute__"})
+_BY_STRING = frozenset(
+    "getattr hasattr setattr delattr attrgetter methodcaller __getattribute__ __setattr__".split()
+)
 _WHOLESALE = frozenset({"vars", "dir", "globals", "__dict__"})
 _FORMAT_FIELD = re.compile(r"%\d*[a-z]|\{.*?\}")
 

@@ -97,6 +97,7 @@ ELEMENTWISE = [
     row("np.two_results", lambda a, b: np.divmod(a, b) + np.modf(a), TWO, draw=[normal, positive]),
     same("np.ldexp", lambda x: np.ldexp(x, [1, -2, 0, 3]), ONE),
     same("np.clip", lambda x, a: np.clip(x, a, a + 1) + x.clip(max=0.2), [[(2, 4), (4,)]]),
+    same("plain.clip", lambda low: np.linspace(-1, 1, 4).clip(low, 9), [[(2, 4)]]),
     same("np.where", lambda a, b: np.where(a > b, a, b * b), TWO),
     same("np.select", lambda a, b: np.select([MASK, MASK[::-1]], [a, b], 3), TWO),
     same("np.nan_to_num", lambda x: np.nan_to_num(x + np.where(MASK, 0, np.nan), nan=2), ONE),

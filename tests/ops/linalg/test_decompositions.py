@@ -58,3 +58,11 @@ def test_the_phase_of_one_complex_determinant():
     a = np.array([[1 + 2j, 3], [1j, 2]])
     phase = rm.grad(lambda a: np.angle(linalg.slogdet(a).sign))(a)
     assert_close(phase, -1j * linalg.inv(a).T)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, rm.vmap])
+def test_eigenvalues_of_a_defective_matrix_are_loud(device, wrap):
+    gradient = wrap(rm.grad(lambda a: np.sum(np.prod(np.linalg.eigvals(a), -1).real)))
+    with pytest.raises(ValueError, match="too few eigenvectors"):
+        gradient(np.array([[[1.0, 1], [0, 1]]]))
+    assert_close(gradient(np.array([[[1.0, 1], [0, 1.001]]])), [[[1.001, 0], [-1, 1]]])

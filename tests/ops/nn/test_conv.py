@@ -54,6 +54,12 @@ def problems(draw):
     return (3, inputs * groups, *size), (outputs * groups, inputs, *kernel), how
 
 
+@pytest.mark.parametrize(("kernel", "stride"), [((20,), (8,)), ((5, 17), (2, 9)), ((3,), (11,))])
+def test_long_strides(float64, kernel, stride):
+    ops = (functools.partial(f, stride=stride, padding=1) for f in (rm.deconv, slow_deconv))
+    check_bilinear(*ops, randn((2, 3, *[4] * len(kernel))), randn((3, 2, *kernel)))
+
+
 @settings(max_examples=80)
 @given(problems(), st.sampled_from([1, 2000, 1 << 22]), st.booleans())
 def test_random_windows_in_blocks_of_any_size(float64, monkeypatch, problem, block, compiles):
