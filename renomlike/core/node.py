@@ -338,6 +338,8 @@ class Node(Members):
     def copy(self, order: str | None = None) -> "Node":
         """A copy without history. It is real on the host if this node is."""
         refuse_if_strict("node.copy()", self._tracked)
+        if hasattr(self, "_most"):  # It stands for integers in a captured step, and cannot change.
+            return self
         real = not (self._is_placeholder or self._host is None) and runtime.local.watch is None
         return Node._adopt(arrays.copy(self._host if real else self._value_at_hand()))
 

@@ -25,7 +25,7 @@ _IN_CAPTURE = frozenset(
 """Functions that a captured step, which cannot wait for a host copy, gives to CuPy."""
 
 _AS_FUNCTIONS = (
-    "argmax argmin argpartition argsort clip cumprod cumsum diagonal nonzero prod repeat round "
+    "argmax argmin argpartition argsort cumprod cumsum diagonal nonzero prod repeat round "
     "searchsorted squeeze std swapaxes take trace var"
 ).split()
 
@@ -33,10 +33,19 @@ in_capture: Callable[[Callable, tuple, dict], Any] | None = None
 """How such a step runs other functions on GPUValues, or NotImplemented. `capture` sets it."""
 
 
-def _raw(value: object) -> Any:
+def plain_type(value: Any) -> np.dtype:
+    """An array's type or, if it is a Node that stands for integers or booleans, theirs."""
+    if getattr(value, "_most", np.inf) == np.inf:
+        return value.dtype
+    return np.dtype(getattr(value, "_plain_type", np.int64))
+
+
+def _raw(value: Any) -> Any:
     """Device data for an operand or an index. Integer and boolean arrays keep their type."""
     if isinstance(value, tuple):
         return tuple(map(_raw, value))
+    if hasattr(value, "_most"):
+        return value.get_gpu()._array.astype(plain_type(value))
     if isinstance(value, np.ndarray) and value.dtype.kind in "biu":
         return runtime.upload(value)
     return get_gpu(value)._array if isinstance(value, GPUValue | np.ndarray) else value
@@ -121,6 +130,7 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
     nbytes = property(lambda self: self._array.nbytes, doc="The size in bytes.")
     device_id = property(lambda self: self._array.device.id, doc="The GPU that holds it.")
     T = property(lambda self: self._view(self._array.T), doc="A view with the axes reversed.")
+    mT = property(lambda self: self._view(self._array.swapaxes(-1, -2)), doc="As NumPy's.")
 
     def new_array(self) -> np.ndarray:
         """A copy on the host."""
@@ -199,6 +209,10 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
             )
         return self._wrap(fusion.force(products.matmul(a, b)))
 
+    def clip(self, min: Any = None, max: Any = None) -> Any:
+        """``np.clip``. Outside a captured step it is computed on the host."""
+        return np.clip(self.new_array() if runtime.local.watch is None else self, min, max)
+
     def tanh(self) -> "GPUValue":
         """The hyperbolic tangent."""
         return self._wrap(cupy.tanh(self._array))
@@ -235,15 +249,17 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         # A Node among the operands takes over, so that its gradient is not lost.
         if any(hasattr(value, "get_gpu") for value in inputs):
             return NotImplemented
-        if method != "__call__":
+        if method != "__call__" or not hasattr(cupy, ufunc.__name__):  # SciPy's, say.
             if in_capture and runtime.local.watch is not None and method != "at":
-                return in_capture(getattr(ufunc, method), inputs, kwargs)
+                function = ufunc if method == "__call__" else getattr(ufunc, method)
+                return in_capture(function, inputs, kwargs)
             return NotImplemented
         if ufunc is np.matmul:
             a, b = inputs
             return (self._wrap(_raw(a)) if isinstance(a, np.ndarray) else get_gpu(a)).dot(b)
         out = kwargs.pop("out", (None,))[0]
-        result = self._wrap(getattr(cupy, ufunc.__name__)(*map(_raw, inputs), **kwargs))
+        result = getattr(cupy, ufunc.__name__)(*map(_raw, inputs), **kwargs)
+        result = trees.map_leaves(self._wrap, result)
         if out is None or getattr(out, "_read_only", False):  # Then ``+=`` rebinds, as for Nodes.
             if runtime.local.watch is not None:
                 runtime.local.watch.rebinds(out)

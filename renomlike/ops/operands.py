@@ -17,7 +17,7 @@ from ..core import Node, Op, complain, constant, dispatch
 from ..core.inputs import common_dtype, gather_lists, plain_value
 from ..core.node import as_constant
 from ..cuda import runtime
-from ..cuda.gpuvalue import GPUValue
+from ..cuda.gpuvalue import GPUValue, plain_type
 from ..cuda.lowering import fusion
 
 
@@ -63,6 +63,18 @@ def stand_in(value: Any, dtype: np.dtype) -> Node:
         node = as_constant(fusion.cast(value._device_value(), dtype))
     node._most = most  # type: ignore[attr-defined]
     return node
+
+
+def on_zeros(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """A call on host zeros of the types that the plain step has, to see what NumPy gives."""
+
+    def zeros(x: Node | GPUValue) -> np.ndarray:
+        dtype = plain_type(x)  # Masks are true, or a mean over them would be empty.
+        return np.broadcast_to(np.array(dtype.kind == "b", dtype), x.shape)
+
+    args, kwargs = trees.map_leaves(zeros, (args, kwargs), Node | GPUValue)
+    with np.errstate(all="ignore"):
+        return function(*args, **kwargs)
 
 
 def constant_like(name: str, model: Any, value: object) -> Node:

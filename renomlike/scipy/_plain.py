@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from ..base import trees
 from ..core import Node
+from ..cuda import GPUValue, runtime
 from ..ops.external import scipy_module
 
 P = ParamSpec("P")
@@ -13,7 +14,8 @@ R = TypeVar("R")
 
 
 def has_nodes(*values: object) -> bool:
-    return bool(trees.leaves(values, Node))
+    """In a captured step GPUValues count too, as SciPy could not read them."""
+    return bool(trees.leaves(values, Node if runtime.local.watch is None else Node | GPUValue))
 
 
 def instead_of(module: str) -> Callable[[Callable[P, R]], Callable[P, R]]:

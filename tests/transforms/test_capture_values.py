@@ -1,12 +1,15 @@
 """Booleans and integers in a captured step behave as NumPy's do, though they are on the device."""
 
 import contextlib
+import operator
 import warnings
 
 import numpy as np
 import pytest
+import scipy.special
 
 import renomlike as rm
+from renomlike.scipy import stats
 
 from ..helpers import assert_close
 
@@ -35,6 +38,11 @@ ROW_MASKS = {
     "pad": lambda x, ids: np.pad(x[0] > 0, (1, 0)).copy(),
     "running max": lambda x, ids: np.maximum.accumulate(x[:, 0] > 1),
     "triangle": lambda x, ids: np.tril(x > 0)[:, 1],
+    "append": lambda x, ids: np.append(x[0] > 0, True),
+    "sort": lambda x, ids: np.sort(x[:, 0] > 0),
+    "vecdot": lambda x, ids: np.vecdot(x > 0, x[0] > -1),
+    "in place": lambda x, ids: operator.iand(x[:, 0] > 0, x[:, 1] < 1),
+    "in place of integers": lambda x, ids: operator.ior(ids[:, 0] > 1, x[:, 1] < 0),
     "diff": lambda x, ids: np.diff(x > 0)[:, 0],
     "vmap": lambda x, ids: rm.vmap(lambda row: (row[0] > 0) + (row[1] > 0))(x),
     "where": lambda x, ids: np.where(ids[:, 0] > 0, x[:, 0] > 0, False),
@@ -270,3 +278,48 @@ def test_a_refusal_that_the_step_catches_is_loud():
 
     with pytest.warns(RuntimeWarning, match="has caught this error"):
         rm.capture(step)(np.ones(2))
+
+
+def hidden(x, ids):
+    labels = ids.copy()
+    labels[x < 0] = -100
+    return labels
+
+
+def with_a_new_cache(x, ids):
+    q, cache = x[None, None], rm.KVCache(8)
+    return rm.attention(q, q, q, causal="end", cache=cache) + cache.length
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        hidden,
+        with_a_new_cache,
+        lambda x, ids: ids[np.arange(4), (x > 0).sum(1) - 1],
+        lambda x, ids: np.take(ids, (x > 0).sum(1, dtype=np.int32)),
+        lambda x, ids: (x > 0).sum(1).copy() & 1,
+        lambda x, ids: np.ceil((np.tile(x, 25) < 9)[:, :25].sum() * 0.15),
+        lambda x, ids: np.mean(ids == 1, where=ids != 0),
+        lambda x, ids: (ids.cumsum(1) - 1).clip(0).mT,
+        lambda x, ids: sum(divmod(x.argmax(1), 2)),
+        lambda x, ids: scipy.special.gammaln(ids + 2) + stats.poisson.logpmf(ids, 2.0),
+        lambda x, ids: rm.vmap(lambda i: (i + 2**25).reshape(3, 1).cumsum() % 2)(ids),
+        lambda x, ids: rm.vmap(lambda x, i: rm.index_set(x, i > 0, 0))(x, ids),
+    ],
+)
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_counts_and_ids_mix(function):
+    replays_as_numpy(function)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: np.all([x > 0, x < 1], 0),
+        lambda x: operator.setitem(np.zeros(2, bool), ..., (x > 0)[1:]),
+    ],
+)
+def test_a_comparison_that_numpy_reads_unasked_is_loud(read):
+    with pytest.warns(RuntimeWarning, match="comparisons are on the GPU"):
+        rm.capture(read)(np.ones(3))

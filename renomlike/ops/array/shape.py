@@ -68,7 +68,7 @@ class Move(Rearranging):
         if type(first) is Variable or (isinstance(first, Move) and first._from_variable):
             self._from_variable = True
         if type(first) is Mask:
-            self.__class__ = Mask  # type: ignore[assignment]
+            self = Mask._adopt(self._value_at_hand())  # type: ignore[assignment]
         if type(first) is Variable and first._constant:  # A frozen w.T takes no gradient either.
             self._constant = True
         # A model's output is real on the host, for other libraries to read. So are its parts.

@@ -7,18 +7,20 @@ backward pass and a captured step must not wait, so there it gives a `Mask`.
 import functools
 from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ...base import trees
+from ...base.layout import Shape
 from ...base.types import Array, Axes
 from ...core import Node, dispatch, modes
 from ...core.interception import interceptable
-from ...cuda import runtime
+from ...core.record import NO_RECORD, Record
+from ...cuda import GPUValue, runtime
 from ...expr.graph import SHORT
-from ..operands import operand
+from ..operands import largest, on_zeros, operand
 from ..pointwise import Pointwise
 from . import mirrored
 
@@ -26,17 +28,19 @@ _TESTS = "greater greater_equal less less_equal equal not_equal isnan isinf isfi
 _LOGIC = np.logical_and, np.logical_or, np.logical_xor, np.logical_not, *mirrored.BITWISE
 _AS_LOGIC: dict[np.ufunc, np.ufunc] = dict.fromkeys([np.add, np.maximum], np.logical_or)
 _AS_LOGIC |= dict.fromkeys([np.multiply, np.minimum], np.logical_and)
-# Beside the moves, these functions give booleans if the arguments in the slice are booleans.
-_KEEPERS = (
-    "concatenate stack hstack vstack broadcast_to tile repeat pad tril triu copy max min amax amin"
-)
-_KEEP_TRUTH = {vars(np)[name]: slice(1) for name in _KEEPERS.split()} | {np.where: slice(1, 3)}
-_KEEP_TRUTH |= dict.fromkeys([np.dot, np.inner, np.outer], slice(2))
+_COUNTS = np.sum, np.cumsum
 
 
 def are_booleans(values: object) -> bool:
     leaves = trees.leaves(values)
     return bool(leaves) and all(type(value) is bool or is_mask(value) for value in leaves)
+
+
+@functools.lru_cache(maxsize=1024)
+def _signalling(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """A placeholder whose NaN makes NumPy warn, where the usual one would quietly count as true."""
+    bits = np.array([np.inf], dtype).view(f"u{dtype.itemsize}") + 1
+    return np.broadcast_to(bits.view(dtype).reshape(()), shape)
 
 
 class Mask(Pointwise):
@@ -46,30 +50,44 @@ class Mask(Pointwise):
     """
 
     _constant = allows_complex = True
-    _most = 1  # See `operands.stand_in`.
+    _most, _plain_type = 1, bool  # See `operands.stand_in`.
+
+    @classmethod
+    def _blank(cls, memory: np.ndarray, record: Record = NO_RECORD) -> Self:
+        return super()._blank(_signalling(memory.shape, memory.dtype), record)
 
     @staticmethod
     def forward(xp: ModuleType, *inputs: Any, test: np.ufunc) -> Any:
         return test(*inputs)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: object) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method == "__call__" and not kwargs:
             if ufunc in _LOGIC:
                 return truth(ufunc, *inputs)
             if ufunc in _AS_LOGIC and are_booleans(inputs):
                 return truth(_AS_LOGIC[ufunc], *inputs)
-            if ufunc is np.matmul and are_booleans(inputs):
+            if ufunc.signature and are_booleans(inputs):  # The products.
                 return truth(np.not_equal, dispatch.DIFFERENTIABLE[ufunc](*inputs), 0)
+        elif method == "__call__" and isinstance(out := kwargs.get("out", [None])[0], GPUValue):
+            result = ufunc(*inputs)
+            if out._read_only:  # As for its other operators.
+                return result
+            out[...] = result
+            return out
         return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
 
     def __array_function__(
-        self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
+        self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, Any]
     ) -> Any:
+        if function in _COUNTS and np.dtype(kwargs.get("dtype")).kind == "i":
+            kwargs = kwargs | {"dtype": None}  # Counts are exact anyway.
         result = super().__array_function__(function, types, args, kwargs)
-        keeps = function in _KEEP_TRUTH and "dtype" not in kwargs
-        if keeps and are_booleans(args[_KEEP_TRUTH[function]]):
-            return truth(np.not_equal, result, 0)
-        return result
+        if function in _COUNTS or not isinstance(result, Node) or isinstance(result, Mask):
+            return result
+        # Only a captured step knows whether a result holds whole numbers.
+        nodes = trees.leaves((args, kwargs), Node) if runtime.local.watch is None else [result]
+        keeps = max(map(largest, nodes)) < np.inf and on_zeros(function, args, kwargs).dtype == bool
+        return truth(np.not_equal, result, 0) if keeps else result
 
     def __add__(self, other: Any) -> Any:
         return np.add(self, other)
@@ -82,9 +100,9 @@ class Mask(Pointwise):
 
     __radd__ = __iadd__ = __add__
     __rmul__ = __imul__ = __mul__
-
-    def copy(self, order: str | None = None) -> Node:
-        return self
+    __iand__: Any = np.ndarray.__and__
+    __ior__: Any = np.ndarray.__or__
+    __ixor__: Any = np.ndarray.__xor__
 
 
 def is_mask(value: object) -> bool:

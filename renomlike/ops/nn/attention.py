@@ -75,9 +75,8 @@ class KVCache:
         if not self._held:
             dtype = Attention._dtype_for((k, v), on_gpu)
             layouts = *((shape, dtype) for shape in wanted), ((max(len(k), 1),), np.dtype(np.int32))
-            *held, self._lengths = runtime.lasting(
-                lambda: [arrays.zeros(*each, on_gpu) for each in layouts]
-            )
+            # A cache from outside has met the step's plain run. Each replay clears one from inside.
+            *held, self._lengths = [arrays.zeros(*each, on_gpu) for each in layouts]
             self._held = tuple(map(as_constant, held))
         keys, values = self._held
         if [keys.shape, values.shape] != wanted or runtime.on_device(self._lengths) != on_gpu:

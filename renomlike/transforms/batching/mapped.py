@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin as _Operators
 
 from ...base import trees
-from ...base.dtypes import FLOAT32
+from ...base.dtypes import FLOAT32, is_inexact
 from ...base.layout import Shape, placeholder
 from ...base.types import Array
 from ...core import Node, constant, modes
@@ -50,8 +50,8 @@ class Mapped(Node):
             return values
         # The memory is NaN even for integers, so that a plain array cannot be indexed with it.
         memory = values.dtype if isinstance(values, Node) else FLOAT32
-        is_plain = isinstance(values, np.ndarray) and not isinstance(values, Node)
-        shape, cls = values.shape[len(levels) :], MappedIntegers if is_plain else Mapped
+        cls = Mapped if isinstance(values, Node) else MappedIntegers
+        shape = values.shape[len(levels) :]
         if modes.current.real_values and values.size:  # The first example's show what code reads.
             self = np.array(to_value(values)[(0,) * len(levels)], memory).view(cls)
         else:
@@ -111,7 +111,7 @@ class Mapped(Node):
 
 
 class MappedIntegers(Mapped):
-    """Integers or booleans on the host. Ops work in floats, so among themselves NumPy computes."""
+    """Integers or booleans. Ops work in floats, so among themselves NumPy computes with them."""
 
     def __array_function__(
         self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
@@ -129,7 +129,7 @@ class MappedIntegers(Mapped):
 
 
 def _has_floats(*arguments: object) -> bool:
-    return any(type(x) is not MappedIntegers for x in trees.leaves(arguments, Node | GPUValue))
+    return any(is_inexact(x.dtype) for x in trees.leaves(arguments, Node | GPUValue))
 
 
 for _name in OPERATORS:  # NumPy's own call the ufuncs, where a Node's go straight to the ops.

@@ -169,10 +169,12 @@ def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
         "index": lambda index: (_ALL, *index),
         "places": lambda places: tuple((_ALL, *place) for place in places),
     }
-    shown = [each if each is None else level.stack(each) for each in inputs]
+    shown: list[Any] = [each if each is None else level.stack(each) for each in inputs]
     if op is BroadcastTo:
         shown = [level.show(x, len(options["shape"]))]
     options = {name: changes[name](v) if name in changes else v for name, v in options.items()}
+    if _is_plain(shown) and op is Reshape:
+        return shown[0].reshape(options["shape"])
     if _is_plain(shown) and issubclass(op, (Move, BroadcastTo, Concatenate, Stack)):
         return op.forward(np, *shown, **options)  # The op would make floats of them.
     return op.apply(*shown, **options)

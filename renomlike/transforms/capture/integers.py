@@ -24,7 +24,7 @@ from ...ops.linalg.matmul import Product
 from ...ops.math import arithmetic, convolve, elementwise, extremes, reduce, rounding, running
 from ...ops.math.masks import are_booleans, truth
 from ...ops.math.mirrored import BITWISE
-from ...ops.operands import is_stand_in, largest, operand, stand_in
+from ...ops.operands import is_stand_in, largest, on_zeros, operand, stand_in
 
 # NumPy does these by the methods that a GPUValue has.
 _BY_METHODS = frozenset(
@@ -32,6 +32,7 @@ _BY_METHODS = frozenset(
     | {np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, np.unstack}
 )
 _OVERFLOWS = 64  # As an exponent.
+_FEW = 4096  # Elements, for which 64 bits take no longer.
 _PICKS = (
     *(shape.Rearranging, extremes.Extreme, extremes.Sort, elementwise.Choice, elementwise.Absolute),
     *(arithmetic.Negative, arithmetic.Positive, rounding.Steps, rounding.Remainder),
@@ -65,6 +66,12 @@ def _bound(op: type, inputs: Sequence[Any], options: dict[str, Any]) -> float:
     return math.inf
 
 
+def _scales_counts(op: type, inputs: Sequence[Any]) -> bool:
+    """As in ``np.ceil(0.15 * count)``, where float32 could change a whole number."""
+    is_few = op in (arithmetic.Multiply, arithmetic.Divide) and max(map(np.size, inputs)) <= _FEW
+    return is_few and any(isinstance(x, Node) and 1 < largest(x) < math.inf for x in inputs)
+
+
 def _checked(x: Any) -> Any:
     if is_stand_in(x) and WHOLE_IN_FLOAT64 < x._most < math.inf:
         report_rounding(x._device_value())
@@ -96,6 +103,7 @@ class Integers(Interceptor):
         most = _bound(op, inputs, options)
         dtype = holding(most, common_dtype(inputs))
         if most == math.inf:
+            dtype = FLOAT64 if _scales_counts(op, inputs) else dtype
             inputs = tuple(stand_in(x, dtype) if isinstance(x, Node) else x for x in inputs)
         else:
             if issubclass(op, Product) and most > 2**8:  # Tensor cores would round.
@@ -126,15 +134,15 @@ def _as_node(value: Any) -> Any:
 def _on_stand_ins(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
     """A function of GPUValues, by way of its version for Nodes."""
     is_known = function in dispatch.DIFFERENTIABLE or function in dispatch.ON_DEVICE
-    if function in _BY_METHODS or not (is_known or hasattr(function, "__self__")):
+    is_known = is_known or isinstance(getattr(function, "__self__", function), np.ufunc)
+    if (function in _BY_METHODS and "where" not in kwargs) or not is_known:
         return NotImplemented
     first = trees.map_leaves(_as_node, args[:1], np.ndarray)  # It may be a table to pick from.
     given, named = trees.map_leaves(_as_node, ((*first, *args[1:]), kwargs), GPUValue)
     results = function(*given, **named)
     if all(largest(x) == math.inf for x in trees.leaves(results, Node)):
         return results
-    given, named = trees.map_leaves(lambda x: np.zeros(x.shape, x.dtype), (args, kwargs), GPUValue)
-    models = trees.leaves(function(*given, **named))  # NumPy knows which type each should have.
+    models = trees.leaves(on_zeros(function, args, kwargs))
     typed = [
         x.get_gpu().astype(model.dtype) if isinstance(x, Node) else x
         for x, model in zip(trees.leaves(results), models, strict=True)

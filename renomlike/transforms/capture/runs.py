@@ -26,6 +26,20 @@ ADVICE = "pass a changing value to the step as an argument, in an array"
 _NEW_WEIGHTS = "the step makes new weights on each call; make them outside"
 
 
+def _explaining_nan() -> contextlib.AbstractContextManager[Any]:
+    """NumPy's own warning about a `Mask`'s host memory names no cause."""
+
+    def explain(*_: object) -> None:
+        warn(
+            "capture: NumPy met an invalid value on the host. A step's comparisons are on the GPU, "
+            "where np.all([a, b], 0) and plain[i] = a cannot read them; use a & b or np.stack",
+            RuntimeWarning,
+        )
+
+    is_usual = np.geterr()["invalid"] == "warn" and np.geterrcall() is None
+    return np.errstate(invalid="call", call=explain) if is_usual else contextlib.nullcontext()
+
+
 class Call(NamedTuple):
     """One call of a step.
 
@@ -49,7 +63,7 @@ class Call(NamedTuple):
         args, kwargs = given = boundary.replace_data(self.arguments, lambda _: next(remaining))
         before = edits.Snapshot(given)
         following = trace.following() if trace else contextlib.nullcontext()
-        with intercepting(Integers()), intercepting(transcript), following:
+        with intercepting(Integers()), intercepting(transcript), _explaining_nan(), following:
             result = self.step(*args, **kwargs)
         if watch.refusal:
             warn(f"{watch.refusal}. The step has caught this error", RuntimeWarning)
