@@ -45,6 +45,11 @@ class Geometry(NamedTuple):
         return math.prod(self.x), math.prod(self.w), math.prod(self.y)
 
     @property
+    def sparseness(self) -> float:
+        """The pixels of x for each stride that the window takes: large if it spans an axis."""
+        return math.prod(self.x[2:]) / max(math.prod((*self.y[2:], *self.stride)), 1)
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether each pixel of y comes from the same pixel of x alone."""
         ones = {*self.kernel, *self.stride} == {1}

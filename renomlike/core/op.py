@@ -26,7 +26,7 @@ from .node import Node, unrecorded_after
 from .record import NO_OPTIONS, NO_RECORD, UNFUSED, Record, Results, clock
 from .variable import Variable
 
-_LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.
+LARGE = 1 << 15  # Bytes from which a result is worth a separate vertex.
 _SMALL = 2048  # Elements up to which a copy is quicker than a loan.
 _SHARED = 1 << 18  # Bytes from which a view of a Variable is a loan too.
 _NUMBERS, _NO_ARRAYS = (float, int), (float, type(None))
@@ -287,7 +287,7 @@ class Op(Node):
         if tracked:
             fixed = Options(options) if options else NO_OPTIONS
             record = Record(vertices, on_gpu, next(clock), (y, *values), fixed, extra)
-            apart = on_gpu or several or y.nbytes >= _LARGE
+            apart = on_gpu or several or y.nbytes >= LARGE
             if apart or sheds or changeable:
                 cls._trim(record, inputs, constants, changeable)
         else:

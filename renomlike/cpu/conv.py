@@ -43,7 +43,7 @@ def correlate(
         x = channels_last(x)
         y = None if w is None else _biased(depthwise.convolve("y", geometry, x=x, w=w), b)
         return y, None if dy is None else depthwise.convolve("w", geometry, x=x, y=dy)
-    if direct.applies(geometry, x.dtype):
+    if geometry.w[0] > 1 and direct.applies(geometry, x.dtype):  # One output fills no vector.
         y = None if w is None else direct.correlate(x, w, b, geometry)
         return y, None if dy is None else direct.filter_gradient(x, dy, geometry, flipped)
     return unfold.correlate(x, geometry, w, dy, b)
@@ -60,7 +60,7 @@ def transpose(
     """The gradient of x, plus b; and that of w if ``x`` is given."""
     if depthwise.applies(geometry, dy.dtype):
         dx = _biased(depthwise.convolve("x", geometry, w=w, y=dy), b)
-    elif direct.applies(geometry, dy.dtype) and direct.has_few_phases(geometry):
+    elif direct.applies(geometry, dy.dtype) and direct.transpose_pays(geometry):
         dx = direct.transpose(dy, w, b, geometry)
     else:
         dx, dw = unfold.transpose(dy, w, geometry, x)

@@ -8,6 +8,8 @@ import numpy as np
 from ..base import layout
 from . import buffers, fused, jit, transposes
 
+_PLANNED, _LONG_RUN = 1 << 19, 1 << 13  # Elements, and bytes in a row.
+
 
 def _compiles(x: np.ndarray) -> bool:
     return buffers.is_large(x) and x.dtype.char in "fd" and jit.available(x.size)
@@ -52,6 +54,8 @@ def concatenate(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
     order = _compiles(first) and layout.order_of(first.shape, first.strides, first.itemsize)
     if not order or first.shape[axis] == 1 or len({part.dtype for part in parts}) > 1:
         return np.concatenate(parts, axis)
+    if first.size < _PLANNED and first.strides[axis] * first.shape[axis] >= _LONG_RUN:
+        return np.concatenate(parts, axis)  # An array that grows would need a plan each time.
     ends = np.cumsum([part.shape[axis] for part in parts]).tolist()
     shape = [ends[-1] if each == axis else first.shape[each] for each in order]
     y = buffers.empty(shape, first.dtype).transpose(layout.inverse(order))

@@ -24,9 +24,13 @@ def applies(geometry: Geometry, dtype: np.dtype) -> bool:
     return usable and tiles.registers() is not None
 
 
-def has_few_phases(geometry: Geometry) -> bool:
-    """Whether `transpose` pays, which takes a product for each, as wide as x has channels."""
-    return math.prod(geometry.stride) <= max(geometry.w[1], 8)
+def transpose_pays(geometry: Geometry) -> bool:
+    """Whether it beats adding up patches. It takes a product for each phase, in which the zeros
+    round dy count too, and x's channels fill whole vectors. The weights are fitted to timings."""
+    outputs, inputs = geometry.w[0] // geometry.groups, geometry.w[1]
+    products = geometry.sparseness * outputs * max(inputs, 16)
+    has_few_phases = math.prod(geometry.stride) <= max(inputs, 8)
+    return has_few_phases and outputs * inputs > 1 and products <= inputs * (2 * outputs + 100)
 
 
 def _grid(axes: Iterable[Iterable[int]], steps: Iterable[int]) -> np.ndarray:

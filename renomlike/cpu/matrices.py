@@ -11,6 +11,7 @@ from .crew import Team, share
 from .parts import in_parts
 
 _TINY, _SMALL = 32, 128  # Rows.
+_FEW_UNKNOWNS = 256
 _BRIEF = "solve", "slogdet", "cholesky"  # The others iterate, or take several passes.
 
 
@@ -65,7 +66,8 @@ def call(name: str, a: np.ndarray, *others: np.ndarray, **options: Any) -> Any:
     if a.ndim == 2 or n > _SMALL or name == "eig":  # Whether eig's results are real may vary.
         return function(a, *others)
     is_real = all(x.dtype.char in "fd" for x in (a, *others))
-    is_ours = name in ("solve", "slogdet") and n <= _TINY and is_real and jit.available(a.size)
+    is_tiny = n <= _TINY and all(n * b.shape[-1] <= _FEW_UNKNOWNS for b in others)
+    is_ours = name in ("solve", "slogdet") and is_tiny and is_real and jit.available(a.size)
     if is_ours and (result := _by_elimination(a, *others)) is not None:
         return result
     return in_parts(function, a, *others, whole=(-2, -1), cost=8 if name in _BRIEF else 64)

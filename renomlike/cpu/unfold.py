@@ -164,11 +164,12 @@ def _scatter(dy: Array, w: Array, geometry: Geometry) -> Array:
     samples = max(_BLOCK_BYTES // (pixels * filters.shape[2] * groups * dy.itemsize), 1)
     in_x, in_padded = _overlap(geometry)
     planar = channels <= _FEW_CHANNELS
-    # The taps within one stride meet different pixels, so they can be added at once.
+    sizes = geometry.kernel, geometry.stride, geometry.dilation
+    # The taps of a lone window, or within one stride, meet different pixels and are added at once.
     runs: list[Any] = [
         [slice(j, j + step) for j in range(0, k, step)]
-        for k, s, d in zip(geometry.kernel, geometry.stride, geometry.dilation, strict=True)
-        for step in [s if d == 1 and s >= _LONG_STRIDE else 1]
+        for n, k, s, d in zip(places, *sizes, strict=True)
+        for step in [k if n == 1 else s if d == 1 and s >= _LONG_STRIDE else 1]
     ]
     for first in range(0, len(dy), samples):
         count = min(samples, len(dy) - first)
@@ -192,7 +193,8 @@ def _turned(w: Array, groups: int) -> Array:
 
 def transpose(dy: Array, w: Array, geometry: Geometry, x: Array | None = None) -> tuple[Array, Any]:
     """The gradient of x, and that of w if ``x`` is given."""
-    if max(geometry.stride) > 1 or geometry.y[1] > 4 * geometry.x[1] or 0 in geometry.sizes:
+    is_wide = geometry.sparseness * geometry.y[1] > 4 * geometry.x[1]  # Then so are dy's patches.
+    if max(geometry.stride) > 1 or is_wide or 0 in geometry.sizes:
         dx = _scatter(dy, w, geometry)
         return dx, None if x is None else correlate(x, geometry, dy=dy)[1]
     # With no stride this is a correlation of dy, whose patches serve both gradients.

@@ -53,6 +53,16 @@ def _each(xp: ModuleType, name: str, *stacks: Array, first: tuple = (), **option
     return y.astype(np.result_type(dtype, 1j) if y.dtype.kind == "c" else dtype, copy=False)
 
 
+def _substituted(a: np.ndarray, b: np.ndarray, lower: bool, unit: bool) -> np.ndarray:
+    """One row of all the triangular systems at a time, where SciPy would take one system."""
+    x, n = b.astype(np.result_type(a, b)), a.shape[-1]
+    for i in range(n) if lower else reversed(range(n)):
+        known = slice(i) if lower else slice(i + 1, n)
+        x[..., i, :] -= np.einsum("...j,...jk->...k", a[..., i, known], x[..., known, :])
+        x[..., i, :] /= 1 if unit else a[..., i, i, None]
+    return x
+
+
 class SolveTriangular(MatrixOp):
     """Only the triangle is read, without its diagonal if that is said to be of ones."""
 
@@ -64,6 +74,8 @@ class SolveTriangular(MatrixOp):
             return solved(
                 xp, functools.partial(solvers.solve_triangular, lower=lower, unit=unit), a, b
             )
+        if math.prod(a.shape[:-2]) > a.shape[-1] and (unit or a.diagonal(0, -2, -1).all()):
+            return solved(xp, functools.partial(_substituted, lower=lower, unit=unit), a, b)
         options: dict[str, Any] = {"lower": lower, "unit_diagonal": unit, "check_finite": False}
         return solved(xp, functools.partial(_each, xp, "solve_triangular", **options), a, b)
 

@@ -45,7 +45,7 @@ def test_programs(for_programs, mode):
 
 
 def test_programs_whose_arrays_all_count_as_large(for_programs, monkeypatch):
-    for threshold in "_LARGE", "_SMALL", "_SHARED":
+    for threshold in "LARGE", "_SMALL", "_SHARED":
         monkeypatch.setattr(op, threshold, 0)
     for_programs(lambda program: program.run(30))
 

@@ -1,6 +1,8 @@
 """The forms of call that the op table does not have."""
 
 import numpy as np
+import pytest
+import scipy.linalg
 
 import renomlike as rm
 from renomlike.scipy import linalg
@@ -20,3 +22,11 @@ def test_inv_reads_only_the_assumed_triangle():
 def test_cho_solve_takes_a_list_of_nodes():
     found = rm.grad(lambda b: linalg.cho_solve((2 * np.eye(2), False), [b, 3 * b])[1])(1.0)
     assert_close(found, 0.75)
+
+
+@pytest.mark.parametrize("options", [{}, {"lower": True}, {"unit_diagonal": True}])
+def test_many_triangular_systems(options, device):
+    a, b = np.random.randn(9, 3, 3) + 4 * np.eye(3), np.random.randn(9, 3, 2) * 1j
+    expected = [scipy.linalg.solve_triangular(*pair, **options) for pair in zip(a, b, strict=True)]
+    found = rm.vjp(lambda a: linalg.solve_triangular(a, b, **options), a)[0]
+    assert_close(found, expected, 1e-12)

@@ -7,6 +7,7 @@ import pytest
 
 import renomlike as rm
 from renomlike.core import dispatch
+from renomlike.transforms.batching import rules
 
 from ..helpers import assert_close
 from ..ops.cases import all_cases, as_tuple
@@ -294,3 +295,28 @@ def test_numpy_computes_with_mapped_integers(fun, dtype, device):
 def test_a_constant_that_was_read_from_the_examples_is_refused():
     with pytest.raises(ValueError, match="reads its memory"):
         rm.vmap(lambda a, b: np.argmax([a, b]))(np.zeros((3, 1)), np.ones((3, 1)))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x: rm.max_pool2d(x, 2, 1),
+        lambda x: rm.average_pool2d(x, 3, 2, 1),
+        lambda x: rm.lookup(IDS, x.reshape(-1, 3)),
+        lambda x: rm.select_item(x.reshape(4, -1), IDS[:, 0]),
+    ],
+)
+def test_gradient_passes_are_not_looped_over(layer, device, float64, monkeypatch):
+    def fun(x):
+        return np.sum(np.sin(layer(x)))
+
+    x = RNG.standard_normal((2, 2, 3, 3))
+    steps = 1e-5 * np.eye(x.size).reshape(-1, *x.shape)
+    expected = [(rm.grad(fun)(x + h) - rm.grad(fun)(x - h)) / 2e-5 for h in steps]
+    monkeypatch.setattr(rules, "looped", None)
+    assert_close(rm.hessian(fun)(x).reshape(steps.shape), np.stack(expected), 1e-7)
+
+
+@pytest.mark.parametrize("fun", [lambda x: rm.top_k(x, 2, 0), lambda x: rm.argmax(x, 1)])
+def test_the_largest_of_each_example(fun, device):
+    assert_all_close(rm.vmap(fun)(X), looped(fun, X), 1e-6)

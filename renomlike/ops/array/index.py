@@ -16,6 +16,7 @@ from ...base.types import Array, Thunks
 from ...core import Node, dispatch
 from ...core.grads import Grads
 from ...core.interception import interceptable
+from ...core.op import LARGE
 from ...core.record import Piece
 from ...cpu import buffers, fused
 from ...cuda import arrays, runtime
@@ -47,7 +48,9 @@ class Slice(Move):
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, index: tuple) -> Array:
-        return x[index]
+        y = x[index]
+        # A graph keeps small values, so a small view would keep all of x alive with it.
+        return y.copy("K") if x.nbytes >= LARGE > y.nbytes and type(x) is np.ndarray else y
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, index: tuple) -> Any:
@@ -148,7 +151,7 @@ class Assign(Join):
     def gradients(
         xp: ModuleType, dy: Array, y: Array, x: Array, values: Array, index: tuple
     ) -> Thunks:
-        return (lambda: Assign.on(dy, None, index=index)), (lambda: dy[index])
+        return (lambda: Assign.on(dy, None, index=index)), (lambda: Slice.on(dy, index=index))
 
     @classmethod
     def _oper_gpu(cls, x: Array, values: Array, index: tuple) -> Array:

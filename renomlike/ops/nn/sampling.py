@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from ...base.dtypes import FLOAT32, promote
 from ...base.types import Array
 from ...core import Node
+from ...core.interception import interceptable
 from ...cpu import axis as host
 from ...cuda import random, runtime
 from ...cuda.gpuvalue import GPUValue
@@ -42,6 +43,7 @@ def _largest(values: Array, axis: int) -> Array:
     return ids.reshape(values.shape[:axis] + values.shape[axis + 1 :])
 
 
+@interceptable
 def argmax(x: ArrayLike, axis: int | None = None, keepdims: bool = False) -> Ids:
     """``np.argmax``, but on the GPU it gives a `GPUValue` and does not wait for the device.
 
@@ -58,6 +60,7 @@ def argmax(x: ArrayLike, axis: int | None = None, keepdims: bool = False) -> Ids
     return _handed_out(ids.reshape(*shape[:axis], 1, *shape[axis + 1 :]) if keepdims else ids)
 
 
+@interceptable
 def top_k(x: ArrayLike, k: int, axis: int = -1) -> tuple[Node, Ids]:
     """The k largest values along an axis, largest first, and their indices.
 
@@ -133,6 +136,7 @@ def _host_sample(
     return (sums <= uniform[..., None] * sums[..., -1:]).sum(-1)
 
 
+@interceptable
 def sample(
     logits: ArrayLike,
     temperature: float = 1.0,

@@ -9,17 +9,22 @@ from ...base.geometry import Geometry
 from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Op
+from ...cuda import runtime
+from ...cuda.lowering import fusion
 from ...ops.linalg.low_rank import AddLowRank
 from ...ops.nn.attention import attention, packed_attention
 from ...ops.nn.attention_ops import AttentionWeights, Blanked
 from ...ops.nn.batch_norm import FixedNorm
 from ...ops.nn.cells import Cell, Gates
 from ...ops.nn.conv import Convolve, Deconvolve, FilterGradient
+from ...ops.nn.lookup import GatherRows, ScatterRows
 from ...ops.nn.lrn import SumAround, lrn
 from ...ops.nn.norm import GroupNorm, RowNorm, affine
 from ...ops.nn.pooling.pool import pool
+from ...ops.nn.pooling.pool_ops import AveragePool, Pooling, Select, Unpool
 from ...ops.nn.random import Masked, dropout, sample_gaussian, spatial_dropout
 from ...ops.nn.rotary import rotary
+from ...ops.nn.sampling import top_k
 from ...ops.nn.softmax_loss import softmax_cross_entropy
 from ...ops.nn.upsample import Resize
 from ...ops.operands import operand, shape_of
@@ -45,6 +50,29 @@ def _folded(level: Level, op: Any, *args: Any, **options: object) -> Any:
     (first,) = (x.shape[0] for x in args if level.holds(x))
     joined = run(op, *[level.fold(x) if level.holds(x) else x for x in args], **options)
     return level.unfold(joined, first)
+
+
+@batches(AveragePool, Unpool, Select)
+def _pooling_pass(level: Level, op: type[Op], x: Array, call: Pooling, **options: Any) -> Any:
+    """The ops of a pooling's gradients."""
+    if (taps := options.get("taps")) is not None:
+        taps = fusion.force(taps)
+        options["taps"] = runtime.module_of(taps).tile(taps, (level.size, *[1] * (taps.ndim - 1)))
+    shape, pooled = (_scaled(each, 0, level.size) for each in (call.shape, call.pooled))
+    return _folded(level, op, x, call=call._replace(shape=shape, pooled=pooled), **options)
+
+
+@batches(GatherRows, ScatterRows)
+def _side_by_side(level: Level, op: type[Op], x: Array, **options: object) -> Any:
+    """The examples' rows are moved together, as one longer row."""
+    rows = np.moveaxis(level.show(x), 0, -2).reshape(*x.shape[:-1], level.size * x.shape[-1])
+    y = op.apply(rows, **options)
+    return np.moveaxis(y.reshape(*y.shape[:-1], level.size, x.shape[-1]), -2, 0)
+
+
+@batches(top_k)
+def _top_k(level: Level, _: object, x: Any, k: int, axis: int = -1) -> Any:
+    return top_k(level.show(operand(x)), k, axis + (axis >= 0))
 
 
 @batches(RowNorm, GroupNorm)

@@ -1,5 +1,7 @@
 """Indexing and indexed updates agree with NumPy's, for any index."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -184,3 +186,15 @@ def test_a_large_mask_picks_in_row_major_order(device):
         assert_close(rm.index_add(x, np.s_[:, mask], 1), values + wanted)
     leaf = rm.Variable(values)
     assert_close(leaf[leaf * 1 > 0].sum().grad().get(leaf), values > 0)
+
+
+def test_a_loop_that_fills_an_array_keeps_only_its_rows():
+    x = rm.Variable(np.ones((200, 256)))
+    tracemalloc.start()
+    z = x * 1
+    for i in range(1, len(x)):
+        z = rm.index_set(z, i, z[i - 1] * 1)
+    gradient = z.sum().grad().get(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 * x.nbytes and gradient[0, 0] == len(x)

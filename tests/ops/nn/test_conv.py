@@ -1,6 +1,7 @@
 """Convolution beyond its rows in the table: random windows, layers, and each GPU method."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -58,6 +59,15 @@ def problems(draw):
 def test_long_strides(float64, kernel, stride):
     ops = (functools.partial(f, stride=stride, padding=1) for f in (rm.deconv, slow_deconv))
     check_bilinear(*ops, randn((2, 3, *[4] * len(kernel))), randn((3, 2, *kernel)))
+
+
+@pytest.mark.parametrize("channels", [1, 20])
+def test_a_kernel_that_spans_an_axis_multiplies_no_padding(float64, monkeypatch, channels):
+    x, w = randn((2, channels, 6, 40)), randn((24, channels, 3, 40))
+    monkeypatch.setattr(jit, "_WORTHWHILE", 0)
+    with mock.patch.object(unfold, "_scatter", wraps=unfold._scatter) as by_patches:
+        check_bilinear(rm.conv, slow_conv, x, w)
+    assert by_patches.called
 
 
 @settings(max_examples=80)
