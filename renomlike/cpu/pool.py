@@ -18,6 +18,7 @@ from .crew import Team, share
 from .fused import masked
 
 _MOST_TERMS = 256  # The rounding of a running float32 sum grows with their number.
+_TAPS_PER_BOX = 16  # A step that sums a window takes as long as so many that add a tap.
 _BAND = 64  # Channels.
 
 
@@ -71,7 +72,7 @@ def _boxes(window: Window, size: Shape, pooled: Shape) -> list[Any]:
 
 
 def _steps(window: Window, size: Shape, pooled: Shape, taps: np.ndarray | None) -> list[Any]:
-    is_large = taps is None and math.prod(window.kernel) > math.prod(pooled)
+    is_large = taps is None and math.prod(window.kernel) > _TAPS_PER_BOX * math.prod(pooled)
     return (_boxes if is_large else _meetings)(window, size, pooled)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base import trees
 from ..base.warnings import warn
 from ..core import Node
 from ..layers.parametrized import positive
@@ -72,6 +73,10 @@ def _attributes(opt: Optimizer, names: dict[int, str]) -> dict[str, Any]:
     for name, value in vars(opt).items():
         if _is_ours(opt, name) or (callable(value) and not isinstance(value, Optimizer)):
             continue
+        if any(shared := [id(leaf) in names for leaf in trees.leaves(value)]):
+            if not all(shared):  # Loading would put copies in the place of the model's weights.
+                _warn(f"{type(opt).__name__}.{name} holds weights beside its state; it is left out")
+            continue
         try:
             Packer(names).pack(value, name)
             found[name] = value
@@ -129,8 +134,7 @@ def prepare(given: object, saved: dict[str, Any], nodes: dict[str, Node]) -> lis
     _require_same("the use of a LossScaler", saved["loss_scale"] is not None, scaler is not None)
     attributes = dict(saved["attributes"])
     commits = [_assigning(opt, attributes), lambda: know(nodes.values())]
-    if "wrappers" in saved:
-        wrappers = _own_wrappers(given)
+    if "wrappers" in saved and (wrappers := _own_wrappers(given)):
         _require_same("the number of optimizers round it", len(saved["wrappers"]), len(wrappers))
         commits += map(_assigning, wrappers, map(dict, saved["wrappers"]))
     if scaler is not None:

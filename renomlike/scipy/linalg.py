@@ -31,6 +31,7 @@ __all__ = [
     *("solve_continuous_lyapunov", "solve_sylvester", "solve_triangular", "sqrtm"),
 ]
 
+_FEW = 1024  # Unknowns in one system.
 _PADE = [math.comb(7, k) / math.perm(14, k) for k in range(8)]
 _PADE_REACH = 0.95  # The 1-norm up to which that order is exact to float64's rounding.
 
@@ -74,7 +75,8 @@ class SolveTriangular(MatrixOp):
             return solved(
                 xp, functools.partial(solvers.solve_triangular, lower=lower, unit=unit), a, b
             )
-        if math.prod(a.shape[:-2]) > a.shape[-1] and (unit or a.diagonal(0, -2, -1).all()):
+        are_small = math.prod(a.shape[:-2]) > a.shape[-1] and math.prod(b.shape[-2:]) <= _FEW
+        if are_small and (unit or a.diagonal(0, -2, -1).all()):
             return solved(xp, functools.partial(_substituted, lower=lower, unit=unit), a, b)
         options: dict[str, Any] = {"lower": lower, "unit_diagonal": unit, "check_finite": False}
         return solved(xp, functools.partial(_each, xp, "solve_triangular", **options), a, b)

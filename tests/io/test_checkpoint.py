@@ -278,3 +278,12 @@ def test_state_by_id_follows_its_weights(make, carry, tmp_path):
         step(model, opt, x)
         step(twin, other, x)
     np.testing.assert_array_equal(twin.params.w, model.params.w)
+
+
+def test_an_optimizer_keeps_holding_the_weights_themselves(tmp_path):
+    model, opt = rm.Dense(2, input_size=(3,)), Alternating()
+    opt.weights = [model.params.w]
+    rm.save_checkpoint(tmp_path / "run.h5", model, opt)
+    rm.load_checkpoint(tmp_path / "run.h5", model, opt)
+    rm.load_checkpoint(tmp_path / "run.h5", model, rm.Adam())  # The wrapper may be left out.
+    assert opt.weights[0] is model.params.w

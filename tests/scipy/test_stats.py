@@ -134,5 +134,9 @@ def test_the_light_tail_of_a_skewed_normal(z, a):
     assert_close(rm.vjp(stats.skewnorm.sf, -z, -a)[0] / area, 1, 1e-10)
 
 
+def test_a_skewed_tail_that_underflows_has_no_slope():
+    assert rm.grad(stats.skewnorm.sf)(40.0, 0.5) == 0
+
+
 def test_the_far_quantiles_of_cauchy():
     assert_close(rm.value_and_grad(stats.cauchy.ppf)(1e-18)[0], -1e18 / np.pi, 1e-14)

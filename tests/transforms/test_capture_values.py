@@ -257,8 +257,10 @@ def test_a_change_in_place_that_an_argument_misses_is_loud(x):
 
     with warnings.catch_warnings(action="error"):
         assert_close(rm.capture(lambda x: double(x) + 1)(x), [3, 3])
-    with pytest.warns(RuntimeWarning, match="change an argument in place"):
+    with pytest.warns(RuntimeWarning, match="change an array in place"):
         rm.capture(lambda x: double(x) + x)(x)
+    with pytest.warns(RuntimeWarning, match="change an array in place"):
+        rm.capture(lambda x: (operator.iand(mask := x > 0, x < 1), mask))(x * 1.0)
 
 
 def test_timestamps_that_float32_blurs_are_loud():

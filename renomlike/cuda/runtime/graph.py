@@ -53,7 +53,7 @@ class Watch:
         self.guards: dict[tuple[int, Any], tuple[Any, Callable[[Any], Any]]] = {}
         self.uploads: dict[bytes, str] = {}
         self.recent: list[Any] = []  # See `pending.recent`.
-        self._rebound: dict[int, str] = {}
+        self._rebound: dict[int, tuple[weakref.ref, str]] = {}
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -80,16 +80,17 @@ class Watch:
         self.uploads[digest] = f"{runtime.user_line()} uses a host array {array.shape}"
         return self.outside(lambda: runtime.upload(array))
 
-    def rebinds(self, value: object) -> None:
+    def rebinds(self, value: Any) -> None:
         """Note that ``+=`` or the like has left a value as it was, and given a new one."""
-        if id(value) in self.borrowed:
-            self._rebound[id(value)] = runtime.user_line()
+        if id(value) in self.borrowed or (hasattr(value, "_most") and value.ndim):
+            self._rebound[id(value)] = weakref.ref(value), runtime.user_line()
 
     def uses(self, value: object) -> None:
         """Note that the data of a GPUValue or a Node is about to be used."""
-        if line := self._rebound.pop(id(value), None):
+        known, line = self._rebound.pop(id(value), (None, ""))
+        if known is not None and known() is value:
             warn(
-                f"capture: {line} would change an argument in place, but here it is read-only, so "
+                f"capture: {line} would change an array in place, but here it is read-only, so "
                 "its old values are used afterwards; write x = x + y, and use that result",
                 RuntimeWarning,
             )

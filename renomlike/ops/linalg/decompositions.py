@@ -58,11 +58,13 @@ def _for_the_span(vectors: Array, gradient: Array) -> Array:
 
 
 @interceptable
-def _independent(vectors: Array) -> Array:
-    """Eigenvectors, which must be a basis if the eigenvalues are to have a derivative."""
+def _independent(vectors: Array, values: Array) -> Array:
+    """Eigenvectors, which must be a basis even where the values repeat."""
     with modes.using(recording=False):
-        inverse = Solve.on(vectors, identity(vectors))
-        if vectors.size and abs(inverse).max() > float(np.finfo(vectors.dtype).eps) ** -0.75:
+        eye, tiny = identity(values), float(np.finfo(values.dtype).eps) ** 0.75
+        gaps = abs(values[..., None, :] - values[..., None])
+        repeats = ((gaps <= tiny * abs(values[..., None])) * (1 - eye)).sum(-1, keepdims=True)
+        if abs(repeats).sum() > 0 and abs(repeats * Solve.on(vectors, eye)).max() > 1 / tiny:
             complain(
                 "eig: the matrix has too few eigenvectors, so its eigenvalues have no derivative; "
                 "use np.trace, np.linalg.det or renomlike.scipy's expm, or perturb the matrix"
@@ -149,7 +151,7 @@ class Eig(MatrixOp):
 
     @staticmethod
     def gradients(xp: ModuleType, dy: list[Any], y: list[Array], a: Array) -> Thunks:
-        (dw, dv), w, v = dy, conj(y[0]), _independent(conj(y[1]))
+        (dw, dv), w, v = dy, conj(y[0]), _independent(conj(y[1]), y[0])
         inner = _diagonal(dw)
         if dv is not None:
             across = dv - v * (conj(v) * dv).real.sum(-2, keepdims=True)  # Lengths stay 1.

@@ -43,6 +43,18 @@ def _signalling(shape: Shape, dtype: np.dtype) -> np.ndarray:
     return np.broadcast_to(bits.view(dtype).reshape(()), shape)
 
 
+def _rebinding(ufunc: np.ufunc) -> Any:
+    """An operator such as ``&=``, for a value that is read-only."""
+
+    def operator(old: Any, other: Any) -> Any:
+        new = ufunc(old, other)
+        if runtime.local.watch is not None:
+            runtime.local.watch.rebinds(old)
+        return new
+
+    return operator
+
+
 class Mask(Pointwise):
     """Truth values on the device, as 0 and 1 of a float type. They never take a gradient.
 
@@ -69,10 +81,9 @@ class Mask(Pointwise):
             if ufunc.signature and are_booleans(inputs):  # The products.
                 return truth(np.not_equal, dispatch.DIFFERENTIABLE[ufunc](*inputs), 0)
         elif method == "__call__" and isinstance(out := kwargs.get("out", [None])[0], GPUValue):
-            result = ufunc(*inputs)
             if out._read_only:  # As for its other operators.
-                return result
-            out[...] = result
+                return _rebinding(ufunc)(*inputs)
+            out[...] = ufunc(*inputs)
             return out
         return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
 
@@ -98,11 +109,9 @@ class Mask(Pointwise):
     def __matmul__(self, other: Any) -> Any:
         return np.matmul(self, other)
 
-    __radd__ = __iadd__ = __add__
-    __rmul__ = __imul__ = __mul__
-    __iand__: Any = np.ndarray.__and__
-    __ior__: Any = np.ndarray.__or__
-    __ixor__: Any = np.ndarray.__xor__
+    __radd__, __rmul__ = __add__, __mul__
+    __iadd__, __imul__ = _rebinding(np.add), _rebinding(np.multiply)
+    __iand__, __ior__, __ixor__ = map(_rebinding, mirrored.BITWISE[:3])
 
 
 def is_mask(value: object) -> bool:

@@ -104,16 +104,17 @@ def _log_laplace_tail(z: Array) -> Array:
     return left + np.log1p(-0.5 * np.exp(-right))
 
 
-def _log_skewed_tail(z: Array, a: Array) -> Array:
+def _skewed_tail(z: Array, a: Array, log: bool = False) -> Array:
     """Far out, the usual difference cancels. There the rest of Owen's integral is summed."""
     far = below(0, a) & below(a * z, -3)
     near = np.where(far, 0, z)
-    usual = np.log(sp.ndtr(near) - 2 * sp.owens_t(near, a))
+    usual = sp.ndtr(near) - 2 * sp.owens_t(near, a)
     z2, a2 = np.where(far, z, 3) ** 2, np.where(far, a, 1) ** 2
     points, weights = np.polynomial.laguerre.laggauss(16)
     t2 = a2[..., None] + 2 * points / z2[..., None]
     rest = np.sum(weights / ((1 + t2) * np.sqrt(t2)), -1)
-    return np.where(far, np.log(rest / (math.pi * z2)) - z2 * (1 + a2) / 2, usual)
+    logarithm = np.log(rest / (math.pi * z2)) - z2 * (1 + a2) / 2
+    return np.where(far, *((logarithm, np.log(usual)) if log else (np.exp(logarithm), usual)))
 
 
 def _by_hazard(total: Formula, inverse: Formula) -> dict[str, Any]:
@@ -181,8 +182,10 @@ DISTRIBUTIONS = [
         "a",
         signed=True,
         logpdf=lambda z, a: _LOG_2 + _normal(z) + sp.log_ndtr(a * z),
-        logcdf=_log_skewed_tail,
-        logsf=lambda z, a: _log_skewed_tail(-z, -a),
+        cdf=_skewed_tail,
+        sf=lambda z, a: _skewed_tail(-z, -a),
+        logcdf=lambda z, a: _skewed_tail(z, a, log=True),
+        logsf=lambda z, a: _skewed_tail(-z, -a, log=True),
     ),
     _continuous(
         "vonmises",

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from ...base.geometry import Geometry
 from ...base.layout import Shape
@@ -72,7 +73,9 @@ def _side_by_side(level: Level, op: type[Op], x: Array, **options: object) -> An
 
 @batches(top_k)
 def _top_k(level: Level, _: object, x: Any, k: int, axis: int = -1) -> Any:
-    return top_k(level.show(operand(x)), k, axis + (axis >= 0))
+    return top_k(
+        level.show(operand(x)), k, 1 + normalize_axis_index(axis, len(shape_of(x)), "top_k")
+    )
 
 
 @batches(RowNorm, GroupNorm)

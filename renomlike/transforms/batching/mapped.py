@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin as _Operators
 
 from ...base import trees
-from ...base.dtypes import FLOAT32, is_inexact
+from ...base.dtypes import FLOAT32, FLOAT64, is_inexact
 from ...base.layout import Shape, placeholder
 from ...base.types import Array
 from ...core import Node, constant, modes
@@ -22,9 +22,11 @@ from ...ops.operands import operand, shape_of
 # The functions whose ops have batching rules that leave integers as they are.
 _MOVES = """
     reshape ravel transpose moveaxis swapaxes squeeze expand_dims broadcast_to concatenate stack
-    hstack vstack roll flip tile repeat take take_along_axis matmul
+    hstack vstack roll flip tile repeat take take_along_axis matmul split array_split unstack
+    diff append outer column_stack dstack atleast_1d atleast_2d fliplr flipud diagonal trace
 """
 _KEEPING_TYPES = {vars(np)[name] for name in _MOVES.split()}
+_PRODUCTS = np.dot, np.einsum, np.inner, np.tensordot
 
 
 class MappedRead(TypeError):
@@ -118,6 +120,12 @@ class MappedIntegers(Mapped):
     ) -> Any:
         if function in _KEEPING_TYPES or _has_floats(args, kwargs):
             return super().__array_function__(function, types, args, kwargs)
+        plain = [x.dtype for x in args if type(x) is np.ndarray and is_inexact(x.dtype)]
+        if function is np.linalg.norm or (function in _PRODUCTS and plain):  # NumPy casts too.
+            whole = [x.dtype for x in args if isinstance(x, np.ndarray)]
+            dtype = np.result_type(*whole) if plain else FLOAT64
+            cast = trees.map_leaves(lambda x: x.astype(dtype), (args, kwargs), MappedIntegers)
+            return function(*cast[0], **cast[1])
         return call_plain(f"np.{function.__name__}", function, args, kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: object) -> Any:

@@ -136,9 +136,9 @@ def _plain(level: Level, _: object, name: str, function: Callable, args: Any, kw
     if function is np.astype:
         return level.show(args[0]).astype(args[1])
     mapped = [i for i, x in enumerate((*args, kwargs)) if any(map(level.holds, trees.leaves(x)))]
-    if mapped == [_LOOKUPS.get(function)] and level.holds(args[mapped[0]]):
+    if mapped == [_LOOKUPS.get(function)] and any(map(level.holds, args)):
         return function(*map(level.show, args), **kwargs)
-    if function not in _ALONG_AXES or len(args) > 2 or mapped != [0] or "where" in kwargs:
+    if function not in _ALONG_AXES or len(args) not in (1, 2) or mapped != [0] or "where" in kwargs:
         raise NotImplementedError
     x, options = args[0], dict(kwargs)
     axis = args[1] if len(args) > 1 else options.pop("axis", _ALONG_AXES[function])

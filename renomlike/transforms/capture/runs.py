@@ -67,6 +67,8 @@ class Call(NamedTuple):
             result = self.step(*args, **kwargs)
         if watch.refusal:
             warn(f"{watch.refusal}. The step has caught this error", RuntimeWarning)
+        for leaf in trees.leaves(result):
+            Watch.uses(watch, leaf)
         outcome = result, list(before.edits())
         transcript.finish(outcome)
         transcript.uploads = watch.uploads

@@ -66,3 +66,4 @@ def test_eigenvalues_of_a_defective_matrix_are_loud(device, wrap):
     with pytest.raises(ValueError, match="too few eigenvectors"):
         gradient(np.array([[[1.0, 1], [0, 1]]]))
     assert_close(gradient(np.array([[[1.0, 1], [0, 1.001]]])), [[[1.001, 0], [-1, 1]]])
+    assert_close(gradient(np.float32([[[1, 1e6], [0, 2]]])), [[[2, 0], [-1e6, 1]]])

@@ -254,6 +254,19 @@ def test_max_pooling_does_not_keep_its_input():
     assert y.attrs.get_names()
 
 
+@pytest.mark.parametrize(
+    "window", [((9, 8), (5, 7), (4, 0), False), ((9, 9), (9, 9), (0, 0), True)]
+)
+def test_a_few_large_windows(float64, window):
+    x, dy = (
+        np.random.randn(2, 3, 9, 12),
+        np.random.randn(*pooled("average", np.ones((2, 3, 9, 12)), *window).shape),
+    )
+    y, dx = both_ways(lambda x: rm.average_poolnd(x, *window), x, dy)
+    assert_close(y, pooled("average", x, *window), 1e-12)
+    assert_close(np.sum(dx * x), np.sum(y * dy), 1e-12)
+
+
 def test_the_average_of_a_large_window_does_not_drift():
     y = rm.average_pool2d(np.full((1, 1, 150, 150), 200.3), 150)
     assert y.dtype == np.float32 and abs(y.item() - 200.3) < 1e-4
