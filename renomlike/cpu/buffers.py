@@ -64,9 +64,10 @@ def is_whole(array: np.ndarray) -> bool:
 
 def empty(shape: Any, dtype: np.dtype) -> np.ndarray:
     """``np.empty``."""
-    size = math.prod(shape) * dtype.itemsize
+    size = (count := int(math.prod(shape))) * dtype.itemsize
     if not _SMALLEST <= size <= _MOST_KEPT // 2:
         return np.empty(shape, dtype)
+    size += -size % (1 << size.bit_length() - 3)  # Few sizes, so that changing shapes share blocks.
     try:
         block = _free[size].pop()
     except LookupError:
@@ -75,7 +76,7 @@ def empty(shape: Any, dtype: np.dtype) -> np.ndarray:
         start = -memory.ctypes.data % _LINE
         block = memory[start : start + size].data
     # An array over a memoryview is the base of all its views, so it is the last of them to die.
-    array = np.frombuffer(block, dtype)
+    array = np.frombuffer(block, dtype, count)
     weakref.finalize(array, _give_back, block).atexit = False
     return array.reshape(shape)
 

@@ -43,7 +43,8 @@ def correlate(
         x = channels_last(x)
         y = None if w is None else _biased(depthwise.convolve("y", geometry, x=x, w=w), b)
         return y, None if dy is None else depthwise.convolve("w", geometry, x=x, y=dy)
-    if geometry.w[0] > 1 and direct.applies(geometry, x.dtype):  # One output fills no vector.
+    # A group's only output would fill one lane of each vector.
+    if geometry.w[0] > geometry.groups and direct.applies(geometry, x.dtype):
         y = None if w is None else direct.correlate(x, w, b, geometry)
         return y, None if dy is None else direct.filter_gradient(x, dy, geometry, flipped)
     return unfold.correlate(x, geometry, w, dy, b)

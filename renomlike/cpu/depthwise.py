@@ -20,6 +20,7 @@ _LEAST_TERMS = 32  # In each sum of a part: each has its own for the gradient of
 
 def applies(geometry: Geometry, dtype: np.dtype) -> bool:
     thin = geometry.w[1] == 1 < geometry.groups and 0 not in geometry.sizes
+    thin = thin and geometry.w[0] <= 4 * geometry.groups  # x is copied for each of its outputs.
     return thin and dtype.char in "fd" and jit.available(geometry.sizes[2])
 
 

@@ -29,7 +29,7 @@ def transpose_pays(geometry: Geometry) -> bool:
     round dy count too, and x's channels fill whole vectors. The weights are fitted to timings."""
     outputs, inputs = geometry.w[0] // geometry.groups, geometry.w[1]
     products = geometry.sparseness * outputs * max(inputs, 16)
-    has_few_phases = math.prod(geometry.stride) <= max(inputs, 8)
+    has_few_phases = math.prod(geometry.stride) <= min(max(inputs, 8), 64)
     return has_few_phases and outputs * inputs > 1 and products <= inputs * (2 * outputs + 100)
 
 

@@ -6,6 +6,7 @@ A *tap* is a row-major position in a window. Arrays of taps are shaped (N, *pool
 import functools
 import itertools
 import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,10 @@ from ..base.types import Array
 from ..base.window import Window, tap_type
 from . import buffers, copies, jit, threads
 from .crew import Team, share
-from .fused import masked
+from .fused import masked, widened
 
-_MOST_TERMS = 256  # The rounding of a running float32 sum grows with their number.
-_TAPS_PER_BOX = 16  # A step that sums a window takes as long as so many that add a tap.
+_MOST_TERMS = 64  # The rounding of a running float32 sum grows with their number.
+_FEW_TAPS = 16  # Adding them one by one takes no longer than a sum along an axis does.
 _BAND = 64  # Channels.
 
 
@@ -59,21 +60,45 @@ def _meetings(window: Window, size: Shape, pooled: Shape) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _boxes(window: Window, size: Shape, pooled: Shape) -> list[Any]:
-    """As `_meetings`, but each window with all its pixels: fewer steps if the windows are large."""
-    axes = [
-        [(slice(i, i + 1), slice(max(i * s - p, 0), max(i * s - p + k, 0))) for i in range(m)]
-        for k, s, p, m in zip(*window[:3], pooled, strict=True)
-    ]
-    return [
-        (None, *zip((slice(None), slice(None)), *pairs, strict=True))
-        for pairs in itertools.product(*axes)
-    ]
+def _axes(window: Window) -> dict[int, Window]:
+    """For each axis that a window does not leave as it is, its part along that axis."""
+    ones, zeros = (1,) * window.rank, (0,) * window.rank
+    return {
+        axis: window._replace(
+            kernel=_with(ones, axis, k), stride=_with(ones, axis, s), padding=_with(zeros, axis, p)
+        )
+        for axis, (k, s, p) in enumerate(zip(*window[:3], strict=True))
+        if (k, s, p) != (1, 1, 0)
+    }
+
+
+def _with(shape: Shape, axis: int, length: int) -> Shape:
+    return *shape[:axis], length, *shape[axis + 1 :]
+
+
+def _by_axes(
+    function: Callable[..., np.ndarray], image: np.ndarray, parts: Iterable[Any], goal: Shape
+) -> np.ndarray:
+    """An average, or its adjoint, as one along each axis in turn."""
+    x = widened(image)
+    for axis, window in parts:
+        x = function(x, window, _with(x.shape[2:], axis, goal[axis]))
+    return x.astype(image.dtype, copy=False)
+
+
+def _separates(window: Window, taps: np.ndarray | None) -> bool:
+    return taps is None and math.prod(window.kernel) > _FEW_TAPS and len(_axes(window)) > 1
 
 
 def _steps(window: Window, size: Shape, pooled: Shape, taps: np.ndarray | None) -> list[Any]:
-    is_large = taps is None and math.prod(window.kernel) > _TAPS_PER_BOX * math.prod(pooled)
-    return (_boxes if is_large else _meetings)(window, size, pooled)
+    """`_meetings`; or, to average a few long windows on one axis, each with all its pixels."""
+    if taps is None and len(_axes(window)) == 1:
+        (axis,) = _axes(window)
+        (k, s, p), lead = (sizes[axis] for sizes in window[:3]), [slice(None)] * (1 + axis)
+        if k > _FEW_TAPS * pooled[axis]:
+            boxes = [slice(max(i * s - p, 0), max(i * s - p + k, 0)) for i in range(pooled[axis])]
+            return [(None, (*lead, slice(i, i + 1)), (*lead, box)) for i, box in enumerate(boxes)]
+    return _meetings(window, size, pooled)
 
 
 def _first_taps(window: Window, pooled: Shape) -> Array:
@@ -220,6 +245,8 @@ def gather(
     image: np.ndarray, window: Window, pooled: Shape, taps: np.ndarray | None = None
 ) -> np.ndarray:
     """Each window's value at its tap or, without taps, its average."""
+    if _separates(window, taps):
+        return _by_axes(gather, image, _axes(window).items(), pooled)
     x = to_dense_memory(image)
     wide = taps is None and (math.prod(window.kernel) > _MOST_TERMS or x.itemsize == 2)
     y = buffers.zeros((len(x), *pooled, x.shape[-1]), np.dtype(float) if wide else x.dtype)
@@ -228,7 +255,7 @@ def gather(
         for tap, windows, pixels in _steps(window, image.shape[2:], pooled, taps):
             values = given[pixels]
             if tap is None:
-                values = values.sum(tuple(range(1, x.ndim - 1)), out.dtype, keepdims=True)
+                values = values.sum(len(pixels) - 1, out.dtype, keepdims=True)
             out[windows] += values if taps is None else masked(winner[windows] == tap, values)
         if taps is None:
             out /= math.prod(window.kernel)
@@ -241,6 +268,8 @@ def spread(
     values: np.ndarray, window: Window, size: Shape, taps: np.ndarray | None = None
 ) -> np.ndarray:
     """The adjoint of `gather`."""
+    if _separates(window, taps):
+        return _by_axes(spread, values, reversed(_axes(window).items()), size)
     if values.itemsize == 2:
         return spread(values.astype(np.float32), window, size, taps).astype(values.dtype)
     dy = to_dense_memory(values)

@@ -88,3 +88,10 @@ def test_numpy_in_blocks_gives_what_it_gives_in_one_piece(monkeypatch, float64):
         results.append((y.as_ndarray(), rm.sum(y * y).grad().get(x)))
     for whole, pieces in zip(*results, strict=True):
         np.testing.assert_allclose(pieces, whole, rtol=0, atol=1e-12)
+
+
+def test_shapes_that_keep_changing_share_blocks(monkeypatch):
+    monkeypatch.setattr(buffers, "_free", {})
+    for rows in range(300, 600):
+        assert buffers.empty((rows, 1000), DTYPE).shape == (rows, 1000)
+    assert sum(map(len, buffers._free.values())) <= 10

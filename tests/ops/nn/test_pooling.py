@@ -255,15 +255,19 @@ def test_max_pooling_does_not_keep_its_input():
 
 
 @pytest.mark.parametrize(
-    "window", [((9, 8), (5, 7), (4, 0), False), ((9, 9), (9, 9), (0, 0), True)]
+    "window",
+    [
+        ((9, 8), (5, 7), (4, 0), False),
+        ((9, 50), (9, 45), (0, 5), True),
+        ((1, 60), (2, 1), (0, 0), False),
+    ],
 )
-def test_a_few_large_windows(float64, window):
-    x, dy = (
-        np.random.randn(2, 3, 9, 12),
-        np.random.randn(*pooled("average", np.ones((2, 3, 9, 12)), *window).shape),
-    )
+def test_large_windows(float64, window):
+    x = np.random.randn(2, 3, 9, 60)
+    expected = pooled("average", x, *window)
+    dy = np.random.randn(*expected.shape)
     y, dx = both_ways(lambda x: rm.average_poolnd(x, *window), x, dy)
-    assert_close(y, pooled("average", x, *window), 1e-12)
+    assert_close(y, expected, 1e-12)
     assert_close(np.sum(dx * x), np.sum(y * dy), 1e-12)
 
 
