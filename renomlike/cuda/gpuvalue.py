@@ -51,6 +51,17 @@ def _raw(value: Any) -> Any:
     return get_gpu(value)._array if isinstance(value, GPUValue | np.ndarray) else value
 
 
+def _is_mask(value: Any) -> bool:
+    return runtime.is_cupy(value) and value.dtype.kind == "b"
+
+
+def _unwaited(index: Any) -> Any:
+    """The index, unless CuPy would wait to count a mask's elements while a step is captured."""
+    if runtime.local.watch is not None and any(map(_is_mask, trees.leaves(index))):
+        runtime.refuse_in_capture("asks where a mask is true")
+    return index
+
+
 class GPUValue(SharedValue, NDArrayOperatorsMixin):
     """An array on the GPU that has no history. It supports arithmetic, indexing and ufuncs.
 
@@ -284,10 +295,15 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         return self._view(result) if result.data.mem is self._array.data.mem else self._wrap(result)
 
     def __getitem__(self, index: Any) -> "GPUValue":
-        return self._view(self._array[_raw(index)])
+        return self._view(self._array[_unwaited(_raw(index))])
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._writable()[_raw(index)] = _raw(value)
+        array, index, value = self._writable(), _raw(index), _raw(value)
+        if _is_mask(index) and index.shape == array.shape[: index.ndim] and np.ndim(value) == 0:
+            chosen = index.reshape(index.shape + (1,) * (array.ndim - index.ndim))
+            array[...] = cupy.where(chosen, cupy.full((), value, array.dtype), array)
+        else:
+            array[_unwaited(index)] = value
 
     def __len__(self) -> int:
         return len(self._array)
