@@ -321,3 +321,12 @@ def test_gradient_passes_are_not_looped_over(layer, device, float64, monkeypatch
 @pytest.mark.parametrize("fun", [lambda x: rm.top_k(x, 2, 0), lambda x: rm.argmax(x, 1)])
 def test_the_largest_of_each_example(fun, device):
     assert_all_close(rm.vmap(fun)(X), looped(fun, X), 1e-6)
+
+
+@pytest.mark.parametrize("mode", ["valid", "full"])
+def test_many_short_convolutions(mode, device, float64, monkeypatch):
+    gradients = rm.grad(lambda v, x: np.sum(np.convolve(x, v, mode) ** 2), (0, 1))
+    v, signals = W[:, 0], RNG.standard_normal((9, 6))
+    expected = looped(lambda x: gradients(v, x), signals)
+    monkeypatch.setitem(rm.vmap.__globals__, "looped", None)
+    assert_all_close(rm.vmap(gradients, (None, 0))(v, signals), expected)

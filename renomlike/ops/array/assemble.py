@@ -49,9 +49,10 @@ def windows(x: Array, window_shape: Sizes, axis: Axes = None, *, subok: bool = F
         if 0 < width <= SHORT:  # Slices fuse, and their gradient needs no scatter.
             x = np.stack([x[along(each, slice(k, k + n))] for k in range(width)], -1)
         else:
-            x = np.moveaxis(
-                np.take(x, np.arange(n)[:, None] + np.arange(width), each), each + 1, -1
-            )
+            xp = runtime.cupy if runtime.active else np
+            ids = xp.arange(n)[:, None] + xp.arange(width)
+            ids = GPUValue._wrap(ids, read_only=True) if runtime.active else ids
+            x = np.moveaxis(np.take(x, ids, each), each + 1, -1)
     return x
 
 

@@ -6,6 +6,7 @@ the examples, along a new first axis. It gives None where the call needs no rule
 mapped values, such as ``np.unique``.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,7 @@ from ...ops.array.index import AddSlices, Assign, Slice, Unslice
 from ...ops.array.shape import BroadcastTo, Cast, Concatenate, Move, Reshape, Roll, Stack, Transpose
 from ...ops.linalg.matmul import Linear, MatMul, RepeatedMatMul
 from ...ops.math.arithmetic import Add, Multiply
+from ...ops.math.convolve import Slide
 from ...ops.math.extremes import Extreme, Sort
 from ...ops.math.masks import is_mask, truth
 from ...ops.math.mirrored import BITWISE
@@ -185,6 +187,18 @@ def _on_stacks(level: Level, op: Any, *inputs: Any, **options: object) -> Any:
     cores = dict(enumerate(op._core_ndims))
     extra = max(len(shape_of(x)) - cores[i] for i, x in enumerate(inputs))
     return op.apply(*[level.show(x, extra + cores[i]) for i, x in enumerate(inputs)], **options)
+
+
+@batches(Slide)
+def _slide(level: Level, _: object, a: Array, v: Array) -> Any:
+    """A loop over the taps or over the results, if either are fewer than the examples."""
+    m, n = len(v), len(a) - len(v) + 1
+    if min(m, n) >= level.size:
+        raise NotImplementedError
+    a, v = level.show(a), level.show(v)
+    if n < m:
+        return np.stack([np.sum(a[..., i : i + m] * v, -1) for i in range(n)], -1)
+    return functools.reduce(np.add, (a[..., k : k + n] * v[..., k : k + 1] for k in range(m)))
 
 
 @batches(MatMul)

@@ -154,6 +154,7 @@ CASES = [
             np.insert(x, [1, 3], x[:, :1], 1),
             np.choose([0, 2, 1, 0], [x[0], 1, x]),
             sliding_window_view(x, (2, 2)),
+            sliding_window_view(np.tile(x, 3), 10, 1)[:, ::2],
             np.block([[x, x[:, :1]], [x[0], 2]]),
             np.full_like(x, x[0, 0]),
             np.c_[x[0], x.T, np.ones(4, x.dtype)],
