@@ -88,7 +88,7 @@ class Part:
         for pattern in patterns:
             if not isinstance(pattern, str):
                 raise TypeError(f'{action}: needs names such as "head" or "*.b", not {pattern!r}')
-            if pattern not in known and not _matcher([pattern])(known):
+            if not _matcher([pattern])(known):
                 shown = ", ".join(names[:8])
                 raise ValueError(f"{action}: nothing is named {pattern!r}; the names begin {shown}")
 
