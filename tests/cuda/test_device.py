@@ -96,7 +96,10 @@ def test_switching_device_keeps_weights_and_optimizer_state(gpu, autotune):
 def test_memory_stays_flat_over_1000_steps(device):
     def in_use():
         on_gpu = runtime.cupy.get_default_memory_pool().used_bytes() if device == "gpu" else 0
-        return tracemalloc.get_traced_memory()[0], on_gpu
+        # The runner's own thread receives lists of tests at any time.
+        others = [tracemalloc.Filter(False, f"*{name}*") for name in ("xdist", "execnet")]
+        traces = tracemalloc.take_snapshot().filter_traces(others).traces
+        return sum(trace.size for trace in traces), on_gpu
 
     model, opt = network(), rm.Adam()
     for _ in range(50):
