@@ -79,9 +79,9 @@ class Pullback:
                 self._roots = [self._beneath(y) for y in trees.leaves(self.outputs, np.ndarray)]
                 self._whole = self._behind()
                 self._refuse_bypass()
-            ends = self._whole.ends
+            ends = [*self._whole.ends, self.aux]
             self._is_constant = not any(isinstance(y, Node) and y._tracked for y in self._roots)
-            self.nested = recording and has_history((ends, self.aux), start, self._leaves)
+            self.nested = recording and has_history(ends, start, self._leaves)
         finally:
             for leaf in self._leaves:  # From here on they are constants.
                 leaf._auto_update = False
@@ -119,7 +119,7 @@ class Pullback:
 
     def _fresh(self, value: object) -> Node:
         """A new vertex, so that other ways to the same value do not count."""
-        x: Any = as_array(self.name, value)
+        x: Any = as_array(self.name, value, copy=False)
         if not is_inexact(x.dtype):
             raise TypeError(
                 f"{self.name}: cannot differentiate with respect to {x.dtype} values; pass floats, "

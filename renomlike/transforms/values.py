@@ -28,7 +28,7 @@ def require_function(name: str, fun: object) -> None:
         )
 
 
-def as_array(name: str, value: Any) -> Array:
+def as_array(name: str, value: Any, copy: bool = True) -> Array:
     """A Node of the value's own type or, for integers and booleans, a plain array."""
     if isinstance(value, Node):
         return value
@@ -38,7 +38,7 @@ def as_array(name: str, value: Any) -> Array:
     if is_inexact(array.dtype):
         dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
         raw = plain_value(name, array, dtype, runtime.active)
-        return as_constant(raw if runtime.active else raw.astype(dtype, order="K"))
+        return as_constant(raw if runtime.active else raw.astype(dtype, order="K", copy=copy))
     if array.dtype.kind not in "iub":
         raise TypeError(
             f"{name}: got a {type(value).__name__} where it needs numbers or arrays, which may be "
@@ -60,7 +60,7 @@ def beneath(node: Array) -> Array:
 
 def has_history(tree: object, since: int, own: Any = ()) -> bool:
     """Whether its Nodes depend on anything that is being differentiated, other than ``own``."""
-    nodes = trees.leaves([beneath(node) for node in trees.leaves(tree, Node)], Node)
+    nodes = [beneath(node) for node in trees.leaves(tree, Node) if node._tracked]
     _, ends, _ = graph.behind([node._as_vertex() for node in nodes], since)
     mine = set(map(id, own))
     return modes.current.recording and any(end._tracked and id(end) not in mine for end in ends)

@@ -211,7 +211,9 @@ def _matmul(level: Level, _: object, a: Array, b: Array) -> Any:
 def _linear(level: Level, _: object, x: Array, w: Array, b: Array | None) -> Any:
     if not (level.holds(w) or level.holds(b) or _is_plain((level.show(x), w, b))):
         return Linear.apply(level.show(x), w, b)
-    rows = level.show(operand(x).reshape(math.prod(shape_of(x)[:-1]), shape_of(x)[-1]))
+    rows, (*lead, width) = level.show(operand(x)), shape_of(x)
+    if len(lead) != 1:
+        rows = rows.reshape(*[level.size] * level.holds(x), math.prod(lead), width)
     # Under `grad` each example has its own copy of what is shared, but one product serves all.
     repeats = level.holds(x) and level.holds(w) and not (level.varies(x) and level.varies(w))
     if not (repeats and level.size):
@@ -222,4 +224,4 @@ def _linear(level: Level, _: object, x: Array, w: Array, b: Array | None) -> Any
         y = RepeatedMatMul.apply(rows, level.show(w))
     if b is not None:
         y = y + level.show(operand(b).reshape(1, -1))
-    return y.reshape(level.size, *shape_of(x)[:-1], y.shape[-1])
+    return y if len(lead) == 1 else y.reshape(level.size, *lead, y.shape[-1])

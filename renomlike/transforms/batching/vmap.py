@@ -38,7 +38,7 @@ class _Batcher(Interceptor):
 
     def call(self, function: Any, args: tuple, kwargs: dict[str, object], run: Run) -> Any:
         level = self.level
-        mine = [x for x in trees.leaves((*args, *kwargs.values()), Mapped) if level.holds(x)]
+        mine = [x for x in trees.leaves((*args, *kwargs.values()), Mapped) if level in x._levels]
         if not mine:
             return run()
         try:
