@@ -40,9 +40,13 @@ def test_one_variable(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["norm", "uniform", "poisson"])
+@pytest.mark.parametrize("name", ["norm", "uniform", "poisson", "skewnorm"])
 def test_one_variable_on_the_gpu(name, gpu):
     check_every_method(name)
+
+
+def called(frozen, method, x):
+    return frozen.median() if method == "median" else np.stack(getattr(frozen, method)(x))
 
 
 def check_every_method(name):
@@ -57,8 +61,8 @@ def check_every_method(name):
             )
         else:
             assert_like_scipy(
-                lambda p, x, *xs, m=method: getattr(getattr(p, name)(*xs), m)(x),
-                [0.1, 0.8] if method == "ppf" else REALS,
+                lambda p, x, *xs, m=method: called(getattr(p, name)(*xs), m, x),
+                [0.1, 0.8] if method in ("ppf", "isf", "interval") else REALS,
                 *(*shapes, 0.4, 1.5),
             )
 
@@ -84,9 +88,10 @@ def test_a_curve_is_fitted_up_to_the_ends_of_the_support(name):
     shapes = [3.4] * getattr(scipy.stats, name).numargs
     points = [0, 0.5, 1] + [np.inf] * (name in ("t", "cauchy"))
     assert_like_scipy(lambda p, *xs: getattr(p, name).pdf(points, *xs[1:], 0, xs[0]), 1.5, *shapes)
-    if name != "f":
+    for inverse in ("ppf", "isf"):
         assert_like_scipy(
-            lambda p, *xs: getattr(p, name).ppf([0, 0.3, 1], *xs[1:], 0, xs[0]), 1.5, *shapes
+            lambda p, *xs, m=inverse: called(getattr(p, name)(*xs[1:], 0, xs[0]), m, [0, 0.3, 1]),
+            *(1.5, *shapes),
         )
 
 

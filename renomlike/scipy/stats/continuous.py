@@ -2,12 +2,14 @@
 
 import functools
 import math
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from ...base.types import Array
-from ...ops.external import scipy_module
+from ...base.types import Array, Thunks
+from ...cuda import arrays, runtime
+from ...ops.external import External, scipy_module
 from ...ops.math.masks import truth
 from .distribution import (
     BEYOND,
@@ -25,6 +27,8 @@ from .distribution import (
 
 sp = scipy_module("special")
 _LOG_ROOT_TAU, _LOG_2, _INF = math.log(math.tau) / 2, math.log(2), math.inf
+_INVERSES = {"ppf": (0, 1), "isf": (1, 0)}  # With the chance at each end of the support.
+_POINTS, _WEIGHTS = np.polynomial.laguerre.laggauss(16)
 
 
 def _past(test: np.ufunc, offset: Array, end: float, scale: Array, or_at: Array | bool) -> Array:
@@ -56,19 +60,19 @@ def _continuous(
     low, high = support
     formulas["pdf"] = lambda *args: np.exp(formulas["logpdf"](*args))
 
-    def quantile(q: Array, parameters: list[Array], loc: Array, scale: Array) -> Array:
+    def quantile(method: str, q: Array, parameters: list[Array], loc: Array, scale: Array) -> Array:
         under, over = (
             truth(np.equal, q, edge) if math.isinf(end) else np.False_
-            for edge, end in enumerate(support)
+            for edge, end in zip(_INVERSES[method], support, strict=True)
         )
-        y = loc + scale * formulas["ppf"](where(under | over, 0.5, q), *parameters)
+        y = loc + scale * formulas[method](where(under | over, 0.5, q), *parameters)
         return where(under, low, where(over, high, y))
 
     def evaluate(method: str, bind: Formula, *args: object, **kwargs: object) -> Array:
         x, *parameters, loc, scale = map(real, bind(*args, **kwargs))
         valid = all_of(below(0, each) for each in (scale, *(() if signed else parameters)))
-        if method == "ppf":
-            return nan_unless(valid & is_chance(x), quantile(x, parameters, loc, scale))
+        if method in _INVERSES:
+            return nan_unless(valid & is_chance(x), quantile(method, x, parameters, loc, scale))
         if method == "logpdf" and low == -_INF:
             y = formulas[method]((x - loc) / scale, *parameters) - np.log(scale)
             return nan_unless(valid, y)
@@ -86,8 +90,14 @@ def _continuous(
 
     methods = {}
     for method in complete(formulas):
-        bind = binder(name, ["q" if method == "ppf" else "x", *shapes.split()], loc=0.0, scale=1.0)
+        point = "q" if method in _INVERSES else "x"
+        bind = binder(name, [point, *shapes.split()], loc=0.0, scale=1.0)
         methods[method] = functools.partial(evaluate, method, bind)
+    if "ppf" in methods:
+        methods["median"] = functools.partial(methods["ppf"], 0.5)
+        methods["interval"] = lambda confidence, *args, **kwargs: tuple(
+            methods[inverse]((1 - real(confidence)) / 2, *args, **kwargs) for inverse in _INVERSES
+        )
     return Distribution(name, **methods)
 
 
@@ -99,9 +109,17 @@ def _gamma(z: Array, a: Array) -> Array:
     return sp.xlogy(a - 1, z) - z - sp.gammaln(a)
 
 
+def _cauchy_quantile(q: Array) -> Array:
+    return np.where(below(q, 0.25), -1 / np.tan(math.pi * q), np.tan(math.pi * (q - 0.5)))
+
+
 def _log_laplace_tail(z: Array) -> Array:
     left, right = np.where(below(z, 0), z, 0), np.where(below(z, 0), 0, z)
     return left + np.log1p(-0.5 * np.exp(-right))
+
+
+def _skewed(z: Array, a: Array) -> Array:
+    return _LOG_2 + _normal(z) + sp.log_ndtr(a * z)
 
 
 def _skewed_tail(z: Array, a: Array, log: bool = False) -> Array:
@@ -110,11 +128,39 @@ def _skewed_tail(z: Array, a: Array, log: bool = False) -> Array:
     near = np.where(far, 0, z)
     usual = sp.ndtr(near) - 2 * sp.owens_t(near, a)
     z2, a2 = np.where(far, z, 3) ** 2, np.where(far, a, 1) ** 2
-    points, weights = np.polynomial.laguerre.laggauss(16)
-    t2 = a2[..., None] + 2 * points / z2[..., None]
-    rest = np.sum(weights / ((1 + t2) * np.sqrt(t2)), -1)
+    t2 = a2[..., None] + 2 * _POINTS / z2[..., None]
+    rest = np.sum(_WEIGHTS / ((1 + t2) * np.sqrt(t2)), -1)
     logarithm = np.log(rest / (math.pi * z2)) - z2 * (1 + a2) / 2
     return np.where(far, *((logarithm, np.log(usual)) if log else (np.exp(logarithm), usual)))
+
+
+class SkewedQuantile(External):
+    """SciPy finds the root, and the distribution function's own slopes give its gradients."""
+
+    _core_ndims = (0, 0)
+
+    @staticmethod
+    def forward(xp: ModuleType, q: Array, a: Array) -> Array:
+        runtime.refuse_in_capture("calls scipy.stats.skewnorm.ppf on the host")
+        z = scipy_module("stats").skewnorm.ppf(*(arrays.to_device(x, False) for x in (q, a)))
+        return xp.asarray(z, q.dtype)
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, z: Array, q: Array, a: Array) -> Thunks:
+        logpdf = _skewed(z, a)
+        return (
+            lambda: dy * np.exp(-logpdf),
+            lambda: dy * np.exp(-z * z * (1 + a * a) / 2 - logpdf) / (math.pi * (1 + a * a)),
+        )
+
+
+def _mirrored(ppf: Formula, **formulas: Formula) -> dict[str, Any]:
+    """A distribution that is symmetric about 0, from its left tail."""
+    right = {
+        name.replace("cdf", "sf"): lambda z, *shapes, left=left: left(-z, *shapes)
+        for name, left in formulas.items()
+    }
+    return formulas | right | {"ppf": ppf, "isf": lambda *args: -ppf(*args)}
 
 
 def _by_hazard(total: Formula, inverse: Formula) -> dict[str, Any]:
@@ -123,52 +169,43 @@ def _by_hazard(total: Formula, inverse: Formula) -> dict[str, Any]:
         "logsf": lambda *args: -total(*args),
         "cdf": lambda *args: -np.expm1(-total(*args)),
         "ppf": lambda q, *shapes: inverse(-np.log1p(-q), *shapes),
+        "isf": lambda q, *shapes: inverse(-np.log(q), *shapes),
     }
+
+
+def _f_quantile(share: Formula, rest: Formula) -> Formula:
+    """A share and the rest are found apart, so that neither cancels."""
+    return lambda q, n, m: m * share(n / 2, m / 2, q) / (n * rest(m / 2, n / 2, q))
 
 
 _POSITIVE, _UNIT = (0.0, _INF), (0.0, 1.0)
 DISTRIBUTIONS = [
-    _continuous(
-        "norm",
-        logpdf=_normal,
-        cdf=sp.ndtr,
-        sf=lambda z: sp.ndtr(-z),
-        logcdf=sp.log_ndtr,
-        logsf=lambda z: sp.log_ndtr(-z),
-        ppf=sp.ndtri,
-    ),
+    _continuous("norm", logpdf=_normal, **_mirrored(sp.ndtri, cdf=sp.ndtr, logcdf=sp.log_ndtr)),
     _continuous(
         "t",
         "df",
         logpdf=lambda z, df: (
             -(df + 1) / 2 * np.log1p(z * z / df) - sp.betaln(df / 2, 0.5) - np.log(df) / 2
         ),
-        cdf=lambda z, df: sp.stdtr(df, z),
-        sf=lambda z, df: sp.stdtr(df, -z),
-        ppf=lambda q, df: sp.stdtrit(df, q),
+        **_mirrored(lambda q, df: sp.stdtrit(df, q), cdf=lambda z, df: sp.stdtr(df, z)),
     ),
     _continuous(
         "cauchy",
         logpdf=lambda z: -np.log1p(z * z) - math.log(math.pi),
-        cdf=lambda z: np.arctan2(1, -z) / math.pi,
-        sf=lambda z: np.arctan2(1, z) / math.pi,
-        ppf=lambda q: np.where(
-            below(q, 0.25), -1 / np.tan(math.pi * q), np.tan(math.pi * (q - 0.5))
-        ),
+        **_mirrored(_cauchy_quantile, cdf=lambda z: np.arctan2(1, -z) / math.pi),
     ),
     _continuous(
         "laplace",
         logpdf=lambda z: -abs(z) - _LOG_2,
-        logcdf=_log_laplace_tail,
-        logsf=lambda z: _log_laplace_tail(-z),
-        ppf=lambda q: np.where(below(q, 0.5), np.log(2 * q), -np.log(2 - 2 * q)),
+        **_mirrored(
+            lambda q: np.where(below(q, 0.5), np.log(2 * q), -np.log(2 - 2 * q)),
+            logcdf=_log_laplace_tail,
+        ),
     ),
     _continuous(
         "logistic",
         logpdf=lambda z: sp.log_expit(z) + sp.log_expit(-z),
-        logcdf=sp.log_expit,
-        logsf=lambda z: sp.log_expit(-z),
-        ppf=sp.logit,
+        **_mirrored(sp.logit, logcdf=sp.log_expit),
     ),
     _continuous(
         "gumbel_r",
@@ -176,16 +213,19 @@ DISTRIBUTIONS = [
         logcdf=lambda z: -np.exp(-z),
         sf=lambda z: -np.expm1(-np.exp(-z)),
         ppf=lambda q: -np.log(-np.log(q)),
+        isf=lambda q: -np.log(-np.log1p(-q)),
     ),
     _continuous(
         "skewnorm",
         "a",
         signed=True,
-        logpdf=lambda z, a: _LOG_2 + _normal(z) + sp.log_ndtr(a * z),
+        logpdf=_skewed,
         cdf=_skewed_tail,
         sf=lambda z, a: _skewed_tail(-z, -a),
         logcdf=lambda z, a: _skewed_tail(z, a, log=True),
         logsf=lambda z, a: _skewed_tail(-z, -a, log=True),
+        ppf=SkewedQuantile,
+        isf=lambda q, a: -SkewedQuantile(q, -a),
     ),
     _continuous(
         "vonmises",
@@ -201,6 +241,7 @@ DISTRIBUTIONS = [
         cdf=lambda z, a: sp.gammainc(a, z),
         sf=lambda z, a: sp.gammaincc(a, z),
         ppf=lambda q, a: sp.gammaincinv(a, q),
+        isf=lambda q, a: sp.gammainccinv(a, q),
     ),
     _continuous(
         "chi2",
@@ -211,6 +252,7 @@ DISTRIBUTIONS = [
         cdf=lambda z, df: sp.gammainc(df / 2, z / 2),
         sf=lambda z, df: sp.gammaincc(df / 2, z / 2),
         ppf=lambda q, df: 2 * sp.gammaincinv(df / 2, q),
+        isf=lambda q, df: 2 * sp.gammainccinv(df / 2, q),
     ),
     _continuous(
         "invgamma",
@@ -221,6 +263,7 @@ DISTRIBUTIONS = [
         cdf=lambda z, a: sp.gammaincc(a, 1 / z),
         sf=lambda z, a: sp.gammainc(a, 1 / z),
         ppf=lambda q, a: 1 / sp.gammainccinv(a, q),
+        isf=lambda q, a: 1 / sp.gammaincinv(a, q),
     ),
     _continuous(
         "lognorm",
@@ -231,6 +274,7 @@ DISTRIBUTIONS = [
         logcdf=lambda z, s: sp.log_ndtr(np.log(z) / s),
         logsf=lambda z, s: sp.log_ndtr(-np.log(z) / s),
         ppf=lambda q, s: np.exp(s * sp.ndtri(q)),
+        isf=lambda q, s: np.exp(-s * sp.ndtri(q)),
     ),
     _continuous(
         "halfnorm",
@@ -240,6 +284,7 @@ DISTRIBUTIONS = [
         cdf=lambda z: sp.erf(z / math.sqrt(2)),
         logsf=lambda z: _LOG_2 + sp.log_ndtr(-z),
         ppf=lambda q: math.sqrt(2) * sp.erfinv(q),
+        isf=lambda q: -sp.ndtri(q / 2),
     ),
     _continuous(
         "halfcauchy",
@@ -249,6 +294,7 @@ DISTRIBUTIONS = [
         cdf=lambda z: np.arctan(z) * (2 / math.pi),
         sf=lambda z: np.arctan2(1, z) * (2 / math.pi),
         ppf=lambda q: np.tan(math.pi / 2 * q),
+        isf=lambda q: -_cauchy_quantile(q / 2),
     ),
     _continuous(
         "f",
@@ -263,6 +309,8 @@ DISTRIBUTIONS = [
         ),
         cdf=lambda z, n, m: sp.betainc(n / 2, m / 2, n * z / (m + n * z)),
         sf=lambda z, n, m: sp.betainc(m / 2, n / 2, m / (m + n * z)),
+        ppf=_f_quantile(sp.betaincinv, sp.betainccinv),
+        isf=_f_quantile(sp.betainccinv, sp.betaincinv),
     ),
     _continuous("expon", "", _POSITIVE, logpdf=np.negative, **_by_hazard(np.positive, np.positive)),
     _continuous(
@@ -297,6 +345,7 @@ DISTRIBUTIONS = [
         cdf=lambda z, a, b: sp.betainc(a, b, z),
         sf=lambda z, a, b: sp.betainc(b, a, 1 - z),
         ppf=lambda q, a, b: sp.betaincinv(a, b, q),
+        isf=lambda q, a, b: sp.betainccinv(a, b, q),
     ),
     _continuous(
         "uniform",
@@ -306,5 +355,6 @@ DISTRIBUTIONS = [
         cdf=np.positive,
         sf=lambda z: 1 - z,
         ppf=np.positive,
+        isf=lambda q: 1 - q,
     ),
 ]

@@ -97,6 +97,13 @@ CASES = [
             (lambda: scipy.special.gammaln(node() * 1j), TypeError, "needs real"),
         ],
     ),
+    beside_scipy(
+        "scipy.stats.quantiles",
+        lambda p, q, a: [p.stats.skewnorm.ppf(q, a), p.stats.skewnorm.isf(0.25, a)],
+        [[(2, 3), (3,)]],
+        draw=between(0.2, 0.8),
+        captures=False,
+    ),
     beside_scipy("scipy.stats", densities, [[(2, 3), (3,)]], draw=between(0.8, 2)),
     beside_scipy(
         "scipy.linalg",
