@@ -198,6 +198,16 @@ def repeated(source: Shape, shape: Shape) -> Affine:
     return Affine(source, shape, [(0, int(n != 1), a) for a, n in enumerate(source, first)])
 
 
+@functools.lru_cache(maxsize=16384)
+def chained(first: Affine, second: Affine) -> Affine:
+    """One move in place of two."""
+    axes = []
+    for start, step, axis in first.axes:
+        offset, factor, last = second.axes[axis] if step else (0, 0, 0)
+        axes.append((start + step * offset, step * factor, last))
+    return Affine(first.source, second.shape, axes)
+
+
 class Reshape(Move):
     """The same elements in row-major order.
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import renomlike as rm
 from renomlike.cuda import runtime
 from renomlike.cuda.lowering import assembly, fusion
-from renomlike.cuda.runtime import replay
+from renomlike.cuda.runtime import compiler, replay
 
 from ..helpers import assert_close, record_launches
 from . import programs
@@ -281,6 +281,31 @@ def test_a_trajectory_is_stacked_in_a_few_launches(monkeypatch):
     for value, reference in zip(results(), expected, strict=True):
         assert_close(value, reference)
     assert len(launches) < 20
+
+
+def test_a_sequence_that_grows_needs_no_kernel_for_each_length(monkeypatch):
+    def results(x):
+        seen = x = rm.Variable(x)
+        while len(seen) < 60:
+            seen = np.concatenate([seen, np.sin(seen.mean(0, keepdims=True))])
+        return seen, (seen * seen).sum().grad().get(x)
+
+    x, texts, get = np.random.randn(20, 8), set(), compiler.get
+    with rm.cuda.disable_cuda():
+        expected = results(x)
+    monkeypatch.setattr(compiler, "get", lambda *text: texts.add(text) or get(*text))
+    for value, reference in zip(results(x), expected, strict=True):
+        assert_close(value, reference)
+    assert len(texts) < 20
+
+
+def test_a_long_chain_of_slices_stays_short():
+    x = np.random.randn(400, 3)
+    rest = rm.Node(x).to_gpu()
+    for _ in range(150):
+        rest = rest[1:-1][::-1]
+    assert rest._device.depth <= 3
+    assert_close(rest, x[150:-150])
 
 
 def test_more_parts_than_one_launch_takes():

@@ -1,5 +1,7 @@
 """Simplified index arithmetic against what NumPy's views do."""
 
+import functools
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -54,6 +56,20 @@ def test_a_chain_of_moves_reads_the_elements_that_numpy_does(shape, seed):
     position, flat = each_position(x.shape)
     for move in reversed(moves):
         position = move.locate(position)
+    address = indices.ravel(position, dense_strides(tuple(shape), row_major(len(shape))))
+    np.testing.assert_array_equal(value_of(address, flat), x.ravel())
+
+
+@given(st.lists(st.integers(1, 7), min_size=1, max_size=3), st.integers(0))
+def test_two_views_are_one(shape, seed):
+    rng, moves = np.random.default_rng(seed), []
+    x = np.arange(np.prod(shape)).reshape(shape)
+    while len(moves) < 4:
+        move, moved = random_move(rng, x)
+        if type(move) is graph.Affine:
+            x, moves = moved, [*moves, move]
+    position, flat = each_position(x.shape)
+    position = functools.reduce(graph.chained, moves).locate(position)
     address = indices.ravel(position, dense_strides(tuple(shape), row_major(len(shape))))
     np.testing.assert_array_equal(value_of(address, flat), x.ravel())
 

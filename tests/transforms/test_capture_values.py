@@ -75,6 +75,15 @@ def test_picking_by_part_of_a_comparison_is_refused():
         rm.capture(lambda x: x[(x > 0)[:, 0]])(np.ones((4, 3)))
 
 
+def test_writing_a_comparison_only_somewhere_is_refused():
+    @rm.capture
+    def step(x, ids):
+        return np.add(ids, x > 0, out=ids.copy(), where=ids > 1)
+
+    with pytest.raises(TypeError, match=r"np.add.*where.*use np.where"):
+        step(np.ones(3), np.arange(3))
+
+
 def test_a_comparison_that_is_returned_is_still_a_mask():
     positive, clear = rm.capture(lambda x: x > 0), rm.capture(lambda x, m: rm.index_set(x, m, 0))
     for x in np.random.randn(3, 5):

@@ -41,6 +41,18 @@ def _fused(places: tuple[Affine, ...], adds: bool) -> Place | None:
     return None
 
 
+@functools.lru_cache(maxsize=4096)
+def _keeps_growing(inner: Place, outer: Place) -> bool:
+    """Whether a join is extended along its own axis, as in a loop that appends.
+
+    Left pending, each length would be a longer expression than the last, with kernels of its own.
+    """
+    if len(inner.places) < 2 or len(outer.places) < 2 or inner.adds or outer.adds:
+        return False
+    part, old, new = inner.places[0].shape, inner.places[0].source, outer.places[0].source
+    return len(part) == len(old) == len(new) and any(map(lambda a, b, c: a < b < c, part, old, new))
+
+
 def place(
     shape: Shape,
     dtype: np.dtype,
@@ -61,6 +73,9 @@ def place(
             sums[each] = fusion.defer(np.add, pair, each.shape, wide) if each in sums else part
         parts, places = list(sums.values()), tuple(sums)
     if is_inexact(dtype) and (op := _fused(places, adds)):
+        for part in parts:
+            if type(part) is Pending and type(part.op) is Place and _keeps_growing(part.op, op):
+                launch.compute((part,))
         return fusion.defer(op, parts, shape, dtype)
     first = parts[0] if parts and type(parts[0]) is not float else None
     alike = first is not None and first.ndim == len(shape)

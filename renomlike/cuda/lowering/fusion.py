@@ -34,6 +34,7 @@ from .pending import (
     form,
     is_waiting,
     locate,
+    moved,
     recent,
     terms_of,
     viewed,
@@ -75,20 +76,21 @@ def defer(op: Any, operands: Sequence[Any], shape: Shape, dtype: np.dtype) -> An
         result.held = 0
         if _holds_too_much(terms_of(result)):
             compute((result,))
-    if result.depth > _MOST_DEPTH and type(result) is Pending:  # Operands may be done by now.
-        result.depth = _depth(terms_of(result))
-    if len(waiting) > _MOST_RECENT or result.depth > _MOST_DEPTH:
+    is_deep = result.depth > _MOST_DEPTH and _is_deeper(result, _MOST_DEPTH)
+    if is_deep or len(waiting) > _MOST_RECENT:
         launch.catch_up()
     return result
 
 
-@functools.lru_cache(maxsize=1024)
-def _depth(terms: tuple) -> int:
-    depths: list[int] = []
-    for term in terms:
-        below = [depths[j] + 1 for j in term[1]] if type(term) is tuple else ()
-        depths.append(max(below, default=0))
-    return depths[-1]
+def _is_deeper(value: Pending, most: int) -> bool:
+    """Operands may be done by now, so it corrects the depths that claim too much."""
+    if type(value) is not Pending or value.depth <= most:
+        return False
+    below = [x for x in value.operands if type(x) is Pending and x.array is None]
+    if most == 0 or any(_is_deeper(x, most - 1) for x in below):
+        return True
+    value.depth = max([x.depth for x in below], default=0) + 1
+    return False
 
 
 @functools.lru_cache(maxsize=4096)
@@ -159,7 +161,7 @@ def move(value: Value, how: Move) -> Any:
     """A view of a value. It copies nothing, and computes nothing that is cheap to leave pending."""
     if how.is_thin and is_waiting(value) and value.uses and not _is_inflated(terms_of(value)):
         force(value)  # It is one part of many, as in a loop over rows.
-    view = Pending(how, (value,), how.shape, value.dtype)
+    view = moved(value, how)
     if view.depth > _MOST_DEPTH + SHORT:  # A chain of nothing but views.
         compute((view,))
     return view

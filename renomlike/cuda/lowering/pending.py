@@ -88,14 +88,11 @@ class Pending:
         arrays = [term for term in terms_of(self) if type(term) is not tuple]
         return sum(math.prod(term.shape) >= size for term in arrays)
 
-    def _moved(self, move: Move) -> "Pending":
-        return Pending(move, (self,), move.shape, self.dtype)
-
     def __getitem__(self, index: tuple) -> "Pending":
-        return self._moved(graph.sliced(self.shape, index))
+        return moved(self, graph.sliced(self.shape, index))
 
     def transpose(self, axes: Order) -> "Pending":
-        return self._moved(graph.transposed(self.shape, axes))
+        return moved(self, graph.transposed(self.shape, axes))
 
     def swap(self, array: Array) -> None:
         """Be a box around this array from now on."""
@@ -108,6 +105,15 @@ class Pending:
         self.__class__ = Buffer
         self.form, self.memory = form, memory
         self.made, self.operands = None, ()
+
+
+def moved(value: Any, how: Move) -> Pending:
+    """A view. Chains stay short, or each read in a loop of ``x = x[1:]`` would walk one."""
+    if type(value) is Pending and type(value.op) is type(how) is Affine:
+        base = value.operands[0]
+        if type(base) is Pending and type(base.op) is Affine:
+            value, how = base, graph.chained(value.op, how)
+    return Pending(how, (value,), how.shape, value.dtype)
 
 
 def boxed(array: Array) -> Pending:

@@ -86,7 +86,11 @@ class Watch:
             self._rebound[id(value)] = weakref.ref(value), runtime.user_line()
 
     def uses(self, value: object) -> None:
-        """Note that the data of a GPUValue or a Node is about to be used."""
+        """Note that the data of a GPUValue is about to be used."""
+        self.check_current(value)
+
+    def check_current(self, value: object) -> None:
+        """Warn if the value has missed a change that was meant to be made in place."""
         known, line = self._rebound.pop(id(value), (None, ""))
         if known is not None and known() is value:
             warn(
@@ -106,7 +110,7 @@ class Watch:
         """Note that a Node's device data is about to be used."""
         if node._owners or node._auto_update:
             self.guard(node, _TRAINING_FLAGS)
-        Watch.uses(self, node)
+        self.check_current(node)
 
 
 class Graph(Watch):

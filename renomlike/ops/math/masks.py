@@ -81,6 +81,11 @@ class Mask(Pointwise):
             if ufunc.signature and are_booleans(inputs):  # The products.
                 return truth(np.not_equal, dispatch.DIFFERENTIABLE[ufunc](*inputs), 0)
         elif method == "__call__" and isinstance(out := kwargs.get("out", [None])[0], GPUValue):
+            if len(kwargs) > 1:
+                raise TypeError(
+                    f"np.{ufunc.__name__}: a comparison on the GPU takes out= but not "
+                    f"{sorted(kwargs.keys() - {'out'})} with it; use np.where and astype"
+                )
             if out._read_only:  # As for its other operators.
                 return _rebinding(ufunc)(*inputs)
             out[...] = ufunc(*inputs)

@@ -68,7 +68,7 @@ class Call(NamedTuple):
         if watch.refusal:
             warn(f"{watch.refusal}. The step has caught this error", RuntimeWarning)
         for leaf in trees.leaves(result):
-            Watch.uses(watch, leaf)
+            watch.check_current(leaf)
         outcome = result, list(before.edits())
         transcript.finish(outcome)
         transcript.uploads = watch.uploads
