@@ -203,7 +203,7 @@ class Node(Members):
         kind = type(dy)
         if kind not in context._raw_types or dy.dtype is not like.dtype or dy.shape != like.shape:
             if kind is Piece:
-                return context._collect(self, dy)
+                return self._take_piece(context, dy)
             kind = type(dy := context._fit(self, dy))
         if old is None:
             sums[key] = dy
@@ -213,6 +213,9 @@ class Node(Members):
             sums[key] = context._add(old, dy)
 
     _accumulate = _update_diff  # The library's own, for `Grads.add`, even if a user overrides it.
+
+    def _take_piece(self, context: Grads, piece: Piece) -> None:
+        context._collect(self, piece)
 
     def backward(self, context: Any = None, dy: Array | None = None, **kwargs: object) -> None:
         """Pass the summed gradient on to this node's inputs, when its turn comes."""

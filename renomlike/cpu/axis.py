@@ -189,7 +189,9 @@ def scatter(values: np.ndarray, ids: np.ndarray, view: Shape) -> np.ndarray:
     The ids have been checked, and broadcast to (before, m, after), as which the values are seen.
     """
     (before, _, after), m = view, ids.shape[1]
-    crowded = m > _FEW_COLLISIONS and np.bincount(ids.ravel()).max(initial=0) > _FEW_COLLISIONS
+    crowded = m > _FEW_COLLISIONS and (  # Counting the ids can take longer than 64 bits do.
+        math.prod(view) <= ids.size or np.bincount(ids.ravel()).max(initial=0) > _FEW_COLLISIONS
+    )
     sums = buffers.zeros(view, promote(values.dtype, FLOAT64 if crowded else FLOAT32))
     terms = copies.row_major(widened(values)).reshape(before, m, after)
     if _compiles(terms):

@@ -272,6 +272,26 @@ class Roll(Move):
 rolled = functools.lru_cache(maxsize=4096)(Roll)
 
 
+class Windows(Move):
+    """``sliding_window_view``."""
+
+    def __init__(self, source: Shape, axes: Shape, widths: Shape) -> None:
+        lengths = list(source)
+        for axis, width in zip(axes, widths, strict=True):
+            lengths[axis] -= width - 1
+        self.source, self.shape, self.axes = source, (*lengths, *widths), axes
+
+    def locate(self, position: Position) -> Position:
+        pairs = list(zip((*range(len(self.source)), *self.axes), position, strict=True))
+        return tuple(
+            indices.combine([(index, 1) for along, index in pairs if along == axis])
+            for axis in range(len(self.source))
+        )
+
+
+windowed = functools.lru_cache(maxsize=4096)(Windows)
+
+
 @dataclass(frozen=True, eq=False)
 class Gather:
     """``take_along_axis(x, ids, axis)``. The third operand is where a bad id is reported."""

@@ -19,6 +19,7 @@ from .graph import (
     Reduce,
     Roll,
     Term,
+    Windows,
     broadcast,
     is_long,
     orders,
@@ -79,7 +80,7 @@ class Survey:
         op = self.graph[n].op
         if type(op) is Affine:
             return not op.covers and not op.is_part
-        return type(op) is Roll
+        return type(op) in (Roll, Windows)
 
     def _short_axes(self) -> Iterator[tuple[Shape, int]]:
         """Shapes without their ones, each with an axis that is best taken whole."""

@@ -207,6 +207,7 @@ def test_numpy_formulas_and_a_users_elementwise_op(check):
             x.mean(0) + x.sum() + rm.logsumexp(x, (0, 2))[:, None],
             x.std(1) * x.max(1) - x.min(1),
             np.cumsum(np.sin(x), 1) @ x.swapaxes(1, 2),
+            np.lib.stride_tricks.sliding_window_view(x, (2, 3), (1, 2))[:, :, ::2],
             np.einsum("nij,nkj->nik", x, x),
             np.clip(np.maximum(x, -x / 2), 0.1, 1) ** 1.5,
             np.where(np.arange(4) < 2, x, 7).astype(np.float64),

@@ -13,7 +13,7 @@ import numpy as np
 
 from ...base.layout import Shape
 from ...core import Op
-from ...ops.array import gather, index
+from ...ops.array import gather, index, windows
 from ...ops.array import shape as moves
 from ...ops.linalg import low_rank, matmul
 from ...ops.math.convolve import Slide
@@ -144,6 +144,13 @@ def _roll(graph: Graph, shape: Shape, x: Operand, shifts: Shape) -> Operand:
     return x
 
 
+def _windows(graph: Graph, shape: Shape, x: Operand, axes: Shape, widths: Shape) -> Operand:
+    for axis, width in zip(axes, widths, strict=True):
+        shifted = [graph.slice(x, {axis: slice(k, k + 1 - width or None)}) for k in range(width)]
+        x = _stack(graph, shape, *shifted, axis=len(x.shape))
+    return x
+
+
 def _unslice(graph: Graph, result: Shape, values: Any, index: Any, shape: Shape) -> Operand:
     pads = np.zeros((2, len(shape)), np.int64)
     for axis, part in _by_axis(index, len(shape)).items():
@@ -196,6 +203,7 @@ _CONVERTERS: dict[type, Callable[..., Any]] = {
     moves.Stack: _stack,
     index.Slice: _slice,
     index.Unslice: _unslice,
+    windows.Windows: _windows,
     gather.Gather: _gather,
     lookup.lookup: _lookup,
     lookup.embedding: _lookup,

@@ -1,23 +1,20 @@
-"""NumPy's ways to build an array from blocks, choices, windows or the results of a function."""
+"""NumPy's ways to build an array from blocks, choices or the results of a function."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
 from ...base import trees
-from ...base.types import Array, Axes, Sizes
+from ...base.types import Array, Sizes
 from ...core import Node
 from ...core.dispatch import implements, to_value, to_values
 from ...cuda import GPUValue, runtime
-from ...expr.graph import SHORT
-from ..operands import along, operand, shape_of
+from ..operands import operand, shape_of
 from ..segments import segment_sum
 from .index import index_add, index_set
-from .shape import as_shape
 
 
 def _by_numbering(function: Callable[..., Array], *inputs: ArrayLike) -> Array:
@@ -38,22 +35,6 @@ def choose(a: Array, choices: Sequence[ArrayLike], *, mode: Any = "raise") -> Ar
     if isinstance(a, Node):
         return NotImplemented
     return _by_numbering(lambda *numbers: np.choose(a, numbers, mode=mode), *choices)
-
-
-@implements(sliding_window_view)
-def windows(x: Array, window_shape: Sizes, axis: Axes = None, *, subok: bool = False) -> Array:
-    sliding_window_view(np.broadcast_to(0, x.shape), window_shape, axis)  # Checks the arguments.
-    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
-    for each, width in zip(axes, as_shape(window_shape), strict=True):
-        n = x.shape[each] - width + 1
-        if 0 < width <= SHORT:  # Slices fuse, and their gradient needs no scatter.
-            x = np.stack([x[along(each, slice(k, k + n))] for k in range(width)], -1)
-        else:
-            xp = runtime.cupy if runtime.active else np
-            ids = xp.arange(n)[:, None] + xp.arange(width)
-            ids = GPUValue._wrap(ids, read_only=True) if runtime.active else ids
-            x = np.moveaxis(np.take(x, ids, each), each + 1, -1)
-    return x
 
 
 @implements(np.block)

@@ -54,7 +54,7 @@ class Slice(Move):
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, index: tuple) -> Any:
-        return (Piece(_join_slices, dy, index),)
+        return (Piece(join_slices, dy, index),)
 
     @classmethod
     def _oper_gpu(cls, x: Array, index: tuple) -> Array:
@@ -108,7 +108,7 @@ class AddSlices(Join):
         return assembly.place(shape, parts[0].dtype, parts, places, adds=True)
 
 
-def _join_slices(values: Sequence[Array], places: Sequence[tuple], shape: Shape) -> Array:
+def join_slices(values: Sequence[Array], places: Sequence[tuple], shape: Shape) -> Array:
     if len(values) == 1:
         return Unslice.on(values[0], index=places[0], shape=shape)
     return AddSlices.on(*values, places=tuple(places), shape=shape)

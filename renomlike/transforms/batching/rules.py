@@ -19,6 +19,7 @@ from ...base.types import Array
 from ...core import Node, Op, constant, dispatch
 from ...ops.array.index import AddSlices, Assign, Slice, Unslice
 from ...ops.array.shape import BroadcastTo, Cast, Concatenate, Move, Reshape, Roll, Stack, Transpose
+from ...ops.array.windows import Windows
 from ...ops.linalg.matmul import Linear, MatMul, RepeatedMatMul
 from ...ops.math.arithmetic import Add, Multiply
 from ...ops.math.convolve import Slide
@@ -156,7 +157,7 @@ def _shifted(axes: int | Shape) -> Any:
 
 
 @batches(Sum, Extreme, Sort, Cumsum, Cumprod, Prod, Normalised, logsumexp, Cast, Stack)
-@batches(RunningMax)
+@batches(RunningMax, Windows)
 @batches(Roll, Reshape, Transpose, BroadcastTo, Concatenate, Slice, Unslice, AddSlices, Assign)
 def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
     """The ops whose options only have to make room for one more axis."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import renomlike as rm
 from renomlike.ops.array.gather import Scatter
@@ -72,3 +73,44 @@ def test_pieces_reach_targets_and_users_hooks(device):
     assert_close(loss.grad(wrt=h).get(h), [3, 0, 1])
     assert_close(loss.grad().get(w), [3, 1, 1])
     assert seen == [(3,), (3,)]
+
+
+WINDOWS = [
+    ((900,), 70, 0, np.s_[::32]),
+    ((3, 400), 50, 1, np.s_[1:, -2::-7, None, 3:]),
+    ((300, 4), 20, 0, np.s_[5]),
+    ((300, 4), 20, 0, np.s_[...]),
+    ((2, 40, 30), (4, 12), (1, 2), np.s_[:, ::3, ::5]),
+    ((200,), (3, 40), (0, 0), np.s_[:0]),
+]
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("held", [False, True])
+@pytest.mark.parametrize(("shape", "widths", "axes", "index"), WINDOWS)
+def test_a_slice_of_windows(device, filled, shape, widths, axes, index, held, create_graph):
+    values = np.random.rand(*shape)
+    picked = sliding_window_view(np.arange(values.size).reshape(shape), widths, axes)[index]
+    counts = np.bincount(picked.ravel(), minlength=values.size).reshape(shape)
+    x = rm.Variable(values)
+    every = sliding_window_view(x, widths, axes)
+    y, whole, every = every[index], every.shape, every if held else None
+    assert_close(y, values.take(picked))
+    grads = np.sum(y**2).grad(create_graph=create_graph)
+    assert_close(grads.get(x), 2 * values * counts)
+    assert (whole in filled) == held
+    if held:
+        assert_close(grads.get(every)[index], 2 * values.take(picked))
+    if create_graph:
+        assert_close(np.sum(grads.get(x)).grad().get(x), 2 * counts)
+
+
+def test_windows_keep_their_values_and_can_be_mapped(device):
+    values = np.random.rand(3, 500)
+    x = rm.Variable(values)
+    every = sliding_window_view(x, 40, 1)
+    x.copy_from(0 * values)
+    assert_close(every, sliding_window_view(values, 40, 1))
+    gradient = rm.grad(lambda row: np.sum(sliding_window_view(row, 40)[::20] ** 2))
+    counts = np.where(abs(np.arange(500) - 249.5) < 230, 2, 1)
+    assert_close(rm.vmap(gradient)(values), 2 * values * counts)
