@@ -147,7 +147,7 @@ def _roll(graph: Graph, shape: Shape, x: Operand, shifts: Shape) -> Operand:
 def _windows(graph: Graph, shape: Shape, x: Operand, axes: Shape, widths: Shape) -> Operand:
     for axis, width in zip(axes, widths, strict=True):
         shifted = [graph.slice(x, {axis: slice(k, k + 1 - width or None)}) for k in range(width)]
-        x = _stack(graph, shape, *shifted, axis=len(x.shape))
+        x = _stack(graph, shape, *shifted, axis=-1)
     return x
 
 
