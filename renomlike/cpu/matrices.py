@@ -1,4 +1,4 @@
-"""``np.linalg`` for stacks of small matrices, where LAPACK is slow to call and uses one thread."""
+"""``np.linalg`` where NumPy is slow: for stacks of small matrices, and for triangular ones."""
 
 import functools
 import math
@@ -61,8 +61,23 @@ def _by_elimination(a: np.ndarray, b: np.ndarray | None = None) -> Any:
     return None if not dets[0].all() else tuple(dets) if b is None else x
 
 
+def _by_halves(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """``solve`` for one matrix. NumPy would factor even a triangular one, in n**3 steps."""
+    if len(a) > _TINY:
+        halves = slice(len(a) // 2), slice(len(a) // 2, None)
+        for first, then in halves, halves[::-1]:
+            if not a[first, then].any():
+                x = np.empty(b.shape, np.result_type(a, b))
+                x[first] = _by_halves(a[first, first], b[first])
+                x[then] = _by_halves(a[then, then], b[then] - a[then, first] @ x[first])
+                return x
+    return np.linalg.solve(a, b)
+
+
 def call(name: str, a: np.ndarray, *others: np.ndarray, **options: Any) -> Any:
     function, n = functools.partial(getattr(np.linalg, name), **options), max(a.shape[-2:])
+    if a.ndim == 2 and name == "solve" and n > _SMALL // 2:
+        return _by_halves(a, *others)
     if a.ndim == 2 or n > _SMALL or name == "eig":  # Whether eig's results are real may vary.
         return function(a, *others)
     is_real = all(x.dtype.char in "fd" for x in (a, *others))

@@ -12,6 +12,8 @@ from ..core import Op
 from ..ops.external import compute, scipy_module
 from ..ops.math.complex import conj
 from ..ops.operands import axes_of, beside, operand
+from ..transforms.batching.mapped import Level
+from ..transforms.batching.rules import batches, slide
 from ._plain import instead_of
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"]
@@ -31,6 +33,8 @@ class Convolve(Op):
     def forward(xp: ModuleType, a: Array, b: Array, mode: str, method: str) -> Array:
         dtype = np.result_type(a.dtype, b.dtype)
         a, b = (xp.ascontiguousarray(x, dtype) for x in (a, b))
+        if a.ndim == 2 and method == "direct" and xp is np:  # Five times as quick.
+            return scipy_module("signal").convolve2d(a, b, mode)
         return compute(xp, "signal", "convolve", a, b, mode=mode, method=method)
 
     @staticmethod
@@ -44,6 +48,14 @@ class Convolve(Op):
             lambda: Convolve.on(dy, _flipped(b), mode=for_a, method=method),
             lambda: Convolve.on(*for_b, mode="valid", method=method),
         )
+
+
+@batches(Convolve)
+def _each_example(level: Level, op: type, a: Array, b: Array, mode: str, method: str) -> Array:
+    if mode == "full":
+        b, a = sorted((a, b), key=np.size)
+        a = np.pad(a, [(n - 1, n - 1) for n in b.shape])
+    return slide(level, op, a, _flipped(b))
 
 
 def _check(name: str, a: Array, b: Array, mode: str) -> None:

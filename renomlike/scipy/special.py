@@ -28,6 +28,7 @@ def __getattr__(name: str) -> Any:
 
 def _largest(x: Array, axis: Axes) -> Array:
     """What to subtract so that no exponential overflows. The results do not depend on it."""
+    x = x * 1.0 if x.dtype.kind in "iub" else x
     largest = np.max(x, axis, keepdims=True, initial=-math.inf)
     largest = constant(largest) if isinstance(largest, Node) else largest
     return np.where(truth(np.isfinite, largest), largest, 0)

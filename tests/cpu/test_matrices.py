@@ -1,4 +1,4 @@
-"""Stacks of tiny matrices, which a loop of ours solves, against LAPACK."""
+"""Stacks of tiny matrices and triangular ones, which we solve our own way, against LAPACK."""
 
 import numpy as np
 import pytest
@@ -40,3 +40,16 @@ def test_singular_and_missing_values():
         np.linalg.inv(x)
     cofactors = np.cross(np.roll(a[1], -1, -2), np.roll(a[1], -2, -2))
     assert_close(rm.sum(np.linalg.det(x[:3])).grad().get(x)[1], cofactors, 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex128])
+@pytest.mark.parametrize("keep", [np.tril, np.triu, lambda a: np.tril(a, 1)])
+def test_triangular_systems_are_solved_by_halves(keep, dtype):
+    rng = np.random.default_rng(0)
+    a = keep(rng.standard_normal((131, 131)) + 20 * np.eye(131)).astype(dtype)
+    b = rng.standard_normal((131, 3)).astype(dtype)
+    found = rm.vjp(np.linalg.solve, a, b)[0]
+    assert found.dtype == dtype
+    np.testing.assert_allclose(found, np.linalg.solve(a, b), 0, 10 * np.finfo(dtype).eps)
+    with pytest.raises(np.linalg.LinAlgError):
+        rm.vjp(np.linalg.solve, a * (np.arange(131) != 100), b)

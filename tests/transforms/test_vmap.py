@@ -7,6 +7,7 @@ import pytest
 
 import renomlike as rm
 from renomlike.core import dispatch
+from renomlike.scipy import signal, special
 from renomlike.transforms.batching import rules
 
 from ..helpers import assert_close
@@ -72,6 +73,7 @@ def test_every_op_maps_with_its_gradients(case, device, float64):
         lambda x, i: rm.attention(*[x[None, None]] * 3, lengths=i[:1] + 1, causal=True),
         lambda x, i: rm.rotary(x[None, None, :, :2], i),
         lambda x, i: np.piecewise(x, [x > 0], [lambda part: part * x[0, 0], np.sin]),
+        lambda x, i: np.choose(i, x.T),
         lambda x, i: x.copy(),
         lambda x, i: 3.0,
     ],
@@ -338,3 +340,36 @@ def test_many_short_convolutions(mode, device, float64, monkeypatch):
     expected = looped(lambda x: gradients(v, x), signals)
     monkeypatch.setitem(rm.vmap.__globals__, "looped", None)
     assert_all_close(rm.vmap(gradients, (None, 0))(v, signals), expected)
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda x: np.linalg.pinv(x),
+        lambda x: np.concatenate(np.linalg.lstsq(x[:, :2], x[:, 2])[:2]),
+        lambda x: np.polyfit(x[:, 0], x[:, 1], 2),
+        lambda x: np.nanmax(x) + np.nanstd(x) + x[np.nanargmin(x[:, 0])],
+        lambda x: np.all(x > -1, keepdims=True) * x,
+        lambda x: np.isclose(x, x[0], atol=0.5) * x,
+        lambda x: np.partition(x, 1, 0)[1] + x[np.argpartition(x[:, 0], 2)[2]],
+        lambda x: signal.convolve(x[0], x[:, 0]),
+        lambda x: signal.correlate(x, W, "valid"),
+        lambda x: signal.convolve2d(x, x[:2, :2], "same"),
+        lambda x: special.softmax((x > 0) * 2) * x,
+    ],
+)
+def test_functions_that_need_no_loop(fun, device, float64, monkeypatch):
+    def with_gradient(x):
+        y, pullback = rm.vjp(fun, x)
+        return y, *pullback(y)
+
+    batch = RNG.standard_normal((20, 5, 3))
+    expected = looped(with_gradient, batch)
+    monkeypatch.setitem(rm.vmap.__globals__, "looped", None)
+    assert_all_close(rm.vmap(with_gradient)(batch), expected)
+
+
+def test_least_squares_of_which_one_lacks_rank(device):
+    a = np.stack([W, W[:, [0, 0]]])
+    found = rm.vmap(lambda a: np.linalg.lstsq(a, W[:, 1])[::2])(a)
+    assert_all_close(found, looped(lambda a: np.linalg.lstsq(a, W[:, 1])[::2], a))

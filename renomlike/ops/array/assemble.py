@@ -32,9 +32,9 @@ def insert(arr: ArrayLike, obj: ArrayLike, values: ArrayLike, axis: int | None =
 
 @implements(np.choose)
 def choose(a: Array, choices: Sequence[ArrayLike], *, mode: Any = "raise") -> Array:
-    if isinstance(a, Node):
+    if isinstance(a, Node) and a.dtype.kind not in "iub":  # Only `vmap` has such Nodes.
         return NotImplemented
-    return _by_numbering(lambda *numbers: np.choose(a, numbers, mode=mode), *choices)
+    return _by_numbering(lambda *numbers: np.choose(to_value(a), numbers, mode=mode), *choices)
 
 
 @implements(np.block)

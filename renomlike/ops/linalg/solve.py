@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from ...base.dtypes import FLOAT32, promote, real_of
 from ...base.types import Array, Thunks
 from ...core import modes
-from ...core.dispatch import implements, to_value
+from ...core.dispatch import implements
 from ...core.record import Results
 from ...cuda import runtime
 from ...cuda.lowering import fusion
@@ -212,6 +212,11 @@ def _rounding(a: Array) -> float:
     return max(a.shape[-2:]) * float(np.finfo(promote(dtype, FLOAT32)).eps)
 
 
+def _anywhere(flags: Array) -> bool:
+    """Whether one is true. Under `vmap` all the examples count, so that they go one way."""
+    return bool(np.any(getattr(flags, "_values", flags)))
+
+
 @implements(np.linalg.pinv)
 def pinv(
     a: Array, rcond: ArrayLike | None = None, hermitian: bool = False, *, rtol: Any = 1e-15
@@ -227,7 +232,7 @@ def pinv(
         u, s, vh = np.linalg.svd(a, full_matrices=False)
         kept = s > cutoff[..., None] * s[..., :1]
         # What is cut off may be more than rounding error, and then the gradient depends on it.
-        if np.any(~kept & (s > _rounding(a) * s[..., :1])):
+        if _anywhere(~kept & (s > _rounding(a) * s[..., :1])):
             scales = np.where(kept, 1 / np.where(kept, s, 1), 0)
             return adjoint(vh) @ (scales[..., None] * adjoint(u))
     if a.shape[-2] < a.shape[-1]:
@@ -245,7 +250,8 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> tuple[Any, 
     if rcond is None or rcond < 0:
         rcond = _rounding(matrix) / (1 if rcond is None else max(matrix.shape))
     x, s = np.linalg.pinv(matrix, rcond) @ sides, np.linalg.svdvals(matrix)
-    rank = np.count_nonzero(to_value(s > rcond * s[:1]))
+    rank = np.count_nonzero(s > rcond * s[:1])
+    is_unique = len(matrix) > len(x) and not _anywhere(rank < len(x))
     errors = matrix @ x - sides
     residuals = np.sum((errors * conj(errors)).real, 0).reshape(-1)
-    return x, residuals if len(matrix) > rank == len(x) else residuals[:0], rank, s
+    return x, residuals if is_unique else residuals[:0], rank, s

@@ -8,6 +8,7 @@ mapped values, such as ``np.unique``.
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from ...base import signatures, trees
 from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node, Op, constant, dispatch
+from ...cuda import runtime
 from ...ops.array.index import AddSlices, Assign, Slice, Unslice
 from ...ops.array.shape import BroadcastTo, Cast, Concatenate, Move, Reshape, Roll, Stack, Transpose
 from ...ops.array.windows import Windows
@@ -36,7 +38,12 @@ from .mapped import Level
 Rule = Callable[..., Any]
 _RULES: dict[Any, Rule] = {}
 _ALL = slice(None)
-_REDUCTIONS = "argmax argmin any all count_nonzero sum mean max min prod std var cumsum cumprod"
+_LONG_SLIDE = 1 << 15  # Products in one example, from which the host is quicker with one at a time.
+_REDUCTIONS = """
+    argmax argmin nanargmax nanargmin any all count_nonzero sum mean max min prod std var cumsum
+    cumprod
+"""
+_ELEMENTWISE = np.isclose, np.isposinf, np.isneginf, np.isreal, np.iscomplex, np.i0
 # With the axis that each takes by default.
 _ALONG_AXES = {vars(np)[name]: None for name in _REDUCTIONS.split()} | {np.sort: -1, np.argsort: -1}
 # With the position of the one argument in whose elements each works apart.
@@ -130,12 +137,14 @@ def _plain(level: Level, _: object, name: str, function: Callable, args: Any, kw
             "`a = a + x` for `a += x`, and use np.where or rm.index_set"
         )
     is_elementwise = isinstance(function, np.ufunc) and function.signature is None
-    if not kwargs and (is_elementwise or (function in (np.where, np.clip) and len(args) == 3)):
+    is_choice = function in (np.where, np.clip) and len(args) == 3
+    has_settings = function in _ELEMENTWISE and all(map(np.isscalar, kwargs.values()))
+    if has_settings or (not kwargs and (is_elementwise or is_choice)):
         ndim = _ndim(args)
         shown = [level.show(x, ndim) for x in args]
         if function in BITWISE and not _is_plain(shown):
             return truth(function, *shown)  # On the GPU truth values are Nodes.
-        return function(*shown)
+        return function(*shown, **kwargs)
     if function is np.astype:
         return level.show(args[0]).astype(args[1])
     mapped = [i for i, x in enumerate((*args, kwargs)) if any(map(level.holds, trees.leaves(x)))]
@@ -147,9 +156,19 @@ def _plain(level: Level, _: object, name: str, function: Callable, args: Any, kw
     axis = args[1] if len(args) > 1 else options.pop("axis", _ALONG_AXES[function])
     if axis is not None and x.ndim:
         return function(level.show(x), axis=_shifted(axis), **options)
-    if options or axis is not None:
+    if axis is not None:
         raise NotImplementedError
-    return function(level.show(x).reshape(level.size, x.size), axis=1)
+    y = function(level.show(x).reshape(level.size, x.size), axis=1, **options)
+    return y.reshape(level.size, *[1] * x.ndim) if options.get("keepdims") else y
+
+
+@batches(np.partition, np.argpartition)
+def _partition(
+    level: Level, function: Callable, a: Array, kth: Any, axis: int | None = -1, **options: object
+) -> Any:
+    if level.holds(kth) or axis is None:
+        raise NotImplementedError
+    return function(level.show(a), kth, _shifted(axis), **options)
 
 
 def _shifted(axes: int | Shape) -> Any:
@@ -191,15 +210,23 @@ def _on_stacks(level: Level, op: Any, *inputs: Any, **options: object) -> Any:
 
 
 @batches(Slide)
-def _slide(level: Level, _: object, a: Array, v: Array) -> Any:
+def slide(level: Level, _: object, a: Array, v: Array) -> Any:
     """A loop over the taps or over the results, if either are fewer than the examples."""
-    m, n = len(v), len(a) - len(v) + 1
-    if min(m, n) >= level.size:
+    taps, shape = v.shape, tuple(m - n + 1 for m, n in zip(a.shape, v.shape, strict=True))
+    is_long = v.size * math.prod(shape) > _LONG_SLIDE and not runtime.active
+    if is_long or min(v.size, math.prod(shape)) >= level.size:
         raise NotImplementedError
     a, v = level.show(a), level.show(v)
-    if n < m:
-        return np.stack([np.sum(a[..., i : i + m] * v, -1) for i in range(n)], -1)
-    return functools.reduce(np.add, (a[..., k : k + n] * v[..., k : k + 1] for k in range(m)))
+
+    def window(x: Array, corner: Shape, lengths: Shape) -> Array:
+        return x[..., *map(slice, corner, map(operator.add, corner, lengths))]
+
+    if math.prod(shape) < math.prod(taps):
+        axes = tuple(range(-len(taps), 0))
+        sums = [np.sum(window(a, place, taps) * v, axes) for place in np.ndindex(shape)]
+        return np.stack(sums, -1).reshape(level.size, *shape)
+    terms = (window(a, tap, shape) * window(v, tap, (1,) * len(tap)) for tap in np.ndindex(taps))
+    return functools.reduce(np.add, terms)
 
 
 @batches(MatMul)
