@@ -18,6 +18,7 @@ _FEW_COLLISIONS = 1024  # So many values can be added in one place in 32 bits.
 _EXACT_PLACES = 1 << 24  # So many whole numbers are floats of 32 bits.
 _FEW_CHOSEN = 16  # One in so many.
 _BAND = 256  # Columns that one thread takes.
+_FEW_COLUMNS = 3  # Then one column at a time is quicker, as its total stays in a register.
 _WIDE = 64  # Columns in a row that repay each thread's looking at its id.
 
 
@@ -37,13 +38,16 @@ def _running_loop(
     start = (0.0, 1.0, -np.inf)[kind]
     before, n, after = x.shape
     first, bands = n - 1 if step < 0 else 0, -(-after // _BAND)
-    for unit in share(team, before * bands):
-        if after == 1:
-            total = start
-            for i in range(n):
-                total = _joined(kind, total, np.float64(x[unit, np.uint64(first + i * step), 0]))
-                y[unit, np.uint64(first + i * step), 0] = total
-            continue
+    units = share(team, before * bands)
+    if after <= _FEW_COLUMNS:
+        for a in range(after):
+            for b in units:
+                total = start
+                for i in range(n):
+                    at = np.uint64(first + i * step)
+                    y[b, at, a] = total = _joined(kind, total, np.float64(x[b, at, a]))
+        return
+    for unit in units:
         b, band = divmod(unit, bands)
         for i in range(first, first + n * step, step):
             for a in range(np.uint64(band * _BAND), np.uint64(min((band + 1) * _BAND, after))):
@@ -205,30 +209,3 @@ def scatter(values: np.ndarray, ids: np.ndarray, view: Shape) -> np.ndarray:
         places = _places(ids, view).ravel()
         np.add.at(sums.reshape(-1), places, terms.astype(sums.dtype, copy=False).ravel())
     return sums.astype(values.dtype, copy=False)
-
-
-@threads.compiled
-def _band_loop(
-    team: Team, x: np.ndarray, first: np.ndarray, weights: np.ndarray, y: np.ndarray
-) -> None:
-    before, m, after = y.shape
-    for row in share(team, before * m):
-        b, j = divmod(row, m)
-        for k in range(weights.shape[1]):
-            weight, i = weights[j, k], np.uint64(first[j] + k)
-            if weight != 0:
-                for a in range(after):
-                    y[b, j, a] += weight * x[b, i, a]
-
-
-def times_band(x: np.ndarray, first: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """``y[:, j] = sum(weights[j, k] * x[:, first[j] + k])``. A weight of 0 reads nothing."""
-    y = buffers.zeros((len(x), len(first), x.shape[2]), x.dtype)
-    if _compiles(y):
-        _band_loop(y.size, x, first, weights, y)
-        return y
-    for offset, column in enumerate(weights.T):
-        term = np.take(x, first + offset, 1, mode="clip")
-        term[:, column == 0] = 0
-        y += term * column[:, None]
-    return y

@@ -14,7 +14,7 @@ import numpy as np
 from ..base.layout import Shape, channels_last, inverse
 from ..base.types import Array
 from ..base.window import Window, tap_type
-from . import buffers, copies, jit, threads
+from . import bands, buffers, copies, jit, threads
 from .crew import Team, share
 from .fused import masked, widened
 
@@ -84,6 +84,22 @@ def _by_axes(
     for axis, window in parts:
         x = function(x, window, _with(x.shape[2:], axis, goal[axis]))
     return x.astype(image.dtype, copy=False)
+
+
+@functools.lru_cache(maxsize=256)
+def _averaging(window: Window, size: Shape, pooled: Shape, adjoint: bool) -> dict[int, bands.Band]:
+    """An average, or its adjoint, as a band along each axis."""
+    found = {}
+    for axis in _axes(window):
+        (k, s, p), n, m = (sizes[axis] for sizes in window[:3]), size[axis], pooled[axis]
+        starts = np.arange(m) * s - p
+        if adjoint:
+            ends = [np.searchsorted(edges, np.arange(n), "right") for edges in (starts + k, starts)]
+        else:
+            ends = [starts.clip(0, n), (starts + k).clip(0, n)]
+        counts = ends[1] - ends[0]
+        found[axis + 1] = bands.Band(ends[0], counts, np.full((1, counts.max(initial=1)), 1 / k))
+    return found
 
 
 def _separates(window: Window, taps: np.ndarray | None) -> bool:
@@ -245,6 +261,8 @@ def gather(
     image: np.ndarray, window: Window, pooled: Shape, taps: np.ndarray | None = None
 ) -> np.ndarray:
     """Each window's value at its tap or, without taps, its average."""
+    if taps is None and _axes(window) and jit.available(image.size):
+        return bands.apply(image, _averaging(window, image.shape[2:], pooled, False))
     if _separates(window, taps):
         return _by_axes(gather, image, _axes(window).items(), pooled)
     x = to_dense_memory(image)
@@ -252,6 +270,7 @@ def gather(
     y = buffers.zeros((len(x), *pooled, x.shape[-1]), np.dtype(float) if wide else x.dtype)
 
     def add_up(given: np.ndarray, out: np.ndarray, winner: np.ndarray) -> None:
+        given = given.astype(out.dtype, copy=False)
         for tap, windows, pixels in _steps(window, image.shape[2:], pooled, taps):
             values = given[pixels]
             if tap is None:
@@ -268,6 +287,8 @@ def spread(
     values: np.ndarray, window: Window, size: Shape, taps: np.ndarray | None = None
 ) -> np.ndarray:
     """The adjoint of `gather`."""
+    if taps is None and _axes(window) and jit.available(math.prod((*values.shape[:2], *size))):
+        return bands.apply(values, _averaging(window, size, values.shape[2:], True))
     if _separates(window, taps):
         return _by_axes(spread, values, reversed(_axes(window).items()), size)
     if values.itemsize == 2:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from numpy.lib.stride_tricks import sliding_window_view
 
 import renomlike as rm
 from renomlike.cpu import axis, copies, jit, matmul
@@ -77,14 +78,22 @@ def test_convolution_over_several_blocks_panels_and_parts(float64, x, w, how):
     check_bilinear(*ops, randn(x), randn(w))
 
 
-@pytest.mark.parametrize("mode", ["nearest", "linear"])
-def test_upsampling(mode):
-    x, dy, results = rm.Variable(randn((2, 9, 20, 15))), randn((2, 9, 40, 30)), []
-    for use_numba in True, False:
-        rm.config.set(use_numba=use_numba)
-        y = rm.upsample(x, 2, mode=mode)
-        results.append(np.append(y.as_ndarray(), y.grad(dy).get(x)))
-    assert_close(*results, 1e-6)
+@pytest.mark.parametrize("use_numba", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [((2, 9, 20, 15), (40, 33)), ((3, 1, 50, 40), (11, 90)), ((2, 3, 200, 4), (7, 130))],
+)
+def test_resizing(use_numba, shape, size):
+    def matrix(old, new):
+        at = (np.arange(new) + 0.5) * old / new - 0.5
+        return np.array([np.interp(at, range(old), row) for row in np.eye(old)])
+
+    rm.config.set(use_numba=use_numba)
+    values, dy = randn(shape), randn(shape[:2] + size)
+    rows, columns = map(matrix, shape[2:], size)
+    y = rm.upsample(x := rm.Variable(values), size=size, mode="linear")
+    assert_close(y, rows.T @ values @ columns)
+    assert_close(y.grad(dy).get(x), rows @ dy @ columns.T)
 
 
 @pytest.mark.parametrize("view, k", [((3, 500, 1), 7), ((2, 300, 3), 1), ((2, 20, 2), 9)])
@@ -92,3 +101,27 @@ def test_the_smallest_are_the_first_of_a_stable_sort(view, k):
     x = np.random.choice([-np.inf, -0.0, 0, np.nan, *range(200)], view).astype(np.float32)
     x[0, 3:] = np.nan
     assert np.array_equal(axis.smallest_ids(x, view, k), np.argsort(x, 1, stable=True)[:, :k])
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stride", "padding"),
+    [
+        ((2, 9, 20, 15), (3, 3), (2, 1), (1, 1)),
+        ((3, 1, 40, 41), (2, 3), (3, 4), (0, 1)),
+        ((2, 3, 4, 400), (1, 75), (1, 15), (0, 20)),
+        ((2, 12, 2, 300), (2, 75), (1, 1), (1, 0)),
+    ],
+)
+def test_average_pooling(shape, kernel, stride, padding):
+    def windows(image, fill):
+        padded = np.pad(image, [(0, 0), (0, 0), *[(p, p) for p in padding]], constant_values=fill)
+        return sliding_window_view(padded, kernel, (2, 3))[:, :, :: stride[0], :: stride[1]]
+
+    values = randn(shape)
+    values[0, 0, 1, 2] = np.inf
+    y = rm.average_pool2d(x := rm.Variable(values), kernel, stride, padding)
+    np.testing.assert_allclose(y.as_ndarray(), windows(values, 0).mean((4, 5)), atol=1e-6)
+    dy, ids = randn(y.shape), windows(np.arange(x.size).reshape(shape), x.size)
+    shares = np.broadcast_to(dy[..., None, None] / np.prod(kernel), ids.shape)
+    sums = np.bincount(ids.ravel(), shares.ravel(), x.size + 1)
+    assert_close(y.grad(dy).get(x), sums[:-1].reshape(shape))

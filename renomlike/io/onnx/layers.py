@@ -9,7 +9,7 @@ from ...base.geometry import Geometry
 from ...base.layout import Arrangement, Shape
 from ...base.window import Window
 from ...ops.nn.moments import affine
-from ...ops.nn.upsample import Resizing, along_axis
+from ...ops.nn.upsample import Resize, Resizing
 from .graph import Graph, Operand, Unsupported, Value
 
 
@@ -86,7 +86,7 @@ def resize(graph: Graph, shape: Shape, x: Value, resizings: tuple[Resizing, ...]
 
 
 def _resize_axis(graph: Graph, shape: Shape, x: Value, axis: int, resizing: Resizing) -> Value:
-    matrix = along_axis(np.eye(resizing.size, dtype=np.float32)[None], 2, resizing)[0]
+    matrix = Resize.forward(np, np.eye(resizing.size, dtype=np.float32)[None], (resizing,))[0]
     if (matrix.max(0) == 1).all():
         return graph.add("Gather", x, matrix.argmax(0).astype(np.int64), axis=axis)
     order = list(range(len(shape)))

@@ -13,12 +13,10 @@ from ...base.types import Array, Sizes, Thunks
 from ...base.window import per_axis
 from ...core import Node, Op
 from ...core.grads import Grads
-from ...cpu.axis import times_band
-from ...cpu.pool import from_memory, to_dense_memory
+from ...cpu import bands
 from ...cuda import runtime
 from ...cuda.kernels import places
 from ...cuda.types import Value
-from ..operands import around
 from .norm import as_node
 from .pooling.pool import image_shape
 
@@ -34,8 +32,7 @@ class Resizing(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _band(resizing: Resizing) -> tuple[np.ndarray, np.ndarray]:
-    """For each row of the matrix, its first column in use and the weights from there."""
+def _band(resizing: Resizing) -> bands.Band:
     size, new_size, mode, align_corners, adjoint = resizing
     rows = np.arange(new_size)
     if mode == "nearest":
@@ -53,14 +50,7 @@ def _band(resizing: Resizing) -> tuple[np.ndarray, np.ndarray]:
     np.minimum.at(first, rows, columns)
     weights = np.zeros((new_size, (columns - first[rows]).max() + 1))
     weights[rows, columns - first[rows]] = values
-    return first, weights
-
-
-def along_axis(x: np.ndarray, axis: int, resizing: Resizing) -> np.ndarray:
-    """A host image, resized along one axis."""
-    (first, weights), x = _band(resizing), to_dense_memory(x)
-    y = times_band(x.reshape(around(x.shape, axis - 1, axis)), first, weights.astype(x.dtype))
-    return from_memory(y.reshape(*x.shape[: axis - 1], len(first), *x.shape[axis:]))
+    return bands.Band(first, np.count_nonzero(weights, 1), weights)
 
 
 @runtime.per_device
@@ -69,11 +59,11 @@ def _device_bands() -> dict[tuple[Resizing, np.dtype], tuple[Array, Array]]:
 
 
 def _device_band(resizing: Resizing, dtype: np.dtype) -> tuple[Array, Array]:
-    bands, key = _device_bands(), (resizing, dtype)
-    if key not in bands:
-        (first, weights), upload = _band(resizing), runtime.cupy.asarray
-        bands[key] = runtime.lasting(lambda: (upload(first), upload(weights.astype(dtype))))
-    return bands[key]
+    known, key = _device_bands(), (resizing, dtype)
+    if key not in known:
+        (first, _, weights), upload = _band(resizing), runtime.cupy.asarray
+        known[key] = runtime.lasting(lambda: (upload(first), upload(weights.astype(dtype))))
+    return known[key]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,10 +78,8 @@ class Resize(Op):
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, resizings: tuple[Resizing, ...]) -> Array:
-        for axis, resizing in reversed(list(enumerate(resizings, 2))):
-            if resizing.size != resizing.new_size:
-                x = along_axis(x, axis, resizing)
-        return x
+        changed = [pair for pair in enumerate(resizings, 1) if pair[1].size != pair[1].new_size]
+        return bands.apply(x, {axis: _band(resizing) for axis, resizing in changed})
 
     @staticmethod
     def gradients(
