@@ -60,7 +60,7 @@ def beneath(node: Array) -> Array:
 
 def has_history(tree: object, since: int, own: Any = ()) -> bool:
     """Whether its Nodes depend on anything that is being differentiated, other than ``own``."""
-    nodes = [beneath(node) for node in trees.leaves(tree, Node) if node._tracked]
+    nodes: list[Any] = [beneath(node) for node in trees.leaves(tree, Node) if node._tracked]
     _, ends, _ = graph.behind([node._as_vertex() for node in nodes], since)
     mine = set(map(id, own))
     return modes.current.recording and any(end._tracked and id(end) not in mine for end in ends)

@@ -75,6 +75,8 @@ def check_every_method(name):
         lambda p, x, v, a: p.multivariate_normal.entropy(v, a @ a.T),
         lambda p, x, v, a: p.multivariate_normal.logpdf(x[:, :1] * v, None, np.outer(v, v), True),
         lambda p, x, v, a: p.multivariate_t.logpdf(x, v, a @ a.T, df=a[0, 0]),
+        lambda p, x, v, a: p.multivariate_t(v, a @ a.T, np.inf, allow_singular=True).logpdf(x),
+        lambda p, x, v, a: p.t.logpdf(x, np.array([3, np.inf]), v, a[0, 0]),
         lambda p, x, v, a: p.dirichlet.logpdf(a / a.sum(0), v) + p.dirichlet.entropy(v),
         lambda p, x, v, a: p.multinomial.logpmf([[1, 2], [3, 0]], 3, v / v.sum()),
     ],

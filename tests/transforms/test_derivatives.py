@@ -407,3 +407,16 @@ def test_a_layer_in_two_arguments_is_refused(argnums):
     model = rm.Sequential([scaling(3)])
     with pytest.raises(ValueError, match="two arguments hold the same layer"):
         rm.grad(lambda a, b: np.sum(a(b(np.ones((1, 1))))), argnums)(model, model[0])
+
+
+@pytest.mark.parametrize("size", [3, 100_000])
+def test_the_caller_may_write_to_an_argument_meanwhile(size, device):
+    given = np.ones(size)
+
+    def cube(x):
+        given[:] = 5
+        return x**3
+
+    y, pullback = rm.vjp(cube, given)
+    given[:] = 7
+    assert_close((y, *pullback(y)), np.outer([1, 3], np.ones(size)))

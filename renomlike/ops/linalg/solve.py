@@ -212,7 +212,7 @@ def _rounding(a: Array) -> float:
     return max(a.shape[-2:]) * float(np.finfo(promote(dtype, FLOAT32)).eps)
 
 
-def _anywhere(flags: Array) -> bool:
+def _anywhere(flags: Array | np.bool_) -> bool:
     """Whether one is true. Under `vmap` all the examples count, so that they go one way."""
     return bool(np.any(getattr(flags, "_values", flags)))
 

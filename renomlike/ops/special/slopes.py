@@ -62,6 +62,12 @@ def _exprel_slope(x: Array) -> Array:
     return sp.hyp1f1(2.0, 3.0, x) / 2
 
 
+def _voigt_slope(x: Array, sigma: Array, gamma: Array, direction: complex | Array) -> Array:
+    """Along a direction in ``x + 1j * gamma``, by the slope of Faddeeva's function."""
+    z = (x + 1j * gamma) / (_ROOT_2 * sigma)
+    return np.real(direction * (1j / _ROOT_PI - z * sp.wofz(z))) / (_ROOT_PI * sigma * sigma)
+
+
 def _bessel(name: str, below: float, above: float, scaling: Slope | None = None) -> Slope:
     """The slope at any order: a sum of the two neighbouring orders, and that of a scale factor."""
 
@@ -111,6 +117,11 @@ SLOPES |= {
     "owens_t": (
         lambda y, h, a: -np.exp(-h * h / 2) * sp.erf(a * h / _ROOT_2) / (2 * _ROOT_TAU),
         lambda y, h, a: np.exp(-h * h * (1 + a * a) / 2) / (math.tau * (1 + a * a)),
+    ),
+    "voigt_profile": (
+        lambda y, x, s, g: _voigt_slope(x, s, g, 1),
+        lambda y, x, s, g: -(y + _voigt_slope(x, s, g, x + 1j * g)) / s,
+        lambda y, x, s, g: _voigt_slope(x, s, g, 1j),
     ),
     "fresnel": (lambda y, x: (np.sin(math.pi / 2 * x * x), np.cos(math.pi / 2 * x * x)),),
     # Logistic functions, entropies and losses

@@ -19,6 +19,7 @@ from .distribution import (
     below,
     binder,
     complete,
+    finite,
     is_chance,
     nan_unless,
     real,
@@ -88,7 +89,7 @@ def _continuous(
         first, last = BEYOND[method]
         return nan_unless(valid, where(under, first, where(over, last, y)))
 
-    methods = {}
+    methods: dict[str, Formula] = {}
     for method in complete(formulas):
         point = "q" if method in _INVERSES else "x"
         bind = binder(name, [point, *shapes.split()], loc=0.0, scale=1.0)
@@ -103,6 +104,10 @@ def _continuous(
 
 def _normal(z: Array) -> Array:
     return -0.5 * z * z - _LOG_ROOT_TAU
+
+
+def _student(z: Array, df: Array) -> Array:
+    return -(df + 1) / 2 * np.log1p(z * z / df) - sp.betaln(df / 2, 0.5) - np.log(df) / 2
 
 
 def _gamma(z: Array, a: Array) -> Array:
@@ -184,9 +189,7 @@ DISTRIBUTIONS = [
     _continuous(
         "t",
         "df",
-        logpdf=lambda z, df: (
-            -(df + 1) / 2 * np.log1p(z * z / df) - sp.betaln(df / 2, 0.5) - np.log(df) / 2
-        ),
+        logpdf=lambda z, df: _student(z, finite(df)),
         **_mirrored(lambda q, df: sp.stdtrit(df, q), cdf=lambda z, df: sp.stdtr(df, z)),
     ),
     _continuous(

@@ -132,6 +132,11 @@ def real(value: object) -> Any:
     return array * 1.0 if array.dtype.kind in "iub" else array
 
 
+def finite(df: Array) -> Array:
+    """Degrees of freedom, with infinity as a number that gives the normal density to rounding."""
+    return where(truth(np.equal, df, math.inf), 1e17, df)
+
+
 def below(a: ArrayLike, b: ArrayLike) -> Array:
     return truth(np.less, a, b)
 

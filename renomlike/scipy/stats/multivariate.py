@@ -11,7 +11,7 @@ from ...base.types import Array
 from ...ops.external import scipy_module
 from ...ops.operands import operand
 from ..linalg import solve_triangular
-from .distribution import Distribution, below, nan_unless, real, where
+from .distribution import Distribution, below, finite, nan_unless, real, where
 
 sp = scipy_module("special")
 _LOG_TAU = math.log(math.tau)
@@ -88,13 +88,17 @@ def _normal_entropy(
 
 
 def _t_logpdf(
-    x: ArrayLike, loc: ArrayLike | None = None, shape: ArrayLike = 1, df: ArrayLike = 1
+    x: ArrayLike,
+    loc: ArrayLike | None = None,
+    shape: ArrayLike = 1,
+    df: ArrayLike = 1,
+    allow_singular: bool = False,
 ) -> Array:
     centre, matrix = _parameters("multivariate_t", loc, shape)
-    offsets, freedom = _offsets("multivariate_t", x, centre), real(df)
-    n, logdet, distances = _spread(matrix, False)
+    offsets, freedom = _offsets("multivariate_t", x, centre), finite(real(df))
+    n, logdet, distances = _spread(matrix, allow_singular)
     tails = np.log1p(distances(offsets.reshape(-1, len(centre))) / freedom)
-    level = sp.gammaln((freedom + n) / 2) - sp.gammaln(freedom / 2)
+    level = sp.gammaln(n / 2) - sp.betaln(freedom / 2, n / 2)
     y = level - (n * np.log(math.pi * freedom) + logdet + (freedom + n) * tails) / 2
     return y.reshape(offsets.shape[:-1]).squeeze()
 

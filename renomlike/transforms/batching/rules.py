@@ -218,7 +218,7 @@ def slide(level: Level, _: object, a: Array, v: Array) -> Any:
         raise NotImplementedError
     a, v = level.show(a), level.show(v)
 
-    def window(x: Array, corner: Shape, lengths: Shape) -> Array:
+    def window(x: Any, corner: Shape, lengths: Shape) -> Array:
         return x[..., *map(slice, corner, map(operator.add, corner, lengths))]
 
     if math.prod(shape) < math.prod(taps):
