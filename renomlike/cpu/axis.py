@@ -19,6 +19,7 @@ _EXACT_PLACES = 1 << 24  # So many whole numbers are floats of 32 bits.
 _FEW_CHOSEN = 16  # One in so many.
 _BAND = 256  # Columns that one thread takes.
 _FEW_COLUMNS = 3  # Then one column at a time is quicker, as its total stays in a register.
+_SHORT_RUN = 16
 _WIDE = 64  # Columns in a row that repay each thread's looking at its id.
 
 
@@ -41,7 +42,7 @@ def _running_loop(
     units = share(team, before * bands)
     if after <= _FEW_COLUMNS:
         for a in range(after):
-            for b in units:
+            for b in range(np.uint64(units.start), np.uint64(units.stop)):
                 total = start
                 for i in range(n):
                     at = np.uint64(first + i * step)
@@ -70,6 +71,13 @@ def running(ufunc: np.ufunc, x: np.ndarray, axis: int) -> np.ndarray:
     how = -1 if flipped else 1, _RUNNING.index(ufunc)
     _running_loop(x.size, memory.reshape(view), y.reshape(view), sums, *how)
     return np.flip(y.transpose(layout.inverse(order)), flipped)
+
+
+def product(x: np.ndarray) -> np.ndarray:
+    """``np.prod`` over the last axis, which is slow if the fastest axis in memory is short."""
+    if _compiles(x) and min(zip(map(abs, x.strides), x.shape, strict=True))[1] < _SHORT_RUN:
+        return running(np.multiply, x, x.ndim - 1)[..., -1].copy()
+    return np.prod(x, -1)
 
 
 def sort(x: np.ndarray, axis: int) -> np.ndarray:

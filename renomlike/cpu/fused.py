@@ -19,7 +19,7 @@ from .. import config
 from ..base import layout
 from ..base.dtypes import FLOAT32, FLOAT64
 from ..base.layout import Order, Shape
-from . import blocks, buffers, jit, loops, terms, threads, transposes
+from . import blocks, buffers, halves, jit, loops, terms, threads, transposes
 from .blocks import Blocks, add_up, count
 from .parts import in_parts
 
@@ -211,7 +211,7 @@ def is_small(operands: Sequence[object], least: int = SMALL) -> bool:
 
 def widened(x: Any) -> Any:
     """A 16-bit array in 32 bits. Anything else passes through."""
-    return x.astype(FLOAT32) if type(x) is np.ndarray and x.itemsize == 2 else x
+    return halves.cast(x, FLOAT32) if type(x) is np.ndarray and x.itemsize == 2 else x
 
 
 def _planned(
@@ -232,7 +232,9 @@ def evaluate(formula: Formula, *operands: Operand) -> Any:
     """``formula(*operands)``. Nodes and device arrays go straight to the formula."""
     plan, operands = _planned(formula, operands)
     if plan is not None:
-        return plan.body.whole(plan.run(operands, 1.0), operands)
+        results = plan.run(operands, 1.0)
+        if not (plan.body.may_give_up and any(np.isnan(y).any() for y in results)):
+            return plan.body.whole(results, operands)
     for x in operands:
         if type(x) is np.ndarray and x.dtype.kind == "c":  # No loop of ours takes them.
             return in_parts(formula, *operands, cost=4)

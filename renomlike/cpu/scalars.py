@@ -5,10 +5,11 @@ and selection, so the compiler can fill the vector registers. They are good to a
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
-from .jit import Function, inlined, per_type
+from .jit import Function, emitted, inlined, per_type
 
 _LN2_HIGH = 0.693359375  # So few bits that its products with exponents are exact.
 _LN2_LOW = -2.1219444005469058e-4
@@ -37,13 +38,19 @@ def hypot(a: float, b: float) -> float:
     return where(np.isinf(a), abs(a), where(np.isinf(b), abs(b), length))
 
 
+@emitted("float64")
+def _product_plus(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """The product of a pair of float64 plus another, rounded once."""
+    return builder.fma(*(builder.extract_value(args[0], k) for k in range(2)), args[1])
+
+
 @inlined()
 def fmod(a: float, b: float) -> float:
-    """In float64, a float32 times a whole number of up to 29 bits is exact."""
-    quotient = np.trunc(np.float64(a) / b)
-    if np.float32(b) == b and np.float32(a) == a and abs(quotient) < 2**29 and abs(b) < np.inf:
-        return math.copysign(a - quotient * b, a)
-    return np.fmod(np.float64(a), b)
+    """Exact, or else NaN: for a quotient of more than 53 bits, and for an infinite b."""
+    size, period = np.float64(abs(a)), np.float64(abs(b))
+    quotient = np.trunc(size / period)  # Rounding may have made it 1 too large.
+    rest = _product_plus((-quotient, period), size)
+    return math.copysign(where(quotient < 2.0**53, rest + period * (rest < 0), np.nan), a)
 
 
 @inlined("reassoc")

@@ -74,6 +74,11 @@ class Body(NamedTuple):
     def compiles(self) -> bool:
         return _CODE.keys() >= set(self.steps)
 
+    @property
+    def may_give_up(self) -> bool:
+        """Whether a NaN from its loop may stand for a value that only NumPy can compute."""
+        return any([call[0] == "fmod" for call in self.calls])
+
     def computed(self, values: Any) -> list[Any]:
         """Those of the formula's values that are its ``results``."""
         return [values[self.values.index(n)] for n in self.results] if self.several else [values]

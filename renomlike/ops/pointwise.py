@@ -12,7 +12,7 @@ from ..base.layout import Shape
 from ..base.types import Array
 from ..core import Grads, Node, Op, modes
 from ..core.storage import raw_of
-from ..cpu import fused
+from ..cpu import fused, halves
 from ..cuda.lowering import fusion
 from ..expr import trace
 
@@ -81,7 +81,7 @@ class Pointwise(Op):
             cls._shape(values)
             raise
         dtypes = {value.dtype for value in values if type(value) is not float}
-        return y.astype(FLOAT16) if dtypes == {FLOAT16} else y, _NOT_SMALL
+        return halves.cast(y, FLOAT16) if dtypes == {FLOAT16} else y, _NOT_SMALL
 
     def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         record = self._record

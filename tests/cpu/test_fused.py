@@ -40,9 +40,11 @@ def remainders(a, b):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_remainders_are_exact(dtype):
+@pytest.mark.parametrize("is_ordinary", [False, True])
+def test_remainders_are_exact(dtype, is_ordinary):
     noise = np.random.randn(60)
     x = np.r_[noise, 10 ** (noise * 5), np.arange(-9, 9) / 10, 2**29 + 64, SPECIAL].astype(dtype)
+    x = x[(abs(x) > 1e-3) & (abs(x) < 1e3)] if is_ordinary else x
     given = x[:, None], x
     for actual, expected in zip(
         fused.evaluate(remainders, *given), remainders(*given), strict=True

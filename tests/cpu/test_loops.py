@@ -125,3 +125,15 @@ def test_average_pooling(shape, kernel, stride, padding):
     shares = np.broadcast_to(dy[..., None, None] / np.prod(kernel), ids.shape)
     sums = np.bincount(ids.ravel(), shares.ravel(), x.size + 1)
     assert_close(y.grad(dy).get(x), sums[:-1].reshape(shape))
+
+
+@pytest.mark.parametrize("shape", [(3000, 2), (700, 9)])
+@pytest.mark.parametrize("along", [0, 1])
+def test_products_and_running_sums_of_tall_arrays(shape, along):
+    values = 1 + randn(shape) / 99
+    y = np.prod(x := rm.Variable(values), along)
+    assert_close(y, values.prod(along))
+    assert_close(y.grad(1).get(x), values.prod(along, keepdims=True) / values)
+    sums = np.cumsum(x, along)
+    assert_close(sums, values.cumsum(along))
+    assert_close(sums.grad(values).get(x), np.flip(np.flip(values).cumsum(along)))

@@ -97,3 +97,29 @@ def test_the_slope_of_digamma_on_the_whole_line(dtype, tolerance, device):
     x = np.array([-40.25, -3, -2.5, -1e-3, 0, 1e-9, 0.49, 0.5, 1, 7, 1e9, np.inf], dtype)
     slope = rm.vjp(special.digamma, x)[1](np.ones_like(x))[0]
     np.testing.assert_allclose(slope, scipy.special.zeta(2, x.astype(float)), tolerance)
+
+
+@pytest.mark.parametrize("name", "erf erfcx gammaln psi log_ndtr ndtri j0 i0e".split())
+def test_many_values_of_32_bits_are_rounded_as_those_of_64(name):
+    pytest.importorskip("numba")
+    function = getattr(scipy.special, name)
+    sizes = np.r_[np.geomspace(1e-9, 1e5, 9000), np.linspace(0, 9, 9001), np.inf, np.nan, 1e-40]
+    values, results = np.float32([sizes, -sizes]).T, []
+    for dtype in np.float32, np.float64:
+        rm.config.set(precision=dtype)
+        with np.errstate(all="ignore"):
+            y = function(x := rm.Variable(values))
+            results.append(np.float32([y.as_ndarray(), y.grad(1).get(x)]))
+    np.testing.assert_allclose(*results, 1.2e-7, 2e-45)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_many_logistic_values(dtype):
+    rm.config.set(precision=dtype)
+    values = np.r_[np.linspace(-80, 80, 70_000), 1e4, -1e4, np.inf, -np.inf, np.nan].astype(dtype)
+    wide, tolerance = values.astype(float), 4 * np.finfo(dtype).eps
+    below, above = scipy.special.expit(wide), scipy.special.expit(-wide)
+    for function, slope in (scipy.special.expit, below * above), (scipy.special.log_expit, above):
+        y = function(x := rm.Variable(values))
+        np.testing.assert_allclose(y.as_ndarray(), function(wide), tolerance)
+        np.testing.assert_allclose(y.grad(1).get(x), slope, tolerance)

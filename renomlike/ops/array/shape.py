@@ -19,7 +19,7 @@ from ...core import Node, Op, Variable, modes
 from ...core.dispatch import implements
 from ...core.grads import Grads
 from ...core.inputs import common_dtype
-from ...cpu import copies
+from ...cpu import copies, halves
 from ...cuda import arrays, runtime
 from ...cuda.lowering import assembly, fusion
 from ...expr import graph
@@ -191,7 +191,7 @@ class Cast(Rearranging):
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, dtype: np.dtype) -> Array:
-        return x.astype(dtype)
+        return halves.cast(x, dtype) if xp is np else x.astype(dtype)
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, dtype: np.dtype) -> Thunks:

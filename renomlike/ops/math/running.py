@@ -162,7 +162,8 @@ class Prod(Op):
 
     @staticmethod
     def forward(xp: ModuleType, x: Array) -> Array:
-        return _ended(xp.prod(x, -1), x, lambda found: xp.any(found, -1))
+        products = host.product(x) if xp is np else xp.prod(x, -1)
+        return _ended(products, x, lambda found: xp.any(found, -1))
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:

@@ -12,8 +12,10 @@ from ...base.dtypes import promote
 from ...base.types import Array, Thunks
 from ...core import dispatch
 from ...core.record import Results
+from ...cpu import buffers, fused, tables
 from ...cpu.parts import in_parts
 from ..external import External, compute
+from ..nn.activation import sigmoid
 
 Slope = Callable[..., Any]
 
@@ -25,6 +27,36 @@ _HOLOMORPHIC = frozenset(
     "erf erfc erfcx erfi dawsn wofz ndtr fresnel expm1 log1p exp1 expi jv yv iv kv kve hankel1 "
     "hankel2 airy gamma loggamma psi sici shichi spence wrightomega hyp0f1 hyp1f1 hyp2f1".split()
 )
+_NOT_TABLED = frozenset("airy fresnel shichi sici gammasgn wofz".split())  # Not smooth reals.
+_ELEMENTARY: dict[str, fused.Formula] = {  # These and their slopes go through compiled loops.
+    "expit": functools.partial(sigmoid.forward, np),
+    "log_expit": lambda x: np.minimum(x, 0) - np.log1p(np.exp(-abs(x))),
+}
+
+
+def _is_elementary(name: str, inputs: tuple) -> bool:
+    x = inputs[0]
+    return name in _ELEMENTARY and buffers.is_large(x) and x.dtype.kind == "f"
+
+
+def _is_tabled(name: str, inputs: tuple) -> bool:
+    return len(inputs) == 1 and tables.applies(inputs[0]) and name not in _NOT_TABLED
+
+
+@functools.cache
+def _function(name: str) -> tables.Function:
+    return functools.partial(compute, np, "special", name)
+
+
+@functools.cache
+def _slope(name: str) -> tables.Function:
+    slope: Any = SLOPES[name][0]
+    return lambda x: slope(_function(name)(x), x)
+
+
+@functools.cache
+def _chained(slope: Slope) -> Slope:
+    return lambda dy, *rest: dy * slope(*rest)
 
 
 class Special(External):
@@ -40,6 +72,10 @@ class Special(External):
 
     @staticmethod
     def forward(xp: ModuleType, *inputs: Array, name: str) -> Array | Results:
+        if _is_elementary(name, inputs):
+            return fused.evaluate(_ELEMENTARY[name], *inputs)
+        if _is_tabled(name, inputs):
+            return tables.evaluate(_function(name), inputs[0])
         dtypes = [x.dtype for x in inputs if hasattr(x, "dtype")]
         dtype = functools.reduce(promote, dtypes)
         if dtype.kind == "c":  # Only the argument may be complex, not an order before it.
@@ -52,8 +88,12 @@ class Special(External):
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, *inputs: Array, name: str) -> Thunks:
         def gradient(slope: Slope) -> Array:
+            if _is_elementary(name, inputs):
+                return fused.evaluate(_chained(slope), dy, y, *inputs)
+            if _is_tabled(name, inputs):
+                return fused.evaluate(np.multiply, dy, tables.evaluate(_slope(name), inputs[0]))
             if not isinstance(dy, list):
-                return in_parts(lambda dy, *rest: dy * slope(*rest), dy, y, *inputs, cost=_COST)
+                return in_parts(_chained(slope), dy, y, *inputs, cost=_COST)
             pairs = zip(dy, slope(y, *inputs), strict=True)
             return functools.reduce(np.add, [d * each for d, each in pairs if d is not None])
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...base.dtypes import FLOAT64, real_of
 from ...base.types import Array
+from ..math.arithmetic import inside
 from ..nn.activation import sigmoid
 from .op import SLOPES, Slope, sp
 
@@ -25,9 +26,9 @@ def _bell(x: Array) -> Array:
 
 def _hazard(x: Array) -> Array:
     """The normal density over its distribution function, with no overflow in either tail."""
-    left, right = np.where(x < 0, x, 0), np.where(x < 0, 0, x)
-    plain = np.exp(-right * right / 2) / sp.ndtr(right)
-    return np.where(x < 0, 2 / sp.erfcx(-left / _ROOT_2), plain) / _ROOT_TAU
+    left, bell = x < 0, np.exp(-x * x / 2)
+    tail = sp.erfcx(np.where(left, -x, x) / _ROOT_2) / 2
+    return np.where(left, 1, bell) / np.where(left, tail, 1 - bell * tail) / _ROOT_TAU
 
 
 def _rgamma_slope(x: Array) -> Array:
@@ -125,8 +126,8 @@ SLOPES |= {
     ),
     "fresnel": (lambda y, x: (np.sin(math.pi / 2 * x * x), np.cos(math.pi / 2 * x * x)),),
     # Logistic functions, entropies and losses
-    "expit": (lambda y, x: y * sigmoid.on(-x),),
-    "log_expit": (lambda y, x: sigmoid.on(-x),),
+    "expit": (lambda y, x: y * inside(sigmoid, np, -x),),
+    "log_expit": (lambda y, x: inside(sigmoid, np, -x),),
     "logit": (lambda y, p: 1 / (p * (1 - p)),),
     "xlogy": (lambda z, x, y: np.log(y), lambda z, x, y: ratio(x, y)),
     "xlog1py": (lambda z, x, y: np.log1p(y), lambda z, x, y: ratio(x, 1 + y)),
