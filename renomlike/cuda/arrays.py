@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..base import frames
-from ..base.dtypes import FLOAT16, FLOAT32, complex_of, promote, real_of
+from ..base.dtypes import FLOAT16, FLOAT32, FLOAT64, complex_of, promote, real_of
 from ..base.layout import Shape
 from ..base.types import Array
 from ..cpu import fused, halves
@@ -177,6 +177,11 @@ def zeros(shape: Shape, dtype: np.dtype, on_gpu: bool) -> Array:
 def convert(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
     """A number, a list or an array as a raw value on that device. The host's may share memory."""
     if type(value) is not np.ndarray:
+        known = value._device_copy() if on_gpu and hasattr(value, "_device_copy") else None
+        if known is not None:
+            result = fusion.cast(known, real_of(dtype))
+            # A kernel that reads float64 computes in it throughout.
+            return fusion.force(result) if known.dtype == FLOAT64 else result
         if isinstance(value, GPUValue) or runtime.is_cupy(value):
             array = value._array if isinstance(value, GPUValue) else value
             dtype = complex_of(dtype) if array.dtype.kind == "c" else dtype
@@ -187,9 +192,6 @@ def convert(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
             return fusion.cast(fusion.full((), value, real_of(dtype)), dtype)
         if on_gpu and isinstance(value, complex | np.complexfloating):
             return fusion.full((), complex(value), complex_of(dtype))
-        mirrored = on_gpu and hasattr(value, "_device_copy")
-        if mirrored and (flags := value._device_copy()) is not None:
-            return fusion.cast(flags, real_of(dtype))
     if on_gpu and isinstance(value, np.ndarray) and not np.ma.isMA(value):
         if (number := _only_number(value)) is not None:
             wide = real_of(promote(dtype, FLOAT32))

@@ -138,7 +138,7 @@ def use_device(device_id: int) -> Iterator[None]:
 
 
 def release_mem_pool() -> None:
-    """Give cached device memory back to the driver. On the CPU it does nothing.
+    """Give cached device memory and pinned host memory back to the driver, if there is any.
 
     Example:
         >>> rm.cuda.release_mem_pool()
@@ -147,6 +147,7 @@ def release_mem_pool() -> None:
         replay.forget()
         borrowing.give_back()
         cupy.get_default_memory_pool().free_all_blocks()
+        cupy.get_default_pinned_memory_pool().free_all_blocks()
 
 
 def require_gpu(name: str) -> None:

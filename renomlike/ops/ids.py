@@ -8,6 +8,7 @@ from ..core import Node, Variable
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
+from .math.pinned import PinnedArray, device_copy
 
 
 def as_ids(
@@ -31,12 +32,11 @@ def as_ids(
         raise TypeError(f"{name}: ids must be whole numbers, not {given.dtype}; use an int array")
     if given.dtype.kind == "f" and (broken := given != np.floor(given)).any():
         raise ValueError(f"{name}: ids must be whole numbers, not {given[broken][0]}; round them")
-    bad = (given < least) | (given >= size)
-    if ignore is not None:
-        bad &= given != ignore
-    if bad.any():
-        raise IndexError(
-            f"{name}: index {given[bad][0]} is out of bounds; use {least} to {size - 1}"
-        )
-    checked = given.astype(np.int64, order="C")
-    return runtime.upload(checked) if runtime.active else checked
+    if given.size and (given.min() < least or given.max() >= size):
+        for bad in given[((given < least) | (given >= size)) & (given != ignore)][:1]:
+            raise IndexError(f"{name}: index {bad} is out of bounds; use {least} to {size - 1}")
+    if not runtime.active:
+        return given.astype(np.int64, order="C")
+    if isinstance(ids, PinnedArray) and ids.dtype == np.int64:
+        return fusion.dense(device_copy(ids))
+    return runtime.upload(given.astype(np.int64, copy=False))

@@ -18,6 +18,7 @@ from ..core.modes import GradientError
 from ..core.node import as_constant
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
+from ..ops.math.pinned import PinnedArray
 
 
 def require_function(name: str, fun: object) -> None:
@@ -44,7 +45,7 @@ def as_array(name: str, value: Any, copy: bool = True) -> Array:
             f"{name}: got a {type(value).__name__} where it needs numbers or arrays, which may be "
             "nested in lists, tuples and dicts; let the function close over anything else"
         )
-    return array
+    return np.asarray(array) if isinstance(array, PinnedArray) else array
 
 
 def precision_for(arrays: Sequence[Array]) -> type | None:

@@ -4,6 +4,7 @@ Every such pick is ``take_along_axis`` on the middle axis of a (before, n, after
 that broadcast to (before, m, after).
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -26,6 +27,7 @@ from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import axis as device
 from ...cuda.lowering import assembly
 from ..math.arithmetic import Add
+from ..math.pinned import PinnedArray
 from ..operands import around, by_parts, operand
 from .shape import Concatenate, Move, Rearranging, Reshape, broadcast_to, reshape
 
@@ -101,12 +103,18 @@ def _on_device(indices: Any) -> Array | None:
 
 
 def checked_ids(name: str, indices: ArrayLike, size: int) -> Array:
-    """A private int64 copy of the indices, counted from 0, on the device where they are."""
+    """The indices as int64, counted from 0: a private copy, unless they are yet to be uploaded."""
     given = _on_device(indices)
     if given is not None:
         if size == 0 and given.size:
             raise IndexError(f"{name}: cannot pick from an axis of size 0; check the shape")
         return device.checked(given, size)
+    given = indices._device_copy() if isinstance(indices, PinnedArray) else None
+    if given is not None and given.dtype.kind in "iu":
+        with contextlib.suppress(IndexError):  # The host's check says more.
+            ids = device.checked(given, size)
+            runtime.wait()
+            return ids
     given = np.asarray(dispatch.to_values(indices))
     if given.dtype.kind not in "iu" and given.size:
         # Nodes can hold only floats, but NumPy's rule stands for plain arrays.
@@ -117,11 +125,11 @@ def checked_ids(name: str, indices: ArrayLike, size: int) -> Array:
                 f"{given.dtype}; round them and use astype(int)"
             )
     with np.errstate(invalid="ignore"):
-        ids = given.astype(np.int64, order="C")
+        ids = given.astype(np.int64, order="C", copy=not runtime.active)
     if ids.view(np.uint64).max(initial=0) >= size:  # Seen so, negative ones are large too.
         for bad in given[(given < -size) | (given >= size)][:1]:
             raise IndexError(f"{name}: index {bad} is out of bounds for an axis of size {size}")
-        ids[ids < 0] += size
+        ids = np.where(ids < 0, ids + size, ids)
     return ids
 
 
@@ -156,9 +164,14 @@ def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -
     source = (*shape[:axis], arr.shape[axis], *shape[axis + 1 :])
     if source != arr.shape:
         arr = np.broadcast_to(arr, source)
-    if around(ids.shape, axis, axis + 1)[::2] != (1, 1):  # One list serves all lines as it is.
-        ids = runtime.module_of(ids).broadcast_to(ids, shape)
-    ids = ids.reshape(around(ids.shape, axis, axis + 1))
+    before, m, after = around(ids.shape, axis, axis + 1)
+    # A side along which the ids do not vary at all keeps its length of 1.
+    left, right = (shape if n != 1 else ids.shape for n in (before, after))
+    spread = (*left[:axis], m, *right[axis + 1 :])
+    if spread != ids.shape:
+        ids = arrays.to_device(ids, runtime.active)
+        ids = runtime.module_of(ids).broadcast_to(ids, spread)
+    ids = ids.reshape(around(spread, axis, axis + 1))
     return gather(arr, ids, around(source, axis, axis + 1), shape)
 
 

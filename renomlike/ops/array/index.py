@@ -26,7 +26,7 @@ from ...cuda.lowering import assembly, fusion
 from ...expr import graph
 from ..math.arithmetic import Add, Where
 from ..math.masks import is_mask, to_bool
-from ..math.mirrored import MirroredMask, true_places
+from ..math.pinned import LEAST, PinnedArray, true_places
 from ..operands import around, constant_like, operand
 from .gather import Scatter, checked_ids, gather, take
 from .shape import (
@@ -186,7 +186,7 @@ def _as_part(part: Any) -> Any:
         return np.asarray(to_bool(part)) if is_mask(part) else part
     if trees.leaves(part, Node):
         return operand(part)
-    array = part if isinstance(part, MirroredMask) else np.asarray(part)
+    array = part if isinstance(part, PinnedArray) else np.asarray(part)
     return operator.index(part) if array.dtype == object and hasattr(part, "__index__") else array
 
 
@@ -251,13 +251,14 @@ class _Selection:
         if len(each) == 1:
             return each[0]
         try:
-            np.broadcast_shapes(*(ids.shape for ids in each))
+            shape = np.broadcast_shapes(*(ids.shape for ids in each))
         except ValueError:
             raise IndexError(
                 f"{name}: index arrays of shapes {[ids.shape for ids in each]} do not broadcast; "
                 "use np.ix_ to pick every combination"
             ) from None
-        on_gpu = any(map(runtime.on_device, each))
+        is_large = runtime.active and runtime.local.watch is None and math.prod(shape) >= LEAST
+        on_gpu = is_large or any(map(runtime.on_device, each))
         flat = arrays.to_device(each[0], on_gpu)
         for ids, length in zip(each[1:], map(math.prod, shapes[1:]), strict=True):
             flat = flat * length + arrays.to_device(ids, on_gpu)

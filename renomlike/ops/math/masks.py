@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ...base import trees
 from ...base.layout import Shape
@@ -22,10 +21,10 @@ from ...cuda import GPUValue, runtime
 from ...expr.graph import SHORT
 from ..operands import largest, on_zeros, operand
 from ..pointwise import Pointwise
-from . import mirrored
+from . import pinned
 
 _TESTS = "greater greater_equal less less_equal equal not_equal isnan isinf isfinite signbit"
-_LOGIC = np.logical_and, np.logical_or, np.logical_xor, np.logical_not, *mirrored.BITWISE
+_LOGIC = np.logical_and, np.logical_or, np.logical_xor, np.logical_not, *pinned.BITWISE
 _AS_LOGIC: dict[np.ufunc, np.ufunc] = dict.fromkeys([np.add, np.maximum], np.logical_or)
 _AS_LOGIC |= dict.fromkeys([np.multiply, np.minimum], np.logical_and)
 _COUNTS = np.sum, np.cumsum
@@ -116,7 +115,7 @@ class Mask(Pointwise):
 
     __radd__, __rmul__ = __add__, __mul__
     __iadd__, __imul__ = _rebinding(np.add), _rebinding(np.multiply)
-    __iand__, __ior__, __ixor__ = map(_rebinding, mirrored.BITWISE[:3])
+    __iand__, __ior__, __ixor__ = map(_rebinding, pinned.BITWISE[:3])
 
 
 def is_mask(value: object) -> bool:
@@ -140,7 +139,7 @@ def to_bool(value: object) -> Any:
 
 def _compare(test: np.ufunc, *inputs: Any) -> Any:
     may_wait = not modes.current.in_backward and runtime.local.watch is None
-    return mirrored.compare(test, inputs) if may_wait else truth(test, *inputs)
+    return pinned.compare(test, inputs) if may_wait else truth(test, *inputs)
 
 
 def _count(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Array:
@@ -171,13 +170,6 @@ def _isin(element: Any, test_elements: Any, *, invert: bool = False) -> Array:
     return ~found if invert else found
 
 
-def _astype(x: Node, dtype: DTypeLike, *, copy: bool = True) -> Any:
-    kind = np.dtype(dtype).kind
-    if kind in "iu":
-        return x.get_gpu().astype(dtype)
-    return x != 0 if kind == "b" else NotImplemented
-
-
 def _if_captured(version: Callable) -> Callable:
     @functools.wraps(version)
     def call(*args: object, **kwargs: object) -> Any:
@@ -191,7 +183,6 @@ for _plain, _ours in (
     (np.all, _all),
     (np.isclose, _isclose),
     (np.isin, _isin),
-    (np.astype, _astype),
     (np.count_nonzero, _count),
 ):
     dispatch.ON_DEVICE[_plain] = _if_captured(_ours)

@@ -1,6 +1,6 @@
-"""``argmax``, ``argsort`` and their kin on the GPU.
+"""``argmax``, ``argsort``, ``astype(int)`` and their kin on the GPU.
 
-A captured step gets a `GPUValue`. Other callers get NumPy's plain array, but only the positions
+A captured step gets a `GPUValue`. Other callers get a host array, but only the positions
 cross to the host, and not the values.
 """
 
@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import DTypeLike
 
 from ...base.dtypes import is_float
 from ...base.types import Array, CupyArray
@@ -22,7 +23,7 @@ from ...cuda.lowering import fusion
 from ...cuda.runtime import cupy
 from ...cuda.types import Value
 from ..operands import around, axes_of, is_complex, operand
-from .mirrored import LEAST, download_pinned
+from .pinned import LEAST, download
 from .reduce import reduced_shape
 
 
@@ -39,7 +40,7 @@ def _enter(function: Callable, find: Callable[..., CupyArray]) -> None:
         if not _is_for_device(*args[:2]):
             return NotImplemented
         ids = find(*args, **kwargs)
-        return download_pinned(ids)[()] if runtime.local.watch is None else GPUValue._wrap(ids)
+        return download(ids)[()] if runtime.local.watch is None else GPUValue._wrap(ids)
 
     dispatch.ON_DEVICE[function] = functools.wraps(find)(on_device)
 
@@ -81,6 +82,18 @@ def _searchsorted(a: Array, v: Array, side: str = "left") -> CupyArray:
     return cupy.searchsorted(*(x.astype(dtype, copy=False) for x in pair), side)
 
 
+def _astype(x: Node, dtype: DTypeLike, *, copy: bool = True) -> Any:
+    dtype, is_captured = np.dtype(dtype), runtime.local.watch is not None
+    if is_captured and dtype.kind in "biu":
+        return x != 0 if dtype.kind == "b" else x.get_gpu().astype(dtype)
+    if dtype not in (np.int32, np.int64) or not _is_for_device(x):
+        return NotImplemented
+    ids = fusion.widened(_values(x)).astype(np.int64)
+    if dtype == np.int32:  # Cast directly, NaN would become the valid id 0.
+        ids = ids.clip(-(2**31), 2**31 - 1).astype(dtype)
+    return download(ids)
+
+
 def places_among(knots: Array, x: Array, side: Literal["left", "right"]) -> Any:
     """``np.searchsorted`` for a caller that picks by the result, which may stay on the device."""
     if _is_for_device(knots, x):
@@ -88,6 +101,7 @@ def places_among(knots: Array, x: Array, side: Literal["left", "right"]) -> Any:
     return np.searchsorted(knots, x, side)
 
 
+dispatch.ON_DEVICE[np.astype] = _astype
 _enter(np.argmax, functools.partial(_extreme, 1.0))
 _enter(np.argmin, functools.partial(_extreme, -1.0))
 _enter(np.argsort, _argsort)

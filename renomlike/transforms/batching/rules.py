@@ -27,7 +27,7 @@ from ...ops.math.arithmetic import Add, Multiply
 from ...ops.math.convolve import Slide
 from ...ops.math.extremes import Extreme, Sort
 from ...ops.math.masks import is_mask, truth
-from ...ops.math.mirrored import BITWISE
+from ...ops.math.pinned import BITWISE
 from ...ops.math.reduce import Sum
 from ...ops.math.running import Cumprod, Cumsum, Prod, RunningMax
 from ...ops.nn.softmax import Normalised, logsumexp

@@ -23,7 +23,7 @@ from ...ops.array import gather, index, shape
 from ...ops.linalg.matmul import Product
 from ...ops.math import arithmetic, convolve, elementwise, extremes, reduce, rounding, running
 from ...ops.math.masks import are_booleans, truth
-from ...ops.math.mirrored import BITWISE
+from ...ops.math.pinned import BITWISE
 from ...ops.operands import is_stand_in, largest, on_zeros, operand, stand_in
 
 # NumPy does these by the methods that a GPUValue has.

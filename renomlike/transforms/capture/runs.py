@@ -59,7 +59,7 @@ class Call(NamedTuple):
     ) -> tuple[Any, list[edits.Edit]]:
         arrays, watch = [boundary.as_argument(each.buffer) for each in inputs], runtime.local.watch
         pairs, remaining = zip(arrays, self.data, strict=True), iter(arrays)
-        watch.borrowed = {id(x) for x, source in pairs if type(source) is np.ndarray}
+        watch.borrowed = {id(x) for x, source in pairs if not isinstance(source, Node | GPUValue)}
         args, kwargs = given = boundary.replace_data(self.arguments, lambda _: next(remaining))
         before = edits.Snapshot(given)
         following = trace.following() if trace else contextlib.nullcontext()
