@@ -13,7 +13,7 @@ from ..base import trees
 from ..base.dtypes import FLOAT32, promote, real_of
 from ..base.layout import placeholder
 from ..base.types import Array, Options, Unsaved, unsaved
-from ..cpu import buffers
+from ..cpu.snapshots import snapshot
 from ..cuda import arrays, runtime
 from ..cuda.lowering.fusion import Pending, force, keep
 from ..cuda.runtime import cupy
@@ -318,7 +318,7 @@ class Op(Node):
             if isinstance(x, Node):
                 saved[position + 1], record.borrows = x._loan(value), True
             else:
-                saved[position + 1] = buffers.snapshot(x, value)
+                saved[position + 1] = snapshot(x, value)
         if record.on_gpu:
             keep(saved)
 

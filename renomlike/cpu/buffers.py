@@ -17,14 +17,12 @@ from ..base import layout
 from . import crew, jit, threads
 
 _SMALLEST = 1 << 18
-_LEAST_REUSED = 1 << 13
 _MOST_KEPT = 1 << 28
 _LINE = 64
 _CACHED = 1 << 18
 _CLEARED_TOGETHER = 1 << 20
 
 _free: dict[int, list[memoryview]] = {}
-_snapshots: weakref.WeakValueDictionary[tuple, np.ndarray] = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -116,20 +114,3 @@ def in_blocks(task: Callable[..., object], *arrays: np.ndarray) -> None:
     rows = max(_CACHED // max(arrays[0][:1].nbytes, 1), 1)
     blocks = [[x[i : i + rows] for x in arrays] for i in range(0, len(arrays[0]), rows)]
     threads.each(lambda block: task(*block), blocks, sum(x.size for x in arrays))
-
-
-def snapshot(source: object, values: np.ndarray) -> np.ndarray:
-    """A private copy of a caller's array, given the ``values`` that it was converted to.
-
-    A copy that is still alive and equal serves again, so a loop of ``plain @ x`` keeps one matrix.
-    """
-    if not isinstance(source, np.ndarray) or values.nbytes < _LEAST_REUSED:
-        return values.copy("K") if values is source or values.base is not None else values
-    key = source.ctypes.data, source.shape, source.strides, values.dtype
-    copy = _snapshots.get(key)
-    if copy is None or copy.flat[0] != values.flat[0] or not np.array_equal(copy, values):
-        copy = values
-        if np.may_share_memory(source, values):
-            np.copyto(copy := empty_like(values), values)
-        _snapshots[key] = copy
-    return copy

@@ -1,0 +1,57 @@
+"""Private copies of a caller's arrays, which a graph keeps. Copies that are alive serve again."""
+
+import weakref
+
+import numpy as np
+
+from . import buffers
+
+_LEAST_REUSED = 1 << 13  # Bytes.
+
+_copies: weakref.WeakValueDictionary[tuple, np.ndarray] = weakref.WeakValueDictionary()
+_held: dict[int, int] = {}  # By the id of an array, the elements in the live copies of its parts.
+
+
+def _key(source: np.ndarray, dtype: np.dtype) -> tuple:
+    return source.ctypes.data, source.shape, source.strides, dtype
+
+
+def _count(owner: int, elements: int) -> None:
+    if total := _held.pop(owner, 0) + elements:
+        _held[owner] = total
+
+
+def _in_whole_copy(part: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+    """The part's place in a copy of its whole array, once parts have taken as much memory."""
+    whole = buffers.owner(part)
+    if type(whole) is not np.ndarray or whole.dtype != part.dtype or not whole.flags.forc:
+        return None
+    if _held.get(id(whole), 0) < whole.size:
+        return None
+    if (copy := _copies.get(key := _key(whole, dtype))) is None:
+        copy = _copies[key] = whole.astype(dtype)
+    in_bytes = part.ctypes.data - whole.ctypes.data, *part.strides
+    start, *strides = (n // part.itemsize * dtype.itemsize for n in in_bytes)
+    return np.ndarray(part.shape, dtype, copy, start, strides)
+
+
+def snapshot(source: object, values: np.ndarray) -> np.ndarray:
+    """A private copy of ``source``, given the ``values`` that it was converted to.
+
+    So a loop of ``plain @ x`` keeps one matrix, and a loop of ``plain[:i] @ x`` about two.
+    """
+    if not isinstance(source, np.ndarray) or values.nbytes < _LEAST_REUSED:
+        return values.copy("K") if values is source or values.base is not None else values
+    copy = _copies.get(key := _key(source, values.dtype))
+    if copy is None:
+        copy = _in_whole_copy(source, values.dtype)
+    if copy is not None and copy.flat[0] == values.flat[0] and np.array_equal(copy, values):
+        return copy
+    copy = values
+    if np.may_share_memory(source, values):
+        np.copyto(copy := buffers.empty_like(values), values)
+    _copies[key] = copy
+    if (whole := buffers.owner(source)).size > source.size:
+        _count(id(whole), copy.size)
+        weakref.finalize(copy, _count, id(whole), -copy.size).atexit = False
+    return copy
