@@ -1,5 +1,6 @@
 """Copies of host arrays, by all threads if they are large."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -23,17 +24,21 @@ def row_major(x: np.ndarray) -> np.ndarray:
     return y
 
 
-def roll(x: np.ndarray, shifts: layout.Shape) -> np.ndarray:
-    """``np.roll`` with a shift for each axis."""
-    if not _compiles(x):
-        return np.roll(x, shifts, layout.row_major(x.ndim))
-    y, halves = buffers.empty_like(x), []
-    for n, shift in zip(x.shape, shifts, strict=True):
-        k = shift % n
+@functools.lru_cache(maxsize=1024)
+def _rolled_blocks(shape: layout.Shape, shifts: layout.Shape) -> list[tuple]:
+    """Each block's place in the result and in the source."""
+    halves = []
+    for n, shift in zip(shape, shifts, strict=True):
+        k = shift % max(n, 1)
         pairs = (slice(k, n), slice(n - k)), (slice(k), slice(n - k, n))
         halves.append(pairs if k else pairs[:1])
-    for block in itertools.product(*halves):
-        target, source = zip(*block, strict=True)
+    return [tuple(zip(*block, (..., ...), strict=True)) for block in itertools.product(*halves)]
+
+
+def roll(x: np.ndarray, shifts: layout.Shape) -> np.ndarray:
+    """``np.roll`` with a shift for each axis."""
+    y = buffers.empty_like(x)
+    for target, source in _rolled_blocks(x.shape, shifts):
         fused.store(y[target], x[source])
     return y
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray  # Quicker to look up than np.ndarray.
 from numpy.lib.stride_tricks import as_strided
 
 from .. import config
@@ -28,9 +29,10 @@ Formula = Callable[..., Any]
 
 SMALL = 1024  # Elements in each operand, below which planning takes longer than NumPy does.
 SIDE = 256  # The same for a column, which broadcasting may make a square.
+MIDDLING = 8192  # Elements from which a loop makes up for its planning, if NumPy needs several.
 _LONG, _LONGER = 64, 512  # Lengths of the innermost loop.
 SHARED = 4 * threads.LOOP_GRAIN  # Elements from which threads beat NumPy at what it does best.
-_QUICK_IN_NUMPY = {"add", "subtract", "multiply", "divide", "negative", "square", "absolute"}
+_QUICK_IN_NUMPY = set("add subtract multiply divide positive negative square absolute".split())
 _EXACT_IN_NUMPY = {"exp", "expm1", "log", "log1p", "tanh", "sqrt"}
 
 
@@ -53,39 +55,46 @@ class _Plan(NamedTuple):
         flatteners: For each operand that is used, its position and how to give it to the loop.
         memory: The shape of a result in the order in which it lies in memory.
         axes: The transpose from there to the result.
+        dtype: That of the results as the loop writes them.
+        copies: How many of each result there are, if each part has its own; else 1.
+        work: For `threads.run`.
     """
 
+    body: terms.Body
     nest: loops.Nest
     loop: jit.Function
     table: np.ndarray
     flatteners: list[tuple[int, Callable[[Any], Any]]]
     memory: Shape
     axes: Order
+    dtype: np.dtype
+    copies: int
+    work: int
 
     def run(self, operands: Sequence[Operand], factor: float) -> list[np.ndarray]:
-        nest, dtype = self.nest, np.dtype(self.nest.result.dtype)
-        size, (parts, apart) = math.prod(self.memory), self.table[:2, -1].tolist()
-        allocate = buffers.zeros if nest.fold == "sum" else buffers.empty
-        results = [allocate([parts * apart or size], dtype) for _ in nest.body.results]
+        nest, size, results = self.nest, (self.copies * math.prod(self.memory),), []
+        for _ in self.body.results:
+            results.append(
+                (buffers.zeros if nest.fold == "sum" else buffers.empty)(size, self.dtype)
+            )
         if nest.fold == "max":
             results[0].fill(-np.inf)
         self.write(results, operands, factor)
-        if apart:
-            combine = np.add if nest.fold == "sum" else np.maximum
-            results = [combine.reduce(y.reshape(parts, size)) for y in results]
-        if nest.fold == "sum":
-            late = nest.result.moves and factor != 1
-            results = [(y * factor if late else y).astype(nest.dtype, copy=False) for y in results]
-        return [result.reshape(self.memory).transpose(self.axes) for result in results]
+        for k, y in enumerate(results):
+            if self.copies > 1:
+                y = (np.add if nest.fold == "sum" else np.maximum).reduce(
+                    y.reshape(self.copies, -1)
+                )
+            if nest.result.dtype != nest.dtype or factor != 1:
+                y = (y * factor if nest.result.moves and factor != 1 else y).astype(
+                    nest.dtype, copy=False
+                )
+            results[k] = y.reshape(self.memory).transpose(self.axes)
+        return results
 
     def write(self, results: list[np.ndarray], operands: Sequence[Operand], factor: float) -> None:
         flat = [flatten(operands[position]) for position, flatten in self.flatteners]
-        work = int(self.table[0, -1]) * threads.LOOP_GRAIN
-        threads.run(self.loop, work, self.table, factor, *results, *flat)
-
-    @property
-    def body(self) -> terms.Body:
-        return self.nest.body
+        threads.run(self.loop, self.work, self.table, factor, *results, *flat)
 
 
 def _flat_copy(x: np.ndarray, order: Order) -> np.ndarray:
@@ -108,7 +117,7 @@ def _reading(x: _Layout, order: Order, fastest: int) -> tuple[Shape, Callable[[A
         copied = _Layout(shape, layout.dense_strides(shape, order, size), x.dtype)
         return copied.steps(len(order)), lambda array: _flat_copy(array.reshape(shape), order)
     if layout.order_of(x.shape, x.strides, size) is not None:
-        return steps, lambda array: array.ravel("K")
+        return steps, operator.methodcaller("ravel", "K")
     return steps, _span
 
 
@@ -157,6 +166,7 @@ def _plan(
     stores: bool = False,
 ) -> _Plan | Blocks | None:
     """None if the formula is simply to be called. With ``stores`` it fills the first operand."""
+    buffers.calm_allocator()
     given = {i: _Layout(*each) for i, each in enumerate(layouts) if type(each) is tuple}
     dtype = np.result_type(*(x.dtype for x in given.values()))
     if dtype not in (FLOAT32, FLOAT64):
@@ -191,27 +201,41 @@ def _plan(
     nest = loops.nest_for(body, dtype, kinds, table, fold, count(shape, axes), scaled)
     flatteners = [(i, flatten) for i, (_, flatten) in zip(body.used, reads, strict=True)]
     memory = tuple(kept[axis] for axis in order)
-    return _Plan(nest, loops.compiled(nest), table, flatteners, memory, layout.inverse(order))
+    parts, apart = table[:2, -1].tolist()
+    results = memory, layout.inverse(order), np.dtype(nest.result.dtype), parts if apart else 1
+    work = parts * threads.LOOP_GRAIN
+    return _Plan(body, nest, loops.compiled(nest), table, flatteners, *results, work)
 
 
-def _spread_over(operands: Sequence[object]) -> int:
-    return np.broadcast(*[x for x in operands if type(x) is np.ndarray]).size
+def _is_spread(x: np.ndarray, operands: Sequence[object]) -> bool:
+    """Whether broadcasting makes the result large."""
+    for other in operands:
+        if type(other) is ndarray and other.shape != x.shape:
+            return (
+                np.broadcast(*[each for each in operands if type(each) is ndarray]).size >= SHARED
+            )
+    return False
 
 
 def is_small(operands: Sequence[object], least: int = SMALL) -> bool:
-    """Whether NumPy is simply to be called: no array has 16 bits, and the result is not large."""
+    """Whether NumPy is simply to be called: no array has 16 bits, and the result is not large.
+
+    NumPy is slow over short rows, so those count as large from `MIDDLING` elements.
+    """
     for x in operands:
-        if type(x) is np.ndarray and (x.size >= SIDE or x.itemsize == 2):
+        if type(x) is ndarray and (x.size >= SIDE or x.itemsize == 2):
             if x.size >= least or x.itemsize == 2:
                 return False
-            if x.ndim > 1 and 1 in x.shape[1:] and _spread_over(operands) >= SHARED:
+            if x.size >= MIDDLING and x.shape[-1] < _LONG:
+                return False
+            if (x.size >= MIDDLING or 1 in x.shape[1:]) and _is_spread(x, operands):
                 return False
     return True
 
 
 def widened(x: Any) -> Any:
     """A 16-bit array in 32 bits. Anything else passes through."""
-    return halves.cast(x, FLOAT32) if type(x) is np.ndarray and x.itemsize == 2 else x
+    return halves.cast(x, FLOAT32) if type(x) is ndarray and x.itemsize == 2 else x
 
 
 def _planned(
@@ -219,12 +243,14 @@ def _planned(
 ) -> tuple[_Plan | Blocks | None, tuple[Operand, ...]]:
     if is_small(operands):
         return None, operands
-    operands = tuple(map(widened, operands))
-    layouts: list[Any] = [
-        (x.shape, x.strides, x.dtype) if type(x) is np.ndarray else None if x is None else type(x)
-        for x in operands
-    ]
-    buffers.calm_allocator()
+    layouts: list[Any] = []
+    for x in operands:
+        if type(x) is not ndarray:
+            layouts.append(None if x is None else type(x))
+        elif x.itemsize == 2:
+            return _planned(formula, tuple(map(widened, operands)), *how)
+        else:
+            layouts.append((x.shape, x.strides, x.dtype))
     return _plan(formula, tuple(layouts), config.use_numba, *how), operands
 
 
@@ -236,7 +262,7 @@ def evaluate(formula: Formula, *operands: Operand) -> Any:
         if not (plan.body.may_give_up and any(np.isnan(y).any() for y in results)):
             return plan.body.whole(results, operands)
     for x in operands:
-        if type(x) is np.ndarray and x.dtype.kind == "c":  # No loop of ours takes them.
+        if type(x) is ndarray and x.dtype.kind == "c":  # No loop of ours takes them.
             return in_parts(formula, *operands, cost=4)
     return formula(*operands)
 
@@ -260,7 +286,7 @@ def store(target: np.ndarray, x: np.ndarray, combine: np.ufunc | None = None) ->
 
 def masked(keep: np.ndarray, x: np.ndarray) -> np.ndarray:
     """``np.where(keep, x, 0)`` in a formula. NumPy's own takes a slow branch for each element."""
-    if type(x) is np.ndarray and x.dtype.kind == "f":
+    if type(x) is ndarray and x.dtype.kind == "f":
         return (x.view(f"i{x.itemsize}") * keep).view(x.dtype)
     return np.where(keep, x, 0)
 

@@ -30,25 +30,27 @@ def _eliminate(team: Team, a: np.ndarray, b: np.ndarray, x: np.ndarray, dets: np
                 rows[i, j] = a[m, i, j] if j < n else b[m, i, j - n]
                 size += abs(rows[i, j]) if j < n else 0
         for j in range(n):
-            best = j
+            best, rest = j, range(np.uint64(j + 1), np.uint64(n + k))
             for i in range(j + 1, n):
                 best = i if abs(rows[i, j]) > abs(rows[best, j]) else best
-            for c in range(j, n + k):
+            for c in range(j, n + k if best != j else 0):
                 rows[j, c], rows[best, c] = rows[best, c], rows[j, c]
             pivot = rows[j, j]
             sign *= (abs(pivot) > 1e-13 * size) * (-1 if (pivot < 0) != (best != j) else 1)
             logarithm += 0 if k else np.log(abs(pivot))
             for i in range(j + 1, n):
                 factor = rows[i, j] / pivot
-                for c in range(j + 1, n + k):
-                    rows[i, c] -= factor * rows[j, c]
+                if factor != 0:
+                    for c in rest:
+                        rows[i, c] -= factor * rows[j, c]
         dets[0, m], dets[1, m] = sign, logarithm
-        for i in range(n - 1, -1, -1):
-            for c in range(n, n + k):
-                for j in range(i + 1, n):
-                    rows[i, c] -= rows[i, j] * rows[j, c]
-                rows[i, c] /= rows[i, i]
-                x[m, i, c - n] = rows[i, c]
+        for i in range(n - 1 if k else -1, -1, -1):
+            for j in range(i + 1, n):
+                factor = rows[i, j]
+                for c in range(np.uint64(n), np.uint64(n + k)):
+                    rows[i, c] -= factor * rows[j, c]
+            for c in range(k):
+                x[m, i, c] = rows[i, n + c] = rows[i, n + c] / rows[i, i]
 
 
 def _by_elimination(a: np.ndarray, b: np.ndarray | None = None) -> Any:

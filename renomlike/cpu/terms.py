@@ -50,6 +50,7 @@ class Body(NamedTuple):
         results: Those that have to be computed, each once.
         used: The positions of the operands that those depend on.
         several: Whether the formula gives a tuple.
+        may_give_up: Whether a NaN from its loop may stand for a value that only NumPy can compute.
     """
 
     calls: tuple[Call, ...]
@@ -57,6 +58,7 @@ class Body(NamedTuple):
     results: tuple[str, ...]
     used: tuple[int, ...]
     several: bool
+    may_give_up: bool
 
     @property
     def steps(self) -> list[str]:
@@ -73,11 +75,6 @@ class Body(NamedTuple):
     @property
     def compiles(self) -> bool:
         return _CODE.keys() >= set(self.steps)
-
-    @property
-    def may_give_up(self) -> bool:
-        """Whether a NaN from its loop may stand for a value that only NumPy can compute."""
-        return any([call[0] == "fmod" for call in self.calls])
 
     def computed(self, values: Any) -> list[Any]:
         """Those of the formula's values that are its ``results``."""
@@ -138,7 +135,5 @@ def trace(
     results = tuple(name for name in dict.fromkeys(given_back) if folded or name[0] != "v")
     mentioned = {*results, *itertools.chain(*calls)}
     used = tuple(k for k in range(len(given)) if f"v{k}" in mentioned)
-    several = type(y) is tuple
-    return (
-        None if "complex" in mentioned else Body(tuple(calls), given_back, results, used, several)
-    )
+    body = Body(tuple(calls), given_back, results, used, type(y) is tuple, "fmod" in mentioned)
+    return None if "complex" in mentioned else body

@@ -45,7 +45,8 @@ class Pointwise(Op):
     _lazy = True
     _takes_numbers = _needs_all = True
     _compiles: ClassVar[bool] = False  # Not a user's formula, which may read anything on the CPU.
-    _large: ClassVar[int] = 8192  # Elements from which a compiled loop makes up for its planning.
+    # Elements from which loops are planned: `fused.SHARED` if each formula is one call of NumPy.
+    _large: ClassVar[int] = fused.MIDDLING
 
     def __init_subclass__(cls, ufunc: np.ufunc | None = None) -> None:
         super().__init_subclass__(ufunc)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from ...base.types import Array, Thunks
 from ...core import Node
 from ...core.dispatch import implements
+from ...cpu.fused import SHARED
 from ..pointwise import Pointwise
 
 
@@ -33,7 +34,7 @@ class Holomorphic(Pointwise):
 
 
 class Add(Holomorphic, ufunc=np.add):
-    reads = ()
+    reads, _large = (), SHARED
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array) -> Array:
@@ -45,7 +46,7 @@ class Add(Holomorphic, ufunc=np.add):
 
 
 class Subtract(Holomorphic, ufunc=np.subtract):
-    reads = ()
+    reads, _large = (), SHARED
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array) -> Array:
@@ -57,7 +58,7 @@ class Subtract(Holomorphic, ufunc=np.subtract):
 
 
 class Multiply(Holomorphic, ufunc=np.multiply):
-    reads = ("a", "b")
+    reads, _large = ("a", "b"), SHARED
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array) -> Array:
@@ -89,7 +90,7 @@ class Divide(Holomorphic, ufunc=np.divide):
 
 
 class Negative(Holomorphic, ufunc=np.negative):
-    reads = ()
+    reads, _large = (), SHARED
 
     @staticmethod
     def forward(xp: ModuleType, x: Array) -> Array:

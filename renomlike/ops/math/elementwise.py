@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from ...base.types import Array, Thunks
 from ...core import Node
 from ...core.dispatch import implements
+from ...cpu.fused import SHARED
 from ...cpu.terms import Term
 from ...cuda import arrays, runtime
 from ...expr import trace
@@ -88,7 +89,7 @@ class exp(Holomorphic, ufunc=np.exp):
         exp([1.], dtype=float32)
     """
 
-    reads = ("y",)
+    reads, _large = ("y",), SHARED
 
     @staticmethod
     def forward(xp: ModuleType, x: Array) -> Array:
@@ -107,7 +108,7 @@ class log(Holomorphic, ufunc=np.log):
         log([0.], dtype=float32)
     """
 
-    reads = ("x",)
+    reads, _large = ("x",), SHARED
 
     @staticmethod
     def forward(xp: ModuleType, x: Array) -> Array:

@@ -58,6 +58,8 @@ def _log_share(x: Array, top: Array, log_total: Array) -> Array:
 
 def _unless_ignored(y: Array, dy: Array) -> Array:
     """y without the NaN of a row that is wholly masked, if nothing depends on that row."""
+    if type(y) is np.ndarray and not np.isnan(y).any():
+        return y
     return np.where((dy == 0) & (y != y), 0, y)
 
 
@@ -234,12 +236,12 @@ class logsumexp(Op):
         return cls.apply(x, axes=axes_of("logsumexp", x, axis), keepdims=keepdims)
 
     @staticmethod
-    def forward(xp: ModuleType, x: Array, axes: Shape, keepdims: bool) -> Array:
+    def forward(xp: ModuleType, x: Array, axes: Shape, keepdims: bool) -> tuple[Array, list[Array]]:
         top = fused.peak(fused.itself, x, axes=axes)
-        shift = np.where(np.isinf(top), 0, top)
-        with np.errstate(divide="ignore", over="ignore"):  # Infinities give the right limits.
-            y = shift + np.log(fused.total(weight, x, shift, axes=axes))
-        return y.reshape(reduced_shape(x.shape, axes, keepdims))
+        with np.errstate(divide="ignore", invalid="ignore"):  # Infinities give the right limits.
+            total = fused.total(_relative, x, top, axes=axes)
+            y = _log_of_sum(top, total)
+        return y.reshape(reduced_shape(x.shape, axes, keepdims)), [top, total]
 
     @staticmethod
     def gradients(
@@ -248,6 +250,12 @@ class logsumexp(Op):
         # exp(x - y) would lose the digits that rounding a large y drops.
         dy, y = (each.reshape(reduced_shape(x.shape, axes)) for each in (dy, y))
         return (lambda: Weighted.on(dy, _softmax_over(AtLimit.on(x, y), axes)),)
+
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
+        x, (top, total) = self._saved()[1], self._record.extra
+        with np.errstate(divide="ignore", invalid="ignore"):
+            dx = fused.evaluate(_weighted_share, dy.reshape(top.shape), x, top, total)
+        self._send(context, [dx])
 
     @classmethod
     def _oper_gpu(cls, x: Value, axes: Shape, keepdims: bool) -> tuple[Value, list[Value]]:
