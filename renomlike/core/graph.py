@@ -9,7 +9,7 @@ from .modes import complain
 if TYPE_CHECKING:
     from .node import Node
 
-_TIME = attrgetter("_record.time")
+_RECORD, _TIME = attrgetter("_record"), attrgetter("_record.time")
 
 Counts = dict[int, int]
 """By the id of a vertex, how many gradients it is to receive."""
@@ -46,6 +46,17 @@ def behind(roots: Sequence["Node"], since: int = 0) -> Subgraph:
         if end._record.freed_at and (end._record.time or end._record.freed_at) > since:
             report_freed(end, inner)
     return Subgraph(inner, ends, counts)
+
+
+def cut_lost_ends(whole: Subgraph) -> None:
+    """Cut off the results without history that nobody holds, such as a reshaped batch.
+
+    Nobody can ask for their gradients, so none is computed.
+    """
+    lost = {id(x) for x in whole.ends if x._origin and not x._record.time and x._origin() is None}
+    for record in map(_RECORD, whole.inner if lost else ()):
+        if not lost.isdisjoint(map(id, record.inputs)):
+            record.inputs = [None if id(x) in lost else x for x in record.inputs]
 
 
 def report_freed(vertex: "Node", others: Sequence["Node"] = ()) -> None:

@@ -280,22 +280,22 @@ class Op(Node):
             several = type(y) is Results
             if not on_gpu:
                 y = Results(map(np.asarray, y)) if several else np.asarray(y)
-        tracked = tracked and modes.current.recording
+        recording = modes.current.recording
+        tracked, apart = tracked and recording, on_gpu or several or y.nbytes >= LARGE
         if cls.views and (on_gpu or (not several and (changeable or not tracked))):
             y, lender = _unshared(y, inputs[0], on_gpu)
 
         if tracked:
             fixed = Options(options) if options else NO_OPTIONS
             record = Record(vertices, on_gpu, next(clock), (y, *values), fixed, extra)
-            apart = on_gpu or several or y.nbytes >= LARGE
             if apart or sheds or changeable:
                 cls._trim(record, inputs, constants, changeable)
         else:
-            record, apart = unrecorded_after(vertices) if stale else NO_RECORD, False
+            record = unrecorded_after(vertices) if stale else NO_RECORD
         if several:
             return cls._adopt_several(y, record)
         node: Any = cls._adopt(y, record)
-        if apart and not cls._has_user_hooks:
+        if apart and recording and not cls._has_user_hooks:
             node._make_vertex()
         if lender is not None:
             lender._share(node)

@@ -170,7 +170,7 @@ class Recomputed(Node):
         outputs, start = self._record.extra.run_again()
         outputs = [output._as_vertex() for output in outputs]
         inner, ends, counts = graph.behind(outputs, start)
-        outer = set(map(id, self._record.inputs))
+        outer = set(map(id, self._record.edges))
         if outer - counts.keys() or any(end._tracked for end in ends if id(end) not in outer):
             raise ValueError(_DIFFERS)
         for key in outer:  # The pass that is under way expected one gradient from this block.
@@ -225,7 +225,7 @@ def recompute(block: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
     given = {id(node._as_vertex()): node for node in trees.leaves(call.arguments, Node)}
     ends = graph.behind([output._as_vertex() for output in outputs], start).ends
     edges = [end for end in ends if end._tracked or end._owners or id(end) in given]
-    for node in (given | {id(edge): edge for edge in edges}).values():
+    for node in ({id(edge): edge for edge in edges} | given).values():
         if not node._record.time:
             call.unchanged.append(_watch_for_writes(node))
         call.environment.training |= {owner: owner.training for owner in node._owners}

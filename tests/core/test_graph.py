@@ -117,6 +117,29 @@ def test_backward_frees_the_graph_without_the_garbage_collector(device):
         gc.enable()
 
 
+@pytest.mark.parametrize("is_held", [False, True])
+@pytest.mark.parametrize("call", [lambda f, x: f(x), rm.recompute])
+def test_prepared_data_gets_a_gradient_only_if_it_is_held(device, is_held, call):
+    class Counted(rm.Op):
+        @staticmethod
+        def forward(xp, x, w):
+            return x * w
+
+        @staticmethod
+        def gradients(xp, dy, y, x, w):
+            return (lambda: asked.append(True) or dy * w), (lambda: dy * x)
+
+    asked, w, x = [], rm.Variable(3.0), rm.constant(np.ones((100, 100))).reshape(-1) / 2
+    loss = call(lambda x: Counted(x, w), x).sum()
+    x = x if is_held else None
+    grads = loss.grad()
+    assert_close(grads.get(w), 5000)
+    if is_held:
+        assert_close(grads.get(x), np.full(10000, 3))
+    elif call is not rm.recompute:  # That holds its inputs.
+        assert not asked
+
+
 def test_a_graph_is_dropped_unless_kept(device):
     x = rm.Variable([3.0])
     y = x * x
