@@ -5,15 +5,14 @@ typedef long long Long;
 
 DEVICE Long thread_number() { return Long(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-// Ids in range(size), from indices that may be floats, negative or wrong.
-extern "C" __global__ void check(const Long count, const I* given, const Long size, Long* ids,
-                                 Long* fault) {
+// Ids in range(size), from indices that may be floats or wrong, or count from the end if `wraps`.
+extern "C" __global__ void check(const Long count, const I* given, const Long size, const Long wraps,
+                                 Long* ids, Long* fault) {
   const Long i = thread_number();
   if (i >= count) return;
   const I value = given[i];
-  const Long index = Long(value);
-  const bool whole = double(index) == double(value);
-  ids[i] = checked_index(whole ? index : size, size, fault);
+  const Long index = double(Long(value)) == double(value) ? Long(value) : size;
+  ids[i] = wraps ? checked_index(index, size, fault) : checked_id(index, size, fault);
 }
 
 // Reports integers that are too large to have been kept exact as doubles.

@@ -39,8 +39,8 @@ class _Segments:
         if n < 0:
             raise ValueError(f"{name}: num_segments is {n}; give a number from 0")
         ids = as_ids(name, ids, n)
-        if runtime.active:  # A negative id must be out of bounds, and not count from the end.
-            ids = checked_ids(name, ids - n * (ids < 0), n)
+        if runtime.active:
+            ids = checked_ids(name, ids, n, wraps=False)
         self.ids, self.shape = ids.reshape(1, -1, 1), (n, *rows.shape[1:])
 
     def options(self, shape: Shape) -> dict[str, Any]:

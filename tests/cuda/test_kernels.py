@@ -162,6 +162,7 @@ def test_group_norm_of_a_large_mean_with_a_small_spread(layout):
         ((2, 4, 12, 11), (2, 3), ((3, 1), (4, 0), (1, 3)), FLOAT64),
         ((2, 8, 50), (4,), (1, 3, 5), FLOAT32),
         ((70, 260, 2, 2), (3, 3), (1, 1, 1), FLOAT32),
+        ((3, 1, 14, 19), (1, 11), (1, 0, 1), FLOAT32),
     ],
 )
 def test_depthwise_convolution(x, kernel, window, dtype):

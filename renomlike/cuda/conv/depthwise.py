@@ -24,7 +24,7 @@ _LONGEST_STRIDE = 4
 def applies(geometry: Geometry) -> bool:
     axes = zip(geometry.stride, geometry.dilation, strict=True)
     return (
-        geometry.groups == geometry.x[1] == geometry.y[1] > 1
+        geometry.groups == geometry.x[1] == geometry.y[1]
         and geometry.rank <= 2
         and math.prod(geometry.kernel) <= _REGISTERS
         and all(s == 1 or (d == 1 and s <= _LONGEST_STRIDE) for s, d in axes)

@@ -36,12 +36,12 @@ def _each(kernel: Any, count: int, *args: object) -> None:
         kernel((compiler.blocks(count, _THREADS),), (_THREADS,), (count, *args))
 
 
-def checked(indices: Array, size: int) -> Array:
+def checked(indices: Array, size: int, wraps: bool = True) -> Array:
     """Ids from indices of any type. A bad one is reported at the next host read."""
     indices = fusion.dense(indices)
     ids = cupy.empty(indices.shape, _INT64)
     kernel = _kernel("check", FLOAT32, indices.dtype)
-    _each(kernel, ids.size, indices, size, ids, runtime.fault_flag())
+    _each(kernel, ids.size, indices, size, int(wraps), ids, runtime.fault_flag())
     return ids
 
 
@@ -55,7 +55,7 @@ def scatter(values: Value, ids: Array, view: Shape, shape: Shape) -> Array:
     """`assembly.scatter`, in a fixed order if the configuration asks for that."""
     if not (config.deterministic and ids.shape[1] > 1 and values.size):
         return assembly.scatter(values, ids, view, shape)
-    (before, n, after), ids = view, checked(ids, view[1])
+    (before, n, after), ids = view, checked(ids, view[1], wraps=False)
     sums = cupy.zeros(shape, promote(values.dtype, FLOAT32))
     steps = [s // 8 if length > 1 else 0 for length, s in zip(ids.shape, ids.strides, strict=True)]
     owners = compiler.ceil_power(min(n, 65536 // (before * after)))

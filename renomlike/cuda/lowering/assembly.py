@@ -22,6 +22,7 @@ _TOGETHER = 24  # Parts that are computed at once.
 _FEW_TERMS = 12  # That a part may repeat.
 _LINE, _CACHED = 128, 16 << 20  # Bytes: of a cache line, and of a target that stays in the cache.
 _TINY = 32  # Elements, as in a vector of parameters that a formula reads one by one.
+_CROWD, _MANY, _SPREAD = 256, 1 << 18, 1 << 17  # Values for each sum, in all, and sums to be had.
 _PICK, _spread = Gather(1), functools.cache(Spread)
 
 
@@ -149,11 +150,31 @@ def _in_strips(x: Value, width: int) -> Value:
     return fusion.move(x, graph.transposed(x.shape, (2, 0, 1, 3)))
 
 
+@functools.lru_cache(maxsize=1024)
+def _copies(view: Shape, count: int) -> int:
+    """How many copies of a small target the values take in turn. Atomics on one line queue up."""
+    size = math.prod(view)
+    if not size or count < _CROWD * view[1] or size * count < _MANY * view[1]:
+        return 1
+    most = min(_SPREAD // size, count // (_CROWD * view[1] // 8))
+    return next((n for n in range(most, 1, -1) if count % n == 0), 1)
+
+
+def _in_copies(values: Value, ids: Value, view: Shape, copies: int) -> Buffer:
+    """The sums of a scatter as (before, n, copies, after)."""
+    sums = _zeros((*view[:2], copies, view[2]), promote(values.dtype, FLOAT32), layout.row_major(4))
+    values, ids = (fusion.reshape(x, (x.shape[0], -1, copies, x.shape[2])) for x in (values, ids))
+    fusion.write(sums, values, "add atomically", ids, 1)
+    return sums
+
+
 def scatter(values: Any, ids: Value, view: Shape, shape: Shape) -> Any:
     """The adjoint of `gather`: zeros with the values added, in no fixed order and in 32 bits."""
     dtype, values = values.dtype, fusion.reshape(values, (view[0], ids.shape[1], view[2]))
     if ids.shape[1] == 1:
         return fusion.reshape(spread(values, ids, (1,), view), shape)
+    if (copies := _copies(view, ids.shape[1])) > 1:
+        return fusion.reduce("sum", _in_copies(values, ids, view, copies), (2,), dtype, shape=shape)
     sums = _zeros(shape, promote(dtype, FLOAT32), layout.row_major(len(shape)))
     target, axis = fusion.reshape(sums, view), 1
     if _outgrows_cache(view, ids.shape, sums.dtype.itemsize):

@@ -102,13 +102,16 @@ def _on_device(indices: Any) -> Array | None:
     return array if runtime.is_cupy(array) else None
 
 
-def checked_ids(name: str, indices: ArrayLike, size: int) -> Array:
-    """The indices as int64, counted from 0: a private copy, unless they are yet to be uploaded."""
+def checked_ids(name: str, indices: ArrayLike, size: int, wraps: bool = True) -> Array:
+    """The indices as int64, counted from 0: a private copy, unless they are yet to be uploaded.
+
+    Without ``wraps``, negative ones on the device are out of bounds.
+    """
     given = _on_device(indices)
     if given is not None:
         if size == 0 and given.size:
             raise IndexError(f"{name}: cannot pick from an axis of size 0; check the shape")
-        return device.checked(given, size)
+        return device.checked(given, size, wraps)
     given = indices._device_copy() if isinstance(indices, PinnedArray) else None
     if given is not None and given.dtype.kind in "iu":
         with contextlib.suppress(IndexError):  # The host's check says more.

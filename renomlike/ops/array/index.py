@@ -237,7 +237,7 @@ class _Selection:
     def _ids(name: str, part: Any, covered: Shape) -> Array:
         """The row-major places that one array picks among its axes."""
         if not is_mask(part):
-            return checked_ids(name, part, *covered)
+            return checked_ids(name, part, covered[0])
         if part.ndim and part.shape != covered:
             raise IndexError(
                 f"{name}: a boolean index of shape {part.shape} does not match the axes of "
