@@ -1,15 +1,19 @@
 """Einstein sums and the other products of arrays. Each comes down to matrix products."""
 
+import functools
 import itertools
 import math
 import string
 from collections import Counter
+from collections.abc import Callable, Sequence
+from operator import itemgetter, matmul, methodcaller, mul
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike
 
+from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node
 from ...core.dispatch import implements
@@ -18,67 +22,79 @@ from ..operands import operand
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
+Lengths = dict[Any, int]
+Recipe = Callable[[Sequence[Array]], Any]
+"""How an array is made from the operands. It depends only on their shapes, so it is kept."""
+
 
 class _Term(NamedTuple):
     """An array with a label for each axis: a letter, or a number for an axis under ``...``."""
 
-    array: Any
+    make: Recipe
     labels: list[Any]
 
-    def arranged(self, *groups: list[Any]) -> Any:
+    def then(self, step: Callable[[Array], Array], labels: list[Any]) -> "_Term":
+        return _Term(lambda operands: step(self.make(operands)), labels)
+
+    def arranged(self, lengths: Lengths, *groups: list[Any]) -> Recipe:
         """The array with one axis for each group of labels."""
-        array, lengths = self.array, dict(zip(self.labels, self.array.shape, strict=True))
-        order = [self.labels.index(label) for group in groups for label in group]
-        if order != sorted(order):
-            array = array.transpose(order)
-        shape = tuple(math.prod(lengths[label] for label in group) for group in groups)
-        return array if shape == array.shape else array.reshape(shape)
+        term, labels = self, [label for group in groups for label in group]
+        if labels != self.labels:
+            term = self.then(methodcaller("transpose", [*map(self.labels.index, labels)]), labels)
+        if any(len(group) != 1 for group in groups):
+            shape = tuple(math.prod(lengths[label] for label in group) for group in groups)
+            term = term.then(methodcaller("reshape", shape), labels)
+        return term.make
 
     def only(self, wanted: set[Any]) -> "_Term":
         """Summed over every other label."""
         axes = tuple(axis for axis, label in enumerate(self.labels) if label not in wanted)
         labels = [label for label in self.labels if label in wanted]
-        return _Term(self.array.sum(axes) if axes else self.array, labels)
+        return self.then(methodcaller("sum", axes), labels) if axes else self
 
 
-def _simplified(array: Any, labels: list[Any], lengths: dict[Any, int]) -> _Term:
+def _operand_term(position: int, labels: list[Any], shape: Shape, lengths: Lengths) -> _Term:
     """Without repeated labels, and without axes that only broadcast."""
-    for label, count in Counter(labels).items():
-        for _ in range(count - 1):
-            first = labels.index(label)
-            second = labels.index(label, first + 1)
-            array = np.diagonal(array, 0, first, second)
-            labels = [old for axis, old in enumerate(labels) if axis not in (first, second)]
-            labels.append(label)
-    kept = [label for label, n in zip(labels, array.shape, strict=True) if n == lengths[label]]
-    return _Term(array if kept == labels else array.reshape([lengths[k] for k in kept]), kept)
+    term, own = _Term(itemgetter(position), labels), dict(zip(labels, shape, strict=True))
+    for label in (Counter(labels) - Counter(own.keys())).elements():
+        pair = [axis for axis, each in enumerate(term.labels) if each == label][:2]
+        rest = [each for axis, each in enumerate(term.labels) if axis not in pair]
+        term = term.then(methodcaller("diagonal", 0, *pair), [*rest, label])
+    kept = [label for label in term.labels if own[label] == lengths[label]]
+    reshape = methodcaller("reshape", [lengths[label] for label in kept])
+    return term if kept == term.labels else term.then(reshape, kept)
 
 
-def _multiply(a: _Term, b: _Term, wanted: set[Any], lengths: dict[Any, int]) -> _Term:
+def _multiply(a: _Term, b: _Term, wanted: set[Any], lengths: Lengths) -> _Term:
     a, b = a.only(wanted | {*b.labels}), b.only(wanted | {*a.labels})
     stack = [label for label in a.labels if label in b.labels and label in wanted]
     inner = [label for label in a.labels if label not in wanted]
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
     lead = [[label] for label in stack]  # Merging them could take a copy, in the wrong order.
-    left, right = a.arranged(*lead, rows, inner), b.arranged(*lead, inner, columns)
-    labels = stack + rows + columns
-    product = left @ right if inner else left * right
-    return _Term(product.reshape([lengths[label] for label in labels]), labels)
+    down = [rows] if stack else [[label] for label in rows]  # One matrix takes rows of any shape.
+    left, right = (
+        a.arranged(lengths, *lead, *down, inner),
+        b.arranged(lengths, *lead, inner, columns),
+    )
+    combine, labels = matmul if inner else mul, stack + rows + columns
+    term = _Term(lambda operands: combine(left(operands), right(operands)), labels)
+    if len(columns) == 1 and len(down) == len(rows) and (inner or rows):
+        return term
+    return term.then(methodcaller("reshape", [lengths[label] for label in labels]), labels)
 
 
-def _contract(name: str, terms: list[_Term], output: list[Any]) -> Node:
-    lengths: dict[Any, int] = {}
-    for array, labels in terms:
-        for label, n in zip(labels, array.shape, strict=True):
-            own = array.shape[labels.index(label)]
-            if n != own or (n != 1 and lengths.get(label, 1) not in (1, n)):
+def _contraction(name: str, words: list[list], shapes: Sequence[Shape], output: list) -> Recipe:
+    lengths: Lengths = {}
+    for labels, shape in zip(words, shapes, strict=True):
+        for label, n in zip(labels, shape, strict=True):
+            if n != shape[labels.index(label)] or (n != 1 and lengths.get(label, 1) not in (1, n)):
                 raise ValueError(
-                    f"{name}: the shapes {[term.array.shape for term in terms]} give different "
-                    f"lengths to axis {label!r}; transpose or reshape an operand"
+                    f"{name}: the shapes {list(shapes)} give different lengths to axis {label!r}; "
+                    "transpose or reshape an operand"
                 )
             lengths[label] = lengths.get(label, 1) if n == 1 else n
-    terms = [_simplified(*term, lengths) for term in terms]
+    terms = [_operand_term(k, words[k], shape, lengths) for k, shape in enumerate(shapes)]
 
     def needed_after(pair: tuple[int, int]) -> set[Any]:
         return set(output).union(*(term.labels for i, term in enumerate(terms) if i not in pair))
@@ -91,12 +107,24 @@ def _contract(name: str, terms: list[_Term], output: list[Any]) -> Node:
         i, j = min(itertools.combinations(range(len(terms)), 2), key=size_of)
         terms[i] = _multiply(terms[i], terms[j], needed_after((i, j)), lengths)
         del terms[j]
-    return terms[0].only(set(output)).arranged(*([label] for label in output))
+    return terms[0].only(set(output)).arranged(lengths, *([label] for label in output))
 
 
 def _labels(subscripts: str, extra: int) -> list[Any]:
     head, dots, tail = subscripts.partition("...")
     return [*head, *(range(-extra, 0) if dots else ()), *tail]
+
+
+@functools.lru_cache(maxsize=1024)
+def _einsum(subscripts: str, *shapes: Shape) -> Recipe:
+    np.einsum(subscripts, *(np.zeros((1,) * len(shape)) for shape in shapes))  # Checks the syntax.
+    inputs, arrow, output = subscripts.partition("->")
+    words = inputs.split(",")
+    extras = [len(x) - len(w.replace("...", "")) for x, w in zip(shapes, words, strict=True)]
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    labels = list(map(_labels, words, extras))
+    return _contraction("einsum", labels, shapes, _labels(output, max(extras)))
 
 
 @implements(np.einsum)
@@ -109,14 +137,21 @@ def einsum(*operands: Any, optimize: Any = False, order: str = "K", casting: str
         words = ["".join("..." if n is ... else _LETTERS[n] for n in each) for each in lists]
         subscripts = "->".join([",".join(words[:count]), *words[count:]])
     arrays = list(map(operand, given))
-    np.einsum(subscripts, *(np.zeros((1,) * array.ndim) for array in arrays))  # Checks the syntax.
-    inputs, arrow, output = subscripts.partition("->")
-    words = inputs.split(",")
-    extras = [a.ndim - len(w.replace("...", "")) for a, w in zip(arrays, words, strict=True)]
-    if not arrow:
-        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
-    terms = list(map(_Term, arrays, map(_labels, words, extras)))
-    return _contract("einsum", terms, _labels(output, max(extras)))
+    return _einsum(subscripts, *[array.shape for array in arrays])(arrays)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tensordot(a: Shape, b: Shape, left: Shape, right: Shape) -> Recipe:
+    if [a[axis] for axis in left] != [b[axis] for axis in right]:
+        raise ValueError(
+            f"tensordot: axes {left} of {a} differ in length from axes {right} of {b}; "
+            "pair axes of equal length"
+        )
+    shared = dict(zip(right, left, strict=True))
+    first = list(range(len(a)))
+    second = [shared.get(axis, len(a) + axis) for axis in range(len(b))]
+    output = [label for label in first + second if label not in left]
+    return _contraction("tensordot", [first, second], (a, b), output)
 
 
 @implements(np.tensordot, np.linalg.tensordot)
@@ -124,16 +159,7 @@ def tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> Node:
     a, b = operand(a), operand(b)
     pair: Any = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     left, right = (normalize_axis_tuple(pair[i], x.ndim, "tensordot") for i, x in enumerate((a, b)))
-    if [a.shape[axis] for axis in left] != [b.shape[axis] for axis in right]:
-        raise ValueError(
-            f"tensordot: axes {left} of {a.shape} differ in length from axes {right} of {b.shape}; "
-            "pair axes of equal length"
-        )
-    shared = dict(zip(right, left, strict=True))
-    first = list(range(a.ndim))
-    second = [shared.get(axis, a.ndim + axis) for axis in range(b.ndim)]
-    output = [label for label in first + second if label not in left]
-    return _contract("tensordot", [_Term(a, first), _Term(b, second)], output)
+    return _tensordot(a.shape, b.shape, left, right)((a, b))
 
 
 @implements(np.inner)
