@@ -30,13 +30,13 @@ class Band(NamedTuple):
 @threads.compiled
 def _loop(team: Team, x: np.ndarray, y: np.ndarray, band: Band) -> None:
     (before, m, after), (first, counts, weights) = y.shape, band
-    rows, last = share(team, before * m), np.uint64(len(weights) - 1)
+    rows, step = share(team, before * m), np.uint64(len(weights) > 1)
     for b in range(rows.start // m, -(-rows.stop // m)):
         these = range(np.uint64(max(rows.start - b * m, 0)), np.uint64(min(rows.stop - b * m, m)))
         if after >= _VECTOR:
             for j in these:
                 for k in range(max(counts[j], 1)):
-                    weight, i = weights[min(j, last), k], np.uint64(first[j] + k)
+                    weight, i = weights[j * step, k], np.uint64(first[j] + k)
                     for a in range(after):
                         term = weight * x[b, i, a] if counts[j] else weight - weight
                         y[b, j, a] = y[b, j, a] + term if k else term
@@ -44,7 +44,7 @@ def _loop(team: Team, x: np.ndarray, y: np.ndarray, band: Band) -> None:
             for j in these:
                 total, i = 0.0, np.uint64(first[j])
                 for k in range(np.uint64(counts[j])):
-                    term = weights[min(j, last), k] * x[b, i + k, 0]
+                    term = weights[j * step, k] * x[b, i + k, 0]
                     total = scalars.add_in_any_order(total, term)
                 y[b, j, 0] = total
         else:
@@ -52,7 +52,7 @@ def _loop(team: Team, x: np.ndarray, y: np.ndarray, band: Band) -> None:
                 for j in these:
                     total, i = 0.0, np.uint64(first[j])
                     for k in range(np.uint64(counts[j])):
-                        total += weights[min(j, last), k] * x[b, i + k, a]
+                        total += weights[j * step, k] * x[b, i + k, a]
                     y[b, j, a] = total
 
 

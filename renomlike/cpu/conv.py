@@ -3,6 +3,8 @@
 Images come out with channels-last memory.
 """
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,21 @@ def bias_gradient(dy: np.ndarray) -> np.ndarray:
     return matmul(np.ones((1, len(rows)), dy.dtype), rows)[0]
 
 
+@functools.lru_cache(maxsize=1024)
+def _trimmed(geometry: Geometry) -> tuple[Geometry, tuple] | None:
+    """Without the windows that see only padding, if those are many; and where the rest lie."""
+    places, padding = [], []
+    sizes = geometry.x[2:], geometry.y[2:], geometry.kernel, geometry.dilation
+    for n, m, k, d, s, p in zip(*sizes, geometry.stride, geometry.padding, strict=True):
+        start = min(max((p - (k - 1) * d) // s, 0), m - 1)
+        places.append(slice(start, max(min((n - 1 + p) // s + 1, m), start + 1)))
+        padding.append(p - start * s)
+    y = *geometry.y[:2], *(place.stop - place.start for place in places)
+    if 4 * math.prod(y) >= 3 * math.prod(geometry.y):
+        return None
+    return geometry._replace(y=y, padding=tuple(padding)), (..., *places)
+
+
 def correlate(
     x: np.ndarray,
     geometry: Geometry,
@@ -39,12 +56,19 @@ def correlate(
 
     The caller is going to reverse the ``flipped`` axes of that gradient.
     """
+    if trimmed := _trimmed(geometry):
+        inner, index = trimmed
+        part, dw = correlate(x, inner, w, None if dy is None else dy[index], None, flipped)
+        if part is None:
+            return None, dw
+        whole = unfold.new_image(geometry.y, part.dtype, zero=True)
+        fused.store(whole[index], part)
+        return _biased(whole, b), dw
     if depthwise.applies(geometry, x.dtype):
         x = channels_last(x)
         y = None if w is None else _biased(depthwise.convolve("y", geometry, x=x, w=w), b)
         return y, None if dy is None else depthwise.convolve("w", geometry, x=x, y=dy)
-    # A group's only output would fill one lane of each vector.
-    if geometry.w[0] > geometry.groups and direct.applies(geometry, x.dtype):
+    if direct.applies(geometry, x.dtype) and direct.correlate_pays(geometry):
         y = None if w is None else direct.correlate(x, w, b, geometry)
         return y, None if dy is None else direct.filter_gradient(x, dy, geometry, flipped)
     return unfold.correlate(x, geometry, w, dy, b)
@@ -59,6 +83,8 @@ def transpose(
     flipped: Shape = (),
 ) -> tuple[np.ndarray, Any]:
     """The gradient of x, plus b; and that of w if ``x`` is given."""
+    if trimmed := _trimmed(geometry):
+        geometry, dy = trimmed[0], channels_last(dy[trimmed[1]])
     if depthwise.applies(geometry, dy.dtype):
         dx = _biased(depthwise.convolve("x", geometry, w=w, y=dy), b)
     elif direct.applies(geometry, dy.dtype) and direct.transpose_pays(geometry):

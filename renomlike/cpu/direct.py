@@ -16,6 +16,7 @@ from .pool import from_memory, to_dense_memory, to_memory
 from .tiles import Panels, Rows
 
 _FEW_CHANNELS = 16  # Below this, a window reads no more cache lines from planes than from pixels.
+_FEW_FILTERS = 4  # Inputs times outputs in a group, up to which the tiles are nearly empty.
 
 
 def applies(geometry: Geometry, dtype: np.dtype) -> bool:
@@ -24,13 +25,20 @@ def applies(geometry: Geometry, dtype: np.dtype) -> bool:
     return usable and tiles.registers() is not None
 
 
+def correlate_pays(geometry: Geometry) -> bool:
+    """Whether it beats unfolding. A group's only output would fill one lane of each vector."""
+    outputs = geometry.w[0] // geometry.groups
+    return outputs > 1 and outputs * geometry.w[1] > _FEW_FILTERS
+
+
 def transpose_pays(geometry: Geometry) -> bool:
     """Whether it beats adding up patches. It takes a product for each phase, in which the zeros
     round dy count too, and x's channels fill whole vectors. The weights are fitted to timings."""
     outputs, inputs = geometry.w[0] // geometry.groups, geometry.w[1]
     products = geometry.sparseness * outputs * max(inputs, 16)
     has_few_phases = math.prod(geometry.stride) <= min(max(inputs, 8), 64)
-    return has_few_phases and outputs * inputs > 1 and products <= inputs * (2 * outputs + 100)
+    is_thick = outputs * inputs > _FEW_FILTERS
+    return has_few_phases and is_thick and products <= inputs * (2 * outputs + 100)
 
 
 def _grid(axes: Iterable[Iterable[int]], steps: Iterable[int]) -> np.ndarray:

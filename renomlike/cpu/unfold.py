@@ -34,7 +34,7 @@ def _filters(w: Array, groups: int) -> Array:
     return to_dense_memory(w).reshape(groups, len(w) // groups, -1)
 
 
-def _new(shape: layout.Shape, dtype: np.dtype, zero: bool = False) -> Array:
+def new_image(shape: layout.Shape, dtype: np.dtype, zero: bool = False) -> Array:
     return from_memory(
         (buffers.zeros if zero else buffers.empty)((shape[0], *shape[2:], shape[1]), dtype)
     )
@@ -129,7 +129,7 @@ def correlate(
 ) -> tuple[Any, Any]:
     """y if ``w`` is given, and the gradient of w if ``dy`` is; else None. x is unfolded once."""
     groups, empty = geometry.groups, 0 in geometry.sizes
-    y = None if w is None else _new(geometry.y, x.dtype, zero=empty)
+    y = None if w is None else new_image(geometry.y, x.dtype, zero=empty)
     if empty:
         dw = None if dy is None else np.zeros(geometry.w, x.dtype)
         return (y if y is None or b is None else y + b), dw
@@ -157,7 +157,7 @@ def correlate(
 def _scatter(dy: Array, w: Array, geometry: Geometry) -> Array:
     """The gradient of x, by adding up the gradients of its patches (col2im)."""
     groups, channels, places = geometry.groups, geometry.w[1], geometry.y[2:]
-    dx = _new(geometry.x, dy.dtype, zero=True)
+    dx = new_image(geometry.x, dy.dtype, zero=True)
     if 0 in geometry.sizes:
         return dx
     rows, filters, pixels = _rows(dy, groups), _filters(w, groups), math.prod(places)

@@ -71,6 +71,8 @@ def test_the_first_extreme_is_found_and_nan_beats_all(view):
         ((2, 50, 21, 20), (70, 50, 3, 3), {"padding": 1}),
         ((3, 64, 30, 30), (64, 32, 1, 1), {"stride": 2, "groups": 2}),
         ((2, 3, 2000), (32, 3, 7), {"stride": 3, "dilation": 2, "padding": 9}),
+        ((2, 3, 9, 8), (4, 3, 3, 2), {"padding": (30, 11), "stride": (1, 4), "dilation": 2}),
+        ((2, 4, 5), (4, 1, 2), {"padding": 61, "stride": 20, "groups": 4}),
     ],
 )
 def test_convolution_over_several_blocks_panels_and_parts(float64, x, w, how):
