@@ -33,7 +33,7 @@ MIDDLING = 8192  # Elements from which a loop makes up for its planning, if NumP
 _LONG, _LONGER = 64, 512  # Lengths of the innermost loop.
 SHARED = 4 * threads.LOOP_GRAIN  # Elements from which threads beat NumPy at what it does best.
 _QUICK_IN_NUMPY = set("add subtract multiply divide positive negative square absolute".split())
-_EXACT_IN_NUMPY = {"exp", "expm1", "log", "log1p", "tanh", "sqrt"}
+_EXACT_IN_NUMPY = {"exp", "expm1", "log", "log1p", "tanh", "sqrt", "sin", "cos"}
 
 
 class _Layout(NamedTuple):
@@ -220,13 +220,13 @@ def _is_spread(x: np.ndarray, operands: Sequence[object]) -> bool:
 def is_small(operands: Sequence[object], least: int = SMALL) -> bool:
     """Whether NumPy is simply to be called: no array has 16 bits, and the result is not large.
 
-    NumPy is slow over short rows, so those count as large from `MIDDLING` elements.
+    NumPy is slow over short or strided rows, so those count as large from `MIDDLING` elements.
     """
     for x in operands:
         if type(x) is ndarray and (x.size >= SIDE or x.itemsize == 2):
             if x.size >= least or x.itemsize == 2:
                 return False
-            if x.size >= MIDDLING and x.shape[-1] < _LONG:
+            if x.size >= MIDDLING and (x.shape[-1] < _LONG or x.strides[-1] != x.itemsize):
                 return False
             if (x.size >= MIDDLING or 1 in x.shape[1:]) and _is_spread(x, operands):
                 return False
@@ -274,7 +274,8 @@ def _second(target: np.ndarray, x: np.ndarray) -> np.ndarray:
 def store(target: np.ndarray, x: np.ndarray, combine: np.ufunc | None = None) -> None:
     """``target[...] = x``, or ``combine(target, x)``. x does not overlap the target."""
     plan = None
-    if target.size >= SHARED // 2 and x.dtype == target.dtype and target.itemsize > 2:
+    is_large = target.size >= MIDDLING and not is_small([target], SHARED // 2)
+    if is_large and x.dtype == target.dtype and target.itemsize > 2:
         plan, _ = _planned(combine or _second, (target, x), None, (), False, True)
     if type(plan) is _Plan:
         plan.write([_span(target)], [target, x], 1.0)

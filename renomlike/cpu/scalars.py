@@ -13,6 +13,7 @@ from .jit import Function, emitted, inlined, per_type
 
 _LN2_HIGH = 0.693359375  # So few bits that its products with exponents are exact.
 _LN2_LOW = -2.1219444005469058e-4
+_QUARTER_TURN = math.pi / 2, 6.123233995736766e-17, -1.4973849048591698e-33  # Their sum is pi / 2.
 
 
 @inlined()
@@ -163,3 +164,36 @@ def log1p(dtype: np.dtype) -> Function:
         return log(u) + where(lost == lost, lost, real(0))
 
     return corrected
+
+
+@per_type
+def _circular(dtype: np.dtype) -> Function:
+    """``sin(x)`` and ``cos(x)``, from ``x = k pi / 2 + r`` in 64 bits. NaN for a huge x."""
+    terms = range(5 if dtype.itemsize == 4 else 8, 0, -1)
+    odd, even = (tuple((-1) ** n / math.factorial(2 * n + k) for n in terms) for k in (1, 0))
+    real = dtype.type
+
+    def both(x: float) -> tuple[float, float]:
+        r: float = np.float64(x)
+        turns = np.rint(r * (2 / math.pi))
+        for part in _QUARTER_TURN:
+            r = _product_plus((-turns, part), r)
+        r = where(abs(x) < 2**30, r, np.nan)
+        sine, cosine = r + r * r * r * _polynomial(odd, r * r), 1 + r * r * _polynomial(even, r * r)
+        quarter = turns - 4 * np.floor(turns / 4)
+        is_odd = (quarter == 1) | (quarter == 3)
+        sine, cosine = where(is_odd, cosine, sine), where(is_odd, -sine, cosine)
+        sign = where(quarter < 2, 1.0, -1.0)
+        return real(sign * sine), real(sign * cosine)
+
+    return both
+
+
+@inlined()
+def sin(x: float) -> float:
+    return where(x == 0, x, _circular(x)[0])
+
+
+@inlined()
+def cos(x: float) -> float:
+    return _circular(x)[1]

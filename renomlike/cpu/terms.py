@@ -15,7 +15,7 @@ _INFIX = """
 """.split()
 _CODE = {
     **{name: f"{{}} {sign} {{}}" for name, sign in zip(_INFIX[::2], _INFIX[1::2], strict=True)},
-    **{name: f"scalars.{name}({{}})" for name in "exp expm1 log log1p tanh".split()},
+    **{name: f"scalars.{name}({{}})" for name in "exp expm1 log log1p tanh sin cos".split()},
     **{name: f"np.{name}({{}})" for name in "sqrt absolute sign isnan isinf rint floor".split()},
     "maximum": "scalars.maximum({}, {})",
     "minimum": "scalars.minimum({}, {})",
@@ -135,5 +135,6 @@ def trace(
     results = tuple(name for name in dict.fromkeys(given_back) if folded or name[0] != "v")
     mentioned = {*results, *itertools.chain(*calls)}
     used = tuple(k for k in range(len(given)) if f"v{k}" in mentioned)
-    body = Body(tuple(calls), given_back, results, used, type(y) is tuple, "fmod" in mentioned)
+    may_give_up = not mentioned.isdisjoint(("fmod", "sin", "cos"))
+    body = Body(tuple(calls), given_back, results, used, type(y) is tuple, may_give_up)
     return None if "complex" in mentioned else body

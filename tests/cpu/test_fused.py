@@ -35,6 +35,20 @@ def test_functions_are_good_to_a_few_last_places(dtype):
         np.testing.assert_allclose(actual, exact.astype(dtype), 4 * info.eps, info.tiny)
 
 
+def circular(x):
+    return np.sin(x), np.cos(x)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("rare", [[], [1e10, -1e30, np.inf, np.nan]])
+def test_sines_are_good_near_their_roots_and_far_out(dtype, rare):
+    quarters = np.r_[-1000:1000, np.random.randint(1 << 28, size=1000)] * np.pi / 2
+    x = np.r_[quarters, np.random.randn(2000) * 3, -0.0, 1e-30, rare].astype(dtype)
+    pairs = zip(fused.evaluate(circular, x), circular(x.astype(np.longdouble)), strict=True)
+    for actual, exact in pairs:
+        np.testing.assert_allclose(actual, exact.astype(dtype), 2 * np.finfo(dtype).eps)
+
+
 def remainders(a, b):
     return np.fmod(a, b), a % b, a // b, np.hypot(a, b) * 0
 

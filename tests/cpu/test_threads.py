@@ -33,6 +33,8 @@ FUNCTIONS = {
     "spectra": lambda x: np.fft.irfft2(np.fft.rfft2(x) * 1j) + np.fft.fft(x, axis=1).real,
     "sorted": lambda x: np.sort(x, 1) + np.maximum.accumulate(x, 3),
     "special": lambda x: special.xlogy(x, 9 + x[0, :, :1]) + special.sici(x + 9)[1],
+    "tables": special.erf,
+    "halves": lambda x: x.astype(np.float16).astype(np.float32),
     "solvers": lambda x: np.linalg.inv(x.swapaxes(1, 2)[..., :40] + 30 * np.eye(40)),
     "tiny solvers": lambda x: np.linalg.inv(x.reshape(-1, 3, 3) + 9 * np.eye(3)),
     "eigenvalues": lambda x: np.linalg.eigvalsh(x[..., :15, :15].astype(float)),

@@ -91,7 +91,7 @@ class AddSlices(Join):
         dtype = parts[0].dtype
         y = _zeros_for(parts[0], shape, promote(dtype, FLOAT32))
         for part, place in zip(parts, places, strict=True):
-            if buffers.is_large(part):
+            if part.size >= fused.MIDDLING:
                 fused.store(y[place], part, np.add)
             else:
                 y[place] += part[()]  # One element is added much sooner as a scalar.
