@@ -45,7 +45,7 @@ def call(xp: ModuleType, name: str, *matrices: Array, **options: Any) -> Any:
 
 def solved(xp: ModuleType, solver: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
     """``solver(a, b)`` for stacks that broadcast. It is given equal ones, which are not empty."""
-    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    stack = a.shape[:-2] if b.ndim == 2 else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if b.shape[:-2] != stack:
         b = xp.broadcast_to(b, stack + b.shape[-2:])
     if b.size == 0:
@@ -81,7 +81,7 @@ def _pattern(formula: Callable[[Array, Array], Array], like: Array) -> Any:
     n, is_node = like.shape[-1], isinstance(like, Node)
     dtype = real_of(promote(like.dtype, FLOAT32))
     if not (runtime.active if is_node else runtime.on_device(like)):
-        return formula(*np.ogrid[:n, :n]).astype(dtype)
+        return formula(np.arange(n)[:, None], np.arange(n)).astype(dtype)
     steps = cupy.arange(n, dtype=dtype)
     matrix = fusion.defer(formula, (steps[:, None], steps), (n, n), dtype)
     return as_constant(matrix) if is_node else fusion.force(matrix)
