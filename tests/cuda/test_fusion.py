@@ -362,10 +362,10 @@ def test_transposes_in_tiles(shape, dtype):
         np.testing.assert_array_equal(runtime.download(found), x.transpose(order))
 
 
-@pytest.mark.parametrize("count", [1200, 1201, 1203])
+@pytest.mark.parametrize("count", [1200, 1201, 1207])
 @pytest.mark.parametrize("each", [(), (3,), (8,)])
 def test_many_values_for_few_sums(count, each, monkeypatch):
-    monkeypatch.setattr(assembly, "_MANY", 0)
+    monkeypatch.setattr(assembly, "_MANY", 1)
     x, ids = np.random.randn(2, count, *each), np.random.randint(0, 3, count)
     expected = np.zeros((2, 3, *each))
     np.add.at(expected, (slice(None), ids), x)

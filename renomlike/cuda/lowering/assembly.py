@@ -14,9 +14,10 @@ from ...base.layout import Shape
 from ...expr import graph
 from ...expr.graph import SHORT, Affine, Gather, Place, Spread
 from .. import runtime
+from ..runtime.compiler import floor_power
 from ..types import Value
 from . import fusion, launch
-from .pending import Buffer, Pending, form, is_waiting, terms_of
+from .pending import Buffer, Pending, form, is_waiting, moved, terms_of
 
 _TOGETHER = 24  # Parts that are computed at once.
 _FEW_TERMS = 12  # That a part may repeat.
@@ -150,21 +151,26 @@ def _in_strips(x: Value, width: int) -> Value:
     return fusion.move(x, graph.transposed(x.shape, (2, 0, 1, 3)))
 
 
-@functools.lru_cache(maxsize=1024)
 def _copies(view: Shape, count: int) -> int:
     """How many copies of a small target the values take in turn. Atomics on one line queue up."""
-    size = math.prod(view)
-    if not size or count < _CROWD * view[1] or size * count < _MANY * view[1]:
+    size, each = math.prod(view), count // max(view[1], 1)
+    if each < _CROWD or size * each < _MANY:
         return 1
-    most = min(_SPREAD // size, count // (_CROWD * view[1] // 8))
-    return next((n for n in range(most, 1, -1) if count % n == 0), 1)
+    return floor_power(min(_SPREAD // size, each // 32))
 
 
 def _in_copies(values: Value, ids: Value, view: Shape, copies: int) -> Buffer:
     """The sums of a scatter as (before, n, copies, after)."""
     sums = _zeros((*view[:2], copies, view[2]), promote(values.dtype, FLOAT32), layout.row_major(4))
-    values, ids = (fusion.reshape(x, (x.shape[0], -1, copies, x.shape[2])) for x in (values, ids))
-    fusion.write(sums, values, "add atomically", ids, 1)
+    rounds, rest = divmod(ids.shape[1], copies)
+    for start, lengths in (0, (rounds, copies)), (rounds * copies, (1, rest)):
+        if count := math.prod(lengths):
+            index = slice(None), slice(start, start + count)
+            some, places = (
+                fusion.reshape(moved(x, graph.sliced(x.shape, index)), (x.shape[0], *lengths, -1))
+                for x in (values, ids)
+            )
+            fusion.write(sums[:, :, : lengths[1]], some, "add atomically", places, 1)
     return sums
 
 
