@@ -9,7 +9,7 @@ from .modes import complain
 if TYPE_CHECKING:
     from .node import Node
 
-_RECORD, _TIME = attrgetter("_record"), attrgetter("_record.time")
+_TIME = attrgetter("_record.time")
 
 Counts = dict[int, int]
 """By the id of a vertex, how many gradients it is to receive."""
@@ -23,9 +23,13 @@ class Subgraph(NamedTuple):
     counts: Counts
 
 
-def behind(roots: Sequence["Node"], since: int = 0) -> Subgraph:
-    """What the roots were computed from, as far back as the time ``since``."""
-    inner, ends, shared, reached = [], [], set(), list(roots)
+def behind(roots: Sequence["Node"], since: int = 0, cuts: bool = False) -> Subgraph:
+    """What the roots were computed from, as far back as the time ``since``.
+
+    With ``cuts``, results without history that nobody holds any more, such as a reshaped batch,
+    leave the graph. Nobody could ask for their gradients.
+    """
+    inner, ends, shared, lost, reached = [], [], set(), set(), list(roots)
     counts: Counts = {}
     for vertex in reached:
         if (key := id(vertex)) in counts:
@@ -45,18 +49,11 @@ def behind(roots: Sequence["Node"], since: int = 0) -> Subgraph:
     for end in ends:
         if end._record.freed_at and (end._record.time or end._record.freed_at) > since:
             report_freed(end, inner)
+        elif end._origin and cuts and not end._record.time and end._origin() is None:
+            lost.add(id(end))
+    for vertex in inner if lost else ():
+        vertex._record.inputs = [None if id(x) in lost else x for x in vertex._record.inputs]
     return Subgraph(inner, ends, counts)
-
-
-def cut_lost_ends(whole: Subgraph) -> None:
-    """Cut off the results without history that nobody holds, such as a reshaped batch.
-
-    Nobody can ask for their gradients, so none is computed.
-    """
-    lost = {id(x) for x in whole.ends if x._origin and not x._record.time and x._origin() is None}
-    for record in map(_RECORD, whole.inner if lost else ()):
-        if not lost.isdisjoint(map(id, record.inputs)):
-            record.inputs = [None if id(x) in lost else x for x in record.inputs]
 
 
 def report_freed(vertex: "Node", others: Sequence["Node"] = ()) -> None:

@@ -279,9 +279,8 @@ class Node(Members):
         if not self._tracked:
             return grads
         initial, grads._kwargs = self._seed(initial, create_graph), kwargs
-        whole = graph.behind([self._as_vertex()], 0 if targets is None else graph.birth(targets))
-        if targets is None:
-            graph.cut_lost_ends(whole)
+        since = 0 if targets is None else graph.birth(targets)
+        whole = graph.behind([self._as_vertex()], since, targets is None)
         free = detach_graph and targets is None and not create_graph
         grads._run([(self, initial)], whole, targets, free)
         if weight_decay is not DECAY_LATER:
