@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike
 from ..base.layout import Shape
 from ..base.types import Array, Thunks
 from ..core import Node, Op, constant, dispatch
+from ..core.grads import Grads
 from ..core.interception import interceptable
 from ..cuda import arrays, runtime
-from ..cuda.lowering import assembly
+from ..cuda.lowering import assembly, fusion
 from .array.gather import Gather, Scatter, checked_ids
 from .ids import as_ids
 from .math.masks import truth
@@ -57,6 +58,10 @@ class _Segments:
         return ScatterMax.apply(rows, **self.options(self.shape))
 
 
+def _share(dy: Array, ties: Array) -> Array:
+    return dy / np.maximum(ties, 1)
+
+
 class ScatterMax(Op):
     """`Scatter` with the largest in place of the sum. Equal ones share the gradient."""
 
@@ -80,8 +85,17 @@ class ScatterMax(Op):
             return Gather.on(totals, ids=ids, view=view, shape=x.shape)
 
         best = xp.where(x == spread(y), xp.ones((), x.dtype), xp.zeros((), x.dtype))
-        ties = xp.maximum(Scatter.on(best, ids=ids, view=view, shape=shape), 1)
-        return (lambda: best * spread(dy / ties),)
+        ties = Scatter.on(best, ids=ids, view=view, shape=shape)
+        return (lambda: best * spread(_share(dy, ties)),)
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
+        (y, x), (ids, view, shape) = self._saved(), self._record.options.values()
+        tops = Gather._oper_gpu(y, ids, view, x.shape)
+        best = fusion.defer(np.equal, (x, tops), x.shape, x.dtype)
+        ties = Scatter._oper_gpu(best, ids, view, shape)
+        shares = fusion.defer(_share, (dy, ties), shape, x.dtype)
+        given = best, Gather._oper_gpu(shares, ids, view, x.shape)
+        self._send(context, [fusion.defer(np.multiply, given, x.shape, x.dtype)])
 
 
 @interceptable

@@ -11,30 +11,56 @@ from ...base import trees
 from ...base.types import Array, Sizes
 from ...core import Node
 from ...core.dispatch import implements, to_value, to_values
-from ...cuda import GPUValue, runtime
-from ..operands import operand, shape_of
+from ...cuda import GPUValue, arrays, runtime
+from ..operands import along, operand, shape_of
 from ..segments import segment_sum
-from .index import index_add, index_set
-
-
-def _by_numbering(function: Callable[..., Array], *inputs: ArrayLike) -> Array:
-    """A function that only moves elements, by letting it move their numbers."""
-    parts = list(map(operand, inputs))
-    starts = np.cumsum([0, *(part.size for part in parts)])
-    numbers = [np.arange(x.size).reshape(x.shape) + n for x, n in zip(parts, starts, strict=False)]
-    return np.take(np.concatenate(parts, None), function(*numbers))
+from .gather import checked_ids, on_one_axis, take
+from .index import index_set
 
 
 @implements(np.insert)
-def insert(arr: ArrayLike, obj: ArrayLike, values: ArrayLike, axis: int | None = None) -> Array:
-    return _by_numbering(lambda old, new: np.insert(old, to_value(obj), new, axis), arr, values)
+def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None) -> Array:
+    old, axis = on_one_axis("insert", arr, axis)
+    new, n = operand(values), old.shape[axis]
+    places = np.arange(*obj.indices(n)) if isinstance(obj, slice) else np.asarray(to_value(obj))
+    if places.ndim > 1 or (places.size and places.dtype.kind not in "iub"):
+        return NotImplemented  # NumPy says what is wrong.
+    places = np.flatnonzero(places) if places.dtype == bool else places.astype(int)
+    if new.ndim != old.ndim:
+        new = new.reshape(((1,) * old.ndim + new.shape)[-old.ndim :])
+    new = np.moveaxis(new, 0, axis) if axis and not places.ndim else new
+    count = new.shape[axis] if places.size == 1 else places.size
+    if new.shape != (shape := (*old.shape[:axis], count, *old.shape[axis + 1 :])):
+        new = np.broadcast_to(new, shape)
+    if places.size == 1 and -n <= (at := places.item()) <= n:
+        before, after = old[along(axis, slice(at))], old[along(axis, slice(at, None))]
+        return np.concatenate([before, new, after], axis)
+    ids = np.insert(np.arange(n), places, np.arange(n, n + count))
+    return np.take(np.concatenate([old, new], axis), ids, axis)
+
+
+def _whole(x: ArrayLike) -> Any:
+    """Ids where they are, as a `GPUValue` or a host array. Truth values count as 0 and 1."""
+    ids: Any = x if isinstance(x, GPUValue) else np.asarray(to_value(x))
+    return ids.astype(int) if ids.dtype == bool else ids
 
 
 @implements(np.choose)
-def choose(a: Array, choices: Sequence[ArrayLike], *, mode: Any = "raise") -> Array:
+def choose(a: Array, choices: Sequence[ArrayLike], *, mode: str = "raise") -> Array:
     if isinstance(a, Node) and a.dtype.kind not in "iub":  # Only `vmap` has such Nodes.
         return NotImplemented
-    return _by_numbering(lambda *numbers: np.choose(to_value(a), numbers, mode=mode), *choices)
+    ids, n = _whole(a), len(choices)
+    if ids.dtype.kind not in "iu" or mode not in ("raise", "wrap", "clip"):
+        return NotImplemented  # NumPy says what is wrong.
+    if mode != "raise":
+        ids = ids % n if mode == "wrap" else ids.clip(0, n - 1)
+    elif isinstance(ids, np.ndarray) and ids.size and not 0 <= ids.min() <= ids.max() < n:
+        return NotImplemented
+    is_stacked = isinstance(choices, Node)
+    table: Any = choices if is_stacked else np.stack(np.broadcast_arrays(*map(operand, choices)))
+    ids = arrays.to_device(checked_ids("choose", ids, n, wraps=False), runtime.active)
+    places = runtime.module_of(ids).arange(table.size // n).reshape(table.shape[1:])
+    return take(table, ids * places.size + places)
 
 
 @implements(np.block)
@@ -67,22 +93,28 @@ def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0)
         return segment_sum(np.equal(x, x) if weights is None else weights, x, minlength)
     if weights is None or np.ndim(x) != 1 or np.shape(x) != shape_of(weights):
         return NotImplemented
-    ids: Any = x if isinstance(x, GPUValue) else np.asarray(to_value(x))
+    ids = _whole(x)
     ends = np.stack([np.asarray(ids.min()), np.asarray(ids.max())]) if ids.size else np.arange(0)
-    counts = np.bincount(ends, np.zeros(len(ends)), minlength)  # NumPy checks the ids by these.
-    return index_add(counts, ids.astype(int) if ids.dtype == bool else ids, weights)
+    length = len(np.bincount(ends, minlength=minlength))  # NumPy checks the ids by these.
+    return segment_sum(weights, ids, length)
 
 
 @implements(np.piecewise)
 def piecewise(
     x: ArrayLike, condlist: Any, funclist: Sequence[Any], *args: object, **kw: object
 ) -> Array:
-    values, count = operand(x), len(funclist)
-    # NumPy settles which piece holds where; 0 is for none.
-    pieces = np.piecewise(np.zeros(values.shape, int), to_values(condlist), range(1, count + 1))
+    values, given = operand(x), to_values(condlist)
+    is_one = np.isscalar(given) or (values.ndim and not isinstance(given[0], list | np.ndarray))
+    masks = [np.asanyarray(each, bool) for each in ([given] if is_one else given)]
+    if len(funclist) - len(masks) not in (0, 1):
+        return NotImplemented  # NumPy says what is wrong.
+    # Where several hold the last one counts, and a further piece is for where none does.
+    free: Any = np.True_
+    for k in reversed(range(len(masks))):
+        masks[k], free = masks[k] & free, ~masks[k] & free
     y = np.where(False, values, 0)
-    for number, piece in enumerate(funclist, 1):
-        if (inside := pieces == number).any():
+    for inside, piece in zip([*masks, free], funclist, strict=False):
+        if inside.any():
             result = piece(values[inside], *args, **kw) if callable(piece) else piece
             y = index_set(y, inside, result)
     return y

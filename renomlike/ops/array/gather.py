@@ -6,7 +6,8 @@ that broadcast to (before, m, after).
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -27,9 +28,9 @@ from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import axis as device
 from ...cuda.lowering import assembly
 from ..math.arithmetic import Add
-from ..math.pinned import PinnedArray
-from ..operands import around, by_parts, operand
-from .shape import Concatenate, Move, Rearranging, Reshape, broadcast_to, reshape
+from ..math.pinned import LEAST, PinnedArray, true_places
+from ..operands import along, around, by_parts, operand
+from .shape import Concatenate, Move, Rearranging, Reshape, as_shape, broadcast_to, reshape
 
 
 class Gather(Move):
@@ -178,38 +179,66 @@ def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -
     return gather(arr, ids, around(source, axis, axis + 1), shape)
 
 
-def _picks(function: Callable, a: Any, argument: Any, axis: int | None) -> Node:
-    """A function that picks along an axis, by letting it pick from the ids."""
-    length = a.size if axis is None else a.shape[normalize_axis_index(axis, a.ndim)]
-    return take(a, function(np.arange(length), dispatch.to_value(argument)), axis)
+def on_one_axis(name: str, a: ArrayLike, axis: int | None) -> tuple[Array, int]:
+    """The array, flattened if the axis is None, and the axis counted from 0."""
+    array = operand(a) if axis is not None else np.ravel(operand(a))
+    return array, normalize_axis_index(axis or 0, array.ndim, name)
+
+
+def run_numbers(lengths: np.ndarray) -> Array:
+    """``np.repeat(range(len(lengths)), lengths)``. For many, the active device works it out."""
+    if not runtime.active or (total := int(lengths.sum())) < LEAST:
+        return np.repeat(np.arange(len(lengths)), lengths)
+    ends = runtime.upload(np.cumsum(lengths, dtype=np.int64))
+    return runtime.cupy.searchsorted(ends, runtime.cupy.arange(total, dtype=np.int64), "right")
 
 
 @implements(np.repeat)
 def repeat(a: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Node:
-    a = np.ravel(operand(a)) if axis is None else np.atleast_1d(operand(a))
-    if not isinstance(repeats, int | np.integer) or repeats < 0:
-        return _picks(np.repeat, a, repeats, axis)
-    axis = normalize_axis_index(axis or 0, a.ndim, "repeat")
+    a, axis = on_one_axis("repeat", a if axis is None else np.atleast_1d(operand(a)), axis)
     before, n, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
+    if not isinstance(repeats, int | np.integer) or repeats < 0:
+        given = dispatch.to_value(repeats)
+        counts = np.asarray(given)
+        if counts.shape == (n,) and counts.dtype.kind == "i" and counts.min(initial=0) == 0:
+            return take(a, run_numbers(counts), axis)
+        return take(a, np.repeat(np.arange(n), given), axis)
     copies = broadcast_to(reshape(a, (*before, n, 1, *after)), (*before, n, int(repeats), *after))
     return reshape(copies, (*before, n * int(repeats), *after))
 
 
 @implements(np.delete)
-def delete(arr: ArrayLike, obj: ArrayLike, axis: int | None = None) -> Node:
-    return _picks(np.delete, operand(arr), obj, axis)
+def delete(arr: ArrayLike, obj: ArrayLike | slice, axis: int | None = None) -> Node:
+    arr, axis = on_one_axis("delete", arr, axis)
+    n = arr.shape[axis]
+    if isinstance(obj, slice):
+        gone: Any = obj
+    elif (gone := np.asarray(dispatch.to_value(obj))).dtype == bool and gone.shape != (n,):
+        return NotImplemented  # NumPy says what is wrong.
+    elif n >= LEAST and gone.size == 1 and gone.dtype.kind == "i" and -n <= gone.item() < n:
+        parts = slice(gone.item()), slice(gone.item() % n + 1, None)
+        return Concatenate.apply(*[arr[along(axis, part)] for part in parts], axis=axis)
+    kept = np.ones(n, bool)
+    kept[gone if isinstance(gone, slice) or gone.size else []] = False
+    return take(arr, true_places(kept), axis)
 
 
 @implements(np.compress)
 def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = None) -> Node:
-    return _picks(lambda ids, kept: ids.compress(kept), operand(a), condition, axis)
+    kept = np.asanyarray(dispatch.to_value(condition))
+    return take(a, true_places(kept), axis) if kept.ndim == 1 else NotImplemented
 
 
 @implements(np.extract)
 def extract(condition: ArrayLike, arr: ArrayLike) -> Node:
-    return compress(np.ravel(dispatch.to_value(condition)), arr)
+    return take(arr, true_places(np.asanyarray(dispatch.to_value(condition))))
 
 
 @implements(np.resize)
 def resize(a: Array, new_shape: Sizes) -> Array:
-    return _picks(np.resize, a, new_shape, None) if a.size else NotImplemented
+    shape = as_shape(new_shape)
+    if not a.size or min(shape, default=0) < 0:
+        return NotImplemented
+    size = math.prod(shape)
+    copies = a if size <= a.size else broadcast_to(a, (-(-size // a.size), *a.shape))
+    return reshape(copies if copies.size == size else reshape(copies, -1)[:size], shape)

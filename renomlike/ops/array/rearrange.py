@@ -7,11 +7,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
+from ...base.dtypes import FLOAT32, holding, real_of
 from ...base.types import Array, Axes, Sizes
 from ...core import Node, constant, dispatch
 from ...core.dispatch import implements
 from ...cuda import runtime
-from ..math.masks import truth
+from ...cuda.lowering import fusion
+from ..math.masks import Mask
 from ..operands import operand, reuse_numpy
 from .index import Unslice
 from .shape import Roll, as_shape, concatenate, reshape
@@ -19,6 +21,8 @@ from .shape import Roll, as_shape, concatenate, reshape
 reuse_numpy(np.moveaxis, np.rollaxis, np.matrix_transpose, np.linalg.matrix_transpose)
 reuse_numpy(np.expand_dims, np.flip, np.fliplr, np.flipud, np.rot90)
 reuse_numpy(np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, np.unstack)
+
+_KEPT_NUMBERS = 1 << 14  # Rows and columns whose numbers stay on the device.
 
 
 @implements(np.ravel)
@@ -165,11 +169,27 @@ def diag(v: Array, k: int = 0) -> Array:
     return diagflat(v, k) if v.ndim == 1 else diagonal(v, k)
 
 
+@runtime.per_device
+def _numbers() -> Array:
+    return runtime.lasting(lambda: runtime.cupy.arange(_KEPT_NUMBERS, dtype=FLOAT32))
+
+
+def _is_lower(row: Array, column: Array, k: Array) -> Array:
+    return column - row <= k
+
+
 def _lower(m: Array, k: int) -> Array:
     """``np.tri`` for the last axes. On the GPU it is worked out where it is read."""
-    rows, columns = np.arange(m.shape[-min(m.ndim, 2)])[:, None] + k, np.arange(m.shape[-1])
-    is_exact = runtime.active and max(m.shape[-2:]) + abs(k) <= 1 << 24  # As float32.
-    return truth(np.greater_equal, constant(rows) if is_exact else rows, columns)
+    rows, columns = shape = m.shape[-min(m.ndim, 2)], m.shape[-1]
+    if not runtime.active:
+        lower = np.arange(rows)[:, None] + k >= np.arange(columns)
+        return constant(lower).astype(m.dtype) if m.dtype == np.float16 else lower
+    n = max(shape)
+    numbers = (
+        _numbers() if n <= _KEPT_NUMBERS else runtime.cupy.arange(n, dtype=holding(n, FLOAT32))
+    )
+    given = numbers[:rows, None], numbers[:columns], float(k)
+    return Mask._adopt(fusion.defer(_is_lower, given, shape, real_of(m.dtype)))
 
 
 implements(np.tril)(lambda m, k=0: np.where(_lower(m, k), m, 0))

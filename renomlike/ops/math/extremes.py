@@ -23,7 +23,7 @@ from ...cuda.lowering import assembly, fusion
 from ..array.gather import Scatter
 from ..array.shape import reshape, transpose
 from ..operands import around, axes_of, is_complex, raw, shape_of
-from .masks import truth
+from .masks import Mask, truth
 from .reduce import reduced_shape
 
 
@@ -162,7 +162,8 @@ def _enter_extreme(
         best = plain[0](np.where(missing, worst, a), axis, keepdims=keepdims, **limits)
         if limits.get("initial") is not None:
             return best
-        return np.where(np.min(missing, axis, keepdims=keepdims), math.nan, best)
+        every: Callable = amin if isinstance(missing, Mask) else np.min
+        return np.where(every(missing, axis, keepdims=keepdims), math.nan, best)
 
 
 _enter_extreme(amax, np.maximum, -math.inf, np.nanmax, np.max, np.amax)

@@ -12,9 +12,13 @@ from numpy.typing import ArrayLike
 from ...base.dtypes import is_float
 from ...base.types import Array, Axes
 from ...core.dispatch import DIFFERENTIABLE, implements, to_value
-from ..operands import axes_of, operand
+from ...cuda import arrays, runtime
+from ..array.gather import Scatter, run_numbers, take
+from ..nn.softmax import logsumexp
+from ..operands import around, axes_of, operand
 from .extremes import to_last_axis
 from .masks import is_mask
+from .pinned import LEAST
 from .reduce import reduced_shape, widened
 from .running import RunningMax
 
@@ -27,6 +31,7 @@ _TOTALS: dict[np.ufunc, Callable[..., Any]] = {
 _RUNNING: dict[np.ufunc, Callable[..., Any]] = {np.add: np.cumsum, np.multiply: np.cumprod}
 # These may be grouped in any way, so they take log(n) rounds instead of n.
 _ASSOCIATIVE = {*_TOTALS, np.fmax, np.fmin, np.hypot, np.logaddexp, np.logaddexp2}
+_SHORT_RUN = 1024  # Terms that can be added one by one in 32 bits with little loss.
 
 
 def _narrowed(result: Array, a: Array) -> Array:
@@ -49,6 +54,8 @@ def reduce(
     axes = axes_of(name, a, axis)
     if options or a.size == 0 or (len(axes) > 1 and ufunc not in _ASSOCIATIVE):
         return NotImplemented
+    if ufunc is np.logaddexp and initial is None:
+        return _narrowed(logsumexp(widened(a), axes, keepdims), a)
     rows: Array = np.moveaxis(to_last_axis(widened(a), axes), -1, 0)
     while ufunc in _ASSOCIATIVE and (half := len(rows) // 2):
         rows = np.concatenate([ufunc(rows[:half], rows[-half:]), rows[half:-half]])
@@ -76,10 +83,22 @@ def accumulate(ufunc: np.ufunc, a: Array, axis: int = 0) -> Array:
 @implements(np.ufunc.reduceat)
 def reduceat(ufunc: np.ufunc, a: Array, indices: ArrayLike, axis: int = 0) -> Array:
     rows = np.moveaxis(a, normalize_axis_index(axis, a.ndim, "reduceat"), 0)
-    ones, starts = np.ones(len(rows), int), np.asarray(to_value(indices), int)
-    lengths = np.add.reduceat(ones, starts)
+    starts, n = np.asarray(to_value(indices), int), len(rows)
+    if starts.ndim != 1 or (starts.size and not 0 <= starts.min() <= starts.max() < n):
+        return NotImplemented  # NumPy says what is wrong.
+    lengths = np.concatenate([starts[1:], [n]]) - starts
+    is_long_sum = ufunc is np.add and n >= LEAST and starts.size
+    if is_long_sum and 0 < lengths.min() <= lengths.max() <= _SHORT_RUN:
+        ids = arrays.to_device(run_numbers(lengths), runtime.active).reshape(1, -1, 1)
+        shape = (len(starts), *rows.shape[1:])
+        terms = widened(rows[starts[0] :] if starts[0] else rows)
+        totals = Scatter.apply(terms, ids=ids, view=around(shape, 0, 1), shape=shape)
+        return np.moveaxis(totals, 0, axis)
     # Runs of one length are reduced together.
+    lengths, parts = np.maximum(lengths, 1), [rows[:0]]
+    for length in np.unique(lengths).tolist():
+        firsts = arrays.to_device(starts[lengths == length], runtime.active)
+        group = firsts + runtime.module_of(firsts).arange(length)[:, None]
+        parts.append(ufunc.reduce(take(rows, group, 0)))
     order = np.argsort(lengths, stable=True)
-    groups = [starts[lengths == n] + np.arange(n)[:, None] for n in np.unique(lengths)]
-    totals = np.concatenate([rows[:0], *(ufunc.reduce(rows[group]) for group in groups)])
-    return np.moveaxis(totals[np.argsort(order)], 0, axis)
+    return np.moveaxis(np.concatenate(parts)[np.argsort(order)], 0, axis)

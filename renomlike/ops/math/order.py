@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ...base.dtypes import FLOAT32, promote, real_of
 from ...base.layout import Shape
 from ...base.types import Array, Axes
 from ...core import Node, constant
@@ -15,6 +16,7 @@ from ...cuda import runtime
 from ..operands import axes_of, beside, operand
 from .extremes import to_last_axis
 from .masks import truth
+from .positions import check_kth
 from .reduce import reduced_shape
 
 
@@ -27,14 +29,19 @@ def _ranked(name: str, a: Array, axis: Axes, keepdims: bool) -> tuple[Array, Sha
 
 
 def _places(q: Array, counts: Array, method: str) -> Array:
-    """Where each quantile lies among so many sorted elements: (*counts.shape, q.size)."""
-    if would_lose_gradient(q):
-        np.quantile([0.0], to_value(q))  # Checks the range.
-        return (counts[..., None] - 1) * q.ravel()
-    distinct, which = np.unique(counts, return_inverse=True)
+    """Where the quantiles lie among so many sorted elements, along the last axis of counts."""
+    shares = to_value(q).ravel()
+    if method == "linear":
+        np.quantile([0.0], shares)  # Checks the range.
+        return (counts - 1) * (q.ravel() if would_lose_gradient(q) else shares)
+    distinct, which = np.unique(to_value(counts), return_inverse=True)
     rule: Any = method
-    table = [np.quantile(np.arange(float(n)), to_value(q).ravel(), method=rule) for n in distinct]
-    return np.reshape(table, (len(distinct), q.size))[which.reshape(counts.shape)]
+    table = [np.quantile(np.arange(n), shares, method=rule) for n in distinct]
+    return np.reshape(table, (len(distinct), q.size))[which.reshape(counts.shape[:-1])]
+
+
+def _at(rows: Array, places: Array) -> Array:
+    return np.take_along_axis(rows, places if isinstance(places, Node) else places.astype(int), -1)
 
 
 def _enter_quantiles(quantile: Callable, percentile: Callable, median: Callable) -> None:
@@ -57,17 +64,20 @@ def _enter_quantiles(quantile: Callable, percentile: Callable, median: Callable)
             values = constant(values).astype(shares.dtype)
         rows, shape = _ranked(quantile.__name__, values, axis, keepdims)
         if skips_nan:
-            counts = np.asarray(np.sum(~np.isnan(to_value(rows)), -1).clip(1))
+            counts = np.maximum(np.sum(~truth(np.isnan, rows), -1, dtype=float, keepdims=True), 1)
         else:
-            counts = np.full((1,) * (rows.ndim - 1), rows.shape[-1])
+            counts = np.full((1,) * rows.ndim, rows.shape[-1], float)
         places = _places(shares, counts, method)
-        below = np.floor(to_value(places)).astype(int)
-        exact = not isinstance(places, Node) and places == below
-        above = np.where(exact, below, np.minimum(below + 1, counts[..., None] - 1))
-        picked = np.take_along_axis(rows, below, -1)
-        if not np.all(exact):
-            share = np.where(exact, 0.5, places - below)  # Not 0, which times infinity is NaN.
-            picked = picked * (1 - share) + np.take_along_axis(rows, above, -1) * share
+        below = np.floor(places)
+        picked, share = _at(rows, below), places - below
+        if isinstance(share, Node) or share.any():
+            if would_lose_gradient(shares):
+                above = np.minimum(below + 1, counts - 1)
+            else:  # No share is 0, which times infinity is NaN.
+                above, share = np.ceil(places), np.where(truth(np.equal, share, 0), 0.5, share)
+            if isinstance(counts, Node):  # They have 64 bits.
+                share = share.astype(promote(real_of(rows.dtype), FLOAT32))
+            picked = picked * (1 - share) + _at(rows, above) * share
         if not skips_nan:
             picked = np.where(truth(np.isnan, rows[..., -1:]), np.nan, picked)
         return np.moveaxis(picked, -1, 0).reshape(shares.shape + shape)
@@ -94,7 +104,7 @@ _enter_quantiles(np.nanquantile, np.nanpercentile, np.nanmedian)
 @implements(np.partition)
 def partition(a: Array, kth: Any, axis: int | None = -1, kind: str = "introselect") -> Array:
     a, axis = (a.ravel(), 0) if axis is None else (a, axis)
-    np.partition(np.zeros(a.shape[axis]), kth)  # Checks kth.
+    check_kth(kth, a.shape[axis])
     if runtime.active:  # Sorted elements are partitioned at every place.
         return np.sort(a, axis)
     ranks = np.partition(to_value(a), kth, axis).argsort(axis).argsort(axis)

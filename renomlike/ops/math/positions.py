@@ -31,7 +31,7 @@ def _is_for_device(*arrays: Any) -> bool:
     nodes = [x for x in arrays if isinstance(x, Node)]
     if not (runtime.active and nodes) or any(map(is_complex, nodes)):
         return False
-    is_large = any(x._host is None and x.size >= LEAST for x in nodes)
+    is_large = any(x._device is not None and x.size >= LEAST for x in nodes)
     return runtime.local.watch is not None or (is_large and not modes.current.interceptors)
 
 
@@ -67,9 +67,16 @@ def _argsort(
     return sorting_ids(_values(a), around(shape, axis, axis + 1)).reshape(shape)
 
 
+def check_kth(kth: Any, n: int) -> None:
+    """Have NumPy refuse a bad place to partition at. For good ones it would do the work."""
+    places = np.asarray(dispatch.to_value(kth))
+    if places.dtype.kind != "i" or places.ndim > 1 or ((places < -n) | (places >= n)).any():
+        np.partition(np.zeros(n, bool), places)
+
+
 def _argpartition(a: Node, kth: Any, axis: int | None = -1, kind: str = "introselect") -> CupyArray:
     ids = _argsort(a, axis)  # Sorted elements are partitioned at every place.
-    np.partition(np.zeros(ids.shape[axis or 0], bool), kth)  # Checks kth.
+    check_kth(kth, ids.shape[axis or 0])
     return ids
 
 
@@ -96,7 +103,7 @@ def _astype(x: Node, dtype: DTypeLike, *, copy: bool = True) -> Any:
 
 def places_among(knots: Array, x: Array, side: Literal["left", "right"]) -> Any:
     """``np.searchsorted`` for a caller that picks by the result, which may stay on the device."""
-    if _is_for_device(knots, x):
+    if _is_for_device(knots, x) or (runtime.active and not modes.current.interceptors):
         return GPUValue._wrap(_searchsorted(knots, x, side))
     return np.searchsorted(knots, x, side)
 
