@@ -132,12 +132,12 @@ def test_a_product_with_two_tiny_lengths_is_one_kernel(sizes, monkeypatch):
     assert len(launches) == 1
 
 
-def test_numbers_and_triangles_upload_nothing_large(monkeypatch):
+def test_numbers_and_triangles_upload_nothing(monkeypatch):
     x, sizes, upload = np.random.randn(40, 40), [], runtime.upload
     node = rm.Node(x).to_gpu()
     monkeypatch.setattr(runtime, "upload", lambda a: sizes.append(a.size) or upload(a))
     assert_close(np.tril(np.diff(node, prepend=2), 1), np.tril(np.diff(x, prepend=2), 1))
-    assert sizes == [40, 40]
+    assert sizes == []
 
 
 def test_a_complex_chain_is_one_kernel_and_uploads_no_number(monkeypatch):
