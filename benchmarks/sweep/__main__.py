@@ -15,7 +15,7 @@ import renomlike as rm
 from .. import ours, peer
 from ..report import figure, markdown
 from ..timing import in_turns
-from . import idioms, science  # noqa: F401  It enters its families.
+from . import idioms, science  # noqa: F401  They enter their families.
 from .cases import FAMILIES, Draw
 
 

@@ -31,10 +31,11 @@ def _appended(xp, x):
 @family
 def idioms(draw):
     shape = rows, columns = draw.matrix()
+    table_and_places = [(draw.between(30, 3000),), (draw.rest(4),)]
+    yield Case("computed ids", table_and_places, _interpolated, only_float32=True)
     yield Case(
-        "computed ids", [(draw.between(30, 3000),), (draw.rest(4),)], _interpolated, None, True
+        "mask as numbers", [shape], lambda xp, x: x * (0.9 * (x > 0) + 0.1), only_float32=True
     )
-    yield Case("mask as numbers", [shape], lambda xp, x: x * (0.9 * (x > 0) + 0.1), None, True)
     few = draw.between(2, 60)
     yield Case("few groups", [(few,), draw.ids(few, draw.rest(4))], lambda xp, x, ids: x[ids])
     batch = draw.rest(200, columns)
@@ -53,7 +54,7 @@ def idioms(draw):
         lambda x: 2 * x.unfold(1, width, width // 2),
     )
     blur = [draw.images(1), np.full((1, 1, 1, draw.between(5, 15)), 0.1, np.float32)]
-    yield Case("fixed filter", blur, rm.conv, functional.conv2d, True)
+    yield Case("fixed filter", blur, rm.conv, functional.conv2d, only_float32=True)
     weight = columns, draw.between(64, 256)
     data = draw.rng.standard_normal((rows, columns), np.float32)
-    yield Case("prepared data", [weight, data], lambda xp, w, x: (x / 2 - 1) @ w, None, True)
+    yield Case("prepared data", [weight, data], lambda xp, w, x: (x / 2 - 1) @ w, only_float32=True)

@@ -47,6 +47,7 @@ def bypassed(op, arrays, device, calls):
     """The hooks that ran less often than the graph of one call needs."""
     calls.clear()
     loss = weighted(as_tuple(op(*variables(arrays))))
+    graph.behind([loss._as_vertex()], cuts=True)  # Data that nobody holds takes no gradient.
     inner, ends, gradients = graph.behind([loss._as_vertex()])
     ops = {id(vertex._record): type(vertex) for vertex in inner}
     needed = Counter((f"_oper_{device}", op) for op in ops.values())

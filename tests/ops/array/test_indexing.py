@@ -189,6 +189,7 @@ def test_a_large_mask_picks_in_row_major_order(device):
 
 
 def test_a_loop_that_fills_an_array_keeps_only_its_rows():
+    rm.config.set(use_numba=False)  # Loading it would count.
     x = rm.Variable(np.ones((200, 256)))
     tracemalloc.start()
     z = x * 1
