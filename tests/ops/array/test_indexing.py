@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import renomlike as rm
+from renomlike.cpu import buffers
 
 from ...helpers import assert_close
 
@@ -189,7 +190,8 @@ def test_a_large_mask_picks_in_row_major_order(device):
 
 
 def test_a_loop_that_fills_an_array_keeps_only_its_rows():
-    rm.config.set(use_numba=False)  # Loading it would count.
+    rm.config.set(use_numba=False)  # Loading it would count, as would this untouched block.
+    buffers.calm_allocator()
     x = rm.Variable(np.ones((200, 256)))
     tracemalloc.start()
     z = x * 1
