@@ -5,6 +5,7 @@ import pytest
 import scipy.special
 
 import renomlike as rm
+from renomlike.ops.special import op
 from renomlike.ops.special.op import SLOPES
 from renomlike.scipy import special
 
@@ -60,6 +61,70 @@ def test_two_derivatives_in_each_argument(name):
         first, second = ((f(*ends[0]) - f(*ends[1])) / (2 * STEP) for f in (function, gradient))
         assert_close(gradient(*point)[row], first, 1e-7)
         assert_close(seconds[row], second, 1e-6)
+
+
+def test_what_cupy_has_differentiates_twice_with_what_cupy_has(monkeypatch):
+    theirs, compute, calls = pytest.importorskip("cupyx.scipy.special"), op.compute, {}
+
+    def noting(xp, module, called, *inputs):
+        calls.setdefault(name, set()).add(called)
+        return compute(xp, module, called, *inputs)
+
+    monkeypatch.setattr(op, "compute", noting)
+    for name in SLOPES:
+        if hasattr(theirs, name):
+            function, point, positions = trial(name)
+            rm.hessian(function, positions)(*point)
+    assert calls["i1"] >= {"i0", "i1"}
+    assert not [(name, f) for name in calls for f in calls[name] if not hasattr(theirs, f)]
+
+
+def by_other_functions(name, x):
+    """The first two derivatives, from functions of any order and hypergeometric ones."""
+    sp, square = scipy.special, x * x / 4
+    if name == "i1e":
+        first = (sp.ive(0, x) + sp.ive(2, x)) / 2
+        second = (3 * sp.ive(1, x) + sp.ive(3, x)) / 4 - 2 * np.sign(x) * first + sp.ive(1, x)
+        return first - abs(sp.ive(1, x)), second
+    if name == "ellipk":  # Far out SciPy's hyp2f1 loses digits, and Legendre's equation does not.
+        first, far = sp.elliprd(0, 1, 1 - x) / 6, np.minimum(x, -2)
+        second = (sp.ellipk(x) / 4 - (1 - 2 * x) * first) / (far * (1 - far))
+        return first, np.where(x < -2, second, np.pi * 9 / 64 * sp.hyp2f1(2.5, 2.5, 3, x))
+    return {
+        "j1": lambda: (sp.jvp(1, x), sp.jvp(1, x, 2)),
+        "i1": lambda: (sp.ivp(1, x), sp.ivp(1, x, 2)),
+        "exprel": lambda: (sp.hyp1f1(2, 3, x) / 2, sp.hyp1f1(3, 4, x) / 3),
+        "shichi": lambda: (sp.hyp0f1(1.5, square), x / 3 * sp.hyp0f1(2.5, square)),
+    }[name]()
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")  # The second result of shichi has a pole.
+@pytest.mark.parametrize("dtype, tolerance", [(np.float32, 1e-5), (np.float64, 1e-12)])
+@pytest.mark.parametrize(
+    "name, far",
+    [
+        ("j1", [1, 3, 30]),
+        ("i1", [1, 3, -80]),
+        ("i1e", [1, -3]),
+        ("exprel", [1, 3, 88, -1e6]),
+        ("shichi", [1, 3, -80]),
+        ("ellipk", [1 - 2**-20, -7, -1e9]),
+    ],
+)
+def test_two_derivatives_near_0_and_far_out(name, far, dtype, tolerance, device):
+    def total(x):
+        y = getattr(special, name)(x)
+        return np.sum(y[0] if name == "shichi" else y)
+
+    x = np.array([0, 1e-20, -1e-6, 1e-2, 0.999, -1.001, *far], dtype)
+    first, pullback = rm.vjp(rm.grad(total), x)
+    expected = by_other_functions(name, x.astype(float))
+    np.testing.assert_allclose([first, *pullback(np.ones_like(x))], expected, tolerance)
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")
+def test_slopes_that_are_infinite(device):
+    assert rm.grad(special.i1)(-800.0) == rm.grad(special.ellipk)(1.0) == np.inf
 
 
 @pytest.mark.parametrize("a", [1e-2, 0.5, 30, 4000])

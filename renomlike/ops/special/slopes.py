@@ -1,7 +1,11 @@
-"""The slopes that have a closed form."""
+"""The slopes that have a closed form.
 
-import functools
+The slope of a function that CuPy has calls only functions that CuPy has, so it stays on the device.
+"""
+
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +17,29 @@ from .op import SLOPES, Slope, sp
 
 _ROOT_PI, _ROOT_2, _ROOT_TAU = math.sqrt(math.pi), math.sqrt(2), math.sqrt(math.tau)
 _BERNOULLI = 1, 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66
+# Power series that are exact to rounding in the unit disc. The first two are in the square of x.
+_I1_OVER_X = [0.5 / 4**k / math.factorial(k) / math.factorial(k + 1) for k in range(10)]
+_SINH_OVER_X = [1 / math.factorial(2 * k + 1) for k in range(10)]
+_EXPREL_SLOPE = [(k + 1) / math.factorial(k + 2) for k in range(19)]
+_MEAN_STEPS = 13  # In which the arithmetic-geometric mean of any two floats' roots converges.
 
 
 def ratio(x: Array, y: Array) -> Array:
     """``x / y``, and 0 for 0 / 0."""
     return x / (y + (x == 0) * (y == 0))
+
+
+def _series(coefficients: Sequence[float], x: Array) -> Any:
+    total: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def _joined(x: Array, near: Callable[[Array], Array], far: Callable[[Array], Array]) -> Array:
+    """``near(x)`` in the unit disc, where ``far(x)`` or its slopes would cancel or divide by 0."""
+    is_near = abs(x) < 1
+    return np.where(is_near, near(np.where(is_near, x, 0)), far(np.where(is_near, 1, x)))
 
 
 def _bell(x: Array) -> Array:
@@ -48,8 +70,8 @@ def _trigamma(z: Array) -> Array:
     far, steps = np.where(left, 1 - z, z), 12 if real_of(z.dtype) == FLOAT64 else 3
     r = 1 / (far + steps)
     square = r * r
-    series = functools.reduce(lambda total, b: total * square + b, _BERNOULLI[::-1])
-    total = series * r + square / 2 + sum((1 / (far + k)) ** 2 for k in range(steps))
+    total = _series(_BERNOULLI, square) * r + square / 2
+    total = total + sum((1 / (far + k)) ** 2 for k in range(steps))
     if z.dtype.kind == "c":  # As the sine would overflow far from the real axis.
         turn = np.exp(1j * math.tau * np.where(left, np.where(z.imag < 0, -z, z), 0.5))
         mirror = -(math.tau**2) * turn / (1 - turn) ** 2
@@ -60,7 +82,41 @@ def _trigamma(z: Array) -> Array:
 
 
 def _exprel_slope(x: Array) -> Array:
-    return sp.hyp1f1(2.0, 3.0, x) / 2
+    def far(x: Array) -> Array:
+        root, r = np.exp(x / 2), 1 / x  # The whole power would overflow before the result does.
+        return root * (root * r * (1 - r)) + r * r
+
+    return _joined(x, lambda x: _series(_EXPREL_SLOPE, x), far)
+
+
+def _shi_slope(x: Array) -> Array:
+    return _joined(
+        x,
+        lambda x: _series(_SINH_OVER_X, x * x),
+        lambda x: np.sinh(x / 2) * (2 / x) * np.cosh(x / 2),
+    )
+
+
+def _over_x(y: Array, x: Array, near: Callable[[Array], Array]) -> Array:
+    """``y / x`` for a Bessel function of order 1. Beside an overflow of order 0 it counts as 0."""
+    return _joined(x, near, lambda x: np.where(np.isinf(y), 0, y) / x)
+
+
+def _i1e_slope(y: Array, x: Array) -> Array:
+    over_x = _over_x(y, x, lambda x: _series(_I1_OVER_X, x * x) * np.exp(-abs(x)))
+    return sp.i0e(x) - np.sign(x) * y - over_x
+
+
+def _ellipk_slope(y: Array, m: Array) -> Array:
+    """y is ``pi / 2`` over the arithmetic-geometric mean of 1 and ``sqrt(1 - m)``.
+
+    The logarithmic slopes of the two means go along with them, in sums that cannot cancel.
+    """
+    a, b, of_a, of_b = 1.0, np.sqrt(1 - m), 0.0, 0.5
+    for _ in range(_MEAN_STEPS):
+        of_a, of_b = (a * of_a + b * of_b) / (a + b), (of_a + of_b) / 2
+        a, b = (a + b) / 2, np.sqrt(a * b)
+    return y * of_b / (1 - m)
 
 
 def _voigt_slope(x: Array, sigma: Array, gamma: Array, direction: complex | Array) -> Array:
@@ -167,7 +223,7 @@ SLOPES |= {
         lambda x, y, p: -((1 + x) ** (1 - p)) * np.log1p(x) ** 2 * _exprel_slope(p * np.log1p(x)),
     ),
     "powm1": (lambda z, x, p: p * x ** (p - 1), lambda z, x, p: sp.xlogy(z + 1, x)),
-    "shichi": (lambda y, x: (sp.hyp0f1(1.5, x * x / 4), np.cosh(x) / x),),
+    "shichi": (lambda y, x: (_shi_slope(x), np.cosh(x) / x),),
     "exp1": (lambda y, x: -np.exp(-x) / x,),
     "expi": (lambda y, x: np.exp(x) / x,),
     "sici": (lambda y, x: (np.sinc(x / math.pi), np.cos(x) / x),),
@@ -175,13 +231,13 @@ SLOPES |= {
     "wrightomega": (lambda y, x: y / (1 + y),),
     # Bessel functions
     "j0": (lambda y, x: -sp.j1(x),),
-    "j1": (lambda y, x: (sp.j0(x) - sp.jv(2.0, x)) / 2,),
+    "j1": (lambda y, x: sp.j0(x) - _over_x(y, x, lambda x: _series(_I1_OVER_X, -x * x)),),
     "y0": (lambda y, x: -sp.y1(x),),
     "y1": (lambda y, x: sp.y0(x) - y / x,),
     "i0": (lambda y, x: sp.i1(x),),
-    "i1": (lambda y, x: (sp.i0(x) + sp.iv(2.0, x)) / 2,),
+    "i1": (lambda y, x: sp.i0(x) - _over_x(y, x, lambda x: _series(_I1_OVER_X, x * x)),),
     "i0e": (lambda y, x: sp.i1e(x) - np.sign(x) * y,),
-    "i1e": (lambda y, x: (sp.i0e(x) + sp.ive(2.0, x)) / 2 - np.sign(x) * y,),
+    "i1e": (_i1e_slope,),
     "k0": (lambda y, x: -sp.k1(x),),
     "k1": (lambda y, x: -sp.k0(x) - y / x,),
     "k0e": (lambda y, x: y - sp.k1e(x),),
@@ -202,6 +258,6 @@ SLOPES |= {
     "hyp1f1": (None, None, lambda y, a, b, x: a / b * sp.hyp1f1(a + 1, b + 1, x)),
     "hyperu": (None, None, lambda y, a, b, x: -a * sp.hyperu(a + 1, b + 1, x)),
     "hyp2f1": (*[None] * 3, lambda y, a, b, c, x: a * b / c * sp.hyp2f1(a + 1, b + 1, c + 1, x)),
-    "ellipk": (lambda y, m: math.pi / 8 * sp.hyp2f1(1.5, 1.5, 2.0, m),),
+    "ellipk": (_ellipk_slope,),
     "ellipe": (lambda y, m: -math.pi / 8 * sp.hyp2f1(0.5, 1.5, 2.0, m),),
 }
