@@ -6,6 +6,7 @@ import scipy.integrate
 import scipy.stats
 
 import renomlike as rm
+from renomlike.ops.math import masks
 from renomlike.scipy import stats
 
 from ..helpers import assert_close
@@ -43,6 +44,15 @@ def test_one_variable(name):
 @pytest.mark.parametrize("name", ["norm", "uniform", "poisson", "skewnorm"])
 def test_one_variable_on_the_gpu(name, gpu):
     check_every_method(name)
+
+
+@pytest.mark.gpu
+def test_the_host_does_not_go_through_the_masks_of_parameters(gpu, monkeypatch):
+    counts = rm.constant(np.arange(100) % 7.0).to_gpu()
+    n = rm.Variable(np.full(counts.shape, 2.5)).to_gpu()
+    monkeypatch.setattr(masks, "on_zeros", None)
+    y = stats.nbinom.logpmf(counts, n, 0.25)
+    assert_close(y, scipy.stats.nbinom.logpmf(counts.as_ndarray(), 2.5, 0.25), 1e-5)
 
 
 def called(frozen, method, x):

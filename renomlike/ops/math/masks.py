@@ -99,6 +99,8 @@ class Mask(Pointwise):
         result = super().__array_function__(function, types, args, kwargs)
         if function in _COUNTS or not isinstance(result, Node) or isinstance(result, Mask):
             return result
+        if function is np.where:  # Trying it on the host would take far longer than the kernel.
+            return truth(np.not_equal, result, 0) if are_booleans(args[1:]) else result
         # Only a captured step knows whether a result holds whole numbers.
         nodes = trees.leaves((args, kwargs), Node) if runtime.local.watch is None else [result]
         keeps = max(map(largest, nodes)) < np.inf and on_zeros(function, args, kwargs).dtype == bool
