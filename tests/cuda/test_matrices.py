@@ -174,6 +174,7 @@ def test_small_decompositions_can_be_captured(float64):
     def loss(a):
         u, _, vh = np.linalg.svd(a)
         w, v = np.linalg.eigh(a @ a.mT)
+        u = u + np.linalg.pinv(a[:, :2]) @ u[:, :2]
         return ((np.linalg.qr(a).Q + u @ vh + (v * np.log(w)[:, None]) @ v.mT) * np.arange(3)).sum()
 
     step = rm.capture(rm.grad(loss))

@@ -97,6 +97,12 @@ def lower_half(like: Array) -> Array:
     return _pattern(_halved_on_diagonal, like)
 
 
+def rounding(a: Array) -> float:
+    """The size, relative to the largest, of a singular value that is only rounding error."""
+    dtype = a.dtype if a.dtype.kind in "fc" else np.dtype(float)
+    return max(a.shape[-2:]) * float(np.finfo(promote(dtype, FLOAT32)).eps)
+
+
 def matrices(name: str, a: ArrayLike) -> Array:
     stack = operand(a)
     if stack.ndim < 2:

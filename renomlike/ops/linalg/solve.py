@@ -1,4 +1,4 @@
-"""Linear systems, inverses, determinants and least squares, for stacks of matrices."""
+"""Linear systems, inverses and determinants, for stacks of matrices."""
 
 import functools
 import math
@@ -10,23 +10,20 @@ import numpy as np
 from numpy.linalg import LinAlgError
 from numpy.typing import ArrayLike
 
-from ...base.dtypes import FLOAT32, promote, real_of
+from ...base.dtypes import real_of
 from ...base.types import Array, Thunks
 from ...core import modes
 from ...core.dispatch import implements
 from ...core.record import Results
 from ...cuda import runtime
 from ...cuda.lowering import fusion
-from ..math.complex import conj
 from ..operands import operand
 from .matmul import MatMul
 from .matrices import (
     Factoring,
-    MatrixOp,
-    adjoint,
     call,
     identity,
-    matrices,
+    rounding,
     solved,
     squares,
     transposed,
@@ -66,7 +63,7 @@ class Inverse(Factoring):
         y = Solve.forward(xp, a, identity(a))
         if precise and 0 < a.size * a.shape[-1] ** 2 <= _LARGEST_BY_MINORS**4:
             condition = abs(fusion.force(a)).max((-2, -1)) * abs(y).max((-2, -1))
-            if (condition > _rounding(a) ** -0.5).any():
+            if (condition > rounding(a) ** -0.5).any():
                 raise LinAlgError(f"Nearly singular matrix of shape {a.shape}")
         return y
 
@@ -118,21 +115,6 @@ class Det(Factoring):
             minors = Det.on(a[..., others[:, None, :, None], others[:, None, :]])
             cofactors = minors * xp.asarray((-1) ** np.indices((n, n)).sum(0), a.dtype)
         return (lambda: dy[..., None, None] * cofactors,)
-
-
-class Pinv(MatrixOp):
-    """The pseudo-inverse of tall matrices. Its gradient holds among matrices of the same rank."""
-
-    @staticmethod
-    def forward(xp: ModuleType, a: Array, cutoff: float) -> Array:
-        return call(xp, "pinv", a, rcond=cutoff)
-
-    @staticmethod
-    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, cutoff: float) -> Thunks:
-        a, y = conj(a), conj(y)
-        rows, columns = adjoint(dy) @ (y @ adjoint(y)), adjoint(y) @ (y @ adjoint(dy))
-        outside = rows - a @ (y @ rows) + columns - columns @ (y @ a)
-        return (lambda: outside - adjoint(y) @ (dy @ adjoint(y)),)
 
 
 @implements(np.linalg.solve)
@@ -204,54 +186,3 @@ def multi_dot(arrays: Sequence[ArrayLike]) -> Array:
     if factors[-1].size < factors[0].size:  # From the narrow end, so that the products stay small.
         return functools.reduce(lambda right, left: np.dot(left, right), reversed(factors))
     return functools.reduce(np.dot, factors)
-
-
-def _rounding(a: Array) -> float:
-    """The size, relative to the largest, of a singular value that is only rounding error."""
-    dtype = a.dtype if a.dtype.kind in "fc" else np.dtype(float)
-    return max(a.shape[-2:]) * float(np.finfo(promote(dtype, FLOAT32)).eps)
-
-
-def _anywhere(flags: Array | np.bool_) -> bool:
-    """Whether one is true. Under `vmap` all the examples count, so that they go one way."""
-    return bool(np.any(getattr(flags, "_values", flags)))
-
-
-@implements(np.linalg.pinv)
-def pinv(
-    a: Array, rcond: ArrayLike | None = None, hermitian: bool = False, *, rtol: Any = 1e-15
-) -> Array:
-    a = matrices("pinv", a)
-    if hermitian:
-        below = np.tril(squares("pinv", a), -1)
-        a = below + adjoint(below) + np.eye(a.shape[-1]) * a.real
-    if a.size == 0:
-        return transposed(a)
-    cutoff = np.asarray(next(x for x in (rcond, rtol, _rounding(a)) if x is not None))
-    if cutoff.ndim or cutoff > _rounding(a):
-        u, s, vh = np.linalg.svd(a, full_matrices=False)
-        kept = s > cutoff[..., None] * s[..., :1]
-        # What is cut off may be more than rounding error, and then the gradient depends on it.
-        if _anywhere(~kept & (s > _rounding(a) * s[..., :1])):
-            scales = np.where(kept, 1 / np.where(kept, s, 1), 0)
-            return adjoint(vh) @ (scales[..., None] * adjoint(u))
-    if a.shape[-2] < a.shape[-1]:
-        return transposed(Pinv.apply(transposed(a), cutoff=float(cutoff.min())))
-    return Pinv.apply(a, cutoff=float(cutoff.min()))
-
-
-@implements(np.linalg.lstsq)
-def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> tuple[Any, ...]:
-    matrix, sides = operand(a), operand(b)
-    if matrix.ndim != 2 or sides.ndim not in (1, 2) or len(matrix) != len(sides):
-        raise LinAlgError(
-            f"lstsq: a is {matrix.shape} and b is {sides.shape}; give (m, n), and (m,) or (m, k)"
-        )
-    if rcond is None or rcond < 0:
-        rcond = _rounding(matrix) / (1 if rcond is None else max(matrix.shape))
-    x, s = np.linalg.pinv(matrix, rcond) @ sides, np.linalg.svdvals(matrix)
-    rank = np.count_nonzero(s > rcond * s[:1])
-    is_unique = len(matrix) > len(x) and not _anywhere(rank < len(x))
-    errors = matrix @ x - sides
-    residuals = np.sum((errors * conj(errors)).real, 0).reshape(-1)
-    return x, residuals if is_unique else residuals[:0], rank, s

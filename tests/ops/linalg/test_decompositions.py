@@ -5,6 +5,7 @@ import pytest
 from numpy import linalg
 
 import renomlike as rm
+from renomlike.ops.linalg import decompositions
 
 from ...helpers import assert_close
 
@@ -23,6 +24,34 @@ def test_a_singular_matrix(device):
     a = np.array([[1.0, 2.0], [2.0, 4.0]])
     assert_close(rm.grad(linalg.det)(a), [[4, -2], [-2, 1]], 1e-12)
     assert_close(rm.grad(lambda s: linalg.pinv(s * a, 1e-10).sum())(1.0), -a.sum() / 25, 1e-12)
+
+
+@pytest.mark.parametrize("shape", [(3, 6, 2), (2, 5), (70, 3), (0, 3)])
+@pytest.mark.parametrize("cutoff", [1e-15, 0.8])
+def test_the_pseudo_inverse(shape, cutoff, device):
+    a, step = np.random.default_rng(0).standard_normal((2, *shape))
+    y, slope = rm.jvp(lambda a: linalg.pinv(a, cutoff), (a,), (step,))
+    ahead, behind = (linalg.pinv(a + h * step, cutoff) for h in (1e-6, -1e-6))
+    assert_close(y, linalg.pinv(a, cutoff), 1e-12)
+    assert_close(slope, (ahead - behind) / 2e-6, 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (3, 5)])
+def test_least_squares_decomposes_once(shape, device, float64, monkeypatch):
+    a, b, calls = np.eye(*shape), np.arange(shape[0]) + 1.0, []
+    call = decompositions.call
+    monkeypatch.setattr(
+        decompositions, "call", lambda *x, **how: calls.append(1) or call(*x, **how)
+    )
+    matrix = rm.Variable(a)
+    results = linalg.lstsq(matrix, b, 1e-3)
+    assert len(calls) == 1
+    for ours, theirs in zip(results, linalg.lstsq(a, b, 1e-3), strict=True):
+        assert_close(ours, theirs, 1e-12)
+    x = a.T @ b  # All singular values are 1, so the decomposition itself has no gradient.
+    expected = np.outer(b - a @ x, np.ones(shape[1]) @ a.T @ a) - np.outer(a.sum(1), x)
+    expected += np.outer(a @ x, 1 - a.sum(0))
+    assert_close(results[0].sum().grad().get(matrix), expected, 1e-12)
 
 
 @pytest.mark.parametrize("rank", [1, 2])
