@@ -1,61 +1,21 @@
 """``scipy.signal``: convolution and correlation in any number of dimensions."""
 
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..base.types import Array, Axes, Thunks
-from ..core import Op
-from ..ops.external import compute, scipy_module
+from ..base.types import Array, Axes
+from ..cuda import runtime
+from ..ops.external import scipy_module
 from ..ops.math.complex import conj
+from ..ops.math.convolve import Slide, flipped
 from ..ops.operands import axes_of, beside, operand
-from ..transforms.batching.mapped import Level
-from ..transforms.batching.rules import batches, slide
 from ._plain import instead_of
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"]
 _BOUNDARIES: dict[str, Any] = {"fill": "constant", "wrap": "wrap", "symm": "symmetric"}
-
-
-def _flipped(x: Array) -> Array:
-    return x[(slice(None, None, -1),) * x.ndim]
-
-
-class Convolve(Op):
-    """The full convolution, or the valid one of an ``a`` that is nowhere shorter than ``b``."""
-
-    reads, allows_complex = ("a", "b"), True
-
-    @staticmethod
-    def forward(xp: ModuleType, a: Array, b: Array, mode: str, method: str) -> Array:
-        dtype = np.result_type(a.dtype, b.dtype)
-        a, b = (xp.ascontiguousarray(x, dtype) for x in (a, b))
-        if a.ndim == 2 and method == "direct" and xp is np:  # Five times as quick.
-            return scipy_module("signal").convolve2d(a, b, mode)
-        return compute(xp, "signal", "convolve", a, b, mode=mode, method=method)
-
-    @staticmethod
-    def gradients(
-        xp: ModuleType, dy: Array, y: Array, a: Array, b: Array, mode: str, method: str
-    ) -> Thunks:
-        for_a, for_b = (
-            ("valid", (dy, _flipped(a))) if mode == "full" else ("full", (_flipped(a), dy))
-        )
-        return (
-            lambda: Convolve.on(dy, _flipped(b), mode=for_a, method=method),
-            lambda: Convolve.on(*for_b, mode="valid", method=method),
-        )
-
-
-@batches(Convolve)
-def _each_example(level: Level, op: type, a: Array, b: Array, mode: str, method: str) -> Array:
-    if mode == "full":
-        b, a = sorted((a, b), key=np.size)
-        a = np.pad(a, [(n - 1, n - 1) for n in b.shape])
-    return slide(level, op, a, _flipped(b))
 
 
 def _check(name: str, a: Array, b: Array, mode: str) -> None:
@@ -83,12 +43,21 @@ def _longer_first(name: str, a: Array, b: Array, axes: Sequence[int]) -> tuple[A
 
 def _convolve(name: str, a: Array, b: Array, mode: str, method: str) -> Array:
     _check(name, a, b, mode)
+    if method not in ("auto", "direct", "fft"):
+        raise ValueError(f'{name}: method is {method!r}; give "auto", "direct" or "fft"')
     if a.ndim == 0:
         return a * b
+    if 0 in a.shape + b.shape:
+        raise ValueError(f"{name}: got shapes {a.shape} and {b.shape}; give no empty array")
     if mode == "valid":
-        return Convolve.apply(*_longer_first(name, a, b, range(a.ndim)), mode=mode, method=method)
-    full = Convolve.apply(a, b, mode="full", method=method)
-    return full if mode == "full" else _middle(full, a.shape)
+        a, b = _longer_first(name, a, b, range(a.ndim))
+    if method == "auto":  # As SciPy would on either device, since the FFT spreads a NaN everywhere.
+        outlines = (np.broadcast_to(0.0, x.shape) for x in (a, b))
+        method = scipy_module("signal").choose_conv_method(*outlines, mode.replace("same", "full"))
+    if method == "fft" and runtime.active:
+        return fftconvolve(a, b, mode)
+    y = Slide.apply(a, flipped(b), full=mode != "valid", method=method)
+    return _middle(y, a.shape) if mode == "same" else y
 
 
 def _planar(
@@ -128,7 +97,7 @@ def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = 
         >>> correlate(rm.Node([1, 2]), [1, 10]).as_ndarray()
         array([10., 21.,  2.], dtype=float32)
     """
-    return _convolve("correlate", operand(in1), _flipped(conj(operand(in2))), mode, method)
+    return _convolve("correlate", operand(in1), flipped(conj(operand(in2))), mode, method)
 
 
 @instead_of("signal")
@@ -188,5 +157,5 @@ def correlate2d(
         >>> correlate2d(rm.Node([[1, 2]]), [[1, 10]], "valid").as_ndarray()
         array([[21.]], dtype=float32)
     """
-    kernel = _flipped(conj(operand(in2)))
+    kernel = flipped(conj(operand(in2)))
     return _planar("correlate2d", operand(in1), kernel, mode, boundary, fillvalue, True)

@@ -219,6 +219,16 @@ def test_numpy_formulas_and_a_users_elementwise_op(check):
     check(Net(run), floats(3, 4))
 
 
+def test_convolutions_of_numpy_and_scipy(check):
+    signal = pytest.importorskip("renomlike.scipy.signal")
+
+    def run(_, x):
+        kernel = np.arange(6.0).reshape(1, 2, 3)
+        return np.convolve(x[:, 0, 0], [2]), signal.convolve(x, kernel, method="direct")
+
+    check(Net(run), floats(3, 4))
+
+
 def test_a_fixed_batch(check, tmp_path):
     model = Net(lambda _, x: x.reshape(4, 6))
     with pytest.raises(ValueError, match="batch of 2.*free_batch=False"):

@@ -97,8 +97,10 @@ def _cumprod(graph: Graph, shape: Shape, x: Operand) -> Operand:
     return x
 
 
-def _slide(graph: Graph, shape: Shape, a: Operand, v: Operand) -> Operand:
-    return graph.reshape(graph.add("Conv", *(graph.reshape(x, (1, 1, -1)) for x in (a, v))), shape)
+def _slide(graph: Graph, shape: Shape, a: Operand, v: Operand, full: bool, method: str) -> Operand:
+    images = (graph.reshape(x, (1, 1, *x.shape)) for x in (a, v))
+    pads = [(n - 1) * full for n in v.shape] * 2
+    return graph.reshape(graph.add("Conv", *images, pads=pads), shape)
 
 
 def _spelt_out(index: Any, ndim: int) -> list[Any]:

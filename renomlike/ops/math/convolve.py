@@ -1,6 +1,8 @@
-"""NumPy's convolution and correlation of vectors, in memory that grows only with their lengths."""
+"""Convolution and correlation, in memory that grows only with the arrays' sizes."""
 
+import functools
 from types import ModuleType
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,39 +10,60 @@ from numpy.typing import ArrayLike
 from ...base.types import Array, Thunks
 from ...core import Op
 from ...core.dispatch import implements
-from ..operands import is_complex, operand
+from ..array.index import Unslice
+from ..external import scipy_module
+from ..operands import operand
 from .arithmetic import Multiply
 from .complex import conj
 from .reduce import Sum
 
 
+def flipped(x: Array) -> Array:
+    return x[(slice(None, None, -1),) * x.ndim]
+
+
+def as_valid(a: Array, v: Array) -> tuple[Array, Array]:
+    """The inputs with which `Slide` gives what it would give for these with ``full``."""
+    if a.size < v.size:
+        a, v = flipped(v), flipped(a)
+    index = tuple(slice(m - 1, m - 1 + n) for n, m in zip(a.shape, v.shape, strict=True))
+    return Unslice.on(a, index=index, shape=tuple(part.start + part.stop for part in index)), v
+
+
 class Slide(Op):
-    """``y[i] = sum(a[i : i + len(v)] * v)``, wherever v fits in a."""
+    """``y[i] = sum(a[i : i + len(v)] * v)`` along all axes, wherever v fits in a.
 
-    reads = ("a", "v")
+    With ``full``, wherever they overlap. ``method`` is SciPy's, for the host.
+    """
+
+    reads, allows_complex = ("a", "v"), True
 
     @staticmethod
-    def forward(xp: ModuleType, a: Array, v: Array) -> Array:
+    def forward(xp: ModuleType, a: Array, v: Array, full: bool, method: str) -> Array:
         if xp is np:
-            return np.correlate(a, v)
+            mode: Literal["full", "valid"] = "full" if full else "valid"
+            if a.ndim == 1 and method == "direct":
+                return np.convolve(a, v[::-1], mode)
+            pair, signal = map(np.ascontiguousarray, (a, flipped(v))), scipy_module("signal")
+            if a.ndim == 2 and method == "direct":  # Five times as quick.
+                return signal.convolve2d(*pair, mode)
+            return signal.convolve(*pair, mode, method)
+        a, v = as_valid(a, v) if full else (xp.ascontiguousarray(a), v)
+        places = [n - m + 1 for n, m in zip(a.shape, v.shape, strict=True)]
+        windows = xp.lib.stride_tricks.as_strided(a, (*places, *v.shape), a.strides * 2)
         # The products stay pending, so they are summed without being stored.
-        windows = xp.lib.stride_tricks.as_strided(a, (len(a) - len(v) + 1, len(v)), a.strides * 2)
-        return Sum._oper_gpu(Multiply._oper_gpu(windows, v), (1,), False)
+        taps = tuple(range(a.ndim, windows.ndim))
+        return Sum._oper_gpu(Multiply._oper_gpu(windows, v), taps, False)
 
     @staticmethod
-    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, v: Array) -> Thunks:
-        def da() -> Array:
-            short, long = sorted((dy, v), key=len)
-            edge = xp.zeros(len(short) - 1, long.dtype)
-            return Slide.on(xp.concatenate([edge, long, edge]), short[::-1])
-
-        return da, (lambda: Slide.on(a, dy))
-
-
-def _slide(a: Array, v: Array) -> Array:
-    if is_complex(a):
-        return _slide(a.real, v) + 1j * _slide(a.imag, v)
-    return _slide(a, v.real) + 1j * _slide(a, v.imag) if is_complex(v) else Slide.apply(a, v)
+    def gradients(
+        xp: ModuleType, dy: Array, y: Array, a: Array, v: Array, full: bool, method: str
+    ) -> Thunks:
+        slide = functools.partial(Slide.on, full=False, method=method)
+        return (
+            lambda: slide(dy, flipped(v), full=not full),
+            lambda: flipped(slide(dy, a)) if full else slide(a, dy),
+        )
 
 
 @implements(np.convolve)
@@ -50,7 +73,8 @@ def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Array:
     edges = {"full": (m - 1, m - 1), "same": (m // 2, (m - 1) // 2), "valid": (0, 0)}
     if mode not in edges or m == 0 or short.ndim + long.ndim != 2:
         return NotImplemented
-    return _slide(np.pad(long, edges[mode]) if any(edges[mode]) else long, short[::-1])
+    padded = np.pad(long, edges[mode]) if any(edges[mode]) else long
+    return Slide.apply(padded, short[::-1], full=False, method="direct")
 
 
 @implements(np.correlate)

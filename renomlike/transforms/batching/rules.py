@@ -24,7 +24,7 @@ from ...ops.array.shape import BroadcastTo, Cast, Concatenate, Move, Reshape, Ro
 from ...ops.array.windows import Windows
 from ...ops.linalg.matmul import Linear, MatMul, RepeatedMatMul
 from ...ops.math.arithmetic import Add, Multiply
-from ...ops.math.convolve import Slide
+from ...ops.math.convolve import Slide, as_valid
 from ...ops.math.extremes import Extreme, Sort
 from ...ops.math.masks import is_mask, truth
 from ...ops.math.pinned import BITWISE
@@ -210,8 +210,9 @@ def _on_stacks(level: Level, op: Any, *inputs: Any, **options: object) -> Any:
 
 
 @batches(Slide)
-def slide(level: Level, _: object, a: Array, v: Array) -> Any:
+def _slide(level: Level, _: object, a: Array, v: Array, full: bool, method: str) -> Any:
     """A loop over the taps or over the results, if either are fewer than the examples."""
+    a, v = as_valid(a, v) if full else (a, v)
     taps, shape = v.shape, tuple(m - n + 1 for m, n in zip(a.shape, v.shape, strict=True))
     is_long = v.size * math.prod(shape) > _LONG_SLIDE and not runtime.active
     if is_long or min(v.size, math.prod(shape)) >= level.size:

@@ -117,7 +117,6 @@ CASES = [
         "scipy.signal",
         convolutions,
         [[(3, 4), (2, 2)]],
-        captures=False,
         errors=[
             (lambda: ours.signal.convolve(node(2, 3), node(3, 2), "valid"), ValueError, "every")
         ],

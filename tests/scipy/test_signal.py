@@ -1,0 +1,79 @@
+"""Convolutions of any rank, against SciPy's."""
+
+import numpy as np
+import pytest
+import scipy.signal
+
+import renomlike as rm
+from renomlike.scipy import signal
+
+from ..helpers import assert_close
+
+RNG = np.random.default_rng(0)
+
+
+def draw(shape, dtype=float):
+    real, imag = RNG.standard_normal((2, *shape))
+    return (real + 1j * imag if dtype is complex else real).astype(dtype)
+
+
+def check(function, reference, a, b, tolerance):
+    """The result is linear in each input, so SciPy gives its slope in any direction."""
+    y, pullback = rm.vjp(function, a, b)
+    a, b = (x.astype(np.result_type(x, float)) for x in (a, b))
+    assert_close(y, reference(a, b), tolerance)
+    dy = draw(y.shape, complex if y.dtype.kind == "c" else y.dtype)
+    (da, db), u, v = pullback(dy), draw(a.shape), draw(b.shape)
+    for gradient, direction, change in (da, u, reference(u, b)), (db, v, reference(a, v)):
+        expected = np.sum(dy * change)
+        error = np.sum(gradient * direction) - (
+            expected if gradient.dtype.kind == "c" else expected.real
+        )
+        assert abs(error) <= tolerance * np.linalg.norm(dy * change)
+
+
+@pytest.mark.parametrize("method", ["auto", "direct", "fft"])
+@pytest.mark.parametrize(
+    "first, second, mode, dtype",
+    [
+        ((9, 8, 7), (3, 2, 3), "same", float),
+        ((2, 3, 1), (4, 5, 6), "valid", complex),
+        ((7, 2), (3, 6), "full", complex),
+        ((3,), (20,), "same", float),
+    ],
+)
+def test_any_rank_and_either_order(first, second, mode, dtype, method, device):
+    check(
+        lambda a, b: signal.correlate(a, b.conj(), mode, method),
+        lambda a, b: scipy.signal.correlate(a, b.conj(), mode, "direct"),
+        draw(first),
+        draw(second, dtype),
+        1e-12,
+    )
+
+
+@pytest.mark.parametrize("kernel, mode", [((3, 3), "same"), ((5, 4), "valid"), ((17, 13), "full")])
+def test_an_image_keeps_all_32_bits(kernel, mode, device):
+    rm.config.set(tf32=True)
+    check(
+        lambda a, b: signal.convolve2d(a, b, mode, "wrap"),
+        lambda a, b: scipy.signal.convolve2d(a, b, mode, "wrap"),
+        draw((131, 150), np.float32),
+        draw(kernel, np.float32),
+        1e-5,
+    )
+
+
+@pytest.mark.parametrize("shape", [(30,), (9, 8), (6, 7, 5)])
+def test_direct_sums_keep_nan_and_infinity_local(shape, device, float64):
+    a, b = draw(shape), draw((3,) * len(shape))
+    a.flat[[1, -2]] = np.nan, np.inf
+    y = signal.convolve(rm.Node(a), b, method="direct").as_ndarray()
+    np.testing.assert_allclose(y, scipy.signal.convolve(a, b, method="direct"), 1e-10)
+
+
+def test_bad_calls():
+    with pytest.raises(ValueError, match="convolve: method is 'quick'"):
+        signal.convolve(rm.Node([1, 2]), [1], method="quick")
+    with pytest.raises(ValueError, match=r"correlate: got shapes \(2,\) and \(0,\)"):
+        signal.correlate(rm.Node([1, 2]), [])
