@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from ..base.dtypes import FLOAT32, real_of
 from ..base.layout import Shape
 from ..base.types import Array, Thunks
 from ..core import Op
 from ..core.dispatch import implements
+from ..cpu.fused import SMALL
 from ..cpu.parts import in_parts
 from ..cuda import cufft
 from ..cuda.types import Value
@@ -37,7 +39,14 @@ def _scale(norm: str, inverse: bool, shape: Shape, axes: Shape) -> float:
 
 
 def _on_host(name: str, x: Array, n: int, axis: int, norm: str) -> Array:
-    transform = functools.partial(getattr(np.fft, name), n=n, axis=axis, norm=norm)
+    function, is_unscaled = getattr(np.fft, name), _scale(norm, name[0] == "i", (n,), (0,)) == 1
+
+    def transform(part: Array) -> Array:
+        if not is_unscaled or real_of(part.dtype) != FLOAT32 or part.size < SMALL:
+            return function(part, n, axis, norm)
+        y = function(part, n, axis, _REVERSED[norm])  # Unscaled, NumPy goes by way of 64 bits.
+        return np.multiply(y, n, y)
+
     return in_parts(transform, x, whole=(axis,), cost=8)
 
 
