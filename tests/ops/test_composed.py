@@ -180,3 +180,12 @@ def test_what_numpy_refuses(call, device):
         call(np.ones((3, 4)))
     with pytest.raises(expected.type):
         call(rm.Variable(np.ones((3, 4))))
+
+
+@pytest.mark.parametrize("norm", ["backward", "ortho", "forward"])
+@pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft"])
+def test_a_large_transform_in_32_bits(name, norm):
+    x = np.random.randn(40, 90).astype(np.float32)
+    found, expected = (getattr(np.fft, name)(a, 70, 0, norm) for a in (rm.Node(x), x.astype(float)))
+    assert found.real.dtype == np.float32
+    assert_close(found, expected)

@@ -119,7 +119,10 @@ def test_two_derivatives_near_0_and_far_out(name, far, dtype, tolerance, device)
     x = np.array([0, 1e-20, -1e-6, 1e-2, 0.999, -1.001, *far], dtype)
     first, pullback = rm.vjp(rm.grad(total), x)
     expected = by_other_functions(name, x.astype(float))
-    np.testing.assert_allclose([first, *pullback(np.ones_like(x))], expected, tolerance)
+    # CUDA promises j0 and j1 only to 5e-12, and i1e's slopes are differences of terms near 1/4.
+    floor = {"j1": 5e-12, "i1e": np.finfo(dtype).eps / 4}.get(name, 0) * (device == "gpu")
+    found = np.array([first, *pullback(np.ones_like(x))])
+    assert np.allclose(found, expected, tolerance, floor * (abs(x) > 1))
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero")

@@ -97,7 +97,8 @@ class Mask(Pointwise):
         if function in _COUNTS and np.dtype(kwargs.get("dtype")).kind == "i":
             kwargs = kwargs | {"dtype": None}  # Counts are exact anyway.
         result = super().__array_function__(function, types, args, kwargs)
-        if function in _COUNTS or not isinstance(result, Node) or isinstance(result, Mask):
+        is_number = function in _COUNTS or function is np.astype
+        if is_number or not isinstance(result, Node) or isinstance(result, Mask):
             return result
         if function is np.where:  # Trying it on the host would take far longer than the kernel.
             return truth(np.not_equal, result, 0) if are_booleans(args[1:]) else result
