@@ -130,6 +130,10 @@ class Node(Members):
     def _as_vertex(self) -> "Node":
         return self if self._vertex is None else self._vertex
 
+    def _as_held(self) -> "Node":
+        """The Node that this vertex stands for, while somebody holds it."""
+        return self if self._origin is None or (node := self._origin()) is None else node
+
     def _make_vertex(self) -> "Node":
         memory = self._memory if self._is_placeholder else placeholder(self.shape, self.dtype)
         self._vertex = twin = self._blank(memory, self._record)

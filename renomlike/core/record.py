@@ -111,7 +111,8 @@ class Attrs:
     def _named(self) -> dict[str, Any]:
         """The bag, with an `Op`'s inputs under the names that ReNom gives them."""
         inputs = self._record.inputs if self._record.attributes is None else ()
-        return {name: x for name, x in by_name(inputs).items() if x is not None} | vars(self)
+        named = {name: x._as_held() for name, x in by_name(inputs).items() if x is not None}
+        return named | vars(self)
 
     def get(self, name: str, default: object = None) -> Any:
         """The value stored under ``name``, else ``default``."""

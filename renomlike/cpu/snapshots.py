@@ -29,7 +29,8 @@ def _in_whole_copy(part: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
     if _held.get(id(whole), 0) < whole.size:
         return None
     if (copy := _copies.get(key := _key(whole, dtype))) is None:
-        copy = _copies[key] = whole.astype(dtype)
+        with np.errstate(over="ignore"):  # In parts that are never used.
+            copy = _copies[key] = whole.astype(dtype)
     in_bytes = part.ctypes.data - whole.ctypes.data, *part.strides
     start, *strides = (n // part.itemsize * dtype.itemsize for n in in_bytes)
     return np.ndarray(part.shape, dtype, copy, start, strides)

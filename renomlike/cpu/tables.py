@@ -24,7 +24,7 @@ _TOLERANCE = 2.0**-27
 
 @functools.lru_cache(maxsize=32)
 def _table(function: Function) -> np.ndarray:
-    """Coefficients by sign and piece, highest first, or NaN. The last piece is for all others."""
+    """Coefficients by sign and piece, highest first, or NaN. Then come all others, and 0."""
     starts = np.arange(_FIRST, _FIRST + _PIECES + 1, dtype=np.int32) << 16
     edges = starts.view(FLOAT32).astype(FLOAT64)
     sizes = edges[:-1, None] + np.diff(edges)[:, None] * _PLACES
@@ -35,7 +35,9 @@ def _table(function: Function) -> np.ndarray:
         error = abs(quintics @ powers.T - values).max(-1)
         least = np.maximum(values.min(-1), -values.max(-1))  # It is negative if the sign changes.
         quintics[~(error <= _TOLERANCE * least)] = np.nan
-    return np.pad(quintics, ((0, 0), (0, 1), (0, 0)), constant_values=np.nan)
+        table = np.pad(quintics, ((0, 0), (0, 2), (0, 0)), constant_values=np.nan)
+        table[:, -1] = function(np.array([[0.0], [-0.0]]))  # Its place is 0, so any terms will do.
+    return table
 
 
 @threads.compiled
@@ -43,6 +45,7 @@ def _loop(team: Team, table: np.ndarray, bits: np.ndarray, y: np.ndarray) -> Non
     for i in share(team, len(y)):
         word = np.int64(bits[np.uint64(i)])
         piece = min(np.uint64((word >> 16 & 0x7FFF) - _FIRST), np.uint64(_PIECES))
+        piece += np.uint64(word & 0x7FFFFFFF == 0)
         sign, t = np.uint64(word >> 31), (word & 0xFFFF) * 2.0**-16
         value = table[sign, piece, 0]
         for term in range(1, _TERMS):

@@ -41,7 +41,7 @@ def _remainder(a: Any, b: Any) -> Any:
 def _floor_divide(a: Any, b: Any) -> Any:
     rest = np.fmod(a, b)
     quotient = np.rint((a - rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0)))
-    return np.where(b == 0, a / b, quotient)
+    return np.where((a == 0) | (b == 0), a / b, quotient)
 
 
 def multiplied_out(x: Any, p: float) -> Any:

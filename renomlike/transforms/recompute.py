@@ -224,8 +224,8 @@ def recompute(block: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
     # Constants that the block makes for itself will be other objects next time.
     given = {id(node._as_vertex()): node for node in trees.leaves(call.arguments, Node)}
     ends = graph.behind([output._as_vertex() for output in outputs], start).ends
-    edges = [end for end in ends if end._tracked or end._owners or id(end) in given]
-    for node in ({id(edge): edge for edge in edges} | given).values():
+    edges = [end for end in ends if end._tracked or end._as_held()._owners or id(end) in given]
+    for node in ({id(edge): edge._as_held() for edge in edges} | given).values():
         if not node._record.time:
             call.unchanged.append(_watch_for_writes(node))
         call.environment.training |= {owner: owner.training for owner in node._owners}

@@ -140,6 +140,11 @@ def test_prepared_data_gets_a_gradient_only_if_it_is_held(device, is_held, call)
         assert not asked
 
 
+def test_attrs_give_the_input_that_is_held(device):
+    held = rm.Node(np.ones(10000)) * 1
+    assert (held * rm.Variable(2.0)).attrs._lhs is held
+
+
 def test_a_graph_is_dropped_unless_kept(device):
     x = rm.Variable([3.0])
     y = x * x

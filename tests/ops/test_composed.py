@@ -189,3 +189,13 @@ def test_a_large_transform_in_32_bits(name, norm):
     found, expected = (getattr(np.fft, name)(a, 70, 0, norm) for a in (rm.Node(x), x.astype(float)))
     assert found.real.dtype == np.float32
     assert_close(found, expected)
+
+
+def test_odd_arguments_mean_what_they_do_to_numpy(device):
+    x, zeros = np.random.randn(4, 1), np.full(N, -0.0, np.float32)
+    values = np.ones((1, 4, 1))
+    assert_close(np.insert(rm.Variable(x), [0], values, -1), np.insert(x, [0], values, -1))
+    assert_close(np.triu(rm.Variable(x * x.T), np.uint8(0)), np.triu(x * x.T))
+    assert np.signbit((rm.Variable(zeros) // 2).as_ndarray()).all()
+    with pytest.raises(ValueError):
+        np.piecewise(rm.Variable(np.ones((2, 2))), [np.eye(2) > 0, np.arange(2) > 0], [1, 2])

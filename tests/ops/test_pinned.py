@@ -65,7 +65,7 @@ def test_what_is_made_from_a_mask_can_be_written_to(values):
     mask = rm.Node(values) * 1 > 0
     for made in np.roll(mask, 1), pickle.loads(pickle.dumps(mask)):
         assert type(made) is np.ndarray and made.flags.writeable
-    for made in mask.copy(), mask * 2, mask.astype("f4"):
+    for made in mask.copy(), mask * 2, mask * 2 > 1, mask.astype("f4"):
         np.random.shuffle(made)
         np.asarray(made)[0] = 1
         assert_close(rm.Node(made), np.array(made))
@@ -102,6 +102,8 @@ def test_what_the_device_would_get_wrong_is_left_to_numpy(places):
     ids, expected = (rm.Node(places) * 1).astype(np.int32), places.astype(np.int32)
     np.testing.assert_array_equal(ids < 2**40, expected < 2**40)
     np.testing.assert_array_equal(ids[::-1] + np.uint64(1), expected[::-1] + np.uint64(1))
+    np.testing.assert_array_equal(np.datetime64(9, "D") + ids, np.datetime64(9, "D") + expected)
+    assert not (ids + np.int64(2**60) == np.uint64(2**60 + 77)).any()
     with pytest.warns(RuntimeWarning, match="divide by zero"):
         ids // 0
     with pytest.raises(OverflowError):

@@ -249,3 +249,17 @@ def test_a_cell_that_starts_from_a_constant_state(device):
         return map(grads.get, cell.params.values())
 
     assert_same_either_way(run)
+
+
+def test_a_write_to_a_large_buffer_is_noticed(device):
+    class Scaled(rm.Model):
+        def forward(self):
+            return self.params.table @ self.params.w
+
+    model = Scaled()
+    model.params.table, model.params.w = rm.Node(np.ones((100, 100))) * 1, rm.Variable(np.ones(100))
+    with model.train():
+        loss = rm.recompute(model).sum()
+    model.params.table.copy_from(np.ones((100, 100)) + np.eye(100, k=99))
+    with pytest.raises(ValueError, match="was changed"):
+        loss.grad()

@@ -106,11 +106,15 @@ def test_mapped_integers_are_not_rounded(fun):
     np.testing.assert_allclose(found, expected, 1e-13)
 
 
-@pytest.mark.parametrize("table", [W, np.arange(2**40, 2**40 + 6).reshape(3, 2)])
-@pytest.mark.parametrize("pick", [lambda t, i: t[i], lambda t, i: np.take(t, i, 0), np.take])
-def test_a_shared_argument_is_indexed_with_mapped_integers(pick, table, device):
-    found = rm.vmap(pick, (None, 0))(table, IDS)
-    np.testing.assert_array_equal(found, np.stack([pick(table, i) for i in IDS]), strict=True)
+def test_a_function_that_fails_is_not_run_again():
+    def pick(table, i):
+        table *= 2
+        return table[i]
+
+    table = np.ones(3)
+    with pytest.raises(IndexError):
+        rm.vmap(pick, (None, 0))(table, IDS)
+    assert_close(table, [2, 2, 2])
 
 
 def test_axes_follow_the_nesting(device):
@@ -235,7 +239,7 @@ def test_a_users_op_is_looped_over(device):
         (lambda: rm.vmap(lambda x: x[x > 0])(X), ValueError, "one shape"),
         (lambda: rm.vmap(lambda x: np.asarray(x) * 2)(X), ValueError, r"np\.asarray"),
         (lambda: rm.vmap(lambda i: W[i])(IDS), IndexError, r"rm\.constant"),
-        (lambda: rm.vmap(lambda i: np.take(W, i))(IDS), TypeError, "None in in_axes"),
+        (lambda: rm.vmap(lambda i: np.take(W, i))(IDS), TypeError, r"rm\.constant"),
         (lambda: rm.vmap(np.add)(X, W), ValueError, r"\[4, 3\]"),
         (lambda: rm.vmap(np.sin, 3)(X), ValueError, "no axis 3"),
         (lambda: rm.vmap(np.add, (0,))(X, X), ValueError, "in_axes"),

@@ -26,12 +26,12 @@ def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None)
     if places.ndim > 1 or (places.size and places.dtype.kind not in "iub"):
         return NotImplemented  # NumPy says what is wrong.
     places = np.flatnonzero(places) if places.dtype == bool else places.astype(int)
-    if new.ndim != old.ndim:
-        new = new.reshape(((1,) * old.ndim + new.shape)[-old.ndim :])
+    if new.ndim < old.ndim:
+        new = new.reshape((1,) * (old.ndim - new.ndim) + new.shape)
     new = np.moveaxis(new, 0, axis) if axis and not places.ndim else new
     count = new.shape[axis] if places.size == 1 else places.size
     if new.shape != (shape := (*old.shape[:axis], count, *old.shape[axis + 1 :])):
-        new = np.broadcast_to(new, shape)
+        new = np.broadcast_to(new.reshape(new.shape[-old.ndim :]), shape)
     if places.size == 1 and -n <= (at := places.item()) <= n:
         before, after = old[along(axis, slice(at))], old[along(axis, slice(at, None))]
         return np.concatenate([before, new, after], axis)
@@ -106,7 +106,7 @@ def piecewise(
     values, given = operand(x), to_values(condlist)
     is_one = np.isscalar(given) or (values.ndim and not isinstance(given[0], list | np.ndarray))
     masks = [np.asanyarray(each, bool) for each in ([given] if is_one else given)]
-    if len(funclist) - len(masks) not in (0, 1):
+    if len(funclist) - len(masks) not in (0, 1) or len({mask.shape for mask in masks}) > 1:
         return NotImplemented  # NumPy says what is wrong.
     # Where several hold the last one counts, and a further piece is for where none does.
     free: Any = np.True_

@@ -193,4 +193,4 @@ def _lower(m: Array, k: int) -> Array:
 
 
 implements(np.tril)(lambda m, k=0: np.where(_lower(m, k), m, 0))
-implements(np.triu)(lambda m, k=0: np.where(_lower(m, k - 1), 0, m))
+implements(np.triu)(lambda m, k=0: np.where(_lower(m, int(k) - 1), 0, m))

@@ -30,11 +30,10 @@ _SPARSEST = 16  # A view that takes less of the memory that it spans is gathered
 _TYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 f4 f8".split()))
 _DIVISIONS = np.floor_divide, np.remainder
 _EXACT = frozenset(
-    "add subtract multiply negative absolute minimum maximum clip where floor_divide remainder "
+    "add subtract multiply negative absolute minimum maximum clip where "
     "bitwise_and bitwise_or bitwise_xor invert logical_and logical_or logical_xor logical_not "
     "greater greater_equal less less_equal equal not_equal".split()
 )
-"""The functions for which CuPy gives just what NumPy does."""
 
 
 class PinnedArray(np.ndarray):
@@ -80,6 +79,10 @@ class PinnedArray(np.ndarray):
         if is_choice and (found := _on_device(function, args)) is not None:
             return found
         return _on_host(function, args, kwargs, function in dispatch.WRITERS)
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)  # A small one is spared the cost of these methods.
+        return _plain(part) if type(part) is PinnedArray and part.size < LEAST else part
 
     def astype(self, dtype: DTypeLike, *args: Any, **kwargs: Any) -> Any:
         is_exact = self.dtype.kind != "f" and np.dtype(dtype) in _TYPES and not (args or kwargs)
@@ -161,14 +164,14 @@ def _on_host(function: Callable, args: Any, kwargs: dict[str, object], writes_fi
     return function(*args, **kwargs)
 
 
-def download(array: CupyArray) -> np.ndarray:
-    """A host copy of an array that nothing will change; a `PinnedArray` if it is large."""
+def download(array: CupyArray, is_mirrored: bool = False) -> np.ndarray:
+    """A host copy. If it is large, that is a `PinnedArray`, or on request a `MirroredMask`."""
     if array.size < LEAST:
         return runtime.download(array)
     array = array if array.flags.c_contiguous else array.copy()
     memory = cupy.cuda.alloc_pinned_memory(array.size * array.dtype.itemsize)
     host = runtime.download(array, np.ndarray(array.shape, array.dtype, memory))
-    result = host.view(MirroredMask if array.dtype == _BOOL else PinnedArray)
+    result = host.view(MirroredMask if is_mirrored else PinnedArray)
     result._process = os.getpid()
     if isinstance(result, MirroredMask):
         np.ndarray.setflags(result, write=False)
@@ -193,20 +196,27 @@ def _is_worth_it(inputs: Sequence[Any]) -> bool:
     )
 
 
+def _is_usual(x: Any) -> bool:
+    if type(x) in (np.ndarray, PinnedArray, MirroredMask) or isinstance(x, np.generic):
+        return x.dtype in _TYPES
+    return type(x) in (bool, int, float)
+
+
+def _is_exact(function: Callable, inputs: Sequence[Any]) -> bool:
+    """Whether CuPy gives just what NumPy does. NumPy also warns of a division by 0."""
+    if function in _DIVISIONS:
+        a, b = inputs
+        return type(b) is int and b != 0 and _is_usual(a) and a.dtype.kind != "f"
+    is_known = function.__name__ in _EXACT and getattr(function, "nin", 3) == len(inputs)
+    return is_known and all(map(_is_usual, inputs))
+
+
 def _on_device(function: Callable, inputs: Sequence[Any]) -> np.ndarray | None:
     """An elementwise function of plain values, unless the host had better compute it."""
-    name, kinds = function.__name__, (PinnedArray, MirroredMask, np.ndarray, int, float, bool)
-    if name not in _EXACT or getattr(function, "nin", 3) != len(inputs):
-        return None
-    if not all(type(x) in kinds or isinstance(x, np.generic) for x in inputs):
-        return None
-    if not _is_worth_it(inputs):
+    if not (_is_exact(function, inputs) and _is_worth_it(inputs)):
         return None
     first = function is np.where  # The condition has no say in the type.
-    if (dtype := np.result_type(*[getattr(x, "dtype", x) for x in inputs[first:]])) not in _TYPES:
-        return None
-    if function in _DIVISIONS and not (type(inputs[1]) is int and inputs[1] and dtype.kind != "f"):
-        return None  # NumPy warns of a division by 0.
+    dtype = np.result_type(*[getattr(x, "dtype", x) for x in inputs[first:]])
     try:
         given = [x if isinstance(x, np.ndarray) else dtype.type(x) for x in inputs[first:]]
     except OverflowError:
@@ -214,9 +224,11 @@ def _on_device(function: Callable, inputs: Sequence[Any]) -> np.ndarray | None:
     operands = [device_copy(x).astype(dtype, copy=False) if x.ndim else x[()] for x in given]
     if first:
         operands.insert(0, device_copy(np.asanyarray(inputs[0])))
-    if name == "clip":
-        return download(cupy.minimum(cupy.maximum(*operands[:2]), operands[2]))
-    return download(getattr(cupy, name)(*operands))
+    if function.__name__ == "clip":
+        result = cupy.minimum(cupy.maximum(*operands[:2]), operands[2])
+    else:
+        result = getattr(cupy, function.__name__)(*operands)
+    return download(result, dtype == _BOOL and all(type(x) is MirroredMask for x in inputs))
 
 
 def true_places(mask: np.ndarray) -> Array:
@@ -248,4 +260,4 @@ def compare(test: np.ufunc, inputs: Sequence[Any]) -> Any:
     operands = [_compared(value, inputs) for value in inputs]
     if any(operand is None for operand in operands):
         return NotImplemented
-    return download(fusion.dense(fusion.defer(test, operands, shape, _BOOL)))
+    return download(fusion.dense(fusion.defer(test, operands, shape, _BOOL)), is_mirrored=True)

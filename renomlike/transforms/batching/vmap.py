@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ...base import trees
-from ...base.dtypes import is_inexact
 from ...core import modes
 from ...core.inputs import gather_lists
 from ...core.interception import Interceptor, Run, intercepting
@@ -30,10 +29,7 @@ from .rules import looped, rule_for
 
 __all__ = ["indexing", "layers", "vmap"]  # The first two enter their rules.
 
-_PLAIN_TABLE = (
-    "vmap: if this indexes a plain array with mapped integers, pass the array as an argument with "
-    "None in in_axes, or write rm.constant(table)[ids]"
-)
+_PLAIN_TABLE = "vmap: to index a plain array with mapped integers, write rm.constant(table)[ids]"
 
 
 class _Batcher(Interceptor):
@@ -102,26 +98,6 @@ def _placed(level: Level, y: Any, axis: int | None) -> Any:
     return np.moveaxis(batch, 0, normalize_axis_index(axis, batch.ndim, "vmap")) if axis else batch
 
 
-def _call(level: Level, fun: Callable[..., Any], arguments: tuple) -> Any:
-    """NumPy asks no index how to pick from a plain array. If it fails, shared ones become Nodes."""
-
-    def table(x: np.ndarray) -> Any:
-        if type(x) is not np.ndarray or x.dtype.kind not in "fciub":
-            return x
-        return as_array("vmap", x) if is_inexact(x.dtype) else level.hide(level.stack(x), False)
-
-    try:
-        return fun(*arguments[0], **arguments[1])
-    except MappedRead:
-        raise
-    except (IndexError, TypeError) as error:  # Those of ``table[ids]`` and of ``np.take``.
-        if any(type(x) is np.ndarray for x in trees.leaves(arguments)):
-            with suppress(Exception):
-                return fun(*trees.map_leaves(table, arguments[0]), **arguments[1])
-        error.add_note(_PLAIN_TABLE)
-        raise
-
-
 def vmap(
     fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, *, axis_size: int | None = None
 ) -> Callable[..., Any]:
@@ -158,7 +134,12 @@ def vmap(
         precision = precision_for([*batches.values()])
         with modes.using(strict=True, precision=precision), mapping(sizes.pop()) as level:
             examples = [level.hide(batches[i]) if i in batches else x for i, x in enumerate(given)]
-            y = _call(level, fun, trees.unflatten(arguments, examples))
+            args, kwargs = trees.unflatten(arguments, examples)
+            try:
+                y = fun(*args, **kwargs)
+            except (IndexError, TypeError) as error:  # Those of ``table[ids]`` and of ``np.take``.
+                error.add_note(_PLAIN_TABLE)
+                raise
             is_constant = bool(batches) and not any(map(level.holds, trees.leaves(y)))
             pairs = zip(trees.leaves(y), _axes("out_axes", out_axes, y), strict=True)
             y = trees.unflatten(y, [_placed(level, *pair) for pair in pairs])
