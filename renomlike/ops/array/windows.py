@@ -2,7 +2,9 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -26,6 +28,7 @@ class Windows(Move):
     """The host's result is a read-only view of a copy of x."""
 
     views = False
+    _lone: Piece | None = None
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, axes: Shape, widths: Shape) -> Array:
@@ -42,15 +45,21 @@ class Windows(Move):
         return fusion.move(x, graph.windowed(x.shape, axes, widths))
 
     def _take_piece(self, context: Grads, piece: Piece) -> None:
-        """The gradient of a lone slice goes straight to x, if nobody can ask for this node's."""
+        """A lone slice's gradient stands for this node's, if nobody can ask for that."""
         is_lone_slice = piece.join is join_slices and context._expected.get(id(self)) == 1
-        if not is_lone_slice or self._origin is None or self._origin() is not None:
-            return super()._take_piece(context, piece)
-        record = self._record
-        shape = record.saved[1].shape
-        ids = _ids(shape, piece.place, record.on_gpu, **record.options)
-        view = 1, math.prod(shape), 1
-        return self._send(context, [Scatter.on(piece.values, ids=ids, view=view, shape=shape)])
+        if is_lone_slice and self._origin is not None and self._origin() is None:
+            self._lone, context._sums[id(self)] = piece, piece.values
+        else:
+            super()._take_piece(context, piece)
+
+    def _send(self, context: Grads, gradients: Sequence[Any]) -> None:
+        piece, record, self._lone = self._lone, self._record, None
+        if piece is not None and context._sums.get(id(self)) is piece.values:
+            shape = record.saved[1].shape
+            ids = _ids(shape, piece.place, record.on_gpu, **record.options)
+            view = 1, math.prod(shape), 1
+            gradients = [Scatter.on(piece.values, ids=ids, view=view, shape=shape)]
+        super()._send(context, gradients)
 
 
 def _ids(shape: Shape, index: tuple, on_gpu: bool, **how: Shape) -> Array:
