@@ -72,25 +72,25 @@ class _Plan(NamedTuple):
     work: int
 
     def run(self, operands: Sequence[Operand], factor: float) -> list[np.ndarray]:
-        nest, size, results = self.nest, (self.copies * math.prod(self.memory),), []
-        for _ in self.body.results:
-            results.append(
-                (buffers.zeros if nest.fold == "sum" else buffers.empty)(size, self.dtype)
-            )
-        if nest.fold == "max":
+        fold, size = self.nest.fold, self.copies * math.prod(self.memory)
+        allocate = buffers.zeros if fold == "sum" else buffers.empty
+        results = [allocate((size,), self.dtype) for _ in self.body.results]
+        if fold == "max":
             results[0].fill(-np.inf)
         self.write(results, operands, factor)
-        for k, y in enumerate(results):
-            if self.copies > 1:
-                y = (np.add if nest.fold == "sum" else np.maximum).reduce(
-                    y.reshape(self.copies, -1)
-                )
-            if nest.result.dtype != nest.dtype or factor != 1:
-                y = (y * factor if nest.result.moves and factor != 1 else y).astype(
-                    nest.dtype, copy=False
-                )
-            results[k] = y.reshape(self.memory).transpose(self.axes)
-        return results
+        return [self._finished(y, factor) for y in results]
+
+    def _finished(self, y: np.ndarray, factor: float) -> np.ndarray:
+        """A result as the loop has left it, in its proper type and shape."""
+        nest = self.nest
+        if self.copies > 1:
+            combine = np.add if nest.fold == "sum" else np.maximum
+            y = combine.reduce(y.reshape(self.copies, -1))
+        if factor != 1 and nest.result.moves:
+            y = y * factor
+        if factor != 1 or nest.result.dtype != nest.dtype:
+            y = y.astype(nest.dtype, copy=False)
+        return y.reshape(self.memory).transpose(self.axes)
 
     def write(self, results: list[np.ndarray], operands: Sequence[Operand], factor: float) -> None:
         flat = [flatten(operands[position]) for position, flatten in self.flatteners]
@@ -211,9 +211,8 @@ def _is_spread(x: np.ndarray, operands: Sequence[object]) -> bool:
     """Whether broadcasting makes the result large."""
     for other in operands:
         if type(other) is ndarray and other.shape != x.shape:
-            return (
-                np.broadcast(*[each for each in operands if type(each) is ndarray]).size >= SHARED
-            )
+            given = [each for each in operands if type(each) is ndarray]
+            return np.broadcast(*given).size >= SHARED
     return False
 
 

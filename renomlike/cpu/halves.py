@@ -39,7 +39,8 @@ _LOOPS = {(FLOAT16, FLOAT32): _widen_loop, (FLOAT32, FLOAT16): _narrow_loop}
 
 def cast(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """``x.astype(dtype)``."""
-    if not (jit.available(x.size) and x.flags.forc and (loop := _LOOPS.get((x.dtype, dtype)))):
+    loop = _LOOPS.get((x.dtype, dtype))
+    if loop is None or not (x.flags.forc and jit.available(x.size)):
         return x.astype(dtype)
     y = buffers.empty([x.size], dtype)
     loop(x.size, x.ravel("K").view(f"i{x.itemsize}"), y.view(f"i{y.itemsize}"))

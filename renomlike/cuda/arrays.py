@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..base import frames
-from ..base.dtypes import FLOAT16, FLOAT32, FLOAT64, complex_of, promote, real_of
+from ..base.dtypes import FLOAT32, FLOAT64, complex_of, promote, real_of
 from ..base.layout import Shape
 from ..base.types import Array
 from ..cpu import fused, halves
@@ -43,14 +43,9 @@ def cast(value: Array, dtype: np.dtype) -> Array:
         return value
     if runtime.on_device(value):
         return fusion.cast(value, dtype)
-    value = value if dtype.kind == "c" else value.real
-    if (
-        type(value) is np.ndarray
-        and FLOAT16 in (value.dtype, dtype)
-        and FLOAT32 in (value.dtype, dtype)
-    ):
-        return halves.cast(value, dtype)
-    return np.asarray(value, FLOAT32 if dtype.name == "bfloat16" else dtype)
+    value = np.asarray(value if dtype.kind == "c" else value.real)
+    dtype = FLOAT32 if dtype.name == "bfloat16" else dtype
+    return value if value.dtype == dtype else halves.cast(value, dtype)
 
 
 def copy(value: Array) -> Array:

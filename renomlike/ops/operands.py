@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import ArrayLike
 
 from ..base import trees
@@ -147,6 +147,12 @@ def _axes(name: str, ndim: int, axis: Any) -> Shape:
     if ndim == 0 and axis in ((0,), (-1,)):  # NumPy allows these for a scalar.
         return ()
     return tuple(sorted(normalize_axis_tuple(axis, ndim, name)))
+
+
+def on_one_axis(name: str, a: ArrayLike, axis: int | None) -> tuple[Array, int]:
+    """The array, flattened if the axis is None, and the axis counted from 0."""
+    array = operand(a) if axis is not None else np.ravel(operand(a))
+    return array, normalize_axis_index(axis or 0, array.ndim, name)
 
 
 def around(shape: Shape, start: int, stop: int) -> Shape:

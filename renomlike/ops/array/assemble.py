@@ -12,9 +12,9 @@ from ...base.types import Array, Sizes
 from ...core import Node
 from ...core.dispatch import implements, to_value, to_values
 from ...cuda import GPUValue, arrays, runtime
-from ..operands import along, operand, shape_of
+from ..operands import along, on_one_axis, operand, shape_of
 from ..segments import segment_sum
-from .gather import checked_ids, on_one_axis, take
+from .gather import checked_ids, take
 from .index import index_set
 
 

@@ -12,7 +12,6 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
 from ...base import trees
@@ -29,7 +28,7 @@ from ...cuda.kernels import axis as device
 from ...cuda.lowering import assembly
 from ..math.arithmetic import Add
 from ..math.pinned import LEAST, PinnedArray, true_places
-from ..operands import along, around, by_parts, operand
+from ..operands import along, around, by_parts, on_one_axis, operand
 from .shape import Concatenate, Move, Rearranging, Reshape, as_shape, broadcast_to, reshape
 
 
@@ -140,8 +139,7 @@ def checked_ids(name: str, indices: ArrayLike, size: int, wraps: bool = True) ->
 @implements(np.take)
 @interceptable
 def take(a: ArrayLike, indices: ArrayLike, axis: int | None = None, *, mode: Any = "raise") -> Any:
-    a = operand(a) if axis is not None else np.ravel(operand(a))
-    axis = normalize_axis_index(axis or 0, a.ndim, "take")
+    a, axis = on_one_axis("take", a, axis)
     if mode != "raise":
         indices = np.arange(a.shape[axis]).take(dispatch.to_value(indices), mode=mode)
     if isinstance(indices, list | tuple | np.ndarray) and np.asarray(indices).dtype == bool:
@@ -154,8 +152,7 @@ def take(a: ArrayLike, indices: ArrayLike, axis: int | None = None, *, mode: Any
 @implements(np.take_along_axis)
 @interceptable
 def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Node:
-    arr = operand(arr) if axis is not None else np.ravel(operand(arr))
-    axis = normalize_axis_index(axis or 0, arr.ndim, "take_along_axis")
+    arr, axis = on_one_axis("take_along_axis", arr, axis)
     ids = checked_ids("take_along_axis", indices, arr.shape[axis])
     lengths = list(zip(arr.shape, ids.shape, strict=False))
     fits = all(a == b or 1 in (a, b) for a, b in lengths[:axis] + lengths[axis + 1 :])
@@ -177,12 +174,6 @@ def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -
         ids = runtime.module_of(ids).broadcast_to(ids, spread)
     ids = ids.reshape(around(spread, axis, axis + 1))
     return gather(arr, ids, around(source, axis, axis + 1), shape)
-
-
-def on_one_axis(name: str, a: ArrayLike, axis: int | None) -> tuple[Array, int]:
-    """The array, flattened if the axis is None, and the axis counted from 0."""
-    array = operand(a) if axis is not None else np.ravel(operand(a))
-    return array, normalize_axis_index(axis or 0, array.ndim, name)
 
 
 def run_numbers(lengths: np.ndarray) -> Array:

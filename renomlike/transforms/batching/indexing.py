@@ -13,7 +13,7 @@ from ...cuda import runtime
 from ...ops.array.gather import Gather, Scatter, take, take_along_axis
 from ...ops.array.index import getitem, index_add, index_set
 from ...ops.nn.lookup import lookup, select_item
-from ...ops.operands import along, operand, shape_of
+from ...ops.operands import along, on_one_axis, operand, shape_of
 from ...ops.segments import segment_max, segment_mean, segment_softmax, segment_sum
 from .mapped import Level
 from .rules import batches
@@ -96,8 +96,8 @@ def _take(
         return None
     if options:
         raise NotImplementedError
-    a = operand(a) if axis is not None else np.ravel(operand(a))
-    return _getitem(level, _, a, along(normalize_axis_index(axis or 0, a.ndim, "take"), indices))
+    a, axis = on_one_axis("take", a, axis)
+    return _getitem(level, _, a, along(axis, indices))
 
 
 @batches(take_along_axis)
