@@ -13,6 +13,7 @@ N = LEAST + 5
 KNOTS = np.linspace(-1, 1, 9)
 COUNTS = np.arange(N // 16) % 37
 IDS = np.arange(12).reshape(3, 4) * 5 % 3
+BYTES = np.array([200, 90, 130, 7], np.uint8)
 
 
 def holed(x):
@@ -52,7 +53,10 @@ SMALL = {
     "quantile": lambda x: np.quantile(x, [0, 0.4, 1], 1) + np.quantile(x, 0.4, method="hazen"),
     "triangles": lambda x: np.tril(x, -1) + np.triu(x[0], 2)[1:] + np.triu(x, -(2**40)),
     "interp": lambda x: np.interp(x, KNOTS, x[:, :3].ravel()) + np.interp(0.3, [0, 1], x[0, :2]),
+    "interp at a double knot": lambda x: np.interp([0, 1, 2], [0, 0, 2, 2], x[0]),
     "segment_max": segment_maxima,
+    "paths by masks": lambda x: np.einsum("ij,kj,ik->", x > -1, IDS > 0, x[:, :3]),
+    "paths by two masks": lambda x: np.einsum("ij,kj,ik->", x > -1, x < 1, x[:, :3]),
 }
 # These read values on the host.
 READING = {
@@ -141,6 +145,26 @@ def test_16_bits_stay_so(call, device):
     x = np.random.randn(3, 4).astype(np.float16)
     assert_close(found := call(rm.Node(x).astype(np.float16)), call(x), 4e-3)
     assert found.dtype == np.float16
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.einsum("i,i,j->j", BYTES, BYTES, x),
+        lambda x: np.interp(x, [-1, 0, 1, 2], BYTES),
+        lambda x: np.interp(x, [-1, 0, 1, 2], BYTES > 100),
+        lambda x: np.interp(1.7e9 + np.arange(9), 1.7e9 + np.array([0.5, 2, 3, 7]), x),
+        lambda x: np.interp(1_700_000_000 + np.arange(9), 1_700_000_000 + 2 * np.arange(4), x),
+        lambda x: np.gradient(BYTES, x),
+        lambda x: np.gradient(x, BYTES),
+        lambda x: np.polysub(x, BYTES),
+        lambda x: np.polyfit(x, BYTES, 1, w=BYTES),
+    ],
+)
+def test_plain_arguments_keep_their_values_among_themselves(call, device):
+    x = np.array([-0.7, 0.2, 0.6, 1.5])
+    assert_close(found := call(rm.Variable(x)), call(x))
+    assert found.dtype == np.float32
 
 
 def test_counting_numbers_promotes_nothing(device):

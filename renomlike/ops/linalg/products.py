@@ -17,7 +17,9 @@ from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node
 from ...core.dispatch import implements
+from ...core.inputs import common_dtype
 from ..math.complex import conj
+from ..math.masks import is_mask
 from ..operands import operand
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -137,6 +139,10 @@ def einsum(*operands: Any, optimize: Any = False, order: str = "K", casting: str
         words = ["".join("..." if n is ... else _LETTERS[n] for n in each) for each in lists]
         subscripts = "->".join([",".join(words[:count]), *words[count:]])
     arrays = list(map(operand, given))
+    whole = [k for k, array in enumerate(arrays) if array.dtype.kind in "iu" or is_mask(array)]
+    if 1 < len(whole) < len(arrays):  # With each other they would wrap round, or give truth values.
+        dtype = common_dtype(tuple(arrays))
+        arrays = [array.astype(dtype) if k in whole else array for k, array in enumerate(arrays)]
     return _einsum(subscripts, *[array.shape for array in arrays])(arrays)
 
 

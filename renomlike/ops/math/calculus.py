@@ -7,9 +7,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import ArrayLike
 
 from ...base.types import Array, Axes
+from ...core import Node, modes
 from ...core.dispatch import implements, to_value
 from ..array.gather import take
 from ..operands import along, beside, operand
+from .complex import inexact
 from .masks import is_mask, truth
 from .positions import places_among
 from .reduce import widened
@@ -129,9 +131,9 @@ def _slopes(f: Array, spacing: Array, edge_order: int) -> Array:
 def gradient(
     f: ArrayLike, *varargs: ArrayLike, axis: Axes = None, edge_order: int = 1
 ) -> Array | tuple[Array, ...]:
-    values = operand(f)
+    values = inexact(f)
     axes = range(values.ndim) if axis is None else normalize_axis_tuple(axis, values.ndim)
-    spacings = list(map(operand, varargs or [1.0]))
+    spacings = list(map(inexact, varargs or [1.0]))
     spacings *= len(axes) if len(spacings) == 1 and spacings[0].ndim == 0 else 1
     if len(spacings) != len(axes) or edge_order not in (1, 2):
         raise ValueError(
@@ -165,7 +167,7 @@ def interp(
     right: ArrayLike | None = None,
     period: float | None = None,
 ) -> Array:
-    at, knots, heights = (operand(beside(each, x, xp, fp)) for each in (x, xp, fp))
+    at, knots, heights = (inexact(beside(each, x, xp, fp)) for each in (x, xp, fp))
     if knots.ndim != 1 or knots.shape != heights.shape or not knots.size or period == 0:
         raise ValueError(
             f"interp: xp is {knots.shape}, fp is {heights.shape} and period is {period}; give two "
@@ -176,12 +178,16 @@ def interp(
         ring = np.pad(np.argsort(to_value(knots % period)), 1, "wrap")
         shifts = period * np.pad(np.zeros(len(knots)), 1, constant_values=(-1, 1))
         at, knots, heights = at % period, (knots % period)[ring] + shifts, heights[ring]
-    piece = places_among(knots[1:-1], at, "right")
+    piece = places_among(knots[1:], at, "right")
     widths = diff(knots) if len(knots) > 1 else np.ones(1)
     rises = diff(heights) if len(knots) > 1 else np.zeros(1)
     slopes = rises / np.where(truth(np.equal, widths, 0), math.inf, widths)
     before, after = truth(np.less, at, knots[0]), truth(np.greater, at, knots[-1])
-    run = np.where(before | after, 0, at - take(knots, piece))
-    y = take(heights, piece) + take(slopes, piece) * run
+    slope = take(np.append(slopes, slopes[-1:]), piece)  # The last knot starts a piece too.
+    # Plain places, such as times since 1970, may differ only in digits that float32 lacks.
+    are_plain = not (isinstance(at, Node) or isinstance(knots, Node))
+    with modes.using(precision=np.float64 if are_plain else modes.current.precision):
+        run = np.where(before | after, 0, at - take(knots, piece))
+    y = take(heights, piece) + slope * (run.astype(slope.dtype) if are_plain else run)
     y = np.where(before, heights[0] if left is None else operand(left), y)
     return np.where(after, heights[-1] if right is None else operand(right), y)

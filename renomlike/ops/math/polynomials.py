@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 from ...base.types import Array
 from ...core.dispatch import implements, to_value
 from ..operands import operand
+from .complex import inexact
 
 
 def _coefficients(p: ArrayLike) -> Array:
-    return np.atleast_1d(operand(p))
+    return np.atleast_1d(inexact(p))
 
 
 @implements(np.polyval)
@@ -98,7 +99,7 @@ def polyfit(
     w: ArrayLike | None = None,
     cov: bool | str = False,
 ) -> Any:
-    powers, sides = vander(operand(x) * 1.0, int(deg) + 1), operand(y)
+    powers, sides = vander(inexact(x), int(deg) + 1), inexact(y)
     if w is not None:
         powers, sides = powers * operand(w)[:, None], (sides.T * operand(w)).T
     scales = np.linalg.norm(powers, axis=0)  # Columns of one length are better conditioned.

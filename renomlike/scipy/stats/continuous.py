@@ -10,6 +10,7 @@ import numpy as np
 from ...base.types import Array, Thunks
 from ...cuda import arrays, runtime
 from ...ops.external import External, scipy_module
+from ...ops.math.complex import inexact
 from ...ops.math.masks import truth
 from .distribution import (
     BEYOND,
@@ -22,7 +23,6 @@ from .distribution import (
     finite,
     is_chance,
     nan_unless,
-    real,
     where,
 )
 
@@ -70,7 +70,7 @@ def _continuous(
         return where(under, low, where(over, high, y))
 
     def evaluate(method: str, bind: Formula, *args: object, **kwargs: object) -> Array:
-        x, *parameters, loc, scale = map(real, bind(*args, **kwargs))
+        x, *parameters, loc, scale = map(inexact, bind(*args, **kwargs))
         valid = all_of(below(0, each) for each in (scale, *(() if signed else parameters)))
         if method in _INVERSES:
             return nan_unless(valid & is_chance(x), quantile(method, x, parameters, loc, scale))
@@ -97,7 +97,8 @@ def _continuous(
     if "ppf" in methods:
         methods["median"] = functools.partial(methods["ppf"], 0.5)
         methods["interval"] = lambda confidence, *args, **kwargs: tuple(
-            methods[inverse]((1 - real(confidence)) / 2, *args, **kwargs) for inverse in _INVERSES
+            methods[inverse]((1 - inexact(confidence)) / 2, *args, **kwargs)
+            for inverse in _INVERSES
         )
     return Distribution(name, **methods)
 

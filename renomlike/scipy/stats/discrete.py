@@ -8,6 +8,7 @@ import numpy as np
 from ...base.types import Array
 from ...core import Node, constant
 from ...ops.external import scipy_module
+from ...ops.math.complex import inexact
 from ...ops.math.masks import truth
 from .distribution import (
     BEYOND,
@@ -18,7 +19,6 @@ from .distribution import (
     complete,
     is_chance,
     nan_unless,
-    real,
     where,
 )
 
@@ -32,7 +32,7 @@ def _discrete(
     bind = binder(name, ["k", *shapes.split()], loc=0)
 
     def evaluate(method: str, *args: object, **kwargs: object) -> Array:
-        given, *parameters, loc = map(real, bind(*args, **kwargs))
+        given, *parameters, loc = map(inexact, bind(*args, **kwargs))
         given = given - loc
         k = np.floor(constant(given) if isinstance(given, Node) else given)
         low, high = support(*parameters)

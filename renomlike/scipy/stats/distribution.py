@@ -14,7 +14,6 @@ from ...base.types import Array
 from ...core.dispatch import call_plain, not_differentiable, to_values, would_lose_gradient
 from ...ops.external import scipy_module
 from ...ops.math.masks import truth
-from ...ops.operands import operand
 from .._plain import has_nodes
 
 Formula = Callable[..., Any]
@@ -124,12 +123,6 @@ def binder(name: str, required: Iterable[str], **defaults: float) -> Callable[..
         return bound.args
 
     return bind
-
-
-def real(value: object) -> Any:
-    """`operand`, with floats for integers, which wrap round and have logarithms of 16 bits."""
-    array = operand(value)
-    return array * 1.0 if array.dtype.kind in "iub" else array
 
 
 def finite(df: Array) -> Array:

@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 from ...base.dtypes import FLOAT32, promote
 from ...base.types import Array
 from ...ops.external import scipy_module
+from ...ops.math.complex import inexact
 from ...ops.operands import operand
 from ..linalg import solve_triangular
-from .distribution import Distribution, below, finite, nan_unless, real, where
+from .distribution import Distribution, below, finite, nan_unless, where
 
 sp = scipy_module("special")
 _LOG_TAU = math.log(math.tau)
@@ -25,11 +26,11 @@ def _rounding(x: Array) -> float:
 
 def _parameters(name: str, mean: ArrayLike | None, cov: ArrayLike) -> tuple[Array, Array]:
     """A vector and a symmetric matrix, from any of the forms that SciPy takes."""
-    matrix = real(cov)
+    matrix = inexact(cov)
     centre = (
         np.zeros(matrix.shape[:1] if matrix.ndim == 2 else 1)
         if mean is None
-        else np.atleast_1d(real(mean))
+        else np.atleast_1d(inexact(mean))
     )
     if centre.ndim != 1 or matrix.shape not in (centre.shape * n for n in range(3)):
         raise ValueError(
@@ -95,7 +96,7 @@ def _t_logpdf(
     allow_singular: bool = False,
 ) -> Array:
     centre, matrix = _parameters("multivariate_t", loc, shape)
-    offsets, freedom = _offsets("multivariate_t", x, centre), finite(real(df))
+    offsets, freedom = _offsets("multivariate_t", x, centre), finite(inexact(df))
     n, logdet, distances = _spread(matrix, allow_singular)
     tails = np.log1p(distances(offsets.reshape(-1, len(centre))) / freedom)
     level = sp.gammaln(n / 2) - sp.betaln(freedom / 2, n / 2)
@@ -108,7 +109,7 @@ def _log_beta(alpha: Array) -> Array:
 
 
 def _dirichlet_logpdf(x: ArrayLike, alpha: ArrayLike) -> Array:
-    shares, weights = operand(x), real(alpha)
+    shares, weights = operand(x), inexact(alpha)
     if weights.ndim != 1 or shares.shape[:1] not in (weights.shape, (len(weights) - 1,)):
         raise ValueError(
             f"stats.dirichlet: x is {shares.shape} and alpha {weights.shape}; give (n, ...) or "
@@ -122,12 +123,12 @@ def _dirichlet_logpdf(x: ArrayLike, alpha: ArrayLike) -> Array:
 
 
 def _dirichlet_entropy(alpha: ArrayLike) -> Array:
-    weights = real(alpha)
+    weights = inexact(alpha)
     return _log_beta(weights) - np.sum((weights - 1) * (sp.psi(weights) - sp.psi(weights.sum())))
 
 
 def _multinomial_logpmf(x: ArrayLike, n: ArrayLike, p: ArrayLike) -> Array:
-    counts, total, chances = map(real, (x, n, p))
+    counts, total, chances = map(inexact, (x, n, p))
     y = sp.gammaln(total + 1) + np.sum(sp.xlogy(counts, chances) - sp.gammaln(counts + 1), -1)
     y = where(below(0.5, abs(np.sum(counts, -1) - total)), -math.inf, y)
     return nan_unless(below(abs(np.sum(chances, -1) - 1), 5 * _rounding(chances)), y)
