@@ -274,6 +274,34 @@ def test_a_plain_arrays_dot_is_named_as_the_cause():
         rm.vmap(np.ones((2, 2)).dot)(np.ones((3, 2)))
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda a, b: np.all([a, b], 0),
+        lambda a, b: np.logical_or.reduce([a, b]),
+        lambda a, b: np.r_[0, np.cumsum(a)],
+        lambda a, b: np.r_[a[:1], b[1:]],
+        lambda a, b: np.int32(a),
+    ],
+)
+def test_masks_and_ids_cannot_be_read_as_plain_arrays(read, device):
+    with pytest.raises(TypeError, match="use a & b"):
+        rm.vmap(lambda x: x * read(x > 0, x < 1))(X[0])
+
+
+def test_the_result_type_of_mapped_integers():
+    fun = rm.vmap(lambda i: i.astype(np.result_type(i, np.int16)))
+    assert fun(IDS.astype(np.uint8)).dtype == fun(IDS > 0).dtype == np.int16
+
+
+@pytest.mark.parametrize("update", [rm.index_set, rm.index_add])
+def test_several_values_go_to_a_mapped_mask(update, device, float64):
+    def fun(x):
+        return update(x, x > np.median(x), x[:2] ** 2)
+
+    assert_all_close(rm.vmap(fun)(X[..., 0]), looped(fun, X[..., 0]))
+
+
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64])
 @pytest.mark.parametrize("ufunc", [np.minimum, np.maximum])
 def test_running_extremes_of_mapped_integers(ufunc, dtype):

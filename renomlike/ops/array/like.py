@@ -59,7 +59,7 @@ def _like(function: Callable, x: ArrayLike, *args: object, **kwargs: object) -> 
     if plain_zeros and isinstance(x, Node) and x._device is not None:
         return np.zeros(x.shape, x.dtype).view(LikeArray)  # It touches no memory.
     model = np.asarray(x)
-    if isinstance(x, Node) and x.dtype != model.dtype:  # Mapped integers, whose memory is NaN.
+    if isinstance(x, Node) and x.dtype != model.dtype:  # Mapped integers, unlike their memory.
         model = np.empty(x.shape, x.dtype)
     return function(model.view(LikeArray), *args, **kwargs)
 

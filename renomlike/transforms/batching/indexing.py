@@ -12,6 +12,7 @@ from ...core import Op
 from ...cuda import runtime
 from ...ops.array.gather import Gather, Scatter, take, take_along_axis
 from ...ops.array.index import getitem, index_add, index_set
+from ...ops.math.masks import is_mask
 from ...ops.nn.lookup import lookup, select_item
 from ...ops.operands import along, on_one_axis, operand, shape_of
 from ...ops.segments import segment_max, segment_mean, segment_softmax, segment_sum
@@ -47,7 +48,7 @@ class _Index:
         parts: list[Any] = []
         for part in index if isinstance(index, tuple) else (index,):
             part = part if _is_basic(part) else operand(part)
-            parts += np.nonzero(part) if getattr(part, "dtype", None) == np.bool_ else [part]
+            parts += np.nonzero(part) if is_mask(part) else [part]
         arrays = [place for place, part in enumerate(parts) if not _is_basic(part)]
         rank, start = max(parts[place].ndim for place in arrays), 0
         if arrays[-1] - arrays[0] < len(arrays):
@@ -81,7 +82,8 @@ def _getitem(level: Level, _: object, x: Array, index: Any) -> Any:
 
 @batches(index_set, index_add)
 def _update(level: Level, function: Callable, x: Any, index: Any, values: Any) -> Any:
-    if not _is_mapped(level, index) or getattr(index, "dtype", None) == np.bool_:
+    is_choice = is_mask(index) and shape_of(values) == ()  # It comes down to np.where.
+    if is_choice or not _is_mapped(level, index):
         return None
     batch = _Index(level, index, len(shape_of(x)), shared=False)
     values = level.stack(np.broadcast_to(operand(values), getitem(operand(x), index).shape))

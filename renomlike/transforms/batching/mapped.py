@@ -17,6 +17,7 @@ from ...core.interception import intercepted
 from ...core.members import OPERATORS, UNARY
 from ...core.record import NO_RECORD
 from ...cuda.gpuvalue import GPUValue
+from ...ops.math.masks import is_mask
 from ...ops.operands import operand, shape_of
 
 # The functions whose ops have batching rules that leave integers as they are.
@@ -24,6 +25,7 @@ _MOVES = """
     reshape ravel transpose moveaxis swapaxes squeeze expand_dims broadcast_to concatenate stack
     hstack vstack roll flip tile repeat take take_along_axis matmul split array_split unstack
     diff append outer column_stack dstack atleast_1d atleast_2d fliplr flipud diagonal trace
+    result_type
 """
 _KEEPING_TYPES = {vars(np)[name] for name in _MOVES.split()}
 _PRODUCTS = np.dot, np.einsum, np.inner, np.tensordot
@@ -31,6 +33,21 @@ _PRODUCTS = np.dot, np.einsum, np.inner, np.tensordot
 
 class MappedRead(TypeError):
     """Code asked for the values of a Node that has other values for each example."""
+
+
+class _Unreadable:
+    """What lies in the memory of mapped integers and truth values. NaN would pass for one."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError(
+            "vmap: mapped integers or truth values were read as a plain array, as in np.r_, "
+            "np.all([a, b], 0) or plain[i] = a; use a & b, np.stack or rm.index_set"
+        )
+
+    __bool__ = __float__ = __int__ = __eq__ = __add__ = __radd__ = __mul__ = __rmul__ = _refuse
+
+
+_UNREADABLE = np.array(_Unreadable())
 
 
 class Mapped(Node):
@@ -50,12 +67,14 @@ class Mapped(Node):
     def _of(values: Array, levels: tuple["Level", ...], varying: frozenset["Level"]) -> Array:
         if not levels:
             return values
-        # The memory is NaN even for integers, so that a plain array cannot be indexed with it.
         memory = values.dtype if isinstance(values, Node) else FLOAT32
         cls = Mapped if isinstance(values, Node) else MappedIntegers
         shape = values.shape[len(levels) :]
         if modes.current.real_values and values.size:  # The first example's show what code reads.
             self = np.array(to_value(values)[(0,) * len(levels)], memory).view(cls)
+        elif cls is MappedIntegers or is_mask(values):
+            self = cls._blank(np.broadcast_to(_UNREADABLE, shape))
+            self._memory = placeholder(shape, memory)
         else:
             self = cls._blank(placeholder(shape, memory))
         self._record = getattr(values, "_record", NO_RECORD)
@@ -90,6 +109,8 @@ class Mapped(Node):
     def __array_function__(
         self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
     ) -> Any:
+        if function is np.result_type:  # It would go by the memory.
+            return function(*trees.map_leaves(lambda x: x.dtype, args, Node))
         run = functools.partial(super().__array_function__, function, types, args, kwargs)
         return intercepted("call", run, function, args, kwargs)
 
