@@ -31,6 +31,7 @@ from .pending import (
     Form,
     Pending,
     array_at,
+    by_structure,
     form,
     is_waiting,
     locate,
@@ -93,7 +94,7 @@ def _is_deeper(value: Pending, most: int) -> bool:
     return False
 
 
-@functools.lru_cache(maxsize=4096)
+@by_structure
 def _holds_too_much(terms: tuple) -> bool:
     graph = typed(terms)
     size = max(math.prod(term.shape) for term in graph)
@@ -101,7 +102,7 @@ def _holds_too_much(terms: tuple) -> bool:
     return held > (_MOST_HELD if size > _SMALL else _MOST_HELD_IF_SMALL) * size
 
 
-@functools.lru_cache(maxsize=1024)
+@by_structure
 def _is_inflated(terms: tuple) -> bool:
     return Survey(typed(terms)).inflated[-1]
 

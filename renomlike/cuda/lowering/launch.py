@@ -22,7 +22,7 @@ from ..runtime import compiler, cupy
 from ..types import Value
 from . import codegen, loops
 from .body import TABLE, Mode, Output, compute_type
-from .pending import Buffer, Form, Pending, Trace, form, locate, recent, viewed
+from .pending import Buffer, Form, Pending, Trace, by_structure, form, locate, recent, viewed
 from .threads import MOST_TILES
 
 _THREADS = 256
@@ -145,7 +145,7 @@ class _Step:
         self.done = set(terms)
 
 
-@functools.lru_cache(maxsize=4096)
+@by_structure
 def _plan(terms: tuple, results: tuple[int, ...] | None, order: Order | None) -> list[_Step]:
     """The kernels for some terms. Without any, those for all that is dear and wanted later."""
     schedule = Schedule(typed(terms), results or (), order, flush=results is None)
@@ -208,7 +208,7 @@ def catch_up() -> None:
         launch(arguments)
 
 
-@functools.lru_cache(maxsize=1024)
+@by_structure
 def _older(terms: tuple) -> tuple[list[_Step], list[int], Operands]:
     """The kernels for the older terms, where all expressions are, and which of them stay recent."""
     count = narrowest(typed(terms)) if terms else 0
@@ -217,7 +217,7 @@ def _older(terms: tuple) -> tuple[list[_Step], list[int], Operands]:
     return _plan(terms[:count], None, None), expressions, picker(later)
 
 
-@functools.lru_cache(maxsize=8192)
+@by_structure
 def _barriers(terms: tuple, results: tuple[int, ...], shape: Shape) -> list[int]:
     """The terms to compute before a kernel can read some others all over a shape."""
     survey = Survey(typed(terms), short_axes=False)
@@ -238,7 +238,7 @@ def _readable(values: Sequence[Value], plan: Callable[..., Any], shape: Shape, *
         compute([trace.nodes[n] for n in barriers])
 
 
-@functools.lru_cache(maxsize=4096)
+@by_structure
 def _writer(
     terms: tuple,
     results: tuple[int, ...],
@@ -292,7 +292,7 @@ def write_each(target: Buffer, places: Sequence[Affine], values: Sequence[Value]
         launch.for_each(sets)
 
 
-@functools.lru_cache(maxsize=8192)
+@by_structure
 def _reader(
     terms: tuple,
     results: tuple[int, ...],
@@ -303,7 +303,7 @@ def _reader(
     formulas: tuple[Formula, ...],
 ) -> tuple[list[int], Any]:
     if formulas:
-        made = [(each, tuple(each.select(results)), shape, FLOAT32) for each in formulas]
+        made = [(each, tuple(each.select(results)), shape, FLOAT32, 1) for each in formulas]
         terms, results = (*terms, *made), tuple(range(len(terms), len(terms) + len(made)))
     if barriers := _barriers(terms, results, shape):
         return barriers, None

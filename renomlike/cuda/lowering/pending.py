@@ -7,8 +7,9 @@ of our kernels to the next stay `Buffer`s. `fusion.force` gives the array of eit
 import functools
 import math
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from ...expr import graph
 from ...expr.graph import NUMBER, Affine, Move, Reduce, Stored
 from .. import runtime
 from ..runtime import cupy
+
+T = TypeVar("T")
 
 
 class Pending:
@@ -300,3 +303,23 @@ def terms_of(value: object) -> tuple:
     trace = Trace()
     trace.add((value,))
     return tuple(trace.terms)
+
+
+def by_structure(plan: Callable[..., T]) -> Callable[..., T]:
+    """Cache a function whose first argument is the terms of a `Trace`.
+
+    A value that outlives a step, such as a scaled table, has more ``uses`` every time. All that
+    counts is whether they are several, and whether some are outside these terms.
+    """
+    known = functools.lru_cache(maxsize=8192)(plan)
+
+    @functools.lru_cache(maxsize=4096)
+    def cached(terms: tuple, *others: Any) -> T:
+        inside = Counter(j for term in terms if type(term) is tuple for j in term[1])
+        capped = [
+            (*term[:-1], min(term[-1], max(inside[n], 1) + 1)) if type(term) is tuple else term
+            for n, term in enumerate(terms)
+        ]
+        return known(tuple(capped), *others)
+
+    return cached
