@@ -1,5 +1,6 @@
 """The values that get memory of their own, unless all who read them share their kernel."""
 
+import functools
 import heapq
 import itertools
 import math
@@ -24,7 +25,8 @@ Runs = tuple[tuple[int, bool], ...]
 """A shape with neighbouring axes merged, each saying whether it is reduced; empty if none is."""
 
 
-def runs_of(shape: Shape, axes: Container[int]) -> Runs:
+@functools.lru_cache(maxsize=4096)
+def runs_of(shape: Shape, axes: Shape) -> Runs:
     marked = [(n, axis in axes) for axis, n in enumerate(shape) if n > 1]
     runs = itertools.groupby(marked, lambda pair: pair[1])
     found = tuple([(math.prod(n for n, _ in run), is_reduced) for is_reduced, run in runs])
@@ -123,12 +125,12 @@ class Goal:
             position = (*position[: other.across], ZERO, *position[other.across + 1 :])
             shape = without(shape, other.across)
         flat = flatten(position, shape, layout.row_major(len(shape)))
-        used = indices.variables([flat])
+        used = flat.variables
         kept = tuple(a for a, index in enumerate(at) if index.terms.keys() <= used)
         is_whole = math.prod(self.shape[a] for a in kept) == math.prod(shape)
         if not is_whole or flat != flatten(at, self.shape, kept):
             return None
-        return runs_of(self.shape, set(range(len(at))) - set(kept))
+        return runs_of(self.shape, tuple(a for a in range(len(at)) if a not in kept))
 
     def cost(self, survey: Survey) -> float:
         """The instructions for each of its elements."""

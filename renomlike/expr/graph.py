@@ -79,9 +79,7 @@ NUMBER = Stored((), np.dtype(np.float32), ())
 def broadcast(position: Position, shape: Shape) -> Position:
     """Where an operand of this shape is read."""
     own = position[len(position) - len(shape) :]
-    return (
-        tuple(ZERO if n == 1 else i for i, n in zip(own, shape, strict=True)) if 1 in shape else own
-    )
+    return tuple([ZERO if n == 1 else own[k] for k, n in enumerate(shape)]) if 1 in shape else own
 
 
 class Move:
@@ -343,6 +341,7 @@ def _size(shape: Shape, axes: Sequence[int]) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
+@functools.lru_cache(maxsize=4096)
 def flatten(position: Position, shape: Shape, axes: Order) -> Index:
     """The number of a position among ``axes``, slowest first."""
     strides = layout.dense_strides(tuple(shape[a] for a in axes), layout.row_major(len(axes)))

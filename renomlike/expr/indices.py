@@ -27,14 +27,6 @@ class Digit(NamedTuple):
     unit: int
     count: int  # type: ignore[assignment]
 
-    @property
-    def low(self) -> int:
-        return 0
-
-    @property
-    def high(self) -> int:
-        return self.count - 1
-
 
 Atom = Var | Digit
 
@@ -42,15 +34,23 @@ Atom = Var | Digit
 class Index:
     """``offset`` plus each atom times its factor, which lies from ``low`` to ``high``."""
 
-    __slots__ = ("_hash", "high", "low", "offset", "terms")
+    __slots__ = ("_hash", "high", "low", "offset", "terms", "variables")
 
     def __init__(self, terms: dict[Atom, int], offset: int = 0) -> None:
         self.terms, self.offset = terms, offset
-        low = high = offset
+        self.variables: set[Var] = set()
+        low = high = code = offset
         for atom, factor in terms.items():
-            low += factor * (atom.low if factor > 0 else atom.high)
-            high += factor * (atom.high if factor > 0 else atom.low)
-        self.low, self.high, self._hash = low, high, hash((frozenset(terms.items()), offset))
+            if isinstance(atom, Var):
+                least, most = factor * atom.low, factor * atom.high
+                self.variables.add(atom)
+            else:
+                least, most = 0, factor * (atom.count - 1)
+                self.variables |= atom.base.variables
+            low += least if factor > 0 else most
+            high += most if factor > 0 else least
+            code ^= hash((atom, factor))
+        self.low, self.high, self._hash = low, high, code
 
     def __hash__(self) -> int:
         return self._hash
@@ -77,6 +77,7 @@ Position = tuple[Index, ...]
 ZERO = Index({})
 
 
+@functools.lru_cache(maxsize=4096)
 def variable(name: str, count: int) -> Index:
     """A number in ``range(count)``."""
     return Index({Var(name, count - 1): 1}) if count > 1 else ZERO
@@ -99,11 +100,7 @@ def combine(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
 
 def variables(indices: Iterable[Index]) -> set[Var]:
     """The variables that the indices depend on."""
-    found: set[Var] = set()
-    for index in indices:
-        for atom in index.terms:
-            found |= {atom} if isinstance(atom, Var) else variables([atom.base])
-    return found
+    return set().union(*[index.variables for index in indices])
 
 
 def lanes_in(position: Iterable[Index]) -> int:
@@ -117,9 +114,10 @@ def is_number(index: Index) -> bool:
 
 def is_fixed(index: Index) -> bool:
     """Whether it is the same in every thread, and so known when a kernel is compiled."""
-    return all(var.name == "lane" or var.low == var.high for var in variables([index]))
+    return all(var.name == "lane" or var.low == var.high for var in index.variables)
 
 
+@functools.lru_cache(maxsize=4096)
 def split(index: Index, unit: int) -> tuple[Index, Index] | None:
     """``divmod(index, unit)``, if the terms that are no multiples of ``unit`` never carry."""
     carry, offset = divmod(index.offset, unit)

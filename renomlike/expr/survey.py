@@ -3,6 +3,7 @@
 Costs are in instructions. A device runs some sixty while it writes and reads one element.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -227,6 +228,7 @@ def _axis_in(shape: Shape, number: int | None) -> int | None:
     return None if number is None else [a for a, n in enumerate(shape) if n != 1][number]
 
 
+@functools.lru_cache(maxsize=4096)
 def axes_of(shape: Shape, across: int | None = None) -> Position:
     """A variable for each axis. Shapes that differ only by ones get the same."""
     position, later = [], 0
