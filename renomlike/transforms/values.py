@@ -2,7 +2,6 @@
 
 import cmath
 import contextlib
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from ..base import trees
 from ..base.dtypes import is_inexact, refuse_matrix
+from ..base.scopes import without_collection
 from ..base.types import Array
 from ..core import Node, constant, graph, modes
 from ..core.inputs import plain_value
@@ -113,17 +113,6 @@ class _Revealing(Interceptor):
             return node._as_vertex()._with_value(node.as_ndarray())
 
 
-def _without_collection(run: Callable[[], "Outcome"]) -> "Outcome":
-    """A graph has no cycles, yet looking for them takes 40% of the time of a long one."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return run()
-    finally:
-        if enabled:
-            gc.enable()
-
-
 class Outcome(NamedTuple):
     """One run of a transform.
 
@@ -165,9 +154,9 @@ def without_losses(name: str, run: Callable[[], Outcome]) -> Any:
     comparison swallows it and leaves a constant, as ``np.where(np.asarray(x) > 0, 1, 0)`` does.
     """
     if modes.current.real_values or runtime.local.watch is not None:
-        return _without_collection(run).result
+        return without_collection(run).result
     try:
-        outcome = _without_collection(run)
+        outcome = without_collection(run)
     except ValueError as error:
         if isinstance(error, GradientError) or not _succeeds_with_real_values(run):
             raise

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from ...base import trees
+from ...base.scopes import without_collection
 from ...base.warnings import warn
 from ...core import Node, complain, modes
 from ...core.interception import intercepted
@@ -101,7 +102,10 @@ def call(model: "Model", args: Arguments, kwargs: dict[str, object]) -> Any:
     outermost.call, outermost.start = (model, args, kwargs), next(clock)
     in_model, mode.in_model = mode.in_model, True
     try:
-        result = _run(model, args, kwargs)
+        if params._switches.training:
+            result = without_collection(_run, model, args, kwargs)
+        else:
+            result = _run(model, args, kwargs)
     finally:
         newcomers, outermost.newcomers = outermost.newcomers, None
         mode.in_model, outermost.call, outermost.ids = in_model, None, frozenset()
