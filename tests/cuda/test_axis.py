@@ -57,7 +57,7 @@ def test_sorting_lines_of_any_length(dtype):
         assert found.tobytes() == expected.tobytes()  # The sign of each 0 too.
 
 
-@pytest.mark.parametrize("shape", [(300, 1), (70, 5), (3, 77), (1, 4100)])
+@pytest.mark.parametrize("shape", [(300, 1), (70, 5), (3, 77), (1, 4100), (2, 70_001)])
 def test_running_products(shape, float64):
     values, dy = np.exp(0.1 * np.random.randn(*shape)), np.random.randn(*shape)
     values[::2, shape[1] // 2] = 0

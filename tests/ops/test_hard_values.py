@@ -155,6 +155,25 @@ def test_the_gradient_of_cumprod_at_zeros(device, n, float64):
     assert_close(value_and_gradient(np.cumprod, values, np.float64)[1], np.array(expected), 1e-12)
 
 
+@pytest.mark.parametrize("shape, axis", [((40_000,), 0), ((33, 3), 0), ((2, 3, 150), -1)])
+def test_a_running_logsumexp_spans_any_range(device, shape, axis, float64):
+    torch = pytest.importorskip("torch")
+    values, dy = 900 * np.random.randn(*shape), np.random.randn(*shape)
+    x, reference = rm.Variable(values), torch.tensor(values, requires_grad=True)
+    y = np.logaddexp.accumulate(x, axis)
+    torch.logcumsumexp(reference, axis).backward(torch.tensor(dy))
+    assert_close(y, np.logaddexp.accumulate(values, axis), 1e-12)
+    assert_close(y.grad(dy).get(x), reference.grad.numpy(), 1e-9)
+
+
+def test_a_running_logsumexp_of_infinite_terms(device):
+    y, dx = value_and_gradient(np.logaddexp.accumulate, [-INF] * 10 + [0, -INF, 0])
+    np.testing.assert_allclose(y, [-INF] * 10 + [0, 0, np.log(2)], 1e-6)
+    np.testing.assert_allclose(dx, [0] * 10 + [2.5, 0, 0.5], 1e-6)
+    y = np.logaddexp.accumulate(rm.Node([1.0] * 10 + [INF, 0, INF, np.nan, 1]))
+    np.testing.assert_array_equal(y.as_ndarray()[10:], [INF, INF, INF, np.nan, np.nan])
+
+
 # ---- Limits ----
 
 

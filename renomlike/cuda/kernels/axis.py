@@ -1,10 +1,9 @@
-"""Scattering and scanning along the middle axis of (before, n, after) arrays.
+"""Scattering along the middle axis of (before, n, after) arrays.
 
 Ids are int64 device arrays that broadcast to (before, m, after) and lie in ``range(n)``.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,22 +12,20 @@ import numpy as np
 from ... import config
 from ...base.dtypes import FLOAT32, WHOLE_IN_FLOAT64, promote
 from ...base.layout import Shape
-from ...base.types import Array, CupyArray
+from ...base.types import Array
 from .. import runtime
 from ..lowering import assembly, fusion
 from ..runtime import compiler, cupy
 from ..types import Value
 
 _THREADS = 256
-_BUSY_THREADS = 1 << 18
-_LONGEST_ROW = 1 << 16
 _INT64 = np.dtype(np.int64)
 
 
 @functools.cache
-def _kernel(name: str, stored: np.dtype, given: np.dtype = _INT64, more: str = "") -> Callable:
+def _kernel(name: str, stored: np.dtype, given: np.dtype = _INT64) -> Callable:
     macros = compiler.define(T=promote(stored, FLOAT32), V=1, S=stored, I=given)
-    return compiler.get("axis.cu", name, macros + more)
+    return compiler.get("axis.cu", name, macros)
 
 
 def _each(kernel: Any, count: int, *args: object) -> None:
@@ -74,43 +71,3 @@ def last_writers(ids: Array, n: int) -> Array:
 def extreme_ids(x: Array, view: Shape, sign: float) -> Array:
     """``argmax(sign * x.reshape(view), 1, keepdims=True)``."""
     return fusion.force(fusion.position_of_extreme(fusion.reshape(x, view), (1,), sign))
-
-
-def running_sums(x: Array, view: Shape, largest: bool = False) -> Array:
-    """``cumsum(x.reshape(view), 1)`` in the shape of x, in at least 32 bits; or running maxima."""
-    sums, (before, n, after) = cupy.empty(x.shape, promote(x.dtype, FLOAT32)), view
-    if not x.size:
-        return sums
-    x = fusion.force(fusion.reshape(x, view))
-    across = min(32, compiler.ceil_power(after))
-    members = min(32 // across, compiler.ceil_power(compiler.blocks(n, 4)))
-    threads = before * compiler.blocks(after, across) * across * members
-    # With too few lines to fill the device, each is cut into stretches whose totals come first.
-    wanted = _BUSY_THREADS // threads if 4 * threads < _BUSY_THREADS else 1
-    length = min(max(compiler.blocks(n, max(wanted, 1)), 32 * members), n)
-    stretches, earlier = compiler.blocks(n, length), None
-    steps = [stride // x.itemsize for stride in x.strides]
-    kernel = _kernel("running_sums", x.dtype, more="#define LARGEST\n" * largest)
-    launch = functools.partial(_each, kernel, threads * stretches, x)
-    sizes = *steps, n, after, length, across, members
-    if stretches > 1:
-        totals = cupy.empty((before, stretches, after), sums.dtype)
-        launch(*sizes, None, None, totals)
-        earlier = running_sums(totals, totals.shape, largest)
-    launch(*sizes, earlier, sums, None)
-    return sums
-
-
-def has_short_rows(shape: Shape) -> bool:
-    """Whether `running_products`, which gives a row to one warp, keeps the device busy."""
-    return shape[-1] <= _LONGEST_ROW or 32 * math.prod(shape[:-1]) >= _BUSY_THREADS // 8
-
-
-def running_products(x: Value, *y_and_dy: Value) -> CupyArray:
-    """``cumprod(x, -1)`` in float64; or, given that and its gradient, the gradient of x."""
-    out, n = cupy.empty(x.shape, x.dtype), x.shape[-1]
-    members = min(32, compiler.ceil_power(compiler.blocks(n, 2)))
-    given = [*map(fusion.dense, y_and_dy)] or (None, None)
-    kernel = _kernel("running_products", x.dtype)
-    _each(kernel, x.size // n * members, fusion.dense(x), *given, out, n, members)
-    return out

@@ -13,6 +13,7 @@ from ...base.dtypes import is_float
 from ...base.types import Array, Axes
 from ...core.dispatch import DIFFERENTIABLE, implements, to_value
 from ...cuda import arrays, runtime
+from ...expr.graph import SHORT
 from ..array.gather import Scatter, run_numbers, take
 from ..nn.softmax import logsumexp
 from ..operands import around, axes_of, operand
@@ -20,7 +21,7 @@ from .extremes import to_last_axis
 from .masks import is_mask
 from .pinned import LEAST
 from .reduce import reduced_shape, widened
-from .running import RunningMax
+from .running import RunningMax, running_logsumexp
 
 _TOTALS: dict[np.ufunc, Callable[..., Any]] = {
     np.add: np.sum,
@@ -73,6 +74,8 @@ def accumulate(ufunc: np.ufunc, a: Array, axis: int = 0) -> Array:
             return -accumulate(np.maximum, -a, axis)
         return _narrowed(RunningMax.apply(a, axis=axis), a)
     rows, run = np.moveaxis(widened(a), axis, 0), 1
+    if ufunc is np.logaddexp and len(rows) > SHORT:
+        return _narrowed(running_logsumexp(widened(a), axis), a)
     if ufunc not in _ASSOCIATIVE and len(rows):
         return _narrowed(np.stack(list(itertools.accumulate(rows, ufunc)), axis), a)
     while run < len(rows):  # Each round doubles the run that an element is the total of.

@@ -5,24 +5,26 @@ from collections.abc import Callable
 from types import ModuleType
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT32, FLOAT64, holding, promote
 from ...base.types import Array, Axes, Thunks
-from ...core import Node, Op
+from ...core import Node, Op, constant
 from ...core.dispatch import implements
 from ...core.grads import Grads
 from ...cpu import axis as host
 from ...cpu import fused
 from ...cuda import runtime
-from ...cuda.kernels import axis as device
-from ...cuda.lowering import assembly, fusion
+from ...cuda.kernels import scan
+from ...cuda.lowering import fusion
+from ...cuda.lowering.pending import Pending, boxed
+from ...cuda.runtime import cupy
 from ..array.gather import Scatter
-from ..array.shape import Roll
-from ..operands import along, around, axes_of, by_parts, largest, raw
+from ..array.shape import Concatenate, Roll
+from ..operands import along, around, axes_of, by_parts, largest, on_one_axis, raw
 from .arithmetic import Divide, Holomorphic, Multiply, inside
 from .extremes import to_last_axis
+from .masks import truth
 from .reduce import reduced_shape
 
 _FEW = 6  # Factors of 32 bits that 64 can always multiply. They need no guards, and so fuse.
@@ -37,7 +39,7 @@ class Cumsum(Op):
     def forward(xp: ModuleType, x: Array, axis: int) -> Array:
         if xp is np:
             return host.running(np.add, x, axis)
-        return device.running_sums(x, around(x.shape, axis, axis + 1))
+        return scan.running("SUM", x, around(x.shape, axis, axis + 1))
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axis: int) -> Thunks:
@@ -59,7 +61,7 @@ class RunningMax(Op):
     def forward(xp: ModuleType, x: Array, axis: int) -> Array:
         if xp is np:
             return host.running(np.maximum, x, axis)
-        return device.running_sums(x, around(x.shape, axis, axis + 1), largest=True)
+        return scan.running("MAXIMUM", x, around(x.shape, axis, axis + 1))
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axis: int) -> Thunks:
@@ -88,23 +90,59 @@ class Joined(Holomorphic):
         return (lambda: inside(Joined, xp, dy, b)), (lambda: inside(Joined, xp, dy, a))
 
 
+class _AlongRows(Op):
+    """An op over the last axis, whose gradient formula can also take pending values."""
+
+    _lazy = allows_complex = True
+
+    @classmethod
+    def _fuses_complex(cls, count: int, **options: object) -> bool:
+        return False
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
+        values = [x if isinstance(x, Pending) else boxed(x) for x in (dy, *self._saved())]
+        self._send(context, self.gradients(cupy, *values))
+
+
+def _scanned(kind: scan.Kind, x: Array, terms: Array | None = None) -> Array:
+    shape = (x if terms is None else terms).shape
+    if x.ndim > 1 and fusion.natural_order(x)[-1] != x.ndim - 1:  # A row's threads read neighbours.
+        x = fusion.dense(x)
+    return scan.running(kind, x, around(shape, len(shape) - 1, len(shape)), terms)
+
+
+class Recurrence(_AlongRows):
+    """``h[t] = a[t - 1] * h[t - 1] + b[t]`` from ``h[0] = b[0]``, so a is one shorter than b."""
+
+    @staticmethod
+    def forward(xp: ModuleType, a: Array, b: Array) -> Array:
+        n = b.shape[-1]
+        if n < 2:
+            return b.copy()
+        into_odd, into_even = a[..., ::2], a[..., 1::2]
+        with np.errstate(over="ignore"):  # The odd t alone make a recurrence too.
+            links = Joined.on(into_even[..., : n // 2 - 1], into_odd[..., 1:])
+            odd = Recurrence.forward(xp, links, Joined.on(into_odd, b[..., :-1:2]) + b[..., 1::2])
+            h = b.copy()
+            h[..., 1::2] = odd
+            h[..., 2::2] += Joined.on(into_even, odd[..., : (n - 1) // 2])
+        return h
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
+        db = Recurrence.on(a[..., ::-1], dy[..., ::-1])[..., ::-1]
+        return (lambda: Joined.on(db[..., 1:], y[..., :-1])), (lambda: db)
+
+    @classmethod
+    def _oper_gpu(cls, a: Array, b: Array) -> Array:
+        return _scanned("RECURRENCE", a, b)
+
+
 def _delayed(xp: ModuleType, products: Array) -> Array:
     """Running products along the last axis, each without its own factor."""
-    one = xp.ones((*products.shape[:-1], 1), products.dtype)
-    return xp.concatenate([one, products[..., :-1]], -1)
-
-
-def _recurrence(xp: ModuleType, a: Array, b: Array) -> Array:
-    """``h[t] = a[t] * h[t - 1] + b[t]`` along the last axis, from the same for the odd t alone."""
-    n = b.shape[-1]
-    if n < 2:
-        return b
-    even, odd = (..., slice(0, n - 1, 2)), (..., slice(1, n, 2))
-    h_odd = _recurrence(xp, Joined.on(a[odd], a[even]), Joined.on(a[odd], b[even]) + b[odd])
-    later = Joined.on(a[..., 2::2], h_odd[..., : (n - 1) // 2]) + b[..., 2::2]
-    h_even = xp.concatenate([b[..., :1], later], -1)
-    pairs = xp.stack([h_even[..., : n // 2], h_odd], -1).reshape(*b.shape[:-1], n - n % 2)
-    return xp.concatenate([pairs, h_even[..., -1:]], -1) if n % 2 else pairs
+    full = fusion.full if isinstance(products, Pending) else xp.full
+    one = full((*products.shape[:-1], 1), 1, products.dtype)
+    return Concatenate.on(one, products[..., :-1], axis=products.ndim - 1)
 
 
 def _ended(products: Array, x: Array, any_so_far: Callable[[Array], Array]) -> Array:
@@ -123,10 +161,8 @@ def _divisible(products: Array) -> bool:
     return bool(sizes.min() > 1e-100 and sizes.max() < 1e100)
 
 
-class Cumprod(Op):
-    """Along the last axis. The gradient is exact at zeros too."""
-
-    allows_complex = True
+class Cumprod(_AlongRows):
+    """The gradient is exact at zeros too."""
 
     @staticmethod
     def forward(xp: ModuleType, x: Array) -> Array:
@@ -138,28 +174,15 @@ class Cumprod(Op):
         if _divisible(y):
             later = Cumsum.on(Multiply.on(dy, y)[..., ::-1], axis=y.ndim - 1)[..., ::-1]
             return (lambda: Divide.on(later, x),)
-        with np.errstate(over="ignore"):
-            after = _recurrence(xp, _delayed(xp, x[..., ::-1]), dy[..., ::-1])[..., ::-1]
+        after = Recurrence.on(x[..., :0:-1], dy[..., ::-1])[..., ::-1]
         return (lambda: Joined.on(_delayed(xp, y), after),)
 
     @classmethod
     def _oper_gpu(cls, x: Array) -> Array:
-        return (
-            device.running_products(x) if device.has_short_rows(x.shape) else super()._oper_gpu(x)
-        )
-
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
-        if not device.has_short_rows(dy.shape):
-            return super()._backward_gpu(context, dy, **kwargs)
-        y, x = self._saved()
-        return self._send(context, [device.running_products(x, y, dy)])
+        return _scanned("PRODUCT", x)
 
 
-class Prod(Op):
-    """Over the last axis."""
-
-    allows_complex = True
-
+class Prod(_AlongRows):
     @staticmethod
     def forward(xp: ModuleType, x: Array) -> Array:
         products = host.product(x) if xp is np else xp.prod(x, -1)
@@ -175,16 +198,18 @@ class Prod(Op):
 
     @classmethod
     def _oper_gpu(cls, x: Array) -> Array:
-        if not device.has_short_rows(x.shape):
-            return super()._oper_gpu(x)
-        return device.running_products(x)[..., -1].copy()
+        return fusion.copy(_scanned("PRODUCT", x)[..., -1])
 
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
-        x = self._saved()[1]
-        if not device.has_short_rows(x.shape):
-            return super()._backward_gpu(context, dy, **kwargs)
-        last = assembly.place(x.shape, x.dtype, (dy,), ((..., -1),))
-        return self._send(context, [device.running_products(x, device.running_products(x), last)])
+
+def running_logsumexp(x: Array, axis: int) -> Array:
+    """``np.logaddexp.accumulate``, as a sum whose unit is the largest term so far."""
+    x, limit = np.moveaxis(x, axis, -1), float(np.finfo(x.dtype).max)
+    scale = np.clip(RunningMax.apply(constant(x), axis=x.ndim - 1), -limit, limit)
+    with np.errstate(over="ignore"):
+        sums = Recurrence.apply(np.exp(scale[..., :-1] - scale[..., 1:]), np.exp(x - scale))
+    is_empty = truth(np.equal, sums, 0)
+    y = np.where(is_empty, -np.inf, np.log(np.where(is_empty, 1, sums)) + scale)
+    return np.moveaxis(y, -1, axis)
 
 
 def _in_64_bits(op: type[Op], x: Node) -> Node:
@@ -221,20 +246,15 @@ def prod(
     return y if initial is None else y * initial
 
 
-def _one_axis(name: str, a: Array, axis: int | None) -> tuple[Array, int]:
-    a = np.ravel(a) if axis is None or a.ndim == 0 else a
-    return a, normalize_axis_index(axis or 0, a.ndim, name)
-
-
 @implements(np.cumsum)
 def cumsum(a: Array, axis: int | None = None) -> Array:
-    a, axis = _one_axis("cumsum", a, axis)
+    a, axis = on_one_axis("cumsum", a if a.ndim else a[None], axis)
     return Cumsum.apply(a, axis=axis)
 
 
 @implements(np.cumprod)
 def cumprod(a: Array, axis: int | None = None) -> Array:
-    a, axis = _one_axis("cumprod", a, axis)
+    a, axis = on_one_axis("cumprod", a if a.ndim else a[None], axis)
     return np.moveaxis(_in_64_bits(Cumprod, to_last_axis(a, (axis,))), -1, axis) if a.size else a
 
 
@@ -243,7 +263,7 @@ def _enter_cumulative(function: Callable, running: Callable, identity: int) -> N
     def cumulative(x: Array, *, axis: int | None = None, include_initial: bool = False) -> Array:
         if axis is None and x.ndim > 1:
             return NotImplemented
-        x, axis = _one_axis(function.__name__, x, axis)
+        x, axis = on_one_axis(function.__name__, x if x.ndim else x[None], axis)
         first = np.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), identity)
         return running(np.concatenate([first, x], axis) if include_initial else x, axis)
 

@@ -4,6 +4,11 @@ SAMPLES = {
         "#define T float\n#define V 8\n#define S BFloat16\n#define I BFloat16\n",
         "#define T double\n#define V 1\n#define S double\n#define I unsigned char\n",
     ],
+    "scan.cu": [
+        "#define T float\n#define V 1\n#define S BFloat16\n#define KIND SUM\n#define OF_RUNS 0\n",
+        "#define T double\n#define V 1\n#define S double\n#define KIND RECURRENCE\n"
+        "#define OF_RUNS 1\n",
+    ],
     "sort.cu": [
         "#define T float\n#define V 17\n#define S BFloat16\n",
         "#define T double\n#define V 9\n#define S double\n",

@@ -64,6 +64,7 @@ CASES = [
             np.subtract.reduce(x, 1, keepdims=True, initial=2),
             np.maximum.accumulate(x, 1),
             np.subtract.accumulate(x),
+            np.logaddexp.accumulate(np.tile(x, 3), 1),
             np.add.reduceat(x, [0, 3, 1], 1),
         ],
         ONE,
