@@ -169,7 +169,7 @@ def test_a_running_logsumexp_spans_any_range(device, shape, axis, float64):
 def test_a_running_logsumexp_of_infinite_terms(device):
     y, dx = value_and_gradient(np.logaddexp.accumulate, [-INF] * 10 + [0, -INF, 0])
     np.testing.assert_allclose(y, [-INF] * 10 + [0, 0, np.log(2)], 1e-6)
-    np.testing.assert_allclose(dx, [0] * 10 + [2.5, 0, 0.5], 1e-6)
+    np.testing.assert_allclose(dx, [1] * 10 + [2.5, 0, 0.5], 1e-6)
     y = np.logaddexp.accumulate(rm.Node([1.0] * 10 + [INF, 0, INF, np.nan, 1]))
     np.testing.assert_array_equal(y.as_ndarray()[10:], [INF, INF, INF, np.nan, np.nan])
 

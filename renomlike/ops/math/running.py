@@ -208,7 +208,7 @@ def running_logsumexp(x: Array, axis: int) -> Array:
     with np.errstate(over="ignore"):
         sums = Recurrence.apply(np.exp(scale[..., :-1] - scale[..., 1:]), np.exp(x - scale))
     is_empty = truth(np.equal, sums, 0)
-    y = np.where(is_empty, -np.inf, np.log(np.where(is_empty, 1, sums)) + scale)
+    y = np.where(is_empty, x, np.log(np.where(is_empty, 1, sums)) + scale)
     return np.moveaxis(y, -1, axis)
 
 
