@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...base import layout
+from ...base.scopes import Scope
+from .. import runtime
 from ..lowering import fusion
 from ..lowering.pending import Buffer, Form, Pending, form
 from ..runtime import cupy
@@ -44,7 +46,11 @@ class Staged:
             assert size == expected
             return out if offset is None else scratch + offset
 
-        with cupy.cuda.using_allocator(allocate):
+        # Its kernels must not take along waiting work, which would ask for memory too.
+        with (
+            cupy.cuda.using_allocator(allocate),
+            Scope(runtime.local.watch or runtime.local, recent=[]),
+        ):
             self._method(*map(Buffer, self._operands, (a, b)))
 
 
