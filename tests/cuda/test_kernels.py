@@ -8,8 +8,11 @@ import pytest
 
 import renomlike as rm
 from renomlike.base.dtypes import FLOAT32, FLOAT64, bfloat16
-from renomlike.cuda.conv import depthwise
+from renomlike.cuda.conv import depthwise, staged
 from renomlike.cuda.kernels import lines
+from renomlike.cuda.lowering import fusion
+from renomlike.cuda.lowering.pending import Buffer
+from renomlike.cuda.runtime import cupy
 from renomlike.ops.nn.conv import _conv_geometry
 
 from ..helpers import assert_close
@@ -163,6 +166,9 @@ def test_group_norm_of_a_large_mean_with_a_small_spread(layout):
         ((2, 8, 50), (4,), (1, 3, 5), FLOAT32),
         ((70, 260, 2, 2), (3, 3), (1, 1, 1), FLOAT32),
         ((3, 1, 14, 19), (1, 11), (1, 0, 1), FLOAT32),
+        ((2, 8, 5, 6, 7), (3, 3, 3), (1, 1, 1), bfloat16()),
+        ((2, 3, 11, 6, 9), (2, 3, 2), ((3, 2, 1), (2, 1, 0), (2, 1, 2)), FLOAT64),
+        ((2, 6, 17, 20), (13, 13), ((2, 1), 6, 1), FLOAT32),
     ],
 )
 def test_depthwise_convolution(x, kernel, window, dtype):
@@ -171,3 +177,15 @@ def test_depthwise_convolution(x, kernel, window, dtype):
     for result in "yxw":
         method = functools.partial(depthwise.run, result, geometry)
         check_pass(method, result, geometry, dtype, 1e-2 if dtype.itemsize == 2 else 1e-5)
+
+
+def test_a_staged_method_leaves_waiting_sums_alone():
+    geometry = _conv_geometry("conv", (8, 4, 9, 9), (4, 1, 3, 3), 4, 1, 1, 1)
+    method, values = functools.partial(depthwise.run, "w", geometry), randn(*geometry.x)
+    x = rm.constant(values)
+    image = fusion.buffer(x._device_value(), (0, 2, 3, 1))
+    expected, plan = staged.stage(method, image, image)
+    total, dw = np.sum(x * x), Buffer(plan.output)
+    plan.execute(image.memory, image.memory, dw.memory, cupy.cuda.alloc(plan.workspace))
+    assert_close(dw.array.get(), expected.get())
+    assert_close(total, np.sum(values**2))

@@ -11,6 +11,6 @@ SAMPLES = {
     "fold.cu": ["#define T float\n#define V 8\n" + WINDOW],
     "depthwise.cu": [
         depthwise.macros("x", (3, 3), (2, 2), 8, bfloat16()),
-        depthwise.macros("w", (1, 4), (1, 1), 3, np.dtype(float)),
+        depthwise.macros("w", (2, 1, 4), (1, 1, 1), 3, np.dtype(float)),
     ],
 }
