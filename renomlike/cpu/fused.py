@@ -101,10 +101,16 @@ def _flat_copy(x: np.ndarray, order: Order) -> np.ndarray:
     return transposes.row_major(x.transpose(order)).ravel()
 
 
+def _forwards(x: np.ndarray) -> tuple[slice, ...]:
+    """The index that turns round the axes which run backwards in memory."""
+    return tuple([slice(None, None, -1 if stride < 0 else 1) for stride in x.strides])
+
+
 def _span(x: np.ndarray) -> np.ndarray:
-    """The memory from the first element to the last."""
+    """The memory from the lowest element to the highest."""
     if x.flags.forc:
         return x.ravel("K")
+    x = x[_forwards(x)]
     last = sum(map(operator.mul, x.shape, x.strides)) - sum(x.strides)
     return as_strided(x, (last // x.itemsize + 1,), (x.itemsize,))
 
@@ -113,7 +119,7 @@ def _reading(x: _Layout, order: Order, fastest: int) -> tuple[Shape, Callable[[A
     """The steps by which the loops walk an operand, and how it becomes a flat array."""
     steps, size = x.steps(len(order)), x.dtype.itemsize
     shape = (1,) * (len(order) - len(x.shape)) + x.shape
-    if steps[fastest] not in (0, 1) or min(steps) < 0 or any(s % size for s in x.strides):
+    if abs(steps[fastest]) > 1 or any(s % size for s in x.strides):
         copied = _Layout(shape, layout.dense_strides(shape, order, size), x.dtype)
         return copied.steps(len(order)), lambda array: _flat_copy(array.reshape(shape), order)
     if layout.order_of(x.shape, x.strides, size) is not None:
@@ -186,7 +192,7 @@ def _plan(
         worthwhile = gains and math.prod(shape) >= 6 * blocks.ELEMENTS
         return Blocks(formula, body, shape, order, dtype, axes) if worthwhile else None
     walked = [axis for axis in order if shape[axis] > 1]
-    if target and (target.steps(len(shape))[walked[-1]] != 1 or min(target.strides) < 0):
+    if target and target.steps(len(shape))[walked[-1]] != 1:
         return None
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
     result = target or _Layout(kept, layout.dense_strides(kept, order, dtype.itemsize), dtype)
@@ -275,6 +281,9 @@ def store(target: np.ndarray, x: np.ndarray, combine: np.ufunc | None = None) ->
     plan = None
     is_large = target.size >= MIDDLING and not is_small([target], SHARED // 2)
     if is_large and x.dtype == target.dtype and target.itemsize > 2:
+        if min(target.strides) < 0:
+            turn = _forwards(target)
+            x, target = np.broadcast_to(x, target.shape)[turn], target[turn]
         plan, _ = _planned(combine or _second, (target, x), None, (), False, True)
     if type(plan) is _Plan:
         plan.write([_span(target)], [target, x], 1.0)

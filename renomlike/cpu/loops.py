@@ -1,11 +1,12 @@
 """The source of a loop nest round a traced formula, and its compiled form.
 
 A loop takes flat arrays and a table. The table's first row has the lengths of the loops, and each
-further row an array's step in each loop. In the innermost loop a step is 1 or 0, and that is
+further row an array's step in each loop. In the innermost loop a step is 1, 0 or -1, and that is
 compiled in, so that the loop is vectorised.
 
 One of the loops is cut into parts, which threads share. The table's last column has the number of
-parts, and how far apart their results lie if each has its own. Its last entry names the loop.
+parts, how far apart their results lie if each has its own, and where each operand starts. Its last
+entry names the loop.
 """
 
 import functools
@@ -36,12 +37,12 @@ class Access(NamedTuple):
 
     Attributes:
         dtype: The name of its type, or None for a number.
-        moves: Whether the innermost loop moves along it.
+        moves: Its step in the innermost loop.
         row_step: Its step in the loop next to the innermost, if that is compiled in.
     """
 
     dtype: str | None
-    moves: bool = False
+    moves: int = 0
     row_step: int | None = None
 
 
@@ -84,7 +85,7 @@ def nest_for(
         across, along = table[row, -3:-1].tolist()
         regular = short and across in (0, 1, length)
         return (
-            Access(kind.name, along == 1, across if regular else None)
+            Access(kind.name, along, across if regular else None)
             if kind is not None
             else Access(None)
         )
@@ -100,6 +101,8 @@ def nest_for(
         body, dtype.name, operands, result, depth, length if short else None, fold, shortcut
     )
 
+
+_ALONG = {0: "", 1: " + i", -1: " - i"}
 
 # Before the innermost loop, in it and after it, for a result y, a value v and a running value r.
 _STORES = {
@@ -133,7 +136,7 @@ def _values(nest: Nest, ahead: str = "") -> list[str]:
     lines = []
     for row, (n, access) in enumerate(zip(nest.body.used, nest.operands, strict=True), 2):
         shift = ahead and f" + np.uint64({ahead} * table[{row}, {nest.depth - 2}])"
-        place = f"[at{row}{shift}{' + i' * access.moves}]" if access.dtype else ""
+        place = f"[at{row}{shift}{_ALONG[access.moves]}]" if access.dtype else ""
         lines.append(f"v{n} = x{n}{place}")
     return [*lines, *nest.body.lines]
 
@@ -152,7 +155,7 @@ def _rows(nest: Nest) -> list[str]:
     def each(line: str, values: Iterable[str] = results) -> list[str]:
         return [line.format(y=f"y{k}", r=f"r{k}", v=value) for k, value in enumerate(values)]
 
-    before, store, after = _STORES[nest.fold, nest.result.moves]
+    before, store, after = _STORES[nest.fold, bool(nest.result.moves)]
     along = f"for i in range({length})"
     if nest.shortcut == "fours":
         four = [line for j in "0123" for line in _values(nest, j) + each(f"{{r}}_{j} = {{v}}")]
@@ -174,7 +177,7 @@ def _rows(nest: Nest) -> list[str]:
 def source(nest: Nest, name: str) -> str:
     body, depth = nest.body, nest.depth
     arrays = [f"y{n}" for n in range(len(body.results))] + [f"x{n}" for n in body.used]
-    rows = range(1, len(body.used) + 2)
+    rows = range(2, len(body.used) + 2)
     return "\n".join(
         [
             f"def {name}(team, table, k, {', '.join(arrays)}):",
@@ -182,7 +185,8 @@ def source(nest: Nest, name: str) -> str:
             " for part in crew.share(team, parts):",
             "  first, last = part * table[0, cut] // parts, (part + 1) * table[0, cut] // parts",
             *(f"  n{d} = last - first if cut == {d} else table[0, {d}]" for d in range(depth)),
-            *(f"  origin{r} = first * table[{r}, cut] + part * table[{r}, -1]" for r in rows),
+            "  origin1 = first * table[1, cut] + part * table[1, -1]",
+            *(f"  origin{r} = first * table[{r}, cut] + table[{r}, -1]" for r in rows),
             *(f"{' ' * (d + 2)}for i{d} in range(n{d}):" for d in range(depth - 2)),
             *(" " * depth + line for line in _rows(nest)),
         ]
@@ -218,6 +222,8 @@ def with_parts(table: np.ndarray, results: int) -> np.ndarray:
     affordable = elements // (results * _LEAST_TERMS)
     counts = [min(n, wanted, affordable if s else n) for n, s in zip(lengths, shared, strict=True)]
     cut = max(range(len(counts)), key=lambda loop: min(counts[loop], threads.PARTS // 3))
+    starts = (np.maximum(-table[2:], 0) * (table[0] - 1)).sum(1)  # Above 0 if it runs backwards.
     table = np.pad(table, (0, 1))
+    table[2:-1, -1] = starts
     table[[0, 1, -1], -1] = max(counts[cut], 1), results * (shared[cut] and counts[cut] > 1), cut
     return table

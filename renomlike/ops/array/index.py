@@ -40,7 +40,7 @@ from .shape import (
 )
 
 _BASIC = frozenset({int, slice, NoneType, EllipsisType})
-_ALL = slice(None)
+_ALL, _BACKWARDS = slice(None), slice(None, None, -1)
 
 
 class Slice(Move):
@@ -54,11 +54,24 @@ class Slice(Move):
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, index: tuple) -> Any:
-        return (Piece(join_slices, dy, index),)
+        if 0 in x.shape or math.prod(dy.shape) < math.prod(x.shape):
+            return (Piece(join_slices, dy, index),)
+        return (lambda: Slice.on(dy, index=_undoing(index)),)
 
     @classmethod
     def _oper_gpu(cls, x: Array, index: tuple) -> Array:
         return fusion.move(x, graph.sliced(x.shape, index))
+
+
+def _undoing(index: tuple) -> tuple:
+    """The inverse of an index that takes every element, such as ``[:, None]`` or ``[::-1]``."""
+    inverse: list[Any] = []
+    for part in index:
+        if type(part) is slice:
+            inverse.append(_BACKWARDS if (part.step or 1) < 0 else _ALL)
+        else:
+            inverse.append(part if part is ... else 0 if part is None else None)
+    return (*inverse, ...) if ... not in inverse else tuple(inverse)
 
 
 class Unslice(Rearranging):
@@ -264,9 +277,14 @@ class _Selection:
             flat = flat * length + arrays.to_device(ids, on_gpu)
         return flat if on_gpu else np.asarray(flat)
 
+    @property
+    def slices(self) -> bool:
+        """Whether the basic index changes anything."""
+        return any(part != _ALL and part is not ... for part in self.basic)
+
     def arranged(self, x: Any) -> Any:
         """The array that is gathered from."""
-        if any(part != _ALL and part is not ... for part in self.basic):
+        if self.slices:
             x = Slice.apply(x, index=self.basic)
         return x if self.order == layout.row_major(len(self.order)) else transpose(x, self.order)
 
@@ -345,6 +363,8 @@ def index_set(x: ArrayLike, index: Any, values: ArrayLike) -> Node:
         sources = _last_writers(selection.ids, n).reshape(1, n, 1)
         both = concatenate([old, new], 1)
         values = selection.restored(gather(both, sources, both.shape, selection.moved))
+        if not selection.slices:
+            return values
     return Assign.apply(x, values, index=selection.basic)
 
 
@@ -377,6 +397,6 @@ def index_add(x: ArrayLike, index: Any, values: ArrayLike) -> Node:
     if selection.ids is not None:
         options = {"ids": selection.ids, "view": selection.view, "shape": selection.moved}
         values = selection.restored(Scatter.apply(values, **options))
-    if any(part != _ALL and part is not ... for part in selection.basic):
+    if selection.slices:
         values = Unslice.apply(values, index=selection.basic, shape=x.shape)
     return Add.apply(x, values)

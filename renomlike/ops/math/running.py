@@ -111,7 +111,7 @@ def _scanned(kind: scan.Kind, x: Array, terms: Array | None = None) -> Array:
     return scan.running(kind, x, around(shape, len(shape) - 1, len(shape)), terms)
 
 
-class Recurrence(_AlongRows):
+class LinearScan(_AlongRows):
     """``h[t] = a[t - 1] * h[t - 1] + b[t]`` from ``h[0] = b[0]``, so a is one shorter than b."""
 
     @staticmethod
@@ -122,7 +122,7 @@ class Recurrence(_AlongRows):
         into_odd, into_even = a[..., ::2], a[..., 1::2]
         with np.errstate(over="ignore"):  # The odd t alone make a recurrence too.
             links = Joined.on(into_even[..., : n // 2 - 1], into_odd[..., 1:])
-            odd = Recurrence.forward(xp, links, Joined.on(into_odd, b[..., :-1:2]) + b[..., 1::2])
+            odd = LinearScan.forward(xp, links, Joined.on(into_odd, b[..., :-1:2]) + b[..., 1::2])
             h = b.copy()
             h[..., 1::2] = odd
             h[..., 2::2] += Joined.on(into_even, odd[..., : (n - 1) // 2])
@@ -130,7 +130,7 @@ class Recurrence(_AlongRows):
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
-        db = Recurrence.on(a[..., ::-1], dy[..., ::-1])[..., ::-1]
+        db = LinearScan.on(a[..., ::-1], dy[..., ::-1])[..., ::-1]
         return (lambda: Joined.on(db[..., 1:], y[..., :-1])), (lambda: db)
 
     @classmethod
@@ -174,7 +174,7 @@ class Cumprod(_AlongRows):
         if _divisible(y):
             later = Cumsum.on(Multiply.on(dy, y)[..., ::-1], axis=y.ndim - 1)[..., ::-1]
             return (lambda: Divide.on(later, x),)
-        after = Recurrence.on(x[..., :0:-1], dy[..., ::-1])[..., ::-1]
+        after = LinearScan.on(x[..., :0:-1], dy[..., ::-1])[..., ::-1]
         return (lambda: Joined.on(_delayed(xp, y), after),)
 
     @classmethod
@@ -206,7 +206,7 @@ def running_logsumexp(x: Array, axis: int) -> Array:
     x, limit = np.moveaxis(x, axis, -1), float(np.finfo(x.dtype).max)
     scale = np.clip(RunningMax.apply(constant(x), axis=x.ndim - 1), -limit, limit)
     with np.errstate(over="ignore"):
-        sums = Recurrence.apply(np.exp(scale[..., :-1] - scale[..., 1:]), np.exp(x - scale))
+        sums = LinearScan.apply(np.exp(scale[..., :-1] - scale[..., 1:]), np.exp(x - scale))
     is_empty = truth(np.equal, sums, 0)
     y = np.where(is_empty, x, np.log(np.where(is_empty, 1, sums)) + scale)
     return np.moveaxis(y, -1, axis)

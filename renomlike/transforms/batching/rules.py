@@ -29,7 +29,7 @@ from ...ops.math.extremes import Extreme, Sort
 from ...ops.math.masks import is_mask, truth
 from ...ops.math.pinned import BITWISE
 from ...ops.math.reduce import Sum
-from ...ops.math.running import Cumprod, Cumsum, Prod, Recurrence, RunningMax
+from ...ops.math.running import Cumprod, Cumsum, LinearScan, Prod, RunningMax
 from ...ops.nn.softmax import Normalised, logsumexp
 from ...ops.operands import operand, shape_of
 from ...ops.pointwise import Pointwise
@@ -176,7 +176,7 @@ def _shifted(axes: int | Shape) -> Any:
 
 
 @batches(Sum, Extreme, Sort, Cumsum, Cumprod, Prod, Normalised, logsumexp, Cast, Stack)
-@batches(RunningMax, Recurrence, Windows)
+@batches(RunningMax, LinearScan, Windows)
 @batches(Roll, Reshape, Transpose, BroadcastTo, Concatenate, Slice, Unslice, AddSlices, Assign)
 def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
     """The ops whose options only have to make room for one more axis."""

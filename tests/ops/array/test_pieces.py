@@ -75,6 +75,16 @@ def test_pieces_reach_targets_and_users_hooks(device):
     assert seen == [(3,), (3,)]
 
 
+@pytest.mark.parametrize(
+    "index", [np.s_[:, None], np.s_[::-1, 0], np.s_[None, ..., ::-1], np.s_[:9, ::-3, None, -4:]]
+)
+def test_an_index_that_takes_everything_fills_nothing(device, filled, index):
+    places = np.arange(12).reshape(3, 1, 4)
+    x = rm.Variable(places)
+    assert_close(x[index].grad(places[index]).get(x), places)
+    assert not filled
+
+
 WINDOWS = [
     ((900,), 70, 0, np.s_[::32]),
     ((3, 400), 50, 1, np.s_[1:, -2::-7, None, 3:]),
@@ -98,7 +108,7 @@ def test_a_slice_of_windows(device, filled, shape, widths, axes, index, held, cr
     assert_close(y, values.take(picked))
     grads = np.sum(y**2).grad(create_graph=create_graph)
     assert_close(grads.get(x), 2 * values * counts)
-    assert (whole in filled) == held
+    assert (whole in filled) == (held and y.shape != whole)
     if held:
         assert_close(grads.get(every)[index], 2 * values.take(picked))
     if create_graph:
