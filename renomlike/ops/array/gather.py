@@ -75,7 +75,7 @@ def _join_gathers(values: Sequence[Array], places: Sequence[tuple], shape: Shape
     """One scatter for all the picks along one axis."""
     alike: dict[tuple, list[tuple[Array, Array]]] = {}
     for dy, (ids, view) in zip(values, places, strict=True):
-        alike.setdefault((view, ids.shape[::2], type(ids)), []).append((dy, ids))
+        alike.setdefault((view, ids.shape[::2], type(ids), ids.dtype), []).append((dy, ids))
     sums = []
     for (view, *_), picks in alike.items():
         dy, ids = picks[0]

@@ -18,7 +18,6 @@ from ...ops.nn.attention_ops import AttentionWeights, Blanked
 from ...ops.nn.batch_norm import FixedNorm
 from ...ops.nn.cells import Cell, Gates
 from ...ops.nn.conv import Convolve, Deconvolve, FilterGradient
-from ...ops.nn.lookup import GatherRows, ScatterRows
 from ...ops.nn.lrn import SumAround, lrn
 from ...ops.nn.norm import GroupNorm, RowNorm, affine
 from ...ops.nn.pooling.pool import pool
@@ -61,14 +60,6 @@ def _pooling_pass(level: Level, op: type[Op], x: Array, call: Pooling, **options
         options["taps"] = runtime.module_of(taps).tile(taps, (level.size, *[1] * (taps.ndim - 1)))
     shape, pooled = (_scaled(each, 0, level.size) for each in (call.shape, call.pooled))
     return _folded(level, op, x, call=call._replace(shape=shape, pooled=pooled), **options)
-
-
-@batches(GatherRows, ScatterRows)
-def _side_by_side(level: Level, op: type[Op], x: Array, **options: object) -> Any:
-    """The examples' rows are moved together, as one longer row."""
-    rows = np.moveaxis(level.show(x), 0, -2).reshape(*x.shape[:-1], level.size * x.shape[-1])
-    y = op.apply(rows, **options)
-    return np.moveaxis(y.reshape(*y.shape[:-1], level.size, x.shape[-1]), -2, 0)
 
 
 @batches(top_k)

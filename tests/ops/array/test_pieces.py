@@ -96,6 +96,16 @@ WINDOWS = [
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
+def test_an_embedding_in_a_loop_fills_one_table(device, filled, create_graph):
+    values, ids = np.random.rand(500, 3), np.random.randint(500, size=(N, 2))
+    table, steps = rm.Variable(values), [*ids[1:], rm.Node(ids[0]) + 0]
+    loss = sum(np.sum(rm.lookup(step, table) ** 2) for step in steps)
+    counts = np.bincount(ids.ravel(), minlength=500)[:, None]
+    assert_close(loss.grad(create_graph=create_graph).get(table), 2 * values * counts)
+    assert 1 <= filled.count(table.shape) <= 2
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("held", [False, True])
 @pytest.mark.parametrize(("shape", "widths", "axes", "index"), WINDOWS)
 def test_a_slice_of_windows(device, filled, shape, widths, axes, index, held, create_graph):
