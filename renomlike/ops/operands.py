@@ -31,6 +31,12 @@ def operand(value: object) -> Any:
     return np.asanyarray(gather_lists([value])[0])
 
 
+def inexact(value: object) -> Any:
+    """`operand`, with floats for integers, which wrap round and have logarithms of 16 bits."""
+    array = operand(value)
+    return array * 1.0 if plain_type(array).kind in "iub" else array
+
+
 def is_stand_in(value: object) -> bool:
     """Whether it is a Node of a captured step where the plain step has a plain array."""
     return hasattr(value, "_most")

@@ -23,7 +23,7 @@ from ..base.types import Array, Thunks
 from ..core import Node, Op, dispatch, modes
 from ..cuda import arrays, runtime
 from ..ops.external import scipy_module
-from ..ops.operands import operand, raw
+from ..ops.operands import inexact, operand, raw
 from ..transforms.derivatives import jvp, vjp
 from ..transforms.values import as_array
 from ._closure import Closure, Unlisted
@@ -200,10 +200,10 @@ def _system(function: Callable[..., Any], closure: Closure, options: dict[str, o
 
     def slope(y: Array, t: Any, p: Array) -> Array:
         parts = [p[a:b].reshape(s) for a, b, s in zip(edges, edges[1:], shapes, strict=False)]
-        result = np.ravel(operand(closure.run(lambda: function(y, t), parts)))
+        result = np.ravel(inexact(closure.run(lambda: function(y, t), parts)))
         if result.shape != y.shape:
             raise ValueError(f"odeint: func gave {result.size} values for a y0 of {y.size}")
-        result = as_array("odeint", result * 1.0 if result.dtype.kind in "iub" else result)
+        result = as_array("odeint", result)
         if next(calls).bit_count() == 1:
             samples.append(((y, t, p), np.array(dispatch.to_value(result)), closure.used))
         return result

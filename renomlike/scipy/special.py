@@ -11,7 +11,7 @@ from ..core import Node, constant
 from ..ops.external import scipy_module
 from ..ops.math.masks import truth
 from ..ops.nn.softmax import logsumexp as _logsumexp
-from ..ops.operands import operand
+from ..ops.operands import inexact, operand
 from ..ops.special.op import SLOPES
 from ._plain import instead_of
 
@@ -28,8 +28,7 @@ def __getattr__(name: str) -> Any:
 
 def _largest(x: Array, axis: Axes) -> Array:
     """What to subtract so that no exponential overflows. The results do not depend on it."""
-    x = x * 1.0 if x.dtype.kind in "iub" else x
-    largest = np.max(x, axis, keepdims=True, initial=-math.inf)
+    largest = np.max(inexact(x), axis, keepdims=True, initial=-math.inf)
     largest = constant(largest) if isinstance(largest, Node) else largest
     return np.where(truth(np.isfinite, largest), largest, 0)
 

@@ -18,8 +18,8 @@ from ...base.types import Array
 from ...core import Node
 from ...core.dispatch import implements
 from ...core.inputs import common_dtype
+from ...cuda.gpuvalue import plain_type
 from ..math.complex import conj
-from ..math.masks import is_mask
 from ..operands import operand
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -139,7 +139,7 @@ def einsum(*operands: Any, optimize: Any = False, order: str = "K", casting: str
         words = ["".join("..." if n is ... else _LETTERS[n] for n in each) for each in lists]
         subscripts = "->".join([",".join(words[:count]), *words[count:]])
     arrays = list(map(operand, given))
-    whole = [k for k, array in enumerate(arrays) if array.dtype.kind in "iu" or is_mask(array)]
+    whole = [k for k, array in enumerate(arrays) if plain_type(array).kind in "iub"]
     if 1 < len(whole) < len(arrays):  # With each other they would wrap round, or give truth values.
         dtype = common_dtype(tuple(arrays))
         arrays = [array.astype(dtype) if k in whole else array for k, array in enumerate(arrays)]

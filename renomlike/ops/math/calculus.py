@@ -10,8 +10,7 @@ from ...base.types import Array, Axes
 from ...core import Node, modes
 from ...core.dispatch import implements, to_value
 from ..array.gather import take
-from ..operands import along, beside, operand
-from .complex import inexact
+from ..operands import along, beside, inexact, operand
 from .masks import is_mask, truth
 from .positions import places_among
 from .reduce import widened

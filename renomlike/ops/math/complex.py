@@ -19,18 +19,12 @@ from ...core.dispatch import DIFFERENTIABLE, implements
 from ..operands import is_complex, operand
 from ..pointwise import Pointwise
 from . import elementwise, rounding, statistics, trigonometry  # noqa: F401  They come first.
-from .masks import is_mask, truth
+from .masks import truth
 
 
 def conj(x: Array) -> Array:
     """The conjugate of a Node or a raw value, at no cost if it is real."""
     return Conjugate.on(x) if x.dtype.kind == "c" else x
-
-
-def inexact(value: object) -> Any:
-    """`operand`, with floats for integers, which wrap round and have logarithms of 16 bits."""
-    array = operand(value)
-    return array * 1.0 if array.dtype.kind in "iu" or is_mask(array) else array
 
 
 class Real(Pointwise):

@@ -8,8 +8,7 @@ from numpy.typing import ArrayLike
 
 from ...base.types import Array
 from ...core.dispatch import implements, to_value
-from ..operands import operand
-from .complex import inexact
+from ..operands import inexact, operand
 
 
 def _coefficients(p: ArrayLike) -> Array:

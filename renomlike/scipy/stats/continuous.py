@@ -10,8 +10,8 @@ import numpy as np
 from ...base.types import Array, Thunks
 from ...cuda import arrays, runtime
 from ...ops.external import External, scipy_module
-from ...ops.math.complex import inexact
 from ...ops.math.masks import truth
+from ...ops.operands import inexact
 from .distribution import (
     BEYOND,
     Distribution,

@@ -8,8 +8,8 @@ import numpy as np
 from ...base.types import Array
 from ...core import Node, constant
 from ...ops.external import scipy_module
-from ...ops.math.complex import inexact
 from ...ops.math.masks import truth
+from ...ops.operands import inexact
 from .distribution import (
     BEYOND,
     Distribution,

@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike
 from ...base.dtypes import FLOAT32, promote
 from ...base.types import Array
 from ...ops.external import scipy_module
-from ...ops.math.complex import inexact
-from ...ops.operands import operand
+from ...ops.operands import inexact, operand
 from ..linalg import solve_triangular
 from .distribution import Distribution, below, finite, nan_unless, where
 
