@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base import trees
-from ...base.layout import Shape
+from ...base.layout import Shape, inverse, row_major
 from ...base.types import Array, Sizes, Thunks
 from ...core import Node, dispatch
 from ...core.dispatch import implements
@@ -161,19 +161,22 @@ def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -
             f"take_along_axis: indices of shape {ids.shape} do not fit {arr.shape}; give as many "
             f"axes, of equal length or length 1 apart from axis {axis}"
         )
-    shape = tuple(b if i == axis or a == 1 else a for i, (a, b) in enumerate(lengths))
-    source = (*shape[:axis], arr.shape[axis], *shape[axis + 1 :])
-    if source != arr.shape:
-        arr = np.broadcast_to(arr, source)
-    before, m, after = around(ids.shape, axis, axis + 1)
+    # Axes along which the array broadcasts join the picked one, or its gradient would have them.
+    picked = [i for i, (a, b) in enumerate(lengths) if i == axis or a == 1 != b]
+    others = [i for i in range(arr.ndim) if i not in picked]
+    start = sum(i < axis for i in others)
+    order, stop = (*others[:start], *picked, *others[start:]), start + len(picked)
+    ids, shape = ids.transpose(order), tuple(lengths[i][i in picked] for i in order)
+    before, _, after = around(ids.shape, start, stop)
     # A side along which the ids do not vary at all keeps its length of 1.
     left, right = (shape if n != 1 else ids.shape for n in (before, after))
-    spread = (*left[:axis], m, *right[axis + 1 :])
+    spread = (*left[:start], *shape[start:stop], *right[stop:])
     if spread != ids.shape:
         ids = arrays.to_device(ids, runtime.active)
         ids = runtime.module_of(ids).broadcast_to(ids, spread)
-    ids = ids.reshape(around(spread, axis, axis + 1))
-    return gather(arr, ids, around(source, axis, axis + 1), shape)
+    ids = ids.reshape(around(spread, start, stop))
+    y = gather(arr, ids, around(arr.shape, axis, axis + 1), shape)
+    return y if order == row_major(arr.ndim) else y.transpose(inverse(order))
 
 
 def run_numbers(lengths: np.ndarray) -> Array:

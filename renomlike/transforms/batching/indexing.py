@@ -106,7 +106,8 @@ def _take(
 def _take_along_axis(level: Level, _: object, arr: Any, indices: Any, axis: Any = -1) -> Any:
     arr = np.ravel(operand(arr)) if axis is None else arr
     axis = normalize_axis_index(axis or 0, len(shape_of(arr)), "take_along_axis")
-    return np.take_along_axis(level.stack(arr), level.stack(indices), axis + 1)
+    batch = level.show(arr) if level.holds(arr) else operand(arr)[None]
+    return np.take_along_axis(batch, level.stack(indices), axis + 1)
 
 
 @batches(select_item)

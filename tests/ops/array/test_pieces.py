@@ -105,6 +105,29 @@ def test_an_embedding_in_a_loop_fills_one_table(device, filled, create_graph):
     assert 1 <= filled.count(table.shape) <= 2
 
 
+@pytest.mark.parametrize(
+    ("shape", "picks", "axis"),
+    [((1, 5), (4, 1), 1), ((5, 1), (2, 4), 0), ((1, 3, 5, 2, 1), (4, 3, 2, 1, 3), 2)],
+)
+def test_picks_from_an_array_that_broadcasts_fill_only_its_shape(
+    device, filled, shape, picks, axis
+):
+    values, ids = np.random.rand(*shape), np.random.randint(5, size=picks)
+    picked = np.take_along_axis(np.arange(values.size).reshape(shape), ids, axis)
+    counts = np.bincount(picked.ravel(), minlength=values.size).reshape(shape)
+    x = rm.Variable(values)
+    assert_close(y := np.take_along_axis(x, ids, axis), values.take(picked))
+    assert_close(np.sum(y**2).grad().get(x), 2 * values * counts)
+    assert filled == [shape]
+
+
+def test_mapped_picks_from_one_table_fill_one(device, filled):
+    table, ids = rm.Variable(np.random.rand(5)), np.array([[4], [0], [4]])
+    y = rm.vmap(lambda i: np.take_along_axis(table, i, 0))(ids)
+    assert_close(np.sum(y).grad().get(table), [1, 0, 0, 0, 2])
+    assert max(map(np.prod, filled)) == table.size
+
+
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("held", [False, True])
 @pytest.mark.parametrize(("shape", "widths", "axes", "index"), WINDOWS)
