@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,8 +20,10 @@ api = Binding(
     {
         "cublasLtCreate": "p",
         "cublasLtMatmulDescCreate": "pii",
+        "cublasLtMatmulDescDestroy": "p",
         "cublasLtMatmulDescSetAttribute": "pipz",
         "cublasLtMatrixLayoutCreate": "pilll",
+        "cublasLtMatrixLayoutDestroy": "p",
         "cublasLtMatrixLayoutSetAttribute": "pipz",
         "cublasLtMatmulPreferenceCreate": "p",
         "cublasLtMatmulPreferenceDestroy": "p",
@@ -125,6 +128,12 @@ def _layout(x: Matrices) -> int:
     return handle
 
 
+def _destroy(operation: int, layouts: list[int]) -> None:
+    api.cublasLtMatmulDescDestroy(operation)
+    for layout in layouts:
+        api.cublasLtMatrixLayoutDestroy(layout)
+
+
 class Plan:
     """Descriptors and an algorithm for ``out = a @ b``, with a bias for each column if ``biased``.
 
@@ -142,6 +151,7 @@ class Plan:
         self._adds, self._beta = adds, self._one if adds else zero
         # In column-major terms out = a @ b reads out' = b' @ a', so b comes first.
         self._layouts = list(map(_layout, (b, a, out)))
+        weakref.finalize(self, _destroy, self._operation, self._layouts).atexit = False
         self._set(api.CUBLASLT_MATMUL_DESC_TRANSA, ctypes.c_int32(b.transposed))
         self._set(api.CUBLASLT_MATMUL_DESC_TRANSB, ctypes.c_int32(a.transposed))
         if biased:

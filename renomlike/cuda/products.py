@@ -33,6 +33,7 @@ _LEAST_SPACED_WORK = 1 << 30
 _LEAST_USES_OF_A_VALUE = 128
 _POINTS = 1024  # From this length a product whose other two are tiny is fused, as a rotation is.
 _MOST_REPLAYED_WORK = 1 << 35  # A larger product keeps the device busy while the host goes on.
+_MOST_PLANS = 16384
 _PITCH = 128  # Bytes.
 _MOST_MATRICES = 65528  # A multiple of 8, so that every part is aligned.
 
@@ -305,5 +306,7 @@ def matmul(
     first, second = _readable(a, batch), _readable(b, batch)
     key = first[0], second[0], settings
     if (plan := plans.get(key)) is None:
+        if len(plans) >= _MOST_PLANS:  # The sizes may never repeat, as in batches of graphs.
+            plans.clear()
         plan = plans[key] = _Plan(product, first[0], second[0], sizes, dtype, bias is not None)
     return plan(first[1], second[1], bias)
