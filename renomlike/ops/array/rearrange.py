@@ -142,7 +142,8 @@ def _diagonal(rows: int, columns: int, offset: int) -> slice:
 @implements(np.diagonal)
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     axes = [normalize_axis_index(axis, a.ndim, "diagonal") for axis in (axis1, axis2)]
-    a = np.moveaxis(a, axes, (-2, -1))
+    if axes != [a.ndim - 2, a.ndim - 1]:
+        a = np.moveaxis(a, axes, (-2, -1))
     *stack, rows, columns = a.shape
     return a.reshape(*stack, rows * columns)[..., _diagonal(rows, columns, offset)]
 

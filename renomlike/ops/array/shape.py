@@ -303,6 +303,12 @@ def transpose(a: ArrayLike, axes: Any = None) -> Node:
     return Transpose.apply(a, axes=order)
 
 
+def axis_moved(x: Array, source: int, destination: int) -> Array:
+    """``np.moveaxis`` inside a composed function: it takes no op if the axis is there already."""
+    is_there = source in (destination, destination + x.ndim, destination - x.ndim)
+    return x if is_there and -x.ndim <= source < x.ndim else np.moveaxis(x, source, destination)
+
+
 @implements(np.swapaxes)
 def swapaxes(a: ArrayLike, axis1: int, axis2: int) -> Node:
     order = list(range(len(shape_of(a))))

@@ -19,6 +19,7 @@ from ...core import Node
 from ...core.dispatch import implements
 from ...core.inputs import common_dtype
 from ...cuda.gpuvalue import plain_type
+from ..array.shape import axis_moved
 from ..math.complex import conj
 from ..operands import operand
 
@@ -185,20 +186,20 @@ def _outer_of_vectors(x1: ArrayLike, x2: ArrayLike) -> Array:
 
 
 @implements(np.vdot)
-def vdot(a: ArrayLike, b: ArrayLike) -> Node:
+def vdot(a: ArrayLike, b: ArrayLike) -> Array:
     return vecdot(np.ravel(operand(a)), np.ravel(operand(b)))
 
 
 @implements(np.vecdot, np.linalg.vecdot)
-def vecdot(x1: ArrayLike, x2: ArrayLike, *, axis: int = -1, keepdims: bool = False) -> Node:
-    a, b = (np.moveaxis(operand(x), axis, -1) for x in (x1, x2))
+def vecdot(x1: ArrayLike, x2: ArrayLike, *, axis: int = -1, keepdims: bool = False) -> Array:
+    a, b = (axis_moved(operand(x), axis, -1) for x in (x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(
             f"vecdot: {np.shape(x1)} and {np.shape(x2)} differ along axis {axis}; give vectors of "
             "equal length"
         )
     y = np.sum(conj(a) * b, -1, keepdims=keepdims)
-    return np.moveaxis(y, -1, axis) if keepdims else y
+    return axis_moved(y, -1, axis) if keepdims else y
 
 
 implements(np.linalg.matmul)(lambda x1, x2: np.matmul(x1, x2))
@@ -228,14 +229,14 @@ def cross(
 ) -> Array:
     if axis is not None:
         axisa = axisb = axisc = axis
-    a, b = np.moveaxis(operand(a), axisa, -1), np.moveaxis(operand(b), axisb, -1)
+    a, b = axis_moved(operand(a), axisa, -1), axis_moved(operand(b), axisb, -1)
     if not a.shape[-1] == b.shape[-1] == 3:  # Older NumPy takes 2 elements too.
         np.cross(np.zeros(a.shape[-1]), np.zeros(b.shape[-1]))
     if a.shape[-1] == b.shape[-1] == 2:
         return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
     a, b = (x if x.shape[-1] == 3 else np.insert(x, 2, 0, -1) for x in (a, b))
     turned = a * np.roll(b, -1, -1) - np.roll(a, -1, -1) * b
-    return np.moveaxis(np.roll(turned, -1, -1), -1, axisc)
+    return axis_moved(np.roll(turned, -1, -1), -1, axisc)
 
 
 implements(np.linalg.cross)(lambda x1, x2, *, axis=-1: cross(x1, x2, axis=axis))

@@ -90,6 +90,8 @@ class Sort(Op):
 def to_last_axis(x: ArrayLike, axes: Shape) -> Node:
     """These axes merged into one, which comes last."""
     shape = shape_of(x)
+    if axes == (len(shape) - 1,) and isinstance(x, Node):
+        return x
     kept = [axis for axis in range(len(shape)) if axis not in axes]
     merged = (*(shape[axis] for axis in kept), math.prod(shape[axis] for axis in axes))
     return reshape(transpose(x, (*kept, *axes)), merged)

@@ -15,6 +15,7 @@ from ...core.dispatch import DIFFERENTIABLE, implements, to_value
 from ...cuda import arrays, runtime
 from ...expr.graph import SHORT
 from ..array.gather import Scatter, run_numbers, take
+from ..array.shape import axis_moved
 from ..nn.softmax import logsumexp
 from ..operands import around, axes_of, operand
 from .extremes import to_last_axis
@@ -57,7 +58,7 @@ def reduce(
         return NotImplemented
     if ufunc is np.logaddexp and initial is None:
         return _narrowed(logsumexp(widened(a), axes, keepdims), a)
-    rows: Array = np.moveaxis(to_last_axis(widened(a), axes), -1, 0)
+    rows: Array = axis_moved(to_last_axis(widened(a), axes), -1, 0)
     while ufunc in _ASSOCIATIVE and (half := len(rows) // 2):
         rows = np.concatenate([ufunc(rows[:half], rows[-half:]), rows[half:-half]])
     total = functools.reduce(ufunc, rows if initial is None else [initial, *rows])
@@ -73,7 +74,7 @@ def accumulate(ufunc: np.ufunc, a: Array, axis: int = 0) -> Array:
         if ufunc is np.minimum:
             return -accumulate(np.maximum, -a, axis)
         return _narrowed(RunningMax.apply(a, axis=axis), a)
-    rows, run = np.moveaxis(widened(a), axis, 0), 1
+    rows, run = axis_moved(widened(a), axis, 0), 1
     if ufunc is np.logaddexp and len(rows) > SHORT:
         return _narrowed(running_logsumexp(widened(a), axis), a)
     if ufunc not in _ASSOCIATIVE and len(rows):
@@ -85,7 +86,7 @@ def accumulate(ufunc: np.ufunc, a: Array, axis: int = 0) -> Array:
 
 @implements(np.ufunc.reduceat)
 def reduceat(ufunc: np.ufunc, a: Array, indices: ArrayLike, axis: int = 0) -> Array:
-    rows = np.moveaxis(a, normalize_axis_index(axis, a.ndim, "reduceat"), 0)
+    rows = axis_moved(a, normalize_axis_index(axis, a.ndim, "reduceat"), 0)
     starts, n = np.asarray(to_value(indices), int), len(rows)
     if starts.ndim != 1 or (starts.size and not 0 <= starts.min() <= starts.max() < n):
         return NotImplemented  # NumPy says what is wrong.
@@ -96,7 +97,7 @@ def reduceat(ufunc: np.ufunc, a: Array, indices: ArrayLike, axis: int = 0) -> Ar
         shape = (len(starts), *rows.shape[1:])
         terms = widened(rows[starts[0] :] if starts[0] else rows)
         totals = Scatter.apply(terms, ids=ids, view=around(shape, 0, 1), shape=shape)
-        return np.moveaxis(totals, 0, axis)
+        return axis_moved(totals, 0, axis)
     # Runs of one length are reduced together.
     lengths, parts = np.maximum(lengths, 1), [rows[:0]]
     for length in np.unique(lengths).tolist():
@@ -104,4 +105,4 @@ def reduceat(ufunc: np.ufunc, a: Array, indices: ArrayLike, axis: int = 0) -> Ar
         group = firsts + runtime.module_of(firsts).arange(length)[:, None]
         parts.append(ufunc.reduce(take(rows, group, 0)))
     order = np.argsort(lengths, stable=True)
-    return np.moveaxis(np.concatenate(parts)[np.argsort(order)], 0, axis)
+    return axis_moved(np.concatenate(parts)[np.argsort(order)], 0, axis)

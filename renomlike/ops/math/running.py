@@ -20,7 +20,7 @@ from ...cuda.lowering import fusion
 from ...cuda.lowering.pending import Pending, boxed
 from ...cuda.runtime import cupy
 from ..array.gather import Scatter
-from ..array.shape import Concatenate, Roll
+from ..array.shape import Concatenate, Roll, axis_moved
 from ..operands import along, around, axes_of, by_parts, largest, on_one_axis, raw
 from .arithmetic import Divide, Holomorphic, Multiply, inside
 from .extremes import to_last_axis
@@ -203,13 +203,13 @@ class Prod(_AlongRows):
 
 def running_logsumexp(x: Array, axis: int) -> Array:
     """``np.logaddexp.accumulate``, as a sum whose unit is the largest term so far."""
-    x, limit = np.moveaxis(x, axis, -1), float(np.finfo(x.dtype).max)
+    x, limit = axis_moved(x, axis, -1), float(np.finfo(x.dtype).max)
     scale = np.clip(RunningMax.apply(constant(x), axis=x.ndim - 1), -limit, limit)
     with np.errstate(over="ignore"):
         sums = LinearScan.apply(np.exp(scale[..., :-1] - scale[..., 1:]), np.exp(x - scale))
     is_empty = truth(np.equal, sums, 0)
     y = np.where(is_empty, x, np.log(np.where(is_empty, 1, sums)) + scale)
-    return np.moveaxis(y, -1, axis)
+    return axis_moved(y, -1, axis)
 
 
 def _in_64_bits(op: type[Op], x: Node) -> Node:
@@ -224,7 +224,7 @@ def _of_rows(rows: Node) -> Node:
     is_narrow = rows.dtype.kind != "c" and rows.dtype != FLOAT64 and largest(rows) == np.inf
     if not (1 < rows.shape[-1] <= _FEW and is_narrow):
         return _in_64_bits(Prod, rows)
-    factors = np.moveaxis(rows if rows.shape[-1] == 2 else rows.astype(FLOAT64), -1, 0)
+    factors = axis_moved(rows if rows.shape[-1] == 2 else rows.astype(FLOAT64), -1, 0)
     return functools.reduce(np.multiply, factors).astype(rows.dtype)
 
 
@@ -255,7 +255,7 @@ def cumsum(a: Array, axis: int | None = None) -> Array:
 @implements(np.cumprod)
 def cumprod(a: Array, axis: int | None = None) -> Array:
     a, axis = on_one_axis("cumprod", a if a.ndim else a[None], axis)
-    return np.moveaxis(_in_64_bits(Cumprod, to_last_axis(a, (axis,))), -1, axis) if a.size else a
+    return axis_moved(_in_64_bits(Cumprod, to_last_axis(a, (axis,))), -1, axis) if a.size else a
 
 
 def _enter_cumulative(function: Callable, running: Callable, identity: int) -> None:
