@@ -167,6 +167,12 @@ def test_plain_arguments_keep_their_values_among_themselves(call, device):
     assert found.dtype == np.float32
 
 
+def test_interpolating_at_knots_beside_a_gap(device):
+    heights, knots, at = np.array([1, np.nan, 3, -np.inf, 5]), np.arange(5), [0, 0.5, 2, 4]
+    found = np.interp(at, knots, rm.Variable(heights))
+    np.testing.assert_array_equal(found.as_ndarray(), np.interp(at, knots, heights))
+
+
 def test_counting_numbers_promotes_nothing(device):
     assert np.nanquantile(rm.Node([1, np.nan, 2]), 0.3).dtype == np.float32
 

@@ -187,6 +187,9 @@ def interp(
     are_plain = not (isinstance(at, Node) or isinstance(knots, Node))
     with modes.using(precision=np.float64 if are_plain else modes.current.precision):
         run = np.where(before | after, 0, at - take(knots, piece))
-    y = take(heights, piece) + slope * (run.astype(slope.dtype) if are_plain else run)
+    run = run.astype(slope.dtype) if are_plain else run
+    # At a knot the next height has no say, even if it is missing.
+    slope = np.where(truth(np.equal, run, 0) & ~truth(np.isfinite, slope), 0, slope)
+    y = take(heights, piece) + slope * run
     y = np.where(before, heights[0] if left is None else operand(left), y)
     return np.where(after, heights[-1] if right is None else operand(right), y)
