@@ -289,6 +289,28 @@ def test_masks_and_ids_cannot_be_read_as_plain_arrays(read, device):
         rm.vmap(lambda x: x * read(x > 0, x < 1))(X[0])
 
 
+PICKED = [
+    lambda i: ~i[[2, 0]],
+    lambda i: np.repeat(i, [2, 0, 1, 0, 0]) ^ 5,
+    lambda i: np.take(i + 2**40, [1]) - 2**40,
+    lambda i: ~(i > 1)[[0, 0, 3]],
+    lambda i: i[i[:2]] ^ 5,
+]
+
+
+@pytest.mark.parametrize("fun", PICKED)
+def test_picked_integers_stay_integers(fun, device):
+    np.testing.assert_array_equal(rm.vmap(fun)(IDS), *looped(fun, IDS), strict=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fun", PICKED)
+def test_picked_integers_in_a_captured_step(fun, gpu):
+    step = rm.capture(rm.vmap(fun))
+    for ids in IDS, IDS + 1, IDS[::-1]:
+        np.testing.assert_array_equal(np.asarray(step(ids)), *looped(fun, ids))
+
+
 def test_the_result_type_of_mapped_integers():
     fun = rm.vmap(lambda i: i.astype(np.result_type(i, np.int16)))
     assert fun(IDS.astype(np.uint8)).dtype == fun(IDS > 0).dtype == np.int16

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from ...base import trees
 from ...base.layout import Shape
 from ...base.types import Array
-from ...core import Op
-from ...cuda import runtime
+from ...core import Node, Op
+from ...cuda import GPUValue, arrays, runtime
 from ...ops.array.gather import Gather, Scatter, take, take_along_axis
 from ...ops.array.index import getitem, index_add, index_set
 from ...ops.math.masks import is_mask
@@ -20,11 +21,6 @@ from .mapped import Level
 from .rules import batches
 
 
-def _are_integers(*arrays: Any) -> bool:
-    """Plain ones or booleans, which an op would make into floats."""
-    return all(type(x) is np.ndarray and x.dtype.kind in "iub" for x in arrays)
-
-
 @batches(Gather, Scatter)
 def _by_ids(level: Level, op: type[Op], x: Array, ids: Array, view: Shape, shape: Shape) -> Any:
     if ids.shape[0] > 1 or ids.shape[2] > 1:
@@ -32,8 +28,10 @@ def _by_ids(level: Level, op: type[Op], x: Array, ids: Array, view: Shape, shape
         ids = runtime.module_of(ids).broadcast_to(ids, every).reshape(-1, *every[2:])
     view = (level.size * view[0], *view[1:])
     batch, shape = level.show(x), (level.size, *shape)
-    if op is Gather and _are_integers(batch, ids):
-        return op.forward(np, batch, ids, view, shape)
+    if op is Gather and not isinstance(batch, Node):  # Integers, which the op would make floats.
+        is_captured = runtime.local.watch is not None
+        places: Array = GPUValue._wrap(ids) if is_captured else arrays.to_device(ids, False)
+        return np.take_along_axis(batch.reshape(view), places, 1).reshape(shape)
     return op.apply(batch, ids=ids, view=view, shape=shape)
 
 
@@ -75,7 +73,9 @@ def _getitem(level: Level, _: object, x: Array, index: Any) -> Any:
     shared = not level.holds(x)
     batch = _Index(level, index, x.ndim, shared)
     source = x[None] if shared else level.show(x)
-    is_plain = _are_integers(source, *[part for part in batch.parts if not _is_basic(part)])
+    # Integers, which the op would make floats. On the host they cannot be picked by device ids.
+    others = Node if isinstance(source, GPUValue) else Node | GPUValue
+    is_plain = source.dtype.kind in "iub" and not trees.leaves((source, batch.parts), others)
     picked = source[batch.parts] if is_plain else getitem(source, batch.parts)
     return np.moveaxis(picked, batch.made, batch.wanted)
 

@@ -26,8 +26,7 @@ from ...ops.linalg.matmul import Linear, MatMul, RepeatedMatMul
 from ...ops.math.arithmetic import Add, Multiply
 from ...ops.math.convolve import Slide, as_valid
 from ...ops.math.extremes import Extreme, Sort
-from ...ops.math.masks import is_mask, truth
-from ...ops.math.pinned import BITWISE
+from ...ops.math.masks import are_booleans, truth
 from ...ops.math.reduce import Sum
 from ...ops.math.running import Cumprod, Cumsum, LinearScan, Prod, RunningMax
 from ...ops.nn.softmax import Normalised, logsumexp
@@ -109,7 +108,7 @@ def _is_plain(inputs: Any) -> bool:
 def _elementwise(level: Level, op: type[Op], *inputs: Any, **options: Any) -> Any:
     ndim = _ndim(inputs)
     shown = [level.show(x, ndim) for x in inputs]
-    if op in (Add, Multiply) and all(map(is_mask, shown)):  # On the GPU truth values are Nodes.
+    if op in (Add, Multiply) and are_booleans(shown):  # On the GPU truth values are Nodes.
         return (np.add if op is Add else np.multiply)(*shown)
     return op.apply(*shown, **options)
 
@@ -141,10 +140,7 @@ def _plain(level: Level, _: object, name: str, function: Callable, args: Any, kw
     has_settings = function in _ELEMENTWISE and all(map(np.isscalar, kwargs.values()))
     if has_settings or (not kwargs and (is_elementwise or is_choice)):
         ndim = _ndim(args)
-        shown = [level.show(x, ndim) for x in args]
-        if function in BITWISE and not _is_plain(shown):
-            return truth(function, *shown)  # On the GPU truth values are Nodes.
-        return function(*shown, **kwargs)
+        return function(*[level.show(x, ndim) for x in args], **kwargs)
     if function is np.astype:
         return level.show(args[0]).astype(args[1])
     mapped = [i for i, x in enumerate((*args, kwargs)) if any(map(level.holds, trees.leaves(x)))]
