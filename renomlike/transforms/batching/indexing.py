@@ -30,7 +30,7 @@ def _by_ids(level: Level, op: type[Op], x: Array, ids: Array, view: Shape, shape
     batch, shape = level.show(x), (level.size, *shape)
     if op is Gather and not isinstance(batch, Node):  # Integers, which the op would make floats.
         is_captured = runtime.local.watch is not None
-        places: Array = GPUValue._wrap(ids) if is_captured else arrays.to_device(ids, False)
+        places: Any = GPUValue._wrap(ids) if is_captured else arrays.to_device(ids, False)
         return np.take_along_axis(batch.reshape(view), places, 1).reshape(shape)
     return op.apply(batch, ids=ids, view=view, shape=shape)
 
