@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from ..base.layout import Shape
 from ..base.types import Sizes
 from ..core import Node
+from ..core.interception import interceptable
 from ..core.node import as_constant
 from ..ops.array.shape import concatenate
 from ..ops.nn.cells import GruCell, LstmCell
@@ -87,11 +88,15 @@ class SequenceLayer(Recurrent):
         shape = np.shape(x)
         _check_sequences(self, shape)
         weights = [w for part in self._parts(shape[2]) for w in self._weights(*part)]
-        steps = steps_of(type(self).__name__, lengths, *shape[:2])
+        y, *last = self._run(x, self._initial(state, shape[0]), weights, lengths)
+        return y, tuple(last) if len(last) == 2 else last[0]
+
+    @interceptable
+    def _run(self, x: ArrayLike, state: Any, weights: Any, lengths: ArrayLike | None) -> Any:
+        steps = steps_of(type(self).__name__, lengths, *np.shape(x)[:2])
         stack = Stack(self._cell, self._directions, steps)
         run = self._with_dropout if self._dropout_ratio and not self.inference else recurrence
-        y, *last = run(stack, x, self._initial(state, shape[0]), weights)
-        return y, tuple(last) if len(last) == 2 else last[0]
+        return run(stack, x, state, weights)
 
     def _with_dropout(self, stack: Stack, x: Any, state: Any, weights: Any) -> Any:
         lasts, count = [], self._directions

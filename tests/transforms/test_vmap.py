@@ -289,6 +289,24 @@ def test_masks_and_ids_cannot_be_read_as_plain_arrays(read, device):
         rm.vmap(lambda x: x * read(x > 0, x < 1))(X[0])
 
 
+@pytest.mark.parametrize(
+    ("layer", "loss"),
+    [
+        (lambda: rm.SequenceLstm(2), lambda m, x, i: m(x, lengths=i[:1] + 2)[1][0].sum()),
+        (lambda: rm.Conv1d(5, 1), lambda m, x, i: rm.ctc_loss(m(x), i[None, :2] % 2 + 1)),
+        (lambda: rm.Conv1d(1), lambda m, x, i: rm.unpool_by_indices(m(x), i[None, None, :1], 3)),
+    ],
+)
+def test_gradients_for_examples_with_their_own_lengths_and_labels(layer, loss, device, float64):
+    model, batch = layer(), X[:, None]
+    loss(model, batch[0], IDS[0])
+
+    def gradients(x, i):
+        return tuple(rm.grad(lambda model: np.sum(loss(model, x, i) ** 2))(model).values())
+
+    assert_all_close(rm.vmap(gradients)(batch, IDS), looped(gradients, batch, IDS))
+
+
 PICKED = [
     lambda i: ~i[[2, 0]],
     lambda i: np.repeat(i, [2, 0, 1, 0, 0]) ^ 5,

@@ -17,6 +17,7 @@ from ...base.dtypes import FLOAT64
 from ...base.types import Array, Thunks
 from ...core import Node, Op
 from ...core.dispatch import to_value
+from ...core.interception import interceptable
 from ...core.node import as_constant
 from ...cpu import fused
 from ...cuda import runtime
@@ -109,6 +110,7 @@ def _check_labels(targets: ArrayLike, lengths: ArrayLike | None, classes: int, b
         )
 
 
+@interceptable
 def ctc_loss(
     x: ArrayLike,
     targets: ArrayLike,

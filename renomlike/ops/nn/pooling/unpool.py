@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from ....base.types import Sizes
 from ....base.window import per_axis
 from ....core import Node
+from ....core.interception import interceptable
 from ....cpu.pool import from_memory, to_memory
 from ....cuda import arrays, runtime
 from ....cuda.gpuvalue import GPUValue
@@ -137,6 +138,7 @@ def pool_indices(pooled: Node) -> Any:
     return GPUValue._wrap(indices, read_only=True) if runtime.active else indices
 
 
+@interceptable
 def unpool_by_indices(x: ArrayLike, indices: ArrayLike, size: Sizes) -> Node:
     """Put each value at its stored pixel of an image of zeros. Repeated pixels add.
 
