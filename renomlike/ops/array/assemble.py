@@ -65,7 +65,7 @@ def choose(a: Array, choices: Sequence[ArrayLike], *, mode: str = "raise") -> Ar
 
 @implements(np.block)
 def block(arrays: Any) -> Array:
-    stand_ins = trees.map_leaves(lambda x: np.empty(x.shape, bool), arrays, np.ndarray)
+    stand_ins = trees.map_leaves(lambda x: np.empty(np.shape(x), []), arrays)  # Of no bytes.
     ndim = np.block(stand_ins).ndim  # NumPy checks the nesting and the shapes.
 
     def joined(part: Any) -> tuple[Array, int]:
