@@ -1,5 +1,7 @@
 """Generated kernels against NumPy, and fused networks against unfused ones."""
 
+import weakref
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 import renomlike as rm
 from renomlike.cuda import runtime
-from renomlike.cuda.lowering import assembly, fusion
+from renomlike.cuda.lowering import assembly, fusion, launch, parts
 from renomlike.cuda.runtime import compiler, replay
 
 from ..helpers import assert_close, record_launches
@@ -332,6 +334,36 @@ def test_running_out_of_memory_leaves_expressions_computable(granted, monkeypatc
         first.get_gpu()
     assert_close(first, [40_000] * 4)
     assert_close(second, [20_000] * 4)
+
+
+def test_a_value_that_outlives_steps_and_a_moving_window_need_no_new_plans(monkeypatch):
+    series = np.random.randn(4, 200)
+    x, w = rm.constant(series).to_gpu(), rm.Variable(np.eye(12))
+    scale = rm.constant(np.arange(12))[None] * 2
+
+    def step(k):
+        loss = np.sum(x[:, k : k + 12] @ w * scale)
+        assert_close(loss.grad().get(w), np.outer(series[:, k : k + 12].sum(0), range(0, 24, 2)))
+
+    for k in range(12):
+        step(k)
+    monkeypatch.setattr(launch, "Schedule", None)
+    for k in range(12, 24):
+        step(k)
+
+
+@pytest.mark.parametrize("index", [np.s_[3, 5], np.s_[::16, 0], ([1, 2], [3, 4])])
+def test_small_parts_do_not_keep_their_arrays_for_ever(monkeypatch, index):
+    monkeypatch.setattr(parts, "_ROUND", 1 << 16)
+    values, wholes, probes = np.random.randn(64, 64), [], []
+    for k in range(40):
+        u = rm.constant(values) + k
+        u.get_gpu()
+        wholes.append(weakref.ref(u._device))
+        probes.append(u[index] * 2)
+    assert sum(whole() is not None for whole in wholes) <= 10
+    for k, probe in enumerate(probes):
+        assert_close(probe, 2 * (values[index] + k))
 
 
 def test_a_waiting_result_of_an_updated_weight_spoils_no_other():

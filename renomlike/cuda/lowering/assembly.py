@@ -17,6 +17,7 @@ from .. import runtime
 from ..runtime.compiler import floor_power
 from ..types import Value
 from . import fusion, launch
+from .parts import note_part
 from .pending import Buffer, Pending, form, is_waiting, moved, terms_of
 
 _TOGETHER = 24  # Parts that are computed at once.
@@ -134,6 +135,8 @@ def gather(x: Any, ids: Any, view: Shape, shape: Shape) -> Any:
     """
     operands = fusion.reshape(x, view), ids, runtime.fault_flag()
     picked = fusion.defer(_PICK, operands, (view[0], ids.shape[1], view[2]), x.dtype)
+    if SHORT * ids.shape[1] < view[1] and type(picked) is Pending:
+        note_part(picked, x)
     return fusion.reshape(picked, shape)
 
 

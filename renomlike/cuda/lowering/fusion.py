@@ -26,6 +26,7 @@ from .. import runtime
 from ..types import Value
 from . import launch
 from .launch import Source, compute, write
+from .parts import note_part
 from .pending import (
     Buffer,
     Form,
@@ -165,6 +166,8 @@ def move(value: Value, how: Move) -> Any:
     view = moved(value, how)
     if view.depth > _MOST_DEPTH + SHORT:  # A chain of nothing but views.
         compute((view,))
+    elif how.is_thin:
+        note_part(view, value)
     return view
 
 

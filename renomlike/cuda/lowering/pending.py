@@ -265,10 +265,15 @@ class Trace:
             if kind is Pending and value.array is None:
                 op = value.op
                 # A small part is an array of its own, so that a loop over rows has one plan.
-                if type(op) is Affine and op.is_part and not whole and (place := locate(value)):
-                    term, value = place
-                else:
+                if not (type(op) is Affine and op.is_part and (place := locate(value))):
                     term = op, self.add(value.operands), value.shape, value.dtype, value.uses
+                elif whole:
+                    copy = graph.reshaped(value.shape, value.shape)
+                    term = copy, (len(terms),), value.shape, value.dtype, value.uses
+                    terms.append(place[0])
+                    self.nodes.append(place[1])
+                else:
+                    term, value = place
             elif kind is Buffer:
                 term, value = value.form, value.memory
             elif kind is float:  # Equal ones stay apart, so that no code needs them to be.
