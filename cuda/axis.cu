@@ -1,8 +1,6 @@
 // Checking ids, and scattering in a fixed order along the middle axis of a row-major
 // (before, n, after) array of type S. I is the type in which a user gave indices.
 
-typedef long long Long;
-
 DEVICE Long thread_number() { return Long(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 // Ids in range(size), from indices that may be floats or wrong, or count from the end if `wraps`.

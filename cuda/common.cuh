@@ -6,6 +6,8 @@
 #define T_INFINITY T(__uint_as_float(0x7f800000u))
 #define T_NAN T(__uint_as_float(0x7fffffffu))
 
+typedef long long Long;
+
 // The 16-bit types only store. They stand in for NVIDIA's headers, which take long to compile.
 struct Half {
   unsigned short bits;

@@ -1,8 +1,6 @@
 // QR factors of stacks of small row-major matrices, M by N with M >= N, with LAPACK's signs. Q has
 // BASIS columns. TEAM threads share the columns of a matrix, and a block is one warp.
 
-typedef long long Long;
-
 #define SHARE(i, first, count) for (int i = (first) + member; i < (count); i += TEAM)
 
 typedef double Column[M | 1];

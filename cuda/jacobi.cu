@@ -5,8 +5,6 @@
 // The first BASIS left vectors are wanted. If SYMMETRIC, only the lower triangle is read. It is
 // shifted to be positive definite, which makes the left vectors its eigenvectors.
 
-typedef long long Long;
-
 #define SHARE(i, count) for (int i = member; i < (count); i += TEAM)
 #define LENGTH (SYMMETRIC ? M : M + N)  // Below each column stands that of the right vectors.
 #define PLAYERS (N + N % 2)

@@ -1,7 +1,5 @@
 // Running totals of a KIND along the middle axis of a (before, n, after) array of type S.
 
-typedef long long Long;
-
 enum { SUM, MAXIMUM, PRODUCT, RECURRENCE };
 constexpr int PARTS = KIND >= PRODUCT ? 2 : 1;
 

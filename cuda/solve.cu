@@ -1,7 +1,5 @@
 // Factoring and solving stacks of small row-major matrices, N by N. TEAM threads share a matrix.
 
-typedef long long Long;
-
 #define THREADS 256
 #define SHARE(i, count) for (int i = member; i < (count); i += TEAM)
 #define BAD_MATRIX 2  // As the first number of a fault.

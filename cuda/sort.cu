@@ -1,8 +1,6 @@
 // A stable merge sort of dense lines of n elements of type S. A thread holds V keys, an odd number,
 // so that neighbouring threads meet different banks of shared memory.
 
-typedef long long Long;
-
 #define THREADS 256
 #define SIGN (Bits(1) << 8 * sizeof(T) - 1)
 

@@ -181,7 +181,7 @@ def convert(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
             array = value._array if isinstance(value, GPUValue) else value
             dtype = complex_of(dtype) if array.dtype.kind == "c" else dtype
             if on_gpu and array.dtype == bool and dtype.kind != "c":  # A quarter of the bytes.
-                return fusion.cast(array.copy(), dtype)
+                return fusion.cast(fusion.copy(array), dtype)
             return to_device(fusion.copy(fusion.cast(array, dtype)), on_gpu)
         if on_gpu and is_number(value):
             return fusion.cast(fusion.full((), value, real_of(dtype)), dtype)

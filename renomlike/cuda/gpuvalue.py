@@ -1,5 +1,6 @@
 """Device arrays outside the graph."""
 
+import math
 from collections.abc import Callable, Iterable
 from numbers import Number
 from typing import Any
@@ -28,6 +29,13 @@ _AS_FUNCTIONS = (
     "argmax argmin argpartition argsort cumprod cumsum diagonal nonzero prod repeat round "
     "searchsorted squeeze std swapaxes take trace var"
 ).split()
+
+_LARGE = 1 << 20  # Elements.
+_MASKS = dict.fromkeys(
+    [np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal], "i"
+) | dict.fromkeys(
+    [np.bitwise_and, np.bitwise_or, np.invert, np.logical_and, np.logical_or, np.logical_not], "b"
+)
 
 in_capture: Callable[[Callable, tuple, dict], Any] | None = None
 """How such a step runs other functions on GPUValues, or NotImplemented. `capture` sets it."""
@@ -60,6 +68,16 @@ def _unwaited(index: Any) -> Any:
     if runtime.local.watch is not None and any(map(_is_mask, trees.leaves(index))):
         runtime.refuse_in_capture("asks where a mask is true")
     return index
+
+
+def _large_mask(ufunc: np.ufunc, operands: list[Any]) -> CupyArray | None:
+    """A comparison of ids, or logic, by a generated kernel. CuPy's take several times as long."""
+    kind = _MASKS.get(ufunc)
+    if not all(kind and runtime.is_cupy(x) and x.dtype.kind == kind for x in operands):
+        return None
+    shape = np.broadcast_shapes(*[x.shape for x in operands])
+    is_large = math.prod(shape) >= _LARGE
+    return fusion.dense(fusion.defer(ufunc, operands, shape, np.dtype(bool))) if is_large else None
 
 
 class GPUValue(SharedValue, NDArrayOperatorsMixin):
@@ -269,7 +287,10 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
             a, b = inputs
             return (self._wrap(_raw(a)) if isinstance(a, np.ndarray) else get_gpu(a)).dot(b)
         out = kwargs.pop("out", (None,))[0]
-        result = getattr(cupy, ufunc.__name__)(*map(_raw, inputs), **kwargs)
+        operands = list(map(_raw, inputs))
+        result = None if kwargs else _large_mask(ufunc, operands)
+        if result is None:
+            result = getattr(cupy, ufunc.__name__)(*operands, **kwargs)
         result = trees.map_leaves(self._wrap, result)
         if out is None or getattr(out, "_read_only", False):  # Then ``+=`` rebinds, as for Nodes.
             if runtime.local.watch is not None:

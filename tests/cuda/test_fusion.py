@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import renomlike as rm
-from renomlike.cuda import runtime
+from renomlike.cuda import gpuvalue, runtime
 from renomlike.cuda.lowering import assembly, fusion, launch, parts
 from renomlike.cuda.runtime import compiler, replay
 
@@ -364,6 +364,17 @@ def test_small_parts_do_not_keep_their_arrays_for_ever(monkeypatch, index):
     assert sum(whole() is not None for whole in wholes) <= 10
     for k, probe in enumerate(probes):
         assert_close(probe, 2 * (values[index] + k))
+
+
+@pytest.mark.parametrize("dtype, start", [(np.int64, 2**62), (np.int32, -(2**31)), (np.int8, -4)])
+def test_large_masks_of_ids_are_exact(monkeypatch, dtype, start):
+    monkeypatch.setattr(gpuvalue, "_LARGE", 1)
+    ids = (start + np.random.randint(8, size=(3, 37))).astype(dtype)
+
+    def mask(x):
+        return (x[:, :, None] == x[:, None]) & ~(x[0] < x[1])[:, None] | (x[2] >= x[0, ::-1])
+
+    np.testing.assert_array_equal(mask(rm.GPUValue(ids, dtype=dtype)), mask(ids), strict=True)
 
 
 def test_a_waiting_result_of_an_updated_weight_spoils_no_other():

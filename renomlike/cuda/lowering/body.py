@@ -157,6 +157,8 @@ class Body(Statements):
             return self.looped(n) if is_long(self.graph, n) else self._unrolled(term, at, mask)
         given = tuple([number_type(self.graph[j]) for j in operands])
         before, code, inputs = scalars.template(op, given, c_type)
+        if op.compares and op.cost == 1 and all(self.graph[j].dtype.kind == "i" for j in operands):
+            given = ("Long",) * len(operands)  # A float would round large ids.
         values = []
         for k, row in inputs:
             j, operand = operands[k], self.graph[operands[k]]
