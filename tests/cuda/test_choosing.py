@@ -9,7 +9,16 @@ import pytest
 
 import renomlike as rm
 from renomlike.cuda import cublas, products
-from renomlike.cuda.cudnn import attention, backend, batch_norm, lrn, pooling, rnn, softmax
+from renomlike.cuda.cudnn import (
+    attention,
+    backend,
+    batch_norm,
+    convolution,
+    lrn,
+    pooling,
+    rnn,
+    softmax,
+)
 from renomlike.cuda.runtime import autotune, cache, compiler, habits
 from renomlike.cuda.runtime.binding import LibraryError, Refused
 from renomlike.ops.nn import cudnn_op
@@ -158,6 +167,23 @@ def test_another_process_or_batch_size_neither_searches_nor_compiles(fresh, monk
     assert calls == ([], [])
     step(27)
     assert not calls[0] and compiler._module.cache_info().misses == compiled
+
+
+@on_gpu
+def test_only_so_many_plans_are_kept(fresh, monkeypatch):
+    monkeypatch.setattr(convolution, "_MOST_METHODS", 4)
+    monkeypatch.setattr(products, "_MOST_PLANS", 4)
+    w = rm.Variable(np.ones((16, 8, 3)))
+
+    def gradient(x):
+        return rm.sum(rm.conv(x, w)[0].T @ w[:, :, 0]).grad().get(w)
+
+    captured, first = rm.capture(gradient), randn(1, 8, 20)
+    for length in range(21, 27):
+        for run, x in [(gradient, randn(1, 8, length)), *[(captured, first)] * 4]:
+            found = rm.to_value(run(x))
+            assert_close(found[0, :, 2], 8 * x[0, :, 2:].sum(1), 1e-2)
+    assert len(rm.cuda.cudnn_handler()._methods) <= 8 and len(products._plans()) <= 4
 
 
 def attend(steps):

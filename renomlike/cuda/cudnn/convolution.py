@@ -14,6 +14,7 @@ from ...base import layout
 from ...base.geometry import Geometry, Result
 from ...base.layout import Shape
 from ...base.types import Sizes
+from .. import runtime
 from ..conv import depthwise, direct, methods, staged
 from ..lowering import fusion
 from ..runtime import autotune, cupy, habits
@@ -23,6 +24,7 @@ from . import backend
 from .library import BaseHandle, public
 from .passes import Passes
 
+_MOST_METHODS = 16384  # The sizes may never repeat, as with recordings of any length.
 _PLANS_TIMED = 16
 _INNER_PLANS_TIMED = 8
 _GROUPED_PLANS_TIMED = 4  # The later ones take a hundred times as long.
@@ -103,6 +105,9 @@ class ConvolutionCalls(BaseHandle):
             method = self._methods.get(key)
         if method is not None:
             return method(a, b)[0] if type(method) is Passes else method(a, b)
+        if len(self._methods) >= _MOST_METHODS and runtime.local.watch is None:
+            self._methods.clear()
+            runtime.invalidate_graphs()  # A plan owns the kernels that were compiled for it.
         try:
             value, self._methods[key] = self._first_call(result, geometry, a, b, compiled)
         except Refused as refusal:
