@@ -156,8 +156,9 @@ def _axes(name: str, ndim: int, axis: Any) -> Shape:
 
 
 def on_one_axis(name: str, a: ArrayLike, axis: int | None) -> tuple[Array, int]:
-    """The array, flattened if the axis is None, and the axis counted from 0."""
-    array = operand(a) if axis is not None else np.ravel(operand(a))
+    """The array, flattened if it has no axes or the axis is None, and the axis counted from 0."""
+    array = operand(a)
+    array = np.ravel(array) if axis is None or not array.ndim else array
     return array, normalize_axis_index(axis or 0, array.ndim, name)
 
 

@@ -37,6 +37,7 @@ SMALL = {
     "delete": lambda x: np.delete(np.delete(x, [-1, 0, 0], 1), slice(None, None, -4)),
     "delete by a mask": lambda x: np.delete(np.delete(x, [], 0), [True, False, False], 0),
     "compress": lambda x: np.compress([0, 2], x, 0) + np.compress([1, 0, 0, 0], x, 0),
+    "take from a number": lambda x: np.take(x[0, 0], [0, 0], 0) + np.repeat(x[0, 1], 2, -1),
     "extract": lambda x: np.extract(IDS, x),
     "resize": lambda x: np.concatenate([np.resize(x, s) for s in (0, (), 5, 24, (9, 3))], None),
     "repeat": lambda x: np.repeat(np.repeat(x, [2, 0, 1], 0), [2], 1),

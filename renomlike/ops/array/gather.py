@@ -189,7 +189,7 @@ def run_numbers(lengths: np.ndarray) -> Array:
 
 @implements(np.repeat)
 def repeat(a: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Node:
-    a, axis = on_one_axis("repeat", a if axis is None else np.atleast_1d(operand(a)), axis)
+    a, axis = on_one_axis("repeat", a, axis)
     before, n, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
     if not isinstance(repeats, int | np.integer) or repeats < 0:
         given = dispatch.to_value(repeats)
