@@ -313,6 +313,7 @@ PICKED = [
     lambda i: np.take(i + 2**40, [1]) - 2**40,
     lambda i: ~(i > 1)[[0, 0, 3]],
     lambda i: i[i[:2]] ^ 5,
+    lambda i: np.take(i, i > 1),
 ]
 
 

@@ -28,7 +28,7 @@ from ...cuda.kernels import axis as device
 from ...cuda.lowering import assembly
 from ..math.arithmetic import Add
 from ..math.pinned import LEAST, PinnedArray, true_places
-from ..operands import along, around, by_parts, on_one_axis, operand
+from ..operands import along, around, by_parts, on_one_axis
 from .shape import Concatenate, Move, Rearranging, Reshape, as_shape, broadcast_to, reshape
 
 

@@ -99,7 +99,7 @@ def _take(
     if options:
         raise NotImplementedError
     a, axis = on_one_axis("take", a, axis)
-    return _getitem(level, _, a, along(axis, indices))
+    return _getitem(level, _, a, along(axis, indices.astype(int) if is_mask(indices) else indices))
 
 
 @batches(take_along_axis)
