@@ -308,7 +308,11 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
             return function._implementation(*args, **kwargs)
         if function not in _IN_CAPTURE:
             result = in_capture(function, args, kwargs) if in_capture else NotImplemented
-            return function._implementation(*args, **kwargs) if result is NotImplemented else result
+            if result is not NotImplemented:
+                return result
+            if function.__name__ in _AS_FUNCTIONS:  # NumPy would call the method, which calls it.
+                args = trees.map_leaves(GPUValue.new_array, args, GPUValue)
+            return function._implementation(*args, **kwargs)
         if function is np.where and len(args) == 1:
             runtime.refuse_in_capture("asks where a mask is true")
         args, kwargs = trees.map_leaves(_raw, (args, kwargs), (GPUValue, np.ndarray))

@@ -212,6 +212,14 @@ def test_numpy_takes_the_integers_of_a_step(function):
         np.testing.assert_array_equal(step(ids).new_array(), function(ids), strict=True)
 
 
+@pytest.mark.parametrize("function", [np.flatnonzero, np.argwhere, lambda ids: ids.nonzero()])
+def test_a_step_cannot_ask_where_its_integers_are_not_zero(function):
+    step = rm.capture(function)
+    with pytest.raises(ValueError, match="capture"):
+        for _ in range(3):
+            step(np.arange(4))
+
+
 def test_integers_outside_a_step_have_the_same_methods():
     ids = LARGE + np.arange(6).reshape(2, 3)
     given = rm.GPUValue(ids, dtype=np.int64)
