@@ -54,10 +54,11 @@ def owner(array: np.ndarray) -> np.ndarray:
 
 
 def is_whole(array: np.ndarray) -> bool:
-    """Whether the array is all of an allocation, by NumPy or from here, and may be written to."""
+    """Whether it runs forwards over all of an allocation, NumPy's or ours, and is writable."""
     memory = owner(array)
     allocated = type(memory) is np.ndarray and isinstance(memory.base, memoryview | None)
-    return allocated and memory.nbytes == array.nbytes and array.flags.writeable
+    is_forwards = min(array.strides, default=0) >= 0
+    return allocated and is_forwards and memory.nbytes == array.nbytes and array.flags.writeable
 
 
 def empty(shape: Any, dtype: np.dtype) -> np.ndarray:

@@ -21,6 +21,8 @@ def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The product of two matrices, or of stacks of them."""
     if a.size + b.size < fused.SMALL and a.shape[-1] > 1:
         return a @ b
+    if min(a.strides + b.strides) < 0:  # BLAS cannot read backwards, and NumPy is slow without it.
+        a, b = (x.copy("K") if min(x.strides) < 0 else x for x in (a, b))
     if a.shape[-1] == 1 and a.dtype.kind == b.dtype.kind == "f":
         return fused.evaluate(operator.mul, a, b)  # NumPy gives BLAS no outer product.
     if a.shape[-1] >= _LONG and (width := min(a.shape[-2], b.shape[-1])) <= _NARROW:

@@ -41,6 +41,8 @@ def as_array(name: str, value: Any, copy: bool = True) -> Array:
         raw = plain_value(name, array, dtype, runtime.active)
         return as_constant(raw if runtime.active else raw.astype(dtype, order="K", copy=copy))
     if array.dtype.kind not in "iub":
+        if isinstance(value, np.ndarray):
+            raise TypeError(f"{name}: got an array of {array.dtype}; join numbers with np.stack")
         raise TypeError(
             f"{name}: got a {type(value).__name__} where it needs numbers or arrays, which may be "
             "nested in lists, tuples and dicts; let the function close over anything else"

@@ -366,6 +366,13 @@ def test_small_parts_do_not_keep_their_arrays_for_ever(monkeypatch, index):
         assert_close(probe, 2 * (values[index] + k))
 
 
+def test_a_part_of_all_pairs_stays_unstored(monkeypatch):
+    monkeypatch.setattr(parts, "_ROUND", 0)
+    x = rm.Node(np.linspace(0, 1, 400))
+    bands = [np.exp((x[:, None] - x) / width)[:20] for width in (1, 2, 3)]
+    assert all(fusion.is_waiting(band._device) for band in bands)
+
+
 @pytest.mark.parametrize("dtype, start", [(np.int64, 2**62), (np.int32, -(2**31)), (np.int8, -4)])
 def test_large_masks_of_ids_are_exact(monkeypatch, dtype, start):
     monkeypatch.setattr(gpuvalue, "_LARGE", 1)

@@ -169,9 +169,17 @@ def test_a_running_logsumexp_spans_any_range(device, shape, axis, float64):
 def test_a_running_logsumexp_of_infinite_terms(device):
     y, dx = value_and_gradient(np.logaddexp.accumulate, [-INF] * 10 + [0, -INF, 0])
     np.testing.assert_allclose(y, [-INF] * 10 + [0, 0, np.log(2)], 1e-6)
-    np.testing.assert_allclose(dx, [1] * 10 + [2.5, 0, 0.5], 1e-6)
+    np.testing.assert_allclose(dx, [10] + [0] * 9 + [2.5, 0, 0.5], 1e-6)
     y = np.logaddexp.accumulate(rm.Node([1.0] * 10 + [INF, 0, INF, np.nan, 1]))
     np.testing.assert_array_equal(y.as_ndarray()[10:], [INF, INF, INF, np.nan, np.nan])
+    _, dx = value_and_gradient(lambda x: np.logaddexp.accumulate(x)[:2], [0.0] * 10 + [INF])
+    np.testing.assert_allclose(dx, [1.5, 0.5] + [0] * 9, 1e-6)
+
+
+def test_a_running_logsumexp_of_a_ramp_does_not_drift(device):
+    ramp = np.arange(50_000, dtype=np.float32) / 1e5
+    expected = np.logaddexp.accumulate(ramp.astype(np.float64))
+    np.testing.assert_allclose(np.logaddexp.accumulate(rm.Node(ramp)).as_ndarray(), expected, 1e-6)
 
 
 # ---- Limits ----

@@ -446,3 +446,16 @@ def test_least_squares_of_which_one_lacks_rank(device):
     a = np.stack([W, W[:, [0, 0]]])
     found = rm.vmap(lambda a: np.linalg.lstsq(a, W[:, 1])[::2])(a)
     assert_all_close(found, looped(lambda a: np.linalg.lstsq(a, W[:, 1])[::2], a))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: rm.index_set(x, [0], x[1]) * 2,
+        lambda x: rm.lookup([1], x) * 2,
+        lambda x: x * np.can_cast(x, float),
+    ],
+)
+def test_mapped_bytes_take_the_type_that_one_example_does(device, function):
+    images = np.array([[[0], [200], [100]], [[9], [250], [3]]], np.uint8)
+    assert_close(rm.vmap(function)(images), np.stack([rm.to_value(function(x)) for x in images]))

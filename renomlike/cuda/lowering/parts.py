@@ -1,12 +1,13 @@
 """Letting go of large values that only small parts keep alive, as in ``probes.append(u[i, j])``."""
 
+import math
 import weakref
 
 from ...expr.graph import SHORT
 from .. import runtime
 from ..types import Value
 from .launch import compute
-from .pending import Pending
+from .pending import Pending, terms_of
 
 _ROUND = 1 << 27  # Bytes.
 
@@ -39,5 +40,11 @@ def note_part(part: Pending, whole: Value) -> None:
         lasting = [each for few in parts.older.values() if len(few) <= SHORT for each in few]
         parts.older, parts.newer, parts.bytes = parts.newer, {}, 0
         for each in lasting:
-            if type(value := each()) is Pending and value.array is None:
+            if type(value := each()) is Pending and value.array is None and _holds_more(value):
                 compute((value,))
+
+
+def _holds_more(part: Pending) -> bool:
+    """Not so for a part of all pairs of points, say, which were never stored."""
+    arrays = [term for term in terms_of(part.operands[0]) if type(term) is not tuple]
+    return sum(math.prod(array.shape) for array in arrays) > part.size

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base import layout, trees
-from ...base.dtypes import FLOAT32, promote
+from ...base.dtypes import FLOAT32, is_inexact, promote
 from ...base.layout import Shape
 from ...base.types import Array, Thunks
 from ...core import Node, dispatch
@@ -363,7 +363,7 @@ def index_set(x: ArrayLike, index: Any, values: ArrayLike) -> Node:
         sources = _last_writers(selection.ids, n).reshape(1, n, 1)
         both = concatenate([old, new], 1)
         values = selection.restored(gather(both, sources, both.shape, selection.moved))
-        if not selection.slices:
+        if not selection.slices and is_inexact(values.dtype):  # Mapped integers are yet to be cast.
             return values
     return Assign.apply(x, values, index=selection.basic)
 

@@ -203,13 +203,14 @@ class Prod(_AlongRows):
 
 def running_logsumexp(x: Array, axis: int) -> Array:
     """``np.logaddexp.accumulate``, as a sum whose unit is the largest term so far."""
-    x, limit = axis_moved(x, axis, -1), float(np.finfo(x.dtype).max)
-    scale = np.clip(RunningMax.apply(constant(x), axis=x.ndim - 1), -limit, limit)
+    rows = axis_moved(x, axis, -1)
+    top = RunningMax.apply(rows, axis=x.ndim - 1)
+    is_infinite, limit = truth(np.isinf, top), float(np.finfo(x.dtype).max)
+    scale = np.clip(constant(top), -limit, limit).astype(FLOAT64)  # Each change of it rounds.
     with np.errstate(over="ignore"):
-        sums = LinearScan.apply(np.exp(scale[..., :-1] - scale[..., 1:]), np.exp(x - scale))
-    is_empty = truth(np.equal, sums, 0)
-    y = np.where(is_empty, x, np.log(np.where(is_empty, 1, sums)) + scale)
-    return axis_moved(y, -1, axis)
+        terms = np.exp(np.where(is_infinite, 0, rows - scale))
+        sums = LinearScan.apply(np.exp(scale[..., :-1] - scale[..., 1:]), terms)
+    return axis_moved(np.where(is_infinite, top, (np.log(sums) + scale).astype(x.dtype)), -1, axis)
 
 
 def _in_64_bits(op: type[Op], x: Node) -> Node:
@@ -248,13 +249,13 @@ def prod(
 
 @implements(np.cumsum)
 def cumsum(a: Array, axis: int | None = None) -> Array:
-    a, axis = on_one_axis("cumsum", a if a.ndim else a[None], axis)
+    a, axis = on_one_axis("cumsum", a, axis)
     return Cumsum.apply(a, axis=axis)
 
 
 @implements(np.cumprod)
 def cumprod(a: Array, axis: int | None = None) -> Array:
-    a, axis = on_one_axis("cumprod", a if a.ndim else a[None], axis)
+    a, axis = on_one_axis("cumprod", a, axis)
     return axis_moved(_in_64_bits(Cumprod, to_last_axis(a, (axis,))), -1, axis) if a.size else a
 
 
@@ -263,7 +264,7 @@ def _enter_cumulative(function: Callable, running: Callable, identity: int) -> N
     def cumulative(x: Array, *, axis: int | None = None, include_initial: bool = False) -> Array:
         if axis is None and x.ndim > 1:
             return NotImplemented
-        x, axis = on_one_axis(function.__name__, x if x.ndim else x[None], axis)
+        x, axis = on_one_axis(function.__name__, x, axis)
         first = np.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), identity)
         return running(np.concatenate([first, x], axis) if include_initial else x, axis)
 

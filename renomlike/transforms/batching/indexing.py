@@ -7,9 +7,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ...base import trees
+from ...base.dtypes import is_inexact
 from ...base.layout import Shape
 from ...base.types import Array
-from ...core import Node, Op
+from ...core import Node, Op, constant
 from ...cuda import GPUValue, arrays, runtime
 from ...ops.array.gather import Gather, Scatter, take, take_along_axis
 from ...ops.array.index import getitem, index_add, index_set
@@ -120,7 +121,8 @@ def _lookup(level: Level, op: type[Op], table: Array, ids: Any) -> Any:
     ids = operand(ids) if op is lookup else operand(ids)[:, 0]
     if not level.holds(table):
         return lookup(level.show(ids), table)
-    return level.show(take(table, ids if ids.dtype.kind in "iu" else ids.astype(np.int64), 0))
+    rows = take(table, ids if ids.dtype.kind in "iu" else ids.astype(np.int64), 0)
+    return level.show(rows) if is_inexact(rows.dtype) else constant(level.show(rows))
 
 
 @batches(segment_sum, segment_mean, segment_max, segment_softmax)

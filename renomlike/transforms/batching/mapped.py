@@ -25,9 +25,10 @@ _MOVES = """
     reshape ravel transpose moveaxis swapaxes squeeze expand_dims broadcast_to concatenate stack
     hstack vstack roll flip tile repeat take take_along_axis matmul split array_split unstack
     diff append outer column_stack dstack atleast_1d atleast_2d fliplr flipud diagonal trace
-    result_type
+    result_type can_cast common_type
 """
 _KEEPING_TYPES = {vars(np)[name] for name in _MOVES.split()}
+_OF_TYPES = np.result_type, np.can_cast, np.common_type
 _PRODUCTS = np.dot, np.einsum, np.inner, np.tensordot
 
 
@@ -44,9 +45,12 @@ class _Unreadable:
             "np.all([a, b], 0) or plain[i] = a; use a & b, np.stack or rm.index_set"
         )
 
-    __bool__ = __float__ = __int__ = __eq__ = __add__ = __radd__ = __mul__ = __rmul__ = _refuse
 
-
+for _name in "bool float int eq lt le gt ge neg invert".split():
+    setattr(_Unreadable, f"__{_name}__", _Unreadable._refuse)
+for _name in (*OPERATORS, "and", "or", "xor"):
+    setattr(_Unreadable, f"__{_name}__", _Unreadable._refuse)
+    setattr(_Unreadable, f"__r{_name}__", _Unreadable._refuse)
 _UNREADABLE = np.array(_Unreadable())
 
 
@@ -109,8 +113,8 @@ class Mapped(Node):
     def __array_function__(
         self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
     ) -> Any:
-        if function is np.result_type:  # It would go by the memory.
-            return function(*trees.map_leaves(lambda x: x.dtype, args, Node))
+        if function in _OF_TYPES:  # They would go by the memory.
+            return function(*trees.map_leaves(lambda x: np.empty(0, x.dtype), args, Node), **kwargs)
         run = functools.partial(super().__array_function__, function, types, args, kwargs)
         return intercepted("call", run, function, args, kwargs)
 

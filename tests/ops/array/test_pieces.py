@@ -85,6 +85,13 @@ def test_an_index_that_takes_everything_fills_nothing(device, filled, index):
     assert not filled
 
 
+def test_the_gradient_of_a_flipped_weight_lies_forwards():
+    w, scales = rm.Variable(np.ones((300, 300))), np.random.rand(300, 300)
+    gradient = rm.sum(np.flip(w, 1) * scales).grad().get(w)
+    assert_close(gradient, scales[:, ::-1])
+    assert gradient.flags.c_contiguous
+
+
 WINDOWS = [
     ((900,), 70, 0, np.s_[::32]),
     ((3, 400), 50, 1, np.s_[1:, -2::-7, None, 3:]),
