@@ -77,7 +77,7 @@ def product(x: np.ndarray) -> np.ndarray:
     """``np.prod`` over the last axis, which is slow if the fastest axis in memory is short."""
     if _compiles(x) and min(zip(map(abs, x.strides), x.shape, strict=True))[1] < _SHORT_RUN:
         return running(np.multiply, x, x.ndim - 1)[..., -1].copy()
-    return np.prod(x, -1)
+    return in_parts(lambda rows: np.prod(rows, -1, keepdims=True), x, whole=(-1,), cost=2)[..., 0]
 
 
 def sort(x: np.ndarray, axis: int) -> np.ndarray:

@@ -1,11 +1,12 @@
-"""Between float16 and float32. NumPy converts one element at a time, with several branches."""
+"""Casts between float types. NumPy uses one thread, and for float16 several branches an element."""
 
 import numpy as np
 
-from ..base.dtypes import FLOAT16, FLOAT32
+from ..base.dtypes import FLOAT16, FLOAT32, FLOAT64
 from . import buffers, jit, threads
 from .crew import Team, share
 
+_SHARED = 8 * threads.LOOP_GRAIN  # Elements.
 _REBIAS = (127 - 15) << 23
 _SMALLEST_NORMAL, _BEYOND, _INFINITY = (127 - 14) << 23, (127 + 16) << 23, 255 << 23  # As float32.
 
@@ -34,14 +35,21 @@ def _narrow_loop(team: Team, x: np.ndarray, y: np.ndarray) -> None:
         y[np.uint64(i)] = half | bits >> 16 & 0x8000
 
 
+@threads.compiled
+def _convert_loop(team: Team, x: np.ndarray, y: np.ndarray) -> None:
+    for i in share(team, len(x)):
+        y[np.uint64(i)] = x[np.uint64(i)]
+
+
 _LOOPS = {(FLOAT16, FLOAT32): _widen_loop, (FLOAT32, FLOAT16): _narrow_loop}
 
 
 def cast(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """``x.astype(dtype)``."""
-    loop = _LOOPS.get((x.dtype, dtype))
+    is_shared = x.size >= _SHARED and {x.dtype, dtype} == {FLOAT32, FLOAT64}
+    loop = _convert_loop if is_shared else _LOOPS.get((x.dtype, dtype))
     if loop is None or not (x.flags.forc and jit.available(x.size)):
         return x.astype(dtype)
-    y = buffers.empty([x.size], dtype)
-    loop(x.size, x.ravel("K").view(f"i{x.itemsize}"), y.view(f"i{y.itemsize}"))
+    ends = x.ravel("K"), (y := buffers.empty([x.size], dtype))
+    loop(x.size, *(end if is_shared else end.view(f"i{end.itemsize}") for end in ends))
     return y.reshape(x.shape, order="C" if x.flags.c_contiguous else "F")

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT32, FLOAT64, holding, promote
+from ...base.layout import row_major
 from ...base.types import Array, Axes, Thunks
 from ...core import Node, Op, constant
 from ...core.dispatch import implements
@@ -153,12 +154,15 @@ def _ended(products: Array, x: Array, any_so_far: Callable[[Array], Array]) -> A
     return xp.where(any_so_far(x == 0) & ~any_so_far(~xp.isfinite(x)), 0, products)
 
 
+def _is_extreme(x: Array) -> Array:
+    return np.where((abs(x) > 1e-100) & (abs(x) < 1e100), 0.0, 1.0)
+
+
 def _divisible(products: Array) -> bool:
     """Whether these are host values so far from 0 and infinity that a factor can be divided out."""
     if type(products) is not np.ndarray or not products.size:
         return False
-    sizes = abs(products)
-    return bool(sizes.min() > 1e-100 and sizes.max() < 1e100)
+    return bool(fused.peak(_is_extreme, products, axes=row_major(products.ndim)) == 0)
 
 
 class Cumprod(_AlongRows):
