@@ -3,9 +3,10 @@
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from ..base import signatures, trees
@@ -25,6 +26,8 @@ from .dispatch import (
 )
 from .modes import refuse_if_strict
 from .storage import Storage
+
+C = TypeVar("C", bound=type)
 
 OPERATORS = {
     "add": np.add,
@@ -257,6 +260,13 @@ def _ufunc_with_options(ufunc: np.ufunc, method: str, inputs: tuple, kwargs: dic
     return _attempt(ours if ufunc is np.vecdot else lambda *args: ours(*args), inputs, kwargs)
 
 
+def by_ufuncs(cls: C) -> C:
+    """Have a class's operators call the ufuncs. A Node's own go straight to the ops."""
+    for name in *UNARY, *(f"__{side}{name}__" for name in OPERATORS for side in ("", "r")):
+        setattr(cls, name, getattr(NDArrayOperatorsMixin, name))
+    return cls
+
+
 def _install(name: str, member: Callable[..., Any]) -> None:
     member.__name__ = member.__qualname__ = name
     setattr(Members, name, member)
@@ -294,7 +304,7 @@ def _route_operator(name: str, ufunc: np.ufunc) -> None:
     def rebind(self: Any, other: object) -> Any:  # ``+=`` gives a new Node.
         for switches in self._owners if name in ("add", "sub") else ():
             switches.note_step(self, other)
-        return _rebound(self, forward(self, other))
+        return _rebound(self, getattr(self, forward.__name__)(other))
 
     _install(f"__i{name}__", rebind)
     _install(f"__{name}__", forward)

@@ -13,13 +13,12 @@ from numpy.lib.array_utils import normalize_axis_index
 from ..base.dtypes import FLOAT32, real_of
 from ..base.layout import Shape
 from ..base.types import Array, Thunks
-from ..core import Op
 from ..core.dispatch import implements
 from ..cpu.fused import SMALL
 from ..cpu.parts import in_parts
 from ..cuda import cufft
 from ..cuda.types import Value
-from .array.shape import Rearranging
+from .array.shape import Composed
 from .math.arithmetic import Multiply
 from .math.complex import conj
 from .math.elementwise import Reciprocal
@@ -50,11 +49,10 @@ def _on_host(name: str, x: Array, n: int, axis: int, norm: str) -> Array:
     return in_parts(transform, x, whole=(axis,), cost=8)
 
 
-class _Transform(Op):
-    """Its axes count from the end. The gradient formulas take pending values too."""
+class _Transform(Composed):
+    """Its axes count from the end."""
 
-    _lazy, _core_ndims = True, (1,)
-    _backward_gpu: Any = Rearranging._backward_gpu
+    _core_ndims = (1,)
 
 
 class Fft(_Transform):

@@ -10,15 +10,18 @@ from numpy.typing import ArrayLike
 
 from ..base.layout import Shape
 from ..base.types import Array, Thunks
-from ..core import Node, Op, constant, dispatch
-from ..core.grads import Grads
+from ..core import Node, constant, dispatch
 from ..core.interception import interceptable
 from ..cuda import arrays, runtime
 from ..cuda.lowering import assembly, fusion
 from .array.gather import Gather, Scatter, checked_ids
+from .array.shape import Composed
 from .ids import as_ids
+from .math.arithmetic import Divide, Multiply
+from .math.elementwise import Choice
 from .math.masks import truth
 from .math.reduce import widened
+from .math.rounding import Steps
 from .operands import operand
 
 
@@ -58,11 +61,11 @@ class _Segments:
         return ScatterMax.apply(rows, **self.options(self.shape))
 
 
-def _share(dy: Array, ties: Array) -> Array:
-    return dy / np.maximum(ties, 1)
+def _are_equal(a: Array, b: Array) -> Array:
+    return np.where(a == b, np.ones_like(a), 0)
 
 
-class ScatterMax(Op):
+class ScatterMax(Composed):
     """`Scatter` with the largest in place of the sum. Equal ones share the gradient."""
 
     @staticmethod
@@ -75,7 +78,7 @@ class ScatterMax(Op):
 
     @classmethod
     def _oper_gpu(cls, x: Array, ids: Array, view: Shape, shape: Shape) -> Array:
-        return assembly.scatter_maxima(x, arrays.to_device(ids, True), view, shape)
+        return assembly.scatter_maxima(fusion.force(x), arrays.to_device(ids, True), view, shape)
 
     @staticmethod
     def gradients(
@@ -84,18 +87,10 @@ class ScatterMax(Op):
         def spread(totals: Array) -> Array:
             return Gather.on(totals, ids=ids, view=view, shape=x.shape)
 
-        best = xp.where(x == spread(y), xp.ones((), x.dtype), xp.zeros((), x.dtype))
+        best = Steps.on(x, spread(y), rule=_are_equal)
         ties = Scatter.on(best, ids=ids, view=view, shape=shape)
-        return (lambda: best * spread(_share(dy, ties)),)
-
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
-        (y, x), (ids, view, shape) = self._saved(), self._record.options.values()
-        tops = Gather._oper_gpu(y, ids, view, x.shape)
-        best = fusion.defer(np.equal, (x, tops), x.shape, x.dtype)
-        ties = Scatter._oper_gpu(best, ids, view, shape)
-        shares = fusion.defer(_share, (dy, ties), shape, x.dtype)
-        given = best, Gather._oper_gpu(shares, ids, view, x.shape)
-        self._send(context, [fusion.defer(np.multiply, given, x.shape, x.dtype)])
+        shares = Divide.on(dy, Choice.on(ties, 1.0, rule=np.maximum))
+        return (lambda: Multiply.on(best, spread(shares)),)
 
 
 @interceptable

@@ -148,6 +148,21 @@ def test_a_product_may_leave_the_range_on_its_way(device):
     assert np.prod(rm.Node(np.resize([0.5, 2], 8192))).item() == 1
 
 
+@pytest.mark.parametrize("rounds", [8, 2000])
+def test_a_product_stays_in_range_where_numpys_order_does(device, rounds, float64):
+    values = np.tile([1e200, 1e-200, 1e-200, 1e200], rounds)
+    for function in np.prod, np.cumprod:
+        np.testing.assert_allclose(function(rm.Node(values)).as_ndarray(), function(values), 1e-11)
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+@pytest.mark.parametrize("function", [np.convolve, np.correlate])
+def test_a_nan_in_a_filter_reaches_only_what_it_overlaps(function, mode):
+    signal, taps = np.arange(7.0), np.array([np.nan, 1, 2, 3])
+    found = function(rm.Node(signal), rm.Node(taps), mode).as_ndarray()
+    np.testing.assert_array_equal(found, function(signal, taps, mode))
+
+
 @pytest.mark.parametrize("n", range(1, 8))
 def test_the_gradient_of_cumprod_at_zeros(device, n, float64):
     values = np.array([2.0, 3, 0, 5, 0, 7, 1])[-n:]

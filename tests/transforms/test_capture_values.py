@@ -332,6 +332,27 @@ def test_counts_and_ids_mix(function):
     replays_as_numpy(function)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int32])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda mask, ids: ids * mask * 100 * 100 * 100 * 100 * 100,
+        lambda mask, ids: mask - ids,
+        lambda mask, ids: np.where(mask, ids, 1) - 2,
+        lambda mask, ids: mask * np.arange(3, dtype=ids.dtype) * 127,
+        lambda mask, ids: (mask ^ ids) + np.maximum(mask, ids) + (ids > mask),
+    ],
+)
+def test_narrow_integers_wrap_round_beside_a_comparison(function, dtype):
+    replays_as_numpy(lambda x, ids: function(x > 0, ids.astype(dtype)))
+
+
+@pytest.mark.parametrize("divide", [np.floor_divide, np.remainder, np.fmod])
+@pytest.mark.filterwarnings("ignore:divide by zero")
+def test_whole_numbers_divided_by_a_count_of_zero_are_zero(divide):
+    replays_as_numpy(lambda x, ids: divide(ids + 5, x > 0) + divide(7, (x > 1).sum(0)))
+
+
 @pytest.mark.parametrize(
     "read",
     [

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...base import layout
-from ...base.scopes import Scope
-from .. import runtime
 from ..lowering import fusion
-from ..lowering.pending import Buffer, Form, Pending, form
+from ..lowering.pending import Buffer, Form, Pending, alone, form
 from ..runtime import cupy
 from ..types import Method, Value
 
@@ -46,11 +44,7 @@ class Staged:
             assert size == expected
             return out if offset is None else scratch + offset
 
-        # Its kernels must not take along waiting work, which would ask for memory too.
-        with (
-            cupy.cuda.using_allocator(allocate),
-            Scope(runtime.local.watch or runtime.local, recent=[]),
-        ):
+        with cupy.cuda.using_allocator(allocate), alone():  # Other work would ask for memory too.
             self._method(*map(Buffer, self._operands, (a, b)))
 
 

@@ -32,6 +32,7 @@ from .pending import (
     Form,
     Pending,
     array_at,
+    array_sizes,
     by_structure,
     form,
     is_waiting,
@@ -97,10 +98,8 @@ def _is_deeper(value: Pending, most: int) -> bool:
 
 @by_structure
 def _holds_too_much(terms: tuple) -> bool:
-    graph = typed(terms)
-    size = max(math.prod(term.shape) for term in graph)
-    held = sum(math.prod(term.shape) for term in terms if type(term) is not tuple)
-    return held > (_MOST_HELD if size > _SMALL else _MOST_HELD_IF_SMALL) * size
+    size = max(math.prod(term.shape) for term in typed(terms))
+    return sum(array_sizes(terms)) > (_MOST_HELD if size > _SMALL else _MOST_HELD_IF_SMALL) * size
 
 
 @by_structure

@@ -1,13 +1,12 @@
 """Letting go of large values that only small parts keep alive, as in ``probes.append(u[i, j])``."""
 
-import math
 import weakref
 
 from ...expr.graph import SHORT
 from .. import runtime
 from ..types import Value
 from .launch import compute
-from .pending import Pending, terms_of
+from .pending import Pending, array_sizes, terms_of
 
 _ROUND = 1 << 27  # Bytes.
 
@@ -46,5 +45,4 @@ def note_part(part: Pending, whole: Value) -> None:
 
 def _holds_more(part: Pending) -> bool:
     """Not so for a part of all pairs of points, say, which were never stored."""
-    arrays = [term for term in terms_of(part.operands[0]) if type(term) is not tuple]
-    return sum(math.prod(array.shape) for array in arrays) > part.size
+    return sum(array_sizes(terms_of(part.operands[0]))) > part.size

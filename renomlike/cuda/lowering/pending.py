@@ -15,6 +15,7 @@ import numpy as np
 
 from ...base import layout
 from ...base.layout import Arrangement, Order, Shape
+from ...base.scopes import Scope
 from ...base.types import Array
 from ...expr import graph
 from ...expr.graph import NUMBER, Affine, Move, Reduce, Stored
@@ -88,8 +89,7 @@ class Pending:
     def reads(self) -> int:
         """How many arrays of its own size, or larger, computing it would read."""
         size = self.size
-        arrays = [term for term in terms_of(self) if type(term) is not tuple]
-        return sum(math.prod(term.shape) >= size for term in arrays)
+        return sum(each >= size for each in array_sizes(terms_of(self)))
 
     def __getitem__(self, index: tuple) -> "Pending":
         return moved(self, graph.sliced(self.shape, index))
@@ -238,6 +238,11 @@ def recent() -> list[weakref.ref[Pending]]:
     return (local.watch or local).recent
 
 
+def alone() -> Scope:
+    """A block whose kernels take along none of the expressions that were made before it."""
+    return Scope(runtime.local.watch or runtime.local, recent=[])
+
+
 class Trace:
     """The graph under some values.
 
@@ -308,6 +313,11 @@ def terms_of(value: object) -> tuple:
     trace = Trace()
     trace.add((value,))
     return tuple(trace.terms)
+
+
+def array_sizes(terms: tuple) -> list[int]:
+    """How many elements each array under some terms has."""
+    return [math.prod(term.shape) for term in terms if type(term) is not tuple]
 
 
 def by_structure(plan: Callable[..., T]) -> Callable[..., T]:

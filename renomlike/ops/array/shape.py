@@ -22,6 +22,7 @@ from ...core.inputs import common_dtype
 from ...cpu import copies, halves
 from ...cuda import arrays, runtime
 from ...cuda.lowering import assembly, fusion
+from ...cuda.runtime import cupy
 from ...expr import graph
 from ..math.masks import Mask
 from ..operands import along, operand, shape_of
@@ -35,17 +36,23 @@ def as_shape(shape: Sizes) -> Shape:
     return (int(shape),) if isinstance(shape, (int, np.integer)) else tuple(shape)
 
 
-class Rearranging(Op):
-    """An op whose gradient formulas only rearrange, which they can do to pending values too."""
+class Composed(Op):
+    """An op whose gradient formulas only index and call other ops, and so take pending values."""
 
-    _lazy = allows_complex = True
+    _lazy = True
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
+        self._send(context, self.gradients(cupy, dy, *self._saved(), **self._record.options))
+
+
+class Rearranging(Composed):
+    """An op whose gradients read no values."""
+
+    allows_complex = True
 
     def __init_subclass__(cls) -> None:
         cls.reads = ()
         super().__init_subclass__()
-
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
-        self._send(context, self.gradients(None, dy, *self._saved(), **self._record.options))
 
 
 class Move(Rearranging):

@@ -69,12 +69,10 @@ class Slide(Op):
 @implements(np.convolve)
 def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Array:
     short, long = sorted((np.atleast_1d(operand(x)) for x in (a, v)), key=len)
-    m = len(short)
-    edges = {"full": (m - 1, m - 1), "same": (m // 2, (m - 1) // 2), "valid": (0, 0)}
-    if mode not in edges or m == 0 or short.ndim + long.ndim != 2:
+    if mode not in ("full", "same", "valid") or not len(short) or short.ndim + long.ndim != 2:
         return NotImplemented
-    padded = np.pad(long, edges[mode]) if any(edges[mode]) else long
-    return Slide.apply(padded, short[::-1], full=False, method="direct")
+    y, start = Slide.apply(long, short[::-1], full=mode != "valid", method="direct"), len(short) - 1
+    return y[start // 2 : start // 2 + len(long)] if mode == "same" else y
 
 
 @implements(np.correlate)

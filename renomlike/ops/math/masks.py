@@ -16,6 +16,7 @@ from ...base.layout import Shape
 from ...base.types import Array, Axes
 from ...core import Node, dispatch, modes
 from ...core.interception import interceptable
+from ...core.members import by_ufuncs
 from ...core.record import NO_RECORD, Record
 from ...cuda import GPUValue, runtime
 from ...expr.graph import SHORT
@@ -54,6 +55,7 @@ def _rebinding(ufunc: np.ufunc) -> Any:
     return operator
 
 
+@by_ufuncs
 class Mask(Pointwise):
     """Truth values on the device, as 0 and 1 of a float type. They never take a gradient.
 
@@ -73,6 +75,8 @@ class Mask(Pointwise):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method == "__call__" and not kwargs:
+            if not ufunc.signature and (whole := _beside_narrow(inputs)):
+                return ufunc(*whole)
             if ufunc in _LOGIC:
                 return truth(ufunc, *inputs)
             if ufunc in _AS_LOGIC and are_booleans(inputs):
@@ -94,6 +98,8 @@ class Mask(Pointwise):
     def __array_function__(
         self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, Any]
     ) -> Any:
+        if function is np.where and (whole := _beside_narrow(args)):
+            return np.where(*whole)
         if function in _COUNTS and np.dtype(kwargs.get("dtype")).kind == "i":
             kwargs = kwargs | {"dtype": None}  # Counts are exact anyway.
         result = super().__array_function__(function, types, args, kwargs)
@@ -107,18 +113,18 @@ class Mask(Pointwise):
         keeps = max(map(largest, nodes)) < np.inf and on_zeros(function, args, kwargs).dtype == bool
         return truth(np.not_equal, result, 0) if keeps else result
 
-    def __add__(self, other: Any) -> Any:
-        return np.add(self, other)
-
-    def __mul__(self, other: Any) -> Any:
-        return np.multiply(self, other)
-
-    def __matmul__(self, other: Any) -> Any:
-        return np.matmul(self, other)
-
-    __radd__, __rmul__ = __add__, __mul__
-    __iadd__, __imul__ = _rebinding(np.add), _rebinding(np.multiply)
     __iand__, __ior__, __ixor__ = map(_rebinding, pinned.BITWISE[:3])
+
+
+def _beside_narrow(values: tuple) -> list[Any] | None:
+    """The values with GPUValues for Masks, if they meet integers that NumPy would wrap round."""
+    plain = [x for x in values if not isinstance(x, Node)]
+    types = [x.dtype for x in plain if isinstance(x, GPUValue | np.ndarray)]
+    if runtime.local.watch is None or not any(t.kind in "iu" and t.itemsize < 8 for t in types):
+        return None
+    if not all(type(x) is Mask if isinstance(x, Node) else largest(x) < np.inf for x in values):
+        return None
+    return [x.get_gpu().astype(bool) if type(x) is Mask else x for x in values]
 
 
 def is_mask(value: object) -> bool:

@@ -12,16 +12,14 @@ from ...base.layout import row_major
 from ...base.types import Array, Axes, Thunks
 from ...core import Node, Op, constant
 from ...core.dispatch import implements
-from ...core.grads import Grads
 from ...cpu import axis as host
 from ...cpu import fused
 from ...cuda import runtime
 from ...cuda.kernels import scan
 from ...cuda.lowering import fusion
-from ...cuda.lowering.pending import Pending, boxed
-from ...cuda.runtime import cupy
+from ...cuda.lowering.pending import Pending
 from ..array.gather import Scatter
-from ..array.shape import Concatenate, Roll, axis_moved
+from ..array.shape import Composed, Concatenate, Roll, axis_moved
 from ..operands import along, around, axes_of, by_parts, largest, on_one_axis, raw
 from .arithmetic import Divide, Holomorphic, Multiply, inside
 from .extremes import to_last_axis
@@ -91,18 +89,14 @@ class Joined(Holomorphic):
         return (lambda: inside(Joined, xp, dy, b)), (lambda: inside(Joined, xp, dy, a))
 
 
-class _AlongRows(Op):
-    """An op over the last axis, whose gradient formula can also take pending values."""
+class _AlongRows(Composed):
+    """An op over the last axis."""
 
-    _lazy = allows_complex = True
+    allows_complex = True
 
     @classmethod
     def _fuses_complex(cls, count: int, **options: object) -> bool:
         return False
-
-    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
-        values = [x if isinstance(x, Pending) else boxed(x) for x in (dy, *self._saved())]
-        self._send(context, self.gradients(cupy, *values))
 
 
 def _scanned(kind: scan.Kind, x: Array, terms: Array | None = None) -> Array:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin as _Operators
 
 from ...base import trees
 from ...base.dtypes import FLOAT32, FLOAT64, is_inexact
@@ -14,7 +13,7 @@ from ...base.types import Array
 from ...core import Node, constant, modes
 from ...core.dispatch import call_plain, to_value
 from ...core.interception import intercepted
-from ...core.members import OPERATORS, UNARY
+from ...core.members import OPERATORS, by_ufuncs
 from ...core.record import NO_RECORD
 from ...cuda.gpuvalue import GPUValue
 from ...ops.math.masks import is_mask
@@ -25,10 +24,9 @@ _MOVES = """
     reshape ravel transpose moveaxis swapaxes squeeze expand_dims broadcast_to concatenate stack
     hstack vstack roll flip tile repeat take take_along_axis matmul split array_split unstack
     diff append outer column_stack dstack atleast_1d atleast_2d fliplr flipud diagonal trace
-    result_type can_cast common_type
 """
-_KEEPING_TYPES = {vars(np)[name] for name in _MOVES.split()}
 _OF_TYPES = np.result_type, np.can_cast, np.common_type
+_KEEPING_TYPES = {*map(vars(np).get, _MOVES.split()), *_OF_TYPES}
 _PRODUCTS = np.dot, np.einsum, np.inner, np.tensordot
 
 
@@ -137,6 +135,7 @@ class Mapped(Node):
     __str__ = __repr__
 
 
+@by_ufuncs
 class MappedIntegers(Mapped):
     """Integers or booleans. Ops work in floats, so among themselves NumPy computes with them."""
 
@@ -163,13 +162,6 @@ class MappedIntegers(Mapped):
 
 def _has_floats(*arguments: object) -> bool:
     return any(is_inexact(x.dtype) for x in trees.leaves(arguments, Node | GPUValue))
-
-
-for _name in OPERATORS:  # NumPy's own call the ufuncs, where a Node's go straight to the ops.
-    for _side, _own in ("", ""), ("r", "r"), ("i", ""):
-        setattr(MappedIntegers, f"__{_side}{_name}__", getattr(_Operators, f"__{_own}{_name}__"))
-for _name in UNARY:
-    setattr(MappedIntegers, _name, getattr(_Operators, _name))
 
 
 class Level:

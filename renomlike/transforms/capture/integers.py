@@ -31,6 +31,7 @@ _BY_METHODS = frozenset(
     {np.sum, np.mean, np.max, np.min, np.amax, np.amin, np.any, np.all, np.moveaxis, np.rollaxis}
     | {np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, np.unstack}
 )
+_DIVISIONS = np.floor_divide, np.remainder, np.fmod
 _OVERFLOWS = 64  # As an exponent.
 _FEW = 4096  # Elements, for which 64 bits take no longer.
 _PICKS = (
@@ -111,6 +112,8 @@ class Integers(Interceptor):
             inputs = tuple(_exact(x, dtype) for x in inputs)
             most = _bound(op, inputs, options)
         result = op._apply(inputs, options)
+        if most < math.inf and options.get("rule") in _DIVISIONS and type(inputs[1]) is not int:
+            result = arithmetic.Where._apply((inputs[1], result, 0), {})  # As for whole numbers.
         for node in trees.leaves(result, Node):
             node._most = most
             _checked(node)

@@ -1,0 +1,165 @@
+"""Mapped integers and truth values keep the values and the types that NumPy gives each example."""
+
+import numpy as np
+import pytest
+
+import renomlike as rm
+
+from ..helpers import assert_close
+from .test_vmap import IDS, W, X, assert_all_close, looped
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda x, i: x[np.arange(5), i],
+        lambda x, i: x[i[0]],
+        lambda x, i: x[:, i[:2]],
+        lambda x, i: x[None, ..., i[1]],
+        lambda x, i: rm.constant(W)[i] * x[:, :2],
+        lambda x, i: np.take_along_axis(x, i[:, None], 1),
+        lambda x, i: rm.index_set(x, i[0], 7.0),
+        lambda x, i: rm.index_add(x, i, x),
+        lambda x, i: np.where(x > 0, x, i[:, None] * 2),
+        lambda x, i: np.where((x > 0) & ~(x > 1), x, 0).sum() / np.count_nonzero(i >= 0),
+        lambda x, i: x[np.argmax(x[:, 0])],
+        lambda x, i: x[np.argsort(x[:, 1])],
+        lambda x, i: (x.argmax(1) == i).mean(),
+        lambda x, i: i + 1,
+        lambda x, i: i.astype(float) * x[:, 0],
+        lambda x, i: np.zeros_like(x) + x.shape[0] + len(x),
+        lambda x, i: np.stack([row @ W for row in x]),
+        lambda x, i: rm.softmax_cross_entropy(x, i),
+        lambda x, i: rm.softmax_cross_entropy(x, i, ignore_label=1),
+        lambda x, i: rm.attention(*[x[None, None]] * 3, mask=i > 0),
+        lambda x, i: rm.attention(*[x[None, None]] * 3, lengths=i[:1] + 1, causal=True),
+        lambda x, i: rm.rotary(x[None, None, :, :2], i),
+        lambda x, i: np.piecewise(x, [x > 0], [lambda part: part * x[0, 0], np.sin]),
+        lambda x, i: np.choose(i, x.T),
+        lambda x, i: x.copy(),
+        lambda x, i: 3.0,
+    ],
+)
+def test_mapped_indices_and_truth_values(fun, device, float64):
+    assert_all_close(rm.vmap(fun)(X, IDS), looped(fun, map(rm.Node, X), IDS))
+
+
+@pytest.mark.parametrize("count", [np.sum, np.mean, np.cumsum, lambda x: x.sum(0)])
+def test_counts_keep_numpys_types(count):
+    found = rm.vmap(lambda x: count(x > 0) * np.pi)(X)
+    assert_close(found, np.stack([count(x > 0) * np.pi for x in X]), 1e-15)
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda i: i % 2 + i // 3,
+        lambda i: np.maximum(i, 5).clip(0, 2**25 + 3),
+        lambda i: 1.1 ** (i % 5),
+        lambda i: i @ X[0],
+        lambda i: i[i[0] % 5] + i[[1, 0]] + np.take(i, i[:2] % 5),
+        lambda i: np.prod(np.pad(i, 1)[1:3]),
+        lambda i: np.zeros_like(i) + i.copy(),
+    ],
+)
+def test_mapped_integers_are_not_rounded(fun):
+    found, (expected,) = rm.vmap(fun)(IDS + 2**25 + 1), looped(fun, IDS + 2**25 + 1)
+    assert found.dtype == expected.dtype
+    np.testing.assert_allclose(found, expected, 1e-13)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda a, b: np.all([a, b], 0),
+        lambda a, b: np.logical_or.reduce([a, b]),
+        lambda a, b: np.r_[0, np.cumsum(a)],
+        lambda a, b: np.r_[a[:1], b[1:]],
+        lambda a, b: np.int32(a),
+    ],
+)
+def test_masks_and_ids_cannot_be_read_as_plain_arrays(read, device):
+    with pytest.raises(TypeError, match="use a & b"):
+        rm.vmap(lambda x: x * read(x > 0, x < 1))(X[0])
+
+
+PICKED = [
+    lambda i: ~i[[2, 0]],
+    lambda i: np.repeat(i, [2, 0, 1, 0, 0]) ^ 5,
+    lambda i: np.take(i + 2**40, [1]) - 2**40,
+    lambda i: ~(i > 1)[[0, 0, 3]],
+    lambda i: i[i[:2]] ^ 5,
+    lambda i: np.take(i, i > 1),
+]
+
+
+@pytest.mark.parametrize("fun", PICKED)
+def test_picked_integers_stay_integers(fun, device):
+    np.testing.assert_array_equal(rm.vmap(fun)(IDS), *looped(fun, IDS), strict=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fun", PICKED)
+def test_picked_integers_in_a_captured_step(fun, gpu):
+    step = rm.capture(rm.vmap(fun))
+    for ids in IDS, IDS + 1, IDS[::-1]:
+        np.testing.assert_array_equal(np.asarray(step(ids)), *looped(fun, ids))
+
+
+def test_the_result_type_of_mapped_integers():
+    fun = rm.vmap(lambda i: i.astype(np.result_type(i, np.int16)))
+    assert fun(IDS.astype(np.uint8)).dtype == fun(IDS > 0).dtype == np.int16
+
+
+@pytest.mark.parametrize("update", [rm.index_set, rm.index_add])
+def test_several_values_go_to_a_mapped_mask(update, device, float64):
+    def fun(x):
+        return update(x, x > np.median(x), x[:2] ** 2)
+
+    assert_all_close(rm.vmap(fun)(X[..., 0]), looped(fun, X[..., 0]))
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64])
+@pytest.mark.parametrize("ufunc", [np.minimum, np.maximum])
+def test_running_extremes_of_mapped_integers(ufunc, dtype):
+    rows = np.array([[3, 0, 200, 1], [0, 5, 0, 7]]).astype(dtype)
+    found = rm.vmap(lambda row: ufunc.accumulate(row))(rows)
+    np.testing.assert_array_equal(found, ufunc.accumulate(rows, 1), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int64])
+@pytest.mark.parametrize(
+    "fun",
+    [
+        np.linalg.norm,
+        np.gradient,
+        np.nanmax,
+        np.fft.fft,
+        lambda i: abs(i) * 1000.0,
+        lambda i: i**0.5 + 2 / i - (-i),
+        lambda i: np.insert(i, 1, 2.5),
+        lambda i: np.dot(i, 3) + np.dot(i, W[:, 0]) + np.sum(a=i),
+        lambda i: np.append(np.diff(i), np.tril(np.outer(i, i))),
+        lambda i: np.interp(i + np.int64(1_700_000_000), [1.7e9, 1.7e9 + 300], [0, 1]),
+        lambda i: np.searchsorted([10, 150], i) + np.isin(i, [5, 100]),
+        lambda i: np.sort(i).cumsum() + i.std(0) + np.where(i > 9, i, 0.1),
+    ],
+)
+def test_numpy_computes_with_mapped_integers(fun, dtype, device):
+    rows = np.array([[[200, 100, 50], [5, 3, 1]]], dtype)
+    expected = np.stack([fun(row) for row in rows[0]])
+    for found in rm.vmap(fun)(rows[0]), rm.vmap(rm.vmap(fun))(rows)[0]:
+        np.testing.assert_allclose(found, expected, 1e-14, strict=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: rm.index_set(x, [0], x[1]) * 2,
+        lambda x: rm.lookup([1], x) * 2,
+        lambda x: x * np.can_cast(x, float),
+    ],
+)
+def test_mapped_bytes_take_the_type_that_one_example_does(device, function):
+    images = np.array([[[0], [200], [100]], [[9], [250], [3]]], np.uint8)
+    assert_close(rm.vmap(function)(images), np.stack([rm.to_value(function(x)) for x in images]))
