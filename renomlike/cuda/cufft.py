@@ -49,13 +49,13 @@ def _scaled(x: Value, factor: float) -> Value:
     return x if factor == 1 else fusion.defer(np.multiply, (x, factor), x.shape, x.dtype)
 
 
-def counts(n: int, axis: int, like: Value) -> Value:
+def counts(n: int, axis: int, like: Value, twice: float = 2.0) -> Value:
     """How often each term of a half spectrum stands in the whole one. The axis is negative."""
-    shape, twice = (n // 2 + 1, *(1,) * (-1 - axis)), (slice(1, (n + 1) // 2),)
+    shape, inner = (n // 2 + 1, *(1,) * (-1 - axis)), (slice(1, (n + 1) // 2),)
     if runtime.on_device(like):
-        return assembly.place(shape, real_of(like.dtype), (1.0, 2.0), ((), twice))
+        return assembly.place(shape, real_of(like.dtype), (1.0, twice), ((), inner))
     table = np.ones(shape, real_of(like.dtype))
-    table[twice] = 2
+    table[inner] = twice
     return table
 
 

@@ -21,7 +21,6 @@ from ..cuda.types import Value
 from .array.shape import Composed
 from .math.arithmetic import Multiply
 from .math.complex import conj
-from .math.elementwise import Reciprocal
 from .operands import along
 
 Lengths = Sequence[int | None] | None
@@ -91,7 +90,7 @@ class Rfft(_Transform):
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axes: Shape, norm: str) -> Thunks:
         n = x.shape[axes[-1]]
-        half = Multiply.on(conj(dy), Reciprocal.on(cufft.counts(n, axes[-1], dy)))
+        half = Multiply.on(conj(dy), cufft.counts(n, axes[-1], dy, 0.5))
         return (lambda: Irfft.on(half, n=n, axes=axes, norm=_REVERSED[norm]),)
 
     @classmethod

@@ -231,8 +231,7 @@ class _Selection:
             basic += [_ALL] * span or [None]
             picks[range(axis, axis := axis + max(span, 1))] = part
         self.basic = tuple(basic)
-        sliced = np.broadcast_to(0, shape)[self.basic].shape  # NumPy finds what is wrong with it.
-        self.moved = self.shape = sliced
+        self.moved = self.shape = sliced = graph.sliced(shape, self.basic).shape
         self.order, self.ids = layout.row_major(len(sliced)), None
         if is_basic:
             return
@@ -320,7 +319,7 @@ def _index(x: Any, index: Any) -> Node:
 
 @interceptable
 def getitem(x: Any, index: Any) -> Node:
-    if type(index) is np.ndarray and index.dtype.kind == "i" and x.ndim:  # Rows, as for a batch.
+    if type(index) in (np.ndarray, GPUValue) and index.dtype.kind == "i" and x.ndim:  # Rows.
         return take(x, index, 0)
     selection = _Selection("index", x.shape, index)
     if selection.ids is None:
