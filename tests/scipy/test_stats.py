@@ -157,3 +157,58 @@ def test_a_skewed_tail_that_underflows_has_no_slope():
 
 def test_the_far_quantiles_of_cauchy():
     assert_close(rm.value_and_grad(stats.cauchy.ppf)(1e-18)[0], -1e18 / np.pi, 1e-14)
+
+
+@pytest.mark.parametrize(
+    ("name", "counts", "edge", "slopes"),
+    [
+        ("poisson", (), 0.0, [-1, 1, 0]),
+        ("bernoulli", (), 1.0, [-1, 1, 0]),
+        ("binom", (2,), 1.0, [0, -2, 2]),
+        ("nbinom", (3,), 1.0, [3, -3, 0]),
+        ("geom", (), 1.0, [0, 1, -1]),
+    ],
+)
+def test_the_slope_of_a_mass_whose_outcome_is_certain(name, counts, edge, slopes, device):
+    def masses(p):
+        return getattr(stats, name).pmf(np.arange(3), *counts, p)
+
+    assert_close(rm.vjp(masses, edge)[0], masses(edge), 1e-12)
+    assert_close(rm.jacobian(masses)(edge), slopes, 1e-12)
+
+
+def test_many_trials_that_all_fail():
+    assert rm.value_and_grad(stats.binom.pmf, 2)(1000, 2000, 0.0) == (0, 0)
+    assert_close(rm.hessian(stats.binom.pmf, 2)(2, 5, 0.0), 20, 1e-12)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda p, x: p.t.cdf(x, np.inf) + p.t.ppf(x, np.inf),
+        lambda p, x: p.lognorm.ppf([0, 0.2], x) + p.lognorm.isf([1, 0.7], x),
+        lambda p, x: sum(getattr(p.gumbel_r, m)(x, [1000, 0]) for m in ("pdf", "sf", "logsf")),
+        lambda p, x: p.gumbel_r.cdf(x, [1000, 0]),
+    ],
+)
+def test_limits_have_finite_slopes(call):
+    with np.errstate(over="ignore"):
+        assert_like_scipy(call, 0.4)
+
+
+@pytest.mark.parametrize("singular", [False, True])
+def test_a_diagonal_covariance(singular, device):
+    for variances in 0.5, [1, 2, 3, 4]:
+        assert_like_scipy(
+            lambda p, *xs: p.multivariate_normal.logpdf(*xs, singular), np.eye(4), REALS, variances
+        )
+
+
+def test_a_diagonal_covariance_needs_no_matrix():
+    x = np.random.randn(200_000)
+    assert_close(rm.grad(stats.multivariate_normal.logpdf)(x, 0 * x, 2.0), -x / 2, 1e-12)
+
+
+def test_a_covariance_object():
+    given = scipy.stats.Covariance.from_cholesky(np.linalg.cholesky(COVARIANCE))
+    assert_like_scipy(lambda p, mean: p.multivariate_normal(mean, given).logpdf([1, 2]), [0.5, 1])

@@ -59,7 +59,7 @@ def _continuous(
         **formulas: By the name of the method.
     """
     low, high = support
-    formulas["pdf"] = lambda *args: np.exp(formulas["logpdf"](*args))
+    formulas.setdefault("pdf", lambda *args: np.exp(formulas["logpdf"](*args)))
 
     def quantile(method: str, q: Array, parameters: list[Array], loc: Array, scale: Array) -> Array:
         under, over = (
@@ -122,6 +122,11 @@ def _cauchy_quantile(q: Array) -> Array:
 def _log_laplace_tail(z: Array) -> Array:
     left, right = np.where(below(z, 0), z, 0), np.where(below(z, 0), 0, z)
     return left + np.log1p(-0.5 * np.exp(-right))
+
+
+def _gumbel_rate(z: Array) -> Array:
+    """``exp(-z)``, held where the tail has underflowed, so that no slope is 0 times infinity."""
+    return np.exp(-np.maximum(z, -7))
 
 
 def _skewed(z: Array, a: Array) -> Array:
@@ -191,7 +196,9 @@ DISTRIBUTIONS = [
         "t",
         "df",
         logpdf=lambda z, df: _student(z, finite(df)),
-        **_mirrored(lambda q, df: sp.stdtrit(df, q), cdf=lambda z, df: sp.stdtr(df, z)),
+        **_mirrored(
+            lambda q, df: sp.stdtrit(finite(df), q), cdf=lambda z, df: sp.stdtr(finite(df), z)
+        ),
     ),
     _continuous(
         "cauchy",
@@ -215,7 +222,9 @@ DISTRIBUTIONS = [
         "gumbel_r",
         logpdf=lambda z: -z - np.exp(-z),
         logcdf=lambda z: -np.exp(-z),
-        sf=lambda z: -np.expm1(-np.exp(-z)),
+        pdf=lambda z: _gumbel_rate(z) * np.exp(-_gumbel_rate(z)),
+        cdf=lambda z: np.exp(-_gumbel_rate(z)),
+        sf=lambda z: -np.expm1(-_gumbel_rate(z)),
         ppf=lambda q: -np.log(-np.log(q)),
         isf=lambda q: -np.log(-np.log1p(-q)),
     ),
@@ -277,8 +286,8 @@ DISTRIBUTIONS = [
         logpdf=lambda z, s: _normal(np.log(z) / s) - np.log(s * z),
         logcdf=lambda z, s: sp.log_ndtr(np.log(z) / s),
         logsf=lambda z, s: sp.log_ndtr(-np.log(z) / s),
-        ppf=lambda q, s: np.exp(s * sp.ndtri(q)),
-        isf=lambda q, s: np.exp(-s * sp.ndtri(q)),
+        ppf=lambda q, s: np.exp(sp.ndtri(q)) ** s,
+        isf=lambda q, s: np.exp(-sp.ndtri(q)) ** s,
     ),
     _continuous(
         "halfnorm",

@@ -23,6 +23,7 @@ from .distribution import (
 )
 
 sp = scipy_module("special")
+_LARGEST = 60  # An exponent whose power and its slopes are finite in float32.
 
 
 def _discrete(
@@ -36,7 +37,7 @@ def _discrete(
         given = given - loc
         k = np.floor(constant(given) if isinstance(given, Node) else given)
         low, high = support(*parameters)
-        if method == "logpmf":
+        if method.endswith("pmf"):
             under, over = below(k, low) | below(k, given), below(high, k)
         else:
             under, over = below(k, low), truth(np.less_equal, high, k)
@@ -51,8 +52,30 @@ def _log_choose(n: Array, k: Array) -> Array:
     return -np.log1p(n) - sp.betaln(n - k + 1, k + 1)
 
 
-def _trials(successes: Array, failures: Array, p: Array) -> Array:
-    return sp.xlogy(successes, p) + sp.xlog1py(failures, -p)
+def _poisson(k: Array, mu: Array) -> Array:
+    never = truth(np.equal, mu, 0)
+    return (
+        np.exp(sp.xlogy(k, where(never, 1, mu)) - mu - sp.gammaln(k + 1)) * where(never, mu, 1) ** k
+    )
+
+
+def _trials(terms: Formula) -> dict[str, Formula]:
+    """From ``terms(k, *counts)``: the logarithm of the ways, the successes and the failures."""
+
+    def logarithm(ways: Array, successes: Array, failures: Array, p: Array) -> Array:
+        return ways + sp.xlogy(successes, p) + sp.xlog1py(failures, -p)
+
+    def mass(ways: Array, successes: Array, failures: Array, p: Array) -> Array:
+        # A power of 0 has a slope, which would be 0 times infinity by way of its logarithm.
+        never, always = truth(np.equal, p, 0), truth(np.equal, p, 1)
+        powers = where(never, p, 1) ** successes * where(always, 1 - p, 1) ** failures
+        rest = logarithm(ways, where(never, 0, successes), where(always, 0, failures), p)
+        return np.exp(np.minimum(rest, _LARGEST)) * powers
+
+    return {
+        "logpmf": lambda *args: logarithm(*terms(*args[:-1]), args[-1]),
+        "pmf": lambda *args: mass(*terms(*args[:-1]), args[-1]),
+    }
 
 
 DISTRIBUTIONS = [
@@ -62,6 +85,7 @@ DISTRIBUTIONS = [
         lambda mu: (0, math.inf),
         lambda mu: ~below(mu, 0),
         logpmf=lambda k, mu: sp.xlogy(k, mu) - mu - sp.gammaln(k + 1),
+        pmf=_poisson,
         cdf=lambda k, mu: sp.gammaincc(k + 1, mu),
         sf=lambda k, mu: sp.gammainc(k + 1, mu),
     ),
@@ -70,7 +94,7 @@ DISTRIBUTIONS = [
         "p",
         lambda p: (0, 1),
         is_chance,
-        logpmf=lambda k, p: _trials(k, 1 - k, p),
+        **_trials(lambda k: (0, k, 1 - k)),
         cdf=lambda k, p: 1 - p + 0 * k,
         sf=lambda k, p: p + 0 * k,
     ),
@@ -79,7 +103,7 @@ DISTRIBUTIONS = [
         "n p",
         lambda n, p: (0, n),
         lambda n, p: ~below(n, 0) & is_chance(p),
-        logpmf=lambda k, n, p: _log_choose(n, k) + _trials(k, n - k, p),
+        **_trials(lambda k, n: (_log_choose(n, k), k, n - k)),
         cdf=lambda k, n, p: sp.betainc(n - k, k + 1, 1 - p),
         sf=lambda k, n, p: sp.betainc(k + 1, n - k, p),
     ),
@@ -88,7 +112,7 @@ DISTRIBUTIONS = [
         "n p",
         lambda n, p: (0, math.inf),
         lambda n, p: below(0, n) & below(0, p) & is_chance(p),
-        logpmf=lambda k, n, p: -np.log(n + k) - sp.betaln(n, k + 1) + _trials(n, k, p),
+        **_trials(lambda k, n: (-np.log(n + k) - sp.betaln(n, k + 1), n, k)),
         cdf=lambda k, n, p: sp.betainc(n, k + 1, p),
         sf=lambda k, n, p: sp.betainc(k + 1, n, 1 - p),
     ),
@@ -97,7 +121,7 @@ DISTRIBUTIONS = [
         "p",
         lambda p: (1, math.inf),
         lambda p: below(0, p) & is_chance(p),
-        logpmf=lambda k, p: np.log(p) + sp.xlog1py(k - 1, -p),
+        **_trials(lambda k: (0, 1, k - 1)),
         cdf=lambda k, p: -np.expm1(k * np.log1p(-p)),
         logsf=lambda k, p: k * np.log1p(-p),
     ),

@@ -20,7 +20,7 @@ Formula = Callable[..., Any]
 
 BEYOND = {
     **dict.fromkeys(("logpdf", "logpmf"), (-math.inf, -math.inf)),
-    "pdf": (0.0, 0.0),
+    **dict.fromkeys(("pdf", "pmf"), (0.0, 0.0)),
     "cdf": (0.0, 1.0),
     "sf": (1.0, 0.0),
     "logcdf": (-math.inf, 0.0),

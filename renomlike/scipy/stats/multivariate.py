@@ -24,8 +24,8 @@ def _rounding(x: Array) -> float:
 
 
 def _parameters(name: str, mean: ArrayLike | None, cov: ArrayLike) -> tuple[Array, Array]:
-    """A vector and a symmetric matrix, from any of the forms that SciPy takes."""
-    matrix = inexact(cov)
+    """A vector, and a symmetric matrix or its diagonal, from any of the forms that SciPy takes."""
+    matrix = inexact(getattr(cov, "covariance", cov))
     centre = (
         np.zeros(matrix.shape[:1] if matrix.ndim == 2 else 1)
         if mean is None
@@ -37,11 +37,14 @@ def _parameters(name: str, mean: ArrayLike | None, cov: ArrayLike) -> tuple[Arra
             "(n,), and (n, n), (n,) or a number"
         )
     # Each half of the matrix gets half of the gradient, so that a step keeps it symmetric.
-    return centre, (matrix + matrix.T) / 2 if matrix.ndim == 2 else matrix * np.eye(len(centre))
+    return centre, (matrix + matrix.T) / 2 if matrix.ndim == 2 else matrix * np.ones(len(centre))
 
 
 def _spread(cov: Array, singular: bool) -> tuple[Array | int, Array, Callable[[Array], Array]]:
     """The rank, the logarithm of the determinant, and the squared distances of rows of offsets."""
+    if cov.ndim == 1 and not singular:
+        spread = np.sqrt(cov)
+        return len(cov), 2 * np.sum(np.log(spread)), lambda rows: np.sum((rows / spread) ** 2, -1)
     if not singular:
         factor = np.linalg.cholesky(cov)
         return (
@@ -49,6 +52,7 @@ def _spread(cov: Array, singular: bool) -> tuple[Array | int, Array, Callable[[A
             2 * np.sum(np.log(np.diagonal(factor))),
             lambda rows: np.sum(solve_triangular(factor, rows.T, lower=True) ** 2, 0),
         )
+    cov = np.diag(cov) if cov.ndim == 1 else cov
     variances = np.linalg.eigvalsh(cov)
     least = _rounding(cov) * abs(variances).max()
     kept, inverse = below(least, variances), np.linalg.pinv(cov, _rounding(cov))
