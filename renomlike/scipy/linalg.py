@@ -32,6 +32,7 @@ __all__ = [
 ]
 
 _FEW = 1024  # Unknowns in one system.
+_MANY = 16  # Matrices in one stack.
 _PADE = [math.comb(7, k) / math.perm(14, k) for k in range(8)]
 _PADE_REACH = 0.95  # The 1-norm up to which that order is exact to float64's rounding.
 
@@ -142,6 +143,23 @@ class Sqrtm(MatrixOp):
         return (lambda: Sylvester.on(transposed(y), transposed(y), dy),)
 
 
+def _exponentials(xp: ModuleType, a: Array) -> Array:
+    """The whole stack at once, where SciPy and CuPy take one matrix: scaling, Padé and squaring."""
+    norms = abs(a).sum(-2, keepdims=True).max(-1, keepdims=True) / _PADE_REACH
+    finite = xp.isfinite(norms)
+    halvings = xp.ceil(xp.log2(xp.where(finite & (norms > 1), norms, 1)))
+    a = a * xp.where(finite, xp.exp2(-halvings), np.nan)
+    square = a @ a
+    fourth = square @ square
+    powers = identity(a), square, fourth, fourth @ square
+    even, odd = (sum(map(operator.mul, _PADE[first::2], powers)) for first in (0, 1))
+    odd = a @ odd
+    y = Solve.on(even - odd, even + odd)
+    for done in range(int(halvings.max())):
+        y = xp.where(halvings > done, y @ y, y)
+    return y
+
+
 class Expm(MatrixOp):
     """The derivative in a direction is a corner of the exponential of a matrix twice the size."""
 
@@ -149,28 +167,17 @@ class Expm(MatrixOp):
 
     @staticmethod
     def forward(xp: ModuleType, a: Array) -> Array:
+        if a.size and math.prod(a.shape[:-2]) >= a.shape[-1] ** 2 + _MANY:
+            return _exponentials(xp, a.astype(promote(a.dtype, FLOAT64))).astype(a.dtype)
         return _each(xp, "expm", a)
 
     @classmethod
     def _oper_gpu(cls, given: Any) -> Array:
-        """The whole stack at once, where CuPy takes one matrix: scaling, Padé and squaring."""
         runtime.refuse_in_capture("calls scipy.linalg.expm")
         a = fusion.force(fusion.cast(given, promote(given.dtype, FLOAT64)))
         if not a.size:
             return fusion.force(given)
-        norms = abs(a).sum(-2, keepdims=True).max(-1, keepdims=True) / _PADE_REACH
-        finite = cupy.isfinite(norms)
-        halvings = cupy.ceil(cupy.log2(cupy.where(finite & (norms > 1), norms, 1)))
-        a = a * cupy.where(finite, cupy.exp2(-halvings), np.nan)
-        square = a @ a
-        fourth = square @ square
-        powers = identity(a), square, fourth, fourth @ square
-        even, odd = (sum(map(operator.mul, _PADE[first::2], powers)) for first in (0, 1))
-        odd = a @ odd
-        y = Solve.on(even - odd, even + odd)
-        for done in range(int(halvings.max())):
-            y = cupy.where(halvings > done, y @ y, y)
-        return y.astype(given.dtype)
+        return _exponentials(cupy, a).astype(given.dtype)
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array) -> Thunks:

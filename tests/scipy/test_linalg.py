@@ -30,3 +30,16 @@ def test_many_triangular_systems(options, device):
     expected = [scipy.linalg.solve_triangular(*pair, **options) for pair in zip(a, b, strict=True)]
     found = rm.vjp(lambda a: linalg.solve_triangular(a, b, **options), a)[0]
     assert_close(found, expected, 1e-12)
+
+
+@pytest.mark.parametrize("unit", [1, 1j])
+def test_the_exponentials_of_many_small_matrices(unit):
+    a = unit * np.random.randn(60, 3, 3) * np.geomspace(1e-3, 30, 60)[:, None, None]
+    weights = np.random.randn(*a.shape).astype(a.dtype)
+    found, pullback = rm.vjp(linalg.expm, a)
+    for matrix, weight, *results in zip(a, weights, found, *pullback(weights), strict=True):
+        expected = scipy.linalg.expm_frechet(matrix.T, weight)
+        scale = abs(expected[0]).max()
+        assert_close(
+            np.stack(results) / scale, np.stack([expected[0].T, expected[1]]) / scale, 1e-11
+        )
