@@ -174,13 +174,13 @@ def _rows(nest: Nest) -> list[str]:
     return _block(f"for {i} in range({n})", starts + run)
 
 
-def source(nest: Nest, name: str) -> str:
+def source(nest: Nest) -> str:
     body, depth = nest.body, nest.depth
     arrays = [f"y{n}" for n in range(len(body.results))] + [f"x{n}" for n in body.used]
     rows = range(2, len(body.used) + 2)
     return "\n".join(
         [
-            f"def {name}(team, table, k, {', '.join(arrays)}):",
+            f"def loop(team, table, k, {', '.join(arrays)}):",
             " parts, cut = table[0, -1], table[-1, -1]",
             " for part in crew.share(team, parts):",
             "  first, last = part * table[0, cut] // parts, (part + 1) * table[0, cut] // parts",
@@ -193,21 +193,27 @@ def source(nest: Nest, name: str) -> str:
     )
 
 
+def readable(dtype: str, ndim: int) -> str:
+    """Numba's type for a row-major array that a loop only reads."""
+    return f"Array({dtype}, {ndim}, 'C', readonly=True, aligned=False)"
+
+
+def built(text: str, dtype: str, types: Sequence[str]) -> jit.Function:
+    """The function ``loop`` of a source, which takes a team and then arguments of these types."""
+    # Numba's cache on disk knows a function by its file and its name.
+    name = f"loop_{hashlib.sha256(repr((text, dtype, types)).encode()).hexdigest()[:24]}"
+    names: dict[str, Any] = {"np": np, "scalars": scalars, "T": np.dtype(dtype).type}
+    names |= {"inf": math.inf, "nan": math.nan, "crew": crew, "__name__": __name__}
+    exec(compile(text.replace("loop", name, 1), __file__, "exec"), names)
+    return jit.build(names[name], f"void(UniTuple(int64, 3), {', '.join(types)})")
+
+
 @functools.cache
 def compiled(nest: Nest) -> jit.Function:
     """The loop, as a function of a team, the table, a factor for sums, results and operands."""
-    # Numba's cache on disk knows a function by its file and its name.
-    name = f"loop_{hashlib.sha256(repr(nest).encode()).hexdigest()[:24]}"
-    names: dict[str, Any] = {"np": np, "scalars": scalars, "T": np.dtype(nest.dtype).type}
-    names |= {"inf": math.inf, "nan": math.nan, "crew": crew, "__name__": __name__}
-    exec(compile(source(nest, name), __file__, "exec"), names)
     results = [f"{nest.result.dtype}[::1]"] * len(nest.body.results)
-    operands = [
-        f"Array({each.dtype}, 1, 'C', readonly=True, aligned=False)" if each.dtype else nest.dtype
-        for each in nest.operands
-    ]
-    types = ", ".join(["UniTuple(int64, 3)", "int64[:, ::1]", "float64", *results, *operands])
-    return jit.build(names[name], f"void({types})")
+    operands = [readable(each.dtype, 1) if each.dtype else nest.dtype for each in nest.operands]
+    return built(source(nest), nest.dtype, ["int64[:, ::1]", "float64", *results, *operands])
 
 
 def with_parts(table: np.ndarray, results: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The gates of recurrent cells: all that happens in a step after its two matrix products.
 
-The formulas run on NumPy arrays, on Nodes, and on the symbols that become one GPU kernel. Each
+The formulas run on NumPy arrays, on Nodes, and on the symbols that become one kernel. Each
 argument is a list of (N, O) blocks: ``z`` those of the input's product, ``r`` of the recurrent one.
 """
 
@@ -17,6 +17,7 @@ from ...base.types import Array
 from ...core import Op
 from ...core.grads import Grads
 from ...core.record import Results
+from ...cpu import gates
 from ...cuda import runtime
 from ...cuda.kernels import blocks
 from ...cuda.lowering import fusion
@@ -176,16 +177,16 @@ class GruCell(Cell):
 
 
 @functools.cache
-def _forward_plan(cell: Cell, counts: tuple[int, ...]) -> blocks.Plan:
-    return blocks.Plan(lambda *arguments: [[new] for new in cell.step(*arguments)], counts)
+def _forward_plan(kind: Callable, cell: Cell, counts: tuple[int, ...], *how: np.dtype) -> Any:
+    return kind(lambda *arguments: [[new] for new in cell.step(*arguments)], counts, *how)
 
 
 @functools.cache
-def _backward_plan(cell: Cell, counts: tuple[int, ...]) -> blocks.Plan:
+def _backward_plan(kind: Callable, cell: Cell, counts: tuple[int, ...], *how: np.dtype) -> Any:
     def back(*arguments: Blocks) -> list[Blocks]:
         return cell.back([d for (d,) in arguments[: cell.states]], *arguments[cell.states :])
 
-    return blocks.Plan(back, (1,) * cell.states + counts)
+    return kind(back, (1,) * cell.states + counts, *how)
 
 
 def _split(matrix: Array, count: int) -> Blocks:
@@ -204,7 +205,7 @@ def _device_gradients(dys: Blocks, inputs: Sequence[Value], cell: Cell) -> list[
     if dys[0] is None:  # The first argument gives the kernel its shape.
         dstate[0] = fusion.full(dys[1].shape, 0, dys[1].dtype)
     dtypes = [value.dtype for value in inputs]
-    return _backward_plan(cell, _counts(cell, inputs)).run((*dstate, *inputs), dtypes)
+    return _backward_plan(blocks.Plan, cell, _counts(cell, inputs)).run((*dstate, *inputs), dtypes)
 
 
 class Gates(Op):
@@ -214,7 +215,10 @@ class Gates(Op):
 
     @staticmethod
     def forward(xp: ModuleType, *inputs: Array, cell: Cell) -> Results:
-        return Results(cell.step(*map(_split, inputs, _counts(cell, inputs))))
+        counts = _counts(cell, inputs)
+        if gates.compiles(inputs):
+            return Results(_forward_plan(gates.Plan, cell, counts, inputs[0].dtype).run(inputs))
+        return Results(cell.step(*map(_split, inputs, counts)))
 
     @staticmethod
     def gradients(
@@ -223,6 +227,11 @@ class Gates(Op):
         if runtime.on_device(inputs[0]):
             return list(map(fusion.force, _device_gradients(dys, inputs, cell)))
         counts, dstate = _counts(cell, inputs), [0.0 if dy is None else dy for dy in dys]
+        if gates.compiles([*inputs, *(dy for dy in dys if dy is not None)]):
+            shape = len(inputs[0]), inputs[0].shape[1] // cell.gates
+            dstate = [np.zeros(shape) if dy is None else dy for dy in dys]
+            plan = _backward_plan(gates.Plan, cell, counts, inputs[0].dtype)
+            return plan.run((*dstate, *inputs))
         joined: dict[int, Array] = {}
         gradients = cell.back(dstate, *map(_split, inputs, counts))
         for parts in gradients:
@@ -235,7 +244,7 @@ class Gates(Op):
         # c sums over many steps, so it stays in 32 bits under autocast.
         dtype = promote(inputs[0].dtype, inputs[1].dtype)
         dtypes = dtype, promote(dtype, FLOAT32)
-        return Results(_forward_plan(cell, _counts(cell, inputs)).run(inputs, dtypes))
+        return Results(_forward_plan(blocks.Plan, cell, _counts(cell, inputs)).run(inputs, dtypes))
 
     def _backward_gpu(self, context: Grads, dy: Blocks, **kwargs: object) -> None:
         self._send(context, _device_gradients(dy, self._saved()[1:], **self._record.options))
