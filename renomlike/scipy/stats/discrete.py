@@ -62,19 +62,19 @@ def _poisson(k: Array, mu: Array) -> Array:
 def _trials(terms: Formula) -> dict[str, Formula]:
     """From ``terms(k, *counts)``: the logarithm of the ways, the successes and the failures."""
 
-    def logarithm(ways: Array, successes: Array, failures: Array, p: Array) -> Array:
+    def logarithm(p: Array, ways: Array, successes: Array, failures: Array) -> Array:
         return ways + sp.xlogy(successes, p) + sp.xlog1py(failures, -p)
 
-    def mass(ways: Array, successes: Array, failures: Array, p: Array) -> Array:
+    def mass(p: Array, ways: Array, successes: Array, failures: Array) -> Array:
         # A power of 0 has a slope, which would be 0 times infinity by way of its logarithm.
         never, always = truth(np.equal, p, 0), truth(np.equal, p, 1)
         powers = where(never, p, 1) ** successes * where(always, 1 - p, 1) ** failures
-        rest = logarithm(ways, where(never, 0, successes), where(always, 0, failures), p)
+        rest = logarithm(p, ways, where(never, 0, successes), where(always, 0, failures))
         return np.exp(np.minimum(rest, _LARGEST)) * powers
 
     return {
-        "logpmf": lambda *args: logarithm(*terms(*args[:-1]), args[-1]),
-        "pmf": lambda *args: mass(*terms(*args[:-1]), args[-1]),
+        "logpmf": lambda *args: logarithm(args[-1], *terms(*args[:-1])),
+        "pmf": lambda *args: mass(args[-1], *terms(*args[:-1])),
     }
 
 
