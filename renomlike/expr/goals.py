@@ -20,6 +20,7 @@ from .trace import Formula
 _MOST_READ = 1.6  # Times its own bytes.
 _MOST_COST, _MOST_TERMS = 48, 32
 _INFLATED = 4  # How much further those two go for a value that is much larger than its inputs.
+_MOST_READ_ONCE = 6  # From here on, storing it adds little even if it has no second reader.
 
 Runs = tuple[tuple[int, bool], ...]
 """A shape with neighbouring axes merged, each saying whether it is reduced; empty if none is."""
@@ -33,9 +34,15 @@ def runs_of(shape: Shape, axes: Shape) -> Runs:
     return found if any(is_reduced for _, is_reduced in found) else ()
 
 
-def dear_terms(survey: Survey, stored: Container[int], shared: set[int]) -> Iterator[int]:
-    """Those of the shared terms that are better stored than computed again."""
+def dear_terms(
+    survey: Survey, stored: Container[int], shared: set[int], surely: bool = True
+) -> Iterator[int]:
+    """Those of the shared terms that are better stored than computed again.
+
+    Unless they are ``surely`` shared, they have to be dearer.
+    """
     graph, sizes = survey.graph, survey.sizes
+    most_read, most_cost = (_MOST_READ, _MOST_COST) if surely else (_MOST_READ_ONCE, math.inf)
     for n in reversed(range(len(graph))):  # A view of all of a value stands for that value.
         if n in shared and type(graph[n]) is Term and getattr(graph[n].op, "covers", False):
             shared.add(graph[n].operands[0])
@@ -55,8 +62,8 @@ def dear_terms(survey: Survey, stored: Container[int], shared: set[int]) -> Iter
                     work |= works[j]
             scale = _INFLATED if survey.inflated[n] else 1
             is_dear = (
-                sum(read.values()) > _MOST_READ * own
-                or sum(work.values()) > scale**2 * _MOST_COST * sizes[n]
+                sum(read.values()) > most_read * own
+                or sum(work.values()) > scale**2 * most_cost * sizes[n]
             ) and not getattr(term.op, "covers", False)
             if n in shared and (is_dear or len(work) > scale * _MOST_TERMS):
                 read, work = {n: own}, {}

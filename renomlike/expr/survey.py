@@ -55,6 +55,7 @@ class Survey:
         self.graph, self.orders = graph, orders(graph)
         self.sizes = [math.prod(term.shape) for term in graph]
         self.inflated = list(self._inflated())
+        self._ids: dict[tuple[int, Position], int] = {}  # Numbers the ids, by where they are read.
         found = dict(self._short_axes()) if short_axes else {}
         self.across = [_axis_in(term.shape, found.get(_squeezed(term.shape))) for term in graph]
 
@@ -157,7 +158,9 @@ class Survey:
                     self.read(reads, j, position, count)
             if type(op) is Gather:
                 source = operands[0]
-                picked = indices.variable(f"id {n}", self.graph[source].shape[op.axis])
+                given = operands[1], broadcast(position, self.graph[operands[1]].shape)
+                name = f"id {self._ids.setdefault(given, len(self._ids))}"
+                picked = indices.variable(name, self.graph[source].shape[op.axis])
                 position = (*position[: op.axis], picked, *position[op.axis + 1 :])
                 self.read(
                     reads, source, position, count * _SCATTERED ** (count > self.sizes[source])

@@ -103,8 +103,11 @@ def normalized(x: Value, saved: Buffer) -> Value:
 
 def _reads_besides_x(dy: Pending, saved: Buffer) -> int:
     """How many full-size arrays a waiting dy reads, apart from x through our own result."""
-    count, shape, stack = 0, dy.shape, list(dy.operands)
+    count, shape, stack, seen = 0, dy.shape, list(dy.operands), set()
     for item in stack:
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
         if type(item) is not Pending or item.array is not None:
             count += type(item) is not float and item.shape == shape
         elif not (item.anchored and item.operands[1] is saved):

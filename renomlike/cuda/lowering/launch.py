@@ -12,6 +12,7 @@ import numpy as np
 from ...base.dtypes import FLOAT32
 from ...base.layout import Order, Shape
 from ...base.types import CupyArray
+from ...expr.goals import dear_terms
 from ...expr.graph import NUMBER, Affine, Graph, Move, Stored, Term, order_by, typed
 from ...expr.kernel import Kernel
 from ...expr.schedule import Schedule, narrowest
@@ -218,13 +219,23 @@ def _older(terms: tuple) -> tuple[list[_Step], list[int], Operands]:
 
 
 @by_structure
-def _barriers(terms: tuple, results: tuple[int, ...], shape: Shape) -> list[int]:
-    """The terms to compute before a kernel can read some others all over a shape."""
+def _barriers(
+    terms: tuple, results: tuple[int, ...], shape: Shape, spared: tuple[int, ...] = ()
+) -> list[int]:
+    """The terms to compute before a kernel can read some others all over a shape.
+
+    It does not store what it reads, so a sum that a loop extends would grow with every step. Dear
+    values are therefore computed first too, but for the ``spared`` ones.
+    """
     survey = Survey(typed(terms), short_axes=False)
     reads: dict[int, Reads] = {}
     for n in results:
         survey.read(reads, n, axes_of(shape), math.prod(shape))
-    return sorted(survey.barriers(reads)) if 0 not in shape else []
+    if 0 in shape:
+        return []
+    found, graph = survey.barriers(reads), survey.graph
+    others = {n for n in reads if type(graph[n]) is Term and not isinstance(graph[n].op, Move)}
+    return sorted(found.union(dear_terms(survey, found, others.difference(spared), False)))
 
 
 def _readable(values: Sequence[Value], plan: Callable[..., Any], shape: Shape, *key: object) -> Any:
@@ -302,10 +313,12 @@ def _reader(
     columns: int | None,
     formulas: tuple[Formula, ...],
 ) -> tuple[list[int], Any]:
+    spared = tuple(results[position] for position, _ in kept)
     if formulas:
         made = [(each, tuple(each.select(results)), shape, FLOAT32, 1) for each in formulas]
         terms, results = (*terms, *made), tuple(range(len(terms), len(terms) + len(made)))
-    if barriers := _barriers(terms, results, shape):
+        spared = results
+    if barriers := _barriers(terms, results, shape, spared):
         return barriers, None
     kernel = codegen.walk(terms, results, shape, order)
     forms = [form(shape, dtype, kernel.order, (), 0) for _, dtype in kept]
