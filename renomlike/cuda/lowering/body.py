@@ -74,6 +74,7 @@ class Body(Statements):
         super().__init__(lanes, largest < 2**29, kernel.width > 0)
         self.packed = self.apart = 0
         self.reads: list[tuple[Stored, Index]] = []
+        self._masks: dict[tuple[int, Position], Value] = {}  # The first that each was read under.
 
     def macros(self, tabled: bool = False, **others: str) -> str:
         """What the kernel's file needs: these, and the types and parameters.
@@ -118,8 +119,11 @@ class Body(Statements):
         """
         term, axis = self.graph[n], self.kernel.short_axis(n)
         position = broadcast(position, term.shape)
-        if mask and all(map(Index.within, position, term.shape)):
-            mask = None
+        if mask:
+            bounds = [(i, m) for i, m in zip(position, term.shape, strict=True) if not i.within(m)]
+            # Under a second mask it takes the weakest, or nested joins would multiply its copies.
+            if not bounds or self._masks.setdefault((n, position), mask) != mask:
+                mask = self.holds(bounds, None)
         if axis is not None and not (mask and mask.varies):
             whole = in_lanes(position, term.shape, axis)
             if (
