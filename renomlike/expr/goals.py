@@ -84,6 +84,7 @@ class Goal:
         axes: Those of a long reduction.
         runs: The same in a form that equal walks share.
         terms: The terms that it computes or reads.
+        places: For each term that it computes, how often the kernel's text holds it.
         needs: The goals among those. For each, None unless it is read just where one thread would
             have computed it; else the axes along which it is repeated, as `Runs`.
     """
@@ -102,6 +103,7 @@ class Goal:
         if self.across in self.axes:
             self.across = None
         self.terms: set[int] = set()
+        self.places: dict[int, int] = {}
         self.needs: dict[int, Runs | None] = {}
         self._walk(survey, goals)
         self.is_double = any(real_of(graph[j].dtype) == FLOAT64 for j in self.terms)
@@ -119,6 +121,8 @@ class Goal:
                 self.needs[n] = self._repetition(position, goals[n], survey, reads[n])
             elif type(survey.graph[n]) is Term:
                 survey.follow(reads, n, reads[n])
+                if not isinstance(survey.graph[n].op, Move):
+                    self.places[n] = len(reads[n])
                 for j in survey.graph[n].operands:
                     heapq.heappush(queue, -j)
 

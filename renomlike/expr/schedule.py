@@ -16,7 +16,9 @@ from .graph import Graph, Move, Term, is_long
 from .kernel import Kernel
 from .survey import LARGER, Reads, Survey
 
-_MOST_REDUCTIONS, _MOST_GOALS = 32, 96
+_MOST_REDUCTIONS, _MOST_LOOPS, _MOST_GOALS = 32, 6, 96
+_MOST_PLACES = 256  # Terms in the text of merged goals. Compiling takes more than linear time.
+_FEW_PLACES = 16  # The same for a value that every reader may compute again, if it is small.
 _NEIGHBOURS = 12  # With how many other readers of a value a goal is compared.
 _CHEAP = 16  # Instructions for an element.
 _SMALL = 1 << 15  # Elements that take less time than a launch.
@@ -39,8 +41,12 @@ class _Group:
     def needs(self) -> set[int]:
         return {n for goal in self.goals for n in goal.needs}
 
+    def length(self) -> int:
+        """About how many terms the kernel's text holds."""
+        return sum({n: count for goal in self.goals for n, count in goal.places.items()}.values())
+
     def is_sound(self) -> bool:
-        late: set[int] = set()  # The goals that wait for a loop to end.
+        loops: dict[int, int] = {}  # How many each goal waits for. Each repeats the work before it.
         lead, rows = self.lead, self.lead.size
         for length, is_reduced in lead.runs:
             rows //= length if is_reduced else 1
@@ -57,11 +63,11 @@ class _Group:
             inside = self.members & goal.needs.keys()
             if any(goal.needs[n] not in ((), lead.runs) for n in inside):
                 return False
-            if is_full and late & inside and not lead.has_many_rows():
+            earlier = max([loops[n] for n in inside], default=0)
+            if is_full and earlier and not lead.has_many_rows():
                 return False
-            if goal.runs or late & inside:
-                late.add(goal.term)
-        return True
+            loops[goal.term] = earlier + bool(goal.runs)
+        return max(loops.values()) <= _MOST_LOOPS
 
 
 class Schedule:
@@ -188,7 +194,7 @@ class Schedule:
         if any(self._groups[n].after & members for n in after):
             return False
         merged = _Group(a.goals + b.goals, after)
-        if not merged.is_sound():
+        if not merged.is_sound() or merged.length() > max(_MOST_PLACES, a.length(), b.length()):
             return False
         self._groups.update(dict.fromkeys(members, merged))
         for group in set(self._groups.values()):
@@ -198,6 +204,7 @@ class Schedule:
 
     def _dissolve(self) -> None:
         """Drop the kernels that save less than they cost. Their readers compute those values."""
+        above: dict[int, int] = {}  # The longest text of dropped ones that leads to each goal.
         for group in sorted(set(self._groups.values()), key=lambda group: -group.lead.term):
             if group.members.isdisjoint(self._barriers | self._roots):
                 others = [self._groups[n] for n in self._groups if n not in group.members]
@@ -205,7 +212,10 @@ class Schedule:
                 uses = len(readers) + bool(
                     self._reached(self._wanted, self._groups) & group.members
                 )
-                if uses < 2 or group.lead.size * max(group.width, 1) <= _SMALL:
+                is_small = group.lead.size * max(group.width, 1) <= _SMALL
+                length = group.length() + max(above.get(n, 0) for n in group.members)
+                if length <= (_MOST_PLACES if uses < 2 else _FEW_PLACES * is_small):
+                    above |= {n: max(above.get(n, 0), length) for n in group.needs()}
                     self._inline(group.members)
 
     def _recompute(self) -> None:
@@ -237,6 +247,7 @@ class Schedule:
                 if n in goal.needs:
                     del goal.needs[n]
                     goal.terms |= inlined.terms
+                    goal.places |= inlined.places
                     goal.needs |= dict.fromkeys(inlined.needs)
         for group in self._groups.values():
             group.after -= gone
