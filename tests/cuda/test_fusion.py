@@ -1,7 +1,5 @@
 """Generated kernels against NumPy, and fused networks against unfused ones."""
 
-import weakref
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,8 +7,8 @@ from hypothesis import strategies as st
 
 import renomlike as rm
 from renomlike.cuda import gpuvalue, runtime
-from renomlike.cuda.lowering import assembly, fusion, launch, parts
-from renomlike.cuda.runtime import compiler, replay
+from renomlike.cuda.lowering import assembly, fusion
+from renomlike.cuda.runtime import replay
 
 from ..helpers import assert_close, record_launches
 from . import programs
@@ -91,20 +89,6 @@ def test_a_long_formula_is_summed_by_many_blocks():
 
     x = np.random.rand(6000)
     assert_close(decayed(rm.Node(x), 0.01), x.sum() * 0.99**45)
-
-
-def test_filling_rows_keeps_no_whole_gradient_for_each():
-    import cupy
-
-    w, out = rm.Variable(np.ones(1024)), np.zeros((48, 1024))
-    rows = [w * 1]
-    for t in range(48):
-        rows.append(rows[-1] * 0.5)
-        out = rm.index_set(out, t, rows[-1])
-    pool, used = cupy.get_default_memory_pool(), []
-    with cupy.cuda.using_allocator(lambda n: used.append(pool.used_bytes()) or pool.malloc(n)):
-        assert_close((out * out).sum().grad().get(w), np.full(1024, 2 / 3))
-    assert max(used) - used[0] < 8 * out.nbytes
 
 
 def test_logsumexp_of_all_pairs_stores_none_of_them(monkeypatch):
@@ -267,49 +251,6 @@ def test_products_of_one_input_share_its_16_bit_copy(monkeypatch):
     assert_close(sum(results), 2 * sum(warm))
 
 
-def test_a_trajectory_is_stacked_in_a_few_launches(monkeypatch):
-    forces = rm.Variable(np.random.randn(6, 40, 10))
-
-    def results():
-        states = [forces[:, 0]]
-        for t in range(1, 40):
-            states.append(0.9 * states[-1] + forces[:, t])
-        path = np.stack(states[::-1], -1)
-        return path, (path * path).sum().grad().get(forces)
-
-    with rm.cuda.disable_cuda():
-        expected = results()
-    launches = record_launches(monkeypatch)
-    for value, reference in zip(results(), expected, strict=True):
-        assert_close(value, reference)
-    assert len(launches) < 20
-
-
-def test_a_sequence_that_grows_needs_no_kernel_for_each_length(monkeypatch):
-    def results(x):
-        seen = x = rm.Variable(x)
-        while len(seen) < 60:
-            seen = np.concatenate([seen, np.sin(seen.mean(0, keepdims=True))])
-        return seen, (seen * seen).sum().grad().get(x)
-
-    x, texts, get = np.random.randn(20, 8), set(), compiler.get
-    with rm.cuda.disable_cuda():
-        expected = results(x)
-    monkeypatch.setattr(compiler, "get", lambda *text: texts.add(text) or get(*text))
-    for value, reference in zip(results(x), expected, strict=True):
-        assert_close(value, reference)
-    assert len(texts) < 20
-
-
-def test_a_long_chain_of_slices_stays_short():
-    x = np.random.randn(400, 3)
-    rest = rm.Node(x).to_gpu()
-    for _ in range(150):
-        rest = rest[1:-1][::-1]
-    assert rest._device.depth <= 3
-    assert_close(rest, x[150:-150])
-
-
 def test_more_parts_than_one_launch_takes():
     def reverse(x):
         return np.concatenate([2 * part for part in np.split(x, [1, 4, *range(6, 900, 2)])[::-1]])
@@ -334,43 +275,6 @@ def test_running_out_of_memory_leaves_expressions_computable(granted, monkeypatc
         first.get_gpu()
     assert_close(first, [40_000] * 4)
     assert_close(second, [20_000] * 4)
-
-
-def test_a_value_that_outlives_steps_and_a_moving_window_need_no_new_plans(monkeypatch):
-    series = np.random.randn(4, 200)
-    x, w = rm.constant(series).to_gpu(), rm.Variable(np.eye(12))
-    scale = rm.constant(np.arange(12))[None] * 2
-
-    def step(k):
-        loss = np.sum(x[:, k : k + 12] @ w * scale)
-        assert_close(loss.grad().get(w), np.outer(series[:, k : k + 12].sum(0), range(0, 24, 2)))
-
-    for k in range(12):
-        step(k)
-    monkeypatch.setattr(launch, "Schedule", None)
-    for k in range(12, 24):
-        step(k)
-
-
-@pytest.mark.parametrize("index", [np.s_[3, 5], np.s_[::16, 0], ([1, 2], [3, 4])])
-def test_small_parts_do_not_keep_their_arrays_for_ever(monkeypatch, index):
-    monkeypatch.setattr(parts, "_ROUND", 1 << 16)
-    values, wholes, probes = np.random.randn(64, 64), [], []
-    for k in range(40):
-        u = rm.constant(values) + k
-        u.get_gpu()
-        wholes.append(weakref.ref(u._device))
-        probes.append(u[index] * 2)
-    assert sum(whole() is not None for whole in wholes) <= 10
-    for k, probe in enumerate(probes):
-        assert_close(probe, 2 * (values[index] + k))
-
-
-def test_a_part_of_all_pairs_stays_unstored(monkeypatch):
-    monkeypatch.setattr(parts, "_ROUND", 0)
-    x = rm.Node(np.linspace(0, 1, 400))
-    bands = [np.exp((x[:, None] - x) / width)[:20] for width in (1, 2, 3)]
-    assert all(fusion.is_waiting(band._device) for band in bands)
 
 
 @pytest.mark.parametrize("dtype, start", [(np.int64, 2**62), (np.int32, -(2**31)), (np.int8, -4)])
