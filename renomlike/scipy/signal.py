@@ -71,6 +71,10 @@ def _planar(
         )
     if mode in ("full", "same"):
         centred = [((m - late) // 2, (m - 1 + late) // 2) for m in b.shape]
+        if boundary == "fill" and type(fillvalue) in (int, float) and fillvalue == 0:
+            y = _convolve(name, a, b, "full", "direct")  # A small a is not padded to b's size.
+            middle = [slice(end, end + n) for (_, end), n in zip(centred, a.shape, strict=True)]
+            return y[*middle] if mode == "same" else y
         widths = centred if mode == "same" else [(m - 1, m - 1) for m in b.shape]
         padded = np.pad(a, widths, _BOUNDARIES[boundary])
         inside = np.pad(np.ones(a.shape, bool), widths)

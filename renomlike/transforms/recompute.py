@@ -179,6 +179,7 @@ class Recomputed(Node):
                 context._expected[key] += uses - 1
         own = counts.keys() - context._sums.keys()  # Both may reach a constant.
         context._sums |= dict.fromkeys(own)
+        context._expected |= {key: counts[key] for key in own}  # Their ids may have been others'.
         for position, gradient in enumerate(dy):
             if gradient is not None:
                 outputs[position]._update_diff(context, gradient)

@@ -64,6 +64,14 @@ def test_an_image_keeps_all_32_bits(kernel, mode, device):
     )
 
 
+@pytest.mark.parametrize("name", ["convolve2d", "correlate2d"])
+@pytest.mark.parametrize("mode", ["full", "same"])
+@pytest.mark.parametrize("shapes", [((2, 3), (8, 7)), ((7, 6), (4, 3))])
+def test_zeros_round_either_of_two_matrices(name, mode, shapes, device):
+    ours, theirs = (getattr(package, name) for package in (signal, scipy.signal))
+    check(lambda a, b: ours(a, b, mode), lambda a, b: theirs(a, b, mode), *map(draw, shapes), 1e-12)
+
+
 @pytest.mark.parametrize("shape", [(30,), (9, 8), (6, 7, 5)])
 def test_direct_sums_keep_nan_and_infinity_local(shape, device, float64):
     a, b = draw(shape), draw((3,) * len(shape))

@@ -56,7 +56,8 @@ def test_the_host_does_not_go_through_the_masks_of_parameters(gpu, monkeypatch):
 
 
 def called(frozen, method, x):
-    return frozen.median() if method == "median" else np.stack(getattr(frozen, method)(x))
+    call = getattr(frozen, method)
+    return call() if method in ("median", "entropy") else np.stack(call(x))
 
 
 def check_every_method(name):

@@ -3,7 +3,9 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -14,11 +16,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from ...base import layout
 from ...base.dtypes import bfloat16, is_float
 from ...base.layout import Shape
-from ...base.types import Array, Sizes, Thunks
+from ...base.types import Array, Sizes, Thunks, unsaved
 from ...core import Node, Op, Variable, modes
 from ...core.dispatch import implements
 from ...core.grads import Grads
 from ...core.inputs import common_dtype
+from ...core.record import Piece
 from ...cpu import copies, halves
 from ...cuda import arrays, runtime
 from ...cuda.lowering import assembly, fusion
@@ -33,7 +36,8 @@ def _cached(function: Callable[..., graph.Move]) -> Any:
 
 
 def as_shape(shape: Sizes) -> Shape:
-    return (int(shape),) if isinstance(shape, (int, np.integer)) else tuple(shape)
+    lengths = (shape,) if isinstance(shape, (int, np.integer)) else shape
+    return tuple(map(operator.index, lengths))
 
 
 class Composed(Op):
@@ -60,6 +64,24 @@ class Move(Rearranging):
 
     dtypes, views = "any", True
     _from_variable = False
+    _shortcut: tuple[Array, Any] | None = None  # A lone piece's values, and what the input gets.
+
+    def _passed_on(self, piece: Piece) -> Any:
+        """The input's gradient from this piece alone, or None if a whole array is as quick."""
+
+    def _take_piece(self, context: Grads, piece: Piece) -> None:
+        """A lone piece stands for this node's gradient, if nobody can ask for that."""
+        is_lone = context._expected.get(id(self)) == 1 and self._origin and self._origin() is None
+        if is_lone and self._record.inputs and (dx := self._passed_on(piece)) is not None:
+            self._shortcut, context._sums[id(self)] = (piece.values, dx), piece.values
+        else:
+            super()._take_piece(context, piece)
+
+    def _send(self, context: Grads, gradients: Sequence[Any]) -> None:
+        if self._shortcut is not None:
+            (values, dx), self._shortcut = self._shortcut, None
+            gradients = [dx] if context._sums.get(id(self)) is values else gradients
+        Op._send(self, context, gradients)
 
     def copy_from(self, other: ArrayLike) -> None:
         super().copy_from(other)
@@ -91,9 +113,30 @@ class Permute(Move):
     _opposite: ClassVar[Callable[..., graph.Move]]  # From the shapes of x and y, and the options.
 
     def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
-        record = self._record
-        how = self._opposite(record.saved[1].shape, dy.shape, *record.options.values())
-        self._send(context, (fusion.move(dy, how),))
+        (y, x), options = self._record.saved, self._record.options
+        how = self._opposite(x.shape, y.shape, *options.values())
+        self._send(context, (lambda: fusion.move(dy, how),))
+
+    def _passed_on(self, piece: Piece) -> Piece | None:
+        """So a loop over ``x.T[t]`` fills one array, as one over ``x[t]`` does."""
+        if graph.SHORT * piece.values.size >= self.size:
+            return None
+        options = tuple(self._record.options.items())
+        return piece._replace(join=_Undone(type(self), options, self.shape, piece.join))
+
+
+@dataclass(frozen=True)
+class _Undone:
+    """A `Piece`'s ``join`` in the shape of a `Permute`'s result, and then that op's gradient."""
+
+    op: type[Permute]
+    options: tuple
+    shape: Shape
+    join: Callable
+
+    def __call__(self, values: Sequence[Array], places: Sequence[Any], shape: Shape) -> Array:
+        dy = self.join(values, places, self.shape)
+        return self.op.gradients(np, dy, None, unsaved(shape, dy.dtype), **dict(self.options))[0]()
 
 
 class Join(Rearranging):

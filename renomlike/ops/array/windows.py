@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +12,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ...base.layout import Shape, row_major
 from ...base.types import Array, Axes, Sizes, Thunks
 from ...core.dispatch import implements
-from ...core.grads import Grads
 from ...core.record import Piece
 from ...cuda import arrays, runtime
 from ...cuda.lowering import fusion
@@ -28,7 +26,6 @@ class Windows(Move):
     """The host's result is a read-only view of a copy of x."""
 
     views = False
-    _lone: Piece | None = None
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, axes: Shape, widths: Shape) -> Array:
@@ -44,22 +41,12 @@ class Windows(Move):
     def _oper_gpu(cls, x: Array, axes: Shape, widths: Shape) -> Array:
         return fusion.move(x, graph.windowed(x.shape, axes, widths))
 
-    def _take_piece(self, context: Grads, piece: Piece) -> None:
-        """A lone slice's gradient stands for this node's, if nobody can ask for that."""
-        is_lone_slice = piece.join is join_slices and context._expected.get(id(self)) == 1
-        if is_lone_slice and self._origin is not None and self._origin() is None:
-            self._lone, context._sums[id(self)] = piece, piece.values
-        else:
-            super()._take_piece(context, piece)
-
-    def _send(self, context: Grads, gradients: Sequence[Any]) -> None:
-        piece, record, self._lone = self._lone, self._record, None
-        if piece is not None and context._sums.get(id(self)) is piece.values:
-            shape = record.saved[1].shape
-            ids = _ids(shape, piece.place, record.on_gpu, **record.options)
-            view = 1, math.prod(shape), 1
-            gradients = [Scatter.on(piece.values, ids=ids, view=view, shape=shape)]
-        super()._send(context, gradients)
+    def _passed_on(self, piece: Piece) -> Any:
+        if piece.join is not join_slices:
+            return None
+        shape, record = self._record.saved[1].shape, self._record
+        ids = _ids(shape, piece.place, record.on_gpu, **record.options)
+        return Scatter.on(piece.values, ids=ids, view=(1, math.prod(shape), 1), shape=shape)
 
 
 def _ids(shape: Shape, index: tuple, on_gpu: bool, **how: Shape) -> Array:

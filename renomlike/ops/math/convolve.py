@@ -44,7 +44,9 @@ class Slide(Op):
             mode: Literal["full", "valid"] = "full" if full else "valid"
             if a.ndim == 1 and method == "direct":
                 return np.convolve(a, v[::-1], mode)
-            pair, signal = map(np.ascontiguousarray, (a, flipped(v))), scipy_module("signal")
+            pair = [*map(np.ascontiguousarray, (a, flipped(v)))]
+            pair.sort(key=np.size, reverse=True)  # SciPy goes through all of the second each time.
+            signal = scipy_module("signal")
             if a.ndim == 2 and method == "direct":  # Five times as quick.
                 return signal.convolve2d(*pair, mode)
             return signal.convolve(*pair, mode, method)

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base.types import Array, Thunks
 from ...cuda import arrays, runtime
@@ -89,7 +90,12 @@ def _continuous(
         first, last = BEYOND[method]
         return nan_unless(valid, where(under, first, where(over, last, y)))
 
-    methods: dict[str, Formula] = {}
+    def entropy(loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> Array:
+        spread = np.broadcast_arrays(inexact(scale), inexact(loc))[0]
+        standard = float(getattr(scipy_module("stats"), name).entropy())
+        return nan_unless(below(0, spread), standard + np.log(spread))
+
+    methods: dict[str, Formula] = {} if shapes else {"entropy": entropy}
     for method in complete(formulas):
         point = "q" if method in _INVERSES else "x"
         bind = binder(name, [point, *shapes.split()], loc=0.0, scale=1.0)

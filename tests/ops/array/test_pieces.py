@@ -53,6 +53,48 @@ def test_a_loop_of_picks_fills_few_arrays(device, filled, name, create_graph):
         assert_close(np.sum(dx).grad().get(x), 2 * counts)
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda x, t: x.T[t],
+        lambda x, t: x.reshape(np.array(50), -1).T[[t, 0]],
+        lambda x, t: np.diagonal(x, t),
+        lambda x, t: np.roll(x, 3, 0)[t],
+    ],
+)
+def test_a_loop_that_rearranges_before_it_picks_fills_one_array(device, filled, pick, create_graph):
+    values, places = np.random.rand(100, 100), np.arange(10_000).reshape(100, 100)
+    picked = np.concatenate([pick(places, t).ravel() for t in range(N)])
+    counts = np.bincount(picked, minlength=places.size).reshape(places.shape)
+    x = rm.Variable(values)
+    dx = sum(np.sum(pick(x, t) ** 2) for t in range(N)).grad(create_graph=create_graph).get(x)
+    assert_close(dx, 2 * values * counts)
+    assert len(filled) == 1
+    if create_graph:
+        assert_close(np.sum(dx).grad().get(x), 2 * counts)
+
+
+def test_recomputed_picks_from_one_transpose_add_up(device):
+    def block(x):
+        columns = x.T
+        return x + columns[0] * columns[1] + x.T[2]
+
+    x = rm.Variable(np.random.rand(100, 100) / 20)
+    gradients = []
+    for run in block, lambda h: rm.recompute(block, h):
+        h = x
+        for _ in range(8):
+            h = np.sin(run(h * 0.5))
+        gradients.append(h.sum().grad().get(x))
+    assert_close(*gradients)
+
+
+def test_a_transpose_that_is_held_keeps_its_whole_gradient(device):
+    columns = rm.Variable(np.ones((100, 100))).T
+    assert_close(columns[3].sum().grad().get(columns), np.outer(np.arange(100) == 3, np.ones(100)))
+
+
 def test_pieces_do_not_pile_up(filled):
     x = rm.Variable(np.ones(1000))
     assert_close(sum(x[t:].sum() for t in range(20)).grad().get(x), np.arange(1, 1001).clip(0, 20))
