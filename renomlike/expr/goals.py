@@ -13,7 +13,7 @@ from . import indices
 from .graph import SHORT, Gather, Move, Term, flatten, is_long
 from .indices import ZERO, Position
 from .kernel import inner_rows, without
-from .survey import Reads, Survey, axes_of
+from .survey import Reads, Survey, axes_of, copies
 from .trace import Formula
 
 # From here on, computing a value a second time is dearer than storing it.
@@ -122,7 +122,7 @@ class Goal:
             elif type(survey.graph[n]) is Term:
                 survey.follow(reads, n, reads[n])
                 if not isinstance(survey.graph[n].op, Move):
-                    self.places[n] = len(reads[n])
+                    self.places[n] = sum(map(copies, reads[n]))
                 for j in survey.graph[n].operands:
                     heapq.heappush(queue, -j)
 

@@ -33,6 +33,7 @@ LARGER = 8
 """A value this many times larger than its inputs is not worth storing."""
 
 _MOST_PLACES = 12  # How often a kernel's text may hold one value.
+_MOST_COPIES = 36  # The same for the terms of short reductions, which are unrolled in one another.
 _SCATTERED = 4  # How much dearer a repeat is behind a gather, where it misses the cache.
 _PER_THREAD = 16  # Elements, for all of which a scalar is computed once.
 
@@ -149,7 +150,7 @@ class Survey:
                 shape, inner = self.graph[operands[0]].shape, list(position)
                 for axis in op.axes:
                     is_lane = axis == self.across[operands[0]] and not indices.lanes_in(inner)
-                    name = "lane" if is_lane else f"short {axis}"
+                    name = "lane" if is_lane else f"short {axis} in {copies(position)}"
                     inner[axis] = indices.variable(name, shape[axis])
                     count *= 1 if is_lane else shape[axis]
                 self.read(reads, operands[0], tuple(inner), count)
@@ -213,6 +214,10 @@ class Survey:
         size = self.sizes[n]
         if isinstance(self.graph[n].op, Move) or not size:
             return False
+        if type(op := self.graph[n].op) is Reduce:
+            length = op.length(self.graph[self.graph[n].operands[0]].shape)
+            if length * max(map(copies, reads)) > _MOST_COPIES:
+                return True
         counts = [count * (indices.lanes_in(position) or 1) for position, count in reads.items()]
         if self.inflated[n] and max(counts) <= LARGER * size:
             return len(reads) > 4 * _MOST_PLACES
@@ -221,6 +226,11 @@ class Survey:
         allowed = STORE * size + LAUNCH * (len(reads) == 1)
         repeats = sum(counts) / _PER_THREAD if size == 1 else sum(counts) - size
         return repeats * max(cost - LOAD - 2, 0) > allowed
+
+
+def copies(position: Position) -> int:
+    """How often the short reductions above a value repeat its text."""
+    return math.prod([v.high + 1 for v in indices.variables(position) if v.name[:5] == "short"])
 
 
 def _squeezed(shape: Shape) -> Shape:

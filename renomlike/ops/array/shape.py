@@ -30,6 +30,8 @@ from ...expr import graph
 from ..math.masks import Mask
 from ..operands import along, operand, shape_of
 
+_MOST_UNDONE = 8  # Rearrangements in a row that a piece passes. Each nests a call.
+
 
 def _cached(function: Callable[..., graph.Move]) -> Any:
     return staticmethod(functools.lru_cache(maxsize=4096)(function))
@@ -119,10 +121,11 @@ class Permute(Move):
 
     def _passed_on(self, piece: Piece) -> Piece | None:
         """So a loop over ``x.T[t]`` fills one array, as one over ``x[t]`` does."""
-        if graph.SHORT * piece.values.size >= self.size:
+        depth = getattr(piece.join, "depth", 0) + 1
+        if graph.SHORT * piece.values.size >= self.size or depth > _MOST_UNDONE:
             return None
         options = tuple(self._record.options.items())
-        return piece._replace(join=_Undone(type(self), options, self.shape, piece.join))
+        return piece._replace(join=_Undone(type(self), options, self.shape, piece.join, depth))
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,7 @@ class _Undone:
     options: tuple
     shape: Shape
     join: Callable
+    depth: int
 
     def __call__(self, values: Sequence[Array], places: Sequence[Any], shape: Shape) -> Array:
         dy = self.join(values, places, self.shape)

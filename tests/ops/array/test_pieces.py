@@ -90,6 +90,13 @@ def test_recomputed_picks_from_one_transpose_add_up(device):
     assert_close(*gradients)
 
 
+def test_a_pick_after_very_many_transposes():
+    x = y = rm.Variable(np.ones((100, 100)))
+    for _ in range(2001):
+        y = y.T
+    assert_close(y[3].sum().grad().get(x), np.outer(np.ones(100), np.arange(100) == 3))
+
+
 def test_a_transpose_that_is_held_keeps_its_whole_gradient(device):
     columns = rm.Variable(np.ones((100, 100))).T
     assert_close(columns[3].sum().grad().get(columns), np.outer(np.arange(100) == 3, np.ones(100)))
