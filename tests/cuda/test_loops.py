@@ -125,18 +125,30 @@ def test_a_value_that_outlives_steps_and_a_moving_window_need_no_new_plans(monke
         step(k)
 
 
-@pytest.mark.parametrize("index", [np.s_[3, 5], np.s_[::16, 0], ([1, 2], [3, 4])])
-def test_small_parts_do_not_keep_their_arrays_for_ever(monkeypatch, index):
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda u: u[3, 5],
+        lambda u: u[::16, 0],
+        lambda u: u[[1, 2], [3, 4]],
+        lambda u: u[::4][:, ::4],
+        lambda u: (u * u).min(1),
+        lambda u: np.stack([u[k, k] for k in range(9)]) + u[0, 1] + u[0, 2],
+    ],
+)
+def test_small_parts_do_not_keep_their_arrays_for_ever(monkeypatch, part):
     monkeypatch.setattr(parts, "_ROUND", 1 << 16)
+    monkeypatch.setattr(parts, "_TINY", 1 << 10)
+    monkeypatch.setattr(parts, "_CHUNK", 1 << 10)
+    monkeypatch.setattr(parts, "_MOST_CHUNKS", 1 << 15)
     values, wholes, probes = np.random.randn(64, 64), [], []
     for k in range(40):
-        u = rm.constant(values) + k
-        u.get_gpu()
+        u = rm.constant(values + k).to_gpu()
         wholes.append(weakref.ref(u._device))
-        probes.append(u[index] * 2)
+        probes.append(part(u) * 2)
     assert sum(whole() is not None for whole in wholes) <= 10
     for k, probe in enumerate(probes):
-        assert_close(probe, 2 * (values[index] + k))
+        assert_close(probe, 2 * part(values + k))
 
 
 def test_a_part_of_all_pairs_stays_unstored(monkeypatch):

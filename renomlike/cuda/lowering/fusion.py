@@ -26,7 +26,7 @@ from .. import runtime
 from ..types import Value
 from . import launch
 from .launch import Source, compute, write
-from .parts import note_part
+from .parts import note_part, note_reduction
 from .pending import (
     Buffer,
     Form,
@@ -165,8 +165,11 @@ def move(value: Value, how: Move) -> Any:
     view = moved(value, how)
     if view.depth > _MOST_DEPTH + SHORT:  # A chain of nothing but views.
         compute((view,))
-    elif how.is_thin:
-        note_part(view, value)
+    elif how.is_part:
+        while type(value) is Pending and isinstance(value.op, Move):
+            value = value.operands[0]
+        if SHORT * view.size < value.size:
+            note_part(view, value)
     return view
 
 
@@ -209,6 +212,8 @@ def reduce(
     if value.dtype.kind == "c" and dtype.kind != "c":
         value = cast(value, dtype)
     is_due = is_long and not is_waiting(value) and (shape != kept or 0 in axes)
+    if is_long and type(value) is Pending:
+        note_reduction(value)
     result = defer(op, (value,), kept, dtype)
     if factor != 1:
         result = defer(np.multiply, (result, factor), kept, dtype)

@@ -1,22 +1,28 @@
-"""Letting go of large values that only small parts keep alive, as in ``probes.append(u[i, j])``."""
+"""Letting go of large values that only small waiting results keep alive.
+
+Those are parts, as in ``probes.append(u[i, j])``, and the reductions of a loop over chunks.
+"""
 
 import weakref
 
 from ...expr.graph import SHORT
 from .. import runtime
 from ..types import Value
-from .launch import compute
-from .pending import Pending, array_sizes, terms_of
+from .launch import catch_up, compute
+from .pending import Pending, Trace, array_sizes, recent, terms_of
 
 _ROUND = 1 << 27  # Bytes.
+_MOST_PROBES, _TINY = 256, 4096  # So many parts are few too, if each is so small a share.
+_CHUNK, _MOST_CHUNKS = 1 << 18, 1 << 26  # Elements.
 
 
 class _Parts:
-    """The parts taken in this round and in the one before, by the id of their whole."""
+    """This round's parts by the id of their whole, the wholes with more, and the last round's."""
 
     def __init__(self) -> None:
         self.newer: dict[int, list[weakref.ref[Pending]]] = {}
-        self.older: dict[int, list[weakref.ref[Pending]]] = {}
+        self.crowded: set[int] = set()
+        self.older: list[weakref.ref[Pending]] = []
         self.bytes = 0
 
 
@@ -33,14 +39,27 @@ def note_part(part: Pending, whole: Value) -> None:
         parts.bytes += whole.size * whole.dtype.itemsize
     elif siblings[-1]() is None:  # Another whole may have had this id.
         siblings.pop()
-    if len(siblings) <= SHORT:
+    if len(siblings) < (_MOST_PROBES if part.size * _TINY < whole.size else SHORT):
         siblings.append(weakref.ref(part))
+    else:
+        parts.crowded.add(id(whole))
     if parts.bytes > _ROUND:
-        lasting = [each for few in parts.older.values() if len(few) <= SHORT for each in few]
-        parts.older, parts.newer, parts.bytes = parts.newer, {}, 0
+        lasting = parts.older
+        few = (each for key, each in parts.newer.items() if key not in parts.crowded)
+        parts.older = [part for each in few for part in each]
+        parts.newer, parts.crowded, parts.bytes = {}, set(), 0
         for each in lasting:
             if type(value := each()) is Pending and value.array is None and _holds_more(value):
                 compute((value,))
+
+
+def note_reduction(value: Pending) -> None:
+    """Before a long reduction of a value: catch up, if earlier ones keep much memory alive."""
+    if value.held and value.size >= _CHUNK and max(own := array_sizes(terms_of(value))) >= _CHUNK:
+        trace = Trace()
+        trace.add([each for reference in recent() if (each := reference()) is not None])
+        if sum(array_sizes(tuple(trace.terms))) - sum(own) > _MOST_CHUNKS:
+            catch_up()
 
 
 def _holds_more(part: Pending) -> bool:

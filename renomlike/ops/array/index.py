@@ -283,8 +283,10 @@ class _Selection:
 
     def arranged(self, x: Any) -> Any:
         """The array that is gathered from."""
-        if self.slices:
+        if any(part not in (_ALL, ..., None) for part in self.basic):
             x = Slice.apply(x, index=self.basic)
+        elif self.slices:  # Unlike a slice, this hands on the gather's `Piece`.
+            x = reshape(x, graph.sliced(x.shape, self.basic).shape)
         return x if self.order == layout.row_major(len(self.order)) else transpose(x, self.order)
 
     def restored(self, moved: Node) -> Node:

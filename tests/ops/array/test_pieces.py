@@ -59,6 +59,7 @@ def test_a_loop_of_picks_fills_few_arrays(device, filled, name, create_graph):
     [
         lambda x, t: x.T[t],
         lambda x, t: x.reshape(np.array(50), -1).T[[t, 0]],
+        lambda x, t: x[[1, 5], t, None],
         lambda x, t: np.diagonal(x, t),
         lambda x, t: np.roll(x, 3, 0)[t],
     ],
