@@ -140,7 +140,7 @@ def test_small_parts_do_not_keep_their_arrays_for_ever(monkeypatch, part):
     monkeypatch.setattr(parts, "_ROUND", 1 << 16)
     monkeypatch.setattr(parts, "_TINY", 1 << 10)
     monkeypatch.setattr(parts, "_CHUNK", 1 << 10)
-    monkeypatch.setattr(parts, "_MOST_CHUNKS", 1 << 15)
+    monkeypatch.setattr(parts, "_MOST_WAITING", 1 << 14)
     values, wholes, probes = np.random.randn(64, 64), [], []
     for k in range(40):
         u = rm.constant(values + k).to_gpu()

@@ -5,7 +5,7 @@ Those are parts, as in ``probes.append(u[i, j])``, and the reductions of a loop 
 
 import weakref
 
-from ...expr.graph import SHORT
+from ...expr.graph import SHORT, Reduce
 from .. import runtime
 from ..types import Value
 from .launch import catch_up, compute
@@ -13,7 +13,7 @@ from .pending import Pending, Trace, array_sizes, recent, terms_of
 
 _ROUND = 1 << 27  # Bytes.
 _MOST_PROBES, _TINY = 256, 4096  # So many parts are few too, if each is so small a share.
-_CHUNK, _MOST_CHUNKS = 1 << 18, 1 << 26  # Elements.
+_CHUNK, _MOST_WAITING = 1 << 19, 1 << 26  # Elements under one reduction, and under all.
 
 
 class _Parts:
@@ -55,11 +55,26 @@ def note_part(part: Pending, whole: Value) -> None:
 
 def note_reduction(value: Pending) -> None:
     """Before a long reduction of a value: catch up, if earlier ones keep much memory alive."""
-    if value.held and value.size >= _CHUNK and max(own := array_sizes(terms_of(value))) >= _CHUNK:
+    if not value.held or (size := value.size) < _CHUNK or not _reads_array(value, size):
+        return
+    if earlier := [x for each in recent() if type(x := each()) is Pending and type(x.op) is Reduce]:
         trace = Trace()
-        trace.add([each for reference in recent() if (each := reference()) is not None])
-        if sum(array_sizes(tuple(trace.terms))) - sum(own) > _MOST_CHUNKS:
+        (own,) = trace.add((value,))
+        trace.add(earlier)
+        if sum(array_sizes(tuple(trace.terms[own + 1 :]))) > _MOST_WAITING:
             catch_up()
+
+
+def _reads_array(value: Pending, size: int) -> bool:
+    """Whether an array this large is under it, as none is under all pairs of points."""
+    stack, seen = [value], set()
+    for x in stack:
+        if type(x) is not Pending or x.array is not None:
+            return True
+        if id(x) not in seen:
+            seen.add(id(x))
+            stack += [each for each in x.operands if type(each) is not float and each.size >= size]
+    return False
 
 
 def _holds_more(part: Pending) -> bool:
