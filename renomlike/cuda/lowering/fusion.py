@@ -212,7 +212,7 @@ def reduce(
     if value.dtype.kind == "c" and dtype.kind != "c":
         value = cast(value, dtype)
     is_due = is_long and not is_waiting(value) and (shape != kept or 0 in axes)
-    if is_long and type(value) is Pending:
+    if is_long and not is_due:
         note_reduction(value)
     result = defer(op, (value,), kept, dtype)
     if factor != 1:

@@ -53,9 +53,9 @@ def note_part(part: Pending, whole: Value) -> None:
                 compute((value,))
 
 
-def note_reduction(value: Pending) -> None:
+def note_reduction(value: Value) -> None:
     """Before a long reduction of a value: catch up, if earlier ones keep much memory alive."""
-    if not value.held or (size := value.size) < _CHUNK or not _reads_array(value, size):
+    if (size := value.size) < _CHUNK or not _reads_array(value, size):
         return
     if earlier := [x for each in recent() if type(x := each()) is Pending and type(x.op) is Reduce]:
         trace = Trace()
@@ -65,7 +65,7 @@ def note_reduction(value: Pending) -> None:
             catch_up()
 
 
-def _reads_array(value: Pending, size: int) -> bool:
+def _reads_array(value: Value, size: int) -> bool:
     """Whether an array this large is under it, as none is under all pairs of points."""
     stack, seen = [value], set()
     for x in stack:
