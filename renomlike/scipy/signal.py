@@ -10,7 +10,7 @@ from ..base.types import Array, Axes
 from ..cuda import runtime
 from ..ops.external import scipy_module
 from ..ops.math.complex import conj
-from ..ops.math.convolve import Slide, flipped
+from ..ops.math.convolve import Slide, flipped, middle
 from ..ops.operands import axes_of, beside, operand
 from ._plain import instead_of
 
@@ -24,11 +24,6 @@ def _check(name: str, a: Array, b: Array, mode: str) -> None:
             f"{name}: got shapes {a.shape} and {b.shape} and mode {mode!r}; give equally many "
             'axes, and "full", "same" or "valid"'
         )
-
-
-def _middle(full: Array, shape: Sequence[int]) -> Array:
-    spare = [(m - n) // 2 for m, n in zip(full.shape, shape, strict=True)]
-    return full[tuple(slice(start, start + n) for start, n in zip(spare, shape, strict=True))]
 
 
 def _longer_first(name: str, a: Array, b: Array, axes: Sequence[int]) -> tuple[Array, Array]:
@@ -57,7 +52,7 @@ def _convolve(name: str, a: Array, b: Array, mode: str, method: str) -> Array:
     if method == "fft" and runtime.active:
         return fftconvolve(a, b, mode)
     y = Slide.apply(a, flipped(b), full=mode != "valid", method=method)
-    return _middle(y, a.shape) if mode == "same" else y
+    return middle(y, a.shape) if mode == "same" else y
 
 
 def _planar(
@@ -73,8 +68,8 @@ def _planar(
         centred = [((m - late) // 2, (m - 1 + late) // 2) for m in b.shape]
         if boundary == "fill" and type(fillvalue) in (int, float) and fillvalue == 0:
             y = _convolve(name, a, b, "full", "direct")  # A small a is not padded to b's size.
-            middle = [slice(end, end + n) for (_, end), n in zip(centred, a.shape, strict=True)]
-            return y[*middle] if mode == "same" else y
+            part = [slice(end, end + n) for (_, end), n in zip(centred, a.shape, strict=True)]
+            return y[*part] if mode == "same" else y
         widths = centred if mode == "same" else [(m - 1, m - 1) for m in b.shape]
         padded = np.pad(a, widths, _BOUNDARIES[boundary])
         inside = np.pad(np.ones(a.shape, bool), widths)
@@ -126,8 +121,8 @@ def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Axes =
     if mode == "valid":
         _longer_first("fftconvolve", a, b, along)
         overlaps = {k: abs(a.shape[k] - b.shape[k]) + 1 for k in along}
-        return _middle(full, [overlaps.get(k, n) for k, n in enumerate(full.shape)])
-    return full if mode == "full" else _middle(full, a.shape)
+        return middle(full, [overlaps.get(k, n) for k, n in enumerate(full.shape)])
+    return full if mode == "full" else middle(full, a.shape)
 
 
 @instead_of("signal")

@@ -93,7 +93,7 @@ def test_short_reductions_are_not_unrolled_in_one_another_without_end():
     x = array(100, 8, 8, 8, 4, 4)
     for axis in range(5, 0, -1):
         x = reduced("max", x, axis)
-    assert len(kernels(x)) > 2
+    assert len(kernels(x)) == 3
 
 
 def test_a_dear_row_is_not_computed_again_for_each_column():

@@ -1,6 +1,7 @@
 """Convolution and correlation, in memory that grows only with the arrays' sizes."""
 
 import functools
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Literal
 
@@ -20,6 +21,12 @@ from .reduce import Sum
 
 def flipped(x: Array) -> Array:
     return x[(slice(None, None, -1),) * x.ndim]
+
+
+def middle(full: Array, shape: Sequence[int]) -> Array:
+    """The part of a full convolution that mode "same" keeps."""
+    spare = [(m - n) // 2 for m, n in zip(full.shape, shape, strict=True)]
+    return full[tuple(slice(start, start + n) for start, n in zip(spare, shape, strict=True))]
 
 
 def as_valid(a: Array, v: Array) -> tuple[Array, Array]:
@@ -73,8 +80,8 @@ def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Array:
     short, long = sorted((np.atleast_1d(operand(x)) for x in (a, v)), key=len)
     if mode not in ("full", "same", "valid") or not len(short) or short.ndim + long.ndim != 2:
         return NotImplemented
-    y, start = Slide.apply(long, short[::-1], full=mode != "valid", method="direct"), len(short) - 1
-    return y[start // 2 : start // 2 + len(long)] if mode == "same" else y
+    y = Slide.apply(long, short[::-1], full=mode != "valid", method="direct")
+    return middle(y, long.shape) if mode == "same" else y
 
 
 @implements(np.correlate)

@@ -118,9 +118,10 @@ class Mask(Pointwise):
 
 def _beside_narrow(values: tuple) -> list[Any] | None:
     """The values with GPUValues for Masks, if they meet integers that NumPy would wrap round."""
-    plain = [x for x in values if not isinstance(x, Node)]
-    types = [x.dtype for x in plain if isinstance(x, GPUValue | np.ndarray)]
-    if runtime.local.watch is None or not any(t.kind in "iu" and t.itemsize < 8 for t in types):
+    if runtime.local.watch is None:
+        return None
+    plain = [x for x in values if isinstance(x, GPUValue | np.ndarray) and not isinstance(x, Node)]
+    if not any(x.dtype.kind in "iu" and x.dtype.itemsize < 8 for x in plain):
         return None
     if not all(type(x) is Mask if isinstance(x, Node) else largest(x) < np.inf for x in values):
         return None

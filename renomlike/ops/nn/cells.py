@@ -228,10 +228,9 @@ class Gates(Op):
             return list(map(fusion.force, _device_gradients(dys, inputs, cell)))
         counts, dstate = _counts(cell, inputs), [0.0 if dy is None else dy for dy in dys]
         if gates.compiles([*inputs, *(dy for dy in dys if dy is not None)]):
-            shape = len(inputs[0]), inputs[0].shape[1] // cell.gates
-            dstate = [np.zeros(shape) if dy is None else dy for dy in dys]
-            plan = _backward_plan(gates.Plan, cell, counts, inputs[0].dtype)
-            return plan.run((*dstate, *inputs))
+            (rows, width), dtype = inputs[0].shape, inputs[0].dtype
+            dstate = [np.zeros((rows, width // cell.gates), dtype) if d is None else d for d in dys]
+            return _backward_plan(gates.Plan, cell, counts, dtype).run((*dstate, *inputs))
         joined: dict[int, Array] = {}
         gradients = cell.back(dstate, *map(_split, inputs, counts))
         for parts in gradients:
