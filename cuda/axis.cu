@@ -38,10 +38,3 @@ extern "C" __global__ void scatter_in_order(const Long count, const S* values, T
       sums[(block * n + id) * after + column] += T(values[(block * m + j) * after + column]);
   }
 }
-
-// sources[id] becomes n + j for the last j that has this id.
-extern "C" __global__ void last_writers(const Long m, const Long* ids, const Long n,
-                                        Long* sources) {
-  const Long j = thread_number();
-  if (j < m) atomicMax(sources + ids[j], n + j);
-}

@@ -203,7 +203,7 @@ def convert(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
 
 def _only_number(array: np.ndarray) -> float | None:
     """The number that an array repeats. NaN may be a placeholder, which an upload reports."""
-    if any(array.strides) or array.dtype.kind not in "fiub":
+    if (array.size > 1 and any(array.strides)) or array.dtype.kind not in "fiub":
         return None
     number = float(array.item(0)) if array.size else 0.0
     return number if number == number else None

@@ -171,12 +171,24 @@ def test_group_norm_of_a_large_mean_with_a_small_spread(layout):
         ((2, 6, 17, 20), (13, 13), ((2, 1), 6, 1), FLOAT32),
     ],
 )
-def test_depthwise_convolution(x, kernel, window, dtype):
-    geometry = _conv_geometry("conv", x, (x[1], 1, *kernel), x[1], *window)
+def test_depthwise_convolution(x, kernel, window, dtype, filters=1):
+    geometry = _conv_geometry("conv", x, (filters * x[1], 1, *kernel), x[1], *window)
     assert depthwise.applies(geometry)
     for result in "yxw":
         method = functools.partial(depthwise.run, result, geometry)
         check_pass(method, result, geometry, dtype, 1e-2 if dtype.itemsize == 2 else 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("x", "kernel", "window", "dtype", "filters"),
+    [
+        ((3, 16, 9, 12), (3, 3), (1, 1, 1), FLOAT32, 3),
+        ((2, 3, 11, 10), (5, 3), (2, 2, 1), bfloat16(), 2),
+        ((2, 2, 40), (7,), (1, 0, 2), FLOAT64, 12),
+    ],
+)
+def test_depthwise_convolution_with_several_filters(x, kernel, window, dtype, filters):
+    test_depthwise_convolution(x, kernel, window, dtype, filters)
 
 
 def test_a_staged_method_leaves_waiting_sums_alone():

@@ -10,6 +10,7 @@ from ...base import layout
 from ...base.dtypes import FLOAT32, promote
 from ...base.geometry import Geometry, Result
 from ...base.layout import Shape
+from ...expr import graph
 from .. import runtime
 from ..kernels import sums
 from ..lowering import fusion
@@ -33,15 +34,21 @@ def _three_axes(sizes: Shape, kernel: Shape, filler: int = 1) -> Shape:
     return (*sizes[:first], *[filler] * (3 - len(sizes)), *sizes[first:])
 
 
+def _copied(geometry: Geometry) -> Shape:
+    """The shape of x with a channel for each of y's."""
+    return *geometry.y[:2], *geometry.x[2:]
+
+
 def applies(geometry: Geometry) -> bool:
     first = _is_deep(geometry.kernel)
     axes = zip(geometry.stride[first:], geometry.dilation[first:], strict=True)
     return (
-        geometry.groups == geometry.x[1] == geometry.y[1]
+        geometry.groups == geometry.x[1]
+        and (geometry.groups > 1 or geometry.y[1] == 1)
         and geometry.rank <= 3
         and math.prod(geometry.kernel[first:]) <= _REGISTERS
         and all(s == 1 or (d == 1 and s <= _LONGEST_STRIDE) for s, d in axes)
-        and max(geometry.sizes) < 2**31
+        and max(*geometry.sizes, math.prod(_copied(geometry))) < 2**31
     )
 
 
@@ -96,8 +103,22 @@ def _launch(result: Result, geometry: Geometry, dtype: np.dtype) -> tuple[Any, S
     )
 
 
+def _with_copies(result: Result, geometry: Geometry, a: Value, b: Value) -> Value:
+    """A pass in which each channel has several filters, as one that gives each filter a copy."""
+    (samples, channels, *size), wide = geometry.x, _copied(geometry)
+    inner = geometry._replace(x=wide, groups=wide[1])
+    single, split = ((samples, channels, n, *size) for n in (1, wide[1] // channels))
+    if result == "x":
+        shares = fusion.reshape(run(result, inner, a, b), split)
+        return channels_last(fusion.reduce("sum", shares, (2,), a.dtype, shape=geometry.x))
+    copies = fusion.move(fusion.reshape(a, single), graph.repeated(single, split))
+    return run(result, inner, fusion.reshape(copies, wide), b)
+
+
 def run(result: Result, geometry: Geometry, a: Value, b: Value) -> Value:
     """Any pass. The gradient of w has at least 32 bits."""
+    if geometry.x[1] < geometry.y[1]:
+        return _with_copies(result, geometry, a, b)
     kernel, grid, workers, sizes = _launch(result, geometry, a.dtype)
     ndim = geometry.rank + 2
     order = (*range(1, ndim), 0) if _is_deep(geometry.kernel) else layout.channels_last(ndim)

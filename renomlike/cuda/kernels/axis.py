@@ -61,13 +61,6 @@ def scatter(values: Value, ids: Array, view: Shape, shape: Shape) -> Array:
     return fusion.cast(sums, values.dtype)
 
 
-def last_writers(ids: Array, n: int) -> Array:
-    """For each i in ``range(n)``: ``n + j`` for the last j with ``ids.flat[j] == i``, else i."""
-    sources = cupy.arange(n, dtype=_INT64)
-    _each(_kernel("last_writers", FLOAT32), ids.size, ids, n, sources)
-    return sources
-
-
 def extreme_ids(x: Array, view: Shape, sign: float) -> Array:
     """``argmax(sign * x.reshape(view), 1, keepdims=True)``."""
     return fusion.force(fusion.position_of_extreme(fusion.reshape(x, view), (1,), sign))

@@ -9,7 +9,7 @@ from ...expr.graph import SHORT, Reduce
 from .. import runtime
 from ..types import Value
 from .launch import catch_up, compute
-from .pending import Pending, Trace, array_sizes, recent, terms_of
+from .pending import Pending, array_sizes, recent, terms_of
 
 _ROUND = 1 << 27  # Bytes.
 _MOST_PROBES, _TINY = 256, 4096  # So many parts are few too, if each is so small a share.
@@ -55,26 +55,29 @@ def note_part(part: Pending, whole: Value) -> None:
 
 def note_reduction(value: Value) -> None:
     """Before a long reduction of a value: catch up, if earlier ones keep much memory alive."""
-    if (size := value.size) < _CHUNK or not _reads_array(value, size):
+    if value.size < _CHUNK or not (own := _arrays_under(value)):
         return
-    if earlier := [x for each in recent() if type(x := each()) is Pending and type(x.op) is Reduce]:
-        trace = Trace()
-        (own,) = trace.add((value,))
-        trace.add(earlier)
-        if sum(array_sizes(tuple(trace.terms[own + 1 :]))) > _MOST_WAITING:
-            catch_up()
+    earlier: dict[int, int] = {}
+    for each in recent():
+        if type(x := each()) is Pending and type(x.op) is Reduce:
+            earlier |= _arrays_under(x.operands[0])
+    if sum(size for key, size in earlier.items() if key not in own) > _MOST_WAITING:
+        catch_up()
 
 
-def _reads_array(value: Value, size: int) -> bool:
-    """Whether an array this large is under it, as none is under all pairs of points."""
-    stack, seen = [value], set()
-    for x in stack:
-        if type(x) is not Pending or x.array is not None:
-            return True
-        if id(x) not in seen:
-            seen.add(id(x))
-            stack += [each for each in x.operands if type(each) is not float and each.size >= size]
-    return False
+def _arrays_under(value: Value) -> dict[int, int]:
+    """By id, the sizes of the arrays under it that are as large. All pairs of points have none."""
+    if type(value) is not Pending or value.array is not None:
+        return {id(value): value.size}
+    if not hasattr(value, "arrays"):
+        stack, seen, size, value.arrays = [value], set(), value.size, {}
+        for x in stack:
+            if type(x) is not Pending or x.array is not None:
+                value.arrays[id(x)] = x.size
+            elif id(x) not in seen:
+                seen.add(id(x))
+                stack += [y for y in x.operands if type(y) is not float and y.size >= size]
+    return value.arrays
 
 
 def _holds_more(part: Pending) -> bool:

@@ -42,11 +42,12 @@ class Pending:
     # An expression turns into a Buffer when it is computed, so the slots of both are here.
     __slots__ = (
         *("__weakref__", "shape", "dtype", "array", "op", "operands"),
-        *("uses", "held", "depth", "anchored", "is_loan", "last_cast", "factors"),
+        *("uses", "held", "depth", "anchored", "is_loan", "last_cast", "factors", "arrays"),
         *("form", "memory", "made"),
     )
     last_cast: tuple[object, weakref.ref["Pending"]]  # Set only by `fusion.shared_cast`.
     factors: tuple  # Set only by `solvers`.
+    arrays: dict[int, int]  # Set only by `parts`.
     uses: int
     is_loan: bool
     form: "Form"

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base import layout, trees
-from ...base.dtypes import FLOAT32, is_inexact, promote
+from ...base.dtypes import FLOAT32, holding, is_inexact, promote, real_of
 from ...base.layout import Shape
 from ...base.types import Array, Thunks
 from ...core import Node, dispatch
@@ -21,11 +21,10 @@ from ...core.record import Piece
 from ...cpu import buffers, fused
 from ...cuda import arrays, runtime
 from ...cuda.gpuvalue import GPUValue
-from ...cuda.kernels import axis as device
 from ...cuda.lowering import assembly, fusion
 from ...expr import graph
 from ..math.arithmetic import Add, Where
-from ..math.masks import is_mask, to_bool
+from ..math.masks import Mask, is_mask, to_bool
 from ..math.pinned import LEAST, PinnedArray, true_places
 from ..operands import around, constant_like, operand
 from .gather import Scatter, checked_ids, gather, take
@@ -34,7 +33,6 @@ from .shape import (
     Move,
     Rearranging,
     broadcast_to,
-    concatenate,
     reshape,
     transpose,
 )
@@ -356,25 +354,31 @@ def index_set(x: ArrayLike, index: Any, values: ArrayLike) -> Node:
     values = selection.spread("index_set", values, x)
     x = x if isinstance(x, Node) else constant_like("index_set", values, x)
     if selection.ids is not None:
-        (before, n, after), m = selection.view, selection.ids.size
-        old, new = (
-            reshape(selection.arranged(x), selection.view),
-            reshape(values, (before, m, after)),
-        )
-        sources = _last_writers(selection.ids, n).reshape(1, n, 1)
-        both = concatenate([old, new], 1)
-        values = selection.restored(gather(both, sources, both.shape, selection.moved))
+        ids, view = selection.ids, selection.view
+        is_last, is_set = _last_writers(ids, view[1], real_of(values.dtype))
+        new = Where.apply(is_last, reshape(values, (view[0], ids.size, view[2])), 0)
+        new = Scatter.apply(new, ids=ids, view=view, shape=view)
+        merged = Where.apply(is_set, new, reshape(selection.arranged(x), view))
+        values = selection.restored(reshape(merged, selection.moved))
         if not selection.slices and is_inexact(values.dtype):  # Mapped integers are yet to be cast.
             return values
     return Assign.apply(x, values, index=selection.basic)
 
 
-def _last_writers(ids: Array, n: int) -> Array:
-    if runtime.on_device(ids):
-        return device.last_writers(fusion.dense(ids), n)
-    sources = np.arange(n)
-    np.maximum.at(sources, ids.ravel(), n + np.arange(ids.size))
-    return sources
+def _last_writers(ids: Array, n: int, dtype: np.dtype) -> tuple[Array, Array]:
+    """Whether each id is the last of its value, and whether each of n places has any."""
+    m, places = ids.size, (1, n, 1)
+    turns = runtime.module_of(ids).arange(m, dtype=holding(m, FLOAT32)).reshape(ids.shape)
+    if not runtime.on_device(ids):
+        last, is_set = np.empty(n, turns.dtype), np.zeros(n, bool)
+        last[ids], is_set[ids] = turns, True
+        return last[ids] == turns, is_set.reshape(places)
+    last = assembly.scatter_maxima(turns, ids, places, places)
+    found = assembly.gather(last, ids, places, ids.shape)
+    return (
+        Mask._adopt(fusion.defer(np.equal, (found, turns), ids.shape, dtype)),
+        Mask._adopt(fusion.defer(np.greater_equal, (last, 0.0), places, dtype)),
+    )
 
 
 @interceptable

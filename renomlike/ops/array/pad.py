@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base.types import Array
+from ...core import Node
 from ...core.dispatch import implements
-from ..operands import along, largest, operand
+from ..operands import along, constant_like, largest, operand, shape_of
 from .gather import take
-from .index import Unslice
+from .index import Assign, Unslice
 
 _STATISTICS: dict[str, Any] = {
     "maximum": np.max,
@@ -32,7 +33,8 @@ def _margin(x: Array, axis: int, width: int, mode: str, option: Any) -> Array:
         return np.linspace(option, x[along(axis, 0)], width, endpoint=False, axis=axis)
     if mode in _STATISTICS:
         option = _STATISTICS[mode](x[along(axis, slice(option))], axis, keepdims=True)
-    return np.broadcast_to(option, (*x.shape[:axis], width, *x.shape[axis + 1 :]))
+    shape = *x.shape[:axis], width, *x.shape[axis + 1 :]
+    return option if option.shape == shape else np.broadcast_to(option, shape)
 
 
 def _odd_margin(x: Array, axis: int, width: int, mode: str, option: Any) -> Array:
@@ -75,12 +77,16 @@ def pad(
     rounds = mode in ("mean", "median", "linear_ramp") and largest(array) < np.inf
     if rounds or not valid or widths.dtype.kind not in "iu" or (widths < 0).any():
         return NotImplemented
-    pairs = np.broadcast_to(widths, (array.ndim, 2)).tolist()
+    pairs = np.full((array.ndim, 2), widths).tolist()
     option = next(iter(options.values()), None)
-    if mode in ("constant", "empty") and option is None:
+    if mode in ("constant", "empty") and not shape_of(option):
         sizes = list(zip(pairs, array.shape, strict=True))
         index = tuple(slice(before, before + n) for (before, _), n in sizes)
-        return Unslice.apply(array, index=index, shape=tuple(sum(pair, n) for pair, n in sizes))
+        shape = tuple(sum(pair, n) for pair, n in sizes)
+        if option is None:
+            return Unslice.apply(array, index=index, shape=shape)
+        fill = option if isinstance(option, Node) else constant_like("pad", array, option)
+        return Assign.apply(np.broadcast_to(fill, shape), array, index=index)
     odd = mode in ("reflect", "symmetric") and option == "odd"
     copies = mode in ("edge", "wrap", "reflect", "symmetric") and not odd
     default = 0 if mode == "linear_ramp" else None

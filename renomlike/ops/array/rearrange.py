@@ -1,5 +1,6 @@
 """NumPy's ways to reshape, join, split and repeat, composed from a few ops."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,13 +15,13 @@ from ...core.dispatch import implements
 from ...cuda import runtime
 from ...cuda.lowering import fusion
 from ..math.masks import Mask
-from ..operands import operand, reuse_numpy
+from ..operands import along, operand, reuse_numpy
 from .index import Unslice
 from .shape import Roll, as_shape, concatenate, reshape
 
 reuse_numpy(np.moveaxis, np.rollaxis, np.matrix_transpose, np.linalg.matrix_transpose)
 reuse_numpy(np.expand_dims, np.flip, np.fliplr, np.flipud, np.rot90)
-reuse_numpy(np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, np.unstack)
+reuse_numpy(np.split, np.hsplit, np.vsplit, np.dsplit, np.unstack)
 
 _KEPT_NUMBERS = 1 << 14  # Rows and columns whose numbers stay on the device.
 
@@ -73,7 +74,7 @@ def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: 
     return shaped if sparse else broadcast_arrays(*shaped)
 
 
-# ---- Joining ----
+# ---- Joining and splitting ----
 
 
 @implements(np.vstack)
@@ -100,6 +101,18 @@ def column_stack(tup: Sequence[ArrayLike]) -> Node:
 @implements(np.append)
 def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Node:
     return concatenate([arr, values], axis)
+
+
+@implements(np.array_split)
+def array_split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    whole, cuts = operand(ary), dispatch.to_values(indices_or_sections)
+    axis = normalize_axis_index(axis, whole.ndim, "array_split")
+    if not np.iterable(cuts):
+        if (count := int(cuts)) <= 0:
+            raise ValueError(f"array_split: cannot make {count} sections; ask for at least 1")
+        each, longer = divmod(whole.shape[axis], count)
+        cuts = [k * each + min(k, longer) for k in range(1, count)]
+    return [whole[along(axis, slice(*ends))] for ends in itertools.pairwise([0, *cuts, None])]
 
 
 # ---- Repeating ----

@@ -10,6 +10,7 @@ from ...base.types import Array, Axes
 from ...core import Node, modes
 from ...core.dispatch import implements, to_value
 from ..array.gather import take
+from ..array.shape import axis_moved
 from ..operands import along, beside, inexact, operand
 from .masks import is_mask, truth
 from .positions import places_among
@@ -93,7 +94,7 @@ def ediff1d(
 def trapezoid(
     y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axis: int = -1
 ) -> Array:
-    heights = np.moveaxis(widened(operand(y)), axis, -1)
+    heights = axis_moved(widened(operand(y)), axis, -1)
     if x is not None:
         places = operand(x)
         dx = diff(places if places.ndim == 1 else np.moveaxis(places, axis, -1))
@@ -140,7 +141,7 @@ def gradient(
             f"{edge_order}; give one for each axis or one number for all, and an order of 1 or 2"
         )
     slopes = tuple(
-        np.moveaxis(_slopes(np.moveaxis(values, each, -1), spacing, edge_order), -1, each)
+        axis_moved(_slopes(axis_moved(values, each, -1), spacing, edge_order), -1, each)
         for each, spacing in zip(axes, spacings, strict=True)
     )
     return slopes[0] if len(slopes) == 1 else slopes

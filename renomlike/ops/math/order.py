@@ -32,7 +32,8 @@ def _places(q: Array, counts: Array, method: str) -> Array:
     """Where the quantiles lie among so many sorted elements, along the last axis of counts."""
     shares = to_value(q).ravel()
     if method == "linear":
-        np.quantile([0.0], shares)  # Checks the range.
+        if not ((shares >= 0) & (shares <= 1)).all():
+            raise ValueError(f"quantile: q is {shares}; give shares from 0 to 1, or 0 to 100%")
         return (counts - 1) * (q.ravel() if would_lose_gradient(q) else shares)
     distinct, which = np.unique(to_value(counts), return_inverse=True)
     rule: Any = method
@@ -41,7 +42,10 @@ def _places(q: Array, counts: Array, method: str) -> Array:
 
 
 def _at(rows: Array, places: Array) -> Array:
-    return np.take_along_axis(rows, places if isinstance(places, Node) else places.astype(int), -1)
+    if isinstance(places, Node):
+        return np.take_along_axis(rows, places, -1)
+    ids = places.astype(int)
+    return rows[..., ids.item(), None] if ids.size == 1 else np.take_along_axis(rows, ids, -1)
 
 
 def _enter_quantiles(quantile: Callable, percentile: Callable, median: Callable) -> None:
@@ -80,7 +84,7 @@ def _enter_quantiles(quantile: Callable, percentile: Callable, median: Callable)
             picked = picked * (1 - share) + _at(rows, above) * share
         if not skips_nan:
             picked = np.where(truth(np.isnan, rows[..., -1:]), np.nan, picked)
-        return np.moveaxis(picked, -1, 0).reshape(shares.shape + shape)
+        return (np.moveaxis(picked, -1, 0) if shares.ndim else picked).reshape(shares.shape + shape)
 
     @implements(percentile)
     def at_percentiles(a: ArrayLike, q: ArrayLike, axis: Axes = None, **options: Any) -> Array:
