@@ -47,6 +47,9 @@ WRITERS = frozenset({np.copyto, np.put, np.place, np.putmask, np.put_along_axis,
 in_place: Callable[[np.ufunc, tuple, Any], Any] | None = None
 """What ``plain += node`` gives, from the inputs and ``out``. `compat` sets it."""
 
+in_capture: Callable[[Callable, tuple, dict, Any], Any]
+"""What a captured step gets for the results of our version of a function. `capture` sets it."""
+
 
 def implements(*functions: Callable) -> Callable[[F], F]:
     """Register what NumPy's ``functions`` do on Nodes. It gets the caller's arguments."""

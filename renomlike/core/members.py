@@ -111,7 +111,9 @@ class Members(Storage):
             if result is NotImplemented and len(args) > 2:  # Ours take ``dtype`` by name.
                 result = _attempt(ours, args[:2], signatures.by_name(function, args) | kwargs)
             if result is not NotImplemented:
-                return result
+                if runtime.local.watch is None:
+                    return result
+                return dispatch.in_capture(function, args, kwargs, result)
             detail = _listed(kwargs) or " with these arguments"
         if runtime.active and function in ON_DEVICE:
             result = _attempt(ON_DEVICE[function], args, kwargs)

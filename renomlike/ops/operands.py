@@ -1,5 +1,6 @@
 """What the functions that are composed from ops need to know about their arguments."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -20,14 +21,16 @@ from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue, plain_type
 from ..cuda.lowering import fusion
 
+_OF_ANY_SIZE = {np.where, np.clip, np.astype, np.sum, np.cumsum, np.max, np.min, np.dot, np.einsum}
+
 
 def operand(value: object) -> Any:
     """A Node, or a plain array if there is no Node in the value. NumPy code can take either."""
     if isinstance(value, np.ndarray):
         return value
     if isinstance(value, GPUValue) or runtime.is_cupy(value):
-        is_whole = runtime.local.watch is not None and largest(value) < math.inf
-        return stand_in(value, common_dtype(())) if is_whole else constant(value)
+        stands_in = runtime.local.watch is not None and is_whole(value)
+        return stand_in(value, common_dtype(())) if stands_in else constant(value)
     return np.asanyarray(gather_lists([value])[0])
 
 
@@ -57,6 +60,11 @@ def largest(value: Any) -> float:
     return max(int(array.max(initial=1)), -int(array.min(initial=0)))
 
 
+def is_whole(value: Any) -> bool:
+    """Whether it holds integers or truth values, or stands in for them."""
+    return largest(value) < math.inf
+
+
 def stand_in(value: Any, dtype: np.dtype) -> Node:
     """Integers or truth values on the device, as floats of this type or of one that holds them."""
     most = largest(value)
@@ -71,16 +79,24 @@ def stand_in(value: Any, dtype: np.dtype) -> Node:
     return node
 
 
-def on_zeros(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """A call on host zeros of the types that the plain step has, to see what NumPy gives."""
+def plain_result_types(function: Callable, args: tuple, kwargs: dict[str, Any]) -> list[np.dtype]:
+    """The types that NumPy gives, found by a call on host zeros of the plain step's types.
 
-    def zeros(x: Node | GPUValue) -> np.ndarray:
+    There are none if it refuses those types, as for ``-mask`` inside a function of ours.
+    """
+    is_ufunc = isinstance(getattr(function, "__self__", function), np.ufunc)
+    shrinks = (is_ufunc or function in _OF_ANY_SIZE) and function.__name__ != "reduceat"
+
+    def zeros(x: np.ndarray | GPUValue) -> np.ndarray:
         dtype = plain_type(x)  # Masks are true, or a mean over them would be empty.
-        return np.broadcast_to(np.array(dtype.kind == "b", dtype), x.shape)
+        shape = (1,) * x.ndim if shrinks else x.shape
+        return np.broadcast_to(np.array(dtype.kind == "b", dtype), shape)
 
-    args, kwargs = trees.map_leaves(zeros, (args, kwargs), Node | GPUValue)
-    with np.errstate(all="ignore"):
-        return function(*args, **kwargs)
+    kinds = (np.ndarray if shrinks else Node), GPUValue
+    args, kwargs = trees.map_leaves(zeros, (args, kwargs), kinds)
+    with np.errstate(all="ignore"), contextlib.suppress(TypeError, IndexError):
+        return [np.asarray(y).dtype for y in trees.leaves(function(*args, **kwargs))]
+    return []
 
 
 def constant_like(name: str, model: Any, value: object) -> Node:

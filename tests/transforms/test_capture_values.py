@@ -341,10 +341,40 @@ def test_counts_and_ids_mix(function):
         lambda mask, ids: np.where(mask, ids, 1) - 2,
         lambda mask, ids: mask * np.arange(3, dtype=ids.dtype) * 127,
         lambda mask, ids: (mask ^ ids) + np.maximum(mask, ids) + (ids > mask),
+        lambda mask, ids: mask * ids.dtype.type(100) * 100 - (ids << mask),
+        lambda mask, ids: np.stack([mask, ids]) - np.cross(mask, ids * 60) * 100,
+        lambda mask, ids: (ids * 60) @ mask.T * 100 + np.einsum("ij,kj", mask, ids * 60),
+        lambda mask, ids: np.subtract.outer(mask[0], ids[0]) + np.polysub(ids[0], ids[1] + 1),
+        lambda mask, ids: np.broadcast_arrays(mask * 0.5, ids)[1] * 100 * 100,
+        lambda mask, ids: np.cumsum(np.tile(mask, 50), dtype=ids.dtype) * 100,
+        lambda mask, ids: np.nanmax(ids, 0) * 100 * 100 + np.vdot(ids * 60, ids * 60),
     ],
 )
 def test_narrow_integers_wrap_round_beside_a_comparison(function, dtype):
     replays_as_numpy(lambda x, ids: function(x > 0, ids.astype(dtype)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, ids: np.reciprocal((x > 0) + 1) + ((x > 0) + 1) ** -1.0,
+        lambda x, ids: np.reciprocal(x > -9) + np.reciprocal(ids + 1),
+        lambda x, ids: np.polyadd(x[0] > 0, x[1] > -1),
+        lambda x, ids: np.full_like(x > 0, x[0, 0]) + np.full_like((x > 0) * 2, x[0, 0] * 5),
+        lambda x, ids: abs(x > 0) + np.nan_to_num(x > -1) + np.fmax(x > 1, x < 0),
+        lambda x, ids: np.add.outer(x[0] > 0, ids[0] > 0) + np.maximum.reduce(x > 0),
+        lambda x, ids: np.pad(x > 0, 1, constant_values=2) + (np.pad(x > 1, 1) << 3),
+        lambda x, ids: np.copysign(np.arange(3, dtype=np.uint8), x) + np.nanmedian(ids),
+    ],
+)
+def test_functions_of_comparisons_have_numpys_types(function):
+    replays_as_numpy(function)
+
+
+@pytest.mark.parametrize("function", [np.trapezoid, np.unwrap, lambda p: np.polymul(p, p)])
+def test_functions_that_would_differ_on_the_way_are_refused(function):
+    with pytest.raises((TypeError, ValueError), match="capture: .*(wraps round|leading zeros)"):
+        rm.capture(function)(np.array([0, 200, 100], np.uint8))
 
 
 @pytest.mark.parametrize("divide", [np.floor_divide, np.remainder, np.fmod])

@@ -12,6 +12,7 @@ from ...base.types import Array, Sizes
 from ...core import Node
 from ...core.dispatch import implements, to_value, to_values
 from ...cuda import GPUValue, arrays, runtime
+from ...cuda.gpuvalue import plain_type
 from ..operands import along, on_one_axis, operand, shape_of
 from ..segments import segment_sum
 from .gather import checked_ids, take
@@ -83,7 +84,8 @@ def block(arrays: Any) -> Array:
 def full_like(a: Array, fill_value: ArrayLike, *, shape: Sizes | None = None) -> Array:
     if not trees.leaves(fill_value, Node):
         return NotImplemented
-    return np.broadcast_to(operand(fill_value).astype(a.dtype), a.shape if shape is None else shape)
+    filling = operand(fill_value).astype(plain_type(a))
+    return np.broadcast_to(filling, a.shape if shape is None else shape)
 
 
 @implements(np.bincount)

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from ...core import Node, dispatch
 from ...core.dispatch import report_assignment, to_values
 from ...core.storage import PlainArray
-from ..math.masks import is_mask
-from ..operands import is_stand_in, largest
+from ...cuda.gpuvalue import plain_type
+from ..operands import is_stand_in, is_whole
 
 
 class LikeArray(PlainArray):
@@ -53,8 +53,8 @@ class LikeArray(PlainArray):
 
 
 def _like(function: Callable, x: ArrayLike, *args: object, **kwargs: object) -> np.ndarray:
-    if is_stand_in(x) and largest(x) < np.inf:
-        x = np.empty(np.shape(x), bool if is_mask(x) else np.int64)
+    if is_stand_in(x) and is_whole(x):
+        x = np.empty(np.shape(x), plain_type(x))
     plain_zeros = function is np.zeros_like and not (args or kwargs)
     if plain_zeros and isinstance(x, Node) and x._device is not None:
         return np.zeros(x.shape, x.dtype).view(LikeArray)  # It touches no memory.

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from ...base.types import Array
 from ...core import Node
 from ...core.dispatch import implements
-from ..operands import along, constant_like, largest, operand, shape_of
+from ..operands import along, constant_like, is_whole, operand, shape_of
 from .gather import take
 from .index import Assign, Unslice
 
@@ -74,7 +74,7 @@ def pad(
         pad_width = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(array.ndim)]
     widths = np.asarray(pad_width)
     valid = mode in _OPTIONS and options.keys() <= {_OPTIONS[mode]}
-    rounds = mode in ("mean", "median", "linear_ramp") and largest(array) < np.inf
+    rounds = mode in ("mean", "median", "linear_ramp") and is_whole(array)
     if rounds or not valid or widths.dtype.kind not in "iu" or (widths < 0).any():
         return NotImplemented
     pairs = np.full((array.ndim, 2), widths).tolist()

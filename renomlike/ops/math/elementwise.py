@@ -15,7 +15,7 @@ from ...cpu.fused import SHARED
 from ...cpu.terms import Term
 from ...cuda import arrays, runtime
 from ...expr import trace
-from ..operands import beside, is_complex, operand
+from ..operands import beside, inexact, is_complex, operand
 from ..pointwise import Pointwise
 from .arithmetic import Holomorphic, Where, inside
 from .masks import truth
@@ -298,7 +298,7 @@ def ldexp(x: ArrayLike, exponent: ArrayLike) -> Node:
 
 @implements(np.copysign)
 def copysign(a: ArrayLike, b: ArrayLike) -> Node:
-    size = np.abs(operand(beside(a, b)))
+    size = np.abs(inexact(beside(a, b)))
     return Where.apply(truth(np.signbit, b), -size, size)
 
 

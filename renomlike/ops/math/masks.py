@@ -19,8 +19,9 @@ from ...core.interception import interceptable
 from ...core.members import by_ufuncs
 from ...core.record import NO_RECORD, Record
 from ...cuda import GPUValue, runtime
+from ...cuda.gpuvalue import plain_type
 from ...expr.graph import SHORT
-from ..operands import largest, on_zeros, operand
+from ..operands import is_whole, operand, plain_result_types
 from ..pointwise import Pointwise
 from . import pinned
 
@@ -28,7 +29,11 @@ _TESTS = "greater greater_equal less less_equal equal not_equal isnan isinf isfi
 _LOGIC = np.logical_and, np.logical_or, np.logical_xor, np.logical_not, *pinned.BITWISE
 _AS_LOGIC: dict[np.ufunc, np.ufunc] = dict.fromkeys([np.add, np.maximum], np.logical_or)
 _AS_LOGIC |= dict.fromkeys([np.multiply, np.minimum], np.logical_and)
-_COUNTS = np.sum, np.cumsum
+_COUNTS: tuple[Callable, ...] = np.sum, np.cumsum
+_OF_INTEGERS = np.left_shift, np.right_shift, np.gcd, np.lcm
+# NumPy's keep the type of integers, where ours go through floats.
+_KEEP_TYPES = {np.nan_to_num, np.imag, np.nanmax, np.nanmin, np.round, np.around, np.pad}
+_KEEP_TYPES |= {np.polyadd, np.polysub}
 
 
 def are_booleans(values: object) -> bool:
@@ -75,14 +80,12 @@ class Mask(Pointwise):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method == "__call__" and not kwargs:
-            if not ufunc.signature and (whole := _beside_narrow(inputs)):
-                return ufunc(*whole)
+            if _needs_integers(ufunc, inputs):
+                return ufunc(*map(as_integers, inputs))
             if ufunc in _LOGIC:
                 return truth(ufunc, *inputs)
             if ufunc in _AS_LOGIC and are_booleans(inputs):
                 return truth(_AS_LOGIC[ufunc], *inputs)
-            if ufunc.signature and are_booleans(inputs):  # The products.
-                return truth(np.not_equal, dispatch.DIFFERENTIABLE[ufunc](*inputs), 0)
         elif method == "__call__" and isinstance(out := kwargs.get("out", [None])[0], GPUValue):
             if len(kwargs) > 1:
                 raise TypeError(
@@ -93,39 +96,70 @@ class Mask(Pointwise):
                 return _rebinding(ufunc)(*inputs)
             out[...] = ufunc(*inputs)
             return out
-        return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+        results = super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return retyped(function, inputs, kwargs, results)
 
     def __array_function__(
         self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, Any]
     ) -> Any:
-        if function is np.where and (whole := _beside_narrow(args)):
-            return np.where(*whole)
-        if function in _COUNTS and np.dtype(kwargs.get("dtype")).kind == "i":
-            kwargs = kwargs | {"dtype": None}  # Counts are exact anyway.
-        result = super().__array_function__(function, types, args, kwargs)
-        is_number = function in _COUNTS or function is np.astype
-        if is_number or not isinstance(result, Node) or isinstance(result, Mask):
-            return result
-        if function is np.where:  # Trying it on the host would take far longer than the kernel.
-            return truth(np.not_equal, result, 0) if are_booleans(args[1:]) else result
-        # Only a captured step knows whether a result holds whole numbers.
-        nodes = trees.leaves((args, kwargs), Node) if runtime.local.watch is None else [result]
-        keeps = max(map(largest, nodes)) < np.inf and on_zeros(function, args, kwargs).dtype == bool
-        return truth(np.not_equal, result, 0) if keeps else result
+        if function in _COUNTS and (dtype := np.dtype(kwargs.get("dtype"))).kind in "iu":
+            counts = function(*args, **kwargs | {"dtype": None})
+            return counts if dtype in (np.int32, np.int64) else counts.astype(dtype)
+        results = super().__array_function__(function, types, args, kwargs)
+        # In a captured step every Node's results are retyped.
+        return retyped(function, args, kwargs, results) if runtime.local.watch is None else results
 
     __iand__, __ior__, __ixor__ = map(_rebinding, pinned.BITWISE[:3])
 
 
-def _beside_narrow(values: tuple) -> list[Any] | None:
-    """The values with GPUValues for Masks, if they meet integers that NumPy would wrap round."""
-    if runtime.local.watch is None:
-        return None
-    plain = [x for x in values if isinstance(x, GPUValue | np.ndarray) and not isinstance(x, Node)]
-    if not any(x.dtype.kind in "iu" and x.dtype.itemsize < 8 for x in plain):
-        return None
-    if not all(type(x) is Mask if isinstance(x, Node) else largest(x) < np.inf for x in values):
-        return None
-    return [x.get_gpu().astype(bool) if type(x) is Mask else x for x in values]
+def as_integers(x: Any) -> Any:
+    """A stand-in as a GPUValue of the plain step's type. Other values pass through."""
+    return x.get_gpu().astype(plain_type(x)) if isinstance(x, Node) else x
+
+
+def _is_narrow(dtype: np.dtype) -> bool:
+    """Whether it is a type of integers that wrap round where a stand-in's would not."""
+    return dtype.kind in "iu" and dtype != np.int64
+
+
+def _needs_integers(ufunc: np.ufunc, inputs: tuple) -> bool:
+    """Whether floats cannot stand in for the integers of this call in a captured step."""
+    if runtime.local.watch is None or ufunc.signature or not all(map(is_whole, inputs)):
+        return False
+    return ufunc in _OF_INTEGERS or any(map(_is_narrow, plain_result_types(ufunc, inputs, {})))
+
+
+def retyped(function: Callable, args: tuple, kwargs: dict[str, Any], results: Any) -> Any:
+    """The results of a NumPy call, with the truth values and the integers that NumPy would give.
+
+    Ours are floats. Truth values become Masks, and integers that can wrap round GPUValues.
+    A call on GPUValues alone gives GPUValues for both.
+    """
+    given, found = (trees.leaves(each, Node | GPUValue) for each in ((args, kwargs), results))
+    as_nodes = any(isinstance(x, Node) for x in given)
+    found = [x for x in found if not (as_nodes and isinstance(x, Mask))]
+    if runtime.local.watch is None:  # Only a captured step knows which results hold whole numbers.
+        may_be_whole = all(map(is_whole, given))
+    else:
+        may_be_whole = any(map(is_whole, given if function in _KEEP_TYPES else found))
+    if not (found and may_be_whole and (dtypes := plain_result_types(function, args, kwargs))):
+        return results
+    pairs = zip(trees.leaves(results), dtypes, strict=True)
+    return trees.unflatten(results, [_typed(*pair, as_nodes) for pair in pairs])
+
+
+def _typed(x: Any, dtype: np.dtype, as_node: bool) -> Any:
+    if dtype.kind not in "biu" or not isinstance(x, Node | GPUValue):
+        return x
+    if isinstance(x, Node):
+        if dtype.kind == "b":
+            mask = truth(np.not_equal, x, 0)
+            return mask if as_node else as_integers(mask)
+        if runtime.local.watch is None or (as_node and is_whole(x) and dtype == np.int64):
+            return x
+        x = x.get_gpu().astype(np.int64)  # Unlike floats, integers wrap round when they are cast.
+    return x if x.dtype == dtype else x.astype(dtype)
 
 
 def is_mask(value: object) -> bool:

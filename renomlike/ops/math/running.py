@@ -20,7 +20,7 @@ from ...cuda.lowering import fusion
 from ...cuda.lowering.pending import Pending
 from ..array.gather import Scatter
 from ..array.shape import Composed, Concatenate, Roll, axis_moved
-from ..operands import along, around, axes_of, by_parts, largest, on_one_axis, raw
+from ..operands import along, around, axes_of, by_parts, is_whole, on_one_axis, raw
 from .arithmetic import Divide, Holomorphic, Multiply, inside
 from .extremes import to_last_axis
 from .masks import truth
@@ -214,13 +214,13 @@ def running_logsumexp(x: Array, axis: int) -> Array:
 def _in_64_bits(op: type[Op], x: Node) -> Node:
     """Partial products may leave the range of 32 bits, and come back."""
     wide = promote(x.dtype, FLOAT64)
-    if x.dtype == wide or largest(x) < np.inf:  # A captured step widens integers itself.
+    if x.dtype == wide or is_whole(x):  # A captured step widens integers itself.
         return op.apply(x)
     return op.apply(x.astype(wide)).astype(x.dtype)
 
 
 def _of_rows(rows: Node) -> Node:
-    is_narrow = rows.dtype.kind != "c" and rows.dtype != FLOAT64 and largest(rows) == np.inf
+    is_narrow = rows.dtype.kind != "c" and rows.dtype != FLOAT64 and not is_whole(rows)
     if not (1 < rows.shape[-1] <= _FEW and is_narrow):
         return _in_64_bits(Prod, rows)
     factors = axis_moved(rows if rows.shape[-1] == 2 else rows.astype(FLOAT64), -1, 0)

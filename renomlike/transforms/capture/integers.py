@@ -17,20 +17,22 @@ from ...core import Node, Op, dispatch
 from ...core.inputs import common_dtype, gather_lists
 from ...core.interception import Interceptor, Run
 from ...core.node import as_constant
-from ...cuda import GPUValue, arrays, gpuvalue
+from ...cuda import GPUValue, arrays, gpuvalue, runtime
+from ...cuda.gpuvalue import plain_type
 from ...cuda.kernels.axis import report_rounding
 from ...ops.array import gather, index, shape
 from ...ops.linalg.matmul import Product
 from ...ops.math import arithmetic, convolve, elementwise, extremes, reduce, rounding, running
-from ...ops.math.masks import are_booleans, truth
+from ...ops.math.masks import are_booleans, as_integers, retyped, truth
 from ...ops.math.pinned import BITWISE
-from ...ops.operands import is_stand_in, largest, on_zeros, operand, stand_in
+from ...ops.operands import is_stand_in, is_whole, largest, operand, stand_in
 
 # NumPy does these by the methods that a GPUValue has.
 _BY_METHODS = frozenset(
     {np.sum, np.mean, np.max, np.min, np.amax, np.amin, np.any, np.all, np.moveaxis, np.rollaxis}
     | {np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, np.unstack}
 )
+_WRAP_ON_THE_WAY, _DROP_ZEROS = (np.trapezoid, np.unwrap), (np.polymul, np.polydiv)
 _DIVISIONS = np.floor_divide, np.remainder, np.fmod
 _OVERFLOWS = 64  # As an exponent.
 _FEW = 4096  # Elements, for which 64 bits take no longer.
@@ -122,8 +124,8 @@ class Integers(Interceptor):
     def call(self, function: Callable, args: tuple, kwargs: dict[str, object], run: Run) -> Any:
         if function is truth and args[0] in BITWISE:
             test, *inputs = args
-            if not are_booleans(inputs) and max(map(largest, inputs)) < math.inf:
-                return operand(test(*[x.astype(int) if is_stand_in(x) else x for x in inputs]))
+            if not are_booleans(inputs) and all(map(is_whole, inputs)):
+                return operand(test(*map(as_integers, inputs)))
         return run()
 
 
@@ -142,15 +144,29 @@ def _on_stand_ins(function: Callable, args: tuple, kwargs: dict[str, Any]) -> An
         return NotImplemented
     first = trees.map_leaves(_as_node, args[:1], np.ndarray)  # It may be a table to pick from.
     given, named = trees.map_leaves(_as_node, ((*first, *args[1:]), kwargs), GPUValue)
-    results = function(*given, **named)
-    if all(largest(x) == math.inf for x in trees.leaves(results, Node)):
-        return results
-    models = trees.leaves(on_zeros(function, args, kwargs))
-    typed = [
-        x.get_gpu().astype(model.dtype) if isinstance(x, Node) else x
-        for x, model in zip(trees.leaves(results), models, strict=True)
-    ]
-    return trees.unflatten(results, typed)
+    return _retyped(function, args, kwargs, function(*given, **named))
 
 
-gpuvalue.in_capture = _on_stand_ins
+def _retyped(function: Callable, args: tuple, kwargs: dict[str, Any], results: Any) -> Any:
+    """`retyped`, except for the calls in which no cast of the result could make up for floats."""
+    if function in _WRAP_ON_THE_WAY:
+        for dtype in map(plain_type, trees.leaves((args, kwargs), np.ndarray | GPUValue)):
+            if dtype.kind == "u" or (dtype.kind == "i" and dtype.itemsize < 4):
+                raise TypeError(
+                    f"capture: np.{function.__name__} of {dtype} wraps round in NumPy, but would "
+                    "not here; convert the array with astype(int)"
+                )
+    if function in _DROP_ZEROS and all(map(is_whole, trees.leaves(args))):
+        runtime.refuse_in_capture("drops a polynomial's leading zeros")
+    return retyped(function, args, kwargs, results)
+
+
+@dispatch.implements(np.reciprocal)
+def _reciprocal(x: Any) -> Any:
+    """That of a whole number is whole. Its op also serves ``x ** -1.0``, which is not."""
+    if is_stand_in(x) and is_whole(x):
+        return np.reciprocal(as_integers(x))
+    return elementwise.Reciprocal.apply(x)
+
+
+dispatch.in_capture, gpuvalue.in_capture = _retyped, _on_stand_ins
