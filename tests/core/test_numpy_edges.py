@@ -102,3 +102,29 @@ def test_16_bit_sums_add_in_32(device):
     low = x.astype("float16")
     assert (float(rm.mean(low)), float(low.cumsum()[-1])) == (100, 300_000)
     assert_close(rm.sum(low).grad().get(x), np.ones(3000), 0)
+
+
+SQUARES = {
+    "abs": (lambda x: abs(x) ** 2, lambda x: x * x),
+    "complex": (lambda x: np.square(abs(x + 2j * x[0])), lambda x: x * x + 4 * x[0] * x[0]),
+    "hypot": (lambda x: np.hypot(x, x[0]) ** 2, lambda x: x * x + x[0] * x[0]),
+    "norm": (lambda x: np.linalg.norm(x, axis=1) ** 2, lambda x: np.sum(x * x, 1)),
+    "std": (lambda x: x.std(1) ** 2, lambda x: x.var(1)),
+}
+
+
+@pytest.mark.parametrize("name", SQUARES)
+def test_the_square_of_a_length_is_smooth_at_0(name, device):
+    x, direction = np.array([[0.0, 0.0], [0.0, 0.5]]), np.random.randn(2, 2)
+
+    def derivatives(square):
+        def f(x):
+            return np.sum(np.exp(square(x) + x.sum()))
+
+        def along(t):
+            return f(x + t * direction)
+
+        fourth = rm.grad(rm.grad(rm.grad(rm.grad(along))))(0.0)
+        return np.append(rm.vmap(rm.hessian(f))(np.stack([x, -x])), fourth)
+
+    assert_close(*map(derivatives, SQUARES[name]), 1e-10)

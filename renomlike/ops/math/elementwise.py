@@ -1,5 +1,6 @@
 """Powers, logarithms and limits, element by element."""
 
+import functools
 import math
 from collections.abc import Callable
 from types import ModuleType
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base.types import Array, Thunks
-from ...core import Node
+from ...core import Grads, Node
 from ...core.dispatch import implements
 from ...cpu.fused import SHARED
 from ...cpu.terms import Term
@@ -79,6 +80,17 @@ class square(Holomorphic, ufunc=np.square):
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: 2 * dy * x,)
+
+    def _backward_recorded(self, context: Grads, dy: Node) -> None:
+        """The square of a length curves at 0, where the length passes nothing on. So go round."""
+        root = self._record.inputs[0]
+        if context._records and type(root) in SQUARED and root._record.inputs:
+            kink = truth(np.equal, self._as_nodes()[1], 0)
+            if isinstance(kink, Node) or kink.any():
+                gradient = functools.partial(SQUARED[type(root)], np.where(kink, dy, 0))
+                root._send(context, [functools.partial(gradient, x) for x in root._as_nodes()[1:]])
+                dy = np.where(kink, 0, dy)
+        super()._backward_recorded(context, dy)
 
 
 class exp(Holomorphic, ufunc=np.exp):
@@ -169,6 +181,9 @@ Length = unary(
     "Length", lambda x: np.sqrt(x), lambda y: 0.5 * (y != 0) / (y + (y == 0)), "y", real=True
 )
 implements(np.fabs)(Absolute.apply)
+
+SQUARED: dict[type, Callable] = {Length: lambda dy, x: dy, Absolute: lambda dy, x: 2 * dy * x}
+"""For each op with a kink at 0, the gradient of its square in an input x."""
 
 
 def _raised(a: Array, p: Any) -> Array:

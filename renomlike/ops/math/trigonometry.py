@@ -9,7 +9,7 @@ import numpy as np
 from ...base.types import Array, Thunks
 from ...core.dispatch import implements
 from ..pointwise import Pointwise
-from .elementwise import unary
+from .elementwise import SQUARED, Absolute, unary
 from .masks import truth
 
 
@@ -50,6 +50,9 @@ class Hypot(Pointwise, ufunc=np.hypot):
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
         return (lambda: dy * _cosine(xp, a, y)), (lambda: dy * _cosine(xp, b, y))
+
+
+SQUARED[Hypot] = SQUARED[Absolute]
 
 
 class Arctan2(Pointwise, ufunc=np.arctan2):
