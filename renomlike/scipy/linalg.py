@@ -20,7 +20,16 @@ from ..cuda.lowering import fusion
 from ..cuda.runtime import cupy
 from ..ops.external import compute
 from ..ops.linalg.matmul import MatMul
-from ..ops.linalg.matrices import MatrixOp, adjoint, identity, solved, squares, transposed
+from ..ops.linalg.matrices import (
+    MatrixOp,
+    adjoint,
+    call,
+    identity,
+    rounding,
+    solved,
+    squares,
+    transposed,
+)
 from ..ops.linalg.solve import Solve
 from ..ops.math.complex import conj
 from ..ops.operands import operand
@@ -116,6 +125,18 @@ class SolveBanded(MatrixOp):
         return dbands, (lambda: db)
 
 
+def _definite_eigh(xp: ModuleType, a: Array) -> tuple[Array, Array] | None:
+    """``eigh`` of a whole stack if, up to rounding, all its matrices are positive definite."""
+    if not a.size or runtime.local.watch is not None:  # A captured step cannot wait for the answer.
+        return None
+    scales = xp.sqrt(abs(a.diagonal(0, -2, -1)))
+    with np.errstate(invalid="ignore"):
+        if not (abs(a - adjoint(a)) < rounding(a) * scales[..., None] * scales[..., None, :]).all():
+            return None
+    values, vectors = call(xp, "eigh", a, UPLO="L")
+    return (values, vectors) if (values > 0).all() else None
+
+
 class Sylvester(MatrixOp):
     """x in ``a @ x + x @ b = q``."""
 
@@ -123,7 +144,12 @@ class Sylvester(MatrixOp):
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array, q: Array) -> Array:
-        return _each(xp, "solve_sylvester", a, b, q)
+        left = _definite_eigh(xp, a)
+        right = left if left is None or b is a else _definite_eigh(xp, b)
+        if left is None or right is None:
+            return _each(xp, "solve_sylvester", a, b, q)
+        (s, u), (t, v) = left, right
+        return u @ (adjoint(u) @ q @ v / (s[..., None] + t[..., None, :])) @ adjoint(v)
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array, q: Array) -> Thunks:
@@ -136,11 +162,15 @@ class Sqrtm(MatrixOp):
 
     @staticmethod
     def forward(xp: ModuleType, a: Array) -> Array:
-        return _each(xp, "sqrtm", a)
+        if (found := _definite_eigh(xp, a)) is None:
+            return _each(xp, "sqrtm", a)
+        values, vectors = found
+        half = vectors * values[..., None, :] ** 0.25
+        return half @ adjoint(half)
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array) -> Thunks:
-        return (lambda: Sylvester.on(transposed(y), transposed(y), dy),)
+        return (lambda: Sylvester.on(root := transposed(y), root, dy),)
 
 
 def _exponentials(xp: ModuleType, a: Array) -> Array:

@@ -43,3 +43,25 @@ def test_the_exponentials_of_many_small_matrices(unit):
         assert_close(
             np.stack(results) / scale, np.stack([expected[0].T, expected[1]]) / scale, 1e-11
         )
+
+
+@pytest.mark.parametrize("unit", [0, 1j])
+def test_definite_matrices_are_taken_all_at_once(unit, device, float64, monkeypatch):
+    x, y, q = np.random.randn(3, 2, 3, 3)
+    a = (x + unit * y) @ np.diag([1, 2, 3]) @ (x + unit * y).conj().mT + np.eye(3)
+    roots, sides = [*map(scipy.linalg.sqrtm, a)], scipy.linalg.solve_sylvester(a[0], a[1], q[0])
+    monkeypatch.setattr(linalg, "_each", None)
+    assert_close(linalg.sqrtm(rm.Node(a)), roots)
+    assert_close(linalg.solve_sylvester(rm.Node(a[0]), a[1], q[0]), sides)
+
+    def total(a):  # The root's square is a, in every direction.
+        root = linalg.sqrtm(a)
+        return np.sum(root @ root * q).real
+
+    assert_close(rm.grad(total)(a), q)
+
+
+@pytest.mark.parametrize("a", [[[1e12, 0, 0], [0, 2, 1e-4], [0, 0, 1]], [[1, 2], [2, 1]]])
+def test_the_roots_of_matrices_that_only_look_definite(a, float64):
+    found = rm.to_value(linalg.sqrtm(rm.Node(a)))
+    np.testing.assert_allclose(found, scipy.linalg.sqrtm(np.array(a, float)), 1e-9)
