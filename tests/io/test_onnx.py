@@ -229,6 +229,11 @@ def test_convolutions_of_numpy_and_scipy(check):
     check(Net(run), floats(3, 4))
 
 
+@pytest.mark.parametrize("ufunc", [np.logaddexp, np.maximum, np.minimum, np.multiply])
+def test_long_running_totals(ufunc, check):
+    check(Net(lambda _, x: ufunc.accumulate(x, 1)), floats(37, 2))
+
+
 def test_a_fixed_batch(check, tmp_path):
     model = Net(lambda _, x: x.reshape(4, 6))
     with pytest.raises(ValueError, match="batch of 2.*free_batch=False"):

@@ -19,7 +19,7 @@ from ...ops.linalg import low_rank, matmul
 from ...ops.math.convolve import Slide
 from ...ops.math.extremes import Extreme
 from ...ops.math.reduce import Sum
-from ...ops.math.running import Cumprod, Cumsum, Prod
+from ...ops.math.running import Cumprod, Cumsum, Prod, RunningMax, running_logsumexp
 from ...ops.nn import activation, attention_ops, batch_norm, conv, lookup, rotary, softmax
 from ...ops.nn.cells import Gates
 from ...ops.nn.gelu import gelu
@@ -90,10 +90,11 @@ def _extreme(
     return graph.reshape(_reduce(graph, "Max" if sign > 0 else "Min", x, axes, True), shape)
 
 
-def _cumprod(graph: Graph, shape: Shape, x: Operand) -> Operand:
-    for run in (2**k for k in range((shape[-1] - 1).bit_length())):
-        done, late, early = (graph.slice(x, {-1: part}) for part in np.s_[:run, run:, :-run])
-        x = graph.add("Concat", done, late * early, axis=-1)
+def _running(ufunc: np.ufunc, graph: Graph, shape: Shape, x: Operand, axis: int = -1) -> Operand:
+    """Each round doubles the run that an element is the total of."""
+    for run in (2**k for k in range((shape[axis] - 1).bit_length())):
+        done, late, early = (graph.slice(x, {axis: part}) for part in np.s_[:run, run:, :-run])
+        x = graph.add("Concat", done, ufunc(late, early), axis=axis)
     return x
 
 
@@ -180,7 +181,7 @@ def _lookup(graph: Graph, shape: Shape, w: Operand, ids: Operand) -> Operand:
     return graph.add("Gather", w, graph.reshape(graph.cast(ids, INT64), shape[:-1]), axis=0)
 
 
-_CONVERTERS: dict[type, Callable[..., Any]] = {
+_CONVERTERS: dict[Any, Callable[..., Any]] = {
     activation.relu: _operator("Relu"),
     activation.sigmoid: _sigmoid,
     gelu: _gelu,
@@ -190,7 +191,9 @@ _CONVERTERS: dict[type, Callable[..., Any]] = {
     Sum: _sum,
     Extreme: _extreme,
     Cumsum: lambda graph, _, x, axis: graph.add("CumSum", x, np.array(axis, np.int64)),
-    Cumprod: _cumprod,
+    Cumprod: functools.partial(_running, np.multiply),
+    RunningMax: functools.partial(_running, np.maximum),
+    running_logsumexp: functools.partial(_running, np.logaddexp),
     Prod: lambda graph, _, x: _reduce(graph, "Prod", x, (-1,), False),
     Slide: _slide,
     matmul.MatMul: _operator("MatMul"),

@@ -12,6 +12,7 @@ from ...base.layout import row_major
 from ...base.types import Array, Axes, Thunks
 from ...core import Node, Op, constant
 from ...core.dispatch import implements
+from ...core.interception import interceptable
 from ...cpu import axis as host
 from ...cpu import fused
 from ...cuda import runtime
@@ -199,7 +200,8 @@ class Prod(_AlongRows):
         return fusion.copy(_scanned("PRODUCT", x)[..., -1])
 
 
-def running_logsumexp(x: Array, axis: int) -> Array:
+@interceptable
+def running_logsumexp(x: Array, *, axis: int) -> Array:
     """``np.logaddexp.accumulate``, as a sum whose unit is the largest term so far."""
     rows = axis_moved(x, axis, -1)
     top = RunningMax.apply(rows, axis=x.ndim - 1)
