@@ -52,11 +52,13 @@ def _log_choose(n: Array, k: Array) -> Array:
     return -np.log1p(n) - sp.betaln(n - k + 1, k + 1)
 
 
+def _log_poisson(k: Array, mu: Array, power: Array) -> Array:
+    return sp.xlogy(power, mu) - mu - sp.gammaln(k + 1)
+
+
 def _poisson(k: Array, mu: Array) -> Array:
-    never = truth(np.equal, mu, 0)
-    return (
-        np.exp(sp.xlogy(k, where(never, 1, mu)) - mu - sp.gammaln(k + 1)) * where(never, mu, 1) ** k
-    )
+    never = truth(np.equal, mu, 0)  # As in `_trials`, a power of 0 is taken apart for its slope.
+    return np.exp(_log_poisson(k, mu, where(never, 0, k))) * where(never, mu, 1) ** k
 
 
 def _trials(terms: Formula) -> dict[str, Formula]:
@@ -84,7 +86,7 @@ DISTRIBUTIONS = [
         "mu",
         lambda mu: (0, math.inf),
         lambda mu: ~below(mu, 0),
-        logpmf=lambda k, mu: sp.xlogy(k, mu) - mu - sp.gammaln(k + 1),
+        logpmf=lambda k, mu: _log_poisson(k, mu, k),
         pmf=_poisson,
         cdf=lambda k, mu: sp.gammaincc(k + 1, mu),
         sf=lambda k, mu: sp.gammainc(k + 1, mu),
