@@ -303,3 +303,28 @@ def test_least_squares_of_which_one_lacks_rank(device):
     a = np.stack([W, W[:, [0, 0]]])
     found = rm.vmap(lambda a: np.linalg.lstsq(a, W[:, 1])[::2])(a)
     assert_all_close(found, looped(lambda a: np.linalg.lstsq(a, W[:, 1])[::2], a))
+
+
+@pytest.mark.parametrize("mode", ["full", "same"])
+def test_a_tap_that_is_nan_reaches_only_the_results_that_it_lies_on(mode, device, float64):
+    signals, taps = X[..., 0], np.array([np.nan, 2, np.inf])
+    expected = [np.convolve(signal, taps, mode) for signal in signals]
+    np.testing.assert_allclose(rm.vmap(lambda x: np.convolve(x, taps, mode))(signals), expected)
+    np.testing.assert_allclose(np.convolve(taps, rm.Node(signals[0]), mode).tolist(), expected[0])
+
+
+def unpooled(x):
+    peaks, means = rm.max_poolnd(x, 2, 2), rm.average_poolnd(x, 2, 2)
+    rm.average_poolnd(x[..., 1:], 2, 2)  # A later one of the same shape is not in the history.
+    places = rm.unpool_by_indices(peaks, rm.pool_indices(peaks), 5)
+    shared = rm.max_unpoolnd(np.ones(peaks.shape), peaks) + rm.average_unpoolnd(peaks, means)
+    return rm.max_unpoolnd(means, peaks) * places + shared * rm.average_unpoolnd(means**2)
+
+
+def test_unpooling(device, float64, monkeypatch):
+    images = RNG.standard_normal((3, 2, 2, 3, 5))
+    slopes = rm.grad(lambda x: np.sum(unpooled(x) ** 2))
+    expected = np.stack([looped(slopes, group)[0] for group in images])
+    monkeypatch.setattr(rules, "looped", None)
+    assert_close(rm.vmap(slopes)(images[0]), expected[0])
+    assert_close(rm.vmap(rm.vmap(slopes))(images), expected)

@@ -8,13 +8,14 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ...base.dtypes import real_of
 from ...base.types import Array, Thunks
 from ...core import Op
 from ...core.dispatch import implements
 from ..array.index import Unslice
 from ..external import scipy_module
 from ..operands import operand
-from .arithmetic import Multiply
+from .arithmetic import Multiply, Where
 from .complex import conj
 from .reduce import Sum
 
@@ -29,12 +30,20 @@ def middle(full: Array, shape: Sequence[int]) -> Array:
     return full[tuple(slice(start, start + n) for start, n in zip(spare, shape, strict=True))]
 
 
-def as_valid(a: Array, v: Array) -> tuple[Array, Array]:
-    """The inputs with which `Slide` gives what it would give for these with ``full``."""
-    if a.size < v.size:
-        a, v = flipped(v), flipped(a)
-    index = tuple(slice(m - 1, m - 1 + n) for n, m in zip(a.shape, v.shape, strict=True))
-    return Unslice.on(a, index=index, shape=tuple(part.start + part.stop for part in index)), v
+def longer_first(a: Array, v: Array) -> tuple[Array, Array]:
+    """Inputs for which `Slide` with ``full`` gives what it does for these."""
+    return (flipped(v), flipped(a)) if a.size < v.size else (a, v)
+
+
+def _windows(xp: ModuleType, a: Array, v: Array, full: bool) -> Array:
+    """A view of each part of a that v lies on. With ``full`` there are zeros round a."""
+    if full:
+        index = tuple(slice(m - 1, m - 1 + n) for n, m in zip(a.shape, v.shape, strict=True))
+        a = Unslice.on(a, index=index, shape=tuple(part.start + part.stop for part in index))
+    else:
+        a = xp.ascontiguousarray(a)
+    places = [n - m + 1 for n, m in zip(a.shape, v.shape, strict=True)]
+    return xp.lib.stride_tricks.as_strided(a, (*places, *v.shape), a.strides * 2)
 
 
 class Slide(Op):
@@ -57,12 +66,13 @@ class Slide(Op):
             if a.ndim == 2 and method == "direct":  # Five times as quick.
                 return signal.convolve2d(*pair, mode)
             return signal.convolve(*pair, mode, method)
-        a, v = as_valid(a, v) if full else (xp.ascontiguousarray(a), v)
-        places = [n - m + 1 for n, m in zip(a.shape, v.shape, strict=True)]
-        windows = xp.lib.stride_tricks.as_strided(a, (*places, *v.shape), a.strides * 2)
+        a, v = longer_first(a, v) if full else (a, v)
         # The products stay pending, so they are summed without being stored.
-        taps = tuple(range(a.ndim, windows.ndim))
-        return Sum._oper_gpu(Multiply._oper_gpu(windows, v), taps, False)
+        products = Multiply._oper_gpu(_windows(xp, a, v, full), v)
+        if full and a.ndim == 1:  # Unlike SciPy, NumPy multiplies no NaN by those zeros.
+            inside = _windows(xp, xp.ones(a.shape, real_of(a.dtype)), v, full)
+            products = Where._oper_gpu(inside, products, 0.0)
+        return Sum._oper_gpu(products, tuple(range(a.ndim, 2 * a.ndim)), False)
 
     @staticmethod
     def gradients(

@@ -20,8 +20,8 @@ from ...ops.nn.cells import Cell, Gates
 from ...ops.nn.conv import Convolve, Deconvolve, FilterGradient
 from ...ops.nn.lrn import SumAround, lrn
 from ...ops.nn.norm import GroupNorm, RowNorm, affine
-from ...ops.nn.pooling.pool import pool
-from ...ops.nn.pooling.pool_ops import AveragePool, Pooling, Select, Unpool
+from ...ops.nn.pooling.pool_ops import AveragePool, MaxPool, Pooling, Select, Unpool
+from ...ops.nn.pooling.unpool import pool_indices, unpool, unpool_by_indices
 from ...ops.nn.random import Masked, dropout, sample_gaussian, spatial_dropout
 from ...ops.nn.rotary import rotary
 from ...ops.nn.sampling import top_k
@@ -45,7 +45,7 @@ def _sample(level: Level, _: object, mean: Any, log_variance: Any) -> Any:
     return sample_gaussian(*map(level.stack, np.broadcast_arrays(mean, log_variance)))
 
 
-@batches(pool, spatial_dropout, lrn, SumAround, Resize)
+@batches(spatial_dropout, lrn, SumAround, Resize)
 def _folded(level: Level, op: Any, *args: Any, **options: object) -> Any:
     (first,) = (x.shape[0] for x in args if level.holds(x))
     joined = run(op, *[level.fold(x) if level.holds(x) else x for x in args], **options)
@@ -53,13 +53,41 @@ def _folded(level: Level, op: Any, *args: Any, **options: object) -> Any:
 
 
 @batches(AveragePool, Unpool, Select)
-def _pooling_pass(level: Level, op: type[Op], x: Array, call: Pooling, **options: Any) -> Any:
-    """The ops of a pooling's gradients."""
-    if (taps := options.get("taps")) is not None:
+def _linear_pooling(level: Level, op: type[Op], x: Array, call: Pooling, **options: Any) -> Any:
+    if (taps := options.get("taps")) is not None:  # The examples share them.
         taps = fusion.force(taps)
         options["taps"] = runtime.module_of(taps).tile(taps, (level.size, *[1] * (taps.ndim - 1)))
-    shape, pooled = (_scaled(each, 0, level.size) for each in (call.shape, call.pooled))
-    return _folded(level, op, x, call=call._replace(shape=shape, pooled=pooled), **options)
+    return _folded(level, op, x, call=call.of_samples(level.size * len(x)), **options)
+
+
+@batches(MaxPool)
+def _max_pool(level: Level, _: object, x: Array, call: Pooling) -> Any:
+    """The result holds the pooling of all the examples, which knows where their maxima lie."""
+    call = call.of_samples(level.size * len(x))
+    joined = MaxPool.apply(level.fold(x), call=call)
+    y = level.hide(level.unfold(joined, len(x)), level.varies(x))
+    joined._pooling, y._joined = call, joined
+    return y
+
+
+@batches(unpool)
+def _unpool(level: Level, _: object, *args: Any) -> Any:
+    *settings, x, pooled = args
+    if not (level.holds(pooled) and hasattr(pooled, "_joined")) or shape_of(x) != pooled.shape:
+        return None
+    return level.unfold(run(unpool, *settings, level.fold(x), pooled._joined), len(pooled))
+
+
+@batches(pool_indices)
+def _pool_indices(level: Level, _: object, pooled: Any) -> Any:
+    if not hasattr(pooled, "_joined"):
+        return None
+    return level.unfold(pool_indices(pooled._joined), len(pooled))
+
+
+@batches(unpool_by_indices)
+def _unpool_by_indices(level: Level, _: object, x: Any, indices: Any, size: Any) -> Any:
+    return level.unfold(unpool_by_indices(level.fold(x), level.fold(indices), size), len(x))
 
 
 @batches(top_k)

@@ -1,9 +1,9 @@
 """How each family of ops works on a batch.
 
 A rule is called as the op is, with the `Level` and the op in front. It gives the result for all
-the examples, along a new first axis. It gives None where the call needs no rule, and raises
-``NotImplementedError`` to have the examples looped over. So is a function that has to read the
-mapped values, such as ``np.unique``.
+the examples, along a new first axis that it may hide itself. It gives None where the call needs no
+rule, and raises ``NotImplementedError`` to have the examples looped over. So is a function that has
+to read the mapped values, such as ``np.unique``.
 """
 
 import functools
@@ -24,7 +24,7 @@ from ...ops.array.shape import BroadcastTo, Cast, Concatenate, Move, Reshape, Ro
 from ...ops.array.windows import Windows
 from ...ops.linalg.matmul import Linear, MatMul, RepeatedMatMul
 from ...ops.math.arithmetic import Add, Multiply
-from ...ops.math.convolve import Slide, as_valid
+from ...ops.math.convolve import Slide, longer_first
 from ...ops.math.extremes import Extreme, Sort
 from ...ops.math.masks import are_booleans, truth
 from ...ops.math.reduce import Sum
@@ -208,22 +208,30 @@ def _on_stacks(level: Level, op: Any, *inputs: Any, **options: object) -> Any:
 @batches(Slide)
 def _slide(level: Level, _: object, a: Array, v: Array, full: bool, method: str) -> Any:
     """A loop over the taps or over the results, if either are fewer than the examples."""
-    a, v = as_valid(a, v) if full else (a, v)
-    taps, shape = v.shape, tuple(m - n + 1 for m, n in zip(a.shape, v.shape, strict=True))
+    a, v = longer_first(a, v) if full else (a, v)
+    taps = v.shape
+    shape = tuple(n + m - 1 if full else n - m + 1 for n, m in zip(a.shape, taps, strict=True))
     is_long = v.size * math.prod(shape) > _LONG_SLIDE and not runtime.active
     if is_long or min(v.size, math.prod(shape)) >= level.size:
         raise NotImplementedError
     a, v = level.show(a), level.show(v)
 
-    def window(x: Any, corner: Shape, lengths: Shape) -> Array:
-        return x[..., *map(slice, corner, map(operator.add, corner, lengths))]
+    def part(corner: Shape, sizes: Shape) -> tuple:
+        return ..., *map(slice, corner, map(operator.add, corner, sizes))
 
-    if math.prod(shape) < math.prod(taps):
-        axes = tuple(range(-len(taps), 0))
-        sums = [np.sum(window(a, place, taps) * v, axes) for place in np.ndindex(shape)]
-        return np.stack(sums, -1).reshape(level.size, *shape)
-    terms = (window(a, tap, shape) * window(v, tap, (1,) * len(tap)) for tap in np.ndindex(taps))
-    return functools.reduce(np.add, terms)
+    def term(tap: Shape) -> Array:
+        weight = v[part(tap, (1,) * len(tap))]
+        if not full:
+            return a[part(tap, shape)] * weight
+        # With zeros round a instead, a weight that is NaN would reach every result.
+        margins = [(m - 1 - k, k) for m, k in zip(taps, tap, strict=True)]
+        return np.pad(a * weight, [(0, 0), *margins])
+
+    if math.prod(shape) >= math.prod(taps):
+        return functools.reduce(np.add, map(term, np.ndindex(taps)))
+    axes = tuple(range(-len(taps), 0))
+    sums = [np.sum(a[part(place, taps)] * v, axes) for place in np.ndindex(shape)]
+    return np.stack(sums, -1).reshape(level.size, *shape)
 
 
 @batches(MatMul)

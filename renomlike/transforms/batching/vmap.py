@@ -47,6 +47,8 @@ class _Batcher(Interceptor):
                 return run()
         except (NotImplementedError, MappedRead):
             batch = looped(level, function, *args, **kwargs)
+        if level.holds(batch):
+            return batch
         varying = any(map(level.varies, mine)) or function in layers.RANDOM
         return trees.map_leaves(lambda each: level.hide(as_array("vmap", each), varying), batch)
 

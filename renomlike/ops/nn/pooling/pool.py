@@ -12,7 +12,6 @@ from ....base.layout import Shape
 from ....base.types import Sizes
 from ....base.window import Window
 from ....core import Node
-from ....core.interception import interceptable
 from ...array.shape import reshape
 from ...math.elementwise import Length
 from ...math.reduce import mean
@@ -68,7 +67,6 @@ def _geometry(
     return window, (*shape[:2], *window.output_size(name, shape[2:]))
 
 
-@interceptable
 def pool(
     name: str,
     mode: str,

@@ -31,6 +31,9 @@ class Pooling(NamedTuple):
     shape: Shape
     pooled: Shape
 
+    def of_samples(self, count: int) -> "Pooling":
+        return self._replace(shape=(count, *self.shape[1:]), pooled=(count, *self.pooled[1:]))
+
     def taps(self, kept: Any) -> Array | Value | None:
         """Where the maxima lie, as in `pool_cpu`, from what the forward pass kept."""
         if type(kept) is not FromCudnn:

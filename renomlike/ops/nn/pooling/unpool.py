@@ -27,8 +27,8 @@ def _pooling_of(node: Any) -> Pooling | None:
     return call
 
 
-def _made_by(name: str, mode: str, pooled: Any) -> tuple[Pooling, Any]:
-    """The call that gave this result, and its taps."""
+def _made_by(name: str, mode: str, pooled: Any) -> Pooling:
+    """The call that gave this result."""
     call = _pooling_of(pooled)
     if call is None or call.mode != mode:
         raise TypeError(
@@ -36,7 +36,13 @@ def _made_by(name: str, mode: str, pooled: Any) -> tuple[Pooling, Any]:
             f"{f'that of {call.mode} pooling' if call else type(pooled).__name__}; keep that Node "
             "and pass it here"
         )
-    return call, call.taps(pooled._record.extra if pooled._extra is None else pooled._extra)
+    return call
+
+
+def _taps(call: Pooling, pooled: Any) -> Any:
+    if call.mode == "average":
+        return None
+    return call.taps(pooled._record.extra if pooled._extra is None else pooled._extra)
 
 
 def _nearest_average(name: str, x: ArrayLike, shape: tuple) -> Pooling:
@@ -44,8 +50,8 @@ def _nearest_average(name: str, x: ArrayLike, shape: tuple) -> Pooling:
     seen: set[int] = set()
     for node in nodes:
         call = _pooling_of(node)
-        if call and call.mode == "average" and call.pooled == shape:
-            return call
+        if call and call.mode == "average" and call.pooled[1:] == shape[1:]:
+            return call.of_samples(shape[0])  # Under `vmap` the history has all the examples.
         edges = {id(edge): edge for edge in node._record.edges if id(edge) not in seen}
         seen.update(edges)
         nodes.extend(edges.values())
@@ -57,16 +63,17 @@ def _nearest_average(name: str, x: ArrayLike, shape: tuple) -> Pooling:
     return recent.averages[shape]
 
 
+@interceptable
 def unpool(name: str, mode: str, rank: int | None, x: ArrayLike, prev_pool: Node | None) -> Node:
     """Either unpooling; ``name`` is the function or layer to blame."""
     shape = image_shape(name, x, rank)
     if mode == "average" and prev_pool is None:
-        call, taps = _nearest_average(name, x, shape), None
+        call = _nearest_average(name, x, shape)
     else:
-        call, taps = _made_by(name, mode, prev_pool)
+        call = _made_by(name, mode, prev_pool)
     if shape != call.pooled:
         raise ValueError(f"{name}: x is {shape} but prev_pool is {call.pooled}; make them equal")
-    return Unpool.apply(x, call=call, taps=taps)
+    return Unpool.apply(x, call=call, taps=_taps(call, prev_pool))
 
 
 def max_unpoolnd(x: ArrayLike, prev_pool: Node) -> Node:
@@ -117,6 +124,7 @@ def average_unpool2d(x: ArrayLike, prev_pool: Node | None = None) -> Node:
     return unpool("average_unpool2d", "average", 2, x, prev_pool)
 
 
+@interceptable
 def pool_indices(pooled: Node) -> Any:
     """Where a max pooling found each maximum, as a row-major pixel number, as in PyTorch.
 
@@ -127,8 +135,8 @@ def pool_indices(pooled: Node) -> Any:
         >>> rm.pool_indices(rm.max_poolnd(np.array([[[1, 5, 4, 2]]]), 2, 2)).tolist()
         [[[1, 2]]]
     """
-    call, taps = _made_by("pool_indices", "max", pooled)
-    taps = fusion.force(arrays.to_device(taps, runtime.active)).astype(np.int64)
+    call = _made_by("pool_indices", "max", pooled)
+    taps = fusion.force(arrays.to_device(_taps(call, pooled), runtime.active)).astype(np.int64)
     xp, (kernel, stride, padding), indices = runtime.module_of(taps), call.window[:3], taps * 0
     for axis, (size, count) in enumerate(zip(call.shape[2:], call.pooled[2:], strict=True)):
         starts = xp.arange(count).reshape(-1, *[1] * (len(kernel) - axis)) * stride[axis]
