@@ -1,5 +1,8 @@
 """NumPy's ways to build an array from blocks, choices or the results of a function."""
 
+import functools
+import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +13,7 @@ from numpy.typing import ArrayLike
 from ...base import trees
 from ...base.types import Array, Sizes
 from ...core import Node
-from ...core.dispatch import implements, to_value, to_values
+from ...core.dispatch import implements, to_value, to_values, would_lose_gradient
 from ...cuda import GPUValue, arrays, runtime
 from ...cuda.gpuvalue import plain_type
 from ..operands import along, on_one_axis, operand, shape_of
@@ -99,6 +102,29 @@ def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0)
     ends = np.stack([np.asarray(ids.min()), np.asarray(ids.max())]) if ids.size else np.arange(0)
     length = len(np.bincount(ends, minlength=minlength))  # NumPy checks the ids by these.
     return segment_sum(weights, ids, length)
+
+
+def _histogram(function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    """It differentiates in its weights. NumPy finds the edges."""
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    weights, density = given.pop("weights", None), given.pop("density", False)
+    if not would_lose_gradient(weights):
+        return NotImplemented
+    given, shares = to_values(dict(given)), operand(weights)
+    counts, *found = function(**given, weights=np.ones(shares.shape))
+    edges = found[0] if function is np.histogramdd else found
+    columns = given.get("sample", [given[key] for key in "axy" if key in given])
+    columns = np.reshape(getattr(columns, "T", columns), (len(edges), -1))
+    # As in NumPy, there is a further bin beyond each end, and the last edge is inside.
+    ids = [np.digitize(x, e) - (x == e[-1]) for x, e in zip(columns, edges, strict=True)]
+    shape = [n + 2 for n in counts.shape]
+    totals = segment_sum(shares.ravel(), np.ravel_multi_index(ids, shape), math.prod(shape))
+    y = totals.reshape(shape)[(slice(1, -1),) * len(shape)]
+    return y / y.sum() / math.prod(np.ix_(*map(np.diff, edges))) if density else y, *found
+
+
+for _function in (np.histogram, np.histogram2d, np.histogramdd):
+    implements(_function)(functools.partial(_histogram, _function))
 
 
 @implements(np.piecewise)

@@ -1,6 +1,7 @@
 """Linear systems, inverses and determinants, for stacks of matrices."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from types import ModuleType
@@ -183,6 +184,8 @@ def multi_dot(arrays: Sequence[ArrayLike]) -> Array:
     if len(arrays) < 2:
         raise ValueError(f"multi_dot: got {len(arrays)} array; give at least two")
     factors = list(map(operand, arrays))
-    if factors[-1].size < factors[0].size:  # From the narrow end, so that the products stay small.
-        return functools.reduce(lambda right, left: np.dot(left, right), reversed(factors))
-    return functools.reduce(np.dot, factors)
+    while len(factors) > 1:  # The smallest product goes first.
+        sizes = [math.prod(a.shape[:-1] + b.shape[1:]) for a, b in itertools.pairwise(factors)]
+        first = sizes.index(min(sizes))
+        factors[first : first + 2] = [np.dot(*factors[first : first + 2])]
+    return factors[0]

@@ -81,7 +81,7 @@ class square(Holomorphic, ufunc=np.square):
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: 2 * dy * x,)
 
-    def _backward_recorded(self, context: Grads, dy: Node) -> None:
+    def _backward_recorded(self, context: Grads, dy: Array) -> None:
         """The square of a length curves at 0, where the length passes nothing on. So go round."""
         root = self._record.inputs[0]
         if context._records and type(root) in SQUARED and root._record.inputs:

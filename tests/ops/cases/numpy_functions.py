@@ -301,6 +301,7 @@ PRODUCTS = [
             np.linalg.outer(a[0], b[1]),
             np.linalg.matmul(a, b.T),
             np.linalg.multi_dot([a, b.T, a]),
+            np.linalg.multi_dot([a[0], b.T, a, b.T, a[:, 0]]),
         ],
         TWO,
         errors=[(lambda: np.tensordot(node(2, 3), node(2, 3), 1), ValueError, r"\(2, 3\)")],
