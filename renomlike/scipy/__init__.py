@@ -1,7 +1,8 @@
 """Differentiable versions of the SciPy functions that cannot be taught about Nodes.
 
 They have SciPy's names and arguments, and give SciPy's own result if no argument is a Node. They
-need the extra ``renomlike[scipy]``.
+need the extra ``renomlike[scipy]``. Any other name in these modules is SciPy's, and refuses a Node
+with history.
 
 Example:
     >>> from renomlike.scipy import stats

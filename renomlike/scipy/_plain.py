@@ -1,11 +1,13 @@
 """Leaving to SciPy the calls in which there is no Node."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from ..base import trees
 from ..core import Node
+from ..core.dispatch import not_differentiable, to_values, would_lose_gradient
 from ..cuda import GPUValue, runtime
 from ..ops.external import scipy_module
 
@@ -31,3 +33,22 @@ def instead_of(module: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
         return either
 
     return decorate
+
+
+def others(module: str) -> Callable[[str], Any]:
+    """A module's ``__getattr__``: the rest of SciPy's names, whose functions refuse history."""
+
+    def find(name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        theirs = getattr(scipy_module(module), name)
+
+        @functools.wraps(theirs)
+        def plain(*args: object, **kwargs: object) -> Any:
+            if would_lose_gradient((args, kwargs)):
+                raise not_differentiable(f"{module}.{name}")
+            return theirs(*to_values(args), **to_values(kwargs))
+
+        return plain if inspect.isroutine(theirs) else theirs
+
+    return find

@@ -27,9 +27,10 @@ from ..ops.operands import inexact, operand, raw
 from ..transforms.derivatives import jvp, vjp
 from ..transforms.values import as_array
 from ._closure import Closure, Unlisted
-from ._plain import has_nodes
+from ._plain import has_nodes, others
 
 __all__ = ["odeint"]
+__getattr__ = others("integrate")
 _TOLERANCE = 1.49012e-8  # SciPy's default.
 _FEW_STEPS, _STRIDE = 20, 10
 _MOST_STEPS = 100_000  # Between two times. The forward pass has shown that there is a solution.

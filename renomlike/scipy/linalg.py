@@ -33,12 +33,13 @@ from ..ops.linalg.matrices import (
 from ..ops.linalg.solve import Solve
 from ..ops.math.complex import conj
 from ..ops.operands import operand
-from ._plain import instead_of
+from ._plain import instead_of, others
 
 __all__ = [
     *("cho_factor", "cho_solve", "cholesky", "det", "expm", "inv", "solve", "solve_banded"),
     *("solve_continuous_lyapunov", "solve_sylvester", "solve_triangular", "sqrtm"),
 ]
+__getattr__ = others("linalg")
 
 _FEW = 1024  # Unknowns in one system.
 _MANY = 16  # Matrices in one stack.

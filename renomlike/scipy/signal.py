@@ -12,9 +12,10 @@ from ..ops.external import scipy_module
 from ..ops.math.complex import conj
 from ..ops.math.convolve import Slide, flipped, middle
 from ..ops.operands import axes_of, beside, operand
-from ._plain import instead_of
+from ._plain import instead_of, others
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"]
+__getattr__ = others("signal")
 _BOUNDARIES: dict[str, Any] = {"fill": "constant", "wrap": "wrap", "symm": "symmetric"}
 
 

@@ -10,20 +10,20 @@ from ..base.types import Array, Axes
 from ..core import Node, constant
 from ..ops.external import scipy_module
 from ..ops.math.masks import truth
+from ..ops.nn.softmax import log_softmax as _log_softmax
 from ..ops.nn.softmax import logsumexp as _logsumexp
-from ..ops.operands import inexact, operand
+from ..ops.nn.softmax import softmax as _softmax
+from ..ops.operands import inexact, is_complex, operand
 from ..ops.special.op import SLOPES
-from ._plain import instead_of
+from ._plain import instead_of, others
 
 _UFUNCS = sorted({*SLOPES, "digamma", "jn"})
 __all__ = ["log_softmax", "logsumexp", "multigammaln", "polygamma", "softmax", *_UFUNCS]
-_scipy = scipy_module("special")
+_scipy, _other = scipy_module("special"), others("special")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _UFUNCS:
-        raise AttributeError(f"renomlike.scipy.special has no {name}, whose derivative we lack")
-    return getattr(_scipy, name)
+    return getattr(_scipy, name) if name in (*_UFUNCS, "sinc", "softplus") else _other(name)
 
 
 def _largest(x: Array, axis: Axes) -> Array:
@@ -73,6 +73,8 @@ def softmax(x: ArrayLike, axis: Axes = None) -> Array:
         >>> softmax(rm.Node([0.0, 0.0])).as_ndarray()
         array([0.5, 0.5], dtype=float32)
     """
+    if isinstance(axis, int) and not is_complex(operand(x)):
+        return _softmax(x, axis)
     terms = np.exp(operand(x) - _largest(operand(x), axis))
     return terms / np.sum(terms, axis, keepdims=True)
 
@@ -85,6 +87,8 @@ def log_softmax(x: ArrayLike, axis: Axes = None) -> Array:
         >>> log_softmax(rm.Node([0.0, 1000.0])).as_ndarray()
         array([-1000.,     0.], dtype=float32)
     """
+    if isinstance(axis, int) and not is_complex(operand(x)):
+        return _log_softmax(x, axis)
     gaps = operand(x) - _largest(operand(x), axis)
     return gaps - np.log(np.sum(np.exp(gaps), axis, keepdims=True))
 

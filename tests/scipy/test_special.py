@@ -156,8 +156,6 @@ def test_slopes_where_the_plain_formula_fails(device):
 def test_a_function_without_a_slope_is_refused_by_name():
     with pytest.raises(TypeError, match=r"^struve cannot be differentiated"):
         rm.grad(scipy.special.struve, 1)(1.0, 2.0)
-    with pytest.raises(AttributeError, match="no struve"):
-        special.struve  # noqa: B018
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(np.float32, 2e-6), (np.float64, 1e-13)])

@@ -213,3 +213,9 @@ def test_a_diagonal_covariance_needs_no_matrix():
 def test_a_covariance_object():
     given = scipy.stats.Covariance.from_cholesky(np.linalg.cholesky(COVARIANCE))
     assert_like_scipy(lambda p, mean: p.multivariate_normal(mean, given).logpdf([1, 2]), [0.5, 1])
+
+
+@pytest.mark.parametrize("a, b", [(0, np.inf), (-np.inf, 1), (-np.inf, np.inf), (30, 50), (-9, -8)])
+def test_a_truncated_normal_in_either_tail(a, b, device):
+    x = np.clip([-8.5, 0.5, 31], a + 0.1, b - 0.1)
+    assert_like_scipy(lambda p, *xs: p.truncnorm.logpdf(x, *xs), a, b, 0.01, 1)

@@ -244,6 +244,8 @@ SLOPES |= {
     "k1e": (lambda y, x: y - sp.k0e(x) - y / x,),
     "jv": (None, _bessel("jv", 1, -1)),
     "yv": (None, _bessel("yv", 1, -1)),
+    "jve": (None, _bessel("jve", 1, -1)),
+    "yve": (None, _bessel("yve", 1, -1)),
     "yn": (None, _bessel("yn", 1, -1)),
     "iv": (None, _bessel("iv", 1, 1)),
     "ive": (None, _bessel("ive", 1, 1, lambda x: -np.sign(x))),
@@ -259,5 +261,8 @@ SLOPES |= {
     "hyperu": (None, None, lambda y, a, b, x: -a * sp.hyperu(a + 1, b + 1, x)),
     "hyp2f1": (*[None] * 3, lambda y, a, b, c, x: a * b / c * sp.hyp2f1(a + 1, b + 1, c + 1, x)),
     "ellipk": (_ellipk_slope,),
+    "ellipkinc": (lambda y, phi, m: 1 / np.sqrt(1 - m * np.sin(phi) ** 2), None),
+    "ellipeinc": (lambda y, phi, m: np.sqrt(1 - m * np.sin(phi) ** 2), None),
+    "ellipj": (lambda y, u, m: (y[1] * y[2], -y[0] * y[2], -m * y[0] * y[1], y[2]), None),
     "ellipe": (lambda y, m: -math.pi / 8 * sp.hyp2f1(0.5, 1.5, 2.0, m),),
 }

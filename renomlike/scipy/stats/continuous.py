@@ -77,6 +77,8 @@ def _continuous(
             return nan_unless(valid & is_chance(x), quantile(method, x, parameters, loc, scale))
         if method == "logpdf" and low == -_INF:
             y = formulas[method]((x - loc) / scale, *parameters) - np.log(scale)
+            if name == "truncnorm":  # Where the density is 0 the scale gets no gradient either.
+                y = where(truth(np.equal, y, -_INF), -_INF, y)
             return nan_unless(valid, y)
         # The formulas never see what is outside, where 0 times their slopes would be NaN.
         offset = x - loc
@@ -171,6 +173,20 @@ class SkewedQuantile(External):
         )
 
 
+def _log_mass(a: Array, b: Array) -> Array:
+    """That of the normal distribution from a to b, out of the tail where it does not cancel."""
+    right = below(-b, a)
+    low, high = np.where(right, -b, a), sp.log_ndtr(np.where(right, -a, b))
+    is_open = truth(np.equal, low, -_INF)
+    gap = np.where(is_open, -_INF, sp.log_ndtr(np.where(is_open, 0, low)) - high)
+    return high + np.log(-np.expm1(gap))
+
+
+def _truncated(z: Array, a: Array, b: Array) -> Array:
+    y = where(below(z, a) | below(b, z), -_INF, _normal(z) - _log_mass(a, b))
+    return nan_unless(below(a, b), y)
+
+
 def _mirrored(ppf: Formula, **formulas: Formula) -> dict[str, Any]:
     """A distribution that is symmetric about 0, from its left tail."""
     right = {
@@ -246,6 +262,7 @@ DISTRIBUTIONS = [
         ppf=SkewedQuantile,
         isf=lambda q, a: -SkewedQuantile(q, -a),
     ),
+    _continuous("truncnorm", "a b", signed=True, logpdf=_truncated),
     _continuous(
         "vonmises",
         "kappa",

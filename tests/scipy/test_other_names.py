@@ -1,0 +1,36 @@
+"""The modules stand in for SciPy's: a name that we lack is SciPy's, and loses no gradient."""
+
+import numpy as np
+import pytest
+import scipy
+
+import renomlike as rm
+import renomlike.scipy
+
+from ..helpers import assert_close
+
+CALLS = {
+    "linalg.toeplitz": lambda p, x: p.linalg.toeplitz(x),
+    "signal.lfilter": lambda p, x: p.signal.lfilter([1], [1, 0.5], x=x),
+    "integrate.simpson": lambda p, x: p.integrate.simpson(x),
+    "special.factorial": lambda p, x: p.special.factorial(x),
+    "struve": lambda p, x: p.special.struve(1, x),
+    "stats.skew": lambda p, x: p.stats.skew(x),
+    "stats.rice.logpdf": lambda p, x: p.stats.rice.logpdf(1, x),
+    "stats.rice.mean": lambda p, x: p.stats.rice(x).mean(),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_values_are_scipys_and_history_is_refused_by_name(name, device):
+    x = np.array([1.0, 2.0, 4.0])
+    for given in x, rm.constant(x) * 1:
+        assert_close(CALLS[name](renomlike.scipy, given), CALLS[name](scipy, x), 1e-5)
+    with pytest.raises(TypeError, match=f"{name} cannot be differentiated"):
+        CALLS[name](renomlike.scipy, rm.Variable(x))
+
+
+def test_classes_are_scipys_own_and_unknown_names_are_missing():
+    assert renomlike.scipy.linalg.LinAlgError is np.linalg.LinAlgError
+    assert renomlike.scipy.stats.qmc is scipy.stats.qmc
+    assert not hasattr(renomlike.scipy.stats, "normel")
