@@ -6,10 +6,11 @@ import numpy as np
 
 from . import buffers
 
-_LEAST_REUSED = 1 << 13  # Bytes.
+_LEAST_REUSED, _LEAST_KEPT, _MOST_KEPT = 1 << 13, 1 << 20, 1 << 26  # Bytes.
 
 _copies: weakref.WeakValueDictionary[tuple, np.ndarray] = weakref.WeakValueDictionary()
 _held: dict[int, int] = {}  # By the id of an array, the elements in the live copies of its parts.
+_kept: dict[tuple, np.ndarray | None] = {}  # For live arrays. None if one came only once.
 
 
 def _key(source: np.ndarray, dtype: np.dtype) -> tuple:
@@ -36,6 +37,19 @@ def _in_whole_copy(part: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
     return np.ndarray(part.shape, dtype, copy, start, strides)
 
 
+def _keep(whole: np.ndarray, key: tuple, copy: np.ndarray) -> None:
+    """Have the copy outlive its graph if the array comes again, as the data of a fit do.
+
+    Comparing is quicker than copying, above all if the threads of BLAS have read the old copy.
+    """
+    if key not in _kept:
+        _kept[key] = None
+        weakref.finalize(whole, _kept.pop, key, None).atexit = False
+        return
+    others = [each for other, each in _kept.copy().items() if each is not None and other != key]
+    _kept[key] = copy if sum(each.nbytes for each in (copy, *others)) <= _MOST_KEPT else None
+
+
 def snapshot(source: object, values: np.ndarray) -> np.ndarray:
     """A private copy of ``source``, given the ``values`` that it was converted to.
 
@@ -48,11 +62,13 @@ def snapshot(source: object, values: np.ndarray) -> np.ndarray:
         copy = _in_whole_copy(source, values.dtype)
     if copy is not None and copy.flat[0] == values.flat[0] and np.array_equal(copy, values):
         return copy
-    copy = values
+    copy, whole = values, buffers.owner(source)
     if np.may_share_memory(source, values):
         np.copyto(copy := buffers.empty_like(values), values)
+        if copy.nbytes >= _LEAST_KEPT and whole.size == source.size:
+            _keep(whole, key, copy)
     _copies[key] = copy
-    if (whole := buffers.owner(source)).size > source.size:
+    if whole.size > source.size:
         _count(id(whole), copy.size)
         weakref.finalize(copy, _count, id(whole), -copy.size).atexit = False
     return copy
