@@ -20,9 +20,13 @@ def bfloat16() -> np.dtype:
     return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
 
 
+def is_bfloat16(dtype: np.dtype) -> bool:
+    return dtype.type.__name__ == "bfloat16"  # Unlike ``dtype.name``, this takes no time.
+
+
 @functools.cache
 def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype.name == "bfloat16"
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def is_inexact(dtype: np.dtype) -> bool:

@@ -140,7 +140,8 @@ def extreme_ids(x: np.ndarray, view: Shape, sign: float) -> np.ndarray:
 def _places(ids: np.ndarray, view: Shape) -> np.ndarray:
     """Where the ids lie in the flat array. NumPy indexes quickly only in one dimension."""
     before, n, after = view
-    return (np.arange(before)[:, None, None] * n + ids) * after + np.arange(after)
+    rows = ids if before == 1 else np.arange(before)[:, None, None] * n + ids
+    return rows if after == 1 else rows * after + np.arange(after)
 
 
 @threads.compiled

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..base import frames
-from ..base.dtypes import FLOAT32, FLOAT64, complex_of, promote, real_of
+from ..base.dtypes import FLOAT32, FLOAT64, complex_of, is_bfloat16, promote, real_of
 from ..base.layout import Shape
 from ..base.types import Array
 from ..cpu import fused, halves
@@ -44,7 +44,7 @@ def cast(value: Array, dtype: np.dtype) -> Array:
     if runtime.on_device(value):
         return fusion.cast(value, dtype)
     value = np.asarray(value if dtype.kind == "c" else value.real)
-    dtype = FLOAT32 if dtype.name == "bfloat16" else dtype
+    dtype = FLOAT32 if is_bfloat16(dtype) else dtype
     return value if value.dtype == dtype else halves.cast(value, dtype)
 
 
@@ -153,7 +153,7 @@ def as_floats(name: str, value: object, dtype: DTypeLike) -> np.ndarray:
     if array.dtype.kind == "O" and hasattr(value, "iloc"):
         array = frames.values_of(value)
         frames.require_numbers(name, frames.text_columns(value, array))
-    if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
+    if array.dtype.kind not in "fiub" and not is_bfloat16(array.dtype):
         if array.dtype.kind == "c":
             return np.asarray(array, complex_of(np.dtype(dtype)))
         raise TypeError(

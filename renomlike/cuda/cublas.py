@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import config
-from ..base.dtypes import FLOAT32, promote, real_of
+from ..base.dtypes import FLOAT32, is_bfloat16, promote, real_of
 from . import runtime, switch
 from .runtime import autotune, cupy
 from .runtime.binding import Binding, Refused, one_and_zero
@@ -228,5 +228,5 @@ class Plan:
     def _unsupported(self) -> ValueError:
         a, b, _ = ((x.columns, x.rows)[:: -1 if x.transposed else 1] for x in self._matrices)
         dtype = self._matrices[0].dtype
-        way_out = runtime.FOR_BFLOAT16 if dtype.name == "bfloat16" else "try another float type"
+        way_out = runtime.FOR_BFLOAT16 if is_bfloat16(dtype) else "try another float type"
         return ValueError(f"matmul: cuBLAS cannot multiply {a} by {b} in {dtype} here; {way_out}")

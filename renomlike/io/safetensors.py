@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base.dtypes import bfloat16
+from ..base.dtypes import bfloat16, is_bfloat16
 from ..base.packages import require
 from ..core import Node
 from ..layers.model import Model, attributes, saving
@@ -336,7 +336,7 @@ def load_safetensors(
         tensors, part = Tensors(path), Part(model, only, skip)
         arrays = {key: tensors[key] for key in tensors if part.takes(key)}
         for key, array in arrays.items():
-            arrays[key] = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+            arrays[key] = array.astype(np.float32) if is_bfloat16(array.dtype) else array
         if model is None:
             part.check("load_safetensors", list(tensors))
             return arrays

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ops.array.shape import Cast
-from ..ops.linalg.matmul import Linear, MatMul
+from ..ops.linalg.matmul import Linear, MatMul, MatVec
 from ..ops.math.reduce import Sum
 from ..ops.nn import attention_ops, conv
 from ..ops.nn.pooling.pool_ops import Pool
@@ -32,7 +32,7 @@ def _bytes(values: Sequence[Any]) -> int:
 
 def _product_flops(op: type, y: Any, inputs: Sequence[Any]) -> int:
     """Two per multiply-add, for the ops that are products of their first two inputs."""
-    if issubclass(op, MatMul | Linear):
+    if issubclass(op, MatMul | MatVec | Linear):
         return 2 * _size(y) * np.shape(inputs[0])[-1]
     if issubclass(op, conv.FilterGradient):
         return 2 * _size(inputs[1]) * math.prod(y.shape[1:])

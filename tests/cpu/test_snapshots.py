@@ -44,3 +44,14 @@ def test_writes_between_uses_are_seen():
         w[i - 5] = i
         loss, expected = loss + (w[:i] @ h).sum(), expected + w[:i].sum(0)
     assert_close(loss.grad().get(h), expected)
+
+
+def test_data_that_come_again_keep_one_copy_while_they_live(float64):
+    x, before = np.random.rand(4000, 50), len(snapshots._kept)
+    gradient = rm.grad(lambda w, x: np.sum(x @ w))
+    for step in range(6):
+        x[-1] += step % 2
+        assert_close(gradient(np.ones(50), x), x.sum(0))
+    assert len(snapshots._kept) == before + 1
+    del x
+    assert len(snapshots._kept) == before

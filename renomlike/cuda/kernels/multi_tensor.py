@@ -167,7 +167,7 @@ class _Launch:
                     memory: CupyArray = arrangement.to_memory(array)
                     columns[name][j] = memory.data.ptr
             columns["state"][j] = 0 if state is None else state.data.ptr
-            columns["copy_kind"][j] = 0 if copy is None else _KINDS[copy.dtype.name]
+            columns["copy_kind"][j] = 0 if copy is None else _kind(copy.dtype)
             columns["size"][j], columns["group"][j] = math.prod(shape), group
             columns["first_block"][j] = self.blocks
             self.blocks += compiler.blocks(math.prod(shape), _CHUNK)
@@ -233,7 +233,7 @@ class Tensors:
     def _lay(self, position: int, array: CupyArray) -> tuple[CupyArray, int, int]:
         """The gradient in its tensor's arrangement, where its memory starts, and its kind."""
         memory: CupyArray = self._arrangements[position].to_memory(array)
-        order, kind = layout.row_major(array.ndim), _KINDS[array.dtype.name]
+        order, kind = layout.row_major(array.ndim), _kind(array.dtype)
         if not layout.is_dense(memory, order):
             return fusion.copy(memory, order), 0, kind
         offset = memory.data.ptr - array.data.ptr

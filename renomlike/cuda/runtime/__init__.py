@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ...base.dtypes import is_bfloat16
 from ...base.layout import Order, Shape, dense_strides
 from ...base.types import CupyArray
 from ...base.warnings import user_frame, warn
@@ -192,7 +193,7 @@ def download(array: CupyArray, out: np.ndarray | None = None) -> np.ndarray:
     refuse_in_capture("reads a value on the host")
     host = array.get(out=out)
     _raise_fault(array.device.id)
-    return host.astype(np.float32) if host.dtype.name == "bfloat16" else host
+    return host.astype(np.float32) if is_bfloat16(host.dtype) else host
 
 
 def fault_flag() -> CupyArray:

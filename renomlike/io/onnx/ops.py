@@ -197,6 +197,7 @@ _CONVERTERS: dict[Any, Callable[..., Any]] = {
     Prod: lambda graph, _, x: _reduce(graph, "Prod", x, (-1,), False),
     Slide: _slide,
     matmul.MatMul: _operator("MatMul"),
+    matmul.MatVec: _operator("MatMul"),
     matmul.Linear: _linear,
     low_rank.AddLowRank: _add_low_rank,
     moves.Reshape: lambda graph, result, x, shape: graph.reshape(x, result),

@@ -132,7 +132,7 @@ def tile(A: ArrayLike, reps: Sizes) -> Node:
 @implements(np.roll)
 def roll(a: Array, shift: Sizes, axis: Axes = None) -> Node:
     if axis is None:
-        return reshape(roll(ravel(a), shift, 0), a.shape)
+        return roll(a, shift, 0) if a.ndim == 1 else reshape(roll(ravel(a), shift, 0), a.shape)
     shifts = [0] * a.ndim
     is_single = type(shift) is type(axis) is int
     for steps, each in (

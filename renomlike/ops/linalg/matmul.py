@@ -1,13 +1,12 @@
 """Matrix products."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...base.dtypes import FLOAT32
 from ...base.types import Array, Thunks
 from ...core import Node, Op
 from ...core.dispatch import implements
@@ -135,12 +134,56 @@ class Linear(Product):
         if source is not None:
             dx = products.matmul(dy, w, None, dtype, "a @ b.T", False)
         if weight is not None:
-            dtype = FLOAT32 if dtype.itemsize == 2 and weight.dtype == FLOAT32 else dtype
+            dtype = reuse.sum_type(dtype, weight.dtype)
             if source is not None and products.is_column_major(w):  # As in x @ table.T.
                 dw = products.transposed(products.matmul(dy, x, None, dtype, "a.T @ b", False))
             else:
                 dw = products.matmul(x, dy, None, dtype, "a.T @ b", False)
         self._send(context, (dx, dw, db))
+
+
+class MatVec(Product):
+    """``a @ v`` for a vector v, and an a of any rank."""
+
+    @staticmethod
+    def forward(xp: ModuleType, a: Array, v: Array) -> Array:
+        if a.size < fused.SMALL:
+            return a @ v
+        return host.matmul(_rows(a), v[:, None]).reshape(a.shape[:-1])
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, v: Array) -> Thunks:
+        if a.ndim == 1:
+            return (lambda: dy * v), (lambda: dy * a)
+        flat = dy if a.ndim == 2 else dy.reshape(-1)
+        return (lambda: Multiply.on(dy[..., None], v)), (lambda: MatVec.on(_rows(a).T, flat))
+
+    @classmethod
+    def _oper_gpu(cls, a: Value, v: Value) -> Value:
+        y = products.matmul(a, fusion.reshape(v, (*v.shape, 1)), None, None, "a @ b", False)
+        return fusion.reshape(y, a.shape[:-1])
+
+    def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
+        self._send_outer(context, dy, *self.gradients(np, dy, *self._saved()))
+
+    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
+        (_, a, v), column = self._saved(), fusion.reshape(dy, (*dy.shape, 1))
+
+        def dv() -> Value:
+            dtype = reuse.sum_type(dy.dtype, self._record.inputs[1].dtype)
+            return fusion.reshape(
+                products.matmul(a, column, None, dtype, "a.T @ b", False), v.shape
+            )
+
+        self._send_outer(
+            context, dy, lambda: fusion.defer(np.multiply, (column, v), a.shape, dy.dtype), dv
+        )
+
+    def _send_outer(self, context: Grads, dy: Value, *thunks: Callable | None) -> None:
+        """In a loop, the outer products wait and become one product of matrices."""
+        _, a, v = self._saved()
+        waiting = a.ndim == 2 and reuse.pieces(context, dy, v, context._wanted(self)[0], None)
+        self._send(context, (waiting[0], thunks[1]) if waiting else thunks)
 
 
 def _mismatch(name: str, a: ArrayLike, b: ArrayLike, advice: str) -> ValueError:
@@ -156,11 +199,9 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Node:
         raise _mismatch("matmul", a, b, "the inner lengths differ, so transpose or reshape one")
     if len(right) == 2:
         return Linear.apply(a, b, None)
-    a, b = operand(a), operand(b)  # Plain arrays stay so until they meet a Node, and take its type.
     if len(right) == 1:
-        if len(left) == 2 and not isinstance(a, Node):
-            return Linear.apply(b, a.T, None)
-        return reshape(Linear.apply(a, b.reshape(right[0], 1), None), left[:-1])
+        return MatVec.apply(a, b)
+    a, b = operand(a), operand(b)  # Plain arrays stay so until they meet a Node, and take its type.
     if len(left) == 1:
         return reshape(MatMul.apply(a.reshape(1, left[0]), b), right[:-2] + right[-1:])
     if len(left) == 2 and math.prod(left) > sum(left) * right[-1]:

@@ -177,7 +177,8 @@ def inner(a: ArrayLike, b: ArrayLike) -> Node:
 
 @implements(np.outer)
 def outer(a: ArrayLike, b: ArrayLike) -> Array:
-    return np.ravel(operand(a))[:, None] * np.ravel(operand(b))
+    column, row = operand(a), operand(b)
+    return column.reshape(column.size, 1) * (row if row.ndim == 1 else np.ravel(row))
 
 
 @implements(np.linalg.outer)

@@ -23,6 +23,11 @@ _LEAST_USES = 6
 _ROOM = 1 << 18, 1 << 21
 
 
+def sum_type(factors: np.dtype, weight: np.dtype) -> np.dtype:
+    """The type of a weight's gradient, which is not rounded to the 16 bits of `autocast`."""
+    return FLOAT32 if factors.itemsize == 2 and weight == FLOAT32 else factors
+
+
 def _stacked(parts: Sequence[Any], dtype: np.dtype) -> Any:
     """The rows of all parts; in ``dtype`` if their types differ, as when some were autocast."""
     if len({part.dtype for part in parts}) > 1:
@@ -36,8 +41,7 @@ def _join_products(values: object, places: Sequence[Any], shape: Shape) -> Any:
     x, dy = _stacked(xs, wanted), _stacked(dys, wanted)
     if isinstance(dy, np.ndarray):
         return host.matmul(x.T, dy)
-    dtype = FLOAT32 if dy.dtype.itemsize == 2 and wanted == FLOAT32 else dy.dtype
-    return products.matmul(x, dy, None, dtype, "a.T @ b", False)
+    return products.matmul(x, dy, None, sum_type(dy.dtype, wanted), "a.T @ b", False)
 
 
 def _join_sums(dys: Sequence[Any], dtypes: Sequence[np.dtype], shape: Shape) -> Any:
@@ -48,10 +52,12 @@ def pieces(
     context: Grads, x: Any, dy: Any, weight: Node | None, bias: Node | None
 ) -> tuple[Piece, Piece | None] | None:
     """The gradients of w and b in ``x @ w + b``, or None if waiting would not pay."""
-    if weight is None or context._expected.get(id(weight), 0) < _LEAST_USES or dy.ndim != 2:
+    if weight is None or context._expected.get(id(weight), 0) < _LEAST_USES or dy.ndim > 2:
         return None
     if dy.dtype.kind == "c":  # Other uses may be real, and all are stacked in one type.
         return None
+    if dy.ndim == 1:
+        x, dy = x[None, :], dy[None, :]
     larger = x if x.shape[1] > dy.shape[1] else dy
     room = max(_ROOM[not isinstance(dy, np.ndarray)], min(4 * weight.size, 1 << 24))
     if not (x.size and dy.size and _LEAST_USES * larger.size <= room):

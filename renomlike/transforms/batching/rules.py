@@ -22,7 +22,7 @@ from ...cuda import runtime
 from ...ops.array.index import AddSlices, Assign, Slice, Unslice
 from ...ops.array.shape import BroadcastTo, Cast, Concatenate, Move, Reshape, Roll, Stack, Transpose
 from ...ops.array.windows import Windows
-from ...ops.linalg.matmul import Linear, MatMul, RepeatedMatMul
+from ...ops.linalg.matmul import Linear, MatMul, MatVec, RepeatedMatMul
 from ...ops.math.arithmetic import Add, Multiply
 from ...ops.math.convolve import Slide, longer_first
 from ...ops.math.extremes import Extreme, Sort
@@ -238,6 +238,14 @@ def _slide(level: Level, _: object, a: Array, v: Array, full: bool, method: str)
 def _matmul(level: Level, _: object, a: Array, b: Array) -> Any:
     ndim = _ndim((a, b))
     return level.show(a, ndim) @ level.show(b, ndim)
+
+
+@batches(MatVec)
+def _matvec(level: Level, _: object, a: Array, v: Array) -> Any:
+    a, v = operand(a), operand(v)
+    if a.ndim == 2 and not level.holds(a):
+        return _linear(level, Linear, v, a.T, None)
+    return _linear(level, Linear, a, v.reshape(len(v), 1), None)[..., 0]
 
 
 @batches(Linear)

@@ -31,6 +31,14 @@ def test_the_uses_share_their_products(device, joins, monkeypatch, uses, room, p
     assert len(joins) == products
 
 
+def test_products_with_vectors_on_either_side_share_one(device, joins):
+    w, xs, ys = rm.Variable(whole(4, 3)), whole(8, 4), whole(8, 3)
+    pairs = list(zip(xs, map(rm.constant, ys), strict=True))
+    total = sum((x @ w) @ y + 2 * x @ (w @ y) for x, y in pairs)
+    assert_close(total.grad().get(w), 3 * xs.T @ ys, 0)
+    assert joins == [16]
+
+
 def test_uses_of_other_sizes_types_and_ops_add_up(device, joins):
     w, b, xs = rm.Variable(whole(4, 2)), rm.Variable(whole(1, 2)), [whole(n, 4) for n in range(8)]
     total = rm.sum(w) + rm.sum(rm.linear(np.ones((1, 1, 4)), w, b))
