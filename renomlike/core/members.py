@@ -342,6 +342,10 @@ def _route(name: str) -> None:
             refuse_if_strict(f"node.{name}()", self._tracked)
         if name in PLAIN_VALUED:
             return getattr(to_value(self), name)(*args, **kwargs)
+        if name == "view" and self._tracked:
+            y = DIFFERENTIABLE[np.ndarray.view](self, *args, **kwargs)
+            if y is not NotImplemented:
+                return y
         if name in WITHOUT_HISTORY:
             return call_plain(f"Node.{name}", getattr(np.ndarray, name), (self, *args), kwargs)
         raise _in_place(f"Node.{name}")

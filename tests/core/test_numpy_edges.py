@@ -128,3 +128,9 @@ def test_the_square_of_a_length_is_smooth_at_0(name, device):
         return np.append(rm.vmap(rm.hessian(f))(np.stack([x, -x])), fourth)
 
     assert_close(*map(derivatives, SQUARES[name]), 1e-10)
+
+
+@pytest.mark.parametrize("dtype", [np.complex128, np.float64, np.ndarray])
+def test_a_view_that_pairs_no_floats_is_refused(dtype):
+    with pytest.raises(TypeError, match=r"Node\.view cannot be differentiated"):
+        rm.Variable(np.ones(4)).astype(np.float32).view(dtype)

@@ -11,8 +11,9 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
+from ...base.dtypes import real_of
 from ...base.types import Array, Thunks
 from ...core import Node
 from ...core.dispatch import DIFFERENTIABLE, implements
@@ -81,6 +82,18 @@ def angle(z: Node, deg: bool = False) -> Array:
 @implements(np.real_if_close)
 def real_if_close(a: Node, tol: float = 100) -> Array:
     return a if is_complex(np.real_if_close(a.as_ndarray(), tol)) else a.real
+
+
+@implements(np.ndarray.view)
+def view(x: Node, dtype: DTypeLike | None = None, type: object = None) -> Array:
+    """Pairs of floats along the last axis as complex numbers, or the reverse."""
+    if dtype is None or type is not None or not x.ndim:
+        return NotImplemented
+    if is_complex(x) and dtype == real_of(x.dtype):
+        return np.stack([x.real, x.imag], -1).reshape(*x.shape[:-1], 2 * x.shape[-1])
+    if np.dtype(dtype).kind == "c" and real_of(np.dtype(dtype)) == x.dtype and x.shape[-1] % 2 == 0:
+        return x[..., ::2] + 1j * x[..., 1::2]
+    return NotImplemented
 
 
 def _if_complex(function: Callable, ours: Callable[..., Any]) -> None:

@@ -81,15 +81,15 @@ class square(Holomorphic, ufunc=np.square):
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: 2 * dy * x,)
 
-    def _backward_recorded(self, context: Grads, dy: Array) -> None:
+    def _backward_recorded(self, context: Grads, dy: Node) -> None:
         """The square of a length curves at 0, where the length passes nothing on. So go round."""
         root = self._record.inputs[0]
         if context._records and type(root) in SQUARED and root._record.inputs:
             kink = truth(np.equal, self._as_nodes()[1], 0)
             if isinstance(kink, Node) or kink.any():
-                gradient = functools.partial(SQUARED[type(root)], np.where(kink, dy, 0))
+                gradient = functools.partial(SQUARED[type(root)], Where.apply(kink, dy, 0))
                 root._send(context, [functools.partial(gradient, x) for x in root._as_nodes()[1:]])
-                dy = np.where(kink, 0, dy)
+                dy = Where.apply(kink, 0, dy)
         super()._backward_recorded(context, dy)
 
 

@@ -68,6 +68,12 @@ def updates(how):
     )
 
 
+def _through_views(x):
+    z = np.exp(1j * x)
+    pairs = z.view(z.real.dtype) ** 2
+    return [pairs, pairs.view(z.dtype).imag]
+
+
 ELEMENTWISE = [
     Case(rm.sqrt, np.sqrt, [(), (0, 3), (2, 4)], draw=positive),
     Case(rm.square, np.square, ONE),
@@ -79,6 +85,7 @@ ELEMENTWISE = [
     same("np.hyperbolic", total("sinh cosh tanh arcsinh arctanh"), ONE, draw=inside),
     same("np.arccosh", np.arccosh, ONE, draw=between(1.5, 3)),
     same("np.sinc", np.sinc, ONE, draw=between(-0.3, 0.3)),
+    row("view", _through_views, [[(2, 4)]]),
     same("np.angles", total("deg2rad radians rad2deg degrees"), ONE),
     same("np.signs", total("absolute fabs negative positive conjugate real copy"), ONE),
     same("np.rounding", total("sign floor ceil trunc rint round around"), ONE, draw=distinct),
