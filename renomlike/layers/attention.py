@@ -12,6 +12,7 @@ from ..base.weighting import Causal
 from ..core import Node, Variable
 from ..cuda import arrays
 from ..ops.linalg.matmul import linear
+from ..ops.math.arithmetic import as_node
 from ..ops.nn.attention import (
     KVCache,
     attention,
@@ -20,7 +21,6 @@ from ..ops.nn.attention import (
     weighting,
 )
 from ..ops.nn.attention_ops import merge_heads, split_heads
-from ..ops.nn.norm import as_node
 from ..ops.nn.random import checked_ratio
 from ..ops.nn.rotary import geometric_frequencies, rotary
 from ..ops.operands import shape_of

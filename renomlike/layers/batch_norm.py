@@ -16,9 +16,10 @@ from ..base.types import Sizes
 from ..base.warnings import warn
 from ..core import Node, Variable, dispatch, modes
 from ..cuda import arrays, runtime
+from ..ops.math.arithmetic import as_node
 from ..ops.nn.batch_norm import BatchNorm, FixedNorm
 from ..ops.nn.moments import affine
-from ..ops.nn.norm import as_node, checked_epsilon
+from ..ops.nn.norm import checked_epsilon
 from ..ops.operands import shape_of
 from .model import undo
 from .model.calls import infers

@@ -17,8 +17,8 @@ from ..layers.dropout import Dropout
 from ..layers.embedding import Lookup
 from ..layers.model import Model
 from ..ops.linalg.matmul import linear
+from ..ops.math.arithmetic import as_node
 from ..ops.nn.attention import KVCache
-from ..ops.nn.norm import as_node
 from . import generation
 from .pretrained import Pretrained, write_json
 from .source import Config, Source

@@ -4,7 +4,7 @@ import functools
 
 from numpy.typing import ArrayLike
 
-from ..ops.nn.attention import is_count
+from ..base.checks import is_count
 from .decoder import Decoder, token_table
 from .pretrained import Head
 from .rope import Rope

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import config as settings
+from ..base.checks import is_count
 from ..base.dtypes import is_float
 from ..base.layout import Shape
 from ..base.warnings import warn
@@ -16,7 +17,6 @@ from ..io.hdf5 import BadFile
 from ..io.safetensors import Tensors
 from ..layers.model.loading import reporting
 from ..layers.model.weights import float_type
-from ..ops.nn.attention import is_count
 from . import hub
 from .bert import Bert
 from .decoder import Decoder

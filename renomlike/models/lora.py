@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from numbers import Real
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..base.checks import is_count, is_positive
 from ..core import Node, Variable, modes
 from ..cuda import runtime
 from ..layers.attention import MultiHeadAttention
@@ -16,8 +16,7 @@ from ..layers.dense import Dense
 from ..layers.model import Model
 from ..ops.linalg.low_rank import AddLowRank, stacked
 from ..ops.linalg.matmul import linear
-from ..ops.nn.attention import is_count
-from ..ops.nn.norm import as_node
+from ..ops.math.arithmetic import as_node
 from ..ops.nn.random import checked_ratio
 from ..ops.nn.random import dropout as drop
 from .pretrained import Pretrained
@@ -155,7 +154,7 @@ def add_lora(
         )
     if not is_count(rank):
         raise ValueError(f"add_lora: rank must be a whole number from 1, not {rank!r}")
-    if not (alpha is None or isinstance(alpha, Real) and 0 < alpha < math.inf):
+    if not (alpha is None or is_positive(alpha)):
         raise ValueError(f"add_lora: alpha must be a number above 0 or None, not {alpha!r}")
     scale, dropout = 2.0 if alpha is None else alpha / rank, checked_ratio("add_lora", dropout)
     pretrained = [each for each in model.iter_models() if isinstance(each, Pretrained)]

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ..base.checks import is_positive
 from .source import Config, unsupported
 
 _KINDS = "default", "linear", "dynamic", "yarn", "longrope", "llama3"
@@ -34,7 +35,7 @@ class Rope:
         self._trained: int = config.get(key) or self._given.get(key) or self._longest
         self._factor: float = self._given.get("factor", self._longest / self._trained)
         for name, number in ("rope_theta", self._base), ("factor", self._factor):
-            if not (isinstance(number, int | float) and 0 < number < math.inf):
+            if not is_positive(number):
                 raise unsupported(name, number, "it must be a number above 0")
         self.varies = self._kind in ("dynamic", "longrope")
         self.gain = self._gain()

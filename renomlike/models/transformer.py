@@ -12,7 +12,7 @@ from ..base.types import Array
 from ..core import Node
 from ..cuda import arrays, runtime
 from ..cuda.gpuvalue import GPUValue
-from ..io.onnx.masks import Mask
+from ..io.onnx.masks import TracedMask
 from ..layers.dense import Dense
 from ..layers.model import Model
 from ..ops.math.elementwise import square, tanh
@@ -86,7 +86,7 @@ def token_shape(model: Model, ids: ArrayLike) -> tuple[int, int]:
 def checked_mask(name: str, mask: ArrayLike, shape: tuple[int, ...]) -> Array:
     """A tokenizer's attention mask as booleans."""
     traced = getattr(mask, "traced", None)
-    given = plain(mask) if traced is None else Mask.of(traced)
+    given = plain(mask) if traced is None else TracedMask.of(traced)
     if given.shape != shape:
         raise ValueError(f"{name}: mask is {given.shape} but must be {shape}, like the ids")
     if traced is not None:  # ONNX export must not read it.
@@ -98,7 +98,7 @@ def checked_mask(name: str, mask: ArrayLike, shape: tuple[int, ...]) -> Array:
 
 def key_mask(seen: Array | None) -> Array | GPUValue | None:
     """Booleans (N, S) as `attention` takes them. None, which is faster, if nothing is hidden."""
-    if isinstance(seen, Mask):
+    if isinstance(seen, TracedMask):
         return seen[:, None, None]
     if seen is None or (not runtime.on_device(seen) and seen.all()):
         return None

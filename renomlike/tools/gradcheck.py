@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from .. import config
 from ..base import trees
+from ..base.checks import is_positive
 from ..core import Node, Variable, dispatch, modes
 from ..cuda import random, runtime
 from ..cuda.gpuvalue import GPUValue
@@ -111,7 +111,7 @@ def gradcheck(
     if order not in (1, 2):
         raise ValueError(f"gradcheck: order must be 1 or 2, not {order!r}")
     for name, number in ("step", step), ("tolerance", tolerance):
-        if not (isinstance(number, Real) and 0 < number < math.inf):
+        if not is_positive(number):
             raise ValueError(f"gradcheck: {name} must be a number above 0, not {number!r}")
     arrays = {k: array for k, array in enumerate(map(_as_checked, inputs)) if array is not None}
     if not arrays:
@@ -157,9 +157,6 @@ def gradcheck(
     if lines:
         device = "GPU" if runtime.active else "CPU"
         advice = "Both use a random dy. A corner, like ReLU's, or float32 maths also causes this."
-        raise AssertionError(
-            "\n".join(
-                [f"gradcheck: the {which} derivative is wrong on the {device}", *lines, advice]
-            )
-        )
+        title = f"gradcheck: the {which} derivative is wrong on the {device}"
+        raise AssertionError("\n".join([title, *lines, advice]))
     return True

@@ -32,6 +32,11 @@ class Entry:
     bytes: int = 0
     pending: int = 0
 
+    def _count(self, cost: costs.Cost, pending: bool) -> None:
+        self.flops += cost.flops
+        self.bytes += cost.bytes
+        self.pending += pending
+
 
 def _rate(amount: int, seconds: float) -> str:
     return f"{amount / seconds / 1e9:,.1f}" if amount and seconds > 0 else ""
@@ -121,12 +126,6 @@ class _Timer(Interceptor):
         if outer:
             outer.seconds -= seconds
 
-    @staticmethod
-    def _count(entry: Entry, cost: costs.Cost, pending: bool) -> None:
-        entry.flops += cost.flops
-        entry.bytes += cost.bytes
-        entry.pending += pending
-
     def read_events(self) -> None:
         for entry, outer, start, end in self.unread:
             self._charge(entry, outer, timing.seconds_between(start, end))
@@ -136,7 +135,7 @@ class _Timer(Interceptor):
         entry, y = self._timed(op, "forward", runtime.active, run)
         cost = costs.forward(op, y, inputs, options)
         # An op with a kernel of its own may still leave its last step, such as a bias, pending.
-        self._count(entry, cost, costs.is_elementwise(op) and fusion.is_waiting(y._device))
+        entry._count(cost, costs.is_elementwise(op) and fusion.is_waiting(y._device))
         return y
 
     def backward(self, node: Node, dy: Any, grads: Grads, run: Run) -> None:
@@ -144,7 +143,7 @@ class _Timer(Interceptor):
         # Under create_graph the work is done, and counted, by forward ops.
         cost = costs.Cost() if grads._create_graph else costs.backward(node)
         entry, _ = self._timed(op, "backward", on_gpu, run)
-        self._count(entry, cost, on_gpu and config.fusion and costs.is_elementwise(op))
+        entry._count(cost, on_gpu and config.fusion and costs.is_elementwise(op))
 
 
 @contextmanager

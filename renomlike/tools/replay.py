@@ -1,12 +1,11 @@
 """Experience replay for reinforcement learning."""
 
-import math
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from .. import config
+from ..base.checks import is_count, is_within
 from ..core import to_value
 
 _FIELDS = ("prestate", "action", "reward", "state", "terminal")
@@ -14,7 +13,7 @@ _FIELDS = ("prestate", "action", "reward", "state", "terminal")
 
 def _shape(name: str, size: Any) -> tuple[int, ...]:
     lengths = tuple(size) if hasattr(size, "__len__") else (size,)
-    if not all(isinstance(n, Integral) and int(n) >= 1 for n in lengths):
+    if not all(map(is_count, lengths)):
         raise ValueError(f"ReplayBuffer: {name} must be a length or a shape, not {size!r}")
     return tuple(map(int, lengths))
 
@@ -39,11 +38,11 @@ class ReplayBuffer:
     """
 
     def __init__(self, action_space_size: Any, state_size: Any, buffer_size: Any = 1e5) -> None:
-        if not (isinstance(buffer_size, Real) and 1 <= float(buffer_size) < math.inf):
+        if not is_within(buffer_size, 1):
             raise ValueError(f"ReplayBuffer: buffer_size must be from 1, not {buffer_size!r}")
         state = _shape("state_size", state_size)
         self._shapes = state, _shape("action_space_size", action_space_size), (), state, ()
-        self._capacity = int(float(buffer_size))
+        self._capacity = int(buffer_size)
         self._transitions: list[list[np.ndarray]] = []
         self._oldest = 0
 
@@ -75,7 +74,7 @@ class ReplayBuffer:
         are drawn from ``np.random`` or, without ``shuffle``, are the oldest, in order. Terminals
         are bool and the rest are in ``precision``.
         """
-        if not isinstance(batch_size, Integral) or int(batch_size) < 1:
+        if not is_count(batch_size):
             raise ValueError(f"get_minibatch: batch_size must be from 1, not {batch_size!r}")
         count = min(int(batch_size), len(self))
         positions: Any = range(count)

@@ -19,7 +19,7 @@ _LOGIC: dict[np.ufunc, Any] = {
 }
 
 
-class Mask(np.ndarray):
+class TracedMask(np.ndarray):
     """A boolean array that repeats all that is done to it on a traced Node of zeros and ones.
 
     What it cannot follow has no ``traced``. That is a constant, which the probes find to vary.
@@ -28,7 +28,7 @@ class Mask(np.ndarray):
     traced: Node | None = None
 
     @classmethod
-    def of(cls, node: Node) -> "Mask":
+    def of(cls, node: Node) -> "TracedMask":
         mask = (np.ndarray.view(node, np.ndarray) != 0).view(cls)
         mask.traced = node
         return mask
@@ -47,14 +47,14 @@ class Mask(np.ndarray):
             return result
         plain_args, plain_kwargs = as_arrays((args, kwargs))
         is_boolean = function(*plain_args, **plain_kwargs).dtype == bool
-        return Mask.of(result) if is_boolean else result
+        return TracedMask.of(result) if is_boolean else result
 
     def astype(self, dtype: DTypeLike | None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         if self.traced is None:
             return np.asarray(self).astype(dtype, *args, **kwargs)
         return self if np.dtype(dtype) == bool else self.traced
 
-    def copy(self, order: Any = None) -> "Mask":
+    def copy(self, order: Any = None) -> "TracedMask":
         return self
 
     def any(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
@@ -73,7 +73,7 @@ def _following(name: str, finish: Callable[[Any], Any]) -> Callable[..., Any]:
 
 
 def _like_mask(result: Any) -> Any:
-    return Mask.of(result) if isinstance(result, Node) else result.astype(bool)
+    return TracedMask.of(result) if isinstance(result, Node) else result.astype(bool)
 
 
 def _is_logic(ufunc: np.ufunc, inputs: tuple) -> bool:
@@ -85,16 +85,18 @@ def _is_logic(ufunc: np.ufunc, inputs: tuple) -> bool:
 
 
 def as_arrays(tree: object) -> Any:
-    """The tree with each `Mask` replaced by its plain booleans."""
-    return trees.map_leaves(np.asarray, tree, Mask)
+    """The tree with each `TracedMask` replaced by its plain booleans."""
+    return trees.map_leaves(np.asarray, tree, TracedMask)
 
 
 def as_nodes(tree: object) -> Any:
-    """The tree with each `Mask` replaced by its Node."""
-    return trees.map_leaves(lambda m: np.asarray(m) if m.traced is None else m.traced, tree, Mask)
+    """The tree with each `TracedMask` replaced by its Node."""
+    return trees.map_leaves(
+        lambda m: np.asarray(m) if m.traced is None else m.traced, tree, TracedMask
+    )
 
 
 for _name in "__getitem__ reshape transpose swapaxes squeeze ravel flatten repeat".split():
-    setattr(Mask, _name, _following(_name, _like_mask))
+    setattr(TracedMask, _name, _following(_name, _like_mask))
 for _name in "sum mean cumsum".split():
-    setattr(Mask, _name, _following(_name, lambda result: result))
+    setattr(TracedMask, _name, _following(_name, lambda result: result))

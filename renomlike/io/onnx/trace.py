@@ -16,7 +16,7 @@ from ...cuda import disable_cuda, runtime
 from ...layers.model import Model
 from ...ops.math.running import running_logsumexp
 from .graph import BOOL, FLOAT, INT64, Graph, Unsupported, Value
-from .masks import Mask, as_arrays, as_nodes
+from .masks import TracedMask, as_arrays, as_nodes
 from .ops import TRAINING_ONLY, converter_for
 
 
@@ -82,7 +82,7 @@ class _Tracer(Interceptor):
             )
         if any(map(holds_nodes, inputs)):
             return op.apply(*gather_lists(inputs), **options)
-        if trees.leaves(options, Mask):
+        if trees.leaves(options, TracedMask):
             run = functools.partial(op.apply, *inputs, **as_arrays(options))
         result, self.graph.origin = self._run(run), where
         operands = trees.map_leaves(self.operand, traced, Node)
@@ -134,7 +134,7 @@ def trace(model: Model, examples: list[np.ndarray]) -> Graph:
         node = tracer.follow(Node(example), graph.cast(value, FLOAT))
         if value.kind == INT64:  # For a model that takes a mask of integers, as tokenizers give it.
             vars(node)["traced"] = node
-        arguments.append(Mask.of(node) if value.kind == BOOL else node)
+        arguments.append(TracedMask.of(node) if value.kind == BOOL else node)
     model.truncate()
     try:
         with intercepting(tracer), np.errstate(all="ignore"):

@@ -11,6 +11,7 @@ from ...base.types import Array, Thunks
 from ...core import Node
 from ...core.dispatch import implements
 from ...cpu.fused import SHARED
+from ..operands import beside
 from ..pointwise import Pointwise
 
 
@@ -111,6 +112,15 @@ class Positive(Holomorphic, ufunc=np.positive):
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: dy,)
+
+
+def as_node(x: ArrayLike, *weights: object) -> Node:
+    """A Node of any input, so that a formula of several ops converts and uploads it once."""
+    if isinstance(x := beside(x, *weights), Node):
+        return x
+    node = Positive.apply(x)
+    node._constant = not node._tracked
+    return node
 
 
 class Where(Pointwise):

@@ -27,8 +27,6 @@ from . import pinned
 
 _TESTS = "greater greater_equal less less_equal equal not_equal isnan isinf isfinite signbit"
 _LOGIC = np.logical_and, np.logical_or, np.logical_xor, np.logical_not, *pinned.BITWISE
-_AS_LOGIC: dict[np.ufunc, np.ufunc] = dict.fromkeys([np.add, np.maximum], np.logical_or)
-_AS_LOGIC |= dict.fromkeys([np.multiply, np.minimum], np.logical_and)
 _COUNTS: tuple[Callable, ...] = np.sum, np.cumsum
 _OF_INTEGERS = np.left_shift, np.right_shift, np.gcd, np.lcm
 # NumPy's keep the type of integers, where ours go through floats.
@@ -84,8 +82,6 @@ class Mask(Pointwise):
                 return ufunc(*map(as_integers, inputs))
             if ufunc in _LOGIC:
                 return truth(ufunc, *inputs)
-            if ufunc in _AS_LOGIC and are_booleans(inputs):
-                return truth(_AS_LOGIC[ufunc], *inputs)
         elif method == "__call__" and isinstance(out := kwargs.get("out", [None])[0], GPUValue):
             if len(kwargs) > 1:
                 raise TypeError(

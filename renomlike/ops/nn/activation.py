@@ -14,9 +14,9 @@ from ...cpu.fused import masked
 from ...cuda.lowering import fusion
 from ...cuda.types import Value
 from ..array.shape import reshape
-from ..math.arithmetic import inside, times
+from ..math.arithmetic import as_node, inside, times
 from ..math.extremes import amax
-from ..operands import number
+from ..operands import along, number
 from ..pointwise import Pointwise
 
 SELU_SCALE = 1.0507009873554805
@@ -27,11 +27,9 @@ SATURATED = 800.0
 
 def bounded(xp: ModuleType, x: Array, limit: float) -> Array:
     """x within ``±limit``, for a formula that is flat beyond, where it would meet ``0 * inf``."""
-    return (
-        xp.clip(x, -limit, limit)
-        if isinstance(x, Node)
-        else xp.minimum(xp.maximum(x, -limit), limit)
-    )
+    if isinstance(x, Node):
+        return xp.clip(x, -limit, limit)
+    return xp.minimum(xp.maximum(x, -limit), limit)
 
 
 class relu(Pointwise):
@@ -354,6 +352,6 @@ def maxout(x: Any, slice_size: int = 1, axis: int | None = 1) -> Node:
         )
     runs, remainder = divmod(shape[axis], int(slice_size))
     if remainder:
-        x = (x if isinstance(x, Node) else Node(x))[(slice(None),) * axis + (slice(-remainder),)]
+        x = as_node(x)[along(axis, slice(-remainder))]
     split = reshape(x, (*shape[:axis], runs, int(slice_size), *shape[axis + 1 :]))
     return amax(split, axis + 1)

@@ -1,12 +1,12 @@
 """Scaled dot-product attention: its arguments, and the cache of keys and values."""
 
 import math
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ...base.checks import is_count, is_within
 from ...base.layout import Shape
 from ...base.types import Array
 from ...base.weighting import Causal, Weighting
@@ -20,16 +20,11 @@ from ...cuda.kernels import decoding
 from ...cuda.lowering import fusion
 from ..array.shape import reshape
 from ..ids import as_ids
+from ..math.arithmetic import as_node
 from ..operands import is_stand_in, shape_of
 from .attention_ops import Attention, Heads, PackedAttention, merge_heads, unpack
-from .norm import as_node
 from .random import checked_ratio
 from .rotary import rotary_packed
-
-
-def is_count(value: object) -> bool:
-    """Whether this is a whole number from 1."""
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
 
 
 class KVCache:
@@ -165,13 +160,11 @@ def weighting(
     window: int | None = None,
 ) -> Weighting:
     """Check the options for scores of this shape."""
-    causal, dropout = (
-        checked_causal("attention", causal, window),
-        checked_ratio("attention", dropout),
-    )
+    causal = checked_causal("attention", causal, window)
+    dropout = checked_ratio("attention", dropout)
     if scale is None:
         scale = 1 / math.sqrt(max(depth, 1))
-    elif not (isinstance(scale, Real) and math.isfinite(scale)):
+    elif not is_within(scale, -math.inf):
         raise ValueError(f"attention: scale must be a finite number or None, not {scale!r}")
     counts = seed = None
     if lengths is not None:

@@ -1,7 +1,6 @@
 """Convolution, its transpose and its filter gradient: three ops that differentiate each other."""
 
 import functools
-from numbers import Integral
 from types import ModuleType
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base import layout
+from ...base.checks import is_count
 from ...base.geometry import Geometry, Result
 from ...base.layout import Arrangement, Shape
 from ...base.types import Array, Sizes, Thunks
@@ -145,8 +145,9 @@ class FilterGradient(Op):
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, g: Array, **how: object) -> Thunks:
-        return (lambda: Deconvolve.on(g, dy, None, **how)), (
-            lambda: Convolve.on(x, dy, None, **how)
+        return (
+            lambda: Deconvolve.on(g, dy, None, **how),
+            lambda: Convolve.on(x, dy, None, **how),
         )
 
 
@@ -156,7 +157,7 @@ def _check_ranks(name: str, x: Shape, w: Shape, groups: int) -> None:
             f"{name}: x is {x} and w is {w}; both need two leading axes and the same number of "
             "spatial axes, as in NCHW, so add a missing batch or channel axis with x[None]"
         )
-    if not isinstance(groups, Integral) or int(groups) < 1 or w[0] % int(groups):
+    if not is_count(groups) or w[0] % int(groups):
         raise ValueError(
             f"{name}: groups is {groups!r} but w is {w}; give a whole number that divides {w[0]}"
         )

@@ -24,11 +24,10 @@ from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import ctc as kernel
 from ..ids import as_ids
-from ..math.arithmetic import Multiply, where
+from ..math.arithmetic import Multiply, as_node, where
 from ..math.masks import truth
 from ..math.reduce import widened
 from ..operands import shape_of
-from .norm import as_node
 from .softmax import log_softmax, softmax
 
 _NEVER = -1e30  # The score of what cannot be. Unlike -inf, it leaves every derivative finite.
@@ -77,10 +76,9 @@ class PathSum(Op):
     ) -> Thunks:
         # Walking back from the end is the same walk, with the frames and the states reversed.
         back = emissions[:, ::-1, ::-1], xp.roll(skips[:, ::-1], 2, 1), end[:, ::-1]
-        both = _walk(*map(xp.concatenate, zip((emissions, skips, start), back, strict=True)))[
-            :, :-1
-        ]
-        through = both[: len(start)] + emissions + both[len(start) :, ::-1, ::-1]
+        both = _walk(*map(xp.concatenate, zip((emissions, skips, start), back, strict=True)))
+        before, after = both[: len(start), :-1], both[len(start) :, :-1]
+        through = before + emissions + after[:, ::-1, ::-1]
         return (lambda: Multiply.on(dy[:, None, None], softmax.on(through, axis=2)),)
 
 

@@ -1,12 +1,11 @@
 """Local response normalisation."""
 
-import math
-from numbers import Integral, Real
 from types import ModuleType
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
+from ...base.checks import is_count, is_within
 from ...base.types import Array
 from ...core import Op
 from ...cuda.cudnn import Handle
@@ -41,10 +40,10 @@ def _base(x: Array, n: int, k: float, a: float) -> Array:
 
 
 def check_settings(name: str, n: int, k: float, a: float, b: float) -> None:
-    if not isinstance(n, (int, Integral)) or int(n) < 1:
+    if not is_count(n):
         raise ValueError(f"{name}: n must be a whole number of channels from 1, not {n!r}")
     for what, value in (("k", k), ("a", a), ("b", b)):
-        if not (isinstance(value, (float, int, Real)) and 0 <= float(value) < math.inf):
+        if not is_within(value, 0):
             raise ValueError(f"{name}: {what} must be a finite number from 0, not {value!r}")
 
 

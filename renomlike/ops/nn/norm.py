@@ -19,10 +19,10 @@ from ...cuda.kernels import group_norm
 from ...cuda.kernels import layer_norm as kernels
 from ...cuda.types import Value
 from ..array.shape import Cast
-from ..math.arithmetic import Positive
+from ..math.arithmetic import as_node
 from ..math.elementwise import Length
 from ..math.reduce import Sum, widened
-from ..operands import beside, shape_of
+from ..operands import shape_of
 from .moments import Moments, affine, average
 
 RENOM_EPSILON = 1e-5
@@ -37,15 +37,6 @@ def checked_epsilon(name: str, epsilon: float) -> float:
     if type(epsilon) is not float or not 0 <= epsilon < math.inf:
         raise ValueError(f"{name}: epsilon must be a finite number from 0, not {epsilon!r}")
     return epsilon
-
-
-def as_node(x: ArrayLike, *weights: object) -> Node:
-    """A Node of any input, so that a formula of several ops converts and uploads it once."""
-    if isinstance(x := beside(x, *weights), Node):
-        return x
-    node = Positive.apply(x)
-    node._constant = not node._tracked
-    return node
 
 
 class Normalization(Op):

@@ -1,6 +1,5 @@
 """Ops that draw random numbers: from ``np.random`` on the CPU, from our generator on the GPU."""
 
-from numbers import Integral, Real
 from types import ModuleType
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base import layout
+from ...base.checks import is_count, is_within
 from ...base.dtypes import FLOAT32, promote
 from ...base.layout import Shape
 from ...base.types import Array, Thunks
@@ -21,7 +21,8 @@ from ...cuda import random, runtime
 from ...cuda.lowering import fusion
 from ...cuda.lowering.pending import Buffer
 from ...cuda.types import Value
-from ..operands import beside, shape_of
+from ..math.arithmetic import as_node
+from ..operands import shape_of
 from ..pointwise import Pointwise
 
 
@@ -31,7 +32,7 @@ def set_renom_seed(seed: int = 30) -> None:
     Example:
         >>> rm.set_renom_seed(1)
     """
-    if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= int(seed) < 2**32:
+    if not (is_count(seed, 0) and seed < 2**32):
         raise ValueError(
             f"set_renom_seed: seed must be a whole number from 0 to 2**32 - 1, not {seed!r}"
         )
@@ -67,7 +68,7 @@ class Masked(Op):
 
 
 def checked_ratio(name: str, ratio: float) -> float:
-    if isinstance(ratio, bool) or not isinstance(ratio, Real) or not 0 <= float(ratio) <= 1:
+    if isinstance(ratio, bool) or not is_within(ratio, 0, 1):
         raise ValueError(f"{name}: dropout_ratio must be a number from 0 to 1, not {ratio!r}")
     return float(ratio)
 
@@ -141,8 +142,7 @@ def sample_gaussian(mean: ArrayLike, log_variance: ArrayLike) -> Node:
         >>> rm.sample_gaussian(np.zeros((4, 2)), np.zeros((4, 2))).shape
         (4, 2)
     """
-    given = beside(mean, log_variance), beside(log_variance, mean)
-    mean, log_variance = (x if isinstance(x, Node) else Node(x) for x in given)
+    mean, log_variance = as_node(mean, log_variance), as_node(log_variance, mean)
     try:
         shape = np.broadcast_shapes(mean.shape, log_variance.shape)
     except ValueError:

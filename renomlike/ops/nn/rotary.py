@@ -1,15 +1,14 @@
 """Rotary positions."""
 
 import functools
-import math
 from collections.abc import Sequence
-from numbers import Real
 from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ...base.checks import is_positive
 from ...base.types import Array, Thunks
 from ...core import Node, Op, dispatch
 from ...core.interception import interceptable
@@ -75,7 +74,7 @@ def pair_columns(pairs: int, interleaved: bool) -> tuple[slice, slice]:
 
 
 def geometric_frequencies(base: float, depth: int) -> tuple[float, ...]:
-    if not (isinstance(base, Real) and 0 < base < math.inf):
+    if not is_positive(base):
         raise ValueError(f"rotary: base must be a finite number above 0, not {base!r}")
     if depth % 2:
         raise ValueError(f"rotary: the heads have {depth} columns but need pairs; make that even")

@@ -1,13 +1,12 @@
 """Choosing among classes. On the GPU the ids stay on the device, so a step can be captured."""
 
-import math
 from dataclasses import dataclass
-from numbers import Real
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
+from ...base.checks import is_count, is_within
 from ...base.dtypes import FLOAT32, promote
 from ...base.types import Array
 from ...core import Node
@@ -18,9 +17,9 @@ from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import decoding, sorting
 from ...cuda.kernels.axis import extreme_ids
 from ...cuda.lowering import fusion
-from ..operands import around, raw, shape_of
-from .attention import is_count
-from .norm import as_node
+from ..math.arithmetic import as_node
+from ..math.reduce import reduced_shape
+from ..operands import around, axes_of, raw
 
 Ids = np.ndarray | GPUValue
 
@@ -51,13 +50,11 @@ def argmax(x: ArrayLike, axis: int | None = None, keepdims: bool = False) -> Ids
         >>> rm.argmax(np.array([[1, 5, 2], [7, 0, 7]]), axis=-1)
         array([1, 0])
     """
-    values, shape = raw(as_node(x)), shape_of(x)
-    if axis is None:
-        ids = _largest(values.reshape(-1), _checked_axis("argmax", (values.size,), 0))
-        return _handed_out(ids.reshape((1,) * len(shape)) if keepdims else ids)
-    axis = _checked_axis("argmax", shape, axis)
-    ids = _largest(values, axis)
-    return _handed_out(ids.reshape(*shape[:axis], 1, *shape[axis + 1 :]) if keepdims else ids)
+    node = as_node(x)
+    values = raw(node).reshape(-1) if axis is None else raw(node)
+    ids = _largest(values, _checked_axis("argmax", values.shape, axis or 0))
+    shape = reduced_shape(node.shape, axes_of("argmax", node, axis), keepdims)
+    return _handed_out(ids.reshape(shape))
 
 
 @interceptable
@@ -95,14 +92,14 @@ class Sampler:
     min_p: float | None = None
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
+        if not is_within(self.temperature, 0):
             raise ValueError(
                 f"sample: temperature must be a finite number from 0, not {self.temperature!r}"
             )
         if not (self.top_k in (None, 0) or is_count(self.top_k)):
             raise ValueError(f"sample: top_k must be a whole number or None, not {self.top_k!r}")
         for name, share in ("top_p", self.top_p), ("min_p", self.min_p):
-            if share is not None and not (isinstance(share, Real) and 0 <= share <= 1):
+            if share is not None and not is_within(share, 0, 1):
                 raise ValueError(f"sample: {name} must be from 0 to 1 or None, not {share!r}")
 
     def pick(self, logits: Array, uniform: Array) -> Array:

@@ -19,7 +19,7 @@ from ...cuda.kernels import softmax as kernel
 from ...cuda.lowering import fusion
 from ...cuda.types import Value
 from ..ids import as_ids
-from ..math.arithmetic import times
+from ..math.arithmetic import as_node, times
 from ..operands import beside, number, shape_of
 from .loss import Loss, complain_of_one_class, per_sample, reduced
 from .softmax import log_softmax, shifted, softmax, weight
@@ -104,21 +104,16 @@ class LabelCrossEntropy(Op):
             usual = fused.total(np.subtract, top, x, axes=(1,), factor=1 / x.shape[1])
             behind = times(np, 1 - smoothing, behind) + smoothing * usual[:, 0]
         losses = (behind + np.log(totals[:, 0])) * weights
-        return np.add.reduce(losses, None) if reduce_sum else losses, (
-            shares,
-            totals,
-            places,
-            weights,
-        )
+        kept = shares, totals, places, weights
+        return np.add.reduce(losses, None) if reduce_sum else losses, kept
 
     def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         shares, totals, places, weights = self._record.extra
         smoothing, scale = self._record.options["smoothing"], dy * weights
         by_row = scale[:, None] if scale.ndim else scale
         if smoothing:
-            dx = fused.evaluate(
-                _less, by_row / totals, shares, by_row * (smoothing / shares.shape[1])
-            )
+            even = by_row * (smoothing / shares.shape[1])
+            dx = fused.evaluate(_less, by_row / totals, shares, even)
         else:
             dx = fused.evaluate(np.multiply, by_row / totals, shares)
         dx[places] -= scale * (1 - smoothing)
@@ -195,8 +190,7 @@ def softmax_cross_entropy(
         )
     lhs = beside(lhs, rhs)
     if smoothing:
-        rhs = beside(rhs, lhs)
-        rhs = (rhs if isinstance(rhs, Node) else Node(rhs)) * (1 - smoothing) + smoothing / shape[1]
+        rhs = as_node(rhs, lhs) * (1 - smoothing) + smoothing / shape[1]
     return reduced(Surprise.apply(log_softmax(lhs), rhs, per_sample(name, lhs, rhs)), reduce_sum)
 
 

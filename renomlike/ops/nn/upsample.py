@@ -2,13 +2,13 @@
 
 import functools
 import math
-from numbers import Real
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ...base.checks import is_positive
 from ...base.types import Array, Sizes, Thunks
 from ...base.window import per_axis
 from ...core import Node, Op
@@ -17,7 +17,7 @@ from ...cpu import bands
 from ...cuda import runtime
 from ...cuda.kernels import places
 from ...cuda.types import Value
-from .norm import as_node
+from ..math.arithmetic import as_node
 from .pooling.pool import image_shape
 
 
@@ -97,8 +97,7 @@ class Resize(Op):
 
 def _scaled(size: tuple, scale: Any) -> list[int]:
     factors = tuple(scale) if hasattr(scale, "__len__") else (scale,) * len(size)
-    usable = all(isinstance(factor, Real) and 0 < float(factor) < math.inf for factor in factors)
-    if len(factors) != len(size) or not usable:
+    if len(factors) != len(size) or not all(map(is_positive, factors)):
         raise ValueError(
             f"upsample: scale is {scale!r}; give a number above 0, or one for each of the "
             f"{len(size)} spatial axes"

@@ -35,7 +35,7 @@ RANDOM = dropout, spatial_dropout, sample_gaussian, attention, packed_attention
 """Each example gets its own draws from these."""
 
 
-@batches(dropout, Masked)
+@batches(dropout, Masked, Blanked, AttentionWeights)
 def _on_whole(level: Level, op: Any, x: Array, *args: object, **options: object) -> Any:
     return run(op, level.stack(x), *args, **options)
 
@@ -125,11 +125,6 @@ def _cross_entropy(
     terms = softmax_cross_entropy(level.fold(lhs), level.fold(rhs), False, **options)
     terms = level.unfold(terms, shape[0]) * level.size
     return terms.sum(tuple(range(1, terms.ndim))) if reduce_sum else terms
-
-
-@batches(Blanked, AttentionWeights)
-def _masked(level: Level, op: type[Op], x: Array, **mask: Array) -> Any:
-    return op.apply(level.show(x), **mask)
 
 
 def _per_sample(level: Level, x: Any, samples: int, ndim: int) -> Any:

@@ -13,10 +13,10 @@ from ....base.types import Sizes
 from ....base.window import Window
 from ....core import Node
 from ...array.shape import reshape
+from ...math.arithmetic import as_node
 from ...math.elementwise import Length
 from ...math.reduce import mean
 from ...operands import shape_of
-from ..norm import as_node
 from .pool_ops import AveragePool, MaxPool, Pooling
 
 _MOST_REMEMBERED = 256

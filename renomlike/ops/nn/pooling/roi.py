@@ -1,11 +1,11 @@
 """Pooling regions of interest."""
 
 import math
-from numbers import Real
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ....base.checks import is_positive
 from ....base.dtypes import FLOAT64
 from ....base.layout import Shape
 from ....base.types import Array
@@ -16,8 +16,8 @@ from ....core.storage import raw_of
 from ....cpu.pool import to_memory
 from ....cuda import runtime
 from ....cuda.kernels import places as on_gpu
+from ...math.arithmetic import as_node
 from ...operands import number
-from ..norm import as_node
 from .places import Pick
 from .pool import image_shape
 
@@ -90,7 +90,7 @@ def roi_pool2d(
         [[[[5.0, 7.0]]]]
     """
     shape, bins = image_shape("roi_pool2d", x, 2), per_axis("roi_pool2d", "size", (outh, outw), 2)
-    if not (isinstance(spatial_scale, Real) and 0 < spatial_scale < math.inf):
+    if not is_positive(spatial_scale):
         raise ValueError(f"roi_pool2d: spatial_scale must be above 0, not {spatial_scale!r}")
     regions, x = _checked_regions(rois, shape[0]), as_node(x)
     find = on_gpu.region_maxima if runtime.active else _region_maxima

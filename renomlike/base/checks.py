@@ -1,0 +1,21 @@
+"""Tests of the numbers that functions and layers take as settings. NaN passes none."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+
+def is_count(value: Any, least: int = 1) -> bool:
+    """Whether it is a whole number from ``least``."""
+    return isinstance(value, (int, Integral)) and type(value) is not bool and int(value) >= least
+
+
+def is_within(value: Any, least: float, most: float = math.inf) -> bool:
+    """Whether it is a finite number in this range, with its ends."""
+    is_number = isinstance(value, (float, int, Real))  # The plain types are quicker to ask for.
+    return is_number and math.isfinite(value) and least <= value <= most
+
+
+def is_positive(value: Any) -> bool:
+    """Whether it is a finite number above 0."""
+    return is_within(value, 0) and value > 0
