@@ -21,7 +21,9 @@ from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue, plain_type
 from ..cuda.lowering import fusion
 
-_OF_ANY_SIZE = {np.where, np.clip, np.astype, np.sum, np.cumsum, np.max, np.min, np.dot, np.einsum}
+# One element of each array shows their types, which spares the host long work.
+_OF_ANY_SIZE = {np.where, np.clip, np.astype, np.sum, np.cumsum, np.max, np.min, np.sort}
+_OF_ANY_SIZE |= {np.dot, np.einsum, np.tensordot, np.inner, np.convolve, np.correlate}
 
 
 def operand(value: object) -> Any:

@@ -65,7 +65,7 @@ def _max_pool(level: Level, _: object, x: Array, call: Pooling) -> Any:
     """The result holds the pooling of all the examples, which knows where their maxima lie."""
     call = call.of_samples(level.size * len(x))
     joined = MaxPool.apply(level.fold(x), call=call)
-    y = level.hide(level.unfold(joined, len(x)), level.varies(x))
+    y: Any = level.hide(level.unfold(joined, len(x)), level.varies(x))
     joined._pooling, y._joined = call, joined
     return y
 
