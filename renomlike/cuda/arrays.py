@@ -188,7 +188,7 @@ def convert(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
         if on_gpu and isinstance(value, complex | np.complexfloating):
             return fusion.full((), complex(value), complex_of(dtype))
     if on_gpu and isinstance(value, np.ndarray) and not np.ma.isMA(value):
-        if (number := _only_number(value)) is not None:
+        if (number := only_number(value)) is not None:
             wide = real_of(promote(dtype, FLOAT32))
             return fusion.cast(fusion.full(value.shape, wide.type(number), wide), real_of(dtype))
         if value.size >= _WORTH_READING and _is_zero(value):
@@ -201,7 +201,7 @@ def convert(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
     return array
 
 
-def _only_number(array: np.ndarray) -> float | None:
+def only_number(array: np.ndarray) -> float | None:
     """The number that an array repeats. NaN may be a placeholder, which an upload reports."""
     if (array.size > 1 and any(array.strides)) or array.dtype.kind not in "fiub":
         return None

@@ -227,7 +227,7 @@ def test_reading_on_the_host_names_the_line():
 
 def test_host_randomness_is_refused_and_nothing_is_lost():
     w, opt = rm.Variable([1.0]), rm.Sgd()
-    step = rm.capture(lambda: rm.sum(w * np.random.rand(1)).grad().update(opt))
+    step = rm.capture(lambda: rm.sum(w * np.random.rand(2)).grad().update(opt))
     step()
     before = w.as_ndarray()
     with pytest.raises(ValueError, match="differs from call to call"):

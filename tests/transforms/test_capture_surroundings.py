@@ -298,11 +298,12 @@ def test_a_step_that_prints_or_reads_a_clock_runs_without_a_graph(capsys):
     assert capsys.readouterr().out.count("step") == 6
 
 
-def test_the_periodic_check_reports_what_the_guard_cannot_see():
+@pytest.mark.parametrize("form", [float, np.array, np.atleast_1d])
+def test_the_periodic_check_reports_what_the_guard_cannot_see(form):
     cell = ctypes.c_double(1.0)
     address = ctypes.addressof(cell)
     read = ctypes.c_double.from_address
-    step = rm.capture(lambda x: x * read(address).value)
+    step = rm.capture(lambda x: x * form(read(address).value))
     for _ in range(15):
         step(X)
     cell.value = 2.0

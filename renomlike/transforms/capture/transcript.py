@@ -4,10 +4,12 @@ import itertools
 import weakref
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...base import trees
 from ...core import Grads, Node
 from ...core.interception import Interceptor, Run
-from ...cuda import runtime
+from ...cuda import arrays, runtime
 from .classes import PLAIN
 
 
@@ -48,6 +50,8 @@ class Transcript(Interceptor):
             return f"{which} {value.shape}"
         if isinstance(value, (*PLAIN, slice)):
             return repr(value)
+        if isinstance(value, np.ndarray) and (number := arrays.only_number(value)) is not None:
+            return f"{number!r} {value.shape}"  # It goes into a kernel, not among the uploads.
         return f"{type(value).__name__}{getattr(value, 'shape', '')}"
 
     def _note(self, what: str, arguments: Any) -> None:
