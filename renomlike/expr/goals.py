@@ -10,11 +10,14 @@ from ..base import layout
 from ..base.dtypes import FLOAT64, real_of
 from ..base.layout import Shape
 from . import indices
-from .graph import SHORT, Gather, Move, Term, flatten, is_long
+from .graph import SHORT, Gather, Graph, Move, Reduce, Term, flatten, is_long
 from .indices import ZERO, Position
 from .kernel import inner_rows, without
 from .survey import Reads, Survey, axes_of, copies
 from .trace import Formula
+
+MOST_LENGTH = 256
+"""Terms in a kernel's text. Compiling takes more than linear time."""
 
 # From here on, computing a value a second time is dearer than storing it.
 _MOST_READ = 1.6  # Times its own bytes.
@@ -39,7 +42,8 @@ def dear_terms(
 ) -> Iterator[int]:
     """Those of the shared terms that are better stored than computed again.
 
-    Unless they are ``surely`` shared, they have to be dearer.
+    Unless they are ``surely`` shared, they have to be dearer. A chain that nothing shares is cut
+    too, where its text has grown as long as a kernel's may be.
     """
     graph, sizes = survey.graph, survey.sizes
     most_read, most_cost = (_MOST_READ, _MOST_COST) if surely else (_MOST_READ_ONCE, math.inf)
@@ -48,9 +52,10 @@ def dear_terms(
             shared.add(graph[n].operands[0])
     reads: list[dict[int, float]] = []  # The bytes of each array under a term.
     works: list[dict[int, float]] = []  # The instructions of each term under it.
+    texts: list[dict[int, int]] = []  # How often its text holds each of those.
     for n, term in enumerate(graph):
         own = sizes[n] * term.dtype.itemsize
-        read, work = {n: float(own)}, {}
+        read, work, text = {n: float(own)}, {}, {}
         if type(term) is Term and n not in stored:
             read, work = {}, {n: sizes[n] * term.op.cost if type(term.op) is Formula else 0.0}
             for j in term.operands:
@@ -65,11 +70,21 @@ def dear_terms(
                 sum(read.values()) > most_read * own
                 or sum(work.values()) > scale**2 * most_cost * sizes[n]
             ) and not getattr(term.op, "covers", False)
-            if n in shared and (is_dear or len(work) > scale * _MOST_TERMS):
-                read, work = {n: own}, {}
+            text = _text(graph, n, texts)
+            is_lengthy = n in text and not survey.inflated[n] and sum(text.values()) > MOST_LENGTH
+            if is_lengthy or (n in shared and (is_dear or len(work) > scale * _MOST_TERMS)):
+                read, work, text = {n: own}, {}, {}
                 yield n
         reads.append(read)
         works.append(work)
+        texts.append(text)
+
+
+def _text(graph: Graph, n: int, earlier: list[dict[int, int]]) -> dict[int, int]:
+    op, operands = graph[n][:2]
+    repeats = op.length(graph[operands[0]].shape) if type(op) is Reduce else 1
+    text = {k: count * repeats for j in operands for k, count in earlier[j].items()}
+    return text if isinstance(op, Move) else text | {n: repeats}
 
 
 class Goal:

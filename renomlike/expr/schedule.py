@@ -11,14 +11,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..base.layout import Order
-from .goals import Goal, dear_terms
+from .goals import MOST_LENGTH, Goal, dear_terms
 from .graph import Graph, Move, Term, is_long
 from .kernel import Kernel
 from .survey import LARGER, Reads, Survey
 
 _MOST_REDUCTIONS, _MOST_LOOPS, _MOST_GOALS = 32, 6, 96
-_MOST_LENGTH = 256  # Terms in the text of merged goals. Compiling takes more than linear time.
-_SHORT_LENGTH = 16  # The same for a value that every reader may compute again, if it is small.
+_SHORT_LENGTH = 16  # Terms of a small value that every reader may compute again.
 _NEIGHBOURS = 12  # With how many other readers of a value a goal is compared.
 _CHEAP = 16  # Instructions for an element.
 _SMALL = 1 << 15  # Elements that take less time than a launch.
@@ -194,7 +193,7 @@ class Schedule:
         if any(self._groups[n].after & members for n in after):
             return False
         merged = _Group(a.goals + b.goals, after)
-        if not merged.is_sound() or merged.length() > max(_MOST_LENGTH, a.length(), b.length()):
+        if not merged.is_sound() or merged.length() > max(MOST_LENGTH, a.length(), b.length()):
             return False
         self._groups.update(dict.fromkeys(members, merged))
         for group in set(self._groups.values()):
@@ -214,7 +213,7 @@ class Schedule:
                 )
                 is_small = group.lead.size * max(group.width, 1) <= _SMALL
                 length = group.length() + max(above.get(n, 0) for n in group.members)
-                if length <= (_MOST_LENGTH if uses < 2 else _SHORT_LENGTH * is_small):
+                if length <= (MOST_LENGTH if uses < 2 else _SHORT_LENGTH * is_small):
                     above |= {n: max(above.get(n, 0), length) for n in group.needs()}
                     self._inline(group.members)
 
