@@ -87,6 +87,11 @@ def _text(graph: Graph, n: int, earlier: list[dict[int, int]]) -> dict[int, int]
     return text if isinstance(op, Move) else text | {n: repeats}
 
 
+def _in_text(position: Position) -> int:
+    """How often a kernel's text holds a value that is read there. Three lanes count as one."""
+    return copies(position) * max(round(indices.lanes_in(position) / 3), 1)
+
+
 class Goal:
     """A term, with all that is computed for it between other goals and arrays.
 
@@ -137,7 +142,7 @@ class Goal:
             elif type(survey.graph[n]) is Term:
                 survey.follow(reads, n, reads[n])
                 if not isinstance(survey.graph[n].op, Move):
-                    self.places[n] = sum(map(copies, reads[n]))
+                    self.places[n] = sum(map(_in_text, reads[n]))
                 for j in survey.graph[n].operands:
                     heapq.heappush(queue, -j)
 

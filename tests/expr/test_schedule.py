@@ -96,6 +96,13 @@ def test_short_reductions_are_not_unrolled_in_one_another_without_end():
     assert len(kernels(x)) == 3
 
 
+def test_a_long_chain_that_nothing_shares_is_cut_too():
+    total = array(64, 1)
+    for _ in range(200):
+        total = each(np.add, total, reduced("sum", each(np.tanh, array(64, 8)), 1))
+    assert 3 <= len(kernels(total)) <= 6
+
+
 def test_a_dear_row_is_not_computed_again_for_each_column():
     row = array(1, 4096)
     for _ in range(4):

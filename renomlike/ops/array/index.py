@@ -355,7 +355,8 @@ def index_set(x: ArrayLike, index: Any, values: ArrayLike) -> Node:
     x = x if isinstance(x, Node) else constant_like("index_set", values, x)
     if selection.ids is not None:
         ids, view = selection.ids, selection.view
-        is_last, is_set = _last_writers(ids, view[1], real_of(values.dtype))
+        dtype = real_of(values.dtype) if is_inexact(values.dtype) else FLOAT32
+        is_last, is_set = _last_writers(ids, view[1], dtype)
         new = Where.apply(is_last, reshape(values, (view[0], ids.size, view[2])), 0)
         new = Scatter.apply(new, ids=ids, view=view, shape=view)
         merged = Where.apply(is_set, new, reshape(selection.arranged(x), view))

@@ -111,8 +111,10 @@ def partition(a: Array, kth: Any, axis: int | None = -1, kind: str = "introselec
     check_kth(kth, a.shape[axis])
     if runtime.active:  # Sorted elements are partitioned at every place.
         return np.sort(a, axis)
-    ranks = np.partition(to_value(a), kth, axis).argsort(axis).argsort(axis)
-    return np.take_along_axis(np.sort(a, axis), ranks, axis)
+    values, ids = to_value(a), np.empty(a.shape, int)  # np.argpartition arranges them otherwise.
+    places = np.partition(values, kth, axis).argsort(axis)
+    np.put_along_axis(ids, places, values.argsort(axis), axis)
+    return np.take_along_axis(a, ids, axis)
 
 
 @implements(np.sort_complex)
