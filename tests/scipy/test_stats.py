@@ -6,7 +6,6 @@ import scipy.integrate
 import scipy.stats
 
 import renomlike as rm
-from renomlike.ops.math import masks
 from renomlike.scipy import stats
 
 from ..helpers import assert_close
@@ -50,8 +49,16 @@ def test_one_variable_on_the_gpu(name, gpu):
 def test_the_host_does_not_go_through_the_masks_of_parameters(gpu, monkeypatch):
     counts = rm.constant(np.arange(100) % 7.0).to_gpu()
     n = rm.Variable(np.full(counts.shape, 2.5)).to_gpu()
-    monkeypatch.setattr(masks, "on_zeros", None)
-    y = stats.nbinom.logpmf(counts, n, 0.25)
+    sizes, broadcast_to = [], np.broadcast_to
+
+    def on_host(array, shape):
+        sizes.append(np.prod(shape) if array.dtype == bool else 1)
+        return broadcast_to(array, shape)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "broadcast_to", on_host)
+        y = stats.nbinom.logpmf(counts, n, 0.25)
+    assert max(sizes) == 1
     assert_close(y, scipy.stats.nbinom.logpmf(counts.as_ndarray(), 2.5, 0.25), 1e-5)
 
 
