@@ -52,7 +52,7 @@ def test_the_host_does_not_go_through_the_masks_of_parameters(gpu, monkeypatch):
     sizes, broadcast_to = [], np.broadcast_to
 
     def on_host(array, shape):
-        sizes.append(np.prod(shape) if array.dtype == bool else 1)
+        sizes.append(np.prod(shape) if np.result_type(array).kind == "b" else 1)
         return broadcast_to(array, shape)
 
     with monkeypatch.context() as patch:
