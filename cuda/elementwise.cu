@@ -16,6 +16,8 @@ DEVICE void add_atomically(Stored* to, const T (&x)[V]) {
 #pragma unroll
     for (int k = 0; k < V; k += 4)
       atomicAdd((float4*)(to + k), make_float4(x[k], x[k + 1], x[k + 2], x[k + 3]));
+  } else if constexpr (sizeof(Stored) == 4 && V == 2) {
+    atomicAdd((float2*)to, make_float2(x[0], x[1]));
   } else
 #endif
   {

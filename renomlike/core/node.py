@@ -325,7 +325,8 @@ class Node(Members):
     def _fit_recorded(self, dy: Any) -> "Node":
         """`Grads._fit` in differentiable ops."""
         if not isinstance(dy, Node):
-            dy = Node._adopt(arrays.copy(raw_of(dy, self.dtype)))
+            dy = arrays.copy(raw_of(dy, self.dtype))
+            dy = Node._adopt(arrays.convert("grad", dy, dy.dtype, True) if runtime.active else dy)
         axes = arrays.broadcast_axes(self.shape, dy.shape)
         if dy.shape != self.shape:
             fits = axes is not None

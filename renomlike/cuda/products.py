@@ -32,6 +32,7 @@ from .types import Value
 _LEAST_SPACED_WORK = 1 << 30
 _LEAST_USES_OF_A_VALUE = 128
 _POINTS = 1024  # From this length a product whose other two are tiny is fused, as a rotation is.
+_FEW = 4  # Coordinates, which a first or last layer takes or gives. That is fused too.
 _MOST_REPLAYED_WORK = 1 << 35  # A larger product keeps the device busy while the host goes on.
 _MOST_PLANS = 16384
 _PITCH = 128  # Bytes.
@@ -153,13 +154,16 @@ def _readable(value: Value, batch: Shape) -> tuple[Stored, Memory]:
     return _readable(fusion.buffer(value, order), batch)
 
 
-def _is_thin(sizes: _Sizes) -> bool:
+def _is_thin(product: Product, a: Value, sizes: _Sizes) -> bool:
     """Whether a fused sum is quicker than cuBLAS, whose tiles would be mostly empty."""
     batch, m, k, n, _ = sizes
     _, second, longest = sorted((m, k, n))
-    if k == 1 or (second <= SHORT and longest * math.prod(batch) >= _POINTS):
+    count = math.prod(batch)
+    if k == 1 or a.ndim == 1 or (second <= SHORT and longest * count >= _POINTS):
         return True
-    are_many_dots = 1 in (m, n) and math.prod(batch) >= _POINTS
+    if m * count >= _POINTS and (k <= _FEW or n <= _FEW):
+        return k <= _FEW or (product != "a.T @ b" and fusion.natural_order(a)[-1] == a.ndim - 1)
+    are_many_dots = 1 in (m, n) and count >= _POINTS
     return are_many_dots or (bool(batch) and max(k, n) <= SHORT)
 
 
@@ -293,7 +297,7 @@ def matmul(
     dtype = common if dtype is None else dtype
     sizes = batch, m, k, n, shape = _sizes(product, a.shape, b.shape, stacked)
     is_empty = k == 0 or 0 in shape
-    is_thin = _is_thin(sizes)
+    is_thin = _is_thin(product, a, sizes)
     if bias is not None and (is_empty or is_thin or dtype != common or dtype.itemsize >= 8):
         y = matmul(a, b, None, dtype, product, stacked)
         return fusion.defer(np.add, (y, fusion.reshape(bias, (n,))), shape, dtype)

@@ -20,7 +20,7 @@ _MOST_REDUCTIONS, _MOST_LOOPS, _MOST_GOALS = 32, 6, 96
 _SHORT_LENGTH = 16  # Terms of a small value that every reader may compute again.
 _NEIGHBOURS = 12  # With how many other readers of a value a goal is compared.
 _CHEAP = 16  # Instructions for an element.
-_SMALL = 1 << 15  # Elements that take less time than a launch.
+_SMALL, _BRIEF = 1 << 15, 1 << 19  # Elements that take no time beside a launch, and about as long.
 
 
 class _Group:
@@ -104,6 +104,7 @@ class Schedule:
         for n in sorted(self._goals.keys() - self._needed):
             self._ride(self._goals[n])
         self._recompute()
+        self._merge_brief()
         self.kernels = self._kernels()
 
     def _choose_goals(self, shared: set[int], flush: bool) -> None:
@@ -200,6 +201,15 @@ class Schedule:
             if group.after & members:
                 group.after |= after | members
         return True
+
+    def _merge_brief(self) -> None:
+        """Let small kernels that walk alike share a launch, though they have nothing in common."""
+        last: dict[tuple, int] = {}
+        for group in list(self._in_order()):
+            if (lead := group.lead).size <= _BRIEF:
+                if (walk := (lead.shape, lead.runs)) in last:
+                    self._merge(self._groups[last[walk]], group)
+                last[walk] = lead.term
 
     def _dissolve(self) -> None:
         """Drop the kernels that save less than they cost. Their readers compute those values."""

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -143,6 +144,11 @@ def is_complex(value: object) -> bool:
 def raw(value: Any) -> Array:
     """The array behind a gradient formula's argument, which is a Node under ``create_graph``."""
     return fusion.force(value._value(runtime.active)) if isinstance(value, Node) else value
+
+
+def no_slope(xp: ModuleType, dy: Array) -> Array:
+    """The gradient of an input that has no say. Among Nodes it is one zero, which broadcasts."""
+    return np.zeros(()) if isinstance(dy, Node) else xp.zeros_like(dy)
 
 
 def by_parts(op: type[Op], /, *inputs: Any, **options: object) -> Array:

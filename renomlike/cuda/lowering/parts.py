@@ -66,17 +66,14 @@ def note_reduction(value: Value) -> None:
 
 
 def _arrays_under(value: Value) -> dict[int, int]:
-    """By id, the sizes of the arrays under it that are as large. All pairs of points have none."""
+    """By id, the sizes of the arrays under it, past nothing smaller. All pairs have none."""
     if type(value) is not Pending or value.array is not None:
         return {id(value): value.size}
     if not hasattr(value, "arrays"):
-        stack, seen, size, value.arrays = [value], set(), value.size, {}
-        for x in stack:
-            if type(x) is not Pending or x.array is not None:
-                value.arrays[id(x)] = x.size
-            elif id(x) not in seen:
-                seen.add(id(x))
-                stack += [y for y in x.operands if type(y) is not float and y.size >= size]
+        size, value.arrays = value.size, {}
+        for x in value.operands:
+            if type(x) is not float and (x.shape == value.shape or x.size >= size):
+                value.arrays |= _arrays_under(x)
     return value.arrays
 
 

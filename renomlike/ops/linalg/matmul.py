@@ -7,6 +7,8 @@ from types import ModuleType
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ...base.dtypes import FLOAT32, promote
+from ...base.layout import Shape, row_major
 from ...base.types import Array, Thunks
 from ...core import Node, Op
 from ...core.dispatch import implements
@@ -142,6 +144,12 @@ class Linear(Product):
         self._send(context, (dx, dw, db))
 
 
+def _summed(a: Value, b: Value, axes: Shape, dtype: np.dtype, shape: Shape) -> Value:
+    """The sum of ``a * b``, pending. It is as quick as cuBLAS, and fuses with its neighbours."""
+    terms = fusion.defer(np.multiply, (a, b), a.shape, promote(dtype, FLOAT32))
+    return fusion.reduce("sum", terms, axes, dtype, shape=shape)
+
+
 class MatVec(Product):
     """``a @ v`` for a vector v, and an a of any rank."""
 
@@ -160,8 +168,7 @@ class MatVec(Product):
 
     @classmethod
     def _oper_gpu(cls, a: Value, v: Value) -> Value:
-        y = products.matmul(a, fusion.reshape(v, (*v.shape, 1)), None, None, "a @ b", False)
-        return fusion.reshape(y, a.shape[:-1])
+        return _summed(a, v, (a.ndim - 1,), a.dtype, a.shape[:-1])
 
     def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         self._send_outer(context, dy, *self.gradients(np, dy, *self._saved()))
@@ -169,15 +176,14 @@ class MatVec(Product):
     def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
         (_, a, v), column = self._saved(), fusion.reshape(dy, (*dy.shape, 1))
 
+        def da() -> Value:
+            return fusion.defer(np.multiply, (column, v), a.shape, dy.dtype)
+
         def dv() -> Value:
             dtype = reuse.sum_type(dy.dtype, self._record.inputs[1].dtype)
-            return fusion.reshape(
-                products.matmul(a, column, None, dtype, "a.T @ b", False), v.shape
-            )
+            return _summed(a, column, row_major(dy.ndim), dtype, v.shape)
 
-        self._send_outer(
-            context, dy, lambda: fusion.defer(np.multiply, (column, v), a.shape, dy.dtype), dv
-        )
+        self._send_outer(context, dy, da, dv)
 
     def _send_outer(self, context: Grads, dy: Value, *thunks: Callable | None) -> None:
         """In a loop, the outer products wait and become one product of matrices."""

@@ -11,7 +11,7 @@ from ...base.types import Array, Thunks
 from ...core import Node
 from ...core.dispatch import implements
 from ...cpu.fused import SHARED
-from ..operands import beside
+from ..operands import beside, no_slope
 from ..pointwise import Pointwise
 
 
@@ -136,7 +136,7 @@ class Where(Pointwise):
         xp: ModuleType, dy: Array, y: Array, condition: Array, a: Array, b: Array
     ) -> Thunks:
         return (
-            lambda: xp.zeros_like(dy),
+            lambda: no_slope(xp, dy),
             lambda: xp.where(condition, dy, 0),
             lambda: xp.where(condition, 0, dy),
         )

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from ...base.types import Array, Thunks
 from ...core import Node
 from ...core.dispatch import implements
-from ..operands import operand
+from ..operands import no_slope, operand
 from ..pointwise import Pointwise
 from .masks import truth
 
@@ -25,7 +25,7 @@ class Steps(Pointwise):
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, *inputs: Array, rule: np.ufunc) -> Thunks:
-        return [lambda: xp.zeros_like(dy)] * len(inputs)
+        return [lambda: no_slope(xp, dy)] * len(inputs)
 
 
 class Remainder(Pointwise):

@@ -19,7 +19,7 @@ from ...cuda.lowering import fusion
 from ...cuda.types import Value
 from ...expr.graph import SHORT
 from ..math.reduce import axes_of, reduced_shape, summed
-from ..operands import shape_of
+from ..operands import no_slope, shape_of
 from ..pointwise import Pointwise
 from .cudnn_op import CudnnOp, FromCudnn
 
@@ -37,7 +37,7 @@ class AtLimit(Pointwise):
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, top: Array) -> Thunks:
-        return (lambda: xp.where(xp.isinf(top), 0, dy)), (lambda: xp.zeros_like(dy))
+        return (lambda: xp.where(xp.isinf(top), 0, dy)), (lambda: no_slope(xp, dy))
 
 
 def shifted(x: np.ndarray, axes: Shape) -> tuple[np.ndarray, np.ndarray]:
