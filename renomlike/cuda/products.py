@@ -33,6 +33,7 @@ _LEAST_SPACED_WORK = 1 << 30
 _LEAST_USES_OF_A_VALUE = 128
 _POINTS = 1024  # From this length a product whose other two are tiny is fused, as a rotation is.
 _FEW = 4  # Coordinates, which a first or last layer takes or gives. That is fused too.
+_LARGE_MATRIX, _USES_OF_A_LOOP = 1 << 21, 4
 _MOST_REPLAYED_WORK = 1 << 35  # A larger product keeps the device busy while the host goes on.
 _MOST_PLANS = 16384
 _PITCH = 128  # Bytes.
@@ -154,15 +155,31 @@ def _readable(value: Value, batch: Shape) -> tuple[Stored, Memory]:
     return _readable(fusion.buffer(value, order), batch)
 
 
-def _is_thin(product: Product, a: Value, sizes: _Sizes) -> bool:
+def _is_summed(matrix: Value) -> bool:
+    """Whether its product with a vector is best fused. cuBLAS reads a large stored one sooner."""
+    is_passing = fusion.is_waiting(matrix) and matrix.uses < _USES_OF_A_LOOP
+    return is_passing or matrix.ndim == 1 or matrix.size < _LARGE_MATRIX
+
+
+def _lies_in_rows(value: Value) -> bool:
+    return fusion.natural_order(value)[-1] == value.ndim - 1
+
+
+def _is_thin(product: Product, a: Value, b: Value, sizes: _Sizes) -> bool:
     """Whether a fused sum is quicker than cuBLAS, whose tiles would be mostly empty."""
     batch, m, k, n, _ = sizes
     _, second, longest = sorted((m, k, n))
     count = math.prod(batch)
-    if k == 1 or a.ndim == 1 or (second <= SHORT and longest * count >= _POINTS):
+    if (
+        k == 1
+        or (a.ndim == 1 and _is_summed(b))
+        or (second <= SHORT and longest * count >= _POINTS)
+    ):
         return True
-    if m * count >= _POINTS and (k <= _FEW or n <= _FEW):
-        return k <= _FEW or (product != "a.T @ b" and fusion.natural_order(a)[-1] == a.ndim - 1)
+    if m * count >= _POINTS:
+        has_few_columns = 1 < n <= _FEW or (n == 1 and _is_summed(a))
+        if k <= _FEW or (has_few_columns and product != "a.T @ b" and _lies_in_rows(a)):
+            return True
     are_many_dots = 1 in (m, n) and count >= _POINTS
     return are_many_dots or (bool(batch) and max(k, n) <= SHORT)
 
@@ -173,8 +190,15 @@ def _as_sum(product: Product, a: Value, b: Value, sizes: _Sizes, dtype: np.dtype
     for x, swap, shape in zip((a, b), _TRANSPOSED[product], ((m, k, 1), (1, k, n)), strict=True):
         x = x if batch else fusion.reshape(x, (x.size // x.shape[-1], x.shape[-1]))
         factors.append(fusion.reshape(transposed(x) if swap else x, (*x.shape[:-2], *shape)))
-    terms = fusion.defer(np.multiply, factors, (*batch, m, k, n), promote(dtype, FLOAT32))
-    return fusion.reduce("sum", terms, (len(batch) + 1,), dtype, shape=result)
+    a, b = factors
+    return _sum_of_products(a, b, (*batch, m, k, n), (len(batch) + 1,), dtype, result)
+
+
+def _sum_of_products(
+    a: Value, b: Value, shape: Shape, axes: Shape, dtype: np.dtype, result: Shape
+) -> Value:
+    terms = fusion.defer(np.multiply, (a, b), shape, promote(dtype, FLOAT32))
+    return fusion.reduce("sum", terms, axes, dtype, shape=result)
 
 
 def _spans(length: int, main: int) -> list[tuple[int, int]]:
@@ -258,6 +282,21 @@ def _plans() -> dict[tuple, _Plan]:
     return {}
 
 
+def times_vector(a: Value, v: Value, dtype: np.dtype) -> Value:
+    """``a @ v``, for an a of any rank."""
+    if not _is_summed(a):
+        y = matmul(a, fusion.reshape(v, (v.size, 1)), None, dtype, "a @ b", False)
+        return fusion.reshape(y, a.shape[:-1])
+    return _sum_of_products(a, v, a.shape, (a.ndim - 1,), dtype, a.shape[:-1])
+
+
+def weighted_rows(a: Value, weights: Value, dtype: np.dtype) -> Value:
+    """The adjoint of `times_vector` in v. The weights have a's shape, with a last axis of 1."""
+    if not _is_summed(a):
+        return fusion.reshape(matmul(a, weights, None, dtype, "a.T @ b", False), a.shape[-1:])
+    return _sum_of_products(a, weights, a.shape, layout.row_major(a.ndim - 1), dtype, a.shape[-1:])
+
+
 def laid_out_like(model: Value, a: Value, b: Value, product: Product) -> Value:
     """`matmul` with a transposed factor, by columns if the model lies so, as ``k`` in ``q @ k.T``.
 
@@ -297,7 +336,7 @@ def matmul(
     dtype = common if dtype is None else dtype
     sizes = batch, m, k, n, shape = _sizes(product, a.shape, b.shape, stacked)
     is_empty = k == 0 or 0 in shape
-    is_thin = _is_thin(product, a, sizes)
+    is_thin = _is_thin(product, a, b, sizes)
     if bias is not None and (is_empty or is_thin or dtype != common or dtype.itemsize >= 8):
         y = matmul(a, b, None, dtype, product, stacked)
         return fusion.defer(np.add, (y, fusion.reshape(bias, (n,))), shape, dtype)

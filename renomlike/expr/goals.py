@@ -4,6 +4,7 @@ import functools
 import heapq
 import itertools
 import math
+from collections import Counter
 from collections.abc import Container, Iterator
 
 from ..base import layout
@@ -22,6 +23,7 @@ MOST_LENGTH = 256
 # From here on, computing a value a second time is dearer than storing it.
 _MOST_READ = 1.6  # Times its own bytes.
 _MOST_COST, _MOST_TERMS = 48, 32
+_FEW_READERS = 3  # Who may each pay that cost.
 _INFLATED = 4  # How much further those two go for a value that is much larger than its inputs.
 _MOST_READ_ONCE = 6  # From here on, storing it adds little even if it has no second reader.
 
@@ -50,6 +52,7 @@ def dear_terms(
     for n in reversed(range(len(graph))):  # A view of all of a value stands for that value.
         if n in shared and type(graph[n]) is Term and getattr(graph[n].op, "covers", False):
             shared.add(graph[n].operands[0])
+    readers = Counter(j for term in graph if type(term) is Term for j in term.operands)
     reads: list[dict[int, float]] = []  # The bytes of each array under a term.
     works: list[dict[int, float]] = []  # The instructions of each term under it.
     texts: list[dict[int, int]] = []  # How often its text holds each of those.
@@ -66,9 +69,10 @@ def dear_terms(
                     read |= reads[j]
                     work |= works[j]
             scale = _INFLATED if survey.inflated[n] else 1
+            turns = max(readers[n] / _FEW_READERS, 1)  # As for a matrix that a loop applies.
             is_dear = (
                 sum(read.values()) > most_read * own
-                or sum(work.values()) > scale**2 * most_cost * sizes[n]
+                or turns * sum(work.values()) > scale**2 * most_cost * sizes[n]
             ) and not getattr(term.op, "covers", False)
             text = _text(graph, n, texts)
             is_lengthy = n in text and not survey.inflated[n] and sum(text.values()) > MOST_LENGTH

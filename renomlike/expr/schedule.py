@@ -49,6 +49,8 @@ class _Group:
         lead, rows = self.lead, self.lead.size
         for length, is_reduced in lead.runs:
             rows //= length if is_reduced else 1
+        if self.width and not lead.width and lead.size > _BRIEF:  # Its loads would be narrow.
+            return False
         reductions = [goal for goal in self.goals if goal.runs]
         if len(reductions) > _MOST_REDUCTIONS or len(self.goals) > _MOST_GOALS:
             return False

@@ -148,7 +148,9 @@ def writer(kernel: Kernel, outputs: Sequence[Output], tabled: bool = False) -> C
             body.store(j, body.value(n, at), target)
         return body
 
-    widest = math.gcd(widest_lanes(kernel, outputs), math.prod(kernel.shape))
+    scatters_rows = outputs[0].ids is not None and kernel.shape[-1] > 1  # Lanes stay in one row.
+    length = kernel.shape[-1] if scatters_rows else math.prod(kernel.shape)
+    widest = math.gcd(widest_lanes(kernel, outputs), length)
     body = written(kernel.width or widest)
     if body.apart and not kernel.width:
         narrow = written(1) if widest > 1 else body

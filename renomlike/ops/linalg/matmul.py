@@ -7,8 +7,6 @@ from types import ModuleType
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...base.dtypes import FLOAT32, promote
-from ...base.layout import Shape, row_major
 from ...base.types import Array, Thunks
 from ...core import Node, Op
 from ...core.dispatch import implements
@@ -144,12 +142,6 @@ class Linear(Product):
         self._send(context, (dx, dw, db))
 
 
-def _summed(a: Value, b: Value, axes: Shape, dtype: np.dtype, shape: Shape) -> Value:
-    """The sum of ``a * b``, pending. It is as quick as cuBLAS, and fuses with its neighbours."""
-    terms = fusion.defer(np.multiply, (a, b), a.shape, promote(dtype, FLOAT32))
-    return fusion.reduce("sum", terms, axes, dtype, shape=shape)
-
-
 class MatVec(Product):
     """``a @ v`` for a vector v, and an a of any rank."""
 
@@ -168,7 +160,7 @@ class MatVec(Product):
 
     @classmethod
     def _oper_gpu(cls, a: Value, v: Value) -> Value:
-        return _summed(a, v, (a.ndim - 1,), a.dtype, a.shape[:-1])
+        return products.times_vector(a, v, a.dtype)
 
     def _backward_cpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
         self._send_outer(context, dy, *self.gradients(np, dy, *self._saved()))
@@ -181,7 +173,7 @@ class MatVec(Product):
 
         def dv() -> Value:
             dtype = reuse.sum_type(dy.dtype, self._record.inputs[1].dtype)
-            return _summed(a, column, row_major(dy.ndim), dtype, v.shape)
+            return products.weighted_rows(a, column, dtype)
 
         self._send_outer(context, dy, da, dv)
 
