@@ -3,17 +3,37 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ..base import layout
-from . import buffers, fused, jit, transposes
+from . import buffers, crew, fused, jit, threads, transposes
 
 _PLANNED, _LONG_RUN = 1 << 19, 1 << 13  # Elements, and bytes in a row.
+_COMPARED_TOGETHER = 1 << 21  # Bytes.
 
 
 def _compiles(x: np.ndarray) -> bool:
     return buffers.is_large(x) and x.dtype.char in "fd" and jit.available(x.size)
+
+
+@threads.compiled
+def _compare_loop(team: crew.Team, a: np.ndarray, b: np.ndarray, differs: np.ndarray) -> None:
+    bits = np.uint8(0)
+    for i in crew.share(team, len(a)):
+        bits = np.uint8(bits | (a[i] ^ b[i]))
+    if bits:
+        differs[0] = True
+
+
+def is_copy(kept: bytearray, memory: Any) -> bool:
+    """Whether a buffer holds the same bytes."""
+    if len(kept) != len(memory) or len(kept) < _COMPARED_TOGETHER or not jit.available(len(kept)):
+        return kept == memory
+    a, b = (np.frombuffer(memoryview(x).toreadonly(), np.uint8) for x in (kept, memory))
+    _compare_loop(len(a) // 8, a, b, differs := np.zeros(1, bool))
+    return not differs[0]
 
 
 def row_major(x: np.ndarray) -> np.ndarray:

@@ -9,7 +9,6 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -19,49 +18,24 @@ from ..base.dtypes import FLOAT32, promote
 from ..base.layout import Shape
 from ..base.types import Memory
 from ..expr import graph
-from ..expr.graph import SHORT, Stored
-from . import cublas, runtime
+from ..expr.graph import Stored
+from . import cublas, runtime, thin
 from .cublas import Matrices
 from .lowering import fusion
 from .lowering.pending import Buffer, Form, Pending, form, locate
 from .runtime import compiler, cupy, replay
+from .thin import TRANSPOSED, Product, Sizes, sizes_of, transposed
 from .types import Value
 
 # Tensor cores are several times slower on rows that do not start at multiples of 16 bytes. Spacing
 # the rows out must win back a launch and a copy.
 _LEAST_SPACED_WORK = 1 << 30
 _LEAST_USES_OF_A_VALUE = 128
-_POINTS = 1024  # From this length a product whose other two are tiny is fused, as a rotation is.
-_FEW = 4  # Coordinates, which a first or last layer takes or gives. That is fused too.
-_LARGE_MATRIX, _USES_OF_A_LOOP = 1 << 21, 4
+_TILE, _SHORTEST_RUN = 64, 512  # Of results in a block, and of terms.
 _MOST_REPLAYED_WORK = 1 << 35  # A larger product keeps the device busy while the host goes on.
 _MOST_PLANS = 16384
 _PITCH = 128  # Bytes.
 _MOST_MATRICES = 65528  # A multiple of 8, so that every part is aligned.
-
-Product = Literal["a @ b", "a @ b.T", "a.T @ b"]
-_TRANSPOSED = {"a @ b": (False, False), "a @ b.T": (False, True), "a.T @ b": (True, False)}
-
-
-class _Sizes(NamedTuple):
-    """(batch, m, k) times (batch, k, n). With no batch, an operand's leading axes count as rows."""
-
-    batch: Shape
-    m: int
-    k: int
-    n: int
-    result: Shape
-
-
-@functools.lru_cache(maxsize=4096)
-def _sizes(product: Product, a: Shape, b: Shape, stacked: bool) -> _Sizes:
-    batch = np.broadcast_shapes(a[:-2], b[:-2]) if stacked else ()
-    (m, k), (_, n) = (
-        (x[-2] if stacked else math.prod(x[:-1]), x[-1])[:: -1 if transposed else 1]
-        for x, transposed in zip((a, b), _TRANSPOSED[product], strict=True)
-    )
-    result = (*batch, m, n) if stacked or product == "a.T @ b" else (*a[:-1], n)
-    return _Sizes(batch, m, k, n, result)
 
 
 @functools.lru_cache(maxsize=8192)
@@ -97,10 +71,6 @@ def _spaced_form(shape: Shape, dtype: np.dtype) -> Form:
 
 def is_column_major(matrix: Value) -> bool:
     return matrix.ndim == 2 and 1 not in matrix.shape and fusion.natural_order(matrix) == (1, 0)
-
-
-def transposed(matrices: Value) -> Value:
-    return fusion.move(matrices, graph.transposed(matrices.shape, layout.by_columns(matrices.ndim)))
 
 
 def spaced(value: Value, uses: int) -> Value:
@@ -155,50 +125,24 @@ def _readable(value: Value, batch: Shape) -> tuple[Stored, Memory]:
     return _readable(fusion.buffer(value, order), batch)
 
 
-def _is_summed(matrix: Value) -> bool:
-    """Whether its product with a vector is best fused. cuBLAS reads a large stored one sooner."""
-    is_passing = fusion.is_waiting(matrix) and matrix.uses < _USES_OF_A_LOOP
-    return is_passing or matrix.ndim == 1 or matrix.size < _LARGE_MATRIX
-
-
-def _lies_in_rows(value: Value) -> bool:
-    return fusion.natural_order(value)[-1] == value.ndim - 1
-
-
-def _is_thin(product: Product, a: Value, b: Value, sizes: _Sizes) -> bool:
-    """Whether a fused sum is quicker than cuBLAS, whose tiles would be mostly empty."""
+@functools.lru_cache(maxsize=4096)
+def _runs(sizes: Sizes, processors: int) -> int:
+    """Into how many to cut the long sums of a stack whose few results leave the device idle."""
     batch, m, k, n, _ = sizes
-    _, second, longest = sorted((m, k, n))
-    count = math.prod(batch)
-    if (
-        k == 1
-        or (a.ndim == 1 and _is_summed(b))
-        or (second <= SHORT and longest * count >= _POINTS)
-    ):
-        return True
-    if m * count >= _POINTS:
-        has_few_columns = 1 < n <= _FEW or (n == 1 and _is_summed(a))
-        if k <= _FEW or (has_few_columns and product != "a.T @ b" and _lies_in_rows(a)):
-            return True
-    are_many_dots = 1 in (m, n) and count >= _POINTS
-    return are_many_dots or (bool(batch) and max(k, n) <= SHORT)
+    tiles = math.prod(batch) * compiler.blocks(m, _TILE) * compiler.blocks(n, _TILE)
+    if math.prod(batch) < 2 or not 0 < 2 * tiles <= processors:  # cuBLAS cuts a single product.
+        return 1
+    most = min(4 * processors // tiles, k // _SHORTEST_RUN)
+    return max([runs for runs in range(4, most + 1) if k % (runs * math.gcd(k, 8)) == 0], default=1)
 
 
-def _as_sum(product: Product, a: Value, b: Value, sizes: _Sizes, dtype: np.dtype) -> Value:
-    """The product as a sum, pending."""
-    (batch, m, k, n, result), factors = sizes, []
-    for x, swap, shape in zip((a, b), _TRANSPOSED[product], ((m, k, 1), (1, k, n)), strict=True):
-        x = x if batch else fusion.reshape(x, (x.size // x.shape[-1], x.shape[-1]))
-        factors.append(fusion.reshape(transposed(x) if swap else x, (*x.shape[:-2], *shape)))
-    a, b = factors
-    return _sum_of_products(a, b, (*batch, m, k, n), (len(batch) + 1,), dtype, result)
-
-
-def _sum_of_products(
-    a: Value, b: Value, shape: Shape, axes: Shape, dtype: np.dtype, result: Shape
-) -> Value:
-    terms = fusion.defer(np.multiply, (a, b), shape, promote(dtype, FLOAT32))
-    return fusion.reduce("sum", terms, axes, dtype, shape=result)
+def _in_runs(product: Product, a: Value, b: Value, runs: int, dtype: np.dtype) -> Value:
+    a = a if product == "a.T @ b" else transposed(a)
+    b = transposed(b) if product == "a @ b.T" else b
+    a, b = (fusion.reshape(x, (*x.shape[:-2], runs, -1, x.shape[-1])) for x in (a, b))
+    shares = matmul(a, b, None, promote(dtype, FLOAT32), "a.T @ b")
+    shape = *shares.shape[:-3], *shares.shape[-2:]
+    return fusion.reduce("sum", shares, (shares.ndim - 3,), dtype, shape=shape)
 
 
 def _spans(length: int, main: int) -> list[tuple[int, int]]:
@@ -206,7 +150,7 @@ def _spans(length: int, main: int) -> list[tuple[int, int]]:
 
 
 def _launches(
-    a: Matrices, b: Matrices, out: Matrices, sizes: _Sizes, biased: bool
+    a: Matrices, b: Matrices, out: Matrices, sizes: Sizes, biased: bool
 ) -> Iterator[tuple[cublas.Plan, int, int, int, int]]:
     """Each launch, with its offsets in a, b, the bias and the result."""
     batch, m, k, n, _ = sizes
@@ -237,7 +181,7 @@ class _Plan:
     """A product of operands in given layouts. Its result's rows may be longer than they need be."""
 
     def __init__(
-        self, product: Product, a: Stored, b: Stored, sizes: _Sizes, dtype: np.dtype, biased: bool
+        self, product: Product, a: Stored, b: Stored, sizes: Sizes, dtype: np.dtype, biased: bool
     ) -> None:
         batch, m, k, n, self._shape = sizes
         self._output = form(self._shape, dtype, layout.row_major(len(self._shape)), (), 0)
@@ -245,7 +189,7 @@ class _Plan:
             self._output = _spaced_form(self._shape, dtype)
         left, right = (
             x._replace(transposed=x.transposed != swap)
-            for stored, swap in zip((a, b), _TRANSPOSED[product], strict=True)
+            for stored, swap in zip((a, b), TRANSPOSED[product], strict=True)
             if (x := _matrices(stored, batch))
         )
         width = self._output.shape[-1]
@@ -284,17 +228,19 @@ def _plans() -> dict[tuple, _Plan]:
 
 def times_vector(a: Value, v: Value, dtype: np.dtype) -> Value:
     """``a @ v``, for an a of any rank."""
-    if not _is_summed(a):
+    if not thin.suits_a_sum(a):
         y = matmul(a, fusion.reshape(v, (v.size, 1)), None, dtype, "a @ b", False)
         return fusion.reshape(y, a.shape[:-1])
-    return _sum_of_products(a, v, a.shape, (a.ndim - 1,), dtype, a.shape[:-1])
+    return thin.sum_of_products(a, v, a.shape, (a.ndim - 1,), dtype, a.shape[:-1])
 
 
 def weighted_rows(a: Value, weights: Value, dtype: np.dtype) -> Value:
     """The adjoint of `times_vector` in v. The weights have a's shape, with a last axis of 1."""
-    if not _is_summed(a):
+    if not thin.suits_a_sum(a):
         return fusion.reshape(matmul(a, weights, None, dtype, "a.T @ b", False), a.shape[-1:])
-    return _sum_of_products(a, weights, a.shape, layout.row_major(a.ndim - 1), dtype, a.shape[-1:])
+    return thin.sum_of_products(
+        a, weights, a.shape, layout.row_major(a.ndim - 1), dtype, a.shape[-1:]
+    )
 
 
 def laid_out_like(model: Value, a: Value, b: Value, product: Product) -> Value:
@@ -334,16 +280,19 @@ def matmul(
         common = promote(common, b.dtype)
         a, b = fusion.cast(a, common), fusion.cast(b, common)
     dtype = common if dtype is None else dtype
-    sizes = batch, m, k, n, shape = _sizes(product, a.shape, b.shape, stacked)
+    sizes = batch, m, k, n, shape = sizes_of(product, a.shape, b.shape, stacked)
     is_empty = k == 0 or 0 in shape
-    is_thin = _is_thin(product, a, b, sizes)
+    is_thin = thin.is_thin(product, a, b, sizes)
     if bias is not None and (is_empty or is_thin or dtype != common or dtype.itemsize >= 8):
         y = matmul(a, b, None, dtype, product, stacked)
         return fusion.defer(np.add, (y, fusion.reshape(bias, (n,))), shape, dtype)
     if is_empty:
         return fusion.full(shape, 0, dtype)
     if is_thin:
-        return _as_sum(product, a, b, sizes, dtype)
+        return thin.as_sum(product, a, b, sizes, dtype)
+    is_stack = batch and bias is None and a.shape[:-2] == b.shape[:-2]
+    if is_stack and (runs := _runs(sizes, runtime.multiprocessors())) > 1:
+        return _in_runs(product, a, b, runs, dtype)
     if not batch and (m % 8 or k % 8 or n % 8):
         a, b = spaced(a, n), spaced(b, m)
     first, second = _readable(a, batch), _readable(b, batch)

@@ -12,7 +12,7 @@ from ..base.layout import Shape
 from ..base.types import Array, Thunks
 from ..core import Node, constant, dispatch
 from ..core.interception import interceptable
-from ..cuda import arrays, runtime
+from ..cuda import GPUValue, arrays, runtime
 from ..cuda.lowering import assembly, fusion
 from .array.gather import Gather, Scatter, checked_ids
 from .array.shape import Composed
@@ -42,7 +42,8 @@ class _Segments:
         n = operator.index(count)
         if n < 0:
             raise ValueError(f"{name}: num_segments is {n}; give a number from 0")
-        ids = as_ids(name, ids, n)
+        if not (runtime.active and isinstance(ids, GPUValue)):
+            ids = as_ids(name, ids, n)
         if runtime.active:
             ids = checked_ids(name, ids, n, wraps=False)
         self.ids, self.shape = ids.reshape(1, -1, 1), (n, *rows.shape[1:])

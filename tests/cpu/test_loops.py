@@ -139,3 +139,12 @@ def test_products_and_running_sums_of_tall_arrays(shape, along):
     sums = np.cumsum(x, along)
     assert_close(sums, values.cumsum(along))
     assert_close(sums.grad(values).get(x), np.flip(np.flip(values).cumsum(along)))
+
+
+@pytest.mark.parametrize("place", [None, 0, 1 << 20, -1])
+def test_large_buffers_are_compared_to_the_last_bit(place):
+    values = np.random.randint(0, 256, (1 << 21) + 5, np.uint8)
+    kept = bytearray(values.data)
+    if place is not None:
+        values[place] ^= 1
+    assert copies.is_copy(kept, values.data) == (place is None)

@@ -259,6 +259,17 @@ def test_more_parts_than_one_launch_takes():
     assert_close(reverse(rm.Node(x)), reverse(x))
 
 
+@pytest.mark.parametrize("width", [1, 3])
+def test_many_columns_are_joined_one_after_another(width):
+    def powers(x):
+        return np.tanh(np.concatenate([x * k for k in range(12)], -1)).reshape(5, -1)
+
+    x = np.random.randn(5, 8, width)
+    y = powers(node := rm.Variable(x))
+    assert_close(y, powers(x))
+    assert_close(y.sum().grad().get(node), sum(k / np.cosh(k * x) ** 2 for k in range(12)))
+
+
 @pytest.mark.parametrize("granted", [1, 2])
 def test_running_out_of_memory_leaves_expressions_computable(granted, monkeypatch):
     x = rm.Node(np.ones((20_000, 4))).to_gpu()
@@ -317,7 +328,7 @@ def test_transposes_in_tiles(shape, dtype):
 
 
 @pytest.mark.parametrize("count", [1200, 1201, 1207])
-@pytest.mark.parametrize("each", [(), (3,), (8,)])
+@pytest.mark.parametrize("each", [(), (3,), (8,), (10,)])
 def test_many_values_for_few_sums(count, each, monkeypatch):
     monkeypatch.setattr(assembly, "_MANY", 1)
     x, ids = np.random.randn(2, count, *each), np.random.randint(0, 3, count)

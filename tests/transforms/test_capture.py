@@ -431,3 +431,15 @@ def test_a_captured_function_inside_another_is_guarded():
     for scale[0] in [1.0] * 4 + [2.0] * 3:
         assert float(outer(np.ones(1))) == scale[0] + 1
     assert outer._captured.misses == 0
+
+
+def test_ids_that_a_step_uses_many_times_follow_each_call():
+    table = rm.constant(np.arange(6.0))
+
+    def walk(ids):
+        return rm.segment_sum(table[ids] * table[ids], abs(ids), 6)[ids] + table[:4][ids]
+
+    step = rm.capture(walk)
+    for ids in np.random.randint(-4, 4, (8, 5)):
+        assert_close(step(ids), walk(ids))
+    assert step._captured.misses == 0

@@ -23,6 +23,7 @@ from .pending import Buffer, Pending, form, is_waiting, moved, terms_of
 _TOGETHER = 24  # Parts that are computed at once.
 _FEW_TERMS = 12  # That a part may repeat.
 _LINE, _CACHED = 128, 16 << 20  # Bytes: of a cache line, and of a target that stays in the cache.
+_SLIVER = 4  # Elements.
 _TINY = 32  # Elements, as in a vector of parameters that a formula reads one by one.
 _CROWD, _MANY, _SPREAD = 256, 1 << 18, 1 << 17  # Values for each sum, in all, and sums to be had.
 _PICK, _spread = Gather(1), functools.cache(Spread)
@@ -88,7 +89,7 @@ def place(
     if adds or sum([math.prod(each.shape) for each in places]) < math.prod(shape):
         result = _zeros(shape, promote(dtype, FLOAT32) if adds else dtype, order)
     else:
-        result = Buffer(form(shape, dtype, order, (), 0))
+        result = Buffer(form(shape, dtype, _parts_together(shape, order, places), (), 0))
     _compute_shared(parts)
     if are_apart:
         launch.write_each(result, places, parts)
@@ -97,6 +98,15 @@ def place(
         target = Pending(each, (result,), each.shape, result.dtype)
         fusion.write(target, part, "add" if adds else "write")
     return fusion.cast(result, dtype)
+
+
+def _parts_together(shape: Shape, order: layout.Order, places: Sequence[Affine]) -> layout.Order:
+    """An order in which columns lie one after another. Each would fill a sliver of every line."""
+    fastest = next((axis for axis in reversed(order) if shape[axis] > 1), None)
+    if fastest is None or len(places) <= SHORT or any(x.lengths[fastest] > _SLIVER for x in places):
+        return order
+    are_columns = shape[fastest] > _SLIVER
+    return (fastest, *(axis for axis in order if axis != fastest)) if are_columns else order
 
 
 @functools.lru_cache(maxsize=256)

@@ -53,6 +53,7 @@ class Watch:
         self.guards: dict[tuple[int, Any], tuple[Any, Callable[[Any], Any]]] = {}
         self.uploads: dict[bytes, str] = {}
         self.recent: list[Any] = []  # See `pending.recent`.
+        self.checked: dict[tuple, tuple[Any, Array]] = {}  # See `gather.checked_ids`.
         self._rebound: dict[int, tuple[weakref.ref, str]] = {}
 
     @contextlib.contextmanager
@@ -62,6 +63,7 @@ class Watch:
             yield
         finally:
             runtime.local.watch = None
+            self.checked.clear()
 
     def outside(self, make: Callable[[], T]) -> T:
         runtime.local.watch = None

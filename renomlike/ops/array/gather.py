@@ -111,7 +111,13 @@ def checked_ids(name: str, indices: ArrayLike, size: int, wraps: bool = True) ->
     if given is not None:
         if size == 0 and given.size:
             raise IndexError(f"{name}: cannot pick from an axis of size 0; check the shape")
-        return device.checked(given, size, wraps)
+        is_argument = getattr(indices, "_read_only", False) and given.dtype.kind in "iu"
+        if not is_argument or runtime.local.watch is None:
+            return device.checked(given, size, wraps)
+        known, key = runtime.local.watch.checked, (id(indices), size, wraps)
+        if key not in known:  # A captured step's argument cannot change, and a loop reuses it.
+            known[key] = indices, device.checked(given, size, wraps)
+        return known[key][1]
     given = indices._device_copy() if isinstance(indices, PinnedArray) else None
     if given is not None and given.dtype.kind in "iu":
         with contextlib.suppress(IndexError):  # The host's check says more.

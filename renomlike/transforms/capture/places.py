@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...cpu import copies
+
 ABSENT: Any = object()
 
 Access = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -97,4 +99,4 @@ class Memory:
         self._bytes = bytearray(flat) if keep else flat  # A bytearray compares without a copy.
 
     def __eq__(self, kept: Any) -> bool:
-        return self._form == kept._form and kept._bytes == self._bytes
+        return self._form == kept._form and copies.is_copy(kept._bytes, self._bytes)

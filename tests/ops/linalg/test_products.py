@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import renomlike as rm
-from renomlike.cuda import cublas, products, runtime
+from renomlike.cuda import cublas, products, runtime, thin
 from renomlike.cuda.runtime import replay
 
 from ...helpers import assert_close
@@ -101,6 +101,40 @@ def test_stacks_in_any_layout(a, b, reverse, gpu, monkeypatch):
             found.append([y, *map(rm.sum(y * y).grad().get, nodes)])
     for actual, expected in zip(*found, strict=True):
         assert_close(actual, expected, 0)
+
+
+@pytest.mark.parametrize("low", [None, "bfloat16"])
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1), (1, 0, 2)])
+def test_a_few_long_products_are_summed_in_runs(axes, low, gpu, monkeypatch):
+    assert products._runs(thin.Sizes((24,), 16, 100_000, 16, ()), 132) == 20
+    monkeypatch.setattr(products, "_runs", lambda sizes, _: 4 if sizes.k == 96 else 1)
+    a, b, dy = whole(3, 96, 12), whole(3, 96, 10), whole(3, 12, 10)
+    nodes = [rm.Variable(x.transpose(axes).copy()) for x in (a, b)]
+    with rm.autocast(low):
+        y = nodes[0].transpose(axes).mT @ nodes[1].transpose(axes)
+    assert_close(y, a.mT @ b, 0)
+    assert_close(y.grad(dy).get(nodes[1]), (a @ dy).transpose(axes), 0)
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(1100, 3, 20), (1100, 20, 3), (1100, 20, 1)])
+def test_layers_with_few_inputs_or_outputs_need_no_cublas(m, k, n, pitches):
+    x, w = rm.Variable(whole(m, k)), whole(k, n)
+    assert_close(rm.relu(x @ w), np.maximum(x.as_ndarray() @ w, 0), 0)
+    assert not pitches
+    dense_step(m, k, n)
+
+
+@pytest.mark.parametrize("large", [1, 1 << 21])
+@pytest.mark.parametrize("shape", [(12, 20), (3, 12, 20)])
+def test_products_with_a_vector_by_a_sum_or_by_cublas(shape, large, pitches, monkeypatch):
+    monkeypatch.setattr(thin, "_LARGE_MATRIX", large)
+    a, v, dy = whole(*shape), whole(20), whole(*shape[:-1])
+    nodes = rm.Variable(a), rm.Variable(v)
+    y = nodes[0] @ nodes[1]
+    expected = a @ v, dy[..., None] * v, np.tensordot(dy, a, dy.ndim)
+    for found, values in zip((y, *map(y.grad(dy).get, nodes)), expected, strict=True):
+        assert_close(found, values, 0)
+    assert bool(pitches) == (large == 1)
 
 
 def test_autocast_names_float16_on_a_card_without_bfloat16(gpu, monkeypatch):
