@@ -87,6 +87,12 @@ def _multiply(a: _Term, b: _Term, wanted: set[Any], lengths: Lengths) -> _Term:
     return term.then(methodcaller("reshape", [lengths[label] for label in labels]), labels)
 
 
+def _as_in_output(a: _Term, b: _Term, output: list) -> tuple[_Term, _Term]:
+    """The factors in the order that spares their product a transpose."""
+    owners = [x in a.labels for x in output if (x in a.labels) != (x in b.labels)]
+    return (b, a) if any(owners) and not owners[0] else (a, b)
+
+
 def _contraction(name: str, words: list[list], shapes: Sequence[Shape], output: list) -> Recipe:
     lengths: Lengths = {}
     for labels, shape in zip(words, shapes, strict=True):
@@ -102,13 +108,16 @@ def _contraction(name: str, words: list[list], shapes: Sequence[Shape], output: 
     def needed_after(pair: tuple[int, int]) -> set[Any]:
         return set(output).union(*(term.labels for i, term in enumerate(terms) if i not in pair))
 
-    def size_of(pair: tuple[int, int]) -> int:
-        labels = {*terms[pair[0]].labels, *terms[pair[1]].labels} & needed_after(pair)
-        return math.prod(lengths[label] for label in labels)
+    def cost_of(pair: tuple[int, int]) -> tuple[bool, int]:
+        """The smallest product goes first. An outer one waits, as it makes the next ones dear."""
+        first, second = (set(terms[k].labels) for k in pair)
+        size = math.prod(lengths[label] for label in (first | second) & needed_after(pair))
+        return bool(first and second) and first.isdisjoint(second), size
 
-    while len(terms) > 1:  # The pair with the smallest product goes first.
-        i, j = min(itertools.combinations(range(len(terms)), 2), key=size_of)
-        terms[i] = _multiply(terms[i], terms[j], needed_after((i, j)), lengths)
+    while len(terms) > 1:
+        i, j = min(itertools.combinations(range(len(terms)), 2), key=cost_of)
+        a, b = _as_in_output(terms[i], terms[j], output)
+        terms[i] = _multiply(a, b, needed_after((i, j)), lengths)
         del terms[j]
     return terms[0].only(set(output)).arranged(lengths, *([label] for label in output))
 
