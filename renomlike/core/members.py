@@ -342,7 +342,7 @@ def _route(name: str) -> None:
             refuse_if_strict(f"node.{name}()", self._tracked)
         if name in PLAIN_VALUED:
             return getattr(to_value(self), name)(*args, **kwargs)
-        if name == "view" and self._tracked:
+        if name == "view" and (self._tracked or runtime.local.watch is not None):
             y = DIFFERENTIABLE[np.ndarray.view](self, *args, **kwargs)
             if y is not NotImplemented:
                 return y

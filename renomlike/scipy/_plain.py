@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from ..base import trees
 from ..core import Node
-from ..core.dispatch import not_differentiable, to_values, would_lose_gradient
+from ..core.dispatch import not_differentiable, to_value, would_lose_gradient
 from ..cuda import GPUValue, runtime
 from ..ops.external import scipy_module
 
@@ -35,20 +35,31 @@ def instead_of(module: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     return decorate
 
 
+def _as_scipy_takes(value: Any) -> Any:
+    return value._in_scipy() if hasattr(type(value), "_in_scipy") else to_value(value)
+
+
 def others(module: str) -> Callable[[str], Any]:
     """A module's ``__getattr__``: the rest of SciPy's names, whose functions refuse history."""
 
+    @functools.cache
     def find(name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         theirs = getattr(scipy_module(module), name)
+        if isinstance(theirs, type) and not issubclass(theirs, BaseException):
+            raise AttributeError(
+                f"{module}.{name} takes no gradient; import it from scipy, and give it plain arrays"
+            )
 
         @functools.wraps(theirs)
         def plain(*args: object, **kwargs: object) -> Any:
             if would_lose_gradient((args, kwargs)):
                 raise not_differentiable(f"{module}.{name}")
-            return theirs(*to_values(args), **to_values(kwargs))
+            args, kwargs = trees.map_leaves(_as_scipy_takes, (args, kwargs))
+            return theirs(*args, **kwargs)
 
+        plain.__module__, plain.__qualname__ = f"{__package__}.{module}", name  # For pickle.
         return plain if inspect.isroutine(theirs) else theirs
 
     return find

@@ -130,6 +130,21 @@ def test_the_square_of_a_length_is_smooth_at_0(name, device):
     assert_close(*map(derivatives, SQUARES[name]), 1e-10)
 
 
+def test_a_square_curves_in_the_length_itself_too(device):
+    length = abs(rm.Variable([0.0, 1.0]))
+    slope = np.sum(length**2).grad(create_graph=True).get(length)
+    assert_close(np.sum(slope).grad().get(length), [2, 2])
+
+
+def test_flat_functions_and_conditions_give_zeros_to_a_recorded_pass(device):
+    def f(x):
+        return np.sum(np.where(x - 1, x**3, 0) + x * np.floor(x))
+
+    x = np.array([0.5, 1.5, 2.5])
+    assert_close(rm.hessian(f)(x), np.diag(6 * x))
+    assert_close(rm.jacobian(np.round)(x + 0.1), np.zeros((3, 3)))
+
+
 @pytest.mark.parametrize("dtype", [np.complex128, np.float64, np.ndarray])
 def test_a_view_that_pairs_no_floats_is_refused(dtype):
     with pytest.raises(TypeError, match=r"Node\.view cannot be differentiated"):

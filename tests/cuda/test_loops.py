@@ -134,6 +134,7 @@ def test_a_value_that_outlives_steps_and_a_moving_window_need_no_new_plans(monke
         lambda u: u[::4][:, ::4],
         lambda u: (u * u).min(1),
         lambda u: u.max(1, keepdims=True),
+        lambda u: (u[..., None] * np.arange(2.0)).sum(1),
         lambda u: np.stack([u[k, k] for k in range(9)]) + u[0, 1] + u[0, 2],
     ],
 )

@@ -1,5 +1,7 @@
 """The modules stand in for SciPy's: a name that we lack is SciPy's, and loses no gradient."""
 
+import pickle
+
 import numpy as np
 import pytest
 import scipy
@@ -30,7 +32,19 @@ def test_values_are_scipys_and_history_is_refused_by_name(name, device):
         CALLS[name](renomlike.scipy, rm.Variable(x))
 
 
-def test_classes_are_scipys_own_and_unknown_names_are_missing():
+def test_functions_pickle_and_take_our_distributions():
+    stats = renomlike.scipy.stats
+    assert pickle.loads(pickle.dumps(stats.fit)) is stats.fit
+    found = stats.fit(stats.norm, [1.0, 2.0, 3.0], [(0, 5), (0.1, 5)])
+    assert_close(found.params, [2, np.std([1, 2, 3])], 1e-2)
+
+
+def test_a_class_that_would_drop_a_gradient_is_left_in_scipy():
+    with pytest.raises(AttributeError, match="gaussian_kde takes no gradient; import it from"):
+        renomlike.scipy.stats.gaussian_kde(rm.Variable([1.0, 2.0]))
+
+
+def test_exceptions_are_scipys_own_and_unknown_names_are_missing():
     assert renomlike.scipy.linalg.LinAlgError is np.linalg.LinAlgError
     assert renomlike.scipy.stats.qmc is scipy.stats.qmc
     assert not hasattr(renomlike.scipy.stats, "normel")

@@ -14,6 +14,7 @@ from .pending import Pending, array_sizes, recent, terms_of
 _ROUND = 1 << 27  # Bytes.
 _MOST_PROBES, _TINY = 256, 4096  # So many parts are few too, if each is so small a share.
 _CHUNK, _MOST_WAITING = 1 << 19, 1 << 26  # Elements under one reduction, and under all.
+_COLUMNS = 4  # Of a fused product, whose terms are so many times its matrix.
 
 
 class _Parts:
@@ -66,13 +67,13 @@ def note_reduction(value: Value) -> None:
 
 
 def _arrays_under(value: Value) -> dict[int, int]:
-    """By id, the sizes of the arrays under it, past nothing smaller. All pairs have none."""
+    """By id, the sizes of the arrays under it, past nothing much smaller. All pairs have none."""
     if type(value) is not Pending or value.array is not None:
         return {id(value): value.size}
     if not hasattr(value, "arrays"):
         size, value.arrays = value.size, {}
         for x in value.operands:
-            if type(x) is not float and (x.shape == value.shape or x.size >= size):
+            if type(x) is not float and (x.shape == value.shape or _COLUMNS * x.size >= size):
                 value.arrays |= _arrays_under(x)
     return value.arrays
 

@@ -66,6 +66,11 @@ def _linear(graph: Graph, shape: Shape, x: Operand, w: Operand, b: Operand | Non
     return y if b is None else y + graph.reshape(b, shape[-1:])
 
 
+def _matvec(graph: Graph, shape: Shape, a: Operand, v: Operand) -> Operand:
+    # Given the vector as it is, onnxruntime folds a transpose of a into the product wrongly.
+    return graph.add("Squeeze", graph.add("MatMul", a, graph.reshape(v, (*v.shape, 1))), (-1,))
+
+
 def _add_low_rank(
     graph: Graph, shape: Shape, y: Any, x: Any, a: Any, b: Any, scales: Any
 ) -> Operand:
@@ -165,6 +170,23 @@ def _unslice(graph: Graph, result: Shape, values: Any, index: Any, shape: Shape)
     return graph.add("Pad", graph.reshape(values, block), pads.ravel())
 
 
+def _assign(graph: Graph, shape: Shape, x: Any, values: Operand, index: Any) -> Operand:
+    ones = graph.add("Expand", np.ones((), np.float32), values.shape)
+    placed: Any = _unslice(graph, shape, values, index, shape)
+    return np.where(_unslice(graph, shape, ones, index, shape) > 0, placed, x)
+
+
+def _scatter(
+    graph: Graph, result: Shape, values: Operand, ids: Operand, view: Shape, shape: Shape
+) -> Operand:
+    spread = view[0], ids.shape[1], view[2]
+    zeros = graph.add("Expand", np.zeros((), np.float32), view)
+    given = graph.add("Expand", graph.cast(ids, INT64), spread), graph.reshape(values, spread)
+    return graph.reshape(
+        graph.add("ScatterElements", zeros, *given, axis=1, reduction="add"), shape
+    )
+
+
 def _gather(
     graph: Graph, result: Shape, x: Operand, ids: Operand, view: Shape, shape: Shape
 ) -> Operand:
@@ -197,7 +219,7 @@ _CONVERTERS: dict[Any, Callable[..., Any]] = {
     Prod: lambda graph, _, x: _reduce(graph, "Prod", x, (-1,), False),
     Slide: _slide,
     matmul.MatMul: _operator("MatMul"),
-    matmul.MatVec: _operator("MatMul"),
+    matmul.MatVec: _matvec,
     matmul.Linear: _linear,
     low_rank.AddLowRank: _add_low_rank,
     moves.Reshape: lambda graph, result, x, shape: graph.reshape(x, result),
@@ -209,8 +231,10 @@ _CONVERTERS: dict[Any, Callable[..., Any]] = {
     moves.Stack: _stack,
     index.Slice: _slice,
     index.Unslice: _unslice,
+    index.Assign: _assign,
     windows.Windows: _windows,
     gather.Gather: _gather,
+    gather.Scatter: _scatter,
     lookup.lookup: _lookup,
     lookup.embedding: _lookup,
     conv.Convolve: layers.convolve,

@@ -89,7 +89,6 @@ class square(Holomorphic, ufunc=np.square):
             if isinstance(kink, Node) or kink.any():
                 gradient = functools.partial(SQUARED[type(root)], Where.apply(kink, dy, 0))
                 root._send(context, [functools.partial(gradient, x) for x in root._as_nodes()[1:]])
-                dy = Where.apply(kink, 0, dy)
         super()._backward_recorded(context, dy)
 
 

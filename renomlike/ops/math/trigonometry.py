@@ -36,8 +36,8 @@ implements(np.rad2deg, np.degrees)(lambda x: x * (180 / math.pi))
 
 def _cosine(xp: ModuleType, side: Array, length: Array) -> Array:
     """``side / length``, with its limit for an infinite side, and 0 at the origin."""
-    infinite = xp.isinf(side)
-    return xp.where(infinite, xp.sign(side), side) / xp.where(infinite | (length == 0), 1, length)
+    is_flat = xp.isinf(side) | (length == 0)
+    return xp.where(is_flat, xp.sign(side), side) / xp.where(is_flat, 1, length)
 
 
 class Hypot(Pointwise, ufunc=np.hypot):

@@ -15,8 +15,9 @@ from .multivariate import DISTRIBUTIONS as _MULTIVARIATE
 _ALL = {each.name: each for each in (*_CONTINUOUS, *_DISCRETE, *_MULTIVARIATE)}
 globals().update(_ALL)
 __all__ = sorted(_ALL)
+_other = others("stats")
 
 
 def __getattr__(name: str) -> Any:
-    theirs = others("stats")(name)
-    return Distribution(name) if hasattr(theirs, "rvs") and type(theirs) is not type else theirs
+    theirs = _other(name)
+    return Distribution(name) if hasattr(theirs, "rvs") else theirs

@@ -45,13 +45,16 @@ class Distribution:
     def __repr__(self) -> str:
         return f"renomlike.scipy.stats.{self.name}"
 
+    def _in_scipy(self) -> Any:
+        return getattr(scipy_module("stats"), self.name)
+
     def __call__(self, *args: object, **kwargs: object) -> "Frozen":
         return Frozen(self, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        theirs = getattr(getattr(scipy_module("stats"), self.name), name)
+        theirs = getattr(self._in_scipy(), name)
 
         def method(*args: object, **kwargs: object) -> Any:
             if name in self.methods and has_nodes(args, kwargs):
@@ -69,7 +72,7 @@ class Frozen:
 
     @functools.cached_property
     def _theirs(self) -> Any:
-        family = getattr(scipy_module("stats"), self._family.name)
+        family = self._family._in_scipy()
         return family(*to_values(self._args), **to_values(self._kwargs))
 
     def _evaluate(self, name: str, *args: object, **kwargs: object) -> Any:
