@@ -134,21 +134,27 @@ class Goal:
 
     def _walk(self, survey: Survey, goals: dict[int, "Goal"]) -> None:
         reads, queue = {self.term: survey.whole(self.term)}, [-self.term]
+        queued: set[int] = set()
         position = axes_of(survey.graph[self.walked].shape, survey.across[self.walked])
         position = tuple(i if n > 1 else ZERO for i, n in zip(position, self.shape, strict=True))
         while queue:
             n = -heapq.heappop(queue)
-            if n in self.terms or n not in reads:
-                continue
-            self.terms.add(n)
-            if n in goals:
-                self.needs[n] = self._repetition(position, goals[n], survey, reads[n])
-            elif type(survey.graph[n]) is Term:
-                survey.follow(reads, n, reads[n])
-                if not isinstance(survey.graph[n].op, Move):
-                    self.places[n] = sum(map(_in_text, reads[n]))
-                for j in survey.graph[n].operands:
+            term, own = (
+                survey.graph[n],
+                reads.get(n),
+            )  # None for a part of a join that it passes by.
+            if own is not None:
+                self.terms.add(n)
+            if n in goals:  # Read or not, it is among the kernel's arguments.
+                self.needs[n] = self._repetition(position, goals[n], survey, own) if own else ()
+            elif type(term) is Term:
+                for j in set(term.operands) - queued:
                     heapq.heappush(queue, -j)
+                queued.update(term.operands)
+                if own is not None:
+                    survey.follow(reads, n, own)
+                    if not isinstance(term.op, Move):
+                        self.places[n] = sum(map(_in_text, own))
 
     def _repetition(self, at: Position, other: "Goal", survey: Survey, reads: Reads) -> Runs | None:
         (position, *others), shape = reads, survey.graph[other.term].shape

@@ -211,7 +211,7 @@ class Schedule:
             if (lead := group.lead).size <= _BRIEF:
                 if (walk := (lead.shape, lead.runs)) in last:
                     self._merge(self._groups[last[walk]], group)
-                last[walk] = lead.term
+                last[walk] = min(group.members)
 
     def _dissolve(self) -> None:
         """Drop the kernels that save less than they cost. Their readers compute those values."""

@@ -30,10 +30,14 @@ def reduced(kind, x, axis):
     return Pending(graph.Reduce(kind, (axis,)), (x,), shape, FLOAT32)
 
 
-def kernels(*results):
+def schedule(*results):
     trace = Trace()
     positions = trace.add(results, True)
-    return [kernel for kernel, _ in Schedule(graph.typed(trace.terms), positions).kernels]
+    return Schedule(graph.typed(trace.terms), positions)
+
+
+def kernels(*results):
+    return [kernel for kernel, _ in schedule(*results).kernels]
 
 
 def written(*results):
@@ -101,6 +105,18 @@ def test_a_long_chain_that_nothing_shares_is_cut_too():
     for _ in range(200):
         total = each(np.add, total, reduced("sum", each(np.tanh, array(64, 8)), 1))
     assert 3 <= len(kernels(total)) <= 6
+
+
+def test_a_part_of_a_join_that_a_kernel_passes_by_is_still_computed_before_it():
+    part = each(lambda a, b: a / b, array(700, 899), array(700, 899))
+    where = [graph.sliced((700, 900), (..., cut)) for cut in np.s_[:-1, -1:]]
+    joined = Pending(graph.Place(tuple(where), False), (part, array(700, 1)), (700, 900), FLOAT32)
+    total = reduced("sum", joined[:, -1:], 0)
+    done = set()
+    for kernel, terms in schedule(total, each(np.multiply, part, total)).kernels:
+        computed = [kernel.graph[n] for n in terms if n not in done]
+        assert {j for term in computed for j in getattr(term, "operands", ())} <= set(terms)
+        done.update(kernel.results)
 
 
 def test_a_dear_row_is_not_computed_again_for_each_column():
