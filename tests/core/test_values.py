@@ -270,7 +270,7 @@ def test_a_plain_matrix_in_a_loop_is_kept_once_for_each_of_its_values(dtype):
         matrix[-1, -1] = 1 + step // 3
         ys.append(matrix @ ys[-1])
     matrix[:] = 0
-    assert len({id(y._record.saved[2]) for y in ys[1:]}) == 2
+    assert len({id(y._record.saved[1]) for y in ys[1:]}) == 2
     assert_close(np.sum(ys[-1]).grad().get(x), [1] * 99 + [8])
 
 

@@ -171,7 +171,7 @@ CASES = [
         "np.histogram",
         lambda x: [
             np.histogram(np.arange(x.size).reshape(x.shape), [1, 2, 4, 7], weights=x)[0],
-            np.histogram2d([0, 1, 3, 3], [5, 0, 1, 5], (3, 2), None, True, np.exp(x[0]))[0],
+            np.histogram2d([0, 1, 3, 3], [5, 0, 1, 5], (3, 2), None, True, abs(x[0]) + 1)[0],
             np.histogramdd(np.eye(4, 3), 2, weights=x[1])[0],
         ],
         ONE,

@@ -230,7 +230,7 @@ def test_our_own_methods_are_replayed_on_new_values(gpu, monkeypatch, op, stride
     monkeypatch.setattr(convolution.ConvolutionCalls, "_choices", choose)
     handle, graphs = rm.cuda.cudnn_handler(), replay._replays().graphs
     monkeypatch.setitem(vars(handle), "_methods", {})
-    graphs.clear()
+    replay.forget()  # Earlier tests may have used up the credit for recording.
     ours, reference = {"conv": (rm.conv, slow_conv), "deconv": (rm.deconv, slow_deconv)}[op]
     pair = [functools.partial(function, stride=stride) for function in (ours, reference)]
     for _ in range(6):
