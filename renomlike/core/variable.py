@@ -2,13 +2,12 @@
 
 import copy
 import functools
-import math
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 
 from ..base import layout
+from ..base.checks import is_within
 from ..base.types import Array
 from ..cuda import arrays, runtime
 from ..cuda.lowering import fusion
@@ -61,8 +60,7 @@ class Variable(Node):
     def __new__(
         cls, value: object, auto_update: bool = True, weight_decay: float | None = None
     ) -> Self:
-        rate: Any = 0 if weight_decay is None else weight_decay
-        if not (isinstance(rate, Real) and 0 <= float(rate) < math.inf):
+        if weight_decay is not None and not is_within(weight_decay, 0):
             raise ValueError(
                 f"Variable: weight_decay must be a number from 0, or None, not {weight_decay!r}"
             )

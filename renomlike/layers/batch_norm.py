@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import config
+from ..base.checks import is_within
 from ..base.dtypes import FLOAT32, promote
 from ..base.layout import Shape
 from ..base.types import Sizes
@@ -199,7 +200,7 @@ class BatchNormalize(Parametrized):
 
     @momentum.setter
     def momentum(self, value: float) -> None:
-        if not (isinstance(value, Real) and 0 <= float(value) <= 1):
+        if not is_within(value, 0, 1):
             raise ValueError(f"BatchNormalize: momentum must be from 0 to 1, not {value!r}")
         self._momentum = value
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..base.checks import is_count
 from ..base.layout import Shape
 from ..base.types import Sizes
 from ..core import Node, Variable, dispatch
@@ -37,9 +38,9 @@ def unbuilt() -> Iterator[None]:
         _building.deferred = before
 
 
-def positive(layer: object, name: str, value: object, least: int = 1) -> int:
+def positive(layer: object, name: str, value: Any, least: int = 1) -> int:
     """An object's argument that must be a whole number from ``least``."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+    if not is_count(value, least):
         raise ValueError(
             f"{type(layer).__name__}: {name} must be a whole number from {least}, not {value!r}"
         )

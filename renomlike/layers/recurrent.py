@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..base.checks import is_within
 from ..base.layout import Shape
 from ..base.types import Sizes
 from ..core import Node, Variable
@@ -28,7 +28,7 @@ def rnn_cell(layer: object, activation: str, slope: Any) -> RnnCell:
     name = type(layer).__name__
     if not (isinstance(activation, str) and activation in _ACTIVATIONS):
         raise ValueError(f"{name}: activation must be one of {_ACTIVATIONS}, not {activation!r}")
-    if not (isinstance(slope, Real) and math.isfinite(slope)):
+    if not is_within(slope, -math.inf):
         raise ValueError(f"{name}: slope must be a finite number, not {slope!r}")
     return RnnCell(activation, float(slope))
 

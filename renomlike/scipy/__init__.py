@@ -1,8 +1,8 @@
 """Differentiable versions of the SciPy functions that cannot be taught about Nodes.
 
 They have SciPy's names and arguments, and give SciPy's own result if no argument is a Node. They
-need the extra ``renomlike[scipy]``. Any other name in these modules is SciPy's, and refuses a Node
-with history.
+need the extra ``renomlike[scipy]``. Any other function in these modules is SciPy's, and refuses a
+Node with history. Classes are imported from SciPy itself.
 
 Example:
     >>> from renomlike.scipy import stats

@@ -73,9 +73,10 @@ def softmax(x: ArrayLike, axis: Axes = None) -> Array:
         >>> softmax(rm.Node([0.0, 0.0])).as_ndarray()
         array([0.5, 0.5], dtype=float32)
     """
-    if isinstance(axis, int) and not is_complex(operand(x)):
+    logits = operand(x)
+    if isinstance(axis, int) and not is_complex(logits):
         return _softmax(x, axis)
-    terms = np.exp(operand(x) - _largest(operand(x), axis))
+    terms = np.exp(logits - _largest(logits, axis))
     return terms / np.sum(terms, axis, keepdims=True)
 
 
@@ -87,9 +88,10 @@ def log_softmax(x: ArrayLike, axis: Axes = None) -> Array:
         >>> log_softmax(rm.Node([0.0, 1000.0])).as_ndarray()
         array([-1000.,     0.], dtype=float32)
     """
-    if isinstance(axis, int) and not is_complex(operand(x)):
+    logits = operand(x)
+    if isinstance(axis, int) and not is_complex(logits):
         return _log_softmax(x, axis)
-    gaps = operand(x) - _largest(operand(x), axis)
+    gaps = logits - _largest(logits, axis)
     return gaps - np.log(np.sum(np.exp(gaps), axis, keepdims=True))
 
 
