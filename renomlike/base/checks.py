@@ -5,9 +5,14 @@ from numbers import Integral, Real
 from typing import Any
 
 
+def is_integer(value: Any, least: int = 1) -> bool:
+    """Whether it is a whole number from ``least``. As in Python, True is 1 and False is 0."""
+    return isinstance(value, (int, Integral)) and int(value) >= least
+
+
 def is_count(value: Any, least: int = 1) -> bool:
-    """Whether it is a whole number from ``least``."""
-    return isinstance(value, (int, Integral)) and type(value) is not bool and int(value) >= least
+    """`is_integer`, for a setting that True would be meant to switch on, and not to make 1."""
+    return type(value) is not bool and is_integer(value, least)
 
 
 def is_within(value: Any, least: float, most: float = math.inf) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..base.checks import is_count, is_positive
+from ..base.checks import is_integer, is_positive
 from ..base.dtypes import FLOAT32, promote
 from ..base.types import Array
 from ..core import Node, modes
@@ -70,7 +70,7 @@ class Settings:
     def __post_init__(self) -> None:
         for name in _COUNTS:
             value = getattr(self, name)
-            if value is not None and not is_count(value, 0):
+            if value is not None and not is_integer(value, 0):
                 raise ValueError(f"generate: {name} must be a whole number from 0, not {value!r}")
         if not is_positive(penalty := self.repetition_penalty):
             raise ValueError(f"generate: repetition_penalty must be above 0, not {penalty!r}")
@@ -137,7 +137,7 @@ class Run:
         settings, self.longest = self.settings, max(map(len, self.prompts))
         sampling = {name: getattr(settings, name) for name in _SAMPLING}
         self.sampler = Sampler(**sampling) if settings.do_sample else Sampler(temperature=0)
-        if not (seed is None or is_count(seed, 0)):
+        if not (seed is None or is_integer(seed, 0)):
             raise ValueError(f"generate: seed must be a whole number from 0 or None, not {seed!r}")
         is_open = seed is None and self.sampler.temperature > 0
         self.random = np.random.default_rng(np.random.randint(2**31) if is_open else seed)

@@ -130,7 +130,7 @@ def number(name: str, value: object) -> float:
     """An option as a float. It takes no gradient, so history in it is reported."""
     if isinstance(value, Node) and dispatch.would_lose_gradient(value):
         complain(f"{name} has history but takes no gradient; pass rm.constant(node) or a number")
-    return float(dispatch.to_value(value))
+    return float(dispatch.to_value(value).item() if isinstance(value, np.ndarray) else value)
 
 
 def shape_of(value: object) -> Shape:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .. import config
-from ..base.checks import is_count, is_within
+from ..base.checks import is_integer, is_within
 from ..core import to_value
 
 _FIELDS = ("prestate", "action", "reward", "state", "terminal")
@@ -13,7 +13,7 @@ _FIELDS = ("prestate", "action", "reward", "state", "terminal")
 
 def _shape(name: str, size: Any) -> tuple[int, ...]:
     lengths = tuple(size) if hasattr(size, "__len__") else (size,)
-    if not all(map(is_count, lengths)):
+    if not all(map(is_integer, lengths)):
         raise ValueError(f"ReplayBuffer: {name} must be a length or a shape, not {size!r}")
     return tuple(map(int, lengths))
 
@@ -74,7 +74,7 @@ class ReplayBuffer:
         are drawn from ``np.random`` or, without ``shuffle``, are the oldest, in order. Terminals
         are bool and the rest are in ``precision``.
         """
-        if not is_count(batch_size):
+        if not is_integer(batch_size):
             raise ValueError(f"get_minibatch: batch_size must be from 1, not {batch_size!r}")
         count = min(int(batch_size), len(self))
         positions: Any = range(count)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base.checks import is_count
+from ..base.checks import is_integer
 from ..core import to_value
 
 Point = tuple[int, ...]
@@ -107,7 +107,7 @@ class RandomSearcher(Searcher):
 
     def suggest(self, max_iter: int = 10) -> Iterator[dict[str, Any]]:
         """``max_iter`` new combinations, or as many as are left. Call it again for more."""
-        if not is_count(max_iter, 0):
+        if not is_integer(max_iter, 0):
             raise ValueError(f"suggest: max_iter must be a whole number from 0, not {max_iter!r}")
         left = math.prod(self._sizes) - len(self._tried)
         return (self._offer(self._choose()) for _ in range(min(max_iter, left)))

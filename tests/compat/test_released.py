@@ -72,3 +72,34 @@ def test_every_argument_keeps_its_name_and_place():
         if list(now)[: len(by_place)] != by_place or {n.lstrip("=") for n in names} - now.keys():
             changed.append(name)
     assert changed == []
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, one: rm.lrn(x, n=one),
+        lambda x, one: rm.Lrn(one)(x),
+        lambda x, one: rm.conv(x, x, groups=one),
+        lambda x, one: rm.deconv(x, x, groups=one),
+        lambda x, one: np.roll(x, 1, one),
+        lambda x, one: len(rm.ReplayBuffer(one, [one], 4).get_minibatch(one)),
+        lambda x, one: len(list(rm.RandomSearcher({"a": [1, 2]}).suggest(one))),
+    ],
+)
+def test_true_still_counts_as_1(call):
+    x = rm.Variable(np.random.randn(3, 3, 2, 2))
+    assert_close(call(x, True), call(x, 1), 0)
+
+
+@pytest.mark.parametrize("call", [rm.Dense, rm.set_renom_seed])
+def test_true_is_still_no_size_of_a_layer_and_no_seed(call):
+    with pytest.raises(ValueError, match="whole number"):
+        call(True)
+
+
+def test_one_number_may_still_come_in_an_array():
+    values = np.random.randn(3, 3)
+    x = rm.Variable(values)
+    assert_close(np.var(x, ddof=np.array([1])), values.var(ddof=1))
+    assert_close(np.cross(x, x.T, axis=[0]), np.cross(values, values.T, axis=0))
+    assert rm.swish(3.0, np.array(1)).dtype == rm.leaky_relu(3.0, np.array(1)).dtype == np.float32

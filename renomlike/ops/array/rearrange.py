@@ -137,7 +137,7 @@ def roll(a: Array, shift: Sizes, axis: Axes = None) -> Node:
     shifts = [0] * a.ndim
     is_single = type(shift) is type(axis) is int
     for steps, each in (
-        [(shift, axis)] if is_single else np.broadcast(dispatch.to_value(shift), axis)
+        [(shift, axis)] if is_single else np.broadcast(dispatch.to_value(shift), np.add(axis, 0))
     ):
         shifts[normalize_axis_index(each, len(shifts), "roll")] += int(steps)
     return Roll.apply(a, shifts=tuple(shifts))

@@ -359,8 +359,9 @@ def transpose(a: ArrayLike, axes: Any = None) -> Node:
 
 def axis_moved(x: Array, source: int, destination: int) -> Array:
     """``np.moveaxis`` inside a composed function: it takes no op if the axis is there already."""
-    is_there = source in (destination, destination + x.ndim, destination - x.ndim)
-    return x if is_there and -x.ndim <= source < x.ndim else np.moveaxis(x, source, destination)
+    axes = range(-x.ndim, x.ndim)
+    is_there = source in axes and destination in axes and (source - destination) % x.ndim == 0
+    return x if is_there else np.moveaxis(x, source, destination)
 
 
 @implements(np.swapaxes)

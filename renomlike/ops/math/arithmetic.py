@@ -17,7 +17,7 @@ from ..pointwise import Pointwise
 
 def times(xp: ModuleType, factor: Array | float, x: Array) -> Array:
     """``factor * x`` in a forward formula, but 0 where a factor of 0 meets an infinite x."""
-    return factor * xp.where((factor == 0) & (abs(x) == math.inf), 0, x)
+    return factor * xp.where((factor == 0) & (abs(x) == math.inf), factor, x)
 
 
 def inside(op: type[Pointwise], xp: ModuleType, *inputs: Array) -> Array:

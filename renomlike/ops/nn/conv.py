@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base import layout
-from ...base.checks import is_count
+from ...base.checks import is_integer
 from ...base.geometry import Geometry, Result
 from ...base.layout import Arrangement, Shape
 from ...base.types import Array, Sizes, Thunks
@@ -157,7 +157,7 @@ def _check_ranks(name: str, x: Shape, w: Shape, groups: int) -> None:
             f"{name}: x is {x} and w is {w}; both need two leading axes and the same number of "
             "spatial axes, as in NCHW, so add a missing batch or channel axis with x[None]"
         )
-    if not is_count(groups) or w[0] % int(groups):
+    if not is_integer(groups) or w[0] % int(groups):
         raise ValueError(
             f"{name}: groups is {groups!r} but w is {w}; give a whole number that divides {w[0]}"
         )

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from ...base.checks import is_count, is_within
+from ...base.checks import is_integer, is_within
 from ...base.types import Array
 from ...core import Op
 from ...cuda.cudnn import Handle
@@ -40,7 +40,7 @@ def _base(x: Array, n: int, k: float, a: float) -> Array:
 
 
 def check_settings(name: str, n: int, k: float, a: float, b: float) -> None:
-    if not is_count(n):
+    if not is_integer(n):
         raise ValueError(f"{name}: n must be a whole number of channels from 1, not {n!r}")
     for what, value in (("k", k), ("a", a), ("b", b)):
         if not is_within(value, 0):
