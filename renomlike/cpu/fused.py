@@ -33,7 +33,11 @@ MIDDLING = 8192  # Elements from which a loop makes up for its planning, if NumP
 _LONG, _LONGER = 64, 512  # Lengths of the innermost loop.
 SHARED = 4 * threads.LOOP_GRAIN  # Elements from which threads beat NumPy at what it does best.
 _QUICK_IN_NUMPY = set("add subtract multiply divide positive negative square absolute".split())
-_EXACT_IN_NUMPY = {"exp", "expm1", "log", "log1p", "tanh", "sqrt", "sin", "cos"}
+# Alone, these keep NumPy's values: a loop would gain little, or miss a subnormal or a whole result.
+_EXACT_IN_NUMPY = {
+    FLOAT32: {"exp", "log", "sqrt", "sin", "cos", "tanh"},
+    FLOAT64: {"exp", "log", "sqrt", "log10"},
+}
 
 
 class _Layout(NamedTuple):
@@ -186,7 +190,7 @@ def _plan(
     target = given[0] if stores else None
     order = _memory_order(shape, [target] if target else arrays)
     fast = use_numba and jit.available(math.prod(shape))
-    exact = fold is None and len(body.steps) == 1 and body.steps[0] in _EXACT_IN_NUMPY
+    exact = fold is None and len(body.steps) == 1 and body.steps[0] in _EXACT_IN_NUMPY[dtype]
     if not (fast and body.compiles) or exact:
         gains = fold == "sum" or (fold is None and (fast or len(body.steps) > 1))
         worthwhile = gains and math.prod(shape) >= 6 * blocks.ELEMENTS

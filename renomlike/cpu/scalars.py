@@ -11,6 +11,7 @@ import numpy as np
 
 from .jit import Function, emitted, inlined, per_type
 
+_ZERO, _HALF, _ONE, _TWO, _FLAT = map(np.float32, (0, 0.5, 1, 2, 40))  # They widen no float.
 _LN2_HIGH = 0.693359375  # So few bits that its products with exponents are exact.
 _LN2_LOW = -2.1219444005469058e-4
 _QUARTER_TURN = math.pi / 2, 6.123233995736766e-17, -1.4973849048591698e-33  # Their sum is pi / 2.
@@ -35,7 +36,7 @@ def minimum(a: float, b: float) -> float:
 def hypot(a: float, b: float) -> float:
     long, short = maximum(abs(a), abs(b)), minimum(abs(a), abs(b))
     ratio = where(long == 0, long, short / long)
-    length = long * np.sqrt(np.float32(1) + ratio * ratio)
+    length = long * np.sqrt(_ONE + ratio * ratio)
     return where(np.isinf(a), abs(a), where(np.isinf(b), abs(b), length))
 
 
@@ -119,18 +120,27 @@ def exp(x: float) -> float:
 
 @inlined()
 def expm1(x: float) -> float:
-    return _exponentials(x)[1]
+    return where(x == 0, x, _exponentials(x)[1])
 
 
-@per_type
-def tanh(dtype: np.dtype) -> Function:
-    real = dtype.type
+@inlined()
+def sinh(x: float) -> float:
+    """NaN if the exponential overflows, which it does a little sooner than the result."""
+    rise = expm1(abs(x))
+    return math.copysign(_HALF * (rise + rise / (rise + _ONE)), x)
 
-    def quotient(x: float) -> float:
-        rise = expm1(minimum(abs(x + x), real(40)))
-        return math.copysign(rise / (rise + real(2)), x)
 
-    return quotient
+@inlined()
+def cosh(x: float) -> float:
+    """NaN where `sinh` is."""
+    rise = expm1(abs(x))
+    return _ONE + _HALF * rise * (rise / (rise + _ONE))
+
+
+@inlined()
+def tanh(x: float) -> float:
+    rise = expm1(minimum(abs(x + x), _FLAT))
+    return math.copysign(rise / (rise + _TWO), x)
 
 
 @per_type
@@ -154,16 +164,16 @@ def log(dtype: np.dtype) -> Function:
     return logarithm
 
 
-@per_type
-def log1p(dtype: np.dtype) -> Function:
-    real = dtype.type
+@inlined()
+def log1p(x: float) -> float:
+    u = _ONE + x
+    lost = (x - (u - _ONE)) / u  # What rounding u took from the logarithm.
+    return where(u == 1, x, log(u) + where(lost == lost, lost, _ZERO))
 
-    def corrected(x: float) -> float:
-        u = real(1) + x
-        lost = (x - (u - real(1))) / u  # What rounding u took from the logarithm.
-        return log(u) + where(lost == lost, lost, real(0))
 
-    return corrected
+@inlined()
+def arctanh(x: float) -> float:
+    return math.copysign(_HALF * log1p(abs(x + x) / (_ONE - abs(x))), x)
 
 
 @per_type
@@ -197,3 +207,48 @@ def sin(x: float) -> float:
 @inlined()
 def cos(x: float) -> float:
     return _circular(x)[1]
+
+
+@inlined()
+def tan(x: float) -> float:
+    return sin(x) / cos(x)
+
+
+@per_type
+def _slope_angle(dtype: np.dtype) -> Function:
+    """``arctan(t)`` for t from 0 to 1, by its series round the nearer end; and a right angle."""
+    real, terms = dtype.type, range(8 if dtype.itemsize == 4 else 20, 0, -2)
+    # In two halves, since the compiler unrolls no longer loop.
+    odd, even = (tuple(real(1 / (2 * n + k)) for n in terms) for k in (-1, 1))
+
+    def both(t: float) -> tuple[float, float]:
+        is_steep = t > real(math.tan(math.pi / 8))
+        u = where(is_steep, (t - _ONE) / (t + _ONE), t)
+        v = u * u
+        rest = u + u * v * (v * _polynomial(even, v * v) - _polynomial(odd, v * v))
+        return where(is_steep, real(math.pi / 4) + rest, rest), real(math.pi / 2)
+
+    return both
+
+
+@inlined()
+def arctan2(a: float, b: float) -> float:
+    long, short = maximum(abs(a), abs(b)), minimum(abs(a), abs(b))
+    angle, right = _slope_angle(where(long == 0, _ZERO, where(short == long, _ONE, short / long)))
+    angle = where(abs(a) > abs(b), right - angle, angle)
+    return math.copysign(where(math.copysign(_ONE, b) < 0, _TWO * right - angle, angle), a)
+
+
+@inlined()
+def arctan(x: float) -> float:
+    return arctan2(x, _ONE)
+
+
+@inlined()
+def arcsin(x: float) -> float:
+    return arctan2(x, np.sqrt((_ONE - x) * (_ONE + x)))
+
+
+@inlined()
+def arccos(x: float) -> float:
+    return arctan2(np.sqrt((_ONE - x) * (_ONE + x)), x)

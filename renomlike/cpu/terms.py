@@ -13,13 +13,17 @@ _INFIX = """
     add + subtract - multiply * divide / greater > greater_equal >= less < less_equal <= equal ==
     not_equal != bitwise_and & bitwise_or |
 """.split()
+_FUNCTIONS = "exp expm1 log log1p sinh cosh tanh arctanh sin cos tan arcsin arccos arctan".split()
+_PARTIAL = "fmod", "sin", "cos", "tan", "sinh", "cosh"
 _CODE = {
     **{name: f"{{}} {sign} {{}}" for name, sign in zip(_INFIX[::2], _INFIX[1::2], strict=True)},
-    **{name: f"scalars.{name}({{}})" for name in "exp expm1 log log1p tanh sin cos".split()},
+    **{name: f"scalars.{name}({{}})" for name in _FUNCTIONS},
     **{name: f"np.{name}({{}})" for name in "sqrt absolute sign isnan isinf rint floor".split()},
     "maximum": "scalars.maximum({}, {})",
     "minimum": "scalars.minimum({}, {})",
     "hypot": "T(scalars.hypot({}, {}))",
+    "log10": "T(scalars.log(np.float64({})) / np.log(10.0))",
+    "arctan2": "scalars.arctan2(T({}), T({}))",
     "fmod": "T(scalars.fmod(T({}), T({})))",
     "where": "scalars.where({} != 0, T({}), T({}))",
     "negative": "-{}",
@@ -135,6 +139,6 @@ def trace(
     results = tuple(name for name in dict.fromkeys(given_back) if folded or name[0] != "v")
     mentioned = {*results, *itertools.chain(*calls)}
     used = tuple(k for k in range(len(given)) if f"v{k}" in mentioned)
-    may_give_up = not mentioned.isdisjoint(("fmod", "sin", "cos"))
+    may_give_up = not mentioned.isdisjoint(_PARTIAL)
     body = Body(tuple(calls), given_back, results, used, type(y) is tuple, may_give_up)
     return None if "complex" in mentioned else body

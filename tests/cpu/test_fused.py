@@ -35,8 +35,48 @@ def test_functions_are_good_to_a_few_last_places(dtype):
         np.testing.assert_allclose(actual, exact.astype(dtype), 4 * info.eps, info.tiny)
 
 
+def inverses(x):
+    return np.arcsin(x), np.arccos(x), np.arctan(x), np.arctanh(x), np.expm1(x), np.log1p(x)
+
+
+def hyperbolic(x):
+    return np.sinh(x), np.cosh(x)
+
+
+def assert_within_a_few_places(actual, exact):
+    exact = exact.astype(actual.dtype)
+    np.testing.assert_allclose(
+        actual, exact, 3 * np.finfo(actual.dtype).eps, 1e-44 * (actual.itemsize == 4)
+    )
+    np.testing.assert_array_equal(np.signbit(actual[exact == 0]), np.signbit(exact[exact == 0]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("formula", [inverses, hyperbolic])
+@pytest.mark.parametrize("rare", [[], [*SPECIAL, 89.4, -710.4]])
+def test_inverse_and_hyperbolic_functions_keep_their_digits(dtype, formula, rare):
+    noise = np.random.uniform(-1, 1, 2000)
+    x = np.r_[noise, noise * 80, noise**15, 1 - noise**16, -0.0, rare].astype(dtype)
+    for pair in zip(fused.evaluate(formula, x), formula(x.astype(np.longdouble)), strict=True):
+        assert_within_a_few_places(*pair)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_angles_of_all_pairs(dtype):
+    noise, largest = np.random.randn(150), np.finfo(dtype).max
+    x = np.r_[noise, noise**19, SPECIAL, largest, -largest].astype(dtype)
+    exact = np.arctan2(x[:, None], x, dtype=np.longdouble)
+    assert_within_a_few_places(fused.evaluate(np.arctan2, x[:, None], x), exact)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_powers_of_ten_have_whole_logarithms(dtype):
+    digits = np.arange(5000) % 11
+    np.testing.assert_array_equal(fused.evaluate(np.log10, (10**digits).astype(dtype)), digits)
+
+
 def circular(x):
-    return np.sin(x), np.cos(x)
+    return np.sin(x), np.cos(x), np.tan(x)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

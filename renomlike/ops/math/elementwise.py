@@ -292,12 +292,12 @@ class LogAddExp(Pointwise, ufunc=np.logaddexp):
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
-        def share(mine: Array, other: Array) -> Array:
-            with np.errstate(invalid="ignore"):
-                behind = xp.where(xp.isinf(a) & (a == b), 0, other - mine)
-            return dy * xp.exp(-xp.logaddexp(0, behind))
-
-        return (lambda: share(a, b)), (lambda: share(b, a))
+        with np.errstate(invalid="ignore"):
+            lead = xp.where(xp.isinf(a) & (a == b), 0, a - b)
+        ahead = lead > 0
+        odds = xp.exp(xp.where(ahead, -lead, lead))  # With abs it would not curve at a tie.
+        most = dy / (1 + odds)
+        return (lambda: most * xp.where(ahead, 1, odds)), (lambda: most * xp.where(ahead, odds, 1))
 
 
 @implements(np.logaddexp2)
