@@ -319,6 +319,10 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         result = getattr(cupy, function.__name__)(*args, **kwargs)
         return self._view(result) if result.data.mem is self._array.data.mem else self._wrap(result)
 
+    def __pow__(self, p: Any) -> Any:
+        """As an array's ``**``, whose square of truth values has 8 bits."""
+        return np.square(self) if type(p) is int and p == 2 else np.power(self, p)
+
     def __getitem__(self, index: Any) -> "GPUValue":
         return self._view(self._array[_unwaited(_raw(index))])
 

@@ -32,8 +32,10 @@ def operand(value: object) -> Any:
     if isinstance(value, np.ndarray):
         return value
     if isinstance(value, GPUValue) or runtime.is_cupy(value):
-        stands_in = runtime.local.watch is not None and is_whole(value)
-        return stand_in(value, common_dtype(())) if stands_in else constant(value)
+        if runtime.local.watch is None or not is_whole(value):
+            return constant(value)
+        node = stand_in(value, common_dtype(()))
+        return node != 0 if plain_type(value).kind == "b" else node
     return np.asanyarray(gather_lists([value])[0])
 
 
@@ -130,7 +132,8 @@ def number(name: str, value: object) -> float:
     """An option as a float. It takes no gradient, so history in it is reported."""
     if isinstance(value, Node) and dispatch.would_lose_gradient(value):
         complain(f"{name} has history but takes no gradient; pass rm.constant(node) or a number")
-    return float(dispatch.to_value(value).item() if isinstance(value, np.ndarray) else value)
+    given = dispatch.to_value(value)
+    return float(given.item() if isinstance(given, np.ndarray) else given)
 
 
 def shape_of(value: object) -> Shape:

@@ -110,6 +110,11 @@ SQUARES = {
     "hypot": (lambda x: np.hypot(x, x[0]) ** 2, lambda x: x * x + x[0] * x[0]),
     "norm": (lambda x: np.linalg.norm(x, axis=1) ** 2, lambda x: np.sum(x * x, 1)),
     "std": (lambda x: x.std(1) ** 2, lambda x: x.var(1)),
+    "scaled": (lambda x: (np.linalg.norm(x[0]) / 2) ** 2, lambda x: x[0] @ x[0] / 4),
+    "spread": (lambda x: (-abs(x[0]) / [[2], [3]]) ** 2, lambda x: (x[0] / [[2], [3]]) ** 2),
+    "product": (lambda x: [[2], [3]] * (d := x.std(1)) * d, lambda x: [[2], [3]] * x.var(1)),
+    "fourth": (lambda x: ((d := abs(x)) * d) ** 2 + d * d * d * d, lambda x: 2 * x**4),
+    "huber": (lambda x: np.minimum(abs(x), 0.3) ** 2, lambda x: np.minimum(x * x, 0.09)),
 }
 
 
@@ -128,6 +133,30 @@ def test_the_square_of_a_length_is_smooth_at_0(name, device):
         return np.append(rm.vmap(rm.hessian(f))(np.stack([x, -x])), fourth)
 
     assert_close(*map(derivatives, SQUARES[name]), 1e-10)
+
+
+def test_the_curvature_of_a_kernel_at_no_distance_depends_on_its_scale(device):
+    def curvature(scale):
+        hessian = rm.hessian(lambda x: np.exp(-((np.linalg.norm(x) / scale) ** 2)))
+        return np.trace(hessian(np.zeros(2)))
+
+    assert_close(rm.value_and_grad(curvature)(2.0), [-1, 1], 1e-12)
+
+
+def test_zeros_keep_their_sign_at_index_arrays(device):
+    x, values = np.float32([[-0.0, 1, 2, 3]] * 2), np.float32([5, 0.0, -0.0])
+    for ids in [2, 1, 2], []:
+        y = rm.index_set(x, np.s_[:, ids], values[: len(ids)])
+        expected = x.copy()
+        expected[:, ids] = values[: len(ids)]
+        assert y.as_ndarray().tobytes() == expected.tobytes()
+
+
+def test_an_infinite_imaginary_part_leaves_the_real_one_alone(device):
+    pairs = np.float32([1.2, np.inf, -0.0, -np.inf, 2, np.nan])
+    z = rm.Variable(pairs).view(np.complex64)
+    np.testing.assert_array_equal(z.as_ndarray().view("f"), pairs)
+    np.testing.assert_array_equal(np.rint(z).as_ndarray().view("f"), np.rint(pairs))
 
 
 def test_a_square_curves_in_the_length_itself_too(device):

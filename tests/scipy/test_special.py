@@ -153,6 +153,26 @@ def test_slopes_where_the_plain_formula_fails(device):
     assert_close(rm.grad(special.logsumexp)(np.full(2, -np.inf)), [0, 0], 0)
 
 
+@pytest.mark.parametrize(
+    "name, points, position",
+    [
+        ("binom", [(2, 5), (0, 1), (3, -1), (2.5, -2), (1.5, 3.5), (5, 2), (100, 102)], 0),
+        ("binom", [(2, 5), (0, 1), (3, -1), (2.5, -2), (1.5, 3.5), (5, 2)], 1),
+        ("poch", [(0, 1), (-2, 3), (-1, 2.5), (-3, 2), (0, 0), (-2, -1), (2, 3)], 0),
+        ("poch", [(0, 1), (-2, 3), (-1, 2.5)], 1),
+        ("beta", [(0.5, -0.5), (-2.25, 0.25), (1, 2)], 0),
+        ("beta", [(0.5, -0.5), (-2.25, 0.25), (1, 2)], 1),
+    ],
+)
+def test_two_derivatives_at_the_zeros_of_a_ratio_of_gammas(name, points, position, device):
+    function, at = getattr(scipy.special, name), np.array(points, float).T
+    step = 1e-4 * np.eye(2)[position, :, None]
+    before, middle, after = (function(*at + n * step) for n in (-1, 0, 1))
+    slope = rm.grad(function, position)
+    assert_close(rm.vmap(slope)(*at), (after - before) / 2e-4, 1e-6)
+    assert_close(rm.vmap(rm.grad(slope, position))(*at), (after - 2 * middle + before) / 1e-8, 1e-5)
+
+
 def test_a_function_without_a_slope_is_refused_by_name():
     with pytest.raises(TypeError, match=r"^struve cannot be differentiated"):
         rm.grad(scipy.special.struve, 1)(1.0, 2.0)

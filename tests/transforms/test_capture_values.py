@@ -178,6 +178,15 @@ def test_integers_beyond_float64_are_reported(function):
         step(x, np.arange(3) + 2**40 + 1).as_ndarray()
 
 
+def test_uint64_beside_int64_gives_floats():
+    def join(x, large, ids):
+        return np.append(np.where(x > 0, large, ids), ids) / 2 + rm.constant(large)[0]
+
+    given = np.array([1.0, -1]), np.array([2**64 - 1, 2**63], np.uint64), np.arange(2)
+    with warnings.catch_warnings(action="ignore"):  # Of rounding, which NumPy does too.
+        assert_close(rm.capture(join)(*given), join(*given))
+
+
 def test_a_comparison_made_integer_holds_64_bits():
     step = rm.capture(lambda x, ids: np.where((x > 0).astype(int), ids, -1))
     assert step(np.array([1.0, -1.0]), np.full(2, 2**62 + 1)).new_array().tolist() == [
@@ -365,8 +374,18 @@ def test_narrow_integers_wrap_round_beside_a_comparison(function, dtype):
         lambda x, ids: np.add.outer(x[0] > 0, ids[0] > 0) + np.maximum.reduce(x > 0),
         lambda x, ids: np.pad(x > 0, 1, constant_values=2) + (np.pad(x > 1, 1) << 3),
         lambda x, ids: np.copysign(np.arange(3, dtype=np.uint8), x) + np.nanmedian(ids),
+        lambda x, ids: (x > 0) ** 2 * 100 * 100 + (ids > 0) ** 2 * 100 * 100,
+        lambda x, ids: (x > 0).imag + (x > 0) + (x > -1),
+        lambda x, ids: sum(np.modf(x > 0)) + np.modf(x > 0)[1] + (x > -1),
+        lambda x, ids: np.isinf(np.ldexp(x > 0, ids.astype(np.uint8) * 10).astype(float)),
+        lambda x, ids: np.exp(x > 0),
+        lambda x, ids: np.quantile(x > 0, 0.5, 0, method="nearest") + (x > 0),
+        lambda x, ids: np.percentile(ids.astype(np.uint8), [90], method="lower") * 200,
+        lambda x, ids: np.trapezoid(x, ids > 0) + np.trapezoid(x, x > 0),
+        lambda x, ids: np.diag(ids[0], np.uint8(1)) + np.ediff1d(ids.astype(np.uint8))[:4],
     ],
 )
+@pytest.mark.filterwarnings("ignore:overflow encountered in ldexp")
 def test_functions_of_comparisons_have_numpys_types(function):
     replays_as_numpy(function)
 

@@ -290,7 +290,8 @@ def number_type(term: Term | Stored) -> str:
 
 
 def _held_as(stored: Stored) -> str:
-    return "long long" if stored.dtype.kind in "iu" else number_type(stored)
+    whole = "unsigned long long" if stored.dtype == "uint64" else "long long"
+    return whole if stored.dtype.kind in "iu" else number_type(stored)
 
 
 def _arrays(kernel: Kernel, outputs: Sequence[Output]) -> list[Stored]:

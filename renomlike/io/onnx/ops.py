@@ -232,6 +232,7 @@ _CONVERTERS: dict[Any, Callable[..., Any]] = {
     index.Slice: _slice,
     index.Unslice: _unslice,
     index.Assign: _assign,
+    index.Put: lambda *inputs, last, **options: _scatter(*inputs, **options),
     windows.Windows: _windows,
     gather.Gather: _gather,
     gather.Scatter: _scatter,

@@ -356,9 +356,9 @@ def index_set(x: ArrayLike, index: Any, values: ArrayLike) -> Node:
     if selection.ids is not None:
         ids, view = selection.ids, selection.view
         dtype = real_of(values.dtype) if is_inexact(values.dtype) else FLOAT32
-        is_last, is_set = _last_writers(ids, view[1], dtype)
+        is_last, is_set, last = _last_writers(ids, view[1], dtype)
         new = Where.apply(is_last, reshape(values, (view[0], ids.size, view[2])), 0)
-        new = Scatter.apply(new, ids=ids, view=view, shape=view)
+        new = Put.apply(new, ids=ids, view=view, shape=view, last=last)
         merged = Where.apply(is_set, new, reshape(selection.arranged(x), view))
         values = selection.restored(reshape(merged, selection.moved))
         if not selection.slices and is_inexact(values.dtype):  # Mapped integers are yet to be cast.
@@ -366,20 +366,45 @@ def index_set(x: ArrayLike, index: Any, values: ArrayLike) -> Node:
     return Assign.apply(x, values, index=selection.basic)
 
 
-def _last_writers(ids: Array, n: int, dtype: np.dtype) -> tuple[Array, Array]:
-    """Whether each id is the last of its value, and whether each of n places has any."""
+def _last_writers(ids: Array, n: int, dtype: np.dtype) -> tuple[Array, Array, Array | None]:
+    """Whether each id is the last of its value, whether each of n places has any, and which."""
     m, places = ids.size, (1, n, 1)
     turns = runtime.module_of(ids).arange(m, dtype=holding(m, FLOAT32)).reshape(ids.shape)
     if not runtime.on_device(ids):
         last, is_set = np.empty(n, turns.dtype), np.zeros(n, bool)
         last[ids], is_set[ids] = turns, True
-        return last[ids] == turns, is_set.reshape(places)
+        return last[ids] == turns, is_set.reshape(places), None
     last = assembly.scatter_maxima(turns, ids, places, places)
     found = assembly.gather(last, ids, places, ids.shape)
     return (
         Mask._adopt(fusion.defer(np.equal, (found, turns), ids.shape, dtype)),
         Mask._adopt(fusion.defer(np.greater_equal, (last, 0.0), places, dtype)),
+        fusion.cast(fusion.defer(np.maximum, (last, 0.0), places, last.dtype), ids.dtype),
     )
+
+
+class Put(Scatter):
+    """`Scatter` with no sums, which would lose the sign of a zero. The last of equal ids counts.
+
+    The caller masks the other values, and the places that no id names. On the device ``last`` has
+    the position of the value for each place.
+    """
+
+    @staticmethod
+    def forward(xp: ModuleType, values: Array, ids: Array, view: Shape, **more: Any) -> Array:
+        y = buffers.zeros(view, values.dtype)
+        y[:, ids.ravel()] = values.reshape(view[0], ids.size, view[2])
+        return y.reshape(more["shape"])
+
+    @staticmethod
+    def gradients(xp: ModuleType, *values: Any, last: Array | None, **options: Any) -> Thunks:
+        return Scatter.gradients(xp, *values, **options)
+
+    @classmethod
+    def _oper_gpu(cls, values: Array, ids: Array, view: Shape, shape: Shape, last: Array) -> Array:
+        if not ids.size:
+            return fusion.full(shape, 0.0, values.dtype)
+        return assembly.gather(values, last, (view[0], ids.size, view[2]), shape)
 
 
 @interceptable

@@ -1,6 +1,7 @@
 """NumPy's ways to reshape, join, split and repeat, composed from a few ops."""
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -148,7 +149,7 @@ def roll(a: Array, shift: Sizes, axis: Axes = None) -> Node:
 
 def _diagonal(rows: int, columns: int, offset: int) -> slice:
     """Where a diagonal lies in a flattened matrix."""
-    row, column = max(-offset, 0), max(offset, 0)
+    row, column = max(-operator.index(offset), 0), max(operator.index(offset), 0)
     start, length = row * columns + column, max(min(rows - row, columns - column), 0)
     return slice(start, start + length * (columns + 1), columns + 1)
 
@@ -173,7 +174,7 @@ implements(np.linalg.trace)(lambda x, *, offset=0: trace(x, offset, -2, -1))
 
 @implements(np.diagflat)
 def diagflat(v: Array, k: int = 0) -> Node:
-    n = v.size + abs(k)
+    n = v.size + abs(operator.index(k))
     return reshape(Unslice.apply(ravel(v), index=(_diagonal(n, n, k),), shape=(n * n,)), (n, n))
 
 

@@ -158,6 +158,7 @@ class Join(Rearranging):
 
 class Reshape(Permute):
     _opposite = staticmethod(lambda x, y, shape: graph.reshaped(y, x))
+    _scales = (0,)  # See `kinks`.
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, shape: Shape) -> Array:

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ...base.dtypes import real_of
+from ...base.dtypes import complex_of, real_of
 from ...base.types import Array, Thunks
-from ...core import Node
+from ...core import Node, Op
 from ...core.dispatch import DIFFERENTIABLE, implements
+from ...cuda.gpuvalue import plain_type
 from ..operands import is_complex, operand
 from ..pointwise import Pointwise
 from . import elementwise, rounding, statistics, trigonometry  # noqa: F401  They come first.
@@ -64,13 +65,29 @@ class Conjugate(Pointwise):
         return (lambda: dy.conj(),)
 
 
+class Complex(Op):
+    """From its two parts. In ``a + 1j * b`` an infinite b would make the real part NaN."""
+
+    reads, _core_ndims = (), (0, 0)
+
+    @staticmethod
+    def forward(xp: ModuleType, a: Array, b: Array) -> Array:
+        z = xp.empty(np.broadcast_shapes(a.shape, b.shape), complex_of(a.dtype))
+        z.real[...], z.imag[...] = a, b
+        return z
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
+        return (lambda: dy.real), (lambda: -dy.imag)
+
+
 implements(np.real)(lambda val: Real.apply(val) if is_complex(val) else val)
 implements(np.conjugate)(lambda x: Conjugate.apply(x) if is_complex(x) else +x)
 
 
 @implements(np.imag)
 def imag(val: Node) -> Array:
-    return Imag.apply(val) if is_complex(val) else np.zeros(val.shape, val.dtype)
+    return Imag.apply(val) if is_complex(val) else np.zeros(val.shape, plain_type(val))
 
 
 @implements(np.angle)
@@ -92,7 +109,7 @@ def view(x: Node, dtype: DTypeLike | None = None, type: object = None) -> Array:
     if is_complex(x) and dtype == real_of(x.dtype):
         return np.stack([x.real, x.imag], -1).reshape(*x.shape[:-1], 2 * x.shape[-1])
     if np.dtype(dtype).kind == "c" and real_of(np.dtype(dtype)) == x.dtype and x.shape[-1] % 2 == 0:
-        return x[..., ::2] + 1j * x[..., 1::2]
+        return Complex.apply(x[..., ::2], x[..., 1::2])
     return NotImplemented
 
 
@@ -109,7 +126,7 @@ def _if_complex(function: Callable, ours: Callable[..., Any]) -> None:
 
 def _by_parts(function: Callable[..., Array]) -> Callable[..., Array]:
     def ours(z: Node, *args: object, **kwargs: object) -> Array:
-        return function(z.real, *args, **kwargs) + 1j * function(z.imag, *args, **kwargs)
+        return Complex.apply(*[function(part, *args, **kwargs) for part in (z.real, z.imag)])
 
     return ours
 

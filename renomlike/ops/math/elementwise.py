@@ -1,6 +1,5 @@
 """Powers, logarithms and limits, element by element."""
 
-import functools
 import math
 from collections.abc import Callable
 from types import ModuleType
@@ -16,10 +15,11 @@ from ...cpu.fused import SHARED
 from ...cpu.terms import Term
 from ...cuda import arrays, runtime
 from ...expr import trace
-from ..operands import beside, inexact, is_complex, operand
+from ..operands import beside, inexact, is_complex, is_whole, operand
 from ..pointwise import Pointwise
 from .arithmetic import Holomorphic, Where, inside
-from .masks import truth
+from .kinks import SQUARED, round_kinks
+from .masks import as_integers, truth
 
 
 def unary(
@@ -82,13 +82,8 @@ class square(Holomorphic, ufunc=np.square):
         return (lambda: 2 * dy * x,)
 
     def _backward_recorded(self, context: Grads, dy: Node) -> None:
-        """The square of a length curves at 0, where the length passes nothing on. So go round."""
-        root = self._record.inputs[0]
-        if context._records and type(root) in SQUARED and root._record.inputs:
-            kink = truth(np.equal, self._as_nodes()[1], 0)
-            if isinstance(kink, Node) or kink.any():
-                gradient = functools.partial(SQUARED[type(root)], Where.apply(kink, dy, 0))
-                root._send(context, [functools.partial(gradient, x) for x in root._as_nodes()[1:]])
+        (x,) = self._record.inputs
+        round_kinks(context, dy, x, x)
         super()._backward_recorded(context, dy)
 
 
@@ -167,7 +162,7 @@ _LN2, _LN10 = math.log(2), math.log(10)
 _BFLOAT16_MAX = float.fromhex("0x1.fep127")
 
 Absolute = unary("Absolute", np.absolute, np.sign, real=True)
-Reciprocal = unary("Reciprocal", np.reciprocal, lambda y: -y * y, "y")
+Reciprocal = unary("Reciprocal", lambda x: np.reciprocal(x), lambda y: -y * y, "y")
 Cube = unary("Cube", lambda x: x * x * x, lambda x: 3 * x * x)
 Cbrt = unary("Cbrt", np.cbrt, lambda y: 1 / (3 * y * y), "y", real=True)
 Exp2 = unary("Exp2", np.exp2, lambda y: _LN2 * y, "y")
@@ -181,8 +176,13 @@ Length = unary(
 )
 implements(np.fabs)(Absolute.apply)
 
-SQUARED: dict[type, Callable] = {Length: lambda dy, x: dy, Absolute: lambda dy, x: 2 * dy * x}
-"""For each op with a kink at 0, the gradient of its square in an input x."""
+SQUARED[Length], SQUARED[Absolute] = (lambda dy, x: dy), (lambda dy, x: 2 * dy * x)
+
+
+@implements(np.reciprocal)
+def reciprocal(x: Node) -> Array:
+    """In a captured step that of a whole number is whole, unlike ``x ** -1.0``."""
+    return np.reciprocal(as_integers(x)) if is_whole(x) else Reciprocal.apply(x)
 
 
 def _raised(a: Array, p: Any) -> Array:
@@ -231,7 +231,7 @@ def power(a: Any, p: Any) -> Node:
 class Choice(Pointwise):
     """One of two values. At a tie each gets half of the gradient, and a NaN passed over none."""
 
-    reads, allows_complex = ("a", "b"), True
+    reads, allows_complex, _scales = ("a", "b"), True, (0, 1)
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array, rule: np.ufunc) -> Array:
@@ -254,7 +254,7 @@ for _rule in (np.maximum, np.minimum, np.fmax, np.fmin):
 class Clip(Pointwise):
     """The gradient goes to x wherever it is unchanged, which includes the two ends."""
 
-    reads = ("x", "low", "high")
+    reads, _scales = ("x", "low", "high"), (0,)
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, low: Array, high: Array) -> Array:

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from ...base import trees
+from ...base.dtypes import FLOAT16
 from ...base.layout import Shape
 from ...base.types import Array, Axes
 from ...core import Node, dispatch, modes
@@ -30,8 +31,15 @@ _LOGIC = np.logical_and, np.logical_or, np.logical_xor, np.logical_not, *pinned.
 _COUNTS: tuple[Callable, ...] = np.sum, np.cumsum
 _OF_INTEGERS = np.left_shift, np.right_shift, np.gcd, np.lcm
 # NumPy's keep the type of integers, where ours go through floats.
-_KEEP_TYPES = {np.nan_to_num, np.imag, np.nanmax, np.nanmin, np.round, np.around, np.pad}
-_KEEP_TYPES |= {np.polyadd, np.polysub}
+_KEEP_TYPES = {np.nan_to_num, np.nanmax, np.nanmin, np.round, np.around, np.pad}
+_KEEP_TYPES |= {
+    np.polyadd,
+    np.polysub,
+    np.quantile,
+    np.percentile,
+    np.nanquantile,
+    np.nanpercentile,
+}
 
 
 def are_booleans(values: object) -> bool:
@@ -109,6 +117,9 @@ class Mask(Pointwise):
     __iand__, __ior__, __ixor__ = map(_rebinding, pinned.BITWISE[:3])
 
 
+Mask.__pow__ = GPUValue.__pow__  # type: ignore[assignment, method-assign]
+
+
 def as_integers(x: Any) -> Any:
     """A stand-in as a GPUValue of the plain step's type. Other values pass through."""
     return x.get_gpu().astype(plain_type(x)) if isinstance(x, Node) else x
@@ -139,6 +150,7 @@ def retyped(function: Callable, args: tuple, kwargs: dict[str, Any], results: An
         may_be_whole = all(map(is_whole, given))
     else:
         may_be_whole = any(map(is_whole, given if function in _KEEP_TYPES else found))
+        may_be_whole |= isinstance(function, np.ufunc) and all(map(is_whole, given))
     if not (found and may_be_whole and (dtypes := plain_result_types(function, args, kwargs))):
         return results
     pairs = zip(trees.leaves(results), dtypes, strict=True)
@@ -146,6 +158,9 @@ def retyped(function: Callable, args: tuple, kwargs: dict[str, Any], results: An
 
 
 def _typed(x: Any, dtype: np.dtype, as_node: bool) -> Any:
+    if dtype.kind == "f" and isinstance(x, Node) and runtime.local.watch is not None:
+        x = x * 1.0 if is_whole(x) else x  # As for uint64 beside int64.
+        return x.astype(dtype) if dtype == FLOAT16 != x.dtype else x  # As for np.exp(mask).
     if dtype.kind not in "biu" or not isinstance(x, Node | GPUValue):
         return x
     if isinstance(x, Node):

@@ -9,7 +9,8 @@ import numpy as np
 from ...base.types import Array, Thunks
 from ...core.dispatch import implements
 from ..pointwise import Pointwise
-from .elementwise import SQUARED, Absolute, unary
+from .elementwise import Absolute, unary
+from .kinks import SQUARED
 from .masks import truth
 
 

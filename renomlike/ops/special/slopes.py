@@ -61,6 +61,34 @@ def _rgamma_slope(x: Array) -> Array:
     return np.where(x < 0.5, scale * mirrored, -sp.rgamma(far) * sp.psi(far))
 
 
+def _is_pole(x: Array) -> Array:
+    return (x <= 0) & (x == np.floor(x))
+
+
+def _times_psi(y: Array, x: Array, rest: Callable[..., Array], *given: Array) -> Array:
+    """``y * psi(x)`` for a y with the factor ``1 / gamma(x)``, which is 0 at the poles of psi.
+
+    There it goes by reflection: y is ``rest(1 - x, *given) * sin(pi * x) / pi``.
+    """
+    pole = _is_pole(x)
+    size = rest(*[np.where(pole, each, 1) for each in (1 - x, *given)])
+    return y * sp.psi(np.where(pole, 1 - x, x)) - np.where(pole, size * np.cos(math.pi * x), 0)
+
+
+def _gammas(*values: Array) -> Any:
+    return math.prod(map(sp.gamma, values))
+
+
+def _poch_slope(y: Array, z: Array, m: Array) -> Array:
+    both = _is_pole(z) & _is_pole(z + m)  # Then they cancel, and both sides can be reflected.
+    top, bottom = np.where(both, 1 - z - m, z + m), np.where(both, 1 - z, z)
+    return y * sp.psi(top) - _times_psi(y, bottom, _gammas, top)
+
+
+def _binom_term(y: Array, n: Array, k: Array) -> Array:
+    return _times_psi(y, k + 1, sp.beta, n + 1)
+
+
 def _trigamma(z: Array) -> Array:
     """By reflection, recurrence and the asymptotic series.
 
@@ -145,14 +173,14 @@ SLOPES |= {
     "rgamma": (lambda y, x: _rgamma_slope(x),),
     "psi": (lambda y, x: _trigamma(x),),
     "zeta": (None, lambda y, s, q: -s * sp.zeta(s + 1, q)),
-    "poch": (lambda y, z, m: y * (sp.psi(z + m) - sp.psi(z)), lambda y, z, m: y * sp.psi(z + m)),
+    "poch": (_poch_slope, lambda y, z, m: y * sp.psi(z + m)),
     "binom": (
-        lambda y, n, k: y * (sp.psi(n + 1) - sp.psi(n - k + 1)),
-        lambda y, n, k: y * (sp.psi(n - k + 1) - sp.psi(k + 1)),
+        lambda y, n, k: y * sp.psi(n + 1) - _binom_term(y, n, n - k),
+        lambda y, n, k: _binom_term(y, n, n - k) - _binom_term(y, n, k),
     ),
     "beta": (
-        lambda y, a, b: y * (sp.psi(a) - sp.psi(a + b)),
-        lambda y, a, b: y * (sp.psi(b) - sp.psi(a + b)),
+        lambda y, a, b: y * sp.psi(a) - _times_psi(y, a + b, _gammas, a, b),
+        lambda y, a, b: y * sp.psi(b) - _times_psi(y, a + b, _gammas, a, b),
     ),
     "betaln": (
         lambda y, a, b: sp.psi(a) - sp.psi(a + b),

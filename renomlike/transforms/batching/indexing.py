@@ -23,7 +23,9 @@ from .rules import batches
 
 
 @batches(Gather, Scatter)
-def _by_ids(level: Level, op: type[Op], x: Array, ids: Array, view: Shape, shape: Shape) -> Any:
+def _by_ids(
+    level: Level, op: type[Op], x: Array, ids: Array, view: Shape, shape: Shape, **more: object
+) -> Any:
     if ids.shape[0] > 1 or ids.shape[2] > 1:
         every = (level.size, view[0], ids.shape[1], view[2])
         ids = runtime.module_of(ids).broadcast_to(ids, every).reshape(-1, *every[2:])
@@ -33,7 +35,7 @@ def _by_ids(level: Level, op: type[Op], x: Array, ids: Array, view: Shape, shape
         is_captured = runtime.local.watch is not None
         places: Any = GPUValue._wrap(ids) if is_captured else arrays.to_device(ids, False)
         return np.take_along_axis(batch.reshape(view), places, 1).reshape(shape)
-    return op.apply(batch, ids=ids, view=view, shape=shape)
+    return op.apply(batch, ids=ids, view=view, shape=shape, **more)
 
 
 class _Index:

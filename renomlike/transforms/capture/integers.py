@@ -161,12 +161,4 @@ def _retyped(function: Callable, args: tuple, kwargs: dict[str, Any], results: A
     return retyped(function, args, kwargs, results)
 
 
-@dispatch.implements(np.reciprocal)
-def _reciprocal(x: Any) -> Any:
-    """That of a whole number is whole. Its op also serves ``x ** -1.0``, which is not."""
-    if is_stand_in(x) and is_whole(x):
-        return np.reciprocal(as_integers(x))
-    return elementwise.Reciprocal.apply(x)
-
-
 dispatch.in_capture, gpuvalue.in_capture = _retyped, _on_stand_ins
