@@ -7,6 +7,7 @@ values are computed in 32 bits, and long sums in 64, from short ones.
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -41,15 +42,22 @@ _EXACT_IN_NUMPY = {
 
 
 class _Layout(NamedTuple):
+    """An array, with ``steps`` for its strides in elements after broadcasting."""
+
     shape: Shape
     strides: Shape
     dtype: np.dtype
+    steps: Shape
 
-    def steps(self, ndim: int) -> Shape:
-        """The strides in elements, after broadcasting to this many axes."""
-        size = self.dtype.itemsize
-        own = [s // size if n > 1 else 0 for n, s in zip(self.shape, self.strides, strict=True)]
-        return (0,) * (ndim - len(own)) + tuple(own)
+
+@functools.lru_cache(maxsize=4096)
+def _layout(shape: Shape, strides: Shape, dtype: np.dtype, ndim: int) -> _Layout:
+    own = [s // dtype.itemsize if n > 1 else 0 for n, s in zip(shape, strides, strict=True)]
+    return _Layout(shape, strides, dtype, (0,) * (ndim - len(own)) + tuple(own))
+
+
+def _dense(shape: Shape, order: Order, dtype: np.dtype) -> _Layout:
+    return _layout(shape, layout.dense_strides(shape, order, dtype.itemsize), dtype, len(order))
 
 
 class _Plan(NamedTuple):
@@ -119,31 +127,28 @@ def _span(x: np.ndarray) -> np.ndarray:
     return as_strided(x, (last // x.itemsize + 1,), (x.itemsize,))
 
 
+@functools.lru_cache(maxsize=4096)
 def _reading(x: _Layout, order: Order, fastest: int) -> tuple[Shape, Callable[[Any], Any]]:
     """The steps by which the loops walk an operand, and how it becomes a flat array."""
-    steps, size = x.steps(len(order)), x.dtype.itemsize
-    shape = (1,) * (len(order) - len(x.shape)) + x.shape
-    if abs(steps[fastest]) > 1 or any(s % size for s in x.strides):
-        copied = _Layout(shape, layout.dense_strides(shape, order, size), x.dtype)
-        return copied.steps(len(order)), lambda array: _flat_copy(array.reshape(shape), order)
+    size, shape = x.dtype.itemsize, (1,) * (len(order) - len(x.shape)) + x.shape
+    if abs(x.steps[fastest]) > 1 or any(s % size for s in x.strides):
+        steps = _dense(shape, order, x.dtype).steps
+        return steps, lambda array: _flat_copy(array.reshape(shape), order)
     if layout.order_of(x.shape, x.strides, size) is not None:
-        return steps, operator.methodcaller("ravel", "K")
-    return steps, _span
+        return x.steps, operator.methodcaller("ravel", "K")
+    return x.steps, _span
 
 
-def _memory_order(shape: Shape, arrays: list[_Layout]) -> Order:
-    """That of the last operand among those that are spread over most elements."""
-
-    def extent(steps: Shape) -> int:
-        return math.prod(n for n, step in zip(shape, steps, strict=True) if step)
-
-    steps = max((x.steps(len(shape)) for x in reversed(arrays)), key=extent)
+@functools.lru_cache(maxsize=4096)
+def _memory_order(shape: Shape, *arrays: Shape) -> Order:
+    """From arrays' steps, that of the last among those that are spread over most elements."""
+    steps = max(reversed(arrays), key=lambda each: math.prod(itertools.compress(shape, each)))
     spread = [axis for axis, step in enumerate(steps) if step]
     by_step = iter(sorted(spread, key=lambda axis: -abs(steps[axis])))
-    return tuple(next(by_step) if step else axis for axis, step in enumerate(steps))
+    return tuple([next(by_step) if step else axis for axis, step in enumerate(steps)])
 
 
-def _merged(columns: list[list[int]]) -> np.ndarray:
+def _merged(columns: list[Shape]) -> loops.Table:
     """The table for loops given as a length and steps, with neighbours joined where they can be."""
     joined: list[list[int]] = []
     for n, *steps in columns:
@@ -151,7 +156,7 @@ def _merged(columns: list[list[int]]) -> np.ndarray:
             n *= joined.pop()[0]
         joined.append([n, *steps])
     idle = [1] + [0] * (len(joined[0]) - 1)  # So that most layouts share one compiled loop.
-    return np.array([idle] * (3 - len(joined)) + joined, np.int64).T.copy()
+    return list(map(list, zip(*[idle] * (3 - len(joined)), *joined, strict=True)))
 
 
 def _is_quick_in_numpy(body: terms.Body, fold: loops.Fold, length: int) -> bool:
@@ -163,6 +168,7 @@ def _is_quick_in_numpy(body: terms.Body, fold: loops.Fold, length: int) -> bool:
 
 
 _trace = functools.cache(terms.trace)
+_broadcast = functools.lru_cache(maxsize=4096)(np.broadcast_shapes)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -177,44 +183,46 @@ def _plan(
 ) -> _Plan | Blocks | None:
     """None if the formula is simply to be called. With ``stores`` it fills the first operand."""
     buffers.calm_allocator()
-    given = {i: _Layout(*each) for i, each in enumerate(layouts) if type(each) is tuple}
-    dtype = np.result_type(*(x.dtype for x in given.values()))
-    if dtype not in (FLOAT32, FLOAT64):
+    found = {i: each for i, each in enumerate(layouts) if type(each) is tuple}
+    shapes, _, dtypes = zip(*found.values(), strict=True)
+    if (dtype := np.result_type(*dtypes)) not in (FLOAT32, FLOAT64):
         return None
-    body = _trace(formula, tuple(each is not None for each in layouts), dtype, fold is not None)
-    if body is None or not (arrays := [given[i] for i in body.used if i in given]):
+    body = _trace(formula, tuple([each is not None for each in layouts]), dtype, fold is not None)
+    if body is None or found.keys().isdisjoint(body.used):
         return None
-    if any(i not in given and layouts[i] is not float for i in body.used):
+    if any([i not in found and layouts[i] is not float for i in body.used]):
         return None
-    shape = np.broadcast_shapes(*(x.shape for x in given.values()))
-    target = given[0] if stores else None
-    order = _memory_order(shape, [target] if target else arrays)
-    fast = use_numba and jit.available(math.prod(shape))
-    exact = fold is None and len(body.steps) == 1 and body.steps[0] in _EXACT_IN_NUMPY[dtype]
+    shape = _broadcast(*shapes) if len(set(shapes)) > 1 else shapes[0]
+    size, given = math.prod(shape), {i: _layout(*each, len(shape)) for i, each in found.items()}
+    order = _memory_order(
+        shape, *[given[i].steps for i in ([0] if stores else body.used) if i in given]
+    )
+    fast = use_numba and jit.available(size)
+    exact = fold is None and len(body.calls) == 1 and body.steps[0] in _EXACT_IN_NUMPY[dtype]
     if not (fast and body.compiles) or exact:
-        gains = fold == "sum" or (fold is None and (fast or len(body.steps) > 1))
-        worthwhile = gains and math.prod(shape) >= 6 * blocks.ELEMENTS
+        gains = fold == "sum" or (fold is None and (fast or len(body.calls) > 1))
+        worthwhile = gains and size >= 6 * blocks.ELEMENTS
         return Blocks(formula, body, shape, order, dtype, axes) if worthwhile else None
     walked = [axis for axis in order if shape[axis] > 1]
-    if target and target.steps(len(shape))[walked[-1]] != 1:
+    kept = tuple([1 if axis in axes else n for axis, n in enumerate(shape)])
+    result = given[0] if stores else _dense(kept, order, dtype)
+    if stores and result.steps[walked[-1]] != 1:
         return None
-    kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-    result = target or _Layout(kept, layout.dense_strides(kept, order, dtype.itemsize), dtype)
     number = (0,) * len(shape), dtype.type
     reads = [_reading(given[i], order, walked[-1]) if i in given else number for i in body.used]
-    rows = [shape, result.steps(len(shape)), *(steps for steps, _ in reads)]
-    table = _merged([[row[axis] for row in rows] for axis in walked])
-    if math.prod(shape) < SHARED and _is_quick_in_numpy(body, fold, table[0, -1]):
+    steps, flatten = zip(*reads, strict=True)
+    columns = list(zip(shape, result.steps, *steps, strict=True))
+    table = _merged([columns[axis] for axis in walked])
+    if size < SHARED and _is_quick_in_numpy(body, fold, table[0][-1]):
         return None
     table = loops.with_parts(table, math.prod(kept))
     kinds = [given[i].dtype if i in given else None for i in body.used]
     nest = loops.nest_for(body, dtype, kinds, table, fold, count(shape, axes), scaled)
-    flatteners = [(i, flatten) for i, (_, flatten) in zip(body.used, reads, strict=True)]
-    memory = tuple(kept[axis] for axis in order)
-    parts, apart = table[:2, -1].tolist()
+    flatteners = list(zip(body.used, flatten, strict=True))
+    memory, parts, apart = tuple([kept[axis] for axis in order]), table[0][-1], table[1][-1]
     results = memory, layout.inverse(order), np.dtype(nest.result.dtype), parts if apart else 1
     work = parts * threads.LOOP_GRAIN
-    return _Plan(body, nest, loops.compiled(nest), table, flatteners, *results, work)
+    return _Plan(body, nest, loops.compiled(nest), np.array(table), flatteners, *results, work)
 
 
 def _is_spread(x: np.ndarray, operands: Sequence[object]) -> bool:

@@ -30,18 +30,19 @@ _LEAST_TERMS = 64  # For each element of a result that a part has to itself.
 
 Fold = Literal["sum", "max"] | None
 Shortcut = Literal["fours", "narrow"] | None
+Table = list[list[int]]  # Not an array: batches that vary in size are planned in every step.
 
 
 class Access(NamedTuple):
     """How the loops reach one array.
 
     Attributes:
-        dtype: The name of its type, or None for a number.
+        dtype: Its type, or None for a number.
         moves: Its step in the innermost loop.
         row_step: Its step in the loop next to the innermost, if that is compiled in.
     """
 
-    dtype: str | None
+    dtype: np.dtype | None
     moves: int = 0
     row_step: int | None = None
 
@@ -50,7 +51,7 @@ class Nest(NamedTuple):
     """All that a loop's source depends on.
 
     Attributes:
-        dtype: The name of the type that the formula computes in.
+        dtype: The type that the formula computes in.
         depth: How many loops there are.
         length: That of the innermost, if it is so short that it is compiled in.
         fold: How values that meet in one place of a result are combined.
@@ -59,7 +60,7 @@ class Nest(NamedTuple):
     """
 
     body: Body
-    dtype: str
+    dtype: np.dtype
     operands: tuple[Access, ...]
     result: Access
     depth: int
@@ -72,34 +73,29 @@ def nest_for(
     body: Body,
     dtype: np.dtype,
     kinds: Sequence[np.dtype | None],
-    table: np.ndarray,
+    table: Table,
     fold: Fold,
     terms: int,
     scaled: bool,
 ) -> Nest:
     """The nest for operands of these types, and for sums of so many terms that may be scaled."""
-    (_, length, _), (row_step, step, apart) = table[:2, -3:].tolist()
+    *_, length, _ = table[0]
+    *_, row_step, step, apart = table[1]
     short = length < _SHORT
 
-    def access(row: int, kind: np.dtype | None) -> Access:
-        across, along = table[row, -3:-1].tolist()
+    def access(steps: list[int], kind: np.dtype | None) -> Access:
+        across, along = steps[-3:-1]
         regular = short and across in (0, 1, length)
-        return (
-            Access(kind.name, along, across if regular else None)
-            if kind is not None
-            else Access(None)
-        )
+        return Access(None) if kind is None else Access(kind, along, across if regular else None)
 
     runs = terms // (1 if step else length)  # The innermost loop adds in 64 bits anyway.
     wide = fold == "sum" and (runs > FEW_TERMS or (scaled and runs > 1) or apart > 0)
     shortcut: Shortcut = None
     if fold == "sum" and not short and len(body.steps) <= _FEW_STEPS:
         shortcut = "fours" if step and not row_step else None if step or scaled else "narrow"
-    operands = tuple(access(row, kind) for row, kind in enumerate(kinds, 2))
-    result, depth = access(1, FLOAT64 if wide else dtype), table.shape[1] - 1
-    return Nest(
-        body, dtype.name, operands, result, depth, length if short else None, fold, shortcut
-    )
+    operands = tuple(map(access, table[2:], kinds))
+    result, depth = access(table[1], FLOAT64 if wide else dtype), len(table[0]) - 1
+    return Nest(body, dtype, operands, result, depth, length if short else None, fold, shortcut)
 
 
 _ALONG = {0: "", 1: " + i", -1: " - i"}
@@ -136,7 +132,7 @@ def _values(nest: Nest, ahead: str = "") -> list[str]:
     lines = []
     for row, (n, access) in enumerate(zip(nest.body.used, nest.operands, strict=True), 2):
         shift = ahead and f" + np.uint64({ahead} * table[{row}, {nest.depth - 2}])"
-        place = f"[at{row}{shift}{_ALONG[access.moves]}]" if access.dtype else ""
+        place = f"[at{row}{shift}{_ALONG[access.moves]}]" if access.dtype is not None else ""
         lines.append(f"v{n} = x{n}{place}")
     return [*lines, *nest.body.lines]
 
@@ -193,7 +189,7 @@ def source(nest: Nest) -> str:
     )
 
 
-def readable(dtype: str, ndim: int) -> str:
+def readable(dtype: np.dtype | str, ndim: int) -> str:
     """Numba's type for a row-major array that a loop only reads."""
     return f"Array({dtype}, {ndim}, 'C', readonly=True, aligned=False)"
 
@@ -212,24 +208,31 @@ def built(text: str, dtype: str, types: Sequence[str]) -> jit.Function:
 def compiled(nest: Nest) -> jit.Function:
     """The loop, as a function of a team, the table, a factor for sums, results and operands."""
     results = [f"{nest.result.dtype}[::1]"] * len(nest.body.results)
-    operands = [readable(each.dtype, 1) if each.dtype else nest.dtype for each in nest.operands]
-    return built(source(nest), nest.dtype, ["int64[:, ::1]", "float64", *results, *operands])
+    name, kinds = nest.dtype.name, [each.dtype for each in nest.operands]
+    operands = [name if kind is None else readable(kind, 1) for kind in kinds]
+    return built(source(nest), name, ["int64[:, ::1]", "float64", *results, *operands])
 
 
-def with_parts(table: np.ndarray, results: int) -> np.ndarray:
+def with_parts(table: Table, results: int) -> Table:
     """The table of loops alone with its last column and row, for results of so many elements.
 
     The parts depend on nothing else, so a sum has the same bits with any number of threads.
     """
-    lengths, shared = table[0].tolist(), (table[1] == 0).tolist()
-    elements = math.prod(lengths)
-    wanted = min(elements // threads.LOOP_GRAIN, threads.PARTS)
-    lengths[-1] //= _LEAST_RUN
-    affordable = elements // (results * _LEAST_TERMS)
-    counts = [min(n, wanted, affordable if s else n) for n, s in zip(lengths, shared, strict=True)]
-    cut = max(range(len(counts)), key=lambda loop: min(counts[loop], threads.PARTS // 3))
-    starts = (np.maximum(-table[2:], 0) * (table[0] - 1)).sum(1)  # Above 0 if it runs backwards.
-    table = np.pad(table, (0, 1))
-    table[2:-1, -1] = starts
-    table[[0, 1, -1], -1] = max(counts[cut], 1), results * (shared[cut] and counts[cut] > 1), cut
-    return table
+    lengths, steps, *operands = table
+    elements, parts, cut = math.prod(lengths), 1, 0
+    if (wanted := min(elements // threads.LOOP_GRAIN, threads.PARTS)) > 1:
+        affordable, most = elements // (results * _LEAST_TERMS), [*lengths]
+        most[-1] //= _LEAST_RUN
+        counts = [min(n, wanted, n if s else affordable) for n, s in zip(most, steps, strict=True)]
+        cut = max(range(len(counts)), key=lambda loop: min(counts[loop], threads.PARTS // 3))
+        parts = max(counts[cut], 1)
+
+    def start(row: list[int]) -> int:
+        return sum([s * (1 - n) for s, n in zip(row, lengths, strict=True) if s < 0])
+
+    return [
+        [*lengths, parts],
+        [*steps, results * (parts > 1 and not steps[cut])],
+        *[[*row, start(row) if min(row) < 0 else 0] for row in operands],
+        [0] * len(lengths) + [cut],
+    ]
