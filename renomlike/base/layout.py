@@ -10,6 +10,8 @@ from .types import Array
 Shape = tuple[int, ...]
 Order = tuple[int, ...]
 
+_NOTHING = np.dtype([])
+
 
 @functools.cache
 def row_major(ndim: int) -> Order:
@@ -67,10 +69,17 @@ def empty(shape: Shape, dtype: np.dtype, order: Order) -> np.ndarray:
     return np.empty([shape[axis] for axis in order], dtype).transpose(inverse(order))
 
 
+def hollow(shape: Shape) -> np.ndarray:
+    """An array of elements without bytes, to ask NumPy for the shape of a view."""
+    return np.empty(shape, _NOTHING)
+
+
 @functools.lru_cache(maxsize=4096)
 def placeholder(shape: Shape, dtype: np.dtype) -> np.ndarray:
     """A read-only array of NaN that takes no memory."""
-    return np.broadcast_to(np.array(np.nan, dtype.type), shape)
+    return np.ndarray(
+        shape, dtype.type, np.array(np.nan, dtype.type).tobytes(), 0, (0,) * len(shape)
+    )
 
 
 def only_adds_axes(view: np.ndarray, source: np.ndarray) -> bool:

@@ -57,8 +57,8 @@ def dear_terms(
     works: list[dict[int, float]] = []  # The instructions of each term under it.
     texts: list[dict[int, int]] = []  # How often its text holds each of those.
     for n, term in enumerate(graph):
-        own = sizes[n] * term.dtype.itemsize
-        read, work, text = {n: float(own)}, {}, {}
+        own: float = sizes[n] * term.dtype.itemsize
+        read, work, text = {n: own}, {}, {}
         if type(term) is Term and n not in stored:
             read, work = {}, {n: sizes[n] * term.op.cost if type(term.op) is Formula else 0.0}
             for j in term.operands:

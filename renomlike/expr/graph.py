@@ -2,7 +2,8 @@
 
 An operation says, for a position in its result, where its operands are read. Operations and
 layouts are compared by identity, and their makers hand out one object for equal arguments, so that
-a graph is quick to look up in a cache.
+a graph is quick to look up in a cache. Each class lists in ``sized`` the attributes that hold
+sizes, for `families`.
 """
 
 import functools
@@ -17,13 +18,16 @@ from ..base import layout
 from ..base.layout import Order, Shape
 from . import indices
 from .indices import ZERO, Index, Position
+from .sizes import SMALL
 from .trace import Formula
 
-SHORT = 9
+SHORT = SMALL
 """The longest reduction that is unrolled in its consumer: a 3 x 3 neighbourhood."""
 
 Bound = tuple[Index, int]
 """The condition that an index lies in ``range`` of a number."""
+
+Names = tuple[str, ...]
 
 
 class Stored:
@@ -38,6 +42,7 @@ class Stored:
     """
 
     rows = pitch = 0
+    sized: Names = "shape", "steps", "start", "pitch"
 
     def __init__(
         self, shape: Shape, dtype: np.dtype, steps: Shape, aligned: bool = True, start: int = 0
@@ -96,6 +101,7 @@ class Move:
     source: Shape
     shape: Shape
     covers, is_part, is_thin = True, False, False
+    sized: Names = "source", "shape"
 
     def locate(self, position: Position) -> Position:
         """Where the operand is read."""
@@ -116,9 +122,11 @@ class Affine(Move):
         is_inside: Whether it takes a thin layer far from the edges.
     """
 
+    sized = *Move.sized, "axes", "lengths"
+
     def __init__(self, source: Shape, shape: Shape, axes: Sequence[tuple[int, int, int]]) -> None:
         self.source, self.shape = source, shape
-        self.axes = [(a, step, b) if step and shape[b] != 1 else (a, 0, 0) for a, step, b in axes]
+        self.axes = tuple([(a, n, b) if n and shape[b] != 1 else (a, 0, 0) for a, n, b in axes])
         lengths = [shape[axis] if step else 1 for _, step, axis in self.axes]
         self.lengths = tuple(lengths)
         self.covers = self.lengths == source
@@ -169,7 +177,7 @@ def sliced(source: Shape, index: tuple) -> Affine:
 @functools.lru_cache(maxsize=16384)
 def _sliced(source: Shape, index: tuple) -> Affine:
     parts = [slice(*part) if type(part) is tuple else part for part in index]
-    shape = np.broadcast_to(0, source)[tuple(parts)].shape  # NumPy finds what is wrong with it.
+    shape = layout.hollow(source)[tuple(parts)].shape  # NumPy finds what is wrong with it.
     rest = [slice(None)] * (len(source) - sum(p is not None and p is not ... for p in parts))
     at = parts.index(...) if ... in parts else len(parts)
     axes: list[tuple[int, int, int]] = []
@@ -216,12 +224,12 @@ class Reshape(Move):
     def __init__(self, source: Shape, shape: Shape) -> None:
         self.source, self.shape = source, shape
         old, new = ([a for a, n in enumerate(s) if n != 1] for s in (source, shape))
-        self.groups: list[tuple[Order, Order]] = []
+        self.groups: tuple[tuple[Order, Order], ...] = ()
         while old and 0 not in source:
             i = j = 1
             while excess := _size(source, old[:i]) - _size(shape, new[:j]):
                 i, j = i + (excess < 0), j + (excess > 0)
-            self.groups.append((tuple(old[:i]), tuple(new[:j])))
+            self.groups += ((tuple(old[:i]), tuple(new[:j])),)
             old, new = old[i:], new[j:]
 
     def locate(self, position: Position) -> Position:
@@ -247,13 +255,18 @@ class Reshape(Move):
         return tuple(result), 0
 
 
+regrouped = functools.lru_cache(maxsize=8192)(Reshape)
+
+
 @functools.lru_cache(maxsize=8192)
 def reshaped(source: Shape, shape: Shape) -> Reshape:
     """``x.reshape(shape)``. One length may be -1."""
-    return Reshape(source, np.broadcast_to(0, source).reshape(shape).shape)
+    return regrouped(source, layout.hollow(source).reshape(shape).shape)
 
 
 class Roll(Move):
+    sized = *Move.sized, "shifts"
+
     def __init__(self, source: Shape, shifts: Shape) -> None:
         self.source = self.shape = source
         self.shifts = shifts
@@ -310,6 +323,7 @@ class Place:
 
     places: tuple[Affine, ...]
     adds: bool
+    sized = ("places",)
 
 
 Kind = Literal["sum", "product", "max", "min", "argmax"]
@@ -327,6 +341,9 @@ class Reduce:
 
     def length(self, shape: Shape) -> int:
         return _size(shape, self.axes)
+
+
+reduction = functools.cache(Reduce)
 
 
 def is_long(graph: Graph, n: int) -> bool:

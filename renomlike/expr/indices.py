@@ -5,11 +5,11 @@ together again, as reshaping does, mostly cancels.
 """
 
 import functools
-import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..base.layout import Order, Shape
+from .sizes import gcd
 
 
 class Var(NamedTuple):
@@ -39,7 +39,8 @@ class Index:
     def __init__(self, terms: dict[Atom, int], offset: int = 0) -> None:
         self.terms, self.offset = terms, offset
         self.variables: set[Var] = set()
-        low = high = code = offset
+        low = high = offset
+        code = hash(offset)
         for atom, factor in terms.items():
             if isinstance(atom, Var):
                 least, most = factor * atom.low, factor * atom.high
@@ -120,7 +121,7 @@ def is_fixed(index: Index) -> bool:
 @functools.lru_cache(maxsize=4096)
 def split(index: Index, unit: int) -> tuple[Index, Index] | None:
     """``divmod(index, unit)``, if the terms that are no multiples of ``unit`` never carry."""
-    carry, offset = divmod(index.offset, unit)
+    carry, offset = index.offset // unit, index.offset % unit
     rest = Index({atom: n for atom, n in index.terms.items() if n % unit}, offset)
     if not rest.within(unit):
         return None
@@ -141,8 +142,8 @@ def digit(base: Index, unit: int, count: int) -> Index:
             return digit(atom.base, atom.unit * unit, count)
         if atom.count % unit == 0 and atom.count <= span:
             return digit(atom.base, atom.unit * unit, atom.count // unit)
-    for step in sorted({math.gcd(span, factor) for factor in base.terms.values()}, reverse=True):
-        step = math.gcd(step, unit) if step % unit else step
+    for step in sorted({gcd(span, factor) for factor in base.terms.values()}, reverse=True):
+        step = gcd(step, unit) if step % unit else step
         if step > 1 and (parts := split(base, step)):
             high, low = parts
             if step <= unit:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..base import layout
 from ..base.layout import Order, Shape
-from .graph import Graph, Term, is_long, reshaped
+from .graph import Graph, Term, is_long, regrouped
 from .indices import Index, Position
 
 
@@ -44,7 +44,7 @@ class Kernel(NamedTuple):
         """The element of a result, or of a reduction's operand, that belongs to a position."""
         axis = self.short_axis(n)
         walked = self.shape if self.is_full(n) else without(self.shape, *self.axes)
-        position = reshaped(without(self.graph[n].shape, axis), walked).locate(at)
+        position = regrouped(without(self.graph[n].shape, axis), walked).locate(at)
         return position if axis is None else (*position[:axis], lane, *position[axis + 1 :])
 
     def stages(self) -> list[int]:

@@ -76,7 +76,7 @@ class Survey:
             if type(term) is Term and not is_long(self.graph, n) and not self._shifts(n):
                 own = {source: count for j in term.operands for source, count in inputs[j].items()}
             inputs.append(own)
-            yield size >= LARGER * max(sum(own.values()), 4096)
+            yield size >= LARGER * sum(own.values()) and size >= LARGER * 4096
 
     def _shifts(self, n: int) -> bool:
         """Whether a term is part of a stencil, after which a field is more than its inputs."""

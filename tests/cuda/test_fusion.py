@@ -343,3 +343,36 @@ def test_a_scatter_in_strips(monkeypatch):
     expected = np.zeros(x.shape)
     np.add.at(expected, target, 2 * x[source])
     assert_close(rm.index_add(np.zeros(x.shape), target, 2 * rm.Node(x)[source]), expected)
+
+
+def messages(n, rng):
+    (i, j), x = rng.integers(0, n, (2, 5 * n + 1)), rm.Variable(rng.standard_normal((n, 12)))
+    lengths = np.sqrt(((x[i, :3] - x[j, :3]) ** 2).sum(1) + 1)
+    weights = rm.segment_softmax(lengths, j, n)[:, None]
+    return x, rm.segment_sum(np.concatenate([x[i], np.sin(x[j])], 1) * weights, j, n)
+
+
+def sentences(n, rng):
+    x = rm.Variable(rng.standard_normal((n % 5 + 8, n, 32)))
+    heads = x.reshape(len(x), n, 2, 16).swapaxes(1, 2)
+    mixed = rm.softmax(heads @ heads.mT / 4 + np.triu(np.ones((n, n))), -1) @ heads
+    return x, (mixed.swapaxes(1, 2).reshape(x.shape) - x.mean(1, keepdims=True))[:, 1:]
+
+
+def fields(n, rng):
+    x = rm.Variable(rng.standard_normal((n, 140 - n)))
+    u = np.tanh(np.roll(x, n // 2, 0) + np.pad(x, 1)[2:, :-2])
+    return x, u.T[::2] / (1 + u.std(0)[::2, None])
+
+
+@pytest.mark.parametrize("program", [messages, sentences, fields])
+def test_sizes_that_never_repeat(program):
+    def run(n):
+        x, y = program(n, np.random.default_rng(n))
+        return [np.array(rm.to_value(each)) for each in (y, (y**2).sum().grad().get(x))]
+
+    for n in [*range(20, 120, 8), 33, 35, 70, 64, 101]:
+        with rm.cuda.disable_cuda():
+            expected = run(n)
+        for value, reference in zip(run(n), expected, strict=True):
+            assert_close(value, reference, 1e-4)

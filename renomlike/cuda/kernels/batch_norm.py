@@ -87,7 +87,7 @@ def scaled(w: Value, b: Value, mean: Value, inverse: Value) -> Buffer:
     row, four = _forms(w.shape, w.dtype)
     saved = Buffer(four)
     scale = Pending(np.multiply, (w, inverse), w.shape, w.dtype)
-    into = [Buffer(row, saved.memory + j * row.pitch).array for j in range(4)]
+    into = [Buffer(row, saved.memory + j * saved.form.pitch).array for j in range(4)]
     values = mean, inverse, scale, 0.0 if b is None else b
     Source(values, w.shape, row.order, store=range(4), into=into).write(w.size)
     return saved

@@ -21,6 +21,7 @@ from ...base.layout import Order, Shape
 from ...expr import graph, indices
 from ...expr.indices import Position
 from ...expr.kernel import Kernel
+from ...expr.sizes import gcd
 from ..runtime.compiler import floor_power
 from .body import Body, Output, widest_lanes
 from .statements import Value
@@ -98,10 +99,10 @@ class _Flat(Body):
             for atom, step in address.terms.items():
                 if isinstance(atom, indices.Digit) and atom.base == walked and step == 1:
                     pitch, longest = atom.unit, _WRITTEN_RUN // written
-                    run = math.gcd(pitch, longest)
+                    run = gcd(pitch, longest)
                     rows = _READ_RUN // stored.dtype.itemsize if run == longest else _FEW_ROWS
                     if pitch >= longest and atom.count >= _FEW_ROWS:
-                        return _Tile(pitch, min(rows, floor_power(count // pitch)), run)
+                        return _Tile(pitch, floor_power(min(rows, count // pitch)), run)
         return None
 
     def code(
@@ -127,7 +128,7 @@ def reader(kernel: Kernel, outputs: Sequence[Output], columns: int | None) -> Co
         columns: The kernel's row length. None follows the operands.
     """
     count = math.prod(kernel.shape)
-    lanes = math.gcd(widest_lanes(kernel, outputs), count if columns is None else columns)
+    lanes = gcd(widest_lanes(kernel, outputs), count if columns is None else columns)
     body = _Flat(kernel, outputs, lanes, columns or 0)
     values = [body.value(n, body.position) if count else Value("0") for n in kernel.results]
     return body.code(
@@ -150,12 +151,12 @@ def writer(kernel: Kernel, outputs: Sequence[Output], tabled: bool = False) -> C
 
     scatters_rows = outputs[0].ids is not None and kernel.shape[-1] > 1  # Lanes stay in one row.
     length = kernel.shape[-1] if scatters_rows else math.prod(kernel.shape)
-    widest = math.gcd(widest_lanes(kernel, outputs), length)
+    widest = gcd(widest_lanes(kernel, outputs), length)
     body = written(kernel.width or widest)
     if body.apart and not kernel.width:
         narrow = written(1) if widest > 1 else body
         if outputs[0].ids is None and (tile := narrow.tile()):
-            body = written(math.gcd(widest, tile.run), tile)
+            body = written(gcd(widest, tile.run), tile)
         elif body.apart > 2 * body.packed:  # Neighbouring threads had better read neighbours.
             body = narrow
     return body.code(tabled=tabled)

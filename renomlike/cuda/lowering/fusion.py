@@ -179,7 +179,7 @@ def reshape(value: Value, shape: Shape) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _reduction(kind: Kind, shape: Shape, axes: Shape) -> tuple[Reduce, Shape, bool]:
-    op = Reduce(kind, tuple(sorted(axes)))
+    op = graph.reduction(kind, tuple(sorted(axes)))
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
     return op, kept, op.length(shape) > SHORT
 

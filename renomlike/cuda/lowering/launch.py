@@ -5,7 +5,8 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ...expr.goals import dear_terms
 from ...expr.graph import NUMBER, Affine, Graph, Move, Stored, Term, order_by, typed
 from ...expr.kernel import Kernel
 from ...expr.schedule import Schedule, narrowest
+from ...expr.sizes import untraced
 from ...expr.survey import Reads, Survey, axes_of
 from ...expr.trace import Formula, picker
 from .. import runtime
@@ -53,9 +55,16 @@ def _operands(graph: Graph, terms: Sequence[int], dtype: np.dtype, sizes: array.
     """A function from a `Trace`'s nodes to a kernel's ``PARAMETERS``, given where its terms are."""
     inputs = [(n, term) for n, term in zip(terms, graph, strict=True) if type(term) is not Term]
     arrays = picker([n for n, term in inputs if term is not NUMBER])
-    numbers = picker([n for n, term in inputs if term is NUMBER])
-    code, last = dtype.char, compiler.by_value(sizes)
-    if NUMBER not in graph:
+    numbers = picker([n for n, term in inputs if term is NUMBER]) if NUMBER in graph else None
+    return _with_sizes(arrays, numbers, dtype.char, sizes)
+
+
+@untraced
+def _with_sizes(
+    arrays: Operands, numbers: Operands | None, code: str, sizes: array.array
+) -> Operands:
+    last = compiler.by_value(sizes)
+    if numbers is None:
         return lambda nodes: (*arrays(nodes), last)
     # Converted here, the numbers stay in the device's constant memory.
     return lambda nodes: (
@@ -65,42 +74,37 @@ def _operands(graph: Graph, terms: Sequence[int], dtype: np.dtype, sizes: array.
     )
 
 
+@dataclass(eq=False, slots=True)
 class Launch:
     """A generated kernel, with its grid.
 
     Attributes:
+        function: None if there is nothing to write.
+        head: Its first arguments.
         scratch: The bytes in which the blocks of a reduction leave their shares.
         pointers: How many of its arguments are memory. They come first.
-        is_bare: Whether all arguments but the last are the memory of Buffers, which then decide it.
+        reads_buffers: Whether its operands are all Buffers.
     """
 
-    def __init__(self, kernel: Kernel, outputs: tuple[Output, ...], tabled: bool = False) -> None:
-        self.compute, self.scratch = compute_type(kernel, outputs), 0
-        self._function: Any = None
-        self.sizes = array.array("I", [0])
-        self._head: tuple[Any, ...]
-        if kernel.axes:
-            macros, self.sizes, threads, self.scratch = loops.generate(
-                kernel, outputs, runtime.multiprocessors()
-            )
-            self._grid: Shape = threads.tiles, threads.shares
-            self._block, self._head = (threads.threads,), () if self.scratch else (None, None)
-            self._function = compiler.get("reduce.cu", "reduce", macros)
-        elif count := math.prod(kernel.shape) * max(kernel.width, 1):
-            code = codegen.writer(kernel, outputs, tabled)
-            trips = 4 if outputs[0].ids is None else 1  # A scatter's strips must come in turn.
-            self._grid, self._block = _grid(count, code.lanes, code.columns, trips), (_THREADS,)
-            self._head, self.sizes = (count, code.columns), code.sizes
-            self._function = compiler.get("elementwise.cu", "evaluate", code.macros)
-        self.pointers = len(outputs) + sum(
-            type(x) is not Term and x is not NUMBER for x in kernel.graph
-        )
-        self.is_bare = not self.scratch and all(type(x) in (Term, Form) for x in kernel.graph)
+    function: Any
+    grid: Shape
+    block: Shape
+    head: tuple[Any, ...]
+    sizes: array.array
+    scratch: int
+    compute: np.dtype
+    pointers: int
+    reads_buffers: bool
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether all arguments but the last are the memory of Buffers, which then decide it."""
+        return self.reads_buffers and not self.scratch
 
     def __call__(self, arguments: Sequence[Any]) -> None:
         """The arguments are any scratch and `arrivals`, the outputs' memory, and the operands."""
-        if self._function is not None:
-            self._function(self._grid, self._block, (*self._head, *arguments))
+        if self.function is not None:
+            self.function(self.grid, self.block, (*self.head, *arguments))
 
     def for_each(self, sets: Sequence[Sequence[Any]]) -> None:
         """Call a ``tabled`` kernel with sets of arguments that differ only in their memory."""
@@ -109,55 +113,89 @@ class Launch:
             some = sets[start : start + TABLE // count]
             table = array.array("Q", [memory.ptr for each in some for memory in each[:count]])
             table.frombytes(bytes(8 * (TABLE - len(table))))
-            arguments = *self._head, compiler.by_value(table), *some[0][count:]
-            self._function((*self._grid, len(some)), self._block, arguments)
+            arguments = *self.head, compiler.by_value(table), *some[0][count:]
+            self.function((*self.grid, len(some)), self.block, arguments)
 
 
-_launch = functools.lru_cache(maxsize=4096)(Launch)
+_launch_of, _form_of = untraced(Launch), untraced(form)
 
 
-class _Step:
-    """One kernel of a graph, with its terms numbered afresh, so that equal kernels are found.
+@functools.lru_cache(maxsize=4096)
+def _launch(kernel: Kernel, outputs: tuple[Output, ...], tabled: bool = False) -> Launch:
+    inputs = [x for x in kernel.graph if type(x) is not Term]
+    pointers = len(outputs) + sum(x is not NUMBER for x in inputs)
+    rest = compute_type(kernel, outputs), pointers, all(type(x) is Form for x in inputs)
+    if kernel.axes:
+        macros, sizes, threads, scratch = loops.generate(kernel, outputs, runtime.multiprocessors())
+        function = compiler.get("reduce.cu", "reduce", macros)
+        grid, block = (threads.tiles, threads.shares), (threads.threads,)
+        return _launch_of(function, grid, block, _unshared(scratch), sizes, scratch, *rest)
+    if not (count := math.prod(kernel.shape) * max(kernel.width, 1)):
+        return Launch(None, (), (), (), array.array("I", [0]), 0, *rest)
+    code = codegen.writer(kernel, outputs, tabled)
+    trips = 4 if outputs[0].ids is None else 1  # A scatter's strips must come in turn.
+    function, head = compiler.get("elementwise.cu", "evaluate", code.macros), (count, code.columns)
+    blocks = untraced(_grid)(count, code.lanes, code.columns, trips)
+    return _launch_of(function, blocks, (_THREADS,), head, code.sizes, 0, *rest)
+
+
+@untraced
+def _unshared(scratch: int) -> tuple[None, ...]:
+    """What a reduction gets in place of scratch and `arrivals`, if it needs none."""
+    return () if scratch else (None, None)
+
+
+class _Step(NamedTuple):
+    """One kernel of a graph.
 
     Attributes:
         outputs: The terms that get new memory, with its form.
         done: The terms that no later step needs.
     """
 
-    def __init__(self, kernel: Kernel, terms: list[int], forms: dict[int, Form], survey: Survey):
-        own, graph = {n: k for k, n in enumerate(terms)}, []
-        for n in terms:
-            term = forms.get(n) or kernel.graph[n]
-            if type(term) is Term:
-                term = Term(term.op, tuple(own[j] for j in term.operands), term.shape, term.dtype)
-            graph.append(term)
-        self.outputs = [
-            (n, form(kernel.graph[n].shape, kernel.graph[n].dtype, survey.order_of(n), (), 0))
-            for n in kernel.results
-        ]
-        self.bytes = [output.nbytes for _, output in self.outputs]
-        kernel = kernel._replace(
-            graph=tuple(graph),
-            results=tuple(own[n] for n in kernel.results),
-            across=tuple(kernel.across[n] for n in terms) if kernel.width else (),
-        )
-        self.launch = _launch(kernel, tuple(Output(own[n], each) for n, each in self.outputs))
-        self.operands = _operands(graph, terms, self.launch.compute, self.launch.sizes)
-        self.done = set(terms)
+    launch: Launch
+    outputs: list[tuple[int, Form]]
+    bytes: list[int]
+    operands: Operands
+    done: set[int]
 
 
-@by_structure
-def _plan(terms: tuple, results: tuple[int, ...] | None, order: Order | None) -> list[_Step]:
+def _step(kernel: Kernel, terms: list[int], forms: dict[int, Form], survey: Survey) -> _Step:
+    """It numbers the terms afresh, so that equal kernels are found, and adds to the ``forms``."""
+    own, graph = {n: k for k, n in enumerate(terms)}, []
+    for n in terms:
+        term = forms.get(n) or kernel.graph[n]
+        if type(term) is Term:
+            term = Term(term.op, tuple(own[j] for j in term.operands), term.shape, term.dtype)
+        graph.append(term)
+    outputs = []
+    for n in kernel.results:
+        described = kernel.graph[n].shape, kernel.graph[n].dtype, survey.order_of(n), (), 0
+        forms[n] = form(*described)
+        outputs.append((n, _form_of(*described)))
+    kernel = kernel._replace(
+        graph=tuple(graph),
+        results=tuple(own[n] for n in kernel.results),
+        across=tuple(kernel.across[n] for n in terms) if kernel.width else (),
+    )
+    launch = _launch(kernel, tuple(Output(own[n], forms[n]) for n, _ in outputs))
+    operands = _operands(graph, terms, launch.compute, launch.sizes)
+    return _Step(launch, outputs, [each.nbytes for _, each in outputs], operands, set(terms))
+
+
+def _steps(terms: tuple, results: tuple[int, ...] | None, order: Order | None) -> list[_Step]:
     """The kernels for some terms. Without any, those for all that is dear and wanted later."""
     schedule = Schedule(typed(terms), results or (), order, flush=results is None)
     steps: list[_Step] = []
     forms: dict[int, Form] = {}
     for kernel, own in schedule.kernels:
-        steps.append(_Step(kernel, own, forms, schedule.survey))
-        forms.update(steps[-1].outputs)
-        for earlier in steps[:-1]:
+        for earlier in steps:
             earlier.done.difference_update(own)
+        steps.append(_step(kernel, own, forms, schedule.survey))
     return steps
+
+
+_plan = by_structure(_steps)
 
 
 def _run(steps: list[_Step], nodes: list[Any]) -> tuple[Launch, list[Any]]:
@@ -215,10 +253,9 @@ def _older(terms: tuple) -> tuple[list[_Step], list[int], Operands]:
     count = narrowest(typed(terms)) if terms else 0
     expressions = [n for n, term in enumerate(terms) if type(term) is tuple]
     later = [n for n in expressions if n >= count and not isinstance(terms[n][0], Move)]
-    return _plan(terms[:count], None, None), expressions, picker(later)
+    return _steps(terms[:count], None, None), expressions, picker(later)
 
 
-@by_structure
 def _barriers(
     terms: tuple, results: tuple[int, ...], shape: Shape, spared: tuple[int, ...] = ()
 ) -> list[int]:
@@ -238,23 +275,23 @@ def _barriers(
     return sorted(found.union(dear_terms(survey, found, others.difference(spared), False)))
 
 
-def _readable(values: Sequence[Value], plan: Callable[..., Any], shape: Shape, *key: object) -> Any:
+def _readable(values: Sequence[Value], plan: Callable[..., Any], sized: tuple, *key: object) -> Any:
     """A cached plan for a kernel that reads values, and their nodes, once it can read them."""
     while True:
         trace = Trace()
         results = trace.add(values)
-        barriers, found = plan(tuple(trace.terms), results, shape, *key)
+        barriers, found = plan(tuple(trace.terms), *sized, results, *key)
         if not barriers:
             return found, trace.nodes
         compute([trace.nodes[n] for n in barriers])
 
 
-@by_structure
+@functools.partial(by_structure, sized=2)
 def _writer(
     terms: tuple,
-    results: tuple[int, ...],
     shape: Shape,
     target: Stored,
+    results: tuple[int, ...],
     mode: Mode,
     axis: int,
     tabled: bool = False,
@@ -283,7 +320,7 @@ def write(
     assert place is not None
     values = (value,) if ids is None else (value, ids, runtime.fault_flag())
     shape = target.shape if ids is None else value.shape
-    (launch, operands), nodes = _readable(values, _writer, shape, place[0], mode, axis)
+    (launch, operands), nodes = _readable(values, _writer, (shape, place[0]), mode, axis)
     launch([place[1], *operands(nodes)])
 
 
@@ -294,7 +331,7 @@ def write_each(target: Buffer, places: Sequence[Affine], values: Sequence[Value]
         view = viewed(target.form, place)
         assert view is not None
         (launch, operands), nodes = _readable(
-            (value,), _writer, place.shape, view[0], "write", 0, True
+            (value,), _writer, (place.shape, view[0]), "write", 0, True
         )
         arguments = target.memory + view[1], *operands(nodes)
         numbers = arguments[launch.pointers].values.tobytes()
@@ -303,14 +340,14 @@ def write_each(target: Buffer, places: Sequence[Affine], values: Sequence[Value]
         launch.for_each(sets)
 
 
-@by_structure
+@functools.partial(by_structure, sized=2)
 def _reader(
     terms: tuple,
-    results: tuple[int, ...],
     shape: Shape,
+    columns: int | None,
+    results: tuple[int, ...],
     kept: tuple[tuple[int, np.dtype], ...],
     order: Order | None,
-    columns: int | None,
     formulas: tuple[Formula, ...],
 ) -> tuple[list[int], Any]:
     spared = tuple(results[position] for position, _ in kept)
@@ -321,8 +358,8 @@ def _reader(
     if barriers := _barriers(terms, results, shape, spared):
         return barriers, None
     kernel = codegen.walk(terms, results, shape, order)
-    forms = [form(shape, dtype, kernel.order, (), 0) for _, dtype in kept]
-    outputs = [Output(r, each) for (r, _), each in zip(kept, forms, strict=True)]
+    outputs = [Output(r, form(shape, dtype, kernel.order, (), 0)) for r, dtype in kept]
+    forms = [_form_of(shape, dtype, kernel.order, (), 0) for _, dtype in kept]
     code = codegen.reader(kernel, outputs, columns)
     return [], (code, forms, _operands(kernel.graph, range(len(terms)), code.compute, code.sizes))
 
@@ -357,7 +394,7 @@ class Source:
         if store:
             self._settles = () if into else [values[position] for position in store]
             kept = tuple(zip(store, [x.dtype for x in into or self._settles], strict=True))
-        found, nodes = _readable(values, _reader, shape, kept, order, columns, formulas)
+        found, nodes = _readable(values, _reader, (shape, columns), kept, order, formulas)
         self.code, self._forms, operands = found
         self._operands = operands(nodes)
         self._targets = into or (store and [cupy.cuda.alloc(each.nbytes) for each in self._forms])

@@ -14,9 +14,10 @@ from typing import NamedTuple
 from ...expr import graph, indices
 from ...expr.indices import Position
 from ...expr.kernel import Kernel, inner_rows, without
+from ...expr.sizes import gcd, untraced
 from ..runtime.compiler import floor_power
 from .body import Body, Output, number_type, widest_lanes
-from .statements import Value
+from .statements import Value, exponent
 from .threads import Geometry, Load, divide
 
 _MIDDLING = range(40, 320)  # Statements in a trip.
@@ -52,7 +53,7 @@ class _Rows(Body):
         self.length = math.prod(shape) // self.rows
         self.inner = inner_rows(shape, order, kernel.axes)
         fastest = self.inner if self.inner > 1 else self.length
-        lanes = kernel.width or math.gcd(widest_lanes(kernel, outputs), fastest)
+        lanes = kernel.width or gcd(widest_lanes(kernel, outputs), fastest)
         super().__init__(kernel, outputs, lanes)
         self.by_rows = lanes if self.inner > 1 and not kernel.width else 1
         self.by_steps = 1 if self.inner > 1 or kernel.width else lanes
@@ -140,7 +141,7 @@ def generate(kernel: Kernel, outputs: Sequence[Output], processors: int) -> Code
     footprint = sum(math.prod(x.shape) * x.dtype.itemsize for x in body.large)
     load = Load(slots, body.inner // body.by_rows, trips, body.passes, work, streamed, footprint)
     geometry = divide(load, processors)
-    shifts = [number.bit_length() - 1 for number in (geometry.across, geometry.members)]
+    shifts = exponent(geometry.across), exponent(geometry.members)
     # Told that only two blocks are resident, the compiler spends registers on loading ahead.
     is_middling = body.passes == 1 and work in _MIDDLING
     macros = body.macros(
@@ -148,5 +149,10 @@ def generate(kernel: Kernel, outputs: Sequence[Output], processors: int) -> Code
         BODY=body.text(),
         BOUNDS="MOST_THREADS" + ", 2" * is_middling,
     )
-    shared = sum(body.totals[1].values()) * geometry.shares * slots if geometry.shares > 1 else 0
-    return Code(macros, body.sizes(), geometry, shared * _WIDEST_TOTAL)
+    scratch = _scratch(sum(body.totals[1].values()) * slots, geometry.shares)
+    return Code(macros, body.sizes(), geometry, scratch)
+
+
+@untraced
+def _scratch(totals: int, shares: int) -> int:
+    return totals * shares * _WIDEST_TOTAL if shares > 1 else 0

@@ -18,6 +18,7 @@ from ...base.layout import Arrangement, Order, Shape
 from ...base.scopes import Scope
 from ...base.types import Array
 from ...expr import graph
+from ...expr.families import for_any_sizes
 from ...expr.graph import NUMBER, Affine, Move, Reduce, Stored
 from .. import runtime
 from ..runtime import cupy
@@ -130,12 +131,14 @@ def boxed(array: Array) -> Pending:
 class Form(Stored):
     """How a dense array lies in memory. `form` makes one object for equal ones, to compare fast."""
 
+    sized = *Stored.sized, "strides", "nbytes"
+
     def __init__(self, shape: Shape, dtype: np.dtype, arrangement: Arrangement, rows: int) -> None:
         self.arrangement, self.rows = arrangement, rows
         self.order, self.flipped = arrangement
         self.strides = layout.dense_strides(shape, self.order, dtype.itemsize)
         size = math.prod(shape) * dtype.itemsize
-        self.pitch = size + -size % 16
+        self.pitch = size + -size % 16 if rows else 0
         self.nbytes = rows * self.pitch if rows else size
         steps = layout.dense_strides(shape, self.order)
         start = sum((shape[axis] - 1) * steps[axis] for axis in self.flipped)
@@ -321,13 +324,15 @@ def array_sizes(terms: tuple) -> list[int]:
     return [math.prod(term.shape) for term in terms if type(term) is not tuple]
 
 
-def by_structure(plan: Callable[..., T]) -> Callable[..., T]:
+def by_structure(plan: Callable[..., T], sized: int = 0) -> Callable[..., T]:
     """Cache a function whose first argument is the terms of a `Trace`.
+
+    The next ``sized`` arguments may hold sizes too.
 
     A value that outlives a step, such as a scaled table, has more ``uses`` every time. All that
     counts is whether they are several, and whether some are outside these terms.
     """
-    known = functools.lru_cache(maxsize=8192)(plan)
+    known = functools.lru_cache(maxsize=8192)(for_any_sizes(plan, sized))
 
     @functools.lru_cache(maxsize=4096)
     def cached(terms: tuple, *others: Any) -> T:

@@ -15,8 +15,27 @@ from typing import NamedTuple
 from ...expr import indices
 from ...expr.graph import SHORT, Bound
 from ...expr.indices import Atom, Digit, Index, Position, Var
+from ...expr.sizes import untraced
 
 _LONGEST_PERIOD = 4096
+
+
+@untraced
+def _packed(is_narrow: bool, *numbers: int) -> array.array:
+    return (
+        array.array("I", [n % 2**32 for n in numbers]) if is_narrow else array.array("q", numbers)
+    )
+
+
+@untraced
+def exponent(number: int) -> int:
+    """That of the least power of two from a number on."""
+    return (number - 1).bit_length()
+
+
+@untraced
+def _magic(divisor: int, shift: int) -> int:
+    return ((1 << shift) - divisor << 32) // divisor + 1
 
 
 class Value(NamedTuple):
@@ -54,9 +73,7 @@ class Statements:
 
     def sizes(self) -> array.array:
         """The kernel's last argument."""
-        if self.is_narrow:
-            return array.array("I", [number % 2**32 for number in (*self._sizes, 0)])
-        return array.array("q", [*self._sizes, 0])
+        return _packed(self.is_narrow, *self._sizes, 0)
 
     def size(self, number: int) -> str:
         self._sizes.append(number)
@@ -143,8 +160,8 @@ class Statements:
         if (value, divisor) not in self._known:
             code = value.code
             if self.is_narrow:  # Granlund and Montgomery's multiplication and shift.
-                shift = (divisor - 1).bit_length()
-                magic = self.size(((1 << shift) - divisor << 32) // divisor + 1)
+                shift = exponent(divisor)
+                magic = self.size(_magic(divisor, shift))
                 code = f"(__umulhi({code}, {magic}) + {code}) >> {self.size(shift)}"
             else:
                 code = f"{code} / {self.size(divisor)}"

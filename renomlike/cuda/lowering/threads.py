@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ...expr.sizes import untraced
 from ..runtime import compiler
 from ..runtime.compiler import ceil_power, floor_power
 
@@ -57,6 +58,7 @@ class Load(NamedTuple):
     footprint: int
 
 
+@untraced
 def divide(load: Load, processors: int) -> Geometry:
     """Few threads to a row, as joining their totals is dear, yet enough to keep the device busy.
 

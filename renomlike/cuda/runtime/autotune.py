@@ -19,6 +19,7 @@ T = TypeVar("T")
 _CYCLES_A_SECOND = 2e9
 _FIRST_LEAD, _LONGEST_LEAD = 2e-4, 5e-3
 _SAMPLES = 3
+_INTERRUPTION = 0.03  # What other processes on the card may add to one timing.
 _BRIEF = 5e-5  # Work below this is repeated, to be well above the resolution of events.
 _HOST_SHARE = 0.05  # Launching mostly overlaps the device's work, and under capture it is free.
 _MARGIN = 0.98  # A later candidate must be clearly faster to displace the library's favourite.
@@ -78,7 +79,7 @@ def _seconds(run: Callable[[T], object], candidate: T, best: float) -> float:
     delay = compiler.get("delay.cu", "delay", compiler.define(T="float", V=1))
     run(candidate)  # The first run loads the code.
     device, host, repeats = math.inf, math.inf, 1
-    for _ in range(_SAMPLES):
+    for sample in range(_SAMPLES):
         # The device is held back until all is queued, so that it never waits for the host.
         lead = 2 * repeats * min(host, _LONGEST_LEAD) if host < math.inf else _FIRST_LEAD
         delay((1,), (1,), (int(lead * _CYCLES_A_SECOND),))
@@ -87,7 +88,7 @@ def _seconds(run: Callable[[T], object], candidate: T, best: float) -> float:
             run(candidate)
         host = min(host, (time.perf_counter() - began) / repeats)
         device = min(device, timing.seconds_between(start, timing.mark()) / repeats)
-        if device > 2 * best + host:
+        if device > 2 * best + host + (0 if sample else _INTERRUPTION):
             break
         repeats = 3 if device < _BRIEF else 1
     return device + _HOST_SHARE * host
