@@ -12,6 +12,7 @@ import numpy as np
 from . import buffers, jit, loops, terms, threads
 
 _COST = 16  # How many additions an element of the first matrix takes as long as.
+_RECYCLED = 1 << 17  # Additions below which no result is large.
 
 
 def compiles(matrices: Sequence[Any]) -> bool:
@@ -71,8 +72,9 @@ class Plan:
     def run(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The results. The first argument sets N and O, and the others have N rows or one."""
         rows, n, dtype = len(arguments[0]), arguments[0].shape[1] // self._count, self._dtype
-        results = [buffers.empty((rows, width * n), dtype) for width in self._widths]
-        targets = [results[j] for j in self._targets]
-        given = [np.ascontiguousarray(x, dtype) for x in arguments]
-        threads.run(self._loop, _COST * rows * n, n, *targets, *given)
-        return [results[j] for j in self._sources]
+        work = _COST * rows * n
+        empty: Callable = np.empty if work < _RECYCLED else buffers.empty
+        results = [empty((rows, width * n), dtype) for width in self._widths]
+        given = map(np.ascontiguousarray, arguments, itertools.repeat(dtype))
+        threads.run(self._loop, work, n, *map(results.__getitem__, self._targets), *given)
+        return list(map(results.__getitem__, self._sources))

@@ -40,3 +40,21 @@ def test_a_compiled_cell(cell, carried, peepholes, dtype, rows, units):
     for a, b in zip(found, both_passes(), strict=True):
         assert a.dtype == b.dtype == dtype
         assert_close(a, b, 10 * np.finfo(dtype).resolution)
+
+
+@pytest.mark.parametrize("kind", [rm.SequenceLstm, rm.SequenceGru])
+@pytest.mark.parametrize("units", [9, 171])
+@pytest.mark.parametrize("lengths", [None, [60, 0, 17]])
+def test_a_long_sequence_of_small_steps(kind, units, lengths):
+    layer, x = kind(units, bidirectional=True), rm.Variable(np.random.randn(3, 60, 2))
+
+    def both_passes():
+        with layer.train():
+            y, state = layer(x, lengths=lengths)
+            grads = (np.sum(y**2) + np.sum(state[-1])).grad()
+        return y, *map(grads.get, [x, *layer.parameters().values()])
+
+    found = both_passes()
+    rm.config.set(use_numba=False)
+    for a, b in zip(found, both_passes(), strict=True):
+        assert_close(a, b, 1e-4)

@@ -17,14 +17,17 @@ from ...base.types import Array
 from ...core import Op
 from ...core.grads import Grads
 from ...core.record import Results
-from ...cpu import gates
+from ...cpu import gates, jit
+from ...cpu.matmul import matmul
 from ...cuda import runtime
 from ...cuda.kernels import blocks
 from ...cuda.lowering import fusion
 from ...cuda.types import Value
 from ..array.shape import Concatenate
+from ..linalg.matmul import Linear
 
 Blocks = list[Any]  # Arrays, Nodes or symbols.
+_NARROW = 512  # Columns of a step's product, up to which it is best left to NumPy.
 
 
 def _sigmoid(x: Array) -> Array:
@@ -247,6 +250,27 @@ class Gates(Op):
 
     def _backward_gpu(self, context: Grads, dy: Blocks, **kwargs: object) -> None:
         self._send(context, _device_gradients(dy, self._saved()[1:], **self._record.options))
+
+
+def for_sequence(cell: Cell, z: Array, steps: int, back: bool) -> tuple[Callable, Callable]:
+    """The matrix product, and `Gates` or its gradients, for so many steps with inputs like z.
+
+    The second takes one tuple: with ``back`` the gradients of the state, and then the inputs. On
+    the host the choices are made once, since they take longer than a small step does.
+    """
+    if type(z) is np.ndarray and jit.available(steps * z.size):
+        counts = cell.gates, cell.gates, *([1] * cell.states)[cell.carried]
+        plan = (_backward_plan if back else _forward_plan)(gates.Plan, cell, counts, z.dtype)
+        return np.dot if z.shape[1] <= _NARROW else matmul, plan.run
+
+    def run(given: tuple) -> Blocks:
+        if not back:
+            return Gates.on(*given, cell=cell)
+        return Gates.gradients(
+            None, [*given[: cell.states]], None, *given[cell.states :], cell=cell
+        )
+
+    return lambda a, b: Linear.on(a, b, None), run
 
 
 def split_bias(b: Array | None) -> tuple[Array | None, Array | None]:

@@ -23,7 +23,7 @@ from ..ids import as_ids
 from ..linalg.matmul import Linear, MatMul
 from ..math.arithmetic import Where, where
 from ..operands import shape_of
-from .cells import Blocks, Cell, Gates, join, split_bias
+from .cells import Blocks, Cell, for_sequence, join, split_bias
 
 
 class Steps(NamedTuple):
@@ -55,8 +55,11 @@ class Stack(NamedTuple):
     directions: int
     steps: Steps | None
 
-    def _choose(self, t: int, inside: Array, beyond: Array | float) -> Array:
-        return inside if self.steps is None else Where.on(self.steps.mask[t], inside, beyond)
+    def _choose(self, t: int, inside: Blocks, beyond: Blocks) -> Blocks:
+        if self.steps is None:
+            return inside
+        mask = self.steps.mask[t]
+        return [Where.on(mask, *pair) for pair in zip(inside, beyond, strict=True)]
 
     def forward(self, x: Array, initial: Blocks, weights: Blocks, tape: Tape | None) -> Blocks:
         """y and the last states. A sample's state stands still beyond its length."""
@@ -65,12 +68,13 @@ class Stack(NamedTuple):
             (w, wr), (b, inner) = weights[3 * k : 3 * k + 2], split_bias(weights[3 * k + 2])
             products, state = Linear.on(x, w, b), [each[k] for each in initial]
             times, taped, hs = range(x.shape[0]), [], {}
+            product, step = for_sequence(self.cell, products[0], len(times), back=False)
             for t in reversed(times) if k % self.directions else times:
-                z, r = products[t], Linear.on(state[0], wr, inner)
+                z, r = products[t], product(state[0], wr)
+                r = r if inner is None else r + inner
                 if tape is not None:
                     taped.append((t, z, r, state))
-                new = Gates.on(z, r, *state[self.cell.carried], cell=self.cell)
-                state = [self._choose(t, *pair) for pair in zip(new, state, strict=True)]
+                state = self._choose(t, step((z, r, *state[self.cell.carried])), state)
                 hs[t] = state[0]
             if tape is not None:
                 tape.append((x, taped))
@@ -104,19 +108,19 @@ class Stack(NamedTuple):
         self, dy: Array, dstate: Blocks, wr: Array, taped: Taped
     ) -> tuple[Array, Array, Blocks]:
         """dz in the order of time and dr in that of the tape, as rows, and the first ``dstate``."""
-        cell, dzs, drs = self.cell, {}, []
+        cell, dzs, drs, zeros, turned = self.cell, {}, [], [0.0] * len(dstate), wr.T
+        product, back = for_sequence(cell, taped[0][1], len(taped), back=True)
         for t, z, r, state in reversed(taped):
             dstate[0] = dstate[0] + dy[t]
-            inside = [self._choose(t, d, 0.0) for d in dstate]
-            dzs[t], dr, *carried = Gates.gradients(
-                None, inside, None, z, r, *state[cell.carried], cell=cell
+            dzs[t], dr, *carried = back(
+                (*self._choose(t, dstate, zeros), z, r, *state[cell.carried])
             )
             drs.append(dr)
             earlier: list[Any] = [None] * cell.states
             earlier[cell.carried] = carried
-            dh = MatMul.on(dr, wr.T)
+            dh = product(dr, turned)
             earlier[0] = dh if earlier[0] is None else earlier[0] + dh
-            dstate = [self._choose(t, *pair) for pair in zip(earlier, dstate, strict=True)]
+            dstate = self._choose(t, earlier, dstate)
         return join([dzs[t] for t in sorted(dzs)], 0), join(drs[::-1], 0), dstate
 
 
