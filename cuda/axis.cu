@@ -1,17 +1,7 @@
-// Checking ids, and scattering in a fixed order along the middle axis of a row-major
-// (before, n, after) array of type S. I is the type in which a user gave indices.
+// Checking integers, and scattering in a fixed order along the middle axis of a row-major
+// (before, n, after) array of type S.
 
 DEVICE Long thread_number() { return Long(blockIdx.x) * blockDim.x + threadIdx.x; }
-
-// Ids in range(size), from indices that may be floats or wrong, or count from the end if `wraps`.
-extern "C" __global__ void check(const Long count, const I* given, const Long size, const Long wraps,
-                                 Long* ids, Long* fault) {
-  const Long i = thread_number();
-  if (i >= count) return;
-  const I value = given[i];
-  const Long index = double(Long(value)) == double(value) ? Long(value) : size;
-  ids[i] = wraps ? checked_index(index, size, fault) : checked_id(index, size, fault);
-}
 
 // Reports integers that are too large to have been kept exact as doubles.
 extern "C" __global__ void check_exact(const Long count, const double* given, const double most,

@@ -177,6 +177,8 @@ def convert(name: str, value: Any, dtype: np.dtype, on_gpu: bool) -> Array:
             result = fusion.cast(known, real_of(dtype))
             # A kernel that reads float64 computes in it throughout.
             return fusion.force(result) if known.dtype == FLOAT64 else result
+        if on_gpu and isinstance(value, GPUValue) and (known := value._lasting()) is not None:
+            return fusion.cast(known, dtype)
         if isinstance(value, GPUValue) or runtime.is_cupy(value):
             array = value._array if isinstance(value, GPUValue) else value
             dtype = complex_of(dtype) if array.dtype.kind == "c" else dtype

@@ -1,7 +1,7 @@
 """Device arrays outside the graph."""
 
-import math
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Number
 from typing import Any
 
@@ -10,13 +10,15 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from .. import config
-from ..base import trees
+from ..base import layout, trees
 from ..base.dtypes import is_inexact
 from ..base.types import Array, Axes, CupyArray, Sizes
 from . import products, runtime
-from .lowering import fusion
+from .lowering import fusion, whole
+from .lowering.pending import Pending
 from .runtime import cupy
 from .sharing import SharedValue
+from .types import Value
 
 _IN_CAPTURE = frozenset(
     {np.concatenate, np.stack, np.hstack, np.vstack, np.where, np.clip, np.roll, np.flip, np.tile}
@@ -30,12 +32,7 @@ _AS_FUNCTIONS = (
     "searchsorted squeeze std swapaxes take trace var"
 ).split()
 
-_LARGE = 1 << 20  # Elements.
-_MASKS = dict.fromkeys(
-    [np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal], "i"
-) | dict.fromkeys(
-    [np.bitwise_and, np.bitwise_or, np.invert, np.logical_and, np.logical_or, np.logical_not], "b"
-)
+_LARGE = 1 << 20  # Elements, from which CuPy's comparisons take several times as long as ours.
 
 in_capture: Callable[[Callable, tuple, dict], Any] | None = None
 """How such a step runs other functions on GPUValues, or NotImplemented. `capture` sets it."""
@@ -59,6 +56,12 @@ def _raw(value: Any) -> Any:
     return get_gpu(value)._array if isinstance(value, GPUValue | np.ndarray) else value
 
 
+def _is_basic(part: Any) -> bool:
+    if type(part) is slice:
+        return all(type(n) is int or n is None for n in (part.start, part.stop, part.step))
+    return type(part) is int or part is None or part is ...
+
+
 def _is_mask(value: Any) -> bool:
     return runtime.is_cupy(value) and value.dtype.kind == "b"
 
@@ -70,14 +73,25 @@ def _unwaited(index: Any) -> Any:
     return index
 
 
-def _large_mask(ufunc: np.ufunc, operands: list[Any]) -> CupyArray | None:
-    """A comparison of ids, or logic, by a generated kernel. CuPy's take several times as long."""
-    kind = _MASKS.get(ufunc)
-    if not all(kind and runtime.is_cupy(x) and x.dtype.kind == kind for x in operands):
+def _whole(function: Callable, inputs: Sequence[Any]) -> "GPUValue | None":
+    """An elementwise function of integers by a generated kernel, where that is the quicker way."""
+    if runtime.local.watch is None:
+        is_large = any(getattr(x, "size", 0) >= _LARGE for x in inputs)
+        if not is_large or whole.result_type(function, inputs) != whole.BOOL:
+            return None
+        return GPUValue._wrap(fusion.dense(whole.apply(function, [*map(_raw, inputs)], whole.BOOL)))
+    is_lasting = any(isinstance(x, GPUValue) and x._lasting() is not None for x in inputs)
+    if not is_lasting or (dtype := whole.result_type(function, inputs)) is None:
         return None
-    shape = np.broadcast_shapes(*[x.shape for x in operands])
-    is_large = math.prod(shape) >= _LARGE
-    return fusion.dense(fusion.defer(ufunc, operands, shape, np.dtype(bool))) if is_large else None
+    operands = [x._snapshot() if isinstance(x, GPUValue) else _raw(x) for x in inputs]
+    return GPUValue._waiting(whole.apply(function, operands, dtype))
+
+
+def _may_replace(old: Any, new: Any) -> bool:
+    """Whether one waiting value can take the other's expression, and no view would miss it."""
+    if not all(isinstance(x, GPUValue) and isinstance(x._held, Pending) for x in (old, new)):
+        return False
+    return old._base is old._views is None and (old.shape, old.dtype) == (new.shape, new.dtype)
 
 
 class GPUValue(SharedValue, NDArrayOperatorsMixin):
@@ -98,6 +112,10 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
     """
 
     _read_only = False
+    _base: "GPUValue | None" = None  # What it is a view of, while both wait.
+    _views: list[tuple[weakref.ref, Callable]] | None = (
+        None  # The other way, with how each is made.
+    )
 
     def __init__(
         self,
@@ -125,24 +143,73 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
             self._array = uploaded.copy() if runtime.capturing() else uploaded
 
     @property
-    def _array(self) -> CupyArray:
-        """The CuPy array: the one way in."""
+    def _held(self) -> Value:
+        """The CuPy array, or the expression that a captured step has not yet needed: the way in."""
         if runtime.local.watch is not None:
             runtime.local.watch.uses(self)
         return self.__dict__["_array"]
 
+    @property
+    def _array(self) -> CupyArray:
+        """The CuPy array, which may be written to from now on."""
+        if isinstance(self._held, Pending):
+            self._settle()
+        return self.__dict__["_array"]
+
     @_array.setter
-    def _array(self, array: Array) -> None:
+    def _array(self, array: Value) -> None:
         self.__dict__["_array"] = array
 
     @classmethod
-    def _wrap(cls, array: Array, read_only: bool = False) -> "GPUValue":
+    def _wrap(cls, array: Value, read_only: bool = False) -> "GPUValue":
         value = cls.__new__(cls)
         value._array, value._read_only = array, read_only
         return value
 
+    @classmethod
+    def _waiting(cls, value: Value) -> "GPUValue":
+        """Integers or truth values of a captured step, which may fuse with what reads them."""
+        result = cls._wrap(value)
+        runtime.local.watch.waiting.append(weakref.ref(result))
+        return result
+
+    def _settle(self, array: CupyArray | None = None) -> None:
+        """Stop waiting, as its base and all views of that do. Other expressions keep the old."""
+        if array is None and self._base is not None:
+            return self._base._settle()
+        value, views = self.__dict__["_array"], self._views or ()
+        if array is None:
+            array = fusion.copy(value) if isinstance(value, Pending) else value
+        self._array, self._base, self._views = array, None, None
+        for known, how in views:
+            if (view := known()) is not None:
+                view._settle(how(array))
+
+    def __getstate__(self) -> object:
+        self._settle()
+        return super().__getstate__()
+
+    def _lasting(self) -> Value | None:
+        """The values, if nothing can change them. Such a step's integer arguments are read-only."""
+        value = self._held
+        is_argument = self._read_only and value.dtype.kind in "biu" and runtime.local.watch
+        return value if is_argument or isinstance(value, Pending) else None
+
+    def _snapshot(self) -> Value:
+        value = self._lasting()
+        return self._array.copy() if value is None else value
+
     def _view(self, array: Array) -> "GPUValue":
         return self._wrap(array, self._read_only)
+
+    def _moved(self, how: Callable[[Any], Any]) -> "GPUValue":
+        """A view, by a function that takes arrays and expressions alike."""
+        if not isinstance(value := self._held, Pending):
+            return self._view(how(value))
+        view = self._wrap(how(value))
+        view._base, self._views = self, self._views or []
+        self._views.append((weakref.ref(view), how))
+        return view
 
     def _writable(self) -> Array:
         if self._read_only:
@@ -152,13 +219,13 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
             )
         return self._array
 
-    shape = property(lambda self: self._array.shape, doc="The length of each axis.")
-    ndim = property(lambda self: self._array.ndim, doc="The number of axes.")
-    dtype = property(lambda self: self._array.dtype, doc="The element type.")
-    size = property(lambda self: self._array.size, doc="The number of elements.")
-    nbytes = property(lambda self: self._array.nbytes, doc="The size in bytes.")
+    shape = property(lambda self: self._held.shape, doc="The length of each axis.")
+    ndim = property(lambda self: self._held.ndim, doc="The number of axes.")
+    dtype = property(lambda self: self._held.dtype, doc="The element type.")
+    size = property(lambda self: self._held.size, doc="The number of elements.")
+    nbytes = property(lambda self: self.size * self.dtype.itemsize, doc="The size in bytes.")
     device_id = property(lambda self: self._array.device.id, doc="The GPU that holds it.")
-    T = property(lambda self: self._view(self._array.T), doc="A view with the axes reversed.")
+    T = property(lambda self: self.transpose(), doc="A view with the axes reversed.")
     mT = property(lambda self: self._view(self._array.swapaxes(-1, -2)), doc="As NumPy's.")
 
     def new_array(self) -> np.ndarray:
@@ -187,6 +254,8 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
 
     def astype(self, dtype: DTypeLike) -> "GPUValue":
         """A writable copy with another element type."""
+        if (value := self._lasting()) is not None and np.dtype(dtype) in whole.INTEGERS:
+            return self._waiting(whole.cast(value, np.dtype(dtype)))
         return self._wrap(self._array.astype(dtype))
 
     def empty_like_me(self) -> "GPUValue":
@@ -203,7 +272,8 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
 
     def reshape(self, *shape: Any) -> "GPUValue":
         """The same elements in another shape, sharing memory where the layout allows."""
-        return self._view(self._array.reshape(*shape))
+        lengths = layout.hollow(self.shape).reshape(*shape).shape
+        return self._moved(lambda x: x.reshape(lengths))
 
     def flatten(self) -> "GPUValue":
         """A writable copy with one axis."""
@@ -215,7 +285,8 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
 
     def transpose(self, *axis: Any) -> "GPUValue":
         """A view with the axes permuted."""
-        return self._view(self._array.transpose(*axis))
+        axes = layout.hollow(layout.row_major(self.ndim)).transpose(*axis).shape
+        return self._moved(lambda x: x.transpose(axes))
 
     def split(self, indices_or_sections: Any, axis: int = 0) -> list["GPUValue"]:
         """Views of the pieces, as from ``np.split``."""
@@ -287,16 +358,18 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
             a, b = inputs
             return (self._wrap(_raw(a)) if isinstance(a, np.ndarray) else get_gpu(a)).dot(b)
         out = kwargs.pop("out", (None,))[0]
-        operands = list(map(_raw, inputs))
-        result = None if kwargs else _large_mask(ufunc, operands)
+        result = None if kwargs else _whole(ufunc, inputs)
         if result is None:
-            result = getattr(cupy, ufunc.__name__)(*operands, **kwargs)
-        result = trees.map_leaves(self._wrap, result)
+            arrays = getattr(cupy, ufunc.__name__)(*map(_raw, inputs), **kwargs)
+            result = trees.map_leaves(self._wrap, arrays)
         if out is None or getattr(out, "_read_only", False):  # Then ``+=`` rebinds, as for Nodes.
             if runtime.local.watch is not None:
                 runtime.local.watch.rebinds(out)
             return result
-        out[...] = result
+        if _may_replace(out, result):
+            out._array = result._held
+        else:
+            out[...] = result
         return out
 
     def __array_function__(
@@ -315,6 +388,8 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
             return function._implementation(*args, **kwargs)
         if function is np.where and len(args) == 1:
             runtime.refuse_in_capture("asks where a mask is true")
+        if len(args) == 3 and not kwargs and (result := _whole(function, args)) is not None:
+            return result
         args, kwargs = trees.map_leaves(_raw, (args, kwargs), (GPUValue, np.ndarray))
         result = getattr(cupy, function.__name__)(*args, **kwargs)
         return self._view(result) if result.data.mem is self._array.data.mem else self._wrap(result)
@@ -324,6 +399,9 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         return np.square(self) if type(p) is int and p == 2 else np.power(self, p)
 
     def __getitem__(self, index: Any) -> "GPUValue":
+        parts = index if type(index) is tuple else (index,)
+        if runtime.local.watch is not None and all(map(_is_basic, parts)):
+            return self._moved(lambda x: x[parts])
         return self._view(self._array[_unwaited(_raw(index))])
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -335,7 +413,7 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
             array[_unwaited(index)] = value
 
     def __len__(self) -> int:
-        return len(self._array)
+        return len(self._array) if not self.ndim else self.shape[0]
 
     def __iter__(self) -> Any:
         return (self[row] for row in range(len(self)))

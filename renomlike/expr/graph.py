@@ -61,8 +61,8 @@ class Term(NamedTuple):
     """An array that is computed.
 
     Attributes:
-        op: A `Move`, `Gather`, `Spread`, `Place` or `Reduce`, or a `Formula` over operands that
-            broadcast.
+        op: A `Move`, `Gather`, `Check`, `Spread`, `Place` or `Reduce`, or a `Formula` over
+            operands that broadcast.
         operands: Positions of earlier terms.
         uses: How many consumers it has so far, in this graph or outside it.
     """
@@ -308,6 +308,15 @@ class Gather:
     """``take_along_axis(x, ids, axis)``. The third operand is where a bad id is reported."""
 
     axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """Whole numbers as ids in ``range(size)``. A bad one is reported to the second operand."""
+
+    size: int
+    wraps: bool  # Whether negative ones count from the end.
+    sized = ("size",)
 
 
 @dataclass(frozen=True, eq=False)

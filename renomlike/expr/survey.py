@@ -13,6 +13,7 @@ from . import indices
 from .graph import (
     SHORT,
     Affine,
+    Check,
     Gather,
     Graph,
     Move,
@@ -155,7 +156,7 @@ class Survey:
                     count *= 1 if is_lane else shape[axis]
                 self.read(reads, operands[0], tuple(inner), count)
             else:
-                for j in operands[type(op) is Gather :]:
+                for j in operands[:1] if type(op) is Check else operands[type(op) is Gather :]:
                     self.read(reads, j, position, count)
             if type(op) is Gather:
                 source = operands[0]

@@ -46,7 +46,7 @@ class _Segments:
             ids = as_ids(name, ids, n)
         if runtime.active:
             ids = checked_ids(name, ids, n, wraps=False)
-        self.ids, self.shape = ids.reshape(1, -1, 1), (n, *rows.shape[1:])
+        self.ids, self.shape = ids.reshape((1, -1, 1)), (n, *rows.shape[1:])
 
     def options(self, shape: Shape) -> dict[str, Any]:
         return {"ids": self.ids, "view": (1, self.shape[0], math.prod(shape[1:])), "shape": shape}

@@ -14,32 +14,22 @@ from ...base.dtypes import FLOAT32, WHOLE_IN_FLOAT64, promote
 from ...base.layout import Shape
 from ...base.types import Array
 from .. import runtime
-from ..lowering import assembly, fusion
+from ..lowering import assembly, fusion, whole
 from ..runtime import compiler, cupy
 from ..types import Value
 
 _THREADS = 256
-_INT64 = np.dtype(np.int64)
 
 
 @functools.cache
-def _kernel(name: str, stored: np.dtype, given: np.dtype = _INT64) -> Callable:
-    macros = compiler.define(T=promote(stored, FLOAT32), V=1, S=stored, I=given)
+def _kernel(name: str, stored: np.dtype) -> Callable:
+    macros = compiler.define(T=promote(stored, FLOAT32), V=1, S=stored)
     return compiler.get("axis.cu", name, macros)
 
 
 def _each(kernel: Any, count: int, *args: object) -> None:
     if count:
         kernel((compiler.blocks(count, _THREADS),), (_THREADS,), (count, *args))
-
-
-def checked(indices: Array, size: int, wraps: bool = True) -> Array:
-    """Ids from indices of any type. A bad one is reported at the next host read."""
-    indices = fusion.dense(indices)
-    ids = cupy.empty(indices.shape, _INT64)
-    kernel = _kernel("check", FLOAT32, indices.dtype)
-    _each(kernel, ids.size, indices, size, int(wraps), ids, runtime.fault_flag())
-    return ids
 
 
 def report_rounding(integers: Value) -> None:
@@ -52,7 +42,7 @@ def scatter(values: Value, ids: Array, view: Shape, shape: Shape) -> Array:
     """`assembly.scatter`, in a fixed order if the configuration asks for that."""
     if not (config.deterministic and ids.shape[1] > 1 and values.size):
         return assembly.scatter(values, ids, view, shape)
-    (before, n, after), ids = view, checked(ids, view[1], wraps=False)
+    (before, n, after), ids = view, whole.checked(ids, view[1], False).array
     sums = cupy.zeros(shape, promote(values.dtype, FLOAT32))
     steps = [s // 8 if length > 1 else 0 for length, s in zip(ids.shape, ids.strides, strict=True)]
     owners = compiler.ceil_power(min(n, 65536 // (before * after)))

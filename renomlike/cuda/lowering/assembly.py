@@ -76,7 +76,7 @@ def place(
             pair = sums.get(each), part
             sums[each] = fusion.defer(np.add, pair, each.shape, wide) if each in sums else part
         parts, places = list(sums.values()), tuple(sums)
-    if is_inexact(dtype) and (op := _fused(places, adds)):
+    if (is_inexact(dtype) or dtype == np.int64) and (op := _fused(places, adds)):
         for part in parts:
             if type(part) is Pending and type(part.op) is Place and _keeps_growing(part.op, op):
                 launch.compute((part,))

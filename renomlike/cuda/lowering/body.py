@@ -11,6 +11,7 @@ from ...base.dtypes import FLOAT32, FLOAT64, real_of
 from ...expr import indices
 from ...expr.graph import (
     NUMBER,
+    Check,
     Gather,
     Move,
     Place,
@@ -150,6 +151,8 @@ class Body(Statements):
                 at, op.axis, length, self.value(operands[1], at, mask), mask, operands[2]
             )
             return self.value(operands[0], at, mask)
+        if type(op) is Check:
+            return self._checked(op, self.value(operands[0], at, mask), mask, operands[1])
         if type(op) is Spread:
             value, chosen = (self.value(j, at, mask) for j in operands)
             here = self.index(flatten(at, term.shape, op.axes))
@@ -159,10 +162,10 @@ class Body(Statements):
             return self._placed(term, at, mask)
         if type(op) is Reduce:
             return self.looped(n) if is_long(self.graph, n) else self._unrolled(term, at, mask)
-        given = tuple([number_type(self.graph[j]) for j in operands])
-        before, code, inputs = scalars.template(op, given, c_type)
-        if op.compares and op.cost == 1 and all(self.graph[j].dtype.kind == "i" for j in operands):
-            given = ("Long",) * len(operands)  # A float would round large ids.
+        deciding = [self.graph[j] for j in operands] if term.dtype == bool else [term]
+        is_whole = all(map(_is_whole, deciding))
+        given = tuple(["Long" if is_whole else number_type(self.graph[j]) for j in operands])
+        before, code, inputs = scalars.template(op, given, "Long" if is_whole else c_type)
         values = []
         for k, row in inputs:
             j, operand = operands[k], self.graph[operands[k]]
@@ -170,10 +173,11 @@ class Body(Statements):
                 values.append(self._load(j, broadcast(at, operand.shape), mask, row))
                 continue
             values.append(value := self.value(j, at, mask))
-            if op.compares and type(operand) is Term and operand.dtype.itemsize == 2:
+            if (is_whole or op.compares) and type(operand) is Term and operand.dtype.itemsize == 2:
                 # It must equal the same value where that was stored, as in ``x == x.max()``.
                 values[-1] = value._replace(code=f"{compiler.c_type(operand.dtype)}({value.code})")
         codes = [f"{given[k]}({value.code})" for (k, _), value in zip(inputs, values, strict=True)]
+        c_type = "Long" if _is_whole(term) else c_type
         return self.let(c_type, code.format(*codes), values, before.format(*codes))
 
     def _picked(
@@ -189,8 +193,16 @@ class Body(Statements):
         self.names[checked.code] = checked
         return (*at[:axis], indices.variable(checked.code, max(length, 2)), *at[axis + 1 :])
 
+    def _checked(self, op: Check, given: Value, mask: Value | None, fault: int) -> Value:
+        function, size = "checked_index" if op.wraps else "checked_id", self.size(op.size)
+        whole = f"Long({given.code}) == {given.code} ? Long({given.code}) : {size}"
+        code = f"{function}({whole}, {size}, (Long*)p{fault})"
+        code = f"{mask.code} ? {code} : 0" if mask else code
+        return self.let("Long", code, [given, mask] if mask else [given])
+
     def _placed(self, term: Term, at: Position, mask: Value | None) -> Value:
-        total, c_type = Value("T(0)"), number_type(term)
+        c_type = "Long" if _is_whole(term) else number_type(term)
+        total = Value("0LL" if _is_whole(term) else "T(0)")
         for j, place in zip(term.operands, term.op.places, strict=True):
             position, bounds = place.invert(at)
             if any(index.misses(count) for index, count in bounds):
@@ -287,6 +299,11 @@ class Body(Statements):
 def number_type(term: Term | Stored) -> str:
     """The C type in which formulas take a term."""
     return "Z" if term.dtype.kind == "c" else "T"
+
+
+def _is_whole(term: Term | Stored) -> bool:
+    """Whether it is computed in ``Long``, since a float would round large ids."""
+    return term.dtype.kind in "iu" and term.dtype != np.uint64
 
 
 def _held_as(stored: Stored) -> str:

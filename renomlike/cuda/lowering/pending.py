@@ -99,6 +99,9 @@ class Pending:
     def transpose(self, axes: Order) -> "Pending":
         return moved(self, graph.transposed(self.shape, axes))
 
+    def reshape(self, shape: Shape) -> "Pending":
+        return moved(self, graph.reshaped(self.shape, shape))
+
     def swap(self, array: Array) -> None:
         """Be a box around this array from now on."""
         self.__class__, self.memory, self.made = Pending, None, None

@@ -1,4 +1,4 @@
-"""Formulas as C, over the type ``T`` and the complex type ``Z``."""
+"""Formulas as C, over the type ``T``, the complex type ``Z`` and the integer type ``Long``."""
 
 import functools
 import math
@@ -46,13 +46,28 @@ _TEMPLATES = {
     **{name: f"{sign}{{0}}" for name, sign in _PREFIX.items()},
     **{name: f"{name}({{0}}) != 0" for name in _TESTS},
 }
+_OF_INTEGERS = {
+    # Unsigned numbers are sure to wrap round.
+    **{name: f"(unsigned long long){{0}} {_INFIX[name]} {{1}}" for name in ("add", "subtract")},
+    "multiply": "(unsigned long long){0} * {1}",
+    "divide": "{1} ? {0} / {1} : 0",
+    "fmod": "{1} ? {0} % {1} : 0",
+    "absolute": "{0} < 0 ? -{0} : {0}",
+    "minimum": "{0} < {1} ? {0} : {1}",
+    "maximum": "{0} < {1} ? {1} : {0}",
+    "where": "{0} ? {1} : {2}",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "invert": "~{0}",
+}
 
 
 def _operation(name: Any, args: list[str], c_type: str = "T") -> str:
     if isinstance(name, np.dtype):
         return f"{c_type}({compiler.c_type(name)}({args[0]}))"
-    if name in _TEMPLATES:
-        return f"{c_type}({_TEMPLATES[name].format(*args)})"
+    if text := (c_type == "Long" and _OF_INTEGERS.get(name)) or _TEMPLATES.get(name):
+        return f"{c_type}({text.format(*args)})"
     return f"{c_type}({_RENAMED.get(name, name)}({', '.join(args)}))"
 
 
@@ -80,7 +95,7 @@ def template(
 
     Args:
         formula: The formula.
-        given: For each operand, ``"T"`` or ``"Z"``.
+        given: For each operand, ``"T"`` or ``"Z"``; or ``"Long"`` for all.
         wanted: The same for the result. A complex number gives its real part as a ``T``.
 
     Returns:
@@ -94,13 +109,13 @@ def template(
     codes: dict[int, str] = {}
     for step in formula.steps:
         if step.args:
-            c_type = "Z" if id(step) in complex_steps else "T"
+            c_type = "Z" if id(step) in complex_steps else "Long" if wanted == "Long" else "T"
             code = _operation(step.name, [codes[id(arg)] for arg in step.args], c_type)
             if args.count(id(step)) > 1:
                 statements += f"const {c_type} s{len(codes)}_ = {code}; "
                 code = f"s{len(codes)}_"
         elif type(step.name) is float:
-            code = _constant(step.name)
+            code = f"{int(step.name)}LL" if wanted == "Long" else _constant(step.name)
         else:
             position, row = step.name if type(step.name) is tuple else (step.name, 0)
             code = f"{{{len(inputs)}}}"

@@ -53,7 +53,7 @@ class Watch:
         self.guards: dict[tuple[int, Any], tuple[Any, Callable[[Any], Any]]] = {}
         self.uploads: dict[bytes, str] = {}
         self.recent: list[Any] = []  # See `pending.recent`.
-        self.checked: dict[tuple, tuple[Any, Array]] = {}  # See `gather.checked_ids`.
+        self.waiting: list[weakref.ref] = []  # See `GPUValue._waiting`.
         self._rebound: dict[int, tuple[weakref.ref, str]] = {}
 
     @contextlib.contextmanager
@@ -61,9 +61,15 @@ class Watch:
         runtime.local.watch = self
         try:
             yield
+            self._settle()
         finally:
             runtime.local.watch = None
-            self.checked.clear()
+
+    def _settle(self) -> None:
+        """Compute the GPUValues that outlive the step, or a later graph would hold their work."""
+        while self.waiting:
+            if (value := self.waiting.pop()()) is not None:
+                value._settle()
 
     def outside(self, make: Callable[[], T]) -> T:
         runtime.local.watch = None
@@ -150,6 +156,7 @@ class Graph(Watch):
                 stream.begin_capture()
                 try:
                     yield
+                    self._settle()
                     self.refuse_carried(())
                 except BaseException:
                     with contextlib.suppress(RuntimeError):

@@ -16,6 +16,7 @@ from ...core import Node
 from ...core.dispatch import implements, to_value, to_values, would_lose_gradient
 from ...cuda import GPUValue, arrays, runtime
 from ...cuda.gpuvalue import plain_type
+from ...cuda.lowering.fusion import force
 from ..operands import along, on_one_axis, operand, shape_of
 from ..segments import segment_sum
 from .gather import checked_ids, take
@@ -62,7 +63,7 @@ def choose(a: Array, choices: Sequence[ArrayLike], *, mode: str = "raise") -> Ar
         return NotImplemented
     is_stacked = isinstance(choices, Node)
     table: Any = choices if is_stacked else np.stack(np.broadcast_arrays(*map(operand, choices)))
-    ids = arrays.to_device(checked_ids("choose", ids, n, wraps=False), runtime.active)
+    ids = force(arrays.to_device(checked_ids("choose", ids, n, wraps=False), runtime.active))
     places = runtime.module_of(ids).arange(table.size // n).reshape(table.shape[1:])
     return take(table, ids * places.size + places)
 

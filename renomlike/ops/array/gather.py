@@ -25,7 +25,8 @@ from ...cpu import axis as host
 from ...cuda import arrays, runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import axis as device
-from ...cuda.lowering import assembly
+from ...cuda.lowering import assembly, whole
+from ...cuda.types import Value
 from ..math.arithmetic import Add
 from ..math.pinned import LEAST, PinnedArray, true_places
 from ..operands import along, around, by_parts, on_one_axis
@@ -75,7 +76,9 @@ def _join_gathers(values: Sequence[Array], places: Sequence[tuple], shape: Shape
     """One scatter for all the picks along one axis."""
     alike: dict[tuple, list[tuple[Array, Array]]] = {}
     for dy, (ids, view) in zip(values, places, strict=True):
-        alike.setdefault((view, ids.shape[::2], type(ids), ids.dtype), []).append((dy, ids))
+        alike.setdefault((view, ids.shape[::2], runtime.on_device(ids), ids.dtype), []).append(
+            (dy, ids)
+        )
     sums = []
     for (view, *_), picks in alike.items():
         dy, ids = picks[0]
@@ -91,37 +94,34 @@ def gather(x: Any, ids: Array, view: Shape, shape: Shape) -> Node:
     return Gather.apply(x, ids=arrays.to_device(ids, runtime.active), view=view, shape=shape)
 
 
-def _on_device(indices: Any) -> Array | None:
-    """The device values of indices that are to be read there; else None."""
+def _on_device(indices: Any) -> tuple[Value | None, bool]:
+    """The device values of indices that are to be read there, and whether their check may wait."""
+    is_captured = runtime.local.watch is not None
     if not runtime.active:
-        return None
-    if isinstance(indices, Node):  # A captured step must follow a Variable that changes.
-        on_device = indices._host is None or runtime.local.watch is not None
-        return indices._device_value() if on_device else None
-    array = indices._array if isinstance(indices, GPUValue) else indices
-    return array if runtime.is_cupy(array) else None
+        return None, False
+    if isinstance(indices, GPUValue):
+        lasting = indices._lasting()
+        return (indices._array, False) if lasting is None else (lasting, True)
+    # A captured step must follow a Variable that changes.
+    if isinstance(indices, Node) and (indices._host is None or is_captured):
+        return indices._lend(indices._device_value()), is_captured
+    return indices if runtime.is_cupy(indices) else None, False
 
 
 def checked_ids(name: str, indices: ArrayLike, size: int, wraps: bool = True) -> Array:
     """The indices as int64, counted from 0: a private copy, unless they are yet to be uploaded.
 
-    Without ``wraps``, negative ones on the device are out of bounds.
+    Without ``wraps``, negative ones on the device are out of bounds. They may be pending.
     """
-    given = _on_device(indices)
+    given, may_wait = _on_device(indices)
     if given is not None:
         if size == 0 and given.size:
             raise IndexError(f"{name}: cannot pick from an axis of size 0; check the shape")
-        is_argument = getattr(indices, "_read_only", False) and given.dtype.kind in "iu"
-        if not is_argument or runtime.local.watch is None:
-            return device.checked(given, size, wraps)
-        known, key = runtime.local.watch.checked, (id(indices), size, wraps)
-        if key not in known:  # A captured step's argument cannot change, and a loop reuses it.
-            known[key] = indices, device.checked(given, size, wraps)
-        return known[key][1]
+        return whole.checked(given, size, wraps, not may_wait)
     given = indices._device_copy() if isinstance(indices, PinnedArray) else None
     if given is not None and given.dtype.kind in "iu":
         with contextlib.suppress(IndexError):  # The host's check says more.
-            ids = device.checked(given, size)
+            ids = whole.checked(given, size, True)
             runtime.wait()
             return ids
     given = np.asarray(dispatch.to_values(indices))
@@ -152,7 +152,7 @@ def take(a: ArrayLike, indices: ArrayLike, axis: int | None = None, *, mode: Any
         indices = np.asarray(indices, np.int64)  # As in NumPy, they are 0 and 1, not a mask.
     ids = checked_ids("take", indices, a.shape[axis])
     shape = (*a.shape[:axis], *ids.shape, *a.shape[axis + 1 :])
-    return gather(a, ids.reshape(1, ids.size, 1), around(a.shape, axis, axis + 1), shape)
+    return gather(a, ids.reshape((1, ids.size, 1)), around(a.shape, axis, axis + 1), shape)
 
 
 @implements(np.take_along_axis)
@@ -178,8 +178,7 @@ def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -
     left, right = (shape if n != 1 else ids.shape for n in (before, after))
     spread = (*left[:start], *shape[start:stop], *right[stop:])
     if spread != ids.shape:
-        ids = arrays.to_device(ids, runtime.active)
-        ids = runtime.module_of(ids).broadcast_to(ids, spread)
+        ids = arrays.broadcast_to(arrays.to_device(ids, runtime.active), spread)
     ids = ids.reshape(around(spread, start, stop))
     y = gather(arr, ids, around(arr.shape, axis, axis + 1), shape)
     return y if order == row_major(arr.ndim) else y.transpose(inverse(order))

@@ -21,7 +21,7 @@ from ...core.record import Piece
 from ...cpu import buffers, fused
 from ...cuda import arrays, runtime
 from ...cuda.gpuvalue import GPUValue
-from ...cuda.lowering import assembly, fusion
+from ...cuda.lowering import assembly, fusion, whole
 from ...expr import graph
 from ..math.arithmetic import Add, Where
 from ..math.masks import Mask, is_mask, to_bool
@@ -239,7 +239,7 @@ class _Selection:
             start, self.order = 0, (*axes, *(a for a in self.order if a not in axes))
             self.moved = tuple(sliced[a] for a in self.order)
         ids = self._flat_ids(name, list(picks.values()), [sliced[a.start : a.stop] for a in picks])
-        self.ids = arrays.to_device(ids.reshape(1, ids.size, 1), runtime.active)
+        self.ids = arrays.to_device(ids.reshape((1, ids.size, 1)), runtime.active)
         self.view = around(self.moved, start, start + len(axes))
         self.shape = (*self.moved[:start], *ids.shape, *self.moved[start + len(axes) :])
 
@@ -271,7 +271,8 @@ class _Selection:
         on_gpu = is_large or any(map(runtime.on_device, each))
         flat = arrays.to_device(each[0], on_gpu)
         for ids, length in zip(each[1:], map(math.prod, shapes[1:]), strict=True):
-            flat = flat * length + arrays.to_device(ids, on_gpu)
+            ids = arrays.to_device(ids, on_gpu)
+            flat = whole.flat_ids(flat, length, ids) if on_gpu else flat * length + ids
         return flat if on_gpu else np.asarray(flat)
 
     @property
@@ -379,7 +380,7 @@ def _last_writers(ids: Array, n: int, dtype: np.dtype) -> tuple[Array, Array, Ar
     return (
         Mask._adopt(fusion.defer(np.equal, (found, turns), ids.shape, dtype)),
         Mask._adopt(fusion.defer(np.greater_equal, (last, 0.0), places, dtype)),
-        fusion.cast(fusion.defer(np.maximum, (last, 0.0), places, last.dtype), ids.dtype),
+        whole.cast(fusion.defer(np.maximum, (last, 0.0), places, last.dtype), whole.INT64),
     )
 
 

@@ -19,7 +19,7 @@ from ...core import Node, dispatch, modes
 from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels.sorting import sorting_ids
-from ...cuda.lowering import fusion
+from ...cuda.lowering import fusion, whole
 from ...cuda.runtime import cupy
 from ...cuda.types import Value
 from ..operands import around, axes_of, is_complex, operand
@@ -91,14 +91,13 @@ def _searchsorted(a: Array, v: Array, side: str = "left") -> CupyArray:
 
 def _astype(x: Node, dtype: DTypeLike, *, copy: bool = True) -> Any:
     dtype, is_captured = np.dtype(dtype), runtime.local.watch is not None
+    if is_captured and dtype in whole.INTEGERS and not is_complex(x):
+        return GPUValue._waiting(whole.cast(_values(x), dtype))
     if is_captured and dtype.kind in "biu":
         return x != 0 if dtype.kind == "b" else x.get_gpu().astype(dtype)
-    if dtype not in (np.int32, np.int64) or not _is_for_device(x):
+    if dtype not in whole.INTEGERS or not _is_for_device(x):
         return NotImplemented
-    ids = fusion.widened(_values(x)).astype(np.int64)
-    if dtype == np.int32:  # Cast directly, NaN would become the valid id 0.
-        ids = ids.clip(-(2**31), 2**31 - 1).astype(dtype)
-    return download(ids)
+    return download(fusion.dense(whole.cast(_values(x), dtype)))
 
 
 def places_among(knots: Array, x: Array, side: Literal["left", "right"]) -> Any:

@@ -28,12 +28,12 @@ def _by_ids(
 ) -> Any:
     if ids.shape[0] > 1 or ids.shape[2] > 1:
         every = (level.size, view[0], ids.shape[1], view[2])
-        ids = runtime.module_of(ids).broadcast_to(ids, every).reshape(-1, *every[2:])
+        ids = arrays.broadcast_to(ids, every).reshape((-1, *every[2:]))
     view = (level.size * view[0], *view[1:])
     batch, shape = level.show(x), (level.size, *shape)
     if op is Gather and not isinstance(batch, Node):  # Integers, which the op would make floats.
         is_captured = runtime.local.watch is not None
-        places: Any = GPUValue._wrap(ids) if is_captured else arrays.to_device(ids, False)
+        places: Any = GPUValue._waiting(ids) if is_captured else arrays.to_device(ids, False)
         return np.take_along_axis(batch.reshape(view), places, 1).reshape(shape)
     return op.apply(batch, ids=ids, view=view, shape=shape, **more)
 

@@ -10,6 +10,7 @@ from ...base import trees
 from ...core import Grads, Node
 from ...core.interception import Interceptor, Run
 from ...cuda import arrays, runtime
+from ...cuda.lowering.fusion import Pending
 from .classes import PLAIN
 
 
@@ -52,7 +53,8 @@ class Transcript(Interceptor):
             return repr(value)
         if isinstance(value, np.ndarray) and (number := arrays.only_number(value)) is not None:
             return f"{number!r} {value.shape}"  # It goes into a kernel, not among the uploads.
-        return f"{type(value).__name__}{getattr(value, 'shape', '')}"
+        kind = "ndarray" if isinstance(value, Pending) else type(value).__name__
+        return f"{kind}{getattr(value, 'shape', '')}"
 
     def _note(self, what: str, arguments: Any) -> None:
         described = list(map(self._describe, trees.leaves(arguments)))
