@@ -327,10 +327,13 @@ class Node(Members):
         if not isinstance(dy, Node):
             dy = arrays.copy(raw_of(dy, self.dtype))
             dy = Node._adopt(arrays.convert("grad", dy, dy.dtype, True) if runtime.active else dy)
-        axes = arrays.broadcast_axes(self.shape, dy.shape)
-        if dy.shape != self.shape:
-            fits = axes is not None
-            dy = np.sum(dy, axes).reshape(self.shape) if fits else np.broadcast_to(dy, self.shape)
+        if dy.shape != (shape := self.shape):
+            axes = arrays.broadcast_axes(shape, dy.shape)
+            if axes is None:
+                dy = np.broadcast_to(dy, shape)
+            else:
+                dy = np.sum(dy, axes, keepdims=dy.ndim == self.ndim)
+                dy = dy if dy.shape == shape else dy.reshape(shape)
         if dy.dtype != self.dtype and self.dtype.kind != "c":
             dy = dy.real
         return dy if dy.dtype == self.dtype else dy.astype(self.dtype)

@@ -5,13 +5,15 @@ and selection, so the compiler can fill the vector registers. They are good to a
 """
 
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, cast
 
 import numpy as np
 
 from .jit import Function, emitted, inlined, per_type
 
-_ZERO, _HALF, _ONE, _TWO, _FLAT = map(np.float32, (0, 0.5, 1, 2, 40))  # They widen no float.
+# In 32 bits, so that they widen no float.
+_ZERO, _HALF, _ONE, _TWO, _FLAT = cast(Iterable[float], np.array([0, 0.5, 1, 2, 40], np.float32))
 _LN2_HIGH = 0.693359375  # So few bits that its products with exponents are exact.
 _LN2_LOW = -2.1219444005469058e-4
 _QUARTER_TURN = math.pi / 2, 6.123233995736766e-17, -1.4973849048591698e-33  # Their sum is pi / 2.

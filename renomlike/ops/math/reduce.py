@@ -51,7 +51,9 @@ class Sum(Op):
         keepdims: bool,
         factor: float = 1.0,
     ) -> Thunks:
-        share = (dy if factor == 1 else dy * factor).reshape(reduced_shape(x.shape, axes))
+        share = dy if factor == 1 else dy * factor
+        if dy.ndim and not keepdims:
+            share = share.reshape(reduced_shape(x.shape, axes))
         return (lambda: xp.broadcast_to(share, x.shape),)
 
     @classmethod

@@ -69,8 +69,9 @@ class Mapped(Node):
     def _of(values: Array, levels: tuple["Level", ...], varying: frozenset["Level"]) -> Array:
         if not levels:
             return values
-        memory = values.dtype if isinstance(values, Node) else FLOAT32
-        cls = Mapped if isinstance(values, Node) else MappedIntegers
+        cls, memory = (
+            (Mapped, values.dtype) if isinstance(values, Node) else (MappedIntegers, FLOAT32)
+        )
         shape = values.shape[len(levels) :]
         if modes.current.real_values and values.size:  # The first example's show what code reads.
             self = np.array(to_value(values)[(0,) * len(levels)], memory).view(cls)
@@ -185,14 +186,15 @@ class Level:
 
     def show(self, x: Any, ndim: int = 0) -> Any:
         """The batch, whose examples get at least ``ndim`` axes. Other values pass through."""
-        if not self.holds(x):
+        if not (isinstance(x, Mapped) and self in x._levels):
             return x
-        others, values = tuple(level for level in x._levels if level is not self), x._values
-        if x._levels[-1] is not self:
-            values = np.moveaxis(values, x._levels.index(self), len(others))
+        position, values = x._levels.index(self), x._values
+        others = x._levels[:position] + x._levels[position + 1 :]
+        if position < len(others):
+            values = np.moveaxis(values, position, len(others))
         if x.ndim < ndim:
             values = values.reshape(values.shape[: len(x._levels)] + _padded(x.shape, ndim))
-        return Mapped._of(values, others, x._varying)
+        return Mapped._of(values, others, x._varying) if others else values
 
     def stack(self, x: Any) -> Array:
         """The batch, with a value that is not mapped repeated for each example."""

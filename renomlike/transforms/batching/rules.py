@@ -96,7 +96,7 @@ def looped(level: Level, op: Any, /, *inputs: Any, **options: object) -> Any:
 
 
 def _ndim(inputs: Any) -> int:
-    return max(len(shape_of(x)) for x in inputs)
+    return max([0 if type(x) is float else len(shape_of(x)) for x in inputs])
 
 
 def _is_plain(inputs: Any) -> bool:
@@ -108,7 +108,7 @@ def _is_plain(inputs: Any) -> bool:
 def _elementwise(level: Level, op: type[Op], *inputs: Any, **options: Any) -> Any:
     ndim = _ndim(inputs)
     shown = [level.show(x, ndim) for x in inputs]
-    if op in (Add, Multiply) and are_booleans(shown):  # On the GPU truth values are Nodes.
+    if op in (Add, Multiply) and all(map(are_booleans, shown)):  # On the GPU those are Nodes.
         return (np.add if op is Add else np.multiply)(*shown)
     return op.apply(*shown, **options)
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ...base import trees
-from ...core import modes
+from ...core import Node, modes
 from ...core.inputs import gather_lists
 from ...core.interception import Interceptor, Run, intercepting
 from ...core.record import clock
@@ -29,6 +29,7 @@ from .rules import looped, rule_for
 
 __all__ = ["indexing", "layers", "vmap"]  # The first two enter their rules.
 
+_SINGLE = np.ndarray, float, int, type(None)  # Most arguments, which need no search.
 _PLAIN_TABLE = "vmap: to index a plain array with mapped integers, write rm.constant(table)[ids]"
 
 
@@ -37,8 +38,12 @@ class _Batcher(Interceptor):
         self.level = level
 
     def call(self, function: Any, args: tuple, kwargs: dict[str, object], run: Run) -> Any:
-        level = self.level
-        mine = [x for x in trees.leaves((*args, *kwargs.values()), Mapped) if level in x._levels]
+        level, mine = self.level, []
+        for x in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(x, Mapped):
+                mine += [x] * (level in x._levels)
+            elif not isinstance(x, _SINGLE):
+                mine += [each for each in trees.leaves(x, Mapped) if level in each._levels]
         if not mine:
             return run()
         try:
@@ -50,11 +55,14 @@ class _Batcher(Interceptor):
         if level.holds(batch):
             return batch
         varying = any(map(level.varies, mine)) or function in layers.RANDOM
+        if isinstance(batch, Node):
+            return level.hide(batch, varying)
         return trees.map_leaves(lambda each: level.hide(as_array("vmap", each), varying), batch)
 
     def forward(self, op: Any, inputs: tuple, options: dict[str, object], run: Run) -> Any:
-        if any([isinstance(x, trees.SEQUENCES) and trees.leaves(x, Mapped) for x in inputs]):
-            inputs = gather_lists(inputs)
+        for x in inputs:
+            if not isinstance(x, _SINGLE) and trees.leaves(x, Mapped):
+                return self.call(op, gather_lists(inputs), options, run)
         return self.call(op, inputs, options, run)
 
 
