@@ -11,7 +11,8 @@ from .crew import Team, share
 from .parts import in_parts
 
 _TINY, _SMALL = 32, 128  # Rows.
-_FEW_UNKNOWNS = 256
+_FEW_UNKNOWNS = 1 << 15  # So many stay in the cache.
+_MANY = 4096  # Elements, below which NumPy is as quick.
 _BRIEF = "solve", "slogdet", "cholesky"  # The others iterate, or take several passes.
 
 
@@ -63,28 +64,30 @@ def _by_elimination(a: np.ndarray, b: np.ndarray | None = None) -> Any:
     return None if not dets[0].all() else tuple(dets) if b is None else x
 
 
-def _by_halves(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """``solve`` for one matrix. NumPy would factor even a triangular one, in n**3 steps."""
-    if len(a) > _TINY:
-        halves = slice(len(a) // 2), slice(len(a) // 2, None)
-        for first, then in halves, halves[::-1]:
-            if not a[first, then].any():
-                x = np.empty(b.shape, np.result_type(a, b))
-                x[first] = _by_halves(a[first, first], b[first])
-                x[then] = _by_halves(a[then, then], b[then] - a[then, first] @ x[first])
-                return x
-    return np.linalg.solve(a, b)
+def _by_halves(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
+    """``solve`` if a quarter of a is zero. NumPy would factor even a triangular matrix."""
+    halves = slice(a.shape[-1] // 2), slice(a.shape[-1] // 2, None)
+    for first, then in halves, halves[::-1]:
+        if not a[..., first, then].any():
+            x = np.empty(b.shape, np.result_type(a, b))
+            known = x[..., first, :] = call("solve", a[..., first, first], b[..., first, :])
+            rest = b[..., then, :] - a[..., then, first] @ known
+            x[..., then, :] = call("solve", a[..., then, then], rest)
+            return x
+    return None
 
 
 def call(name: str, a: np.ndarray, *others: np.ndarray, **options: Any) -> Any:
     function, n = functools.partial(getattr(np.linalg, name), **options), max(a.shape[-2:])
-    if a.ndim == 2 and name == "solve" and n > _SMALL // 2:
-        return _by_halves(a, *others)
+    size = a.size + sum([b.size for b in others])
+    if name in ("solve", "slogdet") and size >= _MANY:
+        if others and n > _TINY and (result := _by_halves(a, *others)) is not None:
+            return result
+        is_real = all(x.dtype.char in "fd" for x in (a, *others))
+        is_tiny = n <= _TINY and all(n * b.shape[-1] <= _FEW_UNKNOWNS for b in others)
+        is_ours = a.ndim > 2 and is_tiny and is_real and jit.available(size)
+        if is_ours and (result := _by_elimination(a, *others)) is not None:
+            return result
     if a.ndim == 2 or n > _SMALL or name == "eig":  # Whether eig's results are real may vary.
         return function(a, *others)
-    is_real = all(x.dtype.char in "fd" for x in (a, *others))
-    is_tiny = n <= _TINY and all(n * b.shape[-1] <= _FEW_UNKNOWNS for b in others)
-    is_ours = name in ("solve", "slogdet") and is_tiny and is_real and jit.available(a.size)
-    if is_ours and (result := _by_elimination(a, *others)) is not None:
-        return result
     return in_parts(function, a, *others, whole=(-2, -1), cost=8 if name in _BRIEF else 64)

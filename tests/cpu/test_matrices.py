@@ -44,10 +44,11 @@ def test_singular_and_missing_values():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex128])
 @pytest.mark.parametrize("keep", [np.tril, np.triu, lambda a: np.tril(a, 1)])
-def test_triangular_systems_are_solved_by_halves(keep, dtype):
+@pytest.mark.parametrize("lead, columns", [((), 3), ((), 300), ((2, 3), 40)])
+def test_triangular_systems_are_solved_by_halves(keep, dtype, lead, columns):
     rng = np.random.default_rng(0)
-    a = keep(rng.standard_normal((131, 131)) + 20 * np.eye(131)).astype(dtype)
-    b = rng.standard_normal((131, 3)).astype(dtype)
+    a = keep(rng.standard_normal((*lead, 131, 131)) + 20 * np.eye(131)).astype(dtype)
+    b = rng.standard_normal((*lead, 131, columns)).astype(dtype)
     found = rm.vjp(np.linalg.solve, a, b)[0]
     assert found.dtype == dtype
     np.testing.assert_allclose(found, np.linalg.solve(a, b), 0, 10 * np.finfo(dtype).eps)
