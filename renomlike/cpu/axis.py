@@ -16,6 +16,8 @@ _SORTING = 8  # Its cost for `in_parts`.
 _RUNNING = np.add, np.multiply, np.maximum
 _FEW_COLLISIONS = 1024  # So many values can be added in one place in 32 bits.
 _EXACT_PLACES = 1 << 24  # So many whole numbers are floats of 32 bits.
+_SPARE_BITS = 29  # In a float64 that was a float32.
+_SAMPLED = 40  # Elements that are partitioned in the time that one is sorted.
 _FEW_CHOSEN = 16  # One in so many.
 _BAND = 256  # Columns that one thread takes.
 _FEW_COLUMNS = 3  # Then one column at a time is quicker, as its total stays in a register.
@@ -92,14 +94,20 @@ def sorting_ids(x: np.ndarray, view: Shape) -> np.ndarray:
 
 
 def _sorting_ids(x: np.ndarray) -> np.ndarray:
-    if x.dtype != FLOAT32 or x.size < SMALL or x.shape[1] >> 32:
+    if x.dtype.char not in "fd" or x.size < SMALL or x.shape[1] >> _SPARE_BITS:
         return np.argsort(x, 1, stable=True)
-    # NumPy sorts integers far sooner. Each of these has a float's rank in front of its place.
-    bits, largest = (x + 0).view(np.int32), np.iinfo(np.int32).max  # Adding 0 makes -0 into 0.
-    ranks = np.where(np.isnan(x), largest, bits ^ (bits >> 31 & largest))
-    keys = ranks.astype(np.int64) << 32 | np.arange(x.shape[1])[:, None]
+    # NumPy sorts integers far sooner. Each is a float's rank, with its place for last bits.
+    last_bits, largest = (1 << x.shape[1].bit_length()) - 1, np.iinfo(np.int64).max
+    keys = np.add(x, 0, dtype=FLOAT64).view(np.int64)  # Adding 0 makes -0 into 0.
+    keys[np.isnan(x)] = largest
+    keys ^= keys >> 63 & largest
+    keys &= ~last_bits
+    keys |= np.arange(x.shape[1])[:, None]
     keys.sort(1)
-    return keys & 0xFFFFFFFF
+    keys &= last_bits
+    if x.dtype == FLOAT64 and ((y := x.take(_places(keys, x.shape)))[:, 1:] < y[:, :-1]).any():
+        return np.take_along_axis(keys, np.argsort(y, 1, stable=True), 1)  # It is nearly sorted.
+    return keys
 
 
 def smallest_ids(x: np.ndarray, view: Shape, k: int) -> np.ndarray:
@@ -112,7 +120,8 @@ def smallest_ids(x: np.ndarray, view: Shape, k: int) -> np.ndarray:
 def _smallest_ids(x: np.ndarray, k: int) -> np.ndarray:
     before, n, after = x.shape
     lines = x.swapaxes(1, 2).reshape(-1, n)
-    last = np.partition(lines, k - 1)[:, k - 1 : k]
+    sample = lines[:, :: max(math.isqrt(n // (_SAMPLED * k)), 1)]
+    last = np.partition(sample, k - 1)[:, k - 1 : k]
     line, place = np.divmod(np.flatnonzero(~(lines > last)), n)  # With ties and NaN.
     order = np.lexsort((lines[line, place], line))
     chosen = np.searchsorted(line, np.arange(len(lines)))[:, None] + np.arange(k)

@@ -58,6 +58,15 @@ def test_sorting_is_stable(view):
     assert np.array_equal(axis.sorting_ids(x, view), np.argsort(x, 1, stable=True))
 
 
+@pytest.mark.parametrize("view", [(1, 5000, 1), (3, 700, 2), (900, 2, 1)])
+def test_floats_that_differ_only_in_their_last_bits_are_sorted(view):
+    x = np.random.choice([-1, 1, 3, 0, -0.0, np.inf, -np.inf, np.nan], view)
+    x *= 1 + np.random.randint(20, size=view) * np.finfo(float).eps
+    order = np.argsort(x, 1, stable=True)
+    assert np.array_equal(axis.sorting_ids(x, view), order)
+    assert np.array_equal(axis.smallest_ids(x, view, 2), order[:, :2])
+
+
 @pytest.mark.parametrize("view", [(1, 30, 5000), (20_000, 7, 1), (1, 9000, 20)], ids=str)
 def test_the_first_extreme_is_found_and_nan_beats_all(view):
     x = np.random.choice(np.float32([np.nan, np.inf, -np.inf, -0.0, *[0, 1, -1] * 30]), view)
