@@ -26,7 +26,6 @@ api = Binding(
         "cublasLtMatrixLayoutDestroy": "p",
         "cublasLtMatrixLayoutSetAttribute": "pipz",
         "cublasLtMatmulPreferenceCreate": "p",
-        "cublasLtMatmulPreferenceDestroy": "p",
         "cublasLtMatmulPreferenceSetAttribute": "pipz",
         "cublasLtMatmulAlgoGetHeuristic": "pppppppipp",
         "cublasLtMatmul": "ppppppppppppppzp",
@@ -93,12 +92,15 @@ class Matrices(NamedTuple):
 
     def cut(self, axis: int, start: int, stop: int) -> tuple["Matrices", int]:
         """A part along an axis of the (number, rows, columns) of NumPy, and its offset in bytes."""
+        count = stop - start
+        if count == (self.number, self.columns, self.rows)[-axis if self.transposed else axis]:
+            return self, 0
         if axis == 0:
-            part, step = self._replace(number=stop - start), self.apart
+            part, step = self._replace(number=count), self.apart
         elif (axis == 2) != self.transposed:
-            part, step = self._replace(rows=stop - start), 1
+            part, step = self._replace(rows=count), 1
         else:
-            part, step = self._replace(columns=stop - start), self.leading
+            part, step = self._replace(columns=count), self.leading
         return part, start * step * self.dtype.itemsize
 
 
@@ -118,8 +120,23 @@ def _set(setter: Callable[..., None], target: int, attribute: int, value: Any) -
     setter(target, attribute, ctypes.byref(value), ctypes.sizeof(value))
 
 
+@functools.cache
+def _name(dtype: np.dtype) -> str:
+    return dtype.name  # NumPy takes microseconds over it.
+
+
+@functools.cache
+def _preference(workspace: int) -> int:
+    wishes = api.create("cublasLtMatmulPreferenceCreate")
+    wish = functools.partial(_set, api.cublasLtMatmulPreferenceSetAttribute, wishes)
+    wish(api.CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, ctypes.c_uint64(workspace))
+    for x in "ABCD":
+        wish(api.constants[f"CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_{x}_BYTES"], ctypes.c_uint(16))
+    return wishes
+
+
 def _layout(x: Matrices) -> int:
-    kind = _TYPES[x.dtype.name]
+    kind = _TYPES[_name(x.dtype)]
     handle = api.create("cublasLtMatrixLayoutCreate", kind, x.rows, x.columns, x.leading)
     if x.number > 1:
         put = functools.partial(_set, api.cublasLtMatrixLayoutSetAttribute, handle)
@@ -142,7 +159,7 @@ class Plan:
 
     def __init__(self, a: Matrices, b: Matrices, out: Matrices, biased: bool, adds: bool) -> None:
         size = real_of(a.dtype).itemsize
-        tf32, factors = size == 4 and config.tf32, _TYPES[promote(a.dtype, FLOAT32).name]
+        tf32, factors = size == 4 and config.tf32, _TYPES[_name(promote(a.dtype, FLOAT32))]
         single = api.CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 else api.CUBLAS_COMPUTE_32F
         types = api.CUBLAS_COMPUTE_64F if size == 8 else single, factors
         self._handle, self._matrices, self._biased = _handle(), (a, b, out), biased
@@ -198,19 +215,13 @@ class Plan:
         return self._algorithm.workspace
 
     def _candidates(self) -> dict[str, _Algorithm]:
-        wishes = api.create("cublasLtMatmulPreferenceCreate")
-        wish = functools.partial(_set, api.cublasLtMatmulPreferenceSetAttribute, wishes)
-        limit = min(_WORKSPACE, config.workspace_limit)
-        wish(api.CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, ctypes.c_uint64(limit))
-        for x in "ABCD":
-            wish(api.constants[f"CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_{x}_BYTES"], ctypes.c_uint(16))
+        wishes = _preference(min(_WORKSPACE, config.workspace_limit))
         found, count = (_Algorithm * _CANDIDATES)(), ctypes.c_int()
         problem = self._handle, self._operation, *self._layouts, self._layouts[2]
         with contextlib.suppress(Refused):
             api.cublasLtMatmulAlgoGetHeuristic(
                 *problem, wishes, len(found), found, ctypes.byref(count)
             )
-        api.cublasLtMatmulPreferenceDestroy(wishes)
         return {bytes(each.algo).rstrip(b"\0").hex(): each for each in found[: count.value]}
 
     def _problem(self) -> tuple:
@@ -222,7 +233,7 @@ class Plan:
             for axis, n in enumerate(lengths)
         ]
         kinds = [(x.transposed, x.leading * x.dtype.itemsize % 16 == 0) for x in self._matrices]
-        types = a.dtype.name, out.dtype.name, self._biased
+        types = _name(a.dtype), _name(out.dtype), self._biased
         return "product", *autotune.bucket(out.number), *sizes, *kinds, *types
 
     def _unsupported(self) -> ValueError:

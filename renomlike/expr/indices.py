@@ -121,7 +121,7 @@ def is_fixed(index: Index) -> bool:
 @functools.lru_cache(maxsize=4096)
 def split(index: Index, unit: int) -> tuple[Index, Index] | None:
     """``divmod(index, unit)``, if the terms that are no multiples of ``unit`` never carry."""
-    carry, offset = index.offset // unit, index.offset % unit
+    carry, offset = divmod(index.offset, unit)
     rest = Index({atom: n for atom, n in index.terms.items() if n % unit}, offset)
     if not rest.within(unit):
         return None

@@ -52,10 +52,16 @@ class Size(_Traced):
         self._known: dict[tuple, Any] = {}
 
     def __index__(self) -> int:
-        return self._tape.fix(self)
+        return int(self._tape.fix(self))
+
+    def __float__(self) -> float:
+        return float(self._tape.fix(self))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._tape.fix(self), digits)
 
     def __format__(self, spec: str) -> str:
-        return format(int(self), spec)
+        return format(self._tape.fix(self), spec)
 
     def __str__(self) -> str:
         return format(self)
@@ -65,6 +71,12 @@ class Size(_Traced):
 
     def __bool__(self) -> bool:
         return self != 0
+
+    def __divmod__(self, other: Any) -> tuple:
+        return self // other, self % other  # type: ignore[operator]
+
+    def __rdivmod__(self, other: Any) -> tuple:
+        return other // self, other % self
 
     def __neg__(self) -> Any:
         return self * -1  # type: ignore[operator]
@@ -91,9 +103,9 @@ def _method(function: Callable[[Any, Any], Any], swapped: bool) -> Callable[[Siz
 
 for _name in "eq ne lt le gt ge".split():
     setattr(Size, f"__{_name}__", _method(getattr(operator, _name), False))
-for _name in "add sub mul truediv floordiv mod".split():
-    setattr(Size, f"__{_name}__", _method(getattr(operator, _name), False))
-    setattr(Size, f"__r{_name}__", _method(getattr(operator, _name), True))
+for _name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".split():
+    setattr(Size, f"__{_name}__", _method(getattr(operator, f"__{_name}__"), False))
+    setattr(Size, f"__r{_name}__", _method(getattr(operator, f"__{_name}__"), True))
 
 
 class Tape:

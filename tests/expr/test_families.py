@@ -1,6 +1,8 @@
 """A plan that comes from a tape is the one that planning afresh gives."""
 
+import itertools
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -35,6 +37,18 @@ def test_a_tape_holds_for_numbers_that_take_its_path():
     tape = Tape(arithmetic, [3000, 104], {0, 1})
     assert tape([1203, 88]) == arithmetic([1203, 88])
     assert tape([1203, 90]) is tape([1204, 88]) is tape([30, 88]) is None
+
+
+@pytest.mark.parametrize(
+    "name", "add sub mul truediv floordiv mod divmod pow lshift rshift and or xor lt ge ne".split()
+)
+def test_a_size_has_the_operators_of_an_int(name):
+    function = getattr(operator, f"__{name}__", divmod)
+
+    def results(n):
+        return [function(*pair) for pair in itertools.permutations((*n, 3), 2)], round(n[0] / 7)
+
+    assert Tape(results, [40, 12], {0, 1})([40, 12]) == results([40, 12])
 
 
 @pytest.mark.parametrize("use", [range, str, float, np.zeros, lambda n: [0] * n])
