@@ -1,6 +1,6 @@
 """Device arrays outside the graph."""
 
-import weakref
+import math
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Number
 from typing import Any
@@ -12,13 +12,11 @@ from numpy.typing import DTypeLike
 from .. import config
 from ..base import layout, trees
 from ..base.dtypes import is_inexact
-from ..base.types import Array, Axes, CupyArray, Sizes
+from ..base.types import Array, Axes, Sizes
 from . import products, runtime
+from .holding import Holder
 from .lowering import fusion, whole
-from .lowering.pending import Pending
 from .runtime import cupy
-from .sharing import SharedValue
-from .types import Value
 
 _IN_CAPTURE = frozenset(
     {np.concatenate, np.stack, np.hstack, np.vstack, np.where, np.clip, np.roll, np.flip, np.tile}
@@ -76,25 +74,19 @@ def _unwaited(index: Any) -> Any:
 def _whole(function: Callable, inputs: Sequence[Any]) -> "GPUValue | None":
     """An elementwise function of integers by a generated kernel, where that is the quicker way."""
     if runtime.local.watch is None:
-        is_large = any(getattr(x, "size", 0) >= _LARGE for x in inputs)
+        shapes = [getattr(x, "shape", ()) for x in inputs]
+        is_large = math.prod(map(math.prod, shapes)) >= _LARGE  # A quick bound comes first.
+        is_large = is_large and math.prod(np.broadcast_shapes(*shapes)) >= _LARGE
         if not is_large or whole.result_type(function, inputs) != whole.BOOL:
             return None
         return GPUValue._wrap(fusion.dense(whole.apply(function, [*map(_raw, inputs)], whole.BOOL)))
-    is_lasting = any(isinstance(x, GPUValue) and x._lasting() is not None for x in inputs)
-    if not is_lasting or (dtype := whole.result_type(function, inputs)) is None:
+    if (dtype := whole.result_type(function, inputs)) is None:
         return None
     operands = [x._snapshot() if isinstance(x, GPUValue) else _raw(x) for x in inputs]
     return GPUValue._waiting(whole.apply(function, operands, dtype))
 
 
-def _may_replace(old: Any, new: Any) -> bool:
-    """Whether one waiting value can take the other's expression, and no view would miss it."""
-    if not all(isinstance(x, GPUValue) and isinstance(x._held, Pending) for x in (old, new)):
-        return False
-    return old._base is old._views is None and (old.shape, old.dtype) == (new.shape, new.dtype)
-
-
-class GPUValue(SharedValue, NDArrayOperatorsMixin):
+class GPUValue(Holder, NDArrayOperatorsMixin):
     """An array on the GPU that has no history. It supports arithmetic, indexing and ufuncs.
 
     The one that a Node hands out shares the Node's memory and is read-only.
@@ -110,12 +102,6 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         ...     with rm.cuda.use_cuda():
         ...         assert (rm.GPUValue([1, 2]) * 3).new_array().tolist() == [3, 6]
     """
-
-    _read_only = False
-    _base: "GPUValue | None" = None  # What it is a view of, while both wait.
-    _views: list[tuple[weakref.ref, Callable]] | None = (
-        None  # The other way, with how each is made.
-    )
 
     def __init__(
         self,
@@ -141,75 +127,6 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
         else:
             uploaded = runtime.upload(np.asarray(array, dtype))
             self._array = uploaded.copy() if runtime.capturing() else uploaded
-
-    @property
-    def _held(self) -> Value:
-        """The CuPy array, or the expression that a captured step has not yet needed: the way in."""
-        if runtime.local.watch is not None:
-            runtime.local.watch.uses(self)
-        return self.__dict__["_array"]
-
-    @property
-    def _array(self) -> CupyArray:
-        """The CuPy array, which may be written to from now on."""
-        if isinstance(self._held, Pending):
-            self._settle()
-        return self.__dict__["_array"]
-
-    @_array.setter
-    def _array(self, array: Value) -> None:
-        self.__dict__["_array"] = array
-
-    @classmethod
-    def _wrap(cls, array: Value, read_only: bool = False) -> "GPUValue":
-        value = cls.__new__(cls)
-        value._array, value._read_only = array, read_only
-        return value
-
-    @classmethod
-    def _waiting(cls, value: Value) -> "GPUValue":
-        """Integers or truth values of a captured step, which may fuse with what reads them."""
-        result = cls._wrap(value)
-        runtime.local.watch.waiting.append(weakref.ref(result))
-        return result
-
-    def _settle(self, array: CupyArray | None = None) -> None:
-        """Stop waiting, as its base and all views of that do. Other expressions keep the old."""
-        if array is None and self._base is not None:
-            return self._base._settle()
-        value, views = self.__dict__["_array"], self._views or ()
-        if array is None:
-            array = fusion.copy(value) if isinstance(value, Pending) else value
-        self._array, self._base, self._views = array, None, None
-        for known, how in views:
-            if (view := known()) is not None:
-                view._settle(how(array))
-
-    def __getstate__(self) -> object:
-        self._settle()
-        return super().__getstate__()
-
-    def _lasting(self) -> Value | None:
-        """The values, if nothing can change them. Such a step's integer arguments are read-only."""
-        value = self._held
-        is_argument = self._read_only and value.dtype.kind in "biu" and runtime.local.watch
-        return value if is_argument or isinstance(value, Pending) else None
-
-    def _snapshot(self) -> Value:
-        value = self._lasting()
-        return self._array.copy() if value is None else value
-
-    def _view(self, array: Array) -> "GPUValue":
-        return self._wrap(array, self._read_only)
-
-    def _moved(self, how: Callable[[Any], Any]) -> "GPUValue":
-        """A view, by a function that takes arrays and expressions alike."""
-        if not isinstance(value := self._held, Pending):
-            return self._view(how(value))
-        view = self._wrap(how(value))
-        view._base, self._views = self, self._views or []
-        self._views.append((weakref.ref(view), how))
-        return view
 
     def _writable(self) -> Array:
         if self._read_only:
@@ -254,7 +171,7 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
 
     def astype(self, dtype: DTypeLike) -> "GPUValue":
         """A writable copy with another element type."""
-        if (value := self._lasting()) is not None and np.dtype(dtype) in whole.INTEGERS:
+        if (value := self._lasting()) is not None and np.dtype(dtype) in whole.CASTS:
             return self._waiting(whole.cast(value, np.dtype(dtype)))
         return self._wrap(self._array.astype(dtype))
 
@@ -366,9 +283,9 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
             if runtime.local.watch is not None:
                 runtime.local.watch.rebinds(out)
             return result
-        if _may_replace(out, result):
-            out._array = result._held
-        else:
+        if not (
+            isinstance(out, GPUValue) and isinstance(result, Holder) and out._takes_over(result)
+        ):
             out[...] = result
         return out
 
@@ -413,7 +330,7 @@ class GPUValue(SharedValue, NDArrayOperatorsMixin):
             array[_unwaited(index)] = value
 
     def __len__(self) -> int:
-        return len(self._array) if not self.ndim else self.shape[0]
+        return len(layout.hollow(self.shape))
 
     def __iter__(self) -> Any:
         return (self[row] for row in range(len(self)))

@@ -78,8 +78,11 @@ def test_writes_reach_views_and_leave_earlier_results_alone():
         other *= both
         other -= 1
         last = other + both
+        floats = (both > 3).astype(np.float32)
+        same = floats.astype(np.float32)
+        floats[0] = 5
         both[0] = 9
-        return both, first, flat, before, twin, earlier, other, last
+        return both, first, flat, before, twin, earlier, other, last, floats, same
 
     same_as_numpy(step, points, integers)
 

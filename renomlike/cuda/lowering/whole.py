@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...base.dtypes import is_float
+from ...base.dtypes import FLOAT32, is_float
 from ...base.layout import row_major
 from ...expr.graph import Check
 from ...expr.trace import Formula, symbols
@@ -18,6 +18,7 @@ from .pending import Buffer, Pending, form
 
 BOOL, INT32, INT64 = map(np.dtype, (bool, np.int32, np.int64))
 INTEGERS = INT32, INT64
+CASTS = *INTEGERS, FLOAT32
 
 _READABLE = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4".split()))
 _DIGIT = 1 << 22  # Numbers reach a kernel as floats, which hold three of these exactly.
@@ -105,7 +106,9 @@ def _wrapped(x: Any) -> Any:
 
 
 def cast(value: Value, dtype: np.dtype) -> Any:
-    """Real numbers as int32 or int64."""
+    """Real numbers in one of the `CASTS`."""
+    if dtype == FLOAT32:
+        return fusion.cast(value, dtype)
     op = fusion.COPY if dtype == INT64 else _clipped if is_float(value.dtype) else _wrapped
     return fusion.defer(op, (value,), value.shape, dtype)
 

@@ -53,7 +53,7 @@ class Watch:
         self.guards: dict[tuple[int, Any], tuple[Any, Callable[[Any], Any]]] = {}
         self.uploads: dict[bytes, str] = {}
         self.recent: list[Any] = []  # See `pending.recent`.
-        self.waiting: list[weakref.ref] = []  # See `GPUValue._waiting`.
+        self.waiting: list[weakref.ref] = []  # See `Holder._waiting`.
         self._rebound: dict[int, tuple[weakref.ref, str]] = {}
 
     @contextlib.contextmanager
