@@ -47,12 +47,13 @@ _TEMPLATES = {
     **{name: f"{name}({{0}}) != 0" for name in _TESTS},
 }
 _OF_INTEGERS = {
-    # Unsigned numbers are sure to wrap round.
+    # Only unsigned numbers are sure to wrap round. A division by 0 gives 0, as in NumPy.
     **{name: f"(unsigned long long){{0}} {_INFIX[name]} {{1}}" for name in ("add", "subtract")},
     "multiply": "(unsigned long long){0} * {1}",
-    "divide": "{1} ? {0} / {1} : 0",
-    "fmod": "{1} ? {0} % {1} : 0",
-    "absolute": "{0} < 0 ? -{0} : {0}",
+    "divide": "{1} && {1} != -1 ? {0} / {1} : (unsigned long long){0} * {1}",
+    "fmod": "{1} && {1} != -1 ? {0} % {1} : 0",
+    "negative": "-(unsigned long long){0}",
+    "absolute": "{0} < 0 ? -(unsigned long long){0} : {0}",
     "minimum": "{0} < {1} ? {0} : {1}",
     "maximum": "{0} < {1} ? {1} : {0}",
     "where": "{0} ? {1} : {2}",
