@@ -53,9 +53,12 @@ class NormalCdf(Pointwise):
         offset, scale, coefficients = _tail_fit(x.dtype)
         t = 1 / (abs(x) + _SHIFT)
         u = t * scale + offset
-        tail: Array | float = coefficients[0]
-        for coefficient in coefficients[1:]:
-            tail = tail * u + coefficient
+        square = u * u  # Two short chains of products take less time than one long one.
+        even, odd = (
+            functools.reduce(lambda total, c: total * square + c, coefficients[k::2])
+            for k in (0, 1)
+        )
+        tail = even + u * odd
         return abs((x > 0) - tail * t * xp.exp(x * x * -0.5))
 
     @staticmethod
