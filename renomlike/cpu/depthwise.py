@@ -5,7 +5,9 @@ line of y for which one tap of the kernel lies inside x.
 """
 
 import functools
+import importlib
 import math
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from ..base.geometry import Geometry, Result
 from . import buffers, crew, fused, jit, threads
 from .pool import from_memory, to_dense_memory
 
+_LANES = 8  # The compiler's own loops take 32 at a time, which leaves few channels to scalars.
 _SPAN = 512  # Elements that the innermost loop should cover, if neighbouring pixels can be joined.
 _LEAST_TERMS = 32  # In each sum of a part: each has its own for the gradient of w.
 
@@ -49,22 +52,44 @@ def _runs(geometry: Geometry, result: Result) -> tuple[np.ndarray, np.ndarray]:
     return runs[order], np.searchsorted(line[order], np.arange(count + 1))
 
 
+@jit.emitted("void")
+def _add_products(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    """``sums += a * b`` for one vector, from a tuple of the three arrays and one of their starts."""
+    ir, pointers = importlib.import_module("llvmlite.ir"), []
+    for k, kind in enumerate(signature.args[0]):
+        array, start = (builder.extract_value(each, k) for each in args)
+        first = builder.gep(context.make_array(kind)(context, builder, array).data, [start])
+        vector = ir.VectorType(context.get_data_type(kind.dtype), _LANES)
+        pointers.append(builder.bitcast(first, vector.as_pointer()))
+    sums, a, b = (builder.load(pointer, align=1) for pointer in pointers)
+    products = builder.fpext(builder.fmul(a, b), sums.type)
+    builder.store(builder.fadd(sums, products), pointers[0], align=1)
+
+
 @threads.compiled
 def _loop(team: crew.Team, sums: np.ndarray, a: np.ndarray, b: np.ndarray, *rest: tuple) -> None:
     """``steps`` has each array's step to the next sample, start of a run, pixel, and part."""
     (runs, lines, steps), (samples, joined, channels, parts) = rest
     count = samples * (len(lines) - 1)
+    onwards = joined * steps[2, 0], joined * steps[2, 1], joined * steps[2, 2]
     for part in crew.share(team, parts):
         for unit in range(part * count // parts, (part + 1) * count // parts):
             n, line = divmod(unit, len(lines) - 1)
             origin = part * steps[3, 0] + n * steps[0, 0]
             for run in range(lines[line], lines[line + 1]):
-                for p in range(0, runs[run, 3], joined):
-                    to = np.uint64(origin + runs[run, 0] * steps[1, 0] + p * steps[2, 0])
-                    i = np.uint64(n * steps[0, 1] + runs[run, 1] * steps[1, 1] + p * steps[2, 1])
-                    j = np.uint64(n * steps[0, 2] + runs[run, 2] * steps[1, 2] + p * steps[2, 2])
-                    for c in range(np.uint64(min(joined, runs[run, 3] - p) * channels)):
+                to = origin + runs[run, 0] * steps[1, 0]
+                i = n * steps[0, 1] + runs[run, 1] * steps[1, 1]
+                j = n * steps[0, 2] + runs[run, 2] * steps[1, 2]
+                left = runs[run, 3] * channels
+                while left > 0:
+                    length, c = min(joined * channels, left), 0
+                    while c + _LANES <= length:
+                        _add_products((sums, a, b), (to + c, i + c, j + c))
+                        c += _LANES
+                    while c < length:
                         sums[to + c] += a[i + c] * b[j + c]
+                        c += 1
+                    to, i, j, left = to + onwards[0], i + onwards[1], j + onwards[2], left - length
 
 
 def convolve(result: Result, geometry: Geometry, **given: np.ndarray) -> np.ndarray:
