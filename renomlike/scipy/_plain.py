@@ -5,9 +5,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
 from ..base import trees
 from ..core import Node
-from ..core.dispatch import not_differentiable, to_value, would_lose_gradient
+from ..core.dispatch import DIFFERENTIABLE, not_differentiable, to_value, would_lose_gradient
 from ..cuda import GPUValue, runtime
 from ..ops.external import scipy_module
 
@@ -55,7 +57,10 @@ def others(module: str) -> Callable[[str], Any]:
         @functools.wraps(theirs)
         def plain(*args: object, **kwargs: object) -> Any:
             if would_lose_gradient((args, kwargs)):
-                raise not_differentiable(f"{module}.{name}")
+                error = not_differentiable(f"{module}.{name}")
+                if getattr(np.linalg if module == "linalg" else np, name, None) in DIFFERENTIABLE:
+                    error.add_note(f"np.{'linalg.' * (module == 'linalg')}{name} differentiates")
+                raise error
             args, kwargs = trees.map_leaves(_as_scipy_takes, (args, kwargs))
             return theirs(*args, **kwargs)
 

@@ -48,3 +48,10 @@ def test_exceptions_are_scipys_own_and_unknown_names_are_missing():
     assert renomlike.scipy.linalg.LinAlgError is np.linalg.LinAlgError
     assert renomlike.scipy.stats.qmc is scipy.stats.qmc
     assert not hasattr(renomlike.scipy.stats, "normel")
+
+
+def test_a_refusal_names_the_function_of_numpy_that_differentiates():
+    with pytest.raises(TypeError, match=r"np\.linalg\.eigh differentiates"):
+        renomlike.scipy.linalg.eigh(rm.Variable(np.eye(2)))
+    with pytest.raises(TypeError, match=r"np\.trapezoid differentiates"):
+        renomlike.scipy.integrate.trapezoid(rm.Variable(np.ones(2)))

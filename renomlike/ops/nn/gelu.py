@@ -54,11 +54,10 @@ class NormalCdf(Pointwise):
         t = 1 / (abs(x) + _SHIFT)
         u = t * scale + offset
         square = u * u  # Two short chains of products take less time than one long one.
-        even, odd = (
-            functools.reduce(lambda total, c: total * square + c, coefficients[k::2])
-            for k in (0, 1)
-        )
-        tail = even + u * odd
+        halves: list[Array | float] = [coefficients[0], coefficients[1]]
+        for k, coefficient in enumerate(coefficients[2:]):
+            halves[k % 2] = halves[k % 2] * square + coefficient
+        tail = halves[0] + u * halves[1]  # The degree is even.
         return abs((x > 0) - tail * t * xp.exp(x * x * -0.5))
 
     @staticmethod
