@@ -54,7 +54,7 @@ def _runs(geometry: Geometry, result: Result) -> tuple[np.ndarray, np.ndarray]:
 
 @jit.emitted("void")
 def _add_products(context: Any, builder: Any, signature: Any, args: Any) -> None:
-    """``sums += a * b`` for one vector, from a tuple of the three arrays and one of their starts."""
+    """``sums += a * b`` for one vector, from tuples of the three arrays and of their starts."""
     ir, pointers = importlib.import_module("llvmlite.ir"), []
     for k, kind in enumerate(signature.args[0]):
         array, start = (builder.extract_value(each, k) for each in args)
