@@ -20,12 +20,15 @@ from .trace import Formula
 MOST_LENGTH = 256
 """Terms in a kernel's text. Compiling takes more than linear time."""
 
+MANY = 4
+"""Readers of a value in other kernels, which suggest that a loop will go on reading it."""
+
 # From here on, computing a value a second time is dearer than storing it.
 _MOST_READ = 1.6  # Times its own bytes.
 _MOST_COST, _MOST_TERMS = 48, 32
 _FEW_READERS = 3  # Who may each pay that cost.
 _INFLATED = 4  # How much further those two go for a value that is much larger than its inputs.
-_MOST_READ_ONCE = 6  # From here on, storing it adds little even if it has no second reader.
+_MOST_IF_READ_ONCE = 6, math.inf  # Then storing it adds little, even without a second reader.
 
 Runs = tuple[tuple[int, bool], ...]
 """A shape with neighbouring axes merged, each saying whether it is reduced; empty if none is."""
@@ -48,7 +51,6 @@ def dear_terms(
     too, where its text has grown as long as a kernel's may be.
     """
     graph, sizes = survey.graph, survey.sizes
-    most_read, most_cost = (_MOST_READ, _MOST_COST) if surely else (_MOST_READ_ONCE, math.inf)
     for n in reversed(range(len(graph))):  # A view of all of a value stands for that value.
         if n in shared and type(graph[n]) is Term and getattr(graph[n].op, "covers", False):
             shared.add(graph[n].operands[0])
@@ -70,6 +72,8 @@ def dear_terms(
                     work |= works[j]
             scale = _INFLATED if survey.inflated[n] else 1
             turns = max(readers[n] / _FEW_READERS, 1)  # As for a matrix that a loop applies.
+            is_sure = surely or term.uses >= readers[n] + MANY
+            most_read, most_cost = (_MOST_READ, _MOST_COST) if is_sure else _MOST_IF_READ_ONCE
             is_dear = (
                 sum(read.values()) > most_read * own
                 or turns * sum(work.values()) > scale**2 * most_cost * sizes[n]

@@ -8,7 +8,7 @@ from ..core import Node, Variable
 from ..cuda import runtime
 from ..cuda.gpuvalue import GPUValue
 from ..cuda.lowering import fusion
-from .math.pinned import PinnedArray, device_copy
+from .math.pinned import PinnedArray, checked_copy, device_copy
 
 
 def as_ids(
@@ -27,6 +27,8 @@ def as_ids(
         # Integers are read-only as a captured step's argument, and then nothing can change them.
         safe = ids._read_only and ids.dtype.kind != "f"
         return fusion.dense(ids._array) if safe else ids._array.copy()
+    if least <= 0 and (checked := checked_copy(ids, size, False)) is not None:
+        return fusion.force(checked)
     given = ids._host_value() if isinstance(ids, Node) else np.asarray(ids)
     if given.dtype.kind not in "iuf":
         raise TypeError(f"{name}: ids must be whole numbers, not {given.dtype}; use an int array")

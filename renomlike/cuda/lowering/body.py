@@ -194,11 +194,13 @@ class Body(Statements):
         return (*at[:axis], indices.variable(checked.code, max(length, 2)), *at[axis + 1 :])
 
     def _checked(self, op: Check, given: Value, mask: Value | None, fault: int) -> Value:
-        function, size = "checked_index" if op.wraps else "checked_id", self.size(op.size)
-        whole = f"Long({given.code}) == {given.code} ? Long({given.code}) : {size}"
-        code = f"{function}({whole}, {size}, (Long*)p{fault})"
-        code = f"{mask.code} ? {code} : 0" if mask else code
-        return self.let("Long", code, [given, mask] if mask else [given])
+        if (key := (op.size, op.wraps, given, mask)) not in self._known:
+            function, size = "checked_index" if op.wraps else "checked_id", self.size(op.size)
+            whole = f"Long({given.code}) == {given.code} ? Long({given.code}) : {size}"
+            code = f"{function}({whole}, {size}, (Long*)p{fault})"
+            code = f"{mask.code} ? {code} : 0" if mask else code
+            self._known[key] = self.let("Long", code, [given, mask] if mask else [given])
+        return self._known[key]
 
     def _placed(self, term: Term, at: Position, mask: Value | None) -> Value:
         c_type = "Long" if _is_whole(term) else number_type(term)

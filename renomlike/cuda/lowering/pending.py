@@ -19,6 +19,7 @@ from ...base.scopes import Scope
 from ...base.types import Array
 from ...expr import graph
 from ...expr.families import for_any_sizes
+from ...expr.goals import MANY
 from ...expr.graph import NUMBER, Affine, Move, Reduce, Stored
 from .. import runtime
 from ..runtime import cupy
@@ -327,13 +328,17 @@ def array_sizes(terms: tuple) -> list[int]:
     return [math.prod(term.shape) for term in terms if type(term) is not tuple]
 
 
+def _capped(uses: int, inside: int) -> int:
+    return inside + MANY if uses >= inside + MANY else min(uses, max(inside, 1) + 1)
+
+
 def by_structure(plan: Callable[..., T], sized: int = 0) -> Callable[..., T]:
     """Cache a function whose first argument is the terms of a `Trace`.
 
     The next ``sized`` arguments may hold sizes too.
 
     A value that outlives a step, such as a scaled table, has more ``uses`` every time. All that
-    counts is whether they are several, and whether some are outside these terms.
+    counts is whether they are several, and whether some, or `MANY`, are outside these terms.
     """
     known = functools.lru_cache(maxsize=8192)(for_any_sizes(plan, sized))
 
@@ -341,7 +346,7 @@ def by_structure(plan: Callable[..., T], sized: int = 0) -> Callable[..., T]:
     def cached(terms: tuple, *others: Any) -> T:
         inside = Counter(j for term in terms if type(term) is tuple for j in term[1])
         capped = [
-            (*term[:-1], min(term[-1], max(inside[n], 1) + 1)) if type(term) is tuple else term
+            (*term[:-1], _capped(term[-1], inside[n])) if type(term) is tuple else term
             for n, term in enumerate(terms)
         ]
         return known(tuple(capped), *others)

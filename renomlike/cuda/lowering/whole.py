@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...base.dtypes import FLOAT32, is_float
-from ...base.layout import row_major
+from ...base.layout import Shape, row_major
 from ...expr.graph import Check
 from ...expr.trace import Formula, symbols
 from .. import runtime
@@ -116,16 +116,25 @@ def cast(value: Value, dtype: np.dtype) -> Any:
 _check = functools.lru_cache(maxsize=4096)(Check)
 
 
-def checked(indices: Value, size: int, wraps: bool, at_once: bool = True) -> Any:
-    """Ids in ``range(size)``. A bad one is reported at the first host read after it is computed."""
-    ids = Pending(_check(size, wraps), (indices, runtime.fault_flag()), indices.shape, INT64)
-    if not at_once:
-        return ids
+def _stored(ids: Pending) -> Buffer:
     result = Buffer(form(ids.shape, INT64, row_major(ids.ndim), (), 0))
     fusion.write(result, ids)
     return result
 
 
-def flat_ids(high: Value, length: int, low: Value) -> Any:
-    """``high * length + low``."""
-    return apply(np.add, (apply(np.multiply, (high, length)), low))
+def checked(indices: Value, size: int, wraps: bool, at_once: bool = True) -> Any:
+    """Ids in ``range(size)``. A bad one is reported at the first host read after it is computed."""
+    ids = Pending(_check(size, wraps), (indices, runtime.fault_flag()), indices.shape, INT64)
+    return _stored(ids) if at_once else ids
+
+
+def _flat(high: Any, length: Any, low: Any) -> Any:
+    return high * length + low
+
+
+def raveled(each: Sequence[Value], lengths: Sequence[int], shape: Shape) -> Any:
+    """``np.ravel_multi_index`` of checked ids. Stored ones take more memory than the result."""
+    flat = each[0]
+    for ids, length in zip(each[1:], lengths[1:], strict=True):
+        flat = Pending(_flat, (flat, _number(length), ids), shape, INT64)
+    return _stored(flat) if runtime.local.watch is None else flat

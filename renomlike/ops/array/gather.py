@@ -4,7 +4,6 @@ Every such pick is ``take_along_axis`` on the middle axis of a (before, n, after
 that broadcast to (before, m, after).
 """
 
-import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -28,7 +27,7 @@ from ...cuda.kernels import axis as device
 from ...cuda.lowering import assembly, whole
 from ...cuda.types import Value
 from ..math.arithmetic import Add
-from ..math.pinned import LEAST, PinnedArray, true_places
+from ..math.pinned import LEAST, checked_copy, true_places
 from ..operands import along, around, by_parts, on_one_axis
 from .shape import Concatenate, Move, Rearranging, Reshape, as_shape, broadcast_to, reshape
 
@@ -118,12 +117,8 @@ def checked_ids(name: str, indices: ArrayLike, size: int, wraps: bool = True) ->
         if size == 0 and given.size:
             raise IndexError(f"{name}: cannot pick from an axis of size 0; check the shape")
         return whole.checked(given, size, wraps, not may_wait)
-    given = indices._device_copy() if isinstance(indices, PinnedArray) else None
-    if given is not None and given.dtype.kind in "iu":
-        with contextlib.suppress(IndexError):  # The host's check says more.
-            ids = whole.checked(given, size, True)
-            runtime.wait()
-            return ids
+    if (checked := checked_copy(indices, size, True)) is not None:
+        return checked
     given = np.asarray(dispatch.to_values(indices))
     if given.dtype.kind not in "iu" and given.size:
         # Nodes can hold only floats, but NumPy's rule stands for plain arrays.

@@ -268,12 +268,13 @@ class _Selection:
                 "use np.ix_ to pick every combination"
             ) from None
         is_large = runtime.active and runtime.local.watch is None and math.prod(shape) >= LEAST
-        on_gpu = is_large or any(map(runtime.on_device, each))
-        flat = arrays.to_device(each[0], on_gpu)
-        for ids, length in zip(each[1:], map(math.prod, shapes[1:]), strict=True):
-            ids = arrays.to_device(ids, on_gpu)
-            flat = whole.flat_ids(flat, length, ids) if on_gpu else flat * length + ids
-        return flat if on_gpu else np.asarray(flat)
+        lengths = [*map(math.prod, shapes)]
+        if is_large or any(map(runtime.on_device, each)):
+            return whole.raveled([arrays.to_device(ids, True) for ids in each], lengths, shape)
+        flat = each[0]
+        for ids, length in zip(each[1:], lengths[1:], strict=True):
+            flat = flat * length + ids
+        return np.asarray(flat)
 
     @property
     def slices(self) -> bool:

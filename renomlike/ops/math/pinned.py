@@ -4,6 +4,7 @@ They have to be right on the host, so each result is downloaded. For large array
 a small share of the time that NumPy does.
 """
 
+import contextlib
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +19,7 @@ from ...base.types import Array, CupyArray
 from ...core import dispatch, modes
 from ...core.storage import Storage
 from ...cuda import runtime
-from ...cuda.lowering import fusion
+from ...cuda.lowering import fusion, whole
 from ...cuda.runtime import cupy
 
 LEAST = 1 << 16
@@ -183,6 +184,17 @@ def device_copy(array: np.ndarray) -> CupyArray:
     """`runtime.upload`, by the quickest way that the array has."""
     values = array._device_copy() if isinstance(array, PinnedArray) else None
     return runtime.upload(array) if values is None else values
+
+
+def checked_copy(indices: object, size: int, wraps: bool) -> Array | None:
+    """Large ids, checked on the device. If one is bad None, since the host's check says more."""
+    given = indices._device_copy() if isinstance(indices, PinnedArray) else None
+    if given is not None and given.dtype.kind in "iu":
+        with contextlib.suppress(IndexError):
+            ids = whole.checked(given, size, wraps)
+            runtime.wait()
+            return ids
+    return None
 
 
 def _is_worth_it(inputs: Sequence[Any]) -> bool:
