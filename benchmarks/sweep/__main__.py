@@ -78,7 +78,7 @@ def difference(our_step, peer_step, count):
     """The largest relative distance between the two libraries' first ``count`` results."""
     distances = []
     for a, b in zip(our_step()[:count], peer_step(), strict=False):
-        a, b = torch.tensor(np.asarray(rm.to_value(a), np.float32)), b.detach().float().cpu()
+        a, b = torch.tensor(np.array(rm.to_value(a), "f", order="C")), b.detach().float().cpu()
         distances.append(float((a - b).norm() / b.norm()))
     return max(distances)
 
