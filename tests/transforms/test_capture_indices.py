@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 
 import renomlike as rm
 
@@ -25,7 +26,7 @@ def same_as_numpy(step, *makers):
         with np.errstate(all="ignore"):
             expected = step(*[x.copy() for x in given])
         for found, wanted in zip(captured(*given), expected, strict=True):
-            np.testing.assert_array_equal(found.new_array(), wanted, strict=True)
+            assert_array_equal(found.new_array(), wanted, strict=True)
     assert captured._captured.misses == 0
 
 
@@ -98,7 +99,7 @@ def test_a_value_that_the_first_call_keeps_is_computed_by_it():
 
     for n in range(6):
         found = step(np.arange(4) + n)
-        np.testing.assert_array_equal(found.new_array(), (np.arange(4) + n) * [4, 3, 2, 1])
+        assert_array_equal(found.new_array(), (np.arange(4) + n) * [4, 3, 2, 1])
 
 
 def sampled(image, places):
