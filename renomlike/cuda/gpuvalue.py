@@ -1,5 +1,6 @@
 """Device arrays outside the graph."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Number
@@ -13,6 +14,7 @@ from .. import config
 from ..base import layout, trees
 from ..base.dtypes import is_inexact
 from ..base.types import Array, Axes, Sizes
+from ..expr.graph import SHORT
 from . import products, runtime
 from .holding import Holder
 from .lowering import fusion, whole
@@ -30,6 +32,11 @@ _AS_FUNCTIONS = (
     "searchsorted squeeze std swapaxes take trace var"
 ).split()
 
+_UNROLLED: dict[str, tuple[Any, Any]] = {
+    "sum": (np.add, np.int64(0)),
+    "any": (np.logical_or, False),
+    "all": (np.logical_and, True),
+}
 _LARGE = 1 << 20  # Elements, from which CuPy's comparisons take several times as long as ours.
 
 in_capture: Callable[[Callable, tuple, dict], Any] | None = None
@@ -238,29 +245,37 @@ class GPUValue(Holder, NDArrayOperatorsMixin):
         """The logistic function."""
         return (self * 0.5).tanh() * 0.5 + 0.5
 
+    def _reduced(self: Any, name: str, axis: Any, options: dict[str, Any]) -> "GPUValue":
+        is_plain = type(axis) is int and all(x is None for x in options.values())
+        if is_plain and runtime.local.watch and name in _UNROLLED and self.dtype.kind in "bi":
+            ufunc, start = _UNROLLED[name]
+            if 1 < len(parts := np.moveaxis(self, axis, 0)) <= SHORT:  # It can fuse, part by part.
+                return functools.reduce(ufunc, ufunc(parts, start))
+        return self._wrap(getattr(self._array, name)(axis, **options))
+
     def sum(self, axis: Axes = None, **options: object) -> "GPUValue":
         """The sum, as from ``np.sum``."""
-        return self._wrap(self._array.sum(axis, **options))
+        return self._reduced("sum", axis, options)
 
     def mean(self, axis: Axes = None, **options: object) -> "GPUValue":
         """The mean, as from ``np.mean``."""
-        return self._wrap(self._array.mean(axis, **options))
+        return self._reduced("mean", axis, options)
 
     def max(self, axis: Axes = None, **options: object) -> "GPUValue":
         """The largest, as from ``np.max``."""
-        return self._wrap(self._array.max(axis, **options))
+        return self._reduced("max", axis, options)
 
     def min(self, axis: Axes = None, **options: object) -> "GPUValue":
         """The smallest, as from ``np.min``."""
-        return self._wrap(self._array.min(axis, **options))
+        return self._reduced("min", axis, options)
 
     def any(self, axis: Axes = None, **options: object) -> "GPUValue":
         """Whether any is true, as from ``np.any``."""
-        return self._wrap(self._array.any(axis, **options))
+        return self._reduced("any", axis, options)
 
     def all(self, axis: Axes = None, **options: object) -> "GPUValue":
         """Whether all are true, as from ``np.all``."""
-        return self._wrap(self._array.all(axis, **options))
+        return self._reduced("all", axis, options)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         # A Node among the operands takes over, so that its gradient is not lost.

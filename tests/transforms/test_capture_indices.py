@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
 NUMBERS = 0, 1, -1, 7, -5, 2**24 + 1, -(2**31), 2654435761, 2**62 + 3, -(2**63)
 PAIRED = "add subtract multiply floor_divide remainder minimum maximum bitwise_and bitwise_xor"
+PAIRED += " left_shift right_shift"
 UFUNCS = [getattr(np, name) for name in PAIRED.split()]
 TABLE = np.arange(-3, 3, dtype=np.int16)
 
@@ -57,7 +58,7 @@ def program(seed):
         for form, i, j, k in choices:
             a, b = values[-1 - i % 3], values[j % len(values)]
             number = NUMBERS[j % (7 if a.dtype == np.int32 else 10)]
-            values.append(FORMS[form % 7](UFUNCS[k % 9], a, b, number))
+            values.append(FORMS[form % 7](UFUNCS[k % len(UFUNCS)], a, b, number))
         return [*values[-3:], values[-1] > values[-2]]
 
     return step
@@ -66,6 +67,26 @@ def program(seed):
 @pytest.mark.parametrize("seed", range(24))
 def test_random_arithmetic(seed):
     same_as_numpy(program(seed), points, integers)
+
+
+def test_coordinates_and_flat_positions():
+    def step(x, ids):
+        cells = x[:, :3].astype(np.int32)
+        flat = np.ravel_multi_index(tuple(cells.T), (4, 50, 7), ("wrap", "clip", "wrap"))
+        by_columns = np.ravel_multi_index((ids % 5, [2], 1), (5, 3, 2), order="F")
+        inside = ((cells >= -15) & (cells < 20)).all(-1), np.any(cells > 25, 0), (ids > 0).sum(1)
+        sums = np.sum(cells**2 * np.array([2**20, 8, 1], np.int32), axis=1), ids.sum(0)
+        picks = [np.take(x, ids % 99 - 9, mode=mode).astype(int) for mode in ("clip", "wrap")]
+        back = *np.unravel_index(flat, (4, 50, 7)), *np.unravel_index(x.argmax(), x.shape, "F")
+        return flat, by_columns, *inside, *sums, *picks, *back
+
+    same_as_numpy(step, points, integers)
+
+
+def test_a_flat_position_is_checked():
+    step = rm.capture(lambda ids: np.unravel_index(ids, (2, 3)))
+    with pytest.raises(IndexError, match="index 6, .* size 6"):
+        step(np.array([5, 6]))[0].new_array()
 
 
 def test_writes_reach_views_and_leave_earlier_results_alone():

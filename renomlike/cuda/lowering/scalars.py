@@ -61,6 +61,8 @@ _OF_INTEGERS = {
     "bitwise_or": "{0} | {1}",
     "bitwise_xor": "{0} ^ {1}",
     "invert": "~{0}",
+    "left_shift": "{1} < 0 || {1} > 63 ? 0 : (unsigned long long){0} << {1}",
+    "right_shift": "{0} >> ({1} < 0 || {1} > 63 ? 63 : {1})",
 }
 
 

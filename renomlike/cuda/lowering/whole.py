@@ -43,10 +43,14 @@ def _ufuncs(names: Sequence[str]) -> dict[Any, Callable]:
 # By the kind of the result.
 _FORMULAS: dict[str, dict[Any, Callable]] = {
     "b": _ufuncs([*_LOGIC, *_TESTS.split()]),
-    "i": _ufuncs([*_LOGIC, *"add subtract multiply negative absolute minimum maximum".split()])
+    "i": _ufuncs(
+        [*_LOGIC, *"add subtract multiply negative absolute minimum maximum square".split()]
+    )
     | {
         np.floor_divide: lambda a, b: a / b - _borrows(a, b),
         np.remainder: lambda a, b: np.fmod(a, b) + b * _borrows(a, b),
+        np.left_shift: lambda a, b: a.call("left_shift", b),
+        np.right_shift: lambda a, b: a.call("right_shift", b),
         np.where: np.where,
         np.clip: _clip,
     },

@@ -19,7 +19,7 @@ from ...cuda.gpuvalue import plain_type
 from ...cuda.lowering.fusion import force
 from ..operands import along, on_one_axis, operand, shape_of
 from ..segments import segment_sum
-from .gather import checked_ids, take
+from .gather import checked_ids, into_range, take
 from .index import index_set
 
 
@@ -58,7 +58,7 @@ def choose(a: Array, choices: Sequence[ArrayLike], *, mode: str = "raise") -> Ar
     if ids.dtype.kind not in "iu" or mode not in ("raise", "wrap", "clip"):
         return NotImplemented  # NumPy says what is wrong.
     if mode != "raise":
-        ids = ids % n if mode == "wrap" else ids.clip(0, n - 1)
+        ids = into_range(ids, n, mode)
     elif isinstance(ids, np.ndarray) and ids.size and not 0 <= ids.min() <= ids.max() < n:
         return NotImplemented
     is_stacked = isinstance(choices, Node)

@@ -137,11 +137,18 @@ def checked_ids(name: str, indices: ArrayLike, size: int, wraps: bool = True) ->
     return ids
 
 
+def into_range(ids: Any, size: int, mode: str) -> Any:
+    """Integers brought into ``range(size)``, by the mode ``"wrap"`` or ``"clip"``."""
+    return ids % size if mode == "wrap" else np.minimum(np.maximum(ids, 0), size - 1)
+
+
 @implements(np.take)
 @interceptable
 def take(a: ArrayLike, indices: ArrayLike, axis: int | None = None, *, mode: Any = "raise") -> Any:
     a, axis = on_one_axis("take", a, axis)
-    if mode != "raise":
+    if isinstance(indices, GPUValue) and mode in ("wrap", "clip") and a.shape[axis]:
+        indices = into_range(indices.astype(np.int64), a.shape[axis], mode)
+    elif mode != "raise":
         indices = np.arange(a.shape[axis]).take(dispatch.to_value(indices), mode=mode)
     if isinstance(indices, list | tuple | np.ndarray) and np.asarray(indices).dtype == bool:
         indices = np.asarray(indices, np.int64)  # As in NumPy, they are 0 and 1, not a mask.

@@ -26,6 +26,7 @@ from ...ops.math import arithmetic, convolve, elementwise, extremes, reduce, rou
 from ...ops.math.masks import are_booleans, as_integers, retyped, truth
 from ...ops.math.pinned import BITWISE
 from ...ops.operands import is_stand_in, is_whole, largest, operand, stand_in
+from . import raveling
 
 # NumPy does these by the methods that a GPUValue has.
 _BY_METHODS = frozenset(
@@ -138,6 +139,8 @@ def _as_node(value: Any) -> Any:
 
 def _on_stand_ins(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
     """A function of GPUValues, by way of its version for Nodes."""
+    if function in raveling.VERSIONS:
+        return raveling.VERSIONS[function](*args, **kwargs)
     is_known = function in dispatch.DIFFERENTIABLE or function in dispatch.ON_DEVICE
     is_known = is_known or isinstance(getattr(function, "__self__", function), np.ufunc)
     if (function in _BY_METHODS and "where" not in kwargs) or not is_known:
