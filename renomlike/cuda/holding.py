@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
+from ..base.layout import row_major
 from ..base.types import CupyArray
 from . import runtime
 from .lowering import fusion
@@ -15,16 +16,19 @@ from .lowering.pending import Pending
 from .sharing import SharedValue
 from .types import Value
 
+_DEEPEST = 32  # Views of views, as a loop of ``rest = rest[1:]`` makes.
+
 
 class Holder(SharedValue):
     """The values behind a GPUValue.
 
     Attributes:
         _base: What it is a view of, while both wait.
+        _depth: How many such bases there are.
         _views: The other way, each with the function that makes it.
     """
 
-    _read_only = False
+    _read_only, _depth = False, 0
     _base: "Holder | None" = None
     _views: list[tuple[weakref.ref, Callable]] | None = None
 
@@ -64,7 +68,7 @@ class Holder(SharedValue):
             return self._base._settle()
         value, views = self.__dict__["_array"], self._views or ()
         if isinstance(value, Pending):
-            array = fusion.copy(value) if array is None else array
+            array = fusion.copy(value, row_major(value.ndim)) if array is None else array
             self._array, self._base, self._views = array, None, None
             for known, how in views:
                 if (view := known()) is not None:
@@ -89,16 +93,16 @@ class Holder(SharedValue):
 
     def _moved(self, how: Callable[[Any], Any]) -> Self:
         """A view, by a function that takes arrays and expressions alike."""
-        view = self._view(how(value := self._held))
+        view = self._view(how(value := self._held if self._depth < _DEEPEST else self._array))
         if isinstance(value, Pending):
-            view._base, self._views = self, self._views or []
+            view._base, view._depth, self._views = self, self._depth + 1, self._views or []
             self._views.append((weakref.ref(view), how))
         return view
 
     def _takes_over(self, other: "Holder") -> bool:
         """Hold another's expression in place of its own, unless a view would miss that."""
         old, new = self._held, other._held
-        is_free = isinstance(old, Pending) and self._base is self._views is None
+        is_free = isinstance(old, Pending) and not (self._depth or self._views)
         if (
             is_free
             and isinstance(new, Pending)

@@ -109,6 +109,17 @@ def test_writes_reach_views_and_leave_earlier_results_alone():
     same_as_numpy(step, points, integers)
 
 
+def test_a_result_is_row_major_and_views_go_to_any_depth():
+    def step(x, ids):
+        square, rest = ids[:, :5].T + ids[:, 1:], x.astype(int)
+        square.reshape(-1)[::6] = 0
+        for _ in range(1100):
+            rest = rest[::-1].T
+        return square, rest
+
+    same_as_numpy(step, points, integers)
+
+
 def test_a_value_that_the_first_call_keeps_is_computed_by_it():
     kept = []
 

@@ -32,14 +32,8 @@ _COUNTS: tuple[Callable, ...] = np.sum, np.cumsum
 _OF_INTEGERS = np.left_shift, np.right_shift, np.gcd, np.lcm
 # NumPy's keep the type of integers, where ours go through floats.
 _KEEP_TYPES = {np.nan_to_num, np.nanmax, np.nanmin, np.round, np.around, np.pad}
-_KEEP_TYPES |= {
-    np.polyadd,
-    np.polysub,
-    np.quantile,
-    np.percentile,
-    np.nanquantile,
-    np.nanpercentile,
-}
+_KEEP_TYPES |= {np.polyadd, np.polysub}
+_KEEP_TYPES |= {np.quantile, np.percentile, np.nanquantile, np.nanpercentile}
 
 
 def are_booleans(values: object) -> bool:
@@ -160,7 +154,8 @@ def retyped(function: Callable, args: tuple, kwargs: dict[str, Any], results: An
 def _typed(x: Any, dtype: np.dtype, as_node: bool) -> Any:
     if dtype.kind == "f" and isinstance(x, Node) and runtime.local.watch is not None:
         x = x * 1.0 if is_whole(x) else x  # As for uint64 beside int64.
-        return x.astype(dtype) if dtype == FLOAT16 != x.dtype else x  # As for np.exp(mask).
+        is_half = dtype == FLOAT16 and x.dtype != FLOAT16  # As np.exp(mask) is.
+        return x.astype(dtype) if is_half else x
     if dtype.kind not in "biu" or not isinstance(x, Node | GPUValue):
         return x
     if isinstance(x, Node):
