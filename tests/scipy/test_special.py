@@ -169,6 +169,7 @@ def test_two_derivatives_at_the_zeros_of_a_ratio_of_gammas(name, points, positio
     step = 1e-4 * np.eye(2)[position, :, None]
     before, middle, after = (function(*at + n * step) for n in (-1, 0, 1))
     slope = rm.grad(function, position)
+    assert_close(rm.vmap(function)(*at), middle, 1e-9)
     assert_close(rm.vmap(slope)(*at), (after - before) / 2e-4, 1e-6)
     assert_close(rm.vmap(rm.grad(slope, position))(*at), (after - 2 * middle + before) / 1e-8, 1e-5)
 
