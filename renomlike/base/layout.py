@@ -64,6 +64,11 @@ def order_of(shape: Shape, strides: Shape, itemsize: int) -> Order | None:
     return None
 
 
+def fastest(shape: Shape, order: Order) -> int | None:
+    """The axis along which neighbours in memory lie, if there are any."""
+    return next((axis for axis in reversed(order) if shape[axis] > 1), None)
+
+
 def empty(shape: Shape, dtype: np.dtype, order: Order) -> np.ndarray:
     """An uninitialised host array whose memory is in the given order."""
     return np.empty([shape[axis] for axis in order], dtype).transpose(inverse(order))

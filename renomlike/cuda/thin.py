@@ -15,10 +15,10 @@ from ..base.layout import Shape
 from ..expr import graph
 from ..expr.graph import SHORT
 from .lowering import fusion
+from .lowering.parts import FEW_COLUMNS
 from .types import Value
 
 _POINTS = 1024  # The length from which a product is fused if others are tiny, as in a rotation.
-_FEW = 4  # Coordinates, which a first layer takes or a last one gives.
 _LARGE_MATRIX = 1 << 21  # Elements.
 _USES_IN_A_LOOP = 4
 
@@ -58,7 +58,7 @@ def suits_a_sum(matrix: Value) -> bool:
 
 
 def _has_few_columns(product: Product, a: Value, n: int) -> bool:
-    if n > _FEW or product == "a.T @ b" or fusion.natural_order(a)[-1] != a.ndim - 1:
+    if n > FEW_COLUMNS or product == "a.T @ b" or fusion.natural_order(a)[-1] != a.ndim - 1:
         return False
     return n > 1 or suits_a_sum(a)
 
@@ -70,7 +70,7 @@ def is_thin(product: Product, a: Value, b: Value, sizes: Sizes) -> bool:
         k == 1
         or (a.ndim == 1 and suits_a_sum(b))
         or (second <= SHORT and longest * count >= _POINTS)
-        or (m * count >= _POINTS and (k <= _FEW or _has_few_columns(product, a, n)))
+        or (m * count >= _POINTS and (k <= FEW_COLUMNS or _has_few_columns(product, a, n)))
         or (1 in (m, n) and count >= _POINTS)
         or (bool(batch) and max(k, n) <= SHORT)
     )

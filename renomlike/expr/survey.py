@@ -119,8 +119,7 @@ class Survey:
                     yield place.source, cut[0]
 
     def _fastest(self, n: int) -> int | None:
-        shape = self.graph[n].shape
-        return next((axis for axis in reversed(self.order_of(n)) if shape[axis] > 1), None)
+        return layout.fastest(self.graph[n].shape, self.order_of(n))
 
     # ---- Following the reads ----
 

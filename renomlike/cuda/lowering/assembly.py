@@ -102,7 +102,7 @@ def place(
 
 def _parts_together(shape: Shape, order: layout.Order, places: Sequence[Affine]) -> layout.Order:
     """An order in which columns lie one after another. Each would fill a sliver of every line."""
-    fastest = next((axis for axis in reversed(order) if shape[axis] > 1), None)
+    fastest = layout.fastest(shape, order)
     if fastest is None or len(places) <= SHORT or any(x.lengths[fastest] > _SLIVER for x in places):
         return order
     are_columns = shape[fastest] > _SLIVER

@@ -14,7 +14,9 @@ from .pending import Pending, array_sizes, recent, terms_of
 _ROUND = 1 << 27  # Bytes.
 _MOST_PROBES, _TINY = 256, 4096  # So many parts are few too, if each is so small a share.
 _CHUNK, _MOST_WAITING = 1 << 19, 1 << 26  # Elements under one reduction, and under all.
-_COLUMNS = 4  # Of a fused product, whose terms are so many times its matrix.
+
+FEW_COLUMNS = 4
+"""The most inputs or outputs of a fused product, whose terms are so many times its matrix."""
 
 
 class _Parts:
@@ -73,7 +75,7 @@ def _arrays_under(value: Value) -> dict[int, int]:
     if not hasattr(value, "arrays"):
         size, value.arrays = value.size, {}
         for x in value.operands:
-            if type(x) is not float and (x.shape == value.shape or _COLUMNS * x.size >= size):
+            if type(x) is not float and (x.shape == value.shape or FEW_COLUMNS * x.size >= size):
                 value.arrays |= _arrays_under(x)
     return value.arrays
 
