@@ -95,21 +95,32 @@ def _tile(context: Any, builder: Any, signature: Any, args: Any) -> None:
     hints.operands = hints, builder.module.add_metadata(["llvm.loop.unroll.disable"])
     body.terminator.set_metadata("llvm.loop", hints)  # Unrolled, it runs out of registers.
 
-    lane = [ir.VectorType(word, lanes)([*range(j * lanes, (j + 1) * lanes)]) for j in range(width)]
-    masks = [builder.icmp_signed("<", each, spread(wanted)) for each in lane]
-    fresh, stores = builder.icmp_signed(">=", in_bias, word(0)), []
-    for i, totals in zip(numbers, sums, strict=True):
-        target = at(y, in_y, builder.load(at(places, i)))
-        source = builder.select(fresh, at(bias, in_bias), target)
-        for old, new, mask, total in zip(
-            vectors(source), vectors(target), masks, totals, strict=True
-        ):
-            value = intrinsic(
-                f"llvm.masked.load.{name}.p0", vector, old, int32(1), mask, vector(None)
-            )
-            stores.append((builder.fadd(value, builder.load(total)), new, int32(1), mask))
-    for store in stores:
-        intrinsic(f"llvm.masked.store.{name}.p0", ir.VoidType(), *store)
+    def finish(count: Any) -> None:
+        lane = [[*range(j * lanes, (j + 1) * lanes)] for j in range(width)]
+        masks = [
+            builder.icmp_signed("<", ir.VectorType(word, lanes)(x), spread(count)) for x in lane
+        ]
+        fresh, stores = builder.icmp_signed(">=", in_bias, word(0)), []
+        for i, totals in zip(numbers, sums, strict=True):
+            target = at(y, in_y, builder.load(at(places, i)))
+            source = builder.select(fresh, at(bias, in_bias), target)
+            for old, new, mask, total in zip(
+                vectors(source), vectors(target), masks, totals, strict=True
+            ):
+                value = intrinsic(
+                    f"llvm.masked.load.{name}.p0", vector, old, int32(1), mask, vector(None)
+                )
+                stores.append((builder.fadd(value, builder.load(total)), new, int32(1), mask))
+        for store in stores:
+            intrinsic(f"llvm.masked.store.{name}.p0", ir.VoidType(), *store)
+
+    # Masked stores are slow on AMD's processors. A known count makes them plain ones.
+    span = word(width * lanes)
+    with builder.if_else(builder.icmp_signed(">=", wanted, span)) as (whole, partial):
+        with whole:
+            finish(span)
+        with partial:
+            finish(wanted)
 
 
 @threads.compiled
