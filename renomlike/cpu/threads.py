@@ -1,12 +1,17 @@
 """Sharing large work among as many threads as NumPy's BLAS is allowed. It needs ``fast``."""
 
 import atexit
+import contextlib
 import contextvars
 import ctypes
 import functools
 import os
+import sys
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import Any, TypeVar
+
+import numpy as np
 
 from . import jit
 from .crew import ALONE, MOST_PIECES, Crew, address_of
@@ -16,6 +21,7 @@ TASK_GRAIN = 1 << 18  # The same for Python, whose threads wait for one another'
 PRODUCTS = 16  # Multiplications in a matrix product that count as one element.
 PARTS = 48  # The most that a sum is cut into, whatever the threads. Most of their counts divide it.
 _PIECES_EACH = 4  # So that the others can make up for a thread that is late.
+_SPIN = "OPENBLAS_THREAD_TIMEOUT"
 
 T = TypeVar("T")
 _Job = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
@@ -39,6 +45,23 @@ def _set_blas(counts: Sequence[int]) -> None:
         library.set_num_threads(threads)
 
 
+def _shorten_blas_spin() -> None:
+    """OpenBLAS's threads spin for 0.1 s after each product, on the cores that the crew needs.
+
+    It reads the time when it starts them, so they are stopped, as for a fork. That is safe only
+    while no other thread can be in the middle of a product.
+    """
+    with contextlib.suppress(AttributeError, ImportError):  # NumPy may have another BLAS.
+        if _SPIN in os.environ or len(sys._current_frames()) > 1 or not find_spec("numba"):
+            return
+        library = ctypes.PyDLL(np._core._multiarray_umath.__file__)  # type: ignore[attr-defined]
+        read, stop = library.openblas_read_env, library.blas_thread_shutdown_
+        os.environ[_SPIN] = "20"  # As a power of two, in cycles.
+        read()
+        del os.environ[_SPIN]
+        stop()
+
+
 def _disband() -> None:
     if crew := _crews.pop(0, None):
         crew.disband()
@@ -47,6 +70,7 @@ def _disband() -> None:
 atexit.register(_disband)
 if os.name == "posix":
     os.register_at_fork(before=_disband, after_in_child=_crews.clear)
+    _shorten_blas_spin()
 
 
 def _idle_crew(most: int) -> tuple[Crew, int] | None:
