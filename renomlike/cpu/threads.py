@@ -51,7 +51,7 @@ def _shorten_blas_spin() -> None:
     It reads the time when it starts them, so they are stopped, as for a fork. That is safe only
     while no other thread can be in the middle of a product.
     """
-    with contextlib.suppress(AttributeError, ImportError):  # NumPy may have another BLAS.
+    with contextlib.suppress(AttributeError, ImportError):  # Not every BLAS offers these.
         if _SPIN in os.environ or len(sys._current_frames()) > 1 or not find_spec("numba"):
             return
         library = ctypes.PyDLL(np._core._multiarray_umath.__file__)  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """Work that threads share gives the bits that one thread gives, whatever else the process does."""
 
+import ctypes
 import multiprocessing
 import os
 import subprocess
@@ -112,8 +113,8 @@ print(spin, os.environ.get("OPENBLAS_THREAD_TIMEOUT"))
 
 
 @pytest.mark.skipif(
-    sys.platform != "linux" or [each.internal_api for each in threads._blas()][:1] != ["openblas"],
-    reason="needs OpenBLAS",
+    not hasattr(ctypes.CDLL(np._core._multiarray_umath.__file__), "openblas_thread_timeout"),
+    reason="this NumPy's BLAS does not offer its spin",
 )
 @pytest.mark.parametrize(
     ("setting", "line", "expected"),
