@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
 from ...base import trees
+from ...base.layout import hollow
 from ...base.types import Array, Sizes
 from ...core import Node
 from ...core.dispatch import implements, to_value, to_values, would_lose_gradient
@@ -70,7 +71,7 @@ def choose(a: Array, choices: Sequence[ArrayLike], *, mode: str = "raise") -> Ar
 
 @implements(np.block)
 def block(arrays: Any) -> Array:
-    stand_ins = trees.map_leaves(lambda x: np.empty(np.shape(x), []), arrays)  # Of no bytes.
+    stand_ins = trees.map_leaves(lambda x: hollow(np.shape(x)), arrays)
     ndim = np.block(stand_ins).ndim  # NumPy checks the nesting and the shapes.
 
     def joined(part: Any) -> tuple[Array, int]:

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
 from ...base.dtypes import FLOAT32, holding, real_of
-from ...base.layout import placeholder
+from ...base.layout import hollow
 from ...base.types import Array, Axes, Sizes
 from ...core import Node, constant, dispatch
 from ...core.dispatch import implements
@@ -37,7 +37,7 @@ def ravel(a: Any, order: str = "C") -> Node:
 
 @implements(np.squeeze)
 def squeeze(a: Array, axis: Axes = None) -> Node:
-    return reshape(a, placeholder(a.shape, FLOAT32).squeeze(axis).shape)
+    return reshape(a, hollow(a.shape).squeeze(axis).shape)
 
 
 @implements(np.copy)
@@ -48,7 +48,7 @@ def copy(a: Any, order: str = "K", subok: bool = False) -> Any:
 
 def _enter_at_least(function: Callable) -> None:
     def one(a: Array) -> Any:
-        shape = function(placeholder(a.shape, FLOAT32)).shape
+        shape = function(hollow(a.shape)).shape
         return a if shape == a.shape else a.reshape(shape)
 
     @implements(function)
