@@ -115,6 +115,17 @@ SQUARES = {
     "product": (lambda x: [[2], [3]] * (d := x.std(1)) * d, lambda x: [[2], [3]] * x.var(1)),
     "fourth": (lambda x: ((d := abs(x)) * d) ** 2 + d * d * d * d, lambda x: 2 * x**4),
     "huber": (lambda x: np.minimum(abs(x), 0.3) ** 2, lambda x: np.minimum(x * x, 0.09)),
+    "twice": (lambda x: x.std(1) * x.std(1) + abs(x) * abs(x), lambda x: x.var(1) + x * x),
+    "chosen": (
+        lambda x: np.where([True, False], d := abs(x), 2 * d) ** 2,
+        lambda x: (x * [1, 2]) ** 2,
+    ),
+    "tied": (lambda x: np.maximum(d := abs(x), 0) * np.maximum(d, 2 * d), lambda x: 2 * x * x),
+    "clipped": (lambda x: np.clip(abs(x) * [-1, 1], 0, 1) ** 2, lambda x: (x * [0, 1]) ** 2),
+    "reshaped": (
+        lambda x: ((abs(x[0]) * [[1], [2]]).reshape(4, 1) / [1, 2]) ** 2,
+        lambda x: ((x[0] * [[1], [2]]).reshape(4, 1) / [1, 2]) ** 2,
+    ),
 }
 
 
@@ -133,6 +144,11 @@ def test_the_square_of_a_length_is_smooth_at_0(name, device):
         return np.append(rm.vmap(rm.hessian(f))(np.stack([x, -x])), fourth)
 
     assert_close(*map(derivatives, SQUARES[name]), 1e-10)
+
+
+def test_a_periodic_kernel_curves_at_no_distance(device):
+    hessian = rm.hessian(lambda x: np.exp(-2 * np.sin(3 * np.linalg.norm(x)) ** 2))
+    assert_close(hessian(np.zeros(2)), -36 * np.eye(2), 1e-12)
 
 
 def test_the_curvature_of_a_kernel_at_no_distance_depends_on_its_scale(device):

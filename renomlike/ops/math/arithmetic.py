@@ -129,7 +129,7 @@ def as_node(x: ArrayLike, *weights: object) -> Node:
 
 
 class Where(Pointwise):
-    reads, allows_complex, _scales = ("condition",), True, (1, 2)
+    reads, allows_complex, _scales, _selects = ("condition",), True, (1, 2), True
 
     @staticmethod
     def forward(xp: ModuleType, condition: Array, a: Array, b: Array) -> Array:

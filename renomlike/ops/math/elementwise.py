@@ -231,7 +231,7 @@ def power(a: Any, p: Any) -> Node:
 class Choice(Pointwise):
     """One of two values. At a tie each gets half of the gradient, and a NaN passed over none."""
 
-    reads, allows_complex, _scales = ("a", "b"), True, (0, 1)
+    reads, allows_complex, _scales, _selects = ("a", "b"), True, (0, 1), True
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array, rule: np.ufunc) -> Array:
@@ -254,7 +254,7 @@ for _rule in (np.maximum, np.minimum, np.fmax, np.fmin):
 class Clip(Pointwise):
     """The gradient goes to x wherever it is unchanged, which includes the two ends."""
 
-    reads, _scales = ("x", "low", "high"), (0,)
+    reads, _scales, _selects = ("x", "low", "high"), (0, 1, 2), True
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, low: Array, high: Array) -> Array:

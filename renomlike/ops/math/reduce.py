@@ -18,7 +18,6 @@ from ...cpu import fused
 from ...cuda.lowering import fusion
 from ...expr import graph
 from ..operands import axes_of, operand, shape_of
-from .arithmetic import Where
 
 _SMALL = 16384  # Elements, which take less time to write than np.broadcast_to takes to view.
 
@@ -126,7 +125,7 @@ def _sum(
 ) -> Node:
     if axis is None and initial is None and where is True and isinstance(a, Node):
         return Sum.apply(a, axes=row_major(a.ndim), keepdims=keepdims)
-    total = sum(a if where is True else Where.apply(where, a, 0), axis, keepdims)
+    total = sum(a if where is True else np.where(operand(where), operand(a), 0), axis, keepdims)
     return total if initial is None else total + initial
 
 

@@ -20,6 +20,7 @@ def _leg(x: Array) -> Array:
 
 
 Sin = unary("Sin", np.sin, np.cos)
+Sin._scales = (0,)  # For the periodic kernel, whose exponent is a squared sine of a distance.
 Cos = unary("Cos", np.cos, lambda x: -np.sin(x))
 Tan = unary("Tan", np.tan, lambda y: 1 + y * y, "y")
 Arcsin = unary("Arcsin", np.arcsin, lambda x: 1 / _leg(x))
