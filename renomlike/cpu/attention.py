@@ -9,6 +9,7 @@ import numpy as np
 from ..base.layout import Shape
 from ..base.weighting import Block, Weighting, part
 from . import buffers, threads
+from .gemm import product
 
 _QUERIES = 128  # Per block: enough for BLAS to be fast, and few enough to skip most hidden keys.
 _SCORES = 1 << 17  # Per block, if its queries leave room for more than one head.
@@ -22,7 +23,7 @@ Weights = tuple[np.ndarray, np.ndarray]
 
 def _weighted_sums(weights: np.ndarray, x: np.ndarray) -> np.ndarray:
     """``weights @ x``, in which a weight of 0 takes nothing from a NaN or an infinity."""
-    y = weights @ x
+    y = product(weights, x)
     if np.isfinite(y).all():
         return y
     finite = np.isfinite(x)
@@ -77,7 +78,7 @@ class Blocks:
 
     def _weights(self, block: Block, shared: Index, plain: int) -> Weights:
         q, reach = self.q[block[:3]] * self.how.scale, block[3]
-        scores = self._unstacked(self._stacked(q) @ self.k[shared].swapaxes(2, 3))
+        scores = self._unstacked(product(self._stacked(q), self.k[shared].swapaxes(2, 3)))
         if self.bias is not None:
             scores += part(self.bias, block)
         if plain < reach.stop:
@@ -128,7 +129,7 @@ class Blocks:
             weights, share = kept[number] if kept else self._weights(block, shared, plain)
             rows, used = block[:3], weights
             g = dy[rows] * share
-            ds = self._unstacked(stacked(g) @ v[shared].swapaxes(2, 3))
+            ds = self._unstacked(product(stacked(g), v[shared].swapaxes(2, 3)))
             if self.how.dropout:
                 factors = self._dropout(block)
                 used = weights * factors

@@ -2,7 +2,7 @@
 
 A job is a C function of an address and a piece's number. Whoever posts it works on it too, and
 waits only for pieces that another thread has begun, so a crew that is asleep, busy or gone costs
-no more than its help. Waiting threads yield, which leaves their cores to BLAS's.
+no more than its help. Waiting threads yield, which leaves their cores to others.
 """
 
 import _thread
@@ -58,7 +58,7 @@ _write, _add, _mask = map(_atomic, ("xchg", "add", "and"))
 
 
 @jit.emitted("void")
-def _call(context: Any, builder: Any, signature: Any, args: Any) -> None:
+def call_c(context: Any, builder: Any, signature: Any, args: Any) -> None:
     """Call the C function at an address with a tuple of arguments."""
     values = [builder.extract_value(args[1], i) for i in range(len(signature.args[1]))]
     _invoke(builder, args[0], values)
@@ -109,7 +109,7 @@ def _take(board: int, rank: int) -> None:
         piece = turn % pieces
         bit = 1 << piece
         if _read(board, _OPEN) & bit and _mask(board + _OPEN, ~bit) & bit:
-            _call(_read(board, _FUNCTION), (_read(board, _ARGUMENTS), piece))
+            call_c(_read(board, _FUNCTION), (_read(board, _ARGUMENTS), piece))
             _add(board + _LEFT, -1)
 
 
@@ -121,7 +121,7 @@ def _post(board: int, function: int, arguments: int, pieces: int) -> None:
     _write(board + _OPEN, ~(-1 << pieces))
     _take(board, 0)
     while _read(board, _LEFT):
-        _call(_read(board, _YIELD), ())
+        call_c(_read(board, _YIELD), ())
 
 
 def _serve(board: int, rank: int) -> None:
@@ -131,7 +131,7 @@ def _serve(board: int, rank: int) -> None:
             _take(board, rank)
             waited = 0
         else:
-            _call(_read(board, _YIELD), ())
+            call_c(_read(board, _YIELD), ())
             waited += 1
 
 

@@ -5,16 +5,15 @@ import operator
 
 import numpy as np
 
-from . import buffers, fused, jit, threads
+from . import buffers, fused, jit
+from .gemm import RECYCLED, product
 
 _FEW_ROWS = 64
 _NARROW = 80  # Columns.
 _READ_IN_PLACE = 10**6  # Multiplications, up to which OpenBLAS copies nothing.
-_RECYCLED = 1 << 19  # Elements of a result. The allocator reuses smaller ones sooner than we do.
 _LONG, _RUN = 8192, 1024  # Terms of a sum.
 _VECTORS, _CACHED = 4, range(1 << 20, 1 << 24)  # Rows of a, and bytes of b.
 _TINY, _MANY = 64, 4096  # Multiplications that take less than a call of BLAS does, and matrices.
-_CONTENDED = 4096  # Multiplications below which threads mostly wait for one another inside BLAS.
 
 
 def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -27,36 +26,26 @@ def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return fused.evaluate(operator.mul, a, b)  # NumPy gives BLAS no outer product.
     if a.shape[-1] >= _LONG and (width := min(a.shape[-2], b.shape[-1])) <= _NARROW:
         is_exact_vector = width == 1 and a.dtype == b.dtype == np.float64
-        return a @ b if is_exact_vector else _in_runs(a, b)
+        return product(a, b) if is_exact_vector else _in_runs(a, b)
     if a.ndim > 2 or b.ndim > 2:
         return _stacks(a, b)
     if 1 < len(a) <= _VECTORS and b.nbytes in _CACHED:  # Rereading b is quicker than repacking it.
-        return (a[:, None] @ b)[:, 0]
+        return product(a[:, None], b)[:, 0]
     if len(a) <= _FEW_ROWS < b.shape[1] and b.flags.f_contiguous:  # BLAS repacks b faster so.
-        return np.ascontiguousarray((b.T @ a.T).T)
-    if b.shape[1] > _NARROW and len(a) * b.shape[1] < _RECYCLED:
-        return a @ b
+        return np.ascontiguousarray(product(b.T, a.T).T)
+    if b.shape[1] > _NARROW and len(a) * b.shape[1] < RECYCLED:
+        return product(a, b)
     return matmul_into(buffers.empty((len(a), b.shape[1]), np.result_type(a, b)), a, b)
 
 
-def _stacks(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    """Threads share the matrices, each of which may be too small for BLAS to share."""
+def _stacks(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     (m, k), n, many = a.shape[-2:], b.shape[-1], math.prod(stack)
     real = a.dtype == b.dtype and a.dtype.char in "fd"
-    if out is None and real and m * k * n <= _TINY and many >= _MANY and jit.available(many):
+    if real and m * k * n <= _TINY and many >= _MANY and jit.available(many):
         terms = a[..., None], b[..., None, :, :]
         return fused.total(operator.mul, *terms, axes=(len(stack) + 1,))[..., 0, :]
-    work = many * max(m * k * n // threads.PRODUCTS, m * k + k * n + m * n)
-    size = threads.count() if work >= 2 * threads.TASK_GRAIN and jit.available(work) else 1
-    if size == 1 or m * k * n < _CONTENDED or (max(stack) < size and m * k * n > _READ_IN_PLACE):
-        return np.matmul(a, b, out=out)
-    y = buffers.empty((*stack, m, n), np.result_type(a, b)) if out is None else out
-    count = min(max(stack), work // threads.TASK_GRAIN, 2 * size)
-    arrays = [np.broadcast_to(x, stack + x.shape[-2:]) for x in (a, b)] + [y]
-    parts = zip(*(np.array_split(x, count, stack.index(max(stack))) for x in arrays), strict=True)
-    threads.each(lambda part: np.matmul(*part), list(parts), work)
-    return y
+    return product(a, b)
 
 
 def _in_runs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -66,7 +55,7 @@ def _in_runs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     runs, whole = k // run, k - k % run
     left = a[..., :whole].reshape(*a.shape[:-1], runs, run).swapaxes(-2, -3)
     parts = _stacks(left, b[..., :whole, :].reshape(*b.shape[:-2], runs, run, n))
-    parts[..., 0, :, :] += a[..., whole:] @ b[..., whole:, :]
+    parts[..., 0, :, :] += product(a[..., whole:], b[..., whole:, :])
     return fused.total(fused.itself, parts, axes=(parts.ndim - 3,))[..., 0, :, :]
 
 
@@ -80,9 +69,9 @@ def matmul_into(out: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     n = b.shape[-1]
     rows = min(_READ_IN_PLACE // max(k * n, 1), 512) // 8 * 8
     if not 1 < n <= min(4 * rows, _NARROW) or m < 8 * rows or a.strides[-1] != a.itemsize:
-        return np.matmul(a, b, out=out)
+        return product(a, b, out)
     whole, b = m - m % rows, np.ascontiguousarray(b)
     blocks = [x[..., :whole, :].reshape(*stack, whole // rows, rows, -1) for x in (a, out)]
-    _stacks(blocks[0], b[..., None, :, :], blocks[1])
-    np.matmul(a[..., whole:, :], b, out=out[..., whole:, :])
+    product(blocks[0], b[..., None, :, :], blocks[1])
+    product(a[..., whole:, :], b, out[..., whole:, :])
     return out

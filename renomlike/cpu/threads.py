@@ -1,17 +1,12 @@
 """Sharing large work among as many threads as NumPy's BLAS is allowed. It needs ``fast``."""
 
 import atexit
-import contextlib
 import contextvars
 import ctypes
 import functools
 import os
-import sys
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 from typing import Any, TypeVar
-
-import numpy as np
 
 from . import jit
 from .crew import ALONE, MOST_PIECES, Crew, address_of
@@ -21,7 +16,6 @@ TASK_GRAIN = 1 << 18  # The same for Python, whose threads wait for one another'
 PRODUCTS = 16  # Multiplications in a matrix product that count as one element.
 PARTS = 48  # The most that a sum is cut into, whatever the threads. Most of their counts divide it.
 _PIECES_EACH = 4  # So that the others can make up for a thread that is late.
-_SPIN = "OPENBLAS_THREAD_TIMEOUT"
 
 T = TypeVar("T")
 _Job = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
@@ -45,23 +39,6 @@ def _set_blas(counts: Sequence[int]) -> None:
         library.set_num_threads(threads)
 
 
-def _shorten_blas_spin() -> None:
-    """OpenBLAS's threads spin for 0.1 s after each product, on the cores that the crew needs.
-
-    It reads the time when it starts them, so they are stopped, as for a fork. That is safe only
-    while no other thread can be in the middle of a product.
-    """
-    with contextlib.suppress(AttributeError, ImportError):  # Not every BLAS offers these.
-        if _SPIN in os.environ or len(sys._current_frames()) > 1 or not find_spec("numba"):
-            return
-        library = ctypes.PyDLL(np._core._multiarray_umath.__file__)  # type: ignore[attr-defined]
-        read, stop = library.openblas_read_env, library.blas_thread_shutdown_
-        os.environ[_SPIN] = "20"  # As a power of two, in cycles.
-        read()
-        del os.environ[_SPIN]
-        stop()
-
-
 def _disband() -> None:
     if crew := _crews.pop(0, None):
         crew.disband()
@@ -70,10 +47,9 @@ def _disband() -> None:
 atexit.register(_disband)
 if os.name == "posix":
     os.register_at_fork(before=_disband, after_in_child=_crews.clear)
-    _shorten_blas_spin()
 
 
-def _idle_crew(most: int) -> tuple[Crew, int] | None:
+def idle_crew(most: int) -> tuple[Crew, int] | None:
     """The crew and its size, or None if the caller is to do ``most`` pieces alone."""
     if most < 2 or (size := count()) < 2:
         return None
@@ -83,12 +59,28 @@ def _idle_crew(most: int) -> tuple[Crew, int] | None:
 
 def run(loop: jit.Function, elements: int, *args: object) -> None:
     """Call a loop that takes its part of the work from `crew.share`."""
-    if not (idle := _idle_crew(most := elements // LOOP_GRAIN)):
+    if not (idle := idle_crew(most := elements // LOOP_GRAIN)):
         return loop(ALONE, *args)
     crew, size = idle
     with crew.busy:
         crew.call(size)
         return loop((crew.board, 0, min(most, _PIECES_EACH * size, MOST_PIECES)), *args)
+
+
+def with_blas(crew: Crew, size: int, post: Callable[..., object], *args: object) -> None:
+    """Post a job whose pieces call BLAS, which meanwhile has one thread."""
+    with crew.busy:
+        before = [library.get_num_threads() for library in _blas()]
+        try:
+            crew.call(size)
+            _set_blas([1] * len(before))
+            post(*args)
+        finally:
+            try:
+                _set_blas(before)
+            except KeyboardInterrupt:  # Or BLAS would be left with one thread for good.
+                _set_blas(before)
+                raise
 
 
 def compiled(loop: jit.Function) -> jit.Function:
@@ -99,7 +91,7 @@ def compiled(loop: jit.Function) -> jit.Function:
 def each(task: Callable[[T], object], items: Sequence[T], elements: int) -> None:
     """Call the task, which spends its time in NumPy, on each item. BLAS gets one thread in each."""
     most = min(elements // TASK_GRAIN, len(items), MOST_PIECES)
-    if not (idle := most > 1 and jit.available(elements) and _idle_crew(most)):
+    if not (idle := most > 1 and jit.available(elements) and idle_crew(most)):
         for item in items:
             task(item)
         return
@@ -116,17 +108,7 @@ def each(task: Callable[[T], object], items: Sequence[T], elements: int) -> None
         except BaseException as error:
             errors[piece] = error
 
-    with crew.busy:
-        function, before = _Job(job), [library.get_num_threads() for library in _blas()]
-        try:
-            _set_blas([1] * len(before))
-            crew.call(size)
-            crew.post(crew.board, address_of(function), 0, most)
-        finally:
-            try:
-                _set_blas(before)
-            except KeyboardInterrupt:  # Or BLAS would be left with one thread for good.
-                _set_blas(before)
-                raise
+    function = _Job(job)
+    with_blas(crew, size, crew.post, crew.board, address_of(function), 0, most)
     if errors:
         raise errors[min(errors)]

@@ -15,6 +15,7 @@ from ..base import layout
 from ..base.geometry import Geometry
 from ..base.types import Array
 from . import buffers, copies
+from .gemm import product
 from .matmul import matmul, matmul_into
 from .pool import from_memory, to_dense_memory
 
@@ -175,7 +176,7 @@ def _scatter(dy: Array, w: Array, geometry: Geometry) -> Array:
         count = min(samples, len(dy) - first)
         block = rows[:, first * pixels : (first + count) * pixels]
         padded = _padded(geometry, count, dy.dtype, planar)
-        patches = (filters.mT @ block.mT).mT if planar else block @ filters
+        patches = product(filters.mT, block.mT).mT if planar else product(block, filters)
         windows = _windows(padded, geometry)
         shares: Array = patches.reshape(windows.shape)
         for taps in itertools.product(*runs):

@@ -1,10 +1,6 @@
 """Work that threads share gives the bits that one thread gives, whatever else the process does."""
 
-import ctypes
 import multiprocessing
-import os
-import subprocess
-import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -98,35 +94,3 @@ def test_a_tasks_error_reaches_the_caller():
         with pytest.raises(ZeroDivisionError):
             threads.each(lambda n: 1 / n, range(-5, 5), 1 << 30)
         assert threads.count() == 2
-
-
-SPIN = """
-import ctypes, os, threading, numpy as np
-a = np.ones((300, 300))
-before = a @ a
-{}
-import renomlike
-assert (a @ a == before).all()
-spin = ctypes.CDLL(np._core._multiarray_umath.__file__).openblas_thread_timeout()
-print(spin, os.environ.get("OPENBLAS_THREAD_TIMEOUT"))
-"""
-
-
-@pytest.mark.skipif(
-    not hasattr(ctypes.CDLL(np._core._multiarray_umath.__file__), "openblas_thread_timeout"),
-    reason="this NumPy's BLAS does not offer its spin",
-)
-@pytest.mark.parametrize(
-    ("setting", "line", "expected"),
-    [
-        (None, "", "20 None"),
-        ("9", "", "9 9"),
-        (None, "threading.Thread(target=threading.Event().wait, daemon=True).start()", "0 None"),
-    ],
-)
-def test_importing_shortens_the_spin_of_blas_where_that_is_safe(setting, line, expected):
-    pytest.importorskip("numba")
-    given = os.environ | {"OPENBLAS_NUM_THREADS": "2", "OPENBLAS_THREAD_TIMEOUT": setting}
-    env = {name: value for name, value in given.items() if value is not None}
-    command = [sys.executable, "-c", SPIN.format(line)]
-    assert subprocess.check_output(command, env=env, text=True, timeout=60).strip() == expected
