@@ -265,7 +265,7 @@ def _ufunc_with_options(ufunc: np.ufunc, method: str, inputs: tuple, kwargs: dic
 def by_ufuncs(cls: C) -> C:
     """Have a class's operators call the ufuncs. A Node's own go straight to the ops."""
     for name in *UNARY, *(f"__{side}{name}__" for name in OPERATORS for side in ("", "r")):
-        setattr(cls, name, getattr(NDArrayOperatorsMixin, name))
+        setattr(cls, name, vars(cls).get(name, getattr(NDArrayOperatorsMixin, name)))
     return cls
 
 

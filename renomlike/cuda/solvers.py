@@ -90,8 +90,16 @@ def call(name: str, a: Array, *others: Array, **options: Any) -> Any:
         return getattr(cupy.linalg, name)(fusion.dense(a), **options)
 
 
+def _beta(a: CupyArray, b: CupyArray) -> CupyArray:
+    """CuPy's is NaN, not 0, where ``gamma(a + b)`` has a pole."""
+    y, total = importlib.import_module("cupyx.scipy.special").beta(a, b), a + b
+    return cupy.where(cupy.isnan(y) & cupy.isfinite(total) & (total == cupy.floor(total)), 0, y)
+
+
 def scipy_function(module: str, name: str, is_complex: bool) -> Any:
     """The function of ``cupyx.scipy``, or None if CuPy lacks it for this kind of number."""
+    if name == "beta":
+        return _beta
     function = getattr(importlib.import_module(f"cupyx.scipy.{module}"), name, None)
     loops = getattr(function, "types", ["D"])  # Only a ufunc lists them.
     return None if is_complex and not any("D" in loop for loop in loops) else function

@@ -87,7 +87,7 @@ def stand_in(value: Any, dtype: np.dtype) -> Node:
 def plain_result_types(function: Callable, args: tuple, kwargs: dict[str, Any]) -> list[np.dtype]:
     """The types that NumPy gives, found by a call on host zeros of the plain step's types.
 
-    There are none if it refuses those types, as for ``-mask`` inside a function of ours.
+    There are none if it refuses a Node's, as for ``-mask`` inside a function of ours.
     """
     is_ufunc = isinstance(getattr(function, "__self__", function), np.ufunc)
     shrinks = (is_ufunc or function in _OF_ANY_SIZE) and function.__name__ != "reduceat"
@@ -98,8 +98,9 @@ def plain_result_types(function: Callable, args: tuple, kwargs: dict[str, Any]) 
         return np.broadcast_to(np.array(dtype.kind == "b", dtype), shape)
 
     kinds = (np.ndarray if shrinks else Node), GPUValue
+    refusals = [TypeError] if trees.leaves((args, kwargs), Node) else []
     args, kwargs = trees.map_leaves(zeros, (args, kwargs), kinds)
-    with np.errstate(all="ignore"), contextlib.suppress(TypeError, IndexError):
+    with np.errstate(all="ignore"), contextlib.suppress(IndexError, *refusals):
         return [np.asarray(y).dtype for y in trees.leaves(function(*args, **kwargs))]
     return []
 

@@ -19,6 +19,8 @@ CALLS = {
     "flat argsort": lambda x: x.argsort(None, stable=True),
     "argpartition": lambda x: np.argpartition(x + np.arange(5) / 9, 0)[:, 0],
     "searchsorted": lambda x: np.searchsorted(KNOTS, x, "right"),
+    "digitize": lambda x: np.digitize(x, KNOTS),
+    "digitize backwards": lambda x: np.digitize(x, [2, 0, 0, -1], right=True),
 }
 
 

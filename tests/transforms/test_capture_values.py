@@ -187,6 +187,16 @@ def test_uint64_beside_int64_gives_floats():
         assert_close(rm.capture(join)(*given), join(*given))
 
 
+def test_uint64_times_a_count_divides_as_floats_do():
+    step = rm.capture(lambda x, large: large * ((x > 0) * 1) // (x > 2))
+    assert step(np.array([1.0, 3]), np.uint64([5, 7])).as_ndarray().tolist() == [np.inf, 7]
+
+
+def test_integers_that_numpy_will_not_join_are_refused():
+    with pytest.raises(TypeError, match="to_end"):
+        rm.capture(lambda ids: np.ediff1d(ids, -1))(np.uint8([1, 5, 3]))
+
+
 def test_a_comparison_made_integer_holds_64_bits():
     step = rm.capture(lambda x, ids: np.where((x > 0).astype(int), ids, -1))
     assert step(np.array([1.0, -1.0]), np.full(2, 2**62 + 1)).new_array().tolist() == [

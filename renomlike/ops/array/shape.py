@@ -179,7 +179,7 @@ class Reshape(Permute):
         try:
             return fusion.move(x, graph.reshaped(x.shape, shape))
         except ValueError:
-            return cls.forward(np, np.broadcast_to(0, x.shape), shape)  # For its message.
+            return cls.forward(np, layout.hollow(x.shape), shape)  # For its message.
 
 
 class Transpose(Permute):

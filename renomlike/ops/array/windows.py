@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ...base.layout import Shape, row_major
+from ...base.layout import Shape, hollow, row_major
 from ...base.types import Array, Axes, Sizes, Thunks
 from ...core.dispatch import implements
 from ...core.record import Piece
@@ -74,6 +74,6 @@ def _overlap_added(dy: Array, axis: int) -> Array:
 
 @implements(sliding_window_view)
 def windows(x: Array, window_shape: Sizes, axis: Axes = None, *, subok: bool = False) -> Array:
-    sliding_window_view(np.broadcast_to(0, x.shape), window_shape, axis)  # Checks the arguments.
+    sliding_window_view(hollow(x.shape), window_shape, axis)  # Checks the arguments.
     axes = row_major(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
     return Windows.apply(x, axes=axes, widths=tuple(map(int, as_shape(window_shape))))

@@ -109,9 +109,7 @@ class Mask(Pointwise):
         return retyped(function, args, kwargs, results) if runtime.local.watch is None else results
 
     __iand__, __ior__, __ixor__ = map(_rebinding, pinned.BITWISE[:3])
-
-
-Mask.__pow__ = GPUValue.__pow__  # type: ignore[assignment, method-assign]
+    __pow__: Any = GPUValue.__pow__
 
 
 def as_integers(x: Any) -> Any:

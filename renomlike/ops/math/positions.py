@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from ...base.dtypes import is_float
 from ...base.types import Array, CupyArray
@@ -89,6 +89,15 @@ def _searchsorted(a: Array, v: Array, side: str = "left") -> CupyArray:
     return cupy.searchsorted(*(x.astype(dtype, copy=False) for x in pair), side)
 
 
+def _digitize(x: Array, bins: ArrayLike, right: bool = False) -> Array:
+    bins = np.asarray(dispatch.to_value(bins))
+    np.digitize(1j if is_complex(x) else 0, bins)  # For NumPy's refusals.
+    side: Any = "left" if right else "right"
+    if len(bins) and bins[0] > bins[-1]:
+        return len(bins) - np.searchsorted(bins[::-1], x, side)
+    return np.searchsorted(bins, x, side)
+
+
 def _astype(x: Node, dtype: DTypeLike, *, copy: bool = True) -> Any:
     dtype, is_captured = np.dtype(dtype), runtime.local.watch is not None
     if is_captured and dtype in whole.INTEGERS and not is_complex(x):
@@ -107,7 +116,7 @@ def places_among(knots: Array, x: Array, side: Literal["left", "right"]) -> Any:
     return np.searchsorted(knots, x, side)
 
 
-dispatch.ON_DEVICE[np.astype] = _astype
+dispatch.ON_DEVICE[np.astype], dispatch.ON_DEVICE[np.digitize] = _astype, _digitize
 _enter(np.argmax, functools.partial(_extreme, 1.0))
 _enter(np.argmin, functools.partial(_extreme, -1.0))
 _enter(np.argsort, _argsort)

@@ -81,9 +81,6 @@ class Special(External):
         if dtype.kind == "c":  # Only the argument may be complex, not an order before it.
             inputs = (*(x.real for x in inputs[:-1]), inputs[-1])
         y = in_parts(functools.partial(compute, xp, "special", name), *inputs, cost=_COST)
-        if name == "beta" and xp is not np:  # CuPy's is NaN where gamma(a + b) has a pole.
-            total = inputs[0] + inputs[1]
-            y = xp.where(xp.isnan(y) & xp.isfinite(total) & (total == xp.floor(total)), 0, y)
         if isinstance(y, tuple):
             return Results(part.astype(dtype, copy=False) for part in y)
         return y if y.dtype.kind == "c" else y.astype(dtype, copy=False)

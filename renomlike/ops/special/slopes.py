@@ -79,10 +79,11 @@ def _gammas(*values: Array) -> Any:
     return math.prod(map(sp.gamma, values))
 
 
-def _poch_slope(y: Array, z: Array, m: Array) -> Array:
-    both = _is_pole(z) & _is_pole(z + m)  # Then they cancel, and both sides can be reflected.
-    top, bottom = np.where(both, 1 - z - m, z + m), np.where(both, 1 - z, z)
-    return y * sp.psi(top) - _times_psi(y, bottom, _gammas, top)
+def _ratio_slope(y: Array, top: Array, bottom: Array, *others: Array) -> Array:
+    """Of ``y = _gammas(top, *others) / gamma(bottom)``, as top and bottom move together."""
+    both = _is_pole(top) & _is_pole(bottom)  # Then they cancel, and both sides can be reflected.
+    top, bottom = np.where(both, 1 - top, top), np.where(both, 1 - bottom, bottom)
+    return y * sp.psi(top) - _times_psi(y, bottom, _gammas, top, *others)
 
 
 def _binom_term(y: Array, n: Array, k: Array) -> Array:
@@ -173,14 +174,14 @@ SLOPES |= {
     "rgamma": (lambda y, x: _rgamma_slope(x),),
     "psi": (lambda y, x: _trigamma(x),),
     "zeta": (None, lambda y, s, q: -s * sp.zeta(s + 1, q)),
-    "poch": (_poch_slope, lambda y, z, m: y * sp.psi(z + m)),
+    "poch": (lambda y, z, m: _ratio_slope(y, z + m, z), lambda y, z, m: y * sp.psi(z + m)),
     "binom": (
         lambda y, n, k: y * sp.psi(n + 1) - _binom_term(y, n, n - k),
         lambda y, n, k: _binom_term(y, n, n - k) - _binom_term(y, n, k),
     ),
     "beta": (
-        lambda y, a, b: y * sp.psi(a) - _times_psi(y, a + b, _gammas, a, b),
-        lambda y, a, b: y * sp.psi(b) - _times_psi(y, a + b, _gammas, a, b),
+        lambda y, a, b: _ratio_slope(y, a, a + b, b),
+        lambda y, a, b: _ratio_slope(y, b, a + b, a),
     ),
     "betaln": (
         lambda y, a, b: sp.psi(a) - sp.psi(a + b),

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ...base import signatures, trees
-from ...base.layout import Shape
+from ...base.layout import Shape, hollow
 from ...base.types import Array
 from ...core import Node, Op, constant, dispatch
 from ...cuda import runtime
@@ -178,7 +178,7 @@ def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
     """The ops whose options only have to make room for one more axis."""
     x = inputs[0]
     if op is Reshape and -1 in options["shape"]:  # An empty batch cannot tell what -1 stands for.
-        options = {"shape": Reshape.forward(np, np.broadcast_to(0, x.shape), **options).shape}
+        options = {"shape": Reshape.forward(np, hollow(x.shape), **options).shape}
     changes: dict[str, Callable[[Any], Any]] = {
         "axis": _shifted,
         "axes": (lambda axes: (0, *_shifted(axes))) if op is Transpose else _shifted,

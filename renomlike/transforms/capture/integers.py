@@ -76,6 +76,11 @@ def _scales_counts(op: type, inputs: Sequence[Any]) -> bool:
     return is_few and any(isinstance(x, Node) and 1 < largest(x) < math.inf for x in inputs)
 
 
+def _mixes_signs(inputs: Sequence[Any]) -> bool:
+    """Whether uint64 meets int64, which gives floats. The condition of `where` does not count."""
+    return {np.uint64, np.int64} <= {plain_type(x).type for x in inputs[-2:] if hasattr(x, "dtype")}
+
+
 def _checked(x: Any) -> Any:
     if is_stand_in(x) and WHOLE_IN_FLOAT64 < x._most < math.inf:
         report_rounding(x._device_value())
@@ -104,7 +109,7 @@ class Integers(Interceptor):
         if others := tuple(x for x in inputs if isinstance(x, Node) and not is_stand_in(x)):
             dtype = op._dtype_for(others, True)
             return op._apply(tuple(_narrowed(x, dtype) for x in inputs), options)
-        most = _bound(op, inputs, options)
+        most, gives_floats = _bound(op, inputs, options), _mixes_signs(inputs)
         dtype = holding(most, common_dtype(inputs))
         if most == math.inf:
             dtype = FLOAT64 if _scales_counts(op, inputs) else dtype
@@ -115,6 +120,7 @@ class Integers(Interceptor):
             inputs = tuple(_exact(x, dtype) for x in inputs)
             most = _bound(op, inputs, options)
         result = op._apply(inputs, options)
+        most = math.inf if gives_floats else most
         if most < math.inf and options.get("rule") in _DIVISIONS and type(inputs[1]) is not int:
             result = arithmetic.Where._apply((inputs[1], result, 0), {})  # As for whole numbers.
         for node in trees.leaves(result, Node):
