@@ -19,11 +19,11 @@ class Scope(ContextDecorator):
         return Scope(self._owner, **self._settings)  # Several threads may call one function.
 
     def __enter__(self) -> None:
-        before, now = {}, vars(self._owner)
+        before = {}
         for name in self._settings:
-            before[name] = now[name]
+            before[name] = getattr(self._owner, name)
         self._before.append(before)
-        now.update(self._settings)
+        vars(self._owner).update(self._settings)
 
     def __exit__(self, *error: object) -> None:
         vars(self._owner).update(self._before.pop())

@@ -1,17 +1,17 @@
 """Random transforms of image batches, (N, C, H, W), for a distributor. Targets are left alone."""
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from ..base.checks import is_integer
 from ..layers.arguments import FixedArguments
 from .sources import Pair
 
 
 def _pair(owner: object, name: str, value: object, least: int) -> tuple[int, int]:
     pair = tuple(value) if isinstance(value, tuple | list) else (value, value)
-    if len(pair) != 2 or not all(isinstance(n, Integral) and int(n) >= least for n in pair):
+    if len(pair) != 2 or not all(is_integer(n, least) for n in pair):
         raise ValueError(
             f"{type(owner).__name__}: {name} must be a whole number from {least}, or a pair of "
             f"them (height, width), not {value!r}"

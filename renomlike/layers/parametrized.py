@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from ..base.checks import is_count
 from ..base.layout import Shape
+from ..base.scopes import Scope
 from ..base.types import Sizes
 from ..core import Node, Variable, dispatch
 from .arguments import FixedArguments
@@ -28,14 +29,9 @@ class _Building(threading.local):
 _building = _Building()
 
 
-@contextlib.contextmanager
-def unbuilt() -> Iterator[None]:
+def unbuilt() -> Scope:
     """Layers made in this block make no weights yet, but remember ``input_size`` for a load."""
-    before, _building.deferred = _building.deferred, True
-    try:
-        yield
-    finally:
-        _building.deferred = before
+    return Scope(_building, deferred=True)
 
 
 def positive(layer: object, name: str, value: Any, least: int = 1) -> int:

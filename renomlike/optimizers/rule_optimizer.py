@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from ..base.scopes import Scope
 from ..base.types import Array
 from ..base.warnings import warn
 from ..core import Grads, Node, Variable, complain, modes, no_grad
@@ -354,11 +355,8 @@ class RuleOptimizer(WithSettings):
         if threshold < math.inf:
             norm = engine().norm(self, nodes, gradients, 2.0)
             gradients = engine().clip(gradients, norm, threshold)
-        self._updating = True
-        try:
+        with Scope(self, _updating=True):
             super()._update_real(nodes, gradients, scaler)
-        finally:
-            self._updating = False
         if summed:
             for node in nodes:
                 self._sums.get(node).clear()

@@ -1,11 +1,11 @@
 """Pictures of graphs, drawn by Graphviz."""
 
 import functools
-import importlib
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..base.packages import require
 from ..base.tables import Table
 from ..core import Node, Variable
 from ..core.interception import Interceptor, Run
@@ -60,12 +60,7 @@ class _Listing(Table):
 
 @functools.cache
 def _picture_type() -> Any:
-    try:
-        graphviz = importlib.import_module("graphviz")
-    except ImportError:
-        raise ImportError(
-            'drawing a graph needs the graphviz package: pip install "renomlike[plot]"'
-        ) from None
+    graphviz = require("drawing a graph", "graphviz", "plot")
 
     class Picture(graphviz.Digraph):  # type: ignore[name-defined]
         listing = _Listing()

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.packages import require
 from ..layers.parametrized import positive
 
 
@@ -38,10 +39,7 @@ class History(dict[str, list[float]]):
             part, _, quantity = name.partition("_")
             panels.setdefault(quantity or part, {})[part] = values
         if figure is None:
-            try:
-                from matplotlib import pyplot
-            except ImportError as error:
-                raise ImportError('History.plot: pip install "renomlike[plot]" first') from error
+            pyplot = require("History.plot", "matplotlib.pyplot", "plot")
             figure = pyplot.figure(**self._figure_settings())
         axes = list(figure.subplots(1, len(panels), squeeze=False)[0])
         for panel, (quantity, curves) in zip(axes, panels.items(), strict=True):

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..base import trees
 from ..base.dtypes import FLOAT32, promote
+from ..base.scopes import Scope
 from ..base.types import Array
 from ..core import Grads, Node, Variable, to_value
 from ..core.interception import Interceptor, Run, intercepting
@@ -225,12 +226,9 @@ class DataParallel:
             return
         self._share_new()
         built = self._stepped and is_built(self.wrapped)
-        self._inside = True
-        try:
-            with contextlib.nullcontext() if built else intercepting(_FirstUse(self)):
-                yield
-        finally:
-            self._inside = False
+        first_use = contextlib.nullcontext() if built else intercepting(_FirstUse(self))
+        with Scope(self, _inside=True), first_use:
+            yield
         if not built:
             self._share_new()
 

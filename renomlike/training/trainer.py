@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.scopes import Scope
 from ..base.warnings import warn
 from ..core import Node, modes
 from ..cuda import runtime
@@ -405,11 +406,8 @@ class Trainer:
 
     def _score_test_set(self) -> None:
         if self.test_distributor is not None and not self._scored:
-            self._scoring = True
-            try:
+            with Scope(self, _scoring=True):
                 scores = self.evaluate(self.test_distributor)
-            finally:
-                self._scoring = False
             if not np.isfinite(scores["loss"]):
                 warn(
                     f"Trainer: the test loss is {scores['loss']}, which never counts as an "

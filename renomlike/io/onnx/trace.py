@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...base import trees
+from ...base.scopes import Scope
 from ...core import Node, modes
 from ...core.dispatch import to_value
 from ...core.inputs import gather_lists, holds_nodes
@@ -102,11 +103,8 @@ class _Tracer(Interceptor):
         return self.forward(function, args, kwargs, run) if function is running_logsumexp else run()
 
     def _run(self, run: Run) -> Any:
-        self._inside_op = True
-        try:
+        with Scope(self, _inside_op=True):
             return run()
-        finally:
-            self._inside_op = False
 
 
 def _names(stem: str, count: int) -> list[str]:

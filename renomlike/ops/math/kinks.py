@@ -31,14 +31,14 @@ class Multiple(NamedTuple):
 
     length: Any
     reshapes: tuple[Any, ...]
-    factor: Callable[[], Array]
+    factor: Callable[[], Any]
 
 
-def _formula(vertex: Any, depth: int = _DEPTH) -> Hashable:
+def _formula(vertex: Any, depth: int = _DEPTH) -> tuple:
     """What it computes, so that two calls of ``norm(x)`` count as one length."""
     record, is_pure = vertex._record, type(vertex) is Sum or getattr(vertex, "_compiles", False)
     if not (depth and is_pure and record.inputs) or record.constants:
-        return id(vertex)
+        return (id(vertex),)
     return type(vertex), *record.options.items(), *(_formula(x, depth - 1) for x in record.inputs)
 
 

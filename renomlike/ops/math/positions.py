@@ -91,7 +91,7 @@ def _searchsorted(a: Array, v: Array, side: str = "left") -> CupyArray:
 
 def _digitize(x: Array, bins: ArrayLike, right: bool = False) -> Array:
     bins = np.asarray(dispatch.to_value(bins))
-    np.digitize(1j if is_complex(x) else 0, bins)  # For NumPy's refusals.
+    np.digitize(np.array(1j if is_complex(x) else 0), bins)  # For NumPy's refusals.
     side: Any = "left" if right else "right"
     if len(bins) and bins[0] > bins[-1]:
         return len(bins) - np.searchsorted(bins[::-1], x, side)

@@ -15,7 +15,7 @@ from ....core import Node
 from ...array.shape import reshape
 from ...math.arithmetic import as_node
 from ...math.elementwise import Length
-from ...math.reduce import mean
+from ...math.reduce import mean, widened
 from ...operands import shape_of
 from .pool_ops import AveragePool, MaxPool, Pooling
 
@@ -85,8 +85,7 @@ def pool(
     except TypeError:  # Sizes in lists or arrays cannot be cached.
         window, pooled = _geometry.__wrapped__(*arguments)
     if mode == "l2":
-        x = as_node(x)
-        x = x.astype(np.float32) if x.itemsize == 2 else x  # Squares overflow in 16 bits.
+        x = widened(as_node(x))
         squares = AveragePool.apply(x * x, call=Pooling("average", window, shape, pooled))
         return Length.apply(squares * math.prod(window.kernel))
     call = Pooling(mode, window, shape, pooled)
