@@ -85,6 +85,7 @@ ARITHMETIC = {
     "mask as numbers": lambda i, m: 0.25 * m + 0.75 * (1 - m),
     "narrow": lambda i, m: 1 - m.astype(np.float32) * 0.1,
     "choice": lambda i, m: np.where(m, 1.0, 0) + np.where(i, i, np.float32(2)),
+    "layouts": lambda i, m: (i.T * 2).T + i.copy() * i[:, :1] - (i[::2, 0] * i[1::2, 1]).max(),
     "sum of masks": lambda i, m: m + m[:, ::-1].copy() * True,
 }
 

@@ -152,7 +152,8 @@ class Body(Statements):
             )
             return self.value(operands[0], at, mask)
         if type(op) is Check:
-            return self._checked(op, self.value(operands[0], at, mask), mask, operands[1])
+            index = self.value(operands[0], at, mask)
+            return self._checked(op.size, op.wraps, index, mask, operands[1], "Long")
         if type(op) is Spread:
             value, chosen = (self.value(j, at, mask) for j in operands)
             here = self.index(flatten(at, term.shape, op.axes))
@@ -184,22 +185,20 @@ class Body(Statements):
         self, at: Position, axis: int, length: int, given: Value, mask: Value | None, fault: int
     ) -> Position:
         """The position with an id in place of one index."""
-        code = f"{mask.code} ? {given.code} : 0" if mask else given.code
-        key = "id", code, length
-        if key not in self._known:
-            code = f"Offset(checked_id({code}, {self.size(length)}, (long long*)p{fault}))"
-            self._known[key] = self.let("Offset", code, [given, mask] if mask else [given])
-        checked = self._known[key]
+        checked = self._checked(length, False, given, mask, fault, "Offset")
         self.names[checked.code] = checked
         return (*at[:axis], indices.variable(checked.code, max(length, 2)), *at[axis + 1 :])
 
-    def _checked(self, op: Check, given: Value, mask: Value | None, fault: int) -> Value:
-        if (key := (op.size, op.wraps, given, mask)) not in self._known:
-            function, size = "checked_index" if op.wraps else "checked_id", self.size(op.size)
-            whole = f"Long({given.code}) == {given.code} ? Long({given.code}) : {size}"
-            code = f"{function}({whole}, {size}, (Long*)p{fault})"
+    def _checked(
+        self, size: int, wraps: bool, given: Value, mask: Value | None, fault: int, c_type: str
+    ) -> Value:
+        if (key := (size, wraps, given, mask, c_type)) not in self._known:
+            limit, code = self.size(size), given.code
+            code = f"Long({code}) == {code} ? Long({code}) : {limit}" if wraps else code
+            function = "checked_index" if wraps else "checked_id"
+            code = f"{c_type}({function}({code}, {limit}, (Long*)p{fault}))"
             code = f"{mask.code} ? {code} : 0" if mask else code
-            self._known[key] = self.let("Long", code, [given, mask] if mask else [given])
+            self._known[key] = self.let(c_type, code, [given, mask] if mask else [given])
         return self._known[key]
 
     def _placed(self, term: Term, at: Position, mask: Value | None) -> Value:

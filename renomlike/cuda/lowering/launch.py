@@ -117,7 +117,7 @@ class Launch:
             self.function((*self.grid, len(some)), self.block, arguments)
 
 
-_launch_of, _form_of = untraced(Launch), untraced(form)
+_launch_of, _form_of, _grid_of = untraced(Launch), untraced(form), untraced(_grid)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -135,7 +135,7 @@ def _launch(kernel: Kernel, outputs: tuple[Output, ...], tabled: bool = False) -
     code = codegen.writer(kernel, outputs, tabled)
     trips = 4 if outputs[0].ids is None else 1  # A scatter's strips must come in turn.
     function, head = compiler.get("elementwise.cu", "evaluate", code.macros), (count, code.columns)
-    blocks = untraced(_grid)(count, code.lanes, code.columns, trips)
+    blocks = _grid_of(count, code.lanes, code.columns, trips)
     return _launch_of(function, blocks, (_THREADS,), head, code.sizes, 0, *rest)
 
 

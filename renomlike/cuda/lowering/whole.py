@@ -93,7 +93,7 @@ def result_type(function: Callable, inputs: Sequence[Any]) -> np.dtype | None:
     return None
 
 
-def apply(function: Callable, operands: Sequence[Any], dtype: np.dtype = INT64) -> Any:
+def apply(function: Callable, operands: Sequence[Any], dtype: np.dtype) -> Any:
     """An elementwise function of device values, which must never change, and numbers."""
     operands = [x if runtime.on_device(x) else _number(int(x)) for x in operands]
     shape = np.broadcast_shapes(*[x.shape for x in operands])

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike
 
 from ...base.dtypes import is_bfloat16
@@ -184,8 +185,19 @@ def upload(array: np.ndarray) -> CupyArray:
         return local.watch.constant(array)
     array = np.asarray(array, order="C")
     # CuPy stages ordinary memory, but leaves pinned memory to be read when the device gets there.
-    kind = cupy.cuda.runtime.pointerGetAttributes(array.ctypes.data).type
-    return cupy.asarray(array.copy() if kind == _PINNED else array)
+    return cupy.asarray(array.copy() if is_pinned(array) else array)
+
+
+def is_pinned(array: np.ndarray) -> bool:
+    return cupy.cuda.runtime.pointerGetAttributes(array.ctypes.data).type == _PINNED
+
+
+def mapped(pinned: np.ndarray) -> CupyArray:
+    """A host array as kernels read and write it, across the bus. No stride may be negative."""
+    start, stop = byte_bounds(pinned)
+    memory = cupy.cuda.UnownedMemory(start, stop - start, pinned, cupy.cuda.runtime.getDevice())
+    pointer = cupy.cuda.MemoryPointer(memory, 0)
+    return cupy.ndarray(pinned.shape, pinned.dtype, pointer, pinned.strides)
 
 
 def download(array: CupyArray, out: np.ndarray | None = None) -> np.ndarray:
@@ -205,9 +217,7 @@ def fault_flag() -> CupyArray:
     if device not in _fault_flags:
         host = np.ndarray(4, np.int64, lasting(lambda: cupy.cuda.alloc_pinned_memory(32)))
         host.fill(0)
-        memory = cupy.cuda.UnownedMemory(host.ctypes.data, host.nbytes, host, device)
-        flag = cupy.ndarray(host.shape, host.dtype, cupy.cuda.MemoryPointer(memory, 0))
-        _fault_flags[device] = flag, host
+        _fault_flags[device] = mapped(host), host
     return _fault_flags[device][0]
 
 

@@ -15,6 +15,7 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike
 
 from ...base import trees
+from ...base.layout import Shape
 from ...base.types import Array, CupyArray
 from ...core import dispatch, modes
 from ...core.storage import Storage
@@ -30,11 +31,15 @@ _BOOL = np.dtype(bool)
 _SPARSEST = 16  # A view that takes less of the memory that it spans is gathered by the host.
 _TYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 f4 f8".split()))
 _DIVISIONS = np.floor_divide, np.remainder
-_EXACT = frozenset(
-    "add subtract multiply negative absolute minimum maximum clip where "
-    "bitwise_and bitwise_or bitwise_xor invert logical_and logical_or logical_xor logical_not "
+_TESTS = frozenset(
+    "logical_and logical_or logical_xor logical_not "
     "greater greater_equal less less_equal equal not_equal".split()
 )
+_EXACT = _TESTS.union(
+    "add subtract multiply negative absolute minimum maximum clip where "
+    "bitwise_and bitwise_or bitwise_xor invert".split()
+)
+_WIDE = 4  # Bytes from which a warp's elements make a transfer that the bus carries well.
 
 
 class PinnedArray(np.ndarray):
@@ -165,15 +170,20 @@ def _on_host(function: Callable, args: Any, kwargs: dict[str, object], writes_fi
     return function(*args, **kwargs)
 
 
+def _empty(shape: Shape, dtype: np.dtype, kind: type[PinnedArray] = PinnedArray) -> PinnedArray:
+    memory = cupy.cuda.alloc_pinned_memory(math.prod(shape) * dtype.itemsize)
+    result = np.ndarray(shape, dtype, memory).view(kind)
+    result._process = os.getpid()
+    return result
+
+
 def download(array: CupyArray, is_mirrored: bool = False) -> np.ndarray:
     """A host copy. If it is large, that is a `PinnedArray`, or on request a `MirroredMask`."""
     if array.size < LEAST:
         return runtime.download(array)
     array = array if array.flags.c_contiguous else array.copy()
-    memory = cupy.cuda.alloc_pinned_memory(array.size * array.dtype.itemsize)
-    host = runtime.download(array, np.ndarray(array.shape, array.dtype, memory))
-    result = host.view(MirroredMask if is_mirrored else PinnedArray)
-    result._process = os.getpid()
+    result = _empty(array.shape, array.dtype, MirroredMask if is_mirrored else PinnedArray)
+    runtime.download(array, _plain(result))
     if isinstance(result, MirroredMask):
         np.ndarray.setflags(result, write=False)
         result._device = array
@@ -233,14 +243,27 @@ def _on_device(function: Callable, inputs: Sequence[Any]) -> np.ndarray | None:
         given = [x if isinstance(x, np.ndarray) else dtype.type(x) for x in inputs[first:]]
     except OverflowError:
         return None
-    operands = [device_copy(x).astype(dtype, copy=False) if x.ndim else x[()] for x in given]
+    shape = np.broadcast(*given, inputs[0]).shape
+    operands = [_read(x, shape).astype(dtype, copy=False) if x.ndim else x[()] for x in given]
     if first:
-        operands.insert(0, device_copy(np.asanyarray(inputs[0])))
-    if function.__name__ == "clip":
-        result = cupy.minimum(cupy.maximum(*operands[:2]), operands[2])
-    else:
-        result = getattr(cupy, function.__name__)(*operands)
-    return download(result, dtype == _BOOL and all(type(x) is MirroredMask for x in inputs))
+        return download(cupy.where(_read(np.asanyarray(inputs[0]), shape), *operands))
+    if (name := function.__name__) == "clip":
+        name, operands = "minimum", [cupy.maximum(*operands[:2]), operands[2]]
+    if name in _TESTS or dtype.itemsize < _WIDE:
+        is_mirrored = all(type(x) is MirroredMask for x in inputs)
+        return download(getattr(cupy, name)(*operands), is_mirrored and dtype == _BOOL)
+    result = _empty(shape, dtype)
+    getattr(cupy, name)(*operands, out=runtime.mapped(result))  # The bus runs both ways at once.
+    runtime.wait()
+    return result
+
+
+def _read(x: np.ndarray, shape: Shape) -> CupyArray:
+    """An operand of a kernel that is waited for. If that reads it once and in order, no copy."""
+    in_order = x.flags.c_contiguous or (x.ndim == 1 and x.strides[0] > 0)
+    if x.shape == shape and x.itemsize >= _WIDE and in_order and runtime.is_pinned(x):
+        return runtime.mapped(x)
+    return device_copy(x)
 
 
 def true_places(mask: np.ndarray) -> Array:
