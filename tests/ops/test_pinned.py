@@ -34,6 +34,21 @@ def test_masks_are_numpys_and_are_not_uploaded(values, monkeypatch):
         assert (mask * (x > 9)).sum() == (test(values) & (values > 9)).sum()
 
 
+@pytest.mark.parametrize("axis", [None, 0, -1, (0, 2), ()])
+@pytest.mark.parametrize("name", ["sum", "mean", "any", "all"])
+def test_counts_of_a_mask_are_numpys(name, axis):
+    values = np.random.randn(4, 1 << 15, 3).astype(np.float32)
+    mask, function = rm.Node(values) * 1 > -0.5, getattr(np, name)
+    for count in (
+        lambda m: getattr(m, name)(axis),
+        lambda m: function(m[1:].T, axis, keepdims=True),
+        lambda m: function(m, axis, where=values < 1) if axis is None else 0,
+    ):
+        np.testing.assert_array_equal(count(mask), count(values > -0.5), strict=True)
+    with pytest.raises(np.exceptions.AxisError):
+        function(mask, 3)
+
+
 def test_wider_numbers_compare_as_in_numpy(values):
     wide = np.float64(0.1)
     np.testing.assert_array_equal(rm.Node(values) * 1 == wide, values == wide)

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
+from numpy.lib.array_utils import byte_bounds, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from ...base import trees
+from ...base.dtypes import FLOAT64
 from ...base.layout import Shape
 from ...base.types import Array, CupyArray
 from ...core import dispatch, modes
@@ -39,6 +40,8 @@ _EXACT = _TESTS.union(
     "add subtract multiply negative absolute minimum maximum clip where "
     "bitwise_and bitwise_or bitwise_xor invert".split()
 )
+_COUNTS: dict[np.ufunc, tuple] = {np.add: (None, FLOAT64, np.dtype(int))}  # With their dtype=.
+_COUNTS |= dict.fromkeys((np.logical_or, np.logical_and), (None, _BOOL))
 _WIDE = 4  # Bytes from which a warp's elements make a transfer that the bus carries well.
 
 
@@ -69,10 +72,12 @@ class PinnedArray(np.ndarray):
     def _unlock(self) -> None:
         """Get ready to be written to."""
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: object) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if any(isinstance(value, Storage) for value in inputs):
             return NotImplemented
         if method == "__call__" and not kwargs and (found := _on_device(ufunc, inputs)) is not None:
+            return found
+        if method == "reduce" and (found := _counted(ufunc, *inputs, **kwargs)) is not None:
             return found
         return _on_host(getattr(ufunc, method), inputs, kwargs, method == "at")
 
@@ -81,6 +86,8 @@ class PinnedArray(np.ndarray):
     ) -> Any:
         if any(issubclass(kind, Storage) for kind in types):
             return NotImplemented
+        if function in (np.sum, np.mean, np.any, np.all):  # They come back as a ufunc's `reduce`.
+            return super().__array_function__(function, types, args, kwargs)
         is_choice = function in (np.where, np.clip) and len(args) == 3 and not kwargs
         if is_choice and (found := _on_device(function, args)) is not None:
             return found
@@ -264,6 +271,25 @@ def _read(x: np.ndarray, shape: Shape) -> CupyArray:
     if x.shape == shape and x.itemsize >= _WIDE and in_order and runtime.is_pinned(x):
         return runtime.mapped(x)
     return device_copy(x)
+
+
+def _counted(
+    ufunc: np.ufunc, x: Any, axis: Any = 0, dtype: Any = None, keepdims: bool = False, **others: Any
+) -> Any:
+    """A sum, ``any`` or ``all`` of truth values, unless the host had better compute it."""
+    is_usual = others.pop("where", True) is True and not others and dtype in _COUNTS.get(ufunc, ())
+    is_quick = ufunc is not np.add and axis is None  # NumPy stops at the first that decides.
+    if not (is_usual and type(x) is MirroredMask and x.dtype == _BOOL and not is_quick):
+        return None
+    ufunc.reduce(np.ones((1,) * x.ndim, bool), axis)  # For NumPy's refusals.
+    if x.size < 4 * LEAST or not _is_worth_it([x]):
+        return None
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    counts = fusion.force(fusion.reduce("sum", device_copy(x), axes, FLOAT64))
+    if ufunc is np.logical_and:
+        counts = counts == x.size // counts.size
+    counts = counts.astype(ufunc.reduce([True], dtype=dtype).dtype)
+    return download(counts if keepdims else counts.squeeze(axes))[()]
 
 
 def true_places(mask: np.ndarray) -> Array:
