@@ -230,3 +230,13 @@ def test_odd_arguments_mean_what_they_do_to_numpy(device):
     assert np.signbit((rm.Variable(zeros) // 2).as_ndarray()).all()
     with pytest.raises(ValueError):
         np.piecewise(rm.Variable(np.ones((2, 2))), [np.eye(2) > 0, np.arange(2) > 0], [1, 2])
+
+
+@pytest.mark.parametrize("length", [40, 400])
+def test_the_smallest_of_a_partition_get_the_gradient(length, device):
+    values = np.random.permutation(3 * length).reshape(length, 3)
+    x = rm.Variable(values)
+    least = np.partition(x, 4, 0)[:5]
+    ranked = np.sort(values, 0)
+    np.testing.assert_array_equal(np.sort(least.as_ndarray(), 0), ranked[:5])
+    np.testing.assert_array_equal(rm.to_value(least.sum().grad().get(x)), values <= ranked[4])

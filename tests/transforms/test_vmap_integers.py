@@ -163,3 +163,57 @@ def test_numpy_computes_with_mapped_integers(fun, dtype, device):
 def test_mapped_bytes_take_the_type_that_one_example_does(device, function):
     images = np.array([[[0], [200], [100]], [[9], [250], [3]]], np.uint8)
     assert_close(rm.vmap(function)(images), np.stack([rm.to_value(function(x)) for x in images]))
+
+
+def knots(x):
+    return np.sort(np.round(x[:, 0]))  # They tie, with each other and with rounded values.
+
+
+BY_POSITIONS = [
+    lambda x, i: (x.argmax(), np.argmin(x, 1), np.argsort(x, 0), rm.argmax(x, -1), x.astype(int)),
+    lambda x, i: np.unravel_index(x.argmax(), x.shape),
+    lambda x, i: [np.searchsorted(knots(x), np.round(x), side) for side in ("left", "right")],
+    lambda x, i: (np.searchsorted(knots(x), 0.5), np.searchsorted(np.cumsum(i), np.arange(7))),
+    lambda x, i: np.searchsorted(np.sort(np.where(i, x[:, 0], np.nan)), [1, np.nan], "right"),
+    lambda x, i: np.searchsorted(2 * rm.constant(np.arange(-2.0, 2)), x),
+    lambda x, i: (np.interp(x, np.sort(x[:, 0]), x[:, 1]), np.interp(x, np.arange(5.0), x[:, 1])),
+    lambda x, i: (np.bincount(i, minlength=4), np.bincount(i.astype(np.uint8), x[:, 0], 100)),
+    lambda x, i: (rm.segment_sum(x, i, 4), rm.segment_mean(X[0], i, 3)),
+    lambda x, i: (np.maximum(rm.segment_max(x, i, 3), -9), rm.segment_softmax(x, i, 3)),
+    lambda x, i: [np.take(x, 5 * i - 3, 0, mode=mode) for mode in ("wrap", "clip")],
+    lambda x, i: rm.softmax_cross_entropy(x, i, ignore_label=0),
+    lambda x, i: rm.softmax_cross_entropy(x.T[None], i[None] * (i[0] > 0), False, ignore_label=0),
+]
+
+
+@pytest.mark.parametrize("fun", BY_POSITIONS)
+def test_positions_and_ids_need_no_loop(fun, device, float64, monkeypatch):
+    batches = [(X * scale, (IDS + scale) % 3) for scale in (1, 2, 3)]
+    expected = [looped(fun, *batch) for batch in batches]
+    monkeypatch.setitem(rm.vmap.__globals__, "looped", None)
+    for step in rm.vmap(fun), rm.capture(rm.vmap(fun)):
+        for batch, results in zip(batches, expected, strict=True):
+            assert_all_close(step(*batch), results)
+    nested = rm.vmap(rm.vmap(fun))(*map(np.stack, zip(*batches, strict=True)))
+    assert_all_close(nested, map(np.stack, zip(*expected, strict=True)))
+
+
+def test_a_search_compares_in_the_wider_type(device):
+    tables = np.float32([[0.1, 0.2], [0, 0.1]])
+    found = rm.vmap(lambda table: np.searchsorted(table, [0.1], "right"))(tables)
+    assert found.tolist() == [[0], [1]]
+
+
+def test_an_id_out_of_range_stays_out_of_the_other_examples():
+    with pytest.raises(IndexError, match="index 2 is out of bounds; use 0 to 1"):
+        rm.vmap(lambda x, i: rm.segment_sum(x, i, 2))(X, IDS)
+    assert rm.vmap(lambda i: np.bincount(i, minlength=2))(np.array([[2], [2]])).shape == (2, 3)
+
+
+def test_only_a_bad_index_gets_the_hint_about_tables():
+    for fun in lambda i: W[i], lambda i: np.take(W, i):
+        with pytest.raises((IndexError, TypeError), match=r"rm.constant\(table\)"):
+            rm.vmap(fun)(IDS)
+    with pytest.raises(TypeError) as caught:
+        rm.vmap(lambda i: rm.relu(i, i))(IDS)
+    assert not hasattr(caught.value, "__notes__")

@@ -19,6 +19,8 @@ from .masks import truth
 from .positions import check_kth
 from .reduce import reduced_shape
 
+_SHORT = 256
+
 
 def _ranked(name: str, a: Array, axis: Axes, keepdims: bool) -> tuple[Array, Shape]:
     """The elements sorted along a last axis, with any NaN at the end; and the reduced shape."""
@@ -111,6 +113,8 @@ def partition(a: Array, kth: Any, axis: int | None = -1, kind: str = "introselec
     check_kth(kth, a.shape[axis])
     if runtime.active:  # Sorted elements are partitioned at every place.
         return np.sort(a, axis)
+    if a.shape[axis] > _SHORT:  # NumPy promises no order, and copying its own takes two sorts.
+        return np.take_along_axis(a, np.argpartition(a, kth, axis), axis)
     values, ids = to_value(a), np.empty(a.shape, int)  # np.argpartition arranges them otherwise.
     places = np.partition(values, kth, axis).argsort(axis)
     np.put_along_axis(ids, places, values.argsort(axis), axis)

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from ...base.dtypes import is_float
 from ...base.types import Array, CupyArray
 from ...core import Node, dispatch, modes
+from ...core.interception import intercepted
 from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels.sorting import sorting_ids
@@ -39,8 +40,12 @@ def _enter(function: Callable, find: Callable[..., CupyArray]) -> None:
     def on_device(*args: Any, **kwargs: Any) -> Any:
         if not _is_for_device(*args[:2]):
             return NotImplemented
-        ids = find(*args, **kwargs)
-        return download(ids)[()] if runtime.local.watch is None else GPUValue._wrap(ids)
+        if runtime.local.watch is None:
+            return download(find(*args, **kwargs))[()]
+        # NumPy may have asked the table, and so told `vmap` nothing of the values.
+        return intercepted(
+            "call", lambda: GPUValue._wrap(find(*args, **kwargs)), function, args, kwargs
+        )
 
     dispatch.ON_DEVICE[function] = functools.wraps(find)(on_device)
 
@@ -111,7 +116,7 @@ def _astype(x: Node, dtype: DTypeLike, *, copy: bool = True) -> Any:
 
 def places_among(knots: Array, x: Array, side: Literal["left", "right"]) -> Any:
     """``np.searchsorted`` for a caller that picks by the result, which may stay on the device."""
-    if _is_for_device(knots, x) or (runtime.active and not modes.current.interceptors):
+    if runtime.active and not modes.current.interceptors:
         return GPUValue._wrap(_searchsorted(knots, x, side))
     return np.searchsorted(knots, x, side)
 

@@ -12,7 +12,7 @@ from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node, Op, constant
 from ...cuda import GPUValue, arrays, runtime
-from ...ops.array.gather import Gather, Scatter, take, take_along_axis
+from ...ops.array.gather import Gather, Scatter, into_range, take, take_along_axis
 from ...ops.array.index import getitem, index_add, index_set
 from ...ops.math.masks import is_mask
 from ...ops.nn.lookup import lookup, select_item
@@ -20,6 +20,8 @@ from ...ops.operands import along, on_one_axis, operand, shape_of
 from ...ops.segments import segment_max, segment_mean, segment_softmax, segment_sum
 from .mapped import Level
 from .rules import batches
+
+_LONG_SEARCH = 1024  # Entries and values, from which the host is quicker one example at a time.
 
 
 @batches(Gather, Scatter)
@@ -95,14 +97,17 @@ def _update(level: Level, function: Callable, x: Any, index: Any, values: Any) -
 
 @batches(take)
 def _take(
-    level: Level, _: object, a: Any, indices: Any, axis: Any = None, **options: object
+    level: Level, _: object, a: Any, indices: Any, axis: Any = None, *, mode: str = "raise"
 ) -> Any:
     if not level.holds(indices):
         return None
-    if options:
-        raise NotImplementedError
     a, axis = on_one_axis("take", a, axis)
-    return _getitem(level, _, a, along(axis, indices.astype(int) if is_mask(indices) else indices))
+    ids = indices.astype(int) if is_mask(indices) else indices
+    if mode in ("wrap", "clip") and a.shape[axis]:
+        ids = into_range(ids, a.shape[axis], mode)
+    elif mode != "raise":
+        raise NotImplementedError
+    return _getitem(level, _, a, along(axis, ids))
 
 
 @batches(take_along_axis)
@@ -127,9 +132,55 @@ def _lookup(level: Level, op: type[Op], table: Array, ids: Any) -> Any:
     return level.show(rows) if is_inexact(rows.dtype) else constant(level.show(rows))
 
 
+@batches(np.searchsorted)
+def _searchsorted(
+    level: Level, _: object, a: Any, v: Any, side: Any = "left", sorter: Any = None
+) -> Any:
+    """With a table for each example, it counts the entries that are sorted before each value."""
+    a, v = operand(a), operand(v)
+    if sorter is None and not level.holds(a):
+        return np.searchsorted(a, level.show(v), side)
+    is_long = a.size + v.size > _LONG_SEARCH and not runtime.active
+    if is_long or sorter is not None or a.ndim != 1 or side not in ("left", "right"):
+        raise NotImplementedError
+    dtype, left = np.result_type(a, v), side == "left"
+    both = [a.astype(dtype), v.astype(dtype).reshape(v.size)]
+    order = np.argsort(np.concatenate(both[::-1] if left else both), stable=True)
+    counts = np.cumsum(order >= v.size if left else order < a.size).astype(np.int64)
+    places = np.argsort(order)[: v.size] if left else np.argsort(order)[a.size :]
+    return counts[places].reshape(v.shape)
+
+
+def _interleaved(level: Level, ids: Any, rows: Any, count: int | None) -> Array:
+    """The ids of all the examples, each with segments of its own. One out of range stays so."""
+    is_vector = level.holds(ids) and ids.dtype.kind in "iu" and ids.ndim == 1
+    if not (is_vector and count and ids.shape == shape_of(rows)[:1]):
+        raise NotImplementedError
+    return (level.show(ids).astype(np.int64) * level.size + np.arange(level.size)[:, None]).ravel()
+
+
+@batches(np.bincount)
+def _bincount(level: Level, _: object, x: Any, weights: Any = None, minlength: int = 0) -> Any:
+    if not level.holds(x):
+        return None
+    ids = _interleaved(level, x, x if weights is None else weights, minlength)
+    shares = None if weights is None else level.fold(weights)
+    totals = np.bincount(ids, shares, minlength * level.size)
+    if len(totals) > minlength * level.size:
+        raise NotImplementedError
+    return totals.reshape(minlength, level.size).T
+
+
 @batches(segment_sum, segment_mean, segment_max, segment_softmax)
 def _segments(level: Level, op: Any, data: Any, segment_ids: Any, num_segments: Any = None) -> Any:
-    if level.holds(segment_ids):
-        raise NotImplementedError
-    rows = np.moveaxis(level.show(operand(data)), 0, -1)
-    return np.moveaxis(op(rows, segment_ids, num_segments), -1, 0)
+    if not level.holds(segment_ids):
+        rows = np.moveaxis(level.show(operand(data)), 0, -1)
+        return np.moveaxis(op(rows, segment_ids, num_segments), -1, 0)
+    ids = _interleaved(level, segment_ids, data, num_segments)
+    try:
+        y = op(level.fold(data), ids, num_segments * level.size)
+    except IndexError:  # One example alone names the id as it was given.
+        raise NotImplementedError from None
+    if op is segment_softmax:
+        return level.unfold(y, len(segment_ids))
+    return y.reshape(num_segments, level.size, *y.shape[1:]).swapaxes(0, 1)

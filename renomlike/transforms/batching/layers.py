@@ -120,11 +120,13 @@ def _cross_entropy(
     shape = shape_of(lhs)
     if len(shape) < 2 or shape_of(rhs) != shape[:1] + shape[2:]:
         return None
-    if options.get("ignore_label") is not None:  # Each example has its own count of labels.
-        raise NotImplementedError
     terms = softmax_cross_entropy(level.fold(lhs), level.fold(rhs), False, **options)
-    terms = level.unfold(terms, shape[0]) * level.size
-    return terms.sum(tuple(range(1, terms.ndim))) if reduce_sum else terms
+    axes, share = tuple(range(1, len(shape))), level.size
+    if (ignored := options.get("ignore_label")) is not None:  # Each has its own count of labels.
+        counts = np.sum(level.stack(rhs) != ignored, axes, keepdims=True)
+        share = counts.sum() / np.maximum(counts, 1)
+    terms = level.unfold(terms, shape[0]) * share
+    return terms.sum(axes) if reduce_sum else terms
 
 
 def _per_sample(level: Level, x: Any, samples: int, ndim: int) -> Any:

@@ -29,6 +29,7 @@ from ...ops.math.extremes import Extreme, Sort
 from ...ops.math.masks import are_booleans, truth
 from ...ops.math.reduce import Sum
 from ...ops.math.running import Cumprod, Cumsum, LinearScan, Prod, RunningMax
+from ...ops.nn.sampling import argmax
 from ...ops.nn.softmax import Normalised, logsumexp
 from ...ops.operands import operand, shape_of
 from ...ops.pointwise import Pointwise
@@ -45,8 +46,8 @@ _REDUCTIONS = """
 _ELEMENTWISE = np.isclose, np.isposinf, np.isneginf, np.isreal, np.iscomplex, np.i0
 # With the axis that each takes by default.
 _ALONG_AXES = {vars(np)[name]: None for name in _REDUCTIONS.split()} | {np.sort: -1, np.argsort: -1}
-# With the position of the one argument in whose elements each works apart.
-_LOOKUPS = {np.searchsorted: 1, np.digitize: 0, np.isin: 0, np.interp: 0, np.round: 0}
+# These work on each element of their first argument apart.
+_LOOKUPS = np.digitize, np.isin, np.interp, np.round, np.unravel_index
 
 
 def batches(*ops: Any) -> Callable[[Rule], Rule]:
@@ -141,15 +142,30 @@ def _plain(level: Level, _: object, name: str, function: Callable, args: Any, kw
     if has_settings or (not kwargs and (is_elementwise or is_choice)):
         ndim = _ndim(args)
         return function(*[level.show(x, ndim) for x in args], **kwargs)
-    if function is np.astype:
-        return level.show(args[0]).astype(args[1])
-    mapped = [i for i, x in enumerate((*args, kwargs)) if any(map(level.holds, trees.leaves(x)))]
-    if mapped == [_LOOKUPS.get(function)] and any(map(level.holds, args)):
+    if function in _LOOKUPS and _maps_only_the_first(level, args, kwargs):
         return function(*map(level.show, args), **kwargs)
-    if function not in _ALONG_AXES or len(args) not in (1, 2) or mapped != [0] or "where" in kwargs:
+    rule = _reduction if function in _ALONG_AXES else _RULES.get(function)
+    if rule is None:
         raise NotImplementedError
-    x, options = args[0], dict(kwargs)
-    axis = args[1] if len(args) > 1 else options.pop("axis", _ALONG_AXES[function])
+    return rule(level, function, *args, **kwargs)
+
+
+def _maps_only_the_first(level: Level, args: tuple, kwargs: dict[str, Any]) -> bool:
+    others = trees.leaves((args[1:], kwargs))
+    return any(map(level.holds, args[:1])) and not any(map(level.holds, others))
+
+
+@batches(np.astype)
+def _astype(level: Level, _: object, x: Array, dtype: Any, **options: object) -> Any:
+    return level.show(x).astype(dtype)
+
+
+@batches(np.argmax, np.argmin, np.argsort, argmax)
+def _reduction(level: Level, function: Callable, /, *args: Any, **options: Any) -> Any:
+    """A function with an axis that gives plain values."""
+    if len(args) > 2 or "where" in options or not _maps_only_the_first(level, args, options):
+        raise NotImplementedError
+    x, axis = args[0], args[1] if args[1:] else options.pop("axis", _ALONG_AXES.get(function))
     if axis is not None and x.ndim:
         return function(level.show(x), axis=_shifted(axis), **options)
     if axis is not None:
