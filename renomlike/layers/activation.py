@@ -13,7 +13,7 @@ from ..ops.nn import activation
 from ..ops.nn.gelu import gelu
 from ..ops.nn.softmax import log_softmax, softmax
 from .arguments import Settings
-from .parametrized import Parametrized
+from .parametrized import Parametrized, warn_if_a_size
 
 
 class Relu(Settings):
@@ -275,6 +275,7 @@ class PRelu(Parametrized):
     def __init__(
         self, slope: float = 0.25, shared: bool = False, input_size: Sizes | None = None
     ) -> None:
+        warn_if_a_size(self, "slope", slope)
         self._slope = float(slope)
         self._shared = shared
         super().__init__(input_size)

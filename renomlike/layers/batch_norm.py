@@ -233,7 +233,8 @@ class BatchNormalize(Parametrized):
                 return BatchNormalize.forward(self, as_node(x, w).reshape(lines)).reshape(shape)
             raise ValueError(
                 f"BatchNormalize: x is {shape} but w is {w.shape}; give samples of the shape that "
-                'the layer was built for. With mode="feature" only the channels must agree'
+                'the layer was built for, or leave out input_size. With mode="feature" the '
+                "lengths of the spatial axes may differ"
             )
         if 0 in shape:
             return as_node(affine(as_node(x), w, b))

@@ -14,7 +14,7 @@ from ..ops.math.reduce import sum
 from ..ops.nn import norm
 from ..ops.operands import shape_of
 from .initializers import Constant
-from .parametrized import GLOROT, Parametrized, positive, size
+from .parametrized import GLOROT, Parametrized, positive, size, warn_if_a_size
 
 _ONES = Constant(1.0)
 
@@ -42,6 +42,7 @@ class LayerNorm(Parametrized):
         ignore_bias: bool = False,
         weight_decay: float | None = None,
     ) -> None:
+        warn_if_a_size(self, "epsilon", epsilon)
         self._epsilon = norm.checked_epsilon(type(self).__name__, epsilon)
         self._ignore_bias = ignore_bias
         self._weight_decay = weight_decay
@@ -78,6 +79,7 @@ class RMSNorm(Parametrized):
         input_size: Sizes | None = None,
         weight_decay: float | None = None,
     ) -> None:
+        warn_if_a_size(self, "epsilon", epsilon)
         self._epsilon = norm.checked_epsilon(type(self).__name__, epsilon)
         self._weight_decay = weight_decay
         super().__init__(input_size)
@@ -159,6 +161,11 @@ class GroupNormalize(Parametrized):
 
     def forward(self, x: ArrayLike) -> Node:
         params = self.params
+        if np.ndim(x) > params["w"].ndim == 2:
+            raise ValueError(
+                f"GroupNormalize: x is {shape_of(x)} but the layer was built for samples of "
+                f"{params['w'].shape[1:]}; leave out input_size, and give the groups as group="
+            )
         return norm.group_normalize(x, params["w"], params["b"], int(self._group), self._epsilon)
 
 

@@ -14,6 +14,7 @@ from ..base.checks import is_count
 from ..base.layout import Shape
 from ..base.scopes import Scope
 from ..base.types import Sizes
+from ..base.warnings import warn
 from ..core import Node, Variable, dispatch
 from .arguments import FixedArguments
 from .initializers import GlorotNormal
@@ -46,6 +47,16 @@ def positive(layer: object, name: str, value: Any, least: int = 1) -> int:
 def size(layer: object, name: str, value: object) -> Any:
     """`positive`, but None passes: ReNom programs leave a size open and assign it later."""
     return value if value is None else positive(layer, name, value)
+
+
+def warn_if_a_size(layer: object, name: str, value: object) -> None:
+    """PyTorch's layer takes its input's size where ours takes a small number."""
+    if is_count(value, 2):
+        kind = type(layer).__name__
+        warn(
+            f"{kind}: {name} is {value}, which looks like a size; the layer finds that itself, so "
+            f"write {kind}(), or {name}={value}.0 if you mean it"
+        )
 
 
 class Parametrized(FixedArguments, Model):
