@@ -254,6 +254,8 @@ def _ufunc_with_options(ufunc: np.ufunc, method: str, inputs: tuple, kwargs: dic
     if dispatch.in_place and kwargs.keys() == {"out"} and ufunc in OPERATORS.values():
         return dispatch.in_place(ufunc, inputs, *kwargs["out"])
     ours = DIFFERENTIABLE.get(ufunc)
+    if method == "outer" and runtime.local.watch is not None:  # Comparisons must not wait either.
+        ours = ufunc
     if ours is None or method == "at":
         return NotImplemented
     if method != "__call__":

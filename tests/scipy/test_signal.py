@@ -40,6 +40,8 @@ def check(function, reference, a, b, tolerance):
         ((2, 3, 1), (4, 5, 6), "valid", complex),
         ((7, 2), (3, 6), "full", complex),
         ((3,), (20,), "same", float),
+        ((3, 14, 13), (2, 3, 12), "full", complex),
+        ((30, 4), (28, 3), "valid", float),
     ],
 )
 def test_any_rank_and_either_order(first, second, mode, dtype, method, device):

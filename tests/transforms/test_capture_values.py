@@ -382,6 +382,7 @@ def test_narrow_integers_wrap_round_beside_a_comparison(function, dtype):
         lambda x, ids: np.full_like(x > 0, x[0, 0]) + np.full_like((x > 0) * 2, x[0, 0] * 5),
         lambda x, ids: abs(x > 0) + np.nan_to_num(x > -1) + np.fmax(x > 1, x < 0),
         lambda x, ids: np.add.outer(x[0] > 0, ids[0] > 0) + np.maximum.reduce(x > 0),
+        lambda x, ids: np.equal.outer(ids[0], ids[1]) | np.less.outer(x[0], x[1]),
         lambda x, ids: np.pad(x > 0, 1, constant_values=2) + (np.pad(x > 1, 1) << 3),
         lambda x, ids: np.copysign(np.arange(3, dtype=np.uint8), x) + np.nanmedian(ids),
         lambda x, ids: (x > 0) ** 2 * 100 * 100 + (ids > 0) ** 2 * 100 * 100,

@@ -1,6 +1,8 @@
 """Convolution and correlation, in memory that grows only with the arrays' sizes."""
 
 import functools
+import math
+import string
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Literal
@@ -19,6 +21,8 @@ from .arithmetic import Multiply, Where
 from .complex import conj
 from .reduce import Sum
 
+_UNROLLED = 11  # The most taps for which ``np.convolve`` has a loop of its own.
+
 
 def flipped(x: Array) -> Array:
     return x[(slice(None, None, -1),) * x.ndim]
@@ -35,38 +39,51 @@ def longer_first(a: Array, v: Array) -> tuple[Array, Array]:
     return (flipped(v), flipped(a)) if a.size < v.size else (a, v)
 
 
+def _padded(a: Array, v: Array) -> Array:
+    index = tuple(slice(m - 1, m - 1 + n) for n, m in zip(a.shape, v.shape, strict=True))
+    return Unslice.on(a, index=index, shape=tuple(part.start + part.stop for part in index))
+
+
 def _windows(xp: ModuleType, a: Array, v: Array, full: bool) -> Array:
     """A view of each part of a that v lies on. With ``full`` there are zeros round a."""
-    if full:
-        index = tuple(slice(m - 1, m - 1 + n) for n, m in zip(a.shape, v.shape, strict=True))
-        a = Unslice.on(a, index=index, shape=tuple(part.start + part.stop for part in index))
-    else:
-        a = xp.ascontiguousarray(a)
+    a = _padded(a, v) if full else xp.ascontiguousarray(a)
     places = [n - m + 1 for n, m in zip(a.shape, v.shape, strict=True)]
     return xp.lib.stride_tricks.as_strided(a, (*places, *v.shape), a.strides * 2)
+
+
+def _direct(a: Array, v: Array, full: bool) -> Array:
+    """`Slide` on the host, several times as quick as SciPy's direct sums."""
+    a = np.ascontiguousarray(_padded(a, v) if full else a)
+    windows, width = _windows(np, a, v, False), v.shape[-1]
+    shape = windows.shape[: v.ndim]
+    if width > _UNROLLED or v.size > width * math.prod(shape):
+        taps = string.ascii_letters[: v.ndim]
+        return np.einsum(f"...{taps},{taps}", windows, np.ascontiguousarray(v))
+    y = np.zeros(shape, a.dtype)
+    for tap in np.ndindex(v.shape[:-1]):  # A line of v goes along all the lines of a, end to end.
+        lines = a[tuple(slice(k, k + n) for k, n in zip(tap, shape, strict=False))]
+        sums = np.convolve(lines.ravel(), v[tap][::-1])[width - 1 :]
+        with np.errstate(invalid="ignore"):
+            y += sums.reshape(lines.shape)[..., : shape[-1]]
+    return y
 
 
 class Slide(Op):
     """``y[i] = sum(a[i : i + len(v)] * v)`` along all axes, wherever v fits in a.
 
-    With ``full``, wherever they overlap. ``method`` is SciPy's, for the host.
+    With ``full``, wherever they overlap. ``method`` is "direct", or on the host "fft".
     """
 
     reads, allows_complex = ("a", "v"), True
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, v: Array, full: bool, method: str) -> Array:
+        a, v = longer_first(a, v) if full else (a, v)
         if xp is np:
             mode: Literal["full", "valid"] = "full" if full else "valid"
-            if a.ndim == 1 and method == "direct":
-                return np.convolve(a, v[::-1], mode)
-            pair = [*map(np.ascontiguousarray, (a, flipped(v)))]
-            pair.sort(key=np.size, reverse=True)  # SciPy goes through all of the second each time.
-            signal = scipy_module("signal")
-            if a.ndim == 2 and method == "direct":  # Five times as quick.
-                return signal.convolve2d(*pair, mode)
-            return signal.convolve(*pair, mode, method)
-        a, v = longer_first(a, v) if full else (a, v)
+            if method == "fft":
+                return scipy_module("signal").convolve(a, flipped(v), mode, method)
+            return np.convolve(a, v[::-1], mode) if a.ndim == 1 else _direct(a, v, full)
         # The products stay pending, so they are summed without being stored.
         products = Multiply._oper_gpu(_windows(xp, a, v, full), v)
         if full and a.ndim == 1:  # Unlike SciPy, NumPy multiplies no NaN by those zeros.
