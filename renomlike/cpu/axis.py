@@ -21,6 +21,7 @@ _SAMPLED = 40  # Elements that are partitioned in the time that one is sorted.
 _FEW_CHOSEN = 16  # One in so many.
 _BAND = 256  # Columns that one thread takes.
 _FEW_COLUMNS = 3  # Then one column at a time is quicker, as its total stays in a register.
+_MANY_LINES = 2048  # NumPy takes longer to start so many searches than two loops take.
 _SHORT_RUN = 16
 _WIDE = 64  # Columns in a row that repay each thread's looking at its id.
 
@@ -139,7 +140,8 @@ def _lowest_earliness(place: np.ndarray, top: np.ndarray, x: np.ndarray) -> np.n
 def extreme_ids(x: np.ndarray, view: Shape, sign: float) -> np.ndarray:
     """``argmax``, or for a negative sign ``argmin``, along the middle axis, which stays."""
     x = copies.reshape(x, view)
-    if not _compiles(x) or x.size < fused.SHARED or view[1] > min(x.size // 2, _EXACT_PLACES):
+    is_quick = x.size < fused.SHARED and view[0] * view[2] < _MANY_LINES
+    if is_quick or not _compiles(x) or view[1] > min(x.size // 2, _EXACT_PLACES):
         return (np.argmax if sign > 0 else np.argmin)(x, 1, keepdims=True)
     signed, earliness = (fused.itself, _earliness) if sign > 0 else (np.negative, _lowest_earliness)
     places, top = np.arange(view[1], dtype=x.dtype)[:, None], fused.peak(signed, x, axes=(1,))

@@ -8,9 +8,11 @@ import numpy as np
 
 from . import buffers, jit, threads
 from .crew import Team, share
+from .gemm import product
 from .parts import in_parts
 
 _TINY, _SMALL = 32, 128  # Rows.
+_MIDDLING = 512  # Rows, up to which BLAS's threads gain less than their spin afterwards costs.
 _FEW_UNKNOWNS = 1 << 15  # So many stay in the cache.
 _MANY = 4096  # Elements, below which NumPy is as quick.
 _BRIEF = "solve", "slogdet", "cholesky"  # The others iterate, or take several passes.
@@ -71,7 +73,7 @@ def _by_halves(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
         if not a[..., first, then].any():
             x = np.empty(b.shape, np.result_type(a, b))
             known = x[..., first, :] = call("solve", a[..., first, first], b[..., first, :])
-            rest = b[..., then, :] - a[..., then, first] @ known
+            rest = b[..., then, :] - product(a[..., then, first], known)
             x[..., then, :] = call("solve", a[..., then, then], rest)
             return x
     return None
@@ -88,6 +90,9 @@ def call(name: str, a: np.ndarray, *others: np.ndarray, **options: Any) -> Any:
         is_ours = a.ndim > 2 and is_tiny and is_real and jit.available(size)
         if is_ours and (result := _by_elimination(a, *others)) is not None:
             return result
-    if a.ndim == 2 or n > _SMALL or name == "eig":  # Whether eig's results are real may vary.
-        return function(a, *others)
-    return in_parts(function, a, *others, whole=(-2, -1), cost=8 if name in _BRIEF else 64)
+    if a.ndim > 2 and n <= _SMALL and name != "eig":  # Whether eig's results are real may vary.
+        return in_parts(function, a, *others, whole=(-2, -1), cost=8 if name in _BRIEF else 64)
+    is_middling = n <= _MIDDLING and all(b.shape[-1] <= _MIDDLING or n <= _TINY for b in others)
+    if idle := is_middling and jit.available(size) and threads.idle_crew(2):
+        return threads.with_blas(*idle, function, a, *others)
+    return function(a, *others)

@@ -67,14 +67,14 @@ def run(loop: jit.Function, elements: int, *args: object) -> None:
         return loop((crew.board, 0, min(most, _PIECES_EACH * size, MOST_PIECES)), *args)
 
 
-def with_blas(crew: Crew, size: int, post: Callable[..., object], *args: object) -> None:
-    """Post a job whose pieces call BLAS, which meanwhile has one thread."""
+def with_blas(crew: Crew, size: int, function: Callable[..., T], *args: object) -> T:
+    """Wake the crew and call a function, which may post a job. Meanwhile BLAS has one thread."""
     with crew.busy:
         before = [library.get_num_threads() for library in _blas()]
         try:
             crew.call(size)
             _set_blas([1] * len(before))
-            post(*args)
+            return function(*args)
         finally:
             try:
                 _set_blas(before)

@@ -94,3 +94,12 @@ def test_a_tasks_error_reaches_the_caller():
         with pytest.raises(ZeroDivisionError):
             threads.each(lambda n: 1 / n, range(-5, 5), 1 << 30)
         assert threads.count() == 2
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(200, 1), (600, 3)])
+def test_only_large_factorings_wake_the_threads_of_blas(rows, expected, monkeypatch):
+    seen, cholesky = [], np.linalg.cholesky
+    with limits(3):
+        monkeypatch.setattr(np.linalg, "cholesky", lambda a: seen.append(threads.count()) or a)
+        cholesky(rm.Node(np.eye(rows)))
+        assert seen == [expected] and threads.count() == 3
