@@ -11,10 +11,12 @@ import math
 import numpy as np
 
 from ..base.layout import Shape
-from . import buffers, crew, jit, threads
+from . import buffers, jit, threads
+from .crew import MOST_PIECES, Team, call_c, share
 
 RECYCLED = 1 << 19  # Elements of a result. The allocator reuses smaller ones sooner than we do.
 _CONTENDED = 4096  # Multiplications below which threads mostly wait for one another inside BLAS.
+_TYPES = frozenset(map(np.dtype, "fdFD"))
 _ALIGNED = 16  # Rows or columns. BLAS is slower at the ragged edge of a block.
 
 
@@ -28,75 +30,78 @@ class _Ufunc(ctypes.Structure):
     )
 
 
-_LOOPS = {
-    np.dtype(t): _Ufunc.from_address(id(np.matmul)).functions[np.matmul.types.index(f"{t}{t}->{t}")]
-    for t in "fdFD"
-}
+@functools.cache
+def _loop_for(dtype: np.dtype) -> int:
+    """The address of the C function that ``np.matmul`` calls."""
+    place = np.matmul.types.index(f"{dtype.char}{dtype.char}->{dtype.char}")
+    return _Ufunc.from_address(id(np.matmul)).functions[place]
+
+
+@jit.inlined()
+def _edge(length: int, part: int, parts: int) -> int:
+    return min(-(-length // _ALIGNED) * part // parts * _ALIGNED, length)
 
 
 @jit.compiled
-def _calls_loop(team: crew.Team, loop: int, origins: tuple, calls: np.ndarray) -> None:
-    for i in crew.share(team, len(calls)):
-        for j in range(3):
-            calls[i, j] += origins[j]
-        row = calls.ctypes.data + i * calls.strides[0]
-        crew.call_c(loop, (row, row + 8 * 3, row + 8 * 7, 0))
-
-
-def _cuts(lengths: list[int], pieces: int) -> list[int]:
-    """Into how many parts to cut a stack, its rows and its columns. Each block copies its own
-    parts of both factors, so whole matrices are best, and then square blocks."""
-    matrices, m, n = lengths
-    if matrices >= 4 * pieces:
-        return [pieces, 1, 1]
-    down = math.gcd(matrices, pieces)
-    rest = pieces // down
-    rows = min((r for r in range(rest, 0, -1) if rest % r == 0), key=lambda r: m / r + n * r / rest)
-    return [down, rows, rest // rows]
+def _blocks_loop(
+    team: Team, loop: int, origins: tuple, sizes: tuple, table: np.ndarray, calls: np.ndarray
+) -> None:
+    """Each piece writes the loop's arguments in a row of calls: addresses, lengths and strides."""
+    many, m, k, n, stacks, rows, columns = sizes
+    for piece in share(team, len(calls)):
+        stack, row, column = piece // (rows * columns), piece // columns % rows, piece % columns
+        top, left, call = _edge(m, row, rows), _edge(n, column, columns), calls[piece]
+        height, width = _edge(m, row + 1, rows) - top, _edge(n, column + 1, columns) - left
+        call[3], call[4], call[5], call[6] = 1, height, k, width
+        for matrix in range(stack * many // stacks, (stack + 1) * many // stacks):
+            for j in range(3):
+                strides, rest = table[j], matrix
+                call[j] = origins[j] + (j != 1) * top * strides[-2] + (j != 0) * left * strides[-1]
+                call[7 + j], call[10 + 2 * j], call[11 + 2 * j] = 0, strides[-2], strides[-1]
+                for axis in range(len(strides) - 3, -1, -1):
+                    rest, place = divmod(rest, table[3, axis])
+                    call[j] += place * strides[axis]
+            if height and width:
+                call_c(loop, (call.ctypes.data, call[3:].ctypes.data, call[7:].ctypes.data, 0))
 
 
 @functools.lru_cache(maxsize=1024)
-def _calls(shapes: tuple[Shape, ...], strides: tuple[Shape, ...], pieces: int) -> np.ndarray:
-    """A row for each call of the loop: offsets in a, b and y; the number of matrices, m, k and n;
-    the steps from matrix to matrix; and those within each."""
-    *stack, m, n = (1, *shapes[2])
-    steps = np.zeros((len(stack) + 2, 3), np.int64)
-    for column, shape, own in zip(steps.T, shapes, strides, strict=True):
-        column[-len(shape) :] = [step * (size > 1) for size, step in zip(shape, own, strict=True)]
-    steps[-2, 1] = steps[-1, 0] = 0  # These run along k, which is not cut.
-    inner = stack.index(max(stack))
-    parts = [*stack, 1, 1]
-    lengths = [math.prod(stack), m, n]
-    down, parts[-2], parts[-1] = _cuts(lengths, pieces)
-    parts[inner] = min(down // math.gcd(down, lengths[0] // stack[inner]), stack[inner])
-    units = np.array([1] * len(stack) + [_ALIGNED] * 2)
-    sizes, places = np.array([*stack, m, n]), np.indices(parts).reshape(len(parts), -1).T
-    starts, stops = (
-        np.minimum(-(-sizes // units) * (places + end) // parts * units, sizes) for end in (0, 1)
-    )
-    calls = np.empty((len(places), 16), np.int64)
-    calls[:, :3], calls[:, [3, 4, 6]] = starts @ steps, (stops - starts)[:, [inner, -2, -1]]
-    calls[:, 5], calls[:, 7:10] = shapes[0][-1], steps[inner]
-    calls[:, 10:] = [step for own in strides for step in own[-2:]]
-    return calls[(stops > starts).all(1)]
+def _cuts(many: int, m: int, n: int, pieces: int) -> tuple[int, int, int]:
+    """Into how many parts to cut a stack, its rows and its columns. Each block copies its own
+    parts of both factors, so whole matrices are best, and then square blocks."""
+    stacks = pieces if many >= 4 * pieces else math.gcd(many, pieces)
+    rest = pieces // stacks
+    rows = min((r for r in range(rest, 0, -1) if rest % r == 0), key=lambda r: m / r + n * r / rest)
+    return stacks, rows, rest // rows
+
+
+def _strides(x: np.ndarray, ndim: int) -> Shape:
+    """As it is broadcast along the stack."""
+    if ndim == 2:
+        return x.strides
+    own = [stride * (n > 1) for n, stride in zip(x.shape[:-2], x.strides, strict=False)]
+    return (*[0] * (ndim - x.ndim), *own, *x.strides[-2:])
 
 
 def product(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """``np.matmul`` of matrices, or of stacks of them."""
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if a.ndim + b.ndim > 4 else ()
-    (m, k), n = a.shape[-2:], b.shape[-1]
-    work = math.prod(stack) * max(m * k * n // threads.PRODUCTS, (m * k + k * n + m * n) // 4)
-    loop = _LOOPS.get(a.dtype) if a.dtype == b.dtype and m * k * n >= _CONTENDED else None
-    most = min(work // threads.LOOP_GRAIN + 1, crew.MOST_PIECES)
-    if not (idle := loop and most > 1 and jit.available(work) and threads.idle_crew(most)):
+    (m, k), n, many = a.shape[-2:], b.shape[-1], math.prod(stack)
+    work = many * max(m * k * n // threads.PRODUCTS, (m * k + k * n + m * n) // 4)
+    most = min(work // threads.LOOP_GRAIN + 1, MOST_PIECES)
+    pays = most > 1 and m * k * n >= _CONTENDED and a.dtype == b.dtype and a.dtype in _TYPES
+    if not (idle := pays and jit.available(work) and threads.idle_crew(most)):
         return np.matmul(a, b, out=out)
-    allocate = buffers.empty if math.prod(stack) * m * n >= RECYCLED else np.empty
+    allocate = buffers.empty if many * m * n >= RECYCLED else np.empty
     y = allocate((*stack, m, n), a.dtype) if out is None else out
     origins = a.ctypes.data, b.ctypes.data, y.ctypes.data
     # NumPy does half the work for x @ x.T, and makes it exactly symmetric.
     if origins[0] == origins[1] or not (a.flags.aligned and b.flags.aligned):
         return np.matmul(a, b, out=y)
-    team = idle[0].board, 0, min(most, idle[1])
-    calls = _calls((a.shape, b.shape, y.shape), (a.strides, b.strides, y.strides), team[2])
-    threads.with_blas(*idle, _calls_loop, team, loop, origins, calls.copy())
+    crew, size = idle
+    team = crew.board, 0, (pieces := min(most, size))
+    table = np.array([_strides(a, y.ndim), _strides(b, y.ndim), y.strides, y.shape])
+    sizes, calls = (many, m, k, n, *_cuts(many, m, n, pieces)), np.empty((pieces, 16), np.int64)
+    loop = _loop_for(a.dtype)
+    threads.with_blas(crew, size, _blocks_loop, team, loop, origins, sizes, table, calls)
     return y

@@ -42,14 +42,17 @@ def test_blocks_cover_the_product_and_nothing_else(stacks, sizes, dtype, count, 
     assert np.array_equal(frame, np.pad(expected, margins, constant_values=99))
 
 
-@pytest.mark.parametrize("count", [2, 5, 12])
-@pytest.mark.parametrize("shape", [(600, 600), (1, 900), (900, 1), (3, 400, 300), (7, 9, 64, 64)])
-def test_the_threads_get_about_equal_shares(shape, count):
-    a, b, y = (np.empty(x) for x in ((*shape[:-1], 5), (5, shape[-1]), shape))
-    calls = gemm._calls((a.shape, b.shape, shape), (a.strides, b.strides, y.strides), count)
-    cells = calls[:, [3, 4, 6]].prod(1)
-    shares = [cells[i * len(cells) // count : (i + 1) * len(cells) // count] for i in range(count)]
-    assert cells.sum() == y.size and max(map(sum, shares)) <= 1.35 * y.size / count
+@pytest.mark.parametrize(
+    ("sizes", "cuts"),
+    [
+        ((1, 600, 600), (1, 4, 3)),
+        ((1, 1, 900), (1, 1, 12)),
+        ((3, 900, 40), (3, 4, 1)),
+        ((49, 64, 64), (12, 1, 1)),
+    ],
+)
+def test_twelve_threads_get_whole_matrices_or_square_blocks(sizes, cuts):
+    assert gemm._cuts(*sizes, 12) == cuts
 
 
 def test_a_matrix_times_its_transpose_is_exactly_symmetric():
