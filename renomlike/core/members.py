@@ -78,6 +78,8 @@ class _AbovePandas(float):
 class Members(Storage):
     """Sends NumPy's operators, methods and functions through the table."""
 
+    _answers_first = False  # Whether it handles a function even if NumPy asks another Node.
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: object) -> Any:
         mode, result = modes.current, NotImplemented
         # ReNom's hooks expect Nodes from operators and plain arrays from other ufuncs.
@@ -103,6 +105,10 @@ class Members(Storage):
     def __array_function__(
         self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
     ) -> Any:
+        if modes.current.interceptors and not self._answers_first:
+            for other in trees.leaves((args, kwargs), Members):
+                if other._answers_first:
+                    return other.__array_function__(function, types, args, kwargs)
         if function in _ATTRIBUTES and len(args) + len(kwargs) == 1:
             return getattr(self, _ATTRIBUTES[function])
         ours, detail = DIFFERENTIABLE.get(function), ""

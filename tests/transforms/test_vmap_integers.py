@@ -217,3 +217,18 @@ def test_only_a_bad_index_gets_the_hint_about_tables():
     with pytest.raises(TypeError) as caught:
         rm.vmap(lambda i: rm.relu(i, i))(IDS)
     assert not hasattr(caught.value, "__notes__")
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda shared, x, i: np.roll(shared, i[0]),
+        lambda shared, x, i: np.delete(shared, i[0], 0),
+        lambda shared, x, i: np.quantile(shared, 1 / (1 + x[0, 0] ** 2)),
+        lambda shared, x, i: np.piecewise(shared, [x[:3, :2] > 0], [np.sin, np.cos]),
+    ],
+)
+def test_an_ops_result_may_come_before_the_mapped_argument(fun, device, float64):
+    shared = rm.Variable(W) * 2
+    expected = looped(lambda x, i: fun(2 * W, x, i), X, IDS)
+    assert_all_close(rm.vmap(fun, (None, 0, 0))(shared, X, IDS), expected)

@@ -16,7 +16,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from ...base.dtypes import is_float
 from ...base.types import Array, CupyArray
 from ...core import Node, dispatch, modes
-from ...core.interception import intercepted
 from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels.sorting import sorting_ids
@@ -40,12 +39,8 @@ def _enter(function: Callable, find: Callable[..., CupyArray]) -> None:
     def on_device(*args: Any, **kwargs: Any) -> Any:
         if not _is_for_device(*args[:2]):
             return NotImplemented
-        if runtime.local.watch is None:
-            return download(find(*args, **kwargs))[()]
-        # NumPy may have asked the table, and so told `vmap` nothing of the values.
-        return intercepted(
-            "call", lambda: GPUValue._wrap(find(*args, **kwargs)), function, args, kwargs
-        )
+        ids = find(*args, **kwargs)
+        return download(ids)[()] if runtime.local.watch is None else GPUValue._wrap(ids)
 
     dispatch.ON_DEVICE[function] = functools.wraps(find)(on_device)
 

@@ -124,7 +124,7 @@ def _cross_entropy(
     axes, share = tuple(range(1, len(shape))), level.size
     if (ignored := options.get("ignore_label")) is not None:  # Each has its own count of labels.
         counts = np.sum(level.stack(rhs) != ignored, axes, keepdims=True)
-        share = counts.sum() / np.maximum(counts, 1)
+        share = (counts.sum() / np.maximum(counts, 1)).astype(terms.dtype)
     terms = level.unfold(terms, shape[0]) * share
     return terms.sum(axes) if reduce_sum else terms
 

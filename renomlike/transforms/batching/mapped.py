@@ -64,6 +64,7 @@ class Mapped(Node):
     _values: Array
     _levels: tuple["Level", ...]
     _varying: frozenset["Level"]
+    _answers_first = True
 
     @staticmethod
     def _of(values: Array, levels: tuple["Level", ...], varying: frozenset["Level"]) -> Array:
