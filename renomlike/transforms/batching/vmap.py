@@ -30,8 +30,7 @@ from .rules import looped, rule_for
 __all__ = ["indexing", "layers", "vmap"]  # The first two enter their rules.
 
 _SINGLE = np.ndarray, float, int, type(None)  # Most arguments, which need no search.
-_PLAIN_TABLE = "vmap: to index a plain array with mapped integers, write rm.constant(table)[ids]"
-_BAD_INDEX = "arrays used as indices", "Cannot cast"  # From ``table[ids]`` and from ``np.take``.
+_PLAIN_TABLE = "vmap: if mapped integers index a plain array here, write rm.constant(table)[ids]"
 
 
 class _Batcher(Interceptor):
@@ -148,9 +147,8 @@ def vmap(
             args, kwargs = trees.unflatten(arguments, examples)
             try:
                 y = fun(*args, **kwargs)
-            except (IndexError, TypeError) as error:
-                if str(error).startswith(_BAD_INDEX):
-                    error.add_note(_PLAIN_TABLE)
+            except (IndexError, TypeError) as error:  # Those of ``table[ids]`` and of ``np.take``.
+                error.add_note(_PLAIN_TABLE)
                 raise
             is_constant = bool(batches) and not any(map(level.holds, trees.leaves(y)))
             pairs = zip(trees.leaves(y), _axes("out_axes", out_axes, y), strict=True)
