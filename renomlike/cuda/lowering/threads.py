@@ -72,7 +72,7 @@ def divide(load: Load, processors: int) -> Geometry:
     elif streamed:
         run, wanted = min(floor_power(_RUN_IN_CACHE // streamed), 16), _MOST_RESIDENT // 4
     else:
-        run, wanted = 16 if side_by_side > 1 else 2, _MOST_RESIDENT // 4
+        run, wanted = 16 if side_by_side > 1 else 2, _MOST_RESIDENT // 2
     across = min(ceil_power(side_by_side), run)
     members = min(floor_power(run // across), floor_power(trips // 2))
     longest = _LONGEST_RUN if streamed else _LONGEST_RUN // 2
