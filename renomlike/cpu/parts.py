@@ -7,6 +7,8 @@ import numpy as np
 
 from . import buffers, jit, threads
 
+_CACHED = 1 << 20  # Bytes.
+
 
 def in_parts(
     function: Callable[..., Any], *values: Any, whole: Container[int] = (), cost: int
@@ -25,7 +27,9 @@ def in_parts(
     if work < 2 * threads.TASK_GRAIN or not jit.available(work) or threads.count() < 2:
         return function(*values)
     lengths = [1 if axis in whole else n for axis, n in enumerate(largest.shape, -largest.ndim)]
-    count = min(max(lengths), work // threads.TASK_GRAIN, threads.PARTS)
+    # Each call has its own preparation, such as an FFT's tables.
+    enough = max(threads.PIECES_EACH * threads.count(), largest.nbytes // _CACHED)
+    count = min(max(lengths), work // threads.TASK_GRAIN, threads.PARTS, enough)
     if count < 2 or not all(type(x) is np.ndarray or np.isscalar(x) for x in values):
         return function(*values)
     # The slowest in memory, so that a part lies together.

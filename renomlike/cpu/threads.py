@@ -15,7 +15,7 @@ LOOP_GRAIN = 1 << 15  # Elements that repay handing a piece of a compiled loop t
 TASK_GRAIN = 1 << 18  # The same for Python, whose threads wait for one another's interpreter lock.
 PRODUCTS = 16  # Multiplications in a matrix product that count as one element.
 PARTS = 48  # The most that a sum is cut into, whatever the threads. Most of their counts divide it.
-_PIECES_EACH = 4  # So that the others can make up for a thread that is late.
+PIECES_EACH = 4  # So that the others can make up for a thread that is late.
 
 T = TypeVar("T")
 _Job = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
@@ -64,7 +64,7 @@ def run(loop: jit.Function, elements: int, *args: object) -> None:
     crew, size = idle
     with crew.busy:
         crew.call(size)
-        return loop((crew.board, 0, min(most, _PIECES_EACH * size, MOST_PIECES)), *args)
+        return loop((crew.board, 0, min(most, PIECES_EACH * size, MOST_PIECES)), *args)
 
 
 def with_blas(crew: Crew, size: int, function: Callable[..., T], *args: object) -> T:
