@@ -11,12 +11,13 @@ import math
 import numpy as np
 
 from ..base.layout import Shape
-from . import buffers, jit, threads
-from .crew import MOST_PIECES, Team, call_c, share
+from . import blas, buffers, jit, threads
+from .crew import Team, call_c, share
 
 RECYCLED = 1 << 19  # Elements of a result. The allocator reuses smaller ones sooner than we do.
 _CONTENDED = 4096  # Multiplications below which threads mostly wait for one another inside BLAS.
 _TYPES = frozenset(map(np.dtype, "fdFD"))
+_FEW_PIECES = 5  # Handing out so few takes as long as it saves.
 _ALIGNED = 16  # Rows or columns. BLAS is slower at the ragged edge of a block.
 
 
@@ -42,7 +43,7 @@ def _edge(length: int, part: int, parts: int) -> int:
     return min(-(-length // _ALIGNED) * part // parts * _ALIGNED, length)
 
 
-@jit.compiled
+@threads.compiled
 def _blocks_loop(
     team: Team, loop: int, origins: tuple, sizes: tuple, table: np.ndarray, calls: np.ndarray
 ) -> None:
@@ -87,21 +88,23 @@ def product(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.n
     """``np.matmul`` of matrices, or of stacks of them."""
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if a.ndim + b.ndim > 4 else ()
     (m, k), n, many = a.shape[-2:], b.shape[-1], math.prod(stack)
-    work = many * max(m * k * n // threads.PRODUCTS, (m * k + k * n + m * n) // 4)
-    most = min(work // threads.LOOP_GRAIN + 1, MOST_PIECES)
+    work = many * (m * k * n // threads.PRODUCTS + (m * k + k * n + m * n) // 4)
+    most = work // threads.LOOP_GRAIN + 1
     pays = most > 1 and m * k * n >= _CONTENDED and a.dtype == b.dtype and a.dtype in _TYPES
-    if not (idle := pays and jit.available(work) and threads.idle_crew(most)):
+    if not (pays and jit.available(work) and blas.can_be_held() and (size := threads.count()) > 1):
         return np.matmul(a, b, out=out)
+    if most <= _FEW_PIECES:
+        with blas.Serial():
+            return np.matmul(a, b, out=out)
     allocate = buffers.empty if many * m * n >= RECYCLED else np.empty
     y = allocate((*stack, m, n), a.dtype) if out is None else out
     origins = a.ctypes.data, b.ctypes.data, y.ctypes.data
     # NumPy does half the work for x @ x.T, and makes it exactly symmetric.
     if origins[0] == origins[1] or not (a.flags.aligned and b.flags.aligned):
         return np.matmul(a, b, out=y)
-    crew, size = idle
-    team = crew.board, 0, (pieces := min(most, size))
+    pieces = min(most, size)
     table = np.array([_strides(a, y.ndim), _strides(b, y.ndim), y.strides, y.shape])
     sizes, calls = (many, m, k, n, *_cuts(many, m, n, pieces)), np.empty((pieces, 16), np.int64)
-    loop = _loop_for(a.dtype)
-    threads.with_blas(crew, size, _blocks_loop, team, loop, origins, sizes, table, calls)
+    with blas.Serial():
+        _blocks_loop(pieces * threads.LOOP_GRAIN, _loop_for(a.dtype), origins, sizes, table, calls)
     return y

@@ -14,25 +14,35 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ..base.signals import ENDING
+from ..cpu import blas, jit, threads
+from ..cuda import runtime
 from . import randomness
 
 Load = Callable[[int], Any]
 _AHEAD = 2
 
 
+def _steady_blas() -> contextlib.AbstractContextManager[None]:
+    """A step on the CPU holds BLAS to one thread now and then. Its last bits depend on the number,
+    so a loader's own products would differ from run to run if that changed beside them."""
+    changes = not runtime.active and jit.available(threads.LOOP_GRAIN)
+    return blas.Serial() if changes else contextlib.nullcontext()
+
+
 def on_thread(load: Load, numbers: range) -> Generator[Any, None, None]:
     """``map(load, numbers)`` on a thread that ends with the iterator."""
     worker = ThreadPoolExecutor(1, "renomlike-batches")
     queued: deque[Future[Any]] = deque()
-    try:
-        for number in numbers:
-            queued.append(worker.submit(load, number))
-            if len(queued) > _AHEAD:
+    with _steady_blas():
+        try:
+            for number in numbers:
+                queued.append(worker.submit(load, number))
+                if len(queued) > _AHEAD:
+                    yield queued.popleft().result()
+            while queued:
                 yield queued.popleft().result()
-        while queued:
-            yield queued.popleft().result()
-    finally:
-        worker.shutdown(cancel_futures=True)
+        finally:
+            worker.shutdown(cancel_futures=True)
 
 
 def _portable(error: BaseException) -> BaseException:
@@ -53,7 +63,7 @@ def _work(load: Load, numbers: range, seed: int, reader: Connection, writer: Con
         signal.signal(ending, signal.SIG_IGN)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # Its pool of threads does not survive a fork.
-    with contextlib.suppress(BrokenPipeError):
+    with contextlib.suppress(BrokenPipeError), _steady_blas():
         try:
             for number in numbers:
                 randomness.seed(seed, number)

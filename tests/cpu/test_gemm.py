@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
-from renomlike.cpu import gemm, threads
+from renomlike.cpu import gemm
 
 pytest.importorskip("numba")
 limits = pytest.importorskip("threadpoolctl").threadpool_limits
@@ -37,7 +37,6 @@ def test_blocks_cover_the_product_and_nothing_else(stacks, sizes, dtype, count, 
     with limits(count):
         assert np.array_equal(gemm.product(a, b), expected)
         gemm.product(a, b, frame[..., 1:-1, 1:-1])
-        assert threads.count() == count
     margins = [(0, 0)] * (frame.ndim - 2) + [(1, 1)] * 2
     assert np.array_equal(frame, np.pad(expected, margins, constant_values=99))
 

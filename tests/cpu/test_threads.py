@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import renomlike as rm
-from renomlike.cpu import threads
+from renomlike.cpu import blas, threads
 
 from ..helpers import assert_close
 
@@ -41,6 +41,10 @@ FUNCTIONS = {
     "attention": lambda x: rm.attention(x, x * 0.1, x, causal=True),
     "depthwise": lambda x: rm.conv(x, x[0, :, None, :3, :3], groups=40),
 }
+
+
+def blas_threads():
+    return min(each.get_num_threads() for each in blas._libraries())
 
 
 def results(name):
@@ -82,24 +86,56 @@ def test_tasks_run_side_by_side_with_one_blas_thread_each():
 
     def task(_):
         meeting.wait()
-        seen.append((threads.count(), np.geterr()["divide"]))
+        seen.append((threads.count(), blas_threads(), np.geterr()["divide"]))
 
     with limits(3), np.errstate(divide="raise"):
         threads.each(task, range(3), 1 << 30)
-        assert seen == [(1, "raise")] * 3 and threads.count() == 3
+        assert seen == [(1, 1, "raise")] * 3 and blas_threads() == 3
 
 
 def test_a_tasks_error_reaches_the_caller():
     with limits(2):
         with pytest.raises(ZeroDivisionError):
             threads.each(lambda n: 1 / n, range(-5, 5), 1 << 30)
-        assert threads.count() == 2
+        assert blas_threads() == 2
 
 
 @pytest.mark.parametrize(("rows", "expected"), [(200, 1), (600, 3)])
 def test_only_large_factorings_wake_the_threads_of_blas(rows, expected, monkeypatch):
     seen, cholesky = [], np.linalg.cholesky
     with limits(3):
-        monkeypatch.setattr(np.linalg, "cholesky", lambda a: seen.append(threads.count()) or a)
+        monkeypatch.setattr(np.linalg, "cholesky", lambda a: seen.append(blas_threads()) or a)
         cholesky(rm.Node(np.eye(rows)))
-        assert seen == [expected] and threads.count() == 3
+        assert seen == [expected] and blas_threads() == 3
+
+
+def test_blocks_of_one_blas_thread_may_end_in_any_order_and_thread():
+    first, second = blas.Serial(), blas.Serial()
+    with limits(3), ThreadPoolExecutor(1) as other:
+        other.submit(first.__enter__).result()
+        with second:
+            other.submit(first.__exit__).result()
+            assert (blas_threads(), threads.count()) == (1, 3)
+        assert blas_threads() == 3
+
+
+def test_a_busy_crew_changes_no_bit():
+    def products():
+        x = rm.Node(IMAGES.reshape(1080, 500))
+        heads = x.reshape(1, 4, 270, 500) * 0.1
+        return [y.as_ndarray() for y in (x[:333] @ x[:500, :77], rm.attention(heads, heads, heads))]
+
+    with limits(3):
+        expected = products()
+        with threads._crews[0].busy:
+            assert_same(products(), expected)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_meets_one_blas_thread_throughout(workers):
+    def transform(x, y, rng):
+        return x, np.full(len(x), blas_threads())
+
+    data = rm.NdarrayDistributor(np.ones((6, 2)), np.ones(6), transform=transform, workers=workers)
+    with limits(3), warnings.catch_warnings(action="ignore"):
+        assert {y[0] for _, y in data.batch(1)} == {1} and blas_threads() == 3
