@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from . import jit
@@ -37,10 +37,10 @@ def count() -> int:
         return min(_saved or [each.get_num_threads() for each in _libraries()], default=1)
 
 
-def _set(counts: Sequence[int]) -> None:
-    for each, threads in zip(_libraries(), counts, strict=False):
-        # From 3.8, threadpoolctl's own method ignores all threads but the first to call it.
-        getattr(each, "_real_set_num_threads", each.set_num_threads)(threads)
+@functools.cache
+def _setters() -> list[Callable[[int], object]]:
+    """From 3.8, threadpoolctl's own method ignores all threads but the first to call it."""
+    return [getattr(each, "_real_set_num_threads", each.set_num_threads) for each in _libraries()]
 
 
 class Serial:
@@ -52,7 +52,8 @@ class Serial:
                 _holders.add(self)
                 if not _saved and can_be_held():
                     _saved[:] = [each.get_num_threads() for each in _libraries()]
-                    _set([1] * len(_saved))
+                    for set_count in _setters():
+                        set_count(1)
         except KeyboardInterrupt:
             self._release()
             raise
@@ -67,6 +68,7 @@ class Serial:
     def _release(self) -> None:
         with _lock:
             _holders.discard(self)
-            if not _holders:
-                _set(_saved)
+            if _saved and not _holders:
+                for set_count, own in zip(_setters(), _saved, strict=True):
+                    set_count(own)
                 _saved.clear()
