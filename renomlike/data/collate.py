@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..base import trees
+from ..base.warnings import warn
 from ..core import to_value
 from ..layers.arguments import FixedArguments
 from ..layers.parametrized import positive
@@ -44,6 +45,11 @@ def _collate(items: Sequence[Any], join: Join, place: Place = ()) -> Any:
     if all(item is None for item in items):
         return None
     if not _has_parts(items, not place):
+        if any(isinstance(x, np.ma.MaskedArray) and np.count_nonzero(x.mask) for x in items):
+            warn(
+                f"batch: an item{_describe(place)} is a masked array, whose hidden values are "
+                "taken for data; have the data set return .filled(value)"
+            )
         return join([np.asarray(to_value(item)) for item in items], place)
     keys = trees.contents(items[0])[0]
     parts = [dict(zip(*trees.contents(item), strict=True)) for item in items]

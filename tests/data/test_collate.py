@@ -121,3 +121,13 @@ def test_a_column_that_holds_no_numbers_is_named_unless_a_transform_may_read_it(
 def test_bad_input(call, pattern):
     with pytest.raises((TypeError, ValueError), match=pattern):
         call()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("collate", [None, rm.PadCollate()])
+def test_a_mask_is_not_dropped_in_silence(collate):
+    rows = list(np.ma.masked_equal([[1, 2], [3, 4], [5, -999]], -999))  # As netCDF reads them.
+    data = rm.NdarrayDistributor(rows, np.arange(3), collate=collate)
+    assert data[:2].x.tolist() == [[1, 2], [3, 4]]
+    with pytest.warns(UserWarning, match=r"item\[0\] is a masked array.*filled"):
+        next(data.batch(3))
