@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..base.packages import require
+from ..base.warnings import warn
 from ..layers.parametrized import positive
+
+_GAINS = frozenset("acc accuracy f1 auc auroc r2 iou precision recall psnr ssim bleu score".split())
 
 
 class History(dict[str, list[float]]):
@@ -96,6 +99,13 @@ class EarlyStopping:
         self.monitor, self.min_delta, self.save_best = monitor, float(min_delta), save_best
         self.patience = positive(self, "patience", patience)
         self.maximize = monitor.endswith("accuracy") if maximize is None else maximize
+        words = set(monitor.lower().split("_"))
+        is_gain = words & _GAINS and not words & {"loss", "error"}
+        if is_gain and maximize is None and not self.maximize:
+            warn(
+                f"monitor is {monitor!r}, whose lowest value will count as the best; pass "
+                "maximize=True, or False if you mean that"
+            )
 
     def best_epoch(self, history: History) -> int:
         """The last epoch, from 0, that improved on those before it; -1 if none did."""

@@ -429,6 +429,6 @@ class Trainer:
 
         A tuple or dict of outputs gives a tuple or dict of arrays, each joined along its first
         axis. A distributor stands for its inputs, in order and untransformed, and so does a
-        loader of batches.
+        loader of batches. Any other data set must hold inputs alone.
         """
         return inference.predict(self, data)

@@ -257,6 +257,17 @@ def test_early_stopping_rule():
     assert not rm.EarlyStopping("test_accuracy", 3, min_delta=0.1).should_stop(history)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("rule", [rm.EarlyStopping, rm.ReduceOnPlateau])
+def test_a_score_that_should_rise_is_not_minimized_in_silence(rule):
+    for name in "test_acc", "test_F1", "train_accuracy_score":
+        with pytest.warns(UserWarning, match=f"{name}.*maximize=True"):
+            rule(name)
+        rule(name, maximize=False)
+    for name in "test_accuracy", "test_iou_loss", "test_mae":
+        rule(name)
+
+
 def test_progress(capsys, monkeypatch):
     make(2).train(DATA, DATA)
     out, err = capsys.readouterr()
