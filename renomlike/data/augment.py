@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..base.checks import is_integer
+from ..base.warnings import warn
 from ..layers.arguments import FixedArguments
 from .sources import Pair
 
@@ -24,6 +25,12 @@ def _images(owner: object, x: Any) -> np.ndarray:
         raise ValueError(
             f"{type(owner).__name__}: x is {np.shape(x)} but must be (N, C, H, W); "
             "for one channel pass x[:, None]"
+        )
+    _, c, h, w = np.shape(x)
+    if min(c, h) > 4 and (w == 3 or (w == 1 and c == h)):  # A signal too may be one pixel wide.
+        warn(
+            f"{type(owner).__name__}: the images are {(c, h, w)}, which looks like (H, W, C) but "
+            "is taken for (C, H, W); pass x.transpose(0, 3, 1, 2)"
         )
     return np.asarray(x)
 

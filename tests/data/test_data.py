@@ -245,3 +245,14 @@ def test_sparse_inputs_train_and_predict_as_dense_ones_do(form):
 
     assert np.array_equal(predictions(sparse), predictions(x))
     assert_close(rm.NdarrayDistributor((sparse, x), y)[2:].x[0], x[2:])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("transform", [rm.RandomFlip(), rm.RandomShift(1), rm.RandomCrop(1)])
+def test_images_with_their_channels_last_give_a_warning(transform):
+    rng = np.random.default_rng(0)
+    for shape in (12, 16, 3), (28, 28, 1):
+        with pytest.warns(UserWarning, match="transpose"):
+            transform(np.ones((2, *shape)), None, rng)
+    for shape in (3, 12, 3), (8, 100, 1), (16, 16, 16):
+        transform(np.ones((2, *shape)), None, rng)
