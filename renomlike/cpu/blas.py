@@ -4,18 +4,15 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from . import jit
 
-_lock = threading.RLock()  # The collector may end a block of `Serial` at any moment.
-_holders: set["Serial"] = set()
-_saved: list[int] = []  # The libraries' own counts, while they are held.
+T = TypeVar("T")
 
-if os.name == "posix":
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+_lock = threading.RLock()  # The collector may end a generator, and so its hold, at any moment.
+_holders: set[object] = set()
+_saved: list[int] = []  # The libraries' own counts, while they are held.
 
 
 @functools.cache
@@ -32,7 +29,7 @@ def can_be_held() -> bool:
 
 
 def count() -> int:
-    """It follows the process's affinity, OMP_NUM_THREADS and threadpoolctl, but not `Serial`."""
+    """It follows the process's affinity, OMP_NUM_THREADS and threadpoolctl, but no `hold`."""
     with _lock:
         return min(_saved or [each.get_num_threads() for each in _libraries()], default=1)
 
@@ -43,32 +40,46 @@ def _setters() -> list[Callable[[int], object]]:
     return [getattr(each, "_real_set_num_threads", each.set_num_threads) for each in _libraries()]
 
 
-class Serial:
-    """A block in which BLAS has one thread. Blocks may overlap, also in different threads."""
+def hold(holder: object) -> None:
+    """Give BLAS one thread until all holders have let go, in any order and from any thread."""
+    with _lock:
+        _holders.add(holder)
+        if not _saved and can_be_held():
+            _saved[:] = [each.get_num_threads() for each in _libraries()]
+            for set_count in _setters():
+                set_count(1)
 
-    def __enter__(self) -> None:
-        try:
-            with _lock:
-                _holders.add(self)
-                if not _saved and can_be_held():
-                    _saved[:] = [each.get_num_threads() for each in _libraries()]
-                    for set_count in _setters():
-                        set_count(1)
-        except KeyboardInterrupt:
-            self._release()
-            raise
 
-    def __exit__(self, *_: object) -> None:
+def release(holder: object) -> None:
+    with _lock:
+        _holders.discard(holder)
+        if _saved and not _holders:
+            for set_count, own in zip(_setters(), _saved, strict=True):
+                set_count(own)
+            _saved.clear()
+
+
+def serially(function: Callable[..., T], *args: object) -> T:
+    """``function(*args)`` under a `hold`."""
+    holder = object()
+    try:
+        hold(holder)
+        return function(*args)
+    finally:
         try:
-            self._release()
+            release(holder)
         except KeyboardInterrupt:  # Or BLAS would be left with one thread for good.
-            self._release()
+            release(holder)
             raise
 
-    def _release(self) -> None:
-        with _lock:
-            _holders.discard(self)
-            if _saved and not _holders:
-                for set_count, own in zip(_setters(), _saved, strict=True):
-                    set_count(own)
-                _saved.clear()
+
+def _in_child() -> None:
+    _lock.release()
+    _holders.clear()
+    release(None)
+
+
+if os.name == "posix":
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_in_child
+    )

@@ -18,6 +18,7 @@ RECYCLED = 1 << 19  # Elements of a result. The allocator reuses smaller ones so
 _CONTENDED = 4096  # Multiplications below which threads mostly wait for one another inside BLAS.
 _TYPES = frozenset(map(np.dtype, "fdFD"))
 _FEW_PIECES = 5  # Handing out so few takes as long as it saves.
+_LONG = 1 << 25  # Work that takes one thread long enough to repay the spin of BLAS's.
 _ALIGNED = 16  # Rows or columns. BLAS is slower at the ragged edge of a block.
 
 
@@ -92,19 +93,19 @@ def product(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.n
     most = work // threads.LOOP_GRAIN + 1
     pays = most > 1 and m * k * n >= _CONTENDED and a.dtype == b.dtype and a.dtype in _TYPES
     if not (pays and jit.available(work) and blas.can_be_held() and (size := threads.count()) > 1):
-        return np.matmul(a, b, out=out)
+        return np.matmul(a, b, out)
+    pieces = min(most, size)
+    cuts = _cuts(many, m, n, pieces)
+    # Uncut, x @ x.T takes half the work and is exactly symmetric.
+    is_gram = m == n and a.strides[-2:] == b.strides[:-3:-1] and np.may_share_memory(a, b)
+    if (is_gram and cuts[0] < pieces) or not (a.flags.aligned and b.flags.aligned):
+        return blas.serially(np.matmul, a, b, out) if work < _LONG else np.matmul(a, b, out)
     if most <= _FEW_PIECES:
-        with blas.Serial():
-            return np.matmul(a, b, out=out)
+        return blas.serially(np.matmul, a, b, out)
     allocate = buffers.empty if many * m * n >= RECYCLED else np.empty
     y = allocate((*stack, m, n), a.dtype) if out is None else out
     origins = a.ctypes.data, b.ctypes.data, y.ctypes.data
-    # NumPy does half the work for x @ x.T, and makes it exactly symmetric.
-    if origins[0] == origins[1] or not (a.flags.aligned and b.flags.aligned):
-        return np.matmul(a, b, out=y)
-    pieces = min(most, size)
     table = np.array([_strides(a, y.ndim), _strides(b, y.ndim), y.strides, y.shape])
-    sizes, calls = (many, m, k, n, *_cuts(many, m, n, pieces)), np.empty((pieces, 16), np.int64)
-    with blas.Serial():
-        _blocks_loop(pieces * threads.LOOP_GRAIN, _loop_for(a.dtype), origins, sizes, table, calls)
+    arguments = origins, (many, m, k, n, *cuts), table, np.empty((pieces, 16), np.int64)
+    blas.serially(_blocks_loop, pieces * threads.LOOP_GRAIN, _loop_for(a.dtype), *arguments)
     return y

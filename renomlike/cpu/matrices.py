@@ -1,6 +1,5 @@
 """``np.linalg`` where NumPy is slow: for stacks of small matrices, and for triangular ones."""
 
-import contextlib
 import functools
 import math
 from typing import Any
@@ -94,5 +93,6 @@ def call(name: str, a: np.ndarray, *others: np.ndarray, **options: Any) -> Any:
     if a.ndim > 2 and n <= _SMALL and name != "eig":  # Whether eig's results are real may vary.
         return in_parts(function, a, *others, whole=(-2, -1), cost=8 if name in _BRIEF else 64)
     is_middling = n <= _MIDDLING and all(b.shape[-1] <= _MIDDLING or n <= _TINY for b in others)
-    with blas.Serial() if is_middling and jit.available(size) else contextlib.nullcontext():
-        return function(a, *others)
+    if is_middling and jit.available(size):
+        return blas.serially(function, a, *others)
+    return function(a, *others)

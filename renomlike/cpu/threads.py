@@ -81,14 +81,16 @@ def each(task: Callable[[T], object], items: Sequence[T], elements: int) -> None
         except BaseException as error:
             errors[piece] = error
 
-    with blas.Serial():
-        if idle := _idle_crew(most):
-            (crew, size), function = idle, _Job(job)
-            with crew.busy:
-                crew.call(size)
-                crew.post(crew.board, address_of(function), 0, most)
-        else:
+    def do_all() -> None:
+        if not (idle := _idle_crew(most)):
             for piece in range(most):
                 job(0, piece)
+            return
+        (crew, size), function = idle, _Job(job)
+        with crew.busy:
+            crew.call(size)
+            crew.post(crew.board, address_of(function), 0, most)
+
+    blas.serially(do_all)
     if errors:
         raise errors[min(errors)]

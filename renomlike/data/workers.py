@@ -22,27 +22,28 @@ Load = Callable[[int], Any]
 _AHEAD = 2
 
 
-def _steady_blas() -> contextlib.AbstractContextManager[None]:
+def _steady_blas(holder: object) -> None:
     """A step on the CPU holds BLAS to one thread now and then. Its last bits depend on the number,
     so a loader's own products would differ from run to run if that changed beside them."""
-    changes = not runtime.active and jit.available(threads.LOOP_GRAIN)
-    return blas.Serial() if changes else contextlib.nullcontext()
+    if not runtime.active and jit.available(threads.LOOP_GRAIN):
+        blas.hold(holder)
 
 
 def on_thread(load: Load, numbers: range) -> Generator[Any, None, None]:
     """``map(load, numbers)`` on a thread that ends with the iterator."""
     worker = ThreadPoolExecutor(1, "renomlike-batches")
     queued: deque[Future[Any]] = deque()
-    with _steady_blas():
-        try:
-            for number in numbers:
-                queued.append(worker.submit(load, number))
-                if len(queued) > _AHEAD:
-                    yield queued.popleft().result()
-            while queued:
+    try:
+        _steady_blas(worker)
+        for number in numbers:
+            queued.append(worker.submit(load, number))
+            if len(queued) > _AHEAD:
                 yield queued.popleft().result()
-        finally:
-            worker.shutdown(cancel_futures=True)
+        while queued:
+            yield queued.popleft().result()
+    finally:
+        blas.release(worker)
+        worker.shutdown(cancel_futures=True)
 
 
 def _portable(error: BaseException) -> BaseException:
@@ -63,7 +64,8 @@ def _work(load: Load, numbers: range, seed: int, reader: Connection, writer: Con
         signal.signal(ending, signal.SIG_IGN)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # Its pool of threads does not survive a fork.
-    with contextlib.suppress(BrokenPipeError), _steady_blas():
+    _steady_blas(writer)
+    with contextlib.suppress(BrokenPipeError):
         try:
             for number in numbers:
                 randomness.seed(seed, number)

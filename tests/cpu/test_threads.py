@@ -109,14 +109,17 @@ def test_only_large_factorings_wake_the_threads_of_blas(rows, expected, monkeypa
         assert seen == [expected] and blas_threads() == 3
 
 
-def test_blocks_of_one_blas_thread_may_end_in_any_order_and_thread():
-    first, second = blas.Serial(), blas.Serial()
+def test_holds_on_blas_end_in_any_order_and_thread_and_with_a_fork():
     with limits(3), ThreadPoolExecutor(1) as other:
-        other.submit(first.__enter__).result()
-        with second:
-            other.submit(first.__exit__).result()
-            assert (blas_threads(), threads.count()) == (1, 3)
-        assert blas_threads() == 3
+        other.submit(blas.hold, "first").result()
+        blas.hold("second")
+        other.submit(blas.release, "first").result()
+        held = blas_threads(), threads.count()
+        with warnings.catch_warnings(action="ignore"):
+            children = multiprocessing.get_context("fork").Pool(1)
+        blas.release("second")
+        with children:
+            assert (*held, blas_threads(), children.apply(blas_threads)) == (1, 3, 3, 3)
 
 
 def test_a_busy_crew_changes_no_bit():
