@@ -229,3 +229,10 @@ def test_an_ops_result_may_come_before_the_mapped_argument(fun, device, float64)
     shared = rm.Variable(W) * 2
     expected = looped(lambda x, i: fun(2 * W, x, i), X, IDS)
     assert_all_close(rm.vmap(fun, (None, 0, 0))(shared, X, IDS), expected)
+
+
+def test_a_count_may_have_the_narrow_type_of_the_ids():
+    ids = np.array([[0, 99, 99], [5, 5, 7], [1, 2, 3]], np.uint8)
+    count, expected = ids.max() + 1, np.eye(100)[ids].sum(1)
+    assert np.array_equal(rm.vmap(lambda i: np.bincount(i, minlength=count))(ids), expected)
+    assert np.array_equal(rm.vmap(lambda i: rm.segment_sum(np.ones(3), i, count))(ids), expected)

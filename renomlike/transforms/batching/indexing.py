@@ -1,5 +1,6 @@
 """The batching rules for picking and placing by index, where the index may be mapped too."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -165,8 +166,8 @@ def _bincount(level: Level, _: object, x: Any, weights: Any = None, minlength: i
         return None
     ids = _interleaved(level, x, x if weights is None else weights, minlength)
     shares = None if weights is None else level.fold(weights)
-    totals = np.bincount(ids, shares, minlength * level.size)
-    if len(totals) > minlength * level.size:
+    totals = np.bincount(ids, shares, operator.index(minlength) * level.size)
+    if len(totals) > operator.index(minlength) * level.size:
         raise NotImplementedError
     return totals.reshape(minlength, level.size).T
 
@@ -178,7 +179,7 @@ def _segments(level: Level, op: Any, data: Any, segment_ids: Any, num_segments: 
         return np.moveaxis(op(rows, segment_ids, num_segments), -1, 0)
     ids = _interleaved(level, segment_ids, data, num_segments)
     try:
-        y = op(level.fold(data), ids, num_segments * level.size)
+        y = op(level.fold(data), ids, operator.index(num_segments) * level.size)
     except IndexError:  # One example alone names the id as it was given.
         raise NotImplementedError from None
     if op is segment_softmax:
