@@ -131,3 +131,19 @@ def test_a_mask_is_not_dropped_in_silence(collate):
     assert data[:2].x.tolist() == [[1, 2], [3, 4]]
     with pytest.warns(UserWarning, match=r"item\[0\] is a masked array.*filled"):
         next(data.batch(3))
+
+
+@pytest.mark.parametrize("collate", [None, rm.PadCollate()])
+def test_a_data_set_may_read_each_row_into_one_buffer(collate):
+    class Rows:
+        buffer = np.zeros(2)
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, row):
+            self.buffer[:] = row
+            return self.buffer, row
+
+    ((x, _),) = rm.NdarrayDistributor(Rows(), collate=collate).batch(3, shuffle=False)
+    assert np.array_equal(x, [[0, 0], [1, 1], [2, 2]])
