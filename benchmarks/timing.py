@@ -4,6 +4,8 @@ import functools
 import statistics
 import time
 
+SPIN = 0.12  # Seconds for which the threads of OpenBLAS may hold the cores after a call.
+
 
 def _per_call(step, wait, calls):
     step()  # The processor may have been idle.

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -161,6 +162,7 @@ def measure(problem, lib, gpu):
     function, arguments = problem(lib, np.random.default_rng(0), gpu)
     placed = [[*map(lib.place, a)] if isinstance(a, list) else lib.place(a) for a in arguments]
     run = functools.partial(lib.prepare(function), *placed)
+    time.sleep(timing.SPIN)
     for _ in range(5 if gpu else 1):
         result = run()
     first = result[0] if isinstance(result, list) else result

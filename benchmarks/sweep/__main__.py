@@ -14,7 +14,7 @@ import renomlike as rm
 
 from .. import ours, peer
 from ..report import figure, markdown
-from ..timing import in_turns
+from ..timing import SPIN, in_turns
 from . import idioms, science  # noqa: F401  They enter their families.
 from .cases import FAMILIES, Draw
 
@@ -104,7 +104,7 @@ def measure(name, arguments):
                 distance = difference(*steps, 1 if low and case.name[:4] == "max(" else None)
                 if not distance < (0.1 if low else 0.01):
                     print(*label, f"differs by {distance:.2g}", file=sys.stderr)
-            a, b = in_turns(steps, wait, count=3, seconds=0.005, rest=0 if arguments.gpu else 0.03)
+            a, b = in_turns(steps, wait, count=3, seconds=0.005, rest=0 if arguments.gpu else SPIN)
         except Exception:
             print(*label, traceback.format_exc(-4), file=sys.stderr)
             yield None, [*label, "failed", "", ""]
