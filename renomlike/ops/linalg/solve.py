@@ -55,7 +55,7 @@ class Solve(Factoring):
 
 
 class Inverse(Factoring):
-    """For `Det`. If ``precise``, it refuses to lose half its digits where the minors would do."""
+    """With ``precise``, for `Det`, it refuses to lose half its digits where the minors would do."""
 
     reads = ("y",)
 
@@ -132,7 +132,7 @@ def solve(a: ArrayLike, b: ArrayLike) -> Array:
 
 @implements(np.linalg.inv)
 def inv(a: Array) -> Array:
-    return Solve.apply(squares("inv", a), identity(a))
+    return Inverse.apply(squares("inv", a), precise=False)
 
 
 @implements(np.linalg.tensorinv)
