@@ -39,12 +39,13 @@ def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _stacks(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    (m, k), n, many = a.shape[-2:], b.shape[-1], math.prod(stack)
-    real = a.dtype == b.dtype and a.dtype.char in "fd"
-    if real and m * k * n <= _TINY and many >= _MANY and jit.available(many):
-        terms = a[..., None], b[..., None, :, :]
-        return fused.total(operator.mul, *terms, axes=(len(stack) + 1,))[..., 0, :]
+    """Very many tiny matrices are multiplied by one loop, and others by `product`."""
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    if m * k * n <= _TINY and a.dtype == b.dtype and a.dtype.char in "fd":
+        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        if (many := math.prod(stack)) >= _MANY and jit.available(many):
+            terms = a[..., None], b[..., None, :, :]
+            return fused.total(operator.mul, *terms, axes=(len(stack) + 1,))[..., 0, :]
     return product(a, b)
 
 

@@ -24,11 +24,11 @@ def in_parts(
     """
     largest = max(values, key=lambda x: getattr(x, "size", 0))
     work = cost * largest.size if type(largest) is np.ndarray else 0
-    if work < 2 * threads.TASK_GRAIN or not jit.available(work) or threads.count() < 2:
+    if work < 2 * threads.TASK_GRAIN or not jit.available(work) or (size := threads.count()) < 2:
         return function(*values)
     lengths = [1 if axis in whole else n for axis, n in enumerate(largest.shape, -largest.ndim)]
     # Each call has its own preparation, such as an FFT's tables.
-    enough = max(threads.PIECES_EACH * threads.count(), largest.nbytes // _CACHED)
+    enough = max(threads.PIECES_EACH * size, largest.nbytes // _CACHED)
     count = min(max(lengths), work // threads.TASK_GRAIN, threads.PARTS, enough)
     if count < 2 or not all(type(x) is np.ndarray or np.isscalar(x) for x in values):
         return function(*values)

@@ -62,7 +62,7 @@ def compiled(loop: jit.Function) -> jit.Function:
 
 
 def each(task: Callable[[T], object], items: Sequence[T], elements: int) -> None:
-    """Call the task, which spends its time in NumPy, on each item. BLAS gets one thread in each."""
+    """Call the task, which spends its time in NumPy, on each item, under a `blas.hold`."""
     most = min(elements // TASK_GRAIN, len(items), MOST_PIECES)
     if most < 2 or not jit.available(elements) or count() < 2:
         for item in items:

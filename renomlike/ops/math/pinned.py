@@ -28,7 +28,6 @@ LEAST = 1 << 16
 """Fewer elements take less time on the host than a launch does."""
 
 BITWISE = np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert
-_BOOL = np.dtype(bool)
 _SPARSEST = 16  # A view that takes less of the memory that it spans is gathered by the host.
 _TYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 f4 f8".split()))
 _DIVISIONS = np.floor_divide, np.remainder
@@ -41,7 +40,7 @@ _EXACT = _TESTS.union(
     "bitwise_and bitwise_or bitwise_xor invert".split()
 )
 _COUNTS: dict[np.ufunc, tuple] = {np.add: (None, FLOAT64, np.dtype(int))}  # With their dtype=.
-_COUNTS |= dict.fromkeys((np.logical_or, np.logical_and), (None, _BOOL))
+_COUNTS |= dict.fromkeys((np.logical_or, np.logical_and), (None, whole.BOOL))
 _WIDE = 4  # Bytes from which a warp's elements make a transfer that the bus carries well.
 
 
@@ -126,16 +125,16 @@ class MirroredMask(PinnedArray):
             self._origin = source
 
     def _device_copy(self) -> CupyArray | None:
-        whole = self
-        while whole._origin is not None:
-            whole = whole._origin
-        flags = whole._device
-        is_usable = flags is not None and self.dtype == _BOOL and min(self.strides, default=0) >= 0
+        root = self
+        while root._origin is not None:
+            root = root._origin
+        flags, is_forwards = root._device, min(self.strides, default=0) >= 0
+        is_usable = flags is not None and self.dtype == whole.BOOL and is_forwards
         if is_usable and self._is_for_device() and flags.device.id == cupy.cuda.runtime.getDevice():
-            if whole is self and flags.shape == self.shape:
+            if root is self and flags.shape == self.shape:
                 return flags
-            offset = byte_bounds(self)[0] - byte_bounds(whole)[0]
-            return cupy.ndarray(self.shape, _BOOL, flags.data + offset, self.strides)
+            offset = byte_bounds(self)[0] - byte_bounds(root)[0]
+            return cupy.ndarray(self.shape, whole.BOOL, flags.data + offset, self.strides)
         return super()._device_copy()
 
     def _unlock(self) -> None:
@@ -258,7 +257,7 @@ def _on_device(function: Callable, inputs: Sequence[Any]) -> np.ndarray | None:
         name, operands = "minimum", [cupy.maximum(*operands[:2]), operands[2]]
     if name in _TESTS or dtype.itemsize < _WIDE:
         is_mirrored = all(type(x) is MirroredMask for x in inputs)
-        return download(getattr(cupy, name)(*operands), is_mirrored and dtype == _BOOL)
+        return download(getattr(cupy, name)(*operands), is_mirrored and dtype == whole.BOOL)
     result = _empty(shape, dtype)
     getattr(cupy, name)(*operands, out=runtime.mapped(result))  # The bus runs both ways at once.
     runtime.wait()
@@ -279,16 +278,15 @@ def _counted(
     """A sum, ``any`` or ``all`` of truth values, unless the host had better compute it."""
     is_usual = others.pop("where", True) is True and not others and dtype in _COUNTS.get(ufunc, ())
     is_quick = ufunc is not np.add and axis is None  # NumPy stops at the first that decides.
-    if not (is_usual and type(x) is MirroredMask and x.dtype == _BOOL and not is_quick):
+    is_large_mask = type(x) is MirroredMask and x.dtype == whole.BOOL and x.size >= 4 * LEAST
+    if is_quick or not (is_usual and is_large_mask and _is_worth_it([x])):
         return None
-    ufunc.reduce(np.ones((1,) * x.ndim, bool), axis)  # For NumPy's refusals.
-    if x.size < 4 * LEAST or not _is_worth_it([x]):
-        return None
+    sample = ufunc.reduce(np.ones((1,) * x.ndim, bool), axis, dtype)  # NumPy's type, or refusal.
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
     counts = fusion.force(fusion.reduce("sum", device_copy(x), axes, FLOAT64))
     if ufunc is np.logical_and:
         counts = counts == x.size // counts.size
-    counts = counts.astype(ufunc.reduce([True], dtype=dtype).dtype)
+    counts = counts.astype(sample.dtype)
     return download(counts if keepdims else counts.squeeze(axes))[()]
 
 
@@ -321,4 +319,4 @@ def compare(test: np.ufunc, inputs: Sequence[Any]) -> Any:
     operands = [_compared(value, inputs) for value in inputs]
     if any(operand is None for operand in operands):
         return NotImplemented
-    return download(fusion.dense(fusion.defer(test, operands, shape, _BOOL)), is_mirrored=True)
+    return download(fusion.dense(fusion.defer(test, operands, shape, whole.BOOL)), is_mirrored=True)

@@ -166,8 +166,9 @@ def _bincount(level: Level, _: object, x: Any, weights: Any = None, minlength: i
         return None
     ids = _interleaved(level, x, x if weights is None else weights, minlength)
     shares = None if weights is None else level.fold(weights)
-    totals = np.bincount(ids, shares, operator.index(minlength) * level.size)
-    if len(totals) > operator.index(minlength) * level.size:
+    bins = operator.index(minlength) * level.size
+    totals = np.bincount(ids, shares, bins)
+    if len(totals) > bins:
         raise NotImplementedError
     return totals.reshape(minlength, level.size).T
 
