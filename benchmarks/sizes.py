@@ -14,7 +14,7 @@ from .workloads import WORKLOADS
 SIZES = {
     "graph_network": 4000,
     "recommender": 2000,
-    "ranking": 200,
+    "ranking": 500,
     "bodies": 1000,
     "burgers": 4000,
     "mixture": 20_000,
