@@ -33,6 +33,8 @@ class Context:
         _expected: How many gradients each vertex is to receive; ``_added``, how many came by `add`.
         _scheduled: The vertices whose own ``backward`` a user's ``_update_diff`` has called.
         _pruned: Whether the pass leaves out some inputs, which lead to no target.
+        _waiting: The vertices that are still to be visited, oldest first.
+        _kinks: The slopes and rates that a recorded pass keeps for lengths that are 0.
         _kwargs: For users' hooks.
         _results: The finished gradients, by the id of a node; ``_nodes`` keeps those ids valid.
         _handed_out: The ids of those that the user has been given, and so may have changed.
@@ -44,6 +46,7 @@ class Context:
     _seeds: Sequence[Any] = ()
     _blocks: prevention.Covering = []  # Replaced, never changed.
     _has_foreign = False
+    _kinks: Any = None
 
     def __init__(self, create_graph: bool = False) -> None:
         self._create_graph, self._records, self._pruned = create_graph, create_graph, False
@@ -102,7 +105,7 @@ class Context:
             keep: Whether the Nodes that the user holds keep their gradients.
             spare: The ids of the vertices whose gradients stay among the sums.
         """
-        sums, pieces, last = self._sums, self._pieces, None
+        sums, pieces, last, self._waiting = self._sums, self._pieces, None, vertices
         now = next(clock) if keep else 0  # A graph that the user never saw is not missed.
         indirect = self._kwargs or modes.current.interceptors
         while vertices:

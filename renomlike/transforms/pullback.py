@@ -213,6 +213,8 @@ class Pullback:
         on_nodes = records or any(isinstance(dy, Mapped) for dy in given)
         grads = Grads(create_graph=on_nodes)
         grads._records = records
+        if not self.nested:  # Only the cotangents are differentiated, so no curvature is needed.
+            grads._kinks = {}, {}
         with modes.using(strict=True):
             whole, free = self._whole if once else self._behind(), once and not on_nodes
             grads._run(pairs, whole, self._targets, free)

@@ -146,17 +146,49 @@ def test_the_square_of_a_length_is_smooth_at_0(name, device):
     assert_close(*map(derivatives, SQUARES[name]), 1e-10)
 
 
-def test_a_periodic_kernel_curves_at_no_distance(device):
-    hessian = rm.hessian(lambda x: np.exp(-2 * np.sin(3 * np.linalg.norm(x)) ** 2))
-    assert_close(hessian(np.zeros(2)), -36 * np.eye(2), 1e-12)
+# Each is given a function that computes the length, and has this second derivative in it at 0.
+KERNELS = {
+    "gauss": (lambda r: np.exp(-(r() ** 2)), -2),
+    "periodic": (lambda r: np.exp(-2 * np.sin(3 * r()) ** 2), -36),
+    "cos": (lambda r: np.cos(r()), -1),
+    "matern_3": (lambda r: (1 + 3**0.5 * r()) * np.exp(-(3**0.5) * r()), -3),
+    "matern_5": (lambda r: (1 + (s := 5**0.5 * r()) + s**2 / 3) / np.exp(s), -5 / 3),
+    "wendland": (lambda r: np.maximum(1 - (d := r()), 0) ** 4 * (4 * d + 1), -20),
+    "log_cosh": (lambda r: r() + np.log1p(np.exp(-2 * r())), 1),
+    "multiquadric": (lambda r: np.hypot(r(), 2), 0.5),
+    "twice": (lambda r: r() * r(), 2),
+    "moved": (lambda r: np.sum(np.tanh((r() * np.array([1, 2]))[None].T[[1, 1]]) ** 2), 16),
+    "cast": (lambda r: np.sum(np.broadcast_to(r().astype(np.float32), 3) ** 2), 6),
+    "flat": (lambda r: r() ** 2.1 + r() ** 3, 0),
+}
 
 
-def test_the_curvature_of_a_kernel_at_no_distance_depends_on_its_scale(device):
-    def curvature(scale):
-        hessian = rm.hessian(lambda x: np.exp(-((np.linalg.norm(x) / scale) ** 2)))
-        return np.trace(hessian(np.zeros(2)))
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_curves_at_no_distance_by_its_scale(name, device):
+    (kernel, curvature), centre = KERNELS[name], np.array([1.0, -2.0])
 
-    assert_close(rm.value_and_grad(curvature)(2.0), [-1, 1], 1e-12)
+    def f(x, scale=2.0):
+        return kernel(lambda: np.linalg.norm((x - centre) / scale))
+
+    assert_close(rm.hessian(f)(centre), curvature / 4 * np.eye(2), 1e-12)
+    assert_close(rm.jvp(rm.grad(f), (centre,), (centre,))[1], curvature / 4 * centre, 1e-12)
+    if curvature:  # Else the third derivative in the length is infinite.
+        slope = rm.grad(lambda scale: np.trace(rm.hessian(f)(centre, scale)))(2.0)
+        assert_close(slope, -curvature / 2, 1e-12)
+
+
+def test_the_logistic_loss_curves_at_0(device):
+    hessian = rm.hessian(lambda z: np.sum(np.maximum(z, 0) + np.log1p(np.exp(-abs(z)))))
+    assert_close(hessian(np.array([0, np.log(3)])), np.diag([1 / 4, 3 / 16]), 1e-12)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("potential", [lambda r: np.exp(-r), lambda r: 1 / (r + 1e-15), np.log1p])
+def test_a_diagonal_of_distances_adds_no_curvature(potential, device):
+    x, (i, j) = np.random.randn(3, 2).astype(np.float32), np.triu_indices(3, 1)
+    whole = rm.hessian(lambda x: np.sum(potential(np.linalg.norm(x[:, None] - x, axis=2))))
+    pairs = rm.hessian(lambda x: np.sum(potential(np.linalg.norm(x[i] - x[j], axis=1))))
+    assert_close(whole(x), 2 * pairs(x))
 
 
 def test_zeros_keep_their_sign_at_index_arrays(device):

@@ -27,6 +27,7 @@ from ...cuda import arrays, runtime
 from ...cuda.lowering import assembly, fusion
 from ...cuda.runtime import cupy
 from ...expr import graph
+from ..math.kinks import round_kinks
 from ..math.masks import Mask
 from ..operands import along, operand, shape_of
 
@@ -54,11 +55,15 @@ class Composed(Op):
 class Rearranging(Composed):
     """An op whose gradients read no values."""
 
-    allows_complex = True
+    allows_complex = _rearranges = True
 
     def __init_subclass__(cls) -> None:
         cls.reads = ()
         super().__init_subclass__()
+
+    def _backward_recorded(self, context: Grads, dy: Node) -> None:
+        super()._backward_recorded(context, dy)
+        round_kinks(context, self, dy)
 
 
 class Move(Rearranging):
@@ -158,7 +163,6 @@ class Join(Rearranging):
 
 class Reshape(Permute):
     _opposite = staticmethod(lambda x, y, shape: graph.reshaped(y, x))
-    _scales = (0,)  # See `kinks`.
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, shape: Shape) -> Array:

@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base.types import Array, Thunks
-from ...core import Grads, Node
+from ...core import Node
 from ...core.dispatch import implements
 from ...cpu.fused import SHARED
 from ..operands import beside, no_slope
 from ..pointwise import Pointwise
-from .kinks import round_kinks
 
 
 def times(xp: ModuleType, factor: Array | float, x: Array) -> Array:
@@ -60,7 +59,7 @@ class Subtract(Holomorphic, ufunc=np.subtract):
 
 
 class Multiply(Holomorphic, ufunc=np.multiply):
-    reads, _large, _scales = ("a", "b"), SHARED, (0, 1)
+    reads, _large = ("a", "b"), SHARED
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array) -> Array:
@@ -74,13 +73,9 @@ class Multiply(Holomorphic, ufunc=np.multiply):
     def _unread(cls, count: int, constants: tuple[int, ...]) -> Iterable[int]:
         return 0, *(3 - position for position in constants)  # Only the other's gradient reads one.
 
-    def _backward_recorded(self, context: Grads, dy: Node) -> None:
-        round_kinks(context, dy, *self._record.inputs)
-        super()._backward_recorded(context, dy)
-
 
 class Divide(Holomorphic, ufunc=np.divide):
-    reads, _scales = ("a", "b"), (0,)
+    reads = ("a", "b")
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array) -> Array:
@@ -96,7 +91,7 @@ class Divide(Holomorphic, ufunc=np.divide):
 
 
 class Negative(Holomorphic, ufunc=np.negative):
-    reads, _large, _scales = (), SHARED, (0,)
+    reads, _large = (), SHARED
 
     @staticmethod
     def forward(xp: ModuleType, x: Array) -> Array:
@@ -129,7 +124,7 @@ def as_node(x: ArrayLike, *weights: object) -> Node:
 
 
 class Where(Pointwise):
-    reads, allows_complex, _scales, _selects = ("condition",), True, (1, 2), True
+    reads, allows_complex = ("condition",), True
 
     @staticmethod
     def forward(xp: ModuleType, condition: Array, a: Array, b: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...base.types import Array, Thunks
-from ...core import Grads, Node
+from ...core import Node
 from ...core.dispatch import implements
 from ...cpu.fused import SHARED
 from ...cpu.terms import Term
@@ -18,7 +18,7 @@ from ...expr import trace
 from ..operands import beside, inexact, is_complex, is_whole, operand
 from ..pointwise import Pointwise
 from .arithmetic import Holomorphic, Where, inside
-from .kinks import SQUARED, round_kinks
+from .kinks import HALF_SQUARE
 from .masks import as_integers, truth
 
 
@@ -80,11 +80,6 @@ class square(Holomorphic, ufunc=np.square):
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
         return (lambda: 2 * dy * x,)
-
-    def _backward_recorded(self, context: Grads, dy: Node) -> None:
-        (x,) = self._record.inputs
-        round_kinks(context, dy, x, x)
-        super()._backward_recorded(context, dy)
 
 
 class exp(Holomorphic, ufunc=np.exp):
@@ -176,7 +171,7 @@ Length = unary(
 )
 implements(np.fabs)(Absolute.apply)
 
-SQUARED[Length], SQUARED[Absolute] = (lambda dy, x: dy), (lambda dy, x: 2 * dy * x)
+HALF_SQUARE[Length], HALF_SQUARE[Absolute] = (lambda dy, x: 0.5 * dy), (lambda dy, x: dy * x)
 
 
 @implements(np.reciprocal)
@@ -193,6 +188,8 @@ def _raised(a: Array, p: Any) -> Array:
 
 class Power(Holomorphic):
     """``fixed`` repeats an exponent that is to be compiled in, as products and a square root."""
+
+    _one_sided = True
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, p: Array, fixed: float | None = None) -> Array:
@@ -231,7 +228,7 @@ def power(a: Any, p: Any) -> Node:
 class Choice(Pointwise):
     """One of two values. At a tie each gets half of the gradient, and a NaN passed over none."""
 
-    reads, allows_complex, _scales, _selects = ("a", "b"), True, (0, 1), True
+    reads, allows_complex, _one_sided = ("a", "b"), True, True
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array, rule: np.ufunc) -> Array:
@@ -254,7 +251,7 @@ for _rule in (np.maximum, np.minimum, np.fmax, np.fmin):
 class Clip(Pointwise):
     """The gradient goes to x wherever it is unchanged, which includes the two ends."""
 
-    reads, _scales, _selects = ("x", "low", "high"), (0, 1, 2), True
+    reads, _one_sided = ("x", "low", "high"), True
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, low: Array, high: Array) -> Array:

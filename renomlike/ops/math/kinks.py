@@ -1,95 +1,110 @@
-"""The curvature of squared lengths, such as ``(norm(x) / 2) ** 2`` or ``d * d``.
+"""The curvature of a smooth function of a length, such as ``cos(abs(x))`` or Matérn's kernel.
 
-At 0 a length passes no gradient on, which is right for the square's slope but not for the slope of
-that. So a recorded backward pass goes round the kink, from the product to what is beneath it.
-
-Any function of a length could be served by differentiating the length's gradient once more. But
-that is a whole pass for each length, which a device would run whether or not the length is 0.
+At 0 a length r passes no gradient on, which is right for the function's slope but not for the slope
+of that. Near 0 its gradient is ``rate * r``, as that of ``rate / 2 * r**2`` is, which has no kink.
+So a recorded backward pass lets every length that is 0 grow: the values' slopes go forwards, and
+the gradients' rates backwards. Only ops that work on single elements or move them take part.
 """
 
 import functools
 import operator
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections import ChainMap
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import Any
 
 import numpy as np
 
 from ...base.types import Array
-from ...core import Grads, Node
-from ..pointwise import Pointwise
-from .reduce import Sum
+from ...core import Grads, Node, graph
+from ...core.dispatch import DIFFERENTIABLE
+from ...core.record import clock
 
-SQUARED: dict[type, Callable] = {}
-"""For each op with a kink at 0, the gradient of its square in an input x."""
+HALF_SQUARE: dict[type, Callable] = {}
+"""For each op with a kink at 0, the gradient of half its square in an input x."""
 
-_DEPTH = 6  # Ops between a length and its square. Every recorded product looks this far.
-_TINY = 1e-30
+Slopes = MutableMapping[int, Array]  # By the id of a vertex.
 
-
-class Multiple(NamedTuple):
-    """A value that is ``factor()`` times a length near 0, after the ``reshapes`` of that."""
-
-    length: Any
-    reshapes: tuple[Any, ...]
-    factor: Callable[[], Any]
+_ONE = np.float64(1)
 
 
-def _formula(vertex: Any, depth: int = _DEPTH) -> tuple:
-    """What it computes, so that two calls of ``norm(x)`` count as one length."""
-    record, is_pure = vertex._record, type(vertex) is Sum or getattr(vertex, "_compiles", False)
-    if not (depth and is_pure and record.inputs) or record.constants:
-        return (id(vertex),)
-    return type(vertex), *record.options.items(), *(_formula(x, depth - 1) for x in record.inputs)
+def _is_zero(length: Any) -> Array:
+    y, x, *_ = length._as_nodes()
+    return (y if isinstance(y, Node) else x) == 0
 
 
-def _multiples(vertex: Any, depth: int = _DEPTH) -> dict[Hashable, Multiple]:
-    """The vertex as a multiple of each length beneath it.
-
-    An op's ``_scales`` are the inputs of which it is a multiple near 0. If it ``_selects`` one of
-    them, several may lead to the same length; otherwise it is then a square, which goes round too.
-    """
-    if vertex is None or not (inputs := vertex._record.inputs):
-        return {}
-    if type(vertex) in SQUARED:
-        return {_formula(vertex): Multiple(vertex, (), lambda: np.float64(1))}
-    positions = getattr(vertex, "_scales", ()) if depth else ()
-    beneath, found = {i: _multiples(inputs[i], depth - 1) for i in positions}, {}
-    for multiples in beneath.values():
-        for key, (length, reshapes, _) in multiples.items():
-            parts = {i: each[key] for i, each in beneath.items() if key in each}
-            if not isinstance(vertex, Pointwise):
-                key, reshapes = (key, inputs[0].shape, vertex.shape), (vertex, *reshapes)
-            if len(parts) == 1 or hasattr(vertex, "_selects"):
-                found[key] = Multiple(length, reshapes, functools.partial(_factor, vertex, parts))
-    return found
+def _finite(x: Array) -> Array:
+    """An infinite rate must not spoil a lower derivative. Its own is NaN without it."""
+    return np.where(np.isfinite(x), x, 0)
 
 
-def _factor(op: Any, parts: dict[int, Multiple]) -> Array:
-    factors = {i: part.factor() for i, part in parts.items()}
-    if not isinstance(op, Pointwise):
-        k = factors[0]
-        return np.broadcast_to(k, op._record.inputs[0].shape).reshape(op.shape) if k.ndim else k
-    y, *values = op._as_nodes()
-    for i, k in factors.items():
-        if hasattr(op, "_selects") and isinstance(values[i], Node):
-            values[i] = values[i] + _TINY * k  # A length can only grow, which settles a tie at 0.
-    terms = [op.gradients(np, k, y, *values, **op._record.options)[i]() for i, k in factors.items()]
-    return functools.reduce(operator.add, terms)
+def _at_kink(op: Any, slopes: Slopes) -> list[Any]:
+    """Its saved values. A length that is 0, or a multiple, is a constant: so squares are exact."""
+    values = op._as_nodes()
+    for i, vertex in enumerate(op._record.inputs, 1):
+        x, slope = values[i], slopes.get(id(vertex))
+        if slope is not None and isinstance(x, Node) and op.reads != ():
+            # Just past 0 a tie is settled, and the derivatives of a power are finite.
+            step = (1e-250 if x.itemsize == 8 else 1e-30) * slope if op._one_sided else 0
+            values[i] = np.where((x == 0) & (slope != 0), step, x)
+    return values
 
 
-def round_kinks(context: Grads, dy: Node, a: Node | None, b: Node | None) -> None:
-    """Pass on the gradient of ``a * b`` where both are multiples of a length that is 0."""
-    if not (context._records and b is not None and (first := _multiples(a))):
+def _gradient(op: Any, position: int, dy: Array, values: list[Any]) -> Any:
+    dx = (*op.gradients(np, dy, *values, **op._record.options), None)[position]
+    return dx() if callable(dx) else 0.0 if dx is None else dx
+
+
+def _follow(ops: Iterable[Any], slopes: Slopes, from_lengths: bool) -> Slopes:
+    """Add the slopes of the ops' results to those that are known."""
+    for op in ops:
+        inputs, terms = op._record.inputs, []
+        given = {i: slopes[id(x)] for i, x in enumerate(inputs) if id(x) in slopes}
+        follows = given and op.dtype.kind != "c"
+        if follows and hasattr(op, "_one_sided"):
+            values = _at_kink(op, slopes)
+            terms = [_gradient(op, i, slope, values) for i, slope in given.items()]
+        elif follows and hasattr(op, "_rearranges") and len(inputs) == 1:
+            terms = [op.apply(np.broadcast_to(given[0], inputs[0].shape), **op._record.options)]
+        is_length = from_lengths and inputs and type(op) in HALF_SQUARE
+        # A device is not waited for, so there any length may be 0.
+        if is_length and (isinstance(kink := _is_zero(op), Node) or kink.any()):
+            terms.append(DIFFERENTIABLE[np.where](kink, 1, 0).astype(op.dtype))
+        if terms:
+            slopes[id(op)] = functools.reduce(operator.add, terms)
+    return slopes
+
+
+def _curvature(op: Any, position: int, slopes: Slopes) -> Array | None:
+    """The slope of the op's derivative in one input."""
+    since, derivative = next(clock), _gradient(op, position, _ONE, op._as_nodes())
+    if not isinstance(derivative, Node):
+        return None
+    steps = graph.behind([vertex := derivative._as_vertex()], since).inner
+    return _follow(steps, ChainMap({}, slopes), False).get(id(vertex))
+
+
+def round_kinks(context: Grads, op: Any, dy: Node) -> None:
+    """Pass the rate of an op's gradient on to its inputs, or if it is a length, round its kink."""
+    if not context._records:
         return
-    for key, (length, reshapes, factor) in (first if a is b else _multiples(b)).items():
-        if key not in first:
-            continue
-        y, *sides = length._as_nodes()
-        kink = (y if isinstance(y, Node) else sides[0]) == 0
-        if isinstance(kink, Node) or kink.any():
-            k = factor()
-            gradient = dy * (k * (k if a is b else first[key].factor()))
-            for op in reshapes:
-                gradient = context._fit(op, gradient).reshape(op._record.inputs[0].shape)
-            of = functools.partial(SQUARED[type(length)], np.where(kink, gradient, 0))
-            length._send(context, [functools.partial(of, x) for x in sides])
+    if context._kinks is None:
+        with np.errstate(all="ignore"):
+            context._kinks = _follow([*context._waiting, op], {}, True), {}
+    slopes, rates = context._kinks
+    if id(op) not in slopes:
+        return
+    rate, inputs = rates.pop(id(op), None), op._record.inputs
+    with np.errstate(all="ignore"):
+        values = [] if rate is None else _at_kink(op, slopes)
+        for i, x in enumerate(inputs):
+            if id(x) in slopes:
+                terms = [] if rate is None else [_gradient(op, i, rate, values)]
+                if op.reads != () and (curvature := _curvature(op, i, slopes)) is not None:
+                    terms.append(dy * _finite(curvature))
+                for term in terms:
+                    term = context._fit(x, term)
+                    rates[id(x)] = rates[id(x)] + term if id(x) in rates else term
+    if rate is not None and type(op) in HALF_SQUARE:
+        rate = np.where(_is_zero(op), _finite(rate), 0)
+        op._send(context, [HALF_SQUARE[type(op)](rate, x) for x in op._as_nodes()[1:]])
+    del slopes[id(op)]

@@ -10,7 +10,7 @@ from ...base.types import Array, Thunks
 from ...core.dispatch import implements
 from ..pointwise import Pointwise
 from .elementwise import Absolute, unary
-from .kinks import SQUARED
+from .kinks import HALF_SQUARE
 from .masks import truth
 
 
@@ -20,7 +20,6 @@ def _leg(x: Array) -> Array:
 
 
 Sin = unary("Sin", np.sin, np.cos)
-Sin._scales = (0,)  # For the periodic kernel, whose exponent is a squared sine of a distance.
 Cos = unary("Cos", np.cos, lambda x: -np.sin(x))
 Tan = unary("Tan", np.tan, lambda y: 1 + y * y, "y")
 Arcsin = unary("Arcsin", np.arcsin, lambda x: 1 / _leg(x))
@@ -54,7 +53,7 @@ class Hypot(Pointwise, ufunc=np.hypot):
         return (lambda: dy * _cosine(xp, a, y)), (lambda: dy * _cosine(xp, b, y))
 
 
-SQUARED[Hypot] = SQUARED[Absolute]
+HALF_SQUARE[Hypot] = HALF_SQUARE[Absolute]
 
 
 class Arctan2(Pointwise, ufunc=np.arctan2):
