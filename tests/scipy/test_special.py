@@ -162,6 +162,8 @@ def test_slopes_where_the_plain_formula_fails(device):
         ("poch", [(0, 1), (-2, 3), (-1, 2.5)], 1),
         ("beta", [(0.5, -0.5), (-2.25, 0.25), (1, 2), (-3, 1), (-3, 2), (-1, 1)], 0),
         ("beta", [(0.5, -0.5), (-2.25, 0.25), (1, 2), (3, -3)], 1),
+        ("betaln", [(-3, 1), (-3, 2), (-1, 1), (1, 2), (-2.25, 0.5)], 0),
+        ("betaln", [(1, -3), (3, -3), (1, 2)], 1),
     ],
 )
 def test_two_derivatives_at_the_zeros_of_a_ratio_of_gammas(name, points, position, device):

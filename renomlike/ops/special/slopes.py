@@ -4,6 +4,7 @@ The slope of a function that CuPy has calls only functions that CuPy has, so it 
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -79,10 +80,15 @@ def _gammas(*values: Array) -> Any:
     return math.prod(map(sp.gamma, values))
 
 
+def _off_poles(top: Array, bottom: Array) -> tuple[Array, Array]:
+    """Poles of both gammas in a ratio cancel. Reflecting both there keeps the logarithm's slope."""
+    both = _is_pole(top) & _is_pole(bottom)
+    return np.where(both, 1 - top, top), np.where(both, 1 - bottom, bottom)
+
+
 def _ratio_slope(y: Array, top: Array, bottom: Array, *others: Array) -> Array:
     """Of ``y = _gammas(top, *others) / gamma(bottom)``, as top and bottom move together."""
-    both = _is_pole(top) & _is_pole(bottom)  # Then they cancel, and both sides can be reflected.
-    top, bottom = np.where(both, 1 - top, top), np.where(both, 1 - bottom, bottom)
+    top, bottom = _off_poles(top, bottom)
     return y * sp.psi(top) - _times_psi(y, bottom, _gammas, top, *others)
 
 
@@ -184,8 +190,8 @@ SLOPES |= {
         lambda y, a, b: _ratio_slope(y, b, a + b, a),
     ),
     "betaln": (
-        lambda y, a, b: sp.psi(a) - sp.psi(a + b),
-        lambda y, a, b: sp.psi(b) - sp.psi(a + b),
+        lambda y, a, b: operator.sub(*map(sp.psi, _off_poles(a, a + b))),
+        lambda y, a, b: operator.sub(*map(sp.psi, _off_poles(b, a + b))),
     ),
     # Error functions and the normal distribution
     "erf": (lambda y, x: _bell(x),),
