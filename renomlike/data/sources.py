@@ -124,7 +124,7 @@ class Columns:
         def of(array: Any) -> Any:
             if isinstance(array, np.ndarray | _SparseRows):
                 return np.asarray(array[rows]) if isinstance(array, np.memmap) else array[rows]
-            return stack([_own(_read(array, i)) for i in rows.tolist()], rows.tolist(), place)
+            return stack([_read(array, i) for i in rows.tolist()], rows.tolist(), place)
 
         return self.map(of)
 
@@ -134,14 +134,13 @@ class Columns:
 
 def _read(data: Any, row: int) -> Any:
     try:
-        return data[row]
+        item = data[row]
     except Exception as error:
         error.add_note(f"It was raised by row {row} of the {type(data).__name__}.")
         raise
-
-
-def _own(item: Any) -> Any:
-    """A copy, since a data set may read its next row into the same memory."""
+    if isinstance(data, np.ndarray | _SparseRows | list | tuple):
+        return item
+    # A data set may read its next row into the same memory.
     return trees.map_leaves(lambda x: x.copy("K") if type(x) is np.ndarray else x, item, np.ndarray)
 
 
@@ -198,7 +197,7 @@ class Source:
 
     def take(self, rows: np.ndarray) -> Any:
         if self.collate is not None:
-            return self.collate([_own(self.item(row)) for row in rows.tolist()])
+            return self.collate([self.item(row) for row in rows.tolist()])
         if self.y is None:
             return self.x.take(rows, ()) if len(rows) else (np.empty(0), np.empty(0))
         return self.x.take(rows), self.y.take(rows, (1,))

@@ -133,6 +133,13 @@ def test_a_mask_is_not_dropped_in_silence(collate):
         next(data.batch(3))
 
 
+def test_the_rows_of_a_list_reach_collate_uncopied():
+    rows, seen = [(np.ones(2), 0), (np.ones(3), 1)], []
+    collate = lambda items: seen.extend(items) or rm.PadCollate()(items)  # noqa: E731
+    list(rm.NdarrayDistributor(rows, collate=collate).batch(2, shuffle=False))
+    assert [id(x) for x, _ in seen] == [id(x) for x, _ in rows]
+
+
 @pytest.mark.parametrize("collate", [None, rm.PadCollate()])
 def test_a_data_set_may_read_each_row_into_one_buffer(collate):
     class Rows:
