@@ -27,7 +27,8 @@ def as_ids(
         # Integers are read-only as a captured step's argument, and then nothing can change them.
         safe = ids._read_only and ids.dtype.kind != "f"
         return fusion.dense(ids._array) if safe else ids._array.copy()
-    if least <= 0 and (checked := checked_copy(ids, size, False)) is not None:
+    # Ids that fail the device's check are uploaded again, so it gets none that are meant to.
+    if least == 0 and ignore is None and (checked := checked_copy(ids, size, False)) is not None:
         return fusion.force(checked)
     given = ids._host_value() if isinstance(ids, Node) else np.asarray(ids)
     if given.dtype.kind not in "iuf":

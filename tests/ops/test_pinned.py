@@ -158,6 +158,16 @@ def test_a_bad_id_is_refused_at_once(places, bad, dtype):
         rm.Node(np.ones(50))[ids]
 
 
+def test_labels_with_an_ignored_one_are_uploaded_once(monkeypatch):
+    values = np.arange(pinned.LEAST) % 3 - 1
+    labels, x = (rm.Node(values) * 1).astype(int), np.random.randn(len(values), 2)
+    expected = rm.softmax_cross_entropy(x[values >= 0], values[values >= 0])
+    copies, copy = [], pinned.PinnedArray._device_copy
+    monkeypatch.setattr(pinned.PinnedArray, "_device_copy", lambda a: copies.append(a) or copy(a))
+    assert_close(rm.softmax_cross_entropy(x, labels, ignore_label=-1), expected)
+    assert len(copies) == 1
+
+
 def test_ids_for_whole_rows_are_uploaded_as_they_are(monkeypatch):
     x, ids = np.random.randn(4, 9, 300), np.random.randint(0, 9, (4, 5, 1))
     node, sizes, upload = rm.Node(x).to_gpu(), [], runtime.upload
