@@ -1,6 +1,7 @@
 """The GPU switch, and what a training run can rely on."""
 
 import gc
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -49,10 +50,9 @@ def test_without_a_gpu_the_warning_gives_the_cause_and_the_command():
         "rm.cuda.release_mem_pool()"
     )
     assert done.stdout.split() == ["False", "2.0", "True"]
-    assert (
-        "CuPy cannot be imported" in done.stderr
-        and 'pip install "renomlike[cuda12]"' in done.stderr
-    )
+    assert "CuPy cannot be imported" in done.stderr
+    # The command names the checkout if it runs from one, and the extra suits the driver.
+    assert re.search(r'pip install (-e ".+|"renomlike)\[cuda1[23]\]"', done.stderr)
 
 
 @pytest.mark.gpu
