@@ -24,7 +24,7 @@ class Interceptor:
         return run()
 
     def call(self, function: Callable, args: tuple, kwargs: dict[str, object], run: Run) -> Any:
-        """Return ``run()``, the result of a function that is `interceptable`."""
+        """Return ``run()``, the result of a NumPy function or an `interceptable` one."""
         return run()
 
     def backward(self, node: "Node", dy: Array, grads: "Grads", run: Run) -> None:

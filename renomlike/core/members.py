@@ -1,5 +1,6 @@
 """Every member of ``ndarray``, routed so that none can drop a Node's history unnoticed."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,6 +25,7 @@ from .dispatch import (
     to_values,
     would_lose_gradient,
 )
+from .interception import intercepted
 from .modes import refuse_if_strict
 from .storage import Storage
 
@@ -78,8 +80,6 @@ class _AbovePandas(float):
 class Members(Storage):
     """Sends NumPy's operators, methods and functions through the table."""
 
-    _answers_first = False  # Whether it handles a function even if NumPy asks another Node.
-
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: object) -> Any:
         mode, result = modes.current, NotImplemented
         # ReNom's hooks expect Nodes from operators and plain arrays from other ufuncs.
@@ -105,10 +105,12 @@ class Members(Storage):
     def __array_function__(
         self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
     ) -> Any:
-        if modes.current.interceptors and not self._answers_first:
-            for other in trees.leaves((args, kwargs), Members):
-                if other._answers_first:
-                    return other.__array_function__(function, types, args, kwargs)
+        if not modes.current.interceptors:
+            return self._call(function, args, kwargs)
+        run = functools.partial(self._call, function, args, kwargs)
+        return intercepted("call", run, function, args, kwargs)
+
+    def _call(self, function: Callable, args: tuple, kwargs: dict[str, object]) -> Any:
         if function in _ATTRIBUTES and len(args) + len(kwargs) == 1:
             return getattr(self, _ATTRIBUTES[function])
         ours, detail = DIFFERENTIABLE.get(function), ""
@@ -259,13 +261,11 @@ def _ufunc_with_options(ufunc: np.ufunc, method: str, inputs: tuple, kwargs: dic
     kwargs = {key: value for key, value in kwargs.items() if key not in _ABOUT_MEMORY}
     if dispatch.in_place and kwargs.keys() == {"out"} and ufunc in OPERATORS.values():
         return dispatch.in_place(ufunc, inputs, *kwargs["out"])
-    ours = DIFFERENTIABLE.get(ufunc)
-    if method == "outer" and runtime.local.watch is not None:  # Comparisons must not wait either.
-        ours = ufunc
-    if ours is None or method == "at":
+    ours = DIFFERENTIABLE.get(ufunc if method == "__call__" else getattr(np.ufunc, method))
+    if ours is None:
         return NotImplemented
     if method != "__call__":
-        return _attempt(DIFFERENTIABLE[getattr(np.ufunc, method)], (ufunc, *inputs), kwargs)
+        return _attempt(ours, (ufunc, *inputs), kwargs)
     # An op would take any keyword as an option of its own.
     return _attempt(ours if ufunc is np.vecdot else lambda *args: ours(*args), inputs, kwargs)
 

@@ -25,8 +25,8 @@ _MOVES = """
     hstack vstack roll flip tile repeat take take_along_axis matmul split array_split unstack
     diff append outer column_stack dstack atleast_1d atleast_2d fliplr flipud diagonal trace
 """
-_OF_TYPES = np.result_type, np.can_cast, np.common_type
-_KEEPING_TYPES = {*map(vars(np).get, _MOVES.split()), *_OF_TYPES}
+OF_TYPES = np.result_type, np.can_cast, np.common_type
+_KEEPING_TYPES = {*map(vars(np).get, _MOVES.split()), *OF_TYPES}
 _PRODUCTS = np.dot, np.einsum, np.inner, np.tensordot
 
 
@@ -64,7 +64,6 @@ class Mapped(Node):
     _values: Array
     _levels: tuple["Level", ...]
     _varying: frozenset["Level"]
-    _answers_first = True
 
     @staticmethod
     def _of(values: Array, levels: tuple["Level", ...], varying: frozenset["Level"]) -> Array:
@@ -109,14 +108,6 @@ class Mapped(Node):
             "example, so Python cannot branch on it or read it; choose between values with "
             "np.where, and return what you want to see"
         )
-
-    def __array_function__(
-        self, function: Callable, types: Iterable[type], args: tuple, kwargs: dict[str, object]
-    ) -> Any:
-        if function in _OF_TYPES:  # They would go by the memory.
-            return function(*trees.map_leaves(lambda x: np.empty(0, x.dtype), args, Node), **kwargs)
-        run = functools.partial(super().__array_function__, function, types, args, kwargs)
-        return intercepted("call", run, function, args, kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: object) -> Any:
         run = functools.partial(super().__array_ufunc__, ufunc, method, *inputs, **kwargs)

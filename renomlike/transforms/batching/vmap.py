@@ -24,7 +24,7 @@ from ..values import (
     without_losses,
 )
 from . import indexing, layers
-from .mapped import Level, Mapped, MappedRead
+from .mapped import OF_TYPES, Level, Mapped, MappedRead
 from .rules import looped, rule_for
 
 __all__ = ["indexing", "layers", "vmap"]  # The first two enter their rules.
@@ -46,6 +46,8 @@ class _Batcher(Interceptor):
                 mine += [each for each in trees.leaves(x, Mapped) if level in each._levels]
         if not mine:
             return run()
+        if function in OF_TYPES:  # They would go by the memory.
+            return function(*trees.map_leaves(lambda x: np.empty(0, x.dtype), args, Node), **kwargs)
         try:
             batch = rule_for(function)(level, function, *args, **kwargs)
             if batch is None:
