@@ -1,5 +1,7 @@
 """Mapped integers and truth values keep the values and the types that NumPy gives each example."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -208,6 +210,29 @@ def test_an_id_out_of_range_stays_out_of_the_other_examples():
     with pytest.raises(IndexError, match="index 2 is out of bounds; use 0 to 1"):
         rm.vmap(lambda x, i: rm.segment_sum(x, i, 2))(X, IDS)
     assert rm.vmap(lambda i: np.bincount(i, minlength=2))(np.array([[2], [2]])).shape == (2, 3)
+
+
+@pytest.mark.parametrize("far", [2**62, -(2**62), np.uint64(2**63)])
+def test_a_huge_id_does_not_wrap_round_into_range(far):
+    ids = np.array([[0, far]] * 4, type(far))
+    with pytest.raises(IndexError, match=f"index {far} is out of bounds"):
+        rm.vmap(lambda x, i: rm.segment_sum(x, i, 2))(np.ones((4, 2)), ids)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("lengths", [None, np.array([[2, 0], [1, 2], [2, 2]])])
+def test_ctc_loss_takes_all_the_examples_at_once(reduction, lengths, device, float64, monkeypatch):
+    def loss(x, labels, lengths):
+        return np.sum(rm.ctc_loss(x, labels, [5, 4], lengths, reduction=reduction) ** 2)
+
+    x, labels = np.random.randn(3, 2, 5, 4), np.random.randint(1, 4, (3, 2, 2))
+    step = rm.value_and_grad(loss)
+    each = [step(x[i], labels[i], None if lengths is None else lengths[i]) for i in range(3)]
+    monkeypatch.setattr(sys.modules["renomlike.transforms.batching.vmap"], "looped", None)
+    for found, expected in zip(
+        rm.vmap(step)(x, labels, lengths), zip(*each, strict=True), strict=True
+    ):
+        assert_close(found, np.stack(expected), 1e-10)
 
 
 def test_a_plain_table_gets_a_hint():

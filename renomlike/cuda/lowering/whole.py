@@ -32,10 +32,6 @@ def _borrows(a: Any, b: Any) -> Any:
     return (rest != 0) & ((rest < 0) != (b < 0))
 
 
-def _clip(x: Any, low: Any, high: Any) -> Any:
-    return np.minimum(np.maximum(x, low), high)
-
-
 def _ufuncs(names: Sequence[str]) -> dict[Any, Callable]:
     return {getattr(np, name): getattr(np, name) for name in names}
 
@@ -52,7 +48,7 @@ _FORMULAS: dict[str, dict[Any, Callable]] = {
         np.left_shift: lambda a, b: a.call("left_shift", b),
         np.right_shift: lambda a, b: a.call("right_shift", b),
         np.where: np.where,
-        np.clip: _clip,
+        np.clip: np.clip,
     },
 }
 
@@ -87,7 +83,7 @@ def result_type(function: Callable, inputs: Sequence[Any]) -> np.dtype | None:
         else:
             return None
     with np.errstate(divide="ignore"), contextlib.suppress(OverflowError, TypeError):
-        dtype = (_clip if function is np.clip else function)(*samples).dtype
+        dtype = function(*samples).dtype
         if dtype in (BOOL, *INTEGERS) and function in _FORMULAS[dtype.kind]:
             return dtype
     return None

@@ -27,8 +27,9 @@ from ...cuda.kernels import axis as device
 from ...cuda.lowering import assembly, whole
 from ...cuda.types import Value
 from ..math.arithmetic import Add
+from ..math.masks import is_mask
 from ..math.pinned import LEAST, checked_copy, true_places
-from ..operands import along, around, by_parts, on_one_axis
+from ..operands import along, around, by_parts, on_one_axis, operand
 from .shape import Concatenate, Move, Rearranging, Reshape, as_shape, broadcast_to, reshape
 
 
@@ -139,19 +140,24 @@ def checked_ids(name: str, indices: ArrayLike, size: int, wraps: bool = True) ->
 
 def into_range(ids: Any, size: int, mode: str) -> Any:
     """Integers brought into ``range(size)``, by the mode ``"wrap"`` or ``"clip"``."""
-    return ids % size if mode == "wrap" else np.minimum(np.maximum(ids, 0), size - 1)
+    return ids % size if mode == "wrap" else np.clip(ids, 0, size - 1)
 
 
 @implements(np.take)
-@interceptable
-def take(a: ArrayLike, indices: ArrayLike, axis: int | None = None, *, mode: Any = "raise") -> Any:
+def _take(a: ArrayLike, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
     a, axis = on_one_axis("take", a, axis)
-    if isinstance(indices, GPUValue) and mode in ("wrap", "clip") and a.shape[axis]:
-        indices = into_range(indices.astype(np.int64), a.shape[axis], mode)
-    elif mode != "raise":
-        indices = np.arange(a.shape[axis]).take(dispatch.to_value(indices), mode=mode)
-    if isinstance(indices, list | tuple | np.ndarray) and np.asarray(indices).dtype == bool:
-        indices = np.asarray(indices, np.int64)  # As in NumPy, they are 0 and 1, not a mask.
+    ids = indices if hasattr(indices, "dtype") else operand(indices)
+    if is_mask(ids) or (mode != "raise" and ids.dtype.kind in "iu"):
+        ids = ids.astype(np.int64)  # As in NumPy, truth values are 0 and 1, not a mask.
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"take: mode is {mode!r}; give 'raise', 'wrap' or 'clip'")
+    size = a.shape[axis]
+    return take(a, into_range(ids, size, mode) if size and mode != "raise" else ids, axis)
+
+
+@interceptable
+def take(a: ArrayLike, indices: ArrayLike, axis: int | None = None) -> Any:
+    a, axis = on_one_axis("take", a, axis)
     ids = checked_ids("take", indices, a.shape[axis])
     shape = (*a.shape[:axis], *ids.shape, *a.shape[axis + 1 :])
     return gather(a, ids.reshape((1, ids.size, 1)), around(a.shape, axis, axis + 1), shape)

@@ -13,7 +13,7 @@ from ...base.layout import Shape
 from ...base.types import Array
 from ...core import Node, Op, constant
 from ...cuda import GPUValue, arrays, runtime
-from ...ops.array.gather import Gather, Scatter, into_range, take, take_along_axis
+from ...ops.array.gather import Gather, Scatter, take, take_along_axis
 from ...ops.array.index import getitem, index_add, index_set
 from ...ops.math.masks import is_mask
 from ...ops.nn.lookup import lookup, select_item
@@ -97,18 +97,11 @@ def _update(level: Level, function: Callable, x: Any, index: Any, values: Any) -
 
 
 @batches(take)
-def _take(
-    level: Level, _: object, a: Any, indices: Any, axis: Any = None, *, mode: str = "raise"
-) -> Any:
+def _take(level: Level, _: object, a: Any, indices: Any, axis: Any = None) -> Any:
     if not level.holds(indices):
         return None
     a, axis = on_one_axis("take", a, axis)
-    ids = indices.astype(int) if is_mask(indices) else indices
-    if mode in ("wrap", "clip") and a.shape[axis]:
-        ids = into_range(ids, a.shape[axis], mode)
-    elif mode != "raise":
-        raise NotImplementedError
-    return _getitem(level, _, a, along(axis, ids))
+    return _getitem(level, _, a, along(axis, indices))
 
 
 @batches(take_along_axis)
@@ -157,7 +150,8 @@ def _interleaved(level: Level, ids: Any, rows: Any, count: int | None) -> Array:
     is_vector = level.holds(ids) and ids.dtype.kind in "iu" and ids.ndim == 1
     if not (is_vector and count and ids.shape == shape_of(rows)[:1]):
         raise NotImplementedError
-    return (level.show(ids).astype(np.int64) * level.size + np.arange(level.size)[:, None]).ravel()
+    near = np.clip(level.show(ids).astype(np.int64), -1, count)  # Or the product could wrap round.
+    return (near * level.size + np.arange(level.size)[:, None]).ravel()
 
 
 @batches(np.bincount)

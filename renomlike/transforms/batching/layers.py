@@ -1,5 +1,6 @@
 """The batching rules for the ops of neural networks, most of which have a batch axis already."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from ...ops.nn.attention_ops import AttentionWeights, Blanked
 from ...ops.nn.batch_norm import FixedNorm
 from ...ops.nn.cells import Cell, Gates
 from ...ops.nn.conv import Convolve, Deconvolve, FilterGradient
+from ...ops.nn.ctc import ctc_loss
 from ...ops.nn.lrn import SumAround, lrn
 from ...ops.nn.norm import GroupNorm, RowNorm, affine
 from ...ops.nn.pooling.pool_ops import AveragePool, MaxPool, Pooling, Select, Unpool
@@ -127,6 +129,25 @@ def _cross_entropy(
         share = (counts.sum() / np.maximum(counts, 1)).astype(terms.dtype)
     terms = level.unfold(terms, shape[0]) * share
     return terms.sum(axes) if reduce_sum else terms
+
+
+@batches(ctc_loss)
+def _ctc(level: Level, _: object, *args: Any, **options: Any) -> Any:
+    given = inspect.signature(ctc_loss).bind(*args, **options).arguments
+    reduction, shape = given.pop("reduction", "mean"), shape_of(given["targets"])
+    rows = {k: v for k, v in given.items() if k not in ("blank", "zero_infinity") and v is not None}
+    if reduction not in ("mean", "sum", "none") or len(shape) != 2:
+        raise NotImplementedError
+    try:
+        losses = ctc_loss(**given | {k: level.fold(v) for k, v in rows.items()}, reduction="none")
+    except ValueError:  # One example alone names the shapes as they were given.
+        raise NotImplementedError from None
+    losses = level.unfold(losses, shape[0])
+    if reduction == "mean":
+        return np.mean(
+            losses / np.maximum(level.stack(rows.get("target_lengths", shape[1:])), 1), 1
+        )
+    return np.sum(losses, 1) if reduction == "sum" else losses
 
 
 def _per_sample(level: Level, x: Any, samples: int, ndim: int) -> Any:
