@@ -2,6 +2,8 @@
 
 #define THREADS 256
 #define SHARE(i, count) for (int i = member; i < (count); i += TEAM)
+#define TOGETHER (N < 8 ? N : 8)
+#define ROWS(r) _Pragma("unroll") for (int r = 0; r < TOGETHER; ++r)
 #define BAD_MATRIX 2  // As the first number of a fault.
 
 // With `rows`, LU with partial pivoting: L lies below the diagonal, and row i came from rows[i].
@@ -70,10 +72,22 @@ extern "C" __global__ void determinant(const Long count, const T* factors, const
 // What to do with a triangle.
 enum Use { SKIP, SOLVE, SOLVE_WITH_ONES };
 
-DEVICE T over_diagonal(T x, T diagonal, Long use, Long* fault) {
-  if (use == SOLVE_WITH_ONES) return x;
-  if (diagonal == 0) fault[0] = BAD_MATRIX;
-  return x / diagonal;
+// Solves with one triangle, a few rows at a time, whose loads can then be in flight together.
+// The upper one is a lower one with the rows and columns counted from the end.
+template <bool UPPER>
+DEVICE void sweep(T (&x)[N], const T* a, int down, int across, Long use, Long* fault) {
+  const auto at = [](int i) { return UPPER ? N - 1 - min(i, N - 1) : min(i, N - 1); };
+  const auto entry = [&](int i, int j) { return a[at(i) * down + at(j) * across]; };
+  for (int first = 0; first < N; first += TOGETHER) {
+    T rest[TOGETHER];
+    ROWS(r) rest[r] = x[at(first + r)];
+    for (int j = 0; j < first; ++j) ROWS(r) rest[r] -= entry(first + r, j) * x[at(j)];
+    ROWS(r) if (const int i = first + r; i < N) {
+      ROWS(j) if (j < r) rest[r] -= entry(i, first + j) * rest[j];
+      if (use == SOLVE && entry(i, i) == 0) fault[0] = BAD_MATRIX;
+      x[at(i)] = use == SOLVE ? rest[r] /= entry(i, i) : rest[r];
+    }
+  }
 }
 
 // Solves with the lower triangles and then the upper ones. b is (..., N, k), and a thread takes one
@@ -90,17 +104,7 @@ extern "C" __global__ void substitute(const Long count, const T* a, const int* r
   const auto row = [&](int i, bool moved) { return first + (rows && moved ? rows[number * N + i] : i) * k; };
   T x[N];
   for (int i = 0; i < N; ++i) x[i] = b[row(i, !transposed)];
-  if (lower != SKIP)
-    for (int i = 0; i < N; ++i) {
-      T rest = x[i];
-      for (int j = 0; j < i; ++j) rest -= a[i * down + j * across] * x[j];
-      x[i] = over_diagonal(rest, a[i * N + i], lower, fault);
-    }
-  if (upper != SKIP)
-    for (int i = N - 1; i >= 0; --i) {
-      T rest = x[i];
-      for (int j = i + 1; j < N; ++j) rest -= a[i * down + j * across] * x[j];
-      x[i] = over_diagonal(rest, a[i * N + i], upper, fault);
-    }
+  if (lower != SKIP) sweep<false>(x, a, down, across, lower, fault);
+  if (upper != SKIP) sweep<true>(x, a, down, across, upper, fault);
   for (int i = 0; i < N; ++i) out[row(i, transposed)] = x[i];
 }

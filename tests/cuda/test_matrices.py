@@ -20,7 +20,9 @@ def on_the_cpu(function, *arguments):
         return function(*arguments)
 
 
-@pytest.mark.parametrize("count, n", [(300, 3), (40, 7), (2, 64), (1, 65), (3, 70), (2, 200)])
+@pytest.mark.parametrize(
+    "count, n", [(300, 3), (40, 7), (5, 19), (2, 64), (1, 65), (3, 70), (2, 200)]
+)
 def test_stacks(count, n, float64):
     a, b = np.random.randn(count, n, n), np.random.randn(count, n, 5)
     assert_close(np.linalg.solve(rm.Node(a), b), np.linalg.solve(a, b), 1e-9)
