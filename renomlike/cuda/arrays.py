@@ -136,8 +136,8 @@ def one(dtype: np.dtype, on_gpu: bool) -> Array:
     if not on_gpu:
         return _host_one(dtype)
     ones = _device_ones()
-    if dtype not in ones:
-        ones[dtype] = runtime.lasting(lambda: fusion.force(fusion.full((), 1, dtype)))
+    if dtype not in ones:  # A kernel would take the waiting loss along, in the first step only.
+        ones[dtype] = runtime.lasting(lambda: runtime.upload(np.ones((), dtype)))
     return ones[dtype]
 
 
