@@ -93,6 +93,21 @@ DEVICE bool precedes(T a, T b) { return a < b || (b != b && a == a); }  // NaN s
 // A product that is rounded before anything is added to it, so that x * x - x * x is 0.
 DEVICE T times(T a, T b) { return sizeof(T) == 4 ? T(__fmul_rn(a, b)) : T(__dmul_rn(a, b)); }
 
+// fraction * 2**exponent: a product of many factors, which cannot leave the range on its way.
+struct Scaled {
+  double fraction, exponent;
+  Scaled() = default;
+  DEVICE Scaled(double x, double more = 0) {
+    int own = 0;
+    fraction = isfinite(x) ? frexp(x, &own) : x;
+    exponent = more + own;
+  }
+  DEVICE Scaled operator*(Scaled other) const {
+    return {fraction * other.fraction, exponent + other.exponent};
+  }
+  DEVICE T value() const { return T(ldexp(fraction, int(fmax(fmin(exponent, 4096.), -4096.)))); }
+};
+
 // sin and cos. From this angle on CUDA reduces it by a long routine, which inlined at every use
 // doubles the time to compile.
 #define FAR_ANGLE(x) (sizeof(T) == 4 && fabs(x) >= T(105615))

@@ -4,7 +4,7 @@
 #define MOST_THREADS 512
 
 struct Times {
-  DEVICE T operator()(T a, T b) const { return a * b; }
+  DEVICE Scaled operator()(Scaled a, Scaled b) const { return a * b; }
 };
 struct Smaller {
   DEVICE T operator()(T a, T b) const { return minimum(a, b); }
@@ -28,9 +28,13 @@ DEVICE Z from_lane(Z x, int mask) { return {from_lane(x.re, mask), from_lane(x.i
 DEVICE Best from_lane(Best x, int mask) {
   return {from_lane(x.value, mask), __shfl_xor_sync(0xffffffffu, x.place, mask)};
 }
+DEVICE Scaled from_lane(Scaled x, int mask) {
+  return {__shfl_xor_sync(0xffffffffu, x.fraction, mask), __shfl_xor_sync(0xffffffffu, x.exponent, mask)};
+}
 DEVICE T from_other_block(const T* x) { return __ldcg(x); }
 DEVICE Z from_other_block(const Z* x) { return {__ldcg(&x->re), __ldcg(&x->im)}; }
 DEVICE Best from_other_block(const Best* x) { return {__ldcg(&x->value), __ldcg(&x->place)}; }
+DEVICE Scaled from_other_block(const Scaled* x) { return {__ldcg(&x->fraction), __ldcg(&x->exponent)}; }
 
 #define TOTALS(k) _Pragma("unroll") for (int k = 0; k < N; ++k)
 

@@ -3,7 +3,7 @@
 enum { SUM, MAXIMUM, PRODUCT, RECURRENCE };
 constexpr int PARTS = KIND >= PRODUCT ? 2 : 1;
 
-// What a run of neighbouring steps comes to. A product is a * 2**b, so no run leaves the range.
+// What a run of neighbouring steps comes to. For a product, a and b are those of a Scaled.
 // In a recurrence, the run takes h to a * h + b.
 struct Run {
   T a, b;
@@ -19,22 +19,18 @@ struct Run {
     if (PARTS > 1) runs[i * PARTS + 1] = b;
   }
 
-  DEVICE static Run scaled(T product, T exponent) {
-    int more = 0;
-    const T fraction = isfinite(product) ? frexp(product, &more) : product;
-    return {fraction, exponent + more};
-  }
+  DEVICE static Run of(Scaled product) { return {T(product.fraction), T(product.exponent)}; }
   // The product of two partial products: 0 if one is 0, even if the other has overflowed.
   DEVICE static T joined(T x, T y) {
     return (isinf(x) && y == 0) || (isinf(y) && x == 0) ? T(0) : x * y;
   }
   DEVICE Run after(Run earlier) const {
     if (PARTS == 1) return {KIND == SUM ? a + earlier.a : maximum(a, earlier.a), 0};
-    if (KIND == PRODUCT) return scaled(a * earlier.a, b + earlier.b);
+    if (KIND == PRODUCT) return of({a * earlier.a, b + earlier.b});
     return {joined(a, earlier.a), b + joined(a, earlier.b)};
   }
   DEVICE T total() const {
-    if (KIND == PRODUCT) return ldexp(a, int(fmax(fmin(b, T(4096)), T(-4096))));
+    if (KIND == PRODUCT) return Scaled(a, b).value();
     return KIND == RECURRENCE ? b : a;
   }
 
@@ -67,7 +63,7 @@ extern "C" __global__ void scan(const Long count, const S* x, const Long by_bloc
     if (OF_RUNS) return Run::load((const T*)(x + j * by_row), 0);
     if (KIND == RECURRENCE) return {j ? T(x[(j - 1) * by_row]) : T(1), terms[place(j)]};
     const T value = T(x[j * by_row]);
-    return KIND == PRODUCT ? Run::scaled(value, 0) : Run{value, 0};
+    return KIND == PRODUCT ? Run::of(value) : Run{value, 0};
   };
 
   Run carry = Run::empty();

@@ -148,6 +148,34 @@ def test_a_product_may_leave_the_range_on_its_way(device):
     assert np.prod(rm.Node(np.resize([0.5, 2], 8192))).item() == 1
 
 
+@both_passes
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("n, axis", [(8, 1), (40, 0), (70_000, 1)])
+def test_each_factor_gets_the_product_of_the_others(device, n, axis, create_graph):
+    rows = np.float32(
+        [
+            [2, -3, 0.5, 4],
+            [2, -3, 0, 4],
+            [0, -3, -0.0, 4],
+            [2, -INF, 5, 4],
+            [INF, -INF, 5, 4],
+            [2, NAN, 5, 4],
+            [1e-30, -1e-30, 1e20, 2],
+            [1e30, -1e30, 1e-20, 2],
+            [1e30, 1e-30, 2, 1],
+        ]
+    ).astype(np.float64)
+    places, values = [0, 3, n // 2, n - 1], np.ones((len(rows), n))
+    values[:, places] = rows
+    expected = np.prod(values, 1, keepdims=True).repeat(n, 1)
+    expected[:, places] = np.stack([np.delete(rows, k, 1).prod(1) for k in range(4)], 1)
+    y, dx = value_and_gradient(
+        lambda x: np.prod(x, axis), np.moveaxis(values, 1, axis), create_graph=create_graph
+    )
+    np.testing.assert_allclose(y, np.float32(rows.prod(1)), 1e-6, 1e-38)
+    np.testing.assert_allclose(np.moveaxis(dx, axis, 1), np.float32(expected), 1e-6, 1e-38)
+
+
 @pytest.mark.parametrize("rounds", [8, 2000])
 def test_a_product_stays_in_range_where_numpys_order_does(device, rounds, float64):
     values = np.tile([1e200, 1e-200, 1e-200, 1e200], rounds)

@@ -35,7 +35,6 @@ TABLE = 384
 
 _COMBINE = {
     "sum": "{} + {}",
-    "product": "times({}, {})",
     "max": "maximum({}, {})",
     "min": "minimum({}, {})",
 }
@@ -223,6 +222,8 @@ class Body(Statements):
                 position[axis] = indices.literal(step)
             values.append(self.value(source, tuple(position), mask))
         codes = [f"{c_type}({value.code})" for value in values]
+        if op.kind == "product":
+            return self.let(c_type, f"(Scaled(1) * {' * '.join(codes)}).value()", values)
         if op.kind != "argmax":
             return self.let(c_type, functools.reduce(_COMBINE[op.kind].format, codes), values)
         before = f"T best_ = {codes[0]}; Offset place_ = 0; " + "".join(

@@ -147,7 +147,7 @@ def writer(kernel: Kernel, outputs: Sequence[Output], tabled: bool = False) -> C
             at = kernel.place(n, body.position, body.lane) if kernel.is_full(n) else body.position
             target = at if outputs[j].stored.shape == kernel.graph[n].shape else body.position
             body.store(j, body.value(n, at), target)
-        return body
+        return written(lanes // 2, tile) if body.is_too_wide else body
 
     scatters_rows = outputs[0].ids is not None and kernel.shape[-1] > 1  # Lanes stay in one row.
     length = kernel.shape[-1] if scatters_rows else math.prod(kernel.shape)

@@ -26,11 +26,12 @@ _WIDEST_TOTAL = 16  # Bytes.
 _KINDS = {  # The type of a running total, how two combine, and the first.
     "sum": ("T", "Plus()", "T(0)"),
     "complex_sum": ("Z", "Plus()", "Z(0)"),
-    "product": ("T", "Times()", "T(1)"),
+    "product": ("Scaled", "Times()", "Scaled(1)"),
     "max": ("T", "Larger()", "-T_INFINITY"),
     "min": ("T", "Smaller()", "T_INFINITY"),
     "argmax": ("Best", "Better()", "no_best()"),
 }
+_ANSWERS = {"product": ".value()", "argmax": ".place"}
 
 
 class Code(NamedTuple):
@@ -47,13 +48,13 @@ class _Rows(Body):
         totals: For each loop, the length of the array of running totals of each kind.
     """
 
-    def __init__(self, kernel: Kernel, outputs: Sequence[Output]) -> None:
+    def __init__(self, kernel: Kernel, outputs: Sequence[Output], widest: int) -> None:
         shape, order = kernel.shape, kernel.order
         self.rows = math.prod(without(shape, *kernel.axes))
         self.length = math.prod(shape) // self.rows
         self.inner = inner_rows(shape, order, kernel.axes)
         fastest = self.inner if self.inner > 1 else self.length
-        lanes = kernel.width or gcd(widest_lanes(kernel, outputs), fastest)
+        lanes = kernel.width or gcd(widest, fastest)
         super().__init__(kernel, outputs, lanes)
         self.by_rows = lanes if self.inner > 1 and not kernel.width else 1
         self.by_steps = 1 if self.inner > 1 or kernel.width else lanes
@@ -91,7 +92,7 @@ class _Rows(Body):
         else:
             text = f"{total} = {combine}({total}, {code});"
         self.levels[2 * loop - 1].append(text)
-        result = Value(total + ".place" * (op.kind == "argmax"), 2 * loop, keeps_lanes)
+        result = Value(total + _ANSWERS.get(kind, ""), 2 * loop, keeps_lanes)
         return self.let("Offset" if op.kind == "argmax" else number, result.code, [result])
 
     def guard(self, level: int) -> str:
@@ -124,9 +125,8 @@ class _Rows(Body):
         return " ".join(parts)
 
 
-def generate(kernel: Kernel, outputs: Sequence[Output], processors: int) -> Code:
-    """The code that writes the outputs."""
-    body = _Rows(kernel, outputs)
+def _written(kernel: Kernel, outputs: Sequence[Output], widest: int) -> _Rows:
+    body = _Rows(kernel, outputs, widest)
     for j, output in enumerate(outputs):
         n = output.term
         if kernel.is_full(n):
@@ -134,7 +134,12 @@ def generate(kernel: Kernel, outputs: Sequence[Output], processors: int) -> Code
         else:
             position = kernel.place(n, body.row, body.lane)
         body.store(j, body.value(n, position), position)
+    return _written(kernel, outputs, body.lanes // 2) if body.is_too_wide else body
 
+
+def generate(kernel: Kernel, outputs: Sequence[Output], processors: int) -> Code:
+    """The code that writes the outputs."""
+    body = _written(kernel, outputs, widest_lanes(kernel, outputs))
     slots, trips = body.rows // body.by_rows, body.length // body.by_steps
     work = max(len(body.levels[1]) * body.lanes, 1)
     streamed = min([x.dtype.itemsize for x in body.large], default=0) * body.lanes

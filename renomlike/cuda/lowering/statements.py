@@ -18,6 +18,7 @@ from ...expr.indices import Atom, Digit, Index, Position, Var
 from ...expr.sizes import untraced
 
 _LONGEST_PERIOD = 4096
+_MOST_WORK = 1536  # Statements times lanes. Twice as many take four times as long to compile.
 
 
 @untraced
@@ -70,6 +71,12 @@ class Statements:
         self._sizes: list[int] = []
         self._known: dict[object, Value] = {}
         self._count = 0
+
+    @property
+    def is_too_wide(self) -> bool:
+        """Whether the text is so long that it had better be written for half the lanes."""
+        work = self.lanes * sum(map(len, self.levels.values()))
+        return work > _MOST_WORK and self.lanes > 1 and not self._has_short_axis
 
     def sizes(self) -> array.array:
         """The kernel's last argument."""

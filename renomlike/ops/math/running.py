@@ -10,14 +10,14 @@ from numpy.typing import ArrayLike
 from ...base.dtypes import FLOAT32, FLOAT64, holding, promote
 from ...base.layout import row_major
 from ...base.types import Array, Axes, Thunks
-from ...core import Node, Op, constant
+from ...core import Grads, Node, Op, constant
 from ...core.dispatch import implements
 from ...core.interception import interceptable
 from ...cpu import axis as host
 from ...cpu import fused
 from ...cuda import runtime
 from ...cuda.kernels import scan
-from ...cuda.lowering import fusion
+from ...cuda.lowering import assembly, fusion
 from ...cuda.lowering.pending import Pending
 from ..array.gather import Scatter
 from ..array.shape import Composed, Concatenate, Roll, axis_moved
@@ -27,7 +27,7 @@ from .extremes import to_last_axis
 from .masks import truth
 from .reduce import reduced_shape
 
-_FEW = 6  # Factors of 32 bits that 64 can always multiply. They need no guards, and so fuse.
+_FEW = 6  # Factors of 32 bits that 64 can always multiply. They need no guards.
 
 
 class Cumsum(Op):
@@ -181,6 +181,18 @@ class Cumprod(_AlongRows):
         return _scanned("PRODUCT", x)
 
 
+def _blame(x: Array, y: Array) -> Array:
+    """It is largest for the factor that does most to take the product y out of range."""
+    return np.where(abs(y) >= 1, abs(x), -abs(x))
+
+
+def _others(dy: Array, y: Array, x: Array, rest: Array, worst: Array, least: float) -> Array:
+    """dy times the product without x. ``rest`` is the product without the ``worst`` factor."""
+    ratio = np.where((x == worst) | (x != x), 1, np.where(x == -worst, -1, worst / x))
+    others = np.where((abs(y) >= least) & np.isfinite(y), y / x, Joined.forward(np, rest, ratio))
+    return Joined.forward(np, others, dy)
+
+
 class Prod(_AlongRows):
     @staticmethod
     def forward(xp: ModuleType, x: Array) -> Array:
@@ -192,12 +204,24 @@ class Prod(_AlongRows):
         if _divisible(y):
             return (lambda: Divide.on(np.asarray(dy * y)[..., None], x),)
         with np.errstate(over="ignore", invalid="ignore"):
+            x = x.astype(promote(x.dtype, FLOAT64), copy=False)
             before, after = (_delayed(xp, Cumprod.on(run)) for run in (x, x[..., ::-1]))
         return (lambda: Joined.on(Joined.on(before, after[..., ::-1]), dy[..., None]),)
 
     @classmethod
     def _oper_gpu(cls, x: Array) -> Array:
-        return fusion.copy(_scanned("PRODUCT", x)[..., -1])
+        return fusion.reduce("product", x, (x.ndim - 1,), x.dtype, shape=x.shape[:-1])
+
+    def _backward_gpu(self, context: Grads, dy: Array, **kwargs: object) -> None:
+        y, x = self._saved()
+        each = functools.partial(fusion.defer, shape=x.shape, dtype=x.dtype)
+        axes, kept = (x.ndim - 1,), (*y.shape, 1)
+        y, dy = fusion.reshape(y, kept), fusion.reshape(dy, kept)
+        ids = fusion.position_of_extreme(each(_blame, (x, y)), axes, 1)
+        is_worst = assembly.spread(fusion.full(kept, 1, x.dtype), ids, axes, x.shape)
+        rest = fusion.reduce("product", each(np.where, (is_worst, 1.0, x)), axes, x.dtype)
+        worst = fusion.reduce("sum", each(np.where, (is_worst, x, 0.0)), axes, x.dtype)
+        self._send(context, [each(_others, (dy, y, x, rest, worst, float(np.finfo(x.dtype).tiny)))])
 
 
 @interceptable
@@ -216,7 +240,8 @@ def running_logsumexp(x: Array, *, axis: int) -> Array:
 def _in_64_bits(op: type[Op], x: Node) -> Node:
     """Partial products may leave the range of 32 bits, and come back."""
     wide = promote(x.dtype, FLOAT64)
-    if x.dtype == wide or is_whole(x):  # A captured step widens integers itself.
+    widens_itself = is_whole(x) or (op is Prod and runtime.active and x.dtype == FLOAT32)
+    if x.dtype == wide or widens_itself:
         return op.apply(x)
     return op.apply(x.astype(wide)).astype(x.dtype)
 
