@@ -79,10 +79,14 @@ def is_thin(product: Product, a: Value, b: Value, sizes: Sizes) -> bool:
 def as_sum(product: Product, a: Value, b: Value, sizes: Sizes, dtype: np.dtype) -> Value:
     """The product as a sum, pending."""
     (batch, m, k, n, result), factors = sizes, []
-    for x, swap, shape in zip((a, b), TRANSPOSED[product], ((m, k, 1), (1, k, n)), strict=True):
-        x = x if batch else fusion.reshape(x, (x.size // x.shape[-1], x.shape[-1]))
-        factors.append(fusion.reshape(transposed(x) if swap else x, (*x.shape[:-2], *shape)))
+    shapes = ((m, 1), (1, n)) if k == 1 else ((m, k, 1), (1, k, n))
+    for x, swap, shape in zip((a, b), TRANSPOSED[product], shapes, strict=True):
+        if swap and shape.count(1) < len(shape) - 1:  # A vector only needs another shape.
+            x = transposed(x if batch else fusion.reshape(x, (x.size // x.shape[-1], x.shape[-1])))
+        factors.append(fusion.reshape(x, (*x.shape[:-2], *shape) if batch else shape))
     a, b = factors
+    if k == 1:
+        return fusion.reshape(fusion.defer(np.multiply, (a, b), (*batch, m, n), dtype), result)
     return sum_of_products(a, b, (*batch, m, k, n), (len(batch) + 1,), dtype, result)
 
 

@@ -416,6 +416,9 @@ def order_after(op: Any, ndim: int, order: Order | None) -> Order | None:
     if order is not None and isinstance(op, Affine | Reshape):
         view = op.strided(layout.dense_strides(op.source, order))
         order = view and order_by(op.shape, view[0])
+    elif order is not None and type(op) is Windows:  # Channels that come last stay so.
+        at = max(map(order.index, op.axes), default=0) + 1
+        order = (*order[:at], *range(len(order), ndim), *order[at:])
     return order if order and len(order) == ndim else None
 
 

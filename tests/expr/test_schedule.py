@@ -1,5 +1,8 @@
 """How graphs are divided into kernels, and that their text does not depend on their sizes."""
 
+import re
+import weakref
+
 import numpy as np
 import pytest
 
@@ -105,6 +108,37 @@ def test_a_long_chain_that_nothing_shares_is_cut_too():
     for _ in range(200):
         total = each(np.add, total, reduced("sum", each(np.tanh, array(64, 8)), 1))
     assert 3 <= len(kernels(total)) <= 6
+
+
+@pytest.mark.parametrize("is_summed", [False, True])
+def test_a_long_text_takes_fewer_lanes(is_summed):
+    def lanes(count):
+        x, total = array(64, 1024), array(32, 512)
+        for k in range(count):
+            rolled = Pending(graph.rolled(x.shape, (k, 4 * k)), (x,), x.shape, FLOAT32)
+            total = each(np.add, total, rolled[:32, :512])
+        (kernel,) = kernels(reduced("sum", total, 0) if is_summed else total)
+        return int(re.search(r"#define V (\d)", code_of(kernel).macros)[1])
+
+    assert lanes(120) < lanes(10) == 4
+
+
+def test_a_kernel_does_not_take_along_what_it_cannot_help():
+    v, total, waiting = each(np.exp, array(1024)), array(1024, 1024), []
+    for _ in range(9):
+        waiting.append(outer := each(np.multiply, v[:, None], array(1024)))
+        waiting.append(total := each(np.add, total, outer))
+    trace, near = Trace(), each(np.sin, v)
+    trace.add([v])
+    trace.add_neighbours([*map(weakref.ref, [*waiting, near])])
+    assert trace.nodes[1:] == [v, near]
+
+
+def test_windows_keep_their_channels_last():
+    x = array(2, 8, 8, 32)
+    windows = graph.windowed(x.shape, (1, 2), (3, 3))
+    (kernel,) = kernels(each(np.exp, Pending(windows, (x,), windows.shape, FLOAT32)))
+    assert kernel.order == (0, 1, 2, 4, 5, 3)
 
 
 def test_a_part_of_a_join_that_a_kernel_passes_by_is_still_computed_before_it():

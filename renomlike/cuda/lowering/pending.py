@@ -20,11 +20,14 @@ from ...base.types import Array
 from ...expr import graph
 from ...expr.families import for_any_sizes
 from ...expr.goals import MANY
-from ...expr.graph import NUMBER, Affine, Move, Reduce, Stored
+from ...expr.graph import NUMBER, SHORT, Affine, Move, Reduce, Stored
+from ...expr.survey import LARGER
 from .. import runtime
 from ..runtime import cupy
 
 T = TypeVar("T")
+
+_SMALL = 1 << 15
 
 
 class Pending:
@@ -300,21 +303,27 @@ class Trace:
         return tuple(found)
 
     def add_neighbours(self, waiting: list[weakref.ref[Pending]]) -> None:
-        """Add those expressions that read something of this graph, and the reductions.
+        """Add those expressions that read something of this graph, and the long reductions.
 
-        It empties the list.
+        One that is much larger than what it reads would gain nothing here. It empties the list.
         """
         seen, references = self._seen, waiting.copy()
         waiting.clear()  # First, so that one that cannot be computed fails no later result.
         for reference in references:
             value = reference()
             if type(value) is Pending and id(value) not in seen:
+                op = value.op
+                is_long = type(op) is Reduce and op.length(value.operands[0].shape) > SHORT
                 for x in value.operands:
                     while type(x) is Pending and id(x) not in seen and isinstance(x.op, Move):
                         x = x.operands[0]
-                    if id(x) in seen or type(value.op) is Reduce:
+                    if is_long or (id(x) in seen and _is_much_of(x, value)):
                         self.add((value,))
                         break
+
+
+def _is_much_of(operand: Any, value: Pending) -> bool:
+    return operand.shape == value.shape or value.size <= max(LARGER * operand.size, _SMALL)
 
 
 def terms_of(value: object) -> tuple:
