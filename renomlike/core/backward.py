@@ -34,6 +34,7 @@ class Context:
         _scheduled: The vertices whose own ``backward`` a user's ``_update_diff`` has called.
         _pruned: Whether the pass leaves out some inputs, which lead to no target.
         _waiting: The vertices that are still to be visited, oldest first.
+        _varying: The ids of the vertices that a later pass can differentiate, if that is known.
         _kinks: The slopes and rates that a recorded pass keeps for lengths that are 0.
         _kwargs: For users' hooks.
         _results: The finished gradients, by the id of a node; ``_nodes`` keeps those ids valid.
@@ -47,6 +48,7 @@ class Context:
     _blocks: prevention.Covering = []  # Replaced, never changed.
     _has_foreign = False
     _kinks: Any = None
+    _varying: Container[int] | None = None
 
     def __init__(self, create_graph: bool = False) -> None:
         self._create_graph, self._records, self._pruned = create_graph, create_graph, False

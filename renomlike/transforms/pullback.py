@@ -64,6 +64,7 @@ class Pullback:
         self.name, self._levels = name, active_levels()
         self._leaves: list[Node] = []
         self._targets: list[Node] = []
+        self._own: set[int] = set()  # The targets that nothing else differentiates, by id.
         self._replaced: dict[int, tuple[str, Node]] = {}  # Models' own weights, by id.
         recording, start = modes.current.recording, next(clock)
         try:
@@ -126,10 +127,11 @@ class Pullback:
                 "such as 3.0 for 3, or choose other argnums"
             )
         varying = [level.varies(x) for level in self._levels]
-        if not x._tracked:
-            x = self._leaf(x)
-        target = self._beneath(Reshape.apply(x, shape=x.shape))
+        given = x if x._tracked else self._leaf(x)
+        target = self._beneath(Reshape.apply(given, shape=x.shape))
         self._targets.append(target)
+        if given is not x:
+            self._own.add(id(target._as_vertex()))
         return self._above(target, varying)
 
     def _leaf(self, x: Any) -> Node:
@@ -213,10 +215,11 @@ class Pullback:
         on_nodes = records or any(isinstance(dy, Mapped) for dy in given)
         grads = Grads(create_graph=on_nodes)
         grads._records = records
-        if not self.nested:  # Only the cotangents are differentiated, so no curvature is needed.
-            grads._kinks = {}, {}
         with modes.using(strict=True):
             whole, free = self._whole if once else self._behind(), once and not on_nodes
+            if records:
+                outer = [end for end in whole.ends if end._tracked and id(end) not in self._own]
+                grads._varying = graph.leading_to(outer, whole).counts
             grads._run(pairs, whole, self._targets, free)
         varying = [
             any(map(level.varies, trees.leaves((self.inputs, self.outputs, cotangents))))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import renomlike as rm
+from renomlike.ops.math import kinks
 
 from ..helpers import assert_close
 
@@ -177,6 +178,15 @@ def test_a_kernel_curves_at_no_distance_by_its_scale(name, device):
         assert_close(slope, -curvature / 2, 1e-12)
 
 
+def test_a_force_is_followed_to_a_kink_only_if_the_weights_move_the_length(device, monkeypatch):
+    def slope_of_force(energy):
+        return rm.grad(lambda w: rm.grad(energy)(0.0, w))(0.0)
+
+    assert_close(slope_of_force(lambda x, w: np.cos(abs(x - w))), 1)
+    monkeypatch.setattr(kinks, "_curvature", None)
+    assert_close(slope_of_force(lambda x, w: w * (np.cos(abs(x)) + x)), 1)
+
+
 def test_the_logistic_loss_curves_at_0(device):
     hessian = rm.hessian(lambda z: np.sum(np.maximum(z, 0) + np.log1p(np.exp(-abs(z)))))
     assert_close(hessian(np.array([0, np.log(3)])), np.diag([1 / 4, 3 / 16]), 1e-12)
@@ -226,3 +236,10 @@ def test_flat_functions_and_conditions_give_zeros_to_a_recorded_pass(device):
 def test_a_view_that_pairs_no_floats_is_refused(dtype):
     with pytest.raises(TypeError, match=r"Node\.view cannot be differentiated"):
         rm.Variable(np.ones(4)).astype(np.float32).view(dtype)
+
+
+@pytest.mark.gpu
+def test_a_captured_hessian_finds_a_kink_that_its_recording_did_not_have(gpu):
+    step = rm.capture(rm.hessian(lambda x: np.sum(np.cos(abs(x)))))
+    for x in np.float32([[1, 2], [2, 1], [0, -1]]):
+        assert_close(step(x), np.diag(-np.cos(x)))

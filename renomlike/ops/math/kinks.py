@@ -9,7 +9,7 @@ the gradients' rates backwards. Only ops that work on single elements or move th
 import functools
 import operator
 from collections import ChainMap
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Container, Iterable, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from ...base.types import Array
 from ...core import Grads, Node, graph
 from ...core.dispatch import DIFFERENTIABLE
 from ...core.record import clock
+from ...cuda import runtime
 
 HALF_SQUARE: dict[type, Callable] = {}
 """For each op with a kink at 0, the gradient of half its square in an input x."""
@@ -30,6 +31,17 @@ _ONE = np.float64(1)
 def _is_zero(length: Any) -> Array:
     y, x, *_ = length._as_nodes()
     return (y if isinstance(y, Node) else x) == 0
+
+
+def _growing(context: Grads, ops: list[Any]) -> set[int]:
+    """The ids of the lengths that a later pass can differentiate, unless none of them is 0."""
+    lengths = [op for op in ops if type(op) in HALF_SQUARE and op._record.inputs]
+    if context._varying is not None:
+        lengths = [op for op in lengths if id(op) in context._varying]
+    if lengths and runtime.local.watch is None:  # A captured step cannot look. Others wait once.
+        counts = [DIFFERENTIABLE[np.sum](_is_zero(op)) for op in lengths]
+        lengths = lengths if functools.reduce(operator.add, counts) else []
+    return set(map(id, lengths))
 
 
 def _finite(x: Array) -> Array:
@@ -54,8 +66,8 @@ def _gradient(op: Any, position: int, dy: Array, values: list[Any]) -> Any:
     return dx() if callable(dx) else 0.0 if dx is None else dx
 
 
-def _follow(ops: Iterable[Any], slopes: Slopes, from_lengths: bool) -> Slopes:
-    """Add the slopes of the ops' results to those that are known."""
+def _follow(ops: Iterable[Any], slopes: Slopes, growing: Container[int] = ()) -> Slopes:
+    """Add the slopes of the ops' results to those that are known, as these lengths grow."""
     for op in ops:
         inputs, terms = op._record.inputs, []
         given = {i: slopes[id(x)] for i, x in enumerate(inputs) if id(x) in slopes}
@@ -65,10 +77,8 @@ def _follow(ops: Iterable[Any], slopes: Slopes, from_lengths: bool) -> Slopes:
             terms = [_gradient(op, i, slope, values) for i, slope in given.items()]
         elif follows and hasattr(op, "_rearranges") and len(inputs) == 1:
             terms = [op.apply(np.broadcast_to(given[0], inputs[0].shape), **op._record.options)]
-        is_length = from_lengths and inputs and type(op) in HALF_SQUARE
-        # A device is not waited for, so there any length may be 0.
-        if is_length and (isinstance(kink := _is_zero(op), Node) or kink.any()):
-            terms.append(DIFFERENTIABLE[np.where](kink, 1, 0).astype(op.dtype))
+        if id(op) in growing:
+            terms.append(DIFFERENTIABLE[np.where](_is_zero(op), 1, 0).astype(op.dtype))
         if terms:
             slopes[id(op)] = functools.reduce(operator.add, terms)
     return slopes
@@ -80,7 +90,7 @@ def _curvature(op: Any, position: int, slopes: Slopes) -> Array | None:
     if not isinstance(derivative, Node):
         return None
     steps = graph.behind([vertex := derivative._as_vertex()], since).inner
-    return _follow(steps, ChainMap({}, slopes), False).get(id(vertex))
+    return _follow(steps, ChainMap({}, slopes)).get(id(vertex))
 
 
 def round_kinks(context: Grads, op: Any, dy: Node) -> None:
@@ -88,8 +98,9 @@ def round_kinks(context: Grads, op: Any, dy: Node) -> None:
     if not context._records:
         return
     if context._kinks is None:
+        growing = _growing(context, ops := [*context._waiting, op])
         with np.errstate(all="ignore"):
-            context._kinks = _follow([*context._waiting, op], {}, True), {}
+            context._kinks = _follow(ops if growing else (), {}, growing), {}
     slopes, rates = context._kinks
     if id(op) not in slopes:
         return
