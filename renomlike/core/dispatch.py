@@ -148,7 +148,8 @@ def call_plain(name: str, function: Callable, args: Any, kwargs: dict[str, objec
         if (in_first or has_floats(out)) and would_lose_gradient((args, kwargs)):
             raise TypeError(
                 f"{name} would write a Node with history into a plain array, losing its gradient; "
-                "write `a = a + node` for `a += node`, use rm.index_set, or pass node.as_ndarray()"
+                "write `a = a + node` for `a += node` and np.where for where=, use rm.index_set, "
+                "or pass node.as_ndarray()"
             )
     result = function(*map(to_values, args), **(kwargs and to_values(kwargs)))
     followed = kwargs.get("weights") if function in PLAIN else (args, kwargs)

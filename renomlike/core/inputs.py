@@ -28,8 +28,9 @@ def plain_value(name: str, value: object, dtype: np.dtype, on_gpu: bool) -> Arra
     if isinstance(value, DetachedArray) and modes.current.recording:
         raise TypeError(
             f"{name}: an argument of shape {value.shape} came from a Node by a call that drops "
-            "history, such as np.array(x, subok=True) or np.c_ of mixed types; pass the Node "
-            "itself, join with np.column_stack or np.hstack, or leave with x.as_ndarray()"
+            "history, such as np.array(x, subok=True), np.vectorize or np.c_ of mixed types; pass "
+            "the Node itself, use rm.vmap, np.column_stack or np.hstack, or leave with "
+            "x.as_ndarray()"
         )
     if modes.current.strict:
         refuse_matrix(name, value)
