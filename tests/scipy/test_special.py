@@ -12,6 +12,7 @@ from renomlike.scipy import special
 from ..helpers import assert_close
 
 POINTS = {"zeta": (2.5, 0.7), "yn": (2.0, 0.7), "kn": (2.0, 0.7), "ndtri_exp": (-0.4,)}
+POINTS |= {"eval_hermite": (3, 0.3), "eval_hermitenorm": (3, 0.3)}
 STEP = 1e-5
 
 
@@ -57,10 +58,34 @@ def test_two_derivatives_in_each_argument(name):
 
     seconds = np.array(rm.hessian(function, positions)(*point))
     for row, position in enumerate(positions):
-        ends = [np.add(point, np.eye(len(point))[position] * step) for step in (STEP, -STEP)]
+        ends = [
+            (*point[:position], point[position] + step, *point[position + 1 :])
+            for step in (STEP, -STEP)
+        ]
         first, second = ((f(*ends[0]) - f(*ends[1])) / (2 * STEP) for f in (function, gradient))
         assert_close(gradient(*point)[row], first, 1e-7)
         assert_close(seconds[row], second, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "name, family",
+    [
+        ("eval_legendre", np.polynomial.Legendre),
+        ("eval_chebyt", np.polynomial.Chebyshev),
+        ("eval_laguerre", np.polynomial.Laguerre),
+        ("eval_hermite", np.polynomial.Hermite),
+        ("eval_hermitenorm", np.polynomial.HermiteE),
+    ],
+)
+def test_polynomials_of_low_and_high_degree_up_to_the_ends(name, family, device):
+    def function(x):
+        return getattr(scipy.special, name)(degrees, x)
+
+    degrees, points = np.array([0, 1, 2, 3, 40]), np.array([-1.5, -1, 0, 0.3, 1])
+    for order in range(4):
+        expected = np.transpose([family.basis(n).deriv(order)(points) for n in degrees])
+        assert np.allclose(rm.vmap(function)(points), expected, 1e-10, 1e-10)
+        function = rm.jacobian(function)
 
 
 def test_what_cupy_has_differentiates_twice_with_what_cupy_has(monkeypatch):

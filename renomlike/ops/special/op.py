@@ -14,6 +14,7 @@ from ...core import dispatch
 from ...core.record import Results
 from ...cpu import buffers, fused, tables
 from ...cpu.parts import in_parts
+from ...cuda import runtime
 from ..external import External, compute
 from ..nn.activation import sigmoid
 
@@ -80,6 +81,10 @@ class Special(External):
         dtype = functools.reduce(promote, dtypes)
         if dtype.kind == "c":  # Only the argument may be complex, not an order before it.
             inputs = (*(x.real for x in inputs[:-1]), inputs[-1])
+        if name.startswith("eval_"):  # SciPy knows a polynomial by the integer type of its degree.
+            runtime.refuse_in_capture(f"calls scipy.special.{name}")
+            if not np.any(inputs[0] % 1):
+                inputs = (xp.asarray(inputs[0]).astype(np.int64), *inputs[1:])
         y = in_parts(functools.partial(compute, xp, "special", name), *inputs, cost=_COST)
         if isinstance(y, tuple):
             return Results(part.astype(dtype, copy=False) for part in y)

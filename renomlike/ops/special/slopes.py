@@ -290,6 +290,18 @@ SLOPES |= {
     "hankel1": (None, _bessel("hankel1", 1, -1)),
     "hankel2": (None, _bessel("hankel2", 1, -1)),
     "airy": (lambda y, x: (y[1], x * y[0], y[3], x * y[2]),),
+    # Orthogonal polynomials
+    "eval_legendre": (None, lambda y, n, x: sp.eval_gegenbauer(abs(n + 0.5) - 1.5, 1.5, x)),
+    "eval_gegenbauer": (None, None, lambda y, n, a, x: 2 * a * sp.eval_gegenbauer(n - 1, a + 1, x)),
+    "eval_chebyt": (None, lambda y, n, x: n * sp.eval_chebyu(n - 1, x)),
+    "eval_chebyu": (
+        None,
+        lambda y, n, x: 2 * np.sign(n + 1) * sp.eval_gegenbauer(abs(n + 1) - 2, 2.0, x),
+    ),
+    "eval_laguerre": (None, lambda y, n, x: -sp.eval_genlaguerre(n - 1, 1.0, x)),
+    "eval_genlaguerre": (None, None, lambda y, n, a, x: -sp.eval_genlaguerre(n - 1, a + 1, x)),
+    "eval_hermite": (None, lambda y, n, x: 2 * n * sp.eval_hermite(abs(n - 1), x)),
+    "eval_hermitenorm": (None, lambda y, n, x: n * sp.eval_hermitenorm(abs(n - 1), x)),
     # Hypergeometric functions and elliptic integrals
     "hyp0f1": (None, lambda y, b, x: sp.hyp0f1(b + 1, x) / b),
     "hyp1f1": (None, None, lambda y, a, b, x: a / b * sp.hyp1f1(a + 1, b + 1, x)),
