@@ -9,6 +9,8 @@ import numpy as np
 from .. import config
 from ..base import trees
 from ..base.checks import is_positive
+from ..base.dtypes import FLOAT64, is_inexact, promote
+from ..base.types import Array
 from ..core import Node, Variable, dispatch, modes
 from ..cuda import random, runtime
 from ..cuda.gpuvalue import GPUValue
@@ -19,11 +21,16 @@ _SHOWN = 5
 
 
 def _as_checked(value: object) -> np.ndarray | None:
-    """A float64 copy of an input that is to be checked, else None."""
+    """A copy, with 64 bits a part, of an input that is to be checked, else None."""
     if not isinstance(value, np.ndarray | GPUValue | list):
         return None
     array = np.asarray(dispatch.to_values(value))
-    return array.astype(np.float64) if array.dtype.kind == "f" else None
+    return array.astype(promote(array.dtype, FLOAT64)) if is_inexact(array.dtype) else None
+
+
+def _as_real(x: Array) -> Array:
+    """Complex values get a last axis for their two parts."""
+    return np.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x
 
 
 def _noise(shape: tuple[int, ...], *seed: int) -> np.ndarray:
@@ -93,7 +100,8 @@ def gradcheck(
     Args:
         function: Gives a Node, or Nodes in a tuple, list or dict.
         *inputs: Nodes, and arrays or lists of floats, are checked. The others, such as integer
-            labels and numbers, are passed as they are.
+            labels and numbers, are passed as they are. Complex ones are checked, and reported,
+            with a last axis for the real and imaginary parts.
         order: 2 also checks the gradients of the gradients, through ``create_graph``.
         step: How far each element is moved.
         tolerance: The error allowed, relative to the largest slope of that input.
@@ -125,15 +133,17 @@ def gradcheck(
 
     def results(variables: Sequence[Node]) -> list[Node]:
         rewind()
-        given = dict(enumerate(inputs)) | dict(zip(arrays, variables, strict=False))
-        result = function(*given.values())
+        given = list(inputs)
+        for (k, array), x in zip(arrays.items(), variables, strict=False):
+            given[k] = x[..., 0] + 1j * x[..., 1] if array.dtype.kind == "c" else x
+        result = function(*given)
         nodes = trees.leaves(result, Node)
         if not nodes:
             raise TypeError(
                 f"gradcheck: the function gave a {type(result).__name__}, which has no history; "
                 "it must return a Node"
             )
-        return nodes
+        return list(map(_as_real, nodes))
 
     def gradients(variables: Sequence[Node]) -> Any:
         xs, dys = variables[: len(arrays)], variables[len(arrays) :]
@@ -141,10 +151,10 @@ def gradcheck(
         found = [grads.get(x, np.zeros(x.shape)) for x in xs]
         return _dot(found, [_noise(x.shape, 2, k) for k, x in enumerate(xs)])
 
-    point = {f"input {k}": array for k, array in arrays.items()}
+    point = {f"input {k}": _as_real(array) for k, array in arrays.items()}
     with config.using(precision=np.float64), modes.using(recording=True, autocast=None):
         try:
-            ys = list(map(dispatch.to_value, results([Variable(x) for x in arrays.values()])))
+            ys = list(map(dispatch.to_value, results([Variable(x) for x in point.values()])))
             dys = [_noise(y.shape, 1, k) for k, y in enumerate(ys)]
             limits = step, tolerance, float(np.linalg.norm([np.linalg.norm(y) for y in ys]))
             which = "first"

@@ -91,3 +91,24 @@ def test_bad_calls():
         rm.gradcheck(lambda x: x + np.inf, [1.0])
     with pytest.raises(TypeError, match="must return a Node"):
         rm.gradcheck(rm.to_value, X)
+
+
+class Conjugating(rm.Op):
+    """A product whose gradient for z follows another convention than ours."""
+
+    allows_complex = True
+
+    @staticmethod
+    def forward(xp, x, z):
+        return x * z * z
+
+    @staticmethod
+    def gradients(xp, dy, y, x, z):
+        return (lambda: dy * z * z), (lambda: dy * x * 2 * z.conj())
+
+
+def test_complex_inputs_and_results_are_checked(device):
+    x, z = np.array([1.0, 2.0]), np.array([1 + 2j, 0.5 - 1j])
+    assert rm.gradcheck(lambda x, z: x * z * z, x, z, order=2)
+    with pytest.raises(AssertionError, match=r"input 1 \(2, 2\): . of 4"):
+        rm.gradcheck(lambda x, z: Conjugating(x, z).real, x, rm.Variable(z))
