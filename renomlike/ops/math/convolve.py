@@ -59,7 +59,7 @@ def _direct(a: Array, v: Array, full: bool) -> Array:
     if width > _UNROLLED or v.size > width * math.prod(shape):
         taps = string.ascii_letters[: v.ndim]
         return np.einsum(f"...{taps},{taps}", windows, np.ascontiguousarray(v))
-    y = np.zeros(shape, a.dtype)
+    y = np.zeros(shape, np.result_type(a, v))
     for tap in np.ndindex(v.shape[:-1]):  # A line of v goes along all the lines of a, end to end.
         lines = a[tuple(slice(k, k + n) for k, n in zip(tap, shape, strict=False))]
         sums = np.convolve(lines.ravel(), v[tap][::-1])[width - 1 :]
