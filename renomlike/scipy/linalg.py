@@ -36,8 +36,9 @@ from ..ops.operands import operand
 from ._plain import instead_of, others
 
 __all__ = [
-    *("cho_factor", "cho_solve", "cholesky", "det", "expm", "inv", "solve", "solve_banded"),
-    *("solve_continuous_lyapunov", "solve_sylvester", "solve_triangular", "sqrtm"),
+    *("block_diag", "cho_factor", "cho_solve", "cholesky", "det", "eigh", "expm", "inv", "solve"),
+    *("solve_banded", "solve_continuous_lyapunov", "solve_discrete_lyapunov", "solve_sylvester"),
+    *("solve_triangular", "sqrtm", "toeplitz"),
 ]
 __getattr__ = others("linalg")
 
@@ -421,6 +422,86 @@ def solve_continuous_lyapunov(a: ArrayLike, q: ArrayLike) -> Array:
         0.5
     """
     return solve_sylvester(a, adjoint(operand(a)), q)
+
+
+@instead_of("linalg")
+def solve_discrete_lyapunov(a: ArrayLike, q: ArrayLike, method: str | None = None) -> Array:
+    """x in ``x = a @ x @ a.conj().T + q``. The method is always the bilinear one.
+
+    Example:
+        >>> solve_discrete_lyapunov(rm.Node([[0.0]]), [[2.0]]).item()
+        2.0
+    """
+    matrix = squares("solve_discrete_lyapunov", a)
+    eye = np.eye(matrix.shape[-1])
+    inverse = np.linalg.inv(matrix + eye)
+    sides = 2 * inverse @ operand(q) @ adjoint(inverse)
+    return solve_continuous_lyapunov(inverse @ (eye - matrix), sides)
+
+
+@instead_of("linalg")
+def eigh(
+    a: ArrayLike,
+    b: ArrayLike | None = None,
+    *,
+    lower: bool = True,
+    eigvals_only: bool = False,
+    subset_by_index: tuple[int, int] | None = None,
+    **options: object,
+) -> Any:
+    """w and v in ``a @ v = b @ v * w``, for a Hermitian a and a positive definite b.
+
+    Example:
+        >>> eigh(rm.Node([[2.0]]), [[4.0]], eigvals_only=True).item()
+        0.5
+    """
+    matrix = _assumed("eigh", a, "her", lower)
+    first, last = (0, matrix.shape[-1] - 1) if subset_by_index is None else subset_by_index
+    if lacking := options.keys() - {"overwrite_a", "overwrite_b", "check_finite", "driver"}:
+        raise TypeError(f"eigh: takes no {', '.join(lacking)} beside a Node; leave that out")
+    if not 0 <= first <= last < matrix.shape[-1]:
+        raise ValueError(
+            f"eigh: a is {matrix.shape}, which has no eigenvalues {first} to {last}; count from 0"
+        )
+    if b is not None:
+        whitening = np.linalg.inv(np.linalg.cholesky(_assumed("eigh", b, "her", lower)))
+        matrix = whitening @ matrix @ adjoint(whitening)
+    w, v = (each[..., first : last + 1] for each in np.linalg.eigh(matrix))
+    return w if eigvals_only else (w, v if b is None else adjoint(whitening) @ v)
+
+
+@instead_of("linalg")
+def block_diag(*arrs: ArrayLike) -> Array:
+    """Zeros with the matrices along the diagonal. A vector counts as one row.
+
+    Example:
+        >>> block_diag(rm.Node([1, 2]), 3).as_ndarray()
+        array([[1., 2., 0.],
+               [0., 0., 3.]], dtype=float32)
+    """
+    blocks = [np.atleast_2d(operand(each)) for each in arrs]
+    lead = np.broadcast_shapes(*(block.shape[:-2] for block in blocks))
+    edges = np.cumsum([0, *(block.shape[-1] for block in blocks)])
+    rows = [
+        np.pad(block, [(0, 0)] * (block.ndim - 1) + [(start, edges[-1] - stop)])
+        for block, start, stop in zip(blocks, edges, edges[1:], strict=False)
+    ]
+    return np.concatenate([np.broadcast_to(row, lead + row.shape[-2:]) for row in rows], -2)
+
+
+@instead_of("linalg")
+def toeplitz(c: ArrayLike, r: ArrayLike | None = None) -> Array:
+    """Constant diagonals, from the first column and the first row, by default its conjugate.
+
+    Example:
+        >>> toeplitz(rm.Node([1, 2]), [0, 3]).as_ndarray()
+        array([[1., 3.],
+               [2., 1.]], dtype=float32)
+    """
+    column = np.atleast_1d(operand(c))
+    row = conj(column) if r is None else np.atleast_1d(operand(r))
+    diagonals = np.concatenate([column, row[..., :0:-1]], -1)
+    return diagonals[..., np.arange(column.shape[-1])[:, None] - np.arange(row.shape[-1])]
 
 
 @instead_of("linalg")

@@ -1,4 +1,4 @@
-"""``scipy.signal``: convolution and correlation in any number of dimensions."""
+"""``scipy.signal``: convolution and correlation in any number of dimensions, and filters."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..base.dtypes import FLOAT64, complex_of, promote, real_of
 from ..base.types import Array, Axes
+from ..core.inputs import common_dtype
 from ..cuda import runtime
 from ..ops.external import scipy_module
 from ..ops.math.complex import conj
 from ..ops.math.convolve import Slide, flipped, middle
-from ..ops.operands import axes_of, beside, operand
+from ..ops.operands import axes_of, beside, inexact, is_complex, operand
 from ._plain import instead_of, others
+from .linalg import solve_banded
 
-__all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"]
+__all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "lfilter"]
 __getattr__ = others("signal")
 _BOUNDARIES: dict[str, Any] = {"fill": "constant", "wrap": "wrap", "symm": "symmetric"}
 
@@ -159,3 +162,40 @@ def correlate2d(
     """
     kernel = flipped(conj(operand(in2)))
     return _planar("correlate2d", operand(in1), kernel, mode, boundary, fillvalue, True)
+
+
+@instead_of("signal")
+def lfilter(
+    b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike | None = None
+) -> Any:
+    """The y whose convolution with a is that of x with b; given a first state zi, also the last.
+
+    Example:
+        >>> lfilter([1], [1, -0.5], rm.Node([4, 0, 1])).as_ndarray()
+        array([4., 2., 2.], dtype=float32)
+    """
+    given = [np.atleast_1d(inexact(each)) for each in (b, a, x, zi) if each is not None]
+    # Rounding to 32 bits can move the poles of a sharp filter out of the unit circle.
+    b, a, *series = (each.astype(promote(each.dtype, FLOAT64)) for each in given)
+    signals, *state = (np.moveaxis(each, axis, 0) for each in series)
+    n, delays, rest = len(signals), max(len(a), len(b)) - 1, signals.shape[1:]
+    if a.ndim + b.ndim > 2 or (state and len(state[0]) != delays):
+        raise ValueError(
+            f"lfilter: b is {b.shape}, a is {a.shape} and zi is {np.shape(zi)}; give two vectors, "
+            "and along the axis one state fewer than the longer has elements"
+        )
+
+    def through(taps: Array, y: Array) -> Array:
+        kernel = np.pad(taps / a[0], (0, delays + 1 - len(taps)))
+        return convolve(y, kernel.reshape(-1, *[1] * len(rest)), method="direct")
+
+    def result(y: Array) -> Array:
+        dtype = real_of(common_dtype(tuple(given)))
+        return np.moveaxis(y, 0, axis).astype(complex_of(dtype) if is_complex(y) else dtype)
+
+    drive = through(b, signals)
+    if state:
+        drive = drive + np.pad(state[0], [(0, n)] + [(0, 0)] * len(rest))
+    bands = np.broadcast_to(a[:, None] / a[0], (len(a), n))
+    y = solve_banded((len(a) - 1, 0), bands, drive[:n].reshape(n, -1)).reshape(signals.shape)
+    return (result(y), result((drive - through(a, y))[n:])) if state else result(y)

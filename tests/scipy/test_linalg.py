@@ -65,3 +65,28 @@ def test_definite_matrices_are_taken_all_at_once(unit, device, float64, monkeypa
 def test_the_roots_of_matrices_that_only_look_definite(a, float64):
     found = rm.to_value(linalg.sqrtm(rm.Node(a)))
     np.testing.assert_allclose(found, scipy.linalg.sqrtm(np.array(a, float)), 1e-9)
+
+
+@pytest.mark.parametrize("options", [{}, {"lower": False, "subset_by_index": [1, 2]}])
+@pytest.mark.parametrize("unit", [0, 1j])
+def test_a_generalized_eigenproblem(options, unit, device, float64):
+    def modes(eigh, a, b):
+        w, v = eigh(a, b, check_finite=False, **options)
+        return v * w @ v.conj().T
+
+    a, b = np.random.randn(2, 4, 4) + unit * np.random.randn(2, 4, 4) + 9 * np.eye(4)
+    assert_close(modes(linalg.eigh, rm.Node(a), b), modes(scipy.linalg.eigh, a, b), 1e-10)
+    assert rm.gradcheck(lambda a, b: modes(linalg.eigh, a, b), a, b)
+
+
+def test_eigh_refuses_what_it_would_otherwise_ignore():
+    with pytest.raises(TypeError, match="eigh: takes no type"):
+        linalg.eigh(rm.Node(np.eye(2)), np.eye(2), type=2)
+    with pytest.raises(ValueError, match="no eigenvalues 1 to 2"):
+        linalg.eigh(rm.Node(np.eye(2)), subset_by_index=[1, 2])
+
+
+def test_the_stationary_covariance_of_a_complex_process(device, float64):
+    a, q = np.random.randn(2, 3, 3) / 4 + 0.2j * np.random.randn(2, 3, 3)
+    x = linalg.solve_discrete_lyapunov(rm.Node(a), q)
+    assert_close(x, scipy.linalg.solve_discrete_lyapunov(a, q), 1e-10)

@@ -12,8 +12,8 @@ import renomlike.scipy
 from ..helpers import assert_close
 
 CALLS = {
-    "linalg.toeplitz": lambda p, x: p.linalg.toeplitz(x),
-    "signal.lfilter": lambda p, x: p.signal.lfilter([1], [1, 0.5], x=x),
+    "linalg.hankel": lambda p, x: p.linalg.hankel(x),
+    "signal.detrend": lambda p, x: p.signal.detrend(data=x),
     "integrate.simpson": lambda p, x: p.integrate.simpson(x),
     "special.factorial": lambda p, x: p.special.factorial(x),
     "struve": lambda p, x: p.special.struve(1, x),
@@ -51,7 +51,7 @@ def test_exceptions_are_scipys_own_and_unknown_names_are_missing():
 
 
 def test_a_refusal_names_the_function_of_numpy_that_differentiates():
-    with pytest.raises(TypeError, match=r"np\.linalg\.eigh differentiates"):
-        renomlike.scipy.linalg.eigh(rm.Variable(np.eye(2)))
+    with pytest.raises(TypeError, match=r"np\.linalg\.svd differentiates"):
+        renomlike.scipy.linalg.svd(rm.Variable(np.eye(2)))
     with pytest.raises(TypeError, match=r"np\.trapezoid differentiates"):
         renomlike.scipy.integrate.trapezoid(rm.Variable(np.ones(2)))

@@ -39,6 +39,7 @@ def check(function, reference, a, b, tolerance):
         ((9, 8, 7), (3, 2, 3), "same", float),
         ((2, 3, 1), (4, 5, 6), "valid", complex),
         ((7, 2), (3, 6), "full", complex),
+        ((7, 6), (3, 2), "same", complex),
         ((3,), (20,), "same", float),
         ((3, 14, 13), (2, 3, 12), "full", complex),
         ((30, 4), (28, 3), "valid", float),
@@ -87,3 +88,30 @@ def test_bad_calls():
         signal.convolve(rm.Node([1, 2]), [1], method="quick")
     with pytest.raises(ValueError, match=r"correlate: got shapes \(2,\) and \(0,\)"):
         signal.correlate(rm.Node([1, 2]), [])
+
+
+@pytest.mark.parametrize("shape, axis", [((9,), -1), ((1,), 0), ((2, 7, 3), 1)])
+@pytest.mark.parametrize("taps", [(1, 2), (4, 1), (3, 3)])
+def test_a_filter_from_a_given_state(shape, axis, taps, device):
+    def total(lfilter, *inputs):
+        y, state = lfilter(*inputs[:3], axis, inputs[3])
+        return np.sum(np.sin(y).imag) + np.sum(state * np.arange(state.shape[-1])).real
+
+    states = list(shape)
+    states[axis] = max(taps) - 1
+    inputs = draw(taps[:1]), draw(taps[1:], complex) / 4 + 1, draw(shape) / 9, draw(states) / 9
+    value, gradients = rm.value_and_grad(total, (1, 2, 3, 4))(signal.lfilter, *inputs)
+    assert_close(value, total(scipy.signal.lfilter, *inputs), 1e-10)
+    steps = [1e-6 * draw(x.shape, complex if np.iscomplexobj(x) else float) for x in inputs]
+    ahead, behind = (
+        total(scipy.signal.lfilter, *map(move, inputs, steps)) for move in (np.add, np.subtract)
+    )
+    change = sum(np.sum(g * step).real for g, step in zip(gradients, steps, strict=True))
+    assert np.isclose(change, (ahead - behind) / 2, 1e-5, 0)
+
+
+def test_a_sharp_filter_of_32_bit_values(device):
+    (b, a), x = scipy.signal.butter(6, 0.02), draw((2000,), np.float32)
+    y = signal.lfilter(b, a, rm.Variable(x))
+    assert y.dtype == np.float32
+    assert_close(y, scipy.signal.lfilter(b, a, x), 1e-5)

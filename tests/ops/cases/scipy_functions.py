@@ -52,6 +52,10 @@ def systems(package, a, b):
         la.solve_banded((1, 0), a[:2] / 4 + [[2], [0]], b),
         la.solve_sylvester(a, a[1:, 1:], b),
         *(la.expm(a - 2 * np.eye(3)), la.sqrtm(a)),
+        la.solve_discrete_lyapunov(a / 16, a.T),
+        la.eigh(a + np.diag([0, 4, 8]), eigvals_only=True),
+        *(la.block_diag(a, [7, 8], b), la.toeplitz(b[:, 0]), la.toeplitz(a[0], b[1])),
+        package.signal.lfilter(b[0], a[0], b, axis=0),
     ]
 
 
