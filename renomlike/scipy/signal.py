@@ -181,8 +181,8 @@ def lfilter(
     n, delays, rest = len(signals), max(len(a), len(b)) - 1, signals.shape[1:]
     if a.ndim + b.ndim > 2 or (state and len(state[0]) != delays):
         raise ValueError(
-            f"lfilter: b is {b.shape}, a is {a.shape} and zi is {np.shape(zi)}; give two vectors, "
-            "and along the axis one state fewer than the longer has elements"
+            f"lfilter: got the shapes {[each.shape for each in given]}; give vectors for b and a, "
+            f"and a zi of length {delays} along the axis"
         )
 
     def through(taps: Array, y: Array) -> Array:

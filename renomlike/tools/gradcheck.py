@@ -131,7 +131,7 @@ def gradcheck(
         if device_draws is not None:
             random.set_state(device_draws)
 
-    def results(variables: Sequence[Node]) -> list[Node]:
+    def results(variables: Sequence[Node]) -> list[Array]:
         rewind()
         given = list(inputs)
         for (k, array), x in zip(arrays.items(), variables, strict=False):
