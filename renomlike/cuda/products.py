@@ -21,7 +21,7 @@ from ..expr import graph
 from ..expr.graph import Stored
 from . import cublas, runtime, thin
 from .cublas import Matrices
-from .lowering import fusion
+from .lowering import assembly, fusion
 from .lowering.pending import Buffer, Form, Pending, form, locate
 from .runtime import compiler, cupy, replay
 from .thin import TRANSPOSED, Product, Sizes, sizes_of, transposed
@@ -32,6 +32,7 @@ from .types import Value
 _LEAST_SPACED_WORK = 1 << 30
 _LEAST_USES_OF_A_VALUE = 128
 _TILE, _SHORTEST_RUN = 64, 512  # Of results in a block, and of terms.
+_FEW_RUNS = 12  # Fewer do not win back a copy.
 _MOST_REPLAYED_WORK = 1 << 35  # A larger product keeps the device busy while the host goes on.
 _MOST_PLANS = 16384
 _PITCH = 128  # Bytes.
@@ -133,14 +134,25 @@ def _runs(sizes: Sizes, processors: int) -> int:
     if math.prod(batch) < 2 or not 0 < 2 * tiles <= processors:  # cuBLAS cuts a single product.
         return 1
     most = min(4 * processors // tiles, k // _SHORTEST_RUN)
-    return max([runs for runs in range(4, most + 1) if k % (runs * math.gcd(k, 8)) == 0], default=1)
+    equal = [
+        runs for runs in range(max(most // 4, 4), most + 1) if k % (runs * math.gcd(k, 8)) == 0
+    ]
+    return max(equal, default=most if most >= _FEW_RUNS else 1)
+
+
+def _as_runs(x: Value, runs: int) -> Value:
+    """(..., k, n) as (..., runs, length, n), with zeros after it if k has no such factor."""
+    *stack, k, n = x.shape
+    if k % runs:
+        rows = ..., slice(k), slice(None)
+        x = assembly.place((*stack, k + -k % (8 * runs), n), x.dtype, (x,), (rows,))
+    return fusion.reshape(x, (*stack, runs, -1, n))
 
 
 def _in_runs(product: Product, a: Value, b: Value, runs: int, dtype: np.dtype) -> Value:
     a = a if product == "a.T @ b" else transposed(a)
     b = transposed(b) if product == "a @ b.T" else b
-    a, b = (fusion.reshape(x, (*x.shape[:-2], runs, -1, x.shape[-1])) for x in (a, b))
-    shares = matmul(a, b, None, promote(dtype, FLOAT32), "a.T @ b")
+    shares = matmul(_as_runs(a, runs), _as_runs(b, runs), None, promote(dtype, FLOAT32), "a.T @ b")
     shape = *shares.shape[:-3], *shares.shape[-2:]
     return fusion.reduce("sum", shares, (shares.ndim - 3,), dtype, shape=shape)
 

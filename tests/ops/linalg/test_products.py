@@ -105,10 +105,12 @@ def test_stacks_in_any_layout(a, b, reverse, gpu, monkeypatch):
 
 @pytest.mark.parametrize("low", [None, "bfloat16"])
 @pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1), (1, 0, 2)])
-def test_a_few_long_products_are_summed_in_runs(axes, low, gpu, monkeypatch):
+@pytest.mark.parametrize("k", [96, 97])
+def test_a_few_long_products_are_summed_in_runs(k, axes, low, gpu, monkeypatch):
     assert products._runs(thin.Sizes((24,), 16, 100_000, 16, ()), 132) == 20
-    monkeypatch.setattr(products, "_runs", lambda sizes, _: 4 if sizes.k == 96 else 1)
-    a, b, dy = whole(3, 96, 12), whole(3, 96, 10), whole(3, 12, 10)
+    assert products._runs(thin.Sizes((24,), 16, 100_003, 16, ()), 132) == 22
+    monkeypatch.setattr(products, "_runs", lambda sizes, _: 4 if sizes.k == k else 1)
+    a, b, dy = whole(3, k, 12), whole(3, k, 10), whole(3, 12, 10)
     nodes = [rm.Variable(x.transpose(axes).copy()) for x in (a, b)]
     with rm.autocast(low):
         y = nodes[0].transpose(axes).mT @ nodes[1].transpose(axes)
