@@ -46,6 +46,33 @@ def test_in_a_captured_step(call):
         assert_close(np.asarray(rm.to_value(step(x))), call(x))
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.nanargmax(np.where(x == 2, np.nan, x), 0, keepdims=True),
+        lambda x: np.nanargmin(np.where(x == -3, np.nan, x)),
+        lambda x: np.lexsort(x.T),
+        lambda x: np.lexsort((x[:, 0].astype(int), np.arange(12) % 2, x[:, 1] > 0)),
+        lambda x: np.lexsort((np.ones((12, 5)), x, -abs(x)), 0),
+        lambda x: np.digitize(x, np.sort(x[0])),
+        lambda x: np.digitize(KNOTS, np.sort(x[0])[::-1], right=True),
+    ],
+)
+def test_positions_that_only_a_captured_step_finds_on_the_device(call):
+    step = rm.capture(call)
+    for _ in range(3):
+        found = step(x := values())
+        np.testing.assert_array_equal(found.new_array(), call(x), strict=True)
+
+
+@pytest.mark.parametrize(
+    "call", [lambda x: np.nanargmax(x * np.nan), lambda x: np.digitize(x, x * x)]
+)
+def test_a_captured_step_reports_values_that_have_no_position(call):
+    with pytest.raises(IndexError):
+        rm.capture(call)(np.float32([-1, 0, 1])).new_array()
+
+
 def test_a_large_comparison_combines_with_device_flags():
     x, labels = np.random.randn(1 << 16), np.arange(1 << 16) % 3
     both = (rm.GPUValue(labels, dtype=np.int64) == 1) & (rm.Node(x) * 1 > 0)

@@ -5,13 +5,14 @@ cross to the host, and not the values.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from ...base.dtypes import is_float
 from ...base.types import Array, CupyArray
@@ -22,7 +23,7 @@ from ...cuda.kernels.sorting import sorting_ids
 from ...cuda.lowering import fusion, whole
 from ...cuda.runtime import cupy
 from ...cuda.types import Value
-from ..operands import around, axes_of, is_complex, operand
+from ..operands import around, axes_of, is_complex, operand, shape_of
 from .pinned import LEAST, download
 from .reduce import reduced_shape
 
@@ -89,10 +90,40 @@ def _searchsorted(a: Array, v: Array, side: str = "left") -> CupyArray:
     return cupy.searchsorted(*(x.astype(dtype, copy=False) for x in pair), side)
 
 
-def _digitize(x: Array, bins: ArrayLike, right: bool = False) -> Array:
+def _unless(refused: Any, ids: Array, count: int) -> Any:
+    """The positions, with a bad index for the next read to report where NumPy would refuse."""
+    marked: Any = np.where(refused, -1, ids).astype(np.int64)
+    return GPUValue._waiting(whole.checked(marked._array, count, wraps=False))
+
+
+def _past_nan(
+    find: Callable, worst: float, a: Node, axis: Any = None, *, keepdims: bool = False
+) -> Array:
+    if runtime.local.watch is None:
+        return NotImplemented
+    ids = find(np.where(missing := np.isnan(a), worst, a), axis, keepdims=keepdims)
+    return _unless(np.all(missing, axis, keepdims=keepdims), ids, a.size)
+
+
+def _lexsort(keys: Any, axis: int = -1) -> Array:
+    if runtime.local.watch is None or len(set(map(shape_of, keys))) != 1:
+        return NotImplemented
+    first, *rest = map(operand, keys)
+    ids = np.argsort(first, axis, stable=True)
+    for key in rest:
+        order = np.argsort(np.take_along_axis(key, ids, axis), axis, stable=True)
+        ids = np.take_along_axis(ids, order, axis)
+    return ids
+
+
+def _digitize(x: Array, bins: Any, right: bool = False) -> Array:
+    side: Any = "left" if right else "right"
+    if isinstance(bins, Node) and runtime.local.watch is not None:
+        rises, falls = np.any(bins[1:] > bins[:-1]), np.any(bins[1:] < bins[:-1])
+        ids = np.searchsorted(np.where(falls, bins[::-1], bins), x, side)
+        return _unless(rises & falls, np.where(falls, len(bins) - ids, ids), len(bins) + 1)
     bins = np.asarray(dispatch.to_value(bins))
     np.digitize(np.array(1j if is_complex(x) else 0), bins)  # For NumPy's refusals.
-    side: Any = "left" if right else "right"
     if len(bins) and bins[0] > bins[-1]:
         return len(bins) - np.searchsorted(bins[::-1], x, side)
     return np.searchsorted(bins, x, side)
@@ -117,6 +148,9 @@ def places_among(knots: Array, x: Array, side: Literal["left", "right"]) -> Any:
 
 
 dispatch.ON_DEVICE[np.astype], dispatch.ON_DEVICE[np.digitize] = _astype, _digitize
+dispatch.ON_DEVICE[np.lexsort] = _lexsort
+dispatch.ON_DEVICE[np.nanargmax] = functools.partial(_past_nan, np.argmax, -math.inf)
+dispatch.ON_DEVICE[np.nanargmin] = functools.partial(_past_nan, np.argmin, math.inf)
 _enter(np.argmax, functools.partial(_extreme, 1.0))
 _enter(np.argmin, functools.partial(_extreme, -1.0))
 _enter(np.argsort, _argsort)
