@@ -15,7 +15,7 @@ from ..base import trees
 from ..base.dtypes import FLOAT64, holding
 from ..base.layout import Shape, row_major
 from ..base.types import Array, Axes
-from ..core import Node, Op, complain, constant, dispatch
+from ..core import Node, Op, complain, constant, dispatch, modes
 from ..core.inputs import common_dtype, gather_lists, plain_value
 from ..core.node import as_constant
 from ..cuda import runtime
@@ -87,7 +87,7 @@ def stand_in(value: Any, dtype: np.dtype) -> Node:
 def plain_result_types(function: Callable, args: tuple, kwargs: dict[str, Any]) -> list[np.dtype]:
     """The types that NumPy gives, found by a call on host zeros of the plain step's types.
 
-    There are none if it refuses a Node's, as for ``-mask`` inside a function of ours.
+    Its refusal of them is passed on, but not to a gradient formula, whose seed may be a mask.
     """
     is_ufunc = isinstance(getattr(function, "__self__", function), np.ufunc)
     shrinks = (is_ufunc or function in _OF_ANY_SIZE) and function.__name__ != "reduceat"
@@ -98,7 +98,7 @@ def plain_result_types(function: Callable, args: tuple, kwargs: dict[str, Any]) 
         return np.broadcast_to(np.array(dtype.kind == "b", dtype), shape)
 
     kinds = (np.ndarray if shrinks else Node), GPUValue
-    refusals = [TypeError] if trees.leaves((args, kwargs), Node) else []
+    refusals = [TypeError] * modes.current.in_backward
     args, kwargs = trees.map_leaves(zeros, (args, kwargs), kinds)
     with np.errstate(all="ignore"), contextlib.suppress(IndexError, *refusals):
         return [np.asarray(y).dtype for y in trees.leaves(function(*args, **kwargs))]

@@ -390,6 +390,8 @@ def test_narrow_integers_wrap_round_beside_a_comparison(function, dtype):
         lambda x, ids: sum(np.modf(x > 0)) + np.modf(x > 0)[1] + (x > -1),
         lambda x, ids: np.isinf(np.ldexp(x > 0, ids.astype(np.uint8) * 10).astype(float)),
         lambda x, ids: np.exp(x > 0),
+        lambda x, ids: np.heaviside(x > 0, x > -1) + np.isclose(x > 0, x > 1) + np.unwrap(x > 0),
+        lambda x, ids: rm.top_k(x > 0, 2)[0],
         lambda x, ids: np.quantile(x > 0, 0.5, 0, method="nearest") + (x > 0),
         lambda x, ids: np.percentile(ids.astype(np.uint8), [90], method="lower") * 200,
         lambda x, ids: np.trapezoid(x, ids > 0) + np.trapezoid(x, x > 0),
@@ -405,6 +407,24 @@ def test_functions_of_comparisons_have_numpys_types(function):
 def test_functions_that_would_differ_on_the_way_are_refused(function):
     with pytest.raises((TypeError, ValueError), match="capture: .*(wraps round|leading zeros)"):
         rm.capture(function)(np.array([0, 200, 100], np.uint8))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, ids: -(x > 0),
+        lambda x, ids: (x > 0) - (x < 0),
+        lambda x, ids: np.sign(x > 0),
+        lambda x, ids: np.ptp(x > 0),
+        lambda x, ids: np.ediff1d(x > 0),
+        lambda x, ids: np.ediff1d(ids, to_begin=x),
+        lambda x, ids: np.ediff1d((x > 0) * 2, 0.5),
+    ],
+)
+def test_what_numpy_refuses_of_comparisons_and_integers_is_refused(function):
+    for run in function, rm.capture(function):
+        with pytest.raises(TypeError, match="boolean|sign|compatible"):
+            run(np.ones(3), np.arange(3))
 
 
 @pytest.mark.parametrize("divide", [np.floor_divide, np.remainder, np.fmod])

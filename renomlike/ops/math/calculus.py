@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 from ...base.types import Array, Axes
 from ...core import Node, modes
 from ...core.dispatch import implements, to_value
+from ...cuda.gpuvalue import plain_type
 from ..array.gather import take
 from ..array.shape import axis_moved
-from ..operands import along, beside, inexact, operand
+from ..operands import along, beside, inexact, is_whole, operand
 from .masks import is_mask, truth
 from .positions import places_among
 from .reduce import widened
@@ -86,7 +87,10 @@ def diff(
 def ediff1d(
     ary: ArrayLike, to_end: ArrayLike | None = None, to_begin: ArrayLike | None = None
 ) -> Array:
-    parts = to_begin, diff(operand(ary).ravel()), to_end
+    if is_whole(flat := operand(ary).ravel()):  # NumPy refuses truth values and float ends.
+        given = [operand(part) for part in (flat, to_end, to_begin) if part is not None]
+        np.ediff1d(*[np.zeros(2, plain_type(part)) for part in given])
+    parts = to_begin, diff(flat), to_end
     return np.concatenate([operand(part) for part in parts if part is not None], None)
 
 
@@ -153,7 +157,7 @@ def unwrap(
 ) -> Array:
     axis = normalize_axis_index(axis, p.ndim, "unwrap")
     jumps = diff(p, axis=axis, prepend=p[along(axis, slice(1))])
-    turns = np.sign(jumps) * np.ceil(abs(jumps) / period - 0.5)
+    turns = np.sign(inexact(jumps)) * np.ceil(abs(jumps) / period - 0.5)
     small = truth(np.less, abs(jumps), period / 2 if discont is None else discont)
     return p - period * np.cumsum(np.where(small, 0, turns), axis)
 

@@ -25,7 +25,7 @@ HALF_SQUARE: dict[type, Callable] = {}
 
 Slopes = MutableMapping[int, Array]  # By the id of a vertex.
 
-_ONE = np.float64(1)
+_ONE: Any = np.float64(1)
 
 
 def _is_zero(length: Any) -> Array:

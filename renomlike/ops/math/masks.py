@@ -22,7 +22,7 @@ from ...core.record import NO_RECORD, Record
 from ...cuda import GPUValue, runtime
 from ...cuda.gpuvalue import plain_type
 from ...expr.graph import SHORT
-from ..operands import is_whole, operand, plain_result_types
+from ..operands import inexact, is_whole, operand, plain_result_types
 from ..pointwise import Pointwise
 from . import pinned
 
@@ -203,7 +203,7 @@ def _all(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Array:
 
 
 def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
-    a, b = operand(a), operand(b)
+    a, b = operand(a), inexact(b)
     close = ((abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b)) | (a == b)
     return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from ...base.types import Array, Thunks
 from ...core import Node
 from ...core.dispatch import implements
-from ..operands import no_slope, operand
+from ..operands import inexact, no_slope, operand
 from ..pointwise import Pointwise
 from .masks import truth
 
@@ -48,7 +48,7 @@ for _rest in (np.remainder, np.fmod):
     implements(_rest)(lambda a, b, rule=_rest: Remainder.apply(a, b, rule=rule))
 implements(np.fix)(lambda x: np.trunc(x))
 implements(np.divmod)(lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)))
-implements(np.modf)(lambda x: (x - np.trunc(x), np.trunc(x)))
+implements(np.modf)(lambda x: (inexact(x) - np.trunc(x), np.trunc(x)))
 
 
 @implements(np.round, np.around)
@@ -69,4 +69,4 @@ def frexp(x: Node) -> tuple[Array, Array]:
 @implements(np.heaviside)
 def heaviside(x: ArrayLike, at_zero: ArrayLike) -> Node:
     x = operand(x)
-    return np.where(truth(np.equal, x, 0), operand(at_zero), (np.sign(x) + 1) / 2)
+    return np.where(truth(np.equal, x, 0), operand(at_zero), (np.sign(inexact(x)) + 1) / 2)

@@ -17,7 +17,7 @@ from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import decoding, sorting
 from ...cuda.kernels.axis import extreme_ids
 from ...cuda.lowering import fusion
-from ..math.arithmetic import as_node
+from ..math.arithmetic import Negative, as_node
 from ..math.reduce import reduced_shape
 from ..operands import around, axes_of, raw
 
@@ -77,7 +77,7 @@ def top_k(x: ArrayLike, k: int, axis: int = -1) -> tuple[Node, Ids]:
             f"{axis} of {node.shape}, not {k!r}"
         )
     smallest_ids = sorting.smallest_ids if runtime.active else host.smallest_ids
-    first = smallest_ids(raw(-node), around(node.shape, axis, axis + 1), k)
+    first = smallest_ids(raw(Negative.apply(node)), around(node.shape, axis, axis + 1), k)
     ids = _handed_out(first.copy().reshape(*node.shape[:axis], k, *node.shape[axis + 1 :]))
     return np.take_along_axis(node, ids, axis), ids  # type: ignore[arg-type, return-value]
 

@@ -139,7 +139,8 @@ def _ctc(level: Level, _: object, *args: Any, **options: Any) -> Any:
     if reduction not in ("mean", "sum", "none") or len(shape) != 2:
         raise NotImplementedError
     try:
-        losses = ctc_loss(**given | {k: level.fold(v) for k, v in rows.items()}, reduction="none")
+        given |= {name: level.fold(x) for name, x in rows.items()}
+        losses = ctc_loss(**given, reduction="none")
     except ValueError:  # One example alone names the shapes as they were given.
         raise NotImplementedError from None
     losses = level.unfold(losses, shape[0])
