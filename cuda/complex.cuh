@@ -8,6 +8,13 @@ struct alignas(2 * sizeof(Real)) Complex {
   template <class Other>
   DEVICE explicit Complex(Complex<Other> z) : re(z.re), im(z.im) {}
 
+  static DEVICE Real zero_like(Real x) { return copysign(Real(0), x); }
+
+  // Smith's quotient where the ratio of the divisor's parts is a zero, with no 0 * inf.
+  DEVICE Complex over(Real b, Real zero) const {
+    return {(re + zero_like(im) * zero) / b, (im - zero_like(re) * zero) / b};
+  }
+
   friend DEVICE bool operator==(Complex a, Complex b) { return a.re == b.re && a.im == b.im; }
   friend DEVICE bool operator!=(Complex a, Complex b) { return !(a == b); }
   friend DEVICE Complex operator+(Complex a) { return a; }
@@ -19,14 +26,18 @@ struct alignas(2 * sizeof(Real)) Complex {
   friend DEVICE Complex times(Complex a, Complex b) {
     return {times(a.re, b.re) - times(a.im, b.im), times(a.re, b.im) + times(a.im, b.re)};
   }
-  friend DEVICE Complex times(Complex a, Real b) { return {times(a.re, b), times(a.im, b)}; }
+
+  // To NumPy a real b is b + 0j. That signs the zeros, which choose the side of a branch cut.
+  friend DEVICE Complex times(Complex a, Real b) {
+    return {times(a.re, b) - zero_like(a.im), times(a.im, b) + zero_like(a.re)};
+  }
   friend DEVICE Complex times(Real a, Complex b) { return times(b, a); }
-  friend DEVICE Complex operator/(Complex a, Real b) { return {a.re / b, a.im / b}; }
+  friend DEVICE Complex operator/(Complex a, Real b) { return a.over(b, zero_like(b)); }
 
   // Smith's method, in which no square can overflow.
   friend DEVICE Complex operator/(Complex a, Complex b) {
     if (fabs(b.re) < fabs(b.im)) a = {a.im, -a.re}, b = {b.im, -b.re};
-    if (b.im == 0) return a / b.re;
+    if (b.im == 0) return a.over(b.re, b.im * copysign(Real(1), b.re));
     const Real ratio = b.im / b.re, size = b.re + b.im * ratio;
     return {(a.re + a.im * ratio) / size, (a.im - a.re * ratio) / size};
   }

@@ -237,3 +237,9 @@ def test_many_logistic_values(dtype):
         y = function(x := rm.Variable(values))
         np.testing.assert_allclose(y.as_ndarray(), function(wide), tolerance)
         np.testing.assert_allclose(y.grad(1).get(x), slope, tolerance)
+
+
+def test_spence_along_both_sides_of_its_branch_cut():
+    z = np.array([complex(-2, 0.0), complex(-2, -0.0)])
+    expected = (special.spence(z - -STEP) - special.spence(z - STEP)) / (2 * STEP)
+    assert_close(rm.vmap(rm.grad(special.spence, holomorphic=True))(z), expected, 1e-8)

@@ -44,8 +44,8 @@ class Solve(Factoring):
             return solved(xp, functools.partial(call, xp, "solve"), a, b)
         except LinAlgError:
             raise LinAlgError(
-                f"Singular matrix of shape {a.shape}: solve, inv and the gradients of slogdet and "
-                "qr need an inverse; add a small multiple of the identity"
+                f"Singular matrix of shape {a.shape}: solve, inv and the gradients of slogdet, qr "
+                "and eig need an inverse; add a small multiple of the identity"
             ) from None
 
     @staticmethod

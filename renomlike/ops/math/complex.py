@@ -136,6 +136,11 @@ def _sign(z: Node) -> Array:
     return np.where(zero, 0, z / np.where(zero, 1, abs(z)))
 
 
+def _mirrored(z: Array) -> Array:
+    """The parts exchanged. A product with 1j would lose the sign of a zero, on a branch cut too."""
+    return Complex.apply(z.imag, z.real)
+
+
 def _var(a: Node, *args: Any, mean: ArrayLike | None = None, **kwargs: Any) -> Array:
     def of(part: Callable[..., Array]) -> Array:
         centre = None if mean is None else part(mean)
@@ -162,7 +167,7 @@ implements(np.emath.logn)(lambda n, x: np.emath.log(operand(x)) / np.emath.log(o
 
 _if_complex(np.absolute, lambda z: np.hypot(z.real, z.imag))
 _if_complex(np.sign, _sign)
-_if_complex(np.arcsinh, lambda z: 1j * np.arcsin(-1j * z))
+_if_complex(np.arcsinh, lambda z: _mirrored(np.arcsin(_mirrored(z))))
 _if_complex(np.var, _var)
 _if_complex(np.std, lambda *args, **kwargs: elementwise.Length.apply(_var(*args, **kwargs)))
 for _function in (np.rint, np.round, np.around, np.nan_to_num):

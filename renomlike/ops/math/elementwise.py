@@ -222,7 +222,7 @@ def power(a: Any, p: Any) -> Node:
     if arrays.is_number(p) and p in trace.PLAIN_POWERS and (runtime.active or p % 1 == 0):
         return Power.apply(a, p, fixed=float(p))
     # The gradient for a complex exponent takes the complex logarithm of a negative base.
-    return Power.apply(operand(a) + 0j if is_complex(p) else a, p)
+    return Power.apply(operand(a) - 0j if is_complex(p) else a, p)
 
 
 class Choice(Pointwise):

@@ -15,8 +15,8 @@ from .masks import truth
 
 
 def _leg(x: Array) -> Array:
-    """``sqrt(1 - x * x)``, written so that a complex x keeps its side of the branch cut."""
-    return np.sqrt(-(x - 1)) * np.sqrt(x + 1)
+    """``sqrt(1 - x * x)``, on x's side of the branch cut. Adding 1 would turn -0j into 0j."""
+    return np.sqrt(-(x - 1)) * np.sqrt(x - -1)
 
 
 Sin = unary("Sin", np.sin, np.cos)
@@ -28,7 +28,7 @@ Arctan = unary("Arctan", np.arctan, lambda x: 1 / (1 + x * x))
 Sinh = unary("Sinh", np.sinh, np.cosh)
 Cosh = unary("Cosh", np.cosh, np.sinh)
 Arcsinh = unary("Arcsinh", np.arcsinh, lambda x: 1 / np.hypot(x, 1), real=True)
-Arccosh = unary("Arccosh", np.arccosh, lambda x: 1 / (np.sqrt(x - 1) * np.sqrt(x + 1)))
+Arccosh = unary("Arccosh", np.arccosh, lambda x: 1 / (np.sqrt(x - 1) * np.sqrt(x - -1)))
 Arctanh = unary("Arctanh", np.arctanh, lambda x: 1 / ((1 - x) * (1 + x)))
 
 implements(np.deg2rad, np.radians)(lambda x: x * (math.pi / 180))

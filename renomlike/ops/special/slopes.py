@@ -132,6 +132,12 @@ def _shi_slope(x: Array) -> Array:
     )
 
 
+def _spence_slope(y: Array, x: Array) -> Array:
+    is_near = abs(1 - x) < 1  # Elsewhere only the logarithm takes x's side of the branch cut.
+    near, far = np.where(is_near, 1 - x, 0), np.where(is_near, 2, x)
+    return np.where(is_near, -sp.hyp2f1(1.0, 1.0, 2.0, near), np.log(far) / (1 - far))
+
+
 def _over_x(y: Array, x: Array, near: Callable[[Array], Array]) -> Array:
     """``y / x`` for a Bessel function of order 1. Beside an overflow of order 0 it counts as 0."""
     return _joined(x, near, lambda x: np.where(np.isinf(y), 0, y) / x)
@@ -262,7 +268,7 @@ SLOPES |= {
     "exp1": (lambda y, x: -np.exp(-x) / x,),
     "expi": (lambda y, x: np.exp(x) / x,),
     "sici": (lambda y, x: (np.sinc(x / math.pi), np.cos(x) / x),),
-    "spence": (lambda y, x: -sp.hyp2f1(1.0, 1.0, 2.0, 1 - x),),
+    "spence": (_spence_slope,),
     "wrightomega": (lambda y, x: y / (1 + y),),
     # Bessel functions
     "j0": (lambda y, x: -sp.j1(x),),
