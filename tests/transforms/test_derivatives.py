@@ -420,3 +420,16 @@ def test_the_caller_may_write_to_an_argument_meanwhile(size, device):
     y, pullback = rm.vjp(cube, given)
     given[:] = 7
     assert_close((y, *pullback(y)), np.outer([1, 3], np.ones(size)))
+
+
+@pytest.mark.parametrize(
+    "function, message",
+    [
+        (lambda x: x * np.vectorize(abs)(x), r"np\.vectorize.*rm\.vmap"),
+        (lambda x: np.divide(1, x, out=np.zeros((2, 2)), where=x != 0), r"np\.where for where="),
+        (lambda x: np.linalg.qr(x).R, "gradients of slogdet, qr"),
+    ],
+)
+def test_a_refusal_names_the_call_that_was_written(function, message):
+    with pytest.raises((TypeError, np.linalg.LinAlgError), match=message):
+        rm.grad(lambda x: np.sum(function(x)))(np.diag([1.0, 0.0]))
