@@ -88,9 +88,9 @@ def _multiply(a: _Term, b: _Term, wanted: set[Any], lengths: Lengths) -> _Term:
 
 
 def _as_in_output(a: _Term, b: _Term, output: list) -> tuple[_Term, _Term]:
-    """The factors in the order that spares their product a transpose."""
+    """The factors in the order that spares their product a transpose, or keeps its last axis last."""
     owners = [x in a.labels for x in output if (x in a.labels) != (x in b.labels)]
-    return (b, a) if any(owners) and not owners[0] else (a, b)
+    return (b, a) if not all(owners) and owners[-1] else (a, b)
 
 
 def _contraction(name: str, words: list[list], shapes: Sequence[Shape], output: list) -> Recipe:
