@@ -33,6 +33,19 @@ def views(draw, shape):
     ]
 
 
+@pytest.mark.parametrize(
+    "shape", [(3, 45, 91, 91), (11, 301, 450, 6), (13, 700, 1000), (900_001, 3)]
+)
+def test_a_thread_that_takes_several_elements_finds_each(shape):
+    x, y = (np.random.randint(1, 9, each).astype(np.float32) for each in (shape, shape[1:]))
+    for function in (
+        lambda x, y: np.roll(x, 1, 0) * y + np.roll(x, 2, -1),
+        lambda x, y: np.pad(x, 1)[1:] * 2,
+        lambda x, y: x[..., ::-1] * (x * y).sum(-1, keepdims=True),
+    ):
+        assert_close(function(rm.Node(x), rm.Node(y)), function(x, y), 0)
+
+
 @settings(max_examples=20)
 @given(st.data(), st.lists(st.sampled_from([1, 3, 8, 12]), min_size=1, max_size=4).map(tuple))
 def test_any_strides_and_axes(data, shape):

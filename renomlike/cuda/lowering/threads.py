@@ -12,6 +12,7 @@ _CACHED = 64 << 20  # Bytes.
 _RUN_IN_CACHE, _RUN_IN_MEMORY = 64, 256  # Bytes in a row that neighbouring threads should read.
 _LONGEST_RUN = 256  # Of additions in one thread, which bounds the rounding error.
 _WORK_FOR_A_THREAD = 640  # Statements, which take about as long as sharing a loop does.
+_HELD = 64  # Bytes that the cache is sure to keep for each thread.
 _LIGHT = 12  # Statements in a trip.
 MOST_TILES = 4096
 """How many counters a launch may need for ``last_to_arrive``."""
@@ -75,9 +76,11 @@ def divide(load: Load, processors: int) -> Geometry:
         run, wanted = 16 if side_by_side > 1 else 2, _MOST_RESIDENT // 2
     across = min(ceil_power(side_by_side), run)
     members = min(floor_power(run // across), floor_power(trips // 2))
+    if 0 < streamed <= 4 and members > 8 and trips < 4 * members:  # Narrow loads, short rows.
+        members //= 2
     longest = _LONGEST_RUN if streamed else _LONGEST_RUN // 2
     if passes > 1 and streamed:  # A row must stay in the cache between passes.
-        longest = max(2 * least, 4)
+        longest = max(2 * least, 4, _HELD // streamed)
     while members * across < most:
         resident = slots * members / processors
         is_worth_it = trips >= members * (least if resident >= _LEAST_THREADS else 1)

@@ -88,7 +88,7 @@ def _multiply(a: _Term, b: _Term, wanted: set[Any], lengths: Lengths) -> _Term:
 
 
 def _as_in_output(a: _Term, b: _Term, output: list) -> tuple[_Term, _Term]:
-    """The factors in the order that spares their product a transpose, or keeps its last axis last."""
+    """The factors in the order that leaves the output's last axis last in their product."""
     owners = [x in a.labels for x in output if (x in a.labels) != (x in b.labels)]
     return (b, a) if not all(owners) and owners[-1] else (a, b)
 
