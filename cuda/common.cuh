@@ -93,6 +93,27 @@ DEVICE bool precedes(T a, T b) { return a < b || (b != b && a == a); }  // NaN s
 // A product that is rounded before anything is added to it, so that x * x - x * x is 0.
 DEVICE T times(T a, T b) { return sizeof(T) == 4 ? T(__fmul_rn(a, b)) : T(__dmul_rn(a, b)); }
 
+// a / b and the square root, by a step of Newton's from the hardware's estimate. CUDA's own keep a
+// branch for extreme values, across which no load can start early. These round as they do, unless
+// the numerator or the square is below 1e-30, where the step underflows.
+template <class A, class B>
+DEVICE auto quotient(A a, B b) { return a / b; }
+DEVICE float quotient(float a, float b) {
+  if (fabsf(b) > 0x1p125f) a *= 0.25f, b *= 0.25f;  // Or the estimate would underflow.
+  float rough;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(rough) : "f"(b));
+  const float inverse = fmaf(fmaf(-b, rough, 1), rough, rough), first = a * inverse;
+  const float better = fmaf(fmaf(-b, first, a), inverse, first);
+  return fabsf(better) > 0 ? better : a * rough;  // Zeros and infinities come out of the estimate.
+}
+DEVICE double root_of(double x) { return sqrt(x); }
+DEVICE float root_of(float x) {
+  float rough;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(rough) : "f"(x));
+  const float first = x * rough, better = fmaf(fmaf(-first, first, x), 0.5f * rough, first);
+  return x == 0 || x == T_INFINITY ? x : better;
+}
+
 // fraction * 2**exponent: a product of many factors, which cannot leave the range on its way.
 struct Scaled {
   double fraction, exponent;

@@ -12,7 +12,7 @@ struct alignas(2 * sizeof(Real)) Complex {
 
   // Smith's quotient where the ratio of the divisor's parts is a zero, with no 0 * inf.
   DEVICE Complex over(Real b, Real zero) const {
-    return {(re + zero_like(im) * zero) / b, (im - zero_like(re) * zero) / b};
+    return {quotient(re + zero_like(im) * zero, b), quotient(im - zero_like(re) * zero, b)};
   }
 
   friend DEVICE bool operator==(Complex a, Complex b) { return a.re == b.re && a.im == b.im; }
@@ -38,8 +38,8 @@ struct alignas(2 * sizeof(Real)) Complex {
   friend DEVICE Complex operator/(Complex a, Complex b) {
     if (fabs(b.re) < fabs(b.im)) a = {a.im, -a.re}, b = {b.im, -b.re};
     if (b.im == 0) return a.over(b.re, b.im * copysign(Real(1), b.re));
-    const Real ratio = b.im / b.re, size = b.re + b.im * ratio;
-    return {(a.re + a.im * ratio) / size, (a.im - a.re * ratio) / size};
+    const Real ratio = quotient(b.im, b.re), size = b.re + b.im * ratio;
+    return {quotient(a.re + a.im * ratio, size), quotient(a.im - a.re * ratio, size)};
   }
 
   friend DEVICE Complex exp(Complex z) {

@@ -46,6 +46,24 @@ def test_a_thread_that_takes_several_elements_finds_each(shape):
         assert_close(function(rm.Node(x), rm.Node(y)), function(x, y), 0)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("function", [np.divide, lambda a, b: np.sqrt(a)])
+def test_quotients_and_roots_are_rounded_as_in_numpy(function):
+    limits = np.finfo(np.float32)
+    ends = np.float32([0, limits.tiny, 1, 3, limits.max, np.inf, np.nan])
+    ends = np.reshape(np.meshgrid(*[[*ends, *-ends]] * 2), (2, -1))
+    any_bits = np.random.randint(1 << 32, size=(2, 1 << 22), dtype=np.uint32).view(np.float32)
+    whole = np.random.randint(1, 1 << 12, (2, 1 << 20)).astype(np.float32)
+    a, b = np.concatenate([ends, any_bits, whole, [whole[0] * whole[1], whole[1]]], 1)
+    found, expected = function(rm.Node(a), rm.Node(b)).as_ndarray(), function(a, b)
+    sizes = np.abs([a, b, expected])
+    is_normal = ~((sizes > 0) & (sizes < limits.tiny)).any(0)  # The device flushes the others.
+    a, found, expected = a[is_normal], found[is_normal], expected[is_normal]
+    np.testing.assert_array_equal(np.isnan(found), np.isnan(expected))
+    units = found.view(np.int32).astype(np.int64) - expected.view(np.int32)
+    assert (abs(units) <= 2 * (abs(a) < 1e-30))[~np.isnan(expected)].all()
+
+
 @settings(max_examples=20)
 @given(st.data(), st.lists(st.sampled_from([1, 3, 8, 12]), min_size=1, max_size=4).map(tuple))
 def test_any_strides_and_axes(data, shape):

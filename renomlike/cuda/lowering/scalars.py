@@ -13,7 +13,6 @@ from ..types import Value
 _INFIX = {
     "add": "+",
     "subtract": "-",
-    "divide": "/",
     "greater": ">",
     "greater_equal": ">=",
     "less": "<",
@@ -30,6 +29,8 @@ _PREFIX = {"negative": "-", "positive": "+", "logical_not": "!", "invert": "!"}
 _TESTS = "isnan", "isinf", "isfinite", "signbit"  # C promises only that true is not 0.
 _RENAMED = {
     "multiply": "times",
+    "divide": "quotient",
+    "sqrt": "root_of",
     "absolute": "fabs",
     "real": "real_part",
     "imag": "imag_part",
