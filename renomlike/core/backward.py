@@ -33,9 +33,9 @@ class Context:
         _expected: How many gradients each vertex is to receive; ``_added``, how many came by `add`.
         _scheduled: The vertices whose own ``backward`` a user's ``_update_diff`` has called.
         _pruned: Whether the pass leaves out some inputs, which lead to no target.
-        _waiting: The vertices that are still to be visited, oldest first.
+        _walked: In a recorded pass, the vertices of each walk: its own, and `recompute`'s within.
         _varying: The ids of the vertices that a later pass can differentiate, if that is known.
-        _kinks: The slopes and rates that a recorded pass keeps for lengths that are 0.
+        _kinks: For lengths that are 0: how many of those walks have slopes, the slopes, the rates.
         _kwargs: For users' hooks.
         _results: The finished gradients, by the id of a node; ``_nodes`` keeps those ids valid.
         _handed_out: The ids of those that the user has been given, and so may have changed.
@@ -47,6 +47,7 @@ class Context:
     _seeds: Sequence[Any] = ()
     _blocks: prevention.Covering = []  # Replaced, never changed.
     _has_foreign = False
+    _walked: tuple[list[Any], ...] = ()
     _kinks: Any = None
     _varying: Container[int] | None = None
 
@@ -95,6 +96,7 @@ class Context:
             runtime.backward_passes += 1
             mode.update(before)
             self._visiting, self._pruned, self._sums = None, False, {}
+            self._walked, self._kinks = (), None
 
     def _walk(
         self, vertices: list[Any], free: bool, keep: bool, spare: Container[int] = ()
@@ -107,7 +109,9 @@ class Context:
             keep: Whether the Nodes that the user holds keep their gradients.
             spare: The ids of the vertices whose gradients stay among the sums.
         """
-        sums, pieces, last, self._waiting = self._sums, self._pieces, None, vertices
+        sums, pieces, last = self._sums, self._pieces, None
+        if self._records:
+            self._walked += (vertices.copy(),)
         now = next(clock) if keep else 0  # A graph that the user never saw is not missed.
         indirect = self._kwargs or modes.current.interceptors
         while vertices:

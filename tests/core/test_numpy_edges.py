@@ -187,6 +187,28 @@ def test_a_force_is_followed_to_a_kink_only_if_the_weights_move_the_length(devic
     assert_close(slope_of_force(lambda x, w: w * (np.cos(abs(x)) + x)), 1)
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: rm.recompute(lambda x: np.linalg.norm(x) ** 2, x),
+        lambda x: rm.recompute(np.square, np.linalg.norm(x)),
+        lambda x: rm.recompute(np.sum, abs(x) ** 2),
+        lambda x: sum(rm.recompute(lambda a: abs(a) ** 2, a) for a in x),
+    ],
+)
+def test_a_kink_is_found_in_and_before_a_recomputed_block(f, device):
+    assert_close(rm.hessian(f)(np.zeros(2)), 2 * np.eye(2), 1e-12)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("gap", [lambda r: r * np.array([0, 1]), lambda r: np.maximum(r - 1, 0)])
+def test_a_power_of_0_that_stays_0_adds_no_curvature(gap, dtype, device):
+    x = np.array([0, 5], dtype)
+    hessian = rm.hessian(lambda x: np.sum(gap(abs(x)) ** 2.5))
+    assert_close(hessian(x), np.diag(3.75 * gap(x) ** 0.5))
+
+
 def test_the_logistic_loss_curves_at_0(device):
     hessian = rm.hessian(lambda z: np.sum(np.maximum(z, 0) + np.log1p(np.exp(-abs(z)))))
     assert_close(hessian(np.array([0, np.log(3)])), np.diag([1 / 4, 3 / 16]), 1e-12)

@@ -55,9 +55,11 @@ def _at_kink(op: Any, slopes: Slopes) -> list[Any]:
     for i, vertex in enumerate(op._record.inputs, 1):
         x, slope = values[i], slopes.get(id(vertex))
         if slope is not None and isinstance(x, Node) and op.reads != ():
-            # Just past 0 a tie is settled, and the derivatives of a power are finite.
-            step = (1e-250 if x.itemsize == 8 else 1e-30) * slope if op._one_sided else 0
-            values[i] = np.where((x == 0) & (slope != 0), step, x)
+            if op._one_sided:  # Just past 0 a tie is settled, and a power's derivatives are finite.
+                step = (1e-250 if x.itemsize == 8 else 1e-30) * (slope + 1e-7)
+                values[i] = np.where(x == 0, step, x)
+            else:
+                values[i] = np.where((x == 0) & (slope != 0), 0, x)
     return values
 
 
@@ -97,11 +99,12 @@ def round_kinks(context: Grads, op: Any, dy: Node) -> None:
     """Pass the rate of an op's gradient on to its inputs, or if it is a length, round its kink."""
     if not context._records:
         return
-    if context._kinks is None:
-        growing = _growing(context, ops := [*context._waiting, op])
-        with np.errstate(all="ignore"):
-            context._kinks = _follow(ops if growing else (), {}, growing), {}
-    slopes, rates = context._kinks
+    seen, slopes, rates = context._kinks or (0, {}, {})
+    for ops in context._walked[seen:]:
+        context._kinks = len(context._walked), slopes, rates
+        if (growing := _growing(context, ops)) or slopes:
+            with np.errstate(all="ignore"):
+                _follow(ops, slopes, growing)
     if id(op) not in slopes:
         return
     rate, inputs = rates.pop(id(op), None), op._record.inputs
