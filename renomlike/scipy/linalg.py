@@ -109,6 +109,9 @@ class SolveBanded(MatrixOp):
 
     @staticmethod
     def forward(xp: ModuleType, bands: Array, b: Array, lower: int, upper: int) -> Array:
+        if lower and not upper:  # Backwards it needs no pivots, which would carry a NaN upwards.
+            y = SolveBanded.forward(xp, bands[..., ::-1, ::-1], b[..., ::-1, :], 0, lower)
+            return y[..., ::-1, :].copy()
         return _each(xp, "solve_banded", bands, b, first=((lower, upper),), check_finite=False)
 
     @staticmethod
@@ -500,7 +503,9 @@ def toeplitz(c: ArrayLike, r: ArrayLike | None = None) -> Array:
     """
     column = np.atleast_1d(operand(c))
     row = conj(column) if r is None else np.atleast_1d(operand(r))
-    diagonals = np.concatenate([column, row[..., :0:-1]], -1)
+    lead = np.broadcast_shapes(column.shape[:-1], row.shape[:-1])
+    sides = [np.broadcast_to(x, (*lead, x.shape[-1])) for x in (column, row[..., :0:-1])]
+    diagonals = np.concatenate(sides, -1)
     return diagonals[..., np.arange(column.shape[-1])[:, None] - np.arange(row.shape[-1])]
 
 

@@ -90,3 +90,9 @@ def test_the_stationary_covariance_of_a_complex_process(device, float64):
     a, q = np.random.randn(2, 3, 3) / 4 + 0.2j * np.random.randn(2, 3, 3)
     x = linalg.solve_discrete_lyapunov(rm.Node(a), q)
     assert_close(x, scipy.linalg.solve_discrete_lyapunov(a, q), 1e-10)
+
+
+def test_a_stack_of_columns_shares_one_row(device):
+    columns, row = np.arange(6.0).reshape(2, 3), np.arange(4.0)
+    expected = [scipy.linalg.toeplitz(column, row) for column in columns]
+    assert_close(linalg.toeplitz(rm.Node(columns), row), np.array(expected))

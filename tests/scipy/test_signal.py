@@ -115,3 +115,13 @@ def test_a_sharp_filter_of_32_bit_values(device):
     y = signal.lfilter(b, a, rm.Variable(x))
     assert y.dtype == np.float32
     assert_close(y, scipy.signal.lfilter(b, a, x), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "a, x",
+    [([1, -1.8, 0.9], [1, 2, 3, np.nan, 1]), ([1, -10], [0.0] * 400 + [1, 1])],
+    ids=["nan", "unstable"],
+)
+def test_a_filter_looks_only_back(a, x, device, float64):
+    y = signal.lfilter([1], a, rm.Variable(x))
+    np.testing.assert_allclose(y.as_ndarray(), scipy.signal.lfilter([1], a, x))
