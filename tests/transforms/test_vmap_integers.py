@@ -261,3 +261,8 @@ def test_a_count_may_have_the_narrow_type_of_the_ids():
     count, expected = ids.max() + 1, np.eye(100)[ids].sum(1)
     assert np.array_equal(rm.vmap(lambda i: np.bincount(i, minlength=count))(ids), expected)
     assert np.array_equal(rm.vmap(lambda i: rm.segment_sum(np.ones(3), i, count))(ids), expected)
+
+
+def test_a_type_is_asked_for_by_keyword():
+    y = rm.vmap(lambda x: x * np.can_cast(from_=x, to=np.float64))(np.ones(2))
+    assert_close(y, [1, 1])

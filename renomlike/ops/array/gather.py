@@ -144,8 +144,9 @@ def into_range(ids: Any, size: int, mode: str) -> Any:
 
 
 @implements(np.take)
-def _take(a: ArrayLike, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
+def _take(a: ArrayLike, indices: Any, axis: int | None = None, *, mode: Any = "raise") -> Any:
     a, axis = on_one_axis("take", a, axis)
+    mode = {None: "raise", 0: "clip", 1: "wrap", 2: "raise"}.get(mode, mode)
     ids = indices if hasattr(indices, "dtype") else operand(indices)
     if is_mask(ids) or (mode != "raise" and ids.dtype.kind in "iu"):
         ids = ids.astype(np.int64)  # As in NumPy, truth values are 0 and 1, not a mask.

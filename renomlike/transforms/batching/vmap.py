@@ -47,7 +47,8 @@ class _Batcher(Interceptor):
         if not mine:
             return run()
         if function in OF_TYPES:  # They would go by the memory.
-            return function(*trees.map_leaves(lambda x: np.empty(0, x.dtype), args, Node), **kwargs)
+            args, kwargs = trees.map_leaves(lambda x: np.empty(0, x.dtype), (args, kwargs), Node)
+            return function(*args, **kwargs)
         try:
             batch = rule_for(function)(level, function, *args, **kwargs)
             if batch is None:
