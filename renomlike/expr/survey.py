@@ -172,8 +172,13 @@ class Survey:
         for j, place in zip(term.operands, term.op.places, strict=True):
             position, bounds = place.invert(at)
             if not any(index.misses(length) for index, length in bounds):
-                parts = zip(at, place.lengths, term.shape, strict=True)
-                share = math.prod(a / b for index, a, b in parts if not indices.is_fixed(index))
+                # Along a short fastest axis, a thread waits while its neighbours take other parts.
+                parts = enumerate(zip(at, place.lengths, term.shape, strict=True))
+                share = math.prod(
+                    a / b
+                    for axis, (index, a, b) in parts
+                    if not indices.is_fixed(index) and (b > SHORT or axis != self._fastest(n))
+                )
                 self.read(reads, j, position, count * share)
 
     def barriers(self, reads: dict[int, Reads], roots: Iterable[int] = ()) -> set[int]:
