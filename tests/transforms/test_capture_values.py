@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import scipy.special
+import scipy.stats  # An import inside a step delays its graph by one call.
 
 import renomlike as rm
 from renomlike.scipy import stats
