@@ -267,7 +267,7 @@ def test_a_captured_hessian_finds_a_kink_that_its_recording_did_not_have(gpu):
         assert_close(step(x), np.diag(-np.cos(x)))
 
 
-@pytest.mark.parametrize("mode, ids", [(None, [-1]), (0, [4]), (1, [4]), (2, [-1])])
+@pytest.mark.parametrize("mode, ids", [(None, [-1]), (0, [4]), (1, [4.0]), (2, [-1])])
 def test_take_knows_numpys_other_names_for_its_modes(mode, ids):
     x = np.arange(3.0)
     assert_close(np.take(rm.Variable(x), ids, mode=mode), np.take(x, ids, mode=mode))

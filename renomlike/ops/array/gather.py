@@ -148,7 +148,7 @@ def _take(a: ArrayLike, indices: Any, axis: int | None = None, *, mode: Any = "r
     a, axis = on_one_axis("take", a, axis)
     mode = {None: "raise", 0: "clip", 1: "wrap", 2: "raise"}.get(mode, mode)
     ids = indices if hasattr(indices, "dtype") else operand(indices)
-    if is_mask(ids) or (mode != "raise" and ids.dtype.kind in "iu"):
+    if is_mask(ids) or (mode != "raise" and (ids.dtype.kind in "iu" or ids is not indices)):
         ids = ids.astype(np.int64)  # As in NumPy, truth values are 0 and 1, not a mask.
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"take: mode is {mode!r}; give 'raise', 'wrap' or 'clip'")

@@ -99,7 +99,8 @@ def round_kinks(context: Grads, op: Any, dy: Node) -> None:
     """Pass the rate of an op's gradient on to its inputs, or if it is a length, round its kink."""
     if not context._records:
         return
-    seen, slopes, rates = context._kinks or (0, {}, {})
+    context._kinks = context._kinks or (0, {}, {})
+    seen, slopes, rates = context._kinks
     for ops in context._walked[seen:]:
         context._kinks = len(context._walked), slopes, rates
         if (growing := _growing(context, ops)) or slopes:
