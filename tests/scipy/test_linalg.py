@@ -5,7 +5,7 @@ import pytest
 import scipy.linalg
 
 import renomlike as rm
-from renomlike.scipy import linalg
+from renomlike.scipy import _matrix_ops, linalg
 
 from ..helpers import assert_close
 
@@ -50,7 +50,7 @@ def test_definite_matrices_are_taken_all_at_once(unit, device, float64, monkeypa
     x, y, q = np.random.randn(3, 2, 3, 3)
     a = (x + unit * y) @ np.diag([1, 2, 3]) @ (x + unit * y).conj().mT + np.eye(3)
     roots, sides = [*map(scipy.linalg.sqrtm, a)], scipy.linalg.solve_sylvester(a[0], a[1], q[0])
-    monkeypatch.setattr(linalg, "_each", None)
+    monkeypatch.setattr(_matrix_ops, "_each", None)
     assert_close(linalg.sqrtm(rm.Node(a)), roots)
     assert_close(linalg.solve_sylvester(rm.Node(a[0]), a[1], q[0]), sides)
 
