@@ -351,6 +351,10 @@ class Reduce:
     def length(self, shape: Shape) -> int:
         return _size(shape, self.axes)
 
+    def is_long(self, shape: Shape) -> bool:
+        """Whether it takes a loop, for an operand of this shape."""
+        return _size(shape, self.axes) > SHORT
+
 
 reduction = functools.cache(Reduce)
 
@@ -360,7 +364,7 @@ def is_long(graph: Graph, n: int) -> bool:
     term = graph[n]
     if type(term) is not Term or type(term.op) is not Reduce:
         return False
-    return term.op.length(graph[term.operands[0]].shape) > SHORT
+    return term.op.is_long(graph[term.operands[0]].shape)
 
 
 def _size(shape: Shape, axes: Sequence[int]) -> int:

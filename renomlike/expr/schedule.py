@@ -14,13 +14,13 @@ from ..base.layout import Order
 from .goals import MOST_LENGTH, Goal, dear_terms
 from .graph import Graph, Move, Term, is_long
 from .kernel import Kernel
-from .survey import LARGER, Reads, Survey
+from .survey import LARGER, TINY, Reads, Survey, is_much_of
 
 _MOST_REDUCTIONS, _MOST_LOOPS, _MOST_GOALS = 32, 6, 96
 _SHORT_LENGTH = 16  # Terms of a small value that every reader may compute again.
 _NEIGHBOURS = 12  # With how many other readers of a value a goal is compared.
 _CHEAP = 16  # Instructions for an element.
-_SMALL, _BRIEF = 1 << 15, 1 << 19  # Elements that take no time beside a launch, and about as long.
+_BRIEF = 1 << 19  # Elements that take about as long as a launch.
 
 
 class _Group:
@@ -168,8 +168,7 @@ class Schedule:
         for n in self._groups:
             goal = self._goals[n]
             for j in goal.terms:
-                size = self.survey.sizes[j]
-                if j in self._goals or LARGER * size >= goal.size or goal.size <= _SMALL:
+                if j in self._goals or is_much_of(self.survey.sizes[j], goal.size):
                     readers[j].append(n)
         for j, goals in readers.items():
             for k, a in enumerate(goals):
@@ -223,7 +222,7 @@ class Schedule:
                 uses = len(readers) + bool(
                     self._reached(self._wanted, self._groups) & group.members
                 )
-                is_small = group.lead.size * max(group.width, 1) <= _SMALL
+                is_small = group.lead.size * max(group.width, 1) <= TINY
                 length = group.length() + max(above.get(n, 0) for n in group.members)
                 if length <= (MOST_LENGTH if uses < 2 else _SHORT_LENGTH * is_small):
                     above |= {n: max(above.get(n, 0), length) for n in group.needs()}

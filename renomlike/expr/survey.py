@@ -33,6 +33,9 @@ LOAD, STORE, LAUNCH = 8, 60, 3e7
 LARGER = 8
 """A value this many times larger than its inputs is not worth storing."""
 
+TINY = 1 << 15
+"""Elements that take no time beside a launch."""
+
 _MOST_PLACES = 12  # How often a kernel's text may hold one value.
 _MOST_COPIES = 36  # The same for the terms of short reductions, which are unrolled in one another.
 _SCATTERED = 4  # How much dearer a repeat is behind a gather, where it misses the cache.
@@ -231,6 +234,11 @@ class Survey:
         allowed = STORE * size + LAUNCH * (len(reads) == 1)
         repeats = sum(counts) / _PER_THREAD if size == 1 else sum(counts) - size
         return repeats * max(cost - LOAD - 2, 0) > allowed
+
+
+def is_much_of(size: int, whole: int) -> bool:
+    """Whether reading so many elements counts in a kernel that walks a ``whole`` number."""
+    return LARGER * size >= whole or whole <= TINY
 
 
 def copies(position: Position) -> int:

@@ -181,7 +181,7 @@ def reshape(value: Value, shape: Shape) -> Any:
 def _reduction(kind: Kind, shape: Shape, axes: Shape) -> tuple[Reduce, Shape, bool]:
     op = graph.reduction(kind, tuple(sorted(axes)))
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-    return op, kept, op.length(shape) > SHORT
+    return op, kept, op.is_long(shape)
 
 
 def reduce(

@@ -20,14 +20,12 @@ from ...base.types import Array
 from ...expr import graph
 from ...expr.families import for_any_sizes
 from ...expr.goals import MANY
-from ...expr.graph import NUMBER, SHORT, Affine, Move, Reduce, Stored
-from ...expr.survey import LARGER
+from ...expr.graph import NUMBER, Affine, Move, Reduce, Stored
+from ...expr.survey import is_much_of
 from .. import runtime
 from ..runtime import cupy
 
 T = TypeVar("T")
-
-_SMALL = 1 << 15
 
 
 class Pending:
@@ -312,18 +310,15 @@ class Trace:
         for reference in references:
             value = reference()
             if type(value) is Pending and id(value) not in seen:
-                op = value.op
-                is_long = type(op) is Reduce and op.length(value.operands[0].shape) > SHORT
+                if type(value.op) is Reduce and value.op.is_long(value.operands[0].shape):
+                    self.add((value,))
+                    continue
                 for x in value.operands:
                     while type(x) is Pending and id(x) not in seen and isinstance(x.op, Move):
                         x = x.operands[0]
-                    if is_long or (id(x) in seen and _is_much_of(x, value)):
+                    if id(x) in seen and (x.shape == value.shape or is_much_of(x.size, value.size)):
                         self.add((value,))
                         break
-
-
-def _is_much_of(operand: Any, value: Pending) -> bool:
-    return operand.shape == value.shape or value.size <= max(LARGER * operand.size, _SMALL)
 
 
 def terms_of(value: object) -> tuple:
