@@ -240,8 +240,7 @@ def running_logsumexp(x: Array, *, axis: int) -> Array:
 def _in_64_bits(op: type[Op], x: Node) -> Node:
     """Partial products may leave the range of 32 bits, and come back."""
     wide = promote(x.dtype, FLOAT64)
-    widens_itself = is_whole(x) or (op is Prod and runtime.active and x.dtype == FLOAT32)
-    if x.dtype == wide or widens_itself:
+    if x.dtype == wide or is_whole(x):  # A captured step widens integers itself.
         return op.apply(x)
     return op.apply(x.astype(wide)).astype(x.dtype)
 
@@ -249,7 +248,8 @@ def _in_64_bits(op: type[Op], x: Node) -> Node:
 def _of_rows(rows: Node) -> Node:
     is_narrow = rows.dtype.kind != "c" and rows.dtype != FLOAT64 and not is_whole(rows)
     if not (1 < rows.shape[-1] <= _FEW and is_narrow):
-        return _in_64_bits(Prod, rows)
+        stays_in_range = runtime.active and rows.dtype == FLOAT32  # As a device's product does.
+        return Prod.apply(rows) if stays_in_range else _in_64_bits(Prod, rows)
     factors = axis_moved(rows if rows.shape[-1] == 2 else rows.astype(FLOAT64), -1, 0)
     return functools.reduce(np.multiply, factors).astype(rows.dtype)
 
