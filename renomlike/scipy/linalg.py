@@ -10,11 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base.types import Array
-from ..ops.linalg.matrices import (
-    adjoint,
-    squares,
-    transposed,
-)
+from ..ops.linalg.matrices import adjoint, squares, transposed
 from ..ops.math.complex import conj
 from ..ops.operands import operand
 from ._matrix_ops import Expm, SolveBanded, SolveTriangular, Sqrtm, Sylvester
