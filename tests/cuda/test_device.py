@@ -1,7 +1,6 @@
 """The GPU switch, and what a training run can rely on."""
 
 import gc
-import re
 import subprocess
 import sys
 import tracemalloc
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 
 import renomlike as rm
-from renomlike.cuda import runtime
+from renomlike.cuda import machine, runtime
 
 from ..helpers import assert_close
 
@@ -43,7 +42,9 @@ def test_importing_loads_no_gpu_library_and_no_optional_package():
 
 def test_without_a_gpu_the_warning_gives_the_cause_and_the_command():
     done = python(
-        "import sys; sys.modules['cupy'] = None; import renomlike as rm; rm.set_cuda_active(True)\n"
+        "import sys; sys.modules['cupy'] = None; import renomlike as rm\n"
+        "from renomlike.cuda import machine; machine._ask_driver = lambda found: None\n"
+        "rm.set_cuda_active(True)\n"
         "step = lambda: None\n"
         "with rm.cuda.use_device(0): y = rm.Node(1) + 1\n"
         "print(rm.is_cuda_active(), y, rm.capture(step) is step)\n"
@@ -51,8 +52,9 @@ def test_without_a_gpu_the_warning_gives_the_cause_and_the_command():
     )
     assert done.stdout.split() == ["False", "2.0", "True"]
     assert "CuPy cannot be imported" in done.stderr
-    # The command names the checkout if it runs from one, and the extra suits the driver.
-    assert re.search(r'pip install (-e ".+|"renomlike)\[cuda1[23]\]"', done.stderr)
+    folder = machine.survey().folder
+    source = f'-e "{folder}' if folder else '"renomlike'
+    assert f'pip install {source}[cuda12]"' in done.stderr
 
 
 @pytest.mark.gpu
