@@ -55,7 +55,7 @@ api = Binding(
     },
 )
 
-_TYPES = {
+TYPES = {
     "float32": api.CUDA_R_32F,
     "float64": api.CUDA_R_64F,
     "complex64": api.CUDA_C_32F,
@@ -136,7 +136,7 @@ def _preference(workspace: int) -> int:
 
 
 def _layout(x: Matrices) -> int:
-    kind = _TYPES[_name(x.dtype)]
+    kind = TYPES[_name(x.dtype)]
     handle = api.create("cublasLtMatrixLayoutCreate", kind, x.rows, x.columns, x.leading)
     if x.number > 1:
         put = functools.partial(_set, api.cublasLtMatrixLayoutSetAttribute, handle)
@@ -159,7 +159,7 @@ class Plan:
 
     def __init__(self, a: Matrices, b: Matrices, out: Matrices, biased: bool, adds: bool) -> None:
         size = real_of(a.dtype).itemsize
-        tf32, factors = size == 4 and config.tf32, _TYPES[_name(promote(a.dtype, FLOAT32))]
+        tf32, factors = size == 4 and config.tf32, TYPES[_name(promote(a.dtype, FLOAT32))]
         single = api.CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 else api.CUBLAS_COMPUTE_32F
         types = api.CUBLAS_COMPUTE_64F if size == 8 else single, factors
         self._handle, self._matrices, self._biased = _handle(), (a, b, out), biased

@@ -1,36 +1,53 @@
-"""Factoring and solving large or complex matrices, on cuSOLVER and cuBLAS.
+"""Factoring, solving and decomposing large or complex matrices, on cuSOLVER and cuBLAS.
 
 CuPy's versions keep no factors and cannot be captured. The functions are those of
 `kernels.matrices`. Both libraries work in place, on matrices that are stored by columns.
 """
 
 import ctypes
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from .. import config
 from ..base.dtypes import real_of
 from ..base.layout import by_columns
 from ..base.types import CupyArray
 from . import runtime
-from .lowering import fusion
+from .cublas import TYPES
+from .lowering import assembly, fusion
 from .runtime import cupy
 from .runtime.binding import Binding, one_and_zero
 from .types import Value
 
 _LETTERS = {"f": "S", "d": "D", "F": "C", "D": "Z"}
 _ALONE = 128  # Rows at which a call for a stack is as quick as that for one matrix.
+_MOST_ROWS_TOGETHER = 512  # Of an eigenproblem. Above, one at a time is several times as quick.
+_MOST_TOGETHER = 1 << 14  # Eigenproblems. cuSOLVER fails on stacks of twice as many.
+
+
+def _typed(name: str, letter: str) -> str:
+    return letter + (name.replace("orgqr", "ungqr") if letter in "CZ" else name)
 
 
 def _for_each_type(prefix: str, **functions: str) -> dict[str, str]:
-    return {prefix + t + name: each for name, each in functions.items() for t in _LETTERS.values()}
+    pairs = itertools.product(functions.items(), _LETTERS.values())
+    return {prefix + _typed(name, letter): each for (name, each), letter in pairs}
 
 
 solver = Binding(
     "cusolver",
-    {"cusolverDnCreate": "p", "cusolverDnSetStream": "pp"}
+    {
+        "cusolverDnCreate": "p",
+        "cusolverDnSetStream": "pp",
+        "cusolverDnXsyevd_bufferSize": "ppiiliplipipp",
+        "cusolverDnXsyevd": "ppiiliplipipzpzp",
+        "cusolverDnXsyevBatched_bufferSize": "ppiiliplipippl",
+        "cusolverDnXsyevBatched": "ppiiliplipipzpzpl",
+    }
     | _for_each_type(
         "cusolverDn",
         getrf_bufferSize="piipip",
@@ -39,8 +56,17 @@ solver = Binding(
         potrf_bufferSize="piipip",
         potrf="piipipip",
         potrfBatched="piipipi",
+        geqrf_bufferSize="piipip",
+        geqrf="piipippip",
+        orgqr_bufferSize="piiipipp",
+        orgqr="piiipippip",
     ),
-    {"CUBLAS_FILL_MODE_LOWER": 0, "CUBLAS_FILL_MODE_UPPER": 1, "CUBLAS_SIDE_LEFT": 0},
+    {
+        "CUBLAS_FILL_MODE_LOWER": 0,
+        "CUBLAS_FILL_MODE_UPPER": 1,
+        "CUBLAS_SIDE_LEFT": 0,
+        "CUSOLVER_EIG_MODE_VECTOR": 1,
+    },
 )
 blas = Binding(
     "cublas",
@@ -65,12 +91,13 @@ def _handles() -> tuple[int, int]:
 
 def _function(name: str, dtype: np.dtype) -> Callable[..., None]:
     """A function of either library, for this type and the current stream."""
-    letter, (for_solver, for_blas) = _LETTERS[dtype.char], _handles()
-    if (full := f"cusolverDn{letter}{name}") in solver.functions:
+    for_solver, for_blas = _handles()
+    name = name if name[0] == "X" else _typed(name, _LETTERS[dtype.char])  # X stands for any type.
+    if (full := f"cusolverDn{name}") in solver.functions:
         solver.cusolverDnSetStream(for_solver, runtime.stream())
         return lambda *args: getattr(solver, full)(for_solver, *args)
     blas.cublasSetStream_v2(for_blas, runtime.stream())
-    return lambda *args: getattr(blas, f"cublas{letter}{name}")(for_blas, *args)
+    return lambda *args: getattr(blas, f"cublas{name}")(for_blas, *args)
 
 
 def _working_copy(a: Value) -> CupyArray:
@@ -97,10 +124,11 @@ def _table(a: CupyArray) -> CupyArray:
     return cupy.arange(each.start, each.stop, each.step, np.int64)
 
 
-def _workspace(name: str, a: CupyArray, first: int) -> CupyArray:
-    size, n = ctypes.c_int(), a.shape[-1]
-    _function(f"{name}_bufferSize", a.dtype)(first, n, a.data.ptr, n, ctypes.byref(size))
-    return cupy.empty(size.value, a.dtype)
+def _with_workspace(name: str, dtype: np.dtype, *arguments: int) -> tuple[Callable, CupyArray]:
+    """A function, and the scratch memory that it needs for such arguments."""
+    size = ctypes.c_int()
+    _function(f"{name}_bufferSize", dtype)(*arguments, ctypes.byref(size))
+    return _function(name, dtype), cupy.empty(size.value, dtype)
 
 
 def _report(bad: CupyArray) -> None:
@@ -120,7 +148,7 @@ def factor(a: Value) -> tuple[CupyArray, CupyArray]:
         arguments = n, table.data.ptr, n, swaps.data.ptr, status.data.ptr, count
         _function("getrfBatched", a.dtype)(*arguments)
     else:
-        scratch, call = _workspace("getrf", factors, n), _function("getrf", a.dtype)
+        call, scratch = _with_workspace("getrf", a.dtype, n, n, factors.data.ptr, n)
         for matrix, rows in zip(_addresses(factors, count), _addresses(swaps, count), strict=True):
             call(n, n, matrix, n, scratch.data.ptr, rows, status.data.ptr)
     return factors, swaps
@@ -181,10 +209,61 @@ def cholesky(a: Value) -> CupyArray:
         table = _table(lower)
         _function("potrfBatched", a.dtype)(side, n, table.data.ptr, n, status.data.ptr, count)
     else:
-        scratch, call = _workspace("potrf", lower, side), _function("potrf", a.dtype)
+        call, scratch = _with_workspace("potrf", a.dtype, side, n, lower.data.ptr, n)
         for matrix, code in zip(_addresses(lower, count), _addresses(status, count), strict=True):
             call(side, n, matrix, n, scratch.data.ptr, scratch.size, code)
     _report(status)
-    steps = cupy.arange(n, dtype=np.int32)
-    cupy.copyto(lower, 0, where=steps[:, None] < steps)
+    _clear_above_diagonal(lower)
     return lower
+
+
+def _clear_above_diagonal(a: CupyArray) -> None:
+    steps = cupy.arange(max(a.shape[-2:]), dtype=np.int32)
+    cupy.copyto(a, 0, where=steps[: a.shape[-2], None] < steps[: a.shape[-1]])
+
+
+def qr(a: Value, mode: str) -> tuple[CupyArray, CupyArray]:
+    """As in NumPy, for matrices that are not wide."""
+    (m, n), count, status = a.shape[-2:], _count(a), cupy.empty(1, np.int32)
+    k, columns = m if mode == "complete" else n, (..., slice(n))
+    q = _working_copy(assembly.place((*a.shape[:-1], k), a.dtype, (a,), (columns,)))
+    factors = cupy.empty((count, n), a.dtype)
+    places = list(zip(_addresses(q, count), _addresses(factors, count), strict=True))
+
+    call, scratch = _with_workspace("geqrf", a.dtype, m, n, q.data.ptr, m)
+    for matrix, own in places:
+        call(m, n, matrix, m, own, scratch.data.ptr, scratch.size, status.data.ptr)
+    _clear_above_diagonal((r := fusion.copy(q[..., :k, :n])).swapaxes(-1, -2))
+
+    call, scratch = _with_workspace("orgqr", a.dtype, m, k, n, q.data.ptr, m, factors.data.ptr)
+    for matrix, own in places:
+        call(m, k, n, matrix, m, own, scratch.data.ptr, scratch.size, status.data.ptr)
+    return q, r
+
+
+def eigh(a: Value, UPLO: str) -> tuple[CupyArray, CupyArray]:
+    """As in NumPy. A matrix for which the method does not converge gets NaN for its values."""
+    vectors, n, count = _working_copy(a), a.shape[-1], _count(a)
+    values, status = cupy.empty(a.shape[:-1], real_of(a.dtype)), cupy.empty(a.shape[:-2], np.int32)
+    side = solver.CUBLAS_FILL_MODE_LOWER if UPLO == "L" else solver.CUBLAS_FILL_MODE_UPPER
+    kind, real_kind = TYPES[a.dtype.name], TYPES[values.dtype.name]
+    matrices, rows, codes = (_addresses(each, count) for each in (vectors, values, status))
+    if is_large := n > _MOST_ROWS_TOGETHER:
+        runtime.refuse_in_capture(f"decomposes a matrix of over {_MOST_ROWS_TOGETHER} rows")
+    name, together = ("Xsyevd", 1) if is_large else ("XsyevBatched", _MOST_TOGETHER)
+
+    first, sizes = 0, (ctypes.c_size_t(), ctypes.c_size_t())
+    while together := min(together, count - first):
+        problem = None, solver.CUSOLVER_EIG_MODE_VECTOR, side, n
+        arguments = *problem, kind, matrices[first], n, real_kind, rows[first], kind
+        last = () if is_large else (together,)
+        _function(f"{name}_bufferSize", a.dtype)(*arguments, *map(ctypes.byref, sizes), *last)
+        if sizes[0].value > config.workspace_limit and together > 1:
+            together //= 2
+            continue
+        device, host = cupy.empty(sizes[0].value, np.uint8), np.empty(sizes[1].value, np.uint8)
+        scratch = device.data.ptr, device.size, host.ctypes.data, host.size
+        _function(name, a.dtype)(*arguments, *scratch, codes[first], *last)
+        first += together
+    cupy.copyto(values, np.nan, where=status[..., None] != 0)
+    return values, vectors

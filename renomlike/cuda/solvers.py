@@ -9,12 +9,15 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from ..base.dtypes import promote
+import numpy as np
+
+from ..base.dtypes import FLOAT32, FLOAT64, promote, real_of
 from ..base.layout import by_columns
 from ..base.types import Array, CupyArray
 from ..expr import graph
-from . import cusolver, runtime
+from . import arrays, cusolver, products, runtime
 from .kernels import matrices as small
+from .kernels import scan
 from .lowering import fusion
 from .lowering.pending import Pending, boxed, recent
 from .runtime import cupy
@@ -76,18 +79,58 @@ def _cholesky(a: Value) -> Value:
     return lower
 
 
-_FACTORING = {"solve": _solve, "slogdet": _slogdet, "cholesky": _cholesky}
+def _eigh(a: Value, UPLO: str) -> tuple[CupyArray, CupyArray]:
+    return _library(a).eigh(a, UPLO)
 
 
-def call(name: str, a: Array, *others: Array, **options: Any) -> Any:
-    """``np.linalg``'s function. What is left to CuPy waits, and reports failure as NumPy does."""
-    if name in _FACTORING:
-        return _FACTORING[name](a, *others)  # type: ignore[operator]
-    if name in ("eigh", "svd", "qr") and (results := getattr(small, name)(a, **options)):
-        return results
+def _qr(a: Value, mode: str) -> tuple[CupyArray, CupyArray]:
+    return (small if small.reflects(a, mode) else cusolver).qr(a, mode)
+
+
+def _turned(row: Any, pivot: Any, size: Any) -> Any:
+    return row.conj() * np.where(size == 0, 1, pivot / size)
+
+
+def _svd_by_squares(a: CupyArray, full: bool) -> tuple[CupyArray, ...]:
+    """For 32 bits: V holds the eigenvectors of ``a.H @ a``, and U is the Q of ``a @ V``.
+
+    Squaring loses half of the digits of 64 bits, which leaves more than 32 bits have.
+    """
+    if a.shape[-2] < a.shape[-1]:
+        return tuple(x if x.ndim < a.ndim else x.mT for x in _svd_by_squares(a.mT, full)[::-1])
+    wide, n = fusion.cast(a, promote(a.dtype, FLOAT64)), a.shape[-1]
+    v = _eigh(products.matmul(arrays.conjugate(wide), wide, product="a.T @ b"), "L")[1][..., ::-1]
+    q, r = _qr(products.matmul(wide, v), "complete" if full else "reduced")
+    sizes = abs(pivots := r.diagonal(0, -2, -1))
+    vh = fusion.defer(_turned, (v.mT, pivots[..., None], sizes[..., None]), v.shape, a.dtype)
+    negated = scan.running("MAXIMUM", -sizes, (sizes.size // n, n, 1))  # Noise may be out of order.
+    s = fusion.defer(np.negative, (negated,), sizes.shape, FLOAT32)
+    return tuple(map(fusion.force, (fusion.cast(q, a.dtype), s, vh)))
+
+
+def _svd(a: Value, full_matrices: bool) -> tuple[CupyArray, ...]:
+    if small.rotates(a := fusion.force(a), full_matrices):
+        return small.svd(a, full_matrices)
+    if real_of(a.dtype) == FLOAT32:
+        return _svd_by_squares(a, full_matrices)
+    return _left_to_cupy("svd", a, full_matrices=full_matrices)
+
+
+def _left_to_cupy(name: str, a: Value, **options: Any) -> Any:
+    """It waits, and reports failure as NumPy does."""
     runtime.refuse_in_capture(f"calls np.linalg.{name}")
     with importlib.import_module("cupyx").errstate(linalg="raise"):
         return getattr(cupy.linalg, name)(fusion.dense(a), **options)
+
+
+_OURS = {f.__name__[1:]: f for f in (_solve, _slogdet, _cholesky, _eigh, _qr, _svd)}
+
+
+def call(name: str, a: Array, *others: Array, **options: Any) -> Any:
+    """``np.linalg``'s function."""
+    if name in _OURS and a.size:
+        return _OURS[name](a, *others, **options)  # type: ignore[operator]
+    return _left_to_cupy(name, a, **options)
 
 
 def _beta(a: CupyArray, b: CupyArray) -> CupyArray:

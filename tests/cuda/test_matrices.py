@@ -102,6 +102,9 @@ def test_a_large_singular_matrix(shape):
         np.linalg.cholesky(a)
 
 
+SHAPES = (1, 1), (3, 3), (7, 2), (4, 9), (32, 32), (64, 20)
+
+
 def hard_matrices(m, n):
     """Random ones of all sizes and ranks, and ones whose values repeat."""
     a = np.random.randn(9, m, n)
@@ -112,13 +115,14 @@ def hard_matrices(m, n):
 
 
 def assert_orthonormal(columns, tolerance):
-    assert abs(columns.mT @ columns - np.eye(columns.shape[-1])).max() < tolerance
+    assert abs(columns.mT.conj() @ columns - np.eye(columns.shape[-1])).max() < tolerance
 
 
 @pytest.mark.parametrize("precision, tolerance", [(np.float32, 1e-6), (np.float64, 1e-13)])
-@pytest.mark.parametrize("n", [1, 2, 3, 16, 33, 64])
+@pytest.mark.parametrize("n", [1, 2, 3, 16, 33, 64, 65, 260, 513])
 def test_eigh(n, precision, tolerance):
     rm.config.set(precision=precision)
+    tolerance *= 10 if n > 64 else 1  # cuSOLVER works in the type that it is given.
     given = hard_matrices(n, n).astype(precision)
     a = (np.tril(given) + np.tril(given, -1).mT).astype(float)
     scale = abs(np.linalg.eigvalsh(a)).max(-1)[:, None] + 1e-300
@@ -131,7 +135,7 @@ def test_eigh(n, precision, tolerance):
 
 @pytest.mark.parametrize("precision, tolerance", [(np.float32, 1e-6), (np.float64, 1e-13)])
 @pytest.mark.parametrize("full", [False, True])
-@pytest.mark.parametrize("m, n", [(1, 1), (3, 3), (7, 2), (4, 9), (32, 32), (64, 20)])
+@pytest.mark.parametrize("m, n", [*SHAPES, (60, 60), (150, 120), (20, 100)])
 def test_svd(m, n, full, precision, tolerance):
     rm.config.set(precision=precision)
     a, k = hard_matrices(m, n).astype(precision).astype(float), min(m, n)
@@ -146,7 +150,7 @@ def test_svd(m, n, full, precision, tolerance):
 
 
 @pytest.mark.parametrize("mode", ["reduced", "complete"])
-@pytest.mark.parametrize("m, n", [(1, 1), (3, 3), (7, 2), (4, 9), (32, 32), (64, 20)])
+@pytest.mark.parametrize("m, n", [*SHAPES, (64, 64), (110, 70), (120, 3), (150, 120)])
 def test_qr(m, n, mode, float64):
     a = hard_matrices(m, n)
     q, r = (part.as_ndarray() for part in np.linalg.qr(rm.Node(a), mode))
@@ -157,6 +161,37 @@ def test_qr(m, n, mode, float64):
     assert_orthonormal(q, 1e-13)
 
 
+@pytest.mark.parametrize("precision, tolerance", [(np.float32, 1e-5), (np.float64, 1e-12)])
+@pytest.mark.parametrize("shape", [(3, 2), (5, 4, 4), (2, 70, 90), (40_000, 2, 2)])
+def test_complex_decompositions(shape, precision, tolerance):
+    rm.config.set(precision=precision)
+    a = np.random.randn(*shape) + 1j * np.random.randn(*shape)
+    square = a @ a.mT.conj() / shape[-1]
+    w, v = map(rm.to_value, np.linalg.eigh(rm.Node(square)))
+    assert_close(w, np.linalg.eigvalsh(square), tolerance)
+    assert_close(square @ v, v * w[..., None, :], tolerance)
+    a = a[:5]
+    u, s, vh = map(rm.to_value, np.linalg.svd(rm.Node(a), full_matrices=False))
+    assert_close(s, np.linalg.svdvals(a), tolerance)
+    assert_close(u * s[..., None, :] @ vh, a, tolerance)
+    q, r = map(rm.to_value, np.linalg.qr(rm.Node(a), "complete"))
+    assert_close(q @ r, a, 10 * tolerance)
+    for columns in v, u, vh.mT, q:
+        assert_orthonormal(columns, tolerance)
+
+
+def test_a_stack_whose_scratch_memory_is_over_the_limit(float64):
+    a = np.random.randn(7, 70, 70)
+    rm.config.set(workspace_limit=3000)
+    assert_close(np.linalg.eigvalsh(rm.Node(a)), np.linalg.eigvalsh(a), 1e-12)
+
+
+def test_the_pseudo_inverse_finds_the_rank_in_32_bits():
+    a = np.random.randint(-3, 4, (90, 70)).astype(np.float32)
+    a[:, 3] = 0
+    assert_close(np.linalg.pinv(rm.Node(a)), np.linalg.pinv(a), 1e-5)
+
+
 @pytest.mark.parametrize("imaginary", [0, 1j])
 def test_the_exponentials_of_a_stack(imaginary, float64):
     a = (np.random.randn(40, 4, 4) + imaginary) * np.logspace(-9, 1.5, 40)[:, None, None]
@@ -165,11 +200,13 @@ def test_the_exponentials_of_a_stack(imaginary, float64):
     assert_close(expm(rm.Node(a)).as_ndarray() / scale, expected / scale, 1e-12)
 
 
+@pytest.mark.parametrize("n", [3, 70])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_matrix_that_is_not_finite_spoils_no_other(bad):
-    a = np.stack([np.eye(3), np.diag([1, bad, 2])])
+def test_a_matrix_that_is_not_finite_spoils_no_other(bad, n):
+    a = np.stack([np.eye(n)] * 2)
+    a[1, 1, 1] = bad
     for values in np.linalg.eigvalsh(rm.Node(a)), np.linalg.svdvals(rm.Node(a)):
-        np.testing.assert_array_equal(values.as_ndarray(), [[1] * 3, [np.nan] * 3])
+        np.testing.assert_array_equal(values.as_ndarray(), [[1] * n, [np.nan] * n])
 
 
 def test_small_decompositions_can_be_captured(float64):
@@ -182,6 +219,21 @@ def test_small_decompositions_can_be_captured(float64):
     step = rm.capture(rm.grad(loss))
     for a in np.random.randn(3, 5, 3, 3):
         assert_close(step(a), on_the_cpu(rm.grad(loss), a), 1e-8)
+    assert step._captured.misses == 0
+
+
+@pytest.mark.parametrize("shape", [(90, 70), (20, 90, 70)])
+@pytest.mark.parametrize("imaginary", [0, 1j])
+def test_large_decompositions_can_be_captured(shape, imaginary):
+    def loss(a):
+        a = a + imaginary * a[..., ::-1, :] ** 2
+        spectrum = np.log(np.linalg.eigvalsh(a.mT.conj() @ a + 9 * np.eye(70)))
+        return spectrum.sum() + np.linalg.svdvals(a).sum() + abs(np.linalg.qr(a).Q[0] ** 2).sum()
+
+    rm.config.set(tf32=False)
+    step = rm.capture(rm.grad(loss))
+    for a in np.random.randn(4, *shape):
+        assert_close(step(a.astype(np.float32)), on_the_cpu(rm.grad(loss), a), 1e-4)
     assert step._captured.misses == 0
 
 

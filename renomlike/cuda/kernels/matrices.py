@@ -1,7 +1,9 @@
 """Factoring, solving and decomposing stacks of small real matrices."""
 
 import functools
+import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -9,12 +11,14 @@ from ...base.types import CupyArray
 from .. import runtime
 from ..lowering import fusion
 from ..runtime import compiler, cupy
+from ..thin import transposed
 from ..types import Value
 
 _LARGEST = 64  # Rows with which a matrix fits in shared memory.
 _SHARED_DOUBLES = 6000
 _THREADS = 256  # As in the source.
 _PER_THREAD = 16  # Elements.
+_ROWS_PER_MATRIX = 8  # Up to which a stack is factored sooner at once than one after another.
 _SKIP, _SOLVE, _SOLVE_WITH_ONES = range(3)
 
 
@@ -79,50 +83,64 @@ def slogdet(factors: CupyArray, rows: CupyArray) -> list[CupyArray]:
     return results
 
 
-def _column_team(m: int) -> int:
-    return compiler.ceil_power(compiler.blocks(m, 2))
-
-
-def _decomposes(a: CupyArray, full: bool) -> bool:
-    n, m = sorted(a.shape[-2:])
-    if not (a.size and takes(a)):
-        return False
-    return 32 // _column_team(m) * (n + (m if full else n)) * (m + 2) <= _SHARED_DOUBLES
-
-
-def _decompose(file: str, a: CupyArray, basis: int, *others: CupyArray, **macros: int) -> CupyArray:
+def _decompose(
+    file: str, a: Value, basis: int, team: int, *others: Any, **macros: int
+) -> CupyArray:
     """So many left vectors of tall matrices. The kernel also fills the other arrays."""
     *stack, m, n = a.shape
-    left, team, count = cupy.empty((*stack, m, basis), a.dtype), _column_team(m), a.size // (m * n)
+    left, count = cupy.empty((*stack, m, basis), a.dtype), a.size // (m * n)
     sizes = compiler.define(T=a.dtype, V=1, M=m, N=n, BASIS=basis, TEAM=team, **macros)
-    grid, arguments = (compiler.blocks(count * team, 32),), (count, fusion.dense(a), left, *others)
-    compiler.get(file, "decompose", sizes)(grid, (32,), arguments)
+    threads = max(team, 32)
+    grid = (compiler.blocks(count * team, threads),)
+    compiler.get(file, "decompose", sizes)(
+        grid, (threads,), (count, fusion.dense(a), left, *others)
+    )
     return left
 
 
-def eigh(a: CupyArray, UPLO: str) -> tuple[CupyArray, CupyArray] | None:
-    """As in NumPy. Like `svd` and `qr`, it gives None for matrices that it does not take."""
-    if not (a.size and takes(a)):
-        return None
-    values, lower = cupy.empty(a.shape[:-1], a.dtype), a if UPLO == "L" else a.swapaxes(-1, -2)
-    return values, _decompose("jacobi.cu", lower, a.shape[-1], values, None, SYMMETRIC=1)
+def _pair_team(m: int) -> int:
+    return compiler.ceil_power(compiler.blocks(m, 2))
 
 
-def svd(a: CupyArray, full_matrices: bool) -> tuple[CupyArray, ...] | None:
-    if not _decomposes(a, full_matrices):
-        return None
+def _by_jacobi(a: Value, basis: int, values: CupyArray, right: CupyArray | None) -> CupyArray:
+    team, is_symmetric = _pair_team(a.shape[-2]), int(right is None)
+    return _decompose("jacobi.cu", a, basis, team, values, right, SYMMETRIC=is_symmetric)
+
+
+def eigh(a: Value, UPLO: str) -> tuple[CupyArray, CupyArray]:
+    """As in NumPy."""
+    values, lower = cupy.empty(a.shape[:-1], a.dtype), a if UPLO == "L" else transposed(a)
+    return values, _by_jacobi(lower, a.shape[-1], values, None)
+
+
+def rotates(a: Value, full: bool) -> bool:
+    """Whether `svd` takes these matrices."""
+    n, m = sorted(a.shape[-2:])
+    return takes(a) and 32 // _pair_team(m) * (n + (m if full else n)) * (m + 2) <= _SHARED_DOUBLES
+
+
+def svd(a: CupyArray, full_matrices: bool) -> tuple[CupyArray, ...]:
     is_wide = a.shape[-2] < a.shape[-1]
-    tall = a.swapaxes(-1, -2) if is_wide else a
+    tall = a.mT if is_wide else a
     *stack, m, n = tall.shape
     s, vh = cupy.empty((*stack, n), a.dtype), cupy.empty((*stack, n, n), a.dtype)
-    u = _decompose("jacobi.cu", tall, m if full_matrices else n, s, vh, SYMMETRIC=0)
-    return (vh.swapaxes(-1, -2), s, u.swapaxes(-1, -2)) if is_wide else (u, s, vh)
+    u = _by_jacobi(tall, m if full_matrices else n, s, vh)
+    return (vh.mT, s, u.mT) if is_wide else (u, s, vh)
 
 
-def qr(a: CupyArray, mode: str) -> tuple[CupyArray, CupyArray] | None:
+def reflects(a: Value, mode: str) -> bool:
+    """Whether `qr` takes these matrices. It has a thread for each column, so they must be many."""
+    *stack, m, n = a.shape
+    is_narrow = (m if mode == "complete" else n) <= _THREADS and a.dtype.kind == "f"
+    return is_narrow and m <= max(_LARGEST, _ROWS_PER_MATRIX * math.prod(stack))
+
+
+def qr(a: Value, mode: str) -> tuple[CupyArray, CupyArray]:
     """For matrices that are not wide."""
-    if not _decomposes(a, mode == "complete"):
-        return None
-    basis = a.shape[-2 if mode == "complete" else -1]
-    r = cupy.empty((*a.shape[:-2], basis, a.shape[-1]), a.dtype)
-    return _decompose("householder.cu", a, basis, r), r
+    *stack, m, n = a.shape
+    basis = m if mode == "complete" else n
+    r, team = cupy.empty((*stack, basis, n), a.dtype), compiler.ceil_power(basis)
+    per_block, room = max(32 // team, 1), (m + 1) * (n + basis)
+    is_shared = per_block * room <= _SHARED_DOUBLES
+    scratch = None if is_shared else cupy.empty((math.prod(stack) + per_block) * room, np.float64)
+    return _decompose("householder.cu", a, basis, team, r, scratch, SHARED=int(is_shared)), r

@@ -21,7 +21,9 @@ SAMPLES = {
     ],
     "householder.cu": [
         "#define T float\n#define V 1\n#define M 32\n#define N 30\n#define BASIS 32\n"
-        "#define TEAM 16\n"
+        "#define TEAM 32\n#define SHARED 1\n",
+        "#define T double\n#define V 1\n#define M 200\n#define N 90\n#define BASIS 90\n"
+        "#define TEAM 128\n#define SHARED 0\n",
     ],
     "solve.cu": [
         "#define T float\n#define V 1\n#define N 4\n#define TEAM 1\n",
