@@ -8,7 +8,7 @@ import functools
 import importlib
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from ..base.dtypes import COMPLEX64, complex_of, real_of
 from ..base.layout import Order, Shape
 from ..expr import graph
 from . import runtime
-from .lowering import assembly, fusion
-from .lowering.pending import Buffer, Pending, form
+from .lowering import fusion
+from .lowering.pending import Buffer, Form, Pending, form
 from .types import Value
 
 MOST_AXES = 3
@@ -37,24 +37,62 @@ def _plans() -> Callable[..., Any]:
     return functools.lru_cache(_MOST_PLANS)(_new_plan)
 
 
+class _Job(NamedTuple):
+    """A transform as cuFFT sees it.
+
+    Attributes:
+        order: The memory order of its input and its result.
+        axes: The last of that order.
+        plan: The arguments of `_new_plan`.
+    """
+
+    order: Order
+    axes: Shape
+    plan: tuple
+    result: Form
+
+
 @functools.lru_cache(maxsize=1024)
-def _layout(natural: Order, axes: Shape, is_complex: bool) -> tuple[Order, Shape]:
-    """The memory order that is nearest to the one that the values have, and its last axes."""
-    fixed = () if is_complex else axes[-1:]
+def _job(
+    source: Shape, given: np.dtype, natural: Order, shape: Shape, dtype: np.dtype, axes: Shape
+) -> _Job:
+    """It takes the memory order that is nearest to the one that the values have."""
+    axes = tuple(axis % len(shape) for axis in axes if max(source[axis], shape[axis]) > 1)
+    fixed = () if given == dtype else axes[-1:]
     axes = (*(axis for axis in natural if axis in axes and axis not in fixed), *fixed)
-    return (*(axis for axis in natural if axis not in axes), *axes), axes
+    order = (*(axis for axis in natural if axis not in axes), *axes)
+    real, whole = "RC" if complex_of(dtype) == COMPLEX64 else "DZ"
+    kind = "2".join(whole if each.kind == "c" else real for each in (given, dtype))
+    read, made = (tuple(each[axis] for axis in axes) for each in (source, shape))
+    plan = max(read, made), read, made, kind, math.prod(shape) // math.prod(made)
+    return _Job(order, axes, plan, form(shape, dtype, order, (), 0))
 
 
 def _scaled(x: Value, factor: float) -> Value:
     return x if factor == 1 else fusion.defer(np.multiply, (x, factor), x.shape, x.dtype)
 
 
+@functools.lru_cache(maxsize=256)
+def _doubling(n: int, axis: int) -> tuple[Shape, slice, graph.Place]:
+    """The shape of `counts`, the terms that count twice, and how to write all and then those."""
+    shape, inner = (n // 2 + 1, *(1,) * (-1 - axis)), slice(1, (n + 1) // 2)
+    return (
+        shape,
+        inner,
+        graph.Place((graph.sliced(shape, ()), graph.sliced(shape, (inner,))), False),
+    )
+
+
 def counts(n: int, axis: int, like: Value, twice: float = 2.0) -> Value:
     """How often each term of a half spectrum stands in the whole one. The axis is negative."""
-    shape, inner = (n // 2 + 1, *(1,) * (-1 - axis)), (slice(1, (n + 1) // 2),)
+    (shape, inner, place), dtype = _doubling(n, axis), real_of(like.dtype)
     if runtime.on_device(like):
-        return assembly.place(shape, real_of(like.dtype), (1.0, twice), ((), inner))
-    table = np.ones(shape, real_of(like.dtype))
+        return (
+            fusion.defer(place, (1.0, twice), shape, dtype)
+            if n > 2
+            else fusion.full(shape, 1, dtype)
+        )
+    table = np.ones(shape, dtype)
     table[inner] = twice
     return table
 
@@ -98,33 +136,22 @@ def _run(x: Value, shape: Shape, dtype: np.dtype, axes: Shape, direction: int, s
     """Any transform. The types say which, and a real one halves the last of the axes."""
     if 0 in shape:
         return fusion.full(shape, 0, dtype)
-    real, whole = "RC" if complex_of(dtype) == COMPLEX64 else "DZ"
-    kind = "2".join(whole if each.kind == "c" else real for each in (x.dtype, dtype))
-    order, axes = _layout(fusion.natural_order(x), axes, x.dtype == dtype)
-    if dtype.kind != "c":  # cuFFT overwrites this input, so it must be one of our own.
-        source = fusion.copy(_scaled(_hermitian(x, shape[axes[-1]], axes), scale), order)
-        scale = 1
-    else:
-        source = fusion.dense(x, order)
-    given, made = (tuple([each[axis] for axis in axes]) for each in (x.shape, shape))
-    plan = _plans()(max(given, made), given, made, kind, math.prod(shape) // math.prod(made))
+    job = _job(x.shape, x.dtype, fusion.natural_order(x), shape, dtype, axes)
+    if not job.axes:  # Along one point a transform changes nothing.
+        return fusion.defer(np.multiply, (x, float(scale)), shape, dtype)
+    if dtype.kind != "c":  # cuFFT overwrites this input, and `_hermitian` gives a new one.
+        x, scale = _scaled(_hermitian(x, shape[job.axes[-1]], job.axes), scale), 1
+    source, plan = fusion.dense(x, job.order), _plans()(*job.plan)
     if runtime.capturing():
         runtime.local.watch.keep(plan)
-    result = Buffer(form(shape, dtype, order, (), 0))
+    result = Buffer(job.result)
     plan.fft(source, result.array, direction)
     return _scaled(result, scale)
-
-
-def _moving(shape: Shape, axes: Shape) -> Shape:
-    """The axes from 0, without those of one point, along which a transform changes nothing."""
-    return tuple([axis % len(shape) for axis in axes if shape[axis] > 1])
 
 
 def fft(x: Value, axes: Shape, inverse: bool, scale: float) -> Value:
     """``scale`` times the unscaled transform, over at most `MOST_AXES`."""
     z = fusion.cast(x, complex_of(x.dtype))
-    if not (axes := _moving(z.shape, axes)):
-        return fusion.defer(np.multiply, (z, float(scale)), z.shape, z.dtype)
     return _run(z, z.shape, z.dtype, axes, _INVERSE if inverse else _FORWARD, scale)
 
 
@@ -137,7 +164,7 @@ def rfft(x: Value, axes: Shape, scale: float) -> Value:
     if (n := x.shape[axes[-1]]) == 1:
         return fft(x, axes, False, scale)
     shape = _with_length(x.shape, axes[-1], n // 2 + 1)
-    return _run(x, shape, complex_of(x.dtype), _moving(x.shape, axes), _FORWARD, scale)
+    return _run(x, shape, complex_of(x.dtype), axes, _FORWARD, scale)
 
 
 def irfft(z: Value, n: int, axes: Shape, scale: float) -> Value:
@@ -146,4 +173,4 @@ def irfft(z: Value, n: int, axes: Shape, scale: float) -> Value:
     if n == 1:
         return fusion.cast(fft(z, axes, True, scale), dtype)
     shape = _with_length(z.shape, axes[-1], n)
-    return _run(z, shape, dtype, _moving(shape, axes), _INVERSE, scale)
+    return _run(z, shape, dtype, axes, _INVERSE, scale)

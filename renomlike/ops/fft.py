@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -26,11 +26,13 @@ from .operands import along
 Lengths = Sequence[int | None] | None
 Axes = Sequence[int] | None
 Plan = list[tuple[int | None, int]]
+Stage = tuple[Callable[..., Array], Plan]
 
 # The scaling that a transform in the other direction needs, to scale as this one does.
 _REVERSED = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
+@functools.lru_cache(maxsize=1024)
 def _scale(norm: str, inverse: bool, shape: Shape, axes: Shape) -> float:
     size = math.prod([shape[axis] for axis in axes])
     return size**-0.5 if norm == "ortho" else 1 / size if (norm == "backward") == inverse else 1
@@ -137,16 +139,16 @@ def _fitted(x: Array, n: int, axis: int) -> Array:
     return np.pad(x, widths)
 
 
-def _plan(x: Array, s: Lengths, axes: Axes) -> Plan:
+def _plan(shape: Shape, s: Lengths, axes: Axes) -> Plan:
     """The length, if one is given, and the axis of each transform."""
     if axes is None:
-        axes = range(-(x.ndim if s is None else len(s)), 0)
+        axes = range(-(len(shape) if s is None else len(s)), 0)
     if s is not None and len(s) != len(axes):
         raise ValueError(f"fft: s is {s} but axes is {axes}; give one length for each axis")
-    axes = [normalize_axis_index(axis, x.ndim, "fft") - x.ndim for axis in axes]
+    axes = [normalize_axis_index(axis, len(shape), "fft") - len(shape) for axis in axes]
     lengths = [*[-1] * len(axes), None][1:] if s is None else s
     return [
-        (None if n is None else x.shape[axis] if n == -1 else operator.index(n), axis)
+        (None if n is None else shape[axis] if n == -1 else n, axis)
         for n, axis in zip(lengths, axes, strict=True)
     ]
 
@@ -159,33 +161,43 @@ def _joint(plan: Plan) -> Plan:
     return joint
 
 
-def _sized(x: Array, plan: Plan) -> tuple[Array, Shape]:
-    """The array with the lengths of a plan, and that plan's axes."""
-    for n, axis in plan:
-        x = _fitted(x, x.shape[axis] if n is None else n, axis)
-    return x, tuple(axis for _, axis in plan)
-
-
-def _complex(name: str, x: Array, plan: Plan, norm: str) -> Array:
+def _complex(name: str, plan: Plan) -> Iterator[Stage]:
     while plan:
-        x, axes = _sized(x, _joint(plan))
-        x, plan = Fft.apply(x, name=name, axes=axes, norm=norm), plan[: -len(axes)]
-    return x
+        joint = _joint(plan)
+        yield functools.partial(Fft.apply, name=name), joint
+        plan = plan[: -len(joint)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _stages(name: str, shape: Shape, s: Lengths, axes: Axes) -> list[tuple[Callable, Plan, Shape]]:
+    """The ops of a transform in turn, each with its input's lengths and its axes."""
+    plan = _plan(shape, s, axes)
+    if name in ("fftn", "ifftn"):
+        stages = [*_complex(name, plan)]
+    elif name == "rfftn":
+        stages = [(Rfft.apply, joint := _joint(plan)), *_complex("fftn", plan[: -len(joint)])]
+    else:
+        (n, axis), joint = plan[-1], _joint(plan)
+        n = 2 * shape[axis] - 2 if n is None else n
+        joint[-1] = n // 2 + 1 if n > 0 else n, axis
+        last = functools.partial(Irfft.apply, n=n), joint
+        stages = [*_complex("ifftn", plan[: -len(joint)]), last]
+    return [(op, own, tuple(axis for _, axis in own)) for op, own in stages]
+
+
+def _whole(numbers: Lengths) -> Any:
+    return (
+        None if numbers is None else tuple([n if n is None else operator.index(n) for n in numbers])
+    )
 
 
 def _fftn(name: str, a: Array, s: Lengths, axes: Axes, norm: str | None) -> Array:
-    plan, norm = _plan(a, s, axes), _norm(norm)
-    if name in ("fftn", "ifftn"):
-        return _complex(name, a, plan, norm)
-    (n, axis), joint = plan[-1], _joint(plan)
-    others = plan[: -len(joint)]
-    if name == "rfftn":
-        a, axes = _sized(a, joint)
-        return _complex("fftn", Rfft.apply(a, axes=axes, norm=norm), others, norm)
-    n = 2 * a.shape[axis] - 2 if n is None else n
-    joint[-1] = n // 2 + 1 if n > 0 else n, axis
-    half, axes = _sized(_complex("ifftn", a, others, norm), joint)
-    return Irfft.apply(half, n=n, axes=axes, norm=norm)
+    norm = _norm(norm)
+    for op, plan, own in _stages(name, a.shape, _whole(s), _whole(axes)):
+        for n, axis in plan:
+            a = _fitted(a, a.shape[axis] if n is None else n, axis)
+        a = op(a, axes=own, norm=norm)
+    return a
 
 
 def _enter(name: str) -> None:
