@@ -189,7 +189,7 @@ def test_a_stack_whose_scratch_memory_is_over_the_limit(float64):
 def test_the_pseudo_inverse_finds_the_rank_in_32_bits():
     a = np.random.randint(-3, 4, (90, 70)).astype(np.float32)
     a[:, 3] = 0
-    assert_close(np.linalg.pinv(rm.Node(a)), np.linalg.pinv(a), 1e-5)
+    assert_close(np.linalg.pinv(rm.Node(a)), np.linalg.pinv(a, 1e-10), 1e-5)
 
 
 @pytest.mark.parametrize("imaginary", [0, 1j])
