@@ -9,6 +9,17 @@ DEVICE void add_to(Stored* to, U (&x)[V]) {
   store(to, x);
 }
 
+// Atomics on one address queue up, so a warp that is all at one place adds its total.
+template <class Stored>
+DEVICE void add_atomically(Stored* to, Stored x) {
+  const unsigned all = 0xffffffffu;
+  if (__activemask() == all && __all_sync(all, Long(to) == __shfl_sync(all, Long(to), 0))) {
+    for (int step = 1; step < 32; step *= 2) x += __shfl_xor_sync(all, x, step);
+    if (threadIdx.x % 32) return;
+  }
+  atomicAdd(to, x);
+}
+
 template <class Stored>
 DEVICE void add_atomically(Stored* to, const T (&x)[V]) {
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
@@ -21,7 +32,7 @@ DEVICE void add_atomically(Stored* to, const T (&x)[V]) {
   } else
 #endif
   {
-    LANES(k) atomicAdd(to + k, Stored(x[k]));
+    LANES(k) add_atomically(to + k, Stored(x[k]));
   }
 }
 

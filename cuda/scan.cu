@@ -1,6 +1,6 @@
 // Running totals of a KIND along the middle axis of a (before, n, after) array of type S.
 
-enum { SUM, MAXIMUM, PRODUCT, RECURRENCE };
+enum { SUM, MAXIMUM, LOG_SUM, PRODUCT, RECURRENCE };
 constexpr int PARTS = KIND >= PRODUCT ? 2 : 1;
 
 // What a run of neighbouring steps comes to. For a product, a and b are those of a Scaled.
@@ -9,7 +9,7 @@ struct Run {
   T a, b;
 
   DEVICE static Run empty() {
-    return {KIND == SUM ? T(0) : KIND == MAXIMUM ? -T_INFINITY : T(1), 0};
+    return {KIND == SUM ? T(0) : KIND < PRODUCT ? -T_INFINITY : T(1), 0};
   }
   DEVICE static Run load(const T* runs, Long i) {
     return {runs[i * PARTS], PARTS > 1 ? runs[i * PARTS + 1] : T(0)};
@@ -25,6 +25,8 @@ struct Run {
     return (isinf(x) && y == 0) || (isinf(y) && x == 0) ? T(0) : x * y;
   }
   DEVICE Run after(Run earlier) const {
+    if (KIND == LOG_SUM)
+      return {maximum(a, earlier.a) + log1p(exp(a == earlier.a ? T(0) : -fabs(a - earlier.a))), 0};
     if (PARTS == 1) return {KIND == SUM ? a + earlier.a : maximum(a, earlier.a), 0};
     if (KIND == PRODUCT) return of({a * earlier.a, b + earlier.b});
     return {joined(a, earlier.a), b + joined(a, earlier.b)};

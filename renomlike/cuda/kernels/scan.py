@@ -14,7 +14,7 @@ from ..lowering.pending import Buffer, form
 from ..runtime import compiler, cupy
 from ..types import Value
 
-Kind = Literal["SUM", "MAXIMUM", "PRODUCT", "RECURRENCE"]
+Kind = Literal["SUM", "MAXIMUM", "LOG_SUM", "PRODUCT", "RECURRENCE"]
 
 _THREADS = 256
 _BUSY_THREADS = 1 << 18
@@ -57,7 +57,7 @@ def _scan(kind: Kind, x: CupyArray, terms: Value, results: object, view: Shape) 
     kernel, grid = _kernel(kind, x.dtype, x.ndim == 4), (compiler.blocks(count, _THREADS),)
     arguments = count, x, *steps, terms, n, after, length, across, members
     if stretches > 1:
-        shape = before, stretches, after, 1 if kind in ("SUM", "MAXIMUM") else 2
+        shape = before, stretches, after, 2 if kind in ("PRODUCT", "RECURRENCE") else 1
         totals, earlier = (cupy.empty(shape, promote(x.dtype, FLOAT32)) for _ in range(2))
         kernel(grid, (_THREADS,), (*arguments, None, None, totals))
         _scan(kind, totals, None, earlier, shape[:3])

@@ -282,8 +282,7 @@ class Body(Statements):
             text = f"{_held_as(stored)} w_[V]; LANES(k_) w_[k_] = {value.code}; "
             text += f"{function}({target}, w_);"
         elif mode.endswith("atomically"):
-            function = "atomicAdd" if mode == "add atomically" else "max_atomically"
-            text = f"LANES(k_) {function}({target}, {c_type}({value.code}));"
+            text = f"LANES(k_) {mode.replace(' ', '_')}({target}, {c_type}({value.code}));"
         else:
             old = f"{number_type(stored)}(*({target})) + " if mode == "add" else ""
             text = (

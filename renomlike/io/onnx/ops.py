@@ -19,7 +19,7 @@ from ...ops.linalg import low_rank, matmul
 from ...ops.math.convolve import Slide
 from ...ops.math.extremes import Extreme
 from ...ops.math.reduce import Sum
-from ...ops.math.running import Cumprod, Cumsum, Prod, RunningMax, running_logsumexp
+from ...ops.math.running import Cumprod, Cumsum, Prod, RunningLogSum, RunningMax
 from ...ops.nn import activation, attention_ops, batch_norm, conv, lookup, rotary, softmax
 from ...ops.nn.cells import Gates
 from ...ops.nn.gelu import gelu
@@ -215,7 +215,7 @@ _CONVERTERS: dict[Any, Callable[..., Any]] = {
     Cumsum: lambda graph, _, x, axis: graph.add("CumSum", x, np.array(axis, np.int64)),
     Cumprod: functools.partial(_running, np.multiply),
     RunningMax: functools.partial(_running, np.maximum),
-    running_logsumexp: functools.partial(_running, np.logaddexp),
+    RunningLogSum: functools.partial(_running, np.logaddexp),
     Prod: lambda graph, _, x: _reduce(graph, "Prod", x, (-1,), False),
     Slide: _slide,
     matmul.MatMul: _operator("MatMul"),

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from ...core.inputs import gather_lists, holds_nodes
 from ...core.interception import Interceptor, Run, intercepting
 from ...cuda import disable_cuda, runtime
 from ...layers.model import Model
-from ...ops.math.running import running_logsumexp
 from .graph import BOOL, FLOAT, INT64, Graph, Unsupported, Value
 from .masks import TracedMask, as_arrays, as_nodes
 from .ops import TRAINING_ONLY, converter_for
@@ -98,9 +97,6 @@ class _Tracer(Interceptor):
         for node, value in zip(nodes, trees.leaves(values), strict=True):
             self.follow(node, self.graph.cast(value, FLOAT))
         return result
-
-    def call(self, function: Callable, args: tuple, kwargs: dict[str, object], run: Run) -> Any:
-        return self.forward(function, args, kwargs, run) if function is running_logsumexp else run()
 
     def _run(self, run: Run) -> Any:
         with Scope(self, _inside_op=True):

@@ -80,7 +80,7 @@ def accumulate(ufunc: np.ufunc, a: Array, axis: int = 0) -> Array:
         return _narrowed(RunningMax.apply(a, axis=axis), a)
     rows, run = axis_moved(widened(a), axis, 0), 1
     if ufunc is np.logaddexp and len(rows) > SHORT:
-        return _narrowed(running_logsumexp(widened(a), axis=axis), a)
+        return _narrowed(running_logsumexp(widened(a), axis), a)
     if ufunc not in _ASSOCIATIVE and len(rows):
         return _narrowed(np.stack(list(itertools.accumulate(rows, ufunc)), axis), a)
     while run < len(rows):  # Each round doubles the run that an element is the total of.

@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike
 from ...base.dtypes import FLOAT32, FLOAT64, holding, promote
 from ...base.layout import row_major
 from ...base.types import Array, Axes, Thunks
-from ...core import Grads, Node, Op, constant
+from ...core import Grads, Node, Op
 from ...core.dispatch import implements
-from ...core.interception import interceptable
 from ...cpu import axis as host
 from ...cpu import fused
+from ...cpu.parts import in_parts
 from ...cuda import runtime
 from ...cuda.kernels import scan
 from ...cuda.lowering import assembly, fusion
@@ -24,7 +24,6 @@ from ..array.shape import Composed, Concatenate, Roll, axis_moved
 from ..operands import along, around, axes_of, by_parts, is_whole, on_one_axis, raw
 from .arithmetic import Divide, Holomorphic, Multiply, inside
 from .extremes import to_last_axis
-from .masks import truth
 from .reduce import reduced_shape
 
 _FEW = 6  # Factors of 32 bits that 64 can always multiply. They need no guards.
@@ -45,6 +44,14 @@ class Cumsum(Op):
     def gradients(xp: ModuleType, dy: Array, y: Array, x: Array, axis: int) -> Thunks:
         backwards = along(axis, slice(None, None, -1))
         return (lambda: Cumsum.on(dy[backwards], axis=axis)[backwards],)
+
+
+def _each(formula: Callable[..., Array], *values: Array) -> Array:
+    """An elementwise formula of Nodes or of raw values. The last has the result's type."""
+    if runtime.on_device(values[0]):
+        return fusion.defer(formula, values, values[0].shape, values[-1].dtype)
+    with np.errstate(invalid="ignore"):
+        return formula(*values) if isinstance(values[0], Node) else fused.evaluate(formula, *values)
 
 
 def _rises(best: Array, earlier: Array, place: Array) -> Array:
@@ -68,11 +75,7 @@ class RunningMax(Op):
         view = around(y.shape, axis, axis + 1)
         best, n = raw(y).reshape(view), view[1]
         places = runtime.module_of(best).arange(n, dtype=holding(n, FLOAT32))[:, None]
-        given = best, Roll.on(best, shifts=(0, 1, 0)), places
-        if runtime.on_device(best):
-            ids = RunningMax.on(fusion.defer(_rises, given, view, places.dtype), axis=1)
-        else:
-            ids = RunningMax.on(fused.evaluate(_rises, *given), axis=1)
+        ids = RunningMax.on(_each(_rises, best, Roll.on(best, shifts=(0, 1, 0)), places), axis=1)
         return (lambda: Scatter.on(dy, ids=ids.astype(np.int64), view=view, shape=y.shape),)
 
 
@@ -224,21 +227,48 @@ class Prod(_AlongRows):
         self._send(context, [each(_others, (dy, y, x, rest, worst, float(np.finfo(x.dtype).tiny)))])
 
 
-@interceptable
-def running_logsumexp(x: Array, *, axis: int) -> Array:
-    """``np.logaddexp.accumulate``, as a sum whose unit is the largest term so far."""
-    rows = axis_moved(x, axis, -1)
-    top = RunningMax.apply(rows, axis=x.ndim - 1)
-    is_infinite, limit = truth(np.isinf, top), float(np.finfo(x.dtype).max)
-    scale = np.clip(constant(top), -limit, limit).astype(FLOAT64)  # Each change of it rounds.
-    with np.errstate(over="ignore"):
-        terms = np.exp(np.where(is_infinite, 0, rows - scale))
-        sums = LinearScan.apply(np.exp(scale[..., :-1] - scale[..., 1:]), terms)
-    return axis_moved(np.where(is_infinite, top, (np.log(sums) + scale).astype(x.dtype)), -1, axis)
+def _share(part: Array, total: Array, if_infinite: Array) -> Array:
+    is_infinite = np.isinf(total)
+    return np.where(is_infinite, if_infinite, np.exp(np.where(is_infinite, 0, part - total)))
+
+
+def _carried(earlier: Array, y: Array) -> Array:
+    return _share(earlier, y, earlier == y)
+
+
+def _received(dy: Array, x: Array, earlier: Array, y: Array) -> Array:
+    return dy * _share(x, y, earlier != y)
+
+
+class RunningLogSum(_AlongRows):
+    """``np.logaddexp.accumulate``. Of equal infinite elements the first gets the gradient."""
+
+    allows_complex = False
+
+    @staticmethod
+    def forward(xp: ModuleType, x: Array) -> Array:
+        with np.errstate(invalid="ignore"):
+            return in_parts(lambda rows: np.logaddexp.accumulate(rows, -1), x, whole=(-1,), cost=16)
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
+        steps = y[..., :-1], y[..., 1:]
+        dy = LinearScan.on(_each(_carried, *steps)[..., ::-1], dy[..., ::-1])[..., ::-1]
+        later = _each(_received, dy[..., 1:], x[..., 1:], *steps)
+        return (lambda: Concatenate.on(dy[..., :1], later, axis=x.ndim - 1),)
+
+    @classmethod
+    def _oper_gpu(cls, x: Array) -> Array:
+        return _scanned("LOG_SUM", x)
+
+
+def running_logsumexp(x: Array, axis: int) -> Array:
+    """In 64 bits, since every step rounds, and the gradient depends on differences of results."""
+    return axis_moved(_in_64_bits(RunningLogSum, axis_moved(x, axis, -1)), -1, axis)
 
 
 def _in_64_bits(op: type[Op], x: Node) -> Node:
-    """Partial products may leave the range of 32 bits, and come back."""
+    """A partial product, say, may leave the range of 32 bits and come back."""
     wide = promote(x.dtype, FLOAT64)
     if x.dtype == wide or is_whole(x):  # A captured step widens integers itself.
         return op.apply(x)

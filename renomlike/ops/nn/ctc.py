@@ -38,10 +38,10 @@ def _arrivals(stay: Array, move: Array, skip: Array) -> Array:
     return top + np.log(np.exp(stay - top) + np.exp(move - top) + np.exp(skip - top))
 
 
-def _walk(emissions: Array, skips: Array, start: Array) -> Array:
+def _walk(emissions: Array, skips: Array, start: Array, dtype: np.dtype) -> Array:
     """For each frame and one more, the score of reaching each state, before its emission."""
     if runtime.on_device(emissions):
-        return kernel.walk(emissions, skips, start, _NEVER)
+        return kernel.walk(emissions, skips, start, _NEVER, dtype)
     scores: list[Array] = []
     before_first = np.full((len(start), 2), _NEVER, start.dtype)
     for t in range(emissions.shape[1] + 1):
@@ -55,14 +55,16 @@ class PathSum(Op):
     """The score of all paths, for emissions (N, T, states).
 
     The other inputs are (N, states), and hold 0 or `_NEVER`: for the states that a skip may reach,
-    the one before the first frame, and the one after the last.
+    the one before the first frame, and the one after the last. ``dtype`` is that of the logits.
     """
 
     reads = ("emissions", "skips", "start", "end")
 
     @staticmethod
-    def forward(xp: ModuleType, emissions: Array, skips: Array, start: Array, end: Array) -> Array:
-        return (_walk(emissions, skips, start)[:, -1] + end).max(1)
+    def forward(
+        xp: ModuleType, emissions: Array, skips: Array, start: Array, end: Array, dtype: np.dtype
+    ) -> Array:
+        return (_walk(emissions, skips, start, dtype)[:, -1] + end).max(1)
 
     @staticmethod
     def gradients(
@@ -73,10 +75,12 @@ class PathSum(Op):
         skips: Array,
         start: Array,
         end: Array,
+        dtype: np.dtype,
     ) -> Thunks:
         # Walking back from the end is the same walk, with the frames and the states reversed.
         back = emissions[:, ::-1, ::-1], xp.roll(skips[:, ::-1], 2, 1), end[:, ::-1]
-        both = _walk(*map(xp.concatenate, zip((emissions, skips, start), back, strict=True)))
+        pairs = zip((emissions, skips, start), back, strict=True)
+        both = _walk(*map(xp.concatenate, pairs), dtype=dtype)
         before, after = both[: len(start), :-1], both[len(start) :, :-1]
         through = before + emissions + after[:, ::-1, ::-1]
         return (lambda: Multiply.on(dy[:, None, None], softmax.on(through, axis=2)),)
@@ -171,7 +175,9 @@ def ctc_loss(
     emissions = np.take_along_axis(log_p, xp.where(wrong, classes, states)[:, None], 2)
     emissions = where(counts, np.maximum(emissions, _NEVER), end[:, None])
     # Scores grow with the frames, but only their differences count; so they have 64 bits.
-    score = PathSum.apply(emissions.astype(FLOAT64), skips, start, end).astype(x.dtype)
+    score = PathSum.apply(emissions.astype(FLOAT64), skips, start, end, dtype=x.dtype).astype(
+        x.dtype
+    )
 
     losses = np.where(truth(np.less, score, _NEVER / 2), 0 if zero_infinity else math.inf, -score)
     if reduction == "mean":

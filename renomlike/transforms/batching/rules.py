@@ -28,7 +28,7 @@ from ...ops.math.convolve import Slide, longer_first
 from ...ops.math.extremes import Extreme, Sort
 from ...ops.math.masks import are_booleans, truth
 from ...ops.math.reduce import Sum
-from ...ops.math.running import Cumprod, Cumsum, LinearScan, Prod, RunningMax
+from ...ops.math.running import Cumprod, Cumsum, LinearScan, Prod, RunningLogSum, RunningMax
 from ...ops.nn.sampling import argmax
 from ...ops.nn.softmax import Normalised, logsumexp
 from ...ops.operands import operand, shape_of
@@ -188,7 +188,7 @@ def _shifted(axes: int | Shape) -> Any:
 
 
 @batches(Sum, Extreme, Sort, Cumsum, Cumprod, Prod, Normalised, logsumexp, Cast, Stack)
-@batches(RunningMax, LinearScan, Windows)
+@batches(RunningMax, RunningLogSum, LinearScan, Windows)
 @batches(Roll, Reshape, Transpose, BroadcastTo, Concatenate, Slice, Unslice, AddSlices, Assign)
 def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
     """The ops whose options only have to make room for one more axis."""
