@@ -14,7 +14,7 @@ from ..cuda import runtime, solvers
 from ..cuda.lowering import fusion
 from ..cuda.runtime import cupy
 from ..ops.external import compute
-from ..ops.linalg.matmul import MatMul
+from ..ops.linalg.matmul import gradient_of
 from ..ops.linalg.matrices import (
     MatrixOp,
     adjoint,
@@ -83,7 +83,7 @@ class SolveTriangular(MatrixOp):
     ) -> Thunks:
         db = SolveTriangular.on(transposed(a), dy, lower=not lower, unit=unit)
         keep, offset = (xp.tril, -int(unit)) if lower else (xp.triu, int(unit))
-        return (lambda: keep(-MatMul.on(db, transposed(y)), offset)), (lambda: db)
+        return (lambda: keep(-gradient_of(a, db, y), offset)), (lambda: db)
 
 
 class SolveBanded(MatrixOp):

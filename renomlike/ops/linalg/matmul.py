@@ -1,5 +1,6 @@
 """Matrix products."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from types import ModuleType
@@ -7,6 +8,7 @@ from types import ModuleType
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ...base.layout import Shape
 from ...base.types import Array, Thunks
 from ...core import Node, Op
 from ...core.dispatch import implements
@@ -18,7 +20,7 @@ from ...cuda import arrays, products
 from ...cuda.lowering import fusion
 from ...cuda.types import Value
 from ...expr import graph
-from ..array.shape import Reshape, reshape
+from ..array.shape import Reshape, Transpose, reshape
 from ..math.arithmetic import Multiply
 from ..operands import operand, shape_of
 from . import reuse
@@ -31,6 +33,34 @@ def _t(matrices: Array) -> Array:
 def _rows(x: Array) -> Array:
     """(..., k) as one matrix."""
     return x if x.ndim == 2 else Reshape.on(x, shape=(math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def repeats(x: Array, stack: Shape) -> Shape:
+    """The axes of a stack, counted from the end, along which the matrices of x are broadcast."""
+    return tuple(axis - len(stack) - 2 for axis in arrays.broadcast_axes(x.shape[:-2], stack) or ())
+
+
+def side_by_side(x: Array, axes: Shape, inner: int = -1) -> Array:
+    """The stack without those axes, which join each matrix's ``inner`` axis. That comes last."""
+    kept = [axis for axis in range(-x.ndim, 0) if axis not in (*axes, inner)]
+    moved = Transpose.on(x, axes=tuple(axis % x.ndim for axis in (*kept, *axes, inner)))
+    return Reshape.on(moved, shape=(*moved.shape[: len(kept)], math.prod(moved.shape[len(kept) :])))
+
+
+def is_shared(x: Array, dy: Array, terms: int) -> bool:
+    """Whether x is broadcast, and a gradient for each of its uses would outgrow its two factors."""
+    *_, m, n = x.shape
+    return x.shape[:-2] != dy.shape[:-2] and m * n > (m + n) * terms
+
+
+def gradient_of(x: Array, dy: Array, other: Array, inner: int = -1) -> Array:
+    """That of x in ``x @ other``, or with ``inner=-2`` in ``other @ x``."""
+    a, b = (dy, other) if inner == -1 else (other, dy)
+    if not is_shared(x, dy, dy.shape[inner]):
+        return MatMul.on(a, _t(b)) if inner == -1 else MatMul.on(_t(a), b)
+    a, b = (side_by_side(each, repeats(x, dy.shape[:-2]), inner) for each in (a, b))
+    b = Transpose.on(b, axes=(*range(b.ndim - 2), b.ndim - 1, b.ndim - 2))
+    return Reshape.on(MatMul.on(a, b), shape=x.shape)
 
 
 class Product(Op):
@@ -52,19 +82,20 @@ class MatMul(Product):
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
-        return (lambda: MatMul.on(dy, _t(b))), (lambda: MatMul.on(_t(a), dy))
+        return (lambda: gradient_of(a, dy, b)), (lambda: gradient_of(b, dy, a, -2))
 
     @classmethod
     def _oper_gpu(cls, a: Value, b: Value) -> Value:
         return products.matmul(a, b)
 
     def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
-        _, a, b = self._saved()
-        gradients = (
-            lambda: products.laid_out_like(a, dy, b, "a @ b.T"),
-            lambda: products.laid_out_like(b, a, dy, "a.T @ b"),
-        )
-        self._send(context, gradients)
+        y, a, b = self._saved()
+        da, db = self.gradients(np, dy, y, a, b)
+        if not is_shared(a, dy, dy.shape[-1]):
+            da = functools.partial(products.laid_out_like, a, dy, b, "a @ b.T")
+        if not is_shared(b, dy, dy.shape[-2]):
+            db = functools.partial(products.laid_out_like, b, a, dy, "a.T @ b")
+        self._send(context, (da, db))
 
 
 class RepeatedMatMul(MatMul):

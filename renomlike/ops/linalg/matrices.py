@@ -1,6 +1,5 @@
 """What the ops on stacks of matrices share."""
 
-import math
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -17,10 +16,11 @@ from ...cpu import matrices as host
 from ...cuda import runtime, solvers
 from ...cuda.lowering import fusion
 from ...cuda.runtime import cupy
-from ..array.shape import BroadcastTo, Reshape
+from ..array.shape import Reshape
 from ..external import External
 from ..math.complex import conj
 from ..operands import operand
+from .matmul import repeats, side_by_side
 
 
 class MatrixOp(External):
@@ -52,11 +52,11 @@ def solved(xp: ModuleType, solver: Callable[[Array, Array], Array], a: Array, b:
         return xp.zeros(b.shape, promote(a.dtype, b.dtype))
     if a.shape[:-2] == stack:
         return solver(a, b)
-    if math.prod(a.shape[:-2]) > 1:
-        return solver(BroadcastTo.on(a, shape=stack + a.shape[-2:]), b)
-    sides = xp.moveaxis(b, -2, 0)  # One call serves the whole stack.
-    matrix = a if a.ndim == 2 else Reshape.on(a, shape=a.shape[-2:])
-    return xp.moveaxis(solver(matrix, sides.reshape(len(sides), -1)).reshape(sides.shape), 0, -2)
+    axes = repeats(a, stack)  # Each matrix is factored once, for all the sides that share it.
+    sides, places = side_by_side(b, axes), range(-1 - len(axes), -1)
+    shape = sides.shape[:-1] + a.shape[-1:]
+    x = solver(a if a.shape == shape else Reshape.on(a, shape=shape), sides)
+    return xp.moveaxis(x.reshape(xp.moveaxis(b, axes, places).shape), places, axes)
 
 
 def transposed(a: Array) -> Array:

@@ -19,7 +19,7 @@ from ...core.record import Results
 from ...cuda import runtime
 from ...cuda.lowering import fusion
 from ..operands import operand
-from .matmul import MatMul
+from .matmul import MatMul, gradient_of
 from .matrices import (
     Factoring,
     call,
@@ -51,7 +51,7 @@ class Solve(Factoring):
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
         db = Solve.on(transposed(a), dy)
-        return (lambda: -MatMul.on(db, transposed(y))), (lambda: db)
+        return (lambda: -gradient_of(a, db, y)), (lambda: db)
 
 
 class Inverse(Factoring):
