@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Container, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -33,9 +33,7 @@ class Context:
         _expected: How many gradients each vertex is to receive; ``_added``, how many came by `add`.
         _scheduled: The vertices whose own ``backward`` a user's ``_update_diff`` has called.
         _pruned: Whether the pass leaves out some inputs, which lead to no target.
-        _walked: In a recorded pass, the vertices of each walk: its own, and `recompute`'s within.
-        _varying: The ids of the vertices that a later pass can differentiate, if that is known.
-        _kinks: For lengths that are 0: how many of those walks have slopes, the slopes, the rates.
+        _kinks: In a recorded pass, what follows the lengths that are 0. The ops set ``_new_kinks``.
         _kwargs: For users' hooks.
         _results: The finished gradients, by the id of a node; ``_nodes`` keeps those ids valid.
         _handed_out: The ids of those that the user has been given, and so may have changed.
@@ -47,9 +45,8 @@ class Context:
     _seeds: Sequence[Any] = ()
     _blocks: prevention.Covering = []  # Replaced, never changed.
     _has_foreign = False
-    _walked: tuple[list[Any], ...] = ()
     _kinks: Any = None
-    _varying: Container[int] | None = None
+    _new_kinks: ClassVar[type]
 
     def __init__(self, create_graph: bool = False) -> None:
         self._create_graph, self._records, self._pruned = create_graph, create_graph, False
@@ -95,8 +92,7 @@ class Context:
         finally:
             runtime.backward_passes += 1
             mode.update(before)
-            self._visiting, self._pruned, self._sums = None, False, {}
-            self._walked, self._kinks = (), None
+            self._visiting, self._pruned, self._sums, self._kinks = None, False, {}, None
 
     def _walk(
         self, vertices: list[Any], free: bool, keep: bool, spare: Container[int] = ()
@@ -111,7 +107,8 @@ class Context:
         """
         sums, pieces, last = self._sums, self._pieces, None
         if self._records:
-            self._walked += (vertices.copy(),)
+            self._kinks = self._kinks or self._new_kinks()
+            self._kinks.follow(vertices)
         now = next(clock) if keep else 0  # A graph that the user never saw is not missed.
         indirect = self._kwargs or modes.current.interceptors
         while vertices:

@@ -235,6 +235,8 @@ class Node(Members):
             hooks.backward(self, record.attributes, context, dy, **kwargs)
         elif context._create_graph:
             self._backward_recorded(context, dy)
+            if context._records:
+                context._kinks.pass_on(context, self, dy)
         elif not record.on_gpu:
             if type(dy) is not ndarray:
                 dy = np.asarray(dy) if type(dy) in HOST_TYPES else arrays.moved(dy, False)

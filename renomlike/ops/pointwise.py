@@ -15,7 +15,6 @@ from ..core.storage import raw_of
 from ..cpu import fused, halves
 from ..cuda.lowering import fusion
 from ..expr import trace
-from .math.kinks import round_kinks
 
 _NOT_SMALL = object()  # As ``extra``: backward need not look at the sizes again.
 _SIDE = fused.SIDE
@@ -46,7 +45,6 @@ class Pointwise(Op):
     _lazy = True
     _takes_numbers = _needs_all = True
     _compiles: ClassVar[bool] = False  # Not a user's formula, which may read anything on the CPU.
-    _one_sided: ClassVar[bool] = False  # Whether `kinks` needs its gradients just past 0.
     # Elements from which loops are planned: `fused.SHARED` if each formula is one call of NumPy.
     _large: ClassVar[int] = fused.MIDDLING
 
@@ -107,7 +105,6 @@ class Pointwise(Op):
             for x in (dy, *self._as_nodes())
         ]
         self._send(context, self.gradients(np, *values, **self._record.options))
-        round_kinks(context, self, dy)
 
     @classmethod
     def _oper_gpu(cls, *values: Any, **options: object) -> Any:

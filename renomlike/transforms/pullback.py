@@ -19,6 +19,7 @@ from ..layers.model import Model
 from ..layers.model.params import Switches
 from ..layers.model.weights import standing_in
 from ..ops.array.shape import Reshape
+from ..ops.math.kinks import Kinks
 from .batching.mapped import Mapped
 from .batching.vmap import active_levels
 from .values import Outcome, as_array, as_results, has_history, precision_for, unseen
@@ -219,7 +220,7 @@ class Pullback:
             whole, free = self._whole if once else self._behind(), once and not on_nodes
             if records:
                 outer = [end for end in whole.ends if end._tracked and id(end) not in self._own]
-                grads._varying = graph.leading_to(outer, whole).counts
+                grads._kinks = Kinks(graph.leading_to(outer, whole).counts)
             grads._run(pairs, whole, self._targets, free)
         varying = [
             any(map(level.varies, trees.leaves((self.inputs, self.outputs, cotangents))))

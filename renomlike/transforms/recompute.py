@@ -184,7 +184,6 @@ class Recomputed(Node):
             if gradient is not None:
                 outputs[position]._update_diff(context, gradient)
         del outputs
-        context._varying = None  # It does not know the new vertices.
         context._walk(inner, free=not context._create_graph, keep=False)
         for key in own:
             context._sums.pop(key, None)

@@ -161,6 +161,17 @@ KERNELS = {
     "moved": (lambda r: np.sum(np.tanh((r() * np.array([1, 2]))[None].T[[1, 1]]) ** 2), 16),
     "cast": (lambda r: np.sum(np.broadcast_to(r().astype(np.float32), 3) ** 2), 6),
     "flat": (lambda r: r() ** 2.1 + r() ** 3, 0),
+    "complex": (lambda r: ((r() * (1 + 2j)) ** 2).real, -6),
+    "wave": (lambda r: np.exp(1j * r()).conj().real, -1),
+    "length": (lambda r: abs(r() * (1 + 2j)) ** 2, 10),
+    "joined": (lambda r: np.sum(np.stack([r(), np.sin(r())]) ** 2), 4),
+    "padded": (lambda r: np.sum(np.cos(np.pad(r()[None], 1, constant_values=2))), -1),
+    "summed": (lambda r: np.sum(np.concatenate([r()[None], r() * [2, 3]])) ** 2, 72),
+    "product": (lambda r: (1 + [1, 2] @ (r() * [3, -2])) * np.exp(r()), -1),
+    "inner": (lambda r: (r() * [1, 2]) @ (r() * [3, 4]), 22),
+    "nearest": (lambda r: np.sort(r() * [3, 1, 2])[:2].sum() ** 2, 18),
+    "farthest": (lambda r: np.max(r() * [1, 3, 2]) ** 2, 18),
+    "softmax": (lambda r: rm.logsumexp(r() * [1, -1]), 1),
 }
 
 
@@ -178,12 +189,39 @@ def test_a_kernel_curves_at_no_distance_by_its_scale(name, device):
         assert_close(slope, -curvature / 2, 1e-12)
 
 
+TURN = np.array([[0.6, 0.8], [-0.8, 0.6]])
+
+
+@pytest.mark.parametrize(
+    "f, diagonal",
+    [
+        (lambda r: r @ r, 2),
+        (lambda r: np.sum((TURN @ r) ** 2), 2),
+        (lambda r: np.sum(np.mean([1, 3] * r[:, None], 1) ** 2), 8),
+        # These have no second derivative, and the sum adds nothing.
+        (lambda r: (TURN[0] @ r) ** 2, 0),
+        (lambda r: np.log(1 + r.sum()) + np.cos(r).sum(), -1),
+    ],
+)
+def test_a_sum_of_several_lengths_curves_if_it_is_smooth(f, diagonal, device):
+    twice = rm.jacobian(rm.jacobian(lambda x: f(abs(x)) * [1, 2]))(np.zeros(2))
+    assert_close(twice, diagonal * np.eye(2) * [[[1]], [[2]]], 1e-12)
+
+
+def test_softplus_by_abs_is_smooth_before_a_product(device):
+    def hessian(softplus):
+        return rm.hessian(lambda z: np.sum((TURN @ softplus(z)) ** 2))(np.array([0.0, 1.0]))
+
+    by_abs = hessian(lambda z: np.maximum(z, 0) + np.log1p(np.exp(-abs(z))))
+    assert_close(by_abs, hessian(lambda z: np.log1p(np.exp(z))), 1e-12)
+
+
 def test_a_force_is_followed_to_a_kink_only_if_the_weights_move_the_length(device, monkeypatch):
     def slope_of_force(energy):
         return rm.grad(lambda w: rm.grad(energy)(0.0, w))(0.0)
 
     assert_close(slope_of_force(lambda x, w: np.cos(abs(x - w))), 1)
-    monkeypatch.setattr(kinks, "_curvature", None)
+    monkeypatch.setattr(kinks, "_Step", None)
     assert_close(slope_of_force(lambda x, w: w * (np.cos(abs(x)) + x)), 1)
 
 
@@ -193,6 +231,7 @@ def test_a_force_is_followed_to_a_kink_only_if_the_weights_move_the_length(devic
         lambda x: rm.recompute(lambda x: np.linalg.norm(x) ** 2, x),
         lambda x: rm.recompute(np.square, np.linalg.norm(x)),
         lambda x: rm.recompute(np.sum, abs(x) ** 2),
+        lambda x: rm.recompute(lambda r: r @ r / 2, r := abs(x)) + np.sum(r * r) / 2,
         lambda x: sum(rm.recompute(lambda a: abs(a) ** 2, a) for a in x),
     ],
 )
@@ -262,9 +301,9 @@ def test_a_view_that_pairs_no_floats_is_refused(dtype):
 
 @pytest.mark.gpu
 def test_a_captured_hessian_finds_a_kink_that_its_recording_did_not_have(gpu):
-    step = rm.capture(rm.hessian(lambda x: np.sum(np.cos(abs(x)))))
+    step = rm.capture(rm.hessian(lambda x: np.sum(np.cos(abs(x)) + (TURN @ abs(x)) ** 2)))
     for x in np.float32([[1, 2], [2, 1], [0, -1]]):
-        assert_close(step(x), np.diag(-np.cos(x)))
+        assert_close(step(x), np.diag(2 - np.cos(x)))
 
 
 @pytest.mark.parametrize("mode, ids", [(None, [-1]), (0, [4]), (1, [4.0]), (2, [-1])])

@@ -135,7 +135,7 @@ def test_elementwise_ops_far_from_zero(device):
 APPROACHES = {0: (1e-14, -1e-14, 1e-20), np.inf: (1e9, 3e13), -np.inf: (-1e9, -3e13)}
 # These are defined to jump at 0 or at infinity, or give what NumPy or the mask's rule gives there.
 JUMPS = """
-    Where Remainder np.pairs np.nan_to_num np.linalg.norm np.linalg.svd np.linalg.lstsq
+    Where Rate Remainder np.pairs np.nan_to_num np.linalg.norm np.linalg.svd np.linalg.lstsq
     np.spaces np.order_statistics complex_systems attention_causal attention_all_masks
 """.split()
 

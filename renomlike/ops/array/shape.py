@@ -27,7 +27,6 @@ from ...cuda import arrays, runtime
 from ...cuda.lowering import assembly, fusion
 from ...cuda.runtime import cupy
 from ...expr import graph
-from ..math.kinks import round_kinks
 from ..math.masks import Mask
 from ..operands import along, operand, shape_of
 
@@ -55,15 +54,11 @@ class Composed(Op):
 class Rearranging(Composed):
     """An op whose gradients read no values."""
 
-    allows_complex = _rearranges = True
+    allows_complex = True
 
     def __init_subclass__(cls) -> None:
         cls.reads = ()
         super().__init_subclass__()
-
-    def _backward_recorded(self, context: Grads, dy: Node) -> None:
-        super()._backward_recorded(context, dy)
-        round_kinks(context, self, dy)
 
 
 class Move(Rearranging):

@@ -18,7 +18,6 @@ from ...expr import trace
 from ..operands import beside, inexact, is_complex, is_whole, operand
 from ..pointwise import Pointwise
 from .arithmetic import Holomorphic, Where, inside
-from .kinks import HALF_SQUARE
 from .masks import as_integers, truth
 
 
@@ -171,8 +170,6 @@ Length = unary(
 )
 implements(np.fabs)(Absolute.apply)
 
-HALF_SQUARE[Length], HALF_SQUARE[Absolute] = (lambda dy, x: 0.5 * dy), (lambda dy, x: dy * x)
-
 
 @implements(np.reciprocal)
 def reciprocal(x: Node) -> Array:
@@ -188,8 +185,6 @@ def _raised(a: Array, p: Any) -> Array:
 
 class Power(Holomorphic):
     """``fixed`` repeats an exponent that is to be compiled in, as products and a square root."""
-
-    _one_sided = True
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, p: Array, fixed: float | None = None) -> Array:
@@ -228,7 +223,7 @@ def power(a: Any, p: Any) -> Node:
 class Choice(Pointwise):
     """One of two values. At a tie each gets half of the gradient, and a NaN passed over none."""
 
-    reads, allows_complex, _one_sided = ("a", "b"), True, True
+    reads, allows_complex = ("a", "b"), True
 
     @staticmethod
     def forward(xp: ModuleType, a: Array, b: Array, rule: np.ufunc) -> Array:
@@ -251,7 +246,7 @@ for _rule in (np.maximum, np.minimum, np.fmax, np.fmin):
 class Clip(Pointwise):
     """The gradient goes to x wherever it is unchanged, which includes the two ends."""
 
-    reads, _one_sided = ("x", "low", "high"), True
+    reads = ("x", "low", "high")
 
     @staticmethod
     def forward(xp: ModuleType, x: Array, low: Array, high: Array) -> Array:

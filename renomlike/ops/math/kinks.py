@@ -3,29 +3,61 @@
 At 0 a length r passes no gradient on, which is right for the function's slope but not for the slope
 of that. Near 0 its gradient is ``rate * r``, as that of ``rate / 2 * r**2`` is, which has no kink.
 So a recorded backward pass lets every length that is 0 grow: the values' slopes go forwards, and
-the gradients' rates backwards. Only ops that work on single elements or move them take part.
+the gradients' rates backwards. Both come from each op's own gradient formula.
 """
 
 import functools
+import itertools
 import operator
-from collections import ChainMap
-from collections.abc import Callable, Container, Iterable, MutableMapping
+from collections.abc import Callable, Container, Iterable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from ...base.types import Array
-from ...core import Grads, Node, graph
+from ...base.types import Array, Thunks
+from ...core import Grads, Node, Op, graph
+from ...core.backward import Context
 from ...core.dispatch import DIFFERENTIABLE
 from ...core.record import clock
-from ...cuda import runtime
+from ...cuda import arrays, runtime
+from ..array.shape import Rearranging
+from ..operands import raw
+from ..pointwise import Pointwise
+from ..special.op import Special
+from .complex import Complex
+from .elementwise import Absolute, Choice, Clip, Length, Power
+from .extremes import Extreme, Sort
+from .trigonometry import Hypot
 
-HALF_SQUARE: dict[type, Callable] = {}
-"""For each op with a kink at 0, the gradient of half its square in an input x."""
+Values = dict[int, Array]  # By the id of a vertex, or by the position of an input.
 
-Slopes = MutableMapping[int, Array]  # By the id of a vertex.
+_ONE_SIDED = Choice, Clip, Extreme, Power, Sort  # Their gradients are needed just past 0.
+_UNMIXING = Complex, Pointwise, Rearranging, Sort, Special  # The others count as sums.
 
-_ONE: Any = np.float64(1)
+
+class Rate(Pointwise):
+    """0 in place of an infinite rate, which must not spoil a lower derivative."""
+
+    reads = ("x",)
+
+    @staticmethod
+    def forward(xp: ModuleType, x: Array) -> Array:
+        return xp.where(xp.isfinite(x), x, 0)
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, x: Array) -> Thunks:
+        return (lambda: xp.where(xp.isfinite(x), dy, 0),)
+
+    def backward(self, context: Any = None, dy: Any = None, **kwargs: object) -> None:
+        """A rate is multiplied by 0, so that only a third derivative needs its history."""
+        must = context._records or runtime.local.watch is not None
+        if must or self._as_gradient(raw(getattr(dy, "_values", dy))).any():
+            super().backward(context, dy, **kwargs)
+
+
+def _add(sums: Values, vertex: Node, term: Array) -> None:
+    sums[id(vertex)] = sums[id(vertex)] + term if id(vertex) in sums else term
 
 
 def _is_zero(length: Any) -> Array:
@@ -33,93 +65,197 @@ def _is_zero(length: Any) -> Array:
     return (y if isinstance(y, Node) else x) == 0
 
 
-def _growing(context: Grads, ops: list[Any]) -> set[int]:
-    """The ids of the lengths that a later pass can differentiate, unless none of them is 0."""
-    lengths = [op for op in ops if type(op) in HALF_SQUARE and op._record.inputs]
-    if context._varying is not None:
-        lengths = [op for op in lengths if id(op) in context._varying]
-    if lengths and runtime.local.watch is None:  # A captured step cannot look. Others wait once.
-        counts = [DIFFERENTIABLE[np.sum](_is_zero(op)) for op in lengths]
-        lengths = lengths if functools.reduce(operator.add, counts) else []
-    return set(map(id, lengths))
+def _zeros(ops: list[Any], varying: Container[int] | None) -> Values:
+    """1 where a length is 0, for those that are so anywhere and that a later pass can reach."""
+    lengths = [op for op in ops if type(op) in (Absolute, Hypot, Length) and op._record.inputs]
+    zeros = [(op, _is_zero(op)) for op in lengths if varying is None or id(op) in varying]
+    if zeros and runtime.local.watch is None:  # A captured step cannot look. Others wait once.
+        counts = DIFFERENTIABLE[np.stack]([DIFFERENTIABLE[np.sum](zero) for _, zero in zeros])
+        zeros = list(itertools.compress(zeros, counts.as_ndarray()))
+    return {id(op): DIFFERENTIABLE[np.where](zero, 1, 0).astype(op.dtype) for op, zero in zeros}
 
 
-def _finite(x: Array) -> Array:
-    """An infinite rate must not spoil a lower derivative. Its own is NaN without it."""
-    return np.where(np.isfinite(x), x, 0)
+def _pulled(pairs: Iterable[tuple], ops: graph.Subgraph, targets: list[Node]) -> list[Node]:
+    """The targets' gradients, from a recorded pass through one formula."""
+    grads = Grads(True)
+    grads._kinks = Kinks(())
+    grads._run(list(pairs), ops, targets)
+    return [grads._fit(x, grads.get(x, 0.0)) for x in targets]
 
 
-def _at_kink(op: Any, slopes: Slopes) -> list[Any]:
-    """Its saved values. A length that is 0, or a multiple, is a constant: so squares are exact."""
-    values = op._as_nodes()
-    for i, vertex in enumerate(op._record.inputs, 1):
-        x, slope = values[i], slopes.get(id(vertex))
-        if slope is not None and isinstance(x, Node) and op.reads != ():
-            if op._one_sided:  # Just past 0 a tie is settled, and a power's derivatives are finite.
-                step = (1e-250 if x.itemsize == 8 else 1e-30) * (slope + 1e-7)
-                values[i] = np.where(x == 0, step, x)
+class _Step:
+    """An op with slopes at some of its inputs.
+
+    Attributes:
+        slope: That of its result.
+        curves: By position, the saved values that this depends on and that grow themselves.
+    """
+
+    def __init__(self, op: Any, given: Values) -> None:
+        self._op, self._given, self._values = op, given, self._at_kink(op, given)
+        since, self.slope = next(clock), self._transposed()
+        self._graph = graph.behind([self.slope._as_vertex()], since)
+        self.curves = {
+            i: x
+            for i in (-1, *given)
+            if isinstance(x := self._values[i + 1], Node)
+            and id(x._as_vertex()) in self._graph.counts
+        }
+
+    @staticmethod
+    def _at_kink(op: Any, given: Values) -> list[Any]:
+        """Its saved values. A multiple of a length of 0 is a constant: so squares are exact."""
+        values = op._as_nodes()
+        others = tuple(i for i in range(1, len(values)) if i - 1 not in given)
+        unread = op._unread(len(values), others)
+        for i, slope in given.items():
+            if i + 1 in unread or not isinstance(x := values[i + 1], Node):
+                continue
+            if isinstance(op, _ONE_SIDED):  # Ties are settled, and a power's derivatives finite.
+                step = (1e-250 if x.real.itemsize == 8 else 1e-30) * (slope + 1e-7)
+                values[i + 1] = np.where(x == 0, step, x)
             else:
-                values[i] = np.where((x == 0) & (slope != 0), 0, x)
-    return values
+                values[i + 1] = np.where((x == 0) & (slope != 0), 0, x)
+        return values
+
+    def _gradient(self, position: int, dy: Array, like: Node | None = None) -> Node:
+        record = self._op._record
+        dx = (*self._op.gradients(np, dy, *self._values, **record.options), None)[position]
+        dx = dx() if callable(dx) else 0.0 if dx is None else dx
+        return Grads(True)._fit(record.inputs[position] if like is None else like, dx)
+
+    def _transposed(self) -> Node:
+        """The transpose of its gradient, which for an elementwise op is the same formula."""
+        op, given = self._op, self._given
+        if isinstance(op, Pointwise):
+            return functools.reduce(operator.add, [self._gradient(i, given[i], op) for i in given])
+        since, dy = next(clock), Node._adopt(arrays.zeros(op.shape, op.dtype, runtime.active))
+        dy._auto_update = True
+        roots = [self._gradient(i, dy)._as_vertex() for i in given]
+        (slope,) = _pulled(
+            zip(roots, given.values(), strict=True), graph.behind(roots, since), [dy]
+        )
+        dy._auto_update = False
+        return slope
+
+    def pass_on(self, dy: Node, rates: Values) -> None:
+        """Add to its inputs' rates: from its own curvature, and from the rate of dy."""
+        op, vertices = self._op, [*self._op._record.inputs, self._op]
+        if self.curves:
+            found = _pulled([(self.slope, dy)], self._graph, list(self.curves.values()))
+            for i, rate in zip(self.curves, found, strict=True):
+                _add(rates, vertices[i], rate)
+        for i, slope in self._given.items() if id(op) in rates else ():
+            dx: Array = self._gradient(i, rate := rates[id(op)])
+            if type(op) in (Absolute, Hypot):  # A length of a length, as in half its square.
+                dx = dx + vertices[i]._fit_recorded(np.where(_is_zero(op), rate * slope, 0))
+            _add(rates, vertices[i], dx)
 
 
-def _gradient(op: Any, position: int, dy: Array, values: list[Any]) -> Any:
-    dx = (*op.gradients(np, dy, *values, **op._record.options), None)[position]
-    return dx() if callable(dx) else 0.0 if dx is None else dx
+class _Growth:
+    """One way for the lengths to grow: at ``speed(zero)``, and through sums only if it ``mixes``.
+
+    Attributes:
+        rates: Those of the vertices' gradients.
+        has_stopped: Whether it has met a sum that one which mixes would pass.
+    """
+
+    def __init__(self, speed: Callable[[Array], Array], mixes: bool) -> None:
+        self._speed, self._mixes, self.has_stopped = speed, mixes, False
+        self.rates: Values = {}
+        self._slopes: Values = {}
+        self._steps: dict[int, _Step] = {}
+        self._curved: set[int] = set()  # The vertices that are not linear in the lengths.
+
+    def follow(self, ops: list[Any], zeros: Values) -> None:
+        slopes = self._slopes
+        for op in ops:
+            inputs = op._record.inputs if _has_formula(op) else ()
+            given = {i: slopes[id(x)] for i, x in enumerate(inputs) if id(x) in slopes}
+            curved = not self._curved.isdisjoint(map(id, inputs))
+            # What is curved stops at a sum. Or whole networks would be followed, and a kink that
+            # `maximum` has undone, as in softplus, would count.
+            if given and (isinstance(op, _UNMIXING) or (self._mixes and not curved)):
+                self._steps[id(op)] = step = _Step(op, given)
+                slopes[id(op)] = step.slope
+                if curved or step.curves:
+                    self._curved.add(id(op))
+            elif given and not curved:
+                self.has_stopped = True
+            if id(op) in zeros:
+                _add(slopes, op, self._speed(zeros[id(op)]))
+
+    def pass_on(self, op: Any, dy: Node) -> None:
+        if id(op) in self._steps:
+            self._steps.pop(id(op)).pass_on(dy, self.rates)
 
 
-def _follow(ops: Iterable[Any], slopes: Slopes, growing: Container[int] = ()) -> Slopes:
-    """Add the slopes of the ops' results to those that are known, as these lengths grow."""
-    for op in ops:
-        inputs, terms = op._record.inputs, []
-        given = {i: slopes[id(x)] for i, x in enumerate(inputs) if id(x) in slopes}
-        follows = given and op.dtype.kind != "c"
-        if follows and hasattr(op, "_one_sided"):
-            values = _at_kink(op, slopes)
-            terms = [_gradient(op, i, slope, values) for i, slope in given.items()]
-        elif follows and hasattr(op, "_rearranges") and len(inputs) == 1:
-            terms = [op.apply(np.broadcast_to(given[0], inputs[0].shape), **op._record.options)]
-        if id(op) in growing:
-            terms.append(DIFFERENTIABLE[np.where](_is_zero(op), 1, 0).astype(op.dtype))
-        if terms:
-            slopes[id(op)] = functools.reduce(operator.add, terms)
-    return slopes
+def _has_formula(op: Node) -> bool:
+    """Whether a recorded pass takes its gradients from ``gradients``, for one result."""
+    usual = isinstance(op, Pointwise) or type(op)._backward_recorded is Op._backward_recorded
+    return usual and op._record.results is None and op._record.attributes is None
 
 
-def _curvature(op: Any, position: int, slopes: Slopes) -> Array | None:
-    """The slope of the op's derivative in one input."""
-    since, derivative = next(clock), _gradient(op, position, _ONE, op._as_nodes())
-    if not isinstance(derivative, Node):
-        return None
-    steps = graph.behind([vertex := derivative._as_vertex()], since).inner
-    return _follow(steps, ChainMap({}, slopes)).get(id(vertex))
+def _even(zero: Array) -> Array:
+    return zero
 
 
-def round_kinks(context: Grads, op: Any, dy: Node) -> None:
-    """Pass the rate of an op's gradient on to its inputs, or if it is a length, round its kink."""
-    if not context._records:
-        return
-    context._kinks = context._kinks or (0, {}, {})
-    seen, slopes, rates = context._kinks
-    for ops in context._walked[seen:]:
-        context._kinks = len(context._walked), slopes, rates
-        if (growing := _growing(context, ops)) or slopes:
-            with np.errstate(all="ignore"):
-                _follow(ops, slopes, growing)
-    if id(op) not in slopes:
-        return
-    rate, inputs = rates.pop(id(op), None), op._record.inputs
-    with np.errstate(all="ignore"):
-        values = [] if rate is None else _at_kink(op, slopes)
-        for i, x in enumerate(inputs):
-            if id(x) in slopes:
-                terms = [] if rate is None else [_gradient(op, i, rate, values)]
-                if op.reads != () and (curvature := _curvature(op, i, slopes)) is not None:
-                    terms.append(dy * _finite(curvature))
-                for term in terms:
-                    term = context._fit(x, term)
-                    rates[id(x)] = rates[id(x)] + term if id(x) in rates else term
-    if rate is not None and type(op) in HALF_SQUARE:
-        rate = np.where(_is_zero(op), _finite(rate), 0)
-        op._send(context, [HALF_SQUARE[type(op)](rate, x) for x in op._as_nodes()[1:]])
-    del slopes[id(op)]
+def _uneven(zero: Array) -> Array:
+    return zero * (2 + np.sin(np.cumsum(zero))).reshape(zero.shape)
+
+
+class Kinks:
+    """What one recorded pass knows of its lengths that are 0.
+
+    Sums count only where the rate does not depend on how fast each length grows. Elsewhere there
+    is no second derivative, as of ``sum(abs(x)) ** 2``.
+
+    Args:
+        varying: The ids of the vertices that a later pass can differentiate, if that is known.
+    """
+
+    def __init__(self, varying: Container[int] | None = None) -> None:
+        self._varying, self._growths = varying, [_Growth(_even, mixes=False)]
+        self._zeros: Values = {}
+        self._ops: list[Any] = []
+        self._visits: list[tuple[Any, Node]] = []
+
+    def follow(self, ops: list[Any]) -> None:
+        """Find the slopes of a walk's vertices: the pass's own, then each recomputed block's."""
+        self._zeros |= _zeros(ops, self._varying)
+        self._varying = None  # It does not know a block's new vertices.
+        if not self._zeros:
+            return
+        self._ops += ops
+        with np.errstate(all="ignore"):
+            for growth in self._growths:
+                growth.follow(ops, self._zeros)
+            for speed in (_even, _uneven) if self._growths[-1].has_stopped else ():
+                self._growths.append(growth := _Growth(speed, mixes=True))
+                growth.follow(self._ops, self._zeros)
+                for visit in self._visits:
+                    growth.pass_on(*visit)
+
+    def pass_on(self, context: Grads, op: Any, dy: Node) -> None:
+        """Pass the rate of an op's gradient on to its inputs. If it is a length, round its kink."""
+        if not self._zeros:
+            return
+        self._visits.append((op, dy))
+        with np.errstate(all="ignore"):
+            if id(op) in self._zeros and any(id(op) in each.rates for each in self._growths):
+                rate = self._rate(op, self._zeros[id(op)])
+                halves = [0.5] if type(op) is Length else op._as_nodes()[1:]
+                op._send(context, [rate * half for half in halves])
+            for growth in self._growths:
+                growth.pass_on(op, dy)
+
+    def _rate(self, length: Node, zero: Array) -> Array:
+        rates: list[Any] = [growth.rates.get(id(length), 0.0) for growth in self._growths]
+        rate, *mixed = rates
+        if mixed:
+            even, uneven = mixed
+            rate = np.where(abs(even * _uneven(zero) - uneven) <= 1e-3 * abs(uneven), even, rate)
+        return np.where(zero, Rate.apply(rate), 0)
+
+
+Context._new_kinks = Kinks

@@ -9,8 +9,7 @@ import numpy as np
 from ...base.types import Array, Thunks
 from ...core.dispatch import implements
 from ..pointwise import Pointwise
-from .elementwise import Absolute, unary
-from .kinks import HALF_SQUARE
+from .elementwise import unary
 from .masks import truth
 
 
@@ -51,9 +50,6 @@ class Hypot(Pointwise, ufunc=np.hypot):
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, b: Array) -> Thunks:
         return (lambda: dy * _cosine(xp, a, y)), (lambda: dy * _cosine(xp, b, y))
-
-
-HALF_SQUARE[Hypot] = HALF_SQUARE[Absolute]
 
 
 class Arctan2(Pointwise, ufunc=np.arctan2):

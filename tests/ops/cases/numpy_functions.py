@@ -6,6 +6,7 @@ Related functions share a row and a shape, because each distinct GPU kernel has 
 import numpy as np
 
 import renomlike as rm
+from renomlike.ops.math.kinks import Rate
 
 from . import Case, between, normal
 from .basic import node, same
@@ -107,6 +108,7 @@ ELEMENTWISE = [
     same("plain.clip", lambda low: np.linspace(-1, 1, 4).clip(low, 9), [[(2, 4)]]),
     same("np.where", lambda a, b: np.where(a > b, a, b * b), TWO),
     same("np.select", lambda a, b: np.select([MASK, MASK[::-1]], [a, b], 3), TWO),
+    Case(Rate, lambda x: np.where(np.isfinite(x), x, 0), ONE),
     same("np.nan_to_num", lambda x: np.nan_to_num(x + np.where(MASK, 0, np.nan), nan=2), ONE),
     same("np.polyval", np.polyval, [[(3,), (2, 4)]]),
 ]
