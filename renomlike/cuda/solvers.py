@@ -21,6 +21,7 @@ from .kernels import scan
 from .lowering import fusion
 from .lowering.pending import Pending, boxed, recent
 from .runtime import cupy
+from .thin import transposed
 from .types import Value
 
 
@@ -36,23 +37,23 @@ def _checked(result: Value) -> Any:
 
 def _factors(a: Value) -> tuple[CupyArray, CupyArray | None, bool]:
     """LU factors and pivots, or a lower triangle and None; and whether they are the transpose's."""
-    transposed, swap = False, graph.transposed(a.shape, by_columns(a.ndim))
+    is_turned, swap = False, graph.transposed(a.shape, by_columns(a.ndim))
     while type(a) is Pending and a.array is None and a.op is swap:
-        a, transposed = a.operands[0], not transposed
+        a, is_turned = a.operands[0], not is_turned
     scope, *found = getattr(a, "factors", (None,))
     if scope is not recent():  # A captured step shares nothing with the work outside it.
         found = _library(a).factor(a)
         if isinstance(a, Pending):
             a.factors = recent(), *found
-    return found[0], found[1], transposed
+    return found[0], found[1], is_turned
 
 
 def _solve(a: Value, b: Value) -> CupyArray:
     a, b = _alike(a, b)
-    factors, pivots, transposed = _factors(a)
+    factors, pivots, is_turned = _factors(a)
     if pivots is None:
-        return _checked(_library(a).solve_triangular(factors, b, True, False, transposed))
-    return _checked(_library(a).solve_factored(factors, pivots, b, transposed))
+        return _checked(_library(a).solve_triangular(factors, b, True, False, is_turned))
+    return _checked(_library(a).solve_factored(factors, pivots, b, is_turned))
 
 
 def solve_triangular(a: Value, b: Value, lower: bool, unit: bool) -> CupyArray:
@@ -73,18 +74,24 @@ def _slogdet(a: Value) -> list[CupyArray]:
     return _library(a).slogdet(factors, pivots)
 
 
+def _triangle(lower: CupyArray) -> Pending:
+    """A lower triangular matrix, which is its own factor."""
+    box = boxed(lower)
+    box.factors = recent(), lower, None
+    return box
+
+
 def _cholesky(a: Value) -> Value:
-    lower = boxed(_checked(_library(a).cholesky(a)))
-    lower.factors = recent(), lower.array, None
-    return lower
+    return _triangle(_checked(_library(a).cholesky(a)))
 
 
 def _eigh(a: Value, UPLO: str) -> tuple[CupyArray, CupyArray]:
     return _library(a).eigh(a, UPLO)
 
 
-def _qr(a: Value, mode: str) -> tuple[CupyArray, CupyArray]:
-    return (small if small.reflects(a, mode) else cusolver).qr(a, mode)
+def _qr(a: Value, mode: str) -> tuple[CupyArray, Value]:
+    q, r = (small if small.reflects(a, mode) else cusolver).qr(a, mode)
+    return q, transposed(_triangle(r.mT)) if r.shape[-2] == r.shape[-1] else r
 
 
 def _turned(row: Any, pivot: Any, size: Any) -> Any:
@@ -101,7 +108,7 @@ def _svd_by_squares(a: CupyArray, full: bool) -> tuple[CupyArray, ...]:
     wide, n = fusion.cast(a, promote(a.dtype, FLOAT64)), a.shape[-1]
     v = _eigh(products.matmul(arrays.conjugate(wide), wide, product="a.T @ b"), "L")[1][..., ::-1]
     q, r = _qr(products.matmul(wide, v), "complete" if full else "reduced")
-    sizes = abs(pivots := r.diagonal(0, -2, -1))
+    sizes = abs(pivots := fusion.force(r).diagonal(0, -2, -1))
     vh = fusion.defer(_turned, (v.mT, pivots[..., None], sizes[..., None]), v.shape, a.dtype)
     negated = scan.running("MAXIMUM", -sizes, (sizes.size // n, n, 1))  # Noise may be out of order.
     s = fusion.defer(np.negative, (negated,), sizes.shape, FLOAT32)

@@ -10,9 +10,10 @@ import numpy as np
 
 from ..base.dtypes import FLOAT64, promote
 from ..base.types import Array, Thunks
+from ..core import modes
+from ..core.node import as_constant
 from ..cuda import runtime, solvers
 from ..cuda.lowering import fusion
-from ..cuda.runtime import cupy
 from ..ops.external import compute
 from ..ops.linalg.matmul import gradient_of
 from ..ops.linalg.matrices import (
@@ -28,6 +29,7 @@ from ..ops.linalg.solve import Solve
 
 _FEW = 1024  # Unknowns in one system.
 _MANY = 16  # Matrices in one stack.
+_MOST_HALVINGS = 24
 _PADE = [math.comb(7, k) / math.perm(14, k) for k in range(8)]
 _PADE_REACH = 0.95  # The 1-norm up to which that order is exact to float64's rounding.
 
@@ -162,20 +164,21 @@ class Sqrtm(MatrixOp):
         return (lambda: Sylvester.on(root := transposed(y), root, dy),)
 
 
-def _exponentials(xp: ModuleType, a: Array) -> Array:
+def _exponentials(a: Array) -> Array:
     """The whole stack at once, where SciPy and CuPy take one matrix: scaling, Padé and squaring."""
     norms = abs(a).sum(-2, keepdims=True).max(-1, keepdims=True) / _PADE_REACH
-    finite = xp.isfinite(norms)
-    halvings = xp.ceil(xp.log2(xp.where(finite & (norms > 1), norms, 1)))
-    a = a * xp.where(finite, xp.exp2(-halvings), np.nan)
+    is_captured = runtime.local.watch is not None  # Then it cannot ask how often to square.
+    fits = norms < (2.0**_MOST_HALVINGS if is_captured else np.inf)
+    halvings = np.ceil(np.log2(np.where(fits & (norms > 1), norms, 1)))
+    a = a * np.where(fits, np.exp2(-halvings), np.nan)
     square = a @ a
     fourth = square @ square
     powers = identity(a), square, fourth, fourth @ square
     even, odd = (sum(map(operator.mul, _PADE[first::2], powers)) for first in (0, 1))
     odd = a @ odd
     y = Solve.on(even - odd, even + odd)
-    for done in range(int(halvings.max())):
-        y = xp.where(halvings > done, y @ y, y)
+    for done in range(_MOST_HALVINGS if is_captured else int(halvings.max())):
+        y = np.where(halvings > done, y @ y, y)
     return y
 
 
@@ -187,16 +190,16 @@ class Expm(MatrixOp):
     @staticmethod
     def forward(xp: ModuleType, a: Array) -> Array:
         if a.size and math.prod(a.shape[:-2]) >= a.shape[-1] ** 2 + _MANY:
-            return _exponentials(xp, a.astype(promote(a.dtype, FLOAT64))).astype(a.dtype)
+            return _exponentials(a.astype(promote(a.dtype, FLOAT64))).astype(a.dtype)
         return _each(xp, "expm", a)
 
     @classmethod
     def _oper_gpu(cls, given: Any) -> Array:
-        runtime.refuse_in_capture("calls scipy.linalg.expm")
-        a = fusion.force(fusion.cast(given, promote(given.dtype, FLOAT64)))
-        if not a.size:
+        if not given.size:
             return fusion.force(given)
-        return _exponentials(cupy, a).astype(given.dtype)
+        a = as_constant(fusion.cast(given, promote(given.dtype, FLOAT64)))
+        with modes.using(recording=False, in_backward=True, interceptors=()):  # So that it fuses.
+            return fusion.cast(_exponentials(a)._device_value(), given.dtype)  # type: ignore[union-attr]
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array) -> Thunks:

@@ -81,6 +81,18 @@ def test_a_cholesky_factor_is_not_factored_again(n, float64, monkeypatch):
     assert_close(rm.grad(loss)(a), on_the_cpu(rm.grad(loss), a), 1e-9)
 
 
+@pytest.mark.parametrize("shape", [(9, 5), (90, 70)])
+def test_the_triangle_of_qr_is_not_factored_again(shape, float64, monkeypatch):
+    def loss(a):
+        q, r = np.linalg.qr(a)
+        return (np.linalg.solve(r, q.T @ np.ones(len(a))) ** 2).sum()
+
+    for module in cusolver, matrices:
+        monkeypatch.delattr(module, "factor")
+    a = np.random.randn(*shape)
+    assert_close(rm.grad(loss)(a), on_the_cpu(rm.grad(loss), a), 1e-9)
+
+
 @pytest.mark.parametrize("n", [5, 70])
 def test_a_weight_that_has_changed_is_factored_again(n, float64):
     w, b = rm.Variable(np.random.randn(n, n) + 9 * np.eye(n)), np.ones(n)
@@ -198,6 +210,18 @@ def test_the_exponentials_of_a_stack(imaginary, float64):
     expected = scipy.linalg.expm(a)
     scale = abs(expected).max((1, 2), keepdims=True)
     assert_close(expm(rm.Node(a)).as_ndarray() / scale, expected / scale, 1e-12)
+
+
+@pytest.mark.parametrize("imaginary", [0, 1j])
+def test_exponentials_can_be_captured(imaginary, float64):
+    def loss(a):
+        return abs(expm(a - a.mT + imaginary * (a + a.mT)) - 2).sum()
+
+    step = rm.capture(rm.grad(loss))
+    for scale in 1e-3, 1, 30, 300:
+        a = scale * np.random.randn(5, 4, 4)
+        assert_close(step(a), on_the_cpu(rm.grad(loss), a), 1e-8)
+    assert step._captured.misses == 0 and np.isnan(rm.to_value(step(a * 1e6))).all()
 
 
 @pytest.mark.parametrize("n", [3, 70])

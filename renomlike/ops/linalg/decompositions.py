@@ -116,7 +116,8 @@ class Qr(MatrixOp):
     @staticmethod
     def gradients(xp: ModuleType, dy: list[Any], y: list[Array], a: Array, mode: str) -> Thunks:
         n = a.shape[-1]
-        (q, dq), r = _thin(conj(y[0]), dy[0], n), conj(y[1])[..., :n, :]
+        (q, dq), r = _thin(conj(y[0]), dy[0], n), conj(y[1])
+        r = r if r.shape[-2] == n else r[..., :n, :]  # A slice would not be known as a triangle.
         inner: Any = 0.0 if dy[1] is None else dy[1][..., :n, :] @ adjoint(r)
         inner = lower_half(r).T * (inner if dq is None else inner - adjoint(q) @ dq)
         total = q @ (inner + adjoint(inner))
