@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..base import frames, trees
-from ..core import to_value
-from .collate import stack
+from ..core import Node, to_value
+from .collate import PadCollate, stack
 
 Pair = tuple[np.ndarray, np.ndarray]
 Collate = Callable[[list[Any]], Any]
@@ -115,8 +115,8 @@ class Columns:
     def map(self, function: Callable[[Any], Any]) -> Any:
         return trees.map_leaves(lambda number: function(self.arrays[number]), self._form)
 
-    def item(self, row: int) -> Any:
-        return self.map(lambda array: _read(array, row))
+    def item(self, row: int, own: bool) -> Any:
+        return self.map(lambda array: _read(array, row, own))
 
     def take(self, rows: np.ndarray, place: tuple[int, ...] = (0,)) -> Any:
         """New arrays of some rows. ``place`` is that of these columns in an item."""
@@ -132,16 +132,21 @@ class Columns:
         frames.require_numbers(owner, self.text)
 
 
-def _read(data: Any, row: int) -> Any:
+def _read(data: Any, row: int, own: bool = False) -> Any:
+    """One row. With ``own`` it is a copy, which its receiver may write to."""
     try:
         item = data[row]
     except Exception as error:
         error.add_note(f"It was raised by row {row} of the {type(data).__name__}.")
         raise
-    if isinstance(data, np.ndarray | _SparseRows | list | tuple):
-        return item
     # A data set may read its next row into the same memory.
-    return trees.map_leaves(lambda x: x.copy("K") if type(x) is np.ndarray else x, item, np.ndarray)
+    if own or not isinstance(data, np.ndarray | _SparseRows | list | tuple):
+        return trees.map_leaves(_copied, item, np.ndarray | np.void)
+    return item
+
+
+def _copied(x: Any) -> Any:
+    return x if isinstance(x, Node) else x.copy("K")
 
 
 def _sample(data: Any, rows: np.ndarray) -> list[Any]:
@@ -193,7 +198,9 @@ class Source:
         vars(self).update(state)
 
     def item(self, row: int) -> Any:
-        return self.x.item(row) if self.y is None else (self.x.item(row), self.y.item(row))
+        own = type(self.collate) is not PadCollate  # That one only reads.
+        x = self.x.item(row, own)
+        return x if self.y is None else (x, self.y.item(row, own))
 
     def take(self, rows: np.ndarray) -> Any:
         if self.collate is not None:

@@ -133,11 +133,21 @@ def test_a_mask_is_not_dropped_in_silence(collate):
         next(data.batch(3))
 
 
-def test_the_rows_of_a_list_reach_collate_uncopied():
-    rows, seen = [(np.ones(2), 0), (np.ones(3), 1)], []
-    collate = lambda items: seen.extend(items) or rm.PadCollate()(items)  # noqa: E731
-    list(rm.NdarrayDistributor(rows, collate=collate).batch(2, shuffle=False))
-    assert [id(x) for x, _ in seen] == [id(x) for x, _ in rows]
+def test_a_collate_function_may_write_to_its_items(tmp_path):
+    def collate(items):
+        for x, y in items:
+            x["image"] *= 2
+            x["record"]["weight"] *= 2
+            y["ids"].append(y.pop("label"))
+        return items
+
+    images = np.memmap(tmp_path / "images", float, "w+", shape=(2, 3))
+    images[:], records = 1, np.ones(2, [("weight", float)])
+    rows = [{"ids": [1], "label": 2} for _ in range(2)]
+    data = rm.NdarrayDistributor({"image": images, "record": records}, rows, collate=collate)
+    for _ in range(2):
+        x, y = next(data.batch(2))[0]
+        assert (x["image"].tolist(), x["record"]["weight"], y) == ([2, 2, 2], 2, {"ids": [1, 2]})
 
 
 @pytest.mark.parametrize("collate", [None, rm.PadCollate()])
