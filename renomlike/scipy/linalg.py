@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base.types import Array
-from ..ops.linalg.matrices import adjoint, squares, transposed
+from ..core import to_value
+from ..core.interception import interceptable
+from ..ops.linalg.matrices import adjoint, rounding, squares, transposed
 from ..ops.math.complex import conj
 from ..ops.operands import operand
 from ._matrix_ops import Expm, SolveBanded, SolveTriangular, Sqrtm, Sylvester
@@ -229,15 +231,30 @@ def solve_continuous_lyapunov(a: ArrayLike, q: ArrayLike) -> Array:
     return solve_sylvester(a, adjoint(operand(a)), q)
 
 
+@interceptable
+def _off_the_circle(a: Array) -> Array:
+    """The matrix, unless its equation is singular. Sylvester's solver would answer anyway."""
+    w = np.linalg.eigvals(np.nan_to_num(to_value(a)))
+    if (abs(1 - w[..., None] * w[..., None, :].conj()) <= 2 * rounding(a)).any():
+        raise np.linalg.LinAlgError(
+            "solve_discrete_lyapunov: the equation is singular, as an eigenvalue of a times the "
+            "conjugate of one is 1; keep the eigenvalues inside the unit circle"
+        )
+    return a
+
+
 @instead_of("linalg")
 def solve_discrete_lyapunov(a: ArrayLike, q: ArrayLike, method: str | None = None) -> Array:
     """x in ``x = a @ x @ a.conj().T + q``. The method is always the bilinear one.
+
+    Raises:
+        LinAlgError: If the equation is singular, as for an eigenvalue of size 1.
 
     Example:
         >>> solve_discrete_lyapunov(rm.Node([[0.0]]), [[2.0]]).item()
         2.0
     """
-    matrix = squares("solve_discrete_lyapunov", a)
+    matrix = _off_the_circle(squares("solve_discrete_lyapunov", a))
     eye = np.eye(matrix.shape[-1])
     inverse = np.linalg.inv(matrix + eye)
     sides = 2 * inverse @ operand(q) @ adjoint(inverse)

@@ -92,6 +92,19 @@ def test_the_stationary_covariance_of_a_complex_process(device, float64):
     assert_close(x, scipy.linalg.solve_discrete_lyapunov(a, q), 1e-10)
 
 
+@pytest.mark.parametrize(
+    "a", [[[1, 1], [0, 0.5]], [[0, 1], [-1, 0]], [[0.9, 0.1], [0.3, 0.7]], [[2, 0], [0, 0.5]]]
+)
+def test_a_process_with_a_unit_root_has_no_stationary_covariance(a, device):
+    def covariance(a):
+        return linalg.solve_discrete_lyapunov(a, np.eye(2))
+
+    a = np.array(a, float)
+    with pytest.raises(np.linalg.LinAlgError, match="unit circle"):
+        covariance(rm.Node(a))
+    assert_close(rm.vmap(covariance)(a[None] * 0.999)[0], covariance(a * 0.999), 1e-9)
+
+
 def test_a_stack_of_columns_shares_one_row(device):
     columns, row = np.arange(6.0).reshape(2, 3), np.arange(4.0)
     expected = [scipy.linalg.toeplitz(column, row) for column in columns]
