@@ -262,7 +262,7 @@ def _ufunc_with_options(ufunc: np.ufunc, method: str, inputs: tuple, kwargs: dic
     if dispatch.in_place and kwargs.keys() == {"out"} and ufunc in OPERATORS.values():
         return dispatch.in_place(ufunc, inputs, *kwargs["out"])
     ours = DIFFERENTIABLE.get(ufunc if method == "__call__" else getattr(np.ufunc, method))
-    if ours is None:
+    if ours is None or not (ufunc in DIFFERENTIABLE or method == "outer"):
         return NotImplemented
     if method != "__call__":
         return _attempt(ours, (ufunc, *inputs), kwargs)

@@ -145,15 +145,15 @@ def into_range(ids: Any, size: int, mode: str) -> Any:
 
 @implements(np.take)
 def _take(a: ArrayLike, indices: Any, axis: int | None = None, *, mode: Any = "raise") -> Any:
-    a, axis = on_one_axis("take", a, axis)
     mode = {None: "raise", 0: "clip", 1: "wrap", 2: "raise"}.get(mode, mode)
     ids = indices if hasattr(indices, "dtype") else operand(indices)
     if is_mask(ids) or (mode != "raise" and (ids.dtype.kind in "iu" or ids is not indices)):
         ids = ids.astype(np.int64)  # As in NumPy, truth values are 0 and 1, not a mask.
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"take: mode is {mode!r}; give 'raise', 'wrap' or 'clip'")
-    size = a.shape[axis]
-    return take(a, into_range(ids, size, mode) if size and mode != "raise" else ids, axis)
+    if mode != "raise" and (size := np.size(a, axis if np.ndim(a) else None)):
+        ids = into_range(ids, size, mode)
+    return take(a, ids, axis)
 
 
 @interceptable

@@ -50,8 +50,6 @@ def outer(ufunc: np.ufunc, a: ArrayLike, b: ArrayLike) -> Array:
 def reduce(
     ufunc: np.ufunc, a: Array, axis: Axes = 0, keepdims: bool = False, **options: Any
 ) -> Array:
-    if ufunc not in DIFFERENTIABLE:
-        return NotImplemented
     if ufunc in _TOTALS:
         return DIFFERENTIABLE[_TOTALS[ufunc]](a, axis, keepdims=keepdims, **options)
     name, initial = f"{ufunc.__name__}.reduce", options.pop("initial", None)
@@ -69,8 +67,6 @@ def reduce(
 
 @implements(np.ufunc.accumulate)
 def accumulate(ufunc: np.ufunc, a: Array, axis: int = 0) -> Array:
-    if ufunc not in DIFFERENTIABLE:
-        return NotImplemented
     if ufunc in _RUNNING:
         return _RUNNING[ufunc](a, axis)
     if ufunc in (np.maximum, np.minimum) and is_float(a.dtype) and not is_mask(a):
@@ -90,8 +86,6 @@ def accumulate(ufunc: np.ufunc, a: Array, axis: int = 0) -> Array:
 
 @implements(np.ufunc.reduceat)
 def reduceat(ufunc: np.ufunc, a: Array, indices: ArrayLike, axis: int = 0) -> Array:
-    if ufunc not in DIFFERENTIABLE:
-        return NotImplemented
     rows = axis_moved(a, normalize_axis_index(axis, a.ndim, "reduceat"), 0)
     starts, n = np.asarray(to_value(indices), int), len(rows)
     if starts.ndim != 1 or (starts.size and not 0 <= starts.min() <= starts.max() < n):
