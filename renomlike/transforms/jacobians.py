@@ -10,14 +10,14 @@ import numpy as np
 from ..base import trees
 from ..base.dtypes import is_inexact, real_of
 from ..base.types import Array
-from ..core import Node, modes
+from ..core import Node, modes, to_value
 from ..core.node import as_constant
 from ..cuda import arrays, runtime
 from ..ops.array.index import Unslice
 from .batching.vmap import mapping
 from .derivatives import Argnums, Function, check_holomorphic, chosen, transposed
 from .pullback import Pullback
-from .values import Outcome, require_function, without_losses
+from .values import Outcome, beneath, require_function, without_losses
 
 # How many elements a gradient may have while several rows go through the graph at once. On the
 # host they should stay in the cache.
@@ -91,17 +91,34 @@ def _by_columns(
     return fewer and call.takes_nodes()
 
 
+def _has_nan(nodes: list[Node]) -> bool:
+    return any(np.isnan(to_value(beneath(x))).any() for x in nodes)
+
+
+def _columns(call: Pullback, inputs: list[Array], outputs: list[Array]) -> list[Any] | None:
+    """`_rows` of the transpose, or None if they hold a NaN that the call's own rows do not.
+
+    A tangent of 0 makes NaN of an infinite slope, which a gradient leaves behind at a `maximum`.
+    """
+    columns = _rows(transposed(call), inputs)
+    can_turn = runtime.local.watch is None and all(y.dtype.kind != "c" for y in outputs)
+    if can_turn and _has_nan(columns) and not _has_nan(call([np.ones(y.shape) for y in outputs])):
+        return None
+    return columns
+
+
 def _matrix(call: Pullback, holomorphic: bool) -> Any:
     """Nested as the outputs are, and within that as the inputs are."""
     inputs, outputs = (trees.leaves(each, np.ndarray) for each in (call.inputs, call.outputs))
     with modes.using(recording=call.nested):
-        if _by_columns(call, inputs, outputs, holomorphic):
+        by_columns = _by_columns(call, inputs, outputs, holomorphic)
+        if by_columns and (found := _columns(call, inputs, outputs)) is not None:
             blocks = [
                 [
                     np.moveaxis(block, range(x.ndim), range(-x.ndim, 0))
                     for block, x in zip(_cut(columns, inputs), inputs, strict=True)
                 ]
-                for columns in _rows(transposed(call), inputs)
+                for columns in found
             ]
         else:
             cuts = [_cut(rows, outputs) for rows in _rows(call, outputs)]

@@ -433,3 +433,12 @@ def test_the_caller_may_write_to_an_argument_meanwhile(size, device):
 def test_a_refusal_names_the_call_that_was_written(function, message):
     with pytest.raises((TypeError, np.linalg.LinAlgError), match=message):
         rm.grad(lambda x: np.sum(function(x)))(np.diag([1.0, 0.0]))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("copies", [1, 4])
+def test_a_jacobian_is_the_same_by_rows_and_by_columns(copies, device):
+    jacobian = rm.jacobian(lambda p: np.tile(np.maximum(p, 0) ** 0.5 + p, copies))
+    p, expected = np.array([-1.0, 4.0]), np.tile(np.diag([1, 1.25]), (copies, 1))
+    assert_close(jacobian(p), expected)
+    assert_close(rm.vmap(jacobian)(p[None])[0], expected)

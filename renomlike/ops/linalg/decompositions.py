@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from ...base.types import Array, Thunks
-from ...core import constant, modes
+from ...base.types import Array, Options, Thunks
+from ...core import Grads, constant, modes
 from ...core.dispatch import implements
 from ...core.interception import interceptable
 from ...core.modes import complain
 from ...core.record import Results
+from ...cuda import runtime
 from ..math.complex import conj
 from ..math.masks import truth
 from .matmul import MatMul
@@ -37,6 +38,23 @@ def _over_gaps(numerators: Array, values: Array) -> Array:
     """Each ``numerators[i, j]`` over ``values[j] - values[i]``, and 0 on the diagonal."""
     eye = identity(values)
     return numerators * (1 - eye) / (values[..., None, :] - values[..., None] + eye)
+
+
+def _parting(turns: Array, values: Array, twice: bool) -> Array:
+    """The vectors' turns, which at second order must cross no gap that is only rounding error."""
+    if not (twice and turns.size) or runtime.local.watch is not None:  # A capture cannot look.
+        return turns
+    with modes.using(recording=False):
+        sizes, gaps = abs(turns), abs(values[..., None, :] - values[..., None])
+        tiny = float(np.finfo(values.dtype).eps) ** 0.75 * abs(values).max(-1)[..., None, None]
+        excess = sizes * (1 - identity(values)) * tiny - gaps * sizes.max((-2, -1), keepdims=True)
+        if getattr(excess, "_values", excess).max() > 0:  # Those of all the rows of a Hessian.
+            complain(
+                "eigh, svd: values are equal but for rounding, so a second derivative that "
+                "parts them is lost; use np.trace, slogdet or renomlike.scipy's expm or sqrtm, or "
+                "perturb the matrix"
+            )
+    return turns
 
 
 def _diagonal(values: Array | None) -> Any:
@@ -82,6 +100,15 @@ def _thin(basis: Array, dbasis: Array | None, k: int) -> tuple[Array, Any]:
     return first, dbasis[..., :k] - rest @ (adjoint(_for_the_span(rest, dbasis[..., k:])) @ first)
 
 
+class Spectral(MatrixOp):
+    """An op whose gradient holds its vectors. A later pass is given the option ``twice``."""
+
+    def _backward_recorded(self, context: Grads, dy: Any) -> None:
+        super()._backward_recorded(context, dy)
+        if context._records:
+            self._record.options = Options({**self._record.options, "twice": True})
+
+
 class Cholesky(Factoring):
     """Only the lower triangle is read, so only it gets a gradient."""
 
@@ -124,7 +151,7 @@ class Qr(MatrixOp):
         return (lambda: adjoint(Solve.on(r, adjoint(total if dq is None else total + dq))),)
 
 
-class Eigh(MatrixOp):
+class Eigh(Spectral):
     """Only one triangle is read, so only it gets a gradient."""
 
     reads = ("y",)
@@ -134,11 +161,13 @@ class Eigh(MatrixOp):
         return Results(call(xp, "eigh", a, UPLO=triangle))
 
     @staticmethod
-    def gradients(xp: ModuleType, dy: list[Any], y: list[Array], a: Array, triangle: str) -> Thunks:
+    def gradients(
+        xp: ModuleType, dy: list[Any], y: list[Array], a: Array, triangle: str, twice: bool = False
+    ) -> Thunks:
         (dw, dv), w, v = dy, y[0], conj(y[1])
         inner = _diagonal(dw)
         if dv is not None:
-            inner = inner + _over_gaps(adjoint(v) @ dv, w)
+            inner = inner + _over_gaps(_parting(adjoint(v) @ dv, w, twice), w)
         whole, lower = v @ inner @ adjoint(v), lower_half(v)
         return (lambda: (lower if triangle == "L" else lower.T) * (whole + adjoint(whole)),)
 
@@ -160,7 +189,7 @@ class Eig(MatrixOp):
         return (lambda: Solve.on(adjoint(v), inner @ adjoint(v)),)
 
 
-class Svd(MatrixOp):
+class Svd(Spectral):
     reads, _checks_gradient = ("y",), True
 
     @staticmethod
@@ -168,14 +197,16 @@ class Svd(MatrixOp):
         return Results(call(xp, "svd", a, full_matrices=full))
 
     @staticmethod
-    def gradients(xp: ModuleType, dy: list[Any], y: list[Array], a: Array, full: bool) -> Thunks:
+    def gradients(
+        xp: ModuleType, dy: list[Any], y: list[Array], a: Array, full: bool, twice: bool = False
+    ) -> Thunks:
         s, k = y[1], min(a.shape[-2:])
         u, du = _thin(conj(y[0]), dy[0], k)
         v, dv = _thin(transposed(y[2]), None if dy[2] is None else adjoint(dy[2]), k)
 
         def side(basis: Array, dbasis: Array, turns: bool) -> Array:
             """The part of the gradient that ``adjoint`` of the other basis completes."""
-            along = adjoint(basis) @ dbasis
+            along = _parting(adjoint(basis) @ dbasis, s, twice)
             skew, scales = along - adjoint(along), s[..., None, :]
             inner = _over_gaps(skew, s * s) * scales
             if turns:  # The phase of a complex singular value goes into u.

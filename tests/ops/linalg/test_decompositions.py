@@ -20,6 +20,22 @@ def test_values_that_repeat(values, device):
     assert_close(rm.jvp(lambda a: np.sum(values(a)), (a,), (a,))[1], 7.0, 1e-12)
 
 
+@pytest.mark.parametrize("values", [linalg.eigvalsh, linalg.svdvals])
+def test_a_second_derivative_must_not_part_values_that_repeat(values, device):
+    turn = linalg.qr(np.random.default_rng(0).standard_normal((3, 3))).Q
+    a, top = turn * [1, 1, 2] @ turn.T, np.outer(turn[:, 2], turn[:, 2])
+
+    def cubes(a):
+        return np.sum(values(a) ** 3)
+
+    with pytest.raises(rm.GradientWarning, match="equal but for rounding"):
+        rm.hessian(cubes)(a)
+    assert_close(rm.hessian(lambda t: cubes(t * a + t * top))(1.0), 6 * (2 + 27), 1e-9)
+    apart = turn * [1, 1 + 1e-6, 2] @ turn.T
+    curvature = rm.hessian(lambda t: cubes(apart + t * np.diag([1, 0, 0])))(0.0)
+    assert_close(curvature, 6 * apart[0, 0], 1e-8)
+
+
 def test_a_singular_matrix(device):
     a = np.array([[1.0, 2.0], [2.0, 4.0]])
     assert_close(rm.grad(linalg.det)(a), [[4, -2], [-2, 1]], 1e-12)
