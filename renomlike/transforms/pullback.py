@@ -1,5 +1,6 @@
 """One recorded call of a function, on which all the derivatives rest."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
@@ -32,17 +33,14 @@ def _is_trained(w: Node) -> bool:
     return w._tracked or (w._auto_update and not w._constant)  # Tracked under an outer transform.
 
 
-def _trained(model: Model) -> dict[str, Node]:
-    return {name: w for name, w in model.parameters().items() if _is_trained(w)}
-
-
 def require_apart(name: str, primals: object, others: Sequence[object]) -> None:
     """Refuse a layer in two arguments, since it holds only one Node for each weight at a time."""
     if models := trees.leaves(primals, Model):
         layers = [layer for model in models for layer in model.iter_models()]
-        layers = [x for x in layers if any(map(_is_trained, x._own_parameters().values()))]
         rest = [layer for x in others if isinstance(x, Model) for layer in x.iter_models()]
-        if len(ids := set(map(id, layers))) < len(layers) or not ids.isdisjoint(map(id, rest)):
+        uses = collections.Counter(map(id, layers + rest))
+        twice = [x for x in layers if uses[id(x)] > 1]
+        if any(_is_trained(w) for x in twice for w in x._own_parameters().values()):
             raise ValueError(
                 f"{name}: two arguments hold the same layer, so its gradients cannot be told "
                 "apart; pass copy.deepcopy(model) for one, or close over it to count both uses"
@@ -100,13 +98,14 @@ class Pullback:
     def _given(self, x: Any, stand_ins: contextlib.ExitStack) -> tuple[Any, Any]:
         if not isinstance(x, Model):
             return (x, x) if x is None else (self._fresh(x),) * 2
-        nodes = {name: self._fresh(weight) for name, weight in _trained(x).items()}
+        trained = {name: w for name, w in x.parameters().items() if _is_trained(w)}
+        nodes = {name: self._fresh(weight) for name, weight in trained.items()}
         if not nodes:
             raise ValueError(
                 f"{self.name}: this {type(x).__name__} has no weights to train; call it once "
                 "first, so that its layers make them"
             )
-        self._replaced |= {id(w): (name, w) for name, w in _trained(x).items() if not w._tracked}
+        self._replaced |= {id(w): (name, w) for name, w in trained.items() if not w._tracked}
         stand_ins.enter_context(standing_in(x, nodes))
         return x, nodes
 

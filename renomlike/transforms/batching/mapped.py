@@ -16,7 +16,7 @@ from ...core.interception import intercepted
 from ...core.members import OPERATORS, by_ufuncs
 from ...core.record import NO_RECORD
 from ...cuda.gpuvalue import GPUValue
-from ...ops.math.masks import is_mask
+from ...ops.math.masks import Mask
 from ...ops.operands import operand, shape_of
 
 # The functions whose ops have batching rules that leave integers as they are.
@@ -49,7 +49,7 @@ for _name in "bool float int eq lt le gt ge neg invert".split():
 for _name in (*OPERATORS, "and", "or", "xor"):
     setattr(_Unreadable, f"__{_name}__", _Unreadable._refuse)
     setattr(_Unreadable, f"__r{_name}__", _Unreadable._refuse)
-_UNREADABLE = np.array(_Unreadable())
+_unreadable = functools.lru_cache(1024)(functools.partial(np.broadcast_to, np.array(_Unreadable())))
 
 
 class Mapped(Node):
@@ -63,25 +63,24 @@ class Mapped(Node):
 
     _values: Array
     _levels: tuple["Level", ...]
-    _varying: frozenset["Level"]
+    _varying: tuple["Level", ...]
 
     @staticmethod
-    def _of(values: Array, levels: tuple["Level", ...], varying: frozenset["Level"]) -> Array:
-        if not levels:
-            return values
-        cls, memory = (
-            (Mapped, values.dtype) if isinstance(values, Node) else (MappedIntegers, FLOAT32)
-        )
-        shape = values.shape[len(levels) :]
-        if modes.current.real_values and values.size:  # The first example's show what code reads.
-            self = np.array(to_value(values)[(0,) * len(levels)], memory).view(cls)
-        elif cls is MappedIntegers or is_mask(values):
-            self = cls._blank(np.broadcast_to(_UNREADABLE, shape))
-            self._memory = placeholder(shape, memory)
+    def _of(values: Array, levels: tuple["Level", ...], varying: tuple["Level", ...]) -> Array:
+        if isinstance(values, Node):
+            cls, record, like = Mapped, values._record, values._memory
+            memory = placeholder(like.shape[len(levels) :], like.dtype)
         else:
-            self = cls._blank(placeholder(shape, memory))
-        self._record = getattr(values, "_record", NO_RECORD)
-        self._values, self._levels, self._varying = values, levels, varying.intersection(levels)
+            cls, record = MappedIntegers, NO_RECORD
+            memory = placeholder(values.shape[len(levels) :], FLOAT32)
+        if modes.current.real_values and values.size:  # The first example's show what code reads.
+            self = np.array(to_value(values)[(0,) * len(levels)], memory.dtype).view(cls)
+        elif cls is MappedIntegers or type(values) is Mask:
+            self = cls._blank(_unreadable(memory.shape))
+            self._memory = memory
+        else:
+            self = cls._blank(memory)
+        self._record, self._values, self._levels, self._varying = record, values, levels, varying
         return self
 
     @property  # type: ignore[misc]
@@ -171,22 +170,26 @@ class Level:
 
     def hide(self, batch: Array, varying: bool = True) -> Array:
         """One example of a batch, whose first axis is this level's."""
-        own = frozenset([self] * varying)
+        own = (self,) * varying
         if isinstance(batch, Mapped):
-            return Mapped._of(batch._values, (*batch._levels, self), batch._varying | own)
+            return Mapped._of(batch._values, (*batch._levels, self), batch._varying + own)
         return Mapped._of(batch, (self,), own)
 
     def show(self, x: Any, ndim: int = 0) -> Any:
         """The batch, whose examples get at least ``ndim`` axes. Other values pass through."""
         if not (isinstance(x, Mapped) and self in x._levels):
             return x
-        position, values = x._levels.index(self), x._values
-        others = x._levels[:position] + x._levels[position + 1 :]
-        if position < len(others):
-            values = np.moveaxis(values, position, len(others))
+        levels, values = x._levels, x._values
+        if levels[-1] is not self:
+            values = np.moveaxis(values, levels.index(self), len(levels) - 1)
         if x.ndim < ndim:
-            values = values.reshape(values.shape[: len(x._levels)] + _padded(x.shape, ndim))
-        return Mapped._of(values, others, x._varying) if others else values
+            values = values.reshape(values.shape[: len(levels)] + _padded(x.shape, ndim))
+        if len(levels) == 1:
+            return values
+        return Mapped._of(values, self._others(levels), self._others(x._varying))
+
+    def _others(self, levels: tuple["Level", ...]) -> tuple["Level", ...]:
+        return tuple([level for level in levels if level is not self])
 
     def stack(self, x: Any) -> Array:
         """The batch, with a value that is not mapped repeated for each example."""

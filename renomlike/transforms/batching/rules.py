@@ -26,7 +26,7 @@ from ...ops.linalg.matmul import Linear, MatMul, MatVec, RepeatedMatMul
 from ...ops.math.arithmetic import Add, Multiply
 from ...ops.math.convolve import Slide, longer_first
 from ...ops.math.extremes import Extreme, Sort
-from ...ops.math.masks import are_booleans, truth
+from ...ops.math.masks import is_mask, truth
 from ...ops.math.reduce import Sum
 from ...ops.math.running import Cumprod, Cumsum, LinearScan, Prod, RunningLogSum, RunningMax
 from ...ops.nn.sampling import argmax
@@ -109,7 +109,8 @@ def _is_plain(inputs: Any) -> bool:
 def _elementwise(level: Level, op: type[Op], *inputs: Any, **options: Any) -> Any:
     ndim = _ndim(inputs)
     shown = [level.show(x, ndim) for x in inputs]
-    if op in (Add, Multiply) and all(map(are_booleans, shown)):  # On the GPU those are Nodes.
+    is_logic = op in (Add, Multiply) and all([type(x) is bool or is_mask(x) for x in shown])
+    if is_logic:  # On the GPU booleans are Nodes.
         return (np.add if op is Add else np.multiply)(*shown)
     return op.apply(*shown, **options)
 
@@ -130,7 +131,7 @@ def _plain(level: Level, _: object, name: str, function: Callable, args: Any, kw
     """The NumPy calls that give plain values."""
     if function in dispatch.SHAPE_ONLY or function in (np.zeros_like, np.ones_like, np.empty_like):
         return None
-    out = (signatures.by_name(function, args) | kwargs).get("out")
+    out = (signatures.by_name(function, args) | kwargs if args[2:] else kwargs).get("out")
     if out is not None or dispatch.writes(name, function):
         raise TypeError(
             f"vmap: {name} would write the values of all the examples into one array; write "
@@ -195,21 +196,21 @@ def _along_axes(level: Level, op: Any, *inputs: Any, **options: Any) -> Any:
     x = inputs[0]
     if op is Reshape and -1 in options["shape"]:  # An empty batch cannot tell what -1 stands for.
         options = {"shape": Reshape.forward(np, hollow(x.shape), **options).shape}
-    changes: dict[str, Callable[[Any], Any]] = {
-        "axis": _shifted,
-        "axes": (lambda axes: (0, *_shifted(axes))) if op is Transpose else _shifted,
-        "shape": lambda shape: (level.size, *shape),
-        "shifts": lambda shifts: (0, *shifts),
-        "index": lambda index: (_ALL, *index),
-        "places": lambda places: tuple((_ALL, *place) for place in places),
-    }
     shown: list[Any] = [each if each is None else level.stack(each) for each in inputs]
     if op is BroadcastTo:
         shown = [level.show(x, len(options["shape"]))]
-    options = {name: changes[name](v) if name in changes else v for name, v in options.items()}
-    if _is_plain(shown) and op is Reshape:
+    for name, given in options.items():
+        if name in ("axis", "axes"):
+            options[name] = (0, *_shifted(given)) if op is Transpose else _shifted(given)
+        elif name in ("shape", "shifts", "index"):
+            options[name] = ({"shape": level.size, "shifts": 0, "index": _ALL}[name], *given)
+        elif name == "places":
+            options[name] = tuple([(_ALL, *place) for place in given])
+    if isinstance(shown[0], Node) or not _is_plain(shown):
+        return op.apply(*shown, **options)
+    if op is Reshape:
         return shown[0].reshape(options["shape"])
-    if _is_plain(shown) and issubclass(op, (Move, BroadcastTo, Concatenate, Stack)):
+    if issubclass(op, (Move, BroadcastTo, Concatenate, Stack)):
         return op.forward(np, *shown, **options)  # The op would make floats of them.
     return op.apply(*shown, **options)
 
@@ -259,6 +260,12 @@ def _matmul(level: Level, _: object, a: Array, b: Array) -> Any:
 @batches(MatVec)
 def _matvec(level: Level, _: object, a: Array, v: Array) -> Any:
     a, v = operand(a), operand(v)
+    if a.ndim == 1 and level.holds(v) and not level.holds(a):
+        a, v = v, a
+    if not (level.holds(v) or _is_plain((level.show(a), v))):
+        return MatVec.apply(level.show(a), v)
+    if a.ndim == 1 and a.dtype == v.dtype and a.dtype.char in "fd":
+        return Sum.apply(level.show(a) * level.show(v), axes=(1,), keepdims=False)
     if a.ndim == 2 and not level.holds(a):
         return _linear(level, Linear, v, a.T, None)
     return _linear(level, Linear, a, v.reshape(len(v), 1), None)[..., 0]

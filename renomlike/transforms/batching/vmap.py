@@ -38,13 +38,14 @@ class _Batcher(Interceptor):
         self.level = level
 
     def call(self, function: Any, args: tuple, kwargs: dict[str, object], run: Run) -> Any:
-        level, mine = self.level, []
+        level, is_mine, varying = self.level, False, False
         for x in (*args, *kwargs.values()) if kwargs else args:
-            if isinstance(x, Mapped):
-                mine += [x] * (level in x._levels)
-            elif not isinstance(x, _SINGLE):
-                mine += [each for each in trees.leaves(x, Mapped) if level in each._levels]
-        if not mine:
+            if isinstance(x, _SINGLE) and not isinstance(x, Mapped):
+                continue
+            for each in (x,) if isinstance(x, Mapped) else trees.leaves(x, Mapped):
+                if level in each._levels:
+                    is_mine, varying = True, varying or level in each._varying
+        if not is_mine:
             return run()
         if function in OF_TYPES:  # They would go by the memory.
             args, kwargs = trees.map_leaves(lambda x: np.empty(0, x.dtype), (args, kwargs), Node)
@@ -57,7 +58,7 @@ class _Batcher(Interceptor):
             batch = looped(level, function, *args, **kwargs)
         if level.holds(batch):
             return batch
-        varying = any(map(level.varies, mine)) or function in layers.RANDOM
+        varying = varying or function in layers.RANDOM
         if isinstance(batch, Node):
             return level.hide(batch, varying)
         return trees.map_leaves(lambda each: level.hide(as_array("vmap", each), varying), batch)
