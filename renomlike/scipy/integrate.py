@@ -29,11 +29,15 @@ from ..transforms.values import as_array
 from ._closure import Closure, Unlisted
 from ._plain import has_nodes, others
 
-__all__ = ["odeint"]
+__all__ = ["odeint", "solve_ivp"]
 __getattr__ = others("integrate")
 _TOLERANCE = 1.49012e-8  # SciPy's default.
 _FEW_STEPS, _STRIDE = 20, 10
 _MOST_STEPS = 100_000  # Between two times. The forward pass has shown that there is a solution.
+
+
+def _by_odeint(slope: Callable, y0: Array, t: Array, options: dict[str, Any]) -> tuple[Array, Any]:
+    return scipy_module("integrate").odeint(slope, y0, t, **options | {"full_output": True})
 
 
 @dataclasses.dataclass
@@ -44,12 +48,14 @@ class _System:
         slope: ``slope(y, t, p)`` for the vectors of the state and of the parameters.
         options: Those of SciPy's ``odeint``.
         check: Raises if the function no longer is what the forward pass solved.
+        solver: Gives the solution at the times, and `info`.
         info: SciPy's account of the last solution.
     """
 
     slope: Callable[[Array, Any, Array], Array]
     options: dict[str, Any]
     check: Callable[[], None]
+    solver: Callable[..., tuple[Array, Any]] = _by_odeint
     info: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def on_host(self, p: Array, y: Array, t: float) -> Array:
@@ -74,7 +80,7 @@ class _System:
 @contextlib.contextmanager
 def _solving(*values: Array) -> Iterator[list[Array]]:
     """The values as SciPy's solver takes them. Their function's ops are no part of our graph."""
-    runtime.refuse_in_capture("calls odeint, whose steps depend on the values")
+    runtime.refuse_in_capture("solves a differential equation, in steps that the values choose")
     with config.using(precision=np.float64), modes.using(interceptors=(), in_backward=False):
         yield [np.asarray(arrays.to_device(x, False), np.float64) for x in values]
 
@@ -84,8 +90,7 @@ class Odeint(Op):
     def forward(xp: ModuleType, y0: Array, t: Array, p: Array, system: _System) -> Array:
         with _solving(y0, t, p) as (start, times, parameters):
             slope = functools.partial(system.on_host, parameters)
-            options = system.options | {"full_output": True}
-            y, system.info = scipy_module("integrate").odeint(slope, start, times, **options)
+            y, system.info = system.solver(slope, start, times, system.options)
         return arrays.to_device(y.astype(y0.dtype), xp is not np)
 
     @staticmethod
@@ -139,7 +144,7 @@ class Adjoint(Op):
 def _solution(*problem: Any, **options: object) -> Any:
     path = scipy_module("integrate").solve_ivp(*problem, **options)
     if not path.success:
-        raise ValueError(f"odeint: there is no gradient, as the solver failed: {path.message}")
+        raise ValueError(f"solve_ivp: there is no gradient, as the solver failed: {path.message}")
     return path
 
 
@@ -203,7 +208,7 @@ def _system(function: Callable[..., Any], closure: Closure, options: dict[str, o
         parts = [p[a:b].reshape(s) for a, b, s in zip(edges, edges[1:], shapes, strict=False)]
         result = np.ravel(inexact(closure.run(lambda: function(y, t), parts)))
         if result.shape != y.shape:
-            raise ValueError(f"odeint: func gave {result.size} values for a y0 of {y.size}")
+            raise ValueError(f"{closure.name}: func gave {result.size} values for a y0 of {y.size}")
         result = as_array("odeint", result)
         if next(calls).bit_count() == 1:
             samples.append(((y, t, p), np.array(dispatch.to_value(result)), closure.used))
@@ -217,11 +222,42 @@ def _system(function: Callable[..., Any], closure: Closure, options: dict[str, o
                 values = dispatch.to_value(slope(*given))
             if closure.used != used or not np.allclose(values, expected, 1e-5, 0, equal_nan=True):
                 raise ValueError(
-                    "odeint: func gives other results in the backward pass than it gave in the "
-                    "forward pass; pass what changes in args"
+                    f"{closure.name}: func gives other results in the backward pass than it gave "
+                    "in the forward pass; pass what changes in args"
                 )
 
     return _System(slope, options, check)
+
+
+def _differentiable(
+    closure: Closure,
+    func: Callable[..., Any],
+    y0: ArrayLike,
+    t: ArrayLike,
+    args: tuple,
+    options: dict[str, Any],
+    solver: Callable[..., tuple[Array, Any]] = _by_odeint,
+) -> tuple[Node, Any]:
+    """The solution for ``func(y, t, *args)`` as a Node, and SciPy's account of it."""
+    start, times = np.atleast_1d(operand(y0)), operand(t)
+    if start.ndim != 1 or times.ndim != 1 or not times.size:
+        raise ValueError(
+            f"{closure.name}: y0 is {start.shape} and t is {times.shape}; give two vectors"
+        )
+    for node in trees.leaves(args, Node):
+        closure.add(node)
+    # Backward calls the function again, by when the caller may have written to the arrays.
+    kept = trees.map_leaves(lambda x: x if isinstance(x, Node) else x.copy(), args, np.ndarray)
+    while True:
+        system = _system(lambda y, t: func(y, t, *closure.swapped(kept)), closure, options)
+        system.solver, p = solver, np.concatenate([np.zeros(0), *map(np.ravel, closure.nodes)])
+        with contextlib.suppress(Unlisted):  # Then it begins again, with one more parameter.
+            return Odeint.apply(start, times, p, system=system), system.info
+
+
+def _on_values(closure: Closure, func: Callable[..., Any]) -> Callable[..., Any]:
+    """The function as SciPy takes it. It raises `Unlisted` if it closes over history."""
+    return lambda *given: dispatch.to_values(closure.run(lambda: func(*given), ()))
 
 
 def odeint(
@@ -249,29 +285,76 @@ def odeint(
     if not isinstance(args, tuple):
         raise TypeError(f"odeint: args is a {type(args).__name__}; give a tuple, such as (rate,)")
     closure = Closure("odeint")
-    for node in trees.leaves(args, Node):
-        closure.add(node)
     if not has_nodes(y0, t, args):
         with contextlib.suppress(Unlisted):
-            return theirs(
-                lambda *given: dispatch.to_values(closure.run(lambda: func(*given), ())),
-                *(y0, t, args),
-                **options,
-            )
-
-    start, times = np.atleast_1d(operand(y0)), operand(t)
-    if start.ndim != 1 or times.ndim != 1 or not times.size:
-        raise ValueError(f"odeint: y0 is {start.shape} and t is {times.shape}; give two vectors")
+            return theirs(_on_values(closure, func), y0, t, args, **options)
     time_first, _ = options.pop("tfirst", False), options.pop("Dfun", None)
-    # Backward calls the function again, by when the caller may have written to the arrays.
-    kept = trees.map_leaves(lambda x: x if isinstance(x, Node) else x.copy(), args, np.ndarray)
+    slope = (lambda y, t, *rest: func(t, y, *rest)) if time_first else func
+    y, info = _differentiable(closure, slope, y0, t, args, options)
+    return (y, info) if options.get("full_output") else y
 
-    def function(y: Array, t: Any) -> Any:
-        return func(*((t, y) if time_first else (y, t)), *closure.swapped(kept))
 
-    while True:
-        system = _system(function, closure, options)
-        p = np.concatenate([np.zeros(0), *map(np.ravel, closure.nodes)])
-        with contextlib.suppress(Unlisted):  # Then it begins again, with one more parameter.
-            y = Odeint.apply(start, times, p, system=system)
-            return (y, system.info) if options.get("full_output") else y
+def solve_ivp(
+    fun: Callable[..., Any],
+    t_span: Any,
+    y0: ArrayLike,
+    method: Any = "RK45",
+    t_eval: ArrayLike | None = None,
+    dense_output: bool = False,
+    events: Any = None,
+    vectorized: bool = False,
+    args: tuple | None = None,
+    **options: Any,
+) -> Any:
+    """SciPy's result for ``dy/dt = fun(t, y, *args)``, whose ``y`` differentiates as in `odeint`.
+
+    ``y0`` may be complex. With Nodes there can be no ``events`` or ``dense_output``, and the
+    tolerances default to `odeint`'s.
+
+    Example:
+        >>> decay = lambda rate: solve_ivp(lambda t, y: -rate * y, (0, 2), [1.0]).y[0, -1]
+        >>> rm.grad(decay)(0.0).round(4)
+        np.float64(-2.0)
+    """
+    theirs, closure = scipy_module("integrate").solve_ivp, Closure("solve_ivp")
+    if not has_nodes(t_span, y0, t_eval, args):
+        with contextlib.suppress(Unlisted):
+            given = t_span, y0, method, t_eval, dense_output, events, vectorized, args
+            return theirs(_on_values(closure, fun), *given, **options)
+    if dense_output or events is not None:
+        raise TypeError(
+            "solve_ivp: events and dense_output cannot be differentiated; give the times in t_eval"
+        )
+    (first, last), start, rest = t_span, operand(y0), () if args is None else tuple(args)
+    in_pairs = start.dtype.kind == "c"
+    options.pop("jac", None)
+    # At SciPy's rtol of 1e-3 the gradient of a fit to a few cycles can have the wrong sign.
+    options = {"rtol": _TOLERANCE, "atol": _TOLERANCE} | options
+
+    def slope(y: Array, t: Any, *rest: object) -> Array:
+        y = _complex(y) if in_pairs else y
+        rates = np.ravel(inexact(fun(t, y[:, None] if vectorized else y, *rest)))
+        return np.concatenate([rates.real, rates.imag]) if in_pairs else rates
+
+    def solver(slope: Callable, y0: Array, t: Array, _: object) -> tuple[Array, Any]:
+        path = _solution(lambda t, y: slope(y, t), t[[0, -1]], y0, method, t[1:], **options)
+        return np.concatenate([y0[None], path.y.T]), path
+
+    start = np.concatenate([start.real, start.imag]) if in_pairs else start
+    if t_eval is None:  # The solver chooses the times, which but for the ends are constants.
+        span, values = dispatch.to_values((np.stack([first, last]), start))
+        with _solving(), modes.using(recording=False):
+            steps = _solution(
+                lambda t, y: dispatch.to_value(slope(y, t, *rest)), span, values, method, **options
+            ).t
+        t_eval = np.hstack([first, steps[1:-1], last])
+    longest = np.nan_to_num(options.get("max_step", 0.0), posinf=0.0)
+    for_backward = {"rtol": options["rtol"], "atol": options["atol"], "hmax": longest}
+    times = np.hstack([first, operand(t_eval)])
+    y, path = _differentiable(closure, slope, start, times, rest, for_backward, solver)
+    rows = _complex(y[1:].T) if in_pairs else y[1:].T
+    return scipy_module("optimize").OptimizeResult(path, success=True, t=times[1:], y=rows)
+
+
+def _complex(halves: Array) -> Array:
+    return halves[: len(halves) // 2] + 1j * halves[len(halves) // 2 :]

@@ -1,11 +1,11 @@
-"""``odeint`` against closed forms and finite differences of SciPy's solutions."""
+"""Differential equations, against closed forms and finite differences of SciPy's solutions."""
 
 import numpy as np
 import pytest
 import scipy.integrate
 
 import renomlike as rm
-from renomlike.scipy.integrate import odeint
+from renomlike.scipy.integrate import odeint, solve_ivp
 
 from ..helpers import assert_close
 
@@ -114,3 +114,58 @@ def test_a_function_that_changes_only_at_later_times_is_refused():
 
     with pytest.raises(ValueError, match="other results in the backward pass"):
         rm.grad(total)(1.0)
+
+
+TIGHT = {"rtol": 1e-8, "atol": 1e-10}
+
+
+@pytest.mark.parametrize("method", ["RK45", "Radau"])
+@pytest.mark.parametrize("times", [None, [0.2, 0.7, 1.0], [0.5]])
+def test_solve_ivp_has_scipys_result_and_the_true_slopes(method, times, device):
+    def solution(solve, x):
+        given = (0.2, 1.0), x[2:], method, times
+        return solve(lambda t, y, a, b: -a * b * y, *given, args=x[:2], rtol=1e-5, atol=1e-6)
+
+    x = np.array([0.5, 1.2, 2.0, -1.0])
+    theirs = solution(scipy.integrate.solve_ivp, x)
+    assert_close(solution(solve_ivp, x).y, theirs.y, 0)
+    y, pullback = rm.vjp(lambda x: solution(solve_ivp, x).y, x)
+    assert_close(y, theirs.y, 1e-4 if times == [0.5] else 1e-9)
+    exact = rm.grad(lambda x: np.sum(x[2:, None] * np.exp(-x[0] * x[1] * (theirs.t - 0.2))))
+    assert_close(pullback(np.ones(y.shape))[0], exact(x), 1e-4)
+
+
+def test_solve_ivp_differentiates_twice_in_its_span():
+    def end(x):
+        return solve_ivp(lambda t, y: [x[2] * y[0]], x[:2], [1.0], **TIGHT).y[0, -1]
+
+    x = np.array([0.6, 0.1, 0.8])
+    assert_close(rm.hessian(end)(x), rm.hessian(lambda x: np.exp(x[2] * (x[1] - x[0])))(x), 1e-6)
+
+
+def test_solve_ivp_takes_a_complex_state_and_mapped_parameters():
+    def excited(drive):
+        flip, start = np.array([[0, 1], [1, 0]]), [1 + 0j, 0]
+        path = solve_ivp(lambda t, y: -1j * drive * flip @ y, (0, 1), start, t_eval=[1], **TIGHT)
+        return abs(path.y[1, 0]) ** 2
+
+    drives = np.array([0.3, 1.1])
+    assert_close(rm.vmap(rm.grad(excited))(drives), np.sin(2 * drives), 1e-6)
+
+
+def test_solve_ivp_refuses_what_has_no_gradient():
+    def end(rate, **options):
+        return solve_ivp(lambda t, y: rate * y**2, (0, 2), [1.0], **options).y[0, -1]
+
+    assert end(-1.0, events=lambda t, y: y[0] - 0.5) == pytest.approx(1 / 3, 1e-2)
+    with pytest.raises(TypeError, match="events and dense_output"):
+        rm.grad(end)(-1.0, events=lambda t, y: y[0] - 0.5)
+    with pytest.raises(ValueError, match="the solver failed"):
+        rm.grad(end)(1.0)
+
+
+def test_solve_ivp_is_accurate_by_default():
+    def height(k):
+        return solve_ivp(lambda t, y: [y[1], -k * y[0]], (0, 5), [1, 0], t_eval=[5]).y[0, 0]
+
+    assert_close(rm.value_and_grad(height)(1.0), [np.cos(5), -2.5 * np.sin(5)], 1e-6)
