@@ -1,6 +1,5 @@
 """Gradients of functions, and products with their Jacobians."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from ..core.node import as_constant
 from ..cuda import arrays, runtime
 from ..ops.operands import operand
 from .pullback import Pullback, require_apart
-from .values import Outcome, as_array, as_results, require_function, without_losses
+from .values import Outcome, as_array, as_results, require_function, transformed, without_losses
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
@@ -86,11 +85,7 @@ def _value_and_grad(
             return call.outcome((gradients, aux) if has_aux else gradients, y)
         return call.outcome(((y, aux) if has_aux else y, gradients), y)
 
-    @functools.wraps(fun, updated=())
-    def transformed(*args: object, **kwargs: object) -> Any:
-        return without_losses(name, lambda: run(args, kwargs))
-
-    return transformed
+    return transformed(name, fun, run)
 
 
 def grad(

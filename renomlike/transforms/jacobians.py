@@ -1,6 +1,5 @@
 """Whole matrices of derivatives."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from ..ops.array.index import Unslice
 from .batching.vmap import mapping
 from .derivatives import Argnums, Function, check_holomorphic, chosen, transposed
 from .pullback import Pullback
-from .values import Outcome, beneath, require_function, without_losses
+from .values import Outcome, beneath, require_function, transformed
 
 # How many elements a gradient may have while several rows go through the graph at once. On the
 # host they should stay in the cache.
@@ -137,11 +136,7 @@ def _jacobian(
         matrix, aux, y = call.results((_matrix(call, holomorphic), call.aux, call.outputs))
         return call.outcome((matrix, aux) if has_aux else matrix, y)
 
-    @functools.wraps(fun, updated=())
-    def transformed(*args: object, **kwargs: object) -> Any:
-        return without_losses(name, lambda: run(args, kwargs))
-
-    return transformed
+    return transformed(name, fun, run)
 
 
 def jacobian(

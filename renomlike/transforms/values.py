@@ -2,6 +2,7 @@
 
 import cmath
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -147,6 +148,16 @@ def _agree(first: Outcome, second: Outcome) -> bool:
     return [a.shape for a in ours] == [b.shape for b in theirs] and all(
         np.allclose(a, b, 1e-2, 1e-5) for a, b in zip(ours, theirs, strict=True)
     )
+
+
+def transformed(name: str, fun: Callable, run: Callable[[tuple, dict], Outcome]) -> Callable:
+    """What a transform gives: ``run(args, kwargs)`` under the function's name, with its check."""
+
+    @functools.wraps(fun, updated=())
+    def checked(*args: object, **kwargs: object) -> Any:
+        return without_losses(name, lambda: run(args, kwargs))
+
+    return checked
 
 
 def without_losses(name: str, run: Callable[[], Outcome]) -> Any:

@@ -1,6 +1,5 @@
 """The transform, and the interceptor that sends each op to its batching rule."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,7 +20,7 @@ from ..values import (
     has_history,
     precision_for,
     require_function,
-    without_losses,
+    transformed,
 )
 from . import indexing, layers
 from .mapped import OF_TYPES, Level, Mapped, MappedRead
@@ -160,8 +159,4 @@ def vmap(
         y = as_results(y, has_history(y, start))
         return Outcome(y, y, is_constant)
 
-    @functools.wraps(fun, updated=())
-    def batched(*args: object, **kwargs: object) -> Any:
-        return without_losses("vmap", lambda: run((args, kwargs)))
-
-    return batched
+    return transformed("vmap", fun, lambda *arguments: run(arguments))
