@@ -208,11 +208,16 @@ def test_a_sum_of_several_lengths_curves_if_it_is_smooth(f, diagonal, device):
     assert_close(twice, diagonal * np.eye(2) * [[[1]], [[2]]], 1e-12)
 
 
-def test_softplus_by_abs_is_smooth_before_a_product(device):
+@pytest.mark.parametrize("then", [np.log, lambda y: (TURN @ y) ** 2])
+@pytest.mark.parametrize(
+    "ramp",
+    [lambda z: np.maximum(z, 0), lambda z: z - np.minimum(0, z), lambda z: z + np.fmax(-z, 0)],
+)
+def test_softplus_by_abs_is_smooth(ramp, then, device):
     def hessian(softplus):
-        return rm.hessian(lambda z: np.sum((TURN @ softplus(z)) ** 2))(np.array([0.0, 1.0]))
+        return rm.hessian(lambda z: np.sum(then(softplus(z))))(np.array([0.0, 1.0]))
 
-    by_abs = hessian(lambda z: np.maximum(z, 0) + np.log1p(np.exp(-abs(z))))
+    by_abs = hessian(lambda z: ramp(z) + np.log1p(np.exp(-abs(z))))
     assert_close(by_abs, hessian(lambda z: np.log1p(np.exp(z))), 1e-12)
 
 

@@ -25,6 +25,7 @@ from ..array.shape import Rearranging
 from ..operands import raw
 from ..pointwise import Pointwise
 from ..special.op import Special
+from .arithmetic import Negative, Subtract
 from .complex import Complex
 from .elementwise import Absolute, Choice, Clip, Length, Power
 from .extremes import Extreme, Sort
@@ -75,6 +76,23 @@ def _zeros(ops: list[Any], varying: Container[int] | None) -> Values:
     return {id(op): DIFFERENTIABLE[np.where](zero, 1, 0).astype(op.dtype) for op, zero in zeros}
 
 
+def _sources(op: Any) -> frozenset[int]:
+    """The ids of its inputs, or of theirs if they are differences."""
+    parts = [x._record.edges if type(x) in (Negative, Subtract) else [x] for x in op._record.edges]
+    return frozenset(map(id, itertools.chain(*parts)))
+
+
+def _ties(ops: list[Any], zeros: Values) -> Values:
+    """The slopes of each ``maximum(z, 0)`` beside an ``abs(z)``. It holds half of that length."""
+    known = {_sources(op) for op in ops if type(op) is Absolute and id(op) in zeros}
+    ties: Values = {}
+    for op in ops:
+        if type(op) is Choice and _sources(op) in known:
+            (_, a, b), half = op._as_nodes(), op._record.options["rule"](-0.5, 0.5)
+            ties[id(op)] = op._fit_recorded(DIFFERENTIABLE[np.where](a == b, float(half), 0))
+    return ties
+
+
 def _pulled(pairs: Iterable[tuple], ops: graph.Subgraph, targets: list[Node]) -> list[Node]:
     """The targets' gradients, from a recorded pass through one formula."""
     grads = Grads(True)
@@ -88,35 +106,32 @@ class _Step:
 
     Attributes:
         slope: That of its result.
-        curves: By position, the saved values that this depends on and that grow themselves.
+        is_curved: Whether the slope changes as they grow, or may do so at an activation's kink.
     """
 
     def __init__(self, op: Any, given: Values) -> None:
-        self._op, self._given, self._values = op, given, self._at_kink(op, given)
+        self._op, self._given, self._values = op, given, op._as_nodes()
+        others = tuple(i for i in range(1, len(self._values)) if i - 1 not in given)
+        unread = op._unread(len(self._values), others)
+        # The growing values that the formula reads, where -1 stands for the result.
+        read = [
+            i for i in (-1, *given) if i + 1 not in unread and isinstance(self._values[i + 1], Node)
+        ]
+        for i in given.keys() & read:
+            self._values[i + 1] = self._at_kink(self._values[i + 1], given[i])
         since, self.slope = next(clock), self._transposed()
         self._graph = graph.behind([self.slope._as_vertex()], since)
-        self.curves = {
-            i: x
-            for i in (-1, *given)
-            if isinstance(x := self._values[i + 1], Node)
-            and id(x._as_vertex()) in self._graph.counts
+        growing = {i: self._values[i + 1] for i in read}
+        self._curves = {
+            i: x for i, x in growing.items() if id(x._as_vertex()) in self._graph.counts
         }
+        self.is_curved = bool(read if isinstance(op, Pointwise) else self._curves)
 
-    @staticmethod
-    def _at_kink(op: Any, given: Values) -> list[Any]:
-        """Its saved values. A multiple of a length of 0 is a constant: so squares are exact."""
-        values = op._as_nodes()
-        others = tuple(i for i in range(1, len(values)) if i - 1 not in given)
-        unread = op._unread(len(values), others)
-        for i, slope in given.items():
-            if i + 1 in unread or not isinstance(x := values[i + 1], Node):
-                continue
-            if isinstance(op, _ONE_SIDED):  # Ties are settled, and a power's derivatives finite.
-                step = (1e-250 if x.real.itemsize == 8 else 1e-30) * (slope + 1e-7)
-                values[i + 1] = np.where(x == 0, step, x)
-            else:
-                values[i + 1] = np.where((x == 0) & (slope != 0), 0, x)
-        return values
+    def _at_kink(self, x: Node, slope: Array) -> Array:
+        """A multiple of a length of 0 is a constant there: so squares are exact."""
+        if isinstance(self._op, _ONE_SIDED):  # Ties are settled, and a power's derivatives finite.
+            return np.where(x == 0, (1e-250 if x.real.itemsize == 8 else 1e-30) * (slope + 1e-7), x)
+        return np.where((x == 0) & (slope != 0), 0, x)
 
     def _gradient(self, position: int, dy: Array, like: Node | None = None) -> Node:
         record = self._op._record
@@ -141,15 +156,15 @@ class _Step:
     def pass_on(self, dy: Node, rates: Values) -> None:
         """Add to its inputs' rates: from its own curvature, and from the rate of dy."""
         op, vertices = self._op, [*self._op._record.inputs, self._op]
-        if self.curves:
-            found = _pulled([(self.slope, dy)], self._graph, list(self.curves.values()))
-            for i, rate in zip(self.curves, found, strict=True):
-                _add(rates, vertices[i], rate)
+        if self._curves:
+            found = _pulled([(self.slope, dy)], self._graph, list(self._curves.values()))
+            for i, curvature in zip(self._curves, found, strict=True):
+                _add(rates, vertices[i], curvature)
         for i, slope in self._given.items() if id(op) in rates else ():
-            dx: Array = self._gradient(i, rate := rates[id(op)])
+            _add(rates, x := vertices[i], self._gradient(i, rate := rates[id(op)]))
             if type(op) in (Absolute, Hypot):  # A length of a length, as in half its square.
-                dx = dx + vertices[i]._fit_recorded(np.where(_is_zero(op), rate * slope, 0))
-            _add(rates, vertices[i], dx)
+                inner = np.where(_is_zero(op), rate * slope, 0)
+                _add(rates, x, x._fit_recorded(inner))
 
 
 class _Growth:
@@ -167,23 +182,25 @@ class _Growth:
         self._steps: dict[int, _Step] = {}
         self._curved: set[int] = set()  # The vertices that are not linear in the lengths.
 
-    def follow(self, ops: list[Any], zeros: Values) -> None:
+    def follow(self, ops: list[Any], zeros: Values, ties: Values) -> None:
         slopes = self._slopes
         for op in ops:
             inputs = op._record.inputs if _has_formula(op) else ()
             given = {i: slopes[id(x)] for i, x in enumerate(inputs) if id(x) in slopes}
-            curved = not self._curved.isdisjoint(map(id, inputs))
-            # What is curved stops at a sum. Or whole networks would be followed, and a kink that
-            # `maximum` has undone, as in softplus, would count.
+            curved = id(op) in ties or not self._curved.isdisjoint(map(id, inputs))
+            # What is curved stops at a sum, or whole networks would be followed.
             if given and (isinstance(op, _UNMIXING) or (self._mixes and not curved)):
                 self._steps[id(op)] = step = _Step(op, given)
                 slopes[id(op)] = step.slope
-                if curved or step.curves:
-                    self._curved.add(id(op))
+                curved = curved or step.is_curved
             elif given and not curved:
                 self.has_stopped = True
             if id(op) in zeros:
                 _add(slopes, op, self._speed(zeros[id(op)]))
+            if id(op) in ties:
+                _add(slopes, op, ties[id(op)])
+            if curved and id(op) in slopes:
+                self._curved.add(id(op))
 
     def pass_on(self, op: Any, dy: Node) -> None:
         if id(op) in self._steps:
@@ -217,6 +234,7 @@ class Kinks:
     def __init__(self, varying: Container[int] | None = None) -> None:
         self._varying, self._growths = varying, [_Growth(_even, mixes=False)]
         self._zeros: Values = {}
+        self._ties: Values = {}
         self._ops: list[Any] = []
         self._visits: list[tuple[Any, Node]] = []
 
@@ -227,12 +245,13 @@ class Kinks:
         if not self._zeros:
             return
         self._ops += ops
+        self._ties |= _ties(ops, self._zeros)
         with np.errstate(all="ignore"):
             for growth in self._growths:
-                growth.follow(ops, self._zeros)
+                growth.follow(ops, self._zeros, self._ties)
             for speed in (_even, _uneven) if self._growths[-1].has_stopped else ():
                 self._growths.append(growth := _Growth(speed, mixes=True))
-                growth.follow(self._ops, self._zeros)
+                growth.follow(self._ops, self._zeros, self._ties)
                 for visit in self._visits:
                     growth.pass_on(*visit)
 
