@@ -6,6 +6,7 @@ transpose, and their gradients share one factorization. A singular or indefinite
 """
 
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -130,13 +131,20 @@ def _left_to_cupy(name: str, a: Value, **options: Any) -> Any:
         return getattr(cupy.linalg, name)(fusion.dense(a), **options)
 
 
-_OURS = {f.__name__[1:]: f for f in (_solve, _slogdet, _cholesky, _eigh, _qr, _svd)}
+_OURS: dict[str, Callable[..., Any]] = {
+    "solve": _solve,
+    "slogdet": _slogdet,
+    "cholesky": _cholesky,
+    "eigh": _eigh,
+    "qr": _qr,
+    "svd": _svd,
+}
 
 
 def call(name: str, a: Array, *others: Array, **options: Any) -> Any:
     """``np.linalg``'s function."""
     if name in _OURS and a.size:
-        return _OURS[name](a, *others, **options)  # type: ignore[operator]
+        return _OURS[name](a, *others, **options)
     return _left_to_cupy(name, a, **options)
 
 

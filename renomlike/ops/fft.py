@@ -175,7 +175,8 @@ def _stages(name: str, shape: Shape, s: Lengths, axes: Axes) -> list[tuple[Calla
     if name in ("fftn", "ifftn"):
         stages = [*_complex(name, plan)]
     elif name == "rfftn":
-        stages = [(Rfft.apply, joint := _joint(plan)), *_complex("fftn", plan[: -len(joint)])]
+        joint = _joint(plan)
+        stages = [(Rfft.apply, joint), *_complex("fftn", plan[: -len(joint)])]
     else:
         (n, axis), joint = plan[-1], _joint(plan)
         n = 2 * shape[axis] - 2 if n is None else n

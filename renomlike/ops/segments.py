@@ -37,7 +37,8 @@ class _Segments:
                 "with one id for each row"
             )
         if count is None:
-            runtime.refuse_in_capture(f"calls {name} without num_segments")
+            if isinstance(ids, Node | GPUValue):
+                runtime.refuse_in_capture(f"calls {name} without num_segments")
             count = int(np.max(np.asarray(dispatch.to_value(ids)), initial=0)) + bool(len(rows))
         n = operator.index(count)
         if n < 0:

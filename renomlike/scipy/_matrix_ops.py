@@ -26,6 +26,7 @@ from ..ops.linalg.matrices import (
     transposed,
 )
 from ..ops.linalg.solve import Solve
+from ..ops.operands import raw
 
 _FEW = 1024  # Unknowns in one system.
 _MANY = 16  # Matrices in one stack.
@@ -199,7 +200,7 @@ class Expm(MatrixOp):
             return fusion.force(given)
         a = as_constant(fusion.cast(given, promote(given.dtype, FLOAT64)))
         with modes.using(recording=False, in_backward=True, interceptors=()):  # So that it fuses.
-            return fusion.cast(_exponentials(a)._device_value(), given.dtype)  # type: ignore[union-attr]
+            return fusion.cast(raw(_exponentials(a)), given.dtype)
 
     @staticmethod
     def gradients(xp: ModuleType, dy: Array, y: Array, a: Array) -> Thunks:

@@ -163,8 +163,9 @@ def test_svd(m, n, full, precision, tolerance):
 
 @pytest.mark.parametrize("mode", ["reduced", "complete"])
 @pytest.mark.parametrize("m, n", [*SHAPES, (64, 64), (110, 70), (120, 3), (150, 120)])
-def test_qr(m, n, mode, float64):
-    a = hard_matrices(m, n)
+@pytest.mark.parametrize("imaginary", [0, 1j])
+def test_qr(m, n, mode, imaginary, float64):
+    a = hard_matrices(m, n) + imaginary * hard_matrices(m, n)
     q, r = (part.as_ndarray() for part in np.linalg.qr(rm.Node(a), mode))
     for found, expected in zip((q, r), np.linalg.qr(a[:9], mode), strict=True):
         assert_close(found[:9], expected, 1e-11)  # At full rank, the signs settle them.
@@ -182,7 +183,6 @@ def test_complex_decompositions(shape, precision, tolerance):
     w, v = map(rm.to_value, np.linalg.eigh(rm.Node(square)))
     assert_close(w, np.linalg.eigvalsh(square), tolerance)
     assert_close(square @ v, v * w[..., None, :], tolerance)
-    a = a[:5]
     u, s, vh = map(rm.to_value, np.linalg.svd(rm.Node(a), full_matrices=False))
     assert_close(s, np.linalg.svdvals(a), tolerance)
     assert_close(u * s[..., None, :] @ vh, a, tolerance)

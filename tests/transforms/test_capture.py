@@ -433,6 +433,13 @@ def test_a_captured_function_inside_another_is_guarded():
     assert outer._captured.misses == 0
 
 
+def test_fixed_segments_need_no_count():
+    step = rm.capture(lambda x: rm.segment_sum(x, np.array([2, 0, 2])))
+    for x in np.random.randn(4, 3):
+        assert_close(step(x), [x[1], 0, x[0] + x[2]])
+    assert step._captured.misses == 0
+
+
 def test_ids_that_a_step_uses_many_times_follow_each_call():
     table = rm.constant(np.arange(6.0))
 

@@ -1,4 +1,4 @@
-"""Factoring, solving and decomposing stacks of small real matrices."""
+"""Factoring, solving and decomposing stacks of small matrices. Only `qr` takes complex ones."""
 
 import functools
 import math
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...base.dtypes import FLOAT64, promote
 from ...base.types import CupyArray
 from .. import runtime
 from ..lowering import fusion
@@ -15,7 +16,7 @@ from ..thin import transposed
 from ..types import Value
 
 _LARGEST = 64  # Rows with which a matrix fits in shared memory.
-_SHARED_DOUBLES = 6000
+_SHARED_BYTES = 48_000
 _THREADS = 256  # As in the source.
 _PER_THREAD = 16  # Elements.
 _ROWS_PER_MATRIX = 8  # Up to which a stack is factored sooner at once than one after another.
@@ -84,12 +85,12 @@ def slogdet(factors: CupyArray, rows: CupyArray) -> list[CupyArray]:
 
 
 def _decompose(
-    file: str, a: Value, basis: int, team: int, *others: Any, **macros: int
+    file: str, a: Value, basis: int, team: int, *others: Any, **macros: Any
 ) -> CupyArray:
     """So many left vectors of tall matrices. The kernel also fills the other arrays."""
     *stack, m, n = a.shape
     left, count = cupy.empty((*stack, m, basis), a.dtype), a.size // (m * n)
-    sizes = compiler.define(T=a.dtype, V=1, M=m, N=n, BASIS=basis, TEAM=team, **macros)
+    sizes = compiler.define(V=1, M=m, N=n, BASIS=basis, TEAM=team, **macros)
     threads = max(team, 32)
     grid = (compiler.blocks(count * team, threads),)
     compiler.get(file, "decompose", sizes)(
@@ -104,7 +105,7 @@ def _pair_team(m: int) -> int:
 
 def _by_jacobi(a: Value, basis: int, values: CupyArray, right: CupyArray | None) -> CupyArray:
     team, is_symmetric = _pair_team(a.shape[-2]), int(right is None)
-    return _decompose("jacobi.cu", a, basis, team, values, right, SYMMETRIC=is_symmetric)
+    return _decompose("jacobi.cu", a, basis, team, values, right, T=a.dtype, SYMMETRIC=is_symmetric)
 
 
 def eigh(a: Value, UPLO: str) -> tuple[CupyArray, CupyArray]:
@@ -116,7 +117,8 @@ def eigh(a: Value, UPLO: str) -> tuple[CupyArray, CupyArray]:
 def rotates(a: Value, full: bool) -> bool:
     """Whether `svd` takes these matrices."""
     n, m = sorted(a.shape[-2:])
-    return takes(a) and 32 // _pair_team(m) * (n + (m if full else n)) * (m + 2) <= _SHARED_DOUBLES
+    doubles = 32 // _pair_team(m) * (n + (m if full else n)) * (m + 2)
+    return takes(a) and 8 * doubles <= _SHARED_BYTES
 
 
 def svd(a: CupyArray, full_matrices: bool) -> tuple[CupyArray, ...]:
@@ -131,7 +133,7 @@ def svd(a: CupyArray, full_matrices: bool) -> tuple[CupyArray, ...]:
 def reflects(a: Value, mode: str) -> bool:
     """Whether `qr` takes these matrices. It has a thread for each column, so they must be many."""
     *stack, m, n = a.shape
-    is_narrow = (m if mode == "complete" else n) <= _THREADS and a.dtype.kind == "f"
+    is_narrow = (m if mode == "complete" else n) <= _THREADS
     return is_narrow and m <= max(_LARGEST, _ROWS_PER_MATRIX * math.prod(stack))
 
 
@@ -141,6 +143,8 @@ def qr(a: Value, mode: str) -> tuple[CupyArray, CupyArray]:
     basis = m if mode == "complete" else n
     r, team = cupy.empty((*stack, basis, n), a.dtype), compiler.ceil_power(basis)
     per_block, room = max(32 // team, 1), (m + 1) * (n + basis)
-    is_shared = per_block * room <= _SHARED_DOUBLES
-    scratch = None if is_shared else cupy.empty((math.prod(stack) + per_block) * room, np.float64)
-    return _decompose("householder.cu", a, basis, team, r, scratch, SHARED=int(is_shared)), r
+    number = promote(a.dtype, FLOAT64)
+    is_shared = per_block * room * number.itemsize <= _SHARED_BYTES
+    scratch = None if is_shared else cupy.empty((math.prod(stack) + per_block) * room, number)
+    macros = {"T": FLOAT64, "S": a.dtype, "NUMBER": number, "SHARED": int(is_shared)}
+    return _decompose("householder.cu", a, basis, team, r, scratch, **macros), r

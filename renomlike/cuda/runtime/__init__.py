@@ -15,7 +15,7 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike
 
 from ...base.dtypes import is_bfloat16
-from ...base.layout import Order, Shape, dense_strides
+from ...base.layout import Order, Shape, dense_strides, row_major
 from ...base.types import CupyArray
 from ...base.warnings import user_frame, warn
 from . import cache
@@ -23,6 +23,7 @@ from . import cache
 T = TypeVar("T")
 _ON_HOST = np.ndarray, np.generic, float, int, type(None)
 BAD_MATRIX = 2  # As in ``solve.cu``.
+FEW_BYTES = 1 << 16  # The driver queues a copy up to this size without waiting.
 _PINNED = 1  # cudaMemoryTypeHost
 FOR_BFLOAT16 = (
     'bfloat16 needs compute capability 8.0, so on an older card use rm.autocast("float16") with '
@@ -184,8 +185,17 @@ def upload(array: np.ndarray) -> CupyArray:
     if local.watch is not None:
         return local.watch.constant(array)
     array = np.asarray(array, order="C")
+    if 0 < array.nbytes <= FEW_BYTES and array.dtype.isnative:  # CuPy's staging takes longer.
+        return send(array, maker(array.shape, array.dtype, row_major(array.ndim))())
     # CuPy stages ordinary memory, but leaves pinned memory to be read when the device gets there.
     return cupy.asarray(array.copy() if is_pinned(array) else array)
+
+
+def send(array: np.ndarray, target: CupyArray) -> CupyArray:
+    """Write a host array to a row-major device array of at most `FEW_BYTES`, without waiting."""
+    host = np.array(array, target.dtype, order="C")  # Not pinned, so it is read by the return.
+    target.data.copy_from_host_async(host.ctypes.data, host.nbytes)
+    return target
 
 
 def is_pinned(array: np.ndarray) -> bool:

@@ -267,7 +267,7 @@ def running_logsumexp(x: Array, axis: int) -> Array:
     return axis_moved(_in_64_bits(RunningLogSum, axis_moved(x, axis, -1)), -1, axis)
 
 
-def _in_64_bits(op: type[Op], x: Node) -> Node:
+def _in_64_bits(op: type[Op], x: Array) -> Node:
     """A partial product, say, may leave the range of 32 bits and come back."""
     wide = promote(x.dtype, FLOAT64)
     if x.dtype == wide or is_whole(x):  # A captured step widens integers itself.

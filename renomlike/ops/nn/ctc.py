@@ -79,8 +79,8 @@ class PathSum(Op):
     ) -> Thunks:
         # Walking back from the end is the same walk, with the frames and the states reversed.
         back = emissions[:, ::-1, ::-1], xp.roll(skips[:, ::-1], 2, 1), end[:, ::-1]
-        pairs = zip((emissions, skips, start), back, strict=True)
-        both = _walk(*map(xp.concatenate, pairs), dtype=dtype)
+        scores, jumps, ends = map(xp.concatenate, zip((emissions, skips, start), back, strict=True))
+        both = _walk(scores, jumps, ends, dtype)
         before, after = both[: len(start), :-1], both[len(start) :, :-1]
         through = before + emissions + after[:, ::-1, ::-1]
         return (lambda: Multiply.on(dy[:, None, None], softmax.on(through, axis=2)),)

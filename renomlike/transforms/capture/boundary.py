@@ -21,7 +21,6 @@ from ...cuda.runtime.graph import check_host_array, copy_into
 from ...ops.math.masks import Mask
 
 DATA = np.ndarray, np.floating, GPUValue
-_DIRECT_BYTES = 1 << 16  # The driver queues a copy up to this size without waiting.
 _DEAR_TO_COPY = 1 << 22  # Elements. A smaller copy takes less time than the host's own launch.
 
 
@@ -89,7 +88,7 @@ class Input:
         plain = is_float(source.dtype) and not isinstance(value, Node)
         dtype = config.precision if plain else source.dtype
         self.buffer = runtime.empty(source.shape, dtype, fusion.natural_order(source))
-        self._direct = self.buffer.flags.c_contiguous and self.buffer.nbytes <= _DIRECT_BYTES
+        self._direct = self.buffer.flags.c_contiguous and self.buffer.nbytes <= runtime.FEW_BYTES
         self._last: weakref.ref | None = None
         copy_into(self.buffer, source)
 
@@ -100,9 +99,7 @@ class Input:
         if not buffer.size:
             return
         if self._direct and type(value) is np.ndarray:
-            # Our own copy is never pinned, so the driver has read it when the call returns.
-            host = np.array(value, buffer.dtype, order="C")
-            buffer.data.copy_from_host_async(host.ctypes.data, host.nbytes)
+            runtime.send(value, buffer)
         else:
             copy_into(buffer, _on_device(value))
             if isinstance(value, Node) and not runtime.is_borrowed(fusion.force(value._device)):

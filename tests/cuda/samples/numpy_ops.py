@@ -20,10 +20,10 @@ SAMPLES = {
         "#define TEAM 4\n#define SYMMETRIC 0\n",
     ],
     "householder.cu": [
-        "#define T float\n#define V 1\n#define M 32\n#define N 30\n#define BASIS 32\n"
-        "#define TEAM 32\n#define SHARED 1\n",
+        "#define T double\n#define V 1\n#define M 32\n#define N 30\n#define BASIS 32\n"
+        "#define TEAM 32\n#define SHARED 1\n#define S float\n#define NUMBER double\n",
         "#define T double\n#define V 1\n#define M 200\n#define N 90\n#define BASIS 90\n"
-        "#define TEAM 128\n#define SHARED 0\n",
+        "#define TEAM 128\n#define SHARED 0\n#define S Complex<float>\n#define NUMBER Z\n",
     ],
     "solve.cu": [
         "#define T float\n#define V 1\n#define N 4\n#define TEAM 1\n",
