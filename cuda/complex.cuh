@@ -54,6 +54,7 @@ typedef Complex<T> Z;
 
 DEVICE T real_part(Z z) { return z.re; }
 DEVICE T imag_part(Z z) { return z.im; }
+DEVICE T longer_part(Z z) { return fmax(fabs(z.re), fabs(z.im)); }
 template <class Number>
 DEVICE Number conjugate(Number x) { return x; }
 template <class Real>

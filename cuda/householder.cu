@@ -26,10 +26,8 @@ DEVICE void reflect(Column x, const Column v, int j, NUMBER factor) {
 DEVICE NUMBER make_reflector(Column x, int j) {
   double largest = 0, squares = 0;
   bool is_done = imag_part(x[j]) == 0;
-  for (int i = j; i < M; ++i) {
-    largest = fmax(largest, fmax(fabs(real_part(x[i])), fabs(imag_part(x[i]))));
-    is_done &= i == j || x[i] == 0;
-  }
+  for (int i = j; i < M; ++i)
+    largest = fmax(largest, longer_part(x[i])), is_done &= i == j || x[i] == 0;
   if (is_done) return 0;
   for (int i = j; i < M; ++i)
     x[i] = x[i] / largest, squares += real_part(times(conjugate(x[i]), x[i]));

@@ -2,35 +2,36 @@
 // Hestenes' method: pairs of columns are rotated until all are orthogonal. The TEAM threads that
 // share a matrix each take one of the pairs of a round. A block is one warp.
 //
-// The first BASIS left vectors are wanted. If SYMMETRIC, only the lower triangle is read. It is
-// shifted to be positive definite, which makes the left vectors its eigenvectors.
+// The first BASIS left vectors are wanted. If HERMITIAN, only the lower triangle is read. It is
+// shifted to be positive definite, which makes the left vectors its eigenvectors. Matrices are
+// stored as S and values as REAL, and computed with as NUMBER: T, which is double, or Z.
 
 #define SHARE(i, count) for (int i = member; i < (count); i += TEAM)
-#define LENGTH (SYMMETRIC ? M : M + N)  // Below each column stands that of the right vectors.
+#define LENGTH (HERMITIAN ? M : M + N)  // Below each column stands that of the right vectors.
 #define PLAYERS (N + N % 2)
 #define NEGLIGIBLE 1e-60  // A squared length, where the largest element is about 1.
 #define MOST_SWEEPS 40
 
-typedef double Column[LENGTH | 1];
+typedef NUMBER Column[LENGTH | 1];
 
-DEVICE double inner(const Column x, const Column y) {
-  double sum = 0;
-  for (int i = 0; i < M; ++i) sum += x[i] * y[i];
-  return sum;
-}
+DEVICE double squared(double x) { return x * x; }
+DEVICE double squared(Z z) { return z.re * z.re + z.im * z.im; }
 
 // Makes two columns orthogonal. False if they were.
 DEVICE bool rotate(Column x, Column y) {
-  double xx = 0, yy = 0, xy = 0;
-  for (int i = 0; i < M; ++i) xx += x[i] * x[i], yy += y[i] * y[i], xy += x[i] * y[i];
-  const double tolerance = sizeof(T) == 4 ? 1e-22 : 5e-32 * M;
-  if (!(xx > NEGLIGIBLE && yy > NEGLIGIBLE && xy * xy > tolerance * xx * yy)) return false;
-  const double gap = yy - xx, root = sqrt(gap * gap + 4 * xy * xy);
-  const double tangent = 2 * xy / (gap < 0 ? gap - root : gap + root);
-  const double c = rsqrt(1 + tangent * tangent), s = c * tangent;
+  double xx = 0, yy = 0;
+  NUMBER xy = 0;
+  for (int i = 0; i < M; ++i)
+    xx += squared(x[i]), yy += squared(y[i]), xy = xy + times(conjugate(x[i]), y[i]);
+  const double tolerance = sizeof(REAL) == 4 ? 1e-22 : 5e-32 * M;
+  if (!(xx > NEGLIGIBLE && yy > NEGLIGIBLE && squared(xy) > tolerance * xx * yy)) return false;
+  const double gap = yy - xx, root = sqrt(gap * gap + 4 * squared(xy));
+  const NUMBER tangent = xy / ((gap < 0 ? gap - root : gap + root) / 2);
+  const double c = rsqrt(1 + squared(tangent));
+  const NUMBER s = times(c, tangent);
   for (int i = 0; i < LENGTH; ++i) {
-    const double first = x[i], second = y[i];
-    x[i] = c * first - s * second, y[i] = s * first + c * second;
+    const NUMBER first = x[i], second = y[i];
+    x[i] = times(c, first) - times(conjugate(s), second), y[i] = times(s, first) + times(c, second);
   }
   return true;
 }
@@ -41,19 +42,20 @@ DEVICE void complete(Column* columns, int empty) {
   double least = 2;
   for (int i = 0; i < M; ++i) {
     double covered = 0;
-    for (int j = 0; j < BASIS; ++j) covered += columns[j][i] * columns[j][i];
+    for (int j = 0; j < BASIS; ++j) covered += squared(columns[j][i]);
     if (covered < least) axis = i, least = covered;
   }
   for (int i = 0; i < M; ++i) {
-    double rest = i == axis;
-    for (int j = 0; j < BASIS; ++j) rest -= j == empty ? 0 : columns[j][i] * columns[j][axis];
-    columns[empty][i] = rest * rsqrt(1 - least);
+    NUMBER rest = i == axis;
+    for (int j = 0; j < BASIS; ++j)
+      if (j != empty) rest = rest - times(columns[j][i], conjugate(columns[j][axis]));
+    columns[empty][i] = times(rest, rsqrt(1 - least));
   }
 }
 
-// Singular values descend and eigenvalues ascend. `right` holds its vectors in rows.
+// Singular values descend and eigenvalues ascend. `right` holds its vectors' conjugates in rows.
 extern "C" __global__ void __launch_bounds__(32)
-    decompose(const Long count, const T* a, T* left, T* values, T* right) {
+    decompose(const Long count, const S* a, S* left, REAL* values, S* right) {
   __shared__ Column stack[32 / TEAM][BASIS];
   __shared__ double sizes[32 / TEAM][BASIS];
   const int member = threadIdx.x % TEAM;
@@ -61,24 +63,28 @@ extern "C" __global__ void __launch_bounds__(32)
   Column* columns = stack[threadIdx.x / TEAM];
   double* size = sizes[threadIdx.x / TEAM];
   a += number * M * N;
-  const auto given = [&](int i, int j) { return double(a[SYMMETRIC && i < j ? j * N + i : i * N + j]); };
+  const auto given = [&](int i, int j) -> NUMBER {
+    if (HERMITIAN && i < j) return conjugate(NUMBER(a[j * N + i]));
+    const NUMBER x(a[i * N + j]);
+    return HERMITIAN && i == j ? NUMBER(real_part(x)) : x;
+  };
 
   double largest = 0, squares = 0;
   SHARE(i, M * N) {
-    const double x = fabs(given(i / N, i % N));
-    largest = x == x ? fmax(largest, x) : double(T_INFINITY);
+    const NUMBER x = given(i / N, i % N);
+    largest = x == x ? fmax(largest, longer_part(x)) : T_INFINITY;
   }
   for (int step = 1; step < TEAM; step *= 2)
     largest = fmax(largest, __shfl_xor_sync(0xffffffffu, largest, step));
   const double scale = largest > 1e-300 ? exp2(fmin(floor(log2(largest)), 1000.0)) : 1e-300;
   const double unless_finite = largest - largest, shrink = 1 / scale;
   SHARE(j, BASIS) for (int i = 0; i < LENGTH; ++i) {
-    columns[j][i] = j >= N ? 0 : i < M ? given(i, j) * shrink : i - M == j;
-    squares += columns[j][i] * columns[j][i];
+    columns[j][i] = j < N && i < M ? times(given(i, j), shrink) : NUMBER(j < N && i - M == j);
+    squares += squared(columns[j][i]);
   }
-  if (SYMMETRIC) {
+  if (HERMITIAN) {
     for (int step = 1; step < TEAM; step *= 2) squares += __shfl_xor_sync(0xffffffffu, squares, step);
-    SHARE(j, N) columns[j][j] += squares > 0 ? 1.5 * sqrt(squares) : 1;
+    SHARE(j, N) columns[j][j] = columns[j][j] + (squares > 0 ? 1.5 * sqrt(squares) : 1);
   }
 
   // The last player stays put, and the others move round it.
@@ -93,19 +99,22 @@ extern "C" __global__ void __launch_bounds__(32)
   }
 
   SHARE(j, BASIS) {
-    const double square = inner(columns[j], columns[j]);
+    NUMBER* own = columns[j];
+    double square = 0;
+    for (int i = 0; i < M; ++i) square += squared(own[i]);
     size[j] = square > NEGLIGIBLE ? sqrt(square) : 0;
     const double factor = size[j] ? 1 / size[j] : 0;
-    for (int i = 0; i < M; ++i) columns[j][i] = size[j] ? columns[j][i] * factor : 0;
-    if (SYMMETRIC) {  // Taking the shift off again would cost digits.
-      double quotient = 0;
+    for (int i = 0; i < M; ++i) own[i] = size[j] ? times(own[i], factor) : NUMBER(0);
+    if (HERMITIAN) {  // Taking the shift off again would cost digits.
+      double value = 0;
       for (int i = 0; i < N; ++i)
-        for (int k = 0; k < N; ++k) quotient += given(i, k) * shrink * columns[j][i] * columns[j][k];
-      size[j] = quotient == quotient ? quotient : 0;
+        for (int k = 0; k < N; ++k)
+          value += real_part(times(times(times(given(i, k), shrink), conjugate(own[i])), own[k]));
+      size[j] = value == value ? value : 0;
     }
   }
   __syncthreads();
-  if (!SYMMETRIC && member == 0)
+  if (!HERMITIAN && member == 0)
     for (int j = 0; j < BASIS; ++j)
       if (!size[j]) complete(columns, j);
   __syncthreads();
@@ -113,10 +122,11 @@ extern "C" __global__ void __launch_bounds__(32)
   SHARE(j, BASIS) {
     int place = 0;
     for (int k = 0; k < BASIS; ++k)
-      place += size[k] == size[j] ? k < j : (size[k] < size[j]) == SYMMETRIC;
-    for (int i = 0; i < M; ++i) left[(number * M + i) * BASIS + place] = T(columns[j][i] + unless_finite);
+      place += size[k] == size[j] ? k < j : (size[k] < size[j]) == HERMITIAN;
+    for (int i = 0; i < M; ++i) left[(number * M + i) * BASIS + place] = S(columns[j][i] + unless_finite);
     if (place >= N) continue;
-    values[number * N + place] = T(size[j] * scale + unless_finite);
-    for (int i = M; i < LENGTH; ++i) right[(number * N + place) * N + i - M] = T(columns[j][i] + unless_finite);
+    values[number * N + place] = REAL(size[j] * scale + unless_finite);
+    for (int i = M; i < LENGTH; ++i)
+      right[(number * N + place) * N + i - M] = S(conjugate(columns[j][i]) + unless_finite);
   }
 }

@@ -26,7 +26,7 @@ from .types import Value
 _LETTERS = {"f": "S", "d": "D", "F": "C", "D": "Z"}
 _ALONE = 128  # Rows at which a call for a stack is as quick as that for one matrix.
 _MOST_ROWS_TOGETHER = 512  # Of an eigenproblem. Above, one at a time is several times as quick.
-_MOST_TOGETHER = 1 << 14  # Eigenproblems. cuSOLVER fails on stacks of twice as many.
+_MOST_TOGETHER = 4096  # Such problems, whose elements cuSOLVER counts in 32 bits.
 
 
 def _typed(name: str, letter: str) -> str:
@@ -265,5 +265,6 @@ def eigh(a: Value, UPLO: str) -> tuple[CupyArray, CupyArray]:
         scratch = device.data.ptr, device.size, host.ctypes.data, host.size
         _function(name, a.dtype)(*arguments, *scratch, codes[first], *last)
         first += together
+        del device
     cupy.copyto(values, np.nan, where=status[..., None] != 0)
     return values, vectors

@@ -17,8 +17,8 @@ from ..base.layout import by_columns
 from ..base.types import Array, CupyArray
 from ..expr import graph
 from . import arrays, cusolver, products, runtime
+from .kernels import decompositions, scan
 from .kernels import matrices as small
-from .kernels import scan
 from .lowering import fusion
 from .lowering.pending import Pending, boxed, recent
 from .runtime import cupy
@@ -87,11 +87,11 @@ def _cholesky(a: Value) -> Value:
 
 
 def _eigh(a: Value, UPLO: str) -> tuple[CupyArray, CupyArray]:
-    return _library(a).eigh(a, UPLO)
+    return (decompositions if decompositions.rotates(a) else cusolver).eigh(a, UPLO)
 
 
 def _qr(a: Value, mode: str) -> tuple[CupyArray, Value]:
-    q, r = (small if small.reflects(a, mode) else cusolver).qr(a, mode)
+    q, r = (decompositions if decompositions.reflects(a, mode) else cusolver).qr(a, mode)
     return q, transposed(_triangle(r.mT)) if r.shape[-2] == r.shape[-1] else r
 
 
@@ -99,13 +99,11 @@ def _turned(row: Any, pivot: Any, size: Any) -> Any:
     return row.conj() * np.where(size == 0, 1, pivot / size)
 
 
-def _svd_by_squares(a: CupyArray, full: bool) -> tuple[CupyArray, ...]:
+def _svd_by_squares(a: Value, full: bool) -> tuple[CupyArray, ...]:
     """For 32 bits: V holds the eigenvectors of ``a.H @ a``, and U is the Q of ``a @ V``.
 
     Squaring loses half of the digits of 64 bits, which leaves more than 32 bits have.
     """
-    if a.shape[-2] < a.shape[-1]:
-        return tuple(x if x.ndim < a.ndim else x.mT for x in _svd_by_squares(a.mT, full)[::-1])
     wide, n = fusion.cast(a, promote(a.dtype, FLOAT64)), a.shape[-1]
     v = _eigh(products.matmul(arrays.conjugate(wide), wide, product="a.T @ b"), "L")[1][..., ::-1]
     q, r = _qr(products.matmul(wide, v), "complete" if full else "reduced")
@@ -117,8 +115,11 @@ def _svd_by_squares(a: CupyArray, full: bool) -> tuple[CupyArray, ...]:
 
 
 def _svd(a: Value, full_matrices: bool) -> tuple[CupyArray, ...]:
-    if small.rotates(a := fusion.force(a), full_matrices):
-        return small.svd(a, full_matrices)
+    if a.shape[-2] < a.shape[-1]:
+        u, s, vh = _svd(transposed(a), full_matrices)
+        return vh.mT, s, u.mT
+    if decompositions.rotates(a, full_matrices):
+        return decompositions.svd(a, full_matrices)
     if real_of(a.dtype) == FLOAT32:
         return _svd_by_squares(a, full_matrices)
     return _left_to_cupy("svd", a, full_matrices=full_matrices)

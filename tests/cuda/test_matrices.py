@@ -114,12 +114,16 @@ def test_a_large_singular_matrix(shape):
         np.linalg.cholesky(a)
 
 
+def widened(x):
+    return rm.to_value(x) * np.float64(1)
+
+
 SHAPES = (1, 1), (3, 3), (7, 2), (4, 9), (32, 32), (64, 20)
 
 
-def hard_matrices(m, n):
+def hard_matrices(m, n, imaginary):
     """Random ones of all sizes and ranks, and ones whose values repeat."""
-    a = np.random.randn(9, m, n)
+    a = np.random.randn(9, m, n) + imaginary * np.random.randn(9, m, n)
     low = a[0, :, :1] @ a[0, :1]
     graded = a[1] * np.logspace(0, -20, n)
     special = np.zeros((m, n)), np.ones((m, n)), np.eye(m, n), -np.eye(m, n, 1), low, graded
@@ -131,15 +135,17 @@ def assert_orthonormal(columns, tolerance):
 
 
 @pytest.mark.parametrize("precision, tolerance", [(np.float32, 1e-6), (np.float64, 1e-13)])
-@pytest.mark.parametrize("n", [1, 2, 3, 16, 33, 64, 65, 260, 513])
-def test_eigh(n, precision, tolerance):
+@pytest.mark.parametrize("imaginary", [0, 1j])
+@pytest.mark.parametrize("n", [1, 2, 3, 16, 33, 53, 64, 65, 260, 513])
+def test_eigh(n, imaginary, precision, tolerance):
     rm.config.set(precision=precision)
-    tolerance *= 10 if n > 64 else 1  # cuSOLVER works in the type that it is given.
-    given = hard_matrices(n, n).astype(precision)
-    a = (np.tril(given) + np.tril(given, -1).mT).astype(float)
+    tolerance *= 10 if n > (53 if imaginary else 64) else 1  # cuSOLVER keeps the type that it gets.
+    given = rm.Node(hard_matrices(n, n, imaginary))
+    below = np.tril(widened(given), -1)
+    a = below + below.mT.conj() + np.eye(n) * widened(given).real
     scale = abs(np.linalg.eigvalsh(a)).max(-1)[:, None] + 1e-300
-    for x, triangle in (given, "L"), (given.mT, "U"):
-        w, v = (part.as_ndarray().astype(float) for part in np.linalg.eigh(rm.Node(x), triangle))
+    for x, triangle in (given, "L"), (given.mT.conj(), "U"):
+        w, v = map(widened, np.linalg.eigh(x, triangle))
         assert_close(w / scale, np.linalg.eigvalsh(a) / scale, tolerance)
         assert_close(a @ v / scale[:, None], v * (w / scale)[:, None], tolerance)
         assert_orthonormal(v, tolerance)
@@ -148,10 +154,11 @@ def test_eigh(n, precision, tolerance):
 @pytest.mark.parametrize("precision, tolerance", [(np.float32, 1e-6), (np.float64, 1e-13)])
 @pytest.mark.parametrize("full", [False, True])
 @pytest.mark.parametrize("m, n", [*SHAPES, (60, 60), (150, 120), (20, 100)])
-def test_svd(m, n, full, precision, tolerance):
+@pytest.mark.parametrize("imaginary", [0, 1j])
+def test_svd(m, n, imaginary, full, precision, tolerance):
     rm.config.set(precision=precision)
-    a, k = hard_matrices(m, n).astype(precision).astype(float), min(m, n)
-    u, s, vh = (part.as_ndarray().astype(float) for part in np.linalg.svd(rm.Node(a), full))
+    a, k = widened(rm.Node(hard_matrices(m, n, imaginary))), min(m, n)
+    u, s, vh = map(widened, np.linalg.svd(rm.Node(a), full))
     expected = np.linalg.svd(a, full)
     assert [x.shape for x in (u, s, vh)] == [x.shape for x in expected]
     scale = expected.S[:, :1] + 1e-300
@@ -165,31 +172,13 @@ def test_svd(m, n, full, precision, tolerance):
 @pytest.mark.parametrize("m, n", [*SHAPES, (64, 64), (110, 70), (120, 3), (150, 120)])
 @pytest.mark.parametrize("imaginary", [0, 1j])
 def test_qr(m, n, mode, imaginary, float64):
-    a = hard_matrices(m, n) + imaginary * hard_matrices(m, n)
+    a = hard_matrices(m, n, imaginary)
     q, r = (part.as_ndarray() for part in np.linalg.qr(rm.Node(a), mode))
     for found, expected in zip((q, r), np.linalg.qr(a[:9], mode), strict=True):
         assert_close(found[:9], expected, 1e-11)  # At full rank, the signs settle them.
     scale = abs(a).max((1, 2), keepdims=True) + 1e-300
     assert_close(q @ r / scale, a / scale, 1e-13)
     assert_orthonormal(q, 1e-13)
-
-
-@pytest.mark.parametrize("precision, tolerance", [(np.float32, 1e-5), (np.float64, 1e-12)])
-@pytest.mark.parametrize("shape", [(3, 2), (5, 4, 4), (2, 70, 90), (40_000, 2, 2)])
-def test_complex_decompositions(shape, precision, tolerance):
-    rm.config.set(precision=precision)
-    a = np.random.randn(*shape) + 1j * np.random.randn(*shape)
-    square = a @ a.mT.conj() / shape[-1]
-    w, v = map(rm.to_value, np.linalg.eigh(rm.Node(square)))
-    assert_close(w, np.linalg.eigvalsh(square), tolerance)
-    assert_close(square @ v, v * w[..., None, :], tolerance)
-    u, s, vh = map(rm.to_value, np.linalg.svd(rm.Node(a), full_matrices=False))
-    assert_close(s, np.linalg.svdvals(a), tolerance)
-    assert_close(u * s[..., None, :] @ vh, a, tolerance)
-    q, r = map(rm.to_value, np.linalg.qr(rm.Node(a), "complete"))
-    assert_close(q @ r, a, 10 * tolerance)
-    for columns in v, u, vh.mT, q:
-        assert_orthonormal(columns, tolerance)
 
 
 def test_a_stack_whose_scratch_memory_is_over_the_limit(float64):

@@ -1,25 +1,19 @@
-"""Factoring, solving and decomposing stacks of small matrices. Only `qr` takes complex ones."""
+"""Factoring and solving stacks of small real matrices."""
 
 import functools
-import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from ...base.dtypes import FLOAT64, promote
 from ...base.types import CupyArray
 from .. import runtime
 from ..lowering import fusion
 from ..runtime import compiler, cupy
-from ..thin import transposed
 from ..types import Value
 
 _LARGEST = 64  # Rows with which a matrix fits in shared memory.
-_SHARED_BYTES = 48_000
 _THREADS = 256  # As in the source.
 _PER_THREAD = 16  # Elements.
-_ROWS_PER_MATRIX = 8  # Up to which a stack is factored sooner at once than one after another.
 _SKIP, _SOLVE, _SOLVE_WITH_ONES = range(3)
 
 
@@ -82,69 +76,3 @@ def slogdet(factors: CupyArray, rows: CupyArray) -> list[CupyArray]:
     kernel = _kernel("determinant", factors.dtype, factors.shape[-1])
     kernel(grid, (_THREADS,), (count, factors, rows, *results))
     return results
-
-
-def _decompose(
-    file: str, a: Value, basis: int, team: int, *others: Any, **macros: Any
-) -> CupyArray:
-    """So many left vectors of tall matrices. The kernel also fills the other arrays."""
-    *stack, m, n = a.shape
-    left, count = cupy.empty((*stack, m, basis), a.dtype), a.size // (m * n)
-    sizes = compiler.define(V=1, M=m, N=n, BASIS=basis, TEAM=team, **macros)
-    threads = max(team, 32)
-    grid = (compiler.blocks(count * team, threads),)
-    compiler.get(file, "decompose", sizes)(
-        grid, (threads,), (count, fusion.dense(a), left, *others)
-    )
-    return left
-
-
-def _pair_team(m: int) -> int:
-    return compiler.ceil_power(compiler.blocks(m, 2))
-
-
-def _by_jacobi(a: Value, basis: int, values: CupyArray, right: CupyArray | None) -> CupyArray:
-    team, is_symmetric = _pair_team(a.shape[-2]), int(right is None)
-    return _decompose("jacobi.cu", a, basis, team, values, right, T=a.dtype, SYMMETRIC=is_symmetric)
-
-
-def eigh(a: Value, UPLO: str) -> tuple[CupyArray, CupyArray]:
-    """As in NumPy."""
-    values, lower = cupy.empty(a.shape[:-1], a.dtype), a if UPLO == "L" else transposed(a)
-    return values, _by_jacobi(lower, a.shape[-1], values, None)
-
-
-def rotates(a: Value, full: bool) -> bool:
-    """Whether `svd` takes these matrices."""
-    n, m = sorted(a.shape[-2:])
-    doubles = 32 // _pair_team(m) * (n + (m if full else n)) * (m + 2)
-    return takes(a) and 8 * doubles <= _SHARED_BYTES
-
-
-def svd(a: CupyArray, full_matrices: bool) -> tuple[CupyArray, ...]:
-    is_wide = a.shape[-2] < a.shape[-1]
-    tall = a.mT if is_wide else a
-    *stack, m, n = tall.shape
-    s, vh = cupy.empty((*stack, n), a.dtype), cupy.empty((*stack, n, n), a.dtype)
-    u = _by_jacobi(tall, m if full_matrices else n, s, vh)
-    return (vh.mT, s, u.mT) if is_wide else (u, s, vh)
-
-
-def reflects(a: Value, mode: str) -> bool:
-    """Whether `qr` takes these matrices. It has a thread for each column, so they must be many."""
-    *stack, m, n = a.shape
-    is_narrow = (m if mode == "complete" else n) <= _THREADS
-    return is_narrow and m <= max(_LARGEST, _ROWS_PER_MATRIX * math.prod(stack))
-
-
-def qr(a: Value, mode: str) -> tuple[CupyArray, CupyArray]:
-    """For matrices that are not wide."""
-    *stack, m, n = a.shape
-    basis = m if mode == "complete" else n
-    r, team = cupy.empty((*stack, basis, n), a.dtype), compiler.ceil_power(basis)
-    per_block, room = max(32 // team, 1), (m + 1) * (n + basis)
-    number = promote(a.dtype, FLOAT64)
-    is_shared = per_block * room * number.itemsize <= _SHARED_BYTES
-    scratch = None if is_shared else cupy.empty((math.prod(stack) + per_block) * room, number)
-    macros = {"T": FLOAT64, "S": a.dtype, "NUMBER": number, "SHARED": int(is_shared)}
-    return _decompose("householder.cu", a, basis, team, r, scratch, **macros), r

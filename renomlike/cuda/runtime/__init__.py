@@ -24,6 +24,7 @@ T = TypeVar("T")
 _ON_HOST = np.ndarray, np.generic, float, int, type(None)
 BAD_MATRIX = 2  # As in ``solve.cu``.
 FEW_BYTES = 1 << 16  # The driver queues a copy up to this size without waiting.
+_UNSTAGED = 1 << 13  # Bytes up to which CuPy's staging is most of an upload's time.
 _PINNED = 1  # cudaMemoryTypeHost
 FOR_BFLOAT16 = (
     'bfloat16 needs compute capability 8.0, so on an older card use rm.autocast("float16") with '
@@ -185,7 +186,7 @@ def upload(array: np.ndarray) -> CupyArray:
     if local.watch is not None:
         return local.watch.constant(array)
     array = np.asarray(array, order="C")
-    if 0 < array.nbytes <= FEW_BYTES and array.dtype.isnative:  # CuPy's staging takes longer.
+    if 0 < array.nbytes <= _UNSTAGED and array.dtype.isnative:
         return send(array, maker(array.shape, array.dtype, row_major(array.ndim))())
     # CuPy stages ordinary memory, but leaves pinned memory to be read when the device gets there.
     return cupy.asarray(array.copy() if is_pinned(array) else array)

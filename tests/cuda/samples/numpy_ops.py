@@ -14,10 +14,11 @@ SAMPLES = {
         "#define T double\n#define V 9\n#define S double\n",
     ],
     "jacobi.cu": [
-        "#define T float\n#define V 1\n#define M 64\n#define N 64\n#define BASIS 64\n"
-        "#define TEAM 32\n#define SYMMETRIC 1\n",
+        "#define T double\n#define V 1\n#define M 64\n#define N 64\n#define BASIS 64\n"
+        "#define TEAM 32\n#define HERMITIAN 1\n#define S float\n#define REAL float\n"
+        "#define NUMBER double\n",
         "#define T double\n#define V 1\n#define M 5\n#define N 3\n#define BASIS 5\n"
-        "#define TEAM 4\n#define SYMMETRIC 0\n",
+        "#define TEAM 4\n#define HERMITIAN 0\n#define S Z\n#define REAL double\n#define NUMBER Z\n",
     ],
     "householder.cu": [
         "#define T double\n#define V 1\n#define M 32\n#define N 30\n#define BASIS 32\n"
