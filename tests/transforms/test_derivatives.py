@@ -246,6 +246,12 @@ def test_meta_learning_differentiates_through_an_update(device, float64):
     assert_close(model.params.w, w, 0)
 
 
+def test_plain_values_stand_in_for_a_weight_in_its_type(device):
+    model, w = rm.Dense(1, input_size=1).astype("float64"), np.full((1, 1), 1 + 1e-10)
+    with model.using_parameters({"w": w}):
+        assert_close(model(np.ones((1, 1))), w, 0)
+
+
 def test_a_loop_of_gradients_does_linear_work():
     class Counter(Interceptor):
         visits = 0

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from ...base.layout import Shape
 from ...base.warnings import warn
 from ...core import Node, Variable, modes
+from ...core.dispatch import copy_of
 from ...core.grads import Grads
 from ...cuda import runtime, switch
 from ...io import hdf5
@@ -183,7 +184,8 @@ class Model(Branch):
     def using_parameters(self, parameters: Mapping[str, ArrayLike]) -> AbstractContextManager[None]:
         """Compute with other values for some of the `parameters` inside a ``with`` block.
 
-        Gradients flow to those values, so one can differentiate through an update.
+        Gradients flow to those values, so one can differentiate through an update. Plain ones take
+        their weight's type.
 
         Example:
             >>> model = rm.Dense(1, input_size=2)
@@ -199,7 +201,10 @@ class Model(Branch):
                     f"using_parameters: got {name!r} of shape {np.shape(value)}; give names and "
                     f"shapes as in parameters(), here {reprlib.repr(shapes)}"
                 )
-        nodes = {k: v if isinstance(v, Node) else Node(v) for k, v in parameters.items()}
+        nodes = {
+            name: v if isinstance(v, Node) else Node._adopt(copy_of(name, v, own[name].dtype))
+            for name, v in parameters.items()
+        }
         return weights.standing_in(self, nodes)
 
     def set_auto_update(self, flag: bool) -> None:
