@@ -262,6 +262,8 @@ def eigh(a: Value, UPLO: str) -> tuple[CupyArray, CupyArray]:
             together //= 2
             continue
         device, host = cupy.empty(sizes[0].value, np.uint8), np.empty(sizes[1].value, np.uint8)
+        if runtime.capturing():
+            runtime.local.watch.keep(host)
         scratch = device.data.ptr, device.size, host.ctypes.data, host.size
         _function(name, a.dtype)(*arguments, *scratch, codes[first], *last)
         first += together

@@ -8,7 +8,7 @@ way, so backward knows nothing of fusion. ``config.fusion = False`` evaluates ev
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import ref
 
@@ -240,14 +240,14 @@ def twin(value: Value, made: dict[int, Pending] | None = None) -> Any:
     return made[id(value)]
 
 
-def recipe(value: Value) -> Pending | None:
-    """A `twin` of an expression that is much larger than its inputs, none of which is a loan."""
+def recipe(value: Value) -> Callable[[], Pending] | None:
+    """`launch.repeatable`, if a value is much larger than its inputs, none of which is a loan."""
     if not is_waiting(value) or not _is_inflated(terms_of(value)):
         return None
     parts: dict[int, Pending] = {}
     copied = twin(value, parts)
     lent = any(isinstance(x, Pending) and x.is_loan for p in parts.values() for x in p.operands)
-    return None if lent else copied
+    return None if lent else launch.repeatable(copied)
 
 
 # ---- Getting their values ----

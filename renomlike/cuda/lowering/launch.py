@@ -231,6 +231,24 @@ def compute(values: Sequence[Pending], order: Order | None = None) -> None:
     launch(arguments)
 
 
+def repeatable(value: Pending) -> Callable[[], Pending]:
+    """A function that computes an expression into new memory, from what its arrays then hold."""
+    trace = Trace()
+    results = trace.add((value,), True)
+    steps = _plan(tuple(trace.terms), results, None)
+
+    def again() -> Pending:
+        nodes = trace.nodes.copy()
+        for step in steps:
+            for n, output in step.outputs:
+                nodes[n] = Pending(None, (), output.shape, output.dtype)
+        result, (launch, arguments) = nodes[results[0]], _run(steps, nodes)
+        launch(arguments)
+        return result
+
+    return again
+
+
 def catch_up() -> None:
     """Compute the older part of the recent expressions, which have grown to a kernel's size."""
     trace, waiting = Trace(), recent()

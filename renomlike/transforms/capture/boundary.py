@@ -129,7 +129,7 @@ class Output:
     def copy(self) -> Node | GPUValue:
         """A private copy, which the next launch will not overwrite."""
         if self._recipe is not None:
-            return self._adopt(fusion.force(fusion.twin(self._recipe)))
+            return self._adopt(self._recipe())
         array = self._allocate()
         if array.size:
             array.data.copy_from_device_async(self._array.data, array.nbytes)
