@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -88,8 +89,10 @@ class MatMul(Product):
     def _oper_gpu(cls, a: Value, b: Value) -> Value:
         return products.matmul(a, b)
 
-    def _backward_gpu(self, context: Grads, dy: Value, **kwargs: object) -> None:
+    def _backward_gpu(self, context: Grads, dy: Any, **kwargs: object) -> None:
         y, a, b = self._saved()
+        da: Any
+        db: Any
         da, db = self.gradients(np, dy, y, a, b)
         if not is_shared(a, dy, dy.shape[-1]):
             da = functools.partial(products.laid_out_like, a, dy, b, "a @ b.T")
