@@ -102,5 +102,6 @@ def refuse_if_strict(call: str, tracked: bool) -> None:
     if tracked and current.strict and current.recording:
         raise GradientError(
             f"{call} would drop the history of a Node; keep it with NumPy's functions, np.stack, "
-            "rm.index_set or np.copy, or leave on purpose with as_ndarray() or rm.constant(node)"
+            "np.block for nested lists, rm.index_set or np.copy, or leave on purpose with "
+            "as_ndarray() or rm.constant(node)"
         )

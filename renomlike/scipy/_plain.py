@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base import trees
+from ..base.types import Array
 from ..core import Node
 from ..core.dispatch import DIFFERENTIABLE, not_differentiable, to_value, would_lose_gradient
 from ..cuda import GPUValue, runtime
@@ -20,6 +22,12 @@ R = TypeVar("R")
 def has_nodes(*values: object) -> bool:
     """In a captured step GPUValues count too, as SciPy could not read them."""
     return bool(trees.leaves(values, Node if runtime.local.watch is None else Node | GPUValue))
+
+
+def where(condition: Array | np.bool_, a: ArrayLike, b: ArrayLike) -> Any:
+    """``np.where``, which costs nothing if the condition is known on the host and always false."""
+    is_known = not has_nodes(condition) and np.shape(condition) in ((), np.shape(b))
+    return b if is_known and not np.count_nonzero(condition) else np.where(condition, a, b)
 
 
 def instead_of(module: str) -> Callable[[Callable[P, R]], Callable[P, R]]:

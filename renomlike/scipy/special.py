@@ -15,7 +15,7 @@ from ..ops.nn.softmax import logsumexp as _logsumexp
 from ..ops.nn.softmax import softmax as _softmax
 from ..ops.operands import inexact, is_complex, operand
 from ..ops.special.op import SLOPES
-from ._plain import instead_of, others
+from ._plain import instead_of, others, where
 
 _UFUNCS = sorted({*SLOPES, "digamma", "jn"})
 __all__ = ["log_softmax", "logsumexp", "multigammaln", "polygamma", "softmax", *_UFUNCS]
@@ -51,7 +51,7 @@ def logsumexp(
     exponents = np.atleast_1d(operand(a))
     if b is None and not return_sign and exponents.dtype.kind != "c":
         fused = _logsumexp(exponents, axis, keepdims)
-        return np.where(truth(np.equal, fused, -math.inf), -math.inf, fused)
+        return where(truth(np.equal, fused, -math.inf), -math.inf, fused)
     exponents, weights = np.broadcast_arrays(exponents, operand(1 if b is None else b))
     unused = truth(np.equal, weights, 0)
     shift = _largest(np.where(unused, -math.inf, exponents.real), axis)

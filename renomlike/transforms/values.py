@@ -113,7 +113,9 @@ class _Revealing(Interceptor):
         if beneath(node) is not node:
             return node
         with modes.using(strict=False):
-            return node._as_vertex()._with_value(node.as_ndarray())
+            revealed = node._as_vertex()._with_value(node.as_ndarray())
+        np.ndarray.setflags(revealed, write=True)  # Compiled code often refuses read-only memory.
+        return revealed
 
 
 class Outcome(NamedTuple):
@@ -163,14 +165,14 @@ def transformed(name: str, fun: Callable, run: Callable[[tuple, dict], Outcome])
 def without_losses(name: str, run: Callable[[], Outcome]) -> Any:
     """The result of ``run()``, unless it shows that code read a Node behind our back.
 
-    Such code reads NaN. It refuses that, as SciPy's solvers do; or the NaN reaches the result; or a
-    comparison swallows it and leaves a constant, as ``np.where(np.asarray(x) > 0, 1, 0)`` does.
+    Such code reads NaN. It fails on that, as SciPy's solvers do; or the NaN reaches the result; or
+    a comparison swallows it and leaves a constant, as ``np.where(np.asarray(x) > 0, 1, 0)`` does.
     """
     if modes.current.real_values or runtime.local.watch is not None:
         return without_collection(run).result
     try:
         outcome = without_collection(run)
-    except ValueError as error:
+    except (ValueError, IndexError, RuntimeError, AssertionError) as error:
         if isinstance(error, GradientError) or not _succeeds_with_real_values(run):
             raise
         raise _read_unseen(name) from error
@@ -208,6 +210,7 @@ def _read_unseen(name: str) -> GradientError:
     return GradientError(
         f"{name}: the function gives a Node to code that reads its memory, where the gradient "
         "cannot follow: np.asarray(x), np.array([a, b]), plain.dot(x), plain[i] = x, SciPy or the "
-        "like; use np.stack, np.dot(plain, x), rm.index_set or renomlike.scipy. A subclass such as "
-        "np.memmap takes over NumPy's functions if it comes first; pass np.asarray of it"
+        "like; use np.stack or np.block, np.dot(plain, x), rm.index_set or renomlike.scipy. A "
+        "subclass such as np.memmap takes over NumPy's functions if it comes first; pass "
+        "np.asarray of it"
     )

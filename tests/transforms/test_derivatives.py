@@ -7,6 +7,8 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import scipy.optimize
+import scipy.spatial
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -350,6 +352,20 @@ def test_a_read_of_memory_is_an_error_even_if_a_comparison_swallows_the_nan(tran
 
     with pytest.raises(ValueError, match="reads its memory"):
         transform(clipped)(np.ones(2))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: np.ones(3)[np.asarray(x).astype(int)],
+        lambda x: scipy.optimize.newton(lambda root: root**2 - np.asarray(x)[0], 2.0),
+        lambda x: scipy.spatial.transform.Rotation.from_rotvec(x).as_rotvec(),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_other_failures_of_code_that_reads_memory_name_the_cause(read):
+    with pytest.raises(ValueError, match="reads its memory"):
+        rm.grad(lambda x: np.sum(read(x) * x))(np.ones(3))
 
 
 @pytest.mark.parametrize("transform", [rm.grad, rm.hessian])

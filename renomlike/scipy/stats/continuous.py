@@ -13,6 +13,7 @@ from ...cuda import arrays, runtime
 from ...ops.external import External, scipy_module
 from ...ops.math.masks import truth
 from ...ops.operands import inexact
+from .._plain import where
 from .distribution import (
     BEYOND,
     Distribution,
@@ -24,7 +25,6 @@ from .distribution import (
     finite,
     is_chance,
     nan_unless,
-    where,
 )
 
 sp = scipy_module("special")

@@ -10,6 +10,7 @@ from ...core import Node, constant
 from ...ops.external import scipy_module
 from ...ops.math.masks import truth
 from ...ops.operands import inexact
+from .._plain import where
 from .distribution import (
     BEYOND,
     Distribution,
@@ -19,7 +20,6 @@ from .distribution import (
     complete,
     is_chance,
     nan_unless,
-    where,
 )
 
 sp = scipy_module("special")

@@ -14,7 +14,7 @@ from ...base.types import Array
 from ...core.dispatch import call_plain, not_differentiable, to_values, would_lose_gradient
 from ...ops.external import scipy_module
 from ...ops.math.masks import truth
-from .._plain import has_nodes
+from .._plain import has_nodes, where
 
 Formula = Callable[..., Any]
 
@@ -143,12 +143,6 @@ def is_chance(p: Array) -> Array:
 
 def all_of(conditions: Iterable[Array]) -> Array:
     return functools.reduce(operator.and_, conditions)
-
-
-def where(condition: Array | np.bool_, a: ArrayLike, b: ArrayLike) -> Any:
-    """``np.where``, which costs nothing if the condition is known on the host and always false."""
-    is_known = not has_nodes(condition) and np.shape(condition) in ((), np.shape(b))
-    return b if is_known and not np.any(condition) else np.where(condition, a, b)
 
 
 def nan_unless(valid: Array, y: Array) -> Array:

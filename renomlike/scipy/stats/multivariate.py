@@ -10,8 +10,9 @@ from ...base.dtypes import FLOAT32, promote
 from ...base.types import Array
 from ...ops.external import scipy_module
 from ...ops.operands import inexact, operand
+from .._plain import where
 from ..linalg import solve_triangular
-from .distribution import Distribution, below, finite, nan_unless, where
+from .distribution import Distribution, below, finite, nan_unless
 
 sp = scipy_module("special")
 _LOG_TAU = math.log(math.tau)

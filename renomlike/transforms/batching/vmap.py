@@ -95,7 +95,7 @@ def _batch_first(x: Any, axis: int) -> Any:
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(
             f"vmap: an argument of shape {x.shape} has no axis {axis} to map over; give it None "
-            "in in_axes if all the examples share it"
+            "in in_axes if all the examples share it, or pass np.array(list) for a list of them"
         )
     return np.moveaxis(x, axis, 0) if axis % x.ndim else x
 
