@@ -115,6 +115,15 @@ def test_a_curve_is_fitted_up_to_the_ends_of_the_support(name):
         )
 
 
+@pytest.mark.parametrize("name", ["genextreme", "genpareto"])
+@pytest.mark.parametrize("c", [-0.6, 0.0, 0.6])
+def test_a_support_that_depends_on_the_shape(name, c, device):
+    for method in getattr(stats, name).methods:
+        assert_like_scipy(
+            lambda p, *xs, m=method: getattr(getattr(p, name), m)(*xs), REALS, c, 0.4, 1.5
+        )
+
+
 def test_counts_of_eight_bits_lose_nothing():
     k, n = np.uint8([0, 100, 255]), np.uint8(255)
     found, slope = rm.jvp(lambda p: stats.binom.logpmf(k, n, p), (0.5,), (1.0,))

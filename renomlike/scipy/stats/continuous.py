@@ -1,114 +1,27 @@
 """Distributions of one real number. Each is given in its standard form: loc 0 and scale 1."""
 
-import functools
 import math
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ...base.types import Array, Thunks
 from ...cuda import arrays, runtime
 from ...ops.external import External, scipy_module
 from ...ops.math.masks import truth
-from ...ops.operands import inexact
 from .._plain import where
 from .distribution import (
-    BEYOND,
-    Distribution,
     Formula,
-    all_of,
     below,
-    binder,
-    complete,
     finite,
-    is_chance,
     nan_unless,
 )
+from .standard import by_hazard, continuous, mirrored, stretched
 
 sp = scipy_module("special")
 _LOG_ROOT_TAU, _LOG_2, _INF = math.log(math.tau) / 2, math.log(2), math.inf
-_INVERSES = {"ppf": (0, 1), "isf": (1, 0)}  # With the chance at each end of the support.
 _POINTS, _WEIGHTS = np.polynomial.laguerre.laggauss(16)
-
-
-def _past(test: np.ufunc, offset: Array, end: float, scale: Array, or_at: Array | bool) -> Array:
-    """Whether each offset lies beyond an end of the support, or on it where ``or_at`` holds."""
-    if math.isinf(end):
-        return truth(np.equal, offset, end)
-    edge = end * scale
-    return truth(test, offset, edge) | (truth(np.equal, offset, edge) & or_at)
-
-
-def _continuous(
-    name: str,
-    shapes: str = "",
-    support: tuple[float, float] = (-_INF, _INF),
-    vanishes: Formula = lambda *shapes: (False, False),
-    signed: bool = False,
-    **formulas: Any,
-) -> Distribution:
-    """A distribution from ``formula(z, *shapes)`` for z in the support.
-
-    Args:
-        name: SciPy's.
-        shapes: The names of the parameters before ``loc`` and ``scale``.
-        support: Its ends.
-        vanishes: Whether the density is 0 at each end, given the shapes.
-        signed: Whether the shapes may be negative.
-        **formulas: By the name of the method.
-    """
-    low, high = support
-    formulas.setdefault("pdf", lambda *args: np.exp(formulas["logpdf"](*args)))
-
-    def quantile(method: str, q: Array, parameters: list[Array], loc: Array, scale: Array) -> Array:
-        under, over = (
-            truth(np.equal, q, edge) if math.isinf(end) else np.False_
-            for edge, end in zip(_INVERSES[method], support, strict=True)
-        )
-        y = loc + scale * formulas[method](where(under | over, 0.5, q), *parameters)
-        return where(under, low, where(over, high, y))
-
-    def evaluate(method: str, bind: Formula, *args: object, **kwargs: object) -> Array:
-        x, *parameters, loc, scale = map(inexact, bind(*args, **kwargs))
-        valid = all_of(below(0, each) for each in (scale, *(() if signed else parameters)))
-        if method in _INVERSES:
-            return nan_unless(valid & is_chance(x), quantile(method, x, parameters, loc, scale))
-        if method == "logpdf" and low == -_INF:
-            y = formulas[method]((x - loc) / scale, *parameters) - np.log(scale)
-            if name == "truncnorm":  # Where the density is 0 the scale gets no gradient either.
-                y = where(truth(np.equal, y, -_INF), -_INF, y)
-            return nan_unless(valid, y)
-        # The formulas never see what is outside, where 0 times their slopes would be NaN.
-        offset = x - loc
-        at_low, at_high = vanishes(*parameters) if method.endswith("pdf") else (True, True)
-        under = _past(np.less, offset, low, scale, at_low)
-        over = _past(np.greater, offset, high, scale, at_high)
-        z = where(under | over, max(low, 0) + 0.5, where(under | over, 0, offset) / scale)
-        y = formulas[method](z, *parameters)
-        if method.endswith("pdf"):
-            y = y / scale if method == "pdf" else y - np.log(scale)
-        first, last = BEYOND[method]
-        return nan_unless(valid, where(under, first, where(over, last, y)))
-
-    def entropy(loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> Array:
-        spread = np.broadcast_arrays(inexact(scale), inexact(loc))[0]
-        standard = float(getattr(scipy_module("stats"), name).entropy())
-        return nan_unless(below(0, spread), standard + np.log(spread))
-
-    methods: dict[str, Formula] = {} if shapes else {"entropy": entropy}
-    for method in complete(formulas):
-        point = "q" if method in _INVERSES else "x"
-        bind = binder(name, [point, *shapes.split()], loc=0.0, scale=1.0)
-        methods[method] = functools.partial(evaluate, method, bind)
-    if "ppf" in methods:
-        methods["median"] = functools.partial(methods["ppf"], 0.5)
-        methods["interval"] = lambda confidence, *args, **kwargs: tuple(
-            methods[inverse]((1 - inexact(confidence)) / 2, *args, **kwargs)
-            for inverse in _INVERSES
-        )
-    return Distribution(name, **methods)
 
 
 def _normal(z: Array) -> Array:
@@ -187,70 +100,55 @@ def _truncated(z: Array, a: Array, b: Array) -> Array:
     return nan_unless(below(a, b), y)
 
 
-def _mirrored(ppf: Formula, **formulas: Formula) -> dict[str, Any]:
-    """A distribution that is symmetric about 0, from its left tail."""
-    right = {
-        name.replace("cdf", "sf"): lambda z, *shapes, left=left: left(-z, *shapes)
-        for name, left in formulas.items()
-    }
-    return formulas | right | {"ppf": ppf, "isf": lambda *args: -ppf(*args)}
-
-
-def _by_hazard(total: Formula, inverse: Formula) -> dict[str, Any]:
-    """The tails of a distribution whose survival function is ``exp(-total(z, *shapes))``."""
-    return {
-        "logsf": lambda *args: -total(*args),
-        "cdf": lambda *args: -np.expm1(-total(*args)),
-        "ppf": lambda q, *shapes: inverse(-np.log1p(-q), *shapes),
-        "isf": lambda q, *shapes: inverse(-np.log(q), *shapes),
-    }
-
-
 def _f_quantile(share: Formula, rest: Formula) -> Formula:
     """A share and the rest are found apart, so that neither cancels."""
     return lambda q, n, m: m * share(n / 2, m / 2, q) / (n * rest(m / 2, n / 2, q))
 
 
 _POSITIVE, _UNIT = (0.0, _INF), (0.0, 1.0)
+_GUMBEL: dict[str, Any] = {
+    "logpdf": lambda z: -z - np.exp(-z),
+    "logcdf": lambda z: -np.exp(-z),
+    "cdf": lambda z: np.exp(-_gumbel_rate(z)),
+    "sf": lambda z: -np.expm1(-_gumbel_rate(z)),
+}
 DISTRIBUTIONS = [
-    _continuous("norm", logpdf=_normal, **_mirrored(sp.ndtri, cdf=sp.ndtr, logcdf=sp.log_ndtr)),
-    _continuous(
+    continuous("norm", logpdf=_normal, **mirrored(sp.ndtri, cdf=sp.ndtr, logcdf=sp.log_ndtr)),
+    continuous(
         "t",
         "df",
         logpdf=lambda z, df: _student(z, finite(df)),
-        **_mirrored(
+        **mirrored(
             lambda q, df: sp.stdtrit(finite(df), q), cdf=lambda z, df: sp.stdtr(finite(df), z)
         ),
     ),
-    _continuous(
+    continuous(
         "cauchy",
         logpdf=lambda z: -np.log1p(z * z) - math.log(math.pi),
-        **_mirrored(_cauchy_quantile, cdf=lambda z: np.arctan2(1, -z) / math.pi),
+        **mirrored(_cauchy_quantile, cdf=lambda z: np.arctan2(1, -z) / math.pi),
     ),
-    _continuous(
+    continuous(
         "laplace",
         logpdf=lambda z: -abs(z) - _LOG_2,
-        **_mirrored(
+        **mirrored(
             lambda q: np.where(below(q, 0.5), np.log(2 * q), -np.log(2 - 2 * q)),
             logcdf=_log_laplace_tail,
         ),
     ),
-    _continuous(
+    continuous(
         "logistic",
         logpdf=lambda z: sp.log_expit(z) + sp.log_expit(-z),
-        **_mirrored(sp.logit, logcdf=sp.log_expit),
+        **mirrored(sp.logit, logcdf=sp.log_expit),
     ),
-    _continuous(
+    continuous(
         "gumbel_r",
-        logpdf=lambda z: -z - np.exp(-z),
-        logcdf=lambda z: -np.exp(-z),
+        **_GUMBEL,
         pdf=lambda z: _gumbel_rate(z) * np.exp(-_gumbel_rate(z)),
-        cdf=lambda z: np.exp(-_gumbel_rate(z)),
-        sf=lambda z: -np.expm1(-_gumbel_rate(z)),
         ppf=lambda q: -np.log(-np.log(q)),
         isf=lambda q: -np.log(-np.log1p(-q)),
     ),
-    _continuous(
+    continuous("genextreme", "c", signed=True, **stretched(-1, **_GUMBEL)),
+    continuous(
         "skewnorm",
         "a",
         signed=True,
@@ -262,24 +160,25 @@ DISTRIBUTIONS = [
         ppf=SkewedQuantile,
         isf=lambda q, a: -SkewedQuantile(q, -a),
     ),
-    _continuous("truncnorm", "a b", signed=True, logpdf=_truncated),
-    _continuous(
+    continuous("truncnorm", "a b", signed=True, logpdf=_truncated),
+    continuous(
         "vonmises",
         "kappa",
         logpdf=lambda z, kappa: kappa * sp.cosm1(z) - np.log(math.tau * sp.i0e(kappa)),
     ),
-    _continuous(
+    continuous(
         "gamma",
         "a",
         _POSITIVE,
         lambda a: (below(1, a), False),
+        entropy=lambda a: a + sp.gammaln(a) + (1 - a) * sp.psi(a),
         logpdf=_gamma,
         cdf=lambda z, a: sp.gammainc(a, z),
         sf=lambda z, a: sp.gammaincc(a, z),
         ppf=lambda q, a: sp.gammaincinv(a, q),
         isf=lambda q, a: sp.gammainccinv(a, q),
     ),
-    _continuous(
+    continuous(
         "chi2",
         "df",
         _POSITIVE,
@@ -290,7 +189,7 @@ DISTRIBUTIONS = [
         ppf=lambda q, df: 2 * sp.gammaincinv(df / 2, q),
         isf=lambda q, df: 2 * sp.gammainccinv(df / 2, q),
     ),
-    _continuous(
+    continuous(
         "invgamma",
         "a",
         _POSITIVE,
@@ -301,7 +200,7 @@ DISTRIBUTIONS = [
         ppf=lambda q, a: 1 / sp.gammainccinv(a, q),
         isf=lambda q, a: 1 / sp.gammaincinv(a, q),
     ),
-    _continuous(
+    continuous(
         "lognorm",
         "s",
         _POSITIVE,
@@ -312,7 +211,7 @@ DISTRIBUTIONS = [
         ppf=lambda q, s: np.exp(sp.ndtri(q)) ** s,
         isf=lambda q, s: np.exp(-sp.ndtri(q)) ** s,
     ),
-    _continuous(
+    continuous(
         "halfnorm",
         "",
         _POSITIVE,
@@ -322,7 +221,7 @@ DISTRIBUTIONS = [
         ppf=lambda q: math.sqrt(2) * sp.erfinv(q),
         isf=lambda q: -sp.ndtri(q / 2),
     ),
-    _continuous(
+    continuous(
         "halfcauchy",
         "",
         _POSITIVE,
@@ -332,7 +231,7 @@ DISTRIBUTIONS = [
         ppf=lambda q: np.tan(math.pi / 2 * q),
         isf=lambda q: -_cauchy_quantile(q / 2),
     ),
-    _continuous(
+    continuous(
         "f",
         "dfn dfd",
         _POSITIVE,
@@ -348,42 +247,77 @@ DISTRIBUTIONS = [
         ppf=_f_quantile(sp.betaincinv, sp.betainccinv),
         isf=_f_quantile(sp.betainccinv, sp.betaincinv),
     ),
-    _continuous("expon", "", _POSITIVE, logpdf=np.negative, **_by_hazard(np.positive, np.positive)),
-    _continuous(
+    continuous("expon", "", _POSITIVE, logpdf=np.negative, **by_hazard(np.positive, np.positive)),
+    continuous(
         "weibull_min",
         "c",
         _POSITIVE,
         lambda c: (below(1, c), False),
         logpdf=lambda z, c: np.log(c) + sp.xlogy(c - 1, z) - z**c,
-        **_by_hazard(np.power, lambda total, c: total ** (1 / c)),
+        **by_hazard(np.power, lambda total, c: total ** (1 / c)),
     ),
-    _continuous(
+    continuous(
+        "fisk",
+        "c",
+        _POSITIVE,
+        lambda c: (below(1, c), False),
+        logpdf=lambda z, c: np.log(c) + sp.xlogy(c - 1, z) - 2 * np.log1p(z**c),
+        **by_hazard(lambda z, c: np.log1p(z**c), lambda total, c: np.expm1(total) ** (1 / c)),
+    ),
+    continuous(
+        "gompertz",
+        "c",
+        _POSITIVE,
+        logpdf=lambda z, c: np.log(c) + z - c * np.expm1(z),
+        **by_hazard(lambda z, c: c * np.expm1(z), lambda total, c: np.log1p(total / c)),
+    ),
+    continuous(
+        "invgauss",
+        "mu",
+        _POSITIVE,
+        lambda mu: (True, False),
+        logpdf=lambda z, mu: _normal((z / mu - 1) / np.sqrt(z)) - 1.5 * np.log(z),
+    ),
+    continuous(
+        "genpareto",
+        "c",
+        _POSITIVE,
+        signed=True,
+        **stretched(1, logpdf=np.negative, logsf=np.negative, cdf=lambda w: -np.expm1(-w)),
+    ),
+    continuous(
         "rayleigh",
         "",
         _POSITIVE,
         lambda *shapes: (True, False),
         logpdf=lambda z: np.log(z) - z * z / 2,
-        **_by_hazard(lambda z: z * z / 2, lambda total: np.sqrt(2 * total)),
+        **by_hazard(lambda z: z * z / 2, lambda total: np.sqrt(2 * total)),
     ),
-    _continuous(
+    continuous(
         "pareto",
         "b",
         (1.0, _INF),
         logpdf=lambda z, b: np.log(b) - (b + 1) * np.log(z),
-        **_by_hazard(lambda z, b: b * np.log(z), lambda total, b: np.exp(total / b)),
+        **by_hazard(lambda z, b: b * np.log(z), lambda total, b: np.exp(total / b)),
     ),
-    _continuous(
+    continuous(
         "beta",
         "a b",
         _UNIT,
         lambda a, b: (below(1, a), below(1, b)),
+        entropy=lambda a, b: (
+            sp.betaln(a, b)
+            - (a - 1) * sp.psi(a)
+            - (b - 1) * sp.psi(b)
+            + (a + b - 2) * sp.psi(a + b)
+        ),
         logpdf=lambda z, a, b: sp.xlogy(a - 1, z) + sp.xlog1py(b - 1, -z) - sp.betaln(a, b),
         cdf=lambda z, a, b: sp.betainc(a, b, z),
         sf=lambda z, a, b: sp.betainc(b, a, 1 - z),
         ppf=lambda q, a, b: sp.betaincinv(a, b, q),
         isf=lambda q, a, b: sp.betainccinv(a, b, q),
     ),
-    _continuous(
+    continuous(
         "uniform",
         "",
         _UNIT,
