@@ -99,7 +99,8 @@ class SolveBanded(MatrixOp):
         if lower and not upper:  # Backwards it needs no pivots, which would carry a NaN upwards.
             y = SolveBanded.forward(xp, bands[..., ::-1, ::-1], b[..., ::-1, :], 0, lower)
             return y[..., ::-1, :].copy()
-        return _each(xp, "solve_banded", bands, b, first=((lower, upper),), check_finite=False)
+        options: dict[str, Any] = {"first": ((lower, upper),), "check_finite": False}
+        return solved(xp, functools.partial(_each, xp, "solve_banded", **options), bands, b)
 
     @staticmethod
     def gradients(

@@ -54,7 +54,7 @@ def solved(xp: ModuleType, solver: Callable[[Array, Array], Array], a: Array, b:
         return solver(a, b)
     axes = repeats(a, stack)  # Each matrix is factored once, for all the sides that share it.
     sides, places = side_by_side(b, axes), range(-1 - len(axes), -1)
-    shape = sides.shape[:-1] + a.shape[-1:]
+    shape = sides.shape[:-2] + a.shape[-2:]
     x = solver(a if a.shape == shape else Reshape.on(a, shape=shape), sides)
     return xp.moveaxis(x.reshape(xp.moveaxis(b, axes, places).shape), places, axes)
 

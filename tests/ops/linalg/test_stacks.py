@@ -15,6 +15,7 @@ FUNCTIONS = {
     "right factor": lambda a, b: b.mT @ a,
     "solve": np.linalg.solve,
     "solve_triangular": linalg.solve_triangular,
+    "solve_banded": lambda a, b: linalg.solve_banded((1, 1), a[..., :3, :] + [[0], [9], [0]], b),
 }
 STACKS = [
     ((), (4,)),
