@@ -55,7 +55,8 @@ def _by_jacobi(a: Value, basis: int, right: CupyArray | None) -> tuple[CupyArray
 
 
 def eigh(a: Value, UPLO: str) -> tuple[CupyArray, CupyArray]:
-    return _by_jacobi(a if UPLO == "L" else arrays.conjugate(transposed(a)), a.shape[-1], None)
+    mirrored: Any = transposed(a)
+    return _by_jacobi(a if UPLO == "L" else arrays.conjugate(mirrored), a.shape[-1], None)
 
 
 def svd(a: Value, full: bool) -> tuple[CupyArray, ...]:

@@ -4,13 +4,14 @@ The textbook formulas are for the conjugate of our gradient, so each starts by c
 factors. They divide by gaps between eigenvalues only if a gradient has reached the vectors.
 """
 
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from ...base.types import Array, Options, Thunks
+from ...base.types import Array, Thunks
 from ...core import Grads, constant, modes
 from ...core.dispatch import implements
 from ...core.interception import interceptable
@@ -101,12 +102,18 @@ def _thin(basis: Array, dbasis: Array | None, k: int) -> tuple[Array, Any]:
 
 
 class Spectral(MatrixOp):
-    """An op whose gradient holds its vectors. A later pass is given the option ``twice``."""
+    """An op whose gradient holds its vectors. Its ``extra`` says whether that has been recorded."""
+
+    def _pass_on(self, context: Grads, dy: Any, values: Sequence[Any]) -> None:
+        record = self._record
+        self._send(context, self.gradients(np, dy, *values, **record.options, twice=record.extra))
+        record.extra = record.extra or context._records
+
+    def _backward_cpu(self, context: Grads, dy: Any, **kwargs: object) -> None:
+        self._pass_on(context, dy, self._saved())
 
     def _backward_recorded(self, context: Grads, dy: Any) -> None:
-        super()._backward_recorded(context, dy)
-        if context._records:
-            self._record.options = Options({**self._record.options, "twice": True})
+        self._pass_on(context, dy, self._as_nodes())
 
 
 class Cholesky(Factoring):
