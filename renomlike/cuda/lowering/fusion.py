@@ -240,7 +240,7 @@ def twin(value: Value, made: dict[int, Pending] | None = None) -> Any:
     return made[id(value)]
 
 
-def recipe(value: Value) -> Callable[[], Pending] | None:
+def recipe(value: Value) -> Callable[[], Any] | None:
     """`launch.repeatable`, if a value is much larger than its inputs, none of which is a loan."""
     if not is_waiting(value) or not _is_inflated(terms_of(value)):
         return None
