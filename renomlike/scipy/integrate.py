@@ -32,6 +32,7 @@ from ._plain import has_nodes, others
 __all__ = ["odeint", "solve_ivp"]
 __getattr__ = others("integrate")
 _TOLERANCE = 1.49012e-8  # SciPy's default.
+_FEW = 100  # Unknowns, whose full Jacobian costs little.
 _FEW_STEPS, _STRIDE = 20, 10
 _MOST_STEPS = 100_000  # Between two times. The forward pass has shown that there is a solution.
 
@@ -73,8 +74,8 @@ class _System:
             primals, tangents = zip(np.split(y, 2), np.split(p, 2), strict=True)
             return np.concatenate(jvp(lambda y, p: self.slope(y, t, p), primals, tangents))
 
-        steps = {"hmax": self.options.get("hmax", 0.0), "mxstep": _MOST_STEPS}
-        return _System(slope, self.tolerances() | steps, self.check)
+        kept = {name: self.options[name] for name in self.options.keys() & {"hmax", "ml", "mu"}}
+        return _System(slope, self.tolerances() | kept | {"mxstep": _MOST_STEPS}, self.check)
 
 
 @contextlib.contextmanager
@@ -156,12 +157,16 @@ def _adjoint(system: _System, y0: Array, t: Array, p: Array, weights: Array) -> 
     if scale == 0 or t[0] == t[-1]:
         return np.concatenate([weights.sum(0), state[n:]])
     longest, tolerances = system.options.get("hmax", 0.0), system.tolerances()
+    below, above = map(system.options.get, ("ml", "mu"))
+    is_full = below is None and above is None
     path = _solution(
         lambda t, y: system.on_host(p, y, t),
         t[[0, -1]],
         y0,
         "LSODA",
         dense_output=True,
+        lband=below,
+        uband=above,
         max_step=longest or np.abs(np.diff(t)).max(),
         **tolerances,
     )
@@ -182,7 +187,8 @@ def _adjoint(system: _System, y0: Array, t: Array, p: Array, weights: Array) -> 
             sign = np.sign(span[1] - span[0])
             stops = sign * np.array([span[0], *steps[-_STRIDE:_STRIDE:-_STRIDE], span[1]])
             # Nothing depends on the parameters' gradients, so a stiff solver needs only a band.
-            how = {"ml": n - 1, "mu": n - 1, "hmax": longest, "mxstep": _MOST_STEPS, **tolerances}
+            ml, mu = (n - 1, n - 1) if is_full else (above, below)
+            how = {"ml": ml, "mu": mu, "hmax": longest, "mxstep": _MOST_STEPS, **tolerances}
             return integrate.odeint(
                 lambda y, t: sign * slope(sign * t, y), state, stops, tcrit=stops[1:], **how
             )[-1]
@@ -350,10 +356,22 @@ def solve_ivp(
         t_eval = np.hstack([first, steps[1:-1], last])
     longest = np.nan_to_num(options.get("max_step", 0.0), posinf=0.0)
     for_backward = {"rtol": options["rtol"], "atol": options["atol"], "hmax": longest}
+    if start.size > _FEW:
+        for_backward["ml"], for_backward["mu"] = _band(method, options)
     times = np.hstack([first, operand(t_eval)])
     y, path = _differentiable(closure, slope, start, times, rest, for_backward, solver)
     rows = _complex(y[1:].T) if in_pairs else y[1:].T
     return scipy_module("optimize").OptimizeResult(path, success=True, t=times[1:], y=rows)
+
+
+def _band(method: object, options: dict[str, Any]) -> tuple[int | None, int | None]:
+    """How many diagonals of the Jacobian backward needs, below and above the main one."""
+    if method in ("RK23", "RK45", "DOP853"):  # The equation is not stiff, and may be very large.
+        return 0, 0
+    if (pattern := options.get("jac_sparsity")) is None:
+        return options.get("lband"), options.get("uband")
+    offsets = np.subtract(*scipy_module("sparse").coo_array(pattern).nonzero())
+    return int(offsets.max(initial=0)), int(-offsets.min(initial=0))
 
 
 def _complex(halves: Array) -> Array:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.integrate
+import scipy.sparse
 
 import renomlike as rm
 from renomlike.scipy.integrate import odeint, solve_ivp
@@ -169,3 +170,29 @@ def test_solve_ivp_is_accurate_by_default():
         return solve_ivp(lambda t, y: [y[1], -k * y[0]], (0, 5), [1, 0], t_eval=[5]).y[0, 0]
 
     assert_close(rm.value_and_grad(height)(1.0), [np.cos(5), -2.5 * np.sin(5)], 1e-6)
+
+
+def test_a_large_state_needs_no_square_matrix():
+    def total(rate):
+        return solve_ivp(lambda t, y: -rate * y, (0, 1), np.ones(100_000), t_eval=[1]).y.mean()
+
+    assert_close(rm.grad(total)(0.1), -np.exp(-0.1), 1e-6)
+
+
+@pytest.mark.parametrize("solver", ["odeint", "solve_ivp"])
+def test_backward_uses_the_band_of_a_stiff_equation(solver):
+    n, calls = 2000, []
+
+    def slope(t, y, rate):
+        calls.append(t)
+        return np.append(-rate * y[0], 1e4 * (y[:-1] - y[1:]))
+
+    def end(rate):
+        how = {"args": (rate,), "rtol": 1e-4, "atol": 1e-6}
+        if solver == "odeint":
+            return odeint(slope, np.ones(n), [0, 1], tfirst=True, ml=1, **how)[-1, 1]
+        pattern = scipy.sparse.eye(n) + scipy.sparse.eye(n, k=-1)
+        return solve_ivp(slope, (0, 1), np.ones(n), "BDF", [1], jac_sparsity=pattern, **how).y[1, 0]
+
+    assert_close(rm.grad(end)(1.0), -np.exp(-1), 1e-2)
+    assert len(calls) < n  # One full Jacobian would take as many.
