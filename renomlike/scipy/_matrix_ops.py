@@ -96,9 +96,6 @@ class SolveBanded(MatrixOp):
 
     @staticmethod
     def forward(xp: ModuleType, bands: Array, b: Array, lower: int, upper: int) -> Array:
-        if lower and not upper:  # Backwards it needs no pivots, which would carry a NaN upwards.
-            y = SolveBanded.forward(xp, bands[..., ::-1, ::-1], b[..., ::-1, :], 0, lower)
-            return y[..., ::-1, :].copy()
         options: dict[str, Any] = {"first": ((lower, upper),), "check_finite": False}
         return solved(xp, functools.partial(_each, xp, "solve_banded", **options), bands, b)
 

@@ -1,21 +1,22 @@
 """``scipy.signal``: convolution and correlation in any number of dimensions, and filters."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base.dtypes import FLOAT64, complex_of, promote, real_of
-from ..base.types import Array, Axes
+from ..base.types import Array, Axes, Thunks
 from ..core.inputs import common_dtype
-from ..cuda import runtime
+from ..cuda import arrays, runtime
 from ..ops.external import scipy_module
+from ..ops.linalg.matrices import MatrixOp, solved
 from ..ops.math.complex import conj
 from ..ops.math.convolve import Slide, flipped, middle
 from ..ops.operands import axes_of, beside, inexact, is_complex, operand
 from ._plain import instead_of, others
-from .linalg import solve_banded
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "lfilter"]
 __getattr__ = others("signal")
@@ -164,6 +165,32 @@ def correlate2d(
     return _planar("correlate2d", operand(in1), kernel, mode, boundary, fillvalue, True)
 
 
+class Recurrence(MatrixOp):
+    """y in ``sum(a[0, k] * y[t - k] for each k) = x[t]``, down each column of x."""
+
+    reads, _core_ndims = ("y", "a"), (2, 2)
+
+    @staticmethod
+    def forward(xp: ModuleType, a: Array, x: Array) -> Array:
+        def each(*stacks: Array) -> Array:
+            a, x = (arrays.to_device(stack, False) for stack in stacks)
+            run = scipy_module("signal").lfilter
+            results = [run([1], a[place][0], x[place], 0) for place in np.ndindex(x.shape[:-2])]
+            return xp.asarray(np.reshape(results, x.shape))
+
+        runtime.refuse_in_capture("calls scipy.signal.lfilter on the host")
+        return solved(xp, each, a, x)
+
+    @staticmethod
+    def gradients(xp: ModuleType, dy: Array, y: Array, a: Array, x: Array) -> Thunks:
+        dx = Recurrence.on(a, dy[..., ::-1, :])[..., ::-1, :]
+
+        def at(lag: int) -> Array:
+            return (dx[..., lag:, :] * y[..., : -lag or None, :]).sum((-2, -1), keepdims=True)
+
+        return (lambda: -xp.concatenate([*map(at, range(a.shape[-1]))], -1)), (lambda: dx)
+
+
 @instead_of("signal")
 def lfilter(
     b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike | None = None
@@ -196,6 +223,7 @@ def lfilter(
     drive = through(b, signals)
     if state:
         drive = drive + np.pad(state[0], [(0, n)] + [(0, 0)] * len(rest))
-    bands = np.broadcast_to(a[:, None] / a[0], (len(a), n))
-    y = solve_banded((len(a) - 1, 0), bands, drive[:n].reshape(n, -1)).reshape(signals.shape)
+    y = drive[:n]
+    if len(a) > 1:
+        y = Recurrence.apply(a[None] / a[0], y.reshape(n, -1)).reshape(y.shape)
     return (result(y), result((drive - through(a, y))[n:])) if state else result(y)

@@ -1,5 +1,7 @@
 """Convolutions of any rank, against SciPy's."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy.signal
@@ -125,3 +127,29 @@ def test_a_sharp_filter_of_32_bit_values(device):
 def test_a_filter_looks_only_back(a, x, device, float64):
     y = signal.lfilter([1], a, rm.Variable(x))
     np.testing.assert_allclose(y.as_ndarray(), scipy.signal.lfilter([1], a, x))
+
+
+def test_a_long_echo_takes_no_memory_for_each_delay():
+    def total(gain):
+        return np.sum(signal.lfilter([1], np.hstack([1, np.zeros(199), -gain]), x))
+
+    x = np.zeros(10_000)
+    x[0], echoes = 1, np.arange(50)
+    assert_close(rm.grad(total)(0.5), np.sum(echoes * 0.5 ** (echoes - 1.0)), 1e-12)
+    tracemalloc.start()
+    rm.grad(total)(0.5)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50 * x.nbytes
+
+
+def test_mapped_filters_and_their_hessians(device):
+    def looped(a):
+        y = [0.0] * 4
+        for value in x:
+            y.append((value - sum(a[k] * y[-k] for k in range(1, 5))) / a[0])
+        return np.sum(np.stack(y[4:]) ** 2)
+
+    x, filters = np.array([1.0, -2.0, 0.5]), np.random.uniform(1, 2, (2, 5))
+    found = rm.vmap(rm.hessian(lambda a: np.sum(signal.lfilter([1], a, x) ** 2)))(filters)
+    assert_close(found, rm.vmap(rm.hessian(looped))(filters), 1e-10)
