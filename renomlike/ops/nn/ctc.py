@@ -5,6 +5,7 @@ From one frame to the next a path stays in its state, moves on by one, or skips 
 two different labels. All scores here are logarithms of probabilities.
 """
 
+import functools
 import math
 import sys
 from types import ModuleType
@@ -19,7 +20,7 @@ from ...core import Node, Op
 from ...core.dispatch import to_value
 from ...core.interception import interceptable
 from ...core.node import as_constant
-from ...cpu import fused
+from ...cpu import gates
 from ...cuda import runtime
 from ...cuda.gpuvalue import GPUValue
 from ...cuda.kernels import ctc as kernel
@@ -38,6 +39,11 @@ def _arrivals(stay: Array, move: Array, skip: Array) -> Array:
     return top + np.log(np.exp(stay - top) + np.exp(move - top) + np.exp(skip - top))
 
 
+@functools.cache
+def _plan(dtype: np.dtype) -> gates.Plan:
+    return gates.Plan(lambda *ways: [[_arrivals(*(way for (way,) in ways))]], (1, 1, 1), dtype)
+
+
 def _walk(emissions: Array, skips: Array, start: Array, dtype: np.dtype) -> Array:
     """For each frame and one more, the score of reaching each state, before its emission."""
     if runtime.on_device(emissions):
@@ -47,7 +53,8 @@ def _walk(emissions: Array, skips: Array, start: Array, dtype: np.dtype) -> Arra
     for t in range(emissions.shape[1] + 1):
         now = scores[-1] + emissions[:, t - 1] if t else start
         now = np.concatenate([before_first, now], 1)
-        scores.append(fused.evaluate(_arrivals, now[:, 2:], now[:, 1:-1], now[:, :-2] + skips))
+        ways = now[:, 2:], now[:, 1:-1], now[:, :-2] + skips
+        scores.append(_plan(now.dtype).run(ways)[0] if gates.compiles(ways) else _arrivals(*ways))
     return np.stack(scores, 1)
 
 
