@@ -46,16 +46,19 @@ def _rows(call: Pullback, outputs: Sequence[Array]) -> list[Any]:
     total, step = sum(y.size for y in outputs), call.rows_at_once(_MOST_ELEMENTS[runtime.active])
     if total <= _FEW and not (runtime.active or call.nested):
         step = 1
-    blocks = []
+    blocks: list[list[Any]] = []
+    one_by_one = step == 1 and total > 0
     for first in range(0, max(total, 1), step):
         count = min(step, total - first)
         units = _unit_vectors(outputs, first, count)
-        if count == 1:
-            blocks.append([dx[None] for dx in call([u if u is None else u[0] for u in units])])
+        if one_by_one:
+            blocks.append(call([unit if unit is None else unit[0] for unit in units]))
             continue
         with mapping(count) as level:
             found = call([unit if unit is None else level.hide(unit) for unit in units])
             blocks.append([level.stack(dx) for dx in found])
+    if one_by_one:
+        return list(map(np.stack, zip(*blocks, strict=True)))
     return [np.concatenate(parts) if parts[1:] else parts[0] for parts in zip(*blocks, strict=True)]
 
 
@@ -63,7 +66,7 @@ def _cut(rows: Array, like: Sequence[Array]) -> list[Array]:
     """The rows that belong to each array, with its shape in place of their first axis."""
     edges = itertools.pairwise(itertools.accumulate((x.size for x in like), initial=0))
     return [
-        rows[start:stop].reshape(x.shape + rows.shape[1:])
+        (rows[start:stop] if like[1:] else rows).reshape(x.shape + rows.shape[1:])
         for x, (start, stop) in zip(like, edges, strict=True)
     ]
 

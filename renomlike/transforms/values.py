@@ -172,7 +172,7 @@ def without_losses(name: str, run: Callable[[], Outcome]) -> Any:
         return without_collection(run).result
     try:
         outcome = without_collection(run)
-    except (ValueError, IndexError, RuntimeError, AssertionError) as error:
+    except (ValueError, RuntimeError, AssertionError) as error:
         if isinstance(error, GradientError) or not _succeeds_with_real_values(run):
             raise
         raise _read_unseen(name) from error

@@ -357,12 +357,11 @@ def test_a_read_of_memory_is_an_error_even_if_a_comparison_swallows_the_nan(tran
 @pytest.mark.parametrize(
     "read",
     [
-        lambda x: np.ones(3)[np.asarray(x).astype(int)],
+        lambda x: np.testing.assert_array_less(np.asarray(x), 2) or 1,
         lambda x: scipy.optimize.newton(lambda root: root**2 - np.asarray(x)[0], 2.0),
         lambda x: scipy.spatial.transform.Rotation.from_rotvec(x).as_rotvec(),
     ],
 )
-@pytest.mark.filterwarnings("ignore:invalid value")
 def test_other_failures_of_code_that_reads_memory_name_the_cause(read):
     with pytest.raises(ValueError, match="reads its memory"):
         rm.grad(lambda x: np.sum(read(x) * x))(np.ones(3))

@@ -1,6 +1,7 @@
 """`vmap` against a Python loop."""
 
 import operator
+import sys
 
 import numpy as np
 import pytest
@@ -213,6 +214,26 @@ def test_examples_cannot_share_an_array_that_is_written_to(write, monkeypatch):
 def test_a_plain_arrays_dot_is_named_as_the_cause():
     with pytest.raises(ValueError, match=r"plain\.dot"):
         rm.vmap(np.ones((2, 2)).dot)(np.ones((3, 2)))
+
+
+@pytest.mark.parametrize(("kind", "lengths"), [(rm.SequenceLstm, None), (rm.SequenceGru, [3, 1])])
+@pytest.mark.parametrize("argnum", [0, 1, 2], ids=["weights", "input", "state"])
+def test_whole_sequences_take_no_loop(kind, argnum, lengths, device, float64, monkeypatch):
+    model = kind(3, num_layers=2, bidirectional=True)
+    x, h = RNG.standard_normal((16, 2, 3, 2)), RNG.standard_normal((16, 4, 2, 3))
+    model(x[0])
+
+    def loss(model, x, h):
+        y, last = model(x, (h, 2 * h) if kind is rm.SequenceLstm else h, lengths)
+        return np.sum(np.sin(y)) + np.sum(np.cos(last[1]) * np.arange(3))
+
+    def gradient(x, h):
+        found = rm.grad(loss, argnum)(model, x, h)
+        return found if argnum else np.concatenate([each.ravel() for each in found.values()])
+
+    expected = np.stack([*map(gradient, x[::7], h[::7])])
+    monkeypatch.setattr(sys.modules[rm.vmap.__module__], "looped", None)
+    assert_close(rm.vmap(gradient)(x, h)[::7], expected, 1e-12)
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,7 @@ def _plain(values: Sequence[Value]) -> Blocks:
     return [fusion.widened(v) if runtime.on_device(v) else v for v in values]
 
 
-def _or_zeros(states: Sequence[Array | None], batch: int, weights: Sequence[Array]) -> list[Array]:
+def or_zeros(states: Sequence[Array | None], batch: int, weights: Sequence[Array]) -> list[Array]:
     wr = weights[1]
     is_node, shape = isinstance(wr, Node), (len(weights) // 3, batch, wr.shape[0])
     zeros = arrays.zeros(shape, wr.dtype, runtime.active if is_node else runtime.on_device(wr))
@@ -174,7 +174,7 @@ class Recurrence(Op):
         # The tape must not share memory with an input, which may be a Variable.
         x = x.transpose(1, 0, 2)
         x = x.copy() if xp is np else fusion.copy(x, (0, 1, 2))
-        initial = map(arrays.copy, _or_zeros((h, c)[: stack.cell.states], x.shape[1], weights))
+        initial = map(arrays.copy, or_zeros((h, c)[: stack.cell.states], x.shape[1], weights))
         tape: Tape | None = [] if recorded else None
         y, *finals = stack.forward(x, list(initial), weights, tape)
         results = y.transpose(1, 0, 2), *finals
@@ -193,9 +193,9 @@ class Recurrence(Op):
         (dy, *dfinals), weights, count = _plain(dys), _plain(inputs[3:]), stack.cell.states
         batch = dy.shape[0]
         if tape is None:  # The steps again, on Nodes, so that the gradients have a history.
-            initial, tape = _or_zeros(inputs[1 : 1 + count], batch, weights), []
+            initial, tape = or_zeros(inputs[1 : 1 + count], batch, weights), []
             stack.forward(inputs[0].transpose(1, 0, 2), initial, weights, tape)
-        dfinals = _or_zeros(dfinals, batch, weights)
+        dfinals = or_zeros(dfinals, batch, weights)
         dx, *rest = stack.backward(dy.transpose(1, 0, 2), dfinals, weights, tape)
         return [dx.transpose(1, 0, 2), *rest[:count], *[None] * (2 - count), *rest[count:]]
 

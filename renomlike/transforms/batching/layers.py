@@ -25,6 +25,7 @@ from ...ops.nn.norm import GroupNorm, RowNorm, affine
 from ...ops.nn.pooling.pool_ops import AveragePool, MaxPool, Pooling, Select, Unpool
 from ...ops.nn.pooling.unpool import pool_indices, unpool, unpool_by_indices
 from ...ops.nn.random import Masked, dropout, sample_gaussian, spatial_dropout
+from ...ops.nn.recurrent import Recurrence, Stack, Steps, or_zeros
 from ...ops.nn.rotary import rotary
 from ...ops.nn.sampling import top_k
 from ...ops.nn.softmax_loss import softmax_cross_entropy
@@ -35,6 +36,10 @@ from .rules import batches, run
 
 RANDOM = dropout, spatial_dropout, sample_gaussian, attention, packed_attention
 """Each example gets its own draws from these."""
+
+# Each step makes a gradient of the recurrent weights for each example. With fewer examples or more
+# weights than these, the host is quicker with one whole sequence at a time.
+_FEW_SEQUENCES, _WIDE_RECURRENCE = 16, 1 << 14
 
 
 @batches(dropout, Masked, Blanked, AttentionWeights)
@@ -184,6 +189,27 @@ def _gates(level: Level, _: object, *inputs: Array, cell: Cell) -> Any:
     rows = [level.fold(np.broadcast_to(x, (samples, x.shape[1]))) for x in inputs]
     states = Gates.apply(*rows, cell=cell)
     return tuple(level.unfold(state, samples) for state in states)
+
+
+@batches(Recurrence)
+def _recurrence(level: Level, op: type[Op], *inputs: Any, stack: Stack, recorded: bool) -> Any:
+    """Shared weights see a larger batch. With weights of its own each example goes step by step."""
+    given: list[Any] = [each if each is None else operand(each) for each in inputs]
+    x, h, c, *weights = given
+    if any(map(level.holds, weights)):
+        is_narrow = level.size >= _FEW_SEQUENCES and weights[1].size <= _WIDE_RECURRENCE
+        if not (level.size >= x.shape[1] if runtime.active else is_narrow):
+            raise NotImplementedError
+        initial = or_zeros((h, c)[: stack.cell.states], len(x), weights)
+        y, *finals = stack.forward(x.swapaxes(0, 1), initial, weights, None)
+        return tuple(map(level.stack, (y.swapaxes(0, 1), *finals)))
+    if steps := stack.steps:
+        mask = runtime.module_of(steps.mask).tile(steps.mask, (1, level.size, 1))
+        stack = stack._replace(steps=Steps(mask, steps.lengths and steps.lengths * level.size))
+    h, c = (s if s is None else level.fold(s.swapaxes(0, 1)).swapaxes(0, 1) for s in (h, c))
+    y, *finals = op.apply(level.fold(x), h, c, *weights, stack=stack, recorded=recorded)
+    finals = [level.unfold(state.swapaxes(0, 1), len(x)).swapaxes(1, 2) for state in finals]
+    return level.unfold(y, len(x)), *finals
 
 
 @batches(FixedNorm)
