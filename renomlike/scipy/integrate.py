@@ -343,6 +343,8 @@ def solve_ivp(
         return np.concatenate([rates.real, rates.imag]) if in_pairs else rates
 
     def solver(slope: Callable, y0: Array, t: Array, _: object) -> tuple[Array, Any]:
+        if t[0] == t[-1]:
+            return np.tile(y0, (len(t), 1)), {}
         path = _solution(lambda t, y: slope(y, t), t[[0, -1]], y0, method, t[1:], **options)
         return np.concatenate([y0[None], path.y.T]), path
 

@@ -121,7 +121,7 @@ TIGHT = {"rtol": 1e-8, "atol": 1e-10}
 
 
 @pytest.mark.parametrize("method", ["RK45", "Radau"])
-@pytest.mark.parametrize("times", [None, [0.2, 0.7, 1.0], [0.5]])
+@pytest.mark.parametrize("times", [None, [0.2, 0.7, 1.0], [0.5], [0.2]])
 def test_solve_ivp_has_scipys_result_and_the_true_slopes(method, times, device):
     def solution(solve, x):
         given = (0.2, 1.0), x[2:], method, times
