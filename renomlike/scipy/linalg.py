@@ -14,6 +14,7 @@ from ..core import to_value
 from ..core.interception import interceptable
 from ..ops.linalg.matrices import adjoint, rounding, squares, transposed
 from ..ops.math.complex import conj
+from ..ops.math.reduce import widened
 from ..ops.operands import operand
 from ._matrix_ops import Expm, SolveBanded, SolveTriangular, Sqrtm, Sylvester
 from ._plain import instead_of, others
@@ -234,7 +235,7 @@ def solve_continuous_lyapunov(a: ArrayLike, q: ArrayLike) -> Array:
 @interceptable
 def _off_the_circle(a: Array) -> Array:
     """The matrix, unless its equation is singular. Sylvester's solver would answer anyway."""
-    w = np.linalg.eigvals(np.nan_to_num(to_value(a)))
+    w = np.linalg.eigvals(np.nan_to_num(to_value(widened(a))))
     if (abs(1 - w[..., None] * w[..., None, :].conj()) <= 2 * rounding(a)).any():
         raise np.linalg.LinAlgError(
             "solve_discrete_lyapunov: the equation is singular, as an eigenvalue of a times the "
