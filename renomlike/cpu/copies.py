@@ -27,9 +27,13 @@ def _compare_loop(team: crew.Team, a: np.ndarray, b: np.ndarray, differs: np.nda
         differs[0] = True
 
 
-def is_copy(kept: bytearray, memory: Any) -> bool:
+def compares_by_loop(size: int) -> bool:
+    return size >= _COMPARED_TOGETHER and jit.available(size)
+
+
+def is_copy(kept: bytearray | memoryview, memory: Any) -> bool:
     """Whether a buffer holds the same bytes."""
-    if len(kept) != len(memory) or len(kept) < _COMPARED_TOGETHER or not jit.available(len(kept)):
+    if len(kept) != len(memory) or not compares_by_loop(len(kept)):
         return kept == memory
     a, b = (np.frombuffer(memoryview(x).toreadonly(), np.uint8) for x in (kept, memory))
     _compare_loop(len(a) // 8, a, b, differs := np.zeros(1, bool))

@@ -4,7 +4,7 @@ import weakref
 
 import numpy as np
 
-from . import buffers
+from . import buffers, copies
 
 _LEAST_REUSED, _LEAST_KEPT, _MOST_KEPT = 1 << 13, 1 << 20, 1 << 26  # Bytes.
 
@@ -50,6 +50,17 @@ def _keep(whole: np.ndarray, key: tuple, copy: np.ndarray) -> None:
     _kept[key] = copy if sum(each.nbytes for each in (copy, *others)) <= _MOST_KEPT else None
 
 
+def _is_current(copy: np.ndarray, values: np.ndarray) -> bool:
+    """By the bits, so that data with gaps of NaN count too."""
+    if copy.flat[:1].tobytes() != values.flat[:1].tobytes():
+        return False
+    in_rows = copy.flags.c_contiguous and values.flags.c_contiguous
+    if in_rows and copies.compares_by_loop(copy.nbytes):
+        return copies.is_copy(*(x.reshape(-1).view(np.uint8).data for x in (copy, values)))
+    bits = f"u{copy.itemsize}" if copy.itemsize <= 8 else copy.dtype
+    return np.array_equal(copy.view(bits), values.view(bits))
+
+
 def snapshot(source: object, values: np.ndarray) -> np.ndarray:
     """A private copy of ``source``, given the ``values`` that it was converted to.
 
@@ -60,7 +71,7 @@ def snapshot(source: object, values: np.ndarray) -> np.ndarray:
     copy = _copies.get(key := _key(source, values.dtype))
     if copy is None:
         copy = _in_whole_copy(source, values.dtype)
-    if copy is not None and copy.flat[0] == values.flat[0] and np.array_equal(copy, values):
+    if copy is not None and _is_current(copy, values):
         return copy
     copy, whole = values, buffers.owner(source)
     if np.may_share_memory(source, values):

@@ -37,6 +37,17 @@ def test_overlapping_parts_share_a_copy(name, order, dtype):
     assert id(w) not in snapshots._held
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+@pytest.mark.parametrize("size", [5_000, 600_001])
+def test_data_with_gaps_are_copied_once_until_they_change(size, dtype):
+    data = np.ones(size, dtype)
+    data[::7] = np.nan
+    first = snapshots.snapshot(data, data)
+    assert snapshots.snapshot(data, data) is first
+    data[-1] = 2
+    assert snapshots.snapshot(data, data)[-1] == 2 != first[-1]
+
+
 def test_writes_between_uses_are_seen():
     w, h = np.random.rand(400, 50), rm.Variable(np.ones(50))
     loss, expected = 0, 0

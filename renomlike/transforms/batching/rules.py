@@ -26,7 +26,7 @@ from ...ops.linalg.matmul import Linear, MatMul, MatVec, RepeatedMatMul
 from ...ops.math.arithmetic import Add, Multiply
 from ...ops.math.convolve import Slide, longer_first
 from ...ops.math.extremes import Extreme, Sort
-from ...ops.math.masks import is_mask, truth
+from ...ops.math.masks import are_booleans, truth
 from ...ops.math.reduce import Sum
 from ...ops.math.running import Cumprod, Cumsum, LinearScan, Prod, RunningLogSum, RunningMax
 from ...ops.nn.sampling import argmax
@@ -109,8 +109,7 @@ def _is_plain(inputs: Any) -> bool:
 def _elementwise(level: Level, op: type[Op], *inputs: Any, **options: Any) -> Any:
     ndim = _ndim(inputs)
     shown = [level.show(x, ndim) for x in inputs]
-    is_logic = op in (Add, Multiply) and all([type(x) is bool or is_mask(x) for x in shown])
-    if is_logic:  # On the GPU booleans are Nodes.
+    if op in (Add, Multiply) and all(map(are_booleans, shown)):  # On the GPU those are Nodes.
         return (np.add if op is Add else np.multiply)(*shown)
     return op.apply(*shown, **options)
 
