@@ -16,7 +16,7 @@ from ..base.dtypes import COMPLEX64, complex_of, real_of
 from ..base.layout import Order, Shape
 from ..expr import graph
 from . import runtime
-from .lowering import fusion
+from .lowering import assembly, fusion
 from .lowering.pending import Buffer, Form, Pending, form
 from .types import Value
 
@@ -41,12 +41,11 @@ class _Job(NamedTuple):
     """A transform as cuFFT sees it.
 
     Attributes:
-        order: The memory order of its input and its result.
-        axes: The last of that order.
+        axes: The last of the memory order.
         plan: The arguments of `_new_plan`.
+        result: Its memory order is the input's too.
     """
 
-    order: Order
     axes: Shape
     plan: tuple
     result: Form
@@ -65,34 +64,19 @@ def _job(
     kind = "2".join(whole if each.kind == "c" else real for each in (given, dtype))
     read, made = (tuple(each[axis] for axis in axes) for each in (source, shape))
     plan = max(read, made), read, made, kind, math.prod(shape) // math.prod(made)
-    return _Job(order, axes, plan, form(shape, dtype, order, (), 0))
+    return _Job(axes, plan, form(shape, dtype, order, (), 0))
 
 
 def _scaled(x: Value, factor: float) -> Value:
     return x if factor == 1 else fusion.defer(np.multiply, (x, factor), x.shape, x.dtype)
 
 
-@functools.lru_cache(maxsize=256)
-def _doubling(n: int, axis: int) -> tuple[Shape, slice, graph.Place]:
-    """The shape of `counts`, the terms that count twice, and how to write all and then those."""
-    shape, inner = (n // 2 + 1, *(1,) * (-1 - axis)), slice(1, (n + 1) // 2)
-    return (
-        shape,
-        inner,
-        graph.Place((graph.sliced(shape, ()), graph.sliced(shape, (inner,))), False),
-    )
-
-
 def counts(n: int, axis: int, like: Value, twice: float = 2.0) -> Value:
     """How often each term of a half spectrum stands in the whole one. The axis is negative."""
-    (shape, inner, place), dtype = _doubling(n, axis), real_of(like.dtype)
+    shape, inner = (n // 2 + 1, *(1,) * (-1 - axis)), (slice(1, (n + 1) // 2),)
     if runtime.on_device(like):
-        return (
-            fusion.defer(place, (1.0, twice), shape, dtype)
-            if n > 2
-            else fusion.full(shape, 1, dtype)
-        )
-    table = np.ones(shape, dtype)
+        return assembly.place(shape, real_of(like.dtype), (1.0, twice), ((), inner))
+    table = np.ones(shape, real_of(like.dtype))
     table[inner] = twice
     return table
 
@@ -141,7 +125,7 @@ def _run(x: Value, shape: Shape, dtype: np.dtype, axes: Shape, direction: int, s
         return fusion.defer(np.multiply, (x, float(scale)), shape, dtype)
     if dtype.kind != "c":  # cuFFT overwrites this input, and `_hermitian` gives a new one.
         x, scale = _scaled(_hermitian(x, shape[job.axes[-1]], job.axes), scale), 1
-    source, plan = fusion.dense(x, job.order), _plans()(*job.plan)
+    source, plan = fusion.dense(x, job.result.order), _plans()(*job.plan)
     if runtime.capturing():
         runtime.local.watch.keep(plan)
     result = Buffer(job.result)

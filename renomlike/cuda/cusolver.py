@@ -1,7 +1,8 @@
 """Factoring, solving and decomposing large or complex matrices, on cuSOLVER and cuBLAS.
 
 CuPy's versions keep no factors and cannot be captured. The functions are those of
-`kernels.matrices`. Both libraries work in place, on matrices that are stored by columns.
+`kernels.matrices` and `kernels.decompositions`. Both libraries work in place, on matrices that
+are stored by columns.
 """
 
 import ctypes

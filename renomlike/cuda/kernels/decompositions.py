@@ -1,7 +1,7 @@
 """``eigh``, ``svd`` and ``qr`` of stacks of small matrices, which are computed in 64 bits."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 from ...base.dtypes import FLOAT64, promote, real_of
 from ...base.types import CupyArray
@@ -55,8 +55,8 @@ def _by_jacobi(a: Value, basis: int, right: CupyArray | None) -> tuple[CupyArray
 
 
 def eigh(a: Value, UPLO: str) -> tuple[CupyArray, CupyArray]:
-    mirrored: Any = transposed(a)
-    return _by_jacobi(a if UPLO == "L" else arrays.conjugate(mirrored), a.shape[-1], None)
+    lower = a if UPLO == "L" else arrays.conjugate(cast(Any, transposed(a)))
+    return _by_jacobi(lower, a.shape[-1], None)
 
 
 def svd(a: Value, full: bool) -> tuple[CupyArray, ...]:

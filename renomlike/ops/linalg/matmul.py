@@ -1,6 +1,5 @@
 """Matrix products."""
 
-import functools
 import math
 from collections.abc import Callable, Iterable
 from types import ModuleType
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...base.layout import Shape
+from ...base.layout import Shape, by_columns
 from ...base.types import Array, Thunks
 from ...core import Node, Op
 from ...core.dispatch import implements
@@ -60,8 +59,7 @@ def gradient_of(x: Array, dy: Array, other: Array, inner: int = -1) -> Array:
     if not is_shared(x, dy, dy.shape[inner]):
         return MatMul.on(a, _t(b)) if inner == -1 else MatMul.on(_t(a), b)
     a, b = (side_by_side(each, repeats(x, dy.shape[:-2]), inner) for each in (a, b))
-    b = Transpose.on(b, axes=(*range(b.ndim - 2), b.ndim - 1, b.ndim - 2))
-    return Reshape.on(MatMul.on(a, b), shape=x.shape)
+    return Reshape.on(MatMul.on(a, Transpose.on(b, axes=by_columns(b.ndim))), shape=x.shape)
 
 
 class Product(Op):
@@ -90,14 +88,18 @@ class MatMul(Product):
         return products.matmul(a, b)
 
     def _backward_gpu(self, context: Grads, dy: Any, **kwargs: object) -> None:
-        y, a, b = self._saved()
-        da: Any
-        db: Any
-        da, db = self.gradients(np, dy, y, a, b)
-        if not is_shared(a, dy, dy.shape[-1]):
-            da = functools.partial(products.laid_out_like, a, dy, b, "a @ b.T")
-        if not is_shared(b, dy, dy.shape[-2]):
-            db = functools.partial(products.laid_out_like, b, a, dy, "a.T @ b")
+        _, a, b = self._saved()
+
+        def da() -> Value:
+            if is_shared(a, dy, dy.shape[-1]):
+                return gradient_of(a, dy, b)
+            return products.laid_out_like(a, dy, b, "a @ b.T")
+
+        def db() -> Value:
+            if is_shared(b, dy, dy.shape[-2]):
+                return gradient_of(b, dy, a, -2)
+            return products.laid_out_like(b, a, dy, "a.T @ b")
+
         self._send(context, (da, db))
 
 

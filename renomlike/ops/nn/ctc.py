@@ -182,9 +182,8 @@ def ctc_loss(
     emissions = np.take_along_axis(log_p, xp.where(wrong, classes, states)[:, None], 2)
     emissions = where(counts, np.maximum(emissions, _NEVER), end[:, None])
     # Scores grow with the frames, but only their differences count; so they have 64 bits.
-    score = PathSum.apply(emissions.astype(FLOAT64), skips, start, end, dtype=x.dtype).astype(
-        x.dtype
-    )
+    score = PathSum.apply(emissions.astype(FLOAT64), skips, start, end, dtype=x.dtype)
+    score = score.astype(x.dtype)
 
     losses = np.where(truth(np.less, score, _NEVER / 2), 0 if zero_infinity else math.inf, -score)
     if reduction == "mean":

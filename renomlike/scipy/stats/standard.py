@@ -92,9 +92,10 @@ def continuous(
         first, last = BEYOND[method]
         return nan_unless(valid, where(under, first, where(over, last, y)))
 
+    bind_parameters = binder(name, shapes.split(), loc=0.0, scale=1.0)
+
     def moved_entropy(*args: object, **kwargs: object) -> Array:
-        given = binder(name, shapes.split(), loc=0.0, scale=1.0)(*args, **kwargs)
-        *parameters, loc, scale = map(inexact, given)
+        *parameters, loc, scale = map(inexact, bind_parameters(*args, **kwargs))
         spread, theirs = np.broadcast_arrays(scale, loc)[0], getattr(scipy_module("stats"), name)
         standard = entropy(*parameters) if entropy else float(theirs.entropy())
         valid = all_of(below(0, each) for each in (spread, *parameters))
